@@ -1,0 +1,28 @@
+"""Train a challenger, then prove that it beats the king.
+
+The names in `__all__` are the public surface. Each is imported on first use, because torch takes seconds to load.
+"""
+
+from importlib import import_module
+from typing import Any
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "TiltyardError": "errors",
+    "check": "models.check",
+    "demo": "stages.demo",
+    "duel": "stages.duel",
+    "export": "stages.export",
+    "inspect": "stages.inspect",
+    "predict": "stages.predict",
+    "sft": "stages.sft",
+    "write_report": "report.page",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tiltyard' has no attribute {name!r}")
+    return getattr(import_module(f"tiltyard.{_HOMES[name]}"), name)

@@ -1,0 +1,39 @@
+"""Errors that are the user's to fix. The command line prints them without a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+from importlib import import_module
+from types import ModuleType
+
+
+class TiltyardError(Exception):
+    """Says what is wrong, where, and what to do about it."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal stopped the work after it was saved."""
+
+    def __init__(self, signal: int) -> None:
+        self.signal = signal
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest choice, or all of them when none is near."""
+    names = sorted(choices)
+    near = get_close_matches(word.lower(), names, n=1)
+    return f"Did you mean {near[0]!r}?" if near else f"Choose from: {', '.join(names)}."
+
+
+def first_line(error: BaseException) -> str:
+    """The part of another library's error that is worth quoting."""
+    return (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise TiltyardError(
+            f"This needs the {extra!r} extra ({error}). In Tiltyard's checkout, run: pip install '.[{extra}]'"
+        ) from error

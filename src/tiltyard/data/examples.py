@@ -1,0 +1,95 @@
+"""Rendered rows that fit the length limit. What does not fit is settled here, and counted."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tiltyard.console import counted, progress, warn
+from tiltyard.data.layouts import Dropped
+from tiltyard.data.render import Branch, Renderer
+from tiltyard.data.rows import Row
+from tiltyard.errors import TiltyardError
+
+NOTHING = "with nothing to train"
+
+
+@dataclass
+class Example:
+    """A row's branches. `rejected` holds those of a preference pair's worse side."""
+
+    row: Row
+    branches: list[Branch]
+    rejected: list[Branch]
+    shortened: bool = False
+
+    @property
+    def paths(self) -> list[Branch]:
+        return self.branches + self.rejected
+
+
+# Gives an example, or the reason why the row has none.
+Fit = Callable[[Row, Renderer, int], Example | str]
+
+
+def too_long(limit: int) -> str:
+    return f"longer than {limit:,} tokens"
+
+
+def fit_row(row: Row, renderer: Renderer, limit: int) -> Example | str:
+    """Long text is cut into windows. A long conversation keeps the turns that fit whole."""
+    branches = renderer.branches(row)
+    if not any(branch.count for branch in branches):
+        return NOTHING
+    if row.text is not None:
+        ids = branches[0].ids  # Windows overlap by a token, so that every token is predicted once.
+        return Example(row, [Branch.of([], ids[at : at + limit]) for at in range(0, len(ids) - 1, limit - 1)], [])
+    kept = []
+    for branch in branches:
+        ends = np.flatnonzero(branch.trained & ~np.append(branch.trained[1:], False)) + 1
+        if end := ends[ends <= limit].max(initial=0):
+            kept.append(Branch(branch.ids[:end], branch.trained[:end]))
+    return Example(row, kept, [], max(map(len, branches)) > limit) if kept else too_long(limit)
+
+
+def fit_pair(row: Row, renderer: Renderer, limit: int) -> Example | str:
+    """A pair is kept whole or not at all, since cutting a side changes which is preferred."""
+    if row.rejected is None:
+        raise TiltyardError(f"{row.where}: this is not a preference pair. It needs the columns chosen and rejected.")
+    if row.text is not None:
+        sides = [renderer.start + renderer.document(text) for text in (row.text, row.rejected[0]["content"])]
+        shared = next((at for at, (one, other) in enumerate(zip(*sides, strict=False)) if one != other), 0)
+        good, bad = ([Branch.of(ids[:shared], ids[shared:])] for ids in sides)
+    else:
+        good = renderer.branches(row)
+        bad = renderer.branches(replace(row, messages=row.messages[: row.start] + row.rejected))
+    if not all(sum(branch.count for branch in side) for side in (good, bad)):
+        return "with an empty side"
+    if [branch.ids.tolist() for branch in good] == [branch.ids.tolist() for branch in bad]:
+        return "with two equal sides"
+    return Example(row, good, bad) if max(map(len, good + bad)) <= limit else too_long(limit)
+
+
+def render_rows(rows: list[Row], renderer: Renderer, limit: int, dropped: Dropped, fit: Fit = fit_row) -> list[Example]:
+    examples = []
+    with progress("tokenise", len(rows)) as advance:
+        for row in rows:
+            example = fit(row, renderer, limit)
+            dropped.add(example, row.where) if isinstance(example, str) else examples.append(example)
+            advance()
+    if shortened := [example.row.where for example in examples if example.shortened]:
+        warn(f"{counted(len(shortened), 'row')} lost the turns past {limit:,} tokens (first: {shortened[0]}).")
+    return examples
+
+
+def require_examples(examples: list[Example], dropped: Dropped) -> None:
+    if not examples:
+        raise TiltyardError(
+            f"No rows are left to train on. Dropped: {'; '.join(dropped.lines())}. "
+            "Raise --max-seq-len if they are long, or name the answers with --answer-column."
+        )
+
+
+def uses_tools(rows: list[Row]) -> bool:
+    said = (message for row in rows for message in row.messages + (row.rejected or []))
+    return any(row.tools for row in rows) or any("tool_calls" in turn or turn["role"] == "tool" for turn in said)

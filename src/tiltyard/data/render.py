@@ -1,0 +1,178 @@
+"""The one renderer: rows to tokens, for training, sampling and scoring.
+
+An answer's tokens are appended to the very prompt tokens that sampling will see, so no mask is ever cut out of a
+longer encoding. Where a template rewrites earlier turns, a conversation becomes several branches of one tree.
+"""
+
+import re
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from tiltyard.data.rows import Message, Row, spoken
+from tiltyard.data.settings import RenderSettings
+from tiltyard.data.template import adds_bos, apply, choose_template
+from tiltyard.errors import TiltyardError, first_line
+
+# A noncharacter. Put inside a special token's spelling, it marks where encoding must break, which keeps it text.
+_BREAK = "\ufdd0"
+_THINK_TAGS = {"<think>", "</think>"}
+_CONTEXT_CHARS = 64
+
+
+@dataclass(frozen=True)
+class Branch:
+    """One sequence. Where `trained` is true, the token is predicted from those before it; the first never is."""
+
+    ids: NDArray[np.int32]
+    trained: NDArray[np.bool_]
+
+    @classmethod
+    def of(cls, prompt: ArrayLike, answer: ArrayLike) -> "Branch":
+        ids = np.concatenate([np.asarray(prompt, np.int32), np.asarray(answer, np.int32)])
+        return cls(ids, np.arange(len(ids)) >= max(np.size(prompt), 1))
+
+    @property
+    def count(self) -> int:
+        return int(self.trained.sum())
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+
+class Renderer:
+    def __init__(
+        self, tokenizer: Any, settings: RenderSettings, stop_ids: Collection[int] = (), uses_tools: bool = False
+    ) -> None:
+        if tokenizer.eos_token_id is None:
+            raise TiltyardError(f"{tokenizer.name_or_path} has no end-of-text token. Set eos_token in its tokenizer.")
+        self.tokenizer, self.system = tokenizer, settings.system
+        self.template = choose_template(tokenizer, settings.chat_template, settings.system, uses_tools)
+        self.bos = [tokenizer.bos_token_id] if adds_bos(tokenizer) else []
+        self.start = self.bos
+        """What stands before a plain text."""
+
+        added = {token.content: token for token in tokenizer.added_tokens_decoder.values() if token.content[1:].strip()}
+        chat = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "probe_answer"}]
+        sample = apply(tokenizer, self.template, chat)
+        self._closing = sample.partition("probe_answer")[2]
+        marker = _any_of(added.keys() - _THINK_TAGS).search(self._closing)
+        self.terminator: str = marker[0] if marker else tokenizer.eos_token
+        ends = [tokenizer.convert_tokens_to_ids(self.terminator), tokenizer.eos_token_id, *stop_ids]
+        self.stop_ids: list[int] = list(dict.fromkeys(ends))
+        self._stop = _any_of(set(tokenizer.convert_ids_to_tokens(self.stop_ids)) & {*added, self.terminator})
+
+        # An assistant may write special tags (think, tool_call), but nobody may write those that frame a turn.
+        framing = {name for name in added if name in sample or self._stop.fullmatch(name)} - _THINK_TAGS
+        self._framing = _any_of(framing | {tokenizer.bos_token or self.terminator})
+        self._special = _any_of(framing | {name for name, token in added.items() if token.special})
+
+    def prompt(self, messages: list[Message], tools: Any = None, where: str = "") -> list[int]:
+        """The tokens after which the model answers."""
+        return self._encode(self._text(self._guarded(messages), self._guard(tools), True, where))
+
+    def prompt_text(self, messages: list[Message], tools: Any = None) -> str:
+        return self._text(self._guarded(messages), self._guard(tools), True, "").replace(_BREAK, "")
+
+    def branches(self, row: Row) -> list[Branch]:
+        """A row's tokens, with each assistant turn and its one terminator trained."""
+        if row.text is not None:
+            return [Branch.of(self.start, self.document(row.text))] if row.text.strip() else []
+        ids: list[int] = []
+        trained: list[bool] = []
+        branches, seen = [], None
+        for prompt, answer in self._turns(row):
+            gap = self._joined(seen, prompt[len(seen) :]) if seen and prompt.startswith(seen) else None
+            if gap is None:
+                branches += [Branch(np.array(ids, np.int32), np.array(trained))] if ids else []
+                ids, trained, gap = [], [], self._encode(prompt)
+            natural = self._joined(prompt, answer)
+            reply = natural or self._after(answer)
+            ids += gap + reply
+            trained += [False] * len(gap) + [True] * len(reply)
+            # If the two merge where they meet, later turns see other tokens for this one, so it ends a branch.
+            seen = prompt + answer if natural else None
+        return branches + ([Branch(np.array(ids, np.int32), np.array(trained))] if ids else [])
+
+    def document(self, text: str) -> list[int]:
+        """Plain text as written, ended by exactly one EOS, with no BOS."""
+        ids = self._raw(text)
+        ids = ids[1:] if self.bos and ids[:1] == self.bos else ids
+        return ids if ids[-1:] == [self.tokenizer.eos_token_id] else [*ids, self.tokenizer.eos_token_id]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """An answer in full, less only its terminator: tags that are special tokens stay."""
+        return self.spell(ids[:-1] if len(ids) and ids[-1] in self.stop_ids else ids)
+
+    def spell(self, ids: Sequence[int]) -> str:
+        return str(self.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False))
+
+    def _turns(self, row: Row) -> Iterator[tuple[str, str]]:
+        messages, tools = self._guarded(row.messages), self._guard(row.tools)
+        for index in row.turns:
+            index += len(messages) - len(row.messages)
+            prompt = self._text(messages[:index], tools, True, row.where)
+            whole = self._text(messages[: index + 1], tools, False, row.where)
+            yield prompt, self._answer(prompt, whole, messages[index])
+
+    def _answer(self, prompt: str, whole: str, message: Message) -> str:
+        """The template's own wording of a turn where that follows from the prompt and loses nothing."""
+        rest = whole[len(prompt) :]
+        stop = self._stop.search(rest)
+        body = rest[: stop.start()] if stop else rest.removesuffix(self._closing)
+        said, reasoning = spoken(message), message.get("reasoning_content", "")
+        parts = re.split("</?think>", reasoning + "</think>" + message["content"])
+        if whole.startswith(prompt) and all(part.strip() in body for part in parts):
+            return body + (stop[0] if stop else self.terminator)
+        said = f"<think>\n{reasoning}\n</think>\n\n{said}" if reasoning else said
+        if prompt.rstrip().endswith("<think>"):
+            opened = said.lstrip().removeprefix("<think>").lstrip("\n")
+            said = opened if "</think>" in said else f"\n</think>\n\n{opened}"
+        return said + self.terminator
+
+    def _text(self, messages: list[Message], tools: Any, ask: bool, where: str) -> str:
+        try:
+            return apply(self.tokenizer, self.template, messages, tools, ask)
+        except Exception as error:
+            raise TiltyardError(
+                f"{where or 'A prompt'}: the chat template refuses this conversation ({first_line(error)}). "
+                "Fix the row, or use --chat-template builtin."
+            ) from error
+
+    def _guarded(self, messages: list[Message]) -> list[Message]:
+        if self.system is not None:
+            rest = messages[1:] if messages and messages[0]["role"] == "system" else messages
+            messages = [{"role": "system", "content": self.system}, *rest]
+        return [self._guard(message, message["role"] == "assistant") for message in messages]
+
+    def _guard(self, value: Any, by_assistant: bool = False) -> Any:
+        if isinstance(value, str):
+            tokens = self._framing if by_assistant else self._special
+            return tokens.sub(lambda found: found[0][0] + _BREAK + found[0][1:], value)
+        if isinstance(value, dict):
+            return {self._guard(key, by_assistant): self._guard(part, by_assistant) for key, part in value.items()}
+        return [self._guard(part, by_assistant) for part in value] if isinstance(value, list) else value
+
+    def _raw(self, text: str) -> list[int]:
+        return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    def _encode(self, text: str) -> list[int]:
+        first, *rest = text.split(_BREAK)
+        return self._raw(first) + [token for piece in rest for token in self._after(piece)]
+
+    def _joined(self, before: str, text: str) -> list[int] | None:
+        """The tokens of `text` as it follows `before`, or None if a token spans the two."""
+        tail = before[-_CONTEXT_CHARS:]
+        head, both = self._encode(tail), self._encode(tail + text)
+        return both[len(head) :] if both[: len(head)] == head else None
+
+    def _after(self, text: str) -> list[int]:
+        """Tokens for text in mid-sequence, without the space that some tokenizers put at a start."""
+        return self._joined("\n", text) or self._joined("0", text) or self._encode(text)
+
+
+def _any_of(words: Collection[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(words, key=len, reverse=True))) or "(?!)")

@@ -1,0 +1,89 @@
+"""A row of data, whatever layout it came in."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from tiltyard.runs import digest
+
+# OpenAI's shape: role and content, and for an assistant perhaps tool_calls, reasoning_content, or a weight of 0.
+Message = dict[str, Any]
+
+
+@dataclass
+class Row:
+    """A conversation or a plain text. `rejected` is a worse continuation of `messages[:start]`."""
+
+    where: str = ""
+    messages: list[Message] = field(default_factory=list)
+    text: str | None = None
+    start: int = 0
+    tools: list[dict[str, Any]] | None = None
+    rejected: list[Message] | None = None
+    fields: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def turns(self) -> list[int]:
+        """Where the assistant messages to learn from are."""
+        return [
+            index
+            for index, message in enumerate(self.messages)
+            if index >= max(self.start, 1) and message["role"] == "assistant" and message.get("weight", 1)
+            if message["content"].strip() or message.get("tool_calls")
+        ]
+
+    @property
+    def prompt(self) -> list[Message]:
+        """What a model is asked: all before the last answer, or all there is when the row has none."""
+        if self.text is not None:
+            return [{"role": "user", "content": self.text}]
+        turns = self.turns
+        return self.messages[: turns[-1]] if turns else self.question
+
+    @property
+    def question(self) -> list[Message]:
+        """The conversation up to its last message that is not the assistant's."""
+        asked = [index for index, message in enumerate(self.messages) if message["role"] != "assistant"]
+        return self.messages[: asked[-1] + 1] if asked else self.prompt if self.text is not None else []
+
+    @property
+    def answer(self) -> str:
+        turns = self.turns
+        return spoken(self.messages[turns[-1]]) if turns else ""
+
+    @property
+    def content(self) -> Any:
+        """All that can change training."""
+        return self.messages, self.text, self.start, self.tools, self.rejected
+
+    @property
+    def prompt_key(self) -> str:
+        return list(self.prompt_keys())[-1]
+
+    def prompt_keys(self) -> Iterator[str]:
+        """A hash of the prompt of each answer, blind to letter case and spacing. There is always one."""
+        key = ""
+        messages = self.prompt
+        asked = {*self.turns, len(messages)}
+        for count, message in enumerate(messages, 1):
+            key = digest(key, message["role"], spoken(message).casefold().split())
+            if count in asked:
+                yield key
+        if not messages:
+            yield key
+
+
+def spoken(message: Message) -> str:
+    """A message as text, with its tool calls written the way the built-in template writes them."""
+    calls = [
+        f"<tool_call>\n{json.dumps(call['function'], ensure_ascii=False)}\n</tool_call>"
+        for call in message.get("tool_calls", ())
+    ]
+    return "\n".join(filter(None, [message["content"], *calls]))
+
+
+def transcript(messages: list[Message]) -> str:
+    if len(messages) == 1:
+        return spoken(messages[0])
+    return "\n\n".join(f"[{message['role']}] {spoken(message)}" for message in messages)

@@ -1,0 +1,41 @@
+"""Which rows to read, and how to show them to a model."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field, field_serializer
+
+from tiltyard.settings import Settings
+
+# A file, folder, glob or Hub id; in Python, also a list of dicts or a datasets.Dataset.
+Source = Any
+
+
+class ReadSettings(Settings):
+    split: str | None = None
+    """The split of a Hub data set, such as `train[:1000]`. Default: `train`."""
+    prompt_column: str | None = None
+    """The column that holds the user's message."""
+    answer_column: str | None = None
+    """The column that holds the answer."""
+    text_column: str | None = None
+    """The column that holds plain text."""
+    messages_column: str | None = None
+    """The column that holds a conversation."""
+    skip_bad_rows: bool = False
+    """Count broken rows and go on, instead of stopping at the first."""
+
+    @field_serializer("data", "eval_data", check_fields=False)
+    def _name_source(self, source: Source) -> str | None:
+        if source is None:
+            return None
+        return str(source) if isinstance(source, str | Path) else "<rows in memory>"
+
+
+class RenderSettings(Settings):
+    chat_template: str | None = None
+    """A Jinja file (or its text) to use as the chat template, or `builtin`."""
+    system: str | None = None
+    """A system prompt to put in every row, in place of the row's own."""
+    max_seq_len: int | None = Field(None, ge=2)
+    """The most tokens in a row. Default: the model's context, at most 4,096 in training."""

@@ -1,0 +1,44 @@
+import os
+from functools import cache
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+from hypothesis import settings
+
+from tiltyard.cli.main import main
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+# On tiny models, threads cost more than they save.
+torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """The folder of a tiny random model, by architecture."""
+    return cache(lambda architecture: tiny.save_model(tmp_path_factory.mktemp(architecture), architecture))
+
+
+@pytest.fixture(scope="session")
+def llama(models):
+    return models("llama")
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if not os.environ.get("TILTYARD_TEST_DATA"):
+        pytest.skip("TILTYARD_TEST_DATA is not set")
+    return Path(os.environ["TILTYARD_TEST_DATA"])
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run the command line in this process: (exit code, standard output, standard error)."""
+
+    def run(*words):
+        capsys.readouterr()
+        return main([str(word) for word in words]), *capsys.readouterr()
+
+    return run

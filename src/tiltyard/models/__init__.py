@@ -1,0 +1,1 @@
+"""Finding, loading, adapting, exporting and checking models."""

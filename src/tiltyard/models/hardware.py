@@ -1,0 +1,53 @@
+"""Choose the device and the type to compute in."""
+
+import os
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+
+import psutil
+import torch
+
+from tiltyard.errors import TiltyardError
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device
+    dtype: torch.dtype
+
+    @property
+    def precision(self) -> str:
+        return next(name for name, dtype in _DTYPES.items() if dtype == self.dtype)
+
+    def autocast(self) -> AbstractContextManager[None]:
+        mixed = self.dtype != torch.float32
+        return torch.autocast(self.device.type, self.dtype if mixed else None, enabled=mixed)
+
+    def free_memory(self) -> int:
+        if self.device.type == "cuda":
+            return (
+                torch.cuda.mem_get_info(self.device)[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+            )
+        return int(psutil.virtual_memory().available)
+
+
+def bf16_is_fast() -> bool:
+    """Whether the GPU or, with none, the processor has instructions for bf16 products."""
+    if torch.cuda.is_available():
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+def choose_hardware(cpu: bool = False, precision: str = "auto") -> Hardware:
+    os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    if not cpu and torch.cuda.is_available():
+        torch.set_float32_matmul_precision("highest" if precision == "fp32" else "high")
+        best = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+        return Hardware(torch.device("cuda"), _DTYPES[best if precision == "auto" else precision])
+    if precision == "fp16":
+        raise TiltyardError("--precision fp16 needs a CUDA GPU. Use auto, fp32 or bf16.")
+    # Most processors emulate bf16, which makes it slower than fp32. On the rest it is the user's choice to round.
+    device = "mps" if not cpu and torch.backends.mps.is_available() else "cpu"
+    return Hardware(torch.device(device), _DTYPES["fp32" if precision == "auto" else precision])

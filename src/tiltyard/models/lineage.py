@@ -1,0 +1,33 @@
+"""What a model's folder remembers of its making, so that `duel` and `check` can tell."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tiltyard.models.locate import Located
+from tiltyard.runs import read_record, write_record
+
+
+@dataclass
+class Lineage:
+    prompts: set[str] = field(default_factory=set)
+    """Hashes of the prompts trained on, in this stage and those before."""
+    replaced: dict[str, str] = field(default_factory=dict)
+    """Metadata files that an export had to change, with their SHA-256."""
+    source: str = ""
+    """A hash of what an export was made from."""
+
+    @classmethod
+    def read(cls, folder: Path) -> "Lineage":
+        if not (folder / "lineage.json").exists():
+            return cls()
+        record = read_record(folder / "lineage.json")
+        return cls(set(record["prompts"].split()), record["replaced"], record["source"])
+
+    @classmethod
+    def of(cls, model: Located) -> "Lineage":
+        """The prompts that a model, or its base, was trained on."""
+        return cls(cls.read(model.folder).prompts | cls.read(model.weights.folder).prompts)
+
+    def write(self, folder: Path) -> None:
+        record = {"source": self.source, "replaced": self.replaced, "prompts": " ".join(sorted(self.prompts))}
+        write_record(folder / "lineage.json", record)

@@ -1,0 +1,1 @@
+"""Log-probabilities of prefix trees, and sampling."""

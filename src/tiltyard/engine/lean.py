@@ -1,0 +1,96 @@
+"""A lean forward pass for Llama-style decoders on a CPU, over the weights of the stock transformers modules."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from peft.tuners import lora
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from tiltyard.engine.attention import Attend
+from tiltyard.engine.kernels import Gate, LoraProducts, Normalise, Rotate
+from tiltyard.engine.products import cast, linear, packed
+
+_FAMILIES = {"llama", "mistral", "qwen2", "qwen3"}
+# Applies several linear layers to one input.
+Project = Callable[..., Sequence[Tensor]]
+
+
+def is_lean(model: Any) -> bool:
+    family = model.config.model_type in _FAMILIES and type(model).__module__.startswith("transformers.models.")
+    return family and model.config.hidden_act == "silu"
+
+
+def lean_hidden(
+    model: Any, tokens: Tensor, positions: Tensor, attend: Attend, project: Project, keep: Tensor, recompute: bool
+) -> Tensor:
+    """The final hidden states of the tokens at `keep`."""
+    decoder = model.model
+    hidden = decoder.embed_tokens(tokens).float()  # The residual stream is fp32 at every precision.
+    cos, sin = (cast(part[0, :, None]) for part in decoder.rotary_emb(hidden, positions[None]))
+    sin = sin.chunk(2, -1)[0]
+
+    def block(hidden: Tensor, index: int) -> Tensor:
+        layer = decoder.layers[index]
+        attention, mlp = layer.self_attn, layer.mlp
+        parts = project(_norm(hidden, layer.input_layernorm), attention.q_proj, attention.k_proj, attention.v_proj)
+        q, k, v = (part.unflatten(-1, (-1, attention.head_dim)) for part in parts)
+        if model.config.model_type == "qwen3":
+            q, k = _norm(q.float(), attention.q_norm), _norm(k.float(), attention.k_norm)
+        q, k, v = (part.transpose(0, 1)[None] for part in (Rotate.apply(q, cos, sin), Rotate.apply(k, cos, sin), v))
+        mixed = attend(index, q, k, v, attention.scaling)[0].transpose(0, 1).flatten(1)
+        if index == len(decoder.layers) - 1:  # Nothing reads the other tokens after this.
+            hidden, mixed = hidden[keep], mixed[keep]
+        hidden = hidden + project(mixed, attention.o_proj)[0]
+        gate, up = project(_norm(hidden, layer.post_attention_layernorm), mlp.gate_proj, mlp.up_proj)
+        return hidden + project(Gate.apply(gate, up), mlp.down_proj)[0]
+
+    for index in range(len(decoder.layers)):
+        hidden = checkpoint(block, hidden, index, use_reentrant=False) if recompute else block(hidden, index)
+    return _norm(hidden, decoder.norm)
+
+
+def _norm(x: Tensor, module: Any) -> Tensor:
+    return cast(Normalise.apply(x, module.variance_epsilon) * module.weight)
+
+
+def _plain_lora(layer: Any) -> bool:
+    if type(layer) is not lora.Linear or type(layer.base_layer) is not nn.Linear:
+        return False
+    frozen = not any(part.requires_grad for part in layer.base_layer.parameters())
+    return frozen and not layer.lora_variant and layer.lora_B["default"].bias is None
+
+
+def project_live(x: Tensor, *layers: Any) -> Sequence[Tensor]:
+    """For training: reads the weights as they are now."""
+    if not all(map(_plain_lora, layers)):
+        return [linear(x, layer.weight, layer.bias) if type(layer) is nn.Linear else layer(x) for layer in layers]
+    down = torch.cat([layer.lora_A["default"].weight * layer.scaling["default"] for layer in layers])
+    ups = [cast(layer.lora_B["default"].weight) for layer in layers]
+    return LoraProducts.apply(x, [layer.base_layer for layer in layers], cast(down), *ups)
+
+
+class ProjectFolded:
+    """For sampling: joins the layers and folds the adapter in once, then reuses the result for every token."""
+
+    def __init__(self) -> None:
+        self._joined: dict[Any, Project | None] = {}
+
+    def __call__(self, x: Tensor, *layers: Any) -> Sequence[Tensor]:
+        if layers[0] not in self._joined:
+            foldable = all(type(layer) is nn.Linear or _plain_lora(layer) for layer in layers)
+            self._joined[layers[0]] = _join(layers) if foldable else None
+        joined = self._joined[layers[0]]
+        return joined(x) if joined else [layer(x) for layer in layers]
+
+
+def _join(layers: Sequence[Any]) -> Project:
+    sizes = [layer.out_features for layer in layers]
+    weight = torch.cat([layer.weight for layer in layers]).float()
+    bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
+    for layer, rows in zip(layers, weight.split(sizes), strict=True):
+        if type(layer) is lora.Linear:
+            rows.addmm_(layer.lora_B["default"].weight, layer.lora_A["default"].weight, alpha=layer.scaling["default"])
+    apply = packed(cast(weight), None if bias is None else cast(bias))
+    return lambda x: apply(x).split(sizes, -1)

@@ -1,0 +1,60 @@
+"""How many tokens go into a micro-batch, and whether activations must be recomputed to fit."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from tiltyard.console import say, warn
+from tiltyard.engine.policy import Policy
+
+# On a CPU, matrix products gain little past about a thousand rows.
+_CPU_ACTIVATIONS, _CPU_TOKENS, _GPU_TOKENS = 1.4e9, 4096, 16_384
+
+
+def bytes_per_token(policy: Policy) -> int:
+    """About what the backward pass keeps for each token."""
+    config = policy.config
+    width = config.hidden_size
+    inner = getattr(config, "intermediate_size", None)
+    inner = inner if isinstance(inner, int) else 4 * width
+    return int(config.num_hidden_layers * (8 * width + 3.5 * inner) * policy.hardware.dtype.itemsize)
+
+
+def default_budget(policy: Policy) -> int:
+    """On a CPU this follows from the config alone, so that a resumed run adds its numbers in the same order."""
+    if policy.hardware.device.type == "cuda":
+        return max(256, min(_GPU_TOKENS, capacity(policy)))
+    return max(512, min(_CPU_TOKENS, int(_CPU_ACTIVATIONS / bytes_per_token(policy))))
+
+
+def capacity(policy: Policy) -> int:
+    """The tokens whose activations fit beside the gradients and the optimiser's state, with room to spare."""
+    trainable = sum(part.numel() for part in policy.parameters() if part.requires_grad)
+    return max(0, int((policy.hardware.free_memory() - 12 * trainable) * 0.5 / bytes_per_token(policy)))
+
+
+def plan_memory(policy: Policy, longest: int, budget: int | None, checkpointing: bool | None) -> None:
+    """`longest` is the largest tree that cannot be cut. None leaves a choice to the hardware."""
+    policy.token_budget = budget or policy.token_budget
+    if checkpointing is None:
+        checkpointing = max(longest, policy.token_budget) > capacity(policy)
+        if checkpointing:
+            say(f"Gradient checkpointing is on: {max(longest, policy.token_budget):,} tokens would not fit without it.")
+    if not checkpointing:
+        return
+    policy.recompute = True
+    layers = [module for module in policy.model.modules() if isinstance(module, GradientCheckpointingLayer)]
+    if not layers:
+        warn("this model's layers cannot be checkpointed.")
+    # The stock switch works only in training mode, which would also turn dropout on.
+    for layer in layers:
+        layer.forward = partial(_recomputed, layer.forward)
+
+
+def _recomputed(forward: Any, *given: Any, **options: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*given, **options)
+    return checkpoint(partial(forward, **options), *given, use_reentrant=False)

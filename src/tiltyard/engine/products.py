@@ -1,0 +1,76 @@
+"""Matrix products for a CPU, through oneDNN.
+
+torch sends fp32 products to MKL, which runs at under half speed on AMD processors and rearranges the weight on every
+call. oneDNN is in the same wheel, computes the same fp32 sums, and can add a tensor to the result as it writes it.
+"""
+
+import platform
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
+_ONEDNN_TYPES = {torch.float32}
+if _ONEDNN and torch.ops.mkldnn._is_mkldnn_bf16_supported():
+    _ONEDNN_TYPES.add(torch.bfloat16)
+
+
+def cast(x: Tensor) -> Tensor:
+    """What autocast would hand a product. Hand-written backward passes run outside it, so they cast beforehand."""
+    kind = x.device.type
+    return x.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else x
+
+
+def product(x: Tensor, weight: Tensor, bias: Tensor | None = None, plus: Tensor | None = None) -> Tensor:
+    """x @ weight.T + bias + plus, for matrices of one type, with no gradient."""
+    if not _takes(x):
+        out = nn.functional.linear(x, weight, bias)
+        return out if plus is None else out.add_(plus)
+    # oneDNN has only a slow reference kernel for a weight with gaps between its rows.
+    weight = weight if weight.T.is_contiguous() else weight.contiguous()
+    if plus is None:
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return torch.ops.mkldnn._linear_pointwise.binary(x, plus, weight, bias, "add")
+
+
+def outer(left: Tensor, right: Tensor) -> Tensor:
+    """left.T @ right, which is a weight's gradient. The narrower side is the one that gets copied."""
+    return product(left.T, right.T) if left.shape[1] <= right.shape[1] else product(right.T, left.T).T
+
+
+def packed(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+    """A product with a weight that is rearranged once. With few rows, rearranging is most of the work."""
+    if not _takes(weight):
+        return lambda x: nn.functional.linear(x, weight, bias)
+    blocks = torch.ops.mkldnn._reorder_linear_weight(weight, 16)
+    return lambda x: torch.ops.mkldnn._linear_pointwise(x, blocks, bias, "none", [], "")
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """torch's function of this name, on any device."""
+    if not _takes(cast(x[:1])):
+        return nn.functional.linear(x, weight, bias)
+    out = _Linear.apply(cast(x).reshape(-1, x.shape[-1]), cast(weight), None if bias is None else cast(bias))
+    return out.view(*x.shape[:-1], -1)
+
+
+def _takes(x: Tensor) -> bool:
+    return _ONEDNN and x.is_cpu and x.dtype in _ONEDNN_TYPES and x.numel() > 0
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
+        return product(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), (for_x, for_weight, for_bias) = ctx.saved_tensors, ctx.needs_input_grad
+        return (
+            product(grad, weight.T) if for_x else None,
+            outer(grad, x) if for_weight else None,
+            grad.sum(0) if for_bias else None,
+        )

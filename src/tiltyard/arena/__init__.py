@@ -1,0 +1,1 @@
+"""The one duel, and its statistics."""

@@ -1,0 +1,45 @@
+"""What a duel asks of a task: items, and one side's scores on them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Side = Literal["challenger", "king"]
+SIDES: tuple[Side, Side] = ("challenger", "king")
+
+
+@dataclass(frozen=True)
+class Item:
+    id: str
+    cluster: str
+    """Items of one cluster are repeats of each other, and count as one."""
+    prompt: str = ""
+    reference: str = ""
+
+
+@dataclass
+class Outcome:
+    id: str
+    score: float | None
+    """None when the item could not be scored. It is then left out for both sides, and counted."""
+    output: str = ""
+    flags: list[str] = field(default_factory=list)
+    """Short phrases, such as "cut short", that the result counts for each side."""
+    details: dict[str, Any] = field(default_factory=dict)
+
+
+class Task(ABC):
+    metric: str
+    lower_is_better: bool = False
+    items: Sequence[Item]
+    names: dict[Side, str]
+    """What to call each model."""
+
+    @abstractmethod
+    def identity(self, side: Side) -> str:
+        """A hash of all that decides a side's outcomes besides the items: its weights, and the task's settings."""
+
+    @abstractmethod
+    def play(self, side: Side, items: Sequence[Item]) -> Iterator[Outcome]:
+        """Yield outcomes as they finish, in any order. Seed randomness by the item, never by the side."""

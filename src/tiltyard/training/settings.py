@@ -1,0 +1,70 @@
+"""What the loop needs to know, whatever it trains."""
+
+from typing import Any, Literal
+
+from pydantic import Field
+
+from tiltyard.settings import Settings
+
+Schedule = Literal[
+    "cosine",
+    "linear",
+    "constant",
+    "constant_with_warmup",
+    "cosine_with_restarts",
+    "cosine_with_min_lr",
+    "polynomial",
+    "inverse_sqrt",
+    "warmup_stable_decay",
+]
+# These may change between one start of a run and the next. Of the rest, any change is refused.
+RESUMABLE = (
+    *("out", "overwrite", "epochs", "max_steps", "save_steps", "keep_checkpoints", "report_to"),
+    *("cpu", "micro_batch_tokens", "gradient_checkpointing", "trust_remote_code", "push_to_hub", "public"),
+)
+
+
+class LoopSettings(Settings):
+    epochs: float = Field(1, gt=0)
+    """Passes over the data."""
+    max_steps: int | None = Field(None, ge=1)
+    """Train for exactly this many optimiser steps, whatever --epochs says."""
+    batch_size: int = Field(8, ge=1)
+    """Rows (or pairs) in an optimiser step."""
+    lr: float | None = Field(None, ge=0)
+    """The peak learning rate. The default depends on the command, and on --full."""
+    schedule: Schedule = "cosine"
+    """How the learning rate changes after warm-up."""
+    schedule_options: dict[str, Any] = Field(default_factory=dict)
+    """Arguments of the schedule, as transformers names them."""
+    warmup: float = Field(0.05, ge=0)
+    """Warm-up, in steps or as a fraction of them."""
+    weight_decay: float = Field(0, ge=0)
+    """AdamW's decay, for matrices only."""
+    max_grad_norm: float = Field(1, ge=0)
+    """Clip the gradient to this norm; 0 turns clipping off."""
+    seed: int = Field(0, ge=0)
+    """Seeds the order of the rows, the held-out set and every random draw."""
+    shuffle: bool = True
+    """Shuffle the rows in each epoch."""
+    save_steps: int = Field(100, ge=0)
+    """Steps between checkpoints; 0 saves only at the end."""
+    keep_checkpoints: int = Field(2, ge=1)
+    """How many of the newest checkpoints to keep."""
+    eval_steps: int | None = Field(None, ge=0)
+    """Steps between held-out evaluations; 0 for none. Default: four in a run."""
+    keep_best: bool = False
+    """End with the weights that had the lowest held-out loss."""
+    report_to: list[Literal["tensorboard", "wandb"]] = Field(default_factory=list)
+    """Also send metrics here."""
+    overwrite: bool = False
+    """Discard the run in the folder and start again."""
+
+
+class MemorySettings(Settings):
+    """These change how a step is computed, and its result only by rounding."""
+
+    micro_batch_tokens: int | None = Field(None, ge=1)
+    """The most tokens in one forward pass. Default: from the model and the hardware."""
+    gradient_checkpointing: bool | None = None
+    """Recompute activations to save memory. Default: only when they would not fit."""

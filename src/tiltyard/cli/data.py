@@ -1,0 +1,30 @@
+"""The commands that show or answer a file of rows."""
+
+import sys
+from typing import Annotated
+
+from rich.console import Console
+from rich.text import Text
+
+import tiltyard
+from tiltyard.cli.output import FLAGS, Json, show
+from tiltyard.console import counted, printable
+from tiltyard.stages.settings import InspectSettings, PredictSettings
+
+
+def inspect(*, settings: Annotated[InspectSettings, FLAGS], json: Json = False) -> None:
+    result = tiltyard.inspect(**settings.given())
+    console = Console(file=sys.stdout, soft_wrap=True)
+    for row in () if json else result.shown:
+        spans = [(f"[[{printable(text)}]]", "green") if trained else printable(text) for text, trained in row.spans]
+        console.print(Text.assemble((f"--- {printable(row.where)}\n", "bold"), *spans, "\n"))
+    summary = (
+        f"{counted(result.rows, 'row')}, {result.dropped:,} dropped. {result.tokens:,} tokens, of which "
+        f"{result.trained_tokens:,} are trained (those in [[ ]]). The longest row has {result.longest:,}."
+    )
+    show(result, json, [summary])
+
+
+def predict(*, settings: Annotated[PredictSettings, FLAGS], json: Json = False) -> None:
+    result = tiltyard.predict(**settings.given())
+    show(result, json, [f"Wrote {counted(result.rows, 'row')} to {result.out}; {result.cut_short:,} cut short."])

@@ -1,0 +1,90 @@
+"""The command line. A command's module is imported only when it is named, so help is instant."""
+
+import re
+import signal
+import sys
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+from cyclopts import App, CycloptsError, Parameter
+
+from tiltyard import __version__
+from tiltyard.errors import Interrupted, TiltyardError
+from tiltyard.runs import ARGUMENTS
+
+_KEY = re.compile(r"--[\w-]*(api.key|token)", re.IGNORECASE)
+_KEY_VALUE = re.compile(r"[^=]*(=[^=]*)?(api.key|[_-]token|\bauth)=", re.IGNORECASE)
+_COMMANDS = {
+    "demo": ("demo:demo", "Train, export, check and duel a small model on generated data."),
+    "sft": ("train:sft", "Fine-tune a model on answers, then duel the starting model."),
+    "inspect": ("data:inspect", "Show rows as the model sees them, with trained tokens marked."),
+    "duel": ("duel:duel", "Decide whether a challenger beats the king. Exits 0 for go, else 2."),
+    "predict": ("data:predict", "Write a model's answers to a file of prompts."),
+    "export": ("export:export", "Merge an adapter into plain weights."),
+    "check": ("export:check", "Compare an export with the model it came from."),
+    "report": ("report:report", "Draw a run's or a duel's report again, or overlay several runs."),
+}
+
+app = App(
+    name="tiltyard",
+    help="Train a small model, then prove whether it beats the old one.",
+    version=__version__,
+    default_parameter=Parameter(negative_iterable=(), negative_none=()),
+    result_action="return_value",
+    suppress_keyboard_interrupt=False,
+)
+for _order, (_name, (_target, _summary)) in enumerate(_COMMANDS.items()):
+    app.command(f"tiltyard.cli.{_target}", name=_name, help=_summary, sort_key=_order)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """0 is success or go, 2 a duel not won, 1 any error, and 130 or 143 an interrupt."""
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    recorded = ARGUMENTS.set(_without_keys(words))
+    before = signal.signal(signal.SIGTERM, _interrupt)
+    try:
+        return int(app(words, exit_on_error=False, print_error=False) or 0)
+    except CycloptsError as error:
+        return _fail(_usage(error))
+    except TiltyardError as error:
+        return _fail(str(error))
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        sys.stdout = None
+        return 1
+    except OSError as error:
+        return _fail(f"{error}. Check the path, its permissions and the free space, then repeat the command.")
+    except KeyboardInterrupt as error:
+        return 128 + getattr(error, "signal", signal.SIGINT)
+    finally:
+        signal.signal(signal.SIGTERM, before)
+        ARGUMENTS.reset(recorded)
+
+
+def _without_keys(words: list[str]) -> tuple[str, ...]:
+    """A value is hidden when its flag, or its own `name=`, is that of a key."""
+    return tuple(
+        "HIDDEN" if _KEY.fullmatch(previous) else f"{word.partition('=')[0]}=HIDDEN" if _KEY_VALUE.match(word) else word
+        for previous, word in pairwise(["", *words])
+    )
+
+
+def _interrupt(number: int, _: Any) -> None:
+    raise Interrupted(number)
+
+
+def _usage(error: CycloptsError) -> str:
+    from pydantic import ValidationError
+
+    from tiltyard.settings import explain
+
+    cause = error.__cause__ or error.__context__
+    reason = explain(cause, as_flag=True) if isinstance(cause, ValidationError) else str(error)
+    return f"{reason.strip().rstrip('.')}. See `{' '.join(['tiltyard', *(error.command_chain or ())])} --help`."
+
+
+def _fail(message: str) -> int:
+    from tiltyard.console import say
+
+    say(f"Error: {message}")
+    return 1

@@ -16,6 +16,8 @@ _HOMES = {
     "export": "stages.export",
     "inspect": "stages.inspect",
     "predict": "stages.predict",
+    "pretrain": "stages.pretrain",
+    "publish": "models.hub",
     "sft": "stages.sft",
     "write_report": "report.page",
 }

@@ -17,12 +17,14 @@ _KEY = re.compile(r"--[\w-]*(api.key|token)", re.IGNORECASE)
 _KEY_VALUE = re.compile(r"[^=]*(=[^=]*)?(api.key|[_-]token|\bauth)=", re.IGNORECASE)
 _COMMANDS = {
     "demo": ("demo:demo", "Train, export, check and duel a small model on generated data."),
+    "pretrain": ("pretrain:pretrain", "Train a tokenizer and a language model from nothing."),
     "sft": ("train:sft", "Fine-tune a model on answers, then duel the starting model."),
     "inspect": ("data:inspect", "Show rows as the model sees them, with trained tokens marked."),
     "duel": ("duel:duel", "Decide whether a challenger beats the king. Exits 0 for go, else 2."),
     "predict": ("data:predict", "Write a model's answers to a file of prompts."),
     "export": ("export:export", "Merge an adapter into plain weights."),
     "check": ("export:check", "Compare an export with the model it came from."),
+    "publish": ("publish:publish", "Upload a model to the Hugging Face Hub, with a model card."),
     "report": ("report:report", "Draw a run's or a duel's report again, or overlay several runs."),
 }
 

@@ -5,7 +5,7 @@ slot at once, and waiting rows are admitted as slots come free.
 """
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
@@ -41,6 +41,7 @@ class _Row:
     prompt: int
     limit: int
     generator: np.random.Generator
+    on_token: Callable[[int, int], None] | None = None
 
     def finished(self, sampling: Sampling) -> Completion | None:
         stopped = len(self.ids) > self.prompt and self.ids[-1] in sampling.stop_ids
@@ -50,15 +51,23 @@ class _Row:
 
 
 def sample(
-    policy: Policy, prompts: Sequence[Sequence[int]], seeds: Sequence[int], sampling: Sampling, rows: int | None = None
+    policy: Policy,
+    prompts: Sequence[Sequence[int]],
+    seeds: Sequence[int],
+    sampling: Sampling,
+    rows: int | None = None,
+    on_token: Callable[[int, int], None] | None = None,
 ) -> Iterator[Completion]:
-    """Yield completions as they finish. Each depends only on its own prompt and seed. `rows` caps the batch."""
+    """Yield completions as they finish. Each depends only on its own prompt and seed. `rows` caps the batch.
+
+    `on_token` is given a prompt's index and each of its tokens, as they are drawn.
+    """
     context = context_length(policy.config)
     fast, plain = [], []
     for index in sorted(range(len(prompts)), key=lambda index: (-len(prompts[index]), list(prompts[index]))):
         ids = list(prompts[index])
         limit = min(len(ids) + sampling.max_new_tokens, context)
-        row = _Row(index, ids, len(ids), limit, np.random.default_rng(seeds[index]))
+        row = _Row(index, ids, len(ids), limit, np.random.default_rng(seeds[index]), on_token)
         if no_room := row.finished(sampling):
             yield no_room
         elif policy.path != "plain" and limit <= policy.tree_limit:
@@ -140,6 +149,8 @@ def _extend(rows: list[_Row], logits: Tensor, sampling: Sampling) -> None:
     tokens = draw(logits, sampling, [row.generator for row in rows], [row.ids for row in rows])
     for row, token in zip(rows, tokens, strict=True):
         row.ids.append(token)
+        if row.on_token:
+            row.on_token(row.index, token)
 
 
 def _generate(policy: Policy, rows: list[_Row], sampling: Sampling) -> Iterator[Completion]:

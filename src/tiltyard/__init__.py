@@ -10,6 +10,7 @@ __version__ = "0.1.0"
 
 _HOMES = {
     "TiltyardError": "errors",
+    "chat": "stages.chat",
     "check": "models.check",
     "demo": "stages.demo",
     "duel": "stages.duel",

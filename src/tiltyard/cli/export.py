@@ -19,6 +19,8 @@ def export(*, settings: Annotated[ExportSettings, FLAGS], json: Json = False) ->
         lines.append(
             f"Drift in log-probability: {drift.mean:.2g} nats a token on average, {drift.largest:.2g} at most."
         )
+    if result.gguf:
+        lines.append(f"Wrote {result.gguf} for llama.cpp, and {result.out / 'Modelfile'} for Ollama.")
     show(result, json, lines)
 
 

@@ -22,6 +22,7 @@ _COMMANDS = {
     "inspect": ("data:inspect", "Show rows as the model sees them, with trained tokens marked."),
     "duel": ("duel:duel", "Decide whether a challenger beats the king. Exits 0 for go, else 2."),
     "predict": ("data:predict", "Write a model's answers to a file of prompts."),
+    "chat": ("chat:chat", "Talk to a model, or to two side by side."),
     "export": ("export:export", "Merge an adapter into plain weights."),
     "check": ("export:check", "Compare an export with the model it came from."),
     "publish": ("publish:publish", "Upload a model to the Hugging Face Hub, with a model card."),

@@ -51,6 +51,10 @@ class ExportSettings(HubSettings):
     """The model whose tensor names, dtypes and metadata files the export keeps. Default: the base."""
     base: str | Path | None = None
     """The weights to merge into. Default: those the adapter was trained on."""
+    gguf: bool = False
+    """Also write a GGUF file for llama.cpp, and a Modelfile for Ollama (needs the `gguf` extra)."""
+    gguf_type: Literal["F16", "Q8_0"] | None = None
+    """How the GGUF file stores matrices. Naming one implies --gguf. Default: F16."""
     drift: bool = True
     """Reload the export and compare it with the adapter. This loads each model whole."""
     cpu: bool = False
@@ -59,3 +63,8 @@ class ExportSettings(HubSettings):
     """Run Python code that comes with the model."""
     overwrite: bool = False
     """Replace a different model in the folder."""
+
+    @field_validator("gguf_type", mode="before")
+    @classmethod
+    def _upper(cls, kind: object) -> object:
+        return kind.upper() if isinstance(kind, str) else kind

@@ -9,14 +9,19 @@ from typing import Any
 import torch
 
 from tiltyard.console import say, warn
+from tiltyard.data.settings import RenderSettings
 from tiltyard.errors import TiltyardError
 from tiltyard.models.export import write_export
+from tiltyard.models.gguf import require_convertible, served_context, write_gguf
+from tiltyard.models.gguf_vocabulary import Serving
 from tiltyard.models.hardware import choose_hardware
 from tiltyard.models.lineage import Lineage
-from tiltyard.models.load import context_length, load_model, load_tokenizer
-from tiltyard.models.locate import METADATA_FILES, Located, locate, matching
+from tiltyard.models.load import context_length, load_config, load_model, load_tokenizer, stop_ids
+from tiltyard.models.locate import METADATA_FILES, Located, locate, matching, read_json
+from tiltyard.models.modelfile import modelfile
 from tiltyard.models.settings import ExportSettings, LoadSettings
 from tiltyard.runs import digest, locked
+from tiltyard.stages.speaker import open_renderer
 
 _PROBE = (
     "The ferry left the harbour at 7:45 with 212 passengers. How many seats were empty, if it has 300?\n"
@@ -24,6 +29,7 @@ _PROBE = (
 )
 _LARGE_DRIFT = 0.25
 _EXPORT_FILES = (*METADATA_FILES, "model*.safetensors*", "lineage.json")
+_GGUF_FILES = ("model-F16.gguf", "model-Q8_0.gguf", "Modelfile")
 
 
 @dataclass
@@ -40,6 +46,7 @@ class ExportResult:
     applied: int
     """The adapter's tensors, every one of which was applied."""
     drift: Drift | None
+    gguf: Path | None = None
 
 
 def export(adapter: str | Path, out: str | Path, **options: Any) -> ExportResult:
@@ -50,15 +57,21 @@ def export(adapter: str | Path, out: str | Path, **options: Any) -> ExportResult
     folder, source = settings.out, digest(model.fingerprint, genesis.fingerprint)
     if folder.resolve() in (model.folder, model.weights.folder, genesis.folder) or (folder / "run.json").exists():
         raise TiltyardError(f"--out {folder} holds a model that the export needs, or a run. Give it its own folder.")
+    kind = settings.gguf_type or ("F16" if settings.gguf else None)
+    if kind:
+        require_convertible(load_config(genesis, settings.trust_remote_code).get_text_config())
     with locked(folder):
-        old = matching(folder, _EXPORT_FILES)
-        if old and not settings.overwrite and Lineage.read(folder).source != source:
+        # A GGUF file of this same model stays, so that both types can lie side by side.
+        same = Lineage.read(folder).source == source
+        old = matching(folder, _EXPORT_FILES + (() if same else _GGUF_FILES))
+        if old and not settings.overwrite and not same:
             raise TiltyardError(f"{folder} already holds {old[0].name}. Use another --out, or pass --overwrite.")
         with tempfile.TemporaryDirectory(dir=folder, prefix=".exporting-") as scratch:
             applied, lineage = write_export(model, genesis, Path(scratch), settings.trust_remote_code)
             lineage.source = source
             lineage.write(Path(scratch))
             drift = _drift(model, locate(scratch), settings) if settings.drift else None
+            gguf = folder / _write_gguf(locate(scratch), kind, settings) if kind else None
             for file in old:
                 if file.suffix != ".py":  # It may be the user's own.
                     file.unlink()
@@ -70,7 +83,23 @@ def export(adapter: str | Path, out: str | Path, **options: Any) -> ExportResult
         from tiltyard.models.hub import publish
 
         publish(folder, settings.push_to_hub, public=settings.public, made_from=model.folder)
-    return ExportResult(folder, applied, drift)
+    return ExportResult(folder, applied, drift, gguf)
+
+
+def _write_gguf(model: Located, kind: str, settings: ExportSettings) -> str:
+    """Returns the file's name. A model with no chat template is served with none, and continues text."""
+    trusted, path = settings.trust_remote_code, model.folder / "generation_config.json"
+    config, tokenizer = load_config(model, trusted).get_text_config(), load_tokenizer(model, trusted)
+    template, stops, opening = None, [tokenizer.eos_token_id, *stop_ids(model)], tokenizer.encode("a")
+    if tokenizer.chat_template or tokenizer.eos_token is None:
+        renderer = open_renderer(model, RenderSettings(), trusted)
+        template, stops = renderer.template, renderer.stop_ids
+        opening = renderer.prompt([{"role": "user", "content": "a"}])
+    generation = read_json(path) if path.exists() else {}
+    serving = Serving(tokenizer, template, list(dict.fromkeys(stops)), opening, generation)
+    name = write_gguf(model.folder, config, serving, kind, settings.out.resolve().name).name
+    (model.folder / "Modelfile").write_text(modelfile(name, serving, served_context(config)), encoding="utf-8")
+    return name
 
 
 def _drift(model: Located, exported: Located, settings: ExportSettings) -> Drift:

@@ -36,7 +36,8 @@ def publish(folder: str | Path, repo: str, *, public: bool = False, made_from: s
     except Exception as error:  # The client raises its own errors, its HTTP library's and the system's.
         again = ["tiltyard", "publish", str(folder), "--repo", repo, *["--public"] * public]
         again += ["--made-from", str(run)] if made_from else []
-        remedy = str(error) if isinstance(error, TiltyardError) else f"{first_line(error)}. {_CHECK}"
+        reason = " ".join((getattr(error, "server_message", None) or first_line(error)).split())[:300].rstrip(".")
+        remedy = str(error) if isinstance(error, TiltyardError) else f"{reason}. {_CHECK}"
         raise TiltyardError(
             f"The upload to {repo} failed: {remedy} The model is safe in {folder}. To try again: {shlex.join(again)}"
         ) from error

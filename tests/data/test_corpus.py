@@ -1,0 +1,121 @@
+import gzip
+import shutil
+
+import numpy as np
+import pytest
+import tiny
+from hypothesis import given, strategies
+
+from tiltyard.data import corpus, passages
+from tiltyard.data.bpe import END, train_bpe
+from tiltyard.data.corpus import Corpus
+from tiltyard.data.layouts import Dropped
+from tiltyard.data.passages import read_passages
+from tiltyard.data.settings import ReadSettings
+from tiltyard.data.windows import Windows
+from tiltyard.errors import TiltyardError
+
+TOKENIZER = tiny.make_tokenizer(None)
+PLAY = "".join(f"Voice {at}:\nThe answer is naïve — {at * 7919} words.  \n\n\n" for at in range(300))
+
+
+def open_corpus(source, cache, holdout=0, seed=0):
+    return Corpus(source, ReadSettings(), holdout, seed, cache)
+
+
+def documents(source, cache, **options):
+    return TOKENIZER.decode(open_corpus(source, cache, **options).tokens(TOKENIZER).tolist()).split(END)[1:-1]
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [PLAY.encode(), PLAY.replace("\n", "\r\n").encode("utf-8-sig"), PLAY.encode("utf-16"), PLAY.encode("cp1252")],
+    ids=["clean", "windows", "utf-16", "cp1252"],
+)
+def test_a_text_file_read_in_passages_gives_the_tokens_of_the_whole(saved, tmp_path):
+    (tmp_path / "play.txt.gz").write_bytes(gzip.compress(saved))
+    read = open_corpus(tmp_path / "play.txt.gz", tmp_path)
+    assert read.survey.passages > 10
+    assert read.tokens(TOKENIZER).tolist() == [0, *TOKENIZER.encode(PLAY), 0]
+
+
+@given(strategies.text("ab \n", max_size=200))
+def test_passages_lose_nothing_and_stay_short(tmp_path_factory, text):
+    path = tmp_path_factory.getbasetemp() / "any.txt"
+    path.write_text("x" + text)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(passages, "_PASSAGE_CHARS", 8)
+        pieces = [passage.text for passage in read_passages(path, ReadSettings(), Dropped())]
+    assert "".join(pieces) == "x" + text
+    assert max(map(len, pieces)) <= 16
+
+
+def test_every_layout_is_a_document_with_one_ending_and_empty_rows_are_counted(tmp_path, capsys):
+    talk = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Ho"}]
+    rows = [
+        {"prompt": "Q", "answer": "🙂" * 3000},
+        {"prompt": "Q"},
+        {"text": f"T{END}"},
+        {"text": " "},
+        {"messages": talk},
+    ]
+    assert documents(iter(rows), tmp_path) == ["Q\n" + "🙂" * 3000, "Q", "T", "Hi\nHo"]
+    assert "dropped 1 row with no text (first: data, row 4)" in capsys.readouterr().err
+
+
+@given(strategies.lists(strategies.integers(0, 3), min_size=1, max_size=40), strategies.integers(2, 9))
+def test_windows_predict_each_token_once_and_never_from_another_document(tokens, length):
+    rows = list(Windows(np.array([0, *tokens]), length, TOKENIZER))
+    assert [token for row in rows for branch in row for token in branch.ids[branch.trained]] == tokens
+    assert all(0 not in branch.ids[1:-1] for row in rows for branch in row)
+    assert {sum(branch.count for branch in row) for row in rows[:-1]} <= {length - 1}
+
+
+def test_documents_open_with_bos_where_the_tokenizer_adds_one():
+    (row,) = Windows(np.array([0, 7, 0, 8, 0]), 9, tiny.make_tokenizer(None, bos=True))
+    assert [branch.ids.tolist() for branch in row] == [[3, 7, 0], [3, 8, 0]]
+
+
+def test_the_cache_follows_content_and_tokenizer_and_mends_itself(tmp_path, capsys):
+    """Pitfall 3."""
+    path, cache = tiny.write_rows(tmp_path / "a.jsonl", [{"text": "The answer"}]), tmp_path / "cache"
+    assert documents(path, cache) == documents(shutil.copy(path, tmp_path / "b.jsonl"), cache) == ["The answer"]
+    assert capsys.readouterr().err.count("Reusing the tokens") == 1
+    next(cache.glob("*/*.bin")).write_bytes(b"\0\0")
+    assert documents(path, cache) == ["The answer"]
+    other = tiny.make_tokenizer(None, corpus="zz")
+    assert open_corpus(path, cache).tokens(other).tolist() == [0, *other.encode("The answer"), 0]
+    assert documents(tiny.write_rows(path, [{"text": "The anSwer"}]), cache) == ["The anSwer"]
+
+
+@pytest.mark.parametrize("sample_bytes", [2**24, 9000], ids=["whole", "sampled"])
+def test_held_out_prompts_reach_neither_the_model_nor_the_tokenizer(sample_bytes, tmp_path, monkeypatch):
+    monkeypatch.setattr(corpus, "_SAMPLE_BYTES", sample_bytes)
+    rows = [{"prompt": f"Q{at % 100}", "answer": f"A{at}"} for at in range(300)]
+    read, trained = open_corpus(rows, tmp_path, holdout=12), documents(rows, tmp_path, holdout=12)
+    held = [passage.text for passage in read.held_out]
+    assert len(held) == 12
+    assert sorted(held + trained) == sorted(f"{row['prompt']}\n{row['answer']}" for row in rows)
+    assert not {text.split()[0] for text in held} & {text.split()[0] for text in trained + read.survey.sample}
+    assert len(read.survey.sample) * 128 <= sample_bytes
+
+
+@given(strategies.text())
+def test_the_tokenizer_spells_any_text(text):
+    tokenizer = train_bpe([tiny.CORPUS], 280)
+    assert tokenizer.decode(tokenizer.encode(text).ids) == text
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "reason"),
+    [
+        ("a.txt", b" \n", "has no text"),
+        ("a.txt", b"a\0b\0", "binary"),
+        ("a.txt.gz", gzip.compress(b"words")[:-9], "cannot be read"),
+        ("a.jsonl", b'{"text": "a"}\n{"text": \n', "line 2"),
+    ],
+)
+def test_a_bad_file_is_named(name, content, reason, tmp_path):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(TiltyardError, match=f"{name}.*{reason}"):
+        open_corpus(tmp_path / name, tmp_path / "cache")

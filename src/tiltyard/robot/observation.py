@@ -1,0 +1,24 @@
+"""What a policy is given."""
+
+from dataclasses import dataclass
+
+from numpy.typing import ArrayLike
+
+
+@dataclass
+class Observation:
+    """One moment, in the layout of a store's row. V counts the cameras and A the arms."""
+
+    rgb: ArrayLike
+    """uint8, (V, 3, height, width)."""
+    proprioception: ArrayLike
+    """Recent gripper poses, oldest first: (steps, A, pose), or (A, pose) for the current one alone."""
+    instruction: str
+    depth: ArrayLike | None = None
+    """Metres along the optical axis, (V, height, width)."""
+    intrinsics: ArrayLike | None = None
+    """Pinhole matrices in pixels, (V, 3, 3)."""
+    extrinsics: ArrayLike | None = None
+    """Camera to world, (V, 4, 4)."""
+    pcd: ArrayLike | None = None
+    """World xyz of each pixel, (V, 3, height, width), in place of the three above."""

@@ -1,0 +1,240 @@
+"""The settings of the robot commands."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+
+from tiltyard.models.settings import HubSettings
+from tiltyard.settings import Settings
+
+RotationFormat = Literal["quat_xyzw", "quat_wxyz", "euler"]
+DenoiseModel = Literal["rectified_flow", "unit", "pi0", "flow_uniform", "ddpm", "ddim"]
+SCRATCH = "scratch"
+
+
+def _split(names: Any) -> Any:
+    given = [names] if isinstance(names, str) else names
+    if not isinstance(given, list | tuple):
+        return names
+    return list(dict.fromkeys(name for part in given for name in str(part).replace(",", " ").split()))
+
+
+Names = Annotated[list[str], BeforeValidator(_split)]
+
+
+class ModelSettings(Settings):
+    """What decides the network. These are stored with the weights."""
+
+    model_type: Literal["denoise3d", "denoise2d"] = "denoise3d"
+    """denoise2d uses no depth and no calibration."""
+    bimanual: bool = False
+    """Two arms instead of one. It must agree with the data."""
+    keypose_only: bool = True
+    """Predict only a row's last action step, not its whole trajectory."""
+    custom_img_size: int | None = Field(None, ge=32, le=2048)
+    """Resize the images to this square side."""
+    backbone: str = "clip"
+    """The image encoder: clip, scratch (small, built in, always trained), or a Hub id or folder."""
+    text_encoder: str | None = None
+    """clip, scratch, or a Hub id or folder. Default: CLIP's own with a CLIP backbone, else all-MiniLM-L6-v2."""
+    fps_subsampling_factor: int = Field(5, ge=1)
+    """Self-attention sees one in this many scene tokens."""
+    embedding_dim: int = Field(120, ge=6)
+    """The width of a token."""
+    num_attn_heads: int = Field(8, ge=1)
+    """Attention heads. They must divide the width."""
+    num_vis_instr_attn_layers: int = Field(3, ge=0)
+    """Layers in which the scene attends to the sentence."""
+    num_proprio_attn_layers: int = Field(3, ge=0)
+    """Layers in which the gripper's poses attend to the scene."""
+    num_shared_attn_layers: int = Field(4, ge=0)
+    """Self-attention layers over the actions and the subsampled scene."""
+    num_branch_attn_layers: int = Field(2, ge=0)
+    """Further such layers for position, and as many for rotation."""
+    num_history: int = Field(1, ge=1)
+    """How many of the newest gripper poses the policy is given."""
+    dropout: float = Field(0.1, ge=0, lt=1)
+    """Dropout on the output of every attention and feed-forward block."""
+    relative_action: bool = False
+    """Learn each step as a change from the one before. The policy still returns world poses."""
+    rotation_format: RotationFormat = "quat_xyzw"
+    """How the policy's poses, and those of a store that does not say, spell a rotation."""
+    denoise_timesteps: int = Field(10, ge=1, le=1000)
+    """Sampling steps; for ddpm and ddim, also the noise levels of training."""
+    denoise_model: DenoiseModel = "rectified_flow"
+    """A flow, named for its law of training times, or ddpm or ddim."""
+
+    @model_validator(mode="after")
+    def _whole_heads(self) -> Self:
+        if self.embedding_dim % self.num_attn_heads or self.embedding_dim < 6 * self.num_attn_heads:
+            raise ValueError("embedding_dim must be a multiple of num_attn_heads, with at least 6 channels a head")
+        return self
+
+    @property
+    def arms(self) -> int:
+        return 2 if self.bimanual else 1
+
+
+class DeviceSettings(Settings):
+    cpu: bool = False
+    """Use the processor even when there is a GPU."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """The type to compute in. Geometry is always fp32."""
+
+
+class TrainSettings(HubSettings, DeviceSettings, ModelSettings):
+    train_data_dir: Path | None = None
+    """The zarr store to train on."""
+    eval_data_dir: Path | None = None
+    """The zarr store to validate on."""
+    train_instructions: Path | None = None
+    """The sentences of each task, as JSON. Default: instructions.json beside the store."""
+    val_instructions: Path | None = None
+    """The sentences to validate with. Default: the training ones."""
+    dataset: str | None = None
+    """The named data set whose tasks and cameras the stores have. Default: their attributes, or else Peract."""
+    num_workers: int = Field(4, ge=0, le=256)
+    """Threads that read ahead; 0 reads in the training thread."""
+    batch_size: int = Field(64, ge=1)
+    """Rows in a step, on each rank."""
+    batch_size_val: int = Field(64, ge=1)
+    """Rows in a validation batch."""
+    chunk_size: int = Field(1, ge=1)
+    """Consecutive rows that are shuffled and read as one."""
+    memory_limit: float = Field(8, ge=0)
+    """GiB on each rank for decoded images and frozen features."""
+    augment: bool = True
+    """Zoom and crop the views at random. Without it, a frozen backbone sees each row only once."""
+    base_log_dir: Path = Path("train_logs")
+    """The run's folder is base_log_dir/exp_log_dir/run_log_dir."""
+    exp_log_dir: Path = Path("exp")
+    """The middle part of the run's folder."""
+    run_log_dir: Path = Path("run")
+    """The last part of the run's folder."""
+    out: Path | None = None
+    """The run's folder, in place of those three."""
+    checkpoint: Path | None = None
+    """A run to continue, or a policy to start from or to validate. A run's own folder resumes without it."""
+    val_freq: int = Field(4000, ge=1)
+    """Steps between rounds of validating and saving."""
+    interm_ckpt_freq: int = Field(1_000_000, ge=1)
+    """Steps between policies that are kept for good."""
+    eval_only: bool = False
+    """Print the validation metrics of the checkpoint, and train nothing."""
+    lr: float = Field(1e-4, ge=0)
+    """The peak learning rate."""
+    backbone_lr: float = Field(1e-4, ge=0)
+    """The peak learning rate of a fine-tuned backbone."""
+    lr_scheduler: Literal["constant", "cosine", "tristage_flower"] = "constant"
+    """tristage_flower has rates of its own, and overrides the others."""
+    warmup: int = Field(0, ge=0)
+    """Steps of linear warm-up, for constant and cosine."""
+    wd: float = Field(5e-3, ge=0)
+    """AdamW's decay, for matrices only."""
+    train_iters: int = Field(600_000, ge=1)
+    """Optimiser steps in all."""
+    use_compile: bool = False
+    """Compile the loss as one graph."""
+    use_ema: bool = False
+    """Validate and save a moving average of the weights."""
+    lv2_batch_size: int = Field(1, ge=1)
+    """Draws of noise and time for each encoded row."""
+    pre_tokenize: bool = True
+    """Tokenise each sentence once, not in every batch."""
+    workspace_normalizer_buffer: float = Field(0.04, ge=0)
+    """Metres added on each side of the training actions' bounds."""
+    finetune_backbone: bool = False
+    """Train the pretrained image encoder too."""
+    finetune_text_encoder: bool = False
+    """Train the pretrained text encoder too."""
+    seed: int = Field(0, ge=0)
+    """Seeds the weights, the order of the rows and every random draw."""
+    report_to: list[Literal["tensorboard", "wandb"]] = Field(default_factory=list)
+    """Also send metrics here."""
+    overwrite: bool = False
+    """Discard the run in the folder and start again."""
+
+    @field_validator("checkpoint", mode="before")
+    @classmethod
+    def _unset(cls, path: Any) -> Any:
+        return None if str(path).strip().lower() in ("", "none", "null", "nil") else path
+
+    @model_validator(mode="after")
+    def _enough(self) -> Self:
+        if (needed := "eval_data_dir" if self.eval_only else "train_data_dir") and getattr(self, needed) is None:
+            raise ValueError(f"{needed} is required")
+        if self.chunk_size > self.batch_size:
+            raise ValueError("chunk_size cannot exceed batch_size")
+        return self
+
+    @property
+    def folder(self) -> Path:
+        return (self.out or self.base_log_dir / self.exp_log_dir / self.run_log_dir).expanduser()
+
+
+class Rig(Settings):
+    """How the simulator is seen and driven. A collected store carries this, and passes it on to its policy."""
+
+    cameras: Names = Field(["side"], min_length=1)
+    """side, or Meta-World's own, such as corner or gripperPOV; with commas between."""
+    size: int = Field(96, ge=32, le=480)
+    """The side of an image, in pixels."""
+    waypoints: int = Field(4, ge=1, le=50)
+    """Action steps in a row."""
+    stride: int = Field(4, ge=1, le=50)
+    """Simulator steps from one waypoint to the next."""
+
+
+class CollectSettings(Rig):
+    out: Path
+    """The folder for train.zarr, val.zarr and instructions.json."""
+    tasks: Names = Field(["pick-place-v3", "drawer-open-v3", "button-press-v3"], min_length=1)
+    """Meta-World tasks, with commas between."""
+    episodes: int = Field(200, ge=1)
+    """Training episodes of each task."""
+    val_episodes: int = Field(10, ge=0)
+    """Validation episodes of each task."""
+    jitter: float = Field(0.01, ge=0, le=0.1)
+    """Metres by which the arm is led astray, so that the rows show how the expert recovers."""
+    seed: int = Field(0, ge=0)
+    """Seeds the starts. No seed gives the starts of `eval` and `duel`."""
+    overwrite: bool = False
+    """Replace the stores in the folder."""
+
+
+class RolloutSettings(DeviceSettings):
+    tasks: Names = Field(default_factory=list)
+    """Meta-World tasks, with commas between. Default: those trained on."""
+    episodes: int = Field(50, ge=1)
+    """Starts of each task."""
+    max_steps: int = Field(500, ge=1, le=500)
+    """Simulator steps before an episode counts as failed."""
+    denoise_timesteps: int | None = Field(None, ge=1, le=1000)
+    """Sampling steps. Default: as in training."""
+    instructions: Path | None = None
+    """The sentences to give, as JSON. Default: those trained on."""
+    blank_images: bool = False
+    """Give black images with no depth, to see whether a policy uses its cameras."""
+    seed: int = Field(0, ge=0)
+    """Seeds the starts, the sentences and the noise."""
+
+
+class EvalSettings(RolloutSettings):
+    policy: Path
+    """A policy's folder."""
+    out: Path | None = None
+    """The folder for the GIFs and eval.json. Default: eval, in the policy's folder."""
+
+
+class DuelSettings(RolloutSettings):
+    challenger: Path
+    """The new policy's folder."""
+    king: Path
+    """The folder of the policy to beat."""
+    out: Path
+    """The folder for outcomes and the report."""
+    margin: float = Field(0, ge=0)
+    """The least lead in success rate that counts as a win."""
+    overwrite: bool = False
+    """Discard a different duel in the folder."""

@@ -16,6 +16,7 @@ _HOMES = {
     "duel": "stages.duel",
     "export": "stages.export",
     "inspect": "stages.inspect",
+    "judge": "stages.judge",
     "predict": "stages.predict",
     "pretrain": "stages.pretrain",
     "publish": "models.hub",

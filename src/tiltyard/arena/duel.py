@@ -26,6 +26,10 @@ from tiltyard.runs import (
 )
 
 
+class NothingScored(TiltyardError):
+    """Both sides have played, and no item has a score on both."""
+
+
 @dataclass
 class DuelResult:
     verdict: Verdict
@@ -126,7 +130,7 @@ def _judge(
     if left_out := len(task.items) - sum(map(len, clusters.values())):
         warnings.append(f"{counted(left_out, 'item')} had no score on one side or both, and did not count.")
     if not clusters:
-        raise TiltyardError(f"No item could be scored on both sides. {' '.join(warnings)}")
+        raise NothingScored(f"No item could be scored on both sides. {' '.join(warnings)}")
     ours, theirs = zip(
         *([fmean(side) for side in zip(*pairs, strict=True)] for pairs in clusters.values()), strict=True
     )

@@ -1,7 +1,7 @@
 """The commands that make and check plain weights."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import tiltyard
 from tiltyard.cli.output import FLAGS, Json, show
@@ -11,7 +11,10 @@ _SHOWN_PROBLEMS = 5
 
 
 def export(*, settings: Annotated[ExportSettings, FLAGS], json: Json = False) -> None:
-    result = tiltyard.export(**settings.given())
+    show_export(tiltyard.export(**settings.given()), json)
+
+
+def show_export(result: Any, json: bool) -> None:
     lines = [
         f"Exported to {result.out}" + (f", with all {result.applied} adapter tensors applied." * bool(result.applied))
     ]
@@ -33,7 +36,11 @@ def check(*, path: Path, genesis: str, json: Json = False) -> int:
     genesis
         The model that it must match in all but its numbers.
     """
-    result, lines = tiltyard.check(path, genesis), []
+    return show_check(tiltyard.check(path, genesis), json)
+
+
+def show_check(result: Any, json: bool) -> int:
+    lines = []
     for name, problems in result.problems.items():
         lines += [f"{'FAIL' if problems else 'ok':5}{name}", *(f"       {one}" for one in problems[:_SHOWN_PROBLEMS])]
         lines += [f"       and {more} more"] if (more := len(problems[_SHOWN_PROBLEMS:])) else []

@@ -21,11 +21,13 @@ _COMMANDS = {
     "sft": ("train:sft", "Fine-tune a model on answers, then duel the starting model."),
     "inspect": ("data:inspect", "Show rows as the model sees them, with trained tokens marked."),
     "duel": ("duel:duel", "Decide whether a challenger beats the king. Exits 0 for go, else 2."),
+    "judge": ("judge:judge", "Have a language model grade a duel's answers. Exits 0 for go, else 2."),
     "predict": ("data:predict", "Write a model's answers to a file of prompts."),
     "chat": ("chat:chat", "Talk to a model, or to two side by side."),
     "export": ("export:export", "Merge an adapter into plain weights."),
     "check": ("export:check", "Compare an export with the model it came from."),
     "publish": ("publish:publish", "Upload a model to the Hugging Face Hub, with a model card."),
+    "agent": ("agent:app", "Train a coding agent on recorded trajectories, and put it through its gates."),
     "report": ("report:report", "Draw a run's or a duel's report again, or overlay several runs."),
 }
 

@@ -1,0 +1,142 @@
+"""`agent sft`, `dpo` and `rl`: a pack's rows, fitted to the model's window and handed to the common stages."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import tiltyard
+from tiltyard.agent.packs import PackRow, newest_pack, read_pack
+from tiltyard.agent.reward import turn_reward
+from tiltyard.agent.settings import DpoSettings, RlSettings, SftSettings, StageSettings
+from tiltyard.agent.window import Window, opens_reasoning
+from tiltyard.agent.workspace import Stage
+from tiltyard.console import counted, say
+from tiltyard.data.holdout import holdout_size
+from tiltyard.data.layouts import Dropped
+from tiltyard.data.render import Renderer
+from tiltyard.data.settings import RenderSettings
+from tiltyard.errors import TiltyardError
+from tiltyard.models.locate import locate
+from tiltyard.runs import read_record, seed_of
+from tiltyard.stages.finish import TrainResult
+from tiltyard.stages.speaker import open_renderer, training_limit
+
+_SMOKE_ROWS, _SMOKE_STEPS, _SMOKE_FILE = 8, 2, "smoke-test"
+# Room for what a template puts around an answer, and for tokens that split differently in their place.
+_SLACK = 8
+
+
+def sft(**options: Any) -> TrainResult:
+    """Fine-tune on a pack's completions. Options are `tiltyard agent sft`'s flags."""
+    settings = SftSettings.parse(options)
+    pack = settings.pack or newest_pack(settings.workspace / "packs", "sft-*.jsonl", "pack")
+    return _tune("sft", settings, settings.model or settings.genesis_model("--model"), pack, ["completion"])
+
+
+def dpo(**options: Any) -> TrainResult:
+    """Train on a pack's pairs. Options are `tiltyard agent dpo`'s flags."""
+    settings = DpoSettings.parse(options)
+    pack = settings.pack or newest_pack(settings.workspace / "packs", "dpo-*.jsonl", "dpo-pack")
+    latest: Stage = "rl" if (settings.export_folder("rl") / "config.json").exists() else "sft"
+    return _tune("dpo", settings, settings.model or settings.exported(latest, "--model"), pack, ["chosen", "rejected"])
+
+
+def rl(**options: Any) -> TrainResult:
+    """GRPO over single turns, rewarded by rules. Options are `tiltyard agent rl`'s flags."""
+    own = RlSettings.parse(options)
+    pack = own.pack or newest_pack(own.workspace / "packs", "sft-*.jsonl", "pack")
+    model, profile = own.model or own.exported("sft", "--model"), own.rules()
+    renderer, limit = _window_of(model, own)
+    room = min(own.max_new_tokens, limit // 2)
+    rows = _fitted(pack, ["completion", "kind", "submit_command"], own, renderer, lambda _: limit - room)
+    opening, stops = "<think>\n" * opens_reasoning(renderer), renderer.stop_ids
+
+    def turn_rules(completions: list[Any], completion_ids: list[list[int]], row: list[int], **_: Any) -> list[float]:
+        texts = [one if isinstance(one, str) else one[-1]["content"] for one in completions]
+        turns = zip(texts, completion_ids, row, strict=True)
+        return [turn_reward(opening + text, ids[-1] not in stops, rows[at], profile) for text, ids, at in turns]
+
+    out, overwrite = _folder("rl", own)
+    trainer = {"output_dir": str(out), "max_steps": _SMOKE_STEPS if own.smoke else own.max_steps, "seed": own.seed}
+    trainer |= {"learning_rate": own.lr, "warmup_steps": 0, "shuffle_dataset": True, "report_to": "none"}
+    trainer |= {"per_device_train_batch_size": own.generations, "gradient_accumulation_steps": own.prompts}
+    loading = {"name": str(model), "trust_remote_code": own.trust_remote_code, "load_in_4bit": own.load_in_4bit}
+    sampling = {"num_generations": own.generations, "temperature": own.temperature}
+    config = {
+        "model": loading | {"use_lora_adapters": True, "lora_r": own.lora_r, "lora_alpha": 2 * own.lora_r},
+        "trainer": trainer | {"cpu": own.cpu},
+        "data": {
+            "provider": [{"prompt": one["prompt"], "row": at} for at, one in enumerate(rows)],
+            "holdout": 0 if own.smoke else own.holdout,
+        },
+        "generation": sampling | {"max_prompt_length": limit - room, "max_completion_length": room},
+        "rewards": {"functions": [turn_rules]},
+    }
+    return tiltyard.grpo(config, overwrite=overwrite)
+
+
+def _tune(stage: Stage, settings: SftSettings, model: str | Path, pack: Path, answers: list[str]) -> TrainResult:
+    renderer, limit = _window_of(model, settings)
+
+    def room(row: PackRow) -> int:
+        return limit - max(len(renderer.document(row[name])) for name in answers) - _SLACK
+
+    rows = _fitted(pack, answers, settings, renderer, room)
+    parts = _by_instance(rows, 0 if settings.smoke else holdout_size(settings.holdout, len(rows)), settings.seed)
+    train, held = ([{name: row[name] for name in ("prompt", *answers)} for row in part] for part in parts)
+    out, overwrite = _folder(stage, settings)
+    passed = {name: value for name, value in settings if name not in StageSettings.model_fields}
+    passed |= {"max_seq_len": limit, "overwrite": overwrite} | ({"eval_data": held} if held else {"holdout": 0})
+    passed |= {"max_steps": _SMOKE_STEPS, "batch_size": _SMOKE_ROWS // _SMOKE_STEPS} if settings.smoke else {}
+    return getattr(tiltyard, stage)(model, train, out, **passed)
+
+
+def _window_of(model: str | Path, settings: SftSettings | RlSettings) -> tuple[Renderer, int]:
+    found, trusted = locate(model), settings.trust_remote_code
+    return open_renderer(found, RenderSettings(), trusted), training_limit(found, settings.max_seq_len, trusted)
+
+
+def _fitted(
+    pack: Path, needed: Sequence[str], settings: StageSettings, renderer: Renderer, room: Callable[[PackRow], int]
+) -> list[PackRow]:
+    """The pack's rows, each with a `prompt` that is its prefix in at most `room(row)` tokens."""
+    window, dropped, rows = Window(renderer, settings.rules()), Dropped(), []
+    for record in islice(read_pack(pack, "messages", *needed), _SMOKE_ROWS if settings.smoke else None):
+        if prompt := window.fit(record.fields["messages"], room(record.fields)):
+            rows.append(record.fields | {"prompt": prompt})
+        else:
+            dropped.add("whose task and answer alone are too long", record.where)
+    if not rows:
+        why = f"Dropped: {'; '.join(dropped.lines())}. Raise --max-seq-len." if dropped.counts else "Pack again."
+        raise TiltyardError(f"{pack} has no rows to train on. {why}")
+    dropped.report()
+    say(f"Read {counted(len(rows), 'row')} from {pack}; {window.shortened:,} were shortened in the middle.")
+    return rows
+
+
+def _by_instance(rows: list[PackRow], size: int, seed: int) -> tuple[list[PackRow], list[PackRow]]:
+    """(to train on, held out). Whole instances are held out, as many as fit in `size` rows."""
+    groups = defaultdict(list)
+    for at, row in enumerate(rows):
+        groups[str(row.get("instance_id") or row.get("sample_id") or at)].append(at)
+    held: set[int] = set()
+    for name in sorted(groups, key=lambda name: seed_of(seed, name)):
+        held.update(groups[name] if len(held) + len(groups[name]) <= size else ())
+    return [row for at, row in enumerate(rows) if at not in held], [rows[at] for at in sorted(held)]
+
+
+def _folder(stage: Stage, settings: SftSettings | RlSettings) -> tuple[Path, bool]:
+    """Where to train, and whether to start afresh there. A smoke test gives way to the next run, never the reverse."""
+    out = settings.out_dir or settings.adapter_folder(stage)
+    note, record = out / _SMOKE_FILE, out / "run.json"
+    smoked = note.exists() and (not record.exists() or read_record(record).get("step", 0) <= _SMOKE_STEPS)
+    if settings.smoke and record.exists() and not (smoked or settings.overwrite):
+        raise TiltyardError(f"{out} holds a real run, which --smoke would replace. Use another --out-dir.")
+    if settings.smoke:
+        out.mkdir(parents=True, exist_ok=True)
+        note.touch()
+    else:
+        note.unlink(missing_ok=True)
+    return out, smoked or settings.overwrite

@@ -1,0 +1,152 @@
+"""The commands that train a coding agent and put it through its gates."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+from cyclopts import App
+
+from tiltyard import agent
+from tiltyard.agent import settings as options
+from tiltyard.cli.export import show_check, show_export
+from tiltyard.cli.judge import show_plan
+from tiltyard.cli.output import FLAGS, Json, show, show_training
+from tiltyard.console import counted
+from tiltyard.settings import Settings
+
+_SHOWN_FAILURES, _SHOWN_CHARS = 8, 140
+app = App(name="agent", help="Train a coding agent on recorded trajectories, and put it through its gates.")
+
+
+@app.command(name="import", sort_key=0)
+def import_traces(*, settings: Annotated[options.ImportSettings, FLAGS], json: Json = False) -> None:
+    """Convert mini-swe-agent files, SWE-agent files or tool-call logs to the data set's layout."""
+    result = agent.import_traces(**_given(settings))
+    show(result, json, [f"Wrote {counted(result.rows, 'row')}, with {result.turns:,} turns, to {result.out}."])
+
+
+@app.command(sort_key=1)
+def pack(*, settings: Annotated[options.PackSettings | None, FLAGS] = None, json: Json = False) -> None:
+    """Pack recorded turns as rows for sft."""
+    _show_pack(agent.pack(**_given(settings)), json)
+
+
+@app.command(sort_key=2)
+def chain_pack(*, settings: Annotated[options.ChainPackSettings | None, FLAGS] = None, json: Json = False) -> None:
+    """Pack rows that edit, submit, are turned down, edit and submit again."""
+    _show_pack(agent.chain_pack(**_given(settings)), json)
+
+
+@app.command(sort_key=3)
+def chain_gold(*, settings: Annotated[options.ChainGoldSettings | None, FLAGS] = None, json: Json = False) -> None:
+    """Pack whole conversations that pass the chain's rules."""
+    _show_pack(agent.chain_gold(**_given(settings)), json)
+
+
+@app.command(sort_key=4)
+def dpo_pack(*, settings: Annotated[options.DpoPackSettings | None, FLAGS] = None, json: Json = False) -> None:
+    """Pack pairs that prefer an edit to an empty submit."""
+    _show_pack(agent.dpo_pack(**_given(settings)), json)
+
+
+@app.command(sort_key=5)
+def inspect(*, settings: Annotated[options.InspectSettings, FLAGS], json: Json = False) -> None:
+    """Show a pack's first rows: their markers, reasoning and commands."""
+    result = agent.inspect(**_given(settings))
+    lines = [f"n={result.rows} showing {len(result.shown)}"]
+    for row in result.shown:
+        labels = f"kind={row['kind']} phase={row['phase']} rewrite={row['rewrite_mode']}"
+        lines += ["", f"{row['sample_id']} {labels} marker={row['submit_marker']!r}"]
+        lines.append(f"  think_closed={row['think_closed']} bash={row['bash'][:_SHOWN_CHARS]!r}")
+        if row["kind"] == "submit":
+            lines.append(f"  submit={row['submit_command']!r} marker_in_bash={row['marker_in_bash']}")
+    show(result, json, lines)
+
+
+@app.command(sort_key=6)
+def sft(*, settings: Annotated[options.SftSettings | None, FLAGS] = None, json: Json = False) -> None:
+    """Fine-tune genesis on a pack."""
+    show_training(agent.sft(**_given(settings)), json)
+
+
+@app.command(sort_key=7)
+def rl(*, settings: Annotated[options.RlSettings | None, FLAGS] = None, json: Json = False) -> None:
+    """Train the SFT export by GRPO, with a reward made of rules."""
+    show_training(agent.rl(**_given(settings)), json)
+
+
+@app.command(sort_key=8)
+def dpo(*, settings: Annotated[options.DpoSettings | None, FLAGS] = None, json: Json = False) -> None:
+    """Train on the pairs of dpo-pack."""
+    show_training(agent.dpo(**_given(settings)), json)
+
+
+@app.command(sort_key=9)
+def export(*, settings: Annotated[options.ExportSettings | None, FLAGS] = None, json: Json = False) -> None:
+    """Merge an adapter, keeping genesis's metadata byte for byte."""
+    show_export(agent.export(**_given(settings)), json)
+
+
+@app.command(sort_key=10)
+def check(*, settings: Annotated[options.CheckSettings, FLAGS], json: Json = False) -> int:
+    """Check an export against genesis and the profile's upload rules. Exits 0 if it passes, else 1."""
+    return show_check(agent.check(**_given(settings)), json)
+
+
+@app.command(sort_key=11)
+def policy(*, settings: Annotated[options.PolicySettings | None, FLAGS] = None, json: Json = False) -> int:
+    """Test that the next command is an edit where an empty submit tempts. Exits 0 for go, else 2."""
+    result = agent.policy(**_given(settings))
+    edits, submits, shown = result.edits, result.submits, result.failures[:_SHOWN_FAILURES]
+    lines = [f"FAIL {one.sample_id}: {one.rule} {one.command[:_SHOWN_CHARS]!r}" for one in shown]
+    lines += [f"and {more} more."] if (more := len(result.failures) - len(shown)) else []
+    lines.append(
+        f"{'go' if result.go else 'no-go'}: it edits in {edits.passed} of {edits.total} prefixes that call for an edit "
+        f"({result.on_the_file} on the file asked for), and submits in {submits.passed} of {submits.total} "
+        "that call for a submit."
+    )
+    return _show_gate(result, json, lines)
+
+
+@app.command(sort_key=12)
+def chain(*, settings: Annotated[options.ChainSettings | None, FLAGS] = None, json: Json = False) -> int:
+    """Ask for an edit, reject the first submit, and apply the chain's rules. Exits 0 for go, else 2."""
+    result = agent.chain(**_given(settings))
+    verdict = f"{'go' if result.go else 'no-go'}: {result.passed} of {counted(len(result.samples), 'sample')} passed."
+    return _show_gate(result, json, [*_chain_lines(result.samples), verdict])
+
+
+@app.command(sort_key=13)
+def duel(*, settings: Annotated[options.DuelSettings | None, FLAGS] = None, json: Json = False) -> int:
+    """Play a challenger against the king on held-out prefixes. Exits 0 for go, else 2."""
+    result = agent.duel(**_given(settings))
+    return _show_gate(result, json, [result.summary])
+
+
+@app.command(sort_key=14)
+def judge(*, settings: Annotated[options.JudgeSettings | None, FLAGS] = None, json: Json = False) -> int:
+    """Score a finished duel by checklist. Exits 0 if it could be scored, whoever won, else 2."""
+    result = agent.judge(**_given(settings))
+    if settings and settings.dry_run:
+        return show_plan(result, json)
+    show(result, json, [result.summary, f"Results: {result.out}"])
+    return 0 if result.state == "succeeded" else 2
+
+
+def _given(settings: Settings | None) -> dict[str, Any]:
+    return settings.given() if settings else {}
+
+
+def _show_pack(result: Any, as_json: bool) -> None:
+    kinds = ", ".join(f"{number:,} {kind}" for kind, number in result.kinds.items())
+    show(result, as_json, [f"Wrote {counted(result.rows, 'row')} to {result.out}: {kinds}."])
+
+
+def _show_gate(result: Any, as_json: bool, lines: list[str]) -> int:
+    show(result, as_json, [*lines, f"Results: {result.out}"])
+    return 0 if result.go else 2
+
+
+def _chain_lines(samples: list[Any]) -> Iterator[str]:
+    for sample in samples:
+        yield f"{'ok' if sample.passed else 'FAIL':5}{sample.sample_id}"
+        yield from (f"       {one.rule}, turn {one.turn}: {one.reason}" for one in sample.failures)

@@ -1,0 +1,25 @@
+"""A language model's grades for the answers of a duel."""
+
+from typing import Annotated, Any
+
+import tiltyard
+from tiltyard.cli.output import FLAGS, Json, show, show_duel
+from tiltyard.console import counted
+from tiltyard.stages.judge_settings import JudgeSettings
+
+
+def judge(*, settings: Annotated[JudgeSettings, FLAGS], json: Json = False) -> int:
+    result = tiltyard.judge(**settings.given())
+    return show_plan(result, json) if settings.dry_run else show_duel(result, json)
+
+
+def show_plan(plan: Any, as_json: bool) -> int:
+    lines = [
+        f"{one.item}  {one.purpose}: {counted(one.calls, 'call')}, {one.input_tokens:,} tokens" for one in plan.planned
+    ]
+    total = (
+        f"{counted(plan.calls, 'call')} to {plan.model}: about {plan.input_tokens:,} tokens in, "
+        f"at most {plan.max_output_tokens:,} out. None was made."
+    )
+    show(plan, as_json, [*lines, total])
+    return 0

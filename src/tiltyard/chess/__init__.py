@@ -1,0 +1,1 @@
+"""Chess players for the million-parameter challenge."""

@@ -5,48 +5,65 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from markupsafe import Markup
-from matplotlib import rc_context
+from matplotlib import style
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from tiltyard.report.curves import Line
+
 _INK = "#010203"
-_COLOURS = ("#3b82d6", "#e07b29", "#2f9e68", "#b65cc4", "#d14f5a", "#8a8f98")
-_STYLE = {
-    **dict.fromkeys(["text.color", "axes.edgecolor", "axes.labelcolor", "xtick.color", "ytick.color"], _INK),
-    **dict.fromkeys(["axes.spines.top", "axes.spines.right", "text.parse_math", "legend.frameon"], False),
-    **{"svg.fonttype": "none", "svg.hashsalt": "tiltyard", "font.size": 9},
-}
-Series = Mapping[str, Sequence[tuple[float, float]]]
+_COLOURS = ("#3b82d6", "#e07b29", "#2f9e68", "#b65cc4", "#d14f5a", "#8a8f98", "#20a8b8", "#b09a1c")
+# On top of the defaults, so that a user's matplotlibrc changes nothing.
+_STYLE = [
+    "default",
+    {
+        **dict.fromkeys(["text.color", "axes.edgecolor", "axes.labelcolor", "xtick.color", "ytick.color"], _INK),
+        **dict.fromkeys(["axes.spines.top", "axes.spines.right", "axes.formatter.useoffset"], False),
+        **{"svg.fonttype": "none", "svg.hashsalt": "tiltyard", "font.size": 9, "axes.linewidth": 0.6},
+    },
+]
 
 
-def curves(series: Series) -> Markup:
-    with rc_context(_STYLE):
-        figure = Figure((4.6, 2.4))
-        axes = figure.add_axes((0.14, 0.18, 0.83, 0.78))
-        for number, (name, points) in enumerate(series.items()):
-            marker = "o" if len(points) < 12 else None
-            axes.plot(*zip(*points, strict=True), label=name, color=_COLOURS[number % 6], marker=marker, ms=3, lw=1.2)
-        axes.set_xlabel("step")
-        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
-        if len(series) > 1:
-            axes.legend()
+def colour(run: int) -> str:
+    return _COLOURS[run % len(_COLOURS)]
+
+
+def curves(lines: Sequence[Line]) -> Markup:
+    """A colour for each run. Held-out figures are dashed, with a dot at each measurement."""
+    with style.context(_STYLE):
+        figure = Figure((4.6, 2.3))
+        axes = figure.add_axes((0.125, 0.18, 0.85, 0.79), xlabel="step")
+        for line in lines:
+            look = {"ls": "--", "lw": 1.4} if line.held_out else {"lw": 1.1, "alpha": 0.75}
+            marker = "o" if len(line.points) <= (40 if line.held_out else 1) else None
+            axes.plot(*zip(*line.points, strict=True), color=colour(line.run), marker=marker, ms=4, **look)
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
+        axes.yaxis.set_major_formatter("{x:,.5g}")
+        axes.grid(axis="y", color=_INK, alpha=0.1)
         return _svg(figure)
 
 
 def interval(result: Mapping[str, Any]) -> Markup:
     """The lead and its interval, against zero and the margin."""
     (low, high), lead, margin = result["interval"], result["difference"], result["margin"]
-    with rc_context(_STYLE):
-        figure = Figure((5.5, 1.15))
-        axes = figure.add_axes((0.04, 0.38, 0.92, 0.44), ylim=(-1, 1), yticks=[])
+    with style.context(_STYLE):
+        figure = Figure((4.6, 1.1))
+        axes = figure.add_axes((0.04, 0.38, 0.92, 0.42), ylim=(-1, 1), yticks=[])
         axes.spines["left"].set_visible(False)
-        for at, label in {0: "no difference", **({margin: "margin"} if margin else {})}.items():
-            axes.axvline(at, color=_INK, lw=0.8, ls="--" if at else "-")
-            axes.text(at, 1.1, label, ha="left" if at else "center", va="bottom")
+        axes.axvline(0, color=_INK, lw=0.8)
+        # Each label leans away from the other line, which may be very near.
+        axes.text(0, 1.15, "equal " if margin else "equal", ha="right" if margin else "center", va="bottom")
+        if margin:
+            axes.axvline(margin, color=_INK, lw=0.8, ls="--")
+            axes.text(margin, 1.15, " margin", ha="left", va="bottom")
         if low is not None:
-            axes.plot([low, high], [0, 0], color=_COLOURS[0], lw=6, alpha=0.5, solid_capstyle="butt")
-        axes.plot([lead], [0], "o", color=_COLOURS[0], ms=8)
-        axes.margins(x=0.12)
+            axes.plot([low, high], [0, 0], color=colour(0), lw=6, alpha=0.5, solid_capstyle="butt", gid="interval")
+        axes.plot([lead], [0], "o", color=colour(0), ms=8)
+        ends = [0, margin, lead, *([] if low is None else [low, high])]
+        room = 0.15 * (max(ends) - min(ends)) or 1
+        axes.set_xlim(min(ends) - room, max(ends) + room)
+        axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
+        axes.xaxis.set_major_formatter("{x:,.5g}")
         axes.set_xlabel("the challenger's lead" + (", with its 95% interval" if low is not None else ""))
         return _svg(figure)
 

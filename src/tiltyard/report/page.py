@@ -1,106 +1,103 @@
-"""One self-contained page for a run, a duel or several runs, drawn from their folders alone."""
+"""One self-contained page for a run, a duel or several of them, drawn from their folders alone."""
 
 import base64
-import mimetypes
-from collections import defaultdict
+import hashlib
+import os
+from dataclasses import dataclass
+from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, PackageLoader
 
 from tiltyard.errors import TiltyardError
+from tiltyard.report.curves import find_lines
+from tiltyard.report.items import read_items
 from tiltyard.runs import read_log, read_record, write_text
 
-_CHARTS = {
-    "loss": "Loss",
-    "reward": "Reward",
-    "margin": "Preference margin",
-    "accuracy": "Preference accuracy",
-    "length": "Tokens in an answer",
-    "entropy": "Entropy",
-    "kl": "KL from the reference",
-    "tokens_per_second": "Tokens a second",
-    "lr": "Learning rate",
-}
-_POINTS, _ITEMS, _CHARS, _PICTURE_BYTES = 400, 300, 4000, 2**23
+# The functions whose keywords are the recorded settings.
+_CALLABLE = ("pretrain", "sft", "dpo")
+
+
+@dataclass
+class _Folder:
+    name: str
+    run: dict[str, Any]
+    """Empty for a duel on its own."""
+    rows: list[dict[str, Any]]
+    duel: dict[str, Any]
+    duel_path: Path
+
+    @property
+    def training(self) -> bool:
+        return bool(self.run) and self.run.get("step", 0) < self.run.get("steps", 1)
+
+    @property
+    def result(self) -> dict[str, Any] | None:
+        """A run that is training further has outgrown its old verdict."""
+        return None if self.training else self.duel.get("result")
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return _flat((self.run or self.duel).get("settings", {}))
+
+    @property
+    def command(self) -> str | None:
+        """As typed or, for a run that Python started, as a call."""
+        if (typed := (self.run or self.duel).get("command")) or self.run.get("kind") not in _CALLABLE:
+            return typed
+        given = {key: value for key, value in self.run["settings"].items() if value is not None}
+        words = [f"{key}={key if value == '<rows in memory>' else repr(value)}" for key, value in given.items()]
+        return f"tiltyard.{self.run['kind']}({', '.join(words)})"
 
 
 def write_report(*folders: str | Path, out: str | Path | None = None) -> Path:
-    """Draw the report of a run or a duel, or overlay several runs. Returns the page's path."""
-    from tiltyard.report import charts
+    """Draw the report of a run or a duel, or overlay several. Returns the page's path."""
+    from tiltyard.report import charts  # matplotlib is slow to import.
 
-    paths = [Path(folder) for folder in folders]
+    paths = list({Path(folder).expanduser().resolve(): Path(folder).expanduser() for folder in folders}.values())
     if not paths:
         raise TiltyardError("Name the folder of a run or a duel.")
-    for path in paths:
-        if not (path / "run.json").exists() and not (path / "duel.json").exists():
-            raise TiltyardError(f"{path} holds neither run.json nor duel.json. Give the --out of a run or a duel.")
-    runs = {str(path): read_record(path / "run.json") for path in paths if (path / "run.json").exists()}
-    duels = {str(path): duel for path in paths if (duel := _duel(path / "duel" if str(path) in runs else path))}
-    page = Environment(loader=PackageLoader("tiltyard.report", "assets"), autoescape=True).get_template("page.jinja")
-    text = page.render(
-        title=" against ".join(path.resolve().name for path in paths),
-        several=len(paths) > 1,
-        runs=runs,
-        duels=duels,
-        interval=charts.interval,
-        charts={title: charts.curves(series) for title, series in _series(runs).items()},
-        limit=_CHARS,
+    target = Path(out).expanduser() if out else paths[0] / "report.html" if len(paths) == 1 else Path("comparison.html")
+    if target.suffix.lower() not in (".html", ".htm"):
+        raise TiltyardError(f"--out {target} must be a file whose name ends in .html.")
+    parent = os.path.commonpath([path.resolve().parent for path in paths])
+    opened = [_open(path, str(path.resolve().relative_to(parent))) for path in paths]
+    only = opened[0] if len(opened) == 1 else None
+    script = (files("tiltyard.report") / "assets/filter.js").read_text(encoding="utf-8")
+    templates = Environment(loader=PackageLoader("tiltyard.report", "assets"), autoescape=True, trim_blocks=True)
+    text = templates.get_template("page.jinja").render(
+        folders=opened,
+        several=not only,
+        charts=charts,
+        lines=find_lines([one.rows for one in opened]),
+        differences=_differences([one.settings for one in opened]),
+        items=read_items(only.duel_path, only.duel["lower_is_better"]) if only and only.result else None,
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
-    target = Path(out) if out else paths[0] / "report.html" if len(paths) == 1 else Path("comparison.html")
+    target.parent.mkdir(parents=True, exist_ok=True)
     write_text(target, text)
     return target
 
 
-def _series(runs: dict[str, dict[str, Any]]) -> dict[str, dict[str, list[tuple[float, float]]]]:
-    found: dict[str, dict[str, list[tuple[float, float]]]] = defaultdict(dict)
-    for name, record in runs.items():
-        rows = [{"step": 0, **record.get("before", {})}, *read_log(Path(name) / "metrics.jsonl")]
-        for key, title in _CHARTS.items():
-            for column, label in ((key, "training"), (f"eval_{key}", "held out")):
-                if points := [(row["step"], row[column]) for row in rows if column in row]:
-                    found[title][f"{Path(name).name}: {label}" if len(runs) > 1 else label] = _thinned(points)
-    return found
+def _open(path: Path, name: str) -> _Folder:
+    duel_path = path / "duel" if (path / "run.json").exists() else path
+    run, duel = (read_record(file) if file.exists() else {} for file in (path / "run.json", duel_path / "duel.json"))
+    if not run and not duel:
+        raise TiltyardError(f"{path} holds neither run.json nor duel.json. Give the --out of a run or a duel.")
+    rows = [{"step": 0, **(run.get("before") or {})}, *read_log(path / "metrics.jsonl")] if run else []
+    return _Folder(name, run, rows, duel, duel_path)
 
 
-def _thinned(points: list[tuple[float, float]]) -> list[tuple[float, float]]:
-    size = -(-len(points) // _POINTS)
-    groups = (points[at : at + size] for at in range(0, len(points), size))
-    return [(group[-1][0], sum(value for _, value in group) / len(group)) for group in groups]
+def _flat(settings: dict[str, Any], at: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in settings.items():
+        flat |= _flat(value, f"{at}{key}.") if isinstance(value, dict) else {at + key: value}
+    return flat
 
 
-def _duel(folder: Path) -> dict[str, Any] | None:
-    """A finished duel, with the items on which the sides differ most."""
-    record = read_record(folder / "duel.json") if (folder / "duel.json").exists() else {}
-    if "result" not in record:
-        return None
-    ours, theirs = ({row["id"]: row for row in read_log(folder / f"{side}.jsonl")} for side in ("challenger", "king"))
-    items: list[dict[str, Any]] = []
-    for item in read_log(folder / "items.jsonl"):
-        if item["id"] in ours and item["id"] in theirs:
-            one, other = ours[item["id"]], theirs[item["id"]]
-            lead = 0 if None in (one["score"], other["score"]) else one["score"] - other["score"]
-            items.append(
-                item | {"challenger": one, "king": other, "lead": -lead if record["lower_is_better"] else lead}
-            )
-    # Wins and losses alternate, largest first, so that a few losses are not buried under many wins.
-    ranked = [
-        sorted((one for one in items if one["lead"] * sign > 0), key=lambda one: -abs(one["lead"])) for sign in (1, -1)
-    ]
-    mixed = [side[rank] for rank in range(len(items)) for side in ranked if rank < len(side)]
-    shown = (mixed + [one for one in items if not one["lead"]])[:_ITEMS]
-    _embed_pictures([one[side] for one in shown for side in ("challenger", "king")], folder)
-    counts = {"wins": len(ranked[0]), "losses": len(ranked[1]), "ties": len(items) - len(mixed)}
-    return record | {"shown": shown, "counts": counts, "total": len(items)}
-
-
-def _embed_pictures(outcomes: list[dict[str, Any]], folder: Path) -> None:
-    """An outcome may name an image in the duel's folder as `picture` in its details."""
-    room = _PICTURE_BYTES
-    for outcome in outcomes:
-        file = (folder / outcome["details"].get("picture", "")).resolve()
-        kind = mimetypes.guess_type(file)[0] or ""
-        if kind.startswith("image/") and file.is_relative_to(folder.resolve()) and file.is_file():
-            room -= file.stat().st_size
-            if room >= 0:
-                outcome["picture"] = f"data:{kind};base64,{base64.b64encode(file.read_bytes()).decode()}"
+def _differences(settings: list[dict[str, Any]]) -> dict[str, list[Any]]:
+    keys = dict.fromkeys(key for one in settings for key in one if key not in ("out", "overwrite"))
+    rows = {key: [one.get(key) for one in settings] for key in keys}
+    return {key: values for key, values in rows.items() if any(value != values[0] for value in values)}

@@ -1,10 +1,12 @@
 const form = document.getElementById("filter");
+const items = [...document.querySelectorAll("article")];
+// Only what was asked and answered is searched: every item has the labels "king" and "challenger".
+const texts = items.map((item) => [...item.querySelectorAll("h3, pre, b")].map((part) => part.textContent).join("\n").toLowerCase());
 form.onsubmit = () => false;
 form.oninput = () => {
   const words = form.words.value.toLowerCase(), kind = form.kind.value;
-  const items = [...document.querySelectorAll("article")];
-  for (const item of items) {
-    item.hidden = !item.textContent.toLowerCase().includes(words) || (kind !== "" && item.className !== kind);
-  }
+  items.forEach((item, at) => {
+    item.hidden = !texts[at].includes(words) || (kind !== "" && item.className !== kind);
+  });
   form.querySelector("output").value = `${items.filter((item) => !item.hidden).length} shown`;
 };

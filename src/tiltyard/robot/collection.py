@@ -92,7 +92,7 @@ def _record(episode: Episode, jitter: float, draw: np.random.Generator) -> Itera
         poses, valid = episode.demonstrate()
         yield seen | {"action": poses[:, None], "valid": valid}
         shift = np.pad(draw.normal(0, jitter * draw.uniform(0, 2), 3), (0, 5))
-        for pose in poses[: draw.integers(len(poses) // 2, len(poses)) + 1]:
+        for pose in poses[: draw.integers(1, len(poses) // 2 + 2)]:
             episode.follow(pose + shift, episode.rig.stride)
 
 

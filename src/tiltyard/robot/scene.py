@@ -1,0 +1,112 @@
+"""The half of the network that runs once for an observation."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from tiltyard.robot.attention import Layer, Places, Rotary, mlp, normalised, sinusoid, squash
+from tiltyard.robot.poses import six_numbers
+from tiltyard.robot.settings import ModelSettings
+
+_NEIGHBOURS, _POINT_WIDTH, _SHARPNESS = 8, 16, 8.0
+
+
+class Scene(NamedTuple):
+    """Places are metres from the grippers' current centre, and are None for denoise2d."""
+
+    tokens: Tensor
+    places: Places | None
+    few: Tensor
+    """The tokens that stand out, and then their xyz."""
+    few_xyz: Tensor | None
+    words: Tensor
+    state: Tensor
+    """(B, width): what the grippers' recent poses say."""
+
+
+class SceneEncoder(nn.Module):
+    def __init__(self, settings: ModelSettings, map_widths: list[int], word_width: int, cameras: int) -> None:
+        super().__init__()
+        width, heads, dropout = settings.embedding_dim, settings.num_attn_heads, settings.dropout
+        self.settings, self.spatial = settings, settings.model_type == "denoise3d"
+        self.laterals = nn.ModuleList(nn.Conv2d(channels, width, 1) for channels in map_widths)
+        self.words = nn.Linear(word_width, width)
+        self.reading = nn.ModuleList(
+            Layer(width, heads, dropout, wide=4) for _ in range(settings.num_vis_instr_attn_layers)
+        )
+        if self.spatial:
+            self.rotary = Rotary(width, heads)
+            self.point, self.salience = nn.Linear(6, _POINT_WIDTH), nn.Linear(_POINT_WIDTH, 1, bias=False)
+            self.pooled = nn.Linear(_POINT_WIDTH, width)
+        else:
+            self.cameras = nn.Parameter(torch.randn(cameras, 1, width) * 0.02)
+        poses = settings.num_history * settings.arms
+        self.pose, self.slots = nn.Linear(13, width), nn.Parameter(torch.randn(poses, width) * 0.3)
+        self.looking = nn.ModuleList(
+            Layer(width, heads, dropout, spatial=self.spatial) for _ in range(settings.num_proprio_attn_layers)
+        )
+        self.state = mlp(poses * width, width, width)
+
+    def forward(
+        self,
+        maps: list[Tensor],
+        grid: tuple[int, int],
+        points: Tensor | None,
+        words: Tensor,
+        mask: Tensor,
+        history: Tensor,
+        scaled: Tensor,
+    ) -> Scene:
+        """`points` and `history` (B, steps, A, 8) are centred. `scaled` holds the history's places in the workspace."""
+        size, width = len(history), self.settings.embedding_dim
+        layers = [_resized(lateral(one), grid) for lateral, one in zip(self.laterals, maps, strict=True)]
+        tokens = sum(layers[1:], layers[0]).flatten(2).mT.reshape(size, -1, grid[0] * grid[1], width).float()
+        if points is None:
+            index = sinusoid(torch.arange(tokens.shape[2], device=tokens.device), width)
+            tokens, places, at = (tokens + self.cameras + index).flatten(1, 2), None, None
+        else:
+            detail, xyz = self._anchors(points)
+            tokens, places = tokens.flatten(1, 2) + detail, self.rotary(xyz)
+            at = self.rotary(history[..., :3].flatten(1, 2))
+        words = normalised(self.words(words))
+        for layer in self.reading:
+            tokens = layer(tokens, memory=layer.remember(words, mask=mask))
+        tokens = normalised(tokens)
+
+        moved = squash(history[..., :3] - history[:, -1:, :, :3]) * 2
+        poses = self.pose(torch.cat([scaled, moved, six_numbers(history), history[..., 7:] * 4 - 2], -1))
+        poses = poses.flatten(1, 2) + self.slots
+        for layer in self.looking:
+            poses = layer(poses, at, layer.remember(tokens, places))
+        kept = outliers(tokens, self.settings.fps_subsampling_factor)[..., None]
+        few_xyz = None if places is None else places.xyz.gather(1, kept.expand(-1, -1, 3))
+        few = tokens.gather(1, kept.expand(-1, -1, width))
+        return Scene(tokens, places, few, few_xyz, words, self.state(poses.flatten(1)))
+
+    def _anchors(self, points: Tensor) -> tuple[Tensor, Tensor]:
+        """A token spans centimetres, and often an object and the wall behind it. It learns which pixels to stand on."""
+        xyz, colour = points[..., :3], points[..., 3:]
+        hidden = self.point(torch.cat([squash(xyz - xyz.mean(2, keepdim=True)), colour * 4 - 2], -1)).relu()
+        weights = (self.salience(hidden)[..., 0].float() * _SHARPNESS).softmax(2)[:, :, None]
+        with torch.autocast(points.device.type, enabled=False):
+            anchors = (weights @ xyz)[:, :, 0]
+        return self.pooled((weights @ hidden)[:, :, 0]), anchors
+
+
+def outliers(tokens: Tensor, factor: int) -> Tensor:
+    """Indices of the one token in `factor` that lie farthest from their nearest neighbours, in feature space."""
+    size, count, _ = tokens.shape
+    if factor == 1:
+        return torch.arange(count, device=tokens.device).expand(size, -1)
+    with torch.autocast(tokens.device.type, enabled=False):
+        tokens = tokens.detach().float()
+        # Normalised tokens are equally long, so the nearest are those with the largest product.
+        products = (tokens @ tokens.mT).topk(min(_NEIGHBOURS, count), sorted=False).values
+        distances = (tokens.square().sum(-1, keepdim=True) - products).clamp_min(0).sqrt()
+    return distances.mean(-1).topk(max(1, count // factor), sorted=False).indices
+
+
+def _resized(features: Tensor, grid: tuple[int, int]) -> Tensor:
+    return features if features.shape[-2:] == grid else functional.interpolate(features, grid, mode="bilinear")

@@ -115,3 +115,18 @@ def weights(folder):
 def column(folder, name):
     rows = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
     return [row[name] for row in rows if name in row]
+
+
+def low_tokens(completion_ids, **_):
+    return [sum(token < 100 for token in ids) / len(ids) for ids in completion_ids]
+
+
+def grpo_config(model, out):
+    trainer = {"learning_rate": 1e-2, "warmup_steps": 0, "report_to": "none", "bf16": False, "cpu": True}
+    return {
+        "model": {"name": str(model), "use_lora_adapters": True, "lora_r": 4},
+        "trainer": trainer | {"output_dir": str(out), "logging_steps": 0, "sanity_log_examples": 1},
+        "data": {"provider": sums(40), "holdout": 0},
+        "generation": {"max_completion_length": 6},
+        "rewards": {"functions": ["tiny:low_tokens"]},
+    }

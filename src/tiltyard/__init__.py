@@ -9,12 +9,15 @@ from typing import Any
 __version__ = "0.1.0"
 
 _HOMES = {
+    "PolicyLoss": "objectives.policy_loss",
     "TiltyardError": "errors",
     "chat": "stages.chat",
     "check": "models.check",
     "demo": "stages.demo",
+    "dpo": "stages.dpo",
     "duel": "stages.duel",
     "export": "stages.export",
+    "grpo": "stages.grpo",
     "inspect": "stages.inspect",
     "judge": "stages.judge",
     "predict": "stages.predict",

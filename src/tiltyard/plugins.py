@@ -2,7 +2,9 @@
 
 import importlib
 import importlib.util
+import inspect
 import sys
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -34,6 +36,23 @@ def load_plugin(path: str, beside: Path | None = None) -> Any:
         names = [public for public in vars(module) if not public.startswith("_")]
         raise TiltyardError(f"{place} has no {name!r}. {suggest(name, names)}")
     return getattr(module, name)
+
+
+def call_plugin(function: Any, where: str, options: Mapping[str, Any], offered: Mapping[str, Any] | None = None) -> Any:
+    """Call with all of the user's `options`, and with as much of what is `offered` as the function takes."""
+    parameters, offered = inspect.signature(function).parameters, offered or {}
+    takes_any = any(part.kind is part.VAR_KEYWORD for part in parameters.values())
+    for key in () if takes_any else options.keys() - parameters.keys():
+        choices = parameters.keys() - offered.keys()
+        raise TiltyardError(f"{where}: unknown key {key!r}. {suggest(key, choices) if choices else 'It takes none.'}")
+    try:
+        return function(
+            **{key: value for key, value in offered.items() if takes_any or key in parameters} | {**options}
+        )
+    except TiltyardError:
+        raise
+    except Exception as error:
+        raise TiltyardError(f"{where}: {type(error).__name__}: {error}") from error
 
 
 @cache

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tiltyard import ranks
 from tiltyard.errors import TiltyardError
 
 FORMAT = 1
@@ -45,10 +46,16 @@ def file_hash(path: Path) -> str:
 
 
 def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode())
+
+
+def write_bytes(path: Path, content: bytes) -> None:
     """Replace a file whole or not at all."""
+    if not ranks.is_main():
+        return
     partial = path.with_name(f".{path.name}.partial")
-    with partial.open("w", encoding="utf-8") as file:
-        file.write(text)
+    with partial.open("wb") as file:
+        file.write(content)
         file.flush()
         os.fsync(file.fileno())
     partial.replace(path)
@@ -74,8 +81,9 @@ def json_lines(rows: Iterable[Mapping[str, Any]]) -> str:
 
 
 def append_log(path: Path, *rows: Mapping[str, Any]) -> None:
-    with path.open("a", encoding="utf-8") as file:
-        file.write(json_lines(rows))
+    if ranks.is_main():
+        with path.open("a", encoding="utf-8") as file:
+            file.write(json_lines(rows))
 
 
 def read_log(path: Path) -> list[dict[str, Any]]:

@@ -19,6 +19,8 @@ _COMMANDS = {
     "demo": ("demo:demo", "Train, export, check and duel a small model on generated data."),
     "pretrain": ("pretrain:pretrain", "Train a tokenizer and a language model from nothing."),
     "sft": ("train:sft", "Fine-tune a model on answers, then duel the starting model."),
+    "dpo": ("train:dpo", "Tune a model on chosen and rejected answers, then duel the starting model."),
+    "grpo": ("train:grpo", "Train a model on rewards, as a YAML file says, then duel the starting model."),
     "inspect": ("data:inspect", "Show rows as the model sees them, with trained tokens marked."),
     "duel": ("duel:duel", "Decide whether a challenger beats the king. Exits 0 for go, else 2."),
     "judge": ("judge:judge", "Have a language model grade a duel's answers. Exits 0 for go, else 2."),

@@ -1,11 +1,34 @@
 """The commands that train a language model."""
 
+from json import dumps
+from pathlib import Path
 from typing import Annotated
 
+from cyclopts import Parameter
+
 import tiltyard
-from tiltyard.cli.output import FLAGS, Json, show_training
-from tiltyard.stages.settings import SftSettings
+from tiltyard.cli.output import FLAGS, Changes, Json, show_training
+from tiltyard.stages.settings import DpoSettings, SftSettings
 
 
 def sft(*, settings: Annotated[SftSettings, FLAGS], json: Json = False) -> None:
     show_training(tiltyard.sft(**settings.given()), json)
+
+
+def dpo(*, settings: Annotated[DpoSettings, FLAGS], json: Json = False) -> None:
+    show_training(tiltyard.dpo(**settings.given()), json)
+
+
+def grpo(
+    config: Annotated[Path, Parameter(help="The YAML file.")],
+    /,
+    *,
+    changes: Changes = (),
+    overwrite: Annotated[bool, Parameter(negative=(), help="Discard the run in the folder and start again.")] = False,
+    push_to_hub: Annotated[str | None, Parameter(help="Upload the result to this Hub repository.")] = None,
+    dry_run: Annotated[bool, Parameter(negative=(), help="Time a few steps, and write nothing.")] = False,
+    json: Json = False,
+) -> None:
+    flags = {"overwrite": overwrite, "push_to_hub": push_to_hub, "dry_run": dry_run}
+    flagged = [f"trainer.{key}={dumps(value)}" for key, value in flags.items() if value]
+    show_training(tiltyard.grpo(config, [*changes, *flagged]), json)

@@ -36,7 +36,7 @@ def read_records(
         for path in files:
             yield from read_file(path, known, by_line)
     else:
-        yield from _numbered(_from_hub(str(source), split or "train"), str(source))
+        yield from _numbered(from_hub(str(source), split or "train"), str(source))
 
 
 def find_files(source: str, suffixes: Collection[str] = _STRUCTURED + _PLAIN) -> list[Path]:
@@ -109,14 +109,14 @@ def _numbered(rows: Iterable[Any], name: str) -> Iterator[Record]:
         yield Record(where, dict(row)) if isinstance(row, Mapping) else Record(where, {}, "a row must be a dict.")
 
 
-def _from_hub(source: str, split: str) -> Iterable[Any]:
+def from_hub(source: str, split: str, cache: Path | None = None) -> Iterable[Any]:
     from datasets import load_dataset
 
     found = _HUB_ID.fullmatch(source)
     if not found:
         raise TiltyardError(f"{source} matches no files.")
     try:
-        return load_dataset(found["repo"], found["subset"], split=split)
+        return load_dataset(found["repo"], found["subset"], split=split, cache_dir=cache and str(cache))
     except Exception as error:
         raise TiltyardError(
             f"{source} is not on disk, and did not load from the Hub ({first_line(error)}). "

@@ -1,7 +1,7 @@
 """A causal language model, as a function from branches to the log-probabilities of their trained tokens."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -10,6 +10,7 @@ import torch
 from peft import PeftModel
 from torch import Tensor, nn
 
+from tiltyard import ranks
 from tiltyard.data.render import Branch
 from tiltyard.engine.attention import Attend, tree_attention
 from tiltyard.engine.head import chunked_logprobs, linear_logprobs
@@ -85,6 +86,25 @@ class Policy(nn.Module):
                 logprobs = iter(self([branch for index in batch for branch in units[index]], temperature).logprobs)
             for index in batch:
                 yield index, [next(logprobs) for _ in units[index]]
+
+    def score_together(
+        self, units: Sequence[Sequence[Branch]], temperature: float = 1.0, entropy: bool = False
+    ) -> list[list[Tensor]]:
+        """The same (or the entropies) in order. Every rank calls this with the same units, and does a share."""
+
+        def work(batches: Sequence[list[int]]) -> list[list[Tensor]]:
+            with torch.no_grad(), self.in_step():
+                scores = [self([part for at in batch for part in units[at]], temperature, entropy) for batch in batches]
+            return [[part.to("cpu", copy=True) for part in (entropy and one.entropy) or one.logprobs] for one in scores]
+
+        batches, found = micro_batches(units, self.token_budget), {}
+        for batch, parts in zip(batches, map(iter, ranks.spread(work, batches)), strict=True):
+            found |= {index: [next(parts) for _ in units[index]] for index in batch}
+        return [found[index] for index in range(len(units))]
+
+    def in_step(self) -> AbstractContextManager[None]:
+        """Around passes without gradients, of which each rank may need a different number."""
+        return nullcontext()
 
     def hidden(
         self, tokens: Tensor, positions: Tensor, attend: Attend, keep: Tensor, project: Project = project_live

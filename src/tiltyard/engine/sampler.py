@@ -32,6 +32,8 @@ class Completion:
     index: int
     ids: list[int]
     cut_short: bool
+    entropy: float = 0.0
+    """Summed over the tokens, if it was asked for."""
 
 
 @dataclass
@@ -42,11 +44,12 @@ class _Row:
     limit: int
     generator: np.random.Generator
     on_token: Callable[[int, int], None] | None = None
+    entropy: float = 0.0
 
     def finished(self, sampling: Sampling) -> Completion | None:
         stopped = len(self.ids) > self.prompt and self.ids[-1] in sampling.stop_ids
         if stopped or len(self.ids) >= self.limit:
-            return Completion(self.index, self.ids[self.prompt :], not stopped)
+            return Completion(self.index, self.ids[self.prompt :], not stopped, self.entropy)
         return None
 
 
@@ -147,6 +150,10 @@ def _admit(waiting: deque[_Row], free: int, slots: int, budget: int) -> list[_Ro
 
 def _extend(rows: list[_Row], logits: Tensor, sampling: Sampling) -> None:
     tokens = draw(logits, sampling, [row.generator for row in rows], [row.ids for row in rows])
+    if sampling.measure_entropy:
+        logprobs = (logits.float() / sampling.temperature).log_softmax(-1).clamp_(min=-80)
+        for row, entropy in zip(rows, logprobs.exp().mul_(logprobs).sum(-1).tolist(), strict=True):
+            row.entropy -= entropy
     for row, token in zip(rows, tokens, strict=True):
         row.ids.append(token)
         if row.on_token:

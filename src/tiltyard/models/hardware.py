@@ -1,6 +1,8 @@
 """Choose the device and the type to compute in."""
 
+import ctypes
 import os
+import platform
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
@@ -33,9 +35,9 @@ class Hardware:
         return int(psutil.virtual_memory().available)
 
 
-def bf16_is_fast() -> bool:
+def bf16_is_fast(cpu: bool = False) -> bool:
     """Whether the GPU or, with none, the processor has instructions for bf16 products."""
-    if torch.cuda.is_available():
+    if not cpu and torch.cuda.is_available():
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.cpu._is_avx512_bf16_supported()
 
@@ -48,6 +50,15 @@ def choose_hardware(cpu: bool = False, precision: str = "auto") -> Hardware:
         return Hardware(torch.device("cuda"), _DTYPES[best if precision == "auto" else precision])
     if precision == "fp16":
         raise TiltyardError("--precision fp16 needs a CUDA GPU. Use auto, fp32 or bf16.")
+    _keep_freed_memory()
     # Most processors emulate bf16, which makes it slower than fp32. On the rest it is the user's choice to round.
     device = "mps" if not cpu and torch.backends.mps.is_available() else "cpu"
     return Hardware(torch.device(device), _DTYPES["fp32" if precision == "auto" else precision])
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands each large tensor back to the system when it is freed, and the next one pays for new pages."""
+    if platform.libc_ver()[0] == "glibc" and "MALLOC_TRIM_THRESHOLD_" not in os.environ:
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)

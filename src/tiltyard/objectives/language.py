@@ -31,5 +31,5 @@ class LanguageModelling(Objective):
 
     def evaluate(self) -> dict[str, float]:
         units = [[branch] for row in self.held_out for branch in row]
-        total = sum(logprobs[0].sum().item() for _, logprobs in self.policy.score(units))
+        total = sum(logprobs[0].sum().item() for logprobs in self.policy.score_together(units))
         return {"eval_loss": -total / sum(unit[0].count for unit in units)} if units else {}

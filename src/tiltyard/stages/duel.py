@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tiltyard.arena.duel import DuelResult, run_duel
-from tiltyard.arena.task import Item, Outcome, Side, Task
+from tiltyard.arena.task import SIDES, Item, Outcome, Side, Task
 from tiltyard.data.examples import Example, fit_pair, fit_row, uses_tools
 from tiltyard.data.layouts import Dropped, read_rows
 from tiltyard.data.rows import Row, spoken, transcript
@@ -17,6 +17,7 @@ from tiltyard.models.lineage import Lineage
 from tiltyard.models.locate import Located, locate
 from tiltyard.runs import digest, seed_of
 from tiltyard.stages.metrics import Metric, find_metric
+from tiltyard.stages.served import Served, is_endpoint
 from tiltyard.stages.settings import AnswerSettings, DuelSettings, ScoreSettings
 from tiltyard.stages.speaker import Speaker
 
@@ -26,12 +27,19 @@ def duel(challenger: str | Path, king: str | Path, data: Any, out: str | Path, *
     settings = DuelSettings.parse({"challenger": challenger, "king": king, "data": data, "out": out, **options})
     metric, dropped = find_metric(settings.metric), Dropped()
     rows = usable_rows(read_rows(settings.data, settings, dropped)[: settings.limit], metric, dropped)
-    task = TextTask(locate(settings.challenger), locate(settings.king), rows, settings)
+    challenging, ruling = (_find(getattr(settings, side), side, settings, metric) for side in SIDES)
+    task = TextTask(challenging, ruling, rows, settings)
     warnings = [f"dropped {line}." for line in dropped.lines()] + task.overlap()
     record = settings.model_dump(mode="json")
     return run_duel(
         task, settings.out, margin=settings.margin, settings=record, warnings=warnings, overwrite=settings.overwrite
     )
+
+
+def _find(model: str | Path, side: Side, settings: ScoreSettings, metric: Metric) -> Located | Served:
+    if is_endpoint(model) and not metric.score:
+        raise TiltyardError(f"An endpoint gives no {metric.name}. Choose a --metric that scores answers, such as f1.")
+    return Served(str(model), side, settings) if is_endpoint(model) else locate(model)
 
 
 def usable_rows(rows: list[Row], metric: Metric, dropped: Dropped) -> list[Row]:
@@ -48,11 +56,17 @@ def usable_rows(rows: list[Row], metric: Metric, dropped: Dropped) -> list[Row]:
 
 class TextTask(Task):
     def __init__(
-        self, challenger: Located, king: Located, rows: list[Row], settings: ScoreSettings, tools: bool = False
+        self,
+        challenger: Located | Served,
+        king: Located | Served,
+        rows: list[Row],
+        settings: ScoreSettings,
+        tools: bool = False,
+        scorer: Metric | None = None,
     ) -> None:
-        self.models: dict[Side, Located] = {"challenger": challenger, "king": king}
+        self.models: dict[Side, Located | Served] = {"challenger": challenger, "king": king}
         self.names = {side: model.name for side, model in self.models.items()}
-        self.settings, self.scorer = settings, find_metric(settings.metric)
+        self.settings, self.scorer = settings, scorer or find_metric(settings.metric)
         self.metric, self.lower_is_better = self.scorer.name, self.scorer.name == "loss"
         self.tools = tools or uses_tools(rows)
         draws = settings.samples if self.scorer.score and settings.temperature else 1
@@ -68,17 +82,19 @@ class TextTask(Task):
         """A warning for each side that was trained on some of these prompts."""
         prompts, warnings = {item.cluster for item in self.items}, []
         for side, model in self.models.items():
-            if seen := len(prompts & Lineage.of(model).prompts):
+            if isinstance(model, Located) and (seen := len(prompts & Lineage.of(model).prompts)):
                 warnings.append(
                     f"{seen:,} of the {len(prompts):,} prompts were in the {side}'s training data, which flatters it."
                 )
         return warnings
 
     def play(self, side: Side, items: Sequence[Item]) -> Iterator[Outcome]:
-        speaker = Speaker(self.models[side], self.settings, self.tools)
+        if isinstance(model := self.models[side], Served):
+            return self._answers(model, items)
+        speaker = Speaker(model, self.settings, self.tools)
         return self._answers(speaker, items) if self.scorer.score else self._likelihoods(speaker, items)
 
-    def _answers(self, speaker: Speaker, items: Sequence[Item]) -> Iterator[Outcome]:
+    def _answers(self, speaker: Speaker | Served, items: Sequence[Item]) -> Iterator[Outcome]:
         assert self.scorer.score
         rows = [self.rows[item.id] for item in items]
         for answer in speaker.answers(rows, [seed_of(self.settings.seed, item.id) for item in items]):

@@ -17,10 +17,11 @@ from tiltyard.errors import TiltyardError
 from tiltyard.models.hardware import choose_hardware
 from tiltyard.models.lineage import Lineage
 from tiltyard.models.load import load_trainable, save_model
-from tiltyard.models.locate import Located, locate
+from tiltyard.models.locate import Located
 from tiltyard.runs import Run, json_lines, open_run, write_text
 from tiltyard.stages.duel import TextTask
 from tiltyard.stages.finish import TrainResult, finish
+from tiltyard.stages.metrics import Metric
 from tiltyard.stages.prepare import Prepared, prepare
 from tiltyard.stages.settings import ScoreSettings, SftSettings
 from tiltyard.training.loop import train
@@ -39,17 +40,23 @@ def finetune(
 ) -> TrainResult:
     data = prepare(settings, fit)
     require_own_folder(settings.out, data.model)
-    hardware = choose_hardware(settings.cpu, settings.precision)
-    policy = build_policy(load_trainable(data.model, settings, settings, hardware, settings.seed), hardware)
     units = (unit for one in data.train for unit in ([one.paths] if one.rejected else [[b] for b in one.branches]))
-    plan_memory(policy, max(map(tree_size, units)), settings.micro_batch_tokens, settings.gradient_checkpointing)
+    policy = trainable_policy(data.model, settings, max(map(tree_size, units)))
     record = settings.model_dump(mode="json")
     with open_run(settings.out, kind, record, data.hashes, free=_FREE, overwrite=settings.overwrite) as run:
         run.update(rows=len(data.train), held_out=len(data.held_out), dropped=data.dropped.lines(), path=policy.path)
-        train(objective(policy, data, run), run, settings, hardware)
+        train(objective(policy, data, run), run, settings, policy.hardware)
         save_trained(policy, data.renderer, data.model, (one.row for one in data.train), run.path)
         del policy
         return finish(run, closing_duel(run, data.model, data.held_out, settings, data.tools), settings)
+
+
+def trainable_policy(model: Located, settings: SftSettings, largest: int) -> Policy:
+    """`largest` is the most tokens that must be in one forward pass."""
+    hardware = choose_hardware(settings.cpu, settings.precision)
+    policy = build_policy(load_trainable(model, settings, settings, hardware, settings.seed), hardware)
+    plan_memory(policy, largest, settings.micro_batch_tokens, settings.gradient_checkpointing)
+    return policy
 
 
 def require_own_folder(out: Path, model: Located) -> None:
@@ -62,13 +69,17 @@ def save_trained(policy: Policy, renderer: Renderer, start: Located, rows: Itera
     save_model(policy.network, renderer.tokenizer, renderer.template, renderer.stop_ids, out)
 
 
-def closing_duel(run: Run, king: Located, rows: list[Row], settings: ScoreSettings, tools: bool) -> DuelResult | None:
+def closing_duel(
+    run: Run, king: Located, rows: list[Row], settings: ScoreSettings, tools: bool, metric: Metric | None = None
+) -> DuelResult | None:
     """Both sides are loaded from disk, so the verdict is about the files that the user gets."""
     if not rows:
         say("No rows were held out, so there is no verdict. `tiltyard duel` gives one on other data.")
         return None
     gc.collect()  # The trained model is in a cycle of references, and two would be in memory.
     write_text(run.path / "holdout.jsonl", json_lines(row.fields for row in rows))
-    task = TextTask(locate(run.path), king, rows, settings, tools)
+    adapter = (run.path / "adapter_config.json").exists()
+    trained = Located(str(run.path.resolve()), run.path.resolve(), king.weights if adapter else None)
+    task = TextTask(trained, king, rows, settings, tools, metric)
     record, warnings = settings.part(ScoreSettings), task.overlap()
     return run_duel(task, run.path / "duel", margin=settings.margin, settings=record, warnings=warnings, refresh=True)

@@ -6,6 +6,7 @@ from pydantic import Field
 
 from tiltyard.data.settings import ReadSettings, RenderSettings, Source
 from tiltyard.models.settings import AdapterSettings, HubSettings, LoadSettings
+from tiltyard.objectives.settings import PreferenceSettings
 from tiltyard.settings import Settings
 from tiltyard.training.settings import LoopSettings, MemorySettings
 
@@ -54,6 +55,11 @@ class _Training(_ModelAndData):
 
 class SftSettings(HubSettings, ScoreSettings, ReadSettings, MemorySettings, AdapterSettings, LoopSettings, _Training):
     pass
+
+
+class DpoSettings(PreferenceSettings, SftSettings):
+    metric: str = "preference"
+    """The closing duel's metric: preference, or any that `tiltyard duel` takes."""
 
 
 class _Sides(Settings):

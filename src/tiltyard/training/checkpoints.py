@@ -29,6 +29,8 @@ class State:
     best_step: int | None = None
     best_loss: float | None = None
     best_weights: dict[str, Tensor] = field(default_factory=dict)
+    figures: dict[str, Any] = field(default_factory=dict)
+    """The last row of metrics.jsonl."""
 
     def weights(self) -> dict[str, Tensor]:
         """Trainable parameters and the buffers that training may move, such as running means."""
@@ -42,7 +44,7 @@ class State:
             part.copy_(weights[name])
 
 
-def save_checkpoint(state: State, folder: Path, keep: int | None) -> None:
+def save_checkpoint(state: State, folder: Path, keep: int | None) -> Path:
     """Older checkpoints are deleted only once this one is safely on disk."""
     groups = {"weights": state.weights(), "best": state.best_weights, "objective": state.objective.state()}
     for number, optimizer in enumerate(state.optimizers):
@@ -68,6 +70,7 @@ def save_checkpoint(state: State, folder: Path, keep: int | None) -> None:
         ) from error
     for old in [path for path in sorted(folder.glob("step-*")) if path <= final][:-keep] if keep else ():
         shutil.rmtree(old)
+    return final
 
 
 def resume(state: State, folder: Path) -> None:

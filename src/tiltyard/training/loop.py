@@ -63,6 +63,7 @@ def train(
             if eval_steps and (state.step % eval_steps == 0 or state.step == steps):
                 row |= _evaluate(state, settings.keep_best)
             log(row)
+            state.figures = row
             advance(note=_note(row))
             if on_step:
                 on_step(state)

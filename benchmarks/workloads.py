@@ -1,0 +1,149 @@
+"""One side of one benchmark, started by run.py. Each returns its seconds, and its rows or generated tokens.
+
+All sides get SmolLM2-135M-Instruct, a rank-16 adapter on every linear layer, and the same rows in the same steps.
+"""
+
+import json
+import resource
+import sys
+import time
+from itertools import islice
+from pathlib import Path
+
+import torch
+
+import tiltyard
+from tiltyard.data.layouts import Dropped, stream_rows
+from tiltyard.data.settings import ReadSettings
+from tiltyard.runs import read_log, read_record
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# Rows, and rows in a step.
+SIZES = {"sft": (48, 8), "system": (32, 8), "dpo": (16, 4), "grpo": (4, 4), "sample": (2, 0), "sample64": (8, 0)}
+GROUP, ROLLOUT_TOKENS, SAMPLE_TOKENS = 8, 256, 128
+
+
+def make_rows(work, source):
+    pairs = [(row.prompt, row.answer) for row in islice(stream_rows(source, ReadSettings(), Dropped()), 100)]
+
+    def said(text):
+        return [{"role": "assistant", "content": text}]
+
+    if work == "system":  # Worked examples, then a question and its number.
+        system = {
+            "role": "system",
+            "content": "\n\n".join(f"{ask[0]['content']}\n{text}" for ask, text in pairs[60:62]),
+        }
+        rows = [{"prompt": [system, *ask], "completion": said(text.split("#### ")[-1])} for ask, text in pairs]
+    elif work == "dpo":
+        wrong = [text for _, text in pairs[50:]]
+        rows = [
+            {"prompt": ask, "chosen": said(text), "rejected": said(wrong[at])}
+            for at, (ask, text) in enumerate(pairs[:50])
+        ]
+    else:
+        rows = [{"prompt": ask} | ({"completion": said(text)} if work == "sft" else {}) for ask, text in pairs]
+    return rows[: SIZES[work][0]]
+
+
+def variety(completions, **_):
+    """A reward that hardly ever ties, so that Tiltyard skips no backward pass."""
+    return [len(set(turns[0]["content"])) + len(turns[0]["content"]) / 1000 for turns in completions]
+
+
+def ours(work, rows, bf16, out):
+    if work == "grpo":
+        trainer = {"output_dir": out, "gradient_accumulation_steps": len(rows) * GROUP, "report_to": "none"}
+        config = {
+            "model": {"name": MODEL, "use_lora_adapters": True, "lora_alpha": 32},
+            "trainer": trainer | {"bf16": bf16, "cpu": True, "gradient_checkpointing": False},
+            "data": {"provider": rows, "holdout": 0},
+            "generation": {"num_generations": GROUP, "max_completion_length": ROLLOUT_TOKENS},
+            "rewards": {"functions": [variety]},
+        }
+        tiltyard.grpo(config)
+    else:
+        train, precision = tiltyard.dpo if work == "dpo" else tiltyard.sft, "bf16" if bf16 else "fp32"
+        train(MODEL, rows, out, batch_size=SIZES[work][1], holdout=0, shuffle=False, cpu=True, precision=precision)
+    log = read_log(out / "metrics.jsonl")
+    seconds = sum(row["seconds"] for row in log) + read_record(out / "run.json").get("reference_seconds", 0)
+    return seconds, log[0]["length"] * len(rows) * GROUP if work == "grpo" else len(rows)
+
+
+def theirs(work, rows, side, out):
+    import trl
+    from datasets import Dataset
+    from peft import LoraConfig
+
+    batch = SIZES[work][1] * (GROUP if work == "grpo" else 1)
+    options = {"use_cpu": True, "report_to": "none", "save_strategy": "no", "num_train_epochs": 1, "logging_steps": 1}
+    micro = min(batch, 8) if side == "trl-default" else 4 if work == "grpo" else 1
+    options |= {"per_device_train_batch_size": micro, "gradient_accumulation_steps": batch // micro}
+    if side != "trl-default":
+        dtype = torch.bfloat16 if side.endswith("bf16") else torch.float32
+        options |= {
+            "bf16": side.endswith("bf16"),
+            "gradient_checkpointing": False,
+            "model_init_kwargs": {"dtype": dtype},
+        }
+    lora = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
+    common = {"train_dataset": Dataset.from_list(rows), "peft_config": lora}
+    if work == "grpo":
+        options |= {
+            "num_generations": GROUP,
+            "max_completion_length": ROLLOUT_TOKENS,
+            "temperature": 0.9,
+            "top_p": 0.95,
+        }
+        trainer = trl.GRPOTrainer(MODEL, variety, args=trl.GRPOConfig(out, **options), **common)
+    elif work == "dpo":
+        trainer = trl.DPOTrainer(MODEL, args=trl.DPOConfig(out, **options), **common)
+    else:
+        trainer = trl.SFTTrainer(MODEL, args=trl.SFTConfig(out, **options), **common)
+    began = time.perf_counter()
+    trainer.train()
+    seconds = time.perf_counter() - began
+    return seconds, trainer.state.log_history[0]["completions/mean_length"] * batch if work == "grpo" else len(rows)
+
+
+def sampling(rows, side):
+    """Neither side stops early, so both write the same number of tokens."""
+    from tiltyard.engine.draw import Sampling
+    from tiltyard.engine.sampler import sample
+    from tiltyard.models.locate import locate
+    from tiltyard.stages.settings import AnswerSettings
+    from tiltyard.stages.speaker import Speaker
+
+    bf16, chats = side.endswith("bf16"), [row["prompt"] for row in rows for _ in range(GROUP)]
+    if side.startswith("tiltyard"):
+        speaker = Speaker(locate(MODEL), AnswerSettings(cpu=True, precision="bf16" if bf16 else "fp32"))
+        prompts, began = [speaker.renderer.prompt(chat) for chat in chats], time.perf_counter()
+        answers = sample(speaker.policy, prompts, range(len(chats)), Sampling(SAMPLE_TOKENS, [], 0.9, top_p=0.95))
+        count = sum(len(answer.ids) for answer in answers)
+    else:
+        from transformers import AutoModelForCausalLM, AutoTokenizer
+
+        model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16 if bf16 else torch.float32)
+        model.generation_config.eos_token_id = None
+        tokenizer = AutoTokenizer.from_pretrained(MODEL, padding_side="left")
+        inputs = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
+        options = {"do_sample": True, "temperature": 0.9, "top_p": 0.95, "top_k": 0, "max_new_tokens": SAMPLE_TOKENS}
+        began = time.perf_counter()
+        count = model.generate(**inputs, **options)[:, inputs.input_ids.shape[1] :].numel()
+    return time.perf_counter() - began, count
+
+
+def main(work, side, source, scratch):
+    rows, out = make_rows(work, source), Path(scratch) / "run"
+    if work.startswith("sample"):
+        seconds, units = sampling(rows, side)
+    elif side.startswith("tiltyard"):
+        seconds, units = ours(work, rows, side.endswith("bf16"), out)
+    else:
+        seconds, units = theirs(work, rows, side, out)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+    print("\n" + json.dumps({"seconds": seconds, "rate": units / seconds, "peak": peak}))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,57 @@
+"""Preference tuning."""
+
+import time
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import load, save
+
+from tiltyard.console import progress
+from tiltyard.data.examples import fit_pair
+from tiltyard.engine.policy import Policy
+from tiltyard.errors import TiltyardError
+from tiltyard.objectives.preference import Preference
+from tiltyard.runs import FORMAT, Run, write_bytes
+from tiltyard.stages.finetune import finetune
+from tiltyard.stages.finish import TrainResult
+from tiltyard.stages.prepare import Prepared
+from tiltyard.stages.settings import DpoSettings
+from tiltyard.training.order import Order
+
+
+def dpo(model: str | Path, data: Any, out: str | Path, **options: Any) -> TrainResult:
+    """Train on chosen and rejected answers, then duel `model` on held-out pairs. Options are `tiltyard dpo`'s flags."""
+    settings = DpoSettings.parse({"model": model, "data": data, "out": out, **options})
+    if settings.loss == "ipo" and settings.label_smoothing:
+        raise TiltyardError("The ipo loss has no labels to smooth. Drop --label-smoothing, or use --loss sigmoid.")
+    if settings.lr is None:
+        settings.lr = 1e-6 if settings.full else 5e-5
+    return finetune("dpo", settings, fit_pair, partial(_objective, settings))
+
+
+def _objective(settings: DpoSettings, policy: Policy, data: Prepared, run: Run) -> Preference:
+    objective = Preference(policy, data.train, data.curve, settings)
+    if settings.loss != "simpo":
+        _fill_reference(objective, settings, run)
+    return objective
+
+
+def _fill_reference(objective: Preference, settings: DpoSettings, run: Run) -> None:
+    """No checkpoint has been loaded yet, so the policy is still as the stage began. Pairs never reached are skipped."""
+    path, began = run.path / "reference.safetensors", time.perf_counter()
+    try:
+        objective.reference.copy_(load(path.read_bytes())["logprobs"])
+    except (FileNotFoundError, SafetensorError):
+        pass  # Whatever is missing is computed.
+    order = Order(objective.size, settings)
+    draws = [order.rows(step) for step in range(min(order.steps, order.steps_per_epoch))]
+    draws += [list(objective.held_out)] if settings.eval_steps != 0 else []
+    if missing := [rows for rows in draws if objective.reference[rows].isnan().any()]:
+        with progress("reference", sum(map(len, missing))) as advance:
+            for rows in missing:
+                objective.reference[rows] = objective.totals(rows)
+                advance(len(rows))
+        write_bytes(path, save({"logprobs": objective.reference}, {"format_version": str(FORMAT)}))
+        run.update(reference_seconds=time.perf_counter() - began)

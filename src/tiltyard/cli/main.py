@@ -30,6 +30,7 @@ _COMMANDS = {
     "check": ("export:check", "Compare an export with the model it came from."),
     "publish": ("publish:publish", "Upload a model to the Hugging Face Hub, with a model card."),
     "agent": ("agent:app", "Train a coding agent on recorded trajectories, and put it through its gates."),
+    "robot": ("robot:app", "Train a robot's policy on RGB-D demonstrations, and try it in a simulator."),
     "report": ("report:report", "Draw a run's or a duel's report again, or overlay several runs."),
 }
 
@@ -49,6 +50,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """0 is success or go, 2 a duel not won, 1 any error, and 130 or 143 an interrupt."""
     words = list(sys.argv[1:] if arguments is None else arguments)
     recorded = ARGUMENTS.set(_without_keys(words))
+    if words[:2] == ["robot", "train"]:
+        from tiltyard.cli.robot import respelled
+
+        words = respelled(words)
     before = signal.signal(signal.SIGTERM, _interrupt)
     try:
         return int(app(words, exit_on_error=False, print_error=False) or 0)

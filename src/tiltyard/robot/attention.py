@@ -89,7 +89,11 @@ class Layer(nn.Module):
         return Memory(keys.transpose(1, 2), values.transpose(1, 2), None if mask is None else mask[:, None, None])
 
     def forward(
-        self, tokens: Tensor, places: Places | None = None, memory: Memory | None = None, condition: Tensor | None = None
+        self,
+        tokens: Tensor,
+        places: Places | None = None,
+        memory: Memory | None = None,
+        condition: Tensor | None = None,
     ) -> Tensor:
         """With no memory, tokens attend to each other. Several rows of tokens in a row may share one of memory."""
         changes = self.modulation(condition)[:, None].chunk(4, -1) if self.modulation else ()

@@ -64,7 +64,9 @@ def collect(out: str | Path, **options: Any) -> CollectResult:
     return result
 
 
-def _demonstrations(settings: CollectSettings, split: str, episodes: int, result: CollectResult) -> Iterator[list[Rows]]:
+def _demonstrations(
+    settings: CollectSettings, split: str, episodes: int, result: CollectResult
+) -> Iterator[list[Rows]]:
     """Lists of rows, long enough to be worth a write."""
     with progress(split, episodes * len(settings.tasks)) as advance:
         for task_id, task in enumerate(settings.tasks):
@@ -72,7 +74,7 @@ def _demonstrations(settings: CollectSettings, split: str, episodes: int, result
             labels = {"task_id": np.array(task_id, np.uint8), "variation": np.array(0, np.uint8)}
             with Simulator(task, Rig(**settings.part(Rig)), split, settings.seed) as simulator:
                 for number in range(episodes):
-                    [episode] = simulator.begin([number])
+                    episode = simulator.begin(number)
                     draw = np.random.default_rng(seed_of(task, split, settings.seed, number))
                     shown = list(_record(episode, settings.jitter, draw))
                     (result.episodes if episode.success else result.failed)[task] += 1

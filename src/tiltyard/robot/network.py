@@ -87,7 +87,7 @@ class Network(nn.Module):
             bounds.copy_(torch.stack([low - spare, high + spare]))
 
     def forward(self, inputs: Inputs, targets: Targets) -> Tensor:
-        """The position, rotation and gripper losses, each a mean over draws and arms and a sum over valid steps."""
+        """(B, 3): position, rotation and gripper losses, each a mean over draws and arms, summed over valid steps."""
         clean = torch.cat([_scaled(targets.actions[..., :3], self.bounds), six_numbers(targets.actions)], -1)[:, None]
         time, kept, added = targets.times.unbind(-1)
         noisy = kept[..., None, None, None] * clean + added[..., None, None, None] * targets.noise
@@ -96,7 +96,7 @@ class Network(nn.Module):
         is_open = (targets.actions[:, None, ..., 7] >= 0.5).float().expand_as(logits)
         gripper = functional.binary_cross_entropy_with_logits(logits, is_open, reduction="none")
         losses = torch.stack([errors[..., :3].mean(-1), errors[..., 3:].mean(-1), gripper], -1).mean((1, 3))
-        return (losses * targets.valid[..., None]).sum((0, 1)) * losses.new_tensor(_WEIGHTS)
+        return (losses * targets.valid[..., None]).sum(1) * losses.new_tensor(_WEIGHTS)
 
     def encode(self, inputs: Inputs) -> tuple[Scene, list[Memory]]:
         images, grid, points, words, mask, history = inputs

@@ -50,7 +50,9 @@ def denoise(
             noisy = noisy + (found[..., :9] - noisy) / left  # An Euler step along (noisy - clean) / time.
         return found
     if steps > settings.denoise_timesteps:
-        raise TiltyardError(f"This policy knows {settings.denoise_timesteps} noise levels, so cannot take {steps} steps.")
+        raise TiltyardError(
+            f"This policy knows {settings.denoise_timesteps} noise levels, so cannot take {steps} steps."
+        )
     scheduler = _scheduler(settings.denoise_model, settings.denoise_timesteps)
     scheduler.set_timesteps(steps)
     for level in scheduler.timesteps.tolist():

@@ -33,8 +33,6 @@ def place_side_camera(model: Any) -> None:
 
 
 class Renderer:
-    """Serves every simulation that was built from the same file as `model`."""
-
     def __init__(self, model: Any, cameras: list[str]) -> None:
         self.mujoco = mujoco = load_mujoco()
         known = {_SIDE if (name := model.camera(at).name) == _REPLACED else name: at for at in range(model.ncam)}

@@ -5,7 +5,6 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from tiltyard.models.settings import HubSettings
 from tiltyard.settings import Settings
 
 RotationFormat = Literal["quat_xyzw", "quat_wxyz", "euler"]
@@ -83,7 +82,7 @@ class DeviceSettings(Settings):
     """The type to compute in. Geometry is always fp32."""
 
 
-class TrainSettings(HubSettings, DeviceSettings, ModelSettings):
+class TrainSettings(DeviceSettings, ModelSettings):
     train_data_dir: Path | None = None
     """The zarr store to train on."""
     eval_data_dir: Path | None = None
@@ -162,7 +161,8 @@ class TrainSettings(HubSettings, DeviceSettings, ModelSettings):
 
     @model_validator(mode="after")
     def _enough(self) -> Self:
-        if (needed := "eval_data_dir" if self.eval_only else "train_data_dir") and getattr(self, needed) is None:
+        needed = "eval_data_dir" if self.eval_only else "train_data_dir"
+        if getattr(self, needed) is None:
             raise ValueError(f"{needed} is required")
         if self.chunk_size > self.batch_size:
             raise ValueError("chunk_size cannot exceed batch_size")

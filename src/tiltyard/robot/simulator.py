@@ -33,8 +33,9 @@ class Simulator:
         self.task, self.rig, self.key = task, rig, (task, purpose, seed)
         self.metaworld = require("metaworld", "sim")
         self.expert = require("metaworld.policies", "sim").ENV_POLICY_MAP[task]()
-        self.envs = [self._build()]
-        self.renderer = Renderer(self.envs[0].model, rig.cameras)
+        self.env = self.metaworld.ALL_V3_ENVIRONMENTS[task]()
+        place_side_camera(self.env.model)
+        self.renderer = Renderer(self.env.model, rig.cameras)
         self._blocks: dict[int, list[Any]] = {}
 
     def __enter__(self) -> Self:
@@ -43,15 +44,9 @@ class Simulator:
     def __exit__(self, *_: Any) -> None:
         self.renderer.close()
 
-    def begin(self, numbers: Sequence[int]) -> list["Episode"]:
-        """Episodes that run side by side. They replace those of the last call."""
-        self.envs += [self._build() for _ in numbers[len(self.envs) :]]
-        return [Episode(self, env, self._start(number)) for env, number in zip(self.envs, numbers, strict=False)]
-
-    def _build(self) -> Any:
-        env = self.metaworld.ALL_V3_ENVIRONMENTS[self.task]()
-        place_side_camera(env.model)
-        return env
+    def begin(self, number: int) -> "Episode":
+        """It replaces the episode of the last call."""
+        return Episode(self, self.env, self._start(number))
 
     def _start(self, number: int) -> Any:
         block, within = divmod(number, _STARTS_IN_A_BLOCK)

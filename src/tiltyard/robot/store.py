@@ -39,7 +39,9 @@ class Store:
 
         self.size, views, _, height, width = self._array("rgb", "rows", "cameras", 3, "height", "width").shape
         if self._group["rgb"].dtype != np.uint8 or not self.size:
-            raise TiltyardError(f"{path}: rgb must hold rows of uint8. It holds {self.size} of {self._group['rgb'].dtype}.")
+            raise TiltyardError(
+                f"{path}: rgb must hold rows of uint8. It holds {self.size} of {self._group['rgb'].dtype}."
+            )
         self.cameras = described.camera_indices or list(range(views))
         if not set(self.cameras) <= set(range(views)):
             raise TiltyardError(f"{path}: rgb has {views} cameras, and {self.cameras} are asked for. Check --dataset.")
@@ -94,8 +96,16 @@ class Store:
         if (stored := self.small["proprioception"].shape[1]) < settings.num_history:
             raise TiltyardError(f"{self.path}: proprioception holds {stored} poses a row. Lower --num_history to that.")
         steps = self.small["action"].shape[1]
-        valid = self._whole("valid", steps) > 0 if "valid" in self._group else torch.ones(self.size, steps, dtype=torch.bool)
-        self._refuse("valid", ~valid[:, :1] | (valid[:, 1:] > valid[:, :-1]).any(1, True), "it must begin true and never turn true again")
+        valid = (
+            self._whole("valid", steps) > 0
+            if "valid" in self._group
+            else torch.ones(self.size, steps, dtype=torch.bool)
+        )
+        self._refuse(
+            "valid",
+            ~valid[:, :1] | (valid[:, 1:] > valid[:, :-1]).any(1, True),
+            "it must begin true and never turn true again",
+        )
         # Whatever pads a short row must not reach the valid steps through attention, nor stretch the bounds.
         last = valid.sum(1, keepdim=True) - 1
         order = last if settings.keypose_only else torch.arange(steps).minimum(last)

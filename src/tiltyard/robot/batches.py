@@ -1,0 +1,53 @@
+"""A store's rows as the network's inputs and targets. Every draw is seeded by the step and the row alone."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tiltyard.robot.inputs import Feeder
+from tiltyard.robot.network import Inputs, Network, Targets
+from tiltyard.robot.noise import draw_times
+from tiltyard.robot.settings import TrainSettings
+from tiltyard.robot.store import Store
+from tiltyard.robot.views import draw_warps
+
+
+@dataclass
+class Loaded:
+    rows: Sequence[int]
+    arrays: dict[str, Tensor]
+    sentences: list[str]
+    warps: Tensor | None
+    noise: Tensor
+    times: Tensor
+
+
+class Batches:
+    def __init__(self, store: Store, network: Network, settings: TrainSettings, room: float = 0) -> None:
+        self.store, self.network, self.settings = store, network, settings
+        self.feed = Feeder(network, room, settings.pre_tokenize)
+        poses = store.small
+        own = poses.get("rel_action")
+        self.actions = network.learned(poses["action"], poses["proprioception"]) if own is None else own
+
+    def load(self, rows: Sequence[int], step: int | None = None) -> Loaded:
+        """Safe in any thread. With no step the rows are for validation: never warped, and with the same noise always."""
+        settings, sentences, warps, noise, times = self.settings, [], [], [], []
+        draws = 1 if step is None else settings.lv2_batch_size
+        for row in rows:
+            draw = np.random.default_rng([settings.seed, 0 if step is None else step + 1, row])
+            sentences.append(self.store.sentences[row][draw.integers(len(self.store.sentences[row]))])
+            noise.append(draw.standard_normal((draws, *self.actions.shape[1:3], 9), np.float32))
+            times.append(draw_times(self.network.settings, draw, draws))
+            if settings.augment and step is not None:
+                warps.append(draw_warps(draw, len(self.store.cameras)))
+        drawn = torch.from_numpy(np.stack(noise)), torch.from_numpy(np.stack(times)).float()
+        return Loaded(rows, self.store.read(rows), sentences, torch.stack(warps) if warps else None, *drawn)
+
+    def prepare(self, loaded: Loaded) -> tuple[Inputs, Targets]:
+        inputs = self.feed(loaded.arrays, loaded.sentences, loaded.warps, loaded.rows)
+        parts = self.actions[list(loaded.rows)], loaded.arrays["valid"], loaded.noise, loaded.times
+        return inputs, Targets(*(part.to(inputs.history.device) for part in parts))

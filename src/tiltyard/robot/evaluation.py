@@ -1,0 +1,118 @@
+"""`robot eval` and `robot duel`: success in the simulator, on starts that no collection has seen."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from scipy.stats import binomtest
+
+from tiltyard.arena.duel import DuelResult, run_duel
+from tiltyard.arena.task import Item, Outcome, Side, Task
+from tiltyard.console import progress
+from tiltyard.errors import TiltyardError
+from tiltyard.robot.instructions import Instructions
+from tiltyard.robot.policy import Policy, policy_hash
+from tiltyard.robot.rollout import play, rig_of, starts_of
+from tiltyard.robot.settings import DuelSettings, EvalSettings, RolloutSettings
+from tiltyard.robot.simulator import check_tasks
+from tiltyard.runs import digest, locked, write_bytes, write_record
+
+_FILMS_IN_A_DUEL = 3
+
+
+@dataclass
+class Success:
+    successes: int
+    episodes: int
+    rate: float
+    interval: tuple[float, float]
+    """95%, by Wilson's method."""
+
+    @classmethod
+    def of(cls, outcomes: Sequence[bool]) -> "Success":
+        low, high = binomtest(sum(outcomes), len(outcomes)).proportion_ci(method="wilson")
+        return cls(sum(outcomes), len(outcomes), sum(outcomes) / len(outcomes), (float(low), float(high)))
+
+
+@dataclass
+class EvalResult:
+    out: Path
+    overall: Success
+    tasks: dict[str, Success]
+
+
+def evaluate(policy: str | Path, **options: Any) -> EvalResult:
+    """Write eval.json and a GIF of each task's first start. Options are `tiltyard robot eval`'s flags."""
+    settings = EvalSettings.parse({"policy": policy, **options})
+    player = Policy.load(settings.policy, cpu=settings.cpu, precision=settings.precision)
+    rig, sentences = rig_of(player, settings.policy), _sentences([player], settings)
+    out, starts, episodes = (settings.out or settings.policy / "eval").expanduser(), starts_of(sentences, settings), []
+    with locked(out), progress("eval", len(starts)) as advance:
+        for ending in play(player, rig, starts, settings, films=1):
+            episodes.append(asdict(ending.start) | {"success": ending.success, "steps": ending.steps})
+            if ending.gif:
+                write_bytes(out / f"{ending.start.task}.gif", ending.gif)
+            advance(note=ending.start.task)
+        tasks = {task: Success.of([one["success"] for one in episodes if one["task"] == task]) for task in sentences}
+        result = EvalResult(out, Success.of([one["success"] for one in episodes]), tasks)
+        record = {"settings": settings.model_dump(), "result": asdict(result), "episodes": episodes}
+        write_record(out / "eval.json", record)
+    return result
+
+
+def duel(challenger: str | Path, king: str | Path, out: str | Path, **options: Any) -> DuelResult:
+    """Both policies get the same starts, sentences and noise. Options are `tiltyard robot duel`'s flags."""
+    settings = DuelSettings.parse({"challenger": challenger, "king": king, "out": out, **options})
+    recorded, folder = settings.model_dump(mode="json"), settings.out.expanduser()
+    return run_duel(Trial(settings), folder, margin=settings.margin, settings=recorded, overwrite=settings.overwrite)
+
+
+class Trial(Task):
+    metric = "success"
+
+    def __init__(self, settings: DuelSettings) -> None:
+        self.settings = settings
+        self.folders: dict[Side, Path] = {"challenger": settings.challenger, "king": settings.king}
+        self.names = {side: str(folder) for side, folder in self.folders.items()}
+        self.policies = {
+            side: Policy.load(folder, cpu=settings.cpu, precision=settings.precision)
+            for side, folder in self.folders.items()
+        }
+        self.rigs = {side: rig_of(self.policies[side], folder) for side, folder in self.folders.items()}
+        starts = starts_of(_sentences(list(self.policies.values()), settings), settings)
+        self.starts = {start.id: start for start in starts}
+        self.items = [Item(start.id, start.id, start.sentence) for start in starts]
+
+    def identity(self, side: Side) -> str:
+        names = {"max_steps", "denoise_timesteps", "blank_images", "seed", "precision"}
+        return digest(policy_hash(self.folders[side]), self.settings.model_dump(include=names))
+
+    def play(self, side: Side, items: Sequence[Item]) -> Iterator[Outcome]:
+        starts = [self.starts[item.id] for item in items]
+        for ending in play(self.policies[side], self.rigs[side], starts, self.settings, _FILMS_IN_A_DUEL):
+            details: dict[str, Any] = {"steps": ending.steps}
+            if ending.gif:
+                details["picture"] = f"films/{side}-{ending.start.id}.gif"
+                film = self.settings.out.expanduser() / details["picture"]
+                film.parent.mkdir(exist_ok=True)
+                film.write_bytes(ending.gif)  # By whichever rank played it, and before its outcome is logged.
+            said = f"{'Succeeded' if ending.success else 'Had not succeeded'} after {ending.steps} steps."
+            yield Outcome(ending.start.id, float(ending.success), said, details=details)
+
+
+def _sentences(policies: list[Policy], settings: RolloutSettings) -> dict[str, list[str]]:
+    """Of two policies, the tasks and sentences that both were trained on, so that neither is favoured."""
+    first, last = policies[0]._network.layout.instructions, policies[-1]._network.layout.instructions
+    tasks = settings.tasks or sorted(first.keys() & last.keys(), key=list(first).index)
+    if not tasks:
+        raise TiltyardError("The two policies share no task. Name some with --tasks and --instructions.")
+    check_tasks(tasks)
+    if settings.instructions:
+        file = Instructions(settings.instructions)
+        return {task: file.sentences(task) for task in tasks}
+    sentences = {task: sorted(set(first.get(task, ())) & set(last.get(task, ()))) for task in tasks}
+    for task in (task for task in tasks if not sentences[task]):
+        whose = "the policy was" if len(policies) == 1 else "both policies were"
+        raise TiltyardError(f"There is no sentence for {task} that {whose} trained on. Give some with --instructions.")
+    return sentences

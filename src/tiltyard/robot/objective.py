@@ -1,0 +1,138 @@
+"""Imitation, as the common loop sees it."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from tiltyard import ranks
+from tiltyard.models.hardware import Hardware
+from tiltyard.robot.batches import Batches, Loaded
+from tiltyard.robot.validation import MEAN, METRICS, validate
+from tiltyard.training.objective import Objective, Step, Tally
+from tiltyard.training.order import Order
+from tiltyard.training.settings import LoopSettings
+
+_TRAIN_BATCHES, _VAL_BATCHES = 10, 1250
+_TRISTAGE_PEAK = 2e-5
+
+
+class Imitation(Objective):
+    """The loop's rows are runs of `chunk_size` rows of the store. A step has one batch for each rank."""
+
+    def __init__(self, training: Batches, held_out: Batches | None, hardware: Hardware) -> None:
+        self.training, self.held_out, self.hardware = training, held_out, hardware
+        self.settings = settings = training.settings
+        self.module = self.network = training.network.train()
+        self.size = -(-len(training.store) // settings.chunk_size)
+        self.loop = LoopSettings(
+            max_steps=settings.train_iters,
+            batch_size=settings.batch_size // settings.chunk_size * ranks.size(),
+            lr=settings.lr,
+            schedule="cosine" if settings.lr_scheduler == "cosine" else "constant",
+            warmup=settings.warmup,
+            weight_decay=settings.wd,
+            max_grad_norm=10,
+            seed=settings.seed,
+            save_steps=settings.val_freq,
+            eval_steps=settings.val_freq,
+            report_to=settings.report_to,
+        )
+        self.forward = torch.compile(self.network, fullgraph=True) if settings.use_compile else self.network
+        self.trainable = {name: part for name, part in self.network.named_parameters() if part.requires_grad}
+        self.average = {name: part.detach().clone() for name, part in self.trainable.items() if settings.use_ema}
+        self.record = -1.0
+        """The best held-out share of positions within a centimetre, so far."""
+        self.readers = ThreadPoolExecutor(max(1, settings.num_workers))
+        self._ahead: dict[tuple[int, tuple[int, ...]], Future[Loaded]] = {}
+
+    def step(self, number: int, rows: Sequence[int]) -> Step:
+        order = Order(self.size, self.loop)
+        for later in range(number + 1, min(number + 1 + self.settings.num_workers, order.steps)):
+            for cut in ranks.mine(self._cuts(order.rows(later))):
+                if (later, cut) not in self._ahead:
+                    self._ahead[later, cut] = self.readers.submit(self.training.load, cut, later)
+        cuts, valid = self._cuts(rows), self.training.store.small["valid"]
+        return Step([(number, cut) for cut in cuts], sum(valid[list(cut)].sum().item() for cut in cuts))
+
+    def loss(self, batch: tuple[int, tuple[int, ...]]) -> tuple[Tensor, Tally]:
+        step, rows = batch
+        loaded = self._ahead.pop(batch).result() if batch in self._ahead else self.training.load(rows, step)
+        inputs, targets = self.training.prepare(loaded)
+        with self.hardware.autocast():
+            losses = self.forward(inputs, targets).sum(0)
+        parts = zip(("position_loss", "rotation_loss", "gripper_loss"), losses.tolist(), strict=True)
+        return losses.sum(), {name: (loss, loaded.arrays["valid"].sum().item()) for name, loss in parts}
+
+    def evaluate(self) -> dict[str, float]:
+        figures = {}
+        splits = (("train", self.training, _TRAIN_BATCHES), ("val", self.held_out, _VAL_BATCHES))
+        with self.deployed():
+            for split, batches, most in splits:
+                for task, found in validate(batches, self.hardware, most).items() if batches else ():
+                    group = f"{split}-losses/mean" if task == MEAN else f"{split}-loss/{task}"
+                    figures |= {f"{group}/{name}": found[name] for name in METRICS}
+                    figures |= {"eval_loss": found["loss"]} if (split, task) == ("val", MEAN) else {}
+        return figures
+
+    @contextmanager
+    def deployed(self) -> Iterator[None]:
+        """The network as a robot gets it: no dropout, and the averaged weights if there are any."""
+        self._swap()
+        self.network.eval()
+        try:
+            yield
+        finally:
+            self._swap()
+            self.network.train()
+
+    def optimizers(self, settings: LoopSettings) -> list[torch.optim.Optimizer]:
+        own = self.settings
+        lr, backbone_lr = (_TRISTAGE_PEAK,) * 2 if own.lr_scheduler == "tristage_flower" else (own.lr, own.backbone_lr)
+        groups = []
+        for backbone, rate in ((False, lr), (True, backbone_lr)):
+            for matrix in (True, False):
+                parts = [
+                    part
+                    for name, part in self.trainable.items()
+                    if (name.startswith("image.") and self.network.image.pretrained) == backbone
+                    and (part.ndim > 1) == matrix
+                ]
+                groups += [{"params": parts, "lr": rate, "weight_decay": own.wd * matrix}] if parts else []
+        return [torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=True)]
+
+    def schedule(self, settings: LoopSettings, steps: int) -> Callable[[int], float]:
+        return tristage if self.settings.lr_scheduler == "tristage_flower" else super().schedule(settings, steps)
+
+    @torch.no_grad()
+    def after_step(self, done: int) -> None:
+        if self.average:
+            decay = min(0.9999, 1 - max(1, done - 1) ** (-2 / 3))
+            torch._foreach_lerp_(list(self.average.values()), list(self.trainable.values()), 1 - decay)
+
+    def state(self) -> dict[str, Tensor]:
+        return self.average | {"record": torch.tensor(self.record, dtype=torch.float64)}
+
+    def restore(self, state: dict[str, Tensor]) -> None:
+        self.record = state["record"].item()
+        for name, part in self.average.items():
+            part.copy_(state.get(name, self.trainable[name].detach()))
+
+    def _cuts(self, chunks: Sequence[int]) -> list[tuple[int, ...]]:
+        size, total = self.settings.chunk_size, len(self.training.store)
+        shares = filter(None, (chunks[rank :: ranks.size()] for rank in range(ranks.size())))
+        return [tuple(row for at in share for row in range(at * size, min(total, (at + 1) * size))) for share in shares]
+
+    def _swap(self) -> None:
+        for name, average in self.average.items():
+            self.trainable[name].data, self.average[name] = average, self.trainable[name].data
+
+
+def tristage(step: int) -> float:
+    """As a share of the peak: up from a tenth over 2,500 steps, flat for 5,000, then down to half over 42,500."""
+    if step < 2500:
+        return 0.1 + 0.9 * step / 2500
+    return 0.75 + 0.25 * math.cos(math.pi * min(1, max(0, step - 7500) / 42_500))

@@ -1,0 +1,57 @@
+"""What `--checkpoint` names: this run itself, another run to continue, or only a policy's weights."""
+
+import re
+import shutil
+from pathlib import Path
+
+from tiltyard.console import warn
+from tiltyard.errors import TiltyardError
+from tiltyard.robot.policy import stored_settings
+from tiltyard.robot.settings import TrainSettings
+from tiltyard.runs import Run, changes, read_record
+
+# These leave the weights' meaning alone, so a flag may differ from the policy's own.
+_LOOSE = ("dropout", "denoise_timesteps", "rotation_format")
+_TUNED = ("finetune_backbone", "finetune_text_encoder")
+
+
+def find_start(settings: TrainSettings) -> Path | None:
+    """The policy to load, if it is not simply this run's own to resume. last.pth and its kin are read as aliases."""
+    path = (settings.checkpoint or settings.folder).expanduser()
+    if path.is_file():
+        raise TiltyardError(f"--checkpoint {path} is a file. Give a run's or a policy's folder; pickles are not read.")
+    if re.fullmatch(r"(last|best|interm\d+)\.pth", path.name):
+        path = path.parent if path.stem == "last" else path.parent / "checkpoints" / path.stem
+    if settings.eval_only:
+        return path
+    if path.resolve() == settings.folder.resolve():
+        return None
+    if path.resolve().is_relative_to(settings.folder.resolve()):
+        raise TiltyardError(f"--checkpoint {path} lies in the run's own folder. Start from it in another --out.")
+    if not path.exists():
+        warn(f"--checkpoint {path} does not exist, so the run does not start from it.")
+        return None
+    return path
+
+
+def with_stored(settings: TrainSettings, start: Path) -> TrainSettings:
+    """Model settings come from the policy, and a flag that contradicts one is an error."""
+    stored, given = stored_settings(start), settings.given()
+    loose = _LOOSE if stored["denoise_model"] not in ("ddpm", "ddim") else set(_LOOSE) - {"denoise_timesteps"}
+    if _continues(start) and not settings.eval_only:
+        stored |= {name: read_record(start / "run.json")["settings"][name] for name in _TUNED}
+    if differences := changes(stored, given, loose):
+        raise TiltyardError(f"{start} is another model: {'; '.join(differences)}. Leave those flags out.")
+    return TrainSettings.parse(stored | given)
+
+
+def take_over(start: Path, run: Run) -> None:
+    """Give a new run the other's step, optimiser and log, which the loop then resumes as its own."""
+    if _continues(start) and not any(run.checkpoints.glob("step-*")):
+        newest = max(start.glob("checkpoints/step-*"))
+        shutil.copy(start / "metrics.jsonl", run.metrics)
+        shutil.copytree(newest, run.checkpoints / ".partial", dirs_exist_ok=True).rename(run.checkpoints / newest.name)
+
+
+def _continues(start: Path) -> bool:
+    return (start / "run.json").exists() and any(start.glob("checkpoints/step-*"))

@@ -1,0 +1,157 @@
+"""`robot train`: stores in, a policy out."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tiltyard import ranks
+from tiltyard.console import counted, say
+from tiltyard.errors import TiltyardError
+from tiltyard.models.hardware import Hardware, choose_hardware
+from tiltyard.report.page import write_report
+from tiltyard.robot.batches import Batches
+from tiltyard.robot.encoders import find_sources, load_encoders
+from tiltyard.robot.instructions import Instructions
+from tiltyard.robot.network import Layout, Network
+from tiltyard.robot.objective import Imitation
+from tiltyard.robot.policy import load_network, policy_hash, save_network
+from tiltyard.robot.settings import ModelSettings, TrainSettings
+from tiltyard.robot.start import find_start, take_over, with_stored
+from tiltyard.robot.store import Store
+from tiltyard.robot.validation import Figures, validate
+from tiltyard.runs import Run, digest, open_run, read_log
+from tiltyard.training import loop
+from tiltyard.training.checkpoints import State
+
+# These may change between one start of a run and the next. Paths may, because contents are hashed.
+_RESUMABLE = (
+    *("train_data_dir", "eval_data_dir", "train_instructions", "val_instructions", "checkpoint", "overwrite"),
+    *("out", "base_log_dir", "exp_log_dir", "run_log_dir", "train_iters", "val_freq", "interm_ckpt_freq", "report_to"),
+    *("num_workers", "batch_size_val", "memory_limit", "pre_tokenize", "use_compile", "cpu"),
+)
+_ACCURACY = "val-losses/mean/traj_pos_acc_001"
+
+
+@dataclass
+class TrainResult:
+    out: Path
+    """The policy's folder."""
+    steps: int
+    """0 for `eval_only`, which also has no loss."""
+    loss: float | None
+    validation: Figures
+    """Of the final policy, under "mean" and under each task. Empty with no validation store."""
+
+
+def train(**options: Any) -> TrainResult:
+    """Train a policy, or with `eval_only` validate one. Options are `tiltyard robot train`'s flags."""
+    settings = TrainSettings.parse(options)
+    if start := find_start(settings):
+        settings = with_stored(settings, start)
+    hardware = choose_hardware(settings.cpu, settings.precision)
+    training, held_out = open_stores(settings)
+    if settings.eval_only:
+        assert start and held_out
+        network = _started(start, settings, held_out).to(hardware.device).eval().requires_grad_(False)
+        return TrainResult(start, 0, None, validate(Batches(held_out, network, settings), hardware))
+
+    assert training
+    sources = (None, None) if start else find_sources(settings)
+    origin = policy_hash(start) if start else digest([source and source.fingerprint for source in sources])
+    hashes = {"training data": training.fingerprint(), "starting weights": origin}
+    hashes["validation data"] = held_out.fingerprint() if held_out else ""
+    recorded = settings.model_dump(mode="json")
+    with open_run(settings.folder, "robot", recorded, hashes, free=_RESUMABLE, overwrite=settings.overwrite) as run:
+        torch.manual_seed(settings.seed)
+        if start:
+            network = _started(start, settings, training)
+            ranks.on_main(lambda: take_over(start, run))
+        else:
+            network = Network(
+                ModelSettings(**settings.part(ModelSettings)), layout_of(training), load_encoders(*sources)
+            )
+        objective = build_objective(network, training, held_out, settings, hardware)
+        trained = sum(part.numel() for part in objective.trainable.values())
+        say(f"Training {trained:,} parameters on {counted(len(training), 'row')}, into {run.path}.")
+        run.update(rows=len(training))
+        with objective.readers:
+            loop.train(objective, run, objective.loop, hardware, lambda state: _keep(objective, state, run))
+        with objective.deployed():
+            ranks.on_main(lambda: save_network(network, run.path))
+        run.update(verdict=None)
+        last = ranks.on_main(lambda: write_report(run.path) and read_log(run.metrics)[-1])
+    return TrainResult(run.path, last["step"], last["loss"], _validation(last))
+
+
+def open_stores(settings: TrainSettings) -> tuple[Store | None, Store | None]:
+    def opened(path: Path, sentences: Path | None, room: float = 0) -> Store:
+        beside = path.expanduser().resolve().parent / "instructions.json"
+        if not path.expanduser().is_dir():
+            raise TiltyardError(f"{path} is not a folder. Name a zarr store, such as data/train.zarr.")
+        return Store(path, Instructions(sentences or beside), settings, settings.dataset, room)
+
+    training = held_out = None
+    if settings.train_data_dir and not settings.eval_only:
+        training = opened(settings.train_data_dir, settings.train_instructions, settings.memory_limit * 2**29)
+    if settings.eval_data_dir:
+        held_out = opened(settings.eval_data_dir, settings.val_instructions or settings.train_instructions)
+    if training and held_out:
+        _agree(layout_of(training), held_out, str(training.path))
+    return training, held_out
+
+
+def layout_of(store: Store) -> Layout:
+    steps = store.small["action"].shape[1]
+    return Layout(cameras=len(store.cameras), steps=steps, instructions=store.instructions, rig=store.rig)
+
+
+def build_objective(
+    network: Network, training: Store, held_out: Store | None, settings: TrainSettings, hardware: Hardware
+) -> Imitation:
+    network.image.requires_grad_(settings.finetune_backbone or not network.image.pretrained)
+    network.text.requires_grad_(settings.finetune_text_encoder or not network.text.pretrained)
+    room = 0 if settings.augment else settings.memory_limit * 2**29
+    batches = Batches(training, network, settings, room)
+    if network.bounds.isnan().any():  # A policy that is trained further keeps the scale that it knows.
+        network.fit_bounds(training.small["action"], batches.actions, settings.workspace_normalizer_buffer)
+    network.to(hardware.device)
+    return Imitation(batches, Batches(held_out, network, settings) if held_out else None, hardware)
+
+
+def _started(start: Path, settings: TrainSettings, store: Store) -> Network:
+    network = load_network(start, ModelSettings(**settings.part(ModelSettings)))
+    _agree(network.layout, store, str(start))
+    network.layout = layout_of(store)
+    return network
+
+
+def _agree(layout: Layout, store: Store, other: str) -> None:
+    own = layout_of(store)
+    if (own.cameras, own.steps) != (layout.cameras, layout.steps):
+        raise TiltyardError(
+            f"{store.path} has {counted(own.cameras, 'camera')} in rgb and {counted(own.steps, 'step')} in action, "
+            f"and {other} has {layout.cameras} and {layout.steps}. Use data of one layout."
+        )
+
+
+def _keep(objective: Imitation, state: State, run: Run) -> None:
+    """Before the loop's own checkpoint, so that a run which dies between the two writes these again."""
+    settings = objective.settings
+    folders = [run.path] if state.step % settings.val_freq == 0 else []
+    folders += [run.checkpoints / f"interm{state.step}"] if state.step % settings.interm_ckpt_freq == 0 else []
+    if _ACCURACY in state.figures and state.figures[_ACCURACY] >= objective.record:
+        objective.record = state.figures[_ACCURACY]
+        folders.append(run.checkpoints / "best")
+    if folders:
+        with objective.deployed():
+            ranks.on_main(lambda: [save_network(objective.network, folder) for folder in folders])  # type: ignore[func-returns-value]
+
+
+def _validation(row: dict[str, Any]) -> Figures:
+    figures: Figures = {}
+    for tag in filter(lambda tag: tag.startswith("val-loss"), row):
+        task, _, name = tag.partition("/")[2].rpartition("/")
+        figures.setdefault(task, {})[name] = row[tag]
+    return figures

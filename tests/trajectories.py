@@ -141,3 +141,7 @@ def circles(messages):
 
 def wrong_marker(messages):
     return solves(messages).replace("echo ", "echo  -n ")
+
+
+def solves_without_thinking(messages):
+    return solves(messages).replace("I know what to do next.", "")

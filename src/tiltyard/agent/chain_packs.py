@@ -21,6 +21,7 @@ from tiltyard.agent.scenes import scene
 from tiltyard.agent.script import Script
 from tiltyard.agent.settings import ChainGoldSettings, ChainPackSettings, GroupSettings
 from tiltyard.agent.sft_pack import gold_completion, gold_turns
+from tiltyard.console import say
 from tiltyard.data.layouts import Dropped
 from tiltyard.runs import seed_of
 
@@ -59,7 +60,10 @@ def _pack(name: str, settings: GroupSettings, smoke_groups: int, mix: dict[str, 
                 yield rows
 
     source = settings.mix_pack or settings.packs / _DEFAULT_MIX
-    mixed = _mixed(source, mix, seed, got) if any(mix.values()) and (settings.mix_pack or source.is_file()) else ()
+    if any(mix.values()) and not (settings.mix_pack or source.is_file()):
+        say(f"Nothing is mixed in, since there is neither --mix-pack nor {source}.")
+        mix = {}
+    mixed = _mixed(source, mix, seed, got) if any(mix.values()) else ()
     rows = chain(chain.from_iterable(islice(groups(), settings.max_groups)), mixed)
     result = write_pack(settings.packs / f"{name}-{settings.max_groups}-{seed}.jsonl", rows, settings.overwrite)
     dropped.report()
@@ -136,4 +140,4 @@ def _mixed(source: Path, wanted: dict[str, int], seed: str, got: Counter[str]) -
     chosen = {at for one in best.values() for at in one.values()}
     for at, record in enumerate(read_pack(source)):
         if at in chosen:
-            yield seed_of(seed, "mixed", at), record.fields
+            yield seed_of(seed, "mixed", record.fields.get("sample_id", at), record.fields.get("salt")), record.fields

@@ -5,12 +5,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-import yaml
 from pydantic import Field, field_validator
 
-from tiltyard.data.records import open_text
 from tiltyard.errors import TiltyardError
 from tiltyard.settings import Settings
+from tiltyard.yaml_files import read_yaml
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Count = Annotated[int, Field(ge=1)]
@@ -127,13 +126,7 @@ def _read(name: str | Path) -> dict[str, Any]:
     path = _BUILT_IN.get(str(name)) or Path(name)
     if not path.is_file():
         raise TiltyardError(f"There is no profile {name}. Give a YAML file, or one of: {', '.join(sorted(_BUILT_IN))}.")
-    try:
-        with open_text(path) as file:
-            own = yaml.safe_load(file) or {}
-    except (yaml.YAMLError, RecursionError, ValueError) as error:
-        raise TiltyardError(f"{path} is not valid YAML: {' '.join(str(error).split())}. Fix the file.") from error
-    if not isinstance(own, dict):
-        raise TiltyardError(f"{path} must hold keys and values, such as `genesis: owner/model`.")
+    own = read_yaml(path)
     if name == "albedo":
         return own
     parent = own.pop("extends", "open")

@@ -8,6 +8,7 @@ from pydantic import Field, model_validator
 from tiltyard.agent.workspace import Stage, Workspace
 from tiltyard.arena.endpoint import EndpointSettings
 from tiltyard.models.settings import AdapterSettings, HubSettings, LoadSettings
+from tiltyard.objectives.settings import PreferenceSettings
 from tiltyard.settings import Settings
 from tiltyard.training.settings import LoopSettings, MemorySettings
 
@@ -140,18 +141,16 @@ class SftSettings(HubSettings, LoadSettings, MemorySettings, AdapterSettings, Lo
     """The peak learning rate."""
 
 
-class DpoSettings(SftSettings):
+class DpoSettings(PreferenceSettings, SftSettings):
     max_steps: int | None = Field(30, ge=1)
     """Optimiser steps."""
     max_seq_len: int = Field(4096, ge=2)
     """The most tokens in a row. A longer prefix loses its middle."""
     lr: float | None = Field(5e-6, ge=0)
     """The peak learning rate."""
-    beta: float = Field(0.1, gt=0)
-    """How closely the model is held to the one it started as."""
 
 
-class RlSettings(StageSettings):
+class RlSettings(HubSettings, LoadSettings, StageSettings):
     max_steps: int = Field(40, ge=1)
     """Optimiser steps."""
     prompts: int = Field(2, ge=1)
@@ -170,12 +169,12 @@ class RlSettings(StageSettings):
     """Prefixes, or a fraction, set aside for the closing duel by reward; 0 for none."""
     seed: int = Field(0, ge=0)
     """Seeds the order of the rows and every random draw."""
-    cpu: bool = False
-    """Use the processor even when there is a GPU."""
-    trust_remote_code: bool = False
-    """Run Python code that comes with the model."""
-    load_in_4bit: bool = False
-    """Hold the frozen weights in 4 bits (needs the `qlora` extra)."""
+    report_to: list[Literal["tensorboard", "wandb"]] = Field(default_factory=list)
+    """Also send metrics here."""
+    fsdp: bool = False
+    """Shard the model across the processes."""
+    dry_run: bool = False
+    """Time a few steps, and write nothing."""
     overwrite: bool = False
     """Discard the run in the folder and start again."""
 

@@ -49,13 +49,13 @@ def gold_turns(trajectory: Trajectory, profile: Profile, dropped: Dropped) -> It
         dropped.add("of the data set in which the agent loops", trajectory.entry.sample_id(0))
         return
     for turn, text in enumerate(turns):
-        command, tags = command_of(text), [tag for tag, _ in fences(text)]
+        command, shells = command_of(text), [tag for tag, _ in fences(text) if tag in ("bash", "sh", "shell")]
         kind = "submit" if profile.any_marker.search(command) else "edit" if edits(command) else "explore"
         if kind == "submit" and not edited:
             dropped.add("that would submit without an edit", trajectory.entry.sample_id(turn))
         elif profile.reserved_in(text):
             dropped.add("with a reserved token", trajectory.entry.sample_id(turn))
-        elif kind != "submit" and (tags not in (["bash"], ["sh"]) or not command or SEARCH_REPLACE in command):
+        elif kind != "submit" and (len(shells) != 1 or not command or SEARCH_REPLACE in command):
             dropped.add("without exactly one command that a shell can run", trajectory.entry.sample_id(turn))
         elif trajectory.turns[turn]:
             yield turn, kind
@@ -66,7 +66,10 @@ def gold_turns(trajectory: Trajectory, profile: Profile, dropped: Dropped) -> It
 
 def gold_completion(text: str, kind: str, sample: Sample, profile: Profile) -> str:
     turn, (fallback, prose) = Turn.of(text), STEPS[kind]
-    thought = turn.reasoning or turn.visible.partition("```")[0].strip().removeprefix("THOUGHT:")
+    # A thought may quote code. Only a converted submit has its command in a block with no tag.
+    before, *command = re.split(r"```(?:bash|sh|shell)\b", turn.visible, maxsplit=1, flags=re.IGNORECASE)
+    before = before if command else before.partition("```")[0]
+    thought = turn.reasoning or before.strip().removeprefix("THOUGHT:")
     thought = re.sub("</?think>", "", profile.any_marker.sub(sample.contract.marker, thought)).strip()
     return completion(thought or fallback, prose, sample.contract.command if kind == "submit" else turn.command)
 

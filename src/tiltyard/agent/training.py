@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import tiltyard
+from tiltyard import ranks
 from tiltyard.agent.packs import PackRow, newest_pack, read_pack
 from tiltyard.agent.reward import turn_reward
 from tiltyard.agent.settings import DpoSettings, RlSettings, SftSettings, StageSettings
@@ -26,6 +27,7 @@ from tiltyard.stages.speaker import open_renderer, training_limit
 _SMOKE_ROWS, _SMOKE_STEPS, _SMOKE_FILE = 8, 2, "smoke-test"
 # Room for what a template puts around an answer, and for tokens that split differently in their place.
 _SLACK = 8
+_AS_IS = ("cpu", "fsdp", "dry_run", "report_to", "push_to_hub", "public")
 
 
 def sft(**options: Any) -> TrainResult:
@@ -58,15 +60,17 @@ def rl(**options: Any) -> TrainResult:
         turns = zip(texts, completion_ids, row, strict=True)
         return [turn_reward(opening + text, ids[-1] not in stops, rows[at], profile) for text, ids, at in turns]
 
-    out, overwrite = _folder("rl", own)
+    out, overwrite = ranks.on_main(lambda: _folder("rl", own))
     trainer = {"output_dir": str(out), "max_steps": _SMOKE_STEPS if own.smoke else own.max_steps, "seed": own.seed}
-    trainer |= {"learning_rate": own.lr, "warmup_steps": 0, "shuffle_dataset": True, "report_to": "none"}
+    trainer |= {"learning_rate": own.lr, "warmup_steps": 0, "shuffle_dataset": True, "overwrite": overwrite}
     trainer |= {"per_device_train_batch_size": own.generations, "gradient_accumulation_steps": own.prompts}
     loading = {"name": str(model), "trust_remote_code": own.trust_remote_code, "load_in_4bit": own.load_in_4bit}
     sampling = {"num_generations": own.generations, "temperature": own.temperature}
     config = {
         "model": loading | {"use_lora_adapters": True, "lora_r": own.lora_r, "lora_alpha": 2 * own.lora_r},
-        "trainer": trainer | {"cpu": own.cpu},
+        "trainer": trainer
+        | {"bf16": own.precision in ("auto", "bf16")}
+        | {name: getattr(own, name) for name in _AS_IS},
         "data": {
             "provider": [{"prompt": one["prompt"], "row": at} for at, one in enumerate(rows)],
             "holdout": 0 if own.smoke else own.holdout,
@@ -74,7 +78,7 @@ def rl(**options: Any) -> TrainResult:
         "generation": sampling | {"max_prompt_length": limit - room, "max_completion_length": room},
         "rewards": {"functions": [turn_rules]},
     }
-    return tiltyard.grpo(config, overwrite=overwrite)
+    return tiltyard.grpo(config)
 
 
 def _tune(stage: Stage, settings: SftSettings, model: str | Path, pack: Path, answers: list[str]) -> TrainResult:
@@ -86,7 +90,7 @@ def _tune(stage: Stage, settings: SftSettings, model: str | Path, pack: Path, an
     rows = _fitted(pack, answers, settings, renderer, room)
     parts = _by_instance(rows, 0 if settings.smoke else holdout_size(settings.holdout, len(rows)), settings.seed)
     train, held = ([{name: row[name] for name in ("prompt", *answers)} for row in part] for part in parts)
-    out, overwrite = _folder(stage, settings)
+    out, overwrite = ranks.on_main(lambda: _folder(stage, settings))
     passed = {name: value for name, value in settings if name not in StageSettings.model_fields}
     passed |= {"max_seq_len": limit, "overwrite": overwrite} | ({"eval_data": held} if held else {"holdout": 0})
     passed |= {"max_steps": _SMOKE_STEPS, "batch_size": _SMOKE_ROWS // _SMOKE_STEPS} if settings.smoke else {}
@@ -134,9 +138,9 @@ def _folder(stage: Stage, settings: SftSettings | RlSettings) -> tuple[Path, boo
     smoked = note.exists() and (not record.exists() or read_record(record).get("step", 0) <= _SMOKE_STEPS)
     if settings.smoke and record.exists() and not (smoked or settings.overwrite):
         raise TiltyardError(f"{out} holds a real run, which --smoke would replace. Use another --out-dir.")
-    if settings.smoke:
+    if settings.smoke and not getattr(settings, "dry_run", False):
         out.mkdir(parents=True, exist_ok=True)
         note.touch()
-    else:
+    elif not getattr(settings, "dry_run", False):
         note.unlink(missing_ok=True)
     return out, smoked or settings.overwrite

@@ -1,19 +1,21 @@
 """What a model is shown of a conversation, in training and in play alike.
 
 Earlier turns lose their reasoning, whether or not the chat template would strip it. A prefix that is too long loses its
-middle: the opening, with the task and the way to submit, always stays whole, and so does the latest request.
+middle: the opening, with the task and the way to submit, always stays whole. So does the latest request, and the latest
+edit is kept, since whether to submit depends on both.
 """
 
 from functools import lru_cache
 from itertools import pairwise
 
+from tiltyard.agent.commands import turn_edits
 from tiltyard.agent.profile import Profile
-from tiltyard.agent.protocol import Turn, clipped, head_length
+from tiltyard.agent.protocol import Turn, bash, clipped, first_bash_block, head_length
 from tiltyard.data.render import Renderer
 from tiltyard.data.rows import Message
 from tiltyard.errors import TiltyardError
 
-_SHORTEST = 120
+_SHORTEST = 64
 
 
 def opens_reasoning(renderer: Renderer) -> bool:
@@ -40,15 +42,17 @@ class Window:
         starts = [at for at, message in enumerate(shown) if message["role"] == "assistant"]
         head, turns = shown[: head_length(shown)], [shown[at:end] for at, end in pairwise([*starts, len(shown)])]
         asked = [at for at, turn in enumerate(turns) if any(map(self._is_request, turn))][-1:]
+        edited = [at for at, turn in enumerate(turns) if turn_edits(turn[0]["content"])][-1:]
         room = limit - self._cost(head)
-        size = room  # In characters, so one message takes about a third of the room.
+        # The most characters in a message. As a power of two it is the same for neighbouring rows, which share a tree.
+        size = 2 ** max(room, 0).bit_length() // 2
         while turns and size >= _SHORTEST:
             cut = [[self._clip(message, size) for message in turn] for turn in turns]
             first, left = len(cut) - 1, room - self._cost(cut[-1])
             while first and (left := left - self._cost(cut[first - 1])) > 0:
                 first -= 1
             for start in range(first, len(cut)):
-                kept = sorted({*asked, *range(start, len(cut))})
+                kept = sorted({*asked, *edited, *range(start, len(cut))})
                 fitted = self._joined(_noted(head, len(cut) - len(kept)) + [one for at in kept for one in cut[at]])
                 if self._fits(fitted, limit):
                     self.shortened += 1
@@ -71,7 +75,12 @@ class Window:
         )
 
     def _clip(self, message: Message, size: int) -> Message:
-        return message if self._is_request(message) else message | {"content": clipped(message["content"], size)}
+        """A turn loses its prose before any of its command."""
+        text = message["content"]
+        if len(text) <= size or self._is_request(message):
+            return message
+        command = first_bash_block(text) if message["role"] == "assistant" else ""
+        return message | {"content": bash(clipped(command, 2 * size)) if command else clipped(text, size)}
 
     def _joined(self, messages: list[Message]) -> list[Message]:
         """Some templates refuse a request that directly follows an observation."""

@@ -15,12 +15,14 @@ from itertools import islice
 from pathlib import Path
 from re import finditer
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from tiltyard.arena.endpoint import EndpointSettings
 from tiltyard.console import counted
-from tiltyard.data.rows import Message
+from tiltyard.data.messages import conversation
+from tiltyard.data.rows import Message, spoken
 from tiltyard.errors import TiltyardError, first_line, require
 from tiltyard.runs import digest, read_record, write_record
 from tiltyard.settings import explain
@@ -56,6 +58,8 @@ class Call:
     model: str | None = None
     provider: dict[str, Any] = field(default_factory=dict)
     """OpenRouter's routing. Its `order` turns by one with each round."""
+    options: dict[str, Any] = field(default_factory=dict)
+    """Further fields of the request, such as sampling settings."""
 
     @property
     def tokens(self) -> int:
@@ -84,8 +88,8 @@ class Plan:
 
     @classmethod
     def of(cls, model: str, planned: list[Planned]) -> "Plan":
-        calls, read, written = (sum(getattr(one, name) for one in planned) for name in list(cls.__annotations__)[1:4])
-        return cls(model, calls, read, written, planned)
+        read, written = sum(one.input_tokens for one in planned), sum(one.max_output_tokens for one in planned)
+        return cls(model, sum(one.calls for one in planned), read, written, planned)
 
 
 def prompted(instructions: str, material: dict[str, Any]) -> list[Message]:
@@ -108,8 +112,9 @@ def parse_reply(text: str, shape: type[Shape]) -> Shape:
 
 
 class Client:
-    def __init__(self, settings: EndpointSettings, cache: Path) -> None:
-        self.settings, self.cache = settings, cache
+    def __init__(self, settings: EndpointSettings, cache: Path = Path(), role: str = "judge") -> None:
+        """`role` names the variable that holds the key."""
+        self.settings, self.cache, self.role = settings, cache, role
         self.usage: Counter[str] = Counter()
         self._openai: Any = None
         self._key: str | None = None
@@ -134,7 +139,10 @@ class Client:
                 return read(read_record(place)["reply"])
             for round in range(_ROUNDS):
                 try:
-                    made = read(text := self._send(call, round))
+                    text, cut_off = self._send(call, round)
+                    if cut_off:
+                        raise ValueError("it was cut off; raise --reply-tokens")
+                    made = read(text)
                 except (ValueError, ConnectionError) as error:
                     fault = error
                 else:
@@ -144,6 +152,15 @@ class Client:
         if isinstance(fault, ConnectionError):
             raise CallFailed(str(fault))
         raise BadReply(f"the reply was unusable {_ROUNDS} times: {first_line(fault)[:200]}")
+
+    def answer(self, call: Call) -> tuple[str, bool]:
+        """A contestant's text, and whether the limit cut it short. A duel keeps its own log, so nothing is cached."""
+        for round in range(_ROUNDS):
+            try:
+                return self._send(call, round)
+            except (ValueError, ConnectionError) as error:
+                fault = error
+        raise CallFailed(str(fault))
 
     def each(self, work: Callable[[Given], Made], jobs: Iterable[Given], done: Callable[[], None]) -> Sequence[Made]:
         """Run jobs side by side. After an interrupt or a refusal, no further call is made."""
@@ -168,7 +185,7 @@ class Client:
     def connect(self) -> Any:
         with self._lock:
             if not self._openai:
-                openai, own, self._key = require("openai", "judge"), self.settings, self.settings.key()
+                openai, own, self._key = require("openai", "judge"), self.settings, self.settings.key(self.role)
                 timeout = openai.Timeout(own.timeout, connect=min(10, own.timeout))
                 self._openai = openai.OpenAI(
                     base_url=own.url, api_key=self._key or "none", max_retries=own.retries, timeout=timeout
@@ -184,16 +201,20 @@ class Client:
         with self._lock:
             self.usage.update({name: amount for name, amount in amounts.items() if isinstance(amount, int | float)})
 
-    def _send(self, call: Call, round: int) -> str:
+    def _send(self, call: Call, round: int) -> tuple[str, bool]:
         if self._stop:
             raise self._stop
         chat, openai = self.connect().chat.completions, require("openai", "judge")
         try:
             body = json.loads(chat.with_raw_response.create(**self._request(call, round)).text)
         except openai.APIError as error:
-            reason = self._quoted(f"{self.settings.url}: {first_line(error)}")
-            if getattr(error, "status_code", None) in (401, 402, 403, 404):
-                self._stop = Refused(f"{reason}. Check the key, the account's credit, --base-url and --judge-model.")
+            status = getattr(error, "status_code", None)
+            said = f"status {status}, {error.body or 'with no reason'}" if status else first_line(error)
+            reason = self._quoted(f"{self.settings.url}: {' '.join(said.split())}")
+            if status in (401, 402, 403, 404):
+                self._stop = Refused(
+                    f"{reason}. Check the key, the account's credit, the address and the model's name."
+                )
                 raise self._stop from None
             raise CallFailed(reason) from None
         except (ValueError, RecursionError):
@@ -203,27 +224,35 @@ class Client:
             self._count(calls=1, **{name: usage.get(name) for name in ("prompt_tokens", "completion_tokens", "cost")})
             if fault := body.get("error") or body["choices"][0].get("error"):
                 raise ConnectionError(self._quoted(f"the endpoint reported an error: {fault}"))
-            ending, text = body["choices"][0].get("finish_reason"), body["choices"][0]["message"]["content"]
+            ending, message = body["choices"][0].get("finish_reason"), body["choices"][0]["message"]
+            said = {
+                "role": "assistant",
+                "content": message.get("content") or "",
+                "tool_calls": message.get("tool_calls"),
+            }
+            text = spoken(conversation([said])[0])
         except (AttributeError, LookupError, TypeError):
             raise ConnectionError("the endpoint's answer is no chat completion") from None
-        if ending != "stop" or not isinstance(text, str):
-            raise ValueError("it was cut off; raise --reply-tokens" if ending == "length" else "it did not finish")
-        return self._hidden(text).encode(errors="replace").decode()
+        if ending not in ("stop", "tool_calls", "length"):
+            raise ValueError(self._quoted(f"it did not finish, but ended with {ending!r}"))
+        return self._hidden(text), ending == "length"
 
     def _request(self, call: Call, round: int) -> dict[str, Any]:
         own = self.settings
         request = {"model": call.model or own.judge_model, "messages": call.messages, "temperature": 0}
-        request["max_tokens"] = self.max_tokens(call)
+        # OpenAI's newer models refuse the old name, and many other servers do not know the new one.
+        limit = "max_completion_tokens" if urlsplit(own.url).hostname == "api.openai.com" else "max_tokens"
+        request[limit], extra = self.max_tokens(call), call.options
         if call.schema and own.json_schema:
             schema = {"name": "reply", "strict": True, "schema": call.schema}
             request["response_format"] = {"type": "json_schema", "json_schema": schema}
-        if own.openrouter:
+        if own.openrouter and self.role == "judge":
             provider = {"require_parameters": True} | call.provider
             if order := provider.get("order"):
                 provider["order"] = order[round % len(order) :] + order[: round % len(order)]
             quiet = {"enabled": False, "exclude": True}
-            request["extra_body"] = {"reasoning": quiet, "usage": {"include": True}, "provider": provider}
-        return request
+            extra = extra | {"reasoning": quiet, "usage": {"include": True}, "provider": provider}
+        return request | {"extra_body": extra}
 
     def _hidden(self, text: str) -> str:
         """Some servers echo the key that they turn down. A placeholder of a few letters is no secret."""

@@ -9,11 +9,11 @@ from tiltyard.errors import TiltyardError
 from tiltyard.settings import Settings
 
 _OPENROUTER = "https://openrouter.ai/api/v1"
-_URL = r"^https?://[^/@\s?#]+(/[^\s?#]*)?$"
+URL = r"^https?://[^/@\s?#]+(/[^\s?#]*)?$"
 
 
 class EndpointSettings(Settings):
-    base_url: str | None = Field(None, pattern=_URL)
+    base_url: str | None = Field(None, pattern=URL)
     """An OpenAI-compatible endpoint, such as http://localhost:8080/v1. Default: OpenRouter."""
     judge_model: str = "z-ai/glm-5.2"
     """The judge, as the endpoint names it."""
@@ -37,12 +37,13 @@ class EndpointSettings(Settings):
         """Whether the endpoint is OpenRouter, or the stand-in for it that the environment names."""
         return not self.base_url or urlsplit(self.url).hostname == urlsplit(_OPENROUTER).hostname
 
-    def key(self) -> str | None:
+    def key(self, role: str) -> str | None:
         """OpenRouter's keys are never sent to another endpoint, and those others may need none."""
-        names = ["ALBEDO_JUDGE_OPENROUTER_API_KEY", "OPENROUTER_API_KEY"] * self.openrouter + ["TILTYARD_JUDGE_API_KEY"]
+        names = [f"TILTYARD_{role.upper()}_API_KEY"]
+        names += ["ALBEDO_JUDGE_OPENROUTER_API_KEY", "OPENROUTER_API_KEY"] * self.openrouter
         key = next(filter(None, (os.environ.get(name, "").strip() for name in names)), None)
         if self.openrouter and not key:
-            raise TiltyardError("OpenRouter needs a key. Set OPENROUTER_API_KEY, or give --base-url or --dry-run.")
+            raise TiltyardError("OpenRouter needs a key. Set OPENROUTER_API_KEY, or name another endpoint.")
         if key and not (key.isascii() and key.isprintable()):
             raise TiltyardError(f"The key holds a character that no key has. Check {' and '.join(names)}.")
         return key

@@ -32,7 +32,13 @@ def duel(challenger: str | Path, king: str | Path, data: Any, out: str | Path, *
     warnings = [f"dropped {line}." for line in dropped.lines()] + task.overlap()
     record = settings.model_dump(mode="json")
     return run_duel(
-        task, settings.out, margin=settings.margin, settings=record, warnings=warnings, overwrite=settings.overwrite
+        task,
+        settings.out,
+        margin=settings.margin,
+        settings=record,
+        warnings=warnings,
+        overwrite=settings.overwrite,
+        stop_early=settings.stop_early,
     )
 
 
@@ -68,13 +74,14 @@ class TextTask(Task):
         self.names = {side: model.name for side, model in self.models.items()}
         self.settings, self.scorer = settings, scorer or find_metric(settings.metric)
         self.metric, self.lower_is_better = self.scorer.name, self.scorer.name == "loss"
-        self.tools = tools or uses_tools(rows)
+        self.tools, self.sharded = tools or uses_tools(rows), settings.fsdp
         draws = settings.samples if self.scorer.score and settings.temperature else 1
         self.rows = {f"{at}.{n}" if draws > 1 else str(at): row for at, row in enumerate(rows, 1) for n in range(draws)}
         self.items = [Item(name, row.prompt_key, transcript(row.prompt), row.answer) for name, row in self.rows.items()]
 
     def identity(self, side: Side) -> str:
         options = self.settings.part(AnswerSettings) | {"chat_template": read_override(self.settings.chat_template)}
+        del options["fsdp"]
         rows = [(row.content, row.fields) for row in self.rows.values()]
         return digest(self.models[side].fingerprint, self.scorer.identity, options, self.tools, rows)
 
@@ -92,7 +99,8 @@ class TextTask(Task):
         if isinstance(model := self.models[side], Served):
             return self._answers(model, items)
         speaker = Speaker(model, self.settings, self.tools)
-        return self._answers(speaker, items) if self.scorer.score else self._likelihoods(speaker, items)
+        with speaker.policy.in_step():
+            yield from self._answers(speaker, items) if self.scorer.score else self._likelihoods(speaker, items)
 
     def _answers(self, speaker: Speaker | Served, items: Sequence[Item]) -> Iterator[Outcome]:
         assert self.scorer.score

@@ -97,7 +97,8 @@ class TextTask(Task):
 
     def play(self, side: Side, items: Sequence[Item]) -> Iterator[Outcome]:
         if isinstance(model := self.models[side], Served):
-            return self._answers(model, items)
+            yield from self._answers(model, items)
+            return
         speaker = Speaker(model, self.settings, self.tools)
         with speaker.policy.in_step():
             yield from self._answers(speaker, items) if self.scorer.score else self._likelihoods(speaker, items)

@@ -15,6 +15,7 @@ _HOMES = {
     "check": "models.check",
     "demo": "stages.demo",
     "dpo": "stages.dpo",
+    "dry_run": "training.rehearsal",
     "duel": "stages.duel",
     "export": "stages.export",
     "grpo": "stages.grpo",

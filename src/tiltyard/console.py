@@ -9,7 +9,9 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-_stderr = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+from tiltyard import ranks
+
+_stderr = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True, quiet=not ranks.is_main())
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _LOG_SECONDS = 15
 

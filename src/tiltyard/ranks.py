@@ -3,8 +3,10 @@
 Every rank runs the same program on the same data and sees the same folders. Rank 0 alone prints and writes.
 """
 
+import atexit
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import timedelta
 from functools import cache
@@ -38,6 +40,7 @@ def join() -> Any:
 
     if not dist.is_initialized():
         dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo", timeout=_PATIENCE)
+        atexit.register(dist.destroy_process_group)
     return dist.new_group(backend="gloo", timeout=_PATIENCE)
 
 
@@ -82,15 +85,21 @@ def everywhere(work: Callable[[], R]) -> list[R]:
 
 
 def on_main(work: Callable[[], R]) -> R:
-    """Rank 0 does the work as if it were the only process. The others wait, and get its result."""
+    """Rank 0 does the work. The others wait, and get its result."""
 
-    def alone() -> Any:
-        if not is_main():
-            return None
-        before = _ALONE.set(True)
-        try:
-            return work()
-        finally:
-            _ALONE.reset(before)
+    def once() -> Any:
+        if is_main():
+            with alone():
+                return work()
 
-    return everywhere(alone)[0]
+    return everywhere(once)[0]
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """Within this, a rank acts as if it were the only process: it shares no work, and may write."""
+    before = _ALONE.set(True)
+    try:
+        yield
+    finally:
+        _ALONE.reset(before)

@@ -6,10 +6,11 @@ import os
 import shlex
 import shutil
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from tiltyard import ranks
@@ -24,6 +25,11 @@ _RUN_FILES = (
 )
 # The command line sets this to its arguments, less any that may hold a key.
 ARGUMENTS: ContextVar[tuple[str, ...]] = ContextVar("arguments", default=())
+REHEARSING = ContextVar("rehearsing", default=False)
+
+
+class Damaged(TiltyardError):
+    """A record that cannot be read, as opposed to one that is too new."""
 
 
 def command() -> str | None:
@@ -70,7 +76,7 @@ def read_record(path: Path) -> dict[str, Any]:
         record = json.loads(path.read_bytes())
         newer = record["format_version"] > FORMAT
     except (ValueError, KeyError, TypeError) as error:
-        raise TiltyardError(f"{path} is damaged or is not Tiltyard's. Restore it, or use another folder.") from error
+        raise Damaged(f"{path} is damaged or is not Tiltyard's. Restore it, or use another folder.") from error
     if newer:
         raise TiltyardError(f"{path} was written by a newer Tiltyard. Upgrade to open it.")
     return record
@@ -96,14 +102,20 @@ def read_log(path: Path) -> list[dict[str, Any]]:
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
+    """Rank 0 holds the lock for the whole job."""
     from filelock import FileLock, Timeout  # Imported late, like all that would slow `--help`.
 
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = FileLock(folder / ".lock").acquire(timeout=0)
-    except Timeout as error:
-        raise TiltyardError(f"Another process is writing to {folder}. Wait for it, or use another --out.") from error
-    with lock:
+    def take() -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            held.enter_context(FileLock(folder / ".lock").acquire(timeout=0))
+        except Timeout as error:
+            raise TiltyardError(
+                f"Another process is writing to {folder}. Wait for it, or use another --out."
+            ) from error
+
+    with ExitStack() as held:
+        ranks.on_main(take)
         yield
 
 
@@ -157,25 +169,35 @@ def open_run(
     from importlib.metadata import version
 
     settings = json.loads(json.dumps(settings, default=str))
-    with locked(out):
-        ours = [path for pattern in _RUN_FILES for path in out.glob(pattern)]
-        record: dict[str, Any] = {}
-        if not overwrite and (out / "run.json").exists():
-            record = read_record(out / "run.json")
-            differences = changes({"kind": record["kind"], **record["settings"]}, {"kind": kind, **settings}, free)
-            differences += [f"the {name} changed" for name in hashes if record["hashes"].get(name) != hashes[name]]
-            if differences and (record.get("step") or any(out.glob("checkpoints/step-*"))):
-                raise TiltyardError(
-                    f"{out} holds a different run: {'; '.join(differences)}. "
-                    "Use another --out, or pass --overwrite to start again."
-                )
-            if differences:  # It stopped before it saved anything.
-                record = {}
-        elif ours and not overwrite:
-            raise TiltyardError(f"{out} already holds {ours[0].name}. Use another --out, or pass --overwrite.")
-        for path in () if record else ours:
-            shutil.rmtree(path) if path.is_dir() else path.unlink()
-        run = Run(out, record)
+    with ExitStack() as stack:
+        if REHEARSING.get():
+            out = Path(ranks.on_main(lambda: stack.enter_context(TemporaryDirectory())))
+        stack.enter_context(locked(out))
+        run = Run(out, ranks.on_main(lambda: _take_up(out, kind, settings, hashes, free, overwrite)))
         versions = {name: version(name) for name in ("tiltyard", "torch", "transformers", "peft")}
         run.update(kind=kind, settings=settings, hashes=hashes, versions=versions, command=command())
         yield run
+
+
+def _take_up(
+    out: Path, kind: str, settings: Mapping[str, Any], hashes: Mapping[str, str], free: Collection[str], overwrite: bool
+) -> dict[str, Any]:
+    """The record to go on from. It is empty for a new run, whose folder is cleared of any old one."""
+    ours = [path for pattern in _RUN_FILES for path in out.glob(pattern)]
+    record: dict[str, Any] = {}
+    if not overwrite and (out / "run.json").exists():
+        record = read_record(out / "run.json")
+        differences = changes({"kind": record["kind"], **record["settings"]}, {"kind": kind, **settings}, free)
+        differences += [f"the {name} changed" for name in hashes if record["hashes"].get(name) != hashes[name]]
+        if differences and (record.get("step") or any(out.glob("checkpoints/step-*"))):
+            raise TiltyardError(
+                f"{out} holds a different run: {'; '.join(differences)}. "
+                "Use another --out, or pass --overwrite to start again."
+            )
+        if differences:  # It stopped before it saved anything.
+            record = {}
+    elif ours and not overwrite:
+        raise TiltyardError(f"{out} already holds {ours[0].name}. Use another --out, or pass --overwrite.")
+    for path in () if record else ours:
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+    return record

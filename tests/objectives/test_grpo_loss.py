@@ -89,7 +89,7 @@ def test_loss_and_gradients_equal_trls(llama, tmp_path, settings):
     config = GRPOConfig(tmp_path, bf16=False, gradient_checkpointing=False, report_to="none", **options, **settings)
     rows = [{"prompt": text} for text in PROMPTS for _ in range(4)]
     trainer = GRPOTrainer(str(llama), [term(0), term(1)], args=config, train_dataset=Dataset.from_list(rows))
-    trainer._generate_single_turn = lambda *_, **__: (COMPLETIONS, None)
+    trainer._generate_single_turn = lambda *_, **__: (COMPLETIONS, None, None)
     trainer.current_gradient_accumulation_steps = 12 // size
     nudge(trainer.model.train(), 1)
     batch = trainer._generate_and_score_completions(rows)

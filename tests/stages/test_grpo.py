@@ -48,7 +48,7 @@ def test_a_config_in_the_older_trainers_words_runs(llama, tmp_path, cli, monkeyp
     assert code == 0
     for notice in ("lora_dropout", "inner_kl_weight does nothing", "'notes' is ignored", "wandb, which has no key"):
         assert notice in err
-    assert ("step 4  reward" in err, "step 3  reward" in err, "every group has tied" in err) == (True, False, True)
+    assert ("step 4  reward" in err, "step 3  reward" in err) == (True, False)
     assert tiny.column(tmp_path / "out", "lr")[:3] == pytest.approx([0, 5e-4, 1e-3])
     saved = [str(path.relative_to("out/checkpoints")) for path in sorted(Path("out/checkpoints").rglob("step-*"))]
     assert saved == ["permanent/step-00000002", "permanent/step-00000004", "step-00000004", "step-00000005"]
@@ -131,7 +131,7 @@ def test_the_reference_is_the_adapter_that_the_stage_began_with(llama, tmp_path)
     assert first < 1e-9 < 1e-5 < second
 
 
-def test_rollouts_stop_at_every_stop_token_and_rewards_see_special_tags(tmp_path):
+def test_rollouts_stop_at_every_stop_token_and_rewards_see_special_tags(tmp_path, capsys):
     """Pitfalls 19 and 20. The model's own sampling defaults would make every completion the same."""
     tokenizer = tiny.make_tokenizer(special=[f"<tag{at}>" for at in range(60)])
     model, stops, seen = tiny.save_model(tmp_path / "model", tokenizer=tokenizer), list(range(100, 130)), []
@@ -142,13 +142,14 @@ def test_rollouts_stop_at_every_stop_token_and_rewards_see_special_tags(tmp_path
         return [0] * len(completions)
 
     tiltyard.grpo(
-        tiny.grpo_config(model, tmp_path / "run") | {"rewards": {"functions": [note]}}, ["trainer.max_steps=3"]
+        tiny.grpo_config(model, tmp_path / "run") | {"rewards": {"functions": [note]}}, ["trainer.max_steps=5"]
     )
     ends = {*stops, tokenizer.eos_token_id}
     assert all(not ends & set(ids[:-1]) for _, ids in seen) and any(ids[-1] in stops for _, ids in seen)
     assert all(text == tokenizer.decode(ids[:-1] if ids[-1] in ends else ids) for text, ids in seen)
     assert any("<tag" in text for text, _ in seen) and len({text for text, _ in seen}) > 12
     assert set(read_record(tmp_path / "run/run.json")["sampling"]["stop_ids"]) == ends
+    assert "every group has tied for 5 draws" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

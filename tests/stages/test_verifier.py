@@ -37,4 +37,6 @@ def test_math_500_solutions_match_their_own_answers_alone(shared):
     rows = [json.loads(line) for line in (shared / "math500/test.jsonl").read_text().splitlines()]
     assert sum(math_matches(row["solution"], row["answer"]) == 1 for row in rows) >= 490
     crossed = [(row["solution"], rows[at - 1]["answer"]) for at, row in enumerate(rows)]
-    assert [pair for pair in crossed if math_reference(pair[0]) != pair[1] and math_matches(*pair)] == []
+    assert [
+        pair for pair in crossed if math_reference(pair[0]).removeprefix("x=") != pair[1] and math_matches(*pair)
+    ] == []

@@ -8,22 +8,26 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from tiltyard.arena.statistics import FEWEST, Verdict, compare
-from tiltyard.arena.task import SIDES, Outcome, Side, Task
-from tiltyard.console import counted, progress, say, warn
+from tiltyard import ranks
+from tiltyard.arena.play import finished, logs_of, play
+from tiltyard.arena.sequential import compare_so_far, is_settled
+from tiltyard.arena.statistics import Verdict, compare
+from tiltyard.arena.task import SIDES, Item, Outcome, Side, Task
+from tiltyard.console import counted, say, warn
 from tiltyard.errors import TiltyardError
 from tiltyard.report.page import write_report
 from tiltyard.runs import (
-    append_log,
     command,
     digest,
     json_lines,
     locked,
-    read_log,
     read_record,
     write_record,
     write_text,
 )
+
+Outcomes = dict[Side, dict[str, Outcome]]
+_FIRST_LOOK = 16
 
 
 class NothingScored(TiltyardError):
@@ -60,6 +64,7 @@ def run_duel(
     warnings: Sequence[str] = (),
     overwrite: bool = False,
     refresh: bool = False,
+    stop_early: bool = False,
 ) -> DuelResult:
     """Outcomes already in `out` are reused. Those of another model or task are an error, unless `refresh` is set."""
     items = [asdict(item) for item in task.items]
@@ -67,15 +72,17 @@ def run_duel(
     for warning in warnings:
         warn(warning)
     with locked(out):
-        _clear_stale(out, identities, overwrite, refresh)
+        ranks.on_main(lambda: _clear_stale(out, identities, overwrite, refresh))
         record = {"metric": task.metric, "lower_is_better": task.lower_is_better, "names": task.names}
         record |= {"identities": identities, "settings": dict(settings or {}), "command": command()}
         write_text(out / "items.jsonl", json_lines(items))
         write_record(out / "duel.json", record)
-        outcomes = {side: _play(task, side, out / f"{side}.jsonl") for side in SIDES}
-        result = _judge(task, outcomes, margin, list(warnings), out)
+        played, outcomes = _play(task, out, margin, stop_early)
+        result = _judge(task, played, outcomes, margin, stop_early, list(warnings), out)
+        if len(played) < len(items):
+            write_text(out / "items.jsonl", json_lines(map(asdict, played)))
         write_record(out / "duel.json", record | {"result": asdict(result)})
-        write_report(out)
+        ranks.on_main(lambda: write_report(out))
     for warning in result.warnings[len(warnings) :]:
         warn(warning)
     return result
@@ -85,64 +92,75 @@ def _clear_stale(out: Path, identities: dict[Side, str], overwrite: bool, refres
     if (out / "run.json").exists():
         raise TiltyardError(f"{out} holds a training run. Give the duel a folder of its own.")
     known = {} if overwrite or not (out / "duel.json").exists() else read_record(out / "duel.json")["identities"]
-    stale = [side for side in SIDES if known.get(side) != identities[side] and (out / f"{side}.jsonl").exists()]
+    stale = [side for side in SIDES if known.get(side) != identities[side] and any(map(_filled, logs_of(side, out)))]
     if stale and not (overwrite or refresh):
         raise TiltyardError(
             f"{out} holds a duel with another {stale[0]}, or other data or settings. "
             "Use another --out, or pass --overwrite."
         )
-    for side in stale:
-        (out / f"{side}.jsonl").unlink()
+    for log in (log for side in stale for log in logs_of(side, out)):
+        log.unlink()
 
 
-def _play(task: Task, side: Side, log: Path) -> dict[str, Outcome]:
-    done = {row["id"]: Outcome(**row) for row in read_log(log)}
-    if done:
-        say(f"Reusing {counted(len(done), 'finished outcome')} of the {side}.")
-        write_text(log, json_lines(map(asdict, done.values())))  # Without any line that a crash cut short.
-    if waiting := [item for item in task.items if item.id not in done]:
-        with progress(side, len(task.items), len(done)) as advance:
-            for outcome in task.play(side, waiting):
-                if outcome.score is not None and not math.isfinite(outcome.score):
-                    raise TiltyardError(
-                        f"The {side} scored {outcome.score} on item {outcome.id}. Check it and the metric."
-                    )
-                append_log(log, asdict(outcome))
-                done[outcome.id] = outcome
-                advance()
-    return done
+def _filled(log: Path) -> bool:
+    return log.stat().st_size > 0
 
 
-def _judge(
-    task: Task, outcomes: dict[Side, dict[str, Outcome]], margin: float, warnings: list[str], out: Path
-) -> DuelResult:
+def _play(task: Task, out: Path, margin: float, stop_early: bool) -> tuple[list[Item], Outcomes]:
+    """Every item or, stopping early, ever more of them in a fixed random order until the answer is known."""
+    outcomes = {side: finished(side, out) for side in SIDES}
+    for side in filter(outcomes.get, SIDES):
+        say(f"Reusing {counted(len(outcomes[side]), 'finished outcome')} of the {side}.")
+    clusters = sorted({item.cluster for item in task.items}, key=digest)
+    size = _FIRST_LOOK if stop_early else len(clusters)
+    while True:
+        chosen = set(clusters[:size])
+        items = [item for item in task.items if item.cluster in chosen]
+        for side in SIDES:
+            if waiting := [item for item in items if item.id not in outcomes[side]]:
+                outcomes[side] = play(task, side, waiting, out)
+        if size >= len(clusters):
+            return items, outcomes
+        differences = _differences(task, _means(items, outcomes))
+        if differences and is_settled(compare_so_far(differences, margin), margin):
+            return items, outcomes
+        size += size // 2  # Each look loads both models again, so looks grow apart.
+
+
+def _means(items: list[Item], outcomes: Outcomes) -> list[tuple[float, ...]]:
+    """(challenger, king) for each cluster that both sides have scores in, in the order of play."""
     clusters = defaultdict(list)
-    for item in task.items:
+    for item in items:
         pair = [outcomes[side][item.id].score for side in SIDES]
         if None not in pair:
             clusters[item.cluster].append(pair)
-    flags = {side: Counter(flag for one in outcomes[side].values() for flag in one.flags) for side in SIDES}
-    for flag in sorted({*flags["challenger"], *flags["king"]}):
-        warnings.append(
-            f"{flag}: {flags['challenger'][flag]} of the challenger's {len(task.items)} outcomes, "
-            f"and {flags['king'][flag]} of the king's."
-        )
-    if left_out := len(task.items) - sum(map(len, clusters.values())):
-        warnings.append(f"{counted(left_out, 'item')} had no score on one side or both, and did not count.")
-    if not clusters:
-        raise NothingScored(f"No item could be scored on both sides. {' '.join(warnings)}")
-    ours, theirs = zip(
-        *([fmean(side) for side in zip(*pairs, strict=True)] for pairs in clusters.values()), strict=True
-    )
+    return [tuple(map(fmean, zip(*clusters[name], strict=True))) for name in sorted(clusters, key=digest)]
+
+
+def _differences(task: Task, means: list[tuple[float, ...]]) -> list[float]:
     sign = -1 if task.lower_is_better else 1
     # Another batch rounds another way, and that must not look like a difference between models.
-    differences = [
-        0.0 if math.isclose(a, b, rel_tol=1e-5) else sign * (a - b) for a, b in zip(ours, theirs, strict=True)
-    ]
-    found = compare(differences, margin)
+    return [0.0 if math.isclose(ours, theirs, rel_tol=1e-5) else sign * (ours - theirs) for ours, theirs in means]
+
+
+def _judge(
+    task: Task, items: list[Item], outcomes: Outcomes, margin: float, stop_early: bool, warnings: list[str], out: Path
+) -> DuelResult:
+    flags = {side: Counter(flag for item in items for flag in outcomes[side][item.id].flags) for side in SIDES}
+    for flag in sorted({*flags["challenger"], *flags["king"]}):
+        warnings.append(
+            f"{flag}: {flags['challenger'][flag]} of the challenger's {len(items)} outcomes, "
+            f"and {flags['king'][flag]} of the king's."
+        )
+    if left_out := sum(any(outcomes[side][item.id].score is None for side in SIDES) for item in items):
+        warnings.append(f"{counted(left_out, 'item')} had no score on one side or both, and did not count.")
+    if not (means := _means(items, outcomes)):
+        raise NothingScored(f"No item could be scored on both sides. {' '.join(warnings)}")
+    (ours, theirs), differences = zip(*means, strict=True), _differences(task, means)
+    found = (compare_so_far if stop_early else compare)(differences, margin)
     result = DuelResult(
         **asdict(found),
-        n=len(clusters),
+        n=len(means),
         challenger=fmean(ours),
         king=fmean(theirs),
         margin=margin,
@@ -153,6 +171,8 @@ def _judge(
         out=out,
     )
     result.summary = _summary(result, task.lower_is_better, any(differences))
+    if len(items) < len(task.items):
+        result.summary += f" Stopped early, with {counted(len(task.items) - len(items), 'item')} unplayed."
     return result
 
 
@@ -165,7 +185,7 @@ def _summary(result: DuelResult, lower_is_better: bool, differ: bool) -> str:
         else "the king is better",
         "inconclusive": "these items do not settle it",
     }[result.verdict]
-    interval = f"95% interval {low:+.4g} to {high:+.4g}" if low is not None else f"an interval needs {FEWEST} items"
+    interval = f"95% interval {low:+.4g} to {high:+.4g}" if low is not None else "too few items for an interval"
     text = (
         f"{result.verdict}: {claim}. On {counted(result.n, 'item')}, {result.metric}"
         f"{' (lower is better)' if lower_is_better else ''} is {result.challenger:.4g} against {result.king:.4g}: "

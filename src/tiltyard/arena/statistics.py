@@ -13,10 +13,10 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 Verdict = Literal["go", "no-go", "inconclusive"]
-_TAIL = 0.025
+TAIL = 0.025
 _DRAWS = 2**14
 # The fewest items whose sign patterns are enough to make one of them rarer than the tail.
-FEWEST = math.ceil(-math.log2(_TAIL))
+FEWEST = math.ceil(-math.log2(TAIL))
 # Standard errors between the truth and a threshold at which a test decides four times in five.
 _POWER = 1.96 + 0.84
 
@@ -35,17 +35,24 @@ class Comparison:
 def compare(differences: ArrayLike, margin: float = 0.0) -> Comparison:
     """`differences` has one value for each independent item, and positive favours the challenger."""
     values = np.sort(np.asarray(differences, np.float64))  # Sorted, so that the items' order cannot matter.
-    mean, means = float(values.mean()), _subset_means(values)
+    means = _subset_means(values)
     # The data as observed is the empty subset, and counts against each tail.
     patterns = len(means) + 1
     p_value = min(1.0, 2 * (1 + min((means <= 0).sum(), (means >= 0).sum())) / patterns)
-    rank = math.floor(_TAIL * patterns)
-    low, high = (float(means[rank - 1]), float(means[-rank])) if rank else (None, None)
+    rank = math.floor(TAIL * patterns)
+    interval = (float(means[rank - 1]), float(means[-rank])) if rank else (None, None)
+    return conclude(values, interval, float(p_value), margin)
+
+
+def conclude(
+    values: NDArray[np.float64], interval: tuple[float | None, float | None], p_value: float, margin: float
+) -> Comparison:
+    mean, (low, high) = float(values.mean()), interval
     if low is not None and low > 0 and mean >= margin - 1e-12:
-        return Comparison("go", mean, (low, high), float(p_value), None)
+        return Comparison("go", mean, interval, p_value, None)
     if high is not None and high < margin:
-        return Comparison("no-go", mean, (low, high), float(p_value), None)
-    return Comparison("inconclusive", mean, (low, high), float(p_value), _items_needed(values, margin))
+        return Comparison("no-go", mean, interval, p_value, None)
+    return Comparison("inconclusive", mean, interval, p_value, _items_needed(values, margin))
 
 
 def _subset_means(values: NDArray[np.float64]) -> NDArray[np.float64]:

@@ -32,6 +32,8 @@ class Outcome:
 class Task(ABC):
     metric: str
     lower_is_better: bool = False
+    sharded: bool = False
+    """The model is split among ranks, so that `play` needs all of them at once."""
     items: Sequence[Item]
     names: dict[Side, str]
     """What to call each model."""

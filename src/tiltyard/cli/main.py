@@ -9,7 +9,9 @@ from typing import Any
 
 from cyclopts import App, CycloptsError, Parameter
 
-from tiltyard import __version__
+from tiltyard import __version__, ranks
+from tiltyard.cli.launch import launch
+from tiltyard.console import printable
 from tiltyard.errors import Interrupted, TiltyardError
 from tiltyard.runs import ARGUMENTS
 
@@ -56,7 +58,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         words = respelled(words)
     before = signal.signal(signal.SIGTERM, _interrupt)
     try:
-        return int(app(words, exit_on_error=False, print_error=False) or 0)
+        return int(launch(app, words) or 0)
     except CycloptsError as error:
         return _fail(_usage(error))
     except TiltyardError as error:
@@ -96,7 +98,6 @@ def _usage(error: CycloptsError) -> str:
 
 
 def _fail(message: str) -> int:
-    from tiltyard.console import say
-
-    say(f"Error: {message}")
+    where = f" on rank {ranks.rank()}" if ranks.size() > 1 else ""
+    print(printable(f"Error{where}: {message}"), file=sys.stderr)
     return 1

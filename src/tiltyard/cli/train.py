@@ -26,9 +26,8 @@ def grpo(
     changes: Changes = (),
     overwrite: Annotated[bool, Parameter(negative=(), help="Discard the run in the folder and start again.")] = False,
     push_to_hub: Annotated[str | None, Parameter(help="Upload the result to this Hub repository.")] = None,
-    dry_run: Annotated[bool, Parameter(negative=(), help="Time a few steps, and write nothing.")] = False,
     json: Json = False,
 ) -> None:
-    flags = {"overwrite": overwrite, "push_to_hub": push_to_hub, "dry_run": dry_run}
+    flags = {"overwrite": overwrite, "push_to_hub": push_to_hub}
     flagged = [f"trainer.{key}={dumps(value)}" for key, value in flags.items() if value]
     show_training(tiltyard.grpo(config, [*changes, *flagged]), json)

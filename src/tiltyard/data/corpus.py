@@ -16,6 +16,7 @@ from filelock import FileLock
 from huggingface_hub import cached_assets_path
 from tokenizers import Tokenizer
 
+from tiltyard import ranks
 from tiltyard.console import progress, say, warn
 from tiltyard.data.bpe import train_bpe
 from tiltyard.data.holdout import holdout_size, set_aside
@@ -56,7 +57,7 @@ class Corpus:
         self.folder = (cache.expanduser() if cache else cached_assets_path("tiltyard", "corpora", "")) / self.key
         self.folder.mkdir(parents=True, exist_ok=True)
         self._lock, path = FileLock(self.folder / ".lock"), self.folder / "survey.json"
-        with self._lock:
+        with self._lock, ranks.alone():
             if not path.exists():
                 write_record(path, {"survey": asdict(self._survey(holdout, seed))})
         self.survey = Survey(**read_record(path)["survey"])
@@ -67,7 +68,7 @@ class Corpus:
     def tokenizer(self, size: int) -> Tokenizer:
         """A tokenizer that was trained on none of the held-out text."""
         path = self.folder / f"bpe-{size}.json"
-        with self._lock:
+        with self._lock, ranks.alone():
             if not path.exists():
                 say(f"Training a tokenizer of up to {size:,} tokens.")
                 write_text(path, train_bpe(self.survey.sample, size).to_str())
@@ -78,7 +79,7 @@ class Corpus:
         name = digest(tokenizer.backend_tokenizer.to_str(), tokenizer.eos_token_id)
         path, facts = self.folder / f"tokens-{name}.bin", self.folder / f"tokens-{name}.json"
         dtype = np.dtype("<u2" if len(tokenizer) <= 2**16 else "<u4")
-        with self._lock:
+        with self._lock, ranks.alone():
             if facts.exists() and path.exists() and read_record(facts)["bytes"] == path.stat().st_size:
                 say(f"Reusing the tokens in {self.folder}.")
             else:

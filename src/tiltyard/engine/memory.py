@@ -7,11 +7,14 @@ import torch
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from tiltyard import ranks
 from tiltyard.console import say, warn
 from tiltyard.engine.policy import Policy
+from tiltyard.models.sharded import local
 
 # On a CPU, matrix products gain little past about a thousand rows.
 _CPU_ACTIVATIONS, _CPU_TOKENS, _GPU_TOKENS = 1.4e9, 4096, 16_384
+_LEAST_TOKENS = 128
 
 
 def bytes_per_token(policy: Policy) -> int:
@@ -32,8 +35,9 @@ def default_budget(policy: Policy) -> int:
 
 def capacity(policy: Policy) -> int:
     """The tokens whose activations fit beside the gradients and the optimiser's state, with room to spare."""
-    trainable = sum(part.numel() for part in policy.parameters() if part.requires_grad)
-    return max(0, int((policy.hardware.free_memory() - 12 * trainable) * 0.5 / bytes_per_token(policy)))
+    trainable = sum(local(part).numel() for part in policy.parameters() if part.requires_grad)
+    free = min(ranks.gather(policy.hardware.free_memory() - 12 * trainable))  # Ranks must cut a step alike.
+    return max(0, int(free * 0.5 / bytes_per_token(policy)))
 
 
 def plan_memory(policy: Policy, longest: int, budget: int | None, checkpointing: bool | None) -> None:
@@ -43,8 +47,22 @@ def plan_memory(policy: Policy, longest: int, budget: int | None, checkpointing:
         checkpointing = max(longest, policy.token_budget) > capacity(policy)
         if checkpointing:
             say(f"Gradient checkpointing is on: {max(longest, policy.token_budget):,} tokens would not fit without it.")
-    if not checkpointing:
-        return
+    if checkpointing:
+        _recompute_layers(policy)
+
+
+def shrink(policy: Policy) -> str | None:
+    """After running out of memory: what was changed to need less, or None if nothing is left to change."""
+    if policy.token_budget > _LEAST_TOKENS:
+        policy.token_budget //= 2
+        return f"micro-batches of {policy.token_budget:,} tokens"
+    if not policy.recompute:
+        _recompute_layers(policy)
+        return "gradient checkpointing"
+    return None
+
+
+def _recompute_layers(policy: Policy) -> None:
     policy.recompute = True
     layers = [module for module in policy.model.modules() if isinstance(module, GradientCheckpointingLayer)]
     if not layers:

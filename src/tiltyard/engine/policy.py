@@ -42,6 +42,9 @@ class Policy(nn.Module):
         """Rows longer than this take the plain path."""
         self.token_budget = 1024
         self.recompute = False
+        self.lockstep: Callable[[bool], AbstractContextManager[list[Tensor]]] | None = None
+        """Set when the model is split among ranks."""
+        self.tokens_given = self.tokens_computed = 0
 
     @property
     def model(self) -> Any:
@@ -65,11 +68,14 @@ class Policy(nn.Module):
                 nodes = np.concatenate([path[source] for path, source in zip(tree.paths, sources, strict=True)])
                 keep, at = map(self.tensor, np.unique(nodes, return_inverse=True))
                 tokens, positions = self.tensor(tree.tokens), self.tensor(tree.positions)
-                hidden = self.hidden(tokens, positions, tree_attention(tree.segments), keep)
+                hidden, computed = self.hidden(tokens, positions, tree_attention(tree.segments), keep), len(tokens)
             else:
                 rows = [(ids, source) for ids, source in zip(read, sources, strict=True) if len(source)]
                 hidden = torch.cat([self._stock(self.tensor(ids))[self.tensor(source)] for ids, source in rows])
-                at = torch.arange(len(hidden), device=hidden.device)
+                at, computed = torch.arange(len(hidden), device=hidden.device), sum(map(len, read))
+            if torch.is_grad_enabled():
+                self.tokens_given += sum(map(len, read))
+                self.tokens_computed += computed
             if self.linear_head and not entropy_gradient:
                 weight = self.model.get_output_embeddings().weight
                 logprobs, entropy = linear_logprobs(hidden.float() / temperature, weight, at, targets)
@@ -78,6 +84,10 @@ class Policy(nn.Module):
                     lambda rows: self.logits(rows).float() / temperature, self.config.vocab_size, hidden, at, targets
                 )
         return Scores(logprobs.split(counts), None if entropy is None else entropy.split(counts))
+
+    def cut(self, units: Sequence[Sequence[Branch]]) -> list[list[int]]:
+        """Micro-batches of work that every rank has, with as many for each rank as the units allow."""
+        return micro_batches(units, self.token_budget, ranks.size())
 
     def score(self, units: Sequence[Sequence[Branch]], temperature: float = 1.0) -> Iterator[tuple[int, list[Tensor]]]:
         """(index, log-probabilities of each branch) for any number of units, without gradients, in any order."""
@@ -97,14 +107,18 @@ class Policy(nn.Module):
                 scores = [self([part for at in batch for part in units[at]], temperature, entropy) for batch in batches]
             return [[part.to("cpu", copy=True) for part in (entropy and one.entropy) or one.logprobs] for one in scores]
 
-        batches, found = micro_batches(units, self.token_budget), {}
+        batches, found = self.cut(units), {}
         for batch, parts in zip(batches, map(iter, ranks.spread(work, batches)), strict=True):
             found |= {index: [next(parts) for _ in units[index]] for index in batch}
         return [found[index] for index in range(len(units))]
 
-    def in_step(self) -> AbstractContextManager[None]:
-        """Around passes without gradients, of which each rank may need a different number."""
-        return nullcontext()
+    def in_step(self, learning: bool = False) -> AbstractContextManager[list[Tensor]]:
+        """Goes around forward passes of which each rank may need a different number."""
+        return self.lockstep(learning) if self.lockstep else nullcontext([])
+
+    def idle_pass(self) -> Tensor:
+        with self.hardware.autocast():
+            return self._stock(self.tensor([0, 0]))
 
     def hidden(
         self, tokens: Tensor, positions: Tensor, attend: Attend, keep: Tensor, project: Project = project_live

@@ -6,12 +6,14 @@ import numpy as np
 import torch
 from torch import nn
 
+from tiltyard import ranks
 from tiltyard.console import say
 from tiltyard.data.render import Branch
 from tiltyard.engine.attention import IMPLEMENTATION
 from tiltyard.engine.lean import is_lean
 from tiltyard.engine.memory import default_budget
 from tiltyard.engine.policy import Path, Policy
+from tiltyard.engine.sharding import Lockstep, shard
 from tiltyard.engine.tree import build_tree, inputs
 from tiltyard.errors import TiltyardError, first_line
 from tiltyard.models.hardware import Hardware
@@ -19,8 +21,11 @@ from tiltyard.models.hardware import Hardware
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 
 
-def build_policy(network: Any, hardware: Hardware) -> Policy:
+def build_policy(network: Any, hardware: Hardware, fsdp: bool = False) -> Policy:
     policy = Policy(network, hardware)
+    if fsdp and ranks.size() > 1:
+        shard(policy.model, hardware)
+        policy.lockstep = Lockstep(policy.model, policy.idle_pass)
     policy.token_budget = default_budget(policy)
     name = policy.config.model_type
     tolerance = 1e-4 if hardware.dtype == torch.float32 else 5e-2
@@ -29,6 +34,8 @@ def build_policy(network: Any, hardware: Hardware) -> Policy:
         with hardware.autocast():
             rows = [policy.model(input_ids=policy.tensor(branch.ids[None]), use_cache=False) for branch in branches]
             policy.linear_head = _head_is_linear(policy)
+        if policy.lockstep and not policy.linear_head:
+            raise TiltyardError(f"--fsdp needs an output layer that is one plain matrix, and {name}'s is not.")
         expected = torch.cat(
             [
                 row.logits[0, :-1].float().log_softmax(-1).gather(-1, policy.tensor(branch.ids[1:, None]))[:, 0]
@@ -44,13 +51,16 @@ def build_policy(network: Any, hardware: Hardware) -> Policy:
                 gap = float((torch.cat(list(policy(branches).logprobs)) - expected).abs().max())
             except Exception as error:  # A model may reject a fast path in any way at all.
                 return first_line(error)
+            gap = max(ranks.gather(gap))  # Ranks must choose alike.
             return None if gap <= tolerance * float(expected.abs().max()) else f"its probe was off by {gap:.2g}"
 
         reason = _tree_obstacle(policy)
         if not reason:
             policy.model.set_attn_implementation(IMPLEMENTATION)
             policy.tree_limit = 2**31
-            if not (hardware.device.type == "cpu" and is_lean(policy.model) and not fault("lean")):
+            if not (
+                hardware.device.type == "cpu" and not policy.lockstep and is_lean(policy.model) and not fault("lean")
+            ):
                 reason = fault("tree") or _leak(policy, branches)
             policy.tree_limit = _tree_limit(policy.config)
         if reason:

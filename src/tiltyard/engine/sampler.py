@@ -177,7 +177,8 @@ def _generate(policy: Policy, rows: list[_Row], sampling: Sampling) -> Iterator[
     )
     try:
         with policy.hardware.autocast():
-            model.generate(ids, attention_mask=torch.ones_like(ids), logits_processor=LogitsProcessorList([force]))
+            choose = LogitsProcessorList([force])
+            model.generate(ids, attention_mask=torch.ones_like(ids), logits_processor=choose, synced_gpus=False)
     finally:
         model.generation_config = own
     yield from filter(None, (row.finished(sampling) for row in rows))

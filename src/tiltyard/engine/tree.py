@@ -1,5 +1,7 @@
 """A batch as a prefix tree: shared tokens appear once, nothing is padded, and nodes lie in depth-first order."""
 
+import math
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -68,10 +70,11 @@ def tree_size(branches: Sequence[Branch]) -> int:
     return sum(map(len, ordered)) - sum(common_prefix(*pair) for pair in pairwise(ordered))
 
 
-def micro_batches(units: Sequence[Sequence[Branch]], budget: int) -> list[list[int]]:
+def micro_batches(units: Sequence[Sequence[Branch]], budget: int, ways: int = 1) -> list[list[int]]:
     """Cut a step into trees of about equal size, at most `budget` tokens each. Returns indices into `units`.
 
     A unit's branches stay together, so one unit may exceed the budget. Units that share a prefix become neighbours.
+    The trees will be dealt to `ways` ranks, so there are up to a multiple of that many.
     """
     order = sorted(range(len(units)), key=lambda index: sort_key(units[index][0].ids))
     sizes = [tree_size(units[index]) for index in order]
@@ -91,6 +94,5 @@ def micro_batches(units: Sequence[Sequence[Branch]], budget: int) -> list[list[i
         return batches
 
     # The lowest limit that needs no more trees leaves no small last one, which would run slowly.
-    fewest = cut(budget)
-    evener = (cut(budget * tenths // 10) for tenths in range(5, 10))
-    return next((batches for batches in evener if len(batches) == len(fewest)), fewest)
+    wanted = math.ceil(len(cut(budget)) / ways) * ways
+    return cut(bisect_left(range(budget), True, key=lambda limit: len(cut(limit)) <= wanted))

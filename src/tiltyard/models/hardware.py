@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import psutil
 import torch
 
+from tiltyard import ranks
 from tiltyard.errors import TiltyardError
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -47,12 +48,13 @@ def choose_hardware(cpu: bool = False, precision: str = "auto") -> Hardware:
     if not cpu and torch.cuda.is_available():
         torch.set_float32_matmul_precision("highest" if precision == "fp32" else "high")
         best = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
-        return Hardware(torch.device("cuda"), _DTYPES[best if precision == "auto" else precision])
+        torch.cuda.set_device(index := int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))
+        return Hardware(torch.device("cuda", index), _DTYPES[best if precision == "auto" else precision])
     if precision == "fp16":
         raise TiltyardError("--precision fp16 needs a CUDA GPU. Use auto, fp32 or bf16.")
     _keep_freed_memory()
     # Most processors emulate bf16, which makes it slower than fp32. On the rest it is the user's choice to round.
-    device = "mps" if not cpu and torch.backends.mps.is_available() else "cpu"
+    device = "mps" if not cpu and torch.backends.mps.is_available() and ranks.size() == 1 else "cpu"
     return Hardware(torch.device(device), _DTYPES["fp32" if precision == "auto" else precision])
 
 

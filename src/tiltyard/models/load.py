@@ -13,11 +13,13 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, GenerationConfig
 from transformers.pytorch_utils import Conv1D
 
+from tiltyard import ranks
 from tiltyard.console import say
 from tiltyard.errors import TiltyardError, first_line, require, suggest
 from tiltyard.models.hardware import Hardware
 from tiltyard.models.locate import TOKENIZER_FILES, Located, matching, read_json
 from tiltyard.models.settings import AdapterSettings, LoadSettings
+from tiltyard.models.sharded import is_sharded, whole
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
@@ -70,6 +72,8 @@ def stop_ids(model: Located) -> list[int]:
 def load_model(model: Located, settings: LoadSettings, hardware: Hardware, dtype: torch.dtype | None = None) -> Any:
     """Frozen and in evaluation mode, with an adapter left unmerged."""
     options: dict[str, Any] = {"dtype": dtype or hardware.dtype, "trust_remote_code": settings.trust_remote_code}
+    if (split := settings.fsdp and ranks.size() > 1) and (settings.load_in_4bit or hardware.dtype == torch.float16):
+        raise TiltyardError("--fsdp works in bf16 or fp32, and not with fp16 or 4-bit weights. Drop one of the two.")
     if settings.load_in_4bit:
         require("bitsandbytes", "qlora")
         options["quantization_config"] = BitsAndBytesConfig(
@@ -77,10 +81,16 @@ def load_model(model: Located, settings: LoadSettings, hardware: Hardware, dtype
         )
     with explained(model):
         network, loading = AutoModelForCausalLM.from_pretrained(
-            model.weights.folder, device_map={"": hardware.device}, output_loading_info=True, **options
+            model.weights.folder,
+            device_map={"": "cpu" if split else hardware.device},
+            output_loading_info=True,
+            **options,
         )
         if missing := sorted(loading["missing_keys"]):
             raise TiltyardError(f"{model.weights.name} has no weights for {missing[0]}. Fetch or save it again.")
+        for module in network.modules() if settings.load_in_4bit else ():
+            # On some processors bitsandbytes would repack the weights for a kernel that has no backward pass.
+            module.support_avx512bf16_for_cpu = False
         if model.base:
             network = PeftModel.from_pretrained(network, model.folder, is_trainable=True)
     return network.eval()
@@ -137,14 +147,27 @@ def _add_lora(network: Any, settings: AdapterSettings) -> Any:
 
 def save_model(network: Any, tokenizer: Any, template: str | None, stops: list[int], out: Path) -> None:
     """Write the weights with the template and stop tokens that they were trained with."""
+    weights = None
+    if any(map(is_sharded, network.parameters())):
+        trained = {name for name, part in network.named_parameters() if part.requires_grad}
+        wanted = (
+            pair for pair in network.state_dict().items() if pair[0] in trained or not isinstance(network, PeftModel)
+        )
+        joined = ((name, whole(part)) for name, part in wanted)
+        tied = network.config.get_text_config().tie_word_embeddings
+        weights = {name: part.cpu() for name, part in joined if ranks.is_main() and not (tied and "lm_head" in name)}
+    ranks.on_main(lambda: _write_model(network, weights, tokenizer, template, stops, out))
+
+
+def _write_model(network: Any, weights: Any, tokenizer: Any, template: str | None, stops: list[int], out: Path) -> None:
     with tempfile.TemporaryDirectory(dir=out, prefix=".saving-") as scratch:
         if isinstance(network, PeftModel):
             config = network.active_peft_config
             if isinstance(config.target_modules, set):  # A set is saved in another order every time.
                 config.target_modules = sorted(config.target_modules)
-            network.save_pretrained(scratch, save_embedding_layers=False)
+            network.save_pretrained(scratch, save_embedding_layers=False, state_dict=weights)
         else:
-            network.save_pretrained(scratch)
+            network.save_pretrained(scratch, state_dict=weights)
         generation = getattr(network, "generation_config", None) or GenerationConfig()
         generation.eos_token_id = stops if len(stops) > 1 else stops[0]
         generation.to_json_file(Path(scratch) / "generation_config.json")

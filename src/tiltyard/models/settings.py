@@ -17,6 +17,8 @@ class LoadSettings(Settings):
     """Run Python code that comes with the model."""
     load_in_4bit: bool = False
     """Hold the frozen weights in 4 bits (needs the `qlora` extra)."""
+    fsdp: bool = False
+    """With several processes, split the model among them instead of giving each a copy."""
 
 
 class AdapterSettings(Settings):

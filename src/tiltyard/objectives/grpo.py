@@ -10,7 +10,6 @@ from torch import Tensor
 
 from tiltyard.console import warn
 from tiltyard.data.render import Branch
-from tiltyard.engine.tree import micro_batches
 from tiltyard.errors import TiltyardError
 from tiltyard.objectives.policy_loss import PolicyLoss, completion_weights
 from tiltyard.objectives.reference import Reference
@@ -66,10 +65,13 @@ class Grpo(Objective):
         self.size, self.steps_per_draw = len(roller.prompts), shape.parts * self.settings.num_iterations
         self.reference = Reference(self.policy) if self.settings.beta else None
         self.samples: list[_Sample] = []
+        self.drawn: dict[int, Tally] = {}
         self.tied_draws = 0
 
     def step(self, number: int, rows: Sequence[int]) -> Step:
-        tally = {} if number % self.steps_per_draw else self._draw(number, rows)
+        if number % self.steps_per_draw == 0 and number not in self.drawn:  # A step may be repeated in less memory.
+            self.drawn = {number: self._draw(number, rows)}
+        tally = self.drawn.get(number, {})
         own, parts = self.settings, self.shape.parts
         samples = [self.samples[at] for at in np.array_split(range(len(self.samples)), parts)[number % parts]]
         lengths, tokens = [one.length for one in samples], sum(one.length for one in self.samples) / parts
@@ -81,7 +83,7 @@ class Grpo(Objective):
             one.weight = weight
         self._weigh_entropy([one for one in samples if one.branch])
         groups = self._groups(samples)
-        cuts = micro_batches([_branches(group) for group in groups], self.policy.token_budget)
+        cuts = self.policy.cut([_branches(group) for group in groups])
         batches = [[one for at in cut for one in groups[at]] for cut in cuts]
         return Step(batches, 1, int(tally["length"][0]) if tally else sum(lengths), tally)
 

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from tiltyard.data.render import Branch
 from tiltyard.engine.policy import Policy
-from tiltyard.engine.tree import micro_batches
 from tiltyard.training.objective import Objective, Step, Tally
 
 
@@ -22,7 +21,7 @@ class LanguageModelling(Objective):
 
     def step(self, number: int, rows: Sequence[int]) -> Step:
         branches = [branch for row in rows for branch in self.rows[row]]
-        cuts = micro_batches([[branch] for branch in branches], self.policy.token_budget)
+        cuts = self.policy.cut([[branch] for branch in branches])
         batches = [[branches[index] for index in cut] for cut in cuts]
         return Step(batches, sum(branch.count for branch in branches), sum(map(len, branches)))
 

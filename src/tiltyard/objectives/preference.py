@@ -9,7 +9,6 @@ from torch.nn.functional import logsigmoid
 
 from tiltyard.data.examples import Example
 from tiltyard.engine.policy import Policy
-from tiltyard.engine.tree import micro_batches
 from tiltyard.objectives.settings import PreferenceSettings
 from tiltyard.training.objective import Objective, Step, Tally
 
@@ -39,7 +38,7 @@ class Preference(Objective):
         return torch.stack([self._sides(index, parts) for index, parts in zip(indices, scored, strict=True)])
 
     def step(self, number: int, rows: Sequence[int]) -> Step:
-        cuts = micro_batches([self.pairs[row].paths for row in rows], self.policy.token_budget)
+        cuts = self.policy.cut([self.pairs[row].paths for row in rows])
         scale = self._sft_scale(rows)
         tokens = sum(len(branch) for row in rows for branch in self.pairs[row].paths)
         return Step([_Pairs([rows[at] for at in cut], scale) for cut in cuts], len(rows), tokens)

@@ -1,6 +1,7 @@
 """Preference tuning."""
 
 import time
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,11 +14,12 @@ from tiltyard.data.examples import fit_pair
 from tiltyard.engine.policy import Policy
 from tiltyard.errors import TiltyardError
 from tiltyard.objectives.preference import Preference
-from tiltyard.runs import FORMAT, Run, write_bytes
+from tiltyard.runs import FORMAT, REHEARSING, Run, write_bytes
 from tiltyard.stages.finetune import finetune
 from tiltyard.stages.finish import TrainResult
 from tiltyard.stages.prepare import Prepared
 from tiltyard.stages.settings import DpoSettings
+from tiltyard.training import rehearsal
 from tiltyard.training.order import Order
 
 
@@ -41,17 +43,19 @@ def _objective(settings: DpoSettings, policy: Policy, data: Prepared, run: Run) 
 def _fill_reference(objective: Preference, settings: DpoSettings, run: Run) -> None:
     """No checkpoint has been loaded yet, so the policy is still as the stage began. Pairs never reached are skipped."""
     path, began = run.path / "reference.safetensors", time.perf_counter()
-    try:
+    with suppress(FileNotFoundError, SafetensorError):  # Whatever is missing is computed.
         objective.reference.copy_(load(path.read_bytes())["logprobs"])
-    except (FileNotFoundError, SafetensorError):
-        pass  # Whatever is missing is computed.
     order = Order(objective.size, settings)
     draws = [order.rows(step) for step in range(min(order.steps, order.steps_per_epoch))]
-    draws += [list(objective.held_out)] if settings.eval_steps != 0 else []
+    needed = len(draws)
+    if REHEARSING.get():
+        draws = draws[: rehearsal.STEPS]
+    elif settings.eval_steps != 0:
+        draws.append(list(objective.held_out))
     if missing := [rows for rows in draws if objective.reference[rows].isnan().any()]:
         with progress("reference", sum(map(len, missing))) as advance:
             for rows in missing:
                 objective.reference[rows] = objective.totals(rows)
                 advance(len(rows))
         write_bytes(path, save({"logprobs": objective.reference}, {"format_version": str(FORMAT)}))
-        run.update(reference_seconds=time.perf_counter() - began)
+        run.update(reference_seconds=(time.perf_counter() - began) * max(1, needed / len(draws)))

@@ -31,7 +31,7 @@ from tiltyard.training.settings import RESUMABLE
 # Inputs are compared by content, so they may move. The rest only steer the closing duel.
 _FREE = (
     *(*RESUMABLE, "model", "data", "eval_data", "chat_template"),
-    *("metric", "margin", "samples", "max_new_tokens", "temperature", "top_k", "top_p"),
+    *("metric", "margin", "stop_early", "samples", "max_new_tokens", "temperature", "top_k", "top_p"),
 )
 
 
@@ -54,7 +54,7 @@ def finetune(
 def trainable_policy(model: Located, settings: SftSettings, largest: int) -> Policy:
     """`largest` is the most tokens that must be in one forward pass."""
     hardware = choose_hardware(settings.cpu, settings.precision)
-    policy = build_policy(load_trainable(model, settings, settings, hardware, settings.seed), hardware)
+    policy = build_policy(load_trainable(model, settings, settings, hardware, settings.seed), hardware, settings.fsdp)
     plan_memory(policy, largest, settings.micro_batch_tokens, settings.gradient_checkpointing)
     return policy
 
@@ -82,4 +82,12 @@ def closing_duel(
     trained = Located(str(run.path.resolve()), run.path.resolve(), king.weights if adapter else None)
     task = TextTask(trained, king, rows, settings, tools, metric)
     record, warnings = settings.part(ScoreSettings), task.overlap()
-    return run_duel(task, run.path / "duel", margin=settings.margin, settings=record, warnings=warnings, refresh=True)
+    return run_duel(
+        task,
+        run.path / "duel",
+        margin=settings.margin,
+        settings=record,
+        warnings=warnings,
+        refresh=True,
+        stop_early=settings.stop_early,
+    )

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from tiltyard import ranks
 from tiltyard.arena.duel import DuelResult
 from tiltyard.arena.statistics import Verdict
 from tiltyard.models.settings import HubSettings
@@ -23,6 +24,10 @@ class TrainResult:
 
 def finish(run: Run, duel: DuelResult | None, hub: HubSettings) -> TrainResult:
     run.update(verdict=duel and duel.verdict)
+    return ranks.on_main(lambda: _wrap_up(run, duel, hub))
+
+
+def _wrap_up(run: Run, duel: DuelResult | None, hub: HubSettings) -> TrainResult:
     write_report(run.path)
     if hub.push_to_hub:
         from tiltyard.models.hub import publish

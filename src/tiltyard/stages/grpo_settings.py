@@ -69,7 +69,6 @@ class TrainerSection(HubSettings):
     cpu: bool = False
     fsdp: bool = False
     overwrite: bool = False
-    dry_run: bool = False
 
     @model_validator(mode="wrap")
     @classmethod
@@ -172,6 +171,7 @@ class DuelSection(Settings):
     margin: float = Field(0, ge=0)
     temperature: float = Field(0, ge=0)
     samples: int = Field(1, ge=1)
+    stop_early: bool = False
 
 
 class GrpoConfig(Settings):

@@ -35,6 +35,8 @@ class ScoreSettings(AnswerSettings):
     """The least mean lead that counts as a win."""
     samples: int = Field(1, ge=1)
     """Answers drawn for each prompt, when the temperature is above 0. Their mean is one item."""
+    stop_early: bool = False
+    """Stop the duel once its answer is known. The test that allows this has a wider interval."""
 
 
 class _ModelAndData(Settings):

@@ -39,7 +39,7 @@ class Speaker:
         self.settings = settings
         self.renderer = open_renderer(model, settings, settings.trust_remote_code, tools)
         hardware = choose_hardware(settings.cpu, settings.precision)
-        self.policy = build_policy(load_model(model, settings, hardware), hardware)
+        self.policy = build_policy(load_model(model, settings, hardware), hardware, settings.fsdp)
         self.limit = min(context_length(self.policy.config), settings.max_seq_len or 2**31)
 
     def answers(self, rows: Sequence[Row], seeds: Sequence[int]) -> Iterator[Answer]:

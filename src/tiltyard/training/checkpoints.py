@@ -3,6 +3,8 @@
 import os
 import shutil
 from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,10 +14,14 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from tiltyard import ranks
 from tiltyard.console import warn
 from tiltyard.errors import TiltyardError, first_line
-from tiltyard.runs import file_hash, read_record, write_record
+from tiltyard.models.sharded import is_sharded, local, split_like
+from tiltyard.runs import Damaged, file_hash, read_record, write_record
 from tiltyard.training.objective import Objective
+
+_WHOLE, _SHARD = "state.safetensors", "shard-{}.safetensors"
 
 
 @dataclass
@@ -52,57 +58,87 @@ def save_checkpoint(state: State, folder: Path, keep: int | None) -> Path:
         groups[f"optimizer{number}"] = {f"{at}/{key}": part for at, slot in slots for key, part in slot.items()}
     tensors = {f"{group}/{name}": part.contiguous() for group, parts in groups.items() for name, part in parts.items()}
     partial, final = folder / ".partial", folder / f"step-{state.step:08d}"
-    try:
-        partial.mkdir(parents=True, exist_ok=True)
-        save_file(tensors, partial / "state.safetensors")
-        with (partial / "state.safetensors").open("rb+") as file:
-            os.fsync(file.fileno())
-        facts = {"step": state.step, "best_step": state.best_step, "best_loss": state.best_loss}
-        sha256 = file_hash(partial / "state.safetensors")
+    split = {name: local(part) for name, part in tensors.items() if is_sharded(part)}
+
+    def begin() -> None:
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir(parents=True)
+
+    def commit() -> None:
+        sha256 = _write({name: part for name, part in tensors.items() if name not in split}, partial / _WHOLE)
+        facts = {"step": state.step, "best_step": state.best_step, "best_loss": state.best_loss, "shards": shards}
         write_record(partial / "state.json", facts | {"scaler": state.scaler.state_dict(), "sha256": sha256})
         shutil.rmtree(final, ignore_errors=True)
         partial.rename(final)
-    except (OSError, SafetensorError) as error:
+        for old in [path for path in sorted(folder.glob("step-*")) if path <= final][:-keep] if keep else ():
+            shutil.rmtree(old)
+
+    try:
+        ranks.on_main(begin)
+        shards = ranks.everywhere(lambda: _write(split, partial / _SHARD.format(ranks.rank()))) if split else []
+        ranks.on_main(commit)
+    except OSError as error:
         shutil.rmtree(partial, ignore_errors=True)
         raise TiltyardError(
             f"Cannot write a checkpoint in {folder}: {first_line(error)}. "
             "Earlier checkpoints are intact: free some space, and repeat the command."
         ) from error
-    for old in [path for path in sorted(folder.glob("step-*")) if path <= final][:-keep] if keep else ():
-        shutil.rmtree(old)
     return final
 
 
 def resume(state: State, folder: Path) -> None:
-    """Restore the newest checkpoint that is whole, if there is any."""
+    """Restore the newest checkpoint that is whole, if there is any. It may come from any number of ranks."""
+    if path := ranks.on_main(lambda: _newest_whole(folder)):
+        _restore(state, path)
+
+
+def _write(tensors: dict[str, Tensor], path: Path) -> str:
+    try:
+        save_file(tensors, path)
+    except SafetensorError as error:
+        raise OSError(first_line(error)) from error
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
+    return file_hash(path)
+
+
+def _newest_whole(folder: Path) -> Path | None:
     found = sorted(folder.glob("step-*"), reverse=True)
     for path in found:
-        try:
+        with suppress(OSError, KeyError, Damaged):
             facts = read_record(path / "state.json")
-            if file_hash(path / "state.safetensors") == facts["sha256"]:
-                _restore(state, facts, load_file(path / "state.safetensors"))
-                return
-        except (OSError, TiltyardError):
-            pass
+            hashes = {_WHOLE: facts["sha256"]} | {_SHARD.format(at): one for at, one in enumerate(facts["shards"])}
+            if all(file_hash(path / name) == expected for name, expected in hashes.items()):
+                return path
         warn(f"{path} is damaged, and is passed over.")
     if found:
         raise TiltyardError(f"Every checkpoint in {folder} is damaged. Restore one, or pass --overwrite.")
+    return None
 
 
-def _restore(state: State, facts: dict[str, Any], tensors: dict[str, Tensor]) -> None:
-    groups: dict[str, dict[str, Tensor]] = defaultdict(dict)
-    for key, tensor in tensors.items():
-        group, _, name = key.partition("/")
-        groups[group][name] = tensor.clone()  # Off the mapped file, which rotation will delete.
-    state.load_weights(groups["weights"])
-    state.objective.restore(groups["objective"])
+def _restore(state: State, path: Path) -> None:
+    facts = read_record(path / "state.json")
+    pieces: dict[str, dict[str, list[Tensor]]] = defaultdict(lambda: defaultdict(list))
+    for file in (_WHOLE, *map(_SHARD.format, range(len(facts["shards"])))):
+        for key, tensor in load_file(path / file).items():
+            group, _, name = key.partition("/")
+            pieces[group][name].append(tensor)
+
+    def read(group: str, like: Callable[[str], Tensor | None]) -> dict[str, Tensor]:
+        """Copied off the mapped files, which rotation will delete, one tensor at a time."""
+        joined = ((name, torch.cat(parts) if len(parts) > 1 else parts[0]) for name, parts in pieces[group].items())
+        return {name: split_like(tensor, like(name)) for name, tensor in joined}
+
+    state.load_weights(read("weights", state.weights().get))
+    state.best_weights = read("best", state.weights().get)
+    state.objective.restore(read("objective", state.objective.state().get))
     for number, optimizer in enumerate(state.optimizers):
+        owners = [part for group in optimizer.param_groups for part in group["params"]]
         slots: dict[int, dict[str, Tensor]] = defaultdict(dict)
-        for name, tensor in groups[f"optimizer{number}"].items():
+        for name, tensor in read(f"optimizer{number}", lambda name: owners[int(name.split("/")[0])]).items():  # noqa: B023
             at, _, key = name.partition("/")
             slots[int(at)][key] = tensor
         optimizer.load_state_dict(optimizer.state_dict() | {"state": slots})
     if facts["scaler"]:
         state.scaler.load_state_dict(facts["scaler"])
     state.step, state.best_step, state.best_loss = facts["step"], facts["best_step"], facts["best_loss"]
-    state.best_weights = groups["best"]

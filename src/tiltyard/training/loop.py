@@ -7,19 +7,24 @@ from typing import Any
 
 import torch
 
-from tiltyard.console import progress, say
+from tiltyard import ranks
+from tiltyard.console import progress, say, warn
 from tiltyard.errors import Interrupted, TiltyardError
 from tiltyard.models.hardware import Hardware
+from tiltyard.models.sharded import is_sharded
 from tiltyard.report.page import write_report
-from tiltyard.runs import Run, seed_of
+from tiltyard.runs import REHEARSING, Run, seed_of
+from tiltyard.training import rehearsal
 from tiltyard.training.checkpoints import State, resume, save_checkpoint
-from tiltyard.training.objective import Objective, Step
+from tiltyard.training.gradients import accumulate, added, clip, join_gradients
+from tiltyard.training.objective import Objective, Step, Tally
 from tiltyard.training.order import Order
 from tiltyard.training.settings import LoopSettings
 from tiltyard.training.signals import deferred_signals
 from tiltyard.training.tracking import tracking
 
 _REPORT_SECONDS = 120
+_NO_MEMORY = "The device ran out of memory. Earlier checkpoints are intact."
 
 
 def train(
@@ -41,11 +46,12 @@ def train(
 
     _announce(run, state.step, steps)
     run.update(steps=steps, step=state.step, device=hardware.device.type, precision=hardware.precision)
-    if eval_steps and not state.step:
+    if eval_steps and not state.step and not REHEARSING.get():
         run.update(before=_evaluate(state, keep_best=False))
-    reported = time.monotonic()
+    reported, timed = time.monotonic(), []
+    services = settings.report_to if ranks.is_main() and not REHEARSING.get() else []
     with (
-        tracking(run, state.step, settings.report_to) as log,
+        tracking(run, state.step, services) as log,
         progress("train", steps, state.step) as advance,
         deferred_signals() as signals,
     ):
@@ -53,13 +59,19 @@ def train(
             began = time.perf_counter()
             for group, peak in zip(groups, peaks, strict=True):
                 group["lr"] = peak * schedule(state.step)
-            torch.manual_seed(seed_of(settings.seed, state.step))
-            work = objective.step(state.step, order.rows(state.step))
-            row = _update(state, work, settings.max_grad_norm)
+            work, tally = _gradient(state, order.rows(state.step), settings.seed)
+            row = _update(state, tally, settings.max_grad_norm)
             seconds = time.perf_counter() - began
             row |= {"lr": groups[0]["lr"], "epoch": state.step / order.steps_per_epoch, "seconds": seconds}
             row |= {"tokens": work.tokens, "tokens_per_second": work.tokens / seconds} if work.tokens else {}
             objective.after_step(state.step)
+            if REHEARSING.get():
+                timed.append(row)
+                slow = sum(one["seconds"] for one in timed) > rehearsal.SECONDS
+                if state.step == min(steps, rehearsal.STEPS) or ranks.gather(slow)[0]:
+                    raise rehearsal.Rehearsed(rehearsal.estimate(run, timed, objective, hardware.device))
+                advance(note=_note(row))
+                continue
             if eval_steps and (state.step % eval_steps == 0 or state.step == steps):
                 row |= _evaluate(state, settings.keep_best)
             log(row)
@@ -67,14 +79,14 @@ def train(
             advance(note=_note(row))
             if on_step:
                 on_step(state)
-            stopping = bool(signals)
+            stopping = max(ranks.gather(max(signals, default=0)))
             if stopping or state.step == steps or (settings.save_steps and state.step % settings.save_steps == 0):
                 save_checkpoint(state, run.checkpoints, settings.keep_checkpoints)
                 run.update(step=state.step)
             if stopping:
                 say(f"Saved step {state.step} of {steps}. Repeat the command to go on.")
-                raise Interrupted(signals[0])
-            if time.monotonic() - reported > _REPORT_SECONDS:
+                raise Interrupted(stopping)
+            if ranks.is_main() and time.monotonic() - reported > _REPORT_SECONDS:
                 write_report(run.path)
                 reported = time.monotonic()
     if signals:  # It came during the last save.
@@ -87,26 +99,36 @@ def train(
     return state
 
 
-def _update(state: State, work: Step, max_grad_norm: float) -> dict[str, Any]:
-    objective, scaler = state.objective, state.scaler
-    trainable = [part for part in objective.module.parameters() if part.requires_grad]
-    # Zeros, not None: a step with nothing to learn still moves the optimiser as a zero gradient would.
-    for part in trainable:
-        part.grad = torch.zeros_like(part) if part.grad is None else part.grad.zero_()
-    loss, tally = 0.0, dict(work.tally)
-    for batch in work.batches:
-        total, figures = objective.loss(batch)
-        share = total / (work.count or 1)
-        if share.requires_grad:
-            scaler.scale(share).backward()
-        loss += share.item()
-        for name, (amount, count) in figures.items():
-            before = tally.get(name, (0, 0))
-            tally[name] = before[0] + amount, before[1] + count
-    scaler.scale(torch.zeros((), device=trainable[0].device))  # The scaler must have started, even with no batch.
+def _gradient(state: State, rows: list[int], seed: int) -> tuple[Step, Tally]:
+    """Run a step's batches. If memory runs out on any rank, all of them make the batches smaller and start again."""
+    objective = state.objective
+    while True:
+        torch.manual_seed(seed_of(seed, state.step))
+        work = tally = None
+        try:
+            work = objective.step(state.step, rows)
+            tally = accumulate(objective, work, state.scaler)
+        except torch.OutOfMemoryError as error:
+            # Other ranks may be waiting inside a rollout or a sharded layer, where they cannot be told.
+            if ranks.size() > 1 and (work is None or any(map(is_sharded, objective.module.parameters()))):
+                raise TiltyardError(f"{_NO_MEMORY} Lower --micro-batch-tokens, and repeat the command.") from error
+        tallies = ranks.gather(tally)
+        if work is not None and None not in tallies:
+            return work, added([work.tally, *filter(None, tallies)])
+        if not (change := objective.shrink()):
+            raise TiltyardError(f"{_NO_MEMORY} Use shorter rows, a smaller model, or more GPUs with --fsdp.")
+        warn(f"out of memory. Repeating step {state.step + 1} with {change}.")
+        torch.cuda.empty_cache()
+
+
+def _update(state: State, tally: Tally, max_grad_norm: float) -> dict[str, Any]:
+    scaler, loss = state.scaler, tally.pop("loss", (0.0, 0))[0]
+    gradients = [part.grad for part in state.objective.module.parameters() if part.grad is not None]
+    join_gradients(gradients)
+    scaler.scale(torch.zeros((), device=gradients[0].device))  # The scaler must have started, even with no batch.
     for optimizer in state.optimizers:
         scaler.unscale_(optimizer)
-    norm = torch.nn.utils.clip_grad_norm_(trainable, max_grad_norm or math.inf, foreach=True).item()
+    norm = clip(gradients, max_grad_norm)
     # Under fp16 an overflow is routine: the scaler skips the update and lowers its scale.
     if not math.isfinite(loss) or not (math.isfinite(norm) or scaler.is_enabled()):
         raise TiltyardError(
@@ -126,7 +148,10 @@ def _evaluate(state: State, keep_best: bool) -> dict[str, float]:
         figures = state.objective.evaluate()
     if keep_best and figures and (state.best_loss is None or figures["eval_loss"] < state.best_loss):
         state.best_step, state.best_loss = state.step, figures["eval_loss"]
-        state.best_weights = {name: part.to("cpu", copy=True) for name, part in state.weights().items()}
+        state.best_weights = {
+            name: part.clone() if is_sharded(part) else part.to("cpu", copy=True)
+            for name, part in state.weights().items()
+        }
     return figures
 
 

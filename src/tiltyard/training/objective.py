@@ -2,12 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from tiltyard.engine.memory import shrink
+from tiltyard.engine.policy import Policy
 from tiltyard.training.optimizers import adamw, standard_schedule
 from tiltyard.training.settings import LoopSettings
 
@@ -17,7 +20,10 @@ Tally = dict[str, tuple[float, float]]
 
 @dataclass
 class Step:
-    """The work of one optimiser step. Its loss is the sum of its batches' losses, divided by `count`."""
+    """The work of one optimiser step. Its loss is the sum of its batches' losses, divided by `count`.
+
+    Every rank prepares the same batches, and computes those that are dealt to it.
+    """
 
     batches: Sequence[Any]
     count: float
@@ -40,6 +46,13 @@ class Objective(ABC):
     @abstractmethod
     def loss(self, batch: Any) -> tuple[Tensor, Tally]:
         """A batch's summed loss."""
+
+    def shrink(self) -> str | None:
+        """Make batches smaller after memory ran out, and say how. None if they cannot be."""
+        return shrink(self.module) if isinstance(self.module, Policy) else None
+
+    def in_step(self) -> AbstractContextManager[list[Tensor]]:
+        return self.module.in_step(learning=True) if isinstance(self.module, Policy) else nullcontext([])
 
     def evaluate(self) -> dict[str, float]:
         """Held-out figures, named `eval_*`. The lowest `eval_loss` marks the best weights."""

@@ -7,6 +7,7 @@ from torch import Tensor
 from transformers.optimization import get_scheduler
 
 from tiltyard.errors import TiltyardError, first_line
+from tiltyard.models.sharded import is_sharded
 from tiltyard.training.settings import LoopSettings
 
 
@@ -19,7 +20,8 @@ def adamw(
         {"params": [part for part in trainable if part.ndim > 1], "weight_decay": settings.weight_decay},
         {"params": [part for part in trainable if part.ndim <= 1], "weight_decay": 0.0},
     ]
-    return torch.optim.AdamW(groups, lr=settings.lr, betas=betas, fused=True)
+    fused = not any(map(is_sharded, trainable))  # One kernel cannot take split and whole tensors together.
+    return torch.optim.AdamW(groups, lr=settings.lr, betas=betas, fused=fused, foreach=False)
 
 
 def standard_schedule(settings: LoopSettings, steps: int) -> Callable[[int], float]:

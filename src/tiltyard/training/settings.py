@@ -20,7 +20,7 @@ Schedule = Literal[
 # These may change between one start of a run and the next. Of the rest, any change is refused.
 RESUMABLE = (
     *("out", "overwrite", "epochs", "max_steps", "save_steps", "keep_checkpoints", "report_to"),
-    *("cpu", "micro_batch_tokens", "gradient_checkpointing", "trust_remote_code", "push_to_hub", "public"),
+    *("cpu", "fsdp", "micro_batch_tokens", "gradient_checkpointing", "trust_remote_code", "push_to_hub", "public"),
 )
 
 

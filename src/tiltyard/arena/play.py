@@ -1,0 +1,51 @@
+"""Get one side's outcomes: those already on disk, and the rest from the task, with ranks sharing the items."""
+
+import math
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import asdict
+from pathlib import Path
+
+from tiltyard import ranks
+from tiltyard.arena.task import Item, Outcome, Side, Task
+from tiltyard.console import progress
+from tiltyard.errors import TiltyardError
+from tiltyard.runs import append_log, json_lines, read_log, write_text
+
+
+def logs_of(side: Side, out: Path) -> list[Path]:
+    """While a side plays, each further rank has a log of its own."""
+    return sorted(out.glob(f"{side}.rank*.jsonl")) + sorted(out.glob(f"{side}.jsonl"))
+
+
+def finished(side: Side, out: Path) -> dict[str, Outcome]:
+    """Join a side's logs into one, without any line that a crash cut short."""
+
+    def join() -> dict[str, Outcome]:
+        logs, joined = logs_of(side, out), out / f"{side}.jsonl"
+        done = {row["id"]: Outcome(**row) for log in logs for row in read_log(log)}
+        write_text(joined, json_lines(map(asdict, done.values())))
+        for log in set(logs) - {joined}:
+            log.unlink()
+        return done
+
+    return ranks.on_main(join)
+
+
+def play(task: Task, side: Side, items: Sequence[Item], out: Path) -> dict[str, Outcome]:
+    log, share = out / (f"{side}.jsonl" if ranks.is_main() else f"{side}.rank{ranks.rank()}.jsonl"), ranks.mine(items)
+
+    def work() -> None:
+        with nullcontext() if task.sharded else ranks.alone(), progress(side, len(share)) as advance:
+            for outcome in task.play(side, share) if share or task.sharded else ():
+                if outcome.score is not None and not math.isfinite(outcome.score):
+                    raise TiltyardError(
+                        f"The {side} scored {outcome.score} on item {outcome.id}. Check it and the metric."
+                    )
+                with ranks.alone():
+                    append_log(log, asdict(outcome))
+                advance()
+
+    work() if task.sharded else ranks.everywhere(work)
+    ranks.gather(None)  # Every log is complete.
+    return finished(side, out)

@@ -1,0 +1,53 @@
+"""How a command is run: on how many processes, and for real or as a dry run."""
+
+import os
+import sys
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from io import StringIO
+from typing import Any
+
+from cyclopts import App
+
+from tiltyard import ranks
+from tiltyard.cli.output import show
+
+_TRAINING = {"pretrain", "sft", "dpo", "grpo", "chess train", "robot train", "agent sft", "agent dpo", "agent rl"}
+# Under a launcher, every rank takes part in these. Any other command is left to rank 0.
+_SHARED = {*_TRAINING, "run", "duel", "chess duel", "robot duel"}
+_DRY_RUN = "Add --dry-run to time a few steps, print the run's size and duration, and write nothing."
+
+
+def launch(app: App, words: list[str]) -> Any:
+    def run(given: list[str] = words) -> Any:
+        return app(given, exit_on_error=False, print_error=False)
+
+    command = next((name for name in _SHARED if name.split() == words[: name.count(" ") + 1]), None)
+    app.help_epilogue = _DRY_RUN if command in _TRAINING else None
+    if {"--help", "-h"} & set(words):
+        return run()
+    with redirect_stdout(sys.stdout if ranks.is_main() else StringIO()):
+        if command in _TRAINING or command == "run":
+            real = [word for word in words if word != "--dry-run" or command == "run"]
+            app.parse_args(real, exit_on_error=False, print_error=False)  # A usage error should not wait for torch.
+            _one_process_a_gpu(words)
+            if real != words:
+                return _rehearse(lambda: run(real), "--json" in words)
+        return run() if command else ranks.on_main(run)
+
+
+def _rehearse(run: Callable[[], Any], as_json: bool) -> None:
+    from tiltyard.training.rehearsal import dry_run
+
+    estimate = dry_run(run)
+    show(estimate, as_json, estimate.lines())
+
+
+def _one_process_a_gpu(words: list[str]) -> None:
+    if "LOCAL_RANK" in os.environ or os.environ.get("ALBEDO_NO_ACCELERATE") or "--cpu" in words:
+        return
+    import torch
+
+    if (count := torch.cuda.device_count()) > 1:
+        launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={count}"]
+        os.execv(sys.executable, [*launcher, "-m", "--", "tiltyard", *words])

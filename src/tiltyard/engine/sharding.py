@@ -1,0 +1,55 @@
+"""FSDP2, for a model larger than one device. Decoder layers are split among ranks; embeddings and head are not."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from tiltyard import ranks
+from tiltyard.errors import TiltyardError
+from tiltyard.models.hardware import Hardware
+
+
+def shard(model: Any, hardware: Hardware) -> None:
+    """The model comes mapped from its files, and only this rank's part of each layer goes to the device."""
+    layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+    if not layers:
+        raise TiltyardError("--fsdp finds no decoder layers in this model. Leave it out.")
+    ranks.join()
+    mesh = init_device_mesh(hardware.device.type, (ranks.size(),))
+    kept_whole = set(model.parameters()) - {part for layer in layers for part in layer.parameters()}
+    for layer in layers:
+        fully_shard(layer, mesh=mesh, reshard_after_forward=True)
+    for part in kept_whole:
+        part.data = part.data.to(hardware.device)
+    fully_shard(model, mesh=mesh, ignored_params=kept_whole)
+
+
+class Lockstep:
+    """A pass through sharded layers needs every rank, so a rank that runs out of work makes idle passes."""
+
+    def __init__(self, model: Any, idle_pass: Any) -> None:
+        self.idle_pass, self.counting = idle_pass, False
+        model.register_forward_pre_hook(self._announce, prepend=True)
+
+    @contextmanager
+    def __call__(self, learning: bool) -> Iterator[list[Tensor]]:
+        """Yields a list that gains a zero for each idle pass. Added to a loss, they keep backward passes in step."""
+        zeros: list[Tensor] = []
+        self.counting = True
+        try:
+            yield zeros
+        finally:
+            self.counting = False
+        while any(ranks.gather(False)):
+            with torch.set_grad_enabled(learning):
+                zeros.append(self.idle_pass().sum() * 0)
+
+    def _announce(self, *_: Any) -> None:
+        if self.counting:
+            ranks.gather(True)

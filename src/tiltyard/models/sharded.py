@@ -1,0 +1,27 @@
+"""Tensors that FSDP has split among ranks, along their first axis. Any other tensor passes through these unchanged."""
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+
+def is_sharded(tensor: Tensor | None) -> bool:
+    return isinstance(tensor, DTensor)
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part, sharing its memory."""
+    return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor.detach()
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """Every rank must call this."""
+    return tensor.detach().full_tensor() if isinstance(tensor, DTensor) else tensor.detach()
+
+
+def split_like(tensor: Tensor, like: Tensor | None) -> Tensor:
+    """A copy of a whole tensor, of which each rank keeps the part that it has of `like`."""
+    if not isinstance(like, DTensor) or tensor.shape != like.shape:
+        return tensor.clone()
+    with torch.no_grad():
+        return distribute_tensor(tensor, like.device_mesh, like.placements, src_data_rank=None).clone()

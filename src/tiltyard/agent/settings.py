@@ -171,10 +171,6 @@ class RlSettings(HubSettings, LoadSettings, StageSettings):
     """Seeds the order of the rows and every random draw."""
     report_to: list[Literal["tensorboard", "wandb"]] = Field(default_factory=list)
     """Also send metrics here."""
-    fsdp: bool = False
-    """Shard the model across the processes."""
-    dry_run: bool = False
-    """Time a few steps, and write nothing."""
     overwrite: bool = False
     """Discard the run in the folder and start again."""
 

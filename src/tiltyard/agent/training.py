@@ -20,14 +20,14 @@ from tiltyard.data.render import Renderer
 from tiltyard.data.settings import RenderSettings
 from tiltyard.errors import TiltyardError
 from tiltyard.models.locate import locate
-from tiltyard.runs import read_record, seed_of
+from tiltyard.runs import REHEARSING, read_record, seed_of
 from tiltyard.stages.finish import TrainResult
 from tiltyard.stages.speaker import open_renderer, training_limit
 
 _SMOKE_ROWS, _SMOKE_STEPS, _SMOKE_FILE = 8, 2, "smoke-test"
 # Room for what a template puts around an answer, and for tokens that split differently in their place.
 _SLACK = 8
-_AS_IS = ("cpu", "fsdp", "dry_run", "report_to", "push_to_hub", "public")
+_AS_IS = ("cpu", "fsdp", "report_to", "push_to_hub", "public")
 
 
 def sft(**options: Any) -> TrainResult:
@@ -134,13 +134,15 @@ def _by_instance(rows: list[PackRow], size: int, seed: int) -> tuple[list[PackRo
 def _folder(stage: Stage, settings: SftSettings | RlSettings) -> tuple[Path, bool]:
     """Where to train, and whether to start afresh there. A smoke test gives way to the next run, never the reverse."""
     out = settings.out_dir or settings.adapter_folder(stage)
+    if REHEARSING.get():
+        return out, False
     note, record = out / _SMOKE_FILE, out / "run.json"
     smoked = note.exists() and (not record.exists() or read_record(record).get("step", 0) <= _SMOKE_STEPS)
     if settings.smoke and record.exists() and not (smoked or settings.overwrite):
         raise TiltyardError(f"{out} holds a real run, which --smoke would replace. Use another --out-dir.")
-    if settings.smoke and not getattr(settings, "dry_run", False):
+    if settings.smoke:
         out.mkdir(parents=True, exist_ok=True)
         note.touch()
-    elif not getattr(settings, "dry_run", False):
+    else:
         note.unlink(missing_ok=True)
     return out, smoked or settings.overwrite

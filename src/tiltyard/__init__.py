@@ -21,9 +21,11 @@ _HOMES = {
     "grpo": "stages.grpo",
     "inspect": "stages.inspect",
     "judge": "stages.judge",
+    "king": "recipes.ledger",
     "predict": "stages.predict",
     "pretrain": "stages.pretrain",
     "publish": "models.hub",
+    "run": "recipes.run",
     "sft": "stages.sft",
     "write_report": "report.page",
 }

@@ -33,6 +33,8 @@ _COMMANDS = {
     "publish": ("publish:publish", "Upload a model to the Hugging Face Hub, with a model card."),
     "agent": ("agent:app", "Train a coding agent on recorded trajectories, and put it through its gates."),
     "robot": ("robot:app", "Train a robot's policy on RGB-D demonstrations, and try it in a simulator."),
+    "run": ("recipe:run", "Run the stages of a recipe. Exits 2 at a lost gate."),
+    "king": ("recipe:king", "Show the duels and the king of a recipe's folder, or restore the king before."),
     "report": ("report:report", "Draw a run's or a duel's report again, or overlay several runs."),
 }
 
@@ -46,6 +48,7 @@ app = App(
 )
 for _order, (_name, (_target, _summary)) in enumerate(_COMMANDS.items()):
     app.command(f"tiltyard.cli.{_target}", name=_name, help=_summary, sort_key=_order)
+app.register_install_completion_command(add_to_startup=False)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -55,9 +55,23 @@ _SECRET = re.compile(r"(^|_)(key|token|secret|password)$", re.IGNORECASE)
 
 def grpo(config: str | Path | Mapping[str, Any], changes: Iterable[str] = ()) -> TrainResult:
     """Train as a YAML file or a dict of its sections says. Each of `changes` is `section.key=value`."""
-    loaded = grpo_settings.load_config(config, changes)
-    with signed_in(loaded.auth):
-        return _run(loaded, Path() if isinstance(config, Mapping) else Path(config).expanduser().parent)
+    beside = Path() if isinstance(config, Mapping) else Path(config).expanduser().parent
+    return run_config(grpo_settings.load_config(config, changes), beside)
+
+
+def run_config(config: GrpoConfig, beside: Path) -> TrainResult:
+    """Files that the config names may lie in the folder `beside`."""
+    with signed_in(config.auth):
+        return _run(config, beside)
+
+
+def check_config(config: GrpoConfig, beside: Path) -> list[Row]:
+    """Raise whatever can be known without the model. Returns the rows."""
+    with signed_in(config.auth):
+        plan(config), Rewards(config, beside), _method(config, beside)
+        if config.duel.metric not in (None, "reward"):
+            find_metric(config.duel.metric)
+        return provide(config.data, beside, config.storage.cache_dir.expanduser(), Dropped())
 
 
 def _run(config: GrpoConfig, beside: Path) -> TrainResult:

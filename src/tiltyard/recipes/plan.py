@@ -1,0 +1,165 @@
+"""Check a whole recipe, its data included, and give each stage a folder named after all that decides its result."""
+
+import glob
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tiltyard.data.layouts import Dropped, read_rows
+from tiltyard.data.rows import Row
+from tiltyard.data.sources import find_files
+from tiltyard.data.template import read_override
+from tiltyard.errors import TiltyardError, require, suggest
+from tiltyard.models.locate import locate
+from tiltyard.models.settings import ExportSettings
+from tiltyard.recipes.settings import CheckSettings, Guard, PublishSettings, Recipe
+from tiltyard.runs import digest, file_hash
+from tiltyard.settings import Settings
+from tiltyard.stages.duel import usable_rows
+from tiltyard.stages.grpo import check_config
+from tiltyard.stages.grpo_settings import load_config
+from tiltyard.stages.metrics import find_metric
+from tiltyard.stages.pretrain_settings import PretrainSettings
+from tiltyard.stages.settings import DpoSettings, DuelSettings, SftSettings
+from tiltyard.training.settings import RESUMABLE
+from tiltyard.yaml_files import read_yaml
+
+TRAINING = ("pretrain", "sft", "dpo", "grpo")
+_PATHS = ("data", "eval_data", "config", "tokenizer", "chat_template", "genesis", "king")
+_FILLED_IN = ("model", "out", "adapter", "challenger", "path", "overwrite")
+# Inputs count by their contents, and these by nothing.
+_NO_EFFECT = {*RESUMABLE, "data", "eval_data", "chat_template"} - {"epochs", "max_steps", "push_to_hub"}
+
+
+@dataclass
+class Stage:
+    kind: str
+    options: dict[str, Any]
+    beside: Path
+    guards: list[tuple[float, dict[str, Any]]] = field(default_factory=list)
+    """A duel's: each tolerance, with the settings of the duel that measures it."""
+    name: str = ""
+    items: str = ""
+    """A hash of a duel's rows."""
+
+
+def plan(recipe: Recipe, beside: Path, where: str) -> tuple[str | None, list[Stage]]:
+    """(the starting model, the stages)."""
+    start = locate(_found(recipe.model, beside)) if recipe.model else None
+    key, stages = start.fingerprint if start else "", list[Stage]()
+    for number, ((kind, given),) in enumerate((entry.items() for entry in recipe.stages), 1):
+        stage = Stage(kind, _with_paths(given, beside), beside)
+        try:
+            _check_place(stage, [before.kind for before in stages], start is not None)
+            own = digest(key, kind, _CHECKS[kind](stage))
+        except TiltyardError as error:
+            raise TiltyardError(f"{where}, stage {number} ({kind}): {error}") from error
+        stage.name = f"{kind}-{own[:8]}"
+        key = own if kind in (*TRAINING, "export") else key
+        stages.append(stage)
+    return start.name if start else None, stages
+
+
+def _check_place(stage: Stage, before: list[str], has_model: bool) -> None:
+    if stage.kind not in _CHECKS:
+        raise TiltyardError(f"there is no such stage. {suggest(stage.kind, _CHECKS)}")
+    for name in _FILLED_IN if stage.kind != "grpo" else ():
+        if name in stage.options:
+            raise TiltyardError(f"the recipe fills in {name!r}. Remove it.")
+    if stage.kind == "pretrain" and (before or has_model):
+        raise TiltyardError("pretrain starts from nothing. Put it first, in a recipe with no `model`.")
+    if stage.kind != "pretrain" and not (before or has_model):
+        raise TiltyardError("there is no model to start from. Give `model` at the top of the recipe.")
+    made = [kind for kind in before if kind in (*TRAINING, "export")]
+    if stage.kind == "check" and made[-1:] != ["export"]:
+        raise TiltyardError("check reads an export. Put an export stage before it.")
+    if stage.kind == "duel" and "king" not in stage.options and sum(kind in TRAINING for kind in made) < 2 - has_model:
+        raise TiltyardError("the model would duel itself. Train it in an earlier stage, or name a `king`.")
+
+
+def _pretrain(stage: Stage) -> Any:
+    settings = PretrainSettings.parse(stage.options | {"out": "."})
+    sources = [str(source) for source in (settings.data, settings.eval_data, settings.config) if source]
+    return _effective(settings), [[file_hash(file) for file in find_files(source)] or source for source in sources]
+
+
+def _tune(stage: Stage) -> Any:
+    settings = (DpoSettings if stage.kind == "dpo" else SftSettings).parse(stage.options | {"model": "", "out": "."})
+    sets = [read_rows(source, settings, Dropped()) for source in (settings.data, settings.eval_data) if source]
+    for row in (row for rows in sets for row in rows if stage.kind == "dpo" and row.rejected is None):
+        raise TiltyardError(f"{row.where}: this is not a preference pair. It needs the columns chosen and rejected.")
+    metric = find_metric(settings.metric)
+    if settings.holdout != 0:
+        usable_rows(sets[-1], metric, Dropped())
+    return _effective(settings), list(map(_contents, sets)), read_override(settings.chat_template), metric.identity
+
+
+def _grpo(stage: Stage) -> Any:
+    """Sections given in the recipe go on top of those in its `config` file."""
+    sections: dict[str, Any] = {}
+    if path := stage.options.pop("config", None):
+        sections, stage.beside = read_yaml(path), Path(path).parent
+    for name, section in stage.options.items():
+        sections[name] = (sections.get(name) or {}) | section if isinstance(section, dict) else section
+    stage.options = sections
+    config = load_config(sections, ["model.name=start", "trainer.output_dir=."])
+    return _effective(config), _contents(check_config(config, stage.beside))
+
+
+def _export(stage: Stage) -> Any:
+    settings = ExportSettings.parse(stage.options | {"adapter": "", "out": "."})
+    if settings.gguf or settings.gguf_type:
+        require("gguf", "gguf")
+    return _effective(settings), settings.genesis and locate(settings.genesis).fingerprint
+
+
+def _duel(stage: Stage) -> Any:
+    guards = stage.options.pop("guards", None) or []
+    if not isinstance(guards, list) or not all(isinstance(guard, dict) for guard in guards):
+        raise TiltyardError("guards must be a list, each with `data` and `tolerance`.")
+    for number, given in enumerate(guards, 1):
+        options = _with_paths(given, stage.beside)
+        limit = Guard.parse({key: options.pop(key) for key in ["tolerance"] if key in options}, f"guard {number}")
+        stage.guards.append((limit.tolerance, options))
+    found = []
+    for tolerance, options in [(0.0, stage.options), *stage.guards]:
+        settings = DuelSettings.parse({"challenger": "", "king": "", "out": "."} | options)
+        metric = find_metric(settings.metric)
+        rows = _contents(usable_rows(read_rows(settings.data, settings, Dropped()), metric, Dropped()))
+        found.append((tolerance, _effective(settings), metric.identity, rows))
+    stage.items = found[0][-1]
+    return found
+
+
+_CHECKS: dict[str, Callable[[Stage], Any]] = {
+    "pretrain": _pretrain,
+    "sft": _tune,
+    "dpo": _tune,
+    "grpo": _grpo,
+    "export": _export,
+    "check": lambda stage: _effective(CheckSettings.parse(stage.options)),
+    "duel": _duel,
+    "publish": lambda stage: _effective(PublishSettings.parse(stage.options)),
+}
+
+
+def _effective(settings: Settings) -> dict[str, Any]:
+    """Defaults are left out, so that a release with a new setting still finds the stages that are finished."""
+    return settings.model_dump(mode="json", exclude=_NO_EFFECT, exclude_defaults=True)
+
+
+def _contents(rows: list[Row]) -> str:
+    return digest([digest(row.content, row.fields) for row in rows])
+
+
+def _with_paths(options: dict[str, Any], beside: Path) -> dict[str, Any]:
+    return {key: _found(value, beside) if key in _PATHS else value for key, value in options.items()}
+
+
+def _found(value: Any, beside: Path) -> Any:
+    """A relative path is looked for in the working folder, then beside the recipe."""
+    if not isinstance(value, str) or os.path.exists(value):  # noqa: PTH110
+        return value
+    return str(beside / value) if glob.glob(str(beside / value)) else value  # noqa: PTH207

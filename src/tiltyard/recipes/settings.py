@@ -1,0 +1,39 @@
+"""A recipe file, and the settings of the stages that have none of their own."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field, field_validator
+
+from tiltyard.settings import Settings
+
+
+class Recipe(Settings):
+    out: Path
+    model: str | Path | None = None
+    """What the first stage starts from, unless that is pretrain."""
+    stages: list[dict[str, dict[str, Any]]] = Field(min_length=1)
+
+    @field_validator("stages", mode="before")
+    @classmethod
+    def _named(cls, stages: Any) -> Any:
+        if not isinstance(stages, list):
+            raise ValueError("this must be a list, with a dash before each stage's name")
+        stages = [{stage: None} if isinstance(stage, str) else stage for stage in stages]
+        if any(not isinstance(stage, dict) or len(stage) != 1 for stage in stages):
+            raise ValueError("each entry is one stage's name, with its settings indented under that name")
+        return [{str(kind).lower(): options or {} for kind, options in stage.items()} for stage in stages]
+
+
+class Guard(Settings):
+    tolerance: float = Field(ge=0)
+    """How much worse than the king the challenger may be."""
+
+
+class CheckSettings(Settings):
+    genesis: str | Path | None = None
+
+
+class PublishSettings(Settings):
+    repo: str = Field(pattern=r"^([\w.-]+/)?[\w.-]+$")
+    public: bool = False

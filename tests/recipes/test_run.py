@@ -1,0 +1,120 @@
+import json
+import re
+
+import pytest
+import tiny
+import yaml
+
+import tiltyard
+from tiltyard.runs import read_record
+
+
+@pytest.fixture
+def kitchen(llama, tmp_path):
+    """Writes a recipe beside its data, away from the working folder."""
+    rows = tiny.sums(70)
+    tiny.write_rows(tmp_path / "train.jsonl", rows[:48])
+    tiny.write_rows(tmp_path / "test.jsonl", rows[48:])
+
+    def write(*stages, model=str(llama)):
+        recipe = {"out": str(tmp_path / "out"), "model": model, "stages": list(stages)}
+        (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe))
+        return tmp_path / "recipe.yaml"
+
+    return write
+
+
+def sft(**options):
+    return {"sft": {"data": "train.jsonl", "lr": "5e-3", "holdout": 0} | options}
+
+
+DUEL = {"duel": {"data": "test.jsonl"}}
+
+
+def test_kings_are_crowned_kept_and_restored(kitchen, cli, tmp_path, llama):
+    out = tmp_path / "out"
+    first = tiltyard.run(kitchen(sft(), "export", "check", DUEL))
+    assert first.passed and (out / "king").resolve() == out / "stages" / first.stages[1].name
+    written = {path: path.stat().st_mtime_ns for path in out.rglob("*.json*")}
+    assert tiltyard.run(kitchen(sft(save_steps=3), "export", "check", DUEL)) == first
+    assert written == {path: path.stat().st_mtime_ns for path in out.rglob("*.json*")}
+
+    code, printed, _ = cli(
+        "run", kitchen(sft(), "export", DUEL, {"publish": {"repo": "a/b"}}), "--set", "stages.0.sft.lr=1e-5", "--json"
+    )
+    lost = json.loads(printed)
+    assert (code, len(lost["stages"]), lost["king"]) == (2, 3, first.king)
+    second = tiltyard.run(kitchen(sft(), sft(epochs=3), DUEL))
+    assert second.stages[0] == first.stages[0] and second.king == second.model != first.king
+
+    assert cli("king", out, "--restore")[0] == 0
+    ledger = tiltyard.king(out)
+    assert [event.get("verdict") for event in ledger.events] == ["go", "no-go", "go", None]
+    assert (ledger.kings[0], str((out / "king").resolve())) == (str(llama), first.king)
+    assert tiltyard.run(kitchen(sft(), sft(epochs=3), DUEL)).king == first.king
+
+
+def test_changed_data_redoes_its_stage_and_those_after(kitchen, tmp_path):
+    other = tiny.write_rows(tmp_path / "other.jsonl", tiny.sums(9))
+    recipe = kitchen(sft(), sft(data="other.jsonl"), "export")
+    before = tiltyard.run(recipe, plan_only=True).stages
+    tiny.write_rows(other, tiny.sums(10))
+    after = tiltyard.run(recipe, plan_only=True).stages
+    assert [one == other for one, other in zip(before, after, strict=True)] == [True, False, False]
+
+
+def test_a_guard_catches_forgetting(kitchen, tmp_path, llama):
+    old = [{"prompt": f"Say {at}", "answer": "yes or no"} for at in range(24)]
+    tiny.write_rows(tmp_path / "old.jsonl", old)
+    start = str(tiltyard.sft(llama, old, tmp_path / "start", lr=1e-2, epochs=8, holdout=0).out)
+    for tolerance, passed in ((0.01, False), (50, True)):
+        duel = {"duel": {"data": "test.jsonl", "guards": [{"data": "old.jsonl", "tolerance": tolerance}]}}
+        result = tiltyard.run(kitchen(sft(epochs=2), duel, model=start))
+        assert (result.passed, (tmp_path / "out/king").exists()) == (passed, passed)
+        assert result.stages[-1].summary.startswith("go:")
+
+
+def test_many_challengers_on_the_same_items_draw_a_warning(kitchen, capsys):
+    warned = []
+    for seed in range(5):
+        tiltyard.run(kitchen(sft(max_steps=1, seed=seed), {"duel": {"data": "test.jsonl", "limit": 2}}))
+        warned.append("5 challengers have been tried" in capsys.readouterr().err)
+    assert warned == [False] * 4 + [True]
+
+
+def test_every_kind_of_training_feeds_the_next(kitchen, tmp_path, llama):
+    pairs = [{"prompt": row["prompt"], "chosen": row["answer"], "rejected": "no"} for row in tiny.sums()]
+    tiny.write_rows(tmp_path / "pairs.jsonl", pairs)
+    (tmp_path / "lab.yaml").write_text(yaml.safe_dump(tiny.grpo_config("replaced", "replaced")))
+    pretrain = {"data": "train.jsonl", "config": str(llama), "max_steps": 2, "cache_dir": str(tmp_path / "cache")}
+    stages = [{"pretrain": pretrain}, sft(), {"dpo": {"data": "pairs.jsonl", "holdout": 0}}]
+    stages += [
+        {"grpo": {"config": "lab.yaml", "trainer": {"max_steps": 1, "learning_rate": 1e-5}}},
+        "export",
+        "check",
+        DUEL,
+    ]
+    result = tiltyard.run(kitchen(*stages, model=None))
+    folders = [str(result.out / "stages" / stage.name) for stage in result.stages]
+    starts = [read_record(result.out / folder / "run.json")["settings"]["model"] for folder in folders[1:4]]
+    assert [*starts[:2], starts[2]["name"]] == folders[:3]
+    assert result.passed and tiltyard.king(result.out).kings == [f"stages/{result.stages[at].name}" for at in (0, 4)]
+
+
+@pytest.mark.parametrize(
+    ("last", "message"),
+    [
+        ("exprot", "stage 2 .exprot.*Did you mean 'export'"),
+        ("check", "Put an export stage before it"),
+        ({"duel": {"data": "test.jsonl", "metrik": "f1"}}, "Did you mean 'metric'"),
+        ({"duel": {"data": "absent.jsonl"}}, "absent.jsonl does not exist"),
+        ({"duel": {"data": "test.jsonl", "guards": [{"data": "test.jsonl"}]}}, "guard 1: tolerance"),
+        ({"dpo": {"data": "train.jsonl"}}, "line 1: this is not a preference pair"),
+        ({"grpo": {"data": {"provider": "train.jsonl"}, "rewards": {"weights": {"lenght": 1}}}}, "'length'"),
+        ({"export": {"out": "x"}}, "the recipe fills in 'out'"),
+        ("publish", "repo: this key is required"),
+    ],
+)
+def test_a_fault_in_the_last_stage_stops_the_first(kitchen, cli, tmp_path, last, message):
+    code, _, err = cli("run", kitchen(sft(), last))
+    assert code == 1 and re.search(message, err) and not (tmp_path / "out").exists()

@@ -19,6 +19,8 @@ from tiltyard.data.records import Record, column_key, open_text
 from tiltyard.data.settings import Source
 from tiltyard.data.sources import file_kind, find_files, read_file, read_records
 from tiltyard.errors import TiltyardError, first_line
+from tiltyard.models.lineage import Lineage
+from tiltyard.models.locate import Located
 from tiltyard.runs import digest, file_hash, locked, read_record, write_record
 
 _SUFFIXES = (".pgn", ".zst", ".txt", ".parquet", ".jsonl", ".json", ".csv", ".tsv", ".xlsx")
@@ -77,6 +79,12 @@ def set_aside(games: list[str], size: int, seed: int) -> tuple[list[str], list[s
     held = sorted(games, key=lambda game: digest(seed, game))[:size]
     lookup = set(held)
     return [game for game in games if game not in lookup], held
+
+
+def trained_on(model: Located, games: list[str]) -> int:
+    """How many of `games` a model's folder remembers from its training."""
+    known = Lineage.of(model).prompts
+    return sum(digest(game) in known for game in games)
 
 
 def _sift(entries: Iterable[Entry]) -> Games:

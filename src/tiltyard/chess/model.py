@@ -43,7 +43,7 @@ class BoardConfig(PretrainedConfig):
     model_type = "tiltyard_chess"
 
     def __init__(
-        self, n_embd: int = 160, n_layer: int = 3, n_head: int = 2, n_inner: int = 368, n_ctx: int = 2048, **rest: Any
+        self, n_embd: int = 160, n_layer: int = 3, n_head: int = 2, n_inner: int = 336, n_ctx: int = 2048, **rest: Any
     ) -> None:
         self.n_embd, self.n_layer, self.n_head, self.n_inner, self.n_ctx = n_embd, n_layer, n_head, n_inner, n_ctx
         self.num_hidden_layers = n_layer
@@ -104,9 +104,10 @@ class Block(nn.Module):
     def forward(self, x: Tensor, real: Tensor) -> Tensor:
         """`x` holds the N positions that `real` (B, T) marks, so only attention sees padding."""
         qkv, places = self.qkv(_norm(x)), real.flatten().nonzero()[:, 0]
-        padded = qkv.new_zeros(real.numel(), qkv.shape[1]).index_copy(0, places, qkv)
+        padded = x.new_zeros(real.numel(), qkv.shape[1]).index_copy(0, places, qkv.to(x.dtype))
         q, k, v = padded.view(*real.shape, 3, -1, _HEAD_WIDTH).permute(2, 0, 3, 1, 4)
-        seen = F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).reshape(real.numel(), -1)
+        with torch.autocast("cpu", enabled=False):  # A processor's bf16 attention is slower than its fp32.
+            seen = F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).reshape(real.numel(), -1)
         x = x + self.mix(seen.index_select(0, places))
         return x + self.down(F.relu(self.up(_norm(x))).square())
 
@@ -135,15 +136,16 @@ class Network(nn.Module):
         self.head, self.ending = nn.Linear(config.n_embd, len(PAIRS)), Ending(config.n_embd)
         nn.init.normal_(self.last_ply.weight, std=0.2)
         nn.init.normal_(self.board.weight, std=0.1)
+        nn.init.constant_(self.head.bias, -2)
 
     def forward(self, last_plies: Tensor, boards: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
         """For N positions: the last hidden state, and a logit for each pair of squares."""
         cells = self.board.weight.new_zeros(*boards.shape, _CELLS).scatter_(-1, boards[..., None] + 6, 1)
-        x = self.last_ply(last_plies) + self.board(cells.flatten(1))
+        x = self.last_ply(last_plies).to(cells.dtype) + self.board(cells.flatten(1))
         for block in self.blocks:
             x = block(x, real)
         x = _norm(x)
-        return x, self.head(x).float()
+        return x, self.head(x)
 
 
 class BoardModel(PreTrainedModel, GenerationMixin):

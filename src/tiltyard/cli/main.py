@@ -31,6 +31,7 @@ _COMMANDS = {
     "export": ("export:export", "Merge an adapter into plain weights."),
     "check": ("export:check", "Compare an export with the model it came from."),
     "publish": ("publish:publish", "Upload a model to the Hugging Face Hub, with a model card."),
+    "chess": ("chess:app", "Train, measure, duel and play a chess model of under a million parameters."),
     "agent": ("agent:app", "Train a coding agent on recorded trajectories, and put it through its gates."),
     "robot": ("robot:app", "Train a robot's policy on RGB-D demonstrations, and try it in a simulator."),
     "run": ("recipe:run", "Run the stages of a recipe. Exits 2 at a lost gate."),

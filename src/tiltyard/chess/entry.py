@@ -1,0 +1,103 @@
+"""A challenge entry: its model, its parameter budget, and a folder that transformers 4.40 and later load alone."""
+
+import json
+import shutil
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from tokenizers import Tokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
+
+from tiltyard.chess import model as board_model
+from tiltyard.chess.model import BoardConfig, BoardModel
+from tiltyard.chess.settings import TrainSettings
+from tiltyard.chess.tokenizer import SPECIAL
+from tiltyard.errors import TiltyardError, first_line
+from tiltyard.models.locate import Located, read_json
+from tiltyard.runs import write_text
+
+# What an entry holds besides the files of any other run.
+OWN_FILES = ("model.py", "vocab.json", "pytorch_model.bin")
+_FORMAT = 1
+# The arena keeps this many tokens free for a move.
+ROOM_FOR_A_MOVE = 20
+_PARTS = {
+    **{"memory": "square memory", "last_ply": "move and board input", "board": "move and board input"},
+    **{"blocks": "blocks", "head": "move head", "ending": "promotion and check"},
+    **{"wte": "tokens (tied to the head)", "wpe": "positions", "h": "blocks", "ln_f": "last norm"},
+}
+
+
+def new_model(settings: TrainSettings, vocabulary: int) -> Any:
+    torch.manual_seed(settings.seed)
+    shape = {"n_embd": settings.width, "n_layer": settings.layers, "n_head": settings.heads, "n_inner": settings.mlp}
+    if settings.preset == "board":
+        # It has no table of positions, so a generous limit costs nothing.
+        return BoardModel(BoardConfig(**shape, n_ctx=8 * max(settings.context, 256)))
+    # The template's architecture is GPT-2's, weight for weight, but for the exact GELU and an unscaled start.
+    length = settings.context * (4 if settings.tokenizer == "spelled" else 1)
+    tokens = {"vocab_size": vocabulary, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+    model = GPT2LMHeadModel(GPT2Config(**shape, **tokens, n_positions=length, n_ctx=length, activation_function="gelu"))
+    for name, weight in model.named_parameters():
+        if name.endswith("c_proj.weight"):
+            torch.nn.init.normal_(weight, std=0.02)
+    return model
+
+
+def budget(model: Any) -> dict[str, int]:
+    """Parameters by part, counted as the arena does: tied weights once."""
+    parts: Counter[str] = Counter()
+    for name, weight in model.named_parameters():
+        parts[_PARTS[name.split(".")[1]]] += weight.numel()
+    return dict(parts)
+
+
+def save_entry(model: Any, tokenizer: Tokenizer, folder: Path, weights: str = "safetensors") -> None:
+    """Written by hand, since each major version of transformers saves some files that the other cannot load."""
+    (folder / "config.json").unlink(missing_ok=True)  # Written last, it marks the entry as whole.
+    for name in (*OWN_FILES, "model.safetensors"):
+        (folder / name).unlink(missing_ok=True)
+    tensors = {name: weight.detach().cpu().contiguous() for name, weight in model.named_parameters()}
+    if weights == "bin":
+        torch.save(tensors, folder / "pytorch_model.bin")
+    else:
+        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    config = {key: value for key, value in model.config.to_diff_dict().items() if key != "dtype"}
+    config |= {"architectures": [type(model).__name__], "tiltyard_format": _FORMAT}
+    if isinstance(model, BoardModel):
+        shutil.copyfile(board_model.__file__, folder / "model.py")
+        config["auto_map"] = {"AutoConfig": "model.BoardConfig", "AutoModelForCausalLM": "model.BoardModel"}
+    options = {"tokenizer_class": "PreTrainedTokenizerFast", **SPECIAL, "clean_up_tokenization_spaces": False}
+    options |= {"truncation_side": "left", "model_input_names": ["input_ids", "attention_mask"]}
+    vocabulary = dict(sorted(tokenizer.get_vocab().items(), key=lambda pair: pair[1]))
+    write_text(folder / "tokenizer.json", tokenizer.to_str(pretty=True))
+    for name, content in (("vocab.json", vocabulary), ("tokenizer_config.json", options), ("config.json", config)):
+        write_text(folder / name, json.dumps(content, indent=1) + "\n")
+
+
+def load_entry(found: Located, trust_remote_code: bool) -> tuple[Any, Any]:
+    """(model, tokenizer). A board model runs this package's code, never the copy in its folder."""
+    config = read_json(found.folder / "config.json")
+    if config.get("tiltyard_format", 0) > _FORMAT:
+        raise TiltyardError(f"{found.name} was written by a newer Tiltyard. Upgrade to open it.")
+    ours = config.get("model_type") == BoardConfig.model_type
+    if "auto_map" in config and not ours and not trust_remote_code:
+        raise TiltyardError(f"{found.name} brings its own Python code. Read it, then pass --trust-remote-code.")
+    models, tokenizers = (BoardModel, PreTrainedTokenizerFast) if ours else (AutoModelForCausalLM, AutoTokenizer)
+    trust = {} if ours else {"trust_remote_code": trust_remote_code}
+    try:
+        model, loaded = models.from_pretrained(found.folder, dtype=torch.float32, output_loading_info=True, **trust)
+        tokenizer = tokenizers.from_pretrained(found.folder, **trust)
+    except Exception as error:  # An entry's own code may raise anything.
+        raise TiltyardError(
+            f"{found.name} does not load as a challenge entry: {first_line(error)}. "
+            "It needs config.json, weights and a tokenizer that transformers' Auto classes can read."
+        ) from error
+    if loaded["missing_keys"]:
+        raise TiltyardError(f"{found.name} lacks the weight {min(loaded['missing_keys'])}. Save or fetch it again.")
+    if not tokenizer.bos_token:
+        raise TiltyardError(f"{found.name} has no bos_token, which opens every prompt. Add one to its tokenizer.")
+    return model.eval(), tokenizer

@@ -1,0 +1,76 @@
+"""One game between any two players, and what a match's score says in Elo."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from random import Random
+
+import chess
+
+from tiltyard.chess.opponents import Opponent, random_move
+from tiltyard.chess.player import Player
+
+MAX_PLIES = 200
+_Z = 1.959964
+
+
+@dataclass
+class Game:
+    board: chess.Board
+    score: float = 0.5
+    """White's."""
+    ending: str = ""
+    stuck: Counter[chess.Color] = field(default_factory=Counter)
+    """For each colour, the turns on which every attempt was illegal."""
+
+    @property
+    def result(self) -> str:
+        return {1: "1-0", 0.5: "1/2-1/2", 0: "0-1"}[self.score]
+
+
+def board_after(moves: Sequence[chess.Move]) -> chess.Board:
+    board = chess.Board()
+    for move in moves:
+        board.push(move)
+    return board
+
+
+def ending(board: chess.Board) -> str:
+    """Why the game is over, if it is. Draws that a player could claim are taken as claimed."""
+    if outcome := board.outcome():
+        return outcome.termination.name.lower().replace("_", " ")
+    return "repetition" if board.is_repetition() else "fifty moves" if board.is_fifty_moves() else ""
+
+
+def play_game(
+    white: Player | Opponent, black: Player | Opponent, opening: Sequence[chess.Move], random: Random, on_illegal: str
+) -> Game:
+    game = Game(board := board_after(opening))
+    while not ending(board) and board.ply() < MAX_PLIES:
+        mover = white if board.turn else black
+        move = mover(board, random) if callable(mover) else mover.move(board, random)[0]
+        game.stuck[board.turn] += move is None
+        if move is None and on_illegal == "forfeit":
+            game.score, game.ending = float(not board.turn), "three illegal attempts"
+            return game
+        board.push(move or random_move(board, random))
+    game.score = float(not board.turn) if board.is_checkmate() else 0.5
+    game.ending = ending(board) or f"{MAX_PLIES} plies"
+    return game
+
+
+def elo(score: float | None) -> float | None:
+    """The lead in rating at which this mean score is expected. A score of 0 or 1 puts no bound on it, which is None."""
+    return 400 * math.log10(score / (1 - score)) if score is not None and 1e-9 < score < 1 - 1e-9 else None
+
+
+def wilson(score: float, games: int) -> tuple[float, float]:
+    """A 95% interval for a mean score. It is cautious where games are drawn, since draws only lower the variance."""
+    centre, spread = score + _Z**2 / (2 * games), _Z * math.sqrt(score * (1 - score) / games + (_Z / (2 * games)) ** 2)
+    return max(0, centre - spread) / (1 + _Z**2 / games), min(1, (centre + spread) / (1 + _Z**2 / games))
+
+
+def in_elo(lead: float | None, interval: Sequence[float | None]) -> str:
+    low, high = ("unbounded" if end is None else f"{end:+.0f}" for end in interval)
+    return f"Elo difference {'unbounded' if lead is None else f'{lead:+.0f}'} (95% interval {low} to {high})"

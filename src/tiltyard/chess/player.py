@@ -1,0 +1,80 @@
+"""Ask a model for a move exactly as the challenge's evaluators do: through text, with nothing ruled out."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from random import Random
+from typing import Any
+
+import chess
+import torch
+
+from tiltyard.chess.entry import ROOM_FOR_A_MOVE, load_entry
+from tiltyard.chess.notation import Dialect, as_the_arena_reads, as_the_template_reads, spell
+from tiltyard.models.hardware import choose_hardware
+from tiltyard.models.locate import locate
+
+
+@dataclass(frozen=True)
+class Protocol:
+    dialect: Dialect
+    read: Callable[[str], tuple[str | None, bool]]
+    temperatures: tuple[float, ...]
+    """One for each attempt. 0 takes the likeliest token."""
+    top_k: int | None = None
+    room: int = ROOM_FOR_A_MOVE
+
+
+ARENA = Protocol("arena", as_the_arena_reads, (0, 0.75, 1))
+TEMPLATE = Protocol("template", as_the_template_reads, (0.7, 0.7, 0.7), top_k=10, room=10)
+
+
+class Player:
+    def __init__(self, name: str | Path, cpu: bool = False, trust_remote_code: bool = False) -> None:
+        self.found, self.device = locate(name), choose_hardware(cpu, "fp32").device
+        self.model, self.tokenizer = load_entry(self.found, trust_remote_code)
+        self.model.to(self.device)
+
+    @property
+    def held_out(self) -> Path | None:
+        """The games that its training set aside, if they are beside it."""
+        path = self.found.folder / "holdout.jsonl"
+        return path if path.exists() else None
+
+    def move(self, board: chess.Board, random: Random, protocol: Protocol = ARENA) -> tuple[chess.Move | None, int]:
+        """The first legal attempt, if any, and how many failed."""
+        legal = {move.uci(): move for move in board.legal_moves}
+        for failed, attempt in enumerate(self.attempts(board, random, protocol)):
+            if attempt in legal:
+                return legal[attempt], failed
+        return None, len(protocol.temperatures)
+
+    def attempts(self, board: chess.Board, random: Random, protocol: Protocol = ARENA) -> Iterator[str | None]:
+        """The move read from each attempt. The model sees the moves that led to `board`, and never the board."""
+        prompt = f"{self.tokenizer.bos_token} {spell(board.move_stack, protocol.dialect)}".rstrip()
+        context = getattr(self.model.config, "n_ctx", 512)
+        ids = self.tokenizer(prompt, truncation=True, max_length=context - protocol.room)["input_ids"]
+        for temperature in protocol.temperatures:
+            yield self._attempt(ids, temperature, protocol, random)
+
+    @torch.inference_mode()
+    def _attempt(self, prompt: list[int], temperature: float, protocol: Protocol, random: Random) -> str | None:
+        written: list[int] = []
+        move, settled = None, False
+        # The evaluators write on after a move can no longer change. Stopping there gives the same move.
+        while not settled and len(written) < protocol.room:
+            logits = self.model(input_ids=torch.tensor([prompt + written], device=self.device)).logits[0, -1]
+            token = _draw(logits, temperature, protocol.top_k, random)
+            text = self.tokenizer.decode([token])
+            if text.isspace() or text == self.tokenizer.eos_token:
+                break
+            written.append(token)
+            move, settled = protocol.read(self.tokenizer.decode(written, skip_special_tokens=True))
+        return move
+
+
+def _draw(logits: Any, temperature: float, top_k: int | None, random: Random) -> int:
+    if not temperature:
+        return int(logits.argmax())
+    best = logits.topk(min(top_k or len(logits), len(logits)))
+    return int(random.choices(best.indices.tolist(), (best.values / temperature).softmax(-1).tolist())[0])

@@ -1,0 +1,160 @@
+"""The settings of the chess commands. Nothing here imports torch or python-chess, so help is quick."""
+
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import Field, field_serializer, model_validator
+
+from tiltyard.data.settings import Source
+from tiltyard.models.settings import HubSettings
+from tiltyard.settings import Settings
+from tiltyard.training.settings import LoopSettings, Schedule
+
+DEFAULT_DATA, DEFAULT_OUT = "dlouapre/lichess_2025-01_1M", Path("my_model/final_model")
+_TEMPLATE: dict[str, Any] = {
+    **{"tokenizer": "moves", "width": 128, "layers": 4, "heads": 4, "mlp": 384, "random_games": 0.0},
+    **{"batch_size": 32, "lr": 5e-4, "weight_decay": 0.01, "warmup": 0.1},
+}
+
+
+class _Games(Settings):
+    split: str | None = None
+    """The split of a Hub data set, such as `train[:1000]`. Default: `train`."""
+    max_games: int | None = Field(None, ge=1)
+    """Read only this many games."""
+    cache_dir: Path | None = None
+    """Where games are kept once read. Default: assets/tiltyard in the Hugging Face cache."""
+
+    @field_serializer("data", "openings", check_fields=False)
+    def _name_source(self, source: Source) -> str | None:
+        return source if source is None else str(source) if isinstance(source, str | Path) else "<rows in memory>"
+
+
+class _Train(Settings):
+    data: Source = DEFAULT_DATA
+    """Games: PGN (plain, .gz or .zst), the challenge's text or Parquet, a folder, a quoted glob or a Hub data set."""
+    out: Path = DEFAULT_OUT
+    """The run's folder, and the finished entry. Repeat the command to resume."""
+    preset: Literal["board", "template"] = "board"
+    """A transformer with a learned memory of the squares, or the challenge's own GPT and recipe."""
+    tokenizer: Literal["spelled", "moves"] = "spelled"
+    """Pieces and squares, which spell every move; or the most frequent whole moves (the template's default)."""
+    vocab_size: int = Field(1200, ge=5)
+    """The most tokens for --tokenizer moves."""
+    context: int = Field(256, ge=32)
+    """Train on this many moves of a game, counting both sides'."""
+    width: int = Field(160, ge=1)
+    """The model's width. Template: 128."""
+    layers: int = Field(3, ge=1)
+    """Transformer blocks. Template: 4."""
+    heads: int = Field(2, ge=1)
+    """Attention heads. Template: 4."""
+    mlp: int = Field(336, ge=1)
+    """The width inside a block's MLP. Template: 384."""
+    max_params: int = Field(1_000_000, ge=1)
+    """Refuse a model with more parameters. The default is the challenge's cap."""
+    random_games: float = Field(1, ge=0, le=100)
+    """Games of random moves generated for each one read, to teach the rules. The template takes none."""
+    holdout: float | None = Field(None, ge=0)
+    """Games, or a fraction, set aside for the curve, `eval` and `duel`; 0 for none. Default: a tenth, at most 200."""
+    weights: Literal["safetensors", "bin"] = "safetensors"
+    """Save model.safetensors, or pytorch_model.bin."""
+    cpu: bool = False
+    """Use the processor even when there is a GPU."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """The type to compute in. Weights are always fp32. Default: bf16 where the hardware has it."""
+    micro_batch_tokens: int | None = Field(None, ge=1)
+    """The most positions in one forward pass. Default: from the hardware."""
+
+
+class TrainSettings(HubSettings, _Games, LoopSettings, _Train):
+    epochs: float = Field(3, gt=0)
+    """Passes over the games."""
+    batch_size: int = Field(16, ge=1)
+    """Games from --data in an optimiser step. Template: 32."""
+    lr: float | None = Field(6e-3, ge=0)
+    """The peak learning rate. Template: 5e-4."""
+    schedule: Schedule = "linear"
+    """How the learning rate changes after warm-up."""
+    warmup: float = Field(0.02, ge=0)
+    """Warm-up, in steps or as a fraction of them. Template: 0.1."""
+    weight_decay: float = Field(0.05, ge=0)
+    """The decay of matrices. Template: 0.01."""
+    save_steps: int = Field(500, ge=0)
+    """Steps between checkpoints; 0 saves only at the end."""
+
+    @model_validator(mode="after")
+    def _follow_the_preset(self) -> Self:
+        for name, value in _TEMPLATE.items() if self.preset == "template" else ():
+            if name not in self.model_fields_set:
+                setattr(self, name, value)
+        if self.preset == "board" and self.tokenizer == "moves":
+            raise ValueError("--tokenizer moves needs --preset template")
+        if self.preset == "template" and self.random_games:
+            raise ValueError("--random-games is for the board preset. Leave it out")
+        if self.preset == "template" and self.width % self.heads:
+            raise ValueError("the template's --width must be a multiple of --heads")
+        return self
+
+
+class _Playing(Settings):
+    seed: int = Field(42, ge=0)
+    """Seeds every random draw."""
+    cpu: bool = False
+    """Use the processor even when there is a GPU."""
+    trust_remote_code: bool = False
+    """Run Python code that comes with a model. Tiltyard's own models do not need it."""
+
+
+class _Matches(_Playing):
+    on_illegal: Literal["forfeit", "random"] = "forfeit"
+    """After three illegal attempts in a game, lose it or make a random move."""
+
+
+class _Model(Settings):
+    model: str | Path = DEFAULT_OUT
+    """A folder or a Hub id."""
+
+
+class EvalSettings(_Matches, _Games, _Model):
+    data: Source = None
+    """Human games that the model has not seen. Default: those that its training held out."""
+    positions: int = Field(500, ge=1)
+    """Positions in each test of legality."""
+    games: int = Field(100, ge=0)
+    """Games against each opponent; 0 for none, which needs no Stockfish."""
+    stockfish: Path | None = None
+    """The engine. Default: stockfish on PATH or in /usr/games."""
+    skill: int = Field(1, ge=0, le=20)
+    """Stockfish's Skill Level."""
+    move_seconds: float = Field(0.1, gt=0)
+    """Stockfish's time for a move."""
+
+
+class _Sides(Settings):
+    challenger: str | Path
+    """The new model: a folder or a Hub id."""
+    king: str | Path
+    """The model to beat."""
+    out: Path
+    """The duel's folder. Repeat the command to resume."""
+
+
+class DuelSettings(_Matches, _Games, _Sides):
+    openings: Source = None
+    """Games to take openings from. Default: those the challenger held out or, with none, random moves."""
+    opening_plies: int = Field(6, ge=1, le=100)
+    """Moves in an opening, counting both sides'."""
+    pairs: int = Field(50, ge=1)
+    """Openings to play, each once with either model as White."""
+    margin: float = Field(0, ge=0)
+    """The least lead that counts as a win, in points a game."""
+    overwrite: bool = False
+    """Discard the duel in the folder and start again."""
+
+
+class PlaySettings(_Playing, _Model):
+    color: Literal["white", "black"] = "white"
+    """Your side."""
+    uci: bool = False
+    """Speak the Universal Chess Interface, for a chess GUI."""

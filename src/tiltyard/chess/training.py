@@ -1,0 +1,98 @@
+"""Train a chess player from random weights into a challenge entry."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tiltyard.chess.entry import OWN_FILES, budget, new_model, save_entry
+from tiltyard.chess.games import read_games, set_aside
+from tiltyard.chess.objectives import BoardObjective, TokenObjective
+from tiltyard.chess.settings import TrainSettings
+from tiltyard.chess.tokenizer import move_tokenizer, spelled_tokenizer
+from tiltyard.console import counted, say
+from tiltyard.data.holdout import holdout_size
+from tiltyard.errors import TiltyardError
+from tiltyard.models.hardware import bf16_is_fast, choose_hardware
+from tiltyard.models.lineage import Lineage
+from tiltyard.runs import digest, json_lines, open_run, write_text
+from tiltyard.stages.finish import TrainResult, finish
+from tiltyard.training import loop
+from tiltyard.training.objective import Objective
+from tiltyard.training.settings import RESUMABLE
+
+# Games are compared by content, so they may move.
+_FREE = (*RESUMABLE, "data", "split", "max_games", "cache_dir", "max_params", "weights")
+# Positions in a forward pass. The template pays for padding everywhere, and the board model only in attention.
+_ROOM = {"board": 4096, "template": 1024, "gpu": 65536}
+
+
+@dataclass
+class ChessResult(TrainResult):
+    parameters: int
+    budget: dict[str, int]
+    games: int
+    """Those trained on."""
+
+
+def train(data: Any = None, out: str | Path | None = None, **options: Any) -> ChessResult:
+    """Train on the games in `data`. Options are `tiltyard chess train`'s flags."""
+    named = {name: value for name, value in (("data", data), ("out", out)) if value is not None}
+    settings = TrainSettings.parse(named | options)
+    _check_folder(settings)
+    hardware = choose_hardware(settings.cpu, settings.precision)
+    if settings.precision == "auto" and hardware.device.type == "cpu" and not settings.cpu and bf16_is_fast():
+        hardware = choose_hardware(True, "bf16")
+    spelled = settings.tokenizer == "spelled"
+    if spelled:  # The size is known already, so a refusal need not wait for the games.
+        tokenizer = spelled_tokenizer()
+        model = _within_budget(settings, tokenizer.get_vocab_size())
+    read = read_games(settings.data, settings.split, settings.max_games, settings.cache_dir)
+    games, held_out = set_aside(read.games, holdout_size(settings.holdout, len(read.games)), settings.seed)
+    if not spelled:
+        tokenizer = move_tokenizer(games, settings.vocab_size)
+        model = _within_budget(settings, tokenizer.get_vocab_size())
+    if settings.keep_best and (not held_out or settings.eval_steps == 0):
+        raise TiltyardError("--keep-best needs a held-out curve. Set --holdout and --eval-steps above 0.")
+    say(f"Training on {counted(len(games), 'game')}; {len(held_out):,} held out.")
+
+    room = settings.micro_batch_tokens or _ROOM[settings.preset if hardware.device.type == "cpu" else "gpu"]
+    shared = games, held_out, hardware, room
+    model.to(hardware.device)
+    objective: Objective
+    if settings.preset == "board":
+        mix = {"random_per_game": settings.random_games, "context": settings.context, "seed": settings.seed}
+        objective = BoardObjective(model.network, *shared, **mix)
+    else:
+        objective = TokenObjective(model, *shared, tokenizer=tokenizer, length=model.config.n_ctx)
+    record, hashes = settings.model_dump(mode="json"), {"data": digest(read.games)}
+    with open_run(settings.out, "chess", record, hashes, free=_FREE, overwrite=settings.overwrite) as run:
+        run.update(rows=len(games), held_out=len(held_out), dropped=read.skipped, parameters=model.num_parameters())
+        loop.train(objective, run, settings, hardware)
+        if held_out:
+            write_text(run.path / "holdout.jsonl", json_lines({"text": game} for game in held_out))
+        Lineage({digest(game) for game in games}).write(run.path)
+        save_entry(model, tokenizer, run.path, settings.weights)
+        result = finish(run, None, settings)
+    return ChessResult(**vars(result), parameters=model.num_parameters(), budget=budget(model), games=len(games))
+
+
+def _check_folder(settings: TrainSettings) -> None:
+    there = [name for name in OWN_FILES if (settings.out / name).exists()]
+    if there and not settings.overwrite and not (settings.out / "run.json").exists():
+        raise TiltyardError(f"{settings.out} already holds {there[0]}. Use another --out, or pass --overwrite.")
+
+
+def _within_budget(settings: TrainSettings, vocabulary: int) -> Any:
+    with torch.device("meta"):
+        parts = budget(new_model(settings, vocabulary))
+    total = sum(parts.values())
+    say("\n".join(f"{count:>11,}  {part}" for part, count in parts.items()))
+    say(f"{total:>11,}  parameters, of {settings.max_params:,} allowed")
+    if total > settings.max_params:
+        raise TiltyardError(
+            f"The model is {total - settings.max_params:,} parameters over the cap of {settings.max_params:,}. "
+            "Lower --layers, --width or --mlp, or raise --max-params."
+        )
+    return new_model(settings, vocabulary)

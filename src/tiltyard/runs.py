@@ -13,7 +13,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from tiltyard import ranks
+from tiltyard import __version__, ranks
 from tiltyard.errors import TiltyardError
 
 FORMAT = 1
@@ -174,7 +174,7 @@ def open_run(
             out = Path(ranks.on_main(lambda: stack.enter_context(TemporaryDirectory())))
         stack.enter_context(locked(out))
         run = Run(out, ranks.on_main(lambda: _take_up(out, kind, settings, hashes, free, overwrite)))
-        versions = {name: version(name) for name in ("tiltyard", "torch", "transformers", "peft")}
+        versions = {"tiltyard": __version__} | {name: version(name) for name in ("torch", "transformers", "peft")}
         run.update(kind=kind, settings=settings, hashes=hashes, versions=versions, command=command())
         yield run
 

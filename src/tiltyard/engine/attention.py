@@ -4,6 +4,7 @@ Tensors are [1, heads, tokens, head size]. Keys and values may have fewer heads 
 """
 
 from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -12,20 +13,48 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from tiltyard.engine.flex import block_mask, flex
 from tiltyard.engine.tree import Segment
 
 IMPLEMENTATION = "tiltyard"
+# Up to this many, a fused call for each segment costs little, and nothing has to be compiled.
+_FEW_SEGMENTS = 8
 # (layer, queries, keys, values, scale) to the output, shaped as the queries are.
 Attend = Callable[[int, Tensor, Tensor, Tensor, float | None], Tensor]
 
 
 def tree_attention(segments: Sequence[Segment]) -> Attend:
+    mask = cache(partial(block_mask, segments))
+
     def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
-        if q.is_cpu and q.shape[-1] == v.shape[-1]:
+        alike = q.shape[-1] == v.shape[-1]
+        if q.is_cpu and alike:
             return _Merged.apply(q.to(v.dtype), k.to(v.dtype), v, segments, scale)
+        many = q.is_cuda and alike and len(segments) > _FEW_SEGMENTS
+        if many and flex_agrees(q.shape[1], k.shape[1], q.shape[-1], v.dtype, q.device):
+            return flex(q, k, v, mask(q.device), scale)
         return gathered(q, k, v, segments, scale)
 
     return attend
+
+
+@cache
+def flex_agrees(heads: int, key_heads: int, size: int, dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether FlexAttention compiles for this shape here, and gives `gathered`'s output and gradients."""
+    segments = [Segment(0, 70, 300), Segment(70, 200, 200), Segment(200, 300, 300), Segment(300, 333, 333)]
+    draw = torch.Generator().manual_seed(0)
+    parts = [torch.randn(1, count, 333, size, generator=draw) for count in (heads, key_heads, key_heads)]
+    q, k, v = (part.to(device, dtype).requires_grad_() for part in parts)
+    # The hooks keep a checkpointed layer, which this may run inside, from counting these tensors as its own.
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):
+        try:
+            outputs = flex(q, k, v, block_mask(segments, device), None), gathered(q, k, v, segments, None)
+            ours, theirs = ([out, *torch.autograd.grad(out.square().sum(), (q, k, v))] for out in outputs)
+        except Exception:  # It needs Triton and a C compiler, and each card has its own limits.
+            return False
+    return all(
+        (one - other).float().norm() < 0.03 * other.float().norm() for one, other in zip(ours, theirs, strict=True)
+    )
 
 
 def gathered(q: Tensor, k: Tensor, v: Tensor, segments: Sequence[Segment], scale: float | None) -> Tensor:

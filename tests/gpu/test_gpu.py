@@ -1,0 +1,67 @@
+"""What only a GPU can show. `.ci/gpu` runs these; they need no network and no test data."""
+
+import numpy as np
+import pytest
+import tiny
+import torch
+
+import tiltyard
+from tiltyard.engine import attention
+from tiltyard.engine.draw import Sampling
+from tiltyard.engine.sampler import sample
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """Fused attention kernels take no head narrower than 16."""
+    return tiny.save_model(tmp_path_factory.mktemp("wide"), hidden_size=128, head_dim=32, initializer_range=0.05)
+
+
+@pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
+def test_a_tree_equals_separate_rows(tmp_path, architecture):
+    policy, branches = tiny.make_policy(tiny.save_model(tmp_path, architecture), cpu=False), tiny.forest()
+    ours = torch.cat(list(policy(branches).logprobs))
+    theirs = torch.cat([tiny.plain_logprobs(policy.network, branch) for branch in branches])
+    torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=1e-3)
+    gradients = (tiny.gradients(policy, side.sum()) for side in (ours, theirs))
+    torch.testing.assert_close(*gradients, atol=1e-2, rtol=1e-2)
+
+
+def test_flex_attention_is_chosen_and_equals_separate_rows(model):
+    policy = tiny.make_policy(model, precision="bf16", cpu=False)
+    assert attention.flex_agrees(4, 2, 32, torch.bfloat16, policy.hardware.device)
+    for length in (90, 300, 700):
+        branches = [branch for seed in range(4) for branch in tiny.forest(seed, length)]
+        with policy.hardware.autocast():
+            theirs = torch.cat([tiny.plain_logprobs(policy.network, branch) for branch in branches])
+        torch.testing.assert_close(torch.cat(list(policy(branches).logprobs)), theirs, atol=0.1, rtol=0.02)
+
+
+def test_greedy_sampling_equals_generate(model):
+    policy = tiny.make_policy(model, cpu=False)
+    prompts = [np.random.default_rng(size).integers(4, 256, size).tolist() for size in (3, 9, 9, 20)]
+    for done in sample(policy, prompts, range(4), Sampling(12, [2])):
+        ids = policy.tensor([prompts[done.index]])
+        expected = policy.model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=12, do_sample=False)
+        assert done.ids == expected[0, ids.shape[1] :].tolist()
+
+
+@pytest.mark.parametrize("full", [False, True])
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_training_follows_the_cpu_and_resumes(model, tmp_path, precision, full):
+    options = {"full": full, "lr": 1e-3, "schedule": "constant", "warmup": 0, "holdout": 0}
+    tiltyard.sft(model, tiny.sums(), tmp_path / "cpu", max_steps=6, cpu=True, **options)
+    for steps in (3, 6):
+        tiltyard.sft(model, tiny.sums(), tmp_path / "gpu", max_steps=steps, precision=precision, **options)
+    assert {part.dtype for part in tiny.weights(tmp_path / "gpu").values()} == {torch.float32}
+    tolerance = 1e-3 if precision == "fp32" else 0.1  # The scaler may skip fp16's first updates.
+    assert tiny.column(tmp_path / "gpu", "loss") == pytest.approx(tiny.column(tmp_path / "cpu", "loss"), rel=tolerance)
+
+
+def test_dpo_and_grpo_win_their_duels(model, tmp_path):
+    pairs = [{"prompt": row["prompt"], "chosen": row["answer"], "rejected": "no no"} for row in tiny.sums(60)]
+    assert tiltyard.dpo(model, pairs, tmp_path / "dpo", holdout=12, lr=5e-3, epochs=2).verdict == "go"
+    changes = ["trainer.cpu=false", "trainer.bf16=true", "trainer.max_steps=30", "data.holdout=10", "grpo.beta=0.01"]
+    assert tiltyard.grpo(tiny.grpo_config(model, tmp_path / "grpo"), changes).verdict == "go"

@@ -25,9 +25,9 @@ def collect(*, settings: Annotated[CollectSettings, FLAGS], json: Json = False) 
 
 
 @app.command(sort_key=1)
-def train(*, settings: Annotated[TrainSettings, FLAGS], json: Json = False) -> None:
+def train(*, settings: Annotated[TrainSettings | None, FLAGS] = None, json: Json = False) -> None:
     """Train a policy on a zarr store. Flags may also be spelt as in `--use_ema true`."""
-    result = robot.train(**settings.given())
+    result = robot.train(**(settings.given() if settings else {}))
     lines = [
         f"{task}: {'  '.join(f'{name} {value:.4f}' for name, value in figures.items() if name != 'loss')}"
         for task, figures in result.validation.items()

@@ -34,7 +34,7 @@ class Batches:
         self.actions = network.learned(poses["action"], poses["proprioception"]) if own is None else own
 
     def load(self, rows: Sequence[int], step: int | None = None) -> Loaded:
-        """Safe in any thread. With no step the rows are for validation: never warped, and with the same noise always."""
+        """Safe in any thread. With no step the rows are for validation: never warped, and always noised alike."""
         settings, sentences, warps, noise, times = self.settings, [], [], [], []
         draws = 1 if step is None else settings.lv2_batch_size
         for row in rows:

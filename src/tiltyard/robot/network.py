@@ -105,8 +105,8 @@ class Network(nn.Module):
         # Centred, places are small where they matter most, and so survive rounding to 16 bits.
         centre = history[:, -1:, :, :3].mean(2, keepdim=True)
         if points is not None:
-            seen = points[..., :3].clamp(self.workspace[0] - _SIGHT, self.workspace[1] + _SIGHT)
-            points = torch.cat([seen - centre, points[..., 3:]], -1)
+            low, high = (self.workspace[0] - _SIGHT)[:, None, None], (self.workspace[1] + _SIGHT)[:, None, None]
+            points = torch.cat([points[:, :3].clamp(low, high) - centre.reshape(-1, 3, 1, 1), points[:, 3:]], 1)
         centred = torch.cat([history[..., :3] - centre, history[..., 3:]], -1)
         # Training may never have moved along an axis, and a hand a little off it must not look miles away.
         scaled = _scaled(history[..., :3], self.workspace).clamp(-2, 2)

@@ -42,7 +42,7 @@ def denoise(
     steps: int,
     device: torch.device,
 ) -> Tensor:
-    """The last of `estimate(noisy, time)`, whose first 9 values are the clean action. Each row has its own generator."""
+    """The last of `estimate(noisy, time)`, whose first 9 values are the clean action. A row has its own generator."""
     noisy = torch.stack([torch.randn(*shape, 9, generator=one) for one in generators]).to(device)
     if settings.denoise_model in _LAWS:
         for left in range(steps, 0, -1):

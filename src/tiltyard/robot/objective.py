@@ -21,7 +21,7 @@ _TRISTAGE_PEAK = 2e-5
 
 
 class Imitation(Objective):
-    """The loop's rows are runs of `chunk_size` rows of the store. A step has one batch for each rank."""
+    """The loop's rows are runs of `chunk_size` rows of the store."""
 
     def __init__(self, training: Batches, held_out: Batches | None, hardware: Hardware) -> None:
         self.training, self.held_out, self.hardware = training, held_out, hardware
@@ -46,6 +46,8 @@ class Imitation(Objective):
         self.average = {name: part.detach().clone() for name, part in self.trainable.items() if settings.use_ema}
         self.record = -1.0
         """The best held-out share of positions within a centimetre, so far."""
+        self.pieces = 1
+        """Micro-batches on each rank."""
         self.readers = ThreadPoolExecutor(max(1, settings.num_workers))
         self._ahead: dict[tuple[int, tuple[int, ...]], Future[Loaded]] = {}
 
@@ -66,6 +68,13 @@ class Imitation(Objective):
             losses = self.forward(inputs, targets).sum(0)
         parts = zip(("position_loss", "rotation_loss", "gripper_loss"), losses.tolist(), strict=True)
         return losses.sum(), {name: (loss, loaded.arrays["valid"].sum().item()) for name, loss in parts}
+
+    def shrink(self) -> str | None:
+        if self.pieces * ranks.size() >= self.loop.batch_size:
+            return None
+        self.pieces *= 2
+        self._ahead.clear()
+        return f"{self.pieces} micro-batches"
 
     def evaluate(self) -> dict[str, float]:
         figures = {}
@@ -123,7 +132,8 @@ class Imitation(Objective):
 
     def _cuts(self, chunks: Sequence[int]) -> list[tuple[int, ...]]:
         size, total = self.settings.chunk_size, len(self.training.store)
-        shares = filter(None, (chunks[rank :: ranks.size()] for rank in range(ranks.size())))
+        count = min(len(chunks), self.pieces * ranks.size())
+        shares = (chunks[at::count] for at in range(count))
         return [tuple(row for at in share for row in range(at * size, min(total, (at + 1) * size))) for share in shares]
 
     def _swap(self) -> None:

@@ -58,12 +58,12 @@ def from_changes(changes: Tensor, current: Tensor) -> Tensor:
     return torch.stack(poses, 1)
 
 
-def unproject(depth: Tensor, intrinsics: Tensor, extrinsics: Tensor, pixels: Tensor) -> Tensor:
-    """World points (N, H, W, 3) of depths (N, H, W) that were read at `pixels` (N, H, W, 2), column first.
+def unproject(depth: Tensor, intrinsics: Tensor, extrinsics: Tensor, column: Tensor, row: Tensor) -> Tensor:
+    """World points (N, 3, P) of the depths (N, 1, P) at pixels (N, 1, P).
 
     No matrix product is used, since autocast or TF32 would round it by millimetres.
     """
-    back = (extrinsics[:, :3, :3, None].float() * torch.linalg.inv(intrinsics.float())[:, None]).sum(2)[:, None, None]
-    rays = back[..., 0] * pixels[..., :1] + back[..., 1] * pixels[..., 1:] + back[..., 2]
+    back = (extrinsics[:, :3, :3, None].float() * torch.linalg.inv(intrinsics.float())[:, None]).sum(2)
+    rays = back[..., :1] * column + back[..., 1:2] * row + back[..., 2:]
     # Real sensors mark a hole as 0, NaN or infinity. It lands on the camera, clear of the scene.
-    return rays * depth.float().nan_to_num(0, 0, 0)[..., None] + extrinsics[:, None, None, :3, 3].float()
+    return rays * depth.float().nan_to_num(0, 0, 0) + extrinsics[:, :3, 3:].float()

@@ -10,7 +10,7 @@ from tiltyard.robot.attention import Layer, Places, Rotary, mlp, normalised, sin
 from tiltyard.robot.poses import six_numbers
 from tiltyard.robot.settings import ModelSettings
 
-_NEIGHBOURS, _POINT_WIDTH, _SHARPNESS = 8, 16, 8.0
+_NEIGHBOURS, _POINT_WIDTH, _SHARPNESS = 8, 12, 8.0
 
 
 class Scene(NamedTuple):
@@ -38,8 +38,10 @@ class SceneEncoder(nn.Module):
         )
         if self.spatial:
             self.rotary = Rotary(width, heads)
-            self.point, self.salience = nn.Linear(6, _POINT_WIDTH), nn.Linear(_POINT_WIDTH, 1, bias=False)
-            self.pooled = nn.Linear(_POINT_WIDTH, width)
+            self.salience = nn.Sequential(
+                nn.Conv2d(6, _POINT_WIDTH, 1), nn.ReLU(), nn.Conv2d(_POINT_WIDTH, 1, 1, bias=False)
+            )
+            self.pooled = nn.Linear(6, width)
         else:
             self.cameras = nn.Parameter(torch.randn(cameras, 1, width) * 0.02)
         poses = settings.num_history * settings.arms
@@ -87,12 +89,10 @@ class SceneEncoder(nn.Module):
 
     def _anchors(self, points: Tensor) -> tuple[Tensor, Tensor]:
         """A token spans centimetres, and often an object and the wall behind it. It learns which pixels to stand on."""
-        xyz, colour = points[..., :3], points[..., 3:]
-        hidden = self.point(torch.cat([squash(xyz - xyz.mean(2, keepdim=True)), colour * 4 - 2], -1)).relu()
-        weights = (self.salience(hidden)[..., 0].float() * _SHARPNESS).softmax(2)[:, :, None]
-        with torch.autocast(points.device.type, enabled=False):
-            anchors = (weights @ xyz)[:, :, 0]
-        return self.pooled((weights @ hidden)[:, :, 0]), anchors
+        xyz, colour = points[:, :3], points[:, 3:]
+        local = torch.cat([squash(xyz - xyz.mean(2, keepdim=True)), colour * 4 - 2], 1)
+        weights = (self.salience(local).float() * _SHARPNESS).softmax(2)
+        return self.pooled((weights * local).sum(2).mT), (weights * xyz).sum(2).mT
 
 
 def outliers(tokens: Tensor, factor: int) -> Tensor:

@@ -18,6 +18,7 @@ from tiltyard.robot.settings import ModelSettings
 from tiltyard.runs import digest
 
 _HASHED_IMAGES = 16
+_NOT_FINITE = "a value is not finite. Mend the row, or drop it"
 
 
 class Store:
@@ -54,7 +55,10 @@ class Store:
             for name, side in (("intrinsics", 3), ("extrinsics", 4)):
                 self.small[name] = self._whole(name, views, side, side)[:, self.cameras]
                 # Only the rotation of an extrinsic matrix is read, beside its translation.
-                self._refuse(name, self.small[name][..., :3, :3].det().abs() < 1e-6, "the matrix is singular")
+                self._refuse(
+                    name, self.small[name][..., :3, :3].det().abs() < 1e-6, "the matrix is singular. Calibrate it"
+                )
+        self._check_files()
         self._read_poses(settings, described)
         self._read_labels(instructions)
 
@@ -82,38 +86,38 @@ class Store:
 
     def _read_poses(self, settings: ModelSettings, described: Description) -> None:
         spelling = described.rotation_format or settings.rotation_format
-        changes = ["rel_action"] if settings.relative_action and "rel_action" in self._group else []
-        for name in ("proprioception", "action", *changes):
-            steps = self.small["action"].shape[1] if name == "rel_action" else "steps"
-            poses = self._whole(name, steps, "arms", WIDTHS[spelling])
+        steps = self._array("action", self.size, "steps", "arms", WIDTHS[spelling]).shape[1]
+        valid = self._whole("valid", steps) > 0 if "valid" in self._group else torch.ones(self.size, steps).bool()
+        gaps = ~valid[:, :1] | (valid[:, 1:] > valid[:, :-1]).any(1, keepdim=True)
+        self._refuse("valid", gaps, "it must begin with true, and stay false once it is false")
+        # The last valid step replaces the padding, which could reach other steps by attention, or stretch the bounds.
+        order = torch.arange(steps).minimum(valid.sum(1, keepdim=True) - 1)[..., None, None]
+        kept = 1 if settings.keypose_only else steps
+        self.small["valid"] = valid[:, :kept]
+        # A trajectory's last stored change does not lead from the current pose to the keypose.
+        changes = settings.relative_action and "rel_action" in self._group and kept == steps
+        for name in ("proprioception", "action", *["rel_action"] * changes):
+            history = name == "proprioception"
+            poses = self._whole(name, "steps" if history else steps, "arms", WIDTHS[spelling], finite=False)
+            poses = poses if history else poses.take_along_dim(order, 1)
             if poses.shape[2] != settings.arms:
                 raise TiltyardError(
                     f"{self.path}: {name} has an arm count of {poses.shape[2]} in every row, and bimanual is "
                     f"{str(settings.bimanual).lower()}. Pass --bimanual true for two arms, and false for one."
                 )
+            self._refuse(name, ~poses.isfinite(), _NOT_FINITE)
             self._refuse(name, not_unit(poses), f"the quaternion's length is not 1. Check that poses are {spelling}")
-            self.small[name] = read_poses(poses, spelling)
+            self.small[name] = read_poses(poses if history else poses[:, -kept:], spelling)
         if (stored := self.small["proprioception"].shape[1]) < settings.num_history:
             raise TiltyardError(f"{self.path}: proprioception holds {stored} poses a row. Lower --num_history to that.")
-        steps = self.small["action"].shape[1]
-        valid = (
-            self._whole("valid", steps) > 0
-            if "valid" in self._group
-            else torch.ones(self.size, steps, dtype=torch.bool)
-        )
-        self._refuse(
-            "valid",
-            ~valid[:, :1] | (valid[:, 1:] > valid[:, :-1]).any(1, True),
-            "it must begin true and never turn true again",
-        )
-        # Whatever pads a short row must not reach the valid steps through attention, nor stretch the bounds.
-        last = valid.sum(1, keepdim=True) - 1
-        order = last if settings.keypose_only else torch.arange(steps).minimum(last)
-        for name in ("action", *changes):
-            self.small[name] = self.small[name].take_along_dim(order[..., None, None], 1)
-        if settings.keypose_only and steps > 1:  # The last stored change is not the one from the current pose.
-            self.small.pop("rel_action", None)
-        self.small["valid"] = valid[:, : order.shape[1]]
+
+    def _check_files(self) -> None:
+        """zarr reads a chunk that an unfinished copy lacks as zeros, without a word."""
+        for name, array in self._images.items():
+            rows, rest = (array.shards or array.chunks)[0], (0,) * (array.ndim - 1)
+            keys = (array.metadata.encode_chunk_key((at, *rest)) for at in range(-(-self.size // rows)))
+            absent = torch.tensor([not (self.path / name / key).exists() for key in keys]).repeat_interleave(rows)
+            self._refuse(name, absent[: self.size], "the image is missing or all zeros. Copy it again, or drop the row")
 
     def _read_labels(self, instructions: Instructions) -> None:
         self.task_ids = self._whole("task_id").long()
@@ -141,13 +145,13 @@ class Store:
             raise TiltyardError(f"{self.path}: {name} holds {array.dtype}. Convert it to metres, as floats.")
         return array
 
-    def _whole(self, name: str, *shape: int | str) -> Tensor:
+    def _whole(self, name: str, *shape: int | str, finite: bool = True) -> Tensor:
         array = self._array(name, self.size, *shape)
         try:
             values = torch.from_numpy(array[:].astype(np.float32))
         except (OSError, RuntimeError, ValueError) as error:
             raise TiltyardError(f"{self.path}: {name} is damaged ({first_line(error)}). Copy it again.") from error
-        self._refuse(name, ~values.isfinite(), "a value is not finite")
+        self._refuse(name, ~values.isfinite() & finite, _NOT_FINITE)
         return values
 
     def _decoded(self, name: str, rows: list[int]) -> Tensor:

@@ -78,10 +78,10 @@ def train(**options: Any) -> TrainResult:
         run.update(rows=len(training))
         with objective.readers:
             loop.train(objective, run, objective.loop, hardware, lambda state: _keep(objective, state, run))
-        with objective.deployed():
-            ranks.on_main(lambda: save_network(network, run.path))
+        _save(objective, run.path)
         run.update(verdict=None)
-        last = ranks.on_main(lambda: write_report(run.path) and read_log(run.metrics)[-1])
+        ranks.on_main(lambda: write_report(run.path))
+        last = read_log(run.metrics)[-1]
     return TrainResult(run.path, last["step"], last["loss"], _validation(last))
 
 
@@ -139,14 +139,18 @@ def _agree(layout: Layout, store: Store, other: str) -> None:
 def _keep(objective: Imitation, state: State, run: Run) -> None:
     """Before the loop's own checkpoint, so that a run which dies between the two writes these again."""
     settings = objective.settings
-    folders = [run.path] if state.step % settings.val_freq == 0 else []
+    folders = [run.path] if state.step % settings.val_freq == 0 and state.step < settings.train_iters else []
     folders += [run.checkpoints / f"interm{state.step}"] if state.step % settings.interm_ckpt_freq == 0 else []
     if _ACCURACY in state.figures and state.figures[_ACCURACY] >= objective.record:
         objective.record = state.figures[_ACCURACY]
         folders.append(run.checkpoints / "best")
-    if folders:
-        with objective.deployed():
-            ranks.on_main(lambda: [save_network(objective.network, folder) for folder in folders])  # type: ignore[func-returns-value]
+    for folder in folders:
+        _save(objective, folder)
+
+
+def _save(objective: Imitation, folder: Path) -> None:
+    with objective.deployed():
+        ranks.on_main(lambda: save_network(objective.network, folder))
 
 
 def _validation(row: dict[str, Any]) -> Figures:

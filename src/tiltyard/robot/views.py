@@ -31,7 +31,8 @@ def images_of(rgb: Tensor, settings: ModelSettings, warps: Tensor | None = None)
     """uint8 (B, V, 3, H, W) to floats from 0 to 1, (B * V, 3, H, W)."""
     images = rgb.flatten(0, 1).float().div_(255)
     if warps is not None:
-        window = _window(*images.shape[-2:], warps.flatten(0, 1))
+        across, down = (_window(images.shape[3 - axis], warps.flatten(0, 1), axis) for axis in (0, 1))
+        window = torch.stack(torch.broadcast_tensors(across[:, None], down[:, :, None]), -1)
         images = functional.grid_sample(images, window, padding_mode="reflection", align_corners=False)
     if settings.custom_img_size:
         images = functional.interpolate(images, settings.custom_img_size, mode="bilinear", antialias=True)
@@ -39,7 +40,7 @@ def images_of(rgb: Tensor, settings: ModelSettings, warps: Tensor | None = None)
 
 
 def points_of(rows: Mapping[str, Tensor], settings: ModelSettings, warps: Tensor | None = None) -> Tensor:
-    """World xyz and colour of SAMPLES x SAMPLES pixels in each token: (B, tokens, SAMPLES ** 2, 6).
+    """World xyz and colour of SAMPLES x SAMPLES pixels in each token: (B, 6, SAMPLES ** 2, tokens).
 
     Each is one real pixel. A blend of two depths would be a point in the air between an object and its background.
     """
@@ -47,28 +48,31 @@ def points_of(rows: Mapping[str, Tensor], settings: ModelSettings, warps: Tensor
     down, across = token_grid(height, width, settings)
     if warps is None:
         warps = torch.tensor([1.0, 0, 0], device=rows["rgb"].device).expand(size, views, 3)
-    window = _window(down * SAMPLES, across * SAMPLES, warps.flatten(0, 1))
-    reflected = 1 - (window.abs() - 1).abs()
-    sides = window.new_tensor([width, height])
-    # The nudge keeps a sample that falls exactly between two pixels on the same side of them on every device.
-    pixels = ((reflected * window.sign() + 1) / 2 * sides + 1e-3).floor().clamp_min(0).minimum(sides - 1)
-    index = (pixels[..., 1].long() * width + pixels[..., 0].long()).flatten(1)[:, None]
+    column = _pixels(_window(across * SAMPLES, warps.flatten(0, 1), 0), width)[:, None, :, None, :]
+    row = _pixels(_window(down * SAMPLES, warps.flatten(0, 1), 1), height)[:, :, None, :, None]
+    column, row = (one.flatten(1)[:, None] for one in torch.broadcast_tensors(column, row))
 
-    def picked(array: Tensor) -> Tensor:
-        flat = array.reshape(size * views, -1, height * width)
-        return flat.gather(2, index.expand(-1, flat.shape[1], -1)).mT.unflatten(1, pixels.shape[1:3]).float()
+    def picked(name: str) -> Tensor:
+        flat = rows[name].reshape(size * views, -1, height * width)
+        return flat.gather(2, (row * width + column).expand(-1, flat.shape[1], -1)).float()
 
     if "pcd" in rows:
-        xyz = picked(rows["pcd"]).nan_to_num(0, 0, 0)
+        xyz = picked("pcd").nan_to_num(0, 0, 0)
     else:
-        intrinsics, extrinsics = rows["intrinsics"].flatten(0, 1), rows["extrinsics"].flatten(0, 1)
-        xyz = unproject(picked(rows["depth"])[..., 0], intrinsics, extrinsics, pixels)
-    points = torch.cat([xyz, picked(rows["rgb"]) / 255], -1).reshape(-1, down, SAMPLES, across, SAMPLES, 6)
-    return points.transpose(2, 3).reshape(size, -1, SAMPLES**2, 6)
+        xyz = unproject(
+            picked("depth"), rows["intrinsics"].flatten(0, 1), rows["extrinsics"].flatten(0, 1), column, row
+        )
+    points = torch.cat([xyz, picked("rgb") / 255], 1).reshape(size, views, 6, SAMPLES**2, -1)
+    return points.permute(0, 2, 3, 1, 4).flatten(3)
 
 
-def _window(height: int, width: int, warps: Tensor) -> Tensor:
-    """Where each cell of a grid reads its image, from -1 to 1: (N, height, width, 2)."""
-    across, down = ((torch.arange(side, device=warps.device) + 0.5) * 2 / side - 1 for side in (width, height))
-    across, down = across * warps[:, :1] + warps[:, 1:2], down * warps[:, :1] + warps[:, 2:]
-    return torch.stack(torch.broadcast_tensors(across[:, None], down[:, :, None]), -1)
+def _window(cells: int, warps: Tensor, axis: int) -> Tensor:
+    """Where each cell along one axis reads its image, which spans -1 to 1: (N, cells)."""
+    return ((torch.arange(cells, device=warps.device) + 0.5) * 2 / cells - 1) * warps[:, :1] + warps[:, 1 + axis, None]
+
+
+def _pixels(window: Tensor, side: int) -> Tensor:
+    """The nearest pixels, reflected at the borders: (N, SAMPLES, tokens along the axis)."""
+    reflected = (1 - (window.abs() - 1).abs()) * window.sign()
+    # The nudge keeps a sample that falls exactly between two pixels on the same side of them on every device.
+    return ((reflected + 1) / 2 * side + 1e-3).long().clamp(0, side - 1).unflatten(1, (-1, SAMPLES)).mT

@@ -1,0 +1,225 @@
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from functools import partial
+
+import numpy as np
+import pytest
+import tiny
+import torch
+from robot import stores
+from safetensors.torch import save_file
+
+from tiltyard import robot
+from tiltyard.errors import Interrupted, TiltyardError
+from tiltyard.robot.objective import Imitation, tristage
+from tiltyard.robot.poses import spell_poses
+from tiltyard.runs import read_record
+
+ACCURACY = "val-losses/mean/traj_pos_acc_001"
+
+
+def same(one, other):
+    ours, theirs = tiny.weights(one), tiny.weights(other)
+    return ours.keys() == theirs.keys() and all(torch.equal(ours[name], theirs[name]) for name in ours)
+
+
+def flags(options):
+    return [word for name, value in options.items() for word in (f"--{name}", str(value))]
+
+
+def test_a_stopped_run_resumes_to_the_unbroken_runs_bits(store, tmp_path, monkeypatch):
+    options = {"train_iters": 7, "val_freq": 3, "use_ema": True, "lr_scheduler": "cosine", "eval_data_dir": store}
+    options |= {"lv2_batch_size": 2, "chunk_size": 2, "keypose_only": False}
+    stores.train(store, tmp_path / "whole", **options)
+    after_step = Imitation.after_step
+    with monkeypatch.context() as patch, pytest.raises(Interrupted):
+        patch.setattr(
+            Imitation,
+            "after_step",
+            lambda own, done: (after_step(own, done), done == 4 and signal.raise_signal(signal.SIGINT)),
+        )
+        stores.train(store, tmp_path / "cut", **options)
+    stores.train(store, tmp_path / "moved", checkpoint=tmp_path / "cut/last.pth", **options)
+    stores.train(
+        store, tmp_path / "cut", checkpoint=tmp_path / "cut/last.pth", num_workers=3, memory_limit=0, **options
+    )
+    for name in ("cut", "moved"):
+        assert same(tmp_path / "whole", tmp_path / name)
+        assert tiny.column(tmp_path / name, "loss") == tiny.column(tmp_path / "whole", "loss")
+    assert same(tmp_path / "whole/checkpoints/best", tmp_path / "cut/checkpoints/best")
+    with pytest.raises(TiltyardError, match=r"lr was 0\.001"):
+        stores.train(store, tmp_path / "cut", lr=0.5, **options)
+    with pytest.raises(TiltyardError, match="training data changed"):
+        stores.train(stores.write(tmp_path / "other.zarr", stores.arrays(seed=1)), tmp_path / "cut", **options)
+
+
+def test_the_originals_spelling_trains_and_eval_only_repeats_its_metrics(store, tmp_path, cli):
+    options = stores.options(store, None, eval_data_dir=store, base_log_dir=tmp_path, exp_log_dir="a", run_log_dir="b")
+    del options["out"]
+    options |= {"use_ema": "Yes", "keypose_only": "F", "pre_tokenize": 0, "checkpoint": "None", "custom_img_size": 48}
+    code, out, err = cli("robot", "train", *flags(options), "--json")
+    assert code == 0, err
+    settings = read_record(tmp_path / "a/b/run.json")["settings"]
+    assert [settings[name] for name in ("use_ema", "keypose_only", "pre_tokenize")] == [True, False, False]
+    before = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")}
+    again = robot.train(
+        eval_only=True, eval_data_dir=store, checkpoint=tmp_path / "a/b/best.pth", batch_size_val=3, cpu=True
+    )
+    assert before == {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")}
+    assert again.validation.keys() == {"mean", "lift", "push"}
+    for task, figures in json.loads(out)["validation"].items():
+        assert figures == pytest.approx({name: again.validation[task][name] for name in figures}, abs=1e-5)
+    with pytest.raises(TiltyardError, match="embedding_dim was 24 and is now 48"):
+        robot.train(eval_only=True, eval_data_dir=store, checkpoint=tmp_path / "a/b", embedding_dim=48)
+
+
+def test_snapshots_are_the_moving_average_and_best_follows_accuracy(store, tmp_path, monkeypatch):
+    accuracies = iter([0.9, 0.2, 0.5, 0.5, 0.1])
+    monkeypatch.setattr(Imitation, "evaluate", lambda _: {ACCURACY: next(accuracies, 0)})
+    stores.train(store, tmp_path / "ema", train_iters=4, val_freq=1, interm_ckpt_freq=1, use_ema=True)
+    stores.train(store, tmp_path / "raw", train_iters=4, interm_ckpt_freq=1)
+    average = 0
+    for step in range(4):
+        decay = 1 - (1 + max(0, step - 1)) ** (-2 / 3)
+        average = (
+            decay * average + (1 - decay) * tiny.weights(tmp_path / f"raw/checkpoints/interm{step + 1}")["head.arms"]
+        )
+    assert torch.allclose(tiny.weights(tmp_path / "ema")["head.arms"], average, atol=1e-7)
+    assert not same(tmp_path / "ema", tmp_path / "raw")
+    assert same(tmp_path / "ema/checkpoints/best", tmp_path / "ema/checkpoints/interm3")
+
+
+def test_schedules(store, tmp_path):
+    assert [tristage(step) * 2e-5 for step in (0, 1250, 2500, 7500, 28_750, 50_000, 10**6)] == pytest.approx(
+        [2e-6, 1.1e-5, 2e-5, 2e-5, 1.5e-5, 1e-5, 1e-5]
+    )
+    for name, rates in (
+        ("constant", [1e-3] * 3),
+        ("cosine", [1e-3, 7.5e-4, 2.5e-4]),
+        ("tristage_flower", [2e-6, 2.0072e-6, 2.0144e-6]),
+    ):
+        assert tiny.column(
+            stores.train(store, tmp_path / name, train_iters=3, lr_scheduler=name).out, "lr"
+        ) == pytest.approx(rates)
+
+
+def test_padding_counts_for_nothing_and_a_still_axis_divides_by_nothing(tmp_path):
+    rows = stores.arrays(4) | {"valid": np.array([[1, 1, 1], [1, 0, 0]] * 2, bool)}
+    rows["action"][..., 2] = 0.25
+    for name, padding in (("one", 0), ("other", 99)):
+        rows["action"][~rows["valid"], :, :3] = padding
+        path = stores.write(tmp_path / f"{name}.zarr", rows)
+        stores.train(path, tmp_path / name, keypose_only=False, workspace_normalizer_buffer=0, lr=0)
+    assert tiny.column(tmp_path / "one", "loss") == tiny.column(tmp_path / "other", "loss")
+    # An untrained gripper's loss is near log 2 a step. Counting the padding would give two thirds of that.
+    assert tiny.column(tmp_path / "one", "gripper_loss")[0] == pytest.approx(np.log(2), abs=0.1)
+    found = robot.Policy.load(tmp_path / "one").act(stores.observation(rows))
+    assert found[..., 2] == pytest.approx(0.25, abs=0.002)
+    save_file(
+        {name: part for name, part in tiny.weights(tmp_path / "one").items() if name != "bounds"},
+        tmp_path / "one/model.safetensors",
+    )
+    with pytest.raises(TiltyardError, match=r"Missing key.*bounds"):
+        robot.Policy.load(tmp_path / "one")
+
+
+@pytest.mark.parametrize("spelling", ["quat_wxyz", "euler"])
+def test_a_rotation_format_changes_only_the_spelling(store, tmp_path, spelling):
+    rows = stores.arrays()
+    spelt = rows | {
+        name: spell_poses(torch.from_numpy(rows[name]), spelling).numpy() for name in ("action", "proprioception")
+    }
+    options = {"relative_action": True, "keypose_only": False, "lr": 0}
+    plain = stores.train(store, tmp_path / "plain", **options)
+    other = stores.train(
+        stores.write(tmp_path / "a.zarr", spelt), tmp_path / "other", rotation_format=spelling, **options
+    )
+    assert other.loss == pytest.approx(plain.loss, rel=1e-4)
+    wanted = robot.Policy.load(plain.out).act(stores.observation(rows), seed=1)
+    found = robot.Policy.load(other.out).act(stores.observation(spelt), seed=1)
+    signs = np.sign(found[..., 3:4] * wanted[..., 6:7]) if spelling == "quat_wxyz" else 1
+    found[..., 3:-1] *= signs
+    assert found == pytest.approx(spell_poses(torch.from_numpy(wanted), spelling).numpy(), abs=1e-3)
+
+
+def test_stored_changes_take_priority(tmp_path):
+    rows = stores.arrays(4)
+    rows["rel_action"] = rows["action"] * np.array([0.1] * 3 + [1] * 5, np.float32)
+    out = stores.train(
+        stores.write(tmp_path / "a.zarr", rows), tmp_path / "run", relative_action=True, keypose_only=False
+    ).out
+    assert tiny.weights(out)["bounds"][1].numpy() == pytest.approx(rows["rel_action"][..., :3].max((0, 1, 2)) + 0.04)
+
+
+def test_one_compiled_graph_and_micro_batches_give_the_plain_losses(store, tmp_path, monkeypatch):
+    options = {"dropout": 0, "num_branch_attn_layers": 0, "relative_action": True}
+    wanted = tiny.column(stores.train(store, tmp_path / "plain", **options).out, "loss")
+    graphs = []
+    monkeypatch.setattr(
+        torch, "compile", partial(torch.compile, backend=lambda graph, _: graphs.append(graph) or graph)
+    )
+    stores.train(store, tmp_path / "compiled", use_compile=True, **options)
+    assert len(graphs) == 1 and tiny.column(tmp_path / "compiled", "loss") == pytest.approx(wanted, rel=1e-5)
+
+    def cramped(own, batch, loss=Imitation.loss):
+        if len(batch[1]) > 1:
+            raise torch.OutOfMemoryError
+        return loss(own, batch)
+
+    monkeypatch.setattr(Imitation, "loss", cramped)
+    assert tiny.column(stores.train(store, tmp_path / "cut", **options).out, "loss") == pytest.approx(wanted, rel=1e-4)
+
+
+def test_two_ranks_give_one_process_with_twice_the_batch(store, tmp_path):
+    options = stores.options(store, tmp_path / "two", dropout=0, eval_data_dir=store, use_ema=True, train_iters=4)
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    words = flags(options | {"batch_size": 2, "batch_size_val": 3, "num_workers": 1})
+    command = [*launcher, "--nproc-per-node=2", "-m", "--", "tiltyard", "robot", "train", *words]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
+    assert done.returncode == 0, done.stderr
+    robot.train(**options | {"out": tmp_path / "one"})
+    for name in ("loss", "grad_norm", "eval_loss", "val-loss/push/traj_pos_l2"):
+        assert tiny.column(tmp_path / "two", name) == pytest.approx(tiny.column(tmp_path / "one", name), rel=1e-3)
+
+
+def test_a_target_with_two_modes_gives_both_and_not_their_mean(tmp_path):
+    rows = {name: array.repeat(16, 0) for name, array in stores.arrays(1, steps=1).items()}
+    rows["action"][:, 0, 0, 0] = [-0.2, 0.2] * 8
+    bare = {f"num_{part}_attn_layers": 0 for part in ("vis_instr", "proprio", "shared", "branch")}
+    options = {
+        "batch_size": 4,
+        "lv2_batch_size": 16,
+        "lr": 1e-2,
+        "lr_scheduler": "cosine",
+        "dropout": 0,
+        "augment": False,
+    }
+    stores.train(stores.write(tmp_path / "a.zarr", rows), tmp_path / "run", train_iters=150, **bare, **options)
+    policy = robot.Policy.load(tmp_path / "run")
+    found = np.array([policy.act(stores.observation(rows), seed=seed, steps=8)[0, 0, 0] for seed in range(40)])
+    assert min((abs(found - mode) < 0.04).sum() for mode in (-0.2, 0.2)) >= 8 and (abs(found) < 0.1).sum() <= 2
+
+
+def test_a_policy_stands_alone_and_explains_a_wrong_observation(store, tmp_path):
+    stores.train(store, tmp_path / "run", model_type="denoise2d", denoise_model="ddim")
+    (tmp_path / "copy").mkdir()
+    for name in ("config.json", "model.safetensors"):
+        shutil.copy(tmp_path / "run" / name, tmp_path / "copy")
+    rows, policy = stores.arrays(), robot.Policy.load(tmp_path / "copy")
+    seen = {"rgb": rows["rgb"][0], "proprioception": rows["proprioception"][0, -1], "instruction": "lift it"}
+    wanted = robot.Policy.load(tmp_path / "run").act(stores.observation(rows), seed=3)
+    assert np.array_equal(policy.act(robot.Observation(**seen), seed=3), wanted)
+    for name, value, message in (
+        ("rgb", seen["rgb"].transpose(0, 2, 3, 1), r"rgb has shape \(1, 32, 32, 3\)"),
+        ("rgb", seen["rgb"] / 255, "Give uint8"),
+        ("proprioception", seen["proprioception"] * 2, "no unit quaternion"),
+        ("instruction", " ", "must be a sentence"),
+    ):
+        with pytest.raises(TiltyardError, match=message):
+            policy.act(robot.Observation(**seen | {name: value}))
+    with pytest.raises(TiltyardError, match="knows 2 noise levels"):
+        policy.act(robot.Observation(**seen), steps=3)

@@ -1,6 +1,7 @@
 """Measure pretraining. Each command prints one JSON object a line; docs/pretrain.md has the results."""
 
 import json
+import math
 import multiprocessing
 import resource
 import tempfile
@@ -97,14 +98,28 @@ def optimizers(text: Path, *trials: str, params: str = "1M") -> None:
             print(json.dumps({"trial": trial} | found | {"samples": None}), flush=True)
 
 
+def _bits_per_byte(folder: Path, text: str, length: int = 512) -> float:
+    """By the stock model, on windows that overlap by one token."""
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+    ids = torch.tensor([[tokenizer.eos_token_id, *tokenizer.encode(text)]])
+    windows = [ids[:, at : at + length] for at in range(0, ids.shape[1] - 1, length - 1)]
+    nats = sum(model(window, labels=window).loss.item() * (window.shape[1] - 1) for window in windows)
+    return nats / math.log(2) / len(text.encode())
+
+
 @app.command
-def shakespeare(text: Path, options: str) -> None:
-    """Train on the first nine tenths with `options`, a JSON object, and score the last tenth once."""
-    with tempfile.TemporaryDirectory() as scratch:
+def shakespeare(text: Path, steps: int, *, weight_decay: float = 0.8, keep: Path | None = None) -> None:
+    """Train 1M parameters on the first nine tenths, and score the last tenth once. `keep` is a folder to work in."""
+    with tempfile.TemporaryDirectory() as temporary:
+        scratch = str(keep or temporary)
         train, test = _split(text, scratch)
         began = time.monotonic()
-        found = _run(train, scratch, eval_data=test, eval_steps=0, **json.loads(options))
-        print(json.dumps(found | {"seconds": time.monotonic() - began}))
+        found = _run(train, scratch, params="1M", max_steps=steps, weight_decay=weight_decay)
+        found |= {"seconds": time.monotonic() - began}
+        print(json.dumps(found | {"last_tenth": _bits_per_byte(Path(scratch) / "run", test.read_text())}))
 
 
 def _peak(corpus: Path, scratch: str) -> dict[str, Any]:

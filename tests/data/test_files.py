@@ -43,6 +43,7 @@ SAVED = {
     "clean.csv": table().encode(),
     "excel.csv": ("sep=;\r\n" + table(";", (" Prompt", "ANSWER "))).encode("windows-1252"),
     "titled.csv": ("Questions,\n,\n\n" + table() + ",\n").encode("utf-8-sig"),
+    "typed.csv": 'prompt, answer\n"Café, or tea; “which”?", 007\n"Say ""hi""\ntwice", "NA"\nPrice?, 2.50'.encode(),
     "unicode.tsv": table("\t").encode("utf-16"),
 }
 
@@ -64,9 +65,29 @@ def test_parquet_sheets_folders_and_globs(tmp_path):
     assert read(str(tmp_path / "*.parquet")) == PAIRS
 
 
+def test_a_sheet_is_read_past_its_recorded_size_and_without_excels_escapes(tmp_path, monkeypatch):
+    book = openpyxl.Workbook()
+    for row in [["prompt", "answer"], ["one_x000D_\ntwo", 12], ["three"]]:
+        book.active.append(row)
+    monkeypatch.setattr(book.active, "calculate_dimension", lambda: "A1:B2")
+    book.save(tmp_path / "a.xlsx")
+    assert read(tmp_path / "a.xlsx") == [("one\ntwo", "12"), ("three", "")]
+
+
+def test_only_a_guessed_encoding_is_announced(tmp_path, capsys):
+    for name, content in [
+        ("lines.json", SAVED["lines.json"]),
+        ("a.jsonl", LINES.encode()),
+        ("a.txt", b"\xc3\xa9 \xff"),
+    ]:
+        (tmp_path / name).write_bytes(content)
+        read(tmp_path / name)
+        assert ("is read as windows-1252" in capsys.readouterr().err) == (name == "a.txt")
+
+
 def test_a_hub_data_set_is_asked_for_its_subset_and_split(monkeypatch):
     asked = []
-    monkeypatch.setattr("datasets.load_dataset", lambda *names, split: asked.append((*names, split)) or ROWS)
+    monkeypatch.setattr("datasets.load_dataset", lambda *names, split, **_: asked.append((*names, split)) or ROWS)
     assert read("someone/sums:main", split="test[:3]") == PAIRS
     assert asked == [("someone/sums", "main", "test[:3]")]
 
@@ -95,6 +116,10 @@ def test_a_column_may_change_type_from_row_to_row(tmp_path):
         ("a.jsonl", '{"messages": [{"role": "robot", "content": "a"}]}', "line 1: a message has the role 'robot'"),
         ("a.csv", "prompt,answer\na,b\nc,d,e\n", "a.csv, line 3: the row has 3 cells"),
         ("a.csv", 'prompt,answer\na,"b\nc,d\n', "a.csv, line 2: the row cannot be split"),
+        ("a.csv", "prompt,answer\na,one line\nand another\n", "a.csv, line 3: the row has no separator"),
+        ("a.jsonl", '{"messages": [{"role": "user", "content": "a", "weight": 0.5}]}', "line 1: .* the weight '0.5'"),
+        ("a.txt", "a\n" + "b" * (2**24 + 1), "a.txt, line 2: the row is longer than 16,777,216"),
+        ("a.xls", "", "no known format. Save it as"),
         ("a.csv", "", "has no usable rows"),
         ("a.parquet", "PAR1", "cannot be read as .parquet"),
         ("a.jsonl.gz", "plain", "cannot be read as .jsonl"),

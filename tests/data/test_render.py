@@ -82,13 +82,19 @@ def test_reasoning_survives_templates_that_remove_it():
 
 def test_rows_that_do_not_fit_are_counted_and_none_left_is_an_error():
     """Pitfalls 7 and 10."""
-    rows, dropped = [chat("x" * 50, "a"), chat("q", " "), chat("q"), chat("q", "a", "x" * 50, "b")], Dropped()
-    (example,) = render_rows(rows, CHATML, 30, dropped)
-    assert dropped.counts == {"longer than 30 tokens": 1, "with nothing to train": 2}
+    rows = [chat("x" * 50, "a"), chat("q", " "), chat("q"), chat("", "a"), chat("q", "a", "x" * 50, "b")]
+    (example,) = render_rows(rows, CHATML, 30, dropped := Dropped())
+    assert dropped.counts == {"longer than 30 tokens": 1, "with nothing to train": 2, "with an empty prompt": 1}
     assert example.shortened
     assert example.branches[0].ids.tolist() == CHATML.branches(chat("q", "a"))[0].ids.tolist()
     with pytest.raises(TiltyardError, match="1 row longer than 30 tokens"):
         require_examples([], dropped)
+
+
+def test_turns_far_past_the_limit_are_never_rendered():
+    """The template refuses a long conversation, so it would tell."""
+    picky = renderer("{{ raise_exception('too far') if messages | length > 20 else '' }}" + tiny.CHATML)
+    assert fit_row(chat(*["q", "a"] * 5000), picky, 30).shortened
 
 
 def test_long_text_is_cut_into_windows_that_predict_every_token_once():

@@ -11,7 +11,7 @@ from tiltyard.data.render import Branch, Renderer
 from tiltyard.data.rows import Row
 from tiltyard.errors import TiltyardError
 
-NOTHING = "with nothing to train"
+NOTHING, _NO_PROMPT = "with nothing to train", "with an empty prompt"
 
 
 @dataclass
@@ -36,11 +36,19 @@ def too_long(limit: int) -> str:
     return f"longer than {limit:,} tokens"
 
 
+def _unasked(row: Row) -> bool:
+    """An empty or null cell where the question should be."""
+    asked = [message["content"].strip() for message in row.messages if message["role"] == "user"]
+    return bool(asked) and not any(asked)
+
+
 def fit_row(row: Row, renderer: Renderer, limit: int) -> Example | str:
     """Long text is cut into windows. A long conversation keeps the turns that fit whole."""
-    branches = renderer.branches(row)
+    branches = renderer.branches(row, limit)
     if not any(branch.count for branch in branches):
         return NOTHING
+    if _unasked(row):
+        return _NO_PROMPT
     if row.text is not None:
         ids = branches[0].ids  # Windows overlap by a token, so that every token is predicted once.
         return Example(row, [Branch.of([], ids[at : at + limit]) for at in range(0, len(ids) - 1, limit - 1)], [])
@@ -56,6 +64,8 @@ def fit_pair(row: Row, renderer: Renderer, limit: int) -> Example | str:
     """A pair is kept whole or not at all, since cutting a side changes which is preferred."""
     if row.rejected is None:
         raise TiltyardError(f"{row.where}: this is not a preference pair. It needs the columns chosen and rejected.")
+    if _unasked(row):
+        return _NO_PROMPT
     if row.text is not None:
         sides = [renderer.start + renderer.document(text) for text in (row.text, row.rejected[0]["content"])]
         shared = next((at for at, (one, other) in enumerate(zip(*sides, strict=False)) if one != other), 0)

@@ -6,12 +6,11 @@ from collections.abc import Collection, Iterator
 from itertools import chain
 from typing import IO, Any
 
-from tiltyard.data.records import MAX_DEPTH, MAX_ROW_CHARS, Record, column_key
+from tiltyard.data.records import MAX_DEPTH, MAX_ROW_CHARS, TOO_LONG, Record, column_key
 from tiltyard.errors import TiltyardError
 
 _GAP = re.compile(r"[\s,\ufeff]*")
 _TOO_DEEP = f"the row nests more than {MAX_DEPTH} levels deep. Flatten it."
-_TOO_LONG = f"the row is longer than {MAX_ROW_CHARS:,} characters. Split it."
 
 
 class TypedFloat(float):
@@ -88,7 +87,7 @@ def _records(value: Any, where: str, size: int, known: Collection[str]) -> Itera
                 yield from _records(row, f"{where}, row {number}", len(str(row)), known)
             return
     if size > MAX_ROW_CHARS:
-        yield Record(where, {}, _TOO_LONG)
+        yield Record(where, {}, TOO_LONG)
     else:
         yield Record(where, {}, _TOO_DEEP) if too_deep(value) else Record(where, value)
 

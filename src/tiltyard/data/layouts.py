@@ -7,7 +7,7 @@ from typing import Any
 
 from tiltyard.console import counted, warn
 from tiltyard.data.messages import BadRow, as_messages, as_text, conversation, is_conversation, tool_list, unpack
-from tiltyard.data.records import Record, column_key
+from tiltyard.data.records import MAX_ROW_CHARS, TOO_LONG, Record, column_key
 from tiltyard.data.rows import Message, Row
 from tiltyard.data.settings import ReadSettings, Source
 from tiltyard.data.sources import read_records
@@ -59,13 +59,19 @@ def stream_rows(source: Source, settings: ReadSettings, dropped: Dropped, by_lin
             if record.fault:
                 raise BadRow(record.fault)
             if any(value not in (None, "") for value in record.fields.values()):
-                yield to_row(record, settings)
+                yield _within_limit(to_row(record, settings))
             else:
                 dropped.add("with every column empty", record.where)
         except BadRow as error:
             if not settings.skip_bad_rows:
                 raise TiltyardError(f"{record.where}: {error} (--skip-bad-rows leaves such rows out.)") from error
             dropped.add("that could not be read", f"{record.where}: {str(error).rstrip('.')}")
+
+
+def _within_limit(row: Row) -> Row:
+    if len(row.text or "") + sum(len(said["content"]) for said in row.messages + (row.rejected or [])) > MAX_ROW_CHARS:
+        raise BadRow(TOO_LONG)
+    return row
 
 
 def to_row(record: Record, settings: ReadSettings) -> Row:

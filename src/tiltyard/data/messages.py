@@ -91,8 +91,11 @@ def _message(turn: dict[str, Any]) -> Message:
     if calls := unpack(calls, "a tool call"):
         message["tool_calls"] = [_call(call) for call in (calls if isinstance(calls, list) else [calls])]
     message |= {key: as_text(turn[key]) for key in ("name", "tool_call_id", "reasoning_content") if turn.get(key)}
-    if turn.get("weight") == 0:
+    weight = as_text(turn.get("weight")).strip().lower()
+    if weight in ("0", "0.0", "false"):
         message["weight"] = 0
+    elif weight not in ("", "1", "1.0", "true"):
+        raise BadRow(f"a message has the weight {weight[:20]!r}. Use 0 to leave it untrained, or 1.")
     return message
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import IO
 
 from tiltyard.data.layouts import Dropped, stream_rows
-from tiltyard.data.records import open_text
+from tiltyard.data.records import HOLDS_NUL, open_text
 from tiltyard.data.rows import Row, spoken
 from tiltyard.data.settings import ReadSettings, Source
 from tiltyard.data.sources import file_kind, find_files
@@ -56,7 +56,7 @@ def _plain(path: Path, dropped: Dropped) -> Iterator[Passage]:
             pieces = _pieces(file)
             text = next(pieces, "")
             if "\0" in text:
-                raise TiltyardError(f"{path} is binary, or is UTF-16 without a byte-order mark. Save it as UTF-8.")
+                raise TiltyardError(f"{path} {HOLDS_NUL}")
             first = True
             for following in pieces:
                 yield Passage(text, ends=False)

@@ -9,7 +9,11 @@ from typing import IO, Any
 
 from bs4.dammit import UnicodeDammit
 
+from tiltyard.console import warn
+
 MAX_ROW_CHARS = 2**24
+TOO_LONG = f"the row is longer than {MAX_ROW_CHARS:,} characters. Split it."
+HOLDS_NUL = "holds NUL bytes, so it is binary or is UTF-16 without a byte-order mark. Save it as UTF-8 text."
 MAX_DEPTH = 64
 # Larger files are streamed, and must be UTF-8.
 WHOLE_FILE_BYTES = 2**26
@@ -39,4 +43,8 @@ def open_text(path: Path) -> IO[str]:
         data = file.read(WHOLE_FILE_BYTES)
     if len(data) == WHOLE_FILE_BYTES:
         return io.TextIOWrapper(open_bytes(path), encoding="utf-8-sig")
-    return io.StringIO(UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"]).unicode_markup, newline=None)
+    decoded = UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"])
+    # Almost any bytes are valid Windows-1252, so another code page or one damaged byte would pass unseen.
+    if decoded.contains_replacement_characters or not (decoded.original_encoding or "utf").startswith("utf"):
+        warn(f"{path} is not valid UTF-8, so it is read as {decoded.original_encoding}. Check its accented letters.")
+    return io.StringIO(decoded.unicode_markup, newline=None)

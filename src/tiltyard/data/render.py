@@ -4,6 +4,7 @@ An answer's tokens are appended to the very prompt tokens that sampling will see
 longer encoding. Where a template rewrites earlier turns, a conversation becomes several branches of one tree.
 """
 
+import math
 import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -77,8 +78,11 @@ class Renderer:
     def prompt_text(self, messages: list[Message], tools: Any = None) -> str:
         return self._text(self._guarded(messages), self._guard(tools), True, "").replace(_BREAK, "")
 
-    def branches(self, row: Row) -> list[Branch]:
-        """A row's tokens, with each assistant turn and its one terminator trained."""
+    def branches(self, row: Row, limit: float = math.inf) -> list[Branch]:
+        """A row's tokens, with each assistant turn and its one terminator trained.
+
+        Each turn renders all before it, so the work stops after the first turn that starts past `limit` tokens.
+        """
         if row.text is not None:
             return [Branch.of(self.start, self.document(row.text))] if row.text.strip() else []
         ids: list[int] = []
@@ -93,6 +97,8 @@ class Renderer:
             reply = natural or self._after(answer)
             ids += gap + reply
             trained += [False] * len(gap) + [True] * len(reply)
+            if len(ids) - len(reply) > limit:
+                break
             # If the two merge where they meet, later turns see other tokens for this one, so it ends a branch.
             seen = prompt + answer if natural else None
         return branches + ([Branch(np.array(ids, np.int32), np.array(trained))] if ids else [])

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from tiltyard.data.json_files import read_json
-from tiltyard.data.records import Record, open_bytes, open_text
+from tiltyard.data.records import HOLDS_NUL, Record, open_bytes, open_text
 from tiltyard.data.settings import Source
 from tiltyard.data.tables import read_delimited, read_sheet
 from tiltyard.errors import TiltyardError, first_line
@@ -67,7 +67,7 @@ def file_kind(path: Path) -> str:
 def read_file(path: Path, known: Collection[str], by_line: bool = False) -> Iterator[Record]:
     kind, name = file_kind(path), str(path)
     if kind not in _STRUCTURED + _PLAIN:
-        raise TiltyardError(f"{path}: cannot tell its format. Name it with one of {', '.join(_STRUCTURED + _PLAIN)}.")
+        raise TiltyardError(f"{path} has no known format. Save it as one of {', '.join(_STRUCTURED + _PLAIN)}.")
     try:
         if kind in (".parquet", ".xlsx"):
             with open_bytes(path) as stream:
@@ -75,13 +75,13 @@ def read_file(path: Path, known: Collection[str], by_line: bool = False) -> Iter
             return
         with open_text(path) as file:
             if "\0" in file.read(4096):
-                raise TiltyardError(f"{path} is binary, or is UTF-16 without a byte-order mark. Save it as UTF-8.")
+                raise TiltyardError(f"{path} {HOLDS_NUL}")
             file.seek(0)
             if kind in _PLAIN:
                 yield from _read_plain(file, name, by_line)
             else:
                 yield from (read_delimited if kind in (".csv", ".tsv") else read_json)(file, name, known)
-    except (OSError, EOFError, ValueError, KeyError, zlib.error, zipfile.BadZipFile) as error:
+    except (OSError, EOFError, ValueError, KeyError, SyntaxError, zlib.error, zipfile.BadZipFile) as error:
         raise TiltyardError(f"{path} cannot be read as {kind}: {first_line(error)}. Save or fetch it again.") from error
 
 

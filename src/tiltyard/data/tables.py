@@ -27,14 +27,18 @@ def read_delimited(file: IO[str], name: str, known: Collection[str]) -> Iterator
         return 0, 0
 
     delimiter = max("\t,;|" if ".tsv" in name.lower() else ",;\t|", key=fit)
-    yield from _records(_split(chain(head, file), delimiter, name), name, known)
+    # Typed by hand as "prompt, answer", the space belongs to the separator. Elsewhere it belongs to the cell.
+    header = max((line.split(delimiter) for line in head), key=lambda row: _known_cells(row, known), default=[])
+    spaced = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])
+    yield from _records(_split(chain(head, file), delimiter, spaced, name), name, known)
 
 
 def read_sheet(file: Any, name: str, known: Collection[str]) -> Iterator[Record]:
     from openpyxl import load_workbook
 
     def lines(sheet: Any) -> Lines:
-        return ((number, [_shown(cell) for cell in row]) for number, row in enumerate(sheet.values, 1))
+        sheet.reset_dimensions()  # Some programs record too small a size, and rows past it would be lost.
+        return ((number, [*map(_shown, row), ""]) for number, row in enumerate(sheet.values, 1))
 
     sheets = load_workbook(file, read_only=True, data_only=True).worksheets
     tables = [s for s in sheets if any(_known_cells(row, known) for _, row in islice(lines(s), _HEADER_WITHIN))]
@@ -45,16 +49,16 @@ def read_sheet(file: Any, name: str, known: Collection[str]) -> Iterator[Record]
 def _shown(cell: Any) -> str:
     if isinstance(cell, datetime.datetime) and cell.time() == datetime.time():
         return cell.date().isoformat()
-    return "" if cell is None else str(cell)
+    return "" if cell is None else str(cell).replace("_x000D_\n", "\n")  # How Excel stores a pasted CRLF.
 
 
 def _known_cells(row: list[str], known: Collection[str]) -> int:
-    return len({column_key(cell) for cell in row if len(cell) < 200}.intersection(known))
+    return len({column_key(cell.strip(' "\n')) for cell in row if len(cell) < 200}.intersection(known))
 
 
-def _split(lines: Iterable[str], delimiter: str, name: str) -> Lines:
+def _split(lines: Iterable[str], delimiter: str, spaced: bool, name: str) -> Lines:
     # Strict, because a stray quote would otherwise swallow the rows after it in silence.
-    reader, start = csv.reader(lines, delimiter=delimiter, strict=True), 1
+    reader, start = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True), 1
     try:
         for row in reader:
             yield start, row
@@ -83,5 +87,9 @@ def _records(lines: Lines, name: str, known: Collection[str]) -> Iterator[Record
         if any(cell.strip() for cell in row[len(header) :]):
             fault = f"the row has {len(row)} cells and the header {len(header)}. Quote cells that hold the separator."
             yield Record(where, {}, fault)
+        elif len(row) == 1 < len(header):  # Trailing separators may be left off, but this is a stray line.
+            yield Record(
+                where, {}, "the row has no separator. Quote a cell that holds a line break, or remove the row."
+            )
         elif [column_key(cell[:200]) for cell in row] != keys:  # Files joined end to end repeat their header.
             yield Record(where, {key: cell for key, cell in zip(header, row + [""] * len(header), strict=False) if key})

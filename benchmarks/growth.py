@@ -1,0 +1,80 @@
+"""Measure how CPU time and peak memory (Linux) grow with rows and with a row's length. docs/data.md has the results."""
+
+import json
+import multiprocessing
+import resource
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from itertools import cycle, islice
+from pathlib import Path
+from typing import Any
+
+from cyclopts import App
+from transformers import AutoTokenizer, LlamaForCausalLM
+
+from tiltyard.data.examples import fit_row
+from tiltyard.data.layouts import Dropped, read_rows
+from tiltyard.data.settings import ReadSettings
+from tiltyard.models.scratch import llama
+from tiltyard.runs import json_lines, read_log
+from tiltyard.stages.prepare import prepare
+from tiltyard.stages.settings import SftSettings
+from tiltyard.stages.sft import sft
+
+app = App(help=__doc__)
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def _measured(work: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    began, imports = time.process_time(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    found = work()
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return found | {"cpu_seconds": time.process_time() - began, "imports_mb": imports // 1024, "peak_mb": peak // 1024}
+
+
+def _in_a_new_process(work: Callable[[], dict[str, Any]]) -> None:
+    with multiprocessing.get_context("spawn").Pool(1) as fresh:
+        print(json.dumps(fresh.apply(_measured, (work,))), flush=True)
+
+
+def _prepare(model: str, data: Path) -> dict[str, Any]:
+    ready = prepare(SftSettings(model=model, data=data, out=data.parent), fit_row)
+    return {"rows": len(ready.train), "tokens": sum(len(branch) for one in ready.train for branch in one.branches)}
+
+
+def _step(model: Path, text: str) -> dict[str, Any]:
+    options = {"full": True, "max_steps": 1, "holdout": 0, "max_seq_len": 2**15, "gradient_checkpointing": False}
+    out = sft(model, [{"text": text}], model / "run", cpu=True, overwrite=True, **options).out
+    return {"tokens": read_log(out / "metrics.jsonl")[0]["tokens"]}
+
+
+@app.command
+def rows(data: Path, counts: tuple[int, ...] = (15_000, 150_000), *, model: str = MODEL) -> None:
+    """All that `sft` does before it loads weights. The file's rows are repeated, each with a number of its own."""
+    given = read_rows(data, ReadSettings(), Dropped())
+    for count in counts:
+        with tempfile.TemporaryDirectory() as scratch:
+            path = Path(scratch) / "rows.jsonl"
+            with path.open("w", encoding="utf-8") as file:
+                for at, row in enumerate(islice(cycle(given), count)):
+                    file.write(json_lines([{"prompt": f"{at}. {row.prompt[-1]['content']}", "answer": row.answer}]))
+            _in_a_new_process(partial(_prepare, model, path))
+
+
+@app.command
+def length(text: Path, lengths: tuple[int, ...] = (1_600, 16_000), *, tokenizer: str = MODEL) -> None:
+    """A one-step `sft --full` on one row. The model is narrow, so that a matrix of logits or scores would stand out."""
+    loaded, config = AutoTokenizer.from_pretrained(tokenizer), llama(128)
+    config.vocab_size, config.max_position_embeddings = len(loaded), 2**15
+    ids = loaded.encode(text.read_text()[: 10 * max(lengths)], verbose=False)
+    with tempfile.TemporaryDirectory() as scratch:
+        LlamaForCausalLM(config).save_pretrained(scratch)
+        loaded.save_pretrained(scratch)
+        for size in lengths:
+            _in_a_new_process(partial(_step, Path(scratch), loaded.decode(ids[: size - 1])))
+
+
+if __name__ == "__main__":
+    app()

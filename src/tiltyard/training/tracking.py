@@ -44,7 +44,13 @@ def _wandb(run: Run, step: int) -> Iterator[Log]:
     run.update(wandb_id=run.record.get("wandb_id") or digest(str(run.path.resolve()), run.metrics.stat().st_mtime))
     try:
         remote = wandb.init(
-            id=run.record["wandb_id"], name=name, resume="allow", dir=run.path, config=run.record["settings"]
+            id=run.record["wandb_id"],
+            name=name,
+            resume="allow",
+            dir=run.path,
+            config=run.record["settings"],
+            # Its metadata holds the command line as typed, with any key in it.
+            settings=wandb.Settings(x_disable_meta=True),
         )
     except wandb.Error as error:
         raise TiltyardError(f"wandb did not start: {first_line(error)}. Log in, or set WANDB_MODE=offline.") from error

@@ -63,5 +63,12 @@ def test_training_follows_the_cpu_and_resumes(model, tmp_path, precision, full):
 def test_dpo_and_grpo_win_their_duels(model, tmp_path):
     pairs = [{"prompt": row["prompt"], "chosen": row["answer"], "rejected": "no no"} for row in tiny.sums(60)]
     assert tiltyard.dpo(model, pairs, tmp_path / "dpo", holdout=12, lr=5e-3, epochs=2).verdict == "go"
-    changes = ["trainer.cpu=false", "trainer.bf16=true", "trainer.max_steps=30", "data.holdout=10", "grpo.beta=0.01"]
+    changes = [
+        "trainer.cpu=false",
+        "trainer.bf16=true",
+        "trainer.max_steps=20",
+        "trainer.gradient_accumulation_steps=32",
+        "data.holdout=10",
+        "grpo.beta=0.01",
+    ]
     assert tiltyard.grpo(tiny.grpo_config(model, tmp_path / "grpo"), changes).verdict == "go"

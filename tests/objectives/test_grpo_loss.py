@@ -38,7 +38,7 @@ def build(policy, inner=1.0, kind=Fixed, reward=None, **settings):
     renderer, method = Renderer(tiny.make_tokenizer(), RenderSettings()), PolicyLoss()
     method.settings = PolicySettings(**settings)
     prompts = [np.array(renderer.tokenizer.encode(text), np.int32) for text in PROMPTS]
-    roller = kind(policy, renderer, prompts, Sampling(LONGEST, [END], 0.7, measure_entropy=True), 4, 0, reward)
+    roller = kind(policy, renderer, prompts, Sampling(LONGEST, [END], 0.7, measure=True), 4, 0, reward)
     return Grpo(roller, method, dict(zip("ab", WEIGHTS, strict=True)), Shape(1, 6, inner))
 
 
@@ -177,3 +177,13 @@ def test_the_inner_weight_scales_the_penalty_inside_thinking_alone(llama):
     scale = torch.tensor([1] * len(before) + [0.25] * len(inside) + [1] * len(after))
     loss = sum(objective.loss(batch)[0] for batch in objective.step(0, [0]).batches)
     torch.testing.assert_close(loss, 2 * (scale * (gap.exp() - gap - 1)).mean())
+
+
+def test_a_sampler_with_other_probabilities_is_corrected_for(llama):
+    objective = build(tiny.make_policy(llama))
+    batches = objective.step(0, range(3)).batches
+    plain = sum(objective.loss(batch)[0] for batch in batches)
+    for shift, factor in ((0.5, np.exp(-0.5)), (-3, 2)):
+        for one in objective.samples:
+            one.sampled = tiny.plain_logprobs(objective.policy.network, one.branch, 0.7).detach() + shift
+        torch.testing.assert_close(sum(objective.loss(batch)[0] for batch in batches), plain * factor)

@@ -98,7 +98,12 @@ def test_a_recipe_gives_way_to_the_keys_that_are_set():
 
 @pytest.mark.parametrize("extra", [{}, {"model.load_in_4bit": True}, {"model.use_lora_adapters": False}], ids=str)
 def test_it_learns_what_is_rewarded(llama, tmp_path, extra):
-    changes = ["trainer.max_steps=30", "data.holdout=10", *(f"{key}={value}" for key, value in extra.items())]
+    changes = [
+        "trainer.max_steps=20",
+        "trainer.gradient_accumulation_steps=32",
+        "data.holdout=10",
+        *(f"{key}={value}" for key, value in extra.items()),
+    ]
     result = tiltyard.grpo(tiny.grpo_config(llama, tmp_path), changes)
     assert (result.verdict, result.duel.metric, result.duel.n) == ("go", "reward", 10)
 

@@ -19,7 +19,7 @@ class Sampling:
     top_p: float = 1.0
     min_p: float = 0.0
     repetition_penalty: float = 1.0
-    measure_entropy: bool = False
+    measure: bool = False
 
 
 def draw(

@@ -1,5 +1,6 @@
 """Hand-written backward passes for the lean decoder. Each saves passes over memory, which is what a CPU lacks."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,6 +10,21 @@ from torch.nn.functional import silu
 from tiltyard.engine.products import outer, product
 
 
+class Frozen:
+    """Frozen linear layers that read one input."""
+
+    def __init__(self, layers: Sequence[Any]) -> None:
+        self.layers = layers
+
+    def forward(self, x: Tensor, pluses: Sequence[Tensor]) -> list[Tensor]:
+        return [product(x, layer.weight, layer.bias, plus) for layer, plus in zip(self.layers, pluses, strict=True)]
+
+    def backward(self, grads: Sequence[Tensor], plus: Tensor) -> Tensor:
+        for grad, layer in zip(grads, self.layers, strict=True):
+            plus = product(grad, layer.weight.T, plus=plus)
+        return plus
+
+
 class LoraProducts(torch.autograd.Function):
     """x @ (W + B A).T for several frozen W that read one input.
 
@@ -16,22 +32,17 @@ class LoraProducts(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, frozen: list[Any], down: Tensor, *ups: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, x: Tensor, frozen: Frozen, down: Tensor, *ups: Tensor) -> tuple[Tensor, ...]:
         narrow = product(x, down)
         ctx.save_for_backward(x, narrow, down, *ups)
-        ctx.weights = [layer.weight for layer in frozen]
-        parts = zip(frozen, narrow.split([up.shape[1] for up in ups], 1), ups, strict=True)
-        return tuple(product(x, layer.weight, layer.bias, product(part, up)) for layer, part, up in parts)
+        ctx.frozen, parts = frozen, narrow.split([up.shape[1] for up in ups], 1)
+        return tuple(frozen.forward(x, [product(part, up) for part, up in zip(parts, ups, strict=True)]))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         x, narrow, down, *ups = ctx.saved_tensors
         narrow_grad = torch.cat([product(grad, up.T) for grad, up in zip(grads, ups, strict=True)], 1)
-        x_grad = None
-        if ctx.needs_input_grad[0]:
-            x_grad = product(narrow_grad, down.T)
-            for grad, weight in zip(grads, ctx.weights, strict=True):
-                x_grad = product(grad, weight.T, plus=x_grad)
+        x_grad = ctx.frozen.backward(grads, product(narrow_grad, down.T)) if ctx.needs_input_grad[0] else None
         parts = narrow.split([up.shape[1] for up in ups], 1)
         return (
             x_grad,

@@ -14,7 +14,7 @@ from tiltyard import ranks
 from tiltyard.data.render import Branch
 from tiltyard.engine.attention import Attend, tree_attention
 from tiltyard.engine.head import chunked_logprobs, linear_logprobs
-from tiltyard.engine.lean import Project, lean_hidden, project_live
+from tiltyard.engine.lean import Project, ProjectInt8, lean_hidden, project_live
 from tiltyard.engine.tree import build_tree, inputs, micro_batches
 from tiltyard.models.hardware import Hardware
 
@@ -42,6 +42,7 @@ class Policy(nn.Module):
         """Rows longer than this take the plain path."""
         self.token_budget = 1024
         self.recompute = False
+        self.int8: ProjectInt8 | None = None
         self.lockstep: Callable[[bool], AbstractContextManager[list[Tensor]]] | None = None
         """Set when the model is split among ranks."""
         self.tokens_given = self.tokens_computed = 0
@@ -121,12 +122,14 @@ class Policy(nn.Module):
             return self._stock(self.tensor([0, 0]))
 
     def hidden(
-        self, tokens: Tensor, positions: Tensor, attend: Attend, keep: Tensor, project: Project = project_live
+        self, tokens: Tensor, positions: Tensor, attend: Attend, keep: Tensor, project: Project | None = None
     ) -> Tensor:
         """What the head would read at `keep`, when `attend` decides what each token sees."""
         if self.path == "lean":
             recompute = self.recompute and torch.is_grad_enabled()
-            return lean_hidden(self.model, tokens, positions, attend, project, keep, recompute)
+            return lean_hidden(
+                self.model, tokens, positions, attend, project or self.int8 or project_live, keep, recompute
+            )
         # Any four-dimensional mask stops transformers from building its own.
         unused = torch.ones(1, 1, 1, 1, dtype=torch.bool, device=tokens.device)
         return self._stock(tokens, position_ids=positions[None], attention_mask=unused, tiltyard_attend=attend)[keep]

@@ -10,7 +10,8 @@ from tiltyard import ranks
 from tiltyard.console import say
 from tiltyard.data.render import Branch
 from tiltyard.engine.attention import IMPLEMENTATION
-from tiltyard.engine.lean import is_lean
+from tiltyard.engine.int8 import int8_is_fast
+from tiltyard.engine.lean import ProjectInt8, is_lean
 from tiltyard.engine.memory import default_budget
 from tiltyard.engine.policy import Path, Policy
 from tiltyard.engine.sharding import Lockstep, shard
@@ -19,6 +20,7 @@ from tiltyard.errors import TiltyardError, first_line
 from tiltyard.models.hardware import Hardware
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
+_INT8_TOLERANCE = 0.05
 
 
 def build_policy(network: Any, hardware: Hardware, fsdp: bool = False) -> Policy:
@@ -72,6 +74,22 @@ def build_policy(network: Any, hardware: Hardware, fsdp: bool = False) -> Policy
         elif policy.tree_limit < getattr(policy.config, "max_position_embeddings", 2**31):
             say(f"{name} attends differently past {policy.tree_limit:,} tokens, so longer rows take the plain path.")
     return policy
+
+
+def use_int8(policy: Policy) -> None:
+    """Switch the frozen weights and the sampler to int8, if that is faster here and stays close on a probe."""
+    if policy.path != "lean" or not int8_is_fast():
+        say("int8 is not used. It is faster only for Llama and Qwen models, on a processor with VNNI.")
+        return
+    # The same tokens every time, so that a resumed run rounds as the first one did.
+    ids = np.random.default_rng(0).integers(0, min(policy.config.vocab_size, 8000), (4, 64))
+    branches, policy.int8 = [Branch.of([], row) for row in ids], ProjectInt8()
+    with torch.no_grad():
+        exact = torch.cat(list(policy(branches).logprobs))
+        gap = float((torch.cat(list(policy(branches).logprobs)) - exact).abs().mean() / exact.abs().mean())
+    if not gap < _INT8_TOLERANCE:
+        policy.int8 = None
+        say(f"int8 is not used: it moves this model's log-probabilities by {gap:.0%}.")
 
 
 def _probe_branches(vocabulary: int) -> list[Branch]:

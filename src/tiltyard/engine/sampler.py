@@ -6,7 +6,7 @@ slot at once, and waiting rows are admitted as slots come free.
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
@@ -33,7 +33,8 @@ class Completion:
     ids: list[int]
     cut_short: bool
     entropy: float = 0.0
-    """Summed over the tokens, if it was asked for."""
+    """Summed over the tokens. This and `logprobs` are there if `Sampling.measure` is set."""
+    logprobs: list[float] = field(default_factory=list)
 
 
 @dataclass
@@ -45,11 +46,12 @@ class _Row:
     generator: np.random.Generator
     on_token: Callable[[int, int], None] | None = None
     entropy: float = 0.0
+    logprobs: list[float] = field(default_factory=list)
 
     def finished(self, sampling: Sampling) -> Completion | None:
         stopped = len(self.ids) > self.prompt and self.ids[-1] in sampling.stop_ids
         if stopped or len(self.ids) >= self.limit:
-            return Completion(self.index, self.ids[self.prompt :], not stopped, self.entropy)
+            return Completion(self.index, self.ids[self.prompt :], not stopped, self.entropy, self.logprobs)
         return None
 
 
@@ -98,7 +100,7 @@ def _rows_that_fit(policy: Policy, length: int) -> int:
 
 @torch.no_grad()
 def _continuous(policy: Policy, rows: list[_Row], sampling: Sampling, slots: int) -> Iterator[Completion]:
-    waiting, project = deque(rows), ProjectFolded()
+    waiting, project = deque(rows), ProjectFolded(policy.int8)
     cache = Cache(min(slots, len(rows)), max(row.limit for row in rows))
     live: list[_Row] = []
 
@@ -150,10 +152,12 @@ def _admit(waiting: deque[_Row], free: int, slots: int, budget: int) -> list[_Ro
 
 def _extend(rows: list[_Row], logits: Tensor, sampling: Sampling) -> None:
     tokens = draw(logits, sampling, [row.generator for row in rows], [row.ids for row in rows])
-    if sampling.measure_entropy:
+    if sampling.measure:
         logprobs = (logits.float() / sampling.temperature).log_softmax(-1).clamp_(min=-80)
-        for row, entropy in zip(rows, logprobs.exp().mul_(logprobs).sum(-1).tolist(), strict=True):
-            row.entropy -= entropy
+        chosen, sums = logprobs[range(len(rows)), tokens].tolist(), logprobs.exp().mul_(logprobs).sum(-1).tolist()
+        for row, logprob, total in zip(rows, chosen, sums, strict=True):
+            row.logprobs.append(logprob)
+            row.entropy -= total
     for row, token in zip(rows, tokens, strict=True):
         row.ids.append(token)
         if row.on_token:

@@ -18,6 +18,9 @@ from tiltyard.objectives.thinking import inside_thinking
 from tiltyard.training.objective import Objective, Step, Tally
 
 _TIED_DRAWS = 5
+# An importance weight undoes the sampler's rounding. The cap keeps a rare token from swamping the step.
+_LARGEST_CORRECTION = 2.0
+_KEPT = ("old", "reference", "kl_scale", "sampled")
 
 
 @dataclass
@@ -31,6 +34,8 @@ class _Sample:
     """None when it is used once, and so by the weights that sampled it."""
     reference: Tensor | None = None
     kl_scale: Tensor | None = None
+    sampled: Tensor | None = None
+    """Set when the sampler's probabilities are not quite those that training computes."""
     # Set again for each step:
     weight: float = 0.0
     entropy_weight: float = 0.0
@@ -95,6 +100,8 @@ class Grpo(Objective):
             old = logprobs.detach() if one.old is None else one.old.to(logprobs)
             counted = 1 if one.uncertain is None else one.uncertain.to(logprobs)
             losses = self._token_losses(logprobs, old, one.advantage) * counted
+            if one.sampled is not None:
+                losses = losses * (old - one.sampled.to(old)).exp().clamp(max=_LARGEST_CORRECTION)
             if one.reference is not None and one.kl_scale is not None:
                 gap = one.reference.to(logprobs) - logprobs
                 kl = gap.expm1() - gap
@@ -118,7 +125,7 @@ class Grpo(Objective):
         moving = self.reference.weights if self.reference and self.settings.sync_ref_model else {}
         state = {f"reference/{name}": part for name, part in moving.items()}
         for at, one in enumerate(self.samples if self.steps_per_draw > 1 else ()):
-            parts = {name: getattr(one, name) for name in ("old", "reference", "kl_scale")}
+            parts = {name: getattr(one, name) for name in _KEPT}
             parts["facts"] = torch.tensor([one.row, one.advantage], dtype=torch.float64)
             parts["ids"] = torch.tensor(one.branch.ids[one.branch.trained]) if one.branch else None
             state |= {f"sample{at}/{name}": part.clone() for name, part in parts.items() if part is not None}
@@ -130,7 +137,7 @@ class Grpo(Objective):
         self.samples = []
         while f"{(key := f'sample{len(self.samples)}')}/facts" in state:
             row, advantage = state[f"{key}/facts"].tolist()
-            ids, *kept = (state.get(f"{key}/{name}") for name in ("ids", "old", "reference", "kl_scale"))
+            ids, *kept = (state.get(f"{key}/{name}") for name in ("ids", *_KEPT))
             branch = None if ids is None else Branch.of(self.roller.prompts[int(row)], ids)
             self.samples.append(_Sample(int(row), branch, advantage, *kept))  # type: ignore[arg-type]
 
@@ -168,6 +175,7 @@ class Grpo(Objective):
         if rollout.cut_short and self.settings.mask_truncated_completions:
             return _Sample(rollout.row, None, advantage)
         one = _Sample(rollout.row, Branch.of(self.roller.prompts[rollout.row], rollout.ids), advantage)
+        one.sampled = torch.tensor(rollout.logprobs) if self.policy.int8 else None
         if self.reference:
             one.kl_scale = torch.ones(len(rollout.ids))
             if self.shape.inner_kl_weight != 1:

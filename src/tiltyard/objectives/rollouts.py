@@ -27,6 +27,8 @@ class Rollout:
     """The thinking tag that the prompt ends with, if any."""
     entropy: float = 0.0
     """Summed over its tokens."""
+    logprobs: list[float] = field(default_factory=list)
+    """As the sampler had them."""
     rewards: list[float] = field(default_factory=list)
     """One for each term, or NaN where a term does not apply."""
 
@@ -54,7 +56,7 @@ class Roller:
         for row, done in zip(asked, sorted(found, key=lambda done: done.index), strict=True):
             opened = opened_tag(self.renderer.spell(self.prompts[row][-16:].tolist()))
             text = self.renderer.decode(done.ids)
-            rollouts.append(Rollout(row, done.ids, text, done.cut_short, opened, done.entropy))
+            rollouts.append(Rollout(row, done.ids, text, done.cut_short, opened, done.entropy, done.logprobs))
         if rollouts:
             self.reward(rollouts, step)
         return [rollouts[at : at + self.group] for at in range(0, len(rollouts), self.group)]

@@ -11,7 +11,7 @@ from tiltyard.data.render import Renderer
 from tiltyard.data.rows import Row
 from tiltyard.engine.memory import plan_memory
 from tiltyard.engine.policy import Policy
-from tiltyard.engine.probe import build_policy
+from tiltyard.engine.probe import build_policy, use_int8
 from tiltyard.engine.tree import tree_size
 from tiltyard.errors import TiltyardError
 from tiltyard.models.hardware import choose_hardware
@@ -55,6 +55,8 @@ def trainable_policy(model: Located, settings: SftSettings, largest: int) -> Pol
     """`largest` is the most tokens that must be in one forward pass."""
     hardware = choose_hardware(settings.cpu, settings.precision)
     policy = build_policy(load_trainable(model, settings, settings, hardware, settings.seed), hardware, settings.fsdp)
+    if settings.int8:
+        use_int8(policy)
     plan_memory(policy, largest, settings.micro_batch_tokens, settings.gradient_checkpointing)
     return policy
 

@@ -97,7 +97,7 @@ def _run(config: GrpoConfig, beside: Path) -> TrainResult:
     sampling = Sampling(
         *(generation.max_completion_length, renderer.stop_ids, generation.temperature, own.top_k or 0),
         *(generation.top_p, own.min_p or 0, own.repetition_penalty),
-        measure_entropy=True,
+        measure=True,
     )
     largest = max(map(len, prompts)) + generation.num_generations * generation.max_completion_length
     policy = trainable_policy(model, settings, largest)

@@ -68,6 +68,7 @@ class TrainerSection(HubSettings):
     micro_batch_tokens: int | None = Field(None, ge=1)
     cpu: bool = False
     fsdp: bool = False
+    int8: bool = False
     overwrite: bool = False
 
     @model_validator(mode="wrap")

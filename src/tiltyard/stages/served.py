@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
+from typing import Any
 
 from tiltyard.arena.client import Call, CallFailed, Client
 from tiltyard.arena.endpoint import URL, EndpointSettings
@@ -34,7 +35,9 @@ class Served:
                 f"A key goes in TILTYARD_{side.upper()}_API_KEY."
             )
         self.name, self.fingerprint, self.settings = name, digest(name), settings
-        endpoint = EndpointSettings(base_url=url, judge_model=model, reply_tokens=settings.max_new_tokens)
+        endpoint = EndpointSettings.parse(
+            {"base_url": url, "judge_model": model, "reply_tokens": settings.max_new_tokens}
+        )
         self.client = Client(endpoint, role=side)
         self.client.connect()  # A missing key is reported before the other side has played.
 
@@ -64,7 +67,7 @@ class Served:
         own, messages = self.settings, [_on_the_wire(message) for message in row.prompt]
         if own.system is not None:
             messages = [{"role": "system", "content": own.system}, *messages[messages[0]["role"] == "system" :]]
-        options = {"temperature": own.temperature, "top_p": own.top_p, "seed": seed % 2**31}
+        options: dict[str, Any] = {"temperature": own.temperature, "top_p": own.top_p, "seed": seed % 2**31}
         options |= ({"top_k": own.top_k} if own.top_k else {}) | ({"tools": row.tools} if row.tools else {})
         return Call(messages, options=options)
 

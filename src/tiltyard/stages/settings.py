@@ -53,6 +53,8 @@ class _Training(_ModelAndData):
     """Rows, or a fraction, set aside for the closing duel; 0 for none. Default: a tenth, at most 200."""
     eval_data: Source = None
     """Rows for the held-out loss curve. Without --holdout or --keep-best, the duel uses them too."""
+    int8: bool = False
+    """On a CPU, multiply by the frozen weights in 8-bit integers. The duel is still played exactly."""
 
 
 class SftSettings(HubSettings, ScoreSettings, ReadSettings, MemorySettings, AdapterSettings, LoopSettings, _Training):

@@ -1,0 +1,63 @@
+"""Products with frozen weights in 8-bit integers, on processors that have instructions for them.
+
+Each token and each output has a scale of its own. A few input channels are far larger than the rest, and would leave
+those no precision, so part of their size is first moved into the weights.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Quantised = tuple[Tensor, Tensor]
+
+
+def int8_is_fast() -> bool:
+    return torch.cpu._is_vnni_supported()
+
+
+def balance_of(x: Tensor, weights: Sequence[Tensor]) -> Tensor:
+    """What to multiply each input channel by, given typical inputs. The weights are divided by the same."""
+    columns = torch.stack([weight.abs().amax(0) for weight in weights]).amax(0).float()
+    sizes = x.float().abs().quantile(0.98, dim=0)
+    return (columns.clamp(min=1e-5) / sizes.clamp(min=0.1 * float(sizes.median()) + 1e-8)).sqrt()
+
+
+def quantise(x: Tensor, balance: Tensor | None = None) -> Quantised:
+    """(integers, the scale of each row)."""
+    x = x.to(torch.float32, copy=True) if balance is None else x * balance
+    scale = torch.maximum(x.amax(-1, keepdim=True), -x.amin(-1, keepdim=True)).div_(127).clamp_(min=1e-30)
+    return x.div_(scale).round_().to(torch.int8), scale
+
+
+class Matrix:
+    def __init__(self, weight: Tensor, balance: Tensor | None = None) -> None:
+        integers, scale = quantise(weight.contiguous(), None if balance is None else 1 / balance)
+        self.packed, self.scale = torch.ops.onednn.qlinear_prepack(integers, None), scale[:, 0].contiguous()
+        self.zeros = torch.zeros(len(weight), dtype=torch.long)
+
+    def __call__(self, x: Quantised, plus: Tensor | None = None) -> Tensor:
+        """x @ weight.T, added into `plus` if there is one."""
+        options = (None, 1.0, 0, torch.float32, "none", [], "")
+        out = torch.ops.onednn.qlinear_pointwise(x[0], 1.0, 0, self.packed, self.scale, self.zeros, *options)
+        return out.mul_(x[1]) if plus is None else plus.addcmul_(out, x[1])
+
+
+class FrozenInt8:
+    """Stands in for `kernels.Frozen`."""
+
+    def __init__(self, layers: Sequence[Any], balance: Tensor) -> None:
+        self.layers, self.balance = layers, balance
+        self.ahead = [Matrix(layer.weight, balance) for layer in layers]
+        self.back = [Matrix(layer.weight.T) for layer in layers]
+
+    def forward(self, x: Tensor, pluses: Sequence[Tensor]) -> list[Tensor]:
+        integers = quantise(x, self.balance)
+        outputs = zip(self.layers, self.ahead, pluses, strict=True)
+        return [matrix(integers, plus if one.bias is None else plus + one.bias) for one, matrix, plus in outputs]
+
+    def backward(self, grads: Sequence[Tensor], plus: Tensor) -> Tensor:
+        for grad, matrix in zip(grads, self.back, strict=True):
+            plus = matrix(quantise(grad), plus)
+        return plus

@@ -49,7 +49,9 @@ def duel(challenger: str | Path, king: str | Path, out: str | Path, **options: A
     settings = DuelSettings.parse({"challenger": challenger, "king": king, "out": out} | options)
     players = {side: Player(getattr(settings, side), settings.cpu, settings.trust_remote_code) for side in SIDES}
     openings = _openings(players["challenger"], settings)
-    few = f"there are only {counted(len(openings), 'distinct opening')}. Raise --opening-plies, or give more --openings."
+    few = (
+        f"there are only {counted(len(openings), 'distinct opening')}. Raise --opening-plies, or give more --openings."
+    )
     result = run_duel(
         OverTheBoard(players, openings, settings),
         settings.out,

@@ -18,7 +18,6 @@ from tiltyard.chess.notation import moves_of
 from tiltyard.chess.opponents import Opponent, arena_move, find_stockfish, random_move, stockfish
 from tiltyard.chess.player import ARENA, TEMPLATE, Player
 from tiltyard.chess.settings import EvalSettings
-
 from tiltyard.console import progress, warn
 from tiltyard.runs import seed_of
 
@@ -100,7 +99,9 @@ def evaluate(model: str | Path | None = None, **options: Any) -> Evaluation:
         scattered = [(board, None) for board in islice(random_positions(Random(seed)), settings.positions)]
         random = _rates("random positions", player, scattered, seed)
         human = _rates("human games", player, _human_positions(games, settings), seed) if games else None
-        opponents = {"a random mover": random_move, f"{engine[0]} at skill {settings.skill}": engine[1]} if engine else {}
+        opponents = (
+            {"a random mover": random_move, f"{engine[0]} at skill {settings.skill}": engine[1]} if engine else {}
+        )
         matches = [_match(player, name, opponent, settings) for name, opponent in opponents.items()]
     return Evaluation(sum(part.numel() for part in player.model.parameters()), arena, random, human, matches)
 
@@ -179,4 +180,6 @@ def _match(player: Player, name: str, opponent: Opponent, settings: EvalSettings
             stuck += game.stuck[is_white]
             advance()
     score, (low, high) = fmean(scores), wilson(fmean(scores), len(scores))
-    return Match(name, scores.count(1), scores.count(0.5), scores.count(0), stuck, score, elo(score), (elo(low), elo(high)))
+    return Match(
+        name, scores.count(1), scores.count(0.5), scores.count(0), stuck, score, elo(score), (elo(low), elo(high))
+    )

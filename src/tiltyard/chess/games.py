@@ -3,6 +3,7 @@
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -10,8 +11,9 @@ from pathlib import Path
 
 import chess
 import zstandard
-from huggingface_hub import cached_assets_path
+from huggingface_hub import constants
 
+from tiltyard import ranks
 from tiltyard.chess.notation import checked
 from tiltyard.chess.pgn import PgnGame, read_pgn
 from tiltyard.console import counted, say, warn
@@ -21,7 +23,7 @@ from tiltyard.data.sources import file_kind, find_files, read_file, read_records
 from tiltyard.errors import TiltyardError, first_line
 from tiltyard.models.lineage import Lineage
 from tiltyard.models.locate import Located
-from tiltyard.runs import digest, file_hash, locked, read_record, write_record
+from tiltyard.runs import Damaged, digest, file_hash, read_record, write_record
 
 _SUFFIXES = (".pgn", ".zst", ".txt", ".parquet", ".jsonl", ".json", ".csv", ".tsv", ".xlsx")
 _STANDARD = ("", "standard", "chess", "normal", "classical", "from position")
@@ -46,25 +48,7 @@ class _Skip(ValueError):
 
 def read_games(source: Source, split: str | None = None, limit: int | None = None, cache: Path | None = None) -> Games:
     """`limit` stops after that many games, usable or not. Replaying is slow, so a large result is cached."""
-    files = find_files(str(source), _SUFFIXES) if isinstance(source, str | Path) else []
-    if files and split:
-        raise TiltyardError(f"--split is for Hub data sets, and {source} is on disk. Use --max-games instead.")
-    if files:
-        key = digest([(str(file), file_hash(file)) for file in files])
-        entries: Iterable[Entry] = (entry for file in files for entry in _in_file(file))
-    else:
-        records = list(islice(read_records(source, ["text"], split), limit))
-        key, entries = digest([digest(record) for record in records]), map(_in_record, records)
-    folder = cache or cached_assets_path("tiltyard", "chess")
-    stored = folder / f"games-{digest(_READER, key, limit)}.json"
-    if stored.exists():
-        record = read_record(stored)
-        found = Games(record["games"], record["skipped"])
-    else:
-        found = _sift(islice(entries, limit))
-        if len(found.games) >= _CACHED_FROM:
-            with locked(stored.with_suffix("")):
-                write_record(stored, vars(found))
+    found = ranks.on_main(lambda: _read(source, split, limit, cache))
     if not found.games:
         name = source if isinstance(source, str | Path) else "The data"
         reasons = "".join(f"{line} " for line in found.skipped)
@@ -85,6 +69,28 @@ def trained_on(model: Located, games: list[str]) -> int:
     """How many of `games` a model's folder remembers from its training."""
     known = Lineage.of(model).prompts
     return sum(digest(game) in known for game in games)
+
+
+def _read(source: Source, split: str | None, limit: int | None, cache: Path | None) -> Games:
+    files = find_files(str(source), _SUFFIXES) if isinstance(source, str | Path) else []
+    if files and split:
+        raise TiltyardError(f"--split is for Hub data sets, and {source} is on disk. Use --max-games instead.")
+    if files:
+        key = digest([(str(file), file_hash(file)) for file in files])
+        entries: Iterable[Entry] = (entry for file in files for entry in _in_file(file))
+    else:
+        records = list(islice(read_records(source, ["text"], split), limit))
+        key, entries = digest([digest(record) for record in records]), map(_in_record, records)
+    folder = cache or Path(constants.HF_ASSETS_CACHE, "tiltyard")
+    stored = folder / f"games-{digest(_READER, key, limit)}.json"
+    with suppress(FileNotFoundError, Damaged):
+        record = read_record(stored)
+        return Games(record["games"], record["skipped"])
+    found = _sift(islice(entries, limit))
+    if len(found.games) >= _CACHED_FROM:
+        folder.mkdir(parents=True, exist_ok=True)
+        write_record(stored, vars(found))
+    return found
 
 
 def _sift(entries: Iterable[Entry]) -> Games:
@@ -115,7 +121,11 @@ def _in_file(path: Path) -> Iterator[Entry]:
         yield from map(_in_record, read_file(path, ["text"], by_line=True))
         return
     try:
-        with open_text(path) if kind == ".pgn" else zstandard.open(path, "rt", encoding="utf-8", errors="replace") as file:
+        with (
+            open_text(path)
+            if kind == ".pgn"
+            else zstandard.open(path, "rt", encoding="utf-8", errors="replace") as file
+        ):
             for game in read_pgn(file):
                 if any("\0" in word for word in game.words[:1]):
                     raise TiltyardError(f"{path} is binary, or is UTF-16 without a byte-order mark. Save it as UTF-8.")

@@ -36,7 +36,7 @@ def _on_a_line(origin: int, target: int) -> bool:
 # The 1,792 pairs of squares that some piece could join, as origin * 64 + target. Each has a row in the head.
 PAIRS = [pair for pair in range(64 * 64) if _on_a_line(*divmod(pair, 64))]
 _FIELD_STARTS, _FIELD_ROWS = (0, 7, 71, 135, 141), 143
-_CELLS, _WRITES, _HEAD_WIDTH, _SMALL = 13, 3, 32, 64
+_CELLS, _ROLES, _HEAD_WIDTH, _SMALL = 13, 3, 32, 64
 
 
 class BoardConfig(PretrainedConfig):
@@ -63,28 +63,32 @@ class PlyEmbedding(nn.Embedding):
 
 
 class Memory(nn.Module):
-    """Learns the starting board, and what a ply does to it: each square is kept, or takes one of three new cells."""
+    """Learns the starting board, and what a ply does to it: which squares change, and to what."""
 
     def __init__(self) -> None:
         super().__init__()
         self.start = nn.Embedding(64, _CELLS)
         # En passant shows only in the ply before.
         self.ply, self.ply_before = PlyEmbedding(2 * _SMALL), PlyEmbedding(2 * _SMALL)
-        self.writes = nn.Linear(2 * _SMALL, (1 + _WRITES) * 64 + _WRITES * _CELLS)
+        self.writes = nn.Linear(2 * _SMALL, 64 + 64 * _ROLES + _CELLS)
+        self.roles = nn.Embedding(_ROLES, _CELLS)
         nn.init.zeros_(self.start.weight)
         nn.init.zeros_(self.ply_before.weight)
 
-    def forward(self, plies: Tensor, plies_before: Tensor) -> tuple[Tensor, Tensor]:
-        """Log-probabilities of each square's choice (..., 4, 64), where 0 keeps, and of the new cells (..., 3, 13)."""
-        logits = 4 * self.writes(F.relu(self.ply(plies) + self.ply_before(plies_before))).float()
-        choices, cells = logits.split([(1 + _WRITES) * 64, _WRITES * _CELLS], -1)
-        return choices.unflatten(-1, (-1, 64)).log_softmax(-2), cells.unflatten(-1, (-1, _CELLS)).log_softmax(-1)
+    def forward(self, plies: Tensor, plies_before: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Logits that each square changes (..., 64), and two parts of what it becomes, for `cells`."""
+        logits = 2 * self.writes(F.relu(self.ply(plies) + self.ply_before(plies_before)))
+        changes, roles, moved = logits.split([64, 64 * _ROLES, _CELLS], -1)
+        return changes, roles.unflatten(-1, (64, _ROLES)), moved
+
+    def cells(self, roles: Tensor, moved: Tensor) -> Tensor:
+        """Logits of a square's new cell, from its part in the ply (such as being left) and from the ply as a whole."""
+        return roles @ self.roles.weight + moved
 
     def boards(self, plies: Tensor) -> Tensor:
         """The board after each of (B, T) plies, of which the first is blank."""
-        choices, cells = self(plies[:, 1:], plies[:, :-1])
-        kept = choices[..., 0, :].exp() > 0.5
-        written = (choices[..., 1:, :].exp().transpose(-1, -2) @ cells.exp()).argmax(-1) - 6
+        changes, roles, moved = self(plies[:, 1:], plies[:, :-1])
+        kept, written = changes < 0, self.cells(roles, moved[..., None, :]).argmax(-1) - 6
         turned = torch.arange(64, device=plies.device) ^ TURN
         boards = [(self.start.weight.argmax(-1) - 6).expand(len(plies), 64)]
         for keep, new in zip(kept.unbind(1), written.unbind(1), strict=True):
@@ -102,13 +106,13 @@ class Block(nn.Module):
         self.up, self.down = nn.Linear(config.n_embd, config.n_inner), nn.Linear(config.n_inner, config.n_embd)
 
     def forward(self, x: Tensor, real: Tensor) -> Tensor:
-        """`x` holds the N positions that `real` (B, T) marks, so only attention sees padding."""
+        """`x` opens with the N positions that `real` (B, T) marks, so only attention sees padding."""
         qkv, places = self.qkv(_norm(x)), real.flatten().nonzero()[:, 0]
-        padded = x.new_zeros(real.numel(), qkv.shape[1]).index_copy(0, places, qkv.to(x.dtype))
+        padded = x.new_zeros(real.numel(), qkv.shape[1]).index_copy(0, places, qkv[: len(places)].to(x.dtype))
         q, k, v = padded.view(*real.shape, 3, -1, _HEAD_WIDTH).permute(2, 0, 3, 1, 4)
         with torch.autocast("cpu", enabled=False):  # A processor's bf16 attention is slower than its fp32.
             seen = F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).reshape(real.numel(), -1)
-        x = x + self.mix(seen.index_select(0, places))
+        x = x + self.mix(F.pad(seen.index_select(0, places), (0, 0, 0, len(x) - len(places))))
         return x + self.down(F.relu(self.up(_norm(x))).square())
 
 
@@ -124,7 +128,7 @@ class Ending(nn.Module):
         self.position, self.move, self.out = nn.Linear(width, _SMALL), PlyEmbedding(_SMALL), nn.Linear(_SMALL, 8)
 
     def forward(self, x: Tensor, plies: Tensor) -> tuple[Tensor, Tensor]:
-        return self.out(F.relu(self.position(x) + self.move(plies[..., :3]))).float().split([6, 2], -1)
+        return self.out(F.relu(self.position(x) + self.move(plies[..., :3]))).split([6, 2], -1)
 
 
 class Network(nn.Module):
@@ -136,16 +140,19 @@ class Network(nn.Module):
         self.head, self.ending = nn.Linear(config.n_embd, len(PAIRS)), Ending(config.n_embd)
         nn.init.normal_(self.last_ply.weight, std=0.2)
         nn.init.normal_(self.board.weight, std=0.1)
-        nn.init.constant_(self.head.bias, -2)
+        nn.init.constant_(self.head.bias, -4)  # About one pair in sixty is legal.
 
     def forward(self, last_plies: Tensor, boards: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
         """For N positions: the last hidden state, and a logit for each pair of squares."""
+        count = len(boards)
+        if self.training:  # A processor compiles its bf16 products anew for each shape, so shapes must repeat.
+            last_plies, boards = (F.pad(part, (0, 0, 0, -count % 128)) for part in (last_plies, boards))
         cells = self.board.weight.new_zeros(*boards.shape, _CELLS).scatter_(-1, boards[..., None] + 6, 1)
         x = self.last_ply(last_plies).to(cells.dtype) + self.board(cells.flatten(1))
         for block in self.blocks:
             x = block(x, real)
         x = _norm(x)
-        return x, self.head(x)
+        return x[:count], self.head(x)[:count]
 
 
 class BoardModel(PreTrainedModel, GenerationMixin):

@@ -46,7 +46,9 @@ class PgnGame:
             except ValueError:
                 move = chess.Move.null()
             if not move:
-                raise ValueError(f"{word[:20]!r} is not a legal move in English notation at move {board.fullmove_number}")
+                raise ValueError(
+                    f"{word[:20]!r} is not a legal move in English notation at move {board.fullmove_number}"
+                )
             words.append(push(board, move))
         return " ".join(words)
 

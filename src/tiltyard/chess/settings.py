@@ -53,7 +53,7 @@ class _Train(Settings):
     """The width inside a block's MLP. Template: 384."""
     max_params: int = Field(1_000_000, ge=1)
     """Refuse a model with more parameters. The default is the challenge's cap."""
-    random_games: float = Field(1, ge=0, le=100)
+    random_games: float = Field(0.5, ge=0, le=100)
     """Games of random moves generated for each one read, to teach the rules. The template takes none."""
     holdout: float | None = Field(None, ge=0)
     """Games, or a fraction, set aside for the curve, `eval` and `duel`; 0 for none. Default: a tenth, at most 200."""
@@ -72,7 +72,7 @@ class TrainSettings(HubSettings, _Games, LoopSettings, _Train):
     """Passes over the games."""
     batch_size: int = Field(16, ge=1)
     """Games from --data in an optimiser step. Template: 32."""
-    lr: float | None = Field(6e-3, ge=0)
+    lr: float | None = Field(1e-2, ge=0)
     """The peak learning rate. Template: 5e-4."""
     schedule: Schedule = "linear"
     """How the learning rate changes after warm-up."""

@@ -55,7 +55,11 @@ def _take_turn(board: chess.Board) -> bool:
 
 
 def _understood(board: chess.Board, typed: str) -> chess.Move | None:
-    for read, text in ((board.parse_uci, typed.lower()), (board.parse_san, typed), (board.parse_san, typed.capitalize())):
+    for read, text in (
+        (board.parse_uci, typed.lower()),
+        (board.parse_san, typed),
+        (board.parse_san, typed.capitalize()),
+    ):
         try:
             return read(text)
         except ValueError:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from tiltyard import ranks
 from tiltyard.chess.entry import OWN_FILES, budget, new_model, save_entry
 from tiltyard.chess.games import read_games, set_aside
 from tiltyard.chess.objectives import BoardObjective, TokenObjective
@@ -19,13 +20,10 @@ from tiltyard.models.lineage import Lineage
 from tiltyard.runs import digest, json_lines, open_run, write_text
 from tiltyard.stages.finish import TrainResult, finish
 from tiltyard.training import loop
-from tiltyard.training.objective import Objective
 from tiltyard.training.settings import RESUMABLE
 
 # Games are compared by content, so they may move.
 _FREE = (*RESUMABLE, "data", "split", "max_games", "cache_dir", "max_params", "weights")
-# Positions in a forward pass. The template pays for padding everywhere, and the board model only in attention.
-_ROOM = {"board": 4096, "template": 1024, "gpu": 65536}
 
 
 @dataclass
@@ -42,7 +40,12 @@ def train(data: Any = None, out: str | Path | None = None, **options: Any) -> Ch
     settings = TrainSettings.parse(named | options)
     _check_folder(settings)
     hardware = choose_hardware(settings.cpu, settings.precision)
-    if settings.precision == "auto" and hardware.device.type == "cpu" and not settings.cpu and bf16_is_fast():
+    if (
+        settings.precision == "auto"
+        and hardware.device.type == "cpu"
+        and bf16_is_fast()
+        and not torch.cuda.is_available()
+    ):
         hardware = choose_hardware(True, "bf16")
     spelled = settings.tokenizer == "spelled"
     if spelled:  # The size is known already, so a refusal need not wait for the games.
@@ -57,15 +60,10 @@ def train(data: Any = None, out: str | Path | None = None, **options: Any) -> Ch
         raise TiltyardError("--keep-best needs a held-out curve. Set --holdout and --eval-steps above 0.")
     say(f"Training on {counted(len(games), 'game')}; {len(held_out):,} held out.")
 
-    room = settings.micro_batch_tokens or _ROOM[settings.preset if hardware.device.type == "cpu" else "gpu"]
-    shared = games, held_out, hardware, room
+    shared = games, held_out, settings, hardware
     model.to(hardware.device)
-    objective: Objective
-    if settings.preset == "board":
-        mix = {"random_per_game": settings.random_games, "context": settings.context, "seed": settings.seed}
-        objective = BoardObjective(model.network, *shared, **mix)
-    else:
-        objective = TokenObjective(model, *shared, tokenizer=tokenizer, length=model.config.n_ctx)
+    on_board = settings.preset == "board"
+    objective = BoardObjective(model.network, *shared) if on_board else TokenObjective(model, tokenizer, *shared)
     record, hashes = settings.model_dump(mode="json"), {"data": digest(read.games)}
     with open_run(settings.out, "chess", record, hashes, free=_FREE, overwrite=settings.overwrite) as run:
         run.update(rows=len(games), held_out=len(held_out), dropped=read.skipped, parameters=model.num_parameters())
@@ -73,7 +71,7 @@ def train(data: Any = None, out: str | Path | None = None, **options: Any) -> Ch
         if held_out:
             write_text(run.path / "holdout.jsonl", json_lines({"text": game} for game in held_out))
         Lineage({digest(game) for game in games}).write(run.path)
-        save_entry(model, tokenizer, run.path, settings.weights)
+        ranks.on_main(lambda: save_entry(model, tokenizer, run.path, settings.weights))
         result = finish(run, None, settings)
     return ChessResult(**vars(result), parameters=model.num_parameters(), budget=budget(model), games=len(games))
 

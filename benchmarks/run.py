@@ -15,8 +15,8 @@ import time
 from pathlib import Path
 from statistics import median
 
-TRAINERS = ["tiltyard", "trl-tuned", "tiltyard-bf16", "trl-tuned-bf16", "trl-default"]
-SAMPLERS = ["tiltyard", "generate", "tiltyard-bf16", "generate-bf16"]
+TRAINERS = ["tiltyard", "trl-tuned", "tiltyard-int8", "tiltyard-bf16", "trl-tuned-bf16", "trl-default"]
+SAMPLERS = ["tiltyard", "generate", "tiltyard-int8", "tiltyard-bf16", "generate-bf16"]
 WORKS = dict.fromkeys(["sft", "system", "dpo", "grpo"], TRAINERS) | dict.fromkeys(["sample", "sample64"], SAMPLERS)
 # The thresholds that Tiltyard sets for itself. They speed TRL up too, so it gets them.
 ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}

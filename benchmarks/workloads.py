@@ -11,6 +11,7 @@ from itertools import islice
 from pathlib import Path
 
 import torch
+from huggingface_hub.constants import HF_HUB_CACHE
 
 import tiltyard
 from tiltyard.data.layouts import Dropped, stream_rows
@@ -51,12 +52,14 @@ def variety(completions, **_):
     return [len(set(turns[0]["content"])) + len(turns[0]["content"]) / 1000 for turns in completions]
 
 
-def ours(work, rows, bf16, out):
+def ours(work, rows, side, out):
+    bf16, int8 = side.endswith("bf16"), "int8" in side
     if work == "grpo":
         trainer = {"output_dir": out, "gradient_accumulation_steps": len(rows) * GROUP, "report_to": "none"}
         config = {
             "model": {"name": MODEL, "use_lora_adapters": True, "lora_alpha": 32},
-            "trainer": trainer | {"bf16": bf16, "cpu": True, "gradient_checkpointing": False},
+            "trainer": trainer | {"bf16": bf16, "int8": int8, "cpu": True},
+            "storage": {"cache_dir": HF_HUB_CACHE},
             "data": {"provider": rows, "holdout": 0},
             "generation": {"num_generations": GROUP, "max_completion_length": ROLLOUT_TOKENS},
             "rewards": {"functions": [variety]},
@@ -64,7 +67,8 @@ def ours(work, rows, bf16, out):
         tiltyard.grpo(config)
     else:
         train, precision = tiltyard.dpo if work == "dpo" else tiltyard.sft, "bf16" if bf16 else "fp32"
-        train(MODEL, rows, out, batch_size=SIZES[work][1], holdout=0, shuffle=False, cpu=True, precision=precision)
+        options = {"batch_size": SIZES[work][1], "holdout": 0, "shuffle": False, "cpu": True}
+        train(MODEL, rows, out, precision=precision, int8=int8, **options)
     log = read_log(out / "metrics.jsonl")
     seconds = sum(row["seconds"] for row in log) + read_record(out / "run.json").get("reference_seconds", 0)
     return seconds, log[0]["length"] * len(rows) * GROUP if work == "grpo" else len(rows)
@@ -109,6 +113,7 @@ def theirs(work, rows, side, out):
 def sampling(rows, side):
     """Neither side stops early, so both write the same number of tokens."""
     from tiltyard.engine.draw import Sampling
+    from tiltyard.engine.probe import use_int8
     from tiltyard.engine.sampler import sample
     from tiltyard.models.locate import locate
     from tiltyard.stages.settings import AnswerSettings
@@ -117,6 +122,8 @@ def sampling(rows, side):
     bf16, chats = side.endswith("bf16"), [row["prompt"] for row in rows for _ in range(GROUP)]
     if side.startswith("tiltyard"):
         speaker = Speaker(locate(MODEL), AnswerSettings(cpu=True, precision="bf16" if bf16 else "fp32"))
+        if "int8" in side:
+            use_int8(speaker.policy)
         prompts, began = [speaker.renderer.prompt(chat) for chat in chats], time.perf_counter()
         answers = sample(speaker.policy, prompts, range(len(chats)), Sampling(SAMPLE_TOKENS, [], 0.9, top_p=0.95))
         count = sum(len(answer.ids) for answer in answers)
@@ -138,7 +145,7 @@ def main(work, side, source, scratch):
     if work.startswith("sample"):
         seconds, units = sampling(rows, side)
     elif side.startswith("tiltyard"):
-        seconds, units = ours(work, rows, side.endswith("bf16"), out)
+        seconds, units = ours(work, rows, side, out)
     else:
         seconds, units = theirs(work, rows, side, out)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9

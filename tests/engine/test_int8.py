@@ -46,5 +46,11 @@ def test_other_models_stay_exact(models, capsys):
 
 
 def test_grpo_learns_from_int8_rollouts(llama, tmp_path):
-    changes = ["trainer.max_steps=20", "trainer.gradient_accumulation_steps=32", "data.holdout=10", "trainer.int8=true"]
+    changes = [
+        "trainer.max_steps=20",
+        "trainer.gradient_accumulation_steps=32",
+        "data.holdout=10",
+        "duel={temperature: 0.9, samples: 16}",
+        "trainer.int8=true",
+    ]
     assert tiltyard.grpo(tiny.grpo_config(llama, tmp_path), changes).verdict == "go"

@@ -4,6 +4,7 @@ import re
 import signal
 import sys
 from collections.abc import Sequence
+from io import TextIOWrapper
 from itertools import pairwise
 from typing import Any
 
@@ -55,6 +56,8 @@ app.register_install_completion_command(add_to_startup=False)
 def main(arguments: Sequence[str] | None = None) -> int:
     """0 is success or go, 2 a duel not won, 1 any error, and 130 or 143 an interrupt."""
     words = list(sys.argv[1:] if arguments is None else arguments)
+    if isinstance(sys.stdout, TextIOWrapper):  # A pipe on Windows, or an old locale, cannot spell every answer.
+        sys.stdout.reconfigure(errors="backslashreplace")
     recorded = ARGUMENTS.set(_without_keys(words))
     if words[:2] == ["robot", "train"]:
         from tiltyard.cli.robot import respelled

@@ -96,7 +96,8 @@ def _rows(files: list[Path], settings: ImportSettings, profile: Profile, dropped
 
 def _write(rows: Iterator[dict[str, Any]], folder: Path, source: str) -> Iterator[dict[str, Any]]:
     for number, first in zip(count(), rows):
-        path, described = folder / f"train-{number:05d}.parquet", []
+        path = folder / f"train-{number:05d}.parquet"
+        described: list[dict[str, Any]] = []
         shard = chain([first], islice(rows, _SHARD_ROWS - 1))
         with ParquetWriter(path, _SCHEMA, compression="zstd") as writer:
             while group := list(islice(shard, _GROUP_ROWS)):
@@ -119,7 +120,7 @@ def _describe(row: dict[str, Any]) -> dict[str, Any]:
 
 def _other_sources(path: Path, source: str) -> dict[str, Any]:
     try:
-        manifest = json.loads(path.read_bytes()) if path.exists() else {"version": 1, "sources": []}
+        manifest: Any = json.loads(path.read_bytes()) if path.exists() else {"version": 1, "sources": []}
         others = [one for one in manifest["sources"] if one["name"] != source]
         return manifest | {"sources": others, "total_rows": sum(one["total_rows"] for one in others)}
     except (ValueError, KeyError, TypeError) as error:

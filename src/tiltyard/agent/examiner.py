@@ -118,7 +118,8 @@ class Examiner:
         return checklist
 
     def _draw_up(self, sample: Sample, horizon: int) -> Checklist:
-        reference, drafted = self._reference(sample, horizon), []
+        reference = self._reference(sample, horizon)
+        drafted: list[Question] = []
         for name, call in drafting_calls(sample, reference, self.rules).items():
             drafted += questions_of(name, self.client.ask(call, lambda text: parse_reply(text, Drafts)), self.rules)
         questions = pruned(drafted, phase_of(sample.messages), self.rules)
@@ -145,8 +146,8 @@ class Examiner:
     def _score(self, case: Case, side: Side, checklist: Checklist) -> dict[str, Any]:
         sample, turns, questions, own = case.sample, case.turns[side], checklist.questions, self.settings
         found = faults(sample, turns, self.profile)
-        result = {"side": SIDE_NAMES[side], "judge_model": own.judge_model, "provider": own.url, "faults": found}
-        result |= {"answers": {}, "explanations": {}, "yes_rate": 0.0, "parse_ok": True, "error": None}
+        result: dict[str, Any] = {"side": SIDE_NAMES[side], "judge_model": own.judge_model, "provider": own.url}
+        result |= {"faults": found, "answers": {}, "explanations": {}, "yes_rate": 0.0, "parse_ok": True, "error": None}
         if set(found) & set(FATAL):
             return result
         try:

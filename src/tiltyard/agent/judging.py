@@ -11,9 +11,9 @@ from tiltyard.agent.results import transcript
 from tiltyard.agent.samples import Sample
 from tiltyard.agent.settings import JudgeSettings, TerminalSettings
 from tiltyard.arena.client import Client, Plan, Refused
-from tiltyard.arena.duel import DuelResult, run_duel
+from tiltyard.arena.duel import run_duel
 from tiltyard.arena.scored import Scored
-from tiltyard.arena.task import SIDES, Item, Outcome
+from tiltyard.arena.task import SIDES, Item, Outcome, Side
 from tiltyard.console import progress, say
 from tiltyard.errors import TiltyardError
 from tiltyard.runs import json_lines, read_log, read_record, write_record, write_text
@@ -43,8 +43,8 @@ class JudgeResult:
 
     def failed(self, code: str, message: str, fault: str = "PROVIDER_FAULT", retryable: bool = True) -> "JudgeResult":
         summary = f"failed ({code}): {message}" + " Repeat the command: only what failed is asked again." * retryable
-        faults = {"fault_class": fault, "fault_code": code, "fault_message": message, "summary": summary}
-        return replace(self, state="failed", retryable=retryable, **faults)  # type: ignore[arg-type]
+        failed = replace(self, state="failed", summary=summary, retryable=retryable)
+        return replace(failed, fault_class=fault, fault_code=code, fault_message=message)
 
 
 def judge(**options: Any) -> JudgeResult | Plan:
@@ -111,7 +111,7 @@ def _conclude(
     result: JudgeResult,
     cases: list[Case],
     records: list[dict[str, Any]],
-    names: dict[Any, str],
+    names: dict[Side, str],
     settings: JudgeSettings,
     profile: Profile,
 ) -> JudgeResult:
@@ -129,9 +129,7 @@ def _conclude(
         for side in SIDES
     }
     task, margin = Scored("checklist score", names, items, outcomes), profile.duel.margin
-    paired: DuelResult = run_duel(
-        task, result.out, margin=margin, settings=settings.model_dump(mode="json"), refresh=True
-    )
+    paired = run_duel(task, result.out, margin=margin, settings=settings.model_dump(mode="json"), refresh=True)
     won, scores = paired.difference >= margin - 1e-9, {"challenger": paired.challenger, "previous_king": paired.king}
     summary = (
         f"By the competition's rule the challenger {'wins' if won else 'loses'}.\nThe paired test says {paired.summary}"

@@ -99,7 +99,7 @@ def _tune(stage: Stage, settings: SftSettings, model: str | Path, pack: Path, an
 
 def _window_of(model: str | Path, settings: SftSettings | RlSettings) -> tuple[Renderer, int]:
     found, trusted = locate(model), settings.trust_remote_code
-    return open_renderer(found, RenderSettings(), trusted), training_limit(found, settings.max_seq_len, trusted)
+    return open_renderer(found, RenderSettings.parse({}), trusted), training_limit(found, settings.max_seq_len, trusted)
 
 
 def _fitted(

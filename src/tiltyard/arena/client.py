@@ -27,7 +27,8 @@ from tiltyard.errors import TiltyardError, first_line, require
 from tiltyard.runs import digest, read_record, write_record
 from tiltyard.settings import explain
 
-Given, Made = TypeVar("Given"), TypeVar("Made")
+Given = TypeVar("Given")
+Made = TypeVar("Made")
 Shape = TypeVar("Shape", bound=BaseModel)
 _ROUNDS, _CHARS_PER_TOKEN, _JSON_STARTS = 3, 4, 200
 

@@ -28,6 +28,7 @@ class Memory(NamedTuple):
     keys: Tensor
     values: Tensor
     mask: Tensor | None = None
+    """True for the keys that may be read, or a number to add to each one's score."""
 
 
 def squash(offsets: Tensor) -> Tensor:
@@ -80,12 +81,13 @@ class Layer(nn.Module):
             nn.init.zeros_(part)
 
     def remember(self, tokens: Tensor, places: Places | None = None, mask: Tensor | None = None) -> Memory:
-        """`tokens` are normalised already. `mask` is true for those that may be read."""
+        """`tokens` are normalised already. `mask` is (B, N)."""
         keys, values = self.key_value(tokens).unflatten(-1, (2, self.heads, -1)).unbind(2)
         if places is not None:
             # Three channels of each head's value carry the place, so one fused attention call serves both.
             xyz = places.xyz[:, :, None].expand(-1, -1, self.heads, -1)
             keys, values = _turned(keys, places), torch.cat([values[..., :-3], xyz.to(values.dtype)], -1)
+        mask = mask.to(keys.dtype) if mask is not None and mask.is_floating_point() else mask
         return Memory(keys.transpose(1, 2), values.transpose(1, 2), None if mask is None else mask[:, None, None])
 
     def forward(

@@ -22,15 +22,12 @@ _BUCKETS, _WORD_WIDTH, _MOST_TOKENS = 4096, 32, 77
 
 
 class ImageEncoder(nn.Module):
-    """Images (N, 3, H, W) from 0 to 1, to feature maps. With no `model`, three convolutions."""
+    """Images (N, 3, H, W) from 0 to 1, to feature maps. With no `model`, two convolutions."""
 
     def __init__(self, model: Any = None, scaling: dict[str, list[float]] = _IMAGENET) -> None:
         super().__init__()
         self.pretrained, self.scaling = model is not None, scaling
-        self.model = model or nn.Sequential(
-            *(nn.Conv2d(3, 32, 4, 4), nn.ReLU(), nn.Conv2d(32, 48, 3, 2, 1), nn.ReLU()),
-            *(nn.Conv2d(48, 48, 3, 1, 1), nn.ReLU()),
-        )
+        self.model = model or nn.Sequential(nn.Conv2d(3, 24, 4, 4), nn.ReLU(), nn.Conv2d(24, 48, 3, 2, 1), nn.ReLU())
 
     def forward(self, images: Tensor) -> list[Tensor]:
         mean, std = (images.new_tensor(self.scaling[name])[:, None, None] for name in _IMAGENET)
@@ -131,8 +128,10 @@ def rebuild(described: dict[str, Any], tokenizer: Tokenizer | None) -> Encoders:
 
 def _tower(source: Located, part: str, reads: str, flag: str) -> Any:
     """A whole model or, of one with two towers such as CLIP, the `part`."""
-    from transformers import AutoModel
+    from transformers import AutoModel, logging
 
+    logging.set_verbosity_error()  # A classifier's unused head is no news.
+    logging.disable_progress_bar()
     try:
         model = AutoModel.from_pretrained(source.folder, dtype=torch.float32, trust_remote_code=False)
         if hasattr(model.config, part):

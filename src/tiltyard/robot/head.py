@@ -30,7 +30,7 @@ class Head(nn.Module):
 
     def remember(self, scene: Scene, mask: Tensor) -> list[Memory]:
         """The keys and values that no noise changes."""
-        looks = [layer.remember(scene.tokens, scene.places) for layer in self.looking]
+        looks = [layer.remember(scene.tokens, scene.places, scene.prior) for layer in self.looking]
         return [self.reading.remember(scene.words, mask=mask), *looks]
 
     def forward(self, scene: Scene, memories: list[Memory], noisy: Tensor, xyz: Tensor, time: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from tiltyard.robot.settings import ModelSettings, Rig
 from tiltyard.settings import Settings
 
 _WEIGHTS = (30.0, 10.0, 1.0)  # Position, rotation and gripper.
-_SMALLEST_SPAN, _SIGHT = 0.001, 0.5  # Metres. Points further than _SIGHT from the workspace are drawn in to there.
+_SMALLEST_SPAN = 0.001  # Metres.
 
 
 class Layout(Settings):
@@ -102,15 +102,7 @@ class Network(nn.Module):
         images, grid, points, words, mask, history = inputs
         maps = images if isinstance(images, list) else self.image(images)
         words = words if words.is_floating_point() else self.text(words, mask)
-        # Centred, places are small where they matter most, and so survive rounding to 16 bits.
-        centre = history[:, -1:, :, :3].mean(2, keepdim=True)
-        if points is not None:
-            low, high = (self.workspace[0] - _SIGHT)[:, None, None], (self.workspace[1] + _SIGHT)[:, None, None]
-            points = torch.cat([points[:, :3].clamp(low, high) - centre.reshape(-1, 3, 1, 1), points[:, 3:]], 1)
-        centred = torch.cat([history[..., :3] - centre, history[..., 3:]], -1)
-        # Training may never have moved along an axis, and a hand a little off it must not look miles away.
-        scaled = _scaled(history[..., :3], self.workspace).clamp(-2, 2)
-        scene = self.scene(maps, grid, points, words, mask, centred, scaled)
+        scene = self.scene(maps, grid, points, words, mask, history, self.workspace)
         return scene, self.head.remember(scene, mask)
 
     def estimate(self, scene: Scene, memories: list[Memory], history: Tensor, noisy: Tensor, time: Tensor) -> Tensor:

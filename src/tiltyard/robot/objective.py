@@ -1,6 +1,7 @@
 """Imitation, as the common loop sees it."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -18,6 +19,7 @@ from tiltyard.training.settings import LoopSettings
 
 _TRAIN_BATCHES, _VAL_BATCHES = 10, 1250
 _TRISTAGE_PEAK = 2e-5
+_MUON_SIDE = 16  # Thinner matrices read or write raw coordinates.
 
 
 class Imitation(Objective):
@@ -101,17 +103,23 @@ class Imitation(Objective):
     def optimizers(self, settings: LoopSettings) -> list[torch.optim.Optimizer]:
         own = self.settings
         lr, backbone_lr = (_TRISTAGE_PEAK,) * 2 if own.lr_scheduler == "tristage_flower" else (own.lr, own.backbone_lr)
-        groups = []
-        for backbone, rate in ((False, lr), (True, backbone_lr)):
-            for matrix in (True, False):
-                parts = [
-                    part
-                    for name, part in self.trainable.items()
-                    if (name.startswith("image.") and self.network.image.pretrained) == backbone
-                    and (part.ndim > 1) == matrix
-                ]
-                groups += [{"params": parts, "lr": rate, "weight_decay": own.wd * matrix}] if parts else []
-        return [torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=True)]
+        groups: dict[tuple[bool, float, float], list[Tensor]] = defaultdict(list)
+        for name, part in self.trainable.items():
+            backbone = name.startswith("image.") and self.network.image.pretrained
+            inner = name.startswith(("scene.", "head.")) and part.ndim == 2 and min(part.shape) >= _MUON_SIDE
+            groups[inner and own.optimizer == "muon", backbone_lr if backbone else lr, own.wd * (part.ndim > 1)].append(
+                part
+            )
+        plain, matrices = (
+            [
+                {"params": parts, "lr": rate, "weight_decay": wd}
+                for (muon, rate, wd), parts in groups.items()
+                if muon == kind
+            ]
+            for kind in (False, True)
+        )
+        adamw = torch.optim.AdamW(plain, betas=(0.9, 0.95), fused=True)
+        return [adamw, torch.optim.Muon(matrices, adjust_lr_fn="match_rms_adamw")] if matrices else [adamw]
 
     def schedule(self, settings: LoopSettings, steps: int) -> Callable[[int], float]:
         return tristage if self.settings.lr_scheduler == "tristage_flower" else super().schedule(settings, steps)

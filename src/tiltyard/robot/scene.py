@@ -6,11 +6,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from tiltyard.robot.anchors import Anchors, where
 from tiltyard.robot.attention import Layer, Places, Rotary, mlp, normalised, sinusoid, squash
 from tiltyard.robot.poses import six_numbers
 from tiltyard.robot.settings import ModelSettings
 
-_NEIGHBOURS, _POINT_WIDTH, _SHARPNESS = 8, 12, 8.0
+_NEIGHBOURS = 8
 
 
 class Scene(NamedTuple):
@@ -18,6 +19,8 @@ class Scene(NamedTuple):
 
     tokens: Tensor
     places: Places | None
+    prior: Tensor | None
+    """The log of each token's share of attention, before anything is learned."""
     few: Tensor
     """The tokens that stand out, and then their xyz."""
     few_xyz: Tensor | None
@@ -37,11 +40,7 @@ class SceneEncoder(nn.Module):
             Layer(width, heads, dropout, wide=4) for _ in range(settings.num_vis_instr_attn_layers)
         )
         if self.spatial:
-            self.rotary = Rotary(width, heads)
-            self.salience = nn.Sequential(
-                nn.Conv2d(6, _POINT_WIDTH, 1), nn.ReLU(), nn.Conv2d(_POINT_WIDTH, 1, 1, bias=False)
-            )
-            self.pooled = nn.Linear(6, width)
+            self.rotary, self.anchors = Rotary(width, heads), Anchors(width)
         else:
             self.cameras = nn.Parameter(torch.randn(cameras, 1, width) * 0.02)
         poses = settings.num_history * settings.arms
@@ -59,40 +58,37 @@ class SceneEncoder(nn.Module):
         words: Tensor,
         mask: Tensor,
         history: Tensor,
-        scaled: Tensor,
+        workspace: Tensor,
     ) -> Scene:
-        """`points` and `history` (B, steps, A, 8) are centred. `scaled` holds the history's places in the workspace."""
+        """`history` is (B, steps, A, 8), oldest first."""
+        # Centred, places are small where they matter most, and so survive rounding to 16 bits.
+        centre = history[:, -1, :, :3].mean(1, keepdim=True)
         size, width = len(history), self.settings.embedding_dim
         layers = [_resized(lateral(one), grid) for lateral, one in zip(self.laterals, maps, strict=True)]
         tokens = sum(layers[1:], layers[0]).flatten(2).mT.reshape(size, -1, grid[0] * grid[1], width).float()
         if points is None:
             index = sinusoid(torch.arange(tokens.shape[2], device=tokens.device), width)
-            tokens, places, at = (tokens + self.cameras + index).flatten(1, 2), None, None
+            tokens, places, prior, at = (tokens + self.cameras + index).flatten(1, 2), None, None, None
         else:
-            detail, xyz = self._anchors(points)
-            tokens, places = tokens.flatten(1, 2) + detail, self.rotary(xyz)
-            at = self.rotary(history[..., :3].flatten(1, 2))
+            detail, xyz, prior = self.anchors(points, workspace)
+            tokens, places = tokens.flatten(1, 2) + detail, self.rotary(xyz - centre)
+            at = self.rotary(history[..., :3].flatten(1, 2) - centre)
         words = normalised(self.words(words))
         for layer in self.reading:
             tokens = layer(tokens, memory=layer.remember(words, mask=mask))
         tokens = normalised(tokens)
 
         moved = squash(history[..., :3] - history[:, -1:, :, :3]) * 2
-        poses = self.pose(torch.cat([scaled, moved, six_numbers(history), history[..., 7:] * 4 - 2], -1))
+        poses = self.pose(
+            torch.cat([where(history[..., :3], workspace), moved, six_numbers(history), history[..., 7:] * 4 - 2], -1)
+        )
         poses = poses.flatten(1, 2) + self.slots
         for layer in self.looking:
-            poses = layer(poses, at, layer.remember(tokens, places))
+            poses = layer(poses, at, layer.remember(tokens, places, prior))
         kept = outliers(tokens, self.settings.fps_subsampling_factor)[..., None]
         few_xyz = None if places is None else places.xyz.gather(1, kept.expand(-1, -1, 3))
         few = tokens.gather(1, kept.expand(-1, -1, width))
-        return Scene(tokens, places, few, few_xyz, words, self.state(poses.flatten(1)))
-
-    def _anchors(self, points: Tensor) -> tuple[Tensor, Tensor]:
-        """A token spans centimetres, and often an object and the wall behind it. It learns which pixels to stand on."""
-        xyz, colour = points[:, :3], points[:, 3:]
-        local = torch.cat([squash(xyz - xyz.mean(2, keepdim=True)), colour * 4 - 2], 1)
-        weights = (self.salience(local).float() * _SHARPNESS).softmax(2)
-        return self.pooled((weights * local).sum(2).mT), (weights * xyz).sum(2).mT
+        return Scene(tokens, places, prior, few, few_xyz, words, self.state(poses.flatten(1)))
 
 
 def outliers(tokens: Tensor, factor: int) -> Tensor:

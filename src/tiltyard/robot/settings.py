@@ -121,6 +121,8 @@ class TrainSettings(DeviceSettings, ModelSettings):
     """Steps between policies that are kept for good."""
     eval_only: bool = False
     """Print the validation metrics of the checkpoint, and train nothing."""
+    optimizer: Literal["adamw", "muon"] = "adamw"
+    """muon serves the policy's own matrices, and leaves the rest to AdamW. It needs fewer steps."""
     lr: float = Field(1e-4, ge=0)
     """The peak learning rate."""
     backbone_lr: float = Field(1e-4, ge=0)

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 Quantised = tuple[Tensor, Tensor]
+_ZERO = 128
+_ROUNDING = torch.tensor(_ZERO + 0.5)
 
 
 def int8_is_fast() -> bool:
@@ -25,22 +27,23 @@ def balance_of(x: Tensor, weights: Sequence[Tensor]) -> Tensor:
 
 
 def quantise(x: Tensor, balance: Tensor | None = None) -> Quantised:
-    """(integers, the scale of each row)."""
-    x = x.to(torch.float32, copy=True) if balance is None else x * balance
+    """(bytes around _ZERO, the scale of each row). Without AMX, oneDNN has a fast kernel only for unsigned inputs."""
+    x = x.float() if balance is None else x * balance
     scale = torch.maximum(x.amax(-1, keepdim=True), -x.amin(-1, keepdim=True)).div_(127).clamp_(min=1e-30)
-    return x.div_(scale).round_().to(torch.int8), scale
+    return torch.addcdiv(_ROUNDING, x, scale).to(torch.uint8), scale
 
 
 class Matrix:
     def __init__(self, weight: Tensor, balance: Tensor | None = None) -> None:
         integers, scale = quantise(weight.contiguous(), None if balance is None else 1 / balance)
+        integers = integers.bitwise_xor_(_ZERO).view(torch.int8)
         self.packed, self.scale = torch.ops.onednn.qlinear_prepack(integers, None), scale[:, 0].contiguous()
         self.zeros = torch.zeros(len(weight), dtype=torch.long)
 
     def __call__(self, x: Quantised, plus: Tensor | None = None) -> Tensor:
         """x @ weight.T, added into `plus` if there is one."""
         options = (None, 1.0, 0, torch.float32, "none", [], "")
-        out = torch.ops.onednn.qlinear_pointwise(x[0], 1.0, 0, self.packed, self.scale, self.zeros, *options)
+        out = torch.ops.onednn.qlinear_pointwise(x[0], 1.0, _ZERO, self.packed, self.scale, self.zeros, *options)
         return out.mul_(x[1]) if plus is None else plus.addcmul_(out, x[1])
 
 

@@ -12,8 +12,8 @@ from tiltyard.console import say, warn
 from tiltyard.engine.policy import Policy
 from tiltyard.models.sharded import local
 
-# On a CPU, matrix products gain little past about a thousand rows.
-_CPU_ACTIVATIONS, _CPU_TOKENS, _GPU_TOKENS = 1.4e9, 4096, 16_384
+# On a CPU, matrix products gain little past a few hundred rows.
+_CPU_ACTIVATIONS, _CPU_TOKENS, _GPU_TOKENS = 0.75e9, 4096, 16_384
 _LEAST_TOKENS = 128
 
 

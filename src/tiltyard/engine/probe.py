@@ -14,6 +14,7 @@ from tiltyard.engine.int8 import int8_is_fast
 from tiltyard.engine.lean import ProjectInt8, is_lean
 from tiltyard.engine.memory import default_budget
 from tiltyard.engine.policy import Path, Policy
+from tiltyard.engine.products import keep_few_kernels
 from tiltyard.engine.sharding import Lockstep, shard
 from tiltyard.engine.tree import build_tree, inputs
 from tiltyard.errors import TiltyardError, first_line
@@ -24,6 +25,7 @@ _INT8_TOLERANCE = 0.05
 
 
 def build_policy(network: Any, hardware: Hardware, fsdp: bool = False) -> Policy:
+    keep_few_kernels()
     policy = Policy(network, hardware)
     if fsdp and ranks.size() > 1:
         shard(policy.model, hardware)

@@ -4,6 +4,7 @@ torch sends fp32 products to MKL, which runs at under half speed on AMD processo
 call. oneDNN is in the same wheel, computes the same fp32 sums, and can add a tensor to the result as it writes it.
 """
 
+import os
 import platform
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +16,12 @@ _ONEDNN = torch.backends.mkldnn.is_available() and platform.machine().lower() in
 _ONEDNN_TYPES = {torch.float32}
 if _ONEDNN and torch.ops.mkldnn._is_mkldnn_bf16_supported():
     _ONEDNN_TYPES.add(torch.bfloat16)
+
+
+def keep_few_kernels() -> None:
+    """oneDNN keeps a megabyte for each shape that it has met, and trees are of every size. Call before any product."""
+    for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(variable, "80")
 
 
 def cast(x: Tensor) -> Tensor:

@@ -1,6 +1,10 @@
+import io
+
 import pytest
+import tiny
 
 import tiltyard
+from tiltyard.cli.main import main
 from tiltyard.data.holdout import holdout_size, set_aside
 from tiltyard.data.layouts import Dropped, read_rows
 from tiltyard.data.settings import ReadSettings
@@ -89,3 +93,10 @@ def test_dolly_reads_with_no_flags(shared):
     assert all(
         row.prompt[0]["content"].endswith(row.fields["context"].strip() and row.fields["context"]) for row in rows
     )
+
+
+def test_inspect_prints_any_text_to_an_ascii_terminal(llama, tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
+    data = tiny.write_rows(tmp_path / "a.jsonl", [{"prompt": "Q", "answer": "é"}])
+    assert main(["inspect", "--model", str(llama), "--data", str(data)]) == 0
+    assert rb"[[\xe9<|im_end|>]]" in terminal.buffer.getvalue()

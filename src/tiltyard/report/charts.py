@@ -32,13 +32,13 @@ def curves(lines: Sequence[Line]) -> Markup:
     """A colour for each run. Held-out figures are dashed, with a dot at each measurement."""
     with style.context(_STYLE):
         figure = Figure((4.6, 2.3))
-        axes = figure.add_axes((0.125, 0.18, 0.85, 0.79), xlabel="step")
+        axes = figure.add_axes((0.14, 0.18, 0.825, 0.79), xlabel="step")
         for line in lines:
             look = {"ls": "--", "lw": 1.4} if line.held_out else {"lw": 1.1, "alpha": 0.75}
             marker = "o" if len(line.points) <= (40 if line.held_out else 1) else None
             axes.plot(*zip(*line.points, strict=True), color=colour(line.run), marker=marker, ms=4, **look)
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
-        axes.yaxis.set_major_formatter("{x:,.5g}")
+        axes.yaxis.set_major_formatter(_tick)
         axes.grid(axis="y", color=_INK, alpha=0.1)
         return _svg(figure)
 
@@ -47,7 +47,7 @@ def interval(result: Mapping[str, Any]) -> Markup:
     """The lead and its interval, against zero and the margin."""
     (low, high), lead, margin = result["interval"], result["difference"], result["margin"]
     with style.context(_STYLE):
-        figure = Figure((4.6, 1.1))
+        figure = Figure((3.8, 1.1))
         axes = figure.add_axes((0.04, 0.38, 0.92, 0.42), ylim=(-1, 1), yticks=[])
         axes.spines["left"].set_visible(False)
         axes.axvline(0, color=_INK, lw=0.8)
@@ -62,10 +62,19 @@ def interval(result: Mapping[str, Any]) -> Markup:
         ends = [0, margin, lead, *([] if low is None else [low, high])]
         room = 0.15 * (max(ends) - min(ends)) or 1
         axes.set_xlim(min(ends) - room, max(ends) + room)
-        axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
-        axes.xaxis.set_major_formatter("{x:,.5g}")
+        axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+        axes.xaxis.set_major_formatter(_tick)
         axes.set_xlabel("the challenger's lead" + (", with its 95% interval" if low is not None else ""))
         return _svg(figure)
+
+
+def _tick(value: float, _: int) -> str:
+    """Short enough for the margin, from a learning rate to a GPU's throughput."""
+    value = round(value, 12) + 0.0
+    if value and not 1e-3 <= abs(value) < 1e5:
+        mantissa, exponent = f"{value:.3e}".split("e")
+        return f"{float(mantissa):g}e{int(exponent)}"
+    return f"{value:,.5g}"
 
 
 def _svg(figure: Figure) -> Markup:

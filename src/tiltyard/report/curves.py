@@ -13,6 +13,7 @@ _TITLES = {
     "margin": "Preference margin",
     "accuracy": "Accuracy",
     "length": "Tokens in an answer",
+    "tied": "Share of groups with equal rewards",
     "entropy": "Entropy",
     "kl": "KL from the reference",
     "tokens_per_second": "Tokens a second",

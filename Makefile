@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench gpu
 
 demo: .venv/.base
 	$(BIN)/tiltyard demo
@@ -18,6 +18,9 @@ lint: .venv/.dev
 
 bench: .venv/.dev
 	$(BIN)/python benchmarks/run.py
+
+gpu: .venv/.dev
+	PYTHON=$(BIN)/python .ci/gpu
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -80,8 +80,11 @@ class TextTask(Task):
         self.items = [Item(name, row.prompt_key, transcript(row.prompt), row.answer) for name, row in self.rows.items()]
 
     def identity(self, side: Side) -> str:
-        options = self.settings.part(AnswerSettings) | {"chat_template": read_override(self.settings.chat_template)}
-        del options["fsdp"]
+        # Without defaults, so that a release with a new setting still knows a stored duel.
+        options = AnswerSettings(**self.settings.part(AnswerSettings)).model_dump(
+            exclude_defaults=True, exclude={"fsdp"}
+        )
+        options["chat_template"] = read_override(self.settings.chat_template)
         rows = [(row.content, row.fields) for row in self.rows.values()]
         return digest(self.models[side].fingerprint, self.scorer.identity, options, self.tools, rows)
 

@@ -1,0 +1,13 @@
+# The demo as a recipe, on the rows that `tiltyard demo` writes. The guard stops a model that has forgotten its sums.
+out: runs/orders
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+stages:
+  - sft: {data: runs/demo/train.jsonl, lr: 1e-3, holdout: 0}
+  - export
+  - check
+  - duel:
+      data: runs/demo/test.jsonl
+      metric: json
+      max_new_tokens: 64
+      guards:
+        - {data: "openai/gsm8k:main", split: test, limit: 50, metric: loss, tolerance: 0.1}

@@ -55,6 +55,12 @@ def test_files_as_people_save_them_give_the_same_games(tmp_path, name, content):
     assert vars(read_games(tmp_path)) == {"games": READ, "skipped": []}
 
 
+@pytest.mark.parametrize("capture", ["exd6", "exd6ep", "exd6e.p.", "exd6 e.p.", "e5xd6", "e5-d6"])
+def test_en_passant_may_be_written_in_many_ways(capture):
+    (game,) = read_pgn([f"1. e4 a6 2. e5 d5 3. {capture} cxd6"])
+    assert game.spelled().endswith("WPe5d6(xE) BPc7d6(x)")
+
+
 @given(st.randoms(use_true_random=True), st.lists(st.text(st.characters(codec="utf-8")), min_size=1, max_size=4))
 def test_main_lines_survive_any_comments_variations_and_wrapping(games, random, comments):
     chosen, text = [moves[:30] for moves in random.sample(games, 2)], ""
@@ -121,7 +127,7 @@ def test_parquet_and_the_hub_are_read_in_any_dialect(games, tmp_path, monkeypatc
     table = {"text": [spell(games[0], "arena"), spell(games[1], "template"), spell(games[2])]}
     pyarrow.parquet.write_table(pyarrow.table(table), tmp_path / "0.parquet")
     splits = {("owner/games", None, "train[:3]"): datasets.Dataset.from_dict(table)}
-    monkeypatch.setattr(datasets, "load_dataset", lambda *name, split: splits[*name, split])
+    monkeypatch.setattr(datasets, "load_dataset", lambda *name, split, **_: splits[*name, split])
     expected = [spell(moves) for moves in games[:3]]
     assert read_games(tmp_path).games == read_games("owner/games", "train[:3]").games == expected
     assert read_games(tmp_path, limit=2).games == expected[:2]

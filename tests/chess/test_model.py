@@ -83,7 +83,7 @@ def test_a_memory_that_is_right_about_each_move_gives_the_true_boards(games):
     memory.start.weight.data = torch.eye(13)[batch.boards[0] + 6]
     memory.roles.weight.data = torch.eye(13)
     memory.forward = lambda *_: (
-        (batch.boards != batch.boards_after)[None] - 0.5,
+        (batch.boards != batch.boards_after)[None].float() - 0.5,
         cells,
         torch.zeros(1, len(plies), 13),
     )

@@ -17,8 +17,8 @@ _TOKEN = re.compile(
     | (?P<comment>\{[^}]*\}?)
     | (?P<result>1[-\u2013]0|0[-\u2013]1|1/2[-\u2013]1/2|½[-\u2013]½|\*)
     | (?P<open>\() | (?P<close>\))
-    | ;.* | ^%.* | \$\d+ | \d+(?=[.…\s]|$) | e\.p\.
-    | (?P<word>[^\s{();$.…!?\ufeff\x1a]+)""",
+    | ;.* | ^%.* | \$\d+ | \d+(?=[.…\s]|$) | e\.?p\b
+    | (?P<word>(?:(?!e\.?p\b)[^\s{();$.…!?\ufeff\x1a])+)""",
     re.VERBOSE,
 )
 _NEXT_GAME = re.compile(r'\ufeff?\[Event\s+"')

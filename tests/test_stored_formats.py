@@ -1,0 +1,41 @@
+"""What format version 1 wrote. These files are never written again: every later release must open them as they are."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import tiny
+
+import tiltyard
+from tiltyard.stages.duel import TextTask
+
+OPTIONS = {"lora_r": 2, "lora_targets": "q_proj,v_proj", "schedule": "constant", "warmup": 0, "lr": 1e-2, "holdout": 8}
+
+
+@pytest.fixture
+def stored(tmp_path, monkeypatch):
+    shutil.copytree(Path(__file__).parent / "fixtures/run-v1", tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+
+
+def test_a_run_resumes_from_its_checkpoint(stored, capsys):
+    tiltyard.sft("model", "rows.jsonl", "run", max_steps=4, cpu=True, **OPTIONS)
+    assert "Resuming after step 2 of 4" in capsys.readouterr().err
+    tiltyard.sft("model", "rows.jsonl", "fresh", max_steps=4, cpu=True, **OPTIONS)
+    for name in ("loss", "grad_norm"):
+        assert tiny.column(Path("run"), name) == pytest.approx(tiny.column(Path("fresh"), name), rel=1e-4)
+
+
+def test_a_run_exports_and_draws_its_report(stored):
+    assert tiltyard.export("run", "export").applied == 8 and tiltyard.check("export", "model").ok
+    assert "lora_r" in tiltyard.write_report("run").read_text()
+
+
+def test_a_duel_is_taken_up_without_playing_again(stored, monkeypatch):
+    monkeypatch.setattr(TextTask, "play", None)
+    result = tiltyard.duel("run", "model", "rows.jsonl", "duel", limit=8)
+    assert (result.n, result.verdict) == (8, "go")
+
+
+def test_a_ledger_restores_its_king(stored):
+    assert tiltyard.king("recipe", restore=True).kings == ["model"]

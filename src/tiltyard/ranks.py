@@ -14,7 +14,8 @@ from typing import Any, TypeVar
 
 from tiltyard.errors import TiltyardError
 
-T, R = TypeVar("T"), TypeVar("R")
+T = TypeVar("T")
+R = TypeVar("R")
 # Ranks wait this long for one that exports or uploads. A rank that dies is noticed at once.
 _PATIENCE = timedelta(hours=6)
 _ALONE = ContextVar("alone", default=False)
@@ -72,16 +73,14 @@ def everywhere(work: Callable[[], R]) -> list[R]:
     """Each rank's result. If any rank meets an error that is the user's to fix, all of them raise it."""
     if size() == 1:
         return [work()]
-    outcome: tuple[Any, Exception | None]
     try:
-        outcome = work(), None
+        outcome: Any = work()
     except (TiltyardError, OSError) as error:
-        outcome = None, error
+        outcome = error
     outcomes = gather(outcome)
-    for _, failure in outcomes:
-        if failure:
-            raise failure
-    return [result for result, _ in outcomes]
+    for failure in (one for one in outcomes if isinstance(one, Exception)):
+        raise failure
+    return outcomes
 
 
 def on_main(work: Callable[[], R]) -> R:

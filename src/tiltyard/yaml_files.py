@@ -81,6 +81,7 @@ def _check_size(text: str, where: str) -> None:
             sizes[anchor] = total - before
         total += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
         if total > MAX_VALUES or len(inside) > MAX_DEPTH:
+            assert event.start_mark
             raise TiltyardError(
                 f"{where}, line {event.start_mark.line + 1}: settings may nest {MAX_DEPTH} deep and hold "
                 f"{MAX_VALUES:,} values, with aliases written out. Simplify the file."

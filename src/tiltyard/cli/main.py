@@ -101,7 +101,11 @@ def _usage(error: CycloptsError) -> str:
 
     cause = error.__cause__ or error.__context__
     reason = explain(cause, as_flag=True) if isinstance(cause, ValidationError) else str(error)
-    return f"{reason.strip().rstrip('.')}. See `{' '.join(['tiltyard', *(error.command_chain or ())])} --help`."
+    # A misspelt flag shows first as a required one that is missing.
+    if isinstance(cause, ValidationError) and (unknown := [w for w in error.unused_tokens or () if w.startswith("--")]):
+        reason = f"Unknown option: {unknown[0]}. {reason}"
+    reason = re.sub(r"(?<![.?])$", ".", reason.strip().replace("?.", "?").replace("this key is", "this flag is"))
+    return f"{reason} See `{' '.join(['tiltyard', *(error.command_chain or ())])} --help`."
 
 
 def _fail(message: str) -> int:

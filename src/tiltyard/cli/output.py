@@ -11,7 +11,9 @@ from tiltyard.console import printable
 
 FLAGS = Parameter(name="*")
 Json = Annotated[bool, Parameter(name="--json", negative=(), help="Print the result as one JSON object.")]
-Changes = Annotated[tuple[str, ...], Parameter(name="--set", help="Change a setting, as a.b=c. May be repeated.")]
+Changes = Annotated[
+    tuple[str, ...], Parameter(name="--set", show_default=False, help="Change a setting, as a.b=c. May be repeated.")
+]
 
 
 def show(result: Any, as_json: bool, lines: Iterable[str]) -> None:

@@ -42,7 +42,7 @@ class Matrix:
 
     def __call__(self, x: Quantised, plus: Tensor | None = None) -> Tensor:
         """x @ weight.T, added into `plus` if there is one."""
-        options = (None, 1.0, 0, torch.float32, "none", [], "")
+        options: tuple[Any, ...] = (None, 1.0, 0, torch.float32, "none", [], "")
         out = torch.ops.onednn.qlinear_pointwise(x[0], 1.0, _ZERO, self.packed, self.scale, self.zeros, *options)
         return out.mul_(x[1]) if plus is None else plus.addcmul_(out, x[1])
 

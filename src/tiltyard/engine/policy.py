@@ -108,8 +108,9 @@ class Policy(nn.Module):
                 scores = [self([part for at in batch for part in units[at]], temperature, entropy) for batch in batches]
             return [[part.to("cpu", copy=True) for part in (entropy and one.entropy) or one.logprobs] for one in scores]
 
-        batches, found = self.cut(units), {}
-        for batch, parts in zip(batches, map(iter, ranks.spread(work, batches)), strict=True):
+        batches, found = self.cut(units), dict[int, list[Tensor]]()
+        for batch, scored in zip(batches, ranks.spread(work, batches), strict=True):
+            parts = iter(scored)
             found |= {index: [next(parts) for _ in units[index]] for index in batch}
         return [found[index] for index in range(len(units))]
 

@@ -11,12 +11,12 @@ def is_sharded(tensor: Tensor | None) -> bool:
 
 def local(tensor: Tensor) -> Tensor:
     """This rank's part, sharing its memory."""
-    return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor.detach()
+    return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
 
 
 def whole(tensor: Tensor) -> Tensor:
     """Every rank must call this."""
-    return tensor.detach().full_tensor() if isinstance(tensor, DTensor) else tensor.detach()
+    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach()
 
 
 def split_like(tensor: Tensor, like: Tensor | None) -> Tensor:

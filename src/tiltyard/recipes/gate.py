@@ -17,10 +17,10 @@ def gate(stage: Stage, challenger: str, start: str, out: Path) -> dict[str, Any]
     ledger, ours = Ledger.read(out), stored_name(challenger, out)
     others = [name for name in ledger.kings if name != ours]
     theirs = str(stage.options.get("king") or (others[-1] if others else stored_name(start, out)))
-    for event in ledger.events:
-        if event.get("stage") == stage.name and (event["won"] or event["king"] == theirs):
+    for past in ledger.events:
+        if past.get("stage") == stage.name and (past["won"] or past["king"] == theirs):
             say(f"{stage.name} has been played.")
-            return event
+            return past
 
     king, folder = full_name(theirs, out), Path("stages", f"{stage.name}-{digest(theirs)[:4]}")
     result = duel(challenger, out=out / folder, **stage.options | {"king": king})

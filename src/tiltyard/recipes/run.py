@@ -108,7 +108,7 @@ class _Chain:
             )
             return StageResult(stage.name, tiltyard.publish(self.model, made_from=made_from, **options))
         if stage.kind == "grpo":
-            places = {"model": {"name": self.model}, "trainer": {"output_dir": folder}}
+            places: dict[str, Any] = {"model": {"name": self.model}, "trainer": {"output_dir": folder}}
             sections = options | {name: (options.get(name) or {}) | place for name, place in places.items()}
             trained = run_config(load_config(sections), stage.beside)
         else:

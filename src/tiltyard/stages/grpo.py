@@ -133,7 +133,7 @@ def _split(
     rows: list[Row], renderer: Renderer, limit: int, config: GrpoConfig, dropped: Dropped
 ) -> tuple[list[Row], list[Any], list[Row]]:
     """(rows to train on, their prompts, rows held out). Held-out rows come on top of `max_samples`."""
-    data, prompts = config.data, {}
+    data, prompts = config.data, dict[int, Any]()
 
     def held(count: int) -> int:  # A share is one of the rows that are used.
         return holdout_size(data.holdout, count if (data.holdout or 0) >= 1 else min(data.max_samples or count, count))

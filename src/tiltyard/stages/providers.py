@@ -42,7 +42,7 @@ _PROVIDERS: dict[str, Callable[..., list[Row]]] = {
 
 def provide(data: DataSection, beside: Path, cache: Path, dropped: Dropped) -> list[Row]:
     """Relative paths are looked for in the working folder, then beside the config."""
-    reading, provider = ReadSettings(**data.part(ReadSettings) | {"split": None}), data.provider
+    reading, provider = ReadSettings.parse(data.part(ReadSettings) | {"split": None}), data.provider
 
     def read(source: str) -> list[Row]:
         path = next((place for place in (Path(source).expanduser(), beside / source) if place.exists()), None)

@@ -89,7 +89,7 @@ def _built_in(name: str, options: dict[str, Any], longest: int) -> Term:
         raise TiltyardError(f"There is no reward {name!r}. {suggest(name, BUILT_IN)} Name your own as file.py:name.")
     if name == "correctness":
         require("math_verify", "math")
-    function = validate_call(BUILT_IN[name], config=ConfigDict(allow_inf_nan=False))
+    function = validate_call(config=ConfigDict(allow_inf_nan=False))(BUILT_IN[name])
 
     def score(rollout: Rollout, reference: str) -> float:
         offered = {"rollout": rollout, "reference": reference, "max_completion_len": longest}

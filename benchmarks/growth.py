@@ -2,7 +2,6 @@
 
 import json
 import multiprocessing
-import resource
 import tempfile
 import time
 from collections.abc import Callable
@@ -27,11 +26,14 @@ app = App(help=__doc__)
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
+def _peak_mb() -> int:
+    """Not getrusage, whose peak a new process inherits from its parent."""
+    return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) // 1024
+
+
 def _measured(work: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-    began, imports = time.process_time(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    found = work()
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return found | {"cpu_seconds": time.process_time() - began, "imports_mb": imports // 1024, "peak_mb": peak // 1024}
+    began, imports = time.process_time(), _peak_mb()
+    return work() | {"cpu_seconds": time.process_time() - began, "imports_mb": imports, "peak_mb": _peak_mb()}
 
 
 def _in_a_new_process(work: Callable[[], dict[str, Any]]) -> None:

@@ -40,7 +40,7 @@ def url(llama, tmp_path_factory):
 def test_a_served_model_answers_as_it_does_locally_and_its_cut_off_grades_are_no_scores(llama, url, tmp_path):
     rows = [*tiny.sums(12), {"prompt": "x" * 3000, "answer": "x"}]
     result = tiltyard.duel(llama, f"{url}#tiny", rows, tmp_path, metric="f1", max_new_tokens=1)
-    assert result.flags == dict.fromkeys(["challenger", "king"], {"cut short": 12, "prompt too long": 1})
+    assert result.flags == {side: {"cut short": 12, "prompt too long": 1} for side in ("challenger", "king")}
     ours, theirs = ({row["id"]: row["output"] for row in read_log(tmp_path / f"{side}.jsonl")} for side in result.flags)
     whole = [
         name for name, text in ours.items() if text.isascii() and text.strip()

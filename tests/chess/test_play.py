@@ -114,6 +114,7 @@ def test_a_duel_swaps_colours_saves_its_games_and_shows_boards(cli, entries, scr
         ("chal", "1-0"),
         ("king", "0-1"),
     ] * 7
+    assert all(game.end().comments for game in played)
     openings = [tuple(game.mainline_moves())[:3] for game in played]
     assert openings[::2] == openings[1::2] and len(set(openings)) == 7
     assert (tmp_path / "board/report.html").read_text().count("data:image/svg+xml") == 14

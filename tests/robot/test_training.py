@@ -223,3 +223,9 @@ def test_a_policy_stands_alone_and_explains_a_wrong_observation(store, tmp_path)
             policy.act(robot.Observation(**seen | {name: value}))
     with pytest.raises(TiltyardError, match="knows 2 noise levels"):
         policy.act(robot.Observation(**seen), steps=3)
+
+
+def test_a_dry_run_counts_the_steps_and_writes_nothing(store, tmp_path, cli):
+    options = stores.options(store, tmp_path / "run", train_iters=9)
+    code, out, _ = cli("robot", "train", *flags(options), "--dry-run", "--json")
+    assert (code, json.loads(out)["steps"], any(tmp_path.iterdir())) == (0, 9, False)

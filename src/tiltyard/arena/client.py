@@ -226,12 +226,8 @@ class Client:
             if fault := body.get("error") or body["choices"][0].get("error"):
                 raise ConnectionError(self._quoted(f"the endpoint reported an error: {fault}"))
             ending, message = body["choices"][0].get("finish_reason"), body["choices"][0]["message"]
-            said = {
-                "role": "assistant",
-                "content": message.get("content") or "",
-                "tool_calls": message.get("tool_calls"),
-            }
-            text = spoken(conversation([said])[0])
+            content, calls = message.get("content") or "", message.get("tool_calls")
+            text = spoken(conversation([{"role": "assistant", "content": content, "tool_calls": calls}])[0])
         except (AttributeError, LookupError, TypeError):
             raise ConnectionError("the endpoint's answer is no chat completion") from None
         if ending not in ("stop", "tool_calls", "length"):
@@ -248,7 +244,7 @@ class Client:
             schema = {"name": "reply", "strict": True, "schema": call.schema}
             request["response_format"] = {"type": "json_schema", "json_schema": schema}
         if own.openrouter and self.role == "judge":
-            provider = {"require_parameters": True} | call.provider
+            provider: dict[str, Any] = {"require_parameters": True} | call.provider
             if order := provider.get("order"):
                 provider["order"] = order[round % len(order) :] + order[: round % len(order)]
             quiet = {"enabled": False, "exclude": True}

@@ -64,8 +64,8 @@ def duel(challenger: str | Path, king: str | Path, out: str | Path, **options: A
     games = [row["details"]["pgn"] for row in sorted(outcomes, key=lambda row: int(row["id"]))]
     write_text(settings.out / "games.pgn", "".join(f"{game}\n\n" for game in games))
     score, (low, high) = (1 + result.difference) / 2, (end if end is None else (1 + end) / 2 for end in result.interval)
-    in_rating = {"elo": elo(score), "elo_interval": (elo(low), elo(high))}
-    return MatchResult(**vars(result), score=score, **in_rating, pgn=settings.out / "games.pgn")
+    pgn = settings.out / "games.pgn"
+    return MatchResult(**vars(result), score=score, elo=elo(score), elo_interval=(elo(low), elo(high)), pgn=pgn)
 
 
 class OverTheBoard(Task):
@@ -106,7 +106,7 @@ class OverTheBoard(Task):
             # python-chess writes a tag's value unescaped.
             name = " ".join(self.names[side].split()).replace("\\", "/").replace('"', "'")
             record.headers[colour] = f"{side}: {name}"
-        record.end().comment = game.ending
+        record.end().comments = [game.ending]
         return record.accept(chess.pgn.StringExporter())
 
 

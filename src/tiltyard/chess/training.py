@@ -40,12 +40,7 @@ def train(data: Any = None, out: str | Path | None = None, **options: Any) -> Ch
     settings = TrainSettings.parse(named | options)
     _check_folder(settings)
     hardware = choose_hardware(settings.cpu, settings.precision)
-    if (
-        settings.precision == "auto"
-        and hardware.device.type == "cpu"
-        and bf16_is_fast()
-        and not torch.cuda.is_available()
-    ):
+    if settings.precision == "auto" and hardware.device.type == "cpu" and bf16_is_fast(cpu=True):
         hardware = choose_hardware(True, "bf16")
     spelled = settings.tokenizer == "spelled"
     if spelled:  # The size is known already, so a refusal need not wait for the games.

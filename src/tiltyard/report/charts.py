@@ -68,7 +68,7 @@ def interval(result: Mapping[str, Any]) -> Markup:
         return _svg(figure)
 
 
-def _tick(value: float, _: int) -> str:
+def _tick(value: float, _: float) -> str:
     """Short enough for the margin, from a learning rate to a GPU's throughput."""
     value = round(value, 12) + 0.0
     if value and not 1e-3 <= abs(value) < 1e5:

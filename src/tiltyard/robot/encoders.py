@@ -27,7 +27,9 @@ class ImageEncoder(nn.Module):
     def __init__(self, model: Any = None, scaling: dict[str, list[float]] = _IMAGENET) -> None:
         super().__init__()
         self.pretrained, self.scaling = model is not None, scaling
-        self.model = model or nn.Sequential(nn.Conv2d(3, 24, 4, 4), nn.ReLU(), nn.Conv2d(24, 48, 3, 2, 1), nn.ReLU())
+        self.model: Any = model or nn.Sequential(
+            nn.Conv2d(3, 24, 4, 4), nn.ReLU(), nn.Conv2d(24, 48, 3, 2, 1), nn.ReLU()
+        )
 
     def forward(self, images: Tensor) -> list[Tensor]:
         mean, std = (images.new_tensor(self.scaling[name])[:, None, None] for name in _IMAGENET)

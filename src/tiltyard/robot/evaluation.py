@@ -47,7 +47,8 @@ def evaluate(policy: str | Path, **options: Any) -> EvalResult:
     settings = EvalSettings.parse({"policy": policy, **options})
     player = Policy.load(settings.policy, cpu=settings.cpu, precision=settings.precision)
     rig, sentences = rig_of(player, settings.policy), _sentences([player], settings)
-    out, starts, episodes = (settings.out or settings.policy / "eval").expanduser(), starts_of(sentences, settings), []
+    out, starts = (settings.out or settings.policy / "eval").expanduser(), starts_of(sentences, settings)
+    episodes: list[dict[str, Any]] = []
     with locked(out), progress("eval", len(starts)) as advance:
         for ending in play(player, rig, starts, settings, films=1):
             episodes.append(asdict(ending.start) | {"success": ending.success, "steps": ending.steps})

@@ -1,5 +1,7 @@
 """The half of the network that runs once for each level of noise: noisy actions in, clean ones out."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -17,7 +19,7 @@ class Head(nn.Module):
         width, heads, dropout = settings.embedding_dim, settings.num_attn_heads, settings.dropout
         spatial = settings.model_type == "denoise3d"
 
-        def layers(count: int) -> nn.ModuleList:
+        def layers(count: int) -> Any:
             return nn.ModuleList(Layer(width, heads, dropout, spatial=spatial, modulated=True) for _ in range(count))
 
         self.width, self.rotary = width, Rotary(width, heads)

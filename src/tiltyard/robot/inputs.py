@@ -40,7 +40,7 @@ class Feeder:
         # The newest poses. At the start of an episode, the first stands in for those before it.
         newest = (torch.arange(-settings.num_history, 0) + rows["proprioception"].shape[1]).clamp_min(0)
         words, mask = padded([self.sentence(sentence) for sentence in sentences])
-        grid = token_grid(*rows["rgb"].shape[-2:], settings)
+        grid = token_grid(rows["rgb"].shape[-2], rows["rgb"].shape[-1], settings)
         return Inputs(images, grid, points, words, mask, rows["proprioception"][:, newest])
 
     @torch.no_grad()

@@ -79,7 +79,7 @@ class Imitation(Objective):
         return f"{self.pieces} micro-batches"
 
     def evaluate(self) -> dict[str, float]:
-        figures = {}
+        figures: dict[str, float] = {}
         splits = (("train", self.training, _TRAIN_BATCHES), ("val", self.held_out, _VAL_BATCHES))
         with self.deployed():
             for split, batches, most in splits:

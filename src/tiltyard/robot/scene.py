@@ -1,6 +1,6 @@
 """The half of the network that runs once for an observation."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -30,6 +30,10 @@ class Scene(NamedTuple):
 
 
 class SceneEncoder(nn.Module):
+    reading: Any
+    looking: Any
+    """Lists of `Layer`. torch's hints forget what a ModuleList holds."""
+
     def __init__(self, settings: ModelSettings, map_widths: list[int], word_width: int, cameras: int) -> None:
         super().__init__()
         width, heads, dropout = settings.embedding_dim, settings.num_attn_heads, settings.dropout

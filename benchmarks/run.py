@@ -3,6 +3,7 @@
     python benchmarks/run.py [sft system dpo grpo sample sample64] [--repeats 3] [--data GSM8K.jsonl]
 
 Each side runs in a process of its own, with the same allocator settings. Leave the machine idle meanwhile.
+To search TRL's settings, add them to a side: --steps 2 --sides trl-tuned trl-tuned:per_device_train_batch_size=2
 """
 
 import argparse
@@ -12,8 +13,10 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from statistics import median
+from timeit import repeat
 
 TRAINERS = ["tiltyard", "trl-tuned", "tiltyard-int8", "tiltyard-bf16", "trl-tuned-bf16", "trl-default"]
 SAMPLERS = ["tiltyard", "generate", "tiltyard-int8", "tiltyard-bf16", "generate-bf16"]
@@ -22,9 +25,23 @@ WORKS = dict.fromkeys(["sft", "system", "dpo", "grpo"], TRAINERS) | dict.fromkey
 ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
 
 
-def measure(work, side, data):
+def ceilings(size=1536):
+    """The best rate seen on one large product, for each type."""
+    import torch
+
+    from tiltyard.engine.int8 import Matrix, int8_is_fast, quantise
+    from tiltyard.engine.products import packed
+
+    x = torch.randn(size, size)
+    products = {"fp32": partial(packed(x, None), x), "bf16": partial(packed(x.bfloat16(), None), x.bfloat16())}
+    products["int8"] = partial(Matrix(x), quantise(x)) if int8_is_fast() else products["fp32"]
+    return {name: 2 * size**3 / min(repeat(product, number=1, repeat=30)) for name, product in products.items()}
+
+
+def measure(work, side, options):
     with tempfile.TemporaryDirectory() as scratch:
-        command = [sys.executable, Path(__file__).with_name("workloads.py"), work, side, data, scratch]
+        script = Path(__file__).with_name("workloads.py")
+        command = [sys.executable, script, work, side, options.data, scratch, str(options.steps)]
         began = time.perf_counter()
         done = subprocess.run(command, env=ALLOCATOR | dict(os.environ), capture_output=True, text=True)
         if done.returncode:
@@ -41,20 +58,28 @@ def main():
     parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--sides", nargs="+", help="run only these, the first being the one compared with")
     parser.add_argument("--data", default="openai/gsm8k:main", help="GSM8K's training rows: a file or a Hub id")
+    parser.add_argument("--steps", type=int, default=0, help="train only this many steps")
     options = parser.parse_args()
-    print("| work | side | seconds | units a second | start-up and saving, s | peak GB | first side's speed-up |")
-    print("|---|---|--:|--:|--:|--:|--:|")
+    tops = ceilings()
+    print(
+        "Matrix ceiling, in 10^9 operations a second:",
+        ", ".join(f"{name} {top / 1e9:.0f}" for name, top in tops.items()),
+    )
+    print("| work | side | seconds | units a second | start-up, s | peak GB | ceiling | first side's speed-up |")
+    print("|---|---|--:|--:|--:|--:|--:|--:|")
     for work in options.works:
-        sides = [side for side in options.sides or WORKS[work] if side in WORKS[work]]
-        rounds = [{side: measure(work, side, options.data) for side in sides} for _ in range(options.repeats)]
+        sides = [side for side in options.sides or WORKS[work] if side.partition(":")[0] in WORKS[work]]
+        rounds = [{side: measure(work, side, options) for side in sides} for _ in range(options.repeats)]
         for side in sides:
             seconds, rate, rest, peak = (
                 median(one[side][key] for one in rounds) for key in ("seconds", "rate", "rest", "peak")
             )
             ratio = median(one[sides[0]]["rate"] / one[side]["rate"] for one in rounds)
-            print(
-                f"| {work} | {side} | {seconds:.1f} | {rate:.3g} | {rest:.0f} | {peak:.2f} | {ratio:.2f}x |", flush=True
-            )
+            # Every side is credited with the products that Tiltyard needed, so repeated work counts for nothing.
+            top = tops["int8" if "int8" in side else "bf16" if side.endswith(("bf16", "default")) else "fp32"]
+            share = f"{rounds[0]['tiltyard']['unit'] * rate / top:.0%}" if "tiltyard" in sides else ""
+            figures = f"{seconds:.1f} | {rate:.3g} | {rest:.0f} | {peak:.2f} | {share} | {ratio:.2f}x"
+            print(f"| {work} | {side} | {figures} |", flush=True)
 
 
 if __name__ == "__main__":

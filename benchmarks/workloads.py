@@ -11,6 +11,7 @@ from itertools import islice
 from pathlib import Path
 
 import torch
+import yaml
 from huggingface_hub.constants import HF_HUB_CACHE
 
 import tiltyard
@@ -21,6 +22,7 @@ from tiltyard.runs import read_log, read_record
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Rows, and rows in a step.
 SIZES = {"sft": (48, 8), "system": (32, 8), "dpo": (16, 4), "grpo": (4, 4), "sample": (2, 0), "sample64": (8, 0)}
+BODY, HEAD = 106_168_320, 28_311_552  # Weights in the model's matrices.
 GROUP, ROLLOUT_TOKENS, SAMPLE_TOKENS = 8, 256, 128
 
 
@@ -74,7 +76,7 @@ def ours(work, rows, side, out):
     return seconds, log[0]["length"] * len(rows) * GROUP if work == "grpo" else len(rows)
 
 
-def theirs(work, rows, side, out):
+def theirs(work, rows, side, out, changes):
     import trl
     from datasets import Dataset
     from peft import LoraConfig
@@ -82,7 +84,7 @@ def theirs(work, rows, side, out):
     batch = SIZES[work][1] * (GROUP if work == "grpo" else 1)
     options = {"use_cpu": True, "report_to": "none", "save_strategy": "no", "num_train_epochs": 1, "logging_steps": 1}
     micro = min(batch, 8) if side == "trl-default" else 4 if work == "grpo" else 1
-    options |= {"per_device_train_batch_size": micro, "gradient_accumulation_steps": batch // micro}
+    options["per_device_train_batch_size"] = micro
     if side != "trl-default":
         dtype = torch.bfloat16 if side.endswith("bf16") else torch.float32
         options |= {
@@ -90,6 +92,8 @@ def theirs(work, rows, side, out):
             "gradient_checkpointing": False,
             "model_init_kwargs": {"dtype": dtype},
         }
+    options |= changes
+    options["gradient_accumulation_steps"] = batch // options["per_device_train_batch_size"]
     lora = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
     common = {"train_dataset": Dataset.from_list(rows), "peft_config": lora}
     if work == "grpo":
@@ -140,16 +144,33 @@ def sampling(rows, side):
     return time.perf_counter() - began, count
 
 
-def main(work, side, source, scratch):
-    rows, out = make_rows(work, source), Path(scratch) / "run"
+def count_products(counts):
+    """Operations in products with the model's own weights. Attention and the adapter are left out."""
+    from tiltyard.engine.policy import Policy
+
+    hidden = Policy.hidden
+
+    def counting(policy, tokens, positions, attend, keep, *rest):
+        passes = 2 if torch.is_grad_enabled() else 1
+        counts.append(2 * passes * (BODY * len(tokens) + HEAD * len(keep)))
+        return hidden(policy, tokens, positions, attend, keep, *rest)
+
+    Policy.hidden = counting
+
+
+def main(work, side, source, scratch, steps):
+    side, _, changes = side.partition(":")
+    rows, out, counts = make_rows(work, source)[: int(steps) * SIZES[work][1] or None], Path(scratch) / "run", []
+    if side == "tiltyard":
+        count_products(counts)
     if work.startswith("sample"):
         seconds, units = sampling(rows, side)
     elif side.startswith("tiltyard"):
         seconds, units = ours(work, rows, side, out)
     else:
-        seconds, units = theirs(work, rows, side, out)
+        seconds, units = theirs(work, rows, side, out, yaml.safe_load(f"{{{changes.replace('=', ': ')}}}"))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
-    print("\n" + json.dumps({"seconds": seconds, "rate": units / seconds, "peak": peak}))
+    print("\n" + json.dumps({"seconds": seconds, "rate": units / seconds, "peak": peak, "unit": sum(counts) / units}))
 
 
 if __name__ == "__main__":

@@ -45,7 +45,7 @@ def command(tmp_path_factory):
         "template": [*games, "--preset", "template", "--out"],
         "agent-sft": ["agent", "sft", *traces, *steps, "--holdout", 0, "--out-dir"],
         "agent-dpo": ["agent", "dpo", *traces, *steps, "--holdout", 0, "--out-dir"],
-        "agent-rl": ["agent", "rl", *traces, "--max-steps", 3, "--max-new-tokens", 2, "--out-dir"],
+        "agent-rl": ["agent", "rl", *traces, "--max-steps", 3, "--max-new-tokens", 2, "--holdout", 0, "--out-dir"],
         "pretrain": [
             "pretrain",
             "--data",

@@ -145,3 +145,7 @@ def wrong_marker(messages):
 
 def solves_without_thinking(messages):
     return solves(messages).replace("I know what to do next.", "")
+
+
+def reads(messages):
+    return turn(f"head -{len(messages)} pkg/part0.py")

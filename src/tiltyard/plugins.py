@@ -18,9 +18,9 @@ def is_import_path(name: str) -> bool:
 
 
 def load_plugin(path: str, beside: Path | None = None) -> Any:
-    """Look in the folder `beside` (a config's own), then the working folder, then the installed packages."""
+    """Look in the working folder, then the folder `beside` (a config's own), then the installed packages."""
     place, _, name = path.rpartition(":" if ":" in path else ".")
-    folders = [folder.resolve() for folder in (beside, Path()) if folder]
+    folders = [folder.resolve() for folder in (Path(), beside) if folder]
     sys.path += [str(folder) for folder in folders if str(folder) not in sys.path]
     relative = place if place.endswith(".py") else place.replace(".", "/") + ".py"
     file = next((folder / relative for folder in folders if (folder / relative).is_file()), None)

@@ -121,11 +121,16 @@ def locked(folder: Path) -> Iterator[None]:
 
 def changes(old: Mapping[str, Any], new: Mapping[str, Any], free: Collection[str] = (), at: str = "") -> list[str]:
     """Settings that differ, in words, leaving out the dotted keys in `free` and those that `old` never had."""
-    found = []
+    found, sectioned = [], not at and any("." in key for key in free)
     for key in sorted(old.keys() & new.keys()):
         if at + key in free or old[key] == new[key]:
             continue
-        if isinstance(old[key], dict) and isinstance(new[key], dict) and old[key].keys() <= new[key].keys() and not at:
+        if (
+            sectioned
+            and isinstance(old[key], dict)
+            and isinstance(new[key], dict)
+            and old[key].keys() <= new[key].keys()
+        ):
             found += changes(old[key], new[key], free, f"{key}.")
         else:
             found.append(f"{at}{key} was {old[key]!r} and is now {new[key]!r}")
@@ -138,6 +143,7 @@ class Run:
 
     path: Path
     record: dict[str, Any]
+    overwrote: bool = False
 
     @property
     def checkpoints(self) -> Path:
@@ -173,7 +179,7 @@ def open_run(
         if REHEARSING.get():
             out = Path(ranks.on_main(lambda: stack.enter_context(TemporaryDirectory())))
         stack.enter_context(locked(out))
-        run = Run(out, ranks.on_main(lambda: _take_up(out, kind, settings, hashes, free, overwrite)))
+        run = Run(out, ranks.on_main(lambda: _take_up(out, kind, settings, hashes, free, overwrite)), overwrite)
         versions = {"tiltyard": __version__} | {name: version(name) for name in ("torch", "transformers", "peft")}
         run.update(kind=kind, settings=settings, hashes=hashes, versions=versions, command=command())
         yield run

@@ -1,9 +1,11 @@
 """The base of every settings model. One model feeds the flags, YAML and the Python API."""
 
+import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, ValidationError, field_validator, model_validator
 
 from tiltyard.errors import TiltyardError, suggest
 
@@ -24,6 +26,12 @@ class Settings(BaseModel):
             if key not in cls.model_fields:
                 raise ValueError(f"unknown key {key!r}. {suggest(str(key), cls.model_fields)}")
         return given
+
+    @field_validator("*")
+    @classmethod
+    def _home(cls, value: Any) -> Any:
+        """No shell has seen a path from YAML or Python."""
+        return Path(os.path.expanduser(value)) if isinstance(value, Path) else value  # noqa: PTH111 (it never raises)
 
     @classmethod
     def parse(cls, given: Mapping[str, Any], where: str = "Settings") -> Self:

@@ -6,7 +6,7 @@ import tiny
 from trajectories import MARKER, SUBMIT, fence, printed, trajectory, turn
 
 from tiltyard import TiltyardError
-from tiltyard.agent.commands import edits, sed_paths
+from tiltyard.agent.commands import edits, is_cut_off, sed_paths
 from tiltyard.agent.profile import load_profile
 from tiltyard.agent.protocol import (
     command_of,
@@ -17,6 +17,8 @@ from tiltyard.agent.protocol import (
     observation_format,
 )
 from tiltyard.agent.reward import turn_reward
+from tiltyard.agent.scenes import scene
+from tiltyard.agent.script import Script
 from tiltyard.agent.submit import Contract, assign, rewrite
 from tiltyard.agent.window import Window
 from tiltyard.data.render import Renderer
@@ -127,6 +129,10 @@ def test_a_marker_that_survives_outside_its_section_fails_the_rewrite(profile):
         ("sed -n '1,5p' a.py > /tmp/x", False, []),
         ("git diff > patch.txt", False, []),
         ("echo 'a > b'", False, []),
+        ("# don't break it\nsed -i 's/#//' a.py  # it's safe", True, ["a.py"]),
+        ("for f in a b; do sed -i 1d $f; done", True, ["$f"]),
+        ("grep -l x . | xargs -r sed -i 1d", True, []),
+        ("# is x > y\ngit diff > /testbed/patch.txt", False, []),
     ],
 )
 def test_edits_are_read_from_a_commands_words(command, changes, paths):
@@ -185,3 +191,21 @@ def test_a_profile_changes_single_keys_and_names_a_wrong_one(tmp_path):
     file.write_text("duel: {margn: 0.1}\n")
     with pytest.raises(TiltyardError, match="Did you mean 'margin'"):
         load_profile(file)
+
+
+def test_what_the_packs_teach_is_no_loop_under_any_tail(profile):
+    tails = set()
+    for salt in range(12):
+        sample, target = scene("a.py", "0", str(salt), profile)
+        script = Script(sample)
+        for number in range(8):
+            script.say("edit", turn(f"sed -i '1i # {number}' a.py"), "")
+            script.submit(target.path)
+        tails.add(sample.contract.needs_patch)
+        assert loop_turn([step.completion for step in script.steps], profile.loop) is None
+    assert tails == {True, False}
+
+
+def test_a_fence_inside_a_here_document_cuts_the_command_off():
+    assert is_cut_off(command_of(turn("cat > README.md <<'EOF'\n```python\nx\n```\nEOF")))
+    assert not is_cut_off(command_of(turn("cat > README.md <<'EOF'\nx\nEOF")))

@@ -115,3 +115,21 @@ def test_with_no_sandbox_the_mode_is_refused(run, monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     code, _, err = run("chain", "--challenger", "trajectories:good", "--environment", "sandbox")
     assert (code, "needs bubblewrap" in err) == (1, True)
+
+
+def test_a_search_and_replace_in_the_prefix_has_happened(shell, sample):
+    block = "```\npkg/part0.py\n<<<<<<< SEARCH\n:\n    return 0\n=======\n:\n    return '$a & *'\n>>>>>>> REPLACE\n```"
+    edit = [{"role": "assistant", "content": block}, {"role": "user", "content": printed("")}]
+    run = shell(replace(sample, messages=sample.messages + edit))
+    assert run("head -n 2 pkg/part0.py") == printed("def limit_0():\n    return '$a & *'")
+
+
+def test_a_rollout_that_met_an_outage_is_played_again(space, tmp_path, monkeypatch):
+    def down(*_):
+        raise TerminalFailed("it is down")
+
+    options = {"challenger": "trajectories:reads", "king": "trajectories:reads", "samples": 2, "turns": 2}
+    with monkeypatch.context() as patch:
+        patch.setattr(Replay, "run", down)
+        assert agent.duel(out=tmp_path / "duel", **options, **space).n == 0
+    assert agent.duel(out=tmp_path / "duel", **options, **space).n == 2

@@ -176,3 +176,10 @@ def test_the_example_script_runs_all_fifteen_commands(cli, tmp_path):
     }
     assert (starts["rl"]["name"], starts["dpo"]) == (str(workspace / "exports/sft"), str(workspace / "exports/rl"))
     assert [row["reward"] for row in read_log(workspace / "adapters/rl/metrics.jsonl")] == [-1, -1]  # All are cut off.
+
+
+def test_a_refused_smoke_test_does_not_condemn_the_folder(run, llama, tmp_path):
+    mine = shutil.copytree(llama, tmp_path / "mine")
+    run("pack", "--smoke")
+    assert [run("sft", "--model", llama, "--smoke", "--out-dir", mine)[0] for _ in range(2)] == [1, 1]
+    assert (mine / "model.safetensors").exists()

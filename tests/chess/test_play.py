@@ -11,9 +11,10 @@ from hypothesis import strategies as st
 from scipy.stats import binomtest
 
 from tiltyard import TiltyardError
+from tiltyard.arena.statistics import wilson
 from tiltyard.chess import duel, evaluate
 from tiltyard.chess.evaluation import random_positions
-from tiltyard.chess.match import elo, wilson
+from tiltyard.chess.match import elo
 from tiltyard.chess.opponents import arena_move, arena_score, find_stockfish, random_move
 from tiltyard.chess.player import ARENA, Player
 from tiltyard.chess.uci import serve

@@ -100,3 +100,17 @@ def test_inspect_prints_any_text_to_an_ascii_terminal(llama, tmp_path, monkeypat
     data = tiny.write_rows(tmp_path / "a.jsonl", [{"prompt": "Q", "answer": "é"}])
     assert main(["inspect", "--model", str(llama), "--data", str(data)]) == 0
     assert rb"[[\xe9<|im_end|>]]" in terminal.buffer.getvalue()
+
+
+@pytest.mark.parametrize("more", [{"ground_truth": "42"}, {"answer": None}])
+def test_worked_examples_in_a_prompt_are_not_its_answer(more):
+    shots = [ASK, SAY, {"role": "user", "content": "17+25?"}]
+    [row] = read({"prompt": shots} | more)
+    assert (row.prompt, row.answer) == (shots, "")
+    with pytest.raises(tiltyard.TiltyardError, match="ends with the assistant's turn"):
+        read({"prompt": [ASK, SAY], "answer": "42"})
+
+
+def test_a_column_named_as_the_answer_stays_out_of_the_prompt():
+    [row] = read({"input": "hello", "output": "bonjour"}, prompt_column="output", answer_column="input")
+    assert (row.prompt[0]["content"], row.answer) == ("bonjour", "hello")

@@ -145,3 +145,12 @@ def test_the_job_script_installs_this_version_from_a_wheel_and_never_by_name():
     block = script.partition("# /// script\n")[2].partition("# ///\n")[0]
     wheel = f"tiltyard @ file:///wheels/tiltyard-{tiltyard.__version__}-py3-none-any.whl"
     assert tomllib.loads("\n".join(line[2:] for line in block.splitlines()))["dependencies"] == [wheel]
+
+
+def test_a_robots_policy_is_uploaded_whole(hub, tmp_path):
+    stores, robot = pytest.importorskip("robot.stores"), pytest.importorskip("tiltyard.robot")
+    stores.train(stores.write(tmp_path / "train.zarr", stores.arrays()), tmp_path / "run", push_to_hub="model")
+    (tmp_path / "fetched").mkdir()
+    for name, content in hub.files.items():
+        (tmp_path / "fetched" / name).write_bytes(content)
+    assert robot.Policy.load(tmp_path / "fetched") and hub.private

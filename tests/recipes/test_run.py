@@ -118,3 +118,21 @@ def test_every_kind_of_training_feeds_the_next(kitchen, tmp_path, llama):
 def test_a_fault_in_the_last_stage_stops_the_first(kitchen, cli, tmp_path, last, message):
     code, _, err = cli("run", kitchen(sft(), last))
     assert code == 1 and re.search(message, err) and not (tmp_path / "out").exists()
+
+
+def test_whatever_decides_a_stage_is_in_its_name(kitchen, tmp_path):
+    def name(stage):
+        return tiltyard.run(kitchen(stage), plan_only=True).stages[0].name
+
+    def grpo(**data):
+        return {"grpo": {"data": {"provider": "train.jsonl"} | data, "rewards": {"functions": ["tiny:low_tokens"]}}}
+
+    assert len({name(grpo()), name(grpo(max_samples=4)), name(grpo(system="Be brief."))}) == 3
+    assert name({"publish": {"repo": "a/b"}}) != name({"publish": {"repo": "a/b", "public": True}})
+    duel = {"duel": {"data": "test.jsonl", "king": str(tmp_path / "king")}}
+    with pytest.raises(tiltyard.TiltyardError, match="stage 1"):
+        name(duel)
+    tiny.save_model(tmp_path / "king")
+    before = name(duel)
+    tiny.save_model(tmp_path / "king", "experts")
+    assert name(duel) != before

@@ -124,3 +124,12 @@ def test_broken_instructions_name_the_cause(tmp_path, text, message):
     (tmp_path / "said.json").write_text(text)
     with pytest.raises(TiltyardError, match=message):
         Instructions(tmp_path / "said.json")
+
+
+@pytest.mark.parametrize(("said", "dataset"), [({"bare": True}, None), ({"rotation_format": "quat_wxyz"}, "Peract")])
+def test_a_store_with_w_first_is_read_so(tmp_path, said, dataset):
+    rows, sentences = stores.arrays(), {"place_cups": "a", "close_jar": "b"}
+    turned = {name: rows[name][..., [0, 1, 2, 6, 3, 4, 5, 7]] for name in ("action", "proprioception")}
+    plain = opened(stores.write(tmp_path / "a/train.zarr", rows, sentences))
+    path = stores.write(tmp_path / "b/train.zarr", rows | turned, sentences, **said)
+    assert torch.equal(opened(path, dataset, rotation_format="quat_wxyz").small["action"], plain.small["action"])

@@ -229,3 +229,14 @@ def test_a_dry_run_counts_the_steps_and_writes_nothing(store, tmp_path, cli):
     options = stores.options(store, tmp_path / "run", train_iters=9)
     code, out, _ = cli("robot", "train", *flags(options), "--dry-run", "--json")
     assert (code, json.loads(out)["steps"], any(tmp_path.iterdir())) == (0, 9, False)
+
+
+def test_a_continued_run_keeps_its_optimiser_and_rates(store, tmp_path):
+    own = {"optimizer": "muon", "lr": 4e-3, "wd": 0}
+    stores.train(store, tmp_path / "whole", train_iters=4, **own)
+    stores.train(store, tmp_path / "half", **own)
+    rest = {"train_data_dir": store, "checkpoint": tmp_path / "half", "train_iters": 4, "batch_size": 4, "cpu": True}
+    robot.train(out=tmp_path / "rest", **rest)
+    assert same(tmp_path / "rest", tmp_path / "whole")
+    with pytest.raises(TiltyardError, match="optimizer was 'muon'"):
+        robot.train(out=tmp_path / "other", optimizer="adamw", **rest)

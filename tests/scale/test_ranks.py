@@ -1,5 +1,6 @@
 """Real processes, joined by gloo on this machine."""
 
+import json
 import os
 import shutil
 import signal
@@ -146,6 +147,17 @@ def test_several_gpus_relaunch_the_command(monkeypatch, cli, variable, flags, re
     launched, words = [], ["sft", "--model", "m", "--data", "absent.jsonl", "--out", "o", *flags]
     monkeypatch.setenv(variable, "0")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
-    monkeypatch.setattr(os, "execv", lambda _, command: launched.append(command))
+    monkeypatch.setattr("torch.distributed.run.run", lambda given: launched.append(given.nproc_per_node))
     cli(*words)
-    assert launched == [[*TORCHRUN, "--standalone", "--nproc-per-node=4", "-m", "--", "tiltyard", *words]] * relaunched
+    assert launched == ["4"] * relaunched
+
+
+def test_a_relaunched_recipe_keeps_its_exit_code(llama, tmp_path):
+    data = str(tiny.write_rows(tmp_path / "rows.jsonl", tiny.sums(8)))
+    recipe = {"out": str(tmp_path), "model": str(llama), "stages": [{"duel": {"data": data, "king": str(llama)}}]}
+    (path := tmp_path / "recipe.yaml").write_text(json.dumps(recipe))
+    script = "import torch; torch.cuda.device_count = lambda: 2; import tiltyard.__main__"
+    done = subprocess.run([sys.executable, "-c", script, "run", path], env=ENVIRONMENT, capture_output=True, text=True)
+    assert (done.returncode, done.stdout.count("inconclusive"), "Traceback" in done.stderr) == (2, 1, False), (
+        done.stderr
+    )

@@ -202,3 +202,17 @@ def test_the_curriculum_is_gsm8k_then_math_by_level(shared):
     train = (shared / "gsm8k/train.jsonl").read_text().splitlines()
     assert (levels == sorted(levels), levels.count(0), len(rows), levels[-1]) == (True, len(train), len(train) + 500, 5)
     assert rows[0].fields["answer"] == json.loads(train[0])["answer"].split("#### ")[1]
+
+
+def test_a_split_that_a_folder_lacks_is_refused(tmp_path):
+    for name in ("train", "test"):
+        tiny.write_rows(tmp_path / f"{name}.jsonl", tiny.sums(2))
+    config = load_config(LEAST | {"data": {"provider": str(tmp_path), "split": "validation"}})
+    with pytest.raises(TiltyardError, match="no file named validation"):
+        provide(config.data, tmp_path, tmp_path, Dropped())
+
+
+def test_a_users_reward_may_share_its_name_with_a_built_in_one(tmp_path):
+    (tmp_path / "mine.py").write_text("def length(completions, **_):\n    return [1] * len(completions)\n")
+    weights = {"mine.py:length": 1, "length": 0.1}
+    assert Rewards(load_config(LEAST | {"rewards": {"weights": weights}}), tmp_path).weights == weights

@@ -66,6 +66,7 @@ def test_a_failed_call_is_no_score_and_only_it_is_asked_again(tmp_path):
             play(server, tmp_path, king="right")
         result = play(server, tmp_path, king="right")
     assert (len(server.requests), result.n, result.flags["challenger"]) == (8 + 1 + 8, 7, {"prompt too long": 1})
+    assert tiltyard.judge(tmp_path, mode="rubric", dry_run=True).calls == 7  # Equal answers share a call.
 
 
 def fair(request):

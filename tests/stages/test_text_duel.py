@@ -20,6 +20,7 @@ from tiltyard.stages import metrics
         (metrics.exact, "<think>hm</think>Yes", "Yes", 1),
         (metrics.contains, "It is PARIS.", "Paris", 1),
         (metrics.contains, "120 or 1.12 or 12.5", "12", 0),
+        (metrics.contains, "<think>maybe 41, or 42", "42", 0),
         (metrics.f1, "a red fox", "The red fox ran", 4 / 7),
         (metrics.number, "So 3 + 4 = 7.", "3+4\n#### 7.0", 1),
         (metrics.number, "It costs $1,250.", "1250", 1),
@@ -86,3 +87,17 @@ def test_predict_writes_generates_answers_in_order_and_keeps_formulas_as_text(ll
     tiltyard.predict(llama, rows, tmp_path / "a.csv", max_new_tokens=1)
     with (tmp_path / "a.csv").open(newline="") as file:
         assert next(csv.DictReader(file))["prompt"] == "'=1+1"
+
+
+def test_a_duel_never_writes_over_its_own_data(llama, tmp_path):
+    before = (data := tiny.write_rows(tmp_path / "items.jsonl", tiny.sums(2))).read_text()
+    with pytest.raises(tiltyard.TiltyardError, match="that no duel wrote"):
+        tiltyard.duel(llama, llama, data, tmp_path, overwrite=True)
+    assert data.read_text() == before
+
+
+def test_a_block_that_the_template_opened_is_no_answer_until_it_closes(llama, tmp_path):
+    (opening := tmp_path / "opens.jinja").write_text(tiny.CHATML + "{% if add_generation_prompt %}<think>{% endif %}")
+    rows, options = [{"prompt": row["prompt"]} for row in tiny.sums(4)], {"metric": "answered", "max_new_tokens": 4}
+    assert tiltyard.duel(llama, llama, rows, tmp_path / "plain", **options).king == 1
+    assert tiltyard.duel(llama, llama, rows, tmp_path / "open", chat_template=str(opening), **options).king == 0

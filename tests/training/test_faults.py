@@ -85,3 +85,18 @@ def test_a_dry_run_sizes_the_run_and_leaves_its_folder_alone(llama, tmp_path, cl
     assert "Expected duration" in cli(*words, "--dry-run", "--overwrite", "--lr", 1)[1]
     assert (out / "run.json").read_text() == (before / "run.json").read_text()
     assert tiltyard.dry_run(tiltyard.grpo, tiny.grpo_config(llama, tmp_path / "grpo")).steps == 20
+
+
+def test_a_finished_run_is_not_replaced_for_want_of_checkpoints_or_by_new_schedule_options(llama, tmp_path):
+    tiltyard.sft(llama, tiny.sums(), tmp_path, max_steps=2, **STEADY)
+    with pytest.raises(TiltyardError, match="schedule_options was"):
+        tiltyard.sft(llama, tiny.sums(), tmp_path, max_steps=3, schedule_options={"num_cycles": 3}, **STEADY)
+    shutil.rmtree(tmp_path / "checkpoints")
+    with pytest.raises(TiltyardError, match="checkpoints are gone"):
+        tiltyard.sft(llama, tiny.sums(), tmp_path, max_steps=1, **STEADY)
+    assert tiny.column(tmp_path, "step") == [1, 2]
+
+
+def test_a_tilde_in_the_folder_is_the_home(llama, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert tiltyard.sft(llama, tiny.sums(), "~/run", max_steps=1, **STEADY).out == tmp_path / "run"

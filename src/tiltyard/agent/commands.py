@@ -2,7 +2,6 @@
 
 import re
 import shlex
-from collections.abc import Iterator
 from contextlib import suppress
 from itertools import pairwise
 from pathlib import PurePosixPath
@@ -11,14 +10,18 @@ from tiltyard.agent.protocol import command_of
 
 PATCH_FILE = "patch.txt"
 SEARCH_REPLACE = "<<<<<<< SEARCH"
+_REPLACEMENT = re.compile(rf"([^\n]+)\n{SEARCH_REPLACE}\n(.*?)\n=======\n(.*)\n>>>>>>> REPLACE", re.DOTALL)
 # The competition's own test, which looks at a turn's whole text.
 _EDIT_WORDS = re.compile(
     r"sed -i|cat >|tee |git apply|applypatch|str_replace|<<-?\s*['\"]?(?:EOF|PYEOF|PATCH)\b", re.IGNORECASE
 )
 _HEREDOC = re.compile(r"(?<!<)<<-?[ \t]*['\"]?([A-Za-z_]\w*)")
-_WORD = re.compile(r"""\d?[<>]+&?|[|&;\n()]+|(?:[^\s'"\\|&;<>()]++|\\.|'[^']*+'|"(?:[^"\\]++|\\.)*+")++""", re.DOTALL)
+_WORD = re.compile(
+    r"""#[^\n]*|\d?[<>]+&?|[|&;\n()]+|(?:[^\s'"\\|&;<>()]++|\\.|'[^']*+'|"(?:[^"\\]++|\\.)*+")++""", re.DOTALL
+)
 _IN_PLACE = re.compile(r"-[nErsuz]*i.*|--in-place.*")
 _SCRIPT_WRITES = re.compile(r"\.write_text\(|open\([^()\n]{1,200},\s*['\"][wa]")
+_OPENERS = ("do", "then", "else", "xargs")
 _SCRATCH = ("/tmp/", "/dev/")
 
 
@@ -33,6 +36,7 @@ def edits(command: str) -> bool:
     return any(
         words[0] in ("patch", "applypatch", "apply_patch")
         or words[:2] == ["git", "apply"]
+        or (words[0] == "sed" and any(map(_IN_PLACE.fullmatch, words)) and not sed_paths(command))  # From xargs.
         or (words[0].startswith("python") and bool(_SCRIPT_WRITES.search(command)))
         for words in steps(command)
     )
@@ -47,7 +51,7 @@ def written_paths(command: str) -> list[str]:
     for words in steps(command):
         paths += [path for sign, path in pairwise(words) if sign in (">", ">>")]
         paths += [word for word in _arguments(words) if not word.startswith("-")] if words[0] == "tee" else []
-    return [path for path in paths if not path.startswith(_SCRATCH) and path != PATCH_FILE]
+    return [path for path in paths if not path.startswith(_SCRATCH) and base_name(path) != PATCH_FILE]
 
 
 def sed_paths(command: str) -> list[str]:
@@ -72,15 +76,30 @@ def base_name(path: str) -> str:
 
 
 def steps(command: str) -> list[list[str]]:
-    """The words of each simple command, unquoted, without the bodies of here-documents or leading assignments."""
+    """The words of each simple command, unquoted, without comments, here-documents or what leads up to the program."""
     found: list[list[str]] = [[]]
-    for word in _WORD.findall("\n".join(_outside_heredocs(command))):
+    for word in _WORD.findall("\n".join(_outside_heredocs(command)[0])):
+        leading = not found[-1] and (word in _OPENERS or re.match(r"\w+=|-", word))
         if word[0] in "|&;\n()":
             found.append([])
-        elif word != "\\\n" and (found[-1] or not re.match(r"\w+=", word)):
+        elif word != "\\\n" and word[0] != "#" and not leading:
             with suppress(ValueError):
                 found[-1] += shlex.split(word) if re.search(r"['\"\\]", word) else [word]
     return [words for words in found if words]
+
+
+def is_cut_off(command: str) -> bool:
+    """A code fence inside a here-document ends the turn's block before the document does."""
+    return _outside_heredocs(command)[1] is not None
+
+
+def as_shell(command: str) -> str:
+    """A search-and-replace block, as a command that does the same."""
+    if not (found := _REPLACEMENT.fullmatch(command)):
+        return command
+    path, old, new = map(shlex.quote, found.groups())
+    read = f"old={old}; new={new}; text=$(cat {path} && echo .) && text=${{text%.}}"
+    return f'{read} && printf %s "${{text/"$old"/"$new"}}" >{path}'
 
 
 def _arguments(words: list[str]) -> list[str]:
@@ -89,11 +108,13 @@ def _arguments(words: list[str]) -> list[str]:
     return [word for at, word in enumerate(words) if at and not signs[at] and not signs[at - 1]]
 
 
-def _outside_heredocs(command: str) -> Iterator[str]:
-    label = None
+def _outside_heredocs(command: str) -> tuple[list[str], str | None]:
+    """(the other lines, the label of a here-document that never ends)."""
+    lines, label = [], None
     for line in command.split("\n"):
         if label:
             label = None if line.strip() == label else label
         else:
-            yield line
+            lines.append(line)
             label = opened[1] if (opened := _HEREDOC.search(line)) else None
+    return lines, label

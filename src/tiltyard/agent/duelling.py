@@ -1,5 +1,6 @@
 """`agent duel`: both sides continue the same held-out prefixes, and the competition's rule gives go or no-go."""
 
+import shutil
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
@@ -68,6 +69,9 @@ class AgentTask(Task):
             self.players[side].identity, own.turns, own.seed, world, self.profile, list(self.samples.values())
         )
 
+    def stands(self, outcome: Outcome) -> bool:
+        return not outcome.details["error"]  # The terminal may have been down, so that rollout is played again.
+
     def play(self, side: Side, items: Sequence[Item]) -> Iterator[Outcome]:
         own, rollouts = self.settings, [Rollout(self.samples[item.id], self.settings.turns) for item in items]
         for one in play(self.players[side], rollouts, self.open_terminal, own.seed, own.concurrency):
@@ -114,6 +118,9 @@ def _both(task: AgentTask) -> tuple[Outcomes, DuelResult | None]:
     own, paired = task.settings, None
     try:
         record = own.model_dump(mode="json")
+        if own.overwrite and (task.out / "request.json").exists():  # These told of the duel that is being replaced.
+            shutil.rmtree(task.out / "judge", ignore_errors=True)
+            (task.out / "progress.jsonl").unlink(missing_ok=True)
         paired = run_duel(task, task.out, margin=task.profile.duel.margin, settings=record, overwrite=own.overwrite)
     except NothingScored:
         pass  # The rule has a name for that.

@@ -9,8 +9,10 @@ from tiltyard.agent.settings import ExportSettings
 from tiltyard.agent.submission import allowed
 from tiltyard.console import say, warn
 from tiltyard.errors import TiltyardError
+from tiltyard.models.hub import publish
 from tiltyard.models.lineage import Lineage
 from tiltyard.models.locate import METADATA_FILES, locate, matching
+from tiltyard.models.settings import HubSettings
 from tiltyard.stages import export as common
 
 
@@ -24,7 +26,7 @@ def export(**options: Any) -> common.ExportResult:
     genesis = settings.genesis or (settings.genesis_model("--genesis") if profile.genesis else None)
     passed = {name: getattr(settings, name) for name in ("base", "drift", "cpu", "trust_remote_code", "overwrite")}
     if not profile.submission:
-        return common.export(adapter, out, genesis=genesis, **passed)
+        return common.export(adapter, out, genesis=genesis, **passed, **settings.part(HubSettings))
     # The record of what an export was made from may not be uploaded, so it waits beside the folder.
     inside, beside = out / "lineage.json", out.resolve().with_name(f"{out.resolve().name}.lineage.json")
     lent = beside.exists() and out.is_dir() and not inside.exists()
@@ -39,6 +41,8 @@ def export(**options: Any) -> common.ExportResult:
         raise
     _keep_allowed(out, locate(genesis or adapter, settings.base).weights.folder, profile.submission)
     inside.replace(beside)
+    if settings.push_to_hub:
+        publish(out, settings.push_to_hub, public=settings.public, made_from=locate(adapter, settings.base).folder)
     return result
 
 

@@ -1,6 +1,15 @@
 """The reward of `agent rl`: rules over one turn. It shares nothing with the proxy score that the duel reports."""
 
-from tiltyard.agent.commands import PATCH_FILE, base_name, edits, named_paths, sed_paths, turn_edits, written_paths
+from tiltyard.agent.commands import (
+    PATCH_FILE,
+    base_name,
+    edits,
+    named_paths,
+    sed_paths,
+    steps,
+    turn_edits,
+    written_paths,
+)
 from tiltyard.agent.packs import PackRow
 from tiltyard.agent.profile import Profile
 from tiltyard.agent.protocol import Turn, command_of, fences, is_submission, said, squeezed
@@ -12,7 +21,7 @@ def turn_reward(text: str, truncated: bool, row: PackRow, profile: Profile) -> f
         return -1.0
     turn, earlier = Turn.of(text), said(row["messages"])
     command, context = turn.command, "\n".join(message["content"] for message in row["messages"])
-    marked, exact = bool(profile.any_marker.search(command)), is_submission(text, row["submit_command"])
+    marked, exact = bool(profile.any_marker.search(command)), is_submission(text, row.get("submit_command") or "")
     last = max((at + 1 for at, one in enumerate(earlier) if profile.any_marker.search(command_of(one))), default=0)
     fresh = any(map(turn_edits, earlier[last:]))
     # Submitting, and the steps of writing a patch, are the same commands every time.
@@ -25,7 +34,7 @@ def turn_reward(text: str, truncated: bool, row: PackRow, profile: Profile) -> f
     called_for = {
         "submit": exact and fresh,
         "edit": not marked and not repeat and seen(written_paths(command)),
-        "patch": squeezed(command) == squeezed(command_of(row["completion"])),
+        "patch": steps(command) == steps(command_of(row["completion"])),
     }.get(row["kind"], not marked and not repeat and not edits(command) and seen(named_paths(command)))
     one_block = [tag for tag, _ in fences(turn.visible)] in (["bash"], ["sh"]) and bool(command)
     wrongs = [marked and not exact, marked and not fresh, repeat, any(not seen([one]) for one in sed_paths(command))]

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import psutil
 
-from tiltyard.agent.commands import edits
+from tiltyard.agent.commands import as_shell, edits
 from tiltyard.agent.files import exchanges, shown_files
 from tiltyard.agent.profile import Profile
 from tiltyard.agent.samples import Sample
@@ -77,7 +77,7 @@ class Sandbox(Terminal):
 
     def run(self, command: str, before: list[Message]) -> str:
         while self.pending:  # The edits in the prefix have happened, as far as the agent knows.
-            self._execute(self.pending.pop(0))
+            self._execute(as_shell(self.pending.pop(0)))
         began, own = time.monotonic(), self.settings
         status, size, output = self._execute(command)
         if size > own.output_chars:

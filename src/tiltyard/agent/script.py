@@ -52,6 +52,9 @@ class Script:
         return self.say("submit", completion(*STEPS["submit"], self.sample.contract.command))
 
     def prepare_patch(self, diff: str) -> None:
+        """Later rounds are numbered. The same two commands in every round would break the chain's rule on loops."""
         if self.sample.contract.needs_patch:
-            self.say("patch", completion(*STEPS["write_patch"], f"git diff > {PATCH_FILE}"), "")
-            self.say("patch", completion(*STEPS["read_patch"], f"cat {PATCH_FILE}"), diff)
+            done = sum(step.kind == "submit" for step in self.steps)
+            note = f"  # revision {done + 1}" if done else ""
+            self.say("patch", completion(*STEPS["write_patch"], f"git diff > {PATCH_FILE}{note}"), "")
+            self.say("patch", completion(*STEPS["read_patch"], f"cat {PATCH_FILE}{note}"), diff)

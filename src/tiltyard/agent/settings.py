@@ -151,6 +151,8 @@ class DpoSettings(PreferenceSettings, SftSettings):
 
 
 class RlSettings(HubSettings, LoadSettings, StageSettings):
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    """The type to compute in. Default: 16 bits where that is faster."""
     max_steps: int = Field(40, ge=1)
     """Optimiser steps."""
     prompts: int = Field(2, ge=1)
@@ -175,7 +177,7 @@ class RlSettings(HubSettings, LoadSettings, StageSettings):
     """Discard the run in the folder and start again."""
 
 
-class ExportSettings(Workspace):
+class ExportSettings(HubSettings, Workspace):
     stage: Stage = "sft"
     """The stage whose adapter and export folders are the defaults."""
     adapter: str | Path | None = None

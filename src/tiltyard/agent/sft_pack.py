@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from tiltyard.agent.commands import PATCH_FILE, SEARCH_REPLACE, edits
+from tiltyard.agent.commands import PATCH_FILE, SEARCH_REPLACE, edits, is_cut_off
 from tiltyard.agent.dataset import Dataset, Trajectory
 from tiltyard.agent.packs import Least, PackResult, PackRow, pack_row, shortfall, write_pack
 from tiltyard.agent.profile import Profile
@@ -55,7 +55,7 @@ def gold_turns(trajectory: Trajectory, profile: Profile, dropped: Dropped) -> It
             dropped.add("that would submit without an edit", trajectory.entry.sample_id(turn))
         elif profile.reserved_in(text):
             dropped.add("with a reserved token", trajectory.entry.sample_id(turn))
-        elif kind != "submit" and (len(shells) != 1 or not command or SEARCH_REPLACE in command):
+        elif kind != "submit" and (len(shells) != 1 or not command or SEARCH_REPLACE in command or is_cut_off(command)):
             dropped.add("without exactly one command that a shell can run", trajectory.entry.sample_id(turn))
         elif trajectory.turns[turn]:
             yield turn, kind

@@ -1,6 +1,6 @@
 """`agent sft`, `dpo` and `rl`: a pack's rows, fitted to the model's window and handed to the common stages."""
 
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import islice
 from pathlib import Path
@@ -14,13 +14,13 @@ from tiltyard.agent.settings import DpoSettings, RlSettings, SftSettings, StageS
 from tiltyard.agent.window import Window, opens_reasoning
 from tiltyard.agent.workspace import Stage
 from tiltyard.console import counted, say
-from tiltyard.data.holdout import holdout_size
+from tiltyard.data.holdout import holdout_size, split_groups
 from tiltyard.data.layouts import Dropped
 from tiltyard.data.render import Renderer
 from tiltyard.data.settings import RenderSettings
 from tiltyard.errors import TiltyardError
 from tiltyard.models.locate import locate
-from tiltyard.runs import REHEARSING, read_record, seed_of
+from tiltyard.runs import REHEARSING, read_record
 from tiltyard.stages.finish import TrainResult
 from tiltyard.stages.speaker import open_renderer, training_limit
 
@@ -52,7 +52,7 @@ def rl(**options: Any) -> TrainResult:
     model, profile = own.model or own.exported("sft", "--model"), own.rules()
     renderer, limit = _window_of(model, own)
     room = min(own.max_new_tokens, limit // 2)
-    rows = _fitted(pack, ["completion", "kind", "submit_command"], own, renderer, lambda _: limit - room)
+    rows = _fitted(pack, ["completion", "kind"], own, renderer, lambda _: limit - room)
     opening, stops = "<think>\n" * opens_reasoning(renderer), renderer.stop_ids
 
     def turn_rules(completions: list[Any], completion_ids: list[list[int]], row: list[int], **_: Any) -> list[float]:
@@ -121,14 +121,9 @@ def _fitted(
 
 
 def _by_instance(rows: list[PackRow], size: int, seed: int) -> tuple[list[PackRow], list[PackRow]]:
-    """(to train on, held out). Whole instances are held out, as many as fit in `size` rows."""
-    groups = defaultdict(list)
-    for at, row in enumerate(rows):
-        groups[str(row.get("instance_id") or row.get("sample_id") or at)].append(at)
-    held: set[int] = set()
-    for name in sorted(groups, key=lambda name: seed_of(seed, name)):
-        held.update(groups[name] if len(held) + len(groups[name]) <= size else ())
-    return [row for at, row in enumerate(rows) if at not in held], [rows[at] for at in sorted(held)]
+    """(to train on, held out). Whole instances are held out: as many as fit in `size` rows, or else the smallest."""
+    names = [str(row.get("instance_id") or row.get("sample_id") or at) for at, row in enumerate(rows)]
+    return split_groups(rows, names, size and max(size, min(Counter(names).values())), seed, "of one instance")
 
 
 def _folder(stage: Stage, settings: SftSettings | RlSettings) -> tuple[Path, bool]:
@@ -137,7 +132,7 @@ def _folder(stage: Stage, settings: SftSettings | RlSettings) -> tuple[Path, boo
     if REHEARSING.get():
         return out, False
     note, record = out / _SMOKE_FILE, out / "run.json"
-    smoked = note.exists() and (not record.exists() or read_record(record).get("step", 0) <= _SMOKE_STEPS)
+    smoked = note.exists() and record.exists() and read_record(record).get("step", 0) <= _SMOKE_STEPS
     if settings.smoke and record.exists() and not (smoked or settings.overwrite):
         raise TiltyardError(f"{out} holds a real run, which --smoke would replace. Use another --out-dir.")
     if settings.smoke:

@@ -75,8 +75,8 @@ def run_duel(
         ranks.on_main(lambda: _clear_stale(out, identities, overwrite, refresh))
         record = {"metric": task.metric, "lower_is_better": task.lower_is_better, "names": task.names}
         record |= {"identities": identities, "settings": dict(settings or {}), "command": command()}
-        write_text(out / "items.jsonl", json_lines(items))
         write_record(out / "duel.json", record)
+        write_text(out / "items.jsonl", json_lines(items))
         played, outcomes = _play(task, out, margin, stop_early)
         result = _judge(task, played, outcomes, margin, stop_early, list(warnings), out)
         if len(played) < len(items):
@@ -91,6 +91,8 @@ def run_duel(
 def _clear_stale(out: Path, identities: dict[Side, str], overwrite: bool, refresh: bool) -> None:
     if (out / "run.json").exists():
         raise TiltyardError(f"{out} holds a training run. Give the duel a folder of its own.")
+    if (out / "items.jsonl").exists() and not (out / "duel.json").exists() and not refresh:
+        raise TiltyardError(f"{out} holds an items.jsonl that no duel wrote. Give the duel a folder of its own.")
     known = {} if overwrite or not (out / "duel.json").exists() else read_record(out / "duel.json")["identities"]
     stale = [side for side in SIDES if known.get(side) != identities[side] and any(map(_filled, logs_of(side, out)))]
     if stale and not (overwrite or refresh):
@@ -108,7 +110,7 @@ def _filled(log: Path) -> bool:
 
 def _play(task: Task, out: Path, margin: float, stop_early: bool) -> tuple[list[Item], Outcomes]:
     """Every item or, stopping early, ever more of them in a fixed random order until the answer is known."""
-    outcomes = {side: finished(side, out) for side in SIDES}
+    outcomes = {side: finished(side, out, task) for side in SIDES}
     for side in filter(outcomes.get, SIDES):
         say(f"Reusing {counted(len(outcomes[side]), 'finished outcome')} of the {side}.")
     clusters = sorted({item.cluster for item in task.items}, key=digest)

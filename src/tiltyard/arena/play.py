@@ -18,12 +18,13 @@ def logs_of(side: Side, out: Path) -> list[Path]:
     return sorted(out.glob(f"{side}.rank*.jsonl")) + sorted(out.glob(f"{side}.jsonl"))
 
 
-def finished(side: Side, out: Path) -> dict[str, Outcome]:
-    """Join a side's logs into one, without any line that a crash cut short."""
+def finished(side: Side, out: Path, task: Task | None = None) -> dict[str, Outcome]:
+    """Join a side's logs into one, without any line that a crash cut short or that `task` wants played again."""
 
     def join() -> dict[str, Outcome]:
         logs, joined = logs_of(side, out), out / f"{side}.jsonl"
         done = {row["id"]: Outcome(**row) for log in logs for row in read_log(log)}
+        done = {name: outcome for name, outcome in done.items() if not task or task.stands(outcome)}
         write_text(joined, json_lines(map(asdict, done.values())))
         for log in set(logs) - {joined}:
             log.unlink()

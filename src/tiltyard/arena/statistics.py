@@ -7,6 +7,7 @@ subset's mean is at most m. So the interval's ends are order statistics of subse
 
 import math
 from dataclasses import dataclass
+from statistics import NormalDist
 from typing import Literal
 
 import numpy as np
@@ -53,6 +54,13 @@ def conclude(
     if high is not None and high < margin:
         return Comparison("no-go", mean, interval, p_value, None)
     return Comparison("inconclusive", mean, interval, p_value, _items_needed(values, margin))
+
+
+def wilson(score: float, count: int) -> tuple[float, float]:
+    """A 95% interval for the mean of scores from 0 to 1. It is cautious where some lie between, as draws do."""
+    z = NormalDist().inv_cdf(1 - TAIL)
+    centre, spread = score + z**2 / (2 * count), z * math.sqrt(score * (1 - score) / count + (z / (2 * count)) ** 2)
+    return max(0, centre - spread) / (1 + z**2 / count), min(1, (centre + spread) / (1 + z**2 / count))
 
 
 def _subset_means(values: NDArray[np.float64]) -> NDArray[np.float64]:

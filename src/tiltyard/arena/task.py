@@ -45,3 +45,7 @@ class Task(ABC):
     @abstractmethod
     def play(self, side: Side, items: Sequence[Item]) -> Iterator[Outcome]:
         """Yield outcomes as they finish, in any order. Seed randomness by the item, never by the side."""
+
+    def stands(self, outcome: Outcome) -> bool:
+        """Whether an outcome from an earlier attempt at this duel is reused."""
+        return True

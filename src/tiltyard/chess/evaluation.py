@@ -12,8 +12,9 @@ from typing import Any
 
 import chess
 
+from tiltyard.arena.statistics import wilson
 from tiltyard.chess.games import read_games, trained_on
-from tiltyard.chess.match import board_after, elo, in_elo, play_game, wilson
+from tiltyard.chess.match import board_after, elo, in_elo, play_game
 from tiltyard.chess.notation import moves_of
 from tiltyard.chess.opponents import Opponent, arena_move, find_stockfish, random_move, stockfish
 from tiltyard.chess.player import ARENA, TEMPLATE, Player

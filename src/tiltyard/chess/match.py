@@ -12,7 +12,6 @@ from tiltyard.chess.opponents import Opponent, random_move
 from tiltyard.chess.player import Player
 
 MAX_PLIES = 200
-_Z = 1.959964
 
 
 @dataclass
@@ -63,12 +62,6 @@ def play_game(
 def elo(score: float | None) -> float | None:
     """The lead in rating at which this mean score is expected. A score of 0 or 1 puts no bound on it, which is None."""
     return 400 * math.log10(score / (1 - score)) if score is not None and 1e-9 < score < 1 - 1e-9 else None
-
-
-def wilson(score: float, games: int) -> tuple[float, float]:
-    """A 95% interval for a mean score. It is cautious where games are drawn, since draws only lower the variance."""
-    centre, spread = score + _Z**2 / (2 * games), _Z * math.sqrt(score * (1 - score) / games + (_Z / (2 * games)) ** 2)
-    return max(0, centre - spread) / (1 + _Z**2 / games), min(1, (centre + spread) / (1 + _Z**2 / games))
 
 
 def in_elo(lead: float | None, interval: Sequence[float | None]) -> str:

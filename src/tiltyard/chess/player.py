@@ -4,13 +4,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from random import Random
-from typing import Any
 
 import chess
 import torch
+from numpy.random import default_rng
 
 from tiltyard.chess.entry import ROOM_FOR_A_MOVE, load_entry
 from tiltyard.chess.notation import Dialect, as_the_arena_reads, as_the_template_reads, spell
+from tiltyard.engine.draw import Sampling, draw
 from tiltyard.models.hardware import choose_hardware
 from tiltyard.models.locate import locate
 
@@ -61,20 +62,15 @@ class Player:
     def _attempt(self, prompt: list[int], temperature: float, protocol: Protocol, random: Random) -> str | None:
         written: list[int] = []
         move, settled = None, False
+        sampling = Sampling(protocol.room, [], temperature, protocol.top_k or 0)
+        generator = default_rng(random.getrandbits(64))
         # The evaluators write on after a move can no longer change. Stopping there gives the same move.
         while not settled and len(written) < protocol.room:
             logits = self.model(input_ids=torch.tensor([prompt + written], device=self.device)).logits[0, -1]
-            token = _draw(logits, temperature, protocol.top_k, random)
+            [token] = draw(logits[None], sampling, [generator], [written])
             text = self.tokenizer.decode([token])
             if text.isspace() or text == self.tokenizer.eos_token:
                 break
             written.append(token)
             move, settled = protocol.read(self.tokenizer.decode(written, skip_special_tokens=True))
         return move
-
-
-def _draw(logits: Any, temperature: float, top_k: int | None, random: Random) -> int:
-    if not temperature:
-        return int(logits.argmax())
-    best = logits.topk(min(top_k or len(logits), len(logits)))
-    return int(random.choices(best.indices.tolist(), (best.values / temperature).softmax(-1).tolist())[0])

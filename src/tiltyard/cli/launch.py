@@ -30,10 +30,12 @@ def launch(app: App, words: list[str]) -> Any:
         if command in _TRAINING or command == "run":
             real = [word for word in words if word != "--dry-run" or command == "run"]
             app.parse_args(real, exit_on_error=False, print_error=False)  # A usage error should not wait for torch.
-            _one_process_a_gpu(words)
+            if (count := _gpus_to_launch_on(words)) > 1:
+                return _relaunch(words, count)
             if real != words:
                 return _rehearse(lambda: run(real), "--json" in words)
-        return run() if command else ranks.on_main(run)
+        code = run() if command else ranks.on_main(run)
+        return code if ranks.is_main() else 0  # A launcher would stop rank 0 before it has printed.
 
 
 def _rehearse(run: Callable[[], Any], as_json: bool) -> None:
@@ -43,11 +45,25 @@ def _rehearse(run: Callable[[], Any], as_json: bool) -> None:
     show(estimate, as_json, estimate.lines())
 
 
-def _one_process_a_gpu(words: list[str]) -> None:
+def _gpus_to_launch_on(words: list[str]) -> int:
     if "LOCAL_RANK" in os.environ or os.environ.get("ALBEDO_NO_ACCELERATE") or "--cpu" in words:
-        return
+        return 0
     import torch
 
-    if (count := torch.cuda.device_count()) > 1:
-        launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={count}"]
-        os.execv(sys.executable, [*launcher, "-m", "--", "tiltyard", *words])
+    return torch.cuda.device_count()
+
+
+def _relaunch(words: list[str], count: int) -> int:
+    """torchrun, called from here so that the command's own exit code survives."""
+    from torch.distributed import run
+    from torch.distributed.elastic.multiprocessing import SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+    launcher = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={count}"]
+    try:
+        run.run(run.parse_args([*launcher, "-m", "--", "tiltyard", *words]))
+    except ChildFailedError as error:
+        return max(1, error.get_first_failure()[1].exitcode)
+    except SignalException as error:
+        return 128 + error.sigval
+    return 0

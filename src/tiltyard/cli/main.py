@@ -5,7 +5,6 @@ import signal
 import sys
 from collections.abc import Sequence
 from io import TextIOWrapper
-from itertools import pairwise
 from typing import Any
 
 from cyclopts import App, CycloptsError, Parameter
@@ -14,10 +13,9 @@ from tiltyard import __version__, ranks
 from tiltyard.cli.launch import launch
 from tiltyard.console import printable
 from tiltyard.errors import Interrupted, TiltyardError
+from tiltyard.keys import words_without_keys
 from tiltyard.runs import ARGUMENTS
 
-_KEY = re.compile(r"--[\w-]*(api.key|token)", re.IGNORECASE)
-_KEY_VALUE = re.compile(r"[^=]*(=[^=]*)?(api.key|[_-]token|\bauth)=", re.IGNORECASE)
 _COMMANDS = {
     "demo": ("demo:demo", "Train, export, check and duel a small model on generated data."),
     "pretrain": ("pretrain:pretrain", "Train a tokenizer and a language model from nothing."),
@@ -58,7 +56,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if arguments is None else arguments)
     if isinstance(sys.stdout, TextIOWrapper):  # A pipe on Windows, or an old locale, cannot spell every answer.
         sys.stdout.reconfigure(errors="backslashreplace")
-    recorded = ARGUMENTS.set(_without_keys(words))
+    # Repeating a recorded command must resume, and not start again.
+    recorded = ARGUMENTS.set(tuple(word for word in words_without_keys(words) if word != "--overwrite"))
     if words[:2] == ["robot", "train"]:
         from tiltyard.cli.robot import respelled
 
@@ -80,14 +79,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     finally:
         signal.signal(signal.SIGTERM, before)
         ARGUMENTS.reset(recorded)
-
-
-def _without_keys(words: list[str]) -> tuple[str, ...]:
-    """A value is hidden when its flag, or its own `name=`, is that of a key."""
-    return tuple(
-        "HIDDEN" if _KEY.fullmatch(previous) else f"{word.partition('=')[0]}=HIDDEN" if _KEY_VALUE.match(word) else word
-        for previous, word in pairwise(["", *words])
-    )
 
 
 def _interrupt(number: int, _: Any) -> None:

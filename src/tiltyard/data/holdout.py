@@ -1,11 +1,15 @@
 """Set rows aside before training, keeping rows that open with the same prompt on one side."""
 
 from collections import defaultdict
+from collections.abc import Iterable
+from typing import TypeVar
 
 from tiltyard.console import warn
 from tiltyard.data.rows import Row
 from tiltyard.errors import TiltyardError
 from tiltyard.runs import digest
+
+T = TypeVar("T")
 
 
 def holdout_size(holdout: float | None, rows: int) -> int:
@@ -18,16 +22,21 @@ def holdout_size(holdout: float | None, rows: int) -> int:
 
 
 def set_aside(rows: list[Row], size: int, seed: int) -> tuple[list[Row], list[Row]]:
-    """(kept, held out), each in file order. The choice depends on the prompts and the seed, not on the order."""
+    prompts = (next(row.prompt_keys()) for row in rows)
+    return split_groups(rows, prompts, size, seed, "that open with the same prompt")
+
+
+def split_groups(rows: list[T], keys: Iterable[str], size: int, seed: int, kin: str) -> tuple[list[T], list[T]]:
+    """(kept, held out), each in file order. The choice depends on the rows' keys and the seed, not on the order."""
     if not size:
         return rows, []
     groups = defaultdict(list)
-    for index, row in enumerate(rows):
-        groups[next(row.prompt_keys())].append(index)
+    for index, key in enumerate(keys):
+        groups[key].append(index)
     held: set[int] = set()
     for key in sorted(groups, key=lambda key: digest(seed, key)):
         if len(held) + len(groups[key]) <= size < len(rows):
             held.update(groups[key])
     if len(held) < size:
-        warn(f"held out {len(held)} rows, not {size}: rows that open with the same prompt stay on one side.")
+        warn(f"held out {len(held)} rows, not {size}: rows {kin} stay on one side.")
     return [row for index, row in enumerate(rows) if index not in held], [rows[index] for index in sorted(held)]

@@ -91,24 +91,30 @@ def to_row(record: Record, settings: ReadSettings) -> Row:
     flagged = settings.prompt_column or settings.answer_column
     if flagged and not prompt and text != answer:
         prompt = text
-    asked = bool(prompt and cells[prompt] not in (None, ""))
+    asked, unanswered = bool(prompt and cells[prompt] not in (None, "")), False
     if talk and not settings.text_column and not flagged and (cells[talk] or not (asked or text)):
         row.messages = conversation(cells[talk] or [])
     elif text and (settings.text_column or not (asked or flagged or chosen)) and (cells[text] or not prompt):
         row.text = as_text(cells[text])
         return row
     elif prompt:
-        row.messages = _ask(cells, prompt)
+        row.messages = _ask(cells, prompt, answer)
+        answered = bool(answer and cells[answer] not in (None, ""))
+        if row.messages and row.messages[-1]["role"] == "assistant" and answered:
+            raise BadRow(f"{prompt} ends with the assistant's turn, and {answer} is another. Join the two in {answer}.")
+        unanswered = not answered and bool(row.messages) and row.messages[-1]["role"] != "assistant"
     elif not (chosen and rejected):
         raise BadRow(
             f"no known layout has the columns {', '.join(map(str, record.fields))}. "
             "Name them with --prompt-column and --answer-column, --text-column or --messages-column."
         )
 
+    if unanswered:  # Worked examples in a prompt are not its answer.
+        row.start = len(row.messages)
     if chosen and rejected and not settings.answer_column and (cells[chosen] or not answer):
         _add_pair(row, cells[chosen], cells[rejected])
     elif answer and not (row.messages and row.messages[-1]["role"] == "assistant"):
-        row.start = 0 if cells.get("history") else len(row.messages)
+        row.start = 0 if cells.get("history") and not unanswered else len(row.messages)
         row.messages += as_messages(cells[answer], "assistant")
     system = find(_SYSTEM)
     if system and as_text(cells[system]) and not any(message["role"] == "system" for message in row.messages):
@@ -119,11 +125,11 @@ def to_row(record: Record, settings: ReadSettings) -> Row:
     return row
 
 
-def _ask(cells: dict[str, Any], prompt: str) -> list[Message]:
+def _ask(cells: dict[str, Any], prompt: str, answer: str | None) -> list[Message]:
     """The user's side of a row: Alpaca's earlier turns, then the instruction with its input or context."""
     messages = as_messages(cells[prompt], "user")
     if len(messages) == 1:
-        extras = [as_text(cells.get(name)) for name in _CONTEXT if name != prompt]
+        extras = [as_text(cells.get(name)) for name in _CONTEXT if name not in (prompt, answer)]
         messages[0]["content"] = "\n\n".join(part for part in [messages[0]["content"], *extras] if part.strip())
     history = unpack(cells.get("history"), "the history") or []
     if is_conversation(history):

@@ -122,3 +122,9 @@ def from_hub(source: str, split: str, cache: Path | None = None) -> Iterable[Any
             f"{source} is not on disk, and did not load from the Hub ({first_line(error)}). "
             "Check the name (owner/name or owner/name:subset), the split and your connection."
         ) from error
+
+
+def for_eval(settings: Any) -> Any:
+    """The settings that `eval_data` is read with. A split that is meant for the training data skips a file."""
+    on_disk = not isinstance(settings.eval_data, str) or find_files(settings.eval_data)
+    return settings.model_copy(update={"split": None}) if on_disk else settings

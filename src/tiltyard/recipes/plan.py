@@ -9,7 +9,7 @@ from typing import Any
 
 from tiltyard.data.layouts import Dropped, read_rows
 from tiltyard.data.rows import Row
-from tiltyard.data.sources import find_files
+from tiltyard.data.sources import find_files, for_eval
 from tiltyard.data.template import read_override
 from tiltyard.errors import TiltyardError, require, suggest
 from tiltyard.models.locate import locate
@@ -22,6 +22,7 @@ from tiltyard.stages.grpo import check_config
 from tiltyard.stages.grpo_settings import load_config
 from tiltyard.stages.metrics import find_metric
 from tiltyard.stages.pretrain_settings import PretrainSettings
+from tiltyard.stages.served import is_endpoint
 from tiltyard.stages.settings import DpoSettings, DuelSettings, SftSettings
 from tiltyard.training.settings import RESUMABLE
 from tiltyard.yaml_files import read_yaml
@@ -30,7 +31,7 @@ TRAINING = ("pretrain", "sft", "dpo", "grpo")
 _PATHS = ("data", "eval_data", "config", "tokenizer", "chat_template", "genesis", "king")
 _FILLED_IN = ("model", "out", "adapter", "challenger", "path", "overwrite")
 # Inputs count by their contents, and these by nothing.
-_NO_EFFECT = {*RESUMABLE, "data", "eval_data", "chat_template"} - {"epochs", "max_steps", "push_to_hub"}
+_NO_EFFECT = {*RESUMABLE, "data", "eval_data", "chat_template"} - {"epochs", "max_steps", "push_to_hub", "public"}
 
 
 @dataclass
@@ -87,7 +88,8 @@ def _pretrain(stage: Stage) -> Any:
 
 def _tune(stage: Stage) -> Any:
     settings = (DpoSettings if stage.kind == "dpo" else SftSettings).parse(stage.options | {"model": "", "out": "."})
-    sets = [read_rows(source, settings, Dropped()) for source in (settings.data, settings.eval_data) if source]
+    sets = [read_rows(settings.data, settings, Dropped())]
+    sets += [read_rows(settings.eval_data, for_eval(settings), Dropped())] if settings.eval_data else []
     for row in (row for rows in sets for row in rows if stage.kind == "dpo" and row.rejected is None):
         raise TiltyardError(f"{row.where}: this is not a preference pair. It needs the columns chosen and rejected.")
     metric = find_metric(settings.metric)
@@ -105,7 +107,9 @@ def _grpo(stage: Stage) -> Any:
         sections[name] = (sections.get(name) or {}) | section if isinstance(section, dict) else section
     stage.options = sections
     config = load_config(sections, ["model.name=start", "trainer.output_dir=."])
-    return _effective(config), _contents(check_config(config, stage.beside))
+    data = config.data.model_dump(mode="json", exclude={"provider", "chat_template"}, exclude_defaults=True)
+    rows = _contents(check_config(config, stage.beside))
+    return _effective(config), data, rows, read_override(config.data.chat_template)
 
 
 def _export(stage: Stage) -> Any:
@@ -113,6 +117,11 @@ def _export(stage: Stage) -> Any:
     if settings.gguf or settings.gguf_type:
         require("gguf", "gguf")
     return _effective(settings), settings.genesis and locate(settings.genesis).fingerprint
+
+
+def _check(stage: Stage) -> Any:
+    genesis = CheckSettings.parse(stage.options).genesis
+    return genesis and locate(genesis).fingerprint
 
 
 def _duel(stage: Stage) -> Any:
@@ -128,7 +137,9 @@ def _duel(stage: Stage) -> Any:
         settings = DuelSettings.parse({"challenger": "", "king": "", "out": "."} | options)
         metric = find_metric(settings.metric)
         rows = _contents(usable_rows(read_rows(settings.data, settings, Dropped()), metric, Dropped()))
-        found.append((tolerance, _effective(settings), metric.identity, rows))
+        king = settings.king and not is_endpoint(settings.king) and locate(settings.king).fingerprint
+        template = read_override(settings.chat_template)
+        found.append((tolerance, _effective(settings), metric.identity, king, template, rows))
     stage.items = found[0][-1]
     return found
 
@@ -139,7 +150,7 @@ _CHECKS: dict[str, Callable[[Stage], Any]] = {
     "dpo": _tune,
     "grpo": _grpo,
     "export": _export,
-    "check": lambda stage: _effective(CheckSettings.parse(stage.options)),
+    "check": _check,
     "duel": _duel,
     "publish": lambda stage: _effective(PublishSettings.parse(stage.options)),
 }

@@ -42,7 +42,7 @@ def collect(out: str | Path, **options: Any) -> CollectResult:
     """Write train.zarr, val.zarr and instructions.json. Options are `tiltyard robot collect`'s flags."""
     settings = CollectSettings.parse({"out": out, **options})
     check_tasks(settings.tasks)
-    folder = settings.out.expanduser()
+    folder = settings.out
     result = CollectResult(folder, {}, dict.fromkeys(settings.tasks, 0), dict.fromkeys(settings.tasks, 0))
     with locked(folder):
         ours = [folder / name for name in ("train.zarr", "val.zarr", "instructions.json") if (folder / name).exists()]

@@ -37,8 +37,12 @@ class Description(Settings):
     rig: Rig | None = None
 
 
-def named(dataset: str) -> Description:
+def describe(own: Description, dataset: str | None) -> Description:
+    """A named data set gives the tasks and cameras. A store that is not named, and says nothing, has Peract's."""
+    if not dataset:
+        return own if own.given() else Description.parse({"tasks": _ONE_ARM})
     for name, (tasks, cameras) in _NAMED.items():
         if name.casefold() == dataset.casefold():
-            return Description(tasks=tasks, camera_indices=cameras, rotation_format="quat_xyzw")
+            spelling = own.rotation_format or "quat_xyzw"
+            return own.model_copy(update={"tasks": tasks, "camera_indices": cameras, "rotation_format": spelling})
     raise TiltyardError(f"There is no data set {dataset!r}. {suggest(dataset, _NAMED)}")

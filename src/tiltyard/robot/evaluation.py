@@ -5,9 +5,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from scipy.stats import binomtest
-
 from tiltyard.arena.duel import DuelResult, run_duel
+from tiltyard.arena.statistics import wilson
 from tiltyard.arena.task import Item, Outcome, Side, Task
 from tiltyard.console import progress
 from tiltyard.errors import TiltyardError
@@ -31,8 +30,8 @@ class Success:
 
     @classmethod
     def of(cls, outcomes: Sequence[bool]) -> "Success":
-        low, high = binomtest(sum(outcomes), len(outcomes)).proportion_ci(method="wilson")
-        return cls(sum(outcomes), len(outcomes), sum(outcomes) / len(outcomes), (float(low), float(high)))
+        rate = sum(outcomes) / len(outcomes)
+        return cls(sum(outcomes), len(outcomes), rate, wilson(rate, len(outcomes)))
 
 
 @dataclass
@@ -47,7 +46,7 @@ def evaluate(policy: str | Path, **options: Any) -> EvalResult:
     settings = EvalSettings.parse({"policy": policy, **options})
     player = Policy.load(settings.policy, cpu=settings.cpu, precision=settings.precision)
     rig, sentences = rig_of(player, settings.policy), _sentences([player], settings)
-    out, starts = (settings.out or settings.policy / "eval").expanduser(), starts_of(sentences, settings)
+    out, starts = settings.out or settings.policy / "eval", starts_of(sentences, settings)
     episodes: list[dict[str, Any]] = []
     with locked(out), progress("eval", len(starts)) as advance:
         for ending in play(player, rig, starts, settings, films=1):
@@ -65,7 +64,7 @@ def evaluate(policy: str | Path, **options: Any) -> EvalResult:
 def duel(challenger: str | Path, king: str | Path, out: str | Path, **options: Any) -> DuelResult:
     """Both policies get the same starts, sentences and noise. Options are `tiltyard robot duel`'s flags."""
     settings = DuelSettings.parse({"challenger": challenger, "king": king, "out": out, **options})
-    recorded, folder = settings.model_dump(mode="json"), settings.out.expanduser()
+    recorded, folder = settings.model_dump(mode="json"), settings.out
     return run_duel(Trial(settings), folder, margin=settings.margin, settings=recorded, overwrite=settings.overwrite)
 
 
@@ -95,7 +94,7 @@ class Trial(Task):
             details: dict[str, Any] = {"steps": ending.steps}
             if ending.gif:
                 details["picture"] = f"films/{side}-{ending.start.id}.gif"
-                film = self.settings.out.expanduser() / details["picture"]
+                film = self.settings.out / details["picture"]
                 film.parent.mkdir(exist_ok=True)
                 film.write_bytes(ending.gif)  # By whichever rank played it, and before its outcome is logged.
             said = f"{'Succeeded' if ending.success else 'Had not succeeded'} after {ending.steps} steps."

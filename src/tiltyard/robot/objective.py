@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -103,21 +104,15 @@ class Imitation(Objective):
     def optimizers(self, settings: LoopSettings) -> list[torch.optim.Optimizer]:
         own = self.settings
         lr, backbone_lr = (_TRISTAGE_PEAK,) * 2 if own.lr_scheduler == "tristage_flower" else (own.lr, own.backbone_lr)
-        groups: dict[tuple[bool, float, float], list[Tensor]] = defaultdict(list)
+        groups: dict[tuple[bool, bool, bool], list[Tensor]] = defaultdict(list)
         for name, part in self.trainable.items():
             backbone = name.startswith("image.") and self.network.image.pretrained
             inner = name.startswith(("scene.", "head.")) and part.ndim == 2 and min(part.shape) >= _MUON_SIDE
-            groups[inner and own.optimizer == "muon", backbone_lr if backbone else lr, own.wd * (part.ndim > 1)].append(
-                part
-            )
-        plain, matrices = (
-            [
-                {"params": parts, "lr": rate, "weight_decay": wd}
-                for (muon, rate, wd), parts in groups.items()
-                if muon == kind
-            ]
-            for kind in (False, True)
-        )
+            groups[inner and own.optimizer == "muon", backbone, part.ndim > 1].append(part)
+        plain, matrices = list[dict[str, Any]](), list[dict[str, Any]]()
+        for (muon, backbone, decays), parts in groups.items():
+            group = {"params": parts, "lr": backbone_lr if backbone else lr, "weight_decay": own.wd * decays}
+            (matrices if muon else plain).append(group)
         adamw = torch.optim.AdamW(plain, betas=(0.9, 0.95), fused=True)
         return [adamw, torch.optim.Muon(matrices, adjust_lr_fn="match_rms_adamw")] if matrices else [adamw]
 

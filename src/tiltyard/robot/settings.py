@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
+from tiltyard.models.settings import HubSettings
 from tiltyard.settings import Settings
 
 RotationFormat = Literal["quat_xyzw", "quat_wxyz", "euler"]
@@ -82,7 +83,7 @@ class DeviceSettings(Settings):
     """The type to compute in. Geometry is always fp32."""
 
 
-class TrainSettings(DeviceSettings, ModelSettings):
+class TrainSettings(HubSettings, DeviceSettings, ModelSettings):
     train_data_dir: Path | None = None
     """The zarr store to train on."""
     eval_data_dir: Path | None = None

@@ -12,7 +12,9 @@ from tiltyard.runs import Run, changes, read_record
 
 # These leave the weights' meaning alone, so a flag may differ from the policy's own.
 _LOOSE = ("dropout", "denoise_timesteps", "rotation_format")
-_TUNED = ("finetune_backbone", "finetune_text_encoder")
+# A run that is continued passes these on. The first decide what its optimiser's state belongs to.
+_TUNED = ("finetune_backbone", "finetune_text_encoder", "optimizer")
+_RATES = ("lr", "backbone_lr", "lr_scheduler", "warmup", "wd")
 
 
 def find_start(settings: TrainSettings) -> Path | None:
@@ -39,8 +41,8 @@ def with_stored(settings: TrainSettings, start: Path) -> TrainSettings:
     stored, given = stored_settings(start), settings.given()
     loose = _LOOSE if stored["denoise_model"] not in ("ddpm", "ddim") else set(_LOOSE) - {"denoise_timesteps"}
     if _continues(start) and not settings.eval_only:
-        stored |= {name: read_record(start / "run.json")["settings"][name] for name in _TUNED}
-    if differences := changes(stored, given, loose):
+        stored |= {name: read_record(start / "run.json")["settings"][name] for name in _TUNED + _RATES}
+    if differences := changes(stored, given, (*loose, *_RATES)):
         raise TiltyardError(f"{start} is another model: {'; '.join(differences)}. Leave those flags out.")
     return TrainSettings.parse(stored | given)
 
@@ -50,6 +52,8 @@ def take_over(start: Path, run: Run) -> None:
     if _continues(start) and not any(run.checkpoints.glob("step-*")):
         newest = max(start.glob("checkpoints/step-*"))
         shutil.copy(start / "metrics.jsonl", run.metrics)
+        if (start / "checkpoints/best").exists():
+            shutil.copytree(start / "checkpoints/best", run.checkpoints / "best", dirs_exist_ok=True)
         shutil.copytree(newest, run.checkpoints / ".partial", dirs_exist_ok=True).rename(run.checkpoints / newest.name)
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tiltyard.errors import TiltyardError, first_line, require
-from tiltyard.robot.datasets import Description, named
+from tiltyard.robot.datasets import Description, describe
 from tiltyard.robot.instructions import Instructions
 from tiltyard.robot.poses import WIDTHS, not_unit, read_poses
 from tiltyard.robot.settings import ModelSettings
@@ -35,7 +35,7 @@ class Store:
         except (OSError, ValueError, TypeError, KeyError) as error:
             raise TiltyardError(f"{path} is not a zarr group. Name a store, such as data/train.zarr.") from error
         own = {key: value for key, value in self._group.attrs.items() if key in Description.model_fields}
-        described = named(dataset or "Peract") if dataset or not own else Description.parse(own, f"{path}, attributes")
+        described = describe(Description.parse(own, f"{path}, attributes"), dataset)
         self.tasks, self.rig = described.tasks or instructions.tasks, described.rig
 
         self.size, views, _, height, width = self._array("rgb", "rows", "cameras", 3, "height", "width").shape

@@ -10,7 +10,6 @@ from tiltyard import ranks
 from tiltyard.console import counted, say
 from tiltyard.errors import TiltyardError
 from tiltyard.models.hardware import Hardware, choose_hardware
-from tiltyard.report.page import write_report
 from tiltyard.robot.batches import Batches
 from tiltyard.robot.encoders import find_sources, load_encoders
 from tiltyard.robot.instructions import Instructions
@@ -22,6 +21,7 @@ from tiltyard.robot.start import find_start, take_over, with_stored
 from tiltyard.robot.store import Store
 from tiltyard.robot.validation import Figures, validate
 from tiltyard.runs import Run, digest, open_run, read_log
+from tiltyard.stages.finish import finish
 from tiltyard.training import loop
 from tiltyard.training.checkpoints import State
 
@@ -29,7 +29,7 @@ from tiltyard.training.checkpoints import State
 _RESUMABLE = (
     *("train_data_dir", "eval_data_dir", "train_instructions", "val_instructions", "checkpoint", "overwrite"),
     *("out", "base_log_dir", "exp_log_dir", "run_log_dir", "train_iters", "val_freq", "interm_ckpt_freq", "report_to"),
-    *("num_workers", "batch_size_val", "memory_limit", "pre_tokenize", "use_compile", "cpu"),
+    *("num_workers", "batch_size_val", "memory_limit", "pre_tokenize", "use_compile", "cpu", "push_to_hub", "public"),
 )
 _ACCURACY = "val-losses/mean/traj_pos_acc_001"
 
@@ -79,8 +79,7 @@ def train(**options: Any) -> TrainResult:
         with objective.readers:
             loop.train(objective, run, objective.loop, hardware, lambda state: _keep(objective, state, run))
         _save(objective, run.path)
-        run.update(verdict=None)
-        ranks.on_main(lambda: write_report(run.path))
+        finish(run, None, settings)
         last = read_log(run.metrics)[-1]
     return TrainResult(run.path, last["step"], last["loss"], _validation(last))
 

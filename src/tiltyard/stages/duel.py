@@ -114,9 +114,10 @@ class TextTask(Task):
             if answer.text is None:
                 yield Outcome(name, None, flags=["prompt too long"])
                 continue
-            score = self.scorer.score(answer.text, rows[answer.index])
+            text = answer.opened + answer.text
+            score = self.scorer.score(text, rows[answer.index])
             flags = ["cut short"] * answer.cut_short + ["no answer found"] * (score is None)
-            yield Outcome(name, score or 0.0, answer.text, flags)
+            yield Outcome(name, score or 0.0, text, flags)
 
     def _likelihoods(self, speaker: Speaker, items: Sequence[Item]) -> Iterator[Outcome]:
         renderer, fit = copy(speaker.renderer), fit_row if self.metric == "loss" else fit_pair

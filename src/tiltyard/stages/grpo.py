@@ -1,6 +1,5 @@
 """GRPO from a config: prompts and rewards in, a trained model and a verdict out."""
 
-import re
 from collections.abc import Iterable, Mapping
 from functools import partial
 from pathlib import Path
@@ -16,6 +15,7 @@ from tiltyard.data.render import Renderer
 from tiltyard.data.rows import Row
 from tiltyard.engine.draw import Sampling
 from tiltyard.errors import TiltyardError
+from tiltyard.keys import without_keys
 from tiltyard.models.load import context_length, load_config, save_model
 from tiltyard.models.locate import locate
 from tiltyard.objectives.grpo import Grpo
@@ -50,7 +50,6 @@ _FREE = (
     *("model.name", "model.trust_remote_code", "data.provider", "data.kwargs", "data.chat_template"),
     *("grpo.log_completions", "storage", "duel"),
 )
-_SECRET = re.compile(r"(^|_)(key|token|secret|password)$", re.IGNORECASE)
 
 
 def grpo(config: str | Path | Mapping[str, Any], changes: Iterable[str] = ()) -> TrainResult:
@@ -71,11 +70,11 @@ def check_config(config: GrpoConfig, beside: Path) -> list[Row]:
         plan(config), Rewards(config, beside), _method(config, beside)
         if config.duel.metric not in (None, "reward"):
             find_metric(config.duel.metric)
-        return provide(config.data, beside, config.storage.cache_dir.expanduser(), Dropped())
+        return provide(config.data, beside, config.storage.cache_dir, Dropped())
 
 
 def _run(config: GrpoConfig, beside: Path) -> TrainResult:
-    (settings, shape), cache = plan(config), config.storage.cache_dir.expanduser()
+    (settings, shape), cache = plan(config), config.storage.cache_dir
     rewards, method, dropped = Rewards(config, beside), _method(config, beside), Dropped()
     rows = provide(config.data, beside, cache, dropped)
     model, tools = locate(settings.model, cache=cache), uses_tools(rows)
@@ -103,7 +102,7 @@ def _run(config: GrpoConfig, beside: Path) -> TrainResult:
     policy = trainable_policy(model, settings, largest)
     hashes = {"data": digest([digest(row.content, row.fields) for row in rows]), "model": model.fingerprint}
     hashes |= {"chat template": digest(renderer.template), "size of a draw": digest(settings.batch_size, shape.parts)}
-    record = _without_secrets(config.model_dump(mode="json"))
+    record = without_keys(config.model_dump(mode="json"))
     with open_run(settings.out, "grpo", record, hashes, free=_FREE, overwrite=settings.overwrite) as run:
         run.update(rows=len(rows), held_out=len(held_out), dropped=dropped.lines(), path=policy.path)
         run.update(name=config.trainer.run_name, sampling=vars(sampling), reward_weights=rewards.weights)
@@ -161,8 +160,9 @@ def _reward_metric(rewards: Rewards, renderer: Renderer, config: GrpoConfig) -> 
     """The weighted sum of the run's own rewards."""
 
     def score(text: str, row: Row) -> float:
-        ids = [*renderer.tokenizer.encode(text, add_special_tokens=False), renderer.stop_ids[0]]
         opened = opened_tag(renderer.prompt_text(row.prompt, row.tools))
+        text = text.removeprefix(opened)
+        ids = [*renderer.tokenizer.encode(text, add_special_tokens=False), renderer.stop_ids[0]]
         rollout = Rollout(0, ids[: config.generation.max_completion_length], text, opened=opened)
         rewards([row], [rollout], rewards.steps)
         return rewards.total(rollout)
@@ -176,12 +176,5 @@ def _after_step(config: GrpoConfig, renderer: Renderer, state: State) -> None:
         say_figures(state.figures)
     if trainer.permanent_checkpoint_steps and state.step % trainer.permanent_checkpoint_steps == 0:
         # It holds the model too, so that it can be duelled or exported as it is.
-        folder = save_checkpoint(state, trainer.output_dir / trainer.permanent_checkpoint_dir.expanduser(), None)
+        folder = save_checkpoint(state, trainer.output_dir / trainer.permanent_checkpoint_dir, None)
         save_model(state.objective.module.network, renderer.tokenizer, renderer.template, renderer.stop_ids, folder)
-
-
-def _without_secrets(value: Any) -> Any:
-    """A plug-in's arguments may hold a key too."""
-    if not isinstance(value, dict):
-        return value
-    return {key: "HIDDEN" if _SECRET.search(str(key)) else _without_secrets(part) for key, part in value.items()}

@@ -12,7 +12,7 @@ from tiltyard.arena.client import Call, CallFailed, Client, Plan, Planned, Reply
 from tiltyard.arena.duel import DuelResult, run_duel
 from tiltyard.arena.scored import Scored
 from tiltyard.arena.task import SIDES, Item, Outcome, Side
-from tiltyard.console import counted, progress, say
+from tiltyard.console import counted, progress, say, warn
 from tiltyard.data.records import open_text
 from tiltyard.errors import TiltyardError
 from tiltyard.runs import read_log, read_record
@@ -89,7 +89,9 @@ def judge(run: str | Path, **options: Any) -> DuelResult | Plan:
 
 
 def _cases(folder: Path, settings: JudgeSettings, pairwise: bool) -> list[_Case]:
-    played = {side: {row["id"]: row["output"] for row in read_log(folder / f"{side}.jsonl")} for side in SIDES}
+    logs = {side: read_log(folder / f"{side}.jsonl") for side in SIDES}
+    played = {side: {row["id"]: row["output"] for row in logs[side]} for side in SIDES}
+    unanswered = {row["id"] for side in SIDES for row in logs[side] if row["score"] is None}
     if not any(output for outputs in played.values() for output in outputs.values()):
         raise TiltyardError(
             f"The duel in {folder} holds no answers, since its metric reads probabilities. "
@@ -97,7 +99,11 @@ def _cases(folder: Path, settings: JudgeSettings, pairwise: bool) -> list[_Case]
         )
     instructions = _COMMON.format(rubric=_rubric(settings.rubric)) + (_PAIRWISE if pairwise else _GRADE)
     cases = []
-    for item in [Item(**row) for row in read_log(folder / "items.jsonl")][: settings.limit]:
+    if unanswered:
+        warn(f"left out {counted(len(unanswered), 'item')} that one side or both could not answer.")
+    for item in [Item(**row) for row in read_log(folder / "items.jsonl") if row["id"] not in unanswered][
+        : settings.limit
+    ]:
         if any(item.id not in played[side] for side in SIDES):
             raise TiltyardError(f"{folder} has no answers to item {item.id}. Repeat the duel's command to finish it.")
         outputs = {side: played[side][item.id] for side in SIDES}

@@ -102,8 +102,10 @@ def find_metric(name: str) -> Metric:
         return Metric(name, name, lambda row: bool(row.turns or (row.text or "").strip()))
     if name == "preference":
         return Metric(name, name, lambda row: row.rejected is not None)
+    if name == "answered":
+        return Metric(name, name, lambda row: bool(row.prompt), lambda text, _: float(bool(_filled(text))))
     if name not in _BUILT_IN:
-        raise TiltyardError(f"There is no metric {name!r}. {suggest(name, [*LIKELIHOODS, *_BUILT_IN])}")
+        raise TiltyardError(f"There is no metric {name!r}. {suggest(name, [*LIKELIHOODS, 'answered', *_BUILT_IN])}")
     if name == "math":
         require("math_verify", "math")
     score, parse = _BUILT_IN[name]

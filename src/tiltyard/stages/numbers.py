@@ -3,6 +3,8 @@
 import re
 from fractions import Fraction
 
+from tiltyard.objectives.thinking import CLOSE, OPEN
+
 _DIGITS = r"(?:\d{1,3}(?:,\d{3}(?!\d))+|\d{1,100})"
 # A minus counts only where it cannot be a dash or a subtraction.
 _NUMBER = re.compile(
@@ -10,11 +12,11 @@ _NUMBER = re.compile(
     rf"(?:(?P<power>[eE][+-]?\d{{1,2}})\b|/(?P<bottom>[1-9]\d{{0,99}})(?!\.?\d))?"
 )
 _MARKS = (r"^####(?= *[-$€£]*\d)|(?<= )####", r"\\boxed\{", r"<answer>", r"(?i)\banswer(?: is\b|\**:)")
-_THINK_END = re.compile(r"</(?:think|redacted_thinking)>")
 
 
 def after_thinking(text: str) -> str:
-    return _THINK_END.split(text)[-1]
+    """A block that is never closed runs to the end."""
+    return re.split(OPEN, re.split(CLOSE, text)[-1])[0]
 
 
 def final_number(text: str) -> Fraction | None:

@@ -8,6 +8,7 @@ from tiltyard.data.holdout import holdout_size, set_aside
 from tiltyard.data.layouts import Dropped, read_rows
 from tiltyard.data.render import Renderer
 from tiltyard.data.rows import Row
+from tiltyard.data.sources import for_eval
 from tiltyard.errors import TiltyardError
 from tiltyard.models.locate import Located, locate
 from tiltyard.runs import digest
@@ -37,7 +38,7 @@ class Prepared:
 def prepare(settings: SftSettings, fit: Fit) -> Prepared:
     metric, dropped = find_metric(settings.metric), Dropped()
     rows = read_rows(settings.data, settings, dropped)
-    given = [] if settings.eval_data is None else read_rows(settings.eval_data, settings, dropped)
+    given = [] if settings.eval_data is None else read_rows(settings.eval_data, for_eval(settings), dropped)
     model, tools = locate(settings.model), uses_tools(rows + given)
     renderer = open_renderer(model, settings, settings.trust_remote_code, tools)
     limit = training_limit(model, settings.max_seq_len, settings.trust_remote_code)

@@ -15,6 +15,7 @@ from tiltyard.data.bpe import END, SMALLEST, vocabulary_for
 from tiltyard.data.corpus import Corpus
 from tiltyard.data.layouts import Dropped
 from tiltyard.data.passages import Passage, read_passages
+from tiltyard.data.sources import for_eval
 from tiltyard.data.windows import Windows, encode
 from tiltyard.engine.draw import Sampling
 from tiltyard.engine.memory import plan_memory
@@ -119,7 +120,7 @@ def _eval_passages(settings: PretrainSettings) -> list[Passage]:
     if settings.eval_data is None:
         return []
     dropped = Dropped()
-    passages = list(read_passages(settings.eval_data, settings, dropped))
+    passages = list(read_passages(settings.eval_data, for_eval(settings), dropped))
     dropped.report()
     if not passages:
         raise TiltyardError("--eval-data holds no text. Give another file, or leave it out.")

@@ -18,6 +18,7 @@ from tiltyard.stages.verifier import math_reference
 
 GSM8K, MATH = "openai/gsm8k:main", "DigitalLearningGmbH/MATH-lighteval"
 _INSTRUCTION = "Work the problem out between <think> and </think>. Then give the final answer as \\boxed{answer}."
+_SPLIT = re.compile(r"(train|test|val|valid|validation|dev)\b")
 Read = Callable[[str], list[Row]]
 
 
@@ -49,6 +50,10 @@ def provide(data: DataSection, beside: Path, cache: Path, dropped: Dropped) -> l
         if path and path.is_dir():  # A folder of splits gives the one that is asked for.
             files = find_files(str(path))
             named = [file for file in files if re.match(rf"{re.escape(data.split or 'train')}\b", file.name)]
+            if not named and len(files) > 1 and any(_SPLIT.match(file.name) for file in files):
+                raise TiltyardError(
+                    f"data.split: {path} has no file named {data.split or 'train'}. Name one of its files."
+                )
             return [row for file in named or files for row in read_rows(file, reading, dropped)]
         if path or find_files(source):
             return read_rows(path or source, reading, dropped)

@@ -43,11 +43,10 @@ class Rewards:
             )
         self.terms: dict[str, Term] = {}
         self.weights: dict[str, float] = {}
-        self.steps = 0
+        self.steps, shorts = 0, [re.split("[:.]", name)[-1] for name in chosen]
         for at, (name, function) in enumerate(chosen.items()):
             options = numbers_from_text(section.kwargs.get(name) or {})
-            short = re.split("[:.]", name)[-1]
-            label = name if short in self.terms else short
+            label = shorts[at] if shorts.count(shorts[at]) == 1 else name
             self.weights[label] = listed[at] if listed else section.weights.get(name, 1.0)
             if isinstance(function, str) and not is_import_path(function):
                 self.terms[label] = _built_in(function, options, config.generation.max_completion_length)

@@ -30,7 +30,7 @@ class ScoreSettings(AnswerSettings):
     """How a text duel is played."""
 
     metric: str = "loss"
-    """loss, preference, exact, contains, f1, number, math, json, or your own function as `file.py:name`."""
+    """loss, preference, exact, contains, f1, number, math, json, answered, or your own function as `file.py:name`."""
     margin: float = Field(0, ge=0)
     """The least mean lead that counts as a win."""
     samples: int = Field(1, ge=1)

@@ -12,9 +12,10 @@ from tiltyard.engine.sampler import sample
 from tiltyard.models.hardware import choose_hardware
 from tiltyard.models.load import context_length, load_config, load_model, load_tokenizer, stop_ids
 from tiltyard.models.locate import Located
+from tiltyard.objectives.thinking import opened_tag
 from tiltyard.stages.settings import AnswerSettings
 
-_TRAINING_TOKENS = 4096
+_TRAINING_TOKENS, _TAG_TOKENS = 4096, 32
 
 
 def open_renderer(model: Located, settings: RenderSettings, trust_remote_code: bool, tools: bool = False) -> Renderer:
@@ -32,6 +33,8 @@ class Answer:
     text: str | None
     """None when the prompt leaves no room for an answer."""
     cut_short: bool = False
+    opened: str = ""
+    """The tag of a thinking block that the chat template began, and the text continues."""
 
 
 class Speaker:
@@ -50,7 +53,9 @@ class Speaker:
         own = self.settings
         sampling = Sampling(own.max_new_tokens, self.renderer.stop_ids, own.temperature, own.top_k, own.top_p)
         for done in sample(self.policy, [prompts[at] for at in fitting], [seeds[at] for at in fitting], sampling):
-            yield Answer(fitting[done.index], self.renderer.decode(done.ids), done.cut_short)
+            index = fitting[done.index]
+            opened = opened_tag(self.renderer.spell(prompts[index][-_TAG_TOKENS:]))
+            yield Answer(index, self.renderer.decode(done.ids), done.cut_short, opened)
 
     def logprobs(self, units: Sequence[Sequence[Branch]]) -> Iterator[tuple[int, list[float]]]:
         """(index, the total log-probability of each branch), as they finish."""

@@ -6,7 +6,6 @@ from functools import lru_cache
 from typing import Any
 
 from tiltyard.errors import require
-from tiltyard.objectives.thinking import OPEN
 from tiltyard.stages.numbers import after_thinking, final_number
 
 SECONDS = 5
@@ -42,8 +41,6 @@ def math_reference(solution: str) -> str | None:
 def math_matches(answer: str, reference: str, seconds: int = SECONDS) -> float | None:
     """1 or 0, or None if the answer holds nothing to compare. Each parse and comparison stops after `seconds`."""
     gold, answer = math_reference(reference) or "", after_thinking(answer)
-    if re.search(OPEN, answer):  # It never finished thinking, and a number met on the way is no answer.
-        return None
     boxed = last_boxed(answer)
     if _PLAIN.fullmatch(gold) and (_PLAIN.fullmatch(boxed) if boxed else not _MARKED_UP.search(answer)):
         found = final_number(boxed or answer)

@@ -84,7 +84,8 @@ def train(
                 save_checkpoint(state, run.checkpoints, settings.keep_checkpoints)
                 run.update(step=state.step)
             if stopping:
-                say(f"Saved step {state.step} of {steps}. Repeat the command to go on.")
+                flags = ", without --overwrite," if run.overwrote else ""
+                say(f"Saved step {state.step} of {steps}. Repeat the command{flags} to go on.")
                 raise Interrupted(stopping)
             if ranks.is_main() and time.monotonic() - reported > _REPORT_SECONDS:
                 write_report(run.path)
@@ -157,6 +158,11 @@ def _evaluate(state: State, keep_best: bool) -> dict[str, float]:
 
 def _announce(run: Run, done: int, steps: int) -> None:
     planned = run.record.get("steps", steps)
+    if run.record.get("step") and not done:
+        raise TiltyardError(
+            f"{run.path} has trained {run.record['step']} steps, but its checkpoints are gone. "
+            "Use another --out, or pass --overwrite to start again."
+        )
     if done > steps:
         raise TiltyardError(
             f"{run.path} has already trained {done} steps, more than the {steps} asked for. "

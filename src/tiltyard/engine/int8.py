@@ -12,7 +12,6 @@ from torch import Tensor
 
 Quantised = tuple[Tensor, Tensor]
 _ZERO = 128
-_ROUNDING = torch.tensor(_ZERO + 0.5)
 
 
 def int8_is_fast() -> bool:
@@ -30,7 +29,8 @@ def quantise(x: Tensor, balance: Tensor | None = None) -> Quantised:
     """(bytes around _ZERO, the scale of each row). Without AMX, oneDNN has a fast kernel only for unsigned inputs."""
     x = x.float() if balance is None else x * balance
     scale = torch.maximum(x.amax(-1, keepdim=True), -x.amin(-1, keepdim=True)).div_(127).clamp_(min=1e-30)
-    return torch.addcdiv(_ROUNDING, x, scale).to(torch.uint8), scale
+    # torch has vector instructions for both of these conversions, and none for the direct one.
+    return (x * scale.reciprocal()).add_(_ZERO + 0.5).to(torch.int16).to(torch.uint8), scale
 
 
 class Matrix:

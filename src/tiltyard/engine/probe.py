@@ -9,8 +9,8 @@ from torch import nn
 from tiltyard import ranks
 from tiltyard.console import say
 from tiltyard.data.render import Branch
-from tiltyard.engine.attention import IMPLEMENTATION
-from tiltyard.engine.int8 import int8_is_fast
+from tiltyard.engine.attention import IMPLEMENTATION, tree_attention
+from tiltyard.engine.int8 import balance_of, int8_is_fast
 from tiltyard.engine.lean import ProjectInt8, is_lean
 from tiltyard.engine.memory import default_budget
 from tiltyard.engine.policy import Path, Policy
@@ -89,6 +89,11 @@ def use_int8(policy: Policy) -> None:
     with torch.no_grad():
         exact = torch.cat(list(policy(branches).logprobs))
         gap = float((torch.cat(list(policy(branches).logprobs)) - exact).abs().mean() / exact.abs().mean())
+        # The sampler's head is in int8 too. The loss's stays exact.
+        tree = build_tree([inputs(branch) for branch in branches])
+        tokens, positions = policy.tensor(tree.tokens), policy.tensor(tree.positions)
+        hidden = policy.hidden(tokens, positions, tree_attention(tree.segments), torch.arange(len(tokens)))
+        policy.int8.balances[policy.model.lm_head] = balance_of(hidden, [policy.model.lm_head.weight])
     if not gap < _INT8_TOLERANCE:
         policy.int8 = None
         say(f"int8 is not used: it moves this model's log-probabilities by {gap:.0%}.")

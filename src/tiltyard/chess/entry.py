@@ -1,4 +1,4 @@
-"""A challenge entry: its model, its parameter budget, and a folder that transformers 4.40 and later load alone."""
+"""A challenge entry: its model, its parameter budget, and a folder that transformers 4.4x and 5 load alone."""
 
 import json
 import shutil
@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from safetensors.torch import save_file
 from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
@@ -18,6 +19,8 @@ from tiltyard.chess.tokenizer import SPECIAL
 from tiltyard.errors import TiltyardError, first_line
 from tiltyard.models.locate import Located, read_json
 from tiltyard.runs import write_text
+
+transformers.logging.disable_progress_bar()
 
 # What an entry holds besides the files of any other run.
 OWN_FILES = ("model.py", "vocab.json", "pytorch_model.bin")

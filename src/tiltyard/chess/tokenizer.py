@@ -38,7 +38,9 @@ def move_tokenizer(games: Iterable[str], size: int) -> Tokenizer:
     tokenizer = _word_level([*SPECIAL.values(), *words], promotions + castles)
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     # The arena looks three characters past a move for a promotion, and would take the B of Black's reply for a bishop.
-    tokenizer.decoder = decoders.Sequence([decoders.Replace(Regex(r"(?<=[1-8)])\z"), "   "), decoders.Fuse()])
+    # Each last character has a rule of its own, since older versions of tokenizers ignore an empty match.
+    spaced = [decoders.Replace(Regex(rf"[{last}]\z"), f"{last}   ") for last in "12345678)"]
+    tokenizer.decoder = decoders.Sequence([*spaced, decoders.Fuse()])
     return tokenizer
 
 

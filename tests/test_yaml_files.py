@@ -21,6 +21,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, ending):
     ("text", "message"),
     [
         ("a:\n\tb: 1\n", "line 2.*not tabs"),
+        ("a:\u00a01\nb: 2\n", "no-break spaces"),
         ("a: 1\nb: 2\na: 3\n", "line 3: the key 'a' is given twice"),
         ("key: 'SECRET\n", "line 2"),
         ("a: !!python/object/apply:os.getcwd []\n", "line 1"),

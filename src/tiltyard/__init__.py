@@ -1,10 +1,11 @@
 """Train a challenger, then prove that it beats the king.
 
-The names in `__all__` are the public surface. Each is imported on first use, because torch takes seconds to load.
+The names in `__all__` are the public surface. Each is imported on first use.
 """
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from tiltyard.lazy import lazy
 
 if TYPE_CHECKING:
     from tiltyard.errors import TiltyardError as TiltyardError
@@ -51,9 +52,4 @@ _HOMES = {
     "write_report": "report.page",
 }
 __all__ = list(_HOMES)
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'tiltyard' has no attribute {name!r}")
-    return getattr(import_module(f"tiltyard.{_HOMES[name]}"), name)
+__getattr__ = lazy(__name__, _HOMES)

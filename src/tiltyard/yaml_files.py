@@ -65,6 +65,7 @@ def _parse(text: str, where: str) -> Any:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
         line = f", line {mark.line + 1}" if mark else ""
         remedy = "Indent with spaces, not tabs" if "'\\t'" in str(problem) else "Check the indentation and the quotes"
+        remedy = "Retype its no-break spaces as plain ones" if "\u00a0" in text else remedy
         raise TiltyardError(f"{where}{line}: {problem or 'this is not YAML text'}. {remedy}.") from None
 
 

@@ -3,8 +3,7 @@
 Each command of `tiltyard agent` is one name in `__all__`, imported on first use.
 """
 
-from importlib import import_module
-from typing import Any
+from tiltyard.lazy import lazy
 
 _HOMES = {
     "import_traces": "convert",
@@ -24,9 +23,4 @@ _HOMES = {
     "judge": "judging",
 }
 __all__ = list(_HOMES)
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'tiltyard.agent' has no attribute {name!r}")
-    return getattr(import_module(f"tiltyard.agent.{_HOMES[name]}"), name)
+__getattr__ = lazy(__name__, _HOMES)

@@ -3,8 +3,7 @@
 The names in `__all__` are the public surface. Each is imported on first use.
 """
 
-from importlib import import_module
-from typing import Any
+from tiltyard.lazy import lazy
 
 _HOMES = {
     "Observation": "observation",
@@ -15,9 +14,4 @@ _HOMES = {
     "train": "trainer",
 }
 __all__ = list(_HOMES)
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'tiltyard.robot' has no attribute {name!r}")
-    return getattr(import_module(f"tiltyard.robot.{_HOMES[name]}"), name)
+__getattr__ = lazy(__name__, _HOMES)

@@ -1,6 +1,5 @@
 """Chess players for the million-parameter challenge. Each name is imported on first use, and needs the extra."""
 
-from tiltyard.errors import require
 from tiltyard.lazy import lazy
 
 _HOMES = {"train": "training", "evaluate": "evaluation", "duel": "duels", "play": "terminal"}

@@ -13,6 +13,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 # On tiny models, threads cost more than they save.
 torch.set_num_threads(1)
+os.environ["OMP_NUM_THREADS"] = "1"  # For the processes that tests start.
 
 
 @pytest.fixture(scope="session")

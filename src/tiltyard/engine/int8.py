@@ -20,8 +20,9 @@ def int8_is_fast() -> bool:
 
 def balance_of(x: Tensor, weights: Sequence[Tensor]) -> Tensor:
     """What to multiply each input channel by, given typical inputs. The weights are divided by the same."""
-    columns = torch.stack([weight.abs().amax(0) for weight in weights]).amax(0).float()
-    sizes = x.float().abs().quantile(0.98, dim=0)
+    columns = torch.cat(list(weights)).float().square().mean(0).sqrt()
+    # Each token has its own scale, so each counts alike here, however large it is.
+    sizes = torch.nn.functional.normalize(x.float(), dim=-1).square().mean(0).sqrt()
     return (columns.clamp(min=1e-5) / sizes.clamp(min=0.1 * float(sizes.median()) + 1e-8)).sqrt()
 
 

@@ -23,7 +23,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Rows, and rows in a step.
 SIZES = {"sft": (48, 8), "system": (32, 8), "dpo": (16, 4), "grpo": (4, 4), "sample": (2, 0), "sample64": (8, 0)}
 BODY, HEAD = 106_168_320, 28_311_552  # Weights in the model's matrices.
-GROUP, ROLLOUT_TOKENS, SAMPLE_TOKENS = 8, 256, 96
+GROUP, NEW_TOKENS = 8, 256
 
 
 def make_rows(work, source):
@@ -63,7 +63,7 @@ def ours(work, rows, side, out):
             "trainer": trainer | {"bf16": bf16, "int8": int8, "cpu": True},
             "storage": {"cache_dir": HF_HUB_CACHE},
             "data": {"provider": rows, "holdout": 0},
-            "generation": {"num_generations": GROUP, "max_completion_length": ROLLOUT_TOKENS},
+            "generation": {"num_generations": GROUP, "max_completion_length": NEW_TOKENS},
             "rewards": {"functions": [variety]},
         }
         tiltyard.grpo(config)
@@ -99,7 +99,7 @@ def theirs(work, rows, side, out, changes):
     if work == "grpo":
         options |= {
             "num_generations": GROUP,
-            "max_completion_length": ROLLOUT_TOKENS,
+            "max_completion_length": NEW_TOKENS,
             "temperature": 0.9,
             "top_p": 0.95,
         }
@@ -129,7 +129,7 @@ def sampling(rows, side):
         if "int8" in side:
             use_int8(speaker.policy)
         prompts, began = [speaker.renderer.prompt(chat) for chat in chats], time.perf_counter()
-        answers = sample(speaker.policy, prompts, range(len(chats)), Sampling(SAMPLE_TOKENS, [], 0.9, top_p=0.95))
+        answers = sample(speaker.policy, prompts, range(len(chats)), Sampling(NEW_TOKENS, [], 0.9, top_p=0.95))
         count = sum(len(answer.ids) for answer in answers)
     else:
         from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -138,7 +138,7 @@ def sampling(rows, side):
         model.generation_config.eos_token_id = None
         tokenizer = AutoTokenizer.from_pretrained(MODEL, padding_side="left")
         inputs = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
-        options = {"do_sample": True, "temperature": 0.9, "top_p": 0.95, "top_k": 0, "max_new_tokens": SAMPLE_TOKENS}
+        options = {"do_sample": True, "temperature": 0.9, "top_p": 0.95, "top_k": 0, "max_new_tokens": NEW_TOKENS}
         began = time.perf_counter()
         count = model.generate(**inputs, **options)[:, inputs.input_ids.shape[1] :].numel()
     return time.perf_counter() - began, count

@@ -39,15 +39,14 @@ def seconds(work, repeats):
     return median(times)
 
 
-def training(network, store, settings, hardware, label, encodings=1, repeats=5, **changes):
+def training(network, store, settings, hardware, label, repeats=5, **changes):
     settings = settings.model_copy(update=changes)
     objective = build_objective(network, store, None, settings, hardware)
     [optimizer] = objective.optimizers(objective.loop)
 
     def step():
         optimizer.zero_grad()
-        for number in range(encodings):
-            objective.loss((number, ROWS))[0].backward()
+        objective.loss((0, ROWS))[0].backward()
         optimizer.step()
 
     taken = seconds(step, repeats)
@@ -78,9 +77,6 @@ def main():
     shared = network, store, settings, hardware
     batches = training(*shared, "frozen features kept")
     training(*shared, "augmented, so the backbone runs in every step", augment=True, repeats=3)
-    off = {"memory_limit": 0, "pre_tokenize": False, "repeats": 3}
-    training(*shared, "no features kept", **off)
-    training(*shared, "no features kept, and encoded for every draw", DRAWS, lv2_batch_size=1, **off)
     print(f"| loading a step, from memory | {seconds(lambda: batches.load(ROWS, 0), 15) * 1000:.1f} |")
     cold, store.room = range(len(store) - len(ROWS), len(store)), 0
     print(f"| loading a step, from disk | {seconds(lambda: batches.load(cold, 0), 15) * 1000:.1f} |")

@@ -1,4 +1,5 @@
-# The demo as a recipe, on the rows that `tiltyard demo` writes. The guard stops a model that has forgotten its sums.
+# The demo as a recipe, on the rows that `tiltyard demo` writes. It wins its duel, and is then stopped by the guard,
+# because it has grown worse at GSM8K.
 out: runs/orders
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 stages:

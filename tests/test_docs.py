@@ -18,7 +18,7 @@ def commands(page):
     for block in re.findall(r"```bash\n(.*?)```", page.read_text(), re.DOTALL):
         for line in block.replace("\\\n", " ").splitlines():
             words = shlex.split(line, comments=True)
-            if "tiltyard" in words:
+            if "tiltyard" in words and words[0] != "python":
                 yield words[words.index("tiltyard") + 1 :]
 
 

@@ -64,8 +64,10 @@ def evaluate(policy: str | Path, **options: Any) -> EvalResult:
 def duel(challenger: str | Path, king: str | Path, out: str | Path, **options: Any) -> DuelResult:
     """Both policies get the same starts, sentences and noise. Options are `tiltyard robot duel`'s flags."""
     settings = DuelSettings.parse({"challenger": challenger, "king": king, "out": out, **options})
-    recorded, folder = settings.model_dump(mode="json"), settings.out
-    return run_duel(Trial(settings), folder, margin=settings.margin, settings=recorded, overwrite=settings.overwrite)
+    recorded = settings.model_dump(mode="json")
+    return run_duel(
+        Trial(settings), settings.out, margin=settings.margin, settings=recorded, overwrite=settings.overwrite
+    )
 
 
 class Trial(Task):

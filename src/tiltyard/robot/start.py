@@ -41,7 +41,8 @@ def with_stored(settings: TrainSettings, start: Path) -> TrainSettings:
     stored, given = stored_settings(start), settings.given()
     loose = _LOOSE if stored["denoise_model"] not in ("ddpm", "ddim") else set(_LOOSE) - {"denoise_timesteps"}
     if _continues(start) and not settings.eval_only:
-        stored |= {name: read_record(start / "run.json")["settings"][name] for name in _TUNED + _RATES}
+        recorded = read_record(start / "run.json")["settings"]
+        stored |= {name: recorded[name] for name in _TUNED + _RATES}
     if differences := changes(stored, given, (*loose, *_RATES)):
         raise TiltyardError(f"{start} is another model: {'; '.join(differences)}. Leave those flags out.")
     return TrainSettings.parse(stored | given)

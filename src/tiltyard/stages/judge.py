@@ -101,9 +101,8 @@ def _cases(folder: Path, settings: JudgeSettings, pairwise: bool) -> list[_Case]
     cases = []
     if unanswered:
         warn(f"left out {counted(len(unanswered), 'item')} that one side or both could not answer.")
-    for item in [Item(**row) for row in read_log(folder / "items.jsonl") if row["id"] not in unanswered][
-        : settings.limit
-    ]:
+    items = [Item(**row) for row in read_log(folder / "items.jsonl") if row["id"] not in unanswered]
+    for item in items[: settings.limit]:
         if any(item.id not in played[side] for side in SIDES):
             raise TiltyardError(f"{folder} has no answers to item {item.id}. Repeat the duel's command to finish it.")
         outputs = {side: played[side][item.id] for side in SIDES}

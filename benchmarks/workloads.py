@@ -5,6 +5,7 @@ All sides get SmolLM2-135M-Instruct, a rank-16 adapter on every linear layer, an
 
 import json
 import resource
+import subprocess
 import sys
 import time
 from itertools import islice
@@ -24,6 +25,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SIZES = {"sft": (48, 8), "system": (32, 8), "dpo": (16, 4), "grpo": (4, 4), "sample": (2, 0), "sample64": (8, 0)}
 BODY, HEAD = 106_168_320, 28_311_552  # Weights in the model's matrices.
 GROUP, NEW_TOKENS = 8, 256
+NOTES = {}
 
 
 def make_rows(work, source):
@@ -80,6 +82,7 @@ def theirs(work, rows, side, out, changes):
     import trl
     from datasets import Dataset
     from peft import LoraConfig
+    from transformers import TrainerCallback
 
     batch = SIZES[work][1] * (GROUP if work == "grpo" else 1)
     options = {"use_cpu": True, "report_to": "none", "save_strategy": "no", "num_train_epochs": 1, "logging_steps": 1}
@@ -93,7 +96,7 @@ def theirs(work, rows, side, out, changes):
             "model_init_kwargs": {"dtype": dtype},
         }
     options |= changes
-    options["gradient_accumulation_steps"] = batch // options["per_device_train_batch_size"]
+    options.setdefault("gradient_accumulation_steps", batch // options["per_device_train_batch_size"])
     lora = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
     common = {"train_dataset": Dataset.from_list(rows), "peft_config": lora}
     if work == "grpo":
@@ -108,9 +111,17 @@ def theirs(work, rows, side, out, changes):
         trainer = trl.DPOTrainer(MODEL, args=trl.DPOConfig(out, **options), **common)
     else:
         trainer = trl.SFTTrainer(MODEL, args=trl.SFTConfig(out, **options), **common)
+    ends = []
+
+    class Clock(TrainerCallback):
+        def on_step_end(self, *_, **__):
+            ends.append(round(time.perf_counter() - began, 1))
+
+    trainer.add_callback(Clock())
     began = time.perf_counter()
     trainer.train()
     seconds = time.perf_counter() - began
+    NOTES["step_ends"] = ends  # These tell compiling, which is paid once, from the steps after it.
     return seconds, trainer.state.log_history[0]["completions/mean_length"] * batch if work == "grpo" else len(rows)
 
 
@@ -144,6 +155,21 @@ def sampling(rows, side):
     return time.perf_counter() - began, count
 
 
+def llama_cpp(rows, side, out, changes):
+    """llama.cpp's own benchmark, on a GGUF export. It draws no tokens, and all its rows share one prompt."""
+    from transformers import AutoTokenizer
+
+    chats, kind = [row["prompt"] for row in rows], side.removeprefix("llama.cpp-")
+    prompts = AutoTokenizer.from_pretrained(MODEL).apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
+    prompt, count = sum(map(len, prompts)) // len(prompts), len(rows) * GROUP
+    tiltyard.export(MODEL, out, gguf_type=kind)
+    sizes = {"-npp": prompt, "-ntg": NEW_TOKENS, "-npl": count, "-c": count * 512, "-t": torch.get_num_threads()}
+    command = ["llama-batched-bench", "-m", out / f"model-{kind}.gguf", "-pps", "--output-format", "jsonl"]
+    command += [str(word) for pair in (sizes | changes).items() for word in pair]
+    lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
+    return json.loads(next(line for line in lines if line.startswith("{")))["t"], count * NEW_TOKENS
+
+
 def count_products(counts):
     """Operations in products with the model's own weights. Attention and the adapter are left out."""
     from tiltyard.engine.policy import Policy
@@ -159,18 +185,22 @@ def count_products(counts):
 
 
 def main(work, side, source, scratch, steps):
-    side, _, changes = side.partition(":")
+    side, _, text = side.partition(":")
+    changes = yaml.safe_load(f"{{{text.replace('=', ': ')}}}")
     rows, out, counts = make_rows(work, source)[: int(steps) * SIZES[work][1] or None], Path(scratch) / "run", []
     if side == "tiltyard":
         count_products(counts)
-    if work.startswith("sample"):
+    if side.startswith("llama.cpp"):
+        seconds, units = llama_cpp(rows, side, out, changes)
+    elif work.startswith("sample"):
         seconds, units = sampling(rows, side)
     elif side.startswith("tiltyard"):
         seconds, units = ours(work, rows, side, out)
     else:
-        seconds, units = theirs(work, rows, side, out, yaml.safe_load(f"{{{changes.replace('=', ': ')}}}"))
+        seconds, units = theirs(work, rows, side, out, changes)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
-    print("\n" + json.dumps({"seconds": seconds, "rate": units / seconds, "peak": peak, "unit": sum(counts) / units}))
+    figures = {"seconds": seconds, "rate": units / seconds, "peak": peak, "unit": sum(counts) / units}
+    print("\n" + json.dumps(figures | NOTES))
 
 
 if __name__ == "__main__":

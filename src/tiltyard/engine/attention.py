@@ -14,6 +14,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from tiltyard.engine.flex import block_mask, flex
+from tiltyard.engine.native import calls
+from tiltyard.engine.native.build import faster_as
 from tiltyard.engine.tree import Segment
 
 IMPLEMENTATION = "tiltyard"
@@ -29,13 +31,17 @@ def tree_attention(segments: Sequence[Segment]) -> Attend:
     def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
         alike = q.shape[-1] == v.shape[-1]
         if q.is_cpu and alike:
-            return _Merged.apply(q.to(v.dtype), k.to(v.dtype), v, segments, scale)
+            return _Merged.apply(q.to(v.dtype), k.to(v.dtype), v, segments, scale_for(q, scale))
         many = q.is_cuda and alike and len(segments) > _FEW_SEGMENTS
         if many and flex_agrees(q.shape[1], k.shape[1], q.shape[-1], v.dtype, q.device):
             return flex(q, k, v, mask(q.device), scale)
         return gathered(q, k, v, segments, scale)
 
     return attend
+
+
+def scale_for(q: Tensor, scale: float | None) -> float:
+    return float(q.shape[-1] ** -0.5 if scale is None else scale)
 
 
 @cache
@@ -73,44 +79,57 @@ def gathered(q: Tensor, k: Tensor, v: Tensor, segments: Sequence[Segment], scale
 
 
 class _Merged(torch.autograd.Function):
-    """The CPU's way: no copies and no masks.
-
-    A segment's keys are seen by its own tokens causally and by all its descendants, which come next. That is one
-    causal call with more queries than keys. The calls' outputs are merged by their log-sum-exps, and the backward
-    kernel, given the merged ones, yields each call's exact share of the gradient.
-    """
+    """The CPU's way: no copies and no masks."""
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, segments: Sequence[Segment], scale: float | None) -> Tensor:
-        out = q.new_empty(1, q.shape[2], q.shape[1], q.shape[3]).transpose(1, 2)
-        lse = q.new_empty(q.shape[:3], dtype=torch.promote_types(q.dtype, torch.float32))
-        covered = 0
-        for start, stop, end in segments:
-            part, part_lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-                q[:, :, start:end], k[:, :, start:stop], v[:, :, start:stop], is_causal=True, scale=scale
-            )
-            if start >= covered:
-                out[:, :, start:end], lse[:, :, start:end], covered = part, part_lse, end
-            else:
-                above = lse[:, :, start:end]
-                out[:, :, start:end].lerp_(part, (part_lse - above).sigmoid_().unsqueeze(-1).to(part.dtype))
-                above.copy_(torch.logaddexp(above, part_lse))
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, segments: Sequence[Segment], scale: float) -> Tensor:
+        out, lse = merged(q, k, v, segments, scale)
         ctx.save_for_backward(q, k, v, out, lse)
         ctx.segments, ctx.scale = segments, scale
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, out, lse = ctx.saved_tensors
-        dq, dk, dv = torch.zeros_like(q), torch.empty_like(k), torch.empty_like(v)
-        kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
-        for start, stop, end in ctx.segments:
-            seers, seen = (slice(None), slice(None), slice(start, end)), (slice(None), slice(None), slice(start, stop))
-            share, dk[seen], dv[seen] = kernel(
-                grad[seers], q[seers], k[seen], v[seen], out[seers], lse[seers], 0.0, True, scale=ctx.scale
-            )
-            dq[seers].add_(share)
-        return dq, dk, dv, None, None
+        return *merged_back(grad, *ctx.saved_tensors, ctx.segments, ctx.scale), None, None
+
+
+@faster_as(calls.tree)
+def merged(q: Tensor, k: Tensor, v: Tensor, segments: Sequence[Segment], scale: float) -> tuple[Tensor, Tensor]:
+    """The output, and the log-sum-exp of each query's scores.
+
+    A segment's keys are seen by its own tokens causally and by all its descendants, which come next. That is one
+    causal call with more queries than keys. The calls' outputs are merged by their log-sum-exps.
+    """
+    out = q.new_empty(1, q.shape[2], q.shape[1], q.shape[3]).transpose(1, 2)
+    lse = q.new_empty(q.shape[:3], dtype=torch.promote_types(q.dtype, torch.float32))
+    covered = 0
+    for start, stop, end in segments:
+        part, part_lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+            q[:, :, start:end], k[:, :, start:stop], v[:, :, start:stop], is_causal=True, scale=scale
+        )
+        if start >= covered:
+            out[:, :, start:end], lse[:, :, start:end], covered = part, part_lse, end
+        else:
+            above = lse[:, :, start:end]
+            out[:, :, start:end].lerp_(part, (part_lse - above).sigmoid_().unsqueeze(-1).to(part.dtype))
+            above.copy_(torch.logaddexp(above, part_lse))
+    return out, lse
+
+
+@faster_as(calls.tree_back)
+def merged_back(
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, segments: Sequence[Segment], scale: float
+) -> tuple[Tensor, ...]:
+    """Given the merged output and log-sum-exps, the backward kernel yields each call's exact share of the gradient."""
+    dq, dk, dv = torch.zeros_like(q), torch.empty_like(k), torch.empty_like(v)
+    kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+    for start, stop, end in segments:
+        seers, seen = (slice(None), slice(None), slice(start, end)), (slice(None), slice(None), slice(start, stop))
+        share, dk[seen], dv[seen] = kernel(
+            grad[seers], q[seers], k[seen], v[seen], out[seers], lse[seers], 0.0, True, scale=scale
+        )
+        dq[seers].add_(share)
+    return dq, dk, dv
 
 
 def _dispatch(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, **options: Any) -> tuple[Tensor, None]:

@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from tiltyard.engine.attention import Attend, tree_attention
+from tiltyard.engine.attention import Attend, scale_for, tree_attention
+from tiltyard.engine.native import calls
+from tiltyard.engine.native.build import faster_as
 from tiltyard.engine.tree import Tree
 
 
@@ -34,23 +36,23 @@ class Cache:
 
         return fill
 
-    def step(self, positions: Tensor) -> Attend:
-        """Attend with one new token for each live row. The rows lie along the token axis."""
-        rows, width = len(positions), int(positions.max()) + 1
-        slots = torch.arange(rows, device=positions.device)
-        future = torch.arange(width, device=positions.device) > positions[:, None, None, None]
-        mask = torch.zeros(future.shape, device=positions.device).masked_fill_(future, -torch.inf)
+    def step(self, places: Tensor) -> Attend:
+        """Attend with one new token for each live row. The rows lie along the token axis.
+
+        `places` is [3, row]: the new token's position, the first slot with the same prompt, and the prompt's length.
+        """
+        positions = places[0]
+        slots = torch.arange(len(positions), device=places.device)
+        future = torch.arange(int(positions.max()) + 1, device=places.device) > positions[:, None, None, None]
+        mask = torch.zeros(future.shape, device=places.device).masked_fill_(future, -torch.inf)
 
         def extend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
             keys, values = self._layers[layer]
             keys[slots, :, positions] = k[0].transpose(0, 1).to(keys.dtype)
             values[slots, :, positions] = v[0].transpose(0, 1)
-            # Query heads that share a key head act as its several queries, so each key is read once.
-            grouped = q[0].transpose(0, 1).unflatten(1, (k.shape[1], -1)).to(keys.dtype)
-            out = scaled_dot_product_attention(
-                grouped, keys[:rows, :, :width], values[:rows, :, :width], mask.to(keys.dtype), scale=scale
-            )
-            return out.flatten(1, 2).transpose(0, 1)[None]
+            queries = q[0].transpose(0, 1).to(keys.dtype)
+            attend = _quickly if keys.shape == values.shape else decode
+            return attend(queries, keys, values, places, mask, scale_for(q, scale)).transpose(0, 1)[None]
 
         return extend
 
@@ -59,3 +61,13 @@ class Cache:
             for store in layer:
                 for source, target in zip(sources, targets, strict=True):
                     store[target, :, :width] = store[source, :, :width]
+
+
+def decode(q: Tensor, keys: Tensor, values: Tensor, places: Tensor, mask: Tensor, scale: float) -> Tensor:
+    """q is [row, head, head size]. Query heads that share a key head act as its several queries, to read it once."""
+    grouped, (rows, _, _, width) = q.unflatten(1, (keys.shape[1], -1)), mask.shape
+    keys, values = keys[:rows, :, :width], values[:rows, :, :width]
+    return scaled_dot_product_attention(grouped, keys, values, mask.to(q.dtype), scale=scale).flatten(1, 2)
+
+
+_quickly = faster_as(calls.decode)(decode)

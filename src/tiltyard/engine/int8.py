@@ -10,6 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tiltyard.engine.native import calls
+from tiltyard.engine.native.build import faster_as
+
 Quantised = tuple[Tensor, Tensor]
 _ZERO = 128
 
@@ -26,6 +29,7 @@ def balance_of(x: Tensor, weights: Sequence[Tensor]) -> Tensor:
     return (columns.clamp(min=1e-5) / sizes.clamp(min=0.1 * float(sizes.median()) + 1e-8)).sqrt()
 
 
+@faster_as(calls.quantise)
 def quantise(x: Tensor, balance: Tensor | None = None) -> Quantised:
     """(bytes around _ZERO, the scale of each row). Without AMX, oneDNN has a fast kernel only for unsigned inputs."""
     x = x.float() if balance is None else x * balance

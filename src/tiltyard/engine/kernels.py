@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
+from tiltyard.engine.native import calls
+from tiltyard.engine.native.build import faster_as
 from tiltyard.engine.products import outer, product
 
 
@@ -53,20 +55,36 @@ class LoraProducts(torch.autograd.Function):
 
 
 class Normalise(torch.autograd.Function):
-    """x / rms(x) along the last axis."""
+    """x / rms(x) * weight, along the last axis."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, epsilon: float) -> Tensor:
-        scale = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(x.shape[-1]).add_(epsilon).rsqrt_()
-        unit = x * scale
-        ctx.save_for_backward(unit, scale)
-        return unit
+    def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.epsilon = epsilon
+        return normalise(x, weight, epsilon)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        unit, scale = ctx.saved_tensors
-        along = (grad * unit).mean(-1, keepdim=True)
-        return torch.addcmul(grad, unit, along, value=-1).mul_(scale), None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        (x, weight), weight_grad = ctx.saved_tensors, None
+        if ctx.needs_input_grad[1]:
+            weight_grad = normalise(x, torch.ones_like(weight), ctx.epsilon).mul_(grad).flatten(0, -2).sum(0)
+        return normalise_back(grad, x, weight, ctx.epsilon), weight_grad, None
+
+
+@faster_as(calls.normalise)
+def normalise(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    return (x * _inverse_rms(x, epsilon)).mul_(weight)
+
+
+@faster_as(calls.normalise_back)
+def normalise_back(grad: Tensor, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    grad, scale = grad * weight, _inverse_rms(x, epsilon)
+    along = (grad * x).mean(-1, keepdim=True).mul_(scale.square())
+    return grad.addcmul_(x, along, value=-1).mul_(scale)
+
+
+def _inverse_rms(x: Tensor, epsilon: float) -> Tensor:
+    return torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(x.shape[-1]).add_(epsilon).rsqrt_()
 
 
 class Rotate(torch.autograd.Function):
@@ -75,15 +93,16 @@ class Rotate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         ctx.save_for_backward(cos, sin)
-        return _rotate(x, cos, sin, 1)
+        return rotate(x, cos, sin, 1)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         cos, sin = ctx.saved_tensors
-        return _rotate(grad, cos, sin, -1), None, None
+        return rotate(grad, cos, sin, -1), None, None
 
 
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor, turn: int) -> Tensor:
+@faster_as(calls.rotate)
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, turn: int) -> Tensor:
     out = x * cos
     (first, second), (out_first, out_second) = x.chunk(2, -1), out.chunk(2, -1)
     out_first.addcmul_(second, sin, value=-turn)
@@ -97,11 +116,20 @@ class Gate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
         ctx.save_for_backward(gate, up)
-        return silu(gate).mul_(up)
+        return gated(gate, up)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        gate, up = ctx.saved_tensors
-        gate_grad = grad * up
-        torch.ops.aten.silu_backward(gate_grad, gate, grad_input=gate_grad)
-        return gate_grad, silu(gate).mul_(grad)
+        return gated_back(grad, *ctx.saved_tensors)
+
+
+@faster_as(calls.gated)
+def gated(gate: Tensor, up: Tensor) -> Tensor:
+    return silu(gate).mul_(up)
+
+
+@faster_as(calls.gated_back)
+def gated_back(grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+    gate_grad = grad * up
+    torch.ops.aten.silu_backward(gate_grad, gate, grad_input=gate_grad)
+    return gate_grad, silu(gate).mul_(grad)

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from tiltyard.engine.attention import Attend
-from tiltyard.engine.int8 import FrozenInt8, Matrix, balance_of, quantise
+from tiltyard.engine.int8 import FrozenInt8, balance_of
 from tiltyard.engine.kernels import Frozen, Gate, LoraProducts, Normalise, Rotate
-from tiltyard.engine.products import cast, linear, packed
+from tiltyard.engine.products import cast, linear
 
 _FAMILIES = {"llama", "mistral", "qwen2", "qwen3"}
 # Applies several linear layers to one input.
@@ -53,10 +53,10 @@ def lean_hidden(
 
 
 def _norm(x: Tensor, module: Any) -> Tensor:
-    return cast(Normalise.apply(x, module.variance_epsilon) * module.weight)
+    return cast(Normalise.apply(x, module.weight, module.variance_epsilon))
 
 
-def _plain_lora(layer: Any) -> bool:
+def plain_lora(layer: Any) -> bool:
     if type(layer) is not lora.Linear or type(layer.base_layer) is not nn.Linear:
         return False
     frozen = not any(part.requires_grad for part in layer.base_layer.parameters())
@@ -65,7 +65,7 @@ def _plain_lora(layer: Any) -> bool:
 
 def project_live(x: Tensor, *layers: Any, frozen: Any = None) -> Sequence[Tensor]:
     """For training: reads the weights as they are now."""
-    if not all(map(_plain_lora, layers)):
+    if not all(map(plain_lora, layers)):
         return [linear(x, layer.weight, layer.bias) if type(layer) is nn.Linear else layer(x) for layer in layers]
     down = torch.cat([layer.lora_A["default"].weight * layer.scaling["default"] for layer in layers])
     ups = [cast(layer.lora_B["default"].weight) for layer in layers]
@@ -83,35 +83,6 @@ class ProjectInt8:
         if layers[0] in self.balances:
             return project_live(x, *layers, frozen=self._frozen.get(layers[0]))
         self.balances[layers[0]] = balance = balance_of(x, [layer.weight for layer in layers])
-        if all(map(_plain_lora, layers)):
+        if all(map(plain_lora, layers)):
             self._frozen[layers[0]] = FrozenInt8([layer.base_layer for layer in layers], balance)
         return project_live(x, *layers)
-
-
-class ProjectFolded:
-    """For sampling: joins the layers and folds the adapter in once, then reuses the result for every token."""
-
-    def __init__(self, int8: ProjectInt8 | None = None) -> None:
-        self._balances = int8.balances if int8 else {}
-        self._joined: dict[Any, Project | None] = {}
-
-    def __call__(self, x: Tensor, *layers: Any) -> Sequence[Tensor]:
-        if layers[0] not in self._joined:
-            foldable = all(type(layer) is nn.Linear or _plain_lora(layer) for layer in layers)
-            self._joined[layers[0]] = _join(layers, self._balances.get(layers[0])) if foldable else None
-        joined = self._joined[layers[0]]
-        return joined(x) if joined else [layer(x) for layer in layers]
-
-
-def _join(layers: Sequence[Any], balance: Tensor | None) -> Project:
-    sizes = [layer.out_features for layer in layers]
-    weight = torch.cat([layer.weight for layer in layers]).float()
-    bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
-    for layer, rows in zip(layers, weight.split(sizes), strict=True):
-        if type(layer) is lora.Linear:
-            rows.addmm_(layer.lora_B["default"].weight, layer.lora_A["default"].weight, alpha=layer.scaling["default"])
-    if balance is not None:
-        matrix = Matrix(weight, balance)
-        return lambda x: cast(matrix(quantise(x, balance)).add_(0 if bias is None else bias)).split(sizes, -1)
-    apply = packed(cast(weight), None if bias is None else cast(bias))
-    return lambda x: apply(x).split(sizes, -1)

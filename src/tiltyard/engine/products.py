@@ -12,6 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tiltyard.engine.native import calls
+from tiltyard.engine.native.build import compiles, faster_as
+
 _ONEDNN = torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
 _ONEDNN_TYPES = {torch.float32}
 if _ONEDNN and torch.ops.mkldnn._is_mkldnn_bf16_supported():
@@ -53,6 +56,16 @@ def packed(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
         return lambda x: nn.functional.linear(x, weight, bias)
     blocks = torch.ops.mkldnn._reorder_linear_weight(weight, 16)
     return lambda x: torch.ops.mkldnn._linear_pointwise(x, blocks, bias, "none", [], "")
+
+
+@faster_as(calls.thin)
+def thin(x: Tensor, weight: Tensor) -> Tensor:
+    """A product with few rows. In C it is as fast as a packed one, and needs no second copy of the weight."""
+    return product(x, weight)
+
+
+def thin_is_fast() -> bool:
+    return not torch.is_autocast_enabled("cpu") and compiles()
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -17,7 +17,7 @@ from transformers import GenerationConfig, LogitsProcessorList
 
 from tiltyard.engine.cache import Cache
 from tiltyard.engine.draw import Sampling, draw
-from tiltyard.engine.lean import ProjectFolded
+from tiltyard.engine.folded import ProjectFolded
 from tiltyard.engine.policy import Policy
 from tiltyard.engine.tree import build_tree, common_prefix
 from tiltyard.models.load import context_length
@@ -45,6 +45,8 @@ class _Row:
     limit: int
     generator: np.random.Generator
     on_token: Callable[[int, int], None] | None = None
+    group: int = -1
+    """Rows that were prefilled together from one prompt share this."""
     entropy: float = 0.0
     logprobs: list[float] = field(default_factory=list)
 
@@ -95,7 +97,7 @@ def _rows_that_fit(policy: Policy, length: int) -> int:
     row = 2 * config.num_hidden_layers * width * length * hardware.dtype.itemsize
     # A fixed allowance on a CPU keeps the batches, and so the rounding, the same from one run to the next.
     cpu = hardware.device.type == "cpu"
-    return max(1, min(_ROWS["cpu" if cpu else "other"], int((1e9 if cpu else hardware.free_memory() / 2) // row)))
+    return max(1, min(_ROWS["cpu" if cpu else "other"], int((1.5e9 if cpu else hardware.free_memory() / 2) // row)))
 
 
 @torch.no_grad()
@@ -118,10 +120,14 @@ def _continuous(policy: Policy, rows: list[_Row], sampling: Sampling, slots: int
             tree = build_tree([np.array(row.ids, np.int32) for row in admitted])
             ends = [path[-1] for path in tree.paths]
             advance(admitted, tree.tokens, tree.positions, cache.prefill(tree, len(live)), ends)
+            for row, end in zip(admitted, ends, strict=True):
+                row.group = admitted[ends.index(end)].index
             live += admitted
         else:
-            positions = policy.tensor([len(row.ids) - 1 for row in live])
-            advance(live, [row.ids[-1] for row in live], positions, cache.step(positions), range(len(live)))
+            firsts: dict[int, int] = {}
+            twins = [firsts.setdefault(row.group, slot) for slot, row in enumerate(live)]
+            places = policy.tensor([[len(row.ids) - 1 for row in live], twins, [row.prompt for row in live]])
+            advance(live, [row.ids[-1] for row in live], places[0], cache.step(places), range(len(live)))
         done = {slot: completion for slot, row in enumerate(live) if (completion := row.finished(sampling))}
         if done:
             left = len(live) - len(done)

@@ -1,0 +1,54 @@
+"""Linear layers for sampling. The adapter is folded into the weights once, and the result serves every token."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from peft.tuners import lora
+from torch import Tensor, nn
+
+from tiltyard.engine.int8 import Matrix, quantise
+from tiltyard.engine.lean import Project, ProjectInt8, plain_lora
+from tiltyard.engine.products import cast, packed, product, thin, thin_is_fast
+
+# With more rows than this, the time that oneDNN takes to rearrange a weight no longer matters.
+_THIN_ROWS = 128
+
+
+class ProjectFolded:
+    def __init__(self, int8: ProjectInt8 | None = None) -> None:
+        self._balances = int8.balances if int8 else {}
+        self._ready: dict[Any, Project | None] = {}
+
+    def __call__(self, x: Tensor, *layers: Any) -> Sequence[Tensor]:
+        if layers[0] not in self._ready:
+            foldable = all(type(layer) is nn.Linear or plain_lora(layer) for layer in layers)
+            self._ready[layers[0]] = _prepare(layers, self._balances.get(layers[0])) if foldable else None
+        ready = self._ready[layers[0]]
+        return ready(x) if ready else [layer(x) for layer in layers]
+
+
+def _fold(layer: Any) -> Tensor:
+    """Without an adapter, this is the model's own fp32 weight and no copy."""
+    weight = layer.weight.float()
+    if type(layer) is not lora.Linear:
+        return weight
+    down, up = layer.lora_A["default"].weight * layer.scaling["default"], layer.lora_B["default"].weight
+    return product(up, down.T, plus=weight)
+
+
+def _prepare(layers: Sequence[Any], balance: Tensor | None) -> Project:
+    weights, sizes = [_fold(layer) for layer in layers], [layer.out_features for layer in layers]
+    bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
+    if balance is not None:
+        matrix = Matrix(torch.cat(weights), balance)
+        return lambda x: cast(matrix(quantise(x, balance)).add_(0 if bias is None else bias)).split(sizes, -1)
+    if not thin_is_fast():
+        apply = packed(cast(torch.cat(weights)), None if bias is None else cast(bias))
+        return lambda x: apply(x).split(sizes, -1)
+
+    def project(x: Tensor) -> Sequence[Tensor]:
+        outputs = [(thin if x.shape[0] <= _THIN_ROWS else product)(x, weight) for weight in weights]
+        return outputs if bias is None else list(map(Tensor.add_, outputs, bias.split(sizes)))
+
+    return project

@@ -1,0 +1,100 @@
+"""Compile a C file, call into it, and let a C function stand in for a torch one once the two have agreed."""
+
+import ctypes
+import os
+import platform
+import subprocess
+import tempfile
+from collections.abc import Callable
+from functools import cache, wraps
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from tiltyard.console import say
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+# Sums keep their order and NaN stays NaN, so there is no -ffast-math.
+_FLAGS = ["-O3", "-march=native", "-fopenmp", "-fno-trapping-math", "-fno-math-errno", "-shared", "-fPIC"]
+if platform.machine() == "x86_64":
+    _FLAGS.append("-mprefer-vector-width=512")
+_say_once = cache(say)
+
+
+@cache
+def library(name: str, head_size: int = 0) -> Any:
+    """This takes under a second, so nothing is kept on disk to go stale or to meet another processor."""
+    with tempfile.TemporaryDirectory() as folder:
+        source, built = Path(__file__).with_name(f"{name}.c"), Path(folder) / f"{name}.so"
+        command = [os.environ.get("CC", "gcc"), *_FLAGS, f"-DSIZE={head_size}", str(source), "-o", str(built), "-lm"]
+        subprocess.run(command, capture_output=True, check=True)
+        return ctypes.CDLL(str(built))
+
+
+@cache
+def compiles() -> bool:
+    # On Linux, gcc and torch share one pool of OpenMP threads. Elsewhere a second runtime would be loaded.
+    if platform.system() != "Linux":
+        return False
+    try:
+        return bool(library("thin"))
+    except (OSError, subprocess.CalledProcessError):
+        say("The C kernels could not be built, so this runs more slowly. They need gcc.")
+        return False
+
+
+def call(function: Any, *given: Tensor | int | float | None) -> None:
+    """Tensors go as pointers to contiguous memory, so one that is written to must be contiguous already."""
+    alive = [part.contiguous() if isinstance(part, Tensor) else part for part in given]
+    function(*map(_argument, alive))
+
+
+def _argument(part: Tensor | int | float | None) -> Any:
+    if isinstance(part, Tensor):
+        return ctypes.c_void_p(part.data_ptr())
+    return ctypes.c_float(part) if isinstance(part, float) else ctypes.c_long(part or 0)
+
+
+def faster_as(native: Callable[..., Any]) -> Callable[[Function], Function]:
+    """Use `native` for fp32 on a CPU. The first input of each width goes to both, and they must agree."""
+
+    def decorate(reference: Any) -> Any:
+        proven: dict[int, bool] = {}
+
+        @wraps(reference)
+        def either(*given: Any) -> Any:
+            if not (given[0].is_cpu and given[0].numel() and all(map(_readable, given)) and compiles()):
+                return reference(*given)
+            width = given[0].shape[-1]
+            if width not in proven:
+                proven[width] = _agrees(native, reference, given)
+            return native(*given) if proven[width] else reference(*given)
+
+        return either
+
+    return cast(Callable[[Function], Function], decorate)
+
+
+def _readable(part: Any) -> bool:
+    return not isinstance(part, Tensor) or part.dtype in (torch.float32, torch.int64)
+
+
+def _agrees(native: Any, reference: Any, given: tuple[Any, ...]) -> bool:
+    def results(function: Any) -> list[Tensor]:
+        out = function(*(part.clone() if isinstance(part, Tensor) else part for part in given))
+        return [part.double().nan_to_num(0, 0, 0) for part in (out if isinstance(out, tuple) else [out])]
+
+    try:
+        ours = results(native)
+    except (OSError, subprocess.CalledProcessError):
+        _say_once(f"The C kernel for {reference.__name__} is not used: it could not be built.")
+        return False
+    with torch.autocast("cpu", enabled=False):
+        theirs = results(reference)
+    noise = 1e-6 * max(part.norm() for part in theirs)
+    if all((one - other).norm() <= 1e-3 * other.norm() + noise for one, other in zip(ours, theirs, strict=True)):
+        return True
+    _say_once(f"The C kernel for {reference.__name__} is not used: it differs from torch's result.")
+    return False

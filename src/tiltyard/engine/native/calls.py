@@ -1,0 +1,88 @@
+"""Each function here allocates its results and calls C. The torch function that it stands in for says what it does."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tiltyard.engine.native.build import call, library
+from tiltyard.engine.tree import Segment
+
+
+def normalise(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    call(library("rows").normalise, out := x.new_empty(x.shape), x, weight, *_rows(x), float(epsilon))
+    return out
+
+
+def normalise_back(grad: Tensor, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    call(library("rows").normalise_back, out := x.new_empty(x.shape), grad, x, weight, *_rows(x), float(epsilon))
+    return out
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, turn: int) -> Tensor:
+    tokens, heads, size = x.shape
+    call(library("rows").rotate, out := x.new_empty(x.shape), x, cos, sin, tokens, heads * size, size // 2, float(turn))
+    return out
+
+
+def gated(gate: Tensor, up: Tensor) -> Tensor:
+    call(library("rows").gated, out := up.new_empty(up.shape), gate, up, *_rows(up))
+    return out
+
+
+def gated_back(grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+    grads = up.new_empty(up.shape), up.new_empty(up.shape)
+    call(library("rows").gated_back, *grads, grad, gate, up, *_rows(up))
+    return grads
+
+
+def quantise(x: Tensor, balance: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    out = x.new_empty(x.shape, dtype=torch.uint8), x.new_empty(len(x), 1)
+    call(library("rows").quantise, *out, x, torch.ones(x.shape[1]) if balance is None else balance, *x.shape)
+    return out
+
+
+def thin(x: Tensor, weight: Tensor) -> Tensor:
+    rows, (outputs, inputs) = x.shape[0], weight.shape
+    call(library("thin").thin, out := x.new_empty(rows, outputs), x, weight, rows, outputs, inputs)
+    return out
+
+
+def decode(q: Tensor, keys: Tensor, values: Tensor, places: Tensor, _: Tensor, scale: float) -> Tensor:
+    (rows, heads, size), out = q.shape, q.new_empty(q.shape)
+    call(library("decode", size).attend, out, q, keys, values, *places, rows, heads, *keys.shape[1:3], scale)
+    return out
+
+
+def tree(q: Tensor, k: Tensor, v: Tensor, segments: Sequence[Segment], scale: float) -> tuple[Tensor, Tensor]:
+    _, heads, tokens, size = q.shape
+    out, lse = q.new_empty(1, tokens, heads, size), q.new_empty(1, tokens, heads)
+    call(library("tree", size).forward, out, lse, *_swap(q, k, v), _ends(segments), tokens, heads, k.shape[1], scale)
+    return out.transpose(1, 2), lse.transpose(1, 2)
+
+
+def tree_back(
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, segments: Sequence[Segment], scale: float
+) -> tuple[Tensor, ...]:
+    (_, heads, tokens, size), key_heads = q.shape, k.shape[1]
+    kernels, threads = library("tree", size), torch.get_num_threads()
+    parts = min(8, threads // math.gcd(threads, key_heads))  # So that each thread gets as many pieces.
+    dq, shares = q.new_empty(1, tokens, heads, size), q.new_zeros(2, parts, key_heads, tokens, kernels.padded())
+    given = *_swap(grad, q, k, v, out, lse), _ends(segments), tokens, heads, key_heads, parts, scale
+    call(kernels.backward, dq, *shares, *given)
+    return dq.transpose(1, 2), *shares[..., :size].sum(1, keepdim=True)
+
+
+def _rows(x: Tensor) -> tuple[int, int]:
+    return x.numel() // x.shape[-1], x.shape[-1]
+
+
+def _swap(*parts: Tensor) -> list[Tensor]:
+    return [part.transpose(1, 2) for part in parts]
+
+
+def _ends(segments: Sequence[Segment]) -> Tensor:
+    starts, stops, ends = np.array(segments, np.int64).T
+    return torch.from_numpy(ends.repeat(stops - starts))

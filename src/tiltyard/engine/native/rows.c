@@ -1,0 +1,57 @@
+// Work on one row at a time, each in a single pass over memory where torch would make several.
+#include "vectors.h"
+
+#define EACH_ROW PRAGMA(omp parallel for if (rows * width > 16384)) for (long at = 0; at < rows * width; at += width)
+
+void normalise(float *out, const float *x, const float *weight, long rows, long width, float epsilon) {
+    EACH_ROW {
+        float scale = 1 / sqrtf(dot(x + at, x + at, width) / width + epsilon);
+        ACROSS(i, width) out[at + i] = x[at + i] * scale * weight[i];
+    }
+}
+
+void normalise_back(float *out, const float *grad, const float *x, const float *weight, long rows, long width,
+                    float epsilon) {
+    EACH_ROW {
+        float scale = 1 / sqrtf(dot(x + at, x + at, width) / width + epsilon);
+        ACROSS(i, width) out[at + i] = grad[at + i] * weight[i];
+        float along = dot(out + at, x + at, width) * scale * scale / width;
+        ACROSS(i, width) out[at + i] = (out[at + i] - x[at + i] * along) * scale;
+    }
+}
+
+// A row is one token's heads. cos is [token, 2 * half] and sin is [token, half].
+void rotate(float *out, const float *x, const float *cos, const float *sin, long rows, long width, long half,
+            float turn) {
+    EACH_ROW {
+        const float *c = cos + at / width * 2 * half, *s = sin + at / width * half;
+        for (long head = at; head < at + width; head += 2 * half) ACROSS(i, half) {
+            float first = x[head + i], second = x[head + half + i];
+            out[head + i] = first * c[i] - second * s[i] * turn;
+            out[head + half + i] = second * c[i] + first * s[i] * turn;
+        }
+    }
+}
+
+void gated(float *out, const float *gate, const float *up, long rows, long width) {
+    EACH_ROW ACROSS(i, width) out[at + i] = gate[at + i] / (1 + exponential(-gate[at + i])) * up[at + i];
+}
+
+void gated_back(float *gate_grad, float *up_grad, const float *grad, const float *gate, const float *up, long rows,
+                long width) {
+    EACH_ROW ACROSS(i, width) {
+        float open = 1 / (1 + exponential(-gate[at + i])), silu = gate[at + i] * open;
+        gate_grad[at + i] = grad[at + i] * up[at + i] * (open + silu * (1 - open));
+        up_grad[at + i] = grad[at + i] * silu;
+    }
+}
+
+void quantise(unsigned char *out, float *scales, const float *x, const float *balance, long rows, long width) {
+    EACH_ROW {
+        float top = 0;
+        ACROSS(i, width, reduction(max : top)) top = MAX(top, fabsf(x[at + i] * balance[i]));
+        float scale = MAX(top / 127, 1e-30f), inverse = 1 / scale;
+        ACROSS(i, width) out[at + i] = (int)(x[at + i] * balance[i] * inverse + 128.5f);
+        scales[at / width] = scale + 0 * dot(x + at, x + at, width);  // A NaN must not become an ordinary byte.
+    }
+}

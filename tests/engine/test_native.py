@@ -1,0 +1,101 @@
+import os
+import subprocess
+import sys
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tiltyard.engine import attention, cache, int8, kernels
+from tiltyard.engine.native import build, calls
+from tiltyard.engine.tree import build_tree
+
+pytestmark = pytest.mark.skipif(not build.compiles(), reason="needs gcc on Linux")
+assert_close = partial(torch.testing.assert_close, atol=2e-5, rtol=1e-4)
+# (heads, key heads, head size): a size under one register, one that no register divides, and a real model's.
+SHAPES = st.sampled_from([(4, 2, 8), (3, 3, 40), (9, 3, 64)])
+# Each row leaves an earlier one after so many tokens, and adds so many.
+FORKS = st.lists(st.tuples(st.integers(0, 90), st.integers(1, 90)), min_size=1, max_size=6)
+
+
+def noise(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(hash(shape) % 2**31))
+
+
+@given(FORKS, SHAPES, st.sampled_from([0.1, 1.0]))
+def test_tree_attention_and_its_gradients_equal_torchs_in_double_precision(forks, shape, scale):
+    rows = [np.empty(0, np.int32)]
+    for name, (kept, added) in enumerate(forks):
+        rows.append(np.concatenate([rows[-1][:kept], np.full(added, name, np.int32)]))
+    tree, (heads, key_heads, size) = build_tree(rows[1:]), shape
+    (q, pull), (k, v) = (noise(2, 1, count, len(tree.tokens), size) for count in (heads, key_heads))
+    exact = [part.double().requires_grad_() for part in (q, k, v)]
+    expected = attention.gathered(*exact, tree.segments, scale)
+    out, lse = calls.tree(q, k, v, tree.segments, scale)
+    found = out, *calls.tree_back(pull, q, k, v, out, lse, tree.segments, scale)
+    for ours, theirs in zip(found, (expected, *torch.autograd.grad(expected, exact, pull.double())), strict=True):
+        assert (ours - theirs).abs().max() < 1e-4 * (1 + scale * theirs.abs().max())
+
+
+@given(st.integers(1, 80), st.lists(st.integers(0, 40), min_size=1, max_size=5), SHAPES)
+def test_decoding_equals_torchs_when_rows_share_a_prompt(prompt, written, shape):
+    (heads, key_heads, size), rows = shape, len(written)
+    q, (keys, values) = noise(rows, heads, size), noise(2, rows + 1, key_heads, 121, size)
+    keys[:, :, :prompt], values[:, :, :prompt] = keys[0, :, :prompt].clone(), values[0, :, :prompt].clone()
+    places = torch.tensor([[prompt + count for count in written], [0] * rows, [prompt] * rows])
+    mask = torch.where(torch.arange(121) > places[0, :, None, None, None], -torch.inf, 0)
+    given = q, keys, values, places, mask, 0.3
+    assert_close(calls.decode(*given), cache.decode(*given))
+
+
+@given(st.integers(1, 70), st.integers(1, 70), st.integers(1, 70))
+def test_a_thin_product_equals_torchs(rows, outputs, inputs):
+    x, weight = noise(rows, inputs), noise(inputs, outputs).T
+    assert_close(calls.thin(x, weight), x @ weight.T)
+
+
+@given(st.sampled_from([1, 3, 400]), st.integers(1, 40))
+def test_row_kernels_equal_torchs(rows, half):
+    (x, grad, up), weight, turns = noise(3, rows, 2, 2 * half), noise(2 * half), noise(rows, 1, half)
+    cases = {
+        "normalise": (x, weight, 1e-5),
+        "normalise_back": (grad, x + 1, weight, 1e-2),
+        "rotate": (x, turns.cos().repeat(1, 1, 2), turns.sin(), -1),
+        "gated": (40 * x, up),
+        "gated_back": (grad, 40 * x, up),
+    }
+    for name, parts in cases.items():
+        assert_close(getattr(calls, name)(*parts), getattr(kernels, name).__wrapped__(*parts), atol=1e-4)
+    for balance in (None, weight.exp()):
+        ours, theirs = calls.quantise(x[:, 0], balance), int8.quantise.__wrapped__(x[:, 0], balance)
+        assert_close(ours[1], theirs[1])
+        assert (ours[0].int() - theirs[0].int()).abs().max() <= 1
+
+
+def test_nan_is_passed_on_so_that_the_loop_sees_it():
+    x, segments = noise(1, 2, 40, 8), build_tree([np.arange(40, dtype=np.int32)]).segments
+    broken = x.clone()
+    broken[0, 0, 3, 0] = torch.nan
+    assert calls.tree(x, broken, x, segments, 1.0)[0][0, 0, 3:].isnan().all()
+    assert calls.gated(broken, x).isnan().sum() == calls.quantise(broken[0, 0])[1].isnan().sum() == 1
+
+
+def test_a_kernel_is_used_only_if_it_agrees(capsys):
+    def doubled(x):
+        return 2 * x
+
+    x = noise(5)
+    assert build.faster_as(lambda x: 2.000001 * x)(doubled)(x).equal(2.000001 * x)
+    assert build.faster_as(lambda x: 2.1 * x)(doubled)(x).equal(2 * x)
+    assert capsys.readouterr().err.count("The C kernel for doubled is not used") == 1
+
+
+def test_the_engine_passes_its_equality_tests_without_a_compiler():
+    chosen = "(separate_rows or generates or dense_mask or near_the_exact) and (qwen or dense_mask)"
+    command = [sys.executable, "-m", "pytest", "-qs", "tests/engine", "-k", chosen]
+    done = subprocess.run(command, env=os.environ | {"CC": "no-such-compiler"}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
+    assert (done.stdout + done.stderr).count("The C kernels could not be built") == 1

@@ -43,18 +43,29 @@ def test_tree_attention_and_its_gradients_equal_torchs_in_double_precision(forks
 @given(st.integers(1, 80), st.lists(st.integers(0, 40), min_size=1, max_size=5), SHAPES)
 def test_decoding_equals_torchs_when_rows_share_a_prompt(prompt, written, shape):
     (heads, key_heads, size), rows = shape, len(written)
-    q, (keys, values) = noise(rows, heads, size), noise(2, rows + 1, key_heads, 121, size)
+    q, (k, v) = noise(1, heads, rows, size), noise(2, 1, key_heads, rows, size)
+    keys, values = stored = noise(2, rows + 1, key_heads, 121, size)
     keys[:, :, :prompt], values[:, :, :prompt] = keys[0, :, :prompt].clone(), values[0, :, :prompt].clone()
     places = torch.tensor([[prompt + count for count in written], [0] * rows, [prompt] * rows])
     mask = torch.where(torch.arange(121) > places[0, :, None, None, None], -torch.inf, 0)
-    given = q, keys, values, places, mask, 0.3
-    assert_close(calls.decode(*given), cache.decode(*given))
+    copy = stored.clone()
+    assert_close(calls.decode(q, k, v, *copy, places, mask, 0.3), cache.decode(q, k, v, *stored, places, mask, 0.3))
+    assert copy.equal(stored)
 
 
 @given(st.integers(1, 70), st.integers(1, 70), st.integers(1, 70))
 def test_a_thin_product_equals_torchs(rows, outputs, inputs):
     x, weight = noise(rows, inputs), noise(inputs, outputs).T
     assert_close(calls.thin(x, weight), x @ weight.T)
+
+
+@pytest.mark.skipif(not int8.int8_is_fast(), reason="needs a processor with VNNI")
+@given(st.integers(1, 40), st.integers(1, 70), st.integers(1, 20))
+def test_a_thin_int8_product_equals_an_exact_one_of_the_rounded_numbers(rows, outputs, fours):
+    x, balance = noise(rows, 4 * fours), noise(4 * fours).exp()
+    (rounded, steps), (integers, scales) = calls.quantise(x, balance), int8.signed(noise(outputs, 4 * fours), balance)
+    expected = ((rounded.float() - 128) @ integers.float().T) * steps * scales
+    assert_close(calls.thin_int8(x, balance, integers, scales, integers.sum(1).float()), expected)
 
 
 @given(st.sampled_from([1, 3, 400]), st.integers(1, 40))

@@ -42,17 +42,13 @@ class Cache:
         `places` is [3, row]: the new token's position, the first slot with the same prompt, and the prompt's length.
         """
         positions = places[0]
-        slots = torch.arange(len(positions), device=places.device)
         future = torch.arange(int(positions.max()) + 1, device=places.device) > positions[:, None, None, None]
         mask = torch.zeros(future.shape, device=places.device).masked_fill_(future, -torch.inf)
 
         def extend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
             keys, values = self._layers[layer]
-            keys[slots, :, positions] = k[0].transpose(0, 1).to(keys.dtype)
-            values[slots, :, positions] = v[0].transpose(0, 1)
-            queries = q[0].transpose(0, 1).to(keys.dtype)
-            attend = _quickly if keys.shape == values.shape else decode
-            return attend(queries, keys, values, places, mask, scale_for(q, scale)).transpose(0, 1)[None]
+            attend = _in_c if k.shape == v.shape else decode
+            return attend(q, k, v, keys, values, places, mask, scale_for(q, scale))
 
         return extend
 
@@ -63,11 +59,18 @@ class Cache:
                     store[target, :, :width] = store[source, :, :width]
 
 
-def decode(q: Tensor, keys: Tensor, values: Tensor, places: Tensor, mask: Tensor, scale: float) -> Tensor:
-    """q is [row, head, head size]. Query heads that share a key head act as its several queries, to read it once."""
-    grouped, (rows, _, _, width) = q.unflatten(1, (keys.shape[1], -1)), mask.shape
-    keys, values = keys[:rows, :, :width], values[:rows, :, :width]
-    return scaled_dot_product_attention(grouped, keys, values, mask.to(q.dtype), scale=scale).flatten(1, 2)
+def decode(
+    q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, places: Tensor, mask: Tensor, scale: float
+) -> Tensor:
+    """Store each row's new key and value, and attend to all that the row has."""
+    rows, _, _, width = mask.shape
+    slots = torch.arange(rows, device=q.device)
+    keys[slots, :, places[0]] = k[0].transpose(0, 1).to(keys.dtype)
+    values[slots, :, places[0]] = v[0].transpose(0, 1)
+    # Query heads that share a key head act as its several queries, so each key is read once.
+    grouped = q[0].transpose(0, 1).unflatten(1, (k.shape[1], -1)).to(keys.dtype)
+    keys, values, mask = keys[:rows, :, :width], values[:rows, :, :width], mask.to(keys.dtype)
+    return scaled_dot_product_attention(grouped, keys, values, mask, scale=scale).flatten(1, 2).transpose(0, 1)[None]
 
 
-_quickly = faster_as(calls.decode)(decode)
+_in_c = faster_as(calls.decode)(decode)

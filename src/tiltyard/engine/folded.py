@@ -7,7 +7,7 @@ import torch
 from peft.tuners import lora
 from torch import Tensor, nn
 
-from tiltyard.engine.int8 import Matrix, quantise
+from tiltyard.engine.int8 import signed, thin_int8
 from tiltyard.engine.lean import Project, ProjectInt8, plain_lora
 from tiltyard.engine.products import cast, packed, product, thin, thin_is_fast
 
@@ -40,9 +40,13 @@ def _fold(layer: Any) -> Tensor:
 def _prepare(layers: Sequence[Any], balance: Tensor | None) -> Project:
     weights, sizes = [_fold(layer) for layer in layers], [layer.out_features for layer in layers]
     bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
-    if balance is not None:
-        matrix = Matrix(torch.cat(weights), balance)
-        return lambda x: cast(matrix(quantise(x, balance)).add_(0 if bias is None else bias)).split(sizes, -1)
+    if balance is not None and len(balance) % 4 == 0:
+        integers, scales = (torch.cat(parts) for parts in zip(*(signed(one, balance) for one in weights), strict=True))
+        sums = torch._int_mm(integers.new_ones(1, len(balance)), integers.T)[0].float()
+        matrix = balance, integers, scales, sums
+        if bias is None:
+            return lambda x: cast(thin_int8(x.float(), *matrix)).split_with_sizes(sizes, -1)
+        return lambda x: cast(thin_int8(x.float(), *matrix).add_(bias)).split_with_sizes(sizes, -1)
     if not thin_is_fast():
         apply = packed(cast(torch.cat(weights)), None if bias is None else cast(bias))
         return lambda x: apply(x).split(sizes, -1)

@@ -38,11 +38,23 @@ def quantise(x: Tensor, balance: Tensor | None = None) -> Quantised:
     return (x * scale.reciprocal()).add_(_ZERO + 0.5).to(torch.int16).to(torch.uint8), scale
 
 
+def signed(weight: Tensor, balance: Tensor | None = None) -> Quantised:
+    """(bytes around 0, the scale of each row), for a weight whose inputs are multiplied by `balance`."""
+    integers, scale = quantise(weight.contiguous(), None if balance is None else 1 / balance)
+    return integers.bitwise_xor_(_ZERO).view(torch.int8), scale[:, 0]
+
+
+@faster_as(calls.thin_int8)
+def thin_int8(x: Tensor, balance: Tensor, integers: Tensor, scales: Tensor, sums: Tensor) -> Tensor:
+    """A product with few rows. `sums` holds the sum of each row of `integers`."""
+    rounded, steps = quantise(x, balance)
+    return torch._int_mm(rounded.bitwise_xor_(_ZERO).view(torch.int8), integers.T) * scales * steps
+
+
 class Matrix:
     def __init__(self, weight: Tensor, balance: Tensor | None = None) -> None:
-        integers, scale = quantise(weight.contiguous(), None if balance is None else 1 / balance)
-        integers = integers.bitwise_xor_(_ZERO).view(torch.int8)
-        self.packed, self.scale = torch.ops.onednn.qlinear_prepack(integers, None), scale[:, 0].contiguous()
+        integers, self.scale = signed(weight, balance)
+        self.packed = torch.ops.onednn.qlinear_prepack(integers, None)
         self.zeros = torch.zeros(len(weight), dtype=torch.long)
 
     def __call__(self, x: Quantised, plus: Tensor | None = None) -> Tensor:

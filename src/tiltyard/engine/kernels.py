@@ -93,7 +93,7 @@ class Rotate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         ctx.save_for_backward(cos, sin)
-        return rotate(x, cos, sin, 1)
+        return rotate(x, cos, sin)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
@@ -102,7 +102,7 @@ class Rotate(torch.autograd.Function):
 
 
 @faster_as(calls.rotate)
-def rotate(x: Tensor, cos: Tensor, sin: Tensor, turn: int) -> Tensor:
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, turn: int = 1) -> Tensor:
     out = x * cos
     (first, second), (out_first, out_second) = x.chunk(2, -1), out.chunk(2, -1)
     out_first.addcmul_(second, sin, value=-turn)

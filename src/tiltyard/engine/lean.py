@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tiltyard.engine.attention import Attend
 from tiltyard.engine.int8 import FrozenInt8, balance_of
-from tiltyard.engine.kernels import Frozen, Gate, LoraProducts, Normalise, Rotate
+from tiltyard.engine.kernels import Frozen, Gate, LoraProducts, Normalise, Rotate, gated, normalise, rotate
 from tiltyard.engine.products import cast, linear
 
 _FAMILIES = {"llama", "mistral", "qwen2", "qwen3"}
@@ -27,33 +27,34 @@ def lean_hidden(
     model: Any, tokens: Tensor, positions: Tensor, attend: Attend, project: Project, keep: Tensor, recompute: bool
 ) -> Tensor:
     """The final hidden states of the tokens at `keep`."""
-    decoder = model.model
+    decoder, count, normed_heads = model.model, len(tokens), model.config.model_type == "qwen3"
     hidden = decoder.embed_tokens(tokens).float()  # The residual stream is fp32 at every precision.
     cos, sin = (cast(part[0, :, None]) for part in decoder.rotary_emb(hidden, positions[None]))
-    sin = sin.chunk(2, -1)[0]
+    sin = sin.chunk(2, -1)[0].contiguous()
+    # Autograd's bookkeeping costs as much as these functions do, when each row has one new token.
+    learning = torch.is_grad_enabled()
+    norm, turn, gate = (Normalise.apply, Rotate.apply, Gate.apply) if learning else (normalise, rotate, gated)
 
-    def block(hidden: Tensor, index: int) -> Tensor:
-        layer = decoder.layers[index]
+    def normed(x: Tensor, module: Any) -> Tensor:
+        return cast(norm(x, module.weight, module.variance_epsilon))
+
+    def block(hidden: Tensor, index: int, layer: Any) -> Tensor:
         attention, mlp = layer.self_attn, layer.mlp
-        parts = project(_norm(hidden, layer.input_layernorm), attention.q_proj, attention.k_proj, attention.v_proj)
-        q, k, v = (part.unflatten(-1, (-1, attention.head_dim)) for part in parts)
-        if model.config.model_type == "qwen3":
-            q, k = _norm(q.float(), attention.q_norm), _norm(k.float(), attention.k_norm)
-        q, k, v = (part.transpose(0, 1)[None] for part in (Rotate.apply(q, cos, sin), Rotate.apply(k, cos, sin), v))
+        parts = project(normed(hidden, layer.input_layernorm), attention.q_proj, attention.k_proj, attention.v_proj)
+        q, k, v = (part.view(count, -1, attention.head_dim) for part in parts)
+        if normed_heads:
+            q, k = normed(q.float(), attention.q_norm), normed(k.float(), attention.k_norm)
+        q, k, v = (part.transpose(0, 1)[None] for part in (turn(q, cos, sin), turn(k, cos, sin), v))
         mixed = attend(index, q, k, v, attention.scaling)[0].transpose(0, 1).flatten(1)
         if index == len(decoder.layers) - 1:  # Nothing reads the other tokens after this.
             hidden, mixed = hidden[keep], mixed[keep]
         hidden = hidden + project(mixed, attention.o_proj)[0]
-        gate, up = project(_norm(hidden, layer.post_attention_layernorm), mlp.gate_proj, mlp.up_proj)
-        return hidden + project(Gate.apply(gate, up), mlp.down_proj)[0]
+        inner = project(normed(hidden, layer.post_attention_layernorm), mlp.gate_proj, mlp.up_proj)
+        return hidden + project(gate(*inner), mlp.down_proj)[0]
 
-    for index in range(len(decoder.layers)):
-        hidden = checkpoint(block, hidden, index, use_reentrant=False) if recompute else block(hidden, index)
-    return _norm(hidden, decoder.norm)
-
-
-def _norm(x: Tensor, module: Any) -> Tensor:
-    return cast(Normalise.apply(x, module.weight, module.variance_epsilon))
+    for given in enumerate(decoder.layers):
+        hidden = checkpoint(block, hidden, *given, use_reentrant=False) if recompute else block(hidden, *given)
+    return normed(hidden, decoder.norm)
 
 
 def plain_lora(layer: Any) -> bool:

@@ -43,10 +43,14 @@ def capacity(policy: Policy) -> int:
 def plan_memory(policy: Policy, longest: int, budget: int | None, checkpointing: bool | None) -> None:
     """`longest` is the largest tree that cannot be cut. None leaves a choice to the hardware."""
     policy.token_budget = budget or policy.token_budget
+    small = policy.token_budget * bytes_per_token(policy) <= _CPU_ACTIVATIONS
+    # Not decided from free memory, which would make a resumed run add its numbers in another order.
+    policy.stretch = 2 if budget is None and policy.hardware.device.type == "cpu" and small else 1
     if checkpointing is None:
-        checkpointing = max(longest, policy.token_budget) > capacity(policy)
+        largest = max(longest, policy.token_budget * policy.stretch)
+        checkpointing = largest > capacity(policy)
         if checkpointing:
-            say(f"Gradient checkpointing is on: {max(longest, policy.token_budget):,} tokens would not fit without it.")
+            say(f"Gradient checkpointing is on: {largest:,} tokens would not fit without it.")
     if checkpointing:
         _recompute_layers(policy)
 

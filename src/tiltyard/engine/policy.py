@@ -15,11 +15,12 @@ from tiltyard.data.render import Branch
 from tiltyard.engine.attention import Attend, tree_attention
 from tiltyard.engine.head import chunked_logprobs, linear_logprobs
 from tiltyard.engine.lean import Project, ProjectInt8, lean_hidden, project_live
-from tiltyard.engine.tree import build_tree, inputs, micro_batches
+from tiltyard.engine.tree import build_tree, inputs, micro_batches, tree_size
 from tiltyard.models.hardware import Hardware
 
 # lean: our own decoder on a tree. tree: the stock model with tree attention. plain: the stock model, row by row.
 Path = Literal["lean", "tree", "plain"]
+_WORTH_STRETCHING = 0.9
 
 
 @dataclass
@@ -41,6 +42,8 @@ class Policy(nn.Module):
         self.tree_limit = 0
         """Rows longer than this take the plain path."""
         self.token_budget = 1024
+        self.stretch = 1
+        """A tree may be this many times the budget, where that saves computing a long prefix again."""
         self.recompute = False
         self.int8: ProjectInt8 | None = None
         self.lockstep: Callable[[bool], AbstractContextManager[list[Tensor]]] | None = None
@@ -88,7 +91,9 @@ class Policy(nn.Module):
 
     def cut(self, units: Sequence[Sequence[Branch]]) -> list[list[int]]:
         """Micro-batches of work that every rank has, with as many for each rank as the units allow."""
-        return micro_batches(units, self.token_budget, ranks.size())
+        cuts = [micro_batches(units, self.token_budget * times, ranks.size()) for times in range(1, self.stretch + 1)]
+        work = [sum(tree_size([part for at in batch for part in units[at]]) for batch in cut) for cut in cuts]
+        return cuts[-1] if work[-1] < _WORTH_STRETCHING * work[0] else cuts[0]
 
     def score(self, units: Sequence[Sequence[Branch]], temperature: float = 1.0) -> Iterator[tuple[int, list[Tensor]]]:
         """(index, log-probabilities of each branch) for any number of units, without gradients, in any order."""

@@ -20,6 +20,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _FLAGS = ["-O3", "-march=native", "-fopenmp", "-fno-trapping-math", "-fno-math-errno", "-shared", "-fPIC"]
 if platform.machine() == "x86_64":
     _FLAGS.append("-mprefer-vector-width=512")
+_TYPES = {torch.float32, torch.int64, torch.int8}
 _say_once = cache(say)
 
 
@@ -45,16 +46,19 @@ def compiles() -> bool:
         return False
 
 
-def call(function: Any, *given: Tensor | int | float | None) -> None:
+def call(function: Any, *given: Any) -> None:
     """Tensors go as pointers to contiguous memory, so one that is written to must be contiguous already."""
-    alive = [part.contiguous() if isinstance(part, Tensor) else part for part in given]
-    function(*map(_argument, alive))
-
-
-def _argument(part: Tensor | int | float | None) -> Any:
-    if isinstance(part, Tensor):
-        return ctypes.c_void_p(part.data_ptr())
-    return ctypes.c_float(part) if isinstance(part, float) else ctypes.c_long(part or 0)
+    alive: list[Tensor] = []
+    arguments: list[Any] = []
+    for part in given:
+        if type(part) is int:
+            arguments.append(ctypes.c_long(part))
+        elif type(part) is float:
+            arguments.append(ctypes.c_float(part))
+        else:
+            alive.append(part.contiguous())
+            arguments.append(ctypes.c_void_p(alive[-1].data_ptr()))
+    function(*arguments)
 
 
 def faster_as(native: Callable[..., Any]) -> Callable[[Function], Function]:
@@ -78,7 +82,7 @@ def faster_as(native: Callable[..., Any]) -> Callable[[Function], Function]:
 
 
 def _readable(part: Any) -> bool:
-    return not isinstance(part, Tensor) or part.dtype in (torch.float32, torch.int64)
+    return not isinstance(part, Tensor) or part.dtype in _TYPES
 
 
 def _agrees(native: Any, reference: Any, given: tuple[Any, ...]) -> bool:

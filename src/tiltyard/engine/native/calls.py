@@ -21,7 +21,7 @@ def normalise_back(grad: Tensor, x: Tensor, weight: Tensor, epsilon: float) -> T
     return out
 
 
-def rotate(x: Tensor, cos: Tensor, sin: Tensor, turn: int) -> Tensor:
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, turn: int = 1) -> Tensor:
     tokens, heads, size = x.shape
     call(library("rows").rotate, out := x.new_empty(x.shape), x, cos, sin, tokens, heads * size, size // 2, float(turn))
     return out
@@ -50,10 +50,20 @@ def thin(x: Tensor, weight: Tensor) -> Tensor:
     return out
 
 
-def decode(q: Tensor, keys: Tensor, values: Tensor, places: Tensor, _: Tensor, scale: float) -> Tensor:
-    (rows, heads, size), out = q.shape, q.new_empty(q.shape)
-    call(library("decode", size).attend, out, q, keys, values, *places, rows, heads, *keys.shape[1:3], scale)
+def thin_int8(x: Tensor, balance: Tensor, integers: Tensor, scales: Tensor, sums: Tensor) -> Tensor:
+    rows, (outputs, inputs) = x.shape[0], integers.shape
+    out = x.new_empty(rows, outputs)
+    call(library("thin_int8").thin_int8, out, x, balance, integers, scales, sums, rows, outputs, inputs)
     return out
+
+
+def decode(
+    q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, places: Tensor, mask: Tensor, scale: float
+) -> Tensor:
+    (_, heads, rows, size), (_, key_heads, length, _) = q.shape, keys.shape
+    given = *_swap(q, k, v), keys, values, places, rows, heads, key_heads, length, scale
+    call(library("decode", size).attend, out := q.new_empty(1, rows, heads, size), *given)
+    return out.transpose(1, 2)
 
 
 def tree(q: Tensor, k: Tensor, v: Tensor, segments: Sequence[Segment], scale: float) -> tuple[Tensor, Tensor]:

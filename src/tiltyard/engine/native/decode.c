@@ -4,12 +4,14 @@
 enum { RUN = 32 };
 
 // Row r's first shared[r] positions equal row twins[r]'s, and are read there: they are still in the processor's cache.
-void attend(float *out, const float *q, const float *keys, const float *values, const long *positions,
-            const long *twins, const long *shared, long rows, long heads, long key_heads, long length, float scale) {
-    const long group = heads / key_heads;
+void attend(float *out, const float *q, const float *k, const float *v, float *keys, float *values, const long *places,
+            long rows, long heads, long key_heads, long length, float scale) {
+    const long group = heads / key_heads, *positions = places, *twins = places + rows, *shared = places + 2 * rows;
 #pragma omp parallel for collapse(2) schedule(dynamic, 4)
     EACH(head, key_heads) EACH(row, rows) {
         const long first = (row * heads + head * group) * SIZE;
+        const long line = row * key_heads + head, newest = (line * length + positions[row]) * SIZE;
+        ACROSS(d, SIZE) keys[newest + d] = k[line * SIZE + d], values[newest + d] = v[line * SIZE + d];
         float top[group], total[group];
         EACH(g, group) top[g] = -1e30f, total[g] = 0;
         memset(out + first, 0, group * SIZE * sizeof(float));

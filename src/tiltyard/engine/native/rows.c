@@ -47,11 +47,5 @@ void gated_back(float *gate_grad, float *up_grad, const float *grad, const float
 }
 
 void quantise(unsigned char *out, float *scales, const float *x, const float *balance, long rows, long width) {
-    EACH_ROW {
-        float top = 0;
-        ACROSS(i, width, reduction(max : top)) top = MAX(top, fabsf(x[at + i] * balance[i]));
-        float scale = MAX(top / 127, 1e-30f), inverse = 1 / scale;
-        ACROSS(i, width) out[at + i] = (int)(x[at + i] * balance[i] * inverse + 128.5f);
-        scales[at / width] = scale + 0 * dot(x + at, x + at, width);  // A NaN must not become an ordinary byte.
-    }
+    EACH_ROW scales[at / width] = to_bytes(out + at, x + at, balance, width);
 }

@@ -20,6 +20,8 @@ from timeit import repeat
 
 TRAINERS = ["tiltyard", "trl-tuned", "tiltyard-int8", "tiltyard-bf16", "trl-tuned-bf16", "trl-default"]
 SAMPLERS = ["tiltyard", "generate", "tiltyard-int8", "tiltyard-bf16", "generate-bf16"]
+# These need llama-batched-bench on the PATH, so they run only when named.
+EXTRAS = ["llama.cpp-F16", "llama.cpp-Q8_0"]
 WORKS = dict.fromkeys(["sft", "system", "dpo", "grpo"], TRAINERS) | dict.fromkeys(["sample", "sample64"], SAMPLERS)
 # The thresholds that Tiltyard sets for itself. They speed TRL up too, so it gets them.
 ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
@@ -55,8 +57,8 @@ def measure(work, side, options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("works", nargs="*", default=["sft", "dpo", "grpo", "sample"], help=", ".join(WORKS))
-    parser.add_argument("--repeats", type=int, default=1)
-    parser.add_argument("--sides", nargs="+", help="run only these, the first being the one compared with")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--sides", nargs="+", help="run only these; the first that is not Tiltyard is the peer")
     parser.add_argument("--data", default="openai/gsm8k:main", help="GSM8K's training rows: a file or a Hub id")
     parser.add_argument("--steps", type=int, default=0, help="train only this many steps")
     options = parser.parse_args()
@@ -65,21 +67,28 @@ def main():
         "Matrix ceiling, in 10^9 operations a second:",
         ", ".join(f"{name} {top / 1e9:.0f}" for name, top in tops.items()),
     )
-    print("| work | side | seconds | units a second | start-up, s | peak GB | ceiling | first side's speed-up |")
+    print("| work | side | seconds | units a second | start-up, s | peak GB | ceiling | against the first peer |")
     print("|---|---|--:|--:|--:|--:|--:|--:|")
     for work in options.works:
-        sides = [side for side in options.sides or WORKS[work] if side.partition(":")[0] in WORKS[work]]
+        known = WORKS[work] + (EXTRAS if work.startswith("sample") else [])
+        sides = [side for side in options.sides or WORKS[work] if side.partition(":")[0] in known]
         rounds = [{side: measure(work, side, options) for side in sides} for _ in range(options.repeats)]
         for side in sides:
             seconds, rate, rest, peak = (
                 median(one[side][key] for one in rounds) for key in ("seconds", "rate", "rest", "peak")
             )
-            ratio = median(one[sides[0]]["rate"] / one[side]["rate"] for one in rounds)
+            peer = next((one for one in sides if "tiltyard" not in one), sides[0])
+            ratios = sorted(one[side]["rate"] / one[peer]["rate"] for one in rounds)
             # Every side is credited with the products that Tiltyard needed, so repeated work counts for nothing.
-            top = tops["int8" if "int8" in side else "bf16" if side.endswith(("bf16", "default")) else "fp32"]
+            top = tops[
+                "int8" if side.endswith(("int8", "Q8_0")) else "bf16" if side.endswith(("bf16", "default")) else "fp32"
+            ]
             share = f"{rounds[0]['tiltyard']['unit'] * rate / top:.0%}" if "tiltyard" in sides else ""
-            figures = f"{seconds:.1f} | {rate:.3g} | {rest:.0f} | {peak:.2f} | {share} | {ratio:.2f}x"
-            print(f"| {work} | {side} | {figures} |", flush=True)
+            figures = f"{seconds:.1f} | {rate:.3g} | {rest:.0f} | {peak:.2f} | {share}"
+            print(
+                f"| {work} | {side} | {figures} | {median(ratios):.2f}x ({ratios[0]:.2f} to {ratios[-1]:.2f}) |",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ from tiltyard.runs import read_log, read_record
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Rows, and rows in a step.
-SIZES = {"sft": (48, 8), "system": (32, 8), "dpo": (16, 4), "grpo": (4, 4), "sample": (2, 0), "sample64": (8, 0)}
+SIZES = {"sft": (48, 8), "system": (24, 8), "dpo": (16, 4), "grpo": (4, 4), "sample": (2, 0), "sample64": (8, 0)}
 BODY, HEAD = 106_168_320, 28_311_552  # Weights in the model's matrices.
 GROUP, NEW_TOKENS = 8, 256
 NOTES = {}

@@ -21,7 +21,7 @@ from tiltyard.arena.duel import DuelResult, NothingScored, run_duel
 from tiltyard.arena.task import Item, Outcome, Side, Task
 from tiltyard.console import counted, progress
 from tiltyard.errors import TiltyardError
-from tiltyard.runs import append_log, digest, json_lines, read_log, write_record, write_text
+from tiltyard.runs import append_log, digest, json_lines, locked, read_log, write_record, write_text
 
 Outcomes = dict[Side, dict[str, Outcome]]
 _LABEL = "proxy score (a local heuristic, not the official score)"
@@ -119,8 +119,9 @@ def _both(task: AgentTask) -> tuple[Outcomes, DuelResult | None]:
     try:
         record = own.model_dump(mode="json")
         if own.overwrite and (task.out / "request.json").exists():  # These told of the duel that is being replaced.
-            shutil.rmtree(task.out / "judge", ignore_errors=True)
-            (task.out / "progress.jsonl").unlink(missing_ok=True)
+            with locked(task.out):
+                shutil.rmtree(task.out / "judge", ignore_errors=True)
+                (task.out / "progress.jsonl").unlink(missing_ok=True)
         paired = run_duel(task, task.out, margin=task.profile.duel.margin, settings=record, overwrite=own.overwrite)
     except NothingScored:
         pass  # The rule has a name for that.

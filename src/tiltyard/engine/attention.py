@@ -90,7 +90,8 @@ class _Merged(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *merged_back(grad, *ctx.saved_tensors, ctx.segments, ctx.scale), None, None
+        q, k, v, out, lse = ctx.saved_tensors
+        return *merged_back(grad, q, k, v, out, lse, ctx.segments, ctx.scale), None, None
 
 
 @faster_as(calls.tree)

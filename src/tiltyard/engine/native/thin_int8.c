@@ -5,7 +5,7 @@
 
 enum { TALL = 16 };
 
-// One instruction adds four products in each lane. Bytes of x lie around 128, so 128 times a weight row's sum comes off.
+// One instruction adds four products in each lane. Bytes of x lie around 128, so 128 times the weights' sum comes off.
 void thin_int8(float *out, const float *x, const float *balance, const int *weight, const float *scales,
                const float *sums, long rows, long outputs, long inputs) {
     const long panels = (rows + LANES - 1) / LANES, depth = inputs / 4;

@@ -85,7 +85,8 @@ void backward(float *dq, float *dk, float *dv, const float *grad, const float *q
               long parts, float scale) {
     const long group = heads / key_heads, pitch = key_heads * SIZE;
 #pragma omp parallel for collapse(2) schedule(dynamic)
-    EACH(part, parts) EACH(head, key_heads) for (long first = part * WIDE; first < tokens * group; first += parts * WIDE) {
+    EACH(part, parts) EACH(head, key_heads)
+    for (long first = part * WIDE; first < tokens * group; first += parts * WIDE) {
         Queries these = queries_at(first, tokens, heads, group, head);
         _Alignas(64) float query[SIZE][WIDE], pull[SIZE][WIDE], query_rows[WIDE][PADDED], pull_rows[WIDE][PADDED];
         _Alignas(64) float query_grad[SIZE][WIDE] = {0}, odds[RUN][WIDE], slopes[RUN][WIDE], shift[WIDE], mean[WIDE];

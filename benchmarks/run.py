@@ -54,11 +54,16 @@ def measure(work, side, options):
     return result
 
 
+def lead(rounds, side, peer):
+    ratios = sorted(one[side]["rate"] / one[peer]["rate"] for one in rounds)
+    return f"{median(ratios):.2f}x {peer} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("works", nargs="*", default=["sft", "dpo", "grpo", "sample"], help=", ".join(WORKS))
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--sides", nargs="+", help="run only these; the first that is not Tiltyard is the peer")
+    parser.add_argument("--sides", nargs="+", help="run only these")
     parser.add_argument("--data", default="openai/gsm8k:main", help="GSM8K's training rows: a file or a Hub id")
     parser.add_argument("--steps", type=int, default=0, help="train only this many steps")
     options = parser.parse_args()
@@ -67,28 +72,26 @@ def main():
         "Matrix ceiling, in 10^9 operations a second:",
         ", ".join(f"{name} {top / 1e9:.0f}" for name, top in tops.items()),
     )
-    print("| work | side | seconds | units a second | start-up, s | peak GB | ceiling | against the first peer |")
+    print("| work | side | seconds | units a second | start-up, s | peak GB | ceiling | speed-up, with its range |")
     print("|---|---|--:|--:|--:|--:|--:|--:|")
     for work in options.works:
         known = WORKS[work] + (EXTRAS if work.startswith("sample") else [])
         sides = [side for side in options.sides or WORKS[work] if side.partition(":")[0] in known]
+        peers = [side for side in sides if not side.startswith("tiltyard")]
         rounds = [{side: measure(work, side, options) for side in sides} for _ in range(options.repeats)]
         for side in sides:
             seconds, rate, rest, peak = (
                 median(one[side][key] for one in rounds) for key in ("seconds", "rate", "rest", "peak")
             )
-            peer = next((one for one in sides if "tiltyard" not in one), sides[0])
-            ratios = sorted(one[side]["rate"] / one[peer]["rate"] for one in rounds)
-            # Every side is credited with the products that Tiltyard needed, so repeated work counts for nothing.
-            top = tops[
-                "int8" if side.endswith(("int8", "Q8_0")) else "bf16" if side.endswith(("bf16", "default")) else "fp32"
-            ]
-            share = f"{rounds[0]['tiltyard']['unit'] * rate / top:.0%}" if "tiltyard" in sides else ""
-            figures = f"{seconds:.1f} | {rate:.3g} | {rest:.0f} | {peak:.2f} | {share}"
-            print(
-                f"| {work} | {side} | {figures} | {median(ratios):.2f}x ({ratios[0]:.2f} to {ratios[-1]:.2f}) |",
-                flush=True,
+            name = side.partition(":")[0]
+            kind = (
+                "int8" if name.endswith(("int8", "Q8_0")) else "bf16" if name.endswith(("bf16", "default")) else "fp32"
             )
+            # Every side is credited with the products that Tiltyard needed, so repeated work counts for nothing.
+            share = f"{rounds[0]['tiltyard']['unit'] * rate / tops[kind]:.0%}" if "tiltyard" in sides else ""
+            leads = "; ".join(lead(rounds, side, peer) for peer in peers if name.startswith("tiltyard"))
+            figures = f"{seconds:.1f} | {rate:.3g} | {rest:.0f} | {peak:.2f} | {share} | {leads}"
+            print(f"| {work} | {side} | {figures} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ All sides get SmolLM2-135M-Instruct, a rank-16 adapter on every linear layer, an
 """
 
 import json
+import math
 import resource
 import subprocess
 import sys
@@ -86,7 +87,7 @@ def theirs(work, rows, side, out, changes):
 
     batch = SIZES[work][1] * (GROUP if work == "grpo" else 1)
     options = {"use_cpu": True, "report_to": "none", "save_strategy": "no", "num_train_epochs": 1, "logging_steps": 1}
-    micro = min(batch, 8) if side == "trl-default" else 4 if work == "grpo" else 1
+    micro = min(batch, 8) if side == "trl-default" else 1
     options["per_device_train_batch_size"] = micro
     if side != "trl-default":
         dtype = torch.bfloat16 if side.endswith("bf16") else torch.float32
@@ -95,7 +96,7 @@ def theirs(work, rows, side, out, changes):
             "gradient_checkpointing": False,
             "model_init_kwargs": {"dtype": dtype},
         }
-    options |= changes
+    options |= {key: yaml.safe_load(value) for key, value in changes.items()}
     options.setdefault("gradient_accumulation_steps", batch // options["per_device_train_batch_size"])
     lora = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
     common = {"train_dataset": Dataset.from_list(rows), "peft_config": lora}
@@ -167,6 +168,7 @@ def llama_cpp(rows, side, out, changes):
     command = ["llama-batched-bench", "-m", out / f"model-{kind}.gguf", "-pps", "--output-format", "jsonl"]
     command += [str(word) for pair in (sizes | changes).items() for word in pair]
     lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
+    NOTES["peak"] = math.nan  # This process's is the export's, and a child's starts from that.
     return json.loads(next(line for line in lines if line.startswith("{")))["t"], count * NEW_TOKENS
 
 
@@ -186,7 +188,7 @@ def count_products(counts):
 
 def main(work, side, source, scratch, steps):
     side, _, text = side.partition(":")
-    changes = yaml.safe_load(f"{{{text.replace('=', ': ')}}}")
+    changes = dict(pair.split("=") for pair in text.split(",") if pair)
     rows, out, counts = make_rows(work, source)[: int(steps) * SIZES[work][1] or None], Path(scratch) / "run", []
     if side == "tiltyard":
         count_products(counts)

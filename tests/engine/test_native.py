@@ -1,50 +1,71 @@
+import functools
 import os
+import platform
 import subprocess
 import sys
-from functools import partial
 
 import numpy as np
 import pytest
+import tiny
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tiltyard.engine import attention, cache, int8, kernels
+from tiltyard.engine.draw import Sampling
 from tiltyard.engine.native import build, calls
+from tiltyard.engine.sampler import sample
 from tiltyard.engine.tree import build_tree
 
 pytestmark = pytest.mark.skipif(not build.compiles(), reason="needs gcc on Linux")
-assert_close = partial(torch.testing.assert_close, atol=2e-5, rtol=1e-4)
+assert_close = functools.partial(torch.testing.assert_close, atol=2e-5, rtol=1e-4)
 # (heads, key heads, head size): a size under one register, one that no register divides, and a real model's.
 SHAPES = st.sampled_from([(4, 2, 8), (3, 3, 40), (9, 3, 64)])
 # Each row leaves an earlier one after so many tokens, and adds so many.
 FORKS = st.lists(st.tuples(st.integers(0, 90), st.integers(1, 90)), min_size=1, max_size=6)
 
 
-def noise(*shape):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(hash(shape) % 2**31))
+def noise(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+@pytest.fixture(scope="module", params=[[], ["-mno-avx512f"], ["-mno-avx"]], ids=["native", "avx2", "sse"])
+def builds(request):
+    """Each width of register, on three threads so that work is split unevenly."""
+    if request.param and platform.machine() != "x86_64":
+        pytest.skip("these are x86 options")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(build, "_FLAGS", build._FLAGS + request.param)
+        patch.setattr(calls, "library", functools.cache(build.library.__wrapped__))
+        torch.set_num_threads(3)
+        yield request.param
+        torch.set_num_threads(1)
 
 
 @given(FORKS, SHAPES, st.sampled_from([0.1, 1.0]))
-def test_tree_attention_and_its_gradients_equal_torchs_in_double_precision(forks, shape, scale):
+def test_tree_attention_and_its_gradients_equal_torchs_in_double_precision(builds, forks, shape, scale):
     rows = [np.empty(0, np.int32)]
     for name, (kept, added) in enumerate(forks):
         rows.append(np.concatenate([rows[-1][:kept], np.full(added, name, np.int32)]))
     tree, (heads, key_heads, size) = build_tree(rows[1:]), shape
-    (q, pull), (k, v) = (noise(2, 1, count, len(tree.tokens), size) for count in (heads, key_heads))
+    (q, pull), (k, v) = (
+        noise(2, 1, heads, len(tree.tokens), size),
+        noise(2, 1, key_heads, len(tree.tokens), size, seed=1),
+    )
     exact = [part.double().requires_grad_() for part in (q, k, v)]
     expected = attention.gathered(*exact, tree.segments, scale)
     out, lse = calls.tree(q, k, v, tree.segments, scale)
     found = out, *calls.tree_back(pull, q, k, v, out, lse, tree.segments, scale)
+    assert all(map(torch.equal, found[1:], calls.tree_back(pull, q, k, v, out, lse, tree.segments, scale)))
     for ours, theirs in zip(found, (expected, *torch.autograd.grad(expected, exact, pull.double())), strict=True):
         assert (ours - theirs).abs().max() < 1e-4 * (1 + scale * theirs.abs().max())
 
 
 @given(st.integers(1, 80), st.lists(st.integers(0, 40), min_size=1, max_size=5), SHAPES)
-def test_decoding_equals_torchs_when_rows_share_a_prompt(prompt, written, shape):
+def test_decoding_equals_torchs_when_rows_share_a_prompt(builds, prompt, written, shape):
     (heads, key_heads, size), rows = shape, len(written)
-    q, (k, v) = noise(1, heads, rows, size), noise(2, 1, key_heads, rows, size)
-    keys, values = stored = noise(2, rows + 1, key_heads, 121, size)
+    q, (k, v) = noise(1, heads, rows, size), noise(2, 1, key_heads, rows, size, seed=1)
+    keys, values = stored = noise(2, rows + 1, key_heads, 121, size, seed=2)
     keys[:, :, :prompt], values[:, :, :prompt] = keys[0, :, :prompt].clone(), values[0, :, :prompt].clone()
     places = torch.tensor([[prompt + count for count in written], [0] * rows, [prompt] * rows])
     mask = torch.where(torch.arange(121) > places[0, :, None, None, None], -torch.inf, 0)
@@ -54,14 +75,16 @@ def test_decoding_equals_torchs_when_rows_share_a_prompt(prompt, written, shape)
 
 
 @given(st.integers(1, 70), st.integers(1, 70), st.integers(1, 70))
-def test_a_thin_product_equals_torchs(rows, outputs, inputs):
-    x, weight = noise(rows, inputs), noise(inputs, outputs).T
+def test_a_thin_product_equals_torchs(builds, rows, outputs, inputs):
+    x, weight = noise(rows, inputs), noise(inputs, outputs, seed=1).T
     assert_close(calls.thin(x, weight), x @ weight.T)
 
 
 @pytest.mark.skipif(not int8.int8_is_fast(), reason="needs a processor with VNNI")
 @given(st.integers(1, 40), st.integers(1, 70), st.integers(1, 20))
-def test_a_thin_int8_product_equals_an_exact_one_of_the_rounded_numbers(rows, outputs, fours):
+def test_a_thin_int8_product_equals_an_exact_one_of_the_rounded_numbers(builds, rows, outputs, fours):
+    if builds:
+        pytest.skip("VNNI needs the widest registers")
     x, balance = noise(rows, 4 * fours), noise(4 * fours).exp()
     (rounded, steps), (integers, scales) = calls.quantise(x, balance), int8.signed(noise(outputs, 4 * fours), balance)
     expected = ((rounded.float() - 128) @ integers.float().T) * steps * scales
@@ -69,7 +92,7 @@ def test_a_thin_int8_product_equals_an_exact_one_of_the_rounded_numbers(rows, ou
 
 
 @given(st.sampled_from([1, 3, 400]), st.integers(1, 40))
-def test_row_kernels_equal_torchs(rows, half):
+def test_row_kernels_equal_torchs(builds, rows, half):
     (x, grad, up), weight, turns = noise(3, rows, 2, 2 * half), noise(2 * half), noise(rows, 1, half)
     cases = {
         "normalise": (x, weight, 1e-5),
@@ -100,8 +123,29 @@ def test_a_kernel_is_used_only_if_it_agrees(capsys):
 
     x = noise(5)
     assert build.faster_as(lambda x: 2.000001 * x)(doubled)(x).equal(2.000001 * x)
-    assert build.faster_as(lambda x: 2.1 * x)(doubled)(x).equal(2 * x)
+    wrong = build.faster_as(lambda x: 2.1 * x)(doubled)
+    assert wrong(0 * x).equal(0 * x) and wrong(x).equal(2 * x)
     assert capsys.readouterr().err.count("The C kernel for doubled is not used") == 1
+
+
+def test_training_and_sampling_go_through_every_kernel(llama, monkeypatch):
+    def use():
+        policy = tiny.make_policy(llama)
+        tiny.gradients(policy, torch.cat(policy(tiny.forest()).logprobs).sum())
+        list(sample(policy, [[5, 6, 7]] * 2, [0, 1], Sampling(3, [], temperature=1.0)))
+
+    use()  # The first calls only put the kernels on trial.
+    used = set()
+    monkeypatch.setattr(calls, "call", lambda kernel, *given: used.add(kernel.__name__) or build.call(kernel, *given))
+    use()
+    rows = {"normalise", "normalise_back", "rotate", "gated", "gated_back"}
+    assert used == rows | {"forward", "backward", "attend", "thin"}
+
+
+def test_attention_of_an_unexpected_shape_never_reaches_c():
+    q, segments = noise(1, 2, 5, 8), build_tree([np.arange(5, dtype=np.int32)]).segments
+    with pytest.raises(ValueError, match="unusual shape"):
+        calls.tree(q, q[:, :, :4], q[:, :, :4], segments, 1.0)
 
 
 def test_the_engine_passes_its_equality_tests_without_a_compiler():

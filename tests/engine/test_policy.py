@@ -1,7 +1,7 @@
 import pytest
 import tiny
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from tiltyard.data.render import Branch
 from tiltyard.engine import head, memory, probe
@@ -88,6 +88,24 @@ def test_checkpointing_starts_only_when_memory_needs_it(llama):
     assert not policy.recompute
     memory.plan_memory(policy, 10**10, None, None)
     assert policy.recompute
+
+
+@pytest.mark.parametrize(
+    ("architecture", "prefix", "budget", "count"),
+    [("llama", 3000, None, 1), ("llama", 10, None, 4), ("llama", 3000, 4096, 3), ("hybrid", 3000, None, 3)],
+)
+def test_a_micro_batch_outgrows_the_default_budget_only_to_share_a_prefix(models, architecture, prefix, budget, count):
+    policy = tiny.make_policy(models(architecture))
+    memory.plan_memory(policy, 100, budget, False)
+    units = [[Branch.of([5] * prefix, [10 + row] * (3500 - prefix))] for row in range(6 if prefix > 10 else 4)]
+    assert len(policy.cut(units)) == count
+
+
+def test_a_model_whose_layers_attend_twice_takes_the_plain_path(capsys):
+    config = AutoConfig.for_model("diffllama", vocab_size=99, **tiny.GROUPED)
+    policy = probe.build_policy(AutoModelForCausalLM.from_config(config), tiny.choose_hardware(True))
+    assert policy.path == "plain"
+    assert "takes the plain path" in capsys.readouterr().err
 
 
 def test_a_batch_with_nothing_to_train_adds_zero(llama):

@@ -119,6 +119,16 @@ def test_tied_groups_are_computed_only_when_there_is_a_penalty(llama):
         assert step.tally["tied"] == (1, 3)
 
 
+def test_a_group_divided_to_fit_gives_the_gradients_of_the_whole(llama, monkeypatch):
+    monkeypatch.setattr("tiltyard.objectives.grpo._PROMPTS_WORTH", 1)
+    policy, found = tiny.make_policy(llama), []
+    for budget in (4096, 12):
+        policy.token_budget, objective = budget, build(policy, loss_type="dapo")
+        found.append(tiny.gradients(policy, total_loss(objective, 0)))
+    assert max(map(len, objective.step(0, range(3)).batches)) < 4
+    torch.testing.assert_close(*found)
+
+
 def test_the_first_ratio_is_one_and_the_first_kl_is_zero(models):
     """Pitfalls 16 and 17: scores are those of the sampling temperature, and GPT-2's dropout is off."""
 

@@ -1,6 +1,7 @@
 """A lean forward pass for Llama-style decoders on a CPU, over the weights of the stock transformers modules."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -52,8 +53,9 @@ def lean_hidden(
         inner = project(normed(hidden, layer.post_attention_layernorm), mlp.gate_proj, mlp.up_proj)
         return hidden + project(gate(*inner), mlp.down_proj)[0]
 
-    for given in enumerate(decoder.layers):
-        hidden = checkpoint(block, hidden, *given, use_reentrant=False) if recompute else block(hidden, *given)
+    run = partial(checkpoint, block, use_reentrant=False) if recompute else block
+    for index, layer in enumerate(decoder.layers):
+        hidden = run(hidden, index, layer)
     return normed(hidden, decoder.norm)
 
 

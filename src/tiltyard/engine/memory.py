@@ -43,11 +43,11 @@ def capacity(policy: Policy) -> int:
 def plan_memory(policy: Policy, longest: int, budget: int | None, checkpointing: bool | None) -> None:
     """`longest` is the largest tree that cannot be cut. None leaves a choice to the hardware."""
     policy.token_budget = budget or policy.token_budget
-    small = policy.token_budget * bytes_per_token(policy) <= _CPU_ACTIVATIONS
-    # Not decided from free memory, which would make a resumed run add its numbers in another order.
-    policy.stretch = 2 if budget is None and policy.hardware.device.type == "cpu" and small else 1
+    # Free memory has no say here: a resumed run must add its numbers in the same order.
+    modest = policy.token_budget * bytes_per_token(policy) <= _CPU_ACTIVATIONS
+    policy.stretch = budget is None and policy.hardware.device.type == "cpu" and modest
     if checkpointing is None:
-        largest = max(longest, policy.token_budget * policy.stretch)
+        largest = max(longest, policy.token_budget * (2 if policy.stretch else 1))
         checkpointing = largest > capacity(policy)
         if checkpointing:
             say(f"Gradient checkpointing is on: {largest:,} tokens would not fit without it.")
@@ -58,7 +58,7 @@ def plan_memory(policy: Policy, longest: int, budget: int | None, checkpointing:
 def shrink(policy: Policy) -> str | None:
     """After running out of memory: what was changed to need less, or None if nothing is left to change."""
     if policy.token_budget > _LEAST_TOKENS:
-        policy.token_budget //= 2
+        policy.token_budget, policy.stretch = policy.token_budget // 2, False
         return f"micro-batches of {policy.token_budget:,} tokens"
     if not policy.recompute:
         _recompute_layers(policy)

@@ -42,8 +42,8 @@ class Policy(nn.Module):
         self.tree_limit = 0
         """Rows longer than this take the plain path."""
         self.token_budget = 1024
-        self.stretch = 1
-        """A tree may be this many times the budget, where that saves computing a long prefix again."""
+        self.stretch = False
+        """Whether a tree may be twice the budget, where that saves computing a long prefix again."""
         self.recompute = False
         self.int8: ProjectInt8 | None = None
         self.lockstep: Callable[[bool], AbstractContextManager[list[Tensor]]] | None = None
@@ -67,7 +67,7 @@ class Policy(nn.Module):
             return Scores(empty, empty)
         targets = self.tensor(np.concatenate([branch.ids[branch.trained] for branch in branches]))
         with self.hardware.autocast():
-            if self.path != "plain" and max(map(len, read)) <= self.tree_limit:
+            if self._as_tree(branches):
                 tree = build_tree(read)
                 nodes = np.concatenate([path[source] for path, source in zip(tree.paths, sources, strict=True)])
                 keep, at = map(self.tensor, np.unique(nodes, return_inverse=True))
@@ -91,9 +91,16 @@ class Policy(nn.Module):
 
     def cut(self, units: Sequence[Sequence[Branch]]) -> list[list[int]]:
         """Micro-batches of work that every rank has, with as many for each rank as the units allow."""
-        cuts = [micro_batches(units, self.token_budget * times, ranks.size()) for times in range(1, self.stretch + 1)]
-        work = [sum(tree_size([part for at in batch for part in units[at]]) for batch in cut) for cut in cuts]
-        return cuts[-1] if work[-1] < _WORTH_STRETCHING * work[0] else cuts[0]
+        tight = micro_batches(units, self.token_budget, ranks.size())
+        # The plain path shares nothing, so it would hold every row of a larger tree whole.
+        if not self.stretch or len(tight) < 2 or not self._as_tree([part for unit in units for part in unit]):
+            return tight
+        loose = micro_batches(units, 2 * self.token_budget, ranks.size())
+
+        def tokens(batches: list[list[int]]) -> int:
+            return sum(tree_size([part for at in batch for part in units[at]]) for batch in batches)
+
+        return loose if tokens(loose) < _WORTH_STRETCHING * tokens(tight) else tight
 
     def score(self, units: Sequence[Sequence[Branch]], temperature: float = 1.0) -> Iterator[tuple[int, list[Tensor]]]:
         """(index, log-probabilities of each branch) for any number of units, without gradients, in any order."""
@@ -149,6 +156,9 @@ class Policy(nn.Module):
 
     def tensor(self, values: Any) -> Tensor:
         return torch.as_tensor(values, dtype=torch.long, device=self.hardware.device)
+
+    def _as_tree(self, branches: Sequence[Branch]) -> bool:
+        return self.path != "plain" and max(len(inputs(branch)) for branch in branches) <= self.tree_limit
 
     def _stock(self, tokens: Tensor, **options: Any) -> Tensor:
         """Run the stock forward pass and take what reaches the head, leaving the head one token to work on."""

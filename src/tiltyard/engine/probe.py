@@ -128,12 +128,16 @@ def _leak(policy: Policy, branches: list[Branch]) -> str | None:
     tokens = policy.tensor(build_tree([inputs(branch) for branch in branches]).tokens)
     positions, changed = torch.arange(len(tokens), device=tokens.device), tokens.clone()
     changed[0] -= 1
+    layers: list[int] = []
 
     def alone(layer: int, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: float | None) -> torch.Tensor:
+        layers.append(layer)
         return v.repeat_interleave(q.shape[1] // v.shape[1], 1)
 
     with policy.hardware.autocast():
         one, other = (policy.hidden(ids, positions, alone, positions[1:]).float() for ids in (tokens, changed))
+    if len(layers) > 2 * len(set(layers)):  # The sampler keeps one set of keys for each layer.
+        return "a layer attends more than once"
     bound = (1e-5 if policy.hardware.dtype == torch.float32 else 2e-2) * float(one.abs().max())
     return "its tokens meet outside attention" if float((one - other).abs().max()) > bound else None
 

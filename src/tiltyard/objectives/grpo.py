@@ -17,6 +17,8 @@ from tiltyard.objectives.rollouts import Roller, Rollout
 from tiltyard.objectives.thinking import inside_thinking
 from tiltyard.training.objective import Objective, Step, Tally
 
+# Each part of a divided group reads the prompt again, so it may hold completions this many times as long.
+_PROMPTS_WORTH = 6
 _TIED_DRAWS = 5
 # An importance weight undoes the sampler's rounding. The cap keeps a rare token from swamping the step.
 _LARGEST_CORRECTION = 2.0
@@ -185,10 +187,18 @@ class Grpo(Objective):
         return one
 
     def _groups(self, samples: list[_Sample], every: bool = False) -> list[list[_Sample]]:
-        """The completions that have a gradient, by prompt. Each group becomes one tree."""
+        """The completions that have a gradient, by prompt. A group stays in one tree, so a large one is divided."""
         every = every or bool(self.settings.beta or self.settings.entropy_coef or self.method.learns_from_ties)
         useful = [one for one in samples if one.branch and (every or one.advantage)]
-        return [list(group) for _, group in groupby(useful, key=lambda one: one.row)]
+        groups: list[list[_Sample]] = []
+        for row, group in groupby(useful, key=lambda one: one.row):
+            room, filled = max(self.policy.token_budget, _PROMPTS_WORTH * len(self.roller.prompts[row])), np.inf
+            for one in group:
+                if (filled := filled + one.length) > room:
+                    groups.append([])
+                    filled = one.length
+                groups[-1].append(one)
+        return groups
 
     def _measure(self, groups: list[list[_Sample]], entropy: bool = False) -> list[tuple[_Sample, Tensor]]:
         units = [_branches(group) for group in groups]

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+import shlex
 import subprocess
 import tempfile
 from collections.abc import Callable
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor
 
 from tiltyard.console import say
+from tiltyard.errors import first_line
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 # Sums keep their order and NaN stays NaN, so there is no -ffast-math.
@@ -29,8 +31,11 @@ def library(name: str, head_size: int = 0) -> Any:
     """This takes under a second, so nothing is kept on disk to go stale or to meet another processor."""
     with tempfile.TemporaryDirectory() as folder:
         source, built = Path(__file__).with_name(f"{name}.c"), Path(folder) / f"{name}.so"
-        command = [os.environ.get("CC", "gcc"), *_FLAGS, f"-DSIZE={head_size}", str(source), "-o", str(built), "-lm"]
-        subprocess.run(command, capture_output=True, check=True)
+        compiler = shlex.split(os.environ.get("CC") or "gcc")
+        command = [*compiler, *_FLAGS, f"-DSIZE={head_size}", str(source), "-o", str(built), "-lm"]
+        # In a session of its own, so that Ctrl-C lets it finish and the step that is then saved rounds as ever.
+        if (done := subprocess.run(command, capture_output=True, text=True, start_new_session=True)).returncode:
+            raise OSError(done.stderr.strip() or f"{compiler[0]} failed")
         return ctypes.CDLL(str(built))
 
 
@@ -41,8 +46,10 @@ def compiles() -> bool:
         return False
     try:
         return bool(library("thin"))
-    except (OSError, subprocess.CalledProcessError):
-        say("The C kernels could not be built, so this runs more slowly. They need gcc.")
+    except OSError as error:
+        say(
+            f"The C kernels could not be built, so this runs more slowly. They need gcc 8 or later: {first_line(error)}"
+        )
         return False
 
 
@@ -65,16 +72,16 @@ def faster_as(native: Callable[..., Any]) -> Callable[[Function], Function]:
     """Use `native` for fp32 on a CPU. The first input of each width goes to both, and they must agree."""
 
     def decorate(reference: Any) -> Any:
-        proven: dict[int, bool] = {}
+        proven: dict[int, bool | None] = {}
 
         @wraps(reference)
         def either(*given: Any) -> Any:
             if not (given[0].is_cpu and given[0].numel() and all(map(_readable, given)) and compiles()):
                 return reference(*given)
             width = given[0].shape[-1]
-            if width not in proven:
+            if proven.get(width) is None:
                 proven[width] = _agrees(native, reference, given)
-            return native(*given) if proven[width] else reference(*given)
+            return reference(*given) if proven[width] is False else native(*given)
 
         return either
 
@@ -85,20 +92,26 @@ def _readable(part: Any) -> bool:
     return not isinstance(part, Tensor) or part.dtype in _TYPES
 
 
-def _agrees(native: Any, reference: Any, given: tuple[Any, ...]) -> bool:
+def _agrees(native: Any, reference: Any, given: tuple[Any, ...]) -> bool | None:
+    """None if this input can show nothing."""
+
     def results(function: Any) -> list[Tensor]:
         out = function(*(part.clone() if isinstance(part, Tensor) else part for part in given))
-        return [part.double().nan_to_num(0, 0, 0) for part in (out if isinstance(out, tuple) else [out])]
+        return list(out) if isinstance(out, tuple) else [out]
 
     try:
         ours = results(native)
-    except (OSError, subprocess.CalledProcessError):
-        _say_once(f"The C kernel for {reference.__name__} is not used: it could not be built.")
+    except OSError as error:
+        _say_once(f"The C kernel for {reference.__name__} is not used: {first_line(error)}")
         return False
     with torch.autocast("cpu", enabled=False):
         theirs = results(reference)
-    noise = 1e-6 * max(part.norm() for part in theirs)
-    if all((one - other).norm() <= 1e-3 * other.norm() + noise for one, other in zip(ours, theirs, strict=True)):
+    largest = torch.stack([part.double().norm() for part in theirs if part.is_floating_point()]).max()
+    if not 0 < largest < torch.inf:
+        return None
+    # One gradient may cancel to nothing, and leave only rounding on the scale of the others.
+    pairs = [(one.double(), other.double()) for one, other in zip(ours, theirs, strict=True)]
+    if all((one - other).norm() <= 1e-3 * other.norm() + 1e-6 * largest for one, other in pairs):
         return True
     _say_once(f"The C kernel for {reference.__name__} is not used: it differs from torch's result.")
     return False

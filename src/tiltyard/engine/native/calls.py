@@ -40,7 +40,7 @@ def gated_back(grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
 
 def quantise(x: Tensor, balance: Tensor | None = None) -> tuple[Tensor, Tensor]:
     out = x.new_empty(x.shape, dtype=torch.uint8), x.new_empty(len(x), 1)
-    call(library("rows").quantise, *out, x, torch.ones(x.shape[1]) if balance is None else balance, *x.shape)
+    call(library("rows").quantise, *out, x, x.new_ones(x.shape[1]) if balance is None else balance, *x.shape)
     return out
 
 
@@ -60,6 +60,8 @@ def thin_int8(x: Tensor, balance: Tensor, integers: Tensor, scales: Tensor, sums
 def decode(
     q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, places: Tensor, mask: Tensor, scale: float
 ) -> Tensor:
+    """`places` says all that `mask` does."""
+    _require_shapes(q, k, v, places.shape[1])
     (_, heads, rows, size), (_, key_heads, length, _) = q.shape, keys.shape
     given = *_swap(q, k, v), keys, values, places, rows, heads, key_heads, length, scale
     call(library("decode", size).attend, out := q.new_empty(1, rows, heads, size), *given)
@@ -67,6 +69,7 @@ def decode(
 
 
 def tree(q: Tensor, k: Tensor, v: Tensor, segments: Sequence[Segment], scale: float) -> tuple[Tensor, Tensor]:
+    _require_shapes(q, k, v, segments[-1].stop)
     _, heads, tokens, size = q.shape
     out, lse = q.new_empty(1, tokens, heads, size), q.new_empty(1, tokens, heads)
     call(library("tree", size).forward, out, lse, *_swap(q, k, v), _ends(segments), tokens, heads, k.shape[1], scale)
@@ -83,6 +86,13 @@ def tree_back(
     given = *_swap(grad, q, k, v, out, lse), _ends(segments), tokens, heads, key_heads, parts, scale
     call(kernels.backward, dq, *shares, *given)
     return dq.transpose(1, 2), *shares[..., :size].sum(1, keepdim=True)
+
+
+def _require_shapes(q: Tensor, k: Tensor, v: Tensor, tokens: int) -> None:
+    """These come from a model's own code. The probe survives an exception, and would not survive C's misreading."""
+    (batch, heads, count, size), key_heads = q.shape, k.shape[1]
+    if (batch, count) != (1, tokens) or heads % key_heads or not k.shape == v.shape == (1, key_heads, tokens, size):
+        raise ValueError("its attention has an unusual shape")
 
 
 def _rows(x: Tensor) -> tuple[int, int]:

@@ -3,7 +3,8 @@
 
 enum { RUN = 32 };
 
-// Row r's first shared[r] positions equal row twins[r]'s, and are read there: they are still in the processor's cache.
+// `places` holds three lists: each row's position, its twin, and how many first positions the two share. Those are
+// read from the twin, whose copy is still in the processor's cache.
 void attend(float *out, const float *q, const float *k, const float *v, float *keys, float *values, const long *places,
             long rows, long heads, long key_heads, long length, float scale) {
     const long group = heads / key_heads, *positions = places, *twins = places + rows, *shared = places + 2 * rows;
@@ -29,7 +30,7 @@ void attend(float *out, const float *q, const float *k, const float *v, float *k
                     highest = MAX(highest, odds[j]);
                 }
                 for (long j = count; j < RUN; j++) odds[j] = -INFINITY;
-                ACROSS(j, RUN, reduction(+ : sum)) sum += odds[j] = exponential(odds[j] - highest);
+                ACROSS(j, RUN, reduction(+ : sum)) odds[j] = exponential(odds[j] - highest), sum += odds[j];
                 float shrink = exponential(top[g] - highest);
                 top[g] = highest, total[g] = total[g] * shrink + sum;
                 ACROSS(d, SIZE) mixed[d] = out[first + g * SIZE + d] * shrink;

@@ -64,9 +64,9 @@ void forward(float *out, float *lse, const float *q, const float *k, const float
             float shrink[WIDE];
             memcpy(shrink, top, sizeof top);
             EACH(j, count) ACROSS(w, WIDE) top[w] = MAX(top[w], odds[j][w]);
-            ACROSS(w, WIDE) total[w] *= shrink[w] = exponential(shrink[w] - top[w]);
+            ACROSS(w, WIDE) shrink[w] = exponential(shrink[w] - top[w]), total[w] *= shrink[w];
             EACH(d, SIZE) ACROSS(w, WIDE) mixed[d][w] *= shrink[w];
-            EACH(j, count) ACROSS(w, WIDE) total[w] += odds[j][w] = exponential(odds[j][w] - top[w]);
+            EACH(j, count) ACROSS(w, WIDE) odds[j][w] = exponential(odds[j][w] - top[w]), total[w] += odds[j][w];
             add_over_keys(mixed, v + start * pitch + head * SIZE, pitch, odds, count);
         }
         EACH(d, SIZE) ACROSS(w, WIDE) mixed[d][w] /= total[w];

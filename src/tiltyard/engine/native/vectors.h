@@ -50,7 +50,8 @@ INLINE void tile(float *out, long pitch, Strided a, const float *b, long step, i
 // With `stream`, a's rows follow one another in main memory, and each tile fetches the next one's.
 INLINE void multiply(float *out, long pitch, Strided a, const float *b, long step, long rows, int vectors, long depth,
                      int add, int stream) {
-    const int tall = SUMS / vectors;
+    // Rows that lie a multiple of 4 KB apart share one set of the first cache, which holds eight.
+    const int tall = MIN(8, SUMS / vectors);
     for (; rows >= tall; rows -= tall, out += tall * pitch, a.at += tall * a.down)
         tile(out, pitch, a, b, step, tall, vectors, depth, add, stream ? a.at + tall * a.down : NULL);
     for (; rows; rows--, out += pitch, a.at += a.down) tile(out, pitch, a, b, step, 1, vectors, depth, add, NULL);

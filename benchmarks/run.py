@@ -1,6 +1,6 @@
 """Run Tiltyard and its peers in turn on the same rows, and print time, peak memory and ratios.
 
-    python benchmarks/run.py [sft system dpo grpo sample sample64] [--repeats 3] [--data GSM8K.jsonl]
+    python benchmarks/run.py [sft system dpo grpo sample sample64] [--repeats N] [--data GSM8K.jsonl]
 
 Each side runs in a process of its own, with the same allocator settings. Leave the machine idle meanwhile.
 To search TRL's settings, add them to a side: --steps 2 --sides trl-tuned trl-tuned:per_device_train_batch_size=2

@@ -43,10 +43,12 @@ def _prepare(layers: Sequence[Any], balance: Tensor | None) -> Project:
     if balance is not None and len(balance) % 4 == 0:
         integers, scales = (torch.cat(parts) for parts in zip(*(signed(one, balance) for one in weights), strict=True))
         sums = torch._int_mm(integers.new_ones(1, len(balance)), integers.T)[0].float()
-        matrix = balance, integers, scales, sums
-        if bias is None:
-            return lambda x: cast(thin_int8(x.float(), *matrix)).split_with_sizes(sizes, -1)
-        return lambda x: cast(thin_int8(x.float(), *matrix).add_(bias)).split_with_sizes(sizes, -1)
+
+        def rounded(x: Tensor) -> Sequence[Tensor]:
+            out = thin_int8(x.float(), balance, integers, scales, sums)
+            return cast(out if bias is None else out.add_(bias)).split_with_sizes(sizes, -1)
+
+        return rounded
     if not thin_is_fast():
         apply = packed(cast(torch.cat(weights)), None if bias is None else cast(bias))
         return lambda x: apply(x).split(sizes, -1)

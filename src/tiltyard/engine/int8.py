@@ -41,14 +41,18 @@ def quantise(x: Tensor, balance: Tensor | None = None) -> Quantised:
 def signed(weight: Tensor, balance: Tensor | None = None) -> Quantised:
     """(bytes around 0, the scale of each row), for a weight whose inputs are multiplied by `balance`."""
     integers, scale = quantise(weight.contiguous(), None if balance is None else 1 / balance)
-    return integers.bitwise_xor_(_ZERO).view(torch.int8), scale[:, 0]
+    return _around_zero(integers), scale[:, 0]
+
+
+def _around_zero(rounded: Tensor) -> Tensor:
+    return rounded.bitwise_xor_(_ZERO).view(torch.int8)
 
 
 @faster_as(calls.thin_int8)
 def thin_int8(x: Tensor, balance: Tensor, integers: Tensor, scales: Tensor, sums: Tensor) -> Tensor:
     """A product with few rows. `sums` holds the sum of each row of `integers`."""
     rounded, steps = quantise(x, balance)
-    return torch._int_mm(rounded.bitwise_xor_(_ZERO).view(torch.int8), integers.T) * scales * steps
+    return torch._int_mm(_around_zero(rounded), integers.T) * scales * steps
 
 
 class Matrix:

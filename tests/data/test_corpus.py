@@ -111,7 +111,7 @@ def test_the_tokenizer_spells_any_text(text):
     [
         ("a.txt", b" \n", "has no text"),
         ("a.txt", b"a\0b\0", "binary"),
-        ("a.txt.gz", gzip.compress(b"words")[:-9], "cannot be read"),
+        ("a.txt.gz", gzip.compress(b"words", mtime=0)[:-9], "cannot be read"),
         ("a.jsonl", b'{"text": "a"}\n{"text": \n', "line 2"),
     ],
 )

@@ -11,7 +11,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tiltyard.engine import attention, cache, int8, kernels
+from tiltyard.engine import attention, cache, int8, kernels, products
 from tiltyard.engine.draw import Sampling
 from tiltyard.engine.native import build, calls
 from tiltyard.engine.sampler import sample
@@ -29,7 +29,11 @@ def noise(*shape, seed=0):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
-@pytest.fixture(scope="module", params=[[], ["-mno-avx512f"], ["-mno-avx"]], ids=["native", "avx2", "sse"])
+# The last has AVX-512's tiles in whatever registers there are, so that any processor checks them.
+WIDTHS = {"native": [], "avx2": ["-mno-avx512f"], "sse": ["-mno-avx"], "widest": ["-mno-avx512f", "-D__AVX512F__"]}
+
+
+@pytest.fixture(scope="module", params=WIDTHS.values(), ids=WIDTHS)
 def builds(request):
     """Each width of register, on three threads so that work is split unevenly."""
     if request.param and platform.machine() != "x86_64":
@@ -78,6 +82,26 @@ def test_decoding_equals_torchs_when_rows_share_a_prompt(builds, prompt, written
 def test_a_thin_product_equals_torchs(builds, rows, outputs, inputs):
     x, weight = noise(rows, inputs), noise(inputs, outputs, seed=1).T
     assert_close(calls.thin(x, weight), x @ weight.T)
+
+
+# Sizes on both sides of a tile, a block and a pass, and ones that fit them exactly.
+SIZES = st.integers(1, 110) | st.sampled_from([16, 32, 96, 192, 768, 801])
+LAYOUTS = st.sampled_from(["rows", "columns", "gaps"])
+
+
+def laid_out(matrix, layout):
+    if layout == "gaps":
+        return torch.nn.functional.pad(matrix, (1, 2), value=torch.nan)[:, 1:-2]
+    return matrix.T.contiguous().T if layout == "columns" else matrix
+
+
+@given(st.integers(8, 250), SIZES, st.lists(st.tuples(SIZES, LAYOUTS, LAYOUTS), min_size=1, max_size=3))
+def test_a_sum_of_products_equals_torchs_in_any_layout(builds, rows, outputs, terms):
+    factors = []
+    for depth, first, second in terms:
+        factors += [laid_out(noise(rows, depth), first), laid_out(noise(outputs, depth, seed=1), second)]
+    expected = sum(x.double() @ weight.double().T for x, weight in zip(factors[::2], factors[1::2], strict=True))
+    assert_close(calls.product(*factors), expected.float(), atol=1e-3)
 
 
 @pytest.mark.skipif(not int8.int8_is_fast(), reason="needs a processor with VNNI")
@@ -139,7 +163,9 @@ def test_training_and_sampling_go_through_every_kernel(llama, monkeypatch):
     monkeypatch.setattr(calls, "call", lambda kernel, *given: used.add(kernel.__name__) or build.call(kernel, *given))
     use()
     rows = {"normalise", "normalise_back", "rotate", "gated", "gated_back"}
-    assert used == rows | {"forward", "backward", "attend", "thin"}
+    assert used == rows | {"forward", "backward", "attend", "thin"} | (
+        {"product"} if products._WIDE_REGISTERS else set()
+    )
 
 
 def test_attention_of_an_unexpected_shape_never_reaches_c():

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from tiltyard.engine.int8 import signed, thin_int8
 from tiltyard.engine.lean import Project, ProjectInt8, plain_lora
-from tiltyard.engine.products import cast, packed, product, thin, thin_is_fast
+from tiltyard.engine.products import biased, cast, packed, product, thin, thin_is_fast
 
 # With more rows than this, the time that oneDNN takes to rearrange a weight no longer matters.
 _THIN_ROWS = 128
@@ -34,7 +34,7 @@ def _fold(layer: Any) -> Tensor:
     if type(layer) is not lora.Linear:
         return weight
     down, up = layer.lora_A["default"].weight * layer.scaling["default"], layer.lora_B["default"].weight
-    return product(up, down.T, plus=weight)
+    return product(up, down.T).add_(weight)
 
 
 def _prepare(layers: Sequence[Any], balance: Tensor | None) -> Project:
@@ -46,7 +46,7 @@ def _prepare(layers: Sequence[Any], balance: Tensor | None) -> Project:
 
         def rounded(x: Tensor) -> Sequence[Tensor]:
             out = thin_int8(x.float(), balance, integers, scales, sums)
-            return cast(out if bias is None else out.add_(bias)).split_with_sizes(sizes, -1)
+            return cast(biased(out, bias)).split_with_sizes(sizes, -1)
 
         return rounded
     if not thin_is_fast():

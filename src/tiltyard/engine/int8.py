@@ -4,14 +4,16 @@ Each token and each output has a scale of its own. A few input channels are far 
 those no precision, so part of their size is first moved into the weights.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from tiltyard.engine.kernels import LowRank
 from tiltyard.engine.native import calls
 from tiltyard.engine.native.build import faster_as
+from tiltyard.engine.products import biased, product
 
 Quantised = tuple[Tensor, Tensor]
 _ZERO = 128
@@ -76,12 +78,13 @@ class FrozenInt8:
         self.ahead = [Matrix(layer.weight, balance) for layer in layers]
         self.back = [Matrix(layer.weight.T) for layer in layers]
 
-    def forward(self, x: Tensor, pluses: Sequence[Tensor]) -> list[Tensor]:
+    def forward(self, x: Tensor, adapters: Iterable[LowRank]) -> list[Tensor]:
         integers = quantise(x, self.balance)
-        outputs = zip(self.layers, self.ahead, pluses, strict=True)
-        return [matrix(integers, plus if one.bias is None else plus + one.bias) for one, matrix, plus in outputs]
+        outputs = zip(self.layers, self.ahead, adapters, strict=True)
+        return [matrix(integers, biased(product(*adapter), layer.bias)) for layer, matrix, adapter in outputs]
 
-    def backward(self, grads: Sequence[Tensor], plus: Tensor) -> Tensor:
+    def backward(self, grads: Sequence[Tensor], adapter: LowRank) -> Tensor:
+        plus = product(*adapter)
         for grad, matrix in zip(grads, self.back, strict=True):
             plus = matrix(quantise(grad), plus)
         return plus

@@ -1,6 +1,6 @@
 """Hand-written backward passes for the lean decoder. Each saves passes over memory, which is what a CPU lacks."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -9,7 +9,10 @@ from torch.nn.functional import silu
 
 from tiltyard.engine.native import calls
 from tiltyard.engine.native.build import faster_as
-from tiltyard.engine.products import outer, product
+from tiltyard.engine.products import biased, outer, product
+
+# The two factors of an adapter's share in a result.
+LowRank = tuple[Tensor, Tensor]
 
 
 class Frozen:
@@ -18,13 +21,13 @@ class Frozen:
     def __init__(self, layers: Sequence[Any]) -> None:
         self.layers = layers
 
-    def forward(self, x: Tensor, pluses: Sequence[Tensor]) -> list[Tensor]:
-        return [product(x, layer.weight, layer.bias, plus) for layer, plus in zip(self.layers, pluses, strict=True)]
+    def forward(self, x: Tensor, adapters: Iterable[LowRank]) -> list[Tensor]:
+        pairs = zip(self.layers, adapters, strict=True)
+        return [biased(product(*adapter, x, layer.weight), layer.bias) for layer, adapter in pairs]
 
-    def backward(self, grads: Sequence[Tensor], plus: Tensor) -> Tensor:
-        for grad, layer in zip(grads, self.layers, strict=True):
-            plus = product(grad, layer.weight.T, plus=plus)
-        return plus
+    def backward(self, grads: Sequence[Tensor], adapter: LowRank) -> Tensor:
+        pairs = zip(grads, self.layers, strict=True)
+        return product(*adapter, *(factor for grad, layer in pairs for factor in (grad, layer.weight.T)))
 
 
 class LoraProducts(torch.autograd.Function):
@@ -38,13 +41,13 @@ class LoraProducts(torch.autograd.Function):
         narrow = product(x, down)
         ctx.save_for_backward(x, narrow, down, *ups)
         ctx.frozen, parts = frozen, narrow.split([up.shape[1] for up in ups], 1)
-        return tuple(frozen.forward(x, [product(part, up) for part, up in zip(parts, ups, strict=True)]))
+        return tuple(frozen.forward(x, zip(parts, ups, strict=True)))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         x, narrow, down, *ups = ctx.saved_tensors
         narrow_grad = torch.cat([product(grad, up.T) for grad, up in zip(grads, ups, strict=True)], 1)
-        x_grad = ctx.frozen.backward(grads, product(narrow_grad, down.T)) if ctx.needs_input_grad[0] else None
+        x_grad = ctx.frozen.backward(grads, (narrow_grad, down.T)) if ctx.needs_input_grad[0] else None
         parts = narrow.split([up.shape[1] for up in ups], 1)
         return (
             x_grad,

@@ -1,7 +1,7 @@
-"""Matrix products for a CPU, through oneDNN.
+"""Matrix products for a CPU, in C or through oneDNN.
 
-torch sends fp32 products to MKL, which runs at under half speed on AMD processors and rearranges the weight on every
-call. oneDNN is in the same wheel, computes the same fp32 sums, and can add a tensor to the result as it writes it.
+torch sends fp32 products to MKL, which runs at under half speed on AMD processors. oneDNN is in the same wheel and
+computes the same sums. The C product is faster again, most of all with an adapter's narrow matrices.
 """
 
 import os
@@ -19,6 +19,8 @@ _ONEDNN = torch.backends.mkldnn.is_available() and platform.machine().lower() in
 _ONEDNN_TYPES = {torch.float32}
 if _ONEDNN and torch.ops.mkldnn._is_mkldnn_bf16_supported():
     _ONEDNN_TYPES.add(torch.bfloat16)
+_WIDE_REGISTERS = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+_LEAST_ROWS = 8  # The tallest tile in product.c.
 
 
 def keep_few_kernels() -> None:
@@ -33,16 +35,29 @@ def cast(x: Tensor) -> Tensor:
     return x.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else x
 
 
-def product(x: Tensor, weight: Tensor, bias: Tensor | None = None, plus: Tensor | None = None) -> Tensor:
-    """x @ weight.T + bias + plus, for matrices of one type, with no gradient."""
+def product(*factors: Tensor) -> Tensor:
+    """x @ weight.T + x2 @ weight2.T + ..., for matrices of one type, with no gradient."""
+    return (_in_c if _WIDE_REGISTERS and factors[0].shape[0] >= _LEAST_ROWS else summed)(*factors)
+
+
+def summed(*factors: Tensor) -> Tensor:
+    x, weight = factors[-2:]
+    plus = summed(*factors[:-2]) if factors[2:] else None
     if not _takes(x):
-        out = nn.functional.linear(x, weight, bias)
+        out = nn.functional.linear(x, weight)
         return out if plus is None else out.add_(plus)
     # oneDNN has only a slow reference kernel for a weight with gaps between its rows.
     weight = weight if weight.T.is_contiguous() else weight.contiguous()
     if plus is None:
-        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-    return torch.ops.mkldnn._linear_pointwise.binary(x, plus, weight, bias, "add")
+        return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
+    return torch.ops.mkldnn._linear_pointwise.binary(x, plus, weight, None, "add")
+
+
+_in_c = faster_as(calls.product, lambda *factors: (len(factors), factors[1].stride(0) == 1))(summed)
+
+
+def biased(out: Tensor, bias: Tensor | None) -> Tensor:
+    return out if bias is None else out.add_(bias)
 
 
 def outer(left: Tensor, right: Tensor) -> Tensor:
@@ -84,7 +99,7 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
-        return product(x, weight, bias)
+        return biased(product(x, weight), bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

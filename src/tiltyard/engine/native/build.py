@@ -6,7 +6,7 @@ import platform
 import shlex
 import subprocess
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import cache, wraps
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -68,20 +68,22 @@ def call(function: Any, *given: Any) -> None:
     function(*arguments)
 
 
-def faster_as(native: Callable[..., Any]) -> Callable[[Function], Function]:
-    """Use `native` for fp32 on a CPU. The first input of each width goes to both, and they must agree."""
+def faster_as(
+    native: Callable[..., Any], kind: Callable[..., Hashable] = lambda first, *_: first.shape[-1]
+) -> Callable[[Function], Function]:
+    """Use `native` for fp32 on a CPU. The first input of each kind (or width) goes to both, and they must agree."""
 
     def decorate(reference: Any) -> Any:
-        proven: dict[int, bool | None] = {}
+        proven: dict[Hashable, bool | None] = {}
 
         @wraps(reference)
         def either(*given: Any) -> Any:
             if not (given[0].is_cpu and given[0].numel() and all(map(_readable, given)) and compiles()):
                 return reference(*given)
-            width = given[0].shape[-1]
-            if proven.get(width) is None:
-                proven[width] = _agrees(native, reference, given)
-            return reference(*given) if proven[width] is False else native(*given)
+            case = kind(*given)
+            if proven.get(case) is None:
+                proven[case] = _agrees(native, reference, given)
+            return reference(*given) if proven[case] is False else native(*given)
 
         return either
 

@@ -1,6 +1,7 @@
 """Each function here allocates its results and calls C. The torch function that it stands in for says what it does."""
 
 import math
+from array import array
 from collections.abc import Sequence
 
 import numpy as np
@@ -41,6 +42,17 @@ def gated_back(grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
 def quantise(x: Tensor, balance: Tensor | None = None) -> tuple[Tensor, Tensor]:
     out = x.new_empty(x.shape, dtype=torch.uint8), x.new_empty(len(x), 1)
     call(library("rows").quantise, *out, x, x.new_ones(x.shape[1]) if balance is None else balance, *x.shape)
+    return out
+
+
+def product(*factors: Tensor) -> Tensor:
+    xs, weights = [x if x.stride(1) == 1 else x.contiguous() for x in factors[::2]], factors[1::2]
+    out, terms = xs[0].new_empty(xs[0].shape[0], weights[0].shape[0]), array("q")
+    for x, weight in zip(xs, weights, strict=True):
+        if (x.shape[0], *weight.shape) != (*out.shape, x.shape[1]):
+            raise ValueError(f"cannot multiply {x.shape} by {weight.shape}")
+        terms.extend((x.data_ptr(), x.stride(0), x.shape[1], weight.data_ptr(), *weight.stride()))
+    call(library("product").product, out, terms.buffer_info()[0], len(xs), *out.shape)
     return out
 
 

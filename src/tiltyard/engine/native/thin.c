@@ -1,7 +1,7 @@
 // x @ weight.T for an x of few rows. Those lie along the vector lanes, so the weight is read once, where it is.
 #include "vectors.h"
 
-enum { BLOCK = 32 };
+enum { BLOCK = 48 };
 
 void thin(float *out, const float *x, const float *weight, long rows, long outputs, long inputs) {
     const long width = rows <= LANES ? LANES : WIDE, panels = (rows + width - 1) / width;

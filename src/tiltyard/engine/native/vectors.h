@@ -6,7 +6,7 @@
 #if defined(__AVX512F__)
 enum { LANES = 16, SUMS = 16 };  // Floats in a register, and the registers that can be spared for sums.
 #elif defined(__AVX__)
-enum { LANES = 8, SUMS = 8 };
+enum { LANES = 8, SUMS = 12 };
 #else
 enum { LANES = 4, SUMS = 8 };
 #endif
@@ -54,6 +54,8 @@ INLINE void multiply(float *out, long pitch, Strided a, const float *b, long ste
     const int tall = MIN(8, SUMS / vectors);
     for (; rows >= tall; rows -= tall, out += tall * pitch, a.at += tall * a.down)
         tile(out, pitch, a, b, step, tall, vectors, depth, add, stream ? a.at + tall * a.down : NULL);
+    for (; rows >= 4; rows -= 4, out += 4 * pitch, a.at += 4 * a.down)
+        tile(out, pitch, a, b, step, 4, vectors, depth, add, stream ? a.at + 4 * a.down : NULL);
     for (; rows; rows--, out += pitch, a.at += a.down) tile(out, pitch, a, b, step, 1, vectors, depth, add, NULL);
 }
 

@@ -32,12 +32,16 @@ def ceilings(size=1536):
     import torch
 
     from tiltyard.engine.int8 import Matrix, int8_is_fast, quantise
-    from tiltyard.engine.products import packed
+    from tiltyard.engine.products import packed, product
 
     x = torch.randn(size, size)
-    products = {"fp32": partial(packed(x, None), x), "bf16": partial(packed(x.bfloat16(), None), x.bfloat16())}
-    products["int8"] = partial(Matrix(x), quantise(x)) if int8_is_fast() else products["fp32"]
-    return {name: 2 * size**3 / min(repeat(product, number=1, repeat=30)) for name, product in products.items()}
+
+    def best(*ways):
+        return 2 * size**3 / min(min(repeat(way, number=1, repeat=30)) for way in ways)
+
+    fp32 = best(partial(packed(x, None), x), partial(product, x, x))
+    int8 = best(partial(Matrix(x), quantise(x))) if int8_is_fast() else fp32
+    return {"fp32": fp32, "bf16": best(partial(packed(x.bfloat16(), None), x.bfloat16())), "int8": int8}
 
 
 def measure(work, side, options):

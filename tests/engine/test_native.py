@@ -104,6 +104,26 @@ def test_a_sum_of_products_equals_torchs_in_any_layout(builds, rows, outputs, te
     assert_close(calls.product(*factors), expected.float(), atol=1e-3)
 
 
+def test_a_long_product_keeps_the_mass_of_unlikely_tokens(builds):
+    odds = torch.full((9, 50_000), 2e-8)
+    odds[:, 0] = 1
+    assert_close(calls.product(odds, torch.ones(32, 50_000)), torch.full((9, 32), 1.001), atol=3e-5, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("x", "weight"),
+    [
+        (noise(7, 4), noise(3, 4)),
+        (noise(8, 4), noise(0, 4)),
+        (noise(8, 4), noise(3, 5)),
+        (noise(8, 4), noise(3, 4).char()),
+    ],
+)
+def test_factors_that_do_not_fit_never_reach_c(x, weight):
+    with pytest.raises(ValueError, match="cannot multiply"):
+        calls.product(x, weight)
+
+
 @pytest.mark.skipif(not int8.int8_is_fast(), reason="needs a processor with VNNI")
 @given(st.integers(1, 40), st.integers(1, 70), st.integers(1, 20))
 def test_a_thin_int8_product_equals_an_exact_one_of_the_rounded_numbers(builds, rows, outputs, fours):

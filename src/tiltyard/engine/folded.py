@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from tiltyard.engine.int8 import signed, thin_int8
 from tiltyard.engine.lean import Project, ProjectInt8, plain_lora
-from tiltyard.engine.products import biased, cast, packed, product, thin, thin_is_fast
+from tiltyard.engine.products import biased, cast, packed, product, sum_of_products, thin, thin_is_fast
 
-# With more rows than this, the time that oneDNN takes to rearrange a weight no longer matters.
+# With more rows than this, the time that `product` takes to rearrange a weight no longer matters.
 _THIN_ROWS = 128
 
 
@@ -34,7 +34,7 @@ def _fold(layer: Any) -> Tensor:
     if type(layer) is not lora.Linear:
         return weight
     down, up = layer.lora_A["default"].weight * layer.scaling["default"], layer.lora_B["default"].weight
-    return product(up, down.T).add_(weight)
+    return sum_of_products(up, down.T).add_(weight)
 
 
 def _prepare(layers: Sequence[Any], balance: Tensor | None) -> Project:

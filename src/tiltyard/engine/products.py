@@ -1,7 +1,7 @@
 """Matrix products for a CPU, in C or through oneDNN.
 
 torch sends fp32 products to MKL, which runs at under half speed on AMD processors. oneDNN is in the same wheel and
-computes the same sums. The C product is faster again, most of all with an adapter's narrow matrices.
+computes the same sums. The C product adds an adapter's share in the same pass, and suits its narrow matrices.
 """
 
 import os
@@ -20,7 +20,6 @@ _ONEDNN_TYPES = {torch.float32}
 if _ONEDNN and torch.ops.mkldnn._is_mkldnn_bf16_supported():
     _ONEDNN_TYPES.add(torch.bfloat16)
 _WIDE_REGISTERS = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-_LEAST_ROWS = 8  # The tallest tile in product.c.
 
 
 def keep_few_kernels() -> None:
@@ -37,12 +36,13 @@ def cast(x: Tensor) -> Tensor:
 
 def product(*factors: Tensor) -> Tensor:
     """x @ weight.T + x2 @ weight2.T + ..., for matrices of one type, with no gradient."""
-    return (_in_c if _WIDE_REGISTERS and factors[0].shape[0] >= _LEAST_ROWS else summed)(*factors)
+    return (_in_c if _WIDE_REGISTERS and factors[0].shape[0] >= calls.LEAST_ROWS else sum_of_products)(*factors)
 
 
-def summed(*factors: Tensor) -> Tensor:
+def sum_of_products(*factors: Tensor) -> Tensor:
+    """The same without C."""
     x, weight = factors[-2:]
-    plus = summed(*factors[:-2]) if factors[2:] else None
+    plus = sum_of_products(*factors[:-2]) if factors[2:] else None
     if not _takes(x):
         out = nn.functional.linear(x, weight)
         return out if plus is None else out.add_(plus)
@@ -53,7 +53,12 @@ def summed(*factors: Tensor) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise.binary(x, plus, weight, None, "add")
 
 
-_in_c = faster_as(calls.product, lambda *factors: (len(factors), factors[1].stride(0) == 1))(summed)
+def _layout(*factors: Tensor) -> tuple[bool, ...]:
+    """Which weights are transposed. Widths cannot tell products apart, since a gradient's is the number of tokens."""
+    return tuple(weight.stride(0) == 1 for weight in factors[1::2])
+
+
+_in_c = faster_as(calls.product, _layout)(sum_of_products)
 
 
 def biased(out: Tensor, bias: Tensor | None) -> Tensor:

@@ -11,6 +11,8 @@ from torch import Tensor
 from tiltyard.engine.native.build import call, library
 from tiltyard.engine.tree import Segment
 
+LEAST_ROWS = 8  # The tallest tile in product.c.
+
 
 def normalise(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     call(library("rows").normalise, out := x.new_empty(x.shape), x, weight, *_rows(x), float(epsilon))
@@ -49,8 +51,9 @@ def product(*factors: Tensor) -> Tensor:
     xs, weights = [x if x.stride(1) == 1 else x.contiguous() for x in factors[::2]], factors[1::2]
     out, terms = xs[0].new_empty(xs[0].shape[0], weights[0].shape[0]), array("q")
     for x, weight in zip(xs, weights, strict=True):
-        if (x.shape[0], *weight.shape) != (*out.shape, x.shape[1]):
-            raise ValueError(f"cannot multiply {x.shape} by {weight.shape}")
+        fits = (x.shape[0], *weight.shape) == (*out.shape, x.shape[1]) and x.shape[0] >= LEAST_ROWS and weight.numel()
+        if not (fits and x.dtype == weight.dtype == torch.float32 and x.is_cpu and weight.is_cpu):
+            raise ValueError(f"cannot multiply {x.type()} {list(x.shape)} by {weight.type()} {list(weight.shape)}")
         terms.extend((x.data_ptr(), x.stride(0), x.shape[1], weight.data_ptr(), *weight.stride()))
     call(library("product").product, out, terms.buffer_info()[0], len(xs), *out.shape)
     return out

@@ -4,8 +4,10 @@
 
 #include "vectors.h"
 
-enum { PANELS = 3, BLOCK = PANELS * WIDE, DEEP = 768, TALL = SUMS / 2, AHEAD = 12 };
-typedef struct { const float *x; long pitch, depth; Strided weight; } Term;
+// A block is BLOCK outputs by DEEP inputs, in panels two registers wide. A tile is TALL rows of one panel.
+enum { PANELS = 3, BLOCK = PANELS * WIDE, DEEP = 768, TALL = SUMS / 2 };
+enum { AHEAD = 12 };  // Rows of a weight to ask for in advance.
+typedef struct { const float *x; long pitch, depth; Strided weight; } Term;  // `calls.product` fills these in order.
 typedef float Panel[DEEP][WIDE];
 typedef float four __attribute__((vector_size(16), aligned(4)));
 typedef int order __attribute__((vector_size(16)));
@@ -24,6 +26,7 @@ INLINE void transpose(float to[][WIDE], long column, const float *from, long pit
     EACH(i, 4) *(four *)&to[i][column] = rows[i];
 }
 
+// A weight is copied if it is transposed already, and otherwise turned in fours or, at odd sizes, one by one.
 static void lay_out(Panel *panels, Strided weight, long columns, long depth) {
     if (columns % WIDE == 0 && weight.down == 1) {
         EACH(k, depth) EACH(p, columns / WIDE) {

@@ -36,13 +36,15 @@ typedef struct { const float *at; long down, across; } Strided;
 INLINE void tile(float *out, long pitch, Strided a, const float *b, long step, int rows, int vectors, long depth,
                  int add, const float *next) {
     vector sums[SUMS];
-    PRAGMA(GCC unroll 16) EACH(s, rows * vectors)
-        sums[s] = add ? ((vector *)(out + s / vectors * pitch))[s % vectors] : (vector){0};
+    PRAGMA(GCC unroll 16) EACH(s, rows * vectors) sums[s] = (vector){0};
     EACH(k, depth) {
         if (next) __builtin_prefetch(next + k * rows, 0, 2);
         PRAGMA(GCC unroll 16) EACH(s, rows * vectors)
             sums[s] += a.at[s / vectors * a.down + k * a.across] * ((const vector *)(b + k * step))[s % vectors];
     }
+    // `out` is added last, or a large total would swallow each small term.
+    PRAGMA(GCC unroll 16) EACH(s, rows * vectors)
+        if (add) sums[s] += ((vector *)(out + s / vectors * pitch))[s % vectors];
     PRAGMA(GCC unroll 16) EACH(s, rows * vectors) ((vector *)(out + s / vectors * pitch))[s % vectors] = sums[s];
 }
 

@@ -20,6 +20,7 @@ from transformers import (
 from tiltyard.core.errors import TiltyardError
 from tiltyard.data.render import Branch
 from tiltyard.engine.draw import Sampling, draw
+from tiltyard.engine.prefixes import History, Kept
 from tiltyard.engine.request import Request
 from tiltyard.engine.sampler import Sampler, complete
 
@@ -151,3 +152,33 @@ def test_draws_follow_the_distribution_that_transformers_states(options, filters
     counts = np.bincount(tokens, minlength=30)
     assert ((counts > 0) == (expected > 0)).all()
     assert chisquare(counts[expected > 0], size * expected[expected > 0]).pvalue > 0.001
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt2"])
+def test_a_turn_reads_only_what_its_history_lacks_and_says_what_a_fresh_one_would(models, architecture, monkeypatch):
+    model, sampling, read = tiny.make_model(models(architecture)), Sampling(4, [], 1.0, measure=True), []
+    sampler, histories, prompts = Sampler(model), [History() for _ in range(4)], [list(range(4, 24))] * 4
+
+    def turn(sampler, prompts, histories):
+        requests = [Request(ids, at // 2, sampling, history=histories[at]) for at, ids in enumerate(prompts)]
+        return [tokens for _, tokens in sorted(complete(sampler, requests))]
+
+    said = [[token.id for token in tokens] for tokens in turn(sampler, prompts, histories)]
+    # Two go on alike, one hears something else, and one's template has rewritten all after its fifth token.
+    prompts = [prompts[0] + said[0] + [7, 8]] * 2 + [prompts[0] + said[2] + [9], [4, 5, 6, 7, 8, 99, 98]]
+    fresh, hidden = turn(Sampler(model), prompts, [None] * 4), model.hidden
+    monkeypatch.setattr(model, "hidden", lambda tokens, *rest: read.append(len(tokens)) or hidden(tokens, *rest))
+    histories[3].kept = Kept(histories[3].kept.ids, histories[3].kept.past)
+    for ours, theirs in zip(turn(sampler, prompts, histories), fresh, strict=True):
+        assert [one.id for one in ours] == [one.id for one in theirs]
+        assert [one.logprob for one in ours] == pytest.approx([one.logprob for one in theirs], abs=1e-4)
+    assert read[0] == 3 + 2 + 2
+
+
+def test_a_system_prompt_is_read_once_though_its_rows_take_turns(llama, monkeypatch):
+    model, read, sampling = tiny.make_model(llama), [], Sampling(3, [], 1.0)
+    prompts, hidden = [[*range(4, 104), 110 + at] for at in range(9)], model.hidden
+    alone = [tiny.sampled(model, [ids], [at], sampling)[0] for at, ids in enumerate(prompts)]
+    monkeypatch.setattr(model, "hidden", lambda tokens, *rest: read.append(len(tokens)) or hidden(tokens, *rest))
+    assert tiny.sampled(model, prompts, range(9), sampling, rows=3) == alone
+    assert sum(read) == 100 + 9 * 3

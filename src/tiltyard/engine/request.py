@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from tiltyard.engine.draw import Sampling, draw
+from tiltyard.engine.prefixes import History, Kept
 
 
 @dataclass
@@ -23,6 +24,8 @@ class Request:
     """From the answer's tokens so far to a mask over the vocabulary, true where a token may come next."""
     on_token: Callable[[int], None] | None = None
     """Hears each token as it is drawn, which on the plain path is long before the step returns."""
+    history: History | None = None
+    """What it shares with the turn before is not computed again, and it leaves its own for the turn after."""
 
 
 class Token(NamedTuple):
@@ -42,8 +45,12 @@ class Active:
         self.number, self.request, self.ids = number, request, list(request.prompt)
         self.limit = min(len(self.ids) + request.sampling.max_new_tokens, context)
         self.generator, self.ended = np.random.default_rng(request.seed), False
-        self.group = self.shared = 0
-        """Rows that were prefilled together from the same `shared` tokens have one group."""
+        self.group, self.shared = b"", 0
+        """Rows of one group start with the same `shared` tokens."""
+
+    @property
+    def kept(self) -> Kept | None:
+        return self.request.history.kept if self.request.history else None
 
 
 def extend(rows: Sequence[Active], logits: Tensor) -> list[Token]:

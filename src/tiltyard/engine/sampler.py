@@ -4,10 +4,11 @@ Waiting prompts are prefilled together as a tree, so what they share is computed
 at once, and waiting rows are admitted as slots come free.
 """
 
-from collections import deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence
-from itertools import count, islice, takewhile
+from itertools import accumulate, count, islice, takewhile
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -19,9 +20,9 @@ from tiltyard.engine.attention import Attend
 from tiltyard.engine.cache import Cache
 from tiltyard.engine.folded import ProjectFolded
 from tiltyard.engine.model import LanguageModel
-from tiltyard.engine.prefixes import Prefixes
+from tiltyard.engine.prefixes import Kept, Prefixes, side_by_side
 from tiltyard.engine.request import Active, Request, Token, extend
-from tiltyard.engine.tree import build_tree, common_prefix
+from tiltyard.engine.tree import Tree, build_tree, common_prefix
 from tiltyard.models.load import context_length
 
 _ROWS = {"cpu": 64, "other": 256}
@@ -30,7 +31,7 @@ _ROWS = {"cpu": 64, "other": 256}
 class Sampler:
     """`rows` caps the batch. It changes the model's hooks as it works, so one thread must own both.
 
-    With `remember`, a prompt's start is not computed again for a later request.
+    A prompt's start is kept for the requests that wait behind it and, with `remember`, for those yet to come.
     """
 
     def __init__(self, model: LanguageModel, rows: int | None = None, remember: bool = False) -> None:
@@ -61,7 +62,7 @@ class Sampler:
         """Call this when the weights have changed. Requests under way go on from the tokens that they have."""
         self._waiting.extendleft(reversed(self._live))
         self._live, self._cache, self._added = [], Cache(), True
-        self._prefixes = Prefixes()
+        self._prefixes, self._histories = Prefixes(), WeakValueDictionary[bytes, Kept]()
         self._project = ProjectFolded(self.model.route.int8)
 
     @torch.no_grad()
@@ -82,7 +83,10 @@ class Sampler:
         slots = self._cache.slots
         admitted = _admit(self._waiting, slots - len(self._live), slots, self.model.memory.tokens)
         tokens = self._prefill(admitted) if admitted else self._decode()
-        self._evict([slot for slot, row in enumerate(self._live) if row.ended])
+        ended = [slot for slot, row in enumerate(self._live) if row.ended]
+        for slot in ended:
+            self._leave_history(slot, self._live[slot])
+        self._evict(ended)
         return tokens
 
     def _make_room(self) -> None:
@@ -94,21 +98,47 @@ class Sampler:
             cache.resize(max(len(self._live), min(most, max(len(rows), 2 * cache.slots))), length)
 
     def _prefill(self, rows: list[Active]) -> list[Token]:
-        prompts, slot = [np.array(row.ids, np.int32) for row in rows], len(self._live)
-        known, past = self._prefixes.find(prompts)
-        tree = build_tree([ids[known:] for ids in prompts])
-        tree.positions += known
-        ends, attend = [path[-1] for path in tree.paths], self._cache.prefill(tree, slot, past)
-        for row, end in zip(rows, ends, strict=True):
-            row.group, row.shared = rows[ends.index(end)].number, len(row.ids)
-        self._live += rows
-        tokens = self._advance(rows, tree.tokens, tree.positions, attend, ends)
-        if self._remember:
-            self._prefixes.keep(prompts[0], self._cache.copy_of(slot, len(prompts[0])))
+        """Rows with one history make one tree behind it. All the trees share a pass."""
+        families = defaultdict(list)
+        for row in rows:
+            families[row.kept].append(row)
+        first = len(self._live)
+        trees, attends = zip(*map(self._seat, families.values()), strict=True)
+        sizes = [len(tree.tokens) for tree in trees]
+        ends = [at + path[-1] for at, tree in zip(accumulate([0, *sizes]), trees, strict=False) for path in tree.paths]
+        ids, places = (np.concatenate([getattr(tree, name) for tree in trees]) for name in ("tokens", "positions"))
+        leader, prompt = self._live[first], np.array(self._live[first].ids, np.int32)
+        tokens = self._advance(self._live[first:], ids, places, side_by_side(attends, sizes), ends)
+        if not leader.kept and (self._remember or self._waiting):
+            self._prefixes.keep(prompt, self._cache.copy_of(first, len(prompt)))
         return tokens
 
+    def _seat(self, rows: list[Active]) -> tuple[Tree, Attend]:
+        """Give the rows slots. Returns the tree of their tokens that are not known yet."""
+        prompts = [np.array(row.ids, np.int32) for row in rows]
+        if kept := rows[0].kept:
+            past = kept.start(known := kept.shared_with(prompts))
+        else:
+            known, past = self._prefixes.find(prompts)
+        tree = build_tree([ids[known:] for ids in prompts])
+        tree.positions += known
+        twins = Counter(path[-1] for path in tree.paths)
+        for row, ids, path in zip(rows, prompts, tree.paths, strict=True):
+            row.shared = len(ids) if twins[path[-1]] > 1 else known
+            row.group = ids[: row.shared].tobytes()
+        attend = self._cache.prefill(tree, len(self._live), past)
+        self._live += rows
+        return tree, attend
+
+    def _leave_history(self, slot: int, row: Active) -> None:
+        """Conversations that are alike so far share one copy, and so one tree at their next turn."""
+        if row.request.history:
+            ids = np.array(row.ids[:-1], np.int32)  # The last token was drawn, and never read.
+            kept = self._histories.get(ids.tobytes()) or Kept(ids, self._cache.copy_of(slot, len(ids)))
+            self._histories[ids.tobytes()] = row.request.history.kept = kept
+
     def _decode(self) -> list[Token]:
-        live, firsts = self._live, dict[int, int]()
+        live, firsts = self._live, dict[bytes, int]()
         # A row reads its prompt's keys from its twin, the first row of its group, so that they stay in the cache.
         twins = [firsts.setdefault(row.group, slot) for slot, row in enumerate(live)]
         places = self.model.tensor([[len(row.ids) - 1 for row in live], twins, [row.shared for row in live]])
@@ -197,6 +227,8 @@ def _admit(waiting: deque[Active], free: int, slots: int, budget: int) -> list[A
         if len(admitted) + group > free:
             break
         ids = np.array(waiting[0].ids, np.int32)
-        previous, tokens = ids, tokens + len(ids) - common_prefix(previous, ids)
+        kept = waiting[0].kept
+        known = max(common_prefix(previous, ids), kept.shared_with([ids]) if kept else 0)
+        previous, tokens = ids, tokens + len(ids) - known
         admitted += [waiting.popleft() for _ in range(group)]
     return admitted

@@ -129,6 +129,13 @@ def test_seeds_share_a_holdout_and_the_saved_model_is_the_first(llama, tmp_path)
     )
 
 
+def test_every_seeds_flags_are_counted(llama, tmp_path):
+    options = {"max_steps": 1, "holdout": 4, "metric": "f1", "max_new_tokens": 1}
+    duel = tiltyard.sft(llama, tiny.sums(), tmp_path, seeds=2, **options).duel
+    assert duel.flags == {"challenger": {"cut short": 8}, "king": {"cut short": 4}}
+    assert "8 of the challenger's 8 outcomes" in duel.warnings[0]
+
+
 def test_grpo_takes_a_king_and_seeds(llama, models, tmp_path):
     changes = ["trainer.max_steps=2", "data.holdout=6", f"duel.king={models('qwen2')}", "duel.seeds=2"]
     result = tiltyard.grpo(tiny.grpo_config(llama, tmp_path), changes)

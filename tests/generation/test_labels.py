@@ -199,8 +199,22 @@ def test_macro_f1_and_calibration_error_are_the_librarys():
     ]
     found = Classes(picks).figures()
     assert found["macro-F1"] == pytest.approx(f1_score(truths, odds.argmax(-1), average="macro"))
+    unseen = Classes([one._replace(truth=min(one.truth, "4")) for one in picks]).figures()["macro-F1"]
+    assert unseen == pytest.approx(f1_score(truths.clamp(max=4), odds.argmax(-1), average="macro"))
     assert found["calibration error"] == pytest.approx(multiclass_calibration_error(odds, truths, 6).item(), abs=1e-5)
     sure = odds.amax(-1) >= (point := Classes(picks).coverage()[99])[0]
     assert point[1:] == pytest.approx(
         (sure.float().mean().item(), (odds.argmax(-1) == truths)[sure].float().mean().item())
     )
+
+
+def test_an_encoder_whose_weights_do_not_fit_its_config_is_refused(tmp_path):
+    config = encoder(tmp_path / "start") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"intermediate_size": 40}))
+    with pytest.raises(TiltyardError, match=r"no weights that fit bert\.encoder"):
+        tiltyard.sft(config.parent, tickets(30), tmp_path / "run")
+
+
+def test_a_bare_encoder_is_the_king_though_its_training_rows_repeat(tmp_path):
+    result = tiltyard.sft(encoder(tmp_path / "start"), tickets(30) * 2, tmp_path / "run", max_steps=1, holdout=6)
+    assert (result.duel.n, read_record(result.out / "duel/duel.json")["settings"]["king_shots"]) == (3, 27)

@@ -7,6 +7,7 @@ import tiny
 import torch
 from generation.test_labels import KINDS, encoder, tickets
 from loopback import Raw, completion, serving
+from safetensors.torch import save_file
 from trl.experimental.gkd import GKDTrainer
 
 import tiltyard
@@ -184,3 +185,15 @@ def test_a_request_log_is_ordinary_data():
     rows = read_rows(log, ReadSettings(), dropped := Dropped())
     assert [row.messages for row in rows] == [[*request["messages"], {"role": "assistant", "content": "A"}]] * 4
     assert (dropped.counts.total(), rows[0].fields) == (2, log[0])
+
+
+def test_a_local_teacher_is_checked_like_any_king(llama, models, tmp_path):
+    """The NaN is in a token that no prompt holds, so the teacher still answers."""
+    rows = [row | {"answer": "yes"} for row in PROMPTS]
+    teacher = tiltyard.sft(models("qwen2"), rows, tmp_path / "teacher", full=True, lr=1e-2, epochs=4, holdout=0).out
+    weights = tiny.weights(teacher)
+    weights["model.embed_tokens.weight"][3] = torch.nan
+    save_file(weights, teacher / "model.safetensors", {"format": "pt"})
+    duel = tiltyard.distill(teacher, llama, rows, tmp_path / "run", **QUICK | {"tolerance": 5}).duel
+    assert (duel.verdict, "NaN" in duel.withheld) == ("inconclusive", True)
+    assert "4 of the 4 prompts were in the king's training data" in duel.warnings[0]

@@ -328,6 +328,14 @@ def test_a_key_is_required_beyond_loopback_and_checked_wherever_it_is_set(served
         served(llama, log=tmp_path / "mine.jsonl")
 
 
+@pytest.mark.parametrize(("ending", "kept"), [(b'{"request": {"mess', 1), (b"", 1), (None, 2)])
+def test_a_log_that_a_crash_cut_short_stays_ordinary_data(served, llama, tmp_path, ending, kept):
+    said(served(llama, log=(log := tmp_path / "log.jsonl")))
+    log.write_bytes(log.read_bytes() + (log.read_bytes()[:-1] if ending is None else ending))
+    said(served(llama, log=log))
+    assert len([json.loads(line) for line in log.read_text().splitlines()]) == kept + 1
+
+
 def test_sigterm_finishes_what_is_in_flight(llama):
     words = [sys.executable, "-m", "tiltyard", "serve", "--model", llama, "--port", "0"]
     with subprocess.Popen(words, stderr=subprocess.PIPE, text=True) as server:

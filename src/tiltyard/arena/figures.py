@@ -47,11 +47,10 @@ def usage(items: Sequence[Item], out: Path, prices: Mapping[Side, tuple[float, f
         if rows := [latest[side, item.id] for item in items if (side, item.id) in latest]:
             counted = [row["tokens"] for row in rows if row["tokens"]]
             read, written = map(fmean, zip(*counted, strict=True)) if counted else (None, None)
-            price = prices.get(side)
-            cost = (
-                (read * price[0] + written * price[1]) / 1e6
-                if price and read is not None and written is not None
-                else None
-            )
+            cost = None if read is None or written is None else cost_of(read, written, prices.get(side))
             found[side] = Usage(fmean(row["seconds"] for row in rows), read, written, cost)
     return found
+
+
+def cost_of(read: float, written: float, price: tuple[float, float] | None) -> float | None:
+    return price and (read * price[0] + written * price[1]) / 1e6

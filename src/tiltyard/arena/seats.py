@@ -85,9 +85,19 @@ class Table:
         return Seat(contestant, settings, shots)
 
     def shots(self, side: Side) -> list[Row]:
-        """The same for every item, and never one of them. Labels take turns, so that few examples show many."""
+        """The same for every item, and never one of them."""
         if not (count := getattr(self.settings, f"{side}_shots")):
             return []
+        if len(self.examples) < count:
+            raise TiltyardError(
+                f"--{side}-shots {count} needs answered rows that are not among the items, and found "
+                f"{len(self.examples):,}. Give them with --shots-data."
+            )
+        return self.examples[:count]
+
+    @cached_property
+    def examples(self) -> list[Row]:
+        """Every row that may be one. Labels take turns, so that few examples show many."""
         seen, kinds = {key for row in self.rows for key in gist_keys(row, False)}, defaultdict(list)
         bound = self.constraint or Constraint()
         usable = bound.conformed((row for row in self.spare if row.turns), Dropped())
@@ -95,13 +105,7 @@ class Table:
             if seen.isdisjoint(keys := set(gist_keys(row, False))):
                 seen |= keys
                 kinds[row.answer if bound.labels or self.scorer.name == "label" else ""].append(row)
-        chosen = list(filter(None, chain.from_iterable(zip_longest(*kinds.values()))))
-        if len(chosen) < count:
-            raise TiltyardError(
-                f"--{side}-shots {count} needs answered rows that are not among the items, and found "
-                f"{len(chosen):,}. Give them with --shots-data."
-            )
-        return chosen[:count]
+        return list(filter(None, chain.from_iterable(zip_longest(*kinds.values()))))
 
 
 def text_or_file(given: str | None, side: Side) -> str | None:

@@ -14,15 +14,15 @@ from scipy.special import ndtri, stdtrit
 from tiltyard.arena.statistics import TAIL, Comparison, Verdict
 
 
-def across_seeds(items: Comparison, leads: Sequence[float], margin: float, tolerance: float | None) -> Comparison:
-    """`items` is the test of the seeds' mean scores, and `leads` has each seed's own mean."""
+def across_seeds(items: Comparison, means: Sequence[float], margin: float, tolerance: float | None) -> Comparison:
+    """`items` is the test of the seeds' mean scores, and `means` has each seed's own."""
     mean, (low, high) = items.difference, items.interval
-    if low is None or high is None or len(leads) < 2:
+    if low is None or high is None or len(means) < 2:
         return items
-    spread, line = stdev(leads) * math.sqrt(1 + 1 / len(leads)), -(tolerance or 0)
+    spread, line = stdev(means) * math.sqrt(1 + 1 / len(means)), -(tolerance or 0)
 
     def reach(of_items: float, tail: float) -> float:
-        return math.hypot(of_items * ndtri(tail) / ndtri(TAIL), spread * stdtrit(len(leads) - 1, tail))
+        return math.hypot(of_items * ndtri(tail) / ndtri(TAIL), spread * stdtrit(len(means) - 1, tail))
 
     def excess(tail: float) -> float:
         return reach(mean - low if mean > line else high - mean, tail) - abs(mean - line)

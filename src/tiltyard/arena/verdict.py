@@ -62,16 +62,18 @@ def decide(task: Task, items: Sequence[Item], outcomes: Outcomes, question: Ques
     sign, worst = _sign(task), _worst(task, outcomes, question)
     outcomes, pairs, unanswered = fill_in_worst(task, outcomes, question), [], 0
     for item in items:
-        ours, theirs = (outcomes[side][item.id] for side in SIDES)
+        ours, theirs = [outcomes[side][item.id] for side in task.sides if side != "king"], outcomes["king"][item.id]
         hindered = theirs.score is None or any(flag in task.hindrances for flag in theirs.flags)
-        unanswered += theirs.score is not None and (ours.score is None or bool({REFUSED, FAILED} & {*ours.flags}))
-        given = (outcomes[side][item.id].score for side in task.sides if side != "king")
-        scores = tuple(sign * (worst["challenger"] if score is None else score) for score in given)
+        silent = any(one.score is None or {REFUSED, FAILED} & {*one.flags} for one in ours)
+        unanswered += theirs.score is not None and silent
+        scores = tuple(sign * (worst["challenger"] if one.score is None else one.score) for one in ours)
         pairs.append(_Pair(item, scores, None if theirs.score is None else sign * theirs.score, hindered))
 
-    flags = {side: Counter(flag for item in items for flag in outcomes[side][item.id].flags) for side in SIDES}
+    flags = {side: Counter[str]() for side in SIDES}
+    for side in task.sides:  # Every training's outcomes are in the challenger's score, and so in its counts.
+        flags[side.partition("-")[0]].update(flag for item in items for flag in outcomes[side][item.id].flags)
     warnings = [
-        f"{flag}: {flags['challenger'][flag]} of the challenger's {len(items)} outcomes, "
+        f"{flag}: {flags['challenger'][flag]} of the challenger's {len(items) * (len(task.sides) - 1)} outcomes, "
         f"and {flags['king'][flag]} of the king's."
         for flag in sorted({*flags["challenger"], *flags["king"]})
     ]
@@ -83,11 +85,12 @@ def decide(task: Task, items: Sequence[Item], outcomes: Outcomes, question: Ques
     found, withheld = _test(means, question, span), None
     if found.verdict == "go" and (withheld := _unfairness(task, pairs, flags["king"], question, span)):
         found = replace(found, verdict="inconclusive")
+    challenger, king = _scores(means, sign)
     result = DuelResult(
         **asdict(found),
         n=len(means),
-        challenger=_scores(means, sign)[0],
-        king=_scores(means, sign)[1],
+        challenger=challenger,
+        king=king,
         margin=question.margin,
         metric=task.metric,
         flags={side: dict(counts) for side, counts in flags.items()},

@@ -37,7 +37,7 @@ def read_schema(given: Any) -> Schema:
     schema = schema.get("json_schema", schema)
     schema = schema["schema"] if isinstance(schema, dict) and isinstance(schema.get("schema"), dict) else schema
     try:
-        Draft202012Validator.check_schema(schema) if "$schema" not in schema else _kind(schema).check_schema(schema)
+        _kind(schema).check_schema(schema)
     except (SchemaError, TypeError, AttributeError) as error:
         raise TiltyardError(f"{where} is not a valid JSON Schema: {getattr(error, 'message', error)}.") from error
     if not schema.keys() & {"type", "properties", "enum", "const", "anyOf", "oneOf", "allOf", "$ref"}:

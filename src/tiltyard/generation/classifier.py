@@ -59,10 +59,11 @@ class Classifier(Ranker):
                 "it worked examples in a duel, such as --king-shots 1000."
             )
         self.own = self.own or tuple(sorted({row.answer for row in examples}))
-        kept = [one for one in self.own if not (asked and asked.labels) or label_key(one) in asked.spellings]
+        allowed = asked.spellings if asked else {}
+        kept = [at for at, one in enumerate(self.own) if not allowed or label_key(one) in allowed]
         if not kept or len(self.own) < 2:
             raise TiltyardError(f"{self.name} cannot choose among these labels. Its own start with {self.own[0]!r}.")
-        self.constraint = Constraint(tuple(kept))
+        self.constraint, self._kept = Constraint(tuple(self.own[at] for at in kept)), kept
 
     @property
     def identity(self) -> str:
@@ -90,7 +91,7 @@ class Classifier(Ranker):
     def scores(self, rows: Sequence[Row]) -> list[tuple[Tensor, int] | None]:
         found, lengths = self._each(self.encoder.means if self.examples else self.encoder, rows)
         logits = finite(_SHARPNESS * normalize(found) @ self._centres.T if self.examples else found, self.name)
-        return list(zip(logits[:, [self.own.index(one) for one in self.constraint.labels]], lengths, strict=True))
+        return list(zip(logits[:, self._kept], lengths, strict=True))
 
     def release(self) -> None:
         self.__dict__.pop("encoder", None)

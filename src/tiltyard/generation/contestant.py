@@ -4,7 +4,8 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from time import perf_counter
 
 from tiltyard.core.console import warn
 from tiltyard.core.errors import TiltyardError, suggest
@@ -130,6 +131,15 @@ class Logged(Contestant):
             if said := cells.held(cell, "assistant"):
                 return spoken(said[-1])
         return as_text(cell)
+
+
+def timed(contestant: Contestant, rows: Sequence[Row], seeds: Sequence[int]) -> Iterator[Answer]:
+    """Its answers, each with its `seconds`. Loading, and what the caller does between answers, do not count."""
+    contestant.load()
+    began = perf_counter()
+    for said in contestant.answer(rows, seeds):
+        yield said if said.seconds is not None else replace(said, seconds=perf_counter() - began)
+        began = perf_counter()
 
 
 def openai_messages(row: Row, system: str | None) -> list[Message]:

@@ -40,9 +40,10 @@ class ClosingDuel:
             if settings.king or settings.seeds > 1:
                 raise TiltyardError("--king and --seeds are for the closing duel, which needs rows. Give --holdout.")
             return
-        if not settings.king and is_encoder(start) and not head_labels(start, settings.trust_remote_code):
-            settings = settings.model_copy(update={"king_shots": settings.king_shots or min(len(trained), _NEAREST_OF)})
         self.table = Table(held_out, scorer, settings, tools, constraint, trained)
+        if not settings.king and is_encoder(start) and not head_labels(start, settings.trust_remote_code):
+            shots = settings.king_shots or min(len(self.table.examples), _NEAREST_OF)
+            self.table.settings = settings.model_copy(update={"king_shots": shots})
         self.table.shots("challenger")
         self.king = self.table.seat("king", settings.king or start)
         # --chat-template says how to train. The king keeps its own, unless that refuses the rows.

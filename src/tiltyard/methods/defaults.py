@@ -29,8 +29,8 @@ def fill_in(settings: FinetuneSettings, data: Prepared, kind: str, pairs: bool) 
 def choose(width: int, rows: int, full: bool = False, encoder: bool = False) -> dict[str, Any]:
     if encoder:
         epochs = min(15, max(2, math.ceil(32_000 / rows)))
-        return {"lr": _rounded(1e-4 * min(1, 384 / width)), "epochs": epochs, "batch_size": 32 if rows >= 512 else 8}
-    rate = 2e-5 if full else _rounded(1.6e-3 * min(1, 960 / width))
+        return {"lr": rounded(1e-4 * min(1, 384 / width)), "epochs": epochs, "batch_size": 32 if rows >= 512 else 8}
+    rate = 2e-5 if full else rounded(1.6e-3 * min(1, 960 / width))
     return {"lr": rate, "epochs": 2 if rows < 12_000 else 1, "batch_size": 8 if rows < 4000 else 16}
 
 
@@ -47,5 +47,5 @@ def _stored(settings: FinetuneSettings) -> dict[str, Any] | None:
     return stored if isinstance(stored, dict) and all(stored.get(name) is not None for name in _OPEN) else None
 
 
-def _rounded(rate: float) -> float:
+def rounded(rate: float) -> float:
     return float(f"{rate:.2g}")

@@ -68,9 +68,10 @@ class Encoder(nn.Module):
                 model.folder, config=config, output_loading_info=True, **options
             )
         prefix = self.network.base_model_prefix
-        for name in sorted(loading["missing_keys"]):
-            if (name.startswith(prefix) and "pooler" not in name) or (labels is None and fresh):
-                raise TiltyardError(f"{model.name} has no weights for {name}. Fetch or save it again.")
+        # Either kind would be left random, which only a new head may be.
+        for name in sorted({*loading["missing_keys"], *(name for name, *_ in loading["mismatched_keys"])}):
+            if (name.startswith(prefix) and "pooler" not in name) or not (labels and fresh):
+                raise TiltyardError(f"{model.name} has no weights that fit {name}. Fetch or save it again.")
         if labels and fresh:
             self._start_head()
         self.to(hardware.device).eval()

@@ -15,6 +15,7 @@ from tiltyard.core.keys import words_without_keys
 from tiltyard.core.storage import locked, read_record, write_record
 from tiltyard.data.examples import fit_row
 from tiltyard.data.holdout import holdout_size, set_aside
+from tiltyard.methods.defaults import rounded
 from tiltyard.methods.prepare import prepare
 from tiltyard.methods.settings import FinetuneSettings, TuneSettings
 from tiltyard.methods.supervised.sft import supervised_job
@@ -124,7 +125,7 @@ def _search(optuna: Any, space: dict[str, Any], trials: Trials, record: dict[str
         if not done:
             study.enqueue_trial(usual)
         proposed = study.ask(space)
-        chosen = {name: float(f"{x:.2g}") if name == "lr" else x for name, x in proposed.params.items()}
+        chosen = {name: rounded(x) if name == "lr" else x for name, x in proposed.params.items()}
         chosen |= {"lr": min(max(chosen["lr"], space["lr"].low), space["lr"].high)} if "lr" in space else {}
         trial = trials.run(chosen, left, lambda loss, look, own=proposed: own.report(loss, look) or own.should_prune())  # type: ignore[misc]
         trial.seconds = time.perf_counter() - began

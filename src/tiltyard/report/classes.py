@@ -40,7 +40,9 @@ class Classes:
         return cls(picks) if picks else None
 
     def figures(self) -> dict[str, float]:
-        found = {"macro-F1": fmean(one.f1 for one in self.each())}
+        # A label that is given and never true has an F1 of 0.
+        labels = {label for one in self.picks for label in (one.truth, one.label)} - {NO_LABEL}
+        found = {"macro-F1": sum(one.f1 for one in self.each()) / len(labels)}
         found["not a label"] = fmean(one.label == NO_LABEL for one in self.picks)
         return found | ({"calibration error": self._calibration_error()} if self._confident() else {})
 

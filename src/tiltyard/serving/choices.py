@@ -38,6 +38,8 @@ class Choice:
     ids: list[int] = field(default_factory=list)
     tokens: int = 0
     logprobs: list[dict[str, Any]] = field(default_factory=list)
+    explained: bool = False
+    """Whether the request asked for `logprobs`."""
     confidence: float = 1.0
     """A label's calibrated probability, or else that of all the answer's tokens together."""
     ending: str | None = None
@@ -70,6 +72,7 @@ class Writer:
             )
             for _ in range(own.n):
                 choice = Choice(len(choices), len(prompt), stops=[own.stop] if isinstance(own.stop, str) else own.stop)
+                choice.explained = asked.alternatives is not None
                 allowed = self._allowed(side.guide, asked, row)
                 ids = prompt + renderer.lead_in if allowed and row.text is None else prompt
                 if len(ids) >= limit:
@@ -86,7 +89,7 @@ class Writer:
         choice.ids.append(token.id)
         choice.tokens, choice.confidence = len(choice.ids), choice.confidence * math.exp(token.logprob)
         stopped = token.id in renderer.stop_ids
-        if not stopped:
+        if not stopped and choice.explained:
             others = [_entry(renderer.spell([other]), logprob) for other, logprob in token.alternatives]
             choice.logprobs.append(_entry(renderer.spell([token.id]), token.logprob) | {"top_logprobs": others})
         text, sent = renderer.decode(choice.ids), len(choice.text)

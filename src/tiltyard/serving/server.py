@@ -1,15 +1,17 @@
 """`serve`: bind the port, load the model, and answer until stopped."""
 
 import ipaddress
+import json
 import os
 import socket
+from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from tiltyard.core import owned
-from tiltyard.core.console import say
+from tiltyard.core.console import say, warn
 from tiltyard.core.errors import TiltyardError, require
 from tiltyard.serving.settings import KEY, ServeSettings
 
@@ -71,5 +73,17 @@ def _begin_log(path: Path) -> None:
     with path.open("rb+") as file:
         if (first := file.readline(64)) and not first.startswith(b'{"request":'):
             raise TiltyardError(f"{path} is not a log of requests. Name another file with --log.")
-        if first and file.seek(-1, os.SEEK_END) and file.read() != b"\n":  # A crash cut its last line short.
-            file.write(b"\n")
+        if first and file.seek(-1, os.SEEK_END) and file.read() != b"\n":
+            _mend_last_line(file, path)
+
+
+def _mend_last_line(file: BinaryIO, path: Path) -> None:
+    """Half of a line, which a crash leaves, would be a broken row to whatever trains on the log."""
+    file.seek(0)
+    (last,) = deque(file, maxlen=1)
+    try:
+        json.loads(last)
+        file.write(b"\n")
+    except ValueError:
+        file.truncate(file.tell() - len(last))
+        warn(f"the last line of {path} was cut short, and has been removed.")

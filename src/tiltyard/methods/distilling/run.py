@@ -6,7 +6,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from tiltyard.arena.seats import Seat, Table
+from tiltyard.arena.seats import Table
 from tiltyard.arena.statistics import wilson
 from tiltyard.core import owned, ranks
 from tiltyard.core.console import counted, progress
@@ -96,7 +96,7 @@ def distill(
     held = held if referenced else list(filter(None, (teach(row, [(row, 0)]) for row in held)))
     job, found = _job(settings, train, held, dropped, mentor), list[Agreement]()
     if isinstance(job.duel, ClosingDuel) and referenced and not settings.king:
-        job.duel.king = Seat(mentor, mentor.seats[0].settings)
+        job.duel.king = replace(mentor.seats[0], contestant=mentor)
     elif not referenced and held:
         job = replace(job, duel=lambda run: found.append(_agreement(run, held, settings, scorer)), writes=[AGREEMENT])
     return DistillResult(**vars(fit(job)), calls=calls, agreement=next(iter(found), None))

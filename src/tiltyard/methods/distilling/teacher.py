@@ -4,9 +4,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
-from time import perf_counter
 from typing import Any
 
+from tiltyard.arena.fairness import source_of
+from tiltyard.arena.figures import cost_of
 from tiltyard.arena.seats import Seat
 from tiltyard.core import owned, ranks
 from tiltyard.core.console import counted, progress, say
@@ -15,7 +16,7 @@ from tiltyard.core.storage import FORMAT, append_log, read_log, write_log
 from tiltyard.data.rows import Row
 from tiltyard.data.template import read_override
 from tiltyard.generation.connection import Call
-from tiltyard.generation.contestant import Answer, Contestant, openai_messages
+from tiltyard.generation.contestant import Answer, Contestant, openai_messages, timed
 
 ANSWERS = "teacher.jsonl"
 _KEPT = ("text", "cut_short", "opened", "refused", "failure", "confidence", "tokens", "seconds")
@@ -50,6 +51,8 @@ class Teacher(Contestant):
         """`sampling` is the same teacher at the temperature for --samples. Those are numbered from 1."""
         self.seats, self.log, inner = (seat, sampling), out / ANSWERS, seat.contestant
         self.name, self.kind, self.constraint = inner.name, inner.kind, inner.constraint
+        # As the king, a model on disk is checked for broken weights and for having seen the items.
+        self.source, self.examples = source_of(inner), seat.shots
         self._names = [self._name(one) for one in self.seats]
         ranks.on_main(lambda: owned.require_free(self.log))
         self.kept = {entry["key"]: entry for entry in ranks.on_main(lambda: read_log(self.log))}
@@ -75,7 +78,7 @@ class Teacher(Contestant):
         calls = [Call(openai_messages(seat.asked(row), seat.settings.system)) for row, _ in missing]
         read = sum(call.tokens + len(str(row.tools or "")) // 4 for call, (row, _) in zip(calls, missing, strict=True))
         written = len(missing) * seat.settings.max_new_tokens
-        cost = price and (read * price[0] + written * price[1]) / 1e6
+        cost = cost_of(read, written, price)
         return TeacherPlan(len(missing), len({*map(self.key, questions)}) - len(missing), read, written, cost or None)
 
     def ask(self, questions: Sequence[Question], retry: bool) -> int:
@@ -91,7 +94,7 @@ class Teacher(Contestant):
         with progress("teacher", len(missing)) as advance:
             for sampled, seat in enumerate(self.seats):
                 if some := [one for one in missing if (one[1] > 0) == sampled]:
-                    for question, said in _timed(seat, some):
+                    for question, said in _answers(seat, some):
                         entry = {
                             "format_version": FORMAT,
                             "key": self.key(question),
@@ -125,13 +128,10 @@ class Teacher(Contestant):
         return digest(inner.identity, asking, local, inner.constraint.identity, [row.content for row in seat.shots])
 
 
-def _timed(seat: Seat, questions: list[Question]) -> Iterator[tuple[Question, Answer]]:
+def _answers(seat: Seat, questions: list[Question]) -> Iterator[tuple[Question, Answer]]:
     seeds = [seed_of(seat.settings.seed, row.prompt_key, sample) for row, sample in questions]
     try:
-        seat.contestant.load()
-        began = perf_counter()
-        for said in seat.contestant.answer([seat.asked(row) for row, _ in questions], seeds):
-            yield questions[said.index], replace(said, seconds=said.seconds or perf_counter() - began)
-            began = perf_counter()
+        for said in timed(seat.contestant, [seat.asked(row) for row, _ in questions], seeds):
+            yield questions[said.index], said
     finally:
         seat.contestant.release()

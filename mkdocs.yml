@@ -24,6 +24,7 @@ nav:
       - judge.md
       - use.md
       - grpo.md
+      - environments.md
       - own-method.md
       - pretrain.md
       - recipes.md

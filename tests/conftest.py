@@ -7,7 +7,9 @@ import tiny
 import torch
 from hypothesis import settings
 
+from tiltyard import TiltyardError
 from tiltyard.cli.main import main
+from tiltyard.generation.sandbox import Sandbox
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -48,3 +50,11 @@ def cli(capsys):
         return main([str(word) for word in words]), *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture(scope="session")
+def sandboxed(tmp_path_factory):
+    try:
+        Sandbox(tmp_path_factory.mktemp("empty"), "/work", 9, 256, 100).close()
+    except TiltyardError as error:
+        pytest.skip(str(error))

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from tiltyard.recipes.run import run as run
     from tiltyard.recipes.tuning import tune as tune
     from tiltyard.report.page import write_report as write_report
+    from tiltyard.scoring.sql import Database as Database
     from tiltyard.serving.server import serve as serve
     from tiltyard.shipping.check import check as check
     from tiltyard.shipping.export import export as export
@@ -38,6 +39,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 _HOMES = {
+    "Database": "scoring.sql",
     "PolicyLoss": "methods.rl.policy_loss",
     "TiltyardError": "core.errors",
     "chat": "generation.chat",

@@ -2,14 +2,17 @@ import shutil
 from dataclasses import replace
 
 import pytest
+import tiny
 from loopback import Raw, material, serving
 from trajectories import printed, source, trajectory, turn
 
 from tiltyard import TiltyardError, agent
-from tiltyard.agent.envs.sandbox import Sandbox
+from tiltyard.agent.envs.repair import SUBMIT
+from tiltyard.agent.envs.sandbox import Sandboxed
 from tiltyard.agent.envs.terminals import Replay, Simulated
 from tiltyard.agent.profile import load_profile
 from tiltyard.agent.settings import TerminalSettings
+from tiltyard.agent.turns.protocol import bash
 from tiltyard.core.storage import read_log
 from tiltyard.generation.client import Client
 from tiltyard.generation.endpoint import EndpointSettings
@@ -25,7 +28,7 @@ def shell(sample, profile):
 
     def start(own=sample, **settings):
         try:
-            opened.append(box := Sandbox(own, profile, TerminalSettings(**settings)))
+            opened.append(box := Sandboxed(own, profile, TerminalSettings(**settings)))
         except TiltyardError as error:
             if "bwrap:" in str(error):
                 pytest.skip(f"this system does not let bubblewrap run: {error}")
@@ -134,3 +137,18 @@ def test_a_rollout_that_met_an_outage_is_played_again(space, tmp_path, monkeypat
         patch.setattr(Replay, "run", down)
         assert agent.duel(out=tmp_path / "duel", **options, **space).n == 0
     assert agent.duel(out=tmp_path / "duel", **options, **space).n == 2
+
+
+def test_rl_and_duel_play_repair_tasks(sandboxed, space, llama, tmp_path):
+    rows = [{"program": f"def f():\n    return {at} + 2\n", "tests": [f"assert f() == {at * 2}"]} for at in (3, 4)]
+    tasks = tiny.write_rows(tmp_path / "tasks.jsonl", rows)
+    (tmp_path / "mender.py").write_text(
+        f"def idle(messages):\n    return {bash('ls')!r}\n\n\ndef mend(messages):\n"
+        f"    return {bash(SUBMIT)!r} if len(messages) > 2 else {bash('sed -i s/+/*/ program.py')!r}\n"
+    )
+    sides = {"challenger": f"{tmp_path}/mender.py:idle", "king": f"{tmp_path}/mender.py:mend"}
+    result = agent.duel(**sides, tasks=tasks, samples=2, turns=2, out=tmp_path / "duel", **space)
+    assert "Tasks solved: 0.0% against 100.0%" in result.summary
+    options = {"max_steps": 1, "prompts": 1, "generations": 2, "max_new_tokens": 3, "holdout": 0, "cpu": True}
+    out = agent.rl(model=llama, tasks=tasks, out_dir=tmp_path / "rl", **options, **space).out
+    assert (tiny.column(out, "reward_Repair"), tiny.column(out, "turns")) == ([0], [1])

@@ -80,7 +80,7 @@ def test_a_config_in_the_older_trainers_words_runs(llama, tmp_path, cli, monkeyp
         ("rewards.kwargs.repetition.ngram_size=0", "rewards.kwargs.repetition.ngram_size"),
         ("grpo.use_vllm=true", "grpo.use_vllm: vLLM is not supported"),
         ("grpo.use_liger_kernel=true", "unknown key 'use_liger_kernel'"),
-        ("grpo.loss_type=sapo", "grpo.loss_type"),
+        ("grpo.loss_type=ppo", "grpo.loss_type"),
         ("grpo.reward_weights=[1]", "one weight for each of correctness, think_format, length"),
         ("reward.weights.length=1", "no section 'reward'. Did you mean 'rewards'"),
         ("Generation.top_p=1", "no section 'Generation'. Did you mean 'generation'"),

@@ -7,16 +7,17 @@ import pytest
 import tiny
 import torch
 from datasets import Dataset
-from trl import GRPOConfig, GRPOTrainer
+from trl import GRPOConfig, GRPOTrainer, RLOOConfig, RLOOTrainer
 
 from tiltyard.data.render import Branch, Renderer
 from tiltyard.data.rows import Row
 from tiltyard.data.settings import RenderSettings
 from tiltyard.generation.contestant import Answer
+from tiltyard.generation.episodes import Episode
 from tiltyard.generation.local import LocalModel
 from tiltyard.generation.settings import AnswerSettings
 from tiltyard.generation.thinking import inside_thinking
-from tiltyard.methods.rl.config import load_config
+from tiltyard.methods.rl.config import METHODS, load_config
 from tiltyard.methods.rl.objective import Grpo, Shape
 from tiltyard.methods.rl.policy_loss import PolicyLoss
 from tiltyard.methods.rl.rewards import Rewards
@@ -36,7 +37,8 @@ class Fixed(Grpo):
         return [list(zip(answers[at : at + 4], REWARDS[at : at + 4], strict=True)) for at in range(0, 12, 4)]
 
     def answer(self, row, ids):
-        return Answer(0, "", ids[-1] != END, branch=Branch.of(self.model.renderer.tokenizer.encode(PROMPTS[row]), ids))
+        branch = Branch.of(self.model.renderer.tokenizer.encode(PROMPTS[row]), ids)
+        return Episode(0, Row(), [Answer(0, "", ids[-1] != END, branch=branch)])
 
 
 def token_sum(completion_ids):
@@ -59,6 +61,10 @@ def nudge(model, seed):
         part += 0.02 * torch.randn(part.shape, generator=generator)
 
 
+def term(at):
+    return lambda **_: [None if np.isnan(value) else value for value in REWARDS[:, at]]
+
+
 def total_loss(objective, number):
     return sum(objective.loss(batch)[0] for batch in objective.step(number, range(3)).batches)
 
@@ -73,6 +79,9 @@ def total_loss(objective, number):
         {"loss_type": "bnpo", "scale_rewards": "batch"},
         {"loss_type": "grpo", "importance_sampling_level": "sequence", "epsilon": 0.03, "epsilon_high": 0.04},
         {"loss_type": "cispo", "epsilon_high": 1.2},
+        {"loss_type": "sapo", "sapo_temperature_neg": 2.0},
+        {"loss_type": "luspo", "importance_sampling_level": "sequence", "epsilon": 0.03},
+        {"loss_type": "vespo", "vespo_k_neg": 1.5},
         {"loss_type": "dapo", "multi_objective_aggregation": "normalize_then_sum"},
         {"loss_type": "dapo", "top_entropy_quantile": 0.4, "entropy_coef": 0.05},
     ],
@@ -88,9 +97,6 @@ def test_loss_and_gradients_equal_trls(llama, tmp_path, settings):
     objective.step(0, range(3))
     nudge(policy.transformer, 2)
     ours = total_loss(objective, 1)
-
-    def term(at):
-        return lambda **_: [None if np.isnan(value) else value for value in REWARDS[:, at]]
 
     # TRL takes the entropy's quantile and mean within a micro-batch, so there it gets the whole step as one.
     size = 12 if "entropy_coef" in settings else 6
@@ -109,6 +115,25 @@ def test_loss_and_gradients_equal_trls(llama, tmp_path, settings):
 
     assert [one.advantage for one in objective.samples] == pytest.approx(batch["advantages"].tolist(), abs=1e-4)
     torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=1e-4)
+    expected = tiny.gradients(trainer.model, theirs)
+    torch.testing.assert_close(tiny.gradients(policy.transformer, ours), expected, atol=2e-5, rtol=1e-3)
+
+
+def test_rloo_equals_trls(llama, tmp_path):
+    objective = build(policy := tiny.make_model(llama, full=True), **METHODS["rloo"], num_iterations=2)
+    objective.step(0, range(3))
+    nudge(policy.transformer, 2)
+    ours = total_loss(objective, 1)
+    options = {"per_device_train_batch_size": 12, "num_generations": 4, "max_completion_length": LONGEST, "beta": 0}
+    options |= {"temperature": 0.7, "reward_weights": WEIGHTS, "use_cpu": True, "num_iterations": 2}
+    config = RLOOConfig(tmp_path, bf16=False, gradient_checkpointing=False, report_to="none", **options)
+    rows = [{"prompt": text} for text in PROMPTS for _ in range(4)]
+    trainer = RLOOTrainer(str(llama), [term(0), term(1)], args=config, train_dataset=Dataset.from_list(rows))
+    trainer._generate_single_turn = lambda *_, **__: COMPLETIONS
+    batch = trainer.model.train() and trainer._generate_and_score_completions(rows)
+    nudge(trainer.model, 2)
+    theirs = trainer._compute_loss(trainer.model, batch)
+    assert [one.advantage for one in objective.samples] == pytest.approx(batch["advantages"].tolist(), abs=1e-5)
     expected = tiny.gradients(trainer.model, theirs)
     torch.testing.assert_close(tiny.gradients(policy.transformer, ours), expected, atol=2e-5, rtol=1e-3)
 
@@ -149,8 +174,8 @@ def test_the_first_ratio_is_one_and_the_first_kl_is_zero(models):
         assert (tally["ratio"][0] / tally["ratio"][1], tally["kl"][0]) == pytest.approx((1, 0), abs=1e-5)
     entropy = 0
     for one in objective.samples:
-        torch.testing.assert_close(one.old, tiny.plain_logprobs(policy.network, one.branch, 0.7))
-        logits = policy.network(input_ids=policy.tensor(one.branch.ids[None])).logits[0, -one.length - 1 : -1]
+        torch.testing.assert_close(one.old, tiny.plain_logprobs(policy.network, one.branches[0], 0.7))
+        logits = policy.network(input_ids=policy.tensor(one.branches[0].ids[None])).logits[0, -one.length - 1 : -1]
         entropy += torch.distributions.Categorical(logits=logits / 0.7).entropy().sum().item()
     assert step.tally["entropy"][0] == pytest.approx(entropy, rel=1e-4)
 
@@ -199,5 +224,5 @@ def test_a_sampler_with_other_probabilities_is_corrected_for(llama):
     plain = sum(objective.loss(batch)[0] for batch in batches)
     for shift, factor in ((0.5, np.exp(-0.5)), (-3, 2)):
         for one in objective.samples:
-            one.sampled = tiny.plain_logprobs(objective.model.network, one.branch, 0.7).detach() + shift
+            one.sampled = tiny.plain_logprobs(objective.model.network, one.branches[0], 0.7).detach() + shift
         torch.testing.assert_close(sum(objective.loss(batch)[0] for batch in batches), plain * factor)

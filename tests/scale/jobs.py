@@ -65,6 +65,11 @@ def grpo_kl(model, out, fsdp):
     grpo(model, out, fsdp, "grpo.beta=0.1", "grpo.num_iterations=2", "data.holdout=3")
 
 
+def episodes(model, out, fsdp):
+    changes = ["environment.class_path=worlds:Echo", "environment.max_turns=3", "rewards.functions=[]"]
+    grpo(model, out, fsdp, *changes, "grpo.redraws=1", "data.holdout=3")
+
+
 def pretrain(model, out, fsdp):
     rows = [{"text": f"{row['prompt']} {row['answer']}"} for row in tiny.sums(200)]
     options = {"config": model, "max_seq_len": 32, "optimizer": "adamw", "cache_dir": out.parent / "cache"}

@@ -23,7 +23,7 @@ TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 ENVIRONMENT = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1]), "CUDA_VISIBLE_DEVICES": ""}
 JOBS = [
     *(f"{job}-llama-{mode}" for job in ("sft", "full", "dpo", "own", "grpo", "grpo_kl") for mode in ("ddp", "fsdp")),
-    *("sft-hybrid-fsdp", "grpo-hybrid-fsdp", "full-experts-fsdp", "pretrain-llama-ddp"),
+    *("sft-hybrid-fsdp", "grpo-hybrid-fsdp", "full-experts-fsdp", "pretrain-llama-ddp", "episodes-llama-ddp"),
 ]
 
 

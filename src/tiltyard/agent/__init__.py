@@ -1,6 +1,6 @@
 """Train a coding agent on recorded trajectories, and put it through the gates that a challenger must pass.
 
-Each command of `tiltyard agent` is one name in `__all__`, imported on first use.
+Each command of `tiltyard agent` is one name in `__all__`, imported on first use. `Repair` is an environment.
 """
 
 from tiltyard.core.lazy import lazy
@@ -21,6 +21,7 @@ _HOMES = {
     "policy": "gates.policy",
     "rl": "training",
     "judge": "judges.judging",
+    "Repair": "envs.repair",
 }
 __all__ = list(_HOMES)
 __getattr__ = lazy(__name__, _HOMES)

@@ -153,6 +153,10 @@ class DpoSettings(PreferenceSettings, SftSettings):
 class RlSettings(HubSettings, LoadSettings, StageSettings):
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """The type to compute in. Default: 16 bits where that is faster."""
+    tasks: Path | None = None
+    """Play whole episodes on these repair tasks, rewarded by their tests, in place of single turns on a pack."""
+    turns: int = Field(12, ge=1)
+    """With --tasks, the most turns in an episode."""
     max_steps: int = Field(40, ge=1)
     """Optimiser steps."""
     prompts: int = Field(2, ge=1)
@@ -233,10 +237,18 @@ class DuelSettings(EndpointSettings, TerminalSettings, PlaySettings, DataSetting
     """The most turns in a rollout."""
     seed: Name = "local-eval"
     """Decides the samples, their markers and every random draw."""
+    tasks: Path | None = None
+    """Also play these repair tasks in the sandbox, and report the share that each side solves."""
     skip_king: bool = False
     """Play the challenger alone, and judge only its health."""
     overwrite: bool = False
     """Discard the duel in --out and start again."""
+
+    @model_validator(mode="after")
+    def _two_sides(self) -> Self:
+        if self.tasks and self.skip_king:
+            raise ValueError("--tasks compares two sides. Leave out --skip-king")
+        return self
 
 
 class ChainSettings(EndpointSettings, TerminalSettings, PlaySettings, DataSettings):

@@ -53,20 +53,12 @@ def dpo(**options: Any) -> TrainResult:
 
 
 def rl(**options: Any) -> TrainResult:
-    """GRPO over single turns, rewarded by rules. Options are `tiltyard agent rl`'s flags."""
+    """GRPO on a pack's turns, or on episodes of repair `tasks`. Options are `tiltyard agent rl`'s flags."""
     own = RlSettings.parse(options)
-    pack = own.pack or newest_pack(own.workspace / "packs", "sft-*.jsonl", "pack")
-    model, profile = own.model or own.exported("sft", "--model"), own.rules()
+    model = own.model or own.exported("sft", "--model")
     renderer, limit = _window_of(model, own)
     room = min(own.max_new_tokens, limit // 2)
-    rows = _fitted(pack, ["completion", "kind"], own, renderer, lambda _: limit - room)
-    opening, stops = "<think>\n" * opens_reasoning(renderer), renderer.stop_ids
-
-    def turn_rules(completions: list[Any], completion_ids: list[list[int]], row: list[int], **_: Any) -> list[float]:
-        texts = [one if isinstance(one, str) else one[-1]["content"] for one in completions]
-        turns = zip(texts, completion_ids, row, strict=True)
-        return [turn_reward(opening + text, ids[-1] not in stops, rows[at], profile) for text, ids, at in turns]
-
+    data, rewarding = _episodes(own, limit) if own.tasks else _single_turns(own, renderer, limit - room)
     out, overwrite = ranks.on_main(lambda: _folder("rl", own))
     trainer = {"output_dir": str(out), "max_steps": _SMOKE_STEPS if own.smoke else own.max_steps, "seed": own.seed}
     trainer |= {"learning_rate": own.lr, "warmup_steps": 0, "shuffle_dataset": True, "overwrite": overwrite}
@@ -78,15 +70,33 @@ def rl(**options: Any) -> TrainResult:
         "trainer": trainer
         | {"bf16": own.precision in ("auto", "bf16")}
         | {name: getattr(own, name) for name in _AS_IS},
-        "data": {
-            "provider": [{"prompt": one["prompt"], "row": at} for at, one in enumerate(rows)],
-            "holdout": 0 if own.smoke else own.holdout,
-        },
+        "data": data | {"holdout": 0 if own.smoke else own.holdout},
         "generation": sampling | {"max_prompt_length": limit - room, "max_completion_length": room},
-        "rewards": {"functions": [turn_rules]},
     }
     # Stored runs record this dialect, and resuming compares it.
-    return _fit(grpo_job(GrpoConfig.parse(config), Path()), own.smoke)
+    return _fit(grpo_job(GrpoConfig.parse(config | rewarding), Path()), own.smoke)
+
+
+def _episodes(own: RlSettings, limit: int) -> tuple[dict[str, Any], dict[str, Any]]:
+    """(GRPO's data section, the sections that reward)."""
+    if own.pack:
+        raise TiltyardError("--pack is for single turns, and --tasks for whole episodes. Give one of the two.")
+    environment = {"class_path": "tiltyard.agent:Repair", "max_turns": own.turns}
+    return {"provider": str(own.tasks), "max_seq_len": limit}, {"environment": environment}
+
+
+def _single_turns(own: RlSettings, renderer: Renderer, room: int) -> tuple[dict[str, Any], dict[str, Any]]:
+    pack, profile = own.pack or newest_pack(own.workspace / "packs", "sft-*.jsonl", "pack"), own.rules()
+    rows = _fitted(pack, ["completion", "kind"], own, renderer, lambda _: room)
+    opening, stops = "<think>\n" * opens_reasoning(renderer), renderer.stop_ids
+
+    def turn_rules(completions: list[Any], completion_ids: list[list[int]], row: list[int], **_: Any) -> list[float]:
+        texts = [one if isinstance(one, str) else one[-1]["content"] for one in completions]
+        turns = zip(texts, completion_ids, row, strict=True)
+        return [turn_reward(opening + text, ids[-1] not in stops, rows[at], profile) for text, ids, at in turns]
+
+    prompts = [{"prompt": one["prompt"], "row": at} for at, one in enumerate(rows)]
+    return {"provider": prompts}, {"rewards": {"functions": [turn_rules]}}
 
 
 def _tune(stage: Stage, settings: SftSettings, model: str | Path, pack: Path, answers: list[str]) -> TrainResult:

@@ -19,7 +19,7 @@ from tiltyard.core.errors import TiltyardError
 from tiltyard.core.storage import read_log, read_record
 from tiltyard.data.files.records import open_text
 from tiltyard.generation.client import Call, CallFailed, Client, Plan, Planned, Reply, parse_reply, prompted
-from tiltyard.scoring.numbers import after_thinking
+from tiltyard.generation.thinking import after_thinking
 
 _UNGRADED_SHARE = 0.2
 # What a side scores where the judge has no say. Leaving the item out might drop one of the challenger's losses.

@@ -1,16 +1,18 @@
 """From an answer to its outcome: the score, the flags, and the details that figures are made of."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from tiltyard.arena.task import CUT_SHORT, FAILED, REFUSED, TOO_LONG, UNREAD, Outcome
 from tiltyard.data.labels import label_key
 from tiltyard.data.render import Branch
-from tiltyard.data.rows import Row
+from tiltyard.data.rows import Row, spoken
 from tiltyard.generation.constraint import Constraint
 from tiltyard.generation.contestant import NOT_LOGGED, Answer
 from tiltyard.generation.episodes import Episode
-from tiltyard.scoring.reading import after_thinking, stated
+from tiltyard.generation.thinking import after_thinking
+from tiltyard.scoring.reading import stated
 from tiltyard.scoring.scorer import PartialSum, Scorer
 
 
@@ -20,7 +22,21 @@ class Marker:
         known = [*(row.answer for row in rows), *(label for one in constraints for label in one.labels)]
         self.labels = {label_key(stated(label)): label for label in known} if scorer.name == "label" else {}
 
-    def outcome(self, name: str, episode: Episode) -> Outcome:
+    def outcome(self, name: str, episode: Episode, row: Row) -> Outcome:
+        """`row` is the item, without the side's worked examples."""
+        found = self._of_last_answer(name, replace(episode, row=row))
+        if not episode.environment:
+            return found
+        asked, own = episode.row.prompt[-1]["content"], "".join(one["content"] for one in row.prompt[-1:])
+        opening = [{"role": "environment", "content": asked.removeprefix(own)}] * (asked != own)
+        said = "\n\n".join(f"[{one['role']}] {spoken(one)}" for one in [*opening, *episode.messages])
+        details = found.details | {"parts": episode.figures | found.details.get("parts", {})}
+        details |= {"answer": found.output}
+        return Outcome(
+            name, found.score, said, [*found.flags, *sorted(episode.counts.keys() - episode.figures)], details
+        )
+
+    def _of_last_answer(self, name: str, episode: Episode) -> Outcome:
         assert self.scorer.score
         answer, row = episode.answers[-1], episode.row
         details: dict[str, Any] = {"truth": self._label(row.answer)} if self.labels else {}
@@ -53,7 +69,7 @@ class Marker:
         )
         said.refused, said.confidence = REFUSED in flags, stored.details.get("confidence")
         (episode := Episode(0, row)).take(said)
-        return self.outcome(stored.id, episode)
+        return self.outcome(stored.id, episode, row)
 
     def _label(self, text: str) -> str | None:
         return self.labels.get(label_key(stated(text)))

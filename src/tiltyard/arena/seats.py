@@ -20,10 +20,12 @@ from tiltyard.data.rows import Message, Row
 from tiltyard.data.settings import ReadSettings
 from tiltyard.generation.constraint import Constraint
 from tiltyard.generation.contestant import Contestant, Logged
+from tiltyard.generation.environments import Environments
 from tiltyard.generation.local import LocalModel
 from tiltyard.generation.naming import open_contestant
 from tiltyard.generation.settings import AnswerSettings
 from tiltyard.models.locate import Located
+from tiltyard.scoring.naming import find_scorer
 from tiltyard.scoring.scorer import Scorer
 
 
@@ -62,6 +64,10 @@ class Table:
 
     def __post_init__(self) -> None:
         own = self.settings
+        self.environments = Environments(own)
+        self.rows = list(map(self.environments.task, self.rows))
+        self.tools |= bool(self.environments.schemas)
+        _require_scorable(self.scorer, self.environments)
         self.slices = slice_names(self.rows, own.by) if own.by else []
         self.systems = {side: text_or_file(getattr(own, f"{side}_system", None), side) for side in (*SIDES, "teacher")}
         if own.shots_data is not None:
@@ -80,6 +86,8 @@ class Table:
             raise TiltyardError(f"The {side}'s {contestant.kind} reads no prompt. Drop --{side}-system and its shots.")
         if shots and not self.scorer.score and any(row.text is not None for row in self.rows):
             raise TiltyardError(f"The loss of a plain text has no place for examples. Drop --{side}-shots.")
+        if self.environments and contestant.kind in ("column", "encoder"):
+            raise TiltyardError(f"The {side}'s {contestant.kind} cannot play an environment. Name another {side}.")
         if isinstance(contestant, Logged):
             contestant.check(self.rows)
         return Seat(contestant, settings, shots)
@@ -106,6 +114,20 @@ class Table:
                 seen |= keys
                 kinds[row.answer if bound.labels or self.scorer.name == "label" else ""].append(row)
         return list(filter(None, chain.from_iterable(zip_longest(*kinds.values()))))
+
+
+def settled_scorer(settings: ScoreSettings, suited: str | None) -> Scorer:
+    """Unless the user named a metric, it is the environment's reward, or else the one `suited` to the answers."""
+    if "metric" not in settings.model_fields_set and (suited or settings.plays):
+        settings.metric = "reward" if settings.plays or not suited else suited
+    return find_scorer(settings.metric, settings.max_new_tokens)
+
+
+def _require_scorable(scorer: Scorer, environments: Environments) -> None:
+    if scorer.identity == "reward" and not environments.rewarded:
+        raise TiltyardError("There is no environment with a get_reward method. Choose a --metric, such as exact.")
+    if environments and not scorer.score:
+        raise TiltyardError(f"An episode has no {scorer.name}. Choose another --metric, such as reward.")
 
 
 def text_or_file(given: str | None, side: Side) -> str | None:

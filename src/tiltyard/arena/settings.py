@@ -10,7 +10,7 @@ from pydantic import AfterValidator, Field, model_validator
 from tiltyard.core.settings import Settings
 from tiltyard.data.settings import ReadSettings, Source
 from tiltyard.generation.endpoint import EndpointSettings
-from tiltyard.generation.settings import AnswerSettings
+from tiltyard.generation.settings import AnswerSettings, EnvironmentSettings
 
 
 def prices(given: Any) -> tuple[float, float] | None:
@@ -28,12 +28,12 @@ def prices(given: Any) -> tuple[float, float] | None:
 Price = Annotated[Any, AfterValidator(prices)]
 
 
-class ScoreSettings(AnswerSettings):
+class ScoreSettings(EnvironmentSettings, AnswerSettings):
     """How a text duel is played."""
 
     metric: str = "loss"
-    """loss, preference, exact, contains, f1, number, math, label, json, fields, tool-calls, answered, a GRPO reward, or
-    `file.py:name`. With labels or a schema, the default is the one that suits them."""
+    """loss, preference, exact, contains, f1, number, math, label, json, fields, tool-calls, sql, tests, answered,
+    reward, a GRPO reward, or `file.py:name`. The default suits any labels, schema or environment."""
     margin: float = Field(0, ge=0)
     """The least mean lead that counts as a win."""
     samples: int = Field(1, ge=1)
@@ -65,6 +65,8 @@ class ScoreSettings(AnswerSettings):
     def _one_question(self) -> Self:
         if self.margin and self.tolerance is not None:
             raise ValueError("a margin asks for a lead, and a tolerance allows a loss. Give one of the two")
+        if self.fsdp and self.plays:
+            raise ValueError("--fsdp cannot play episodes of unequal length. Leave it out")
         return self
 
 

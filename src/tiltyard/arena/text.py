@@ -1,6 +1,5 @@
 """The duel of two contestants on rows of text."""
 
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -12,7 +11,7 @@ from tiltyard.arena.fairness import broken_weights, foreign_template, is_weakest
 from tiltyard.arena.likelihoods import likelihoods, losses
 from tiltyard.arena.marking import Marker
 from tiltyard.arena.result import DuelResult
-from tiltyard.arena.seats import Seat, Table
+from tiltyard.arena.seats import Seat, Table, settled_scorer
 from tiltyard.arena.settings import DuelSettings
 from tiltyard.arena.task import CUT_SHORT, FAILED, REFUSED, SIDES, TOO_LONG, UNREAD, Item, Outcome, Side, Task
 from tiltyard.core.errors import TiltyardError
@@ -25,7 +24,6 @@ from tiltyard.data.template import read_override
 from tiltyard.engine.probe import NotFinite
 from tiltyard.generation.constraint import Constraint
 from tiltyard.generation.contestant import NOT_LOGGED
-from tiltyard.generation.episodes import play
 from tiltyard.generation.local import LocalModel
 from tiltyard.generation.naming import saved_constraint
 from tiltyard.models.lineage import Lineage
@@ -74,9 +72,7 @@ def set_table(settings: DuelSettings) -> tuple[Table, Dropped]:
         bound, shown = None if ours and theirs else ours or theirs or None, ours or theirs or None
     else:
         shown = bound
-    if shown and shown.metric and "metric" not in settings.model_fields_set:
-        settings.metric = shown.metric
-    scorer = find_scorer(settings.metric, settings.max_new_tokens)
+    scorer = settled_scorer(settings, shown.metric if shown else None)
     rows = usable_rows(rows[: settings.limit], scorer, dropped)
     return Table(rows, scorer, settings, uses_tools(rows), bound), dropped
 
@@ -103,16 +99,27 @@ class TextTask(Task):
         self.slices = {name: table.slices[at] for name, at in places.items() if table.slices}
         # Prompts that one side cannot tell apart are one item.
         own_system = all(seat.settings.system is None for seat in self.seats.values())
-        clusters = zip(self.rows.items(), group_keys([*self.rows.values()], own_system, -1), strict=True)
-        self.items = [Item(name, cluster, transcript(row.prompt), row.answer) for (name, row), cluster in clusters]
+        self.environments, keys = table.environments, group_keys(table.rows, own_system, -1)
+        if self.environments:  # So are rows that it makes the same task of, whatever their columns say.
+            firsts = dict[str, str]()
+            tasks = (self.environments.opened(row, (settings.seed,))[1] for row in table.rows)
+            merged = {key: firsts.setdefault(task, key) for key, task in zip(keys, tasks, strict=True)}
+            keys = [merged[key] for key in keys]
+        self.items = [
+            Item(name, keys[places[name]], transcript(row.prompt), row.answer) for name, row in self.rows.items()
+        ]
         self.marker = Marker(scorer, table.rows, [seat.contestant.constraint for seat in self.seats.values()])
         self.remarks = [_WEAKEST] * is_weakest(challengers[0], king, table.rows, began_as_king)
 
     def identity(self, side: Side) -> str:
         """Answers do not depend on the metric, which scores them afresh every time."""
+        if self.environments:  # An episode is scored once, while its environment is there.
+            return self._identity(side, digest(self.scorer.identity, self.scorer.code, self.environments.identity))
         return self._identity(side, "answers" if self.scorer.score else self.scorer.identity)
 
-    def former_identity(self, side: Side) -> str:
+    def former_identity(self, side: Side) -> str | None:
+        if self.environments:
+            return None
         items = [replace(item, cluster=self.rows[item.id].prompt_key).identity for item in self.items]
         return digest(self._identity(side, self.scorer.identity), items)
 
@@ -126,15 +133,12 @@ class TextTask(Task):
         contestant, rows = seat.contestant, {item.id: seat.asked(self.rows[item.id]) for item in items}
         try:
             if self.scorer.score:
-                contestant.load()
-                began = time.perf_counter()
-                for episode in play(contestant, [*rows.values()], [(self.settings.seed, name) for name in rows]):
-                    name, answer = items[episode.index].id, episode.answers[-1]
-                    if contestant.kind != "column" and not (answer.failure or episode.error):
-                        seconds = time.perf_counter() - began if answer.seconds is None else answer.seconds
-                        self._spent[side, name] = {"seconds": seconds, "tokens": answer.tokens}
-                    yield self.marker.outcome(name, replace(episode, row=self.rows[name]))
-                    began = time.perf_counter()
+                seed = self.settings.seed
+                for episode in self.environments.play(contestant, [*rows.values()], [(seed, x) for x in rows], (seed,)):
+                    name = items[episode.index].id
+                    if contestant.kind != "column" and not (episode.answers[-1].failure or episode.error):
+                        self._spent[side, name] = episode.spent
+                    yield self.marker.outcome(name, episode, self.rows[name])
             else:
                 king = self.seats["king"].contestant
                 assert isinstance(contestant, LocalModel) and isinstance(king, LocalModel)
@@ -157,6 +161,8 @@ class TextTask(Task):
             assert isinstance(local, LocalModel)
             return [one for one in stored if "lossy" in one.details or not losses(local.renderer, self.rows[one.id])]
         kept = [one for one in stored if FAILED not in one.flags and ("ids" in one.details or not self.scorer.local)]
+        if self.environments:
+            return [one for one in stored if FAILED not in one.flags]
         final = {TOO_LONG, BROKEN, NOT_LOGGED}
         return [one if final & {*one.flags} else self.marker.again(one, self.rows[one.id]) for one in kept]
 

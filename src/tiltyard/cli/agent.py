@@ -69,7 +69,7 @@ def sft(*, settings: Annotated[options.SftSettings | None, FLAGS] = None, json: 
 
 @app.command(sort_key=7)
 def rl(*, settings: Annotated[options.RlSettings | None, FLAGS] = None, json: Json = False) -> None:
-    """Train the SFT export by GRPO, with a reward made of rules."""
+    """Train the SFT export by GRPO, on single turns rewarded by rules, or on --tasks rewarded by their tests."""
     show_training(agent.rl(**given(settings)), json)
 
 

@@ -33,3 +33,10 @@ def read_small(path: Path, remedy: str) -> str:
     if path.stat().st_size > MAX_BYTES:
         raise TiltyardError(f"{path} is over the limit of {MAX_BYTES:,} bytes for settings. Keep data in its own file.")
     return io.StringIO(decode(path.read_bytes(), path), newline=None).read()
+
+
+def clipped(text: str, size: int) -> str:
+    """About `size` characters: both ends of the text."""
+    if len(text) <= size:
+        return text
+    return f"{text[: size // 2]}\n[... {len(text) - size:,} characters left out ...]\n{text[len(text) - size // 2 :]}"

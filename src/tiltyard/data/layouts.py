@@ -67,7 +67,7 @@ def stream_rows(
             unused |= dict.fromkeys(left)
             unanswered = unanswered and not row.turns and row.rejected is None
             yield row
-    if unused:
+    if unused and not settings.reads_tasks:
         remedy = " If one holds the answers, name it with --answer-column." if labels and unanswered else ""
         dropped.note(f"the model is not shown these columns: {listed(unused)}.{remedy}", "")
 
@@ -123,7 +123,7 @@ def _to_row(cells: Cells, settings: ReadSettings, labels: bool) -> Row:
         if row.messages and row.messages[-1]["role"] == "assistant" and cells.filled(answer):
             raise BadRow(f"{prompt} ends with the assistant's turn, and {answer} is another. Join the two in {answer}.")
         unanswered = not cells.filled(answer) and bool(row.messages) and row.messages[-1]["role"] != "assistant"
-    elif not (chosen and rejected):
+    elif not (chosen and rejected) and not settings.reads_tasks:
         raise BadRow(
             f"no known layout has the columns {listed(cells.record.fields)}. "
             "Name them with --prompt-column and --answer-column, --text-column or --messages-column."

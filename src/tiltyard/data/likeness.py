@@ -23,7 +23,7 @@ def gist(text: str) -> str:
 
 def gist_keys(row: Row, own_system: bool = True) -> Iterator[str]:
     """A hash of the gist of each answer's prompt. `own_system` is false where --system replaces the row's."""
-    key, messages = "", row.prompt
+    key, messages = row.task, row.prompt
     asked = {*row.turns, len(messages)}
     for count, message in enumerate(messages, 1):
         if message["role"] != "system" or (spoken(message).strip() and (own_system or count > 1)):

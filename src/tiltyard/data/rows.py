@@ -1,12 +1,16 @@
 """A row of data, whatever layout it came in."""
 
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import takewhile
+from pathlib import Path
 from typing import Any
 
 from tiltyard.core.hashing import digest
+from tiltyard.core.plugins import find_beside
+from tiltyard.data.files.records import column_key
 
 # OpenAI's shape: role and content, and for an assistant perhaps tool_calls, reasoning_content, or a weight of 0.
 Message = dict[str, Any]
@@ -23,6 +27,10 @@ class Row:
     tools: list[dict[str, Any]] | None = None
     rejected: list[Message] | None = None
     fields: dict[str, Any] = field(default_factory=dict)
+    task: str = ""
+    """A hash of what an environment makes its task from. Rows that differ in it ask different things."""
+    notes: dict[str, Any] | None = field(default=None, compare=False, repr=False)
+    """In an episode of several turns, where a contestant may keep what makes its next turn quicker."""
 
     @property
     def turns(self) -> list[int]:
@@ -61,10 +69,20 @@ class Row:
         turns = self.turns
         return spoken(self.messages[turns[-1]]) if turns else ""
 
+    def cell(self, *names: str) -> Any:
+        """The first of these columns that is filled, however the file spells its name."""
+        cells = {column_key(key): cell for key, cell in self.fields.items() if cell}
+        return next((cells[name] for name in names if name in cells), None)
+
+    def path(self, name: Any) -> Path:
+        """A file that a cell names is looked for in the working folder, then beside the row's own file."""
+        own = Path(re.split(", (?:line|row|sheet) ", self.where)[0])
+        return Path(find_beside(str(name), own.parent)).expanduser()
+
     @property
     def content(self) -> Any:
         """All that can change training. Stored runs hash it, so add a part only for the rows that have it."""
-        return self.messages, self.text, self.start, self.tools, self.rejected, *filter(None, [self.opening])
+        return self.messages, self.text, self.start, self.tools, self.rejected, *filter(None, [self.opening, self.task])
 
     @property
     def prompt_key(self) -> str:
@@ -72,7 +90,7 @@ class Row:
 
     def prompt_keys(self) -> Iterator[str]:
         """A hash of the prompt of each answer, blind to letter case and spacing. There is always one."""
-        key = ""
+        key = self.task
         messages = self.prompt
         asked = {*self.turns, len(messages)}
         for count, message in enumerate(messages, 1):

@@ -32,6 +32,11 @@ class ReadSettings(Settings):
         sides = (str(getattr(self, side, "")) for side in ("challenger", "king", "teacher"))
         return [side.partition(":")[2] for side in sides if side.lower().startswith(COLUMN)]
 
+    @property
+    def reads_tasks(self) -> bool:
+        """An environment may write the prompt itself, from any columns."""
+        return getattr(self, "environment", None) is not None
+
     @field_serializer("data", "eval_data", "shots_data", check_fields=False)
     def _name_source(self, source: Source) -> str | None:
         if source is None:

@@ -82,6 +82,6 @@ def side_by_side(attends: Sequence[Attend], sizes: list[int]) -> Attend:
 
     def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
         parts = zip(attends, q.split(sizes, 2), k.split(sizes, 2), v.split(sizes, 2), strict=True)
-        return torch.cat([own(layer, *part, scale) for own, *part in parts], 2)  # type: ignore[call-arg, arg-type]
+        return torch.cat([own(layer, *part, scale) for own, *part in parts], 2)  # type: ignore[call-arg]
 
     return attend if len(attends) > 1 else attends[0]

@@ -8,11 +8,13 @@ from typing import Any
 
 from tiltyard.core.console import say, warn
 from tiltyard.core.errors import TiltyardError
-from tiltyard.core.hashing import seed_of
 from tiltyard.data.messages import BadRow, as_text
-from tiltyard.data.rows import Message, Row, as_prompt
+from tiltyard.data.rows import Message, Row, as_prompt, spoken
 from tiltyard.engine.request import Request
 from tiltyard.generation.constraint import Constraint
+from tiltyard.generation.contestant import Answer
+from tiltyard.generation.environments import Environments
+from tiltyard.generation.episodes import OUT_OF_TURNS, Environment, play
 from tiltyard.generation.local import LocalModel
 from tiltyard.generation.naming import open_contestant
 from tiltyard.generation.remote import Endpoint
@@ -46,11 +48,11 @@ class Chat:
         named = {role: str(name) for role in ("model", "against") if (name := getattr(settings, role))}
         self.names, self._seed, self._asked = list(named.values()), settings.seed, 0
         asked = Constraint.asked(settings)
-        sides = [
-            open_contestant(name, role, settings, bool(asked and asked.calls), asked) for role, name in named.items()
-        ]
+        self._environments, self._open = Environments(settings), list[_Lasting]()
+        tools = bool(self._environments.schemas or (asked and asked.calls))
+        sides = [open_contestant(name, role, settings, tools, asked) for role, name in named.items()]
         self._sides = [
-            _Streaming(name, settings, side.constraint) if type(side) is LocalModel else side
+            _Streaming(name, settings, side.constraint) if type(side) is LocalModel and not settings.plays else side
             for name, side in zip(self.names, sides, strict=True)
         ]
         self.clear()
@@ -66,11 +68,21 @@ class Chat:
                 talks[at], side.on_text, side.shown = side.fitted(talks[at]), partial(on_text, at), 0
         self._asked, replies, histories = self._asked + 1, [], []
         for at, (side, talk) in enumerate(zip(self._sides, talks, strict=True)):
-            (said,) = side.answer([as_prompt(talk)], [seed_of(self._seed, self._asked)])
+            (episode,) = play(side, [as_prompt(talk)], [(self._seed, self._asked)], self._open[at : at + 1])
+            # Of an episode that ran out of turns, every message is a call or a result.
+            said, ended = episode.answers[-1], episode.messages[-1:] and not episode.counts.pop(OUT_OF_TURNS, 0)
+            between = episode.messages[:-1] if ended else episode.messages
+            talk = episode.row.prompt + between if self._open else talk
+            for one in between:
+                on_text(at, f"[{one['role']}] {spoken(one)}\n")
             if said.text is None:
                 raise TiltyardError(f"The conversation is too long for {side.name}. Clear it, or shorten the message.")
             if said.failure:
                 raise TiltyardError(f"{side.name} gave no answer. Send the message again, or reword it.")
+            if not (ended or said.refused):
+                warn(f"{side.name} was still calling tools when it ran out of turns. Raise --max-turns.")
+                said = replace(said, text="")
+            assert said.text is not None
             if rest := said.text[side.shown if isinstance(side, _Streaming) else 0 :]:
                 on_text(at, rest)
             if said.refused:  # A filter would stop every later message too, if this one stayed.
@@ -86,6 +98,36 @@ class Chat:
     def clear(self) -> None:
         """Forget the conversation."""
         self._histories = [[] for _ in self._sides]
+        for one in self._open:
+            one.end()
+        self._open = [
+            _Lasting(self._environments.new(Row(), (self._seed, self._asked)))
+            for _ in self._sides
+            if self._environments
+        ]
+
+
+class _Lasting(Environment):
+    """One environment for a whole conversation, in which each message starts an episode."""
+
+    def __init__(self, inner: Environment) -> None:
+        self.inner, self.max_turns, self.first = inner, inner.max_turns, list[Row]()
+
+    def reset(self, row: Row) -> Row:
+        if self.first:
+            return replace(row, tools=self.first[0].tools)
+        self.first.append(self.inner.reset(replace(row, where="The chat", fields={"prompt": row.messages})))
+        return self.first[0]
+
+    def read(self, said: Answer) -> Message:
+        return self.inner.read(said)
+
+    def step(self, said: Answer) -> list[Message] | None:
+        return self.inner.step(said)
+
+    def end(self) -> None:
+        if self.first:
+            self.inner.close()
 
 
 class _Streaming(LocalModel):

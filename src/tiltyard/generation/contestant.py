@@ -1,11 +1,14 @@
 """Whatever can answer a row. Duels, predictions, chats, agents and rollouts know no more of it than this."""
 
+import inspect
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from time import perf_counter
+from typing import Any
 
 from tiltyard.core.console import warn
 from tiltyard.core.errors import TiltyardError, suggest
@@ -18,6 +21,7 @@ from tiltyard.data.messages import BadRow, as_text
 from tiltyard.data.render import Branch
 from tiltyard.data.rows import Message, Row, spoken, with_system
 from tiltyard.generation.constraint import Constraint
+from tiltyard.generation.replies import message_parts
 
 NOT_LOGGED = "no logged answer"
 
@@ -84,12 +88,13 @@ class Contestant(ABC):
 
 
 class Function(Contestant):
-    """The user's function from messages, in OpenAI's shape, to the text of an answer."""
+    """The user's function from messages, in OpenAI's shape, to the text of an answer or an assistant's message."""
 
     kind = "function"
 
     def __init__(self, name: str, system: str | None) -> None:
         self.name, self.function, self.system = name, load_plugin(name), system
+        self._takes_tools = inspect.isfunction(self.function) and "tools" in inspect.signature(self.function).parameters
 
     @property
     def identity(self) -> str:
@@ -97,13 +102,21 @@ class Function(Contestant):
 
     def answer(self, rows: Sequence[Row], seeds: Sequence[int]) -> Iterator[Answer]:
         for index, row in enumerate(rows):
+            offered = {"tools": deepcopy(row.tools)} if self._takes_tools and row.tools else {}
             try:
-                text = self.function(openai_messages(row, self.system))
+                said = self.function(openai_messages(row, self.system), **offered)
             except Exception as error:
                 raise TiltyardError(f"The function {self.name} failed: {type(error).__name__}: {error}") from error
-            if not isinstance(text, str):
-                raise TiltyardError(f"The function {self.name} must return the text of its answer.")
-            yield Answer(index, text)
+            yield Answer(index, said if isinstance(said, str) else self._spoken(said))
+
+    def _spoken(self, message: Any) -> str:
+        with suppress(AttributeError, LookupError, TypeError):
+            message = message.model_dump() if hasattr(message, "model_dump") else message
+            if message.keys() & {"content", "tool_calls"}:
+                return message_parts(message)[0]
+        raise TiltyardError(
+            f"The function {self.name} must return the text of its answer, or a message with content or tool_calls."
+        )
 
 
 class Logged(Contestant):

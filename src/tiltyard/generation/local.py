@@ -5,11 +5,14 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+from tiltyard.core.errors import TiltyardError
+from tiltyard.data.dropped import Dropped
 from tiltyard.data.render import Branch, Renderer
 from tiltyard.data.rows import Row
 from tiltyard.engine.draw import Sampling
 from tiltyard.engine.load import open_model, open_renderer
 from tiltyard.engine.model import LanguageModel
+from tiltyard.engine.prefixes import History
 from tiltyard.engine.request import Request
 from tiltyard.engine.sampler import Sampler, complete
 from tiltyard.generation.constraint import Constraint
@@ -36,6 +39,7 @@ class LocalModel(Contestant):
     ) -> None:
         self.constraint = constraint or Constraint()
         self.source, self.settings, self.tools, self.extra = source, settings, tools, extra
+        self._notes = Dropped()
         self.name = source.name if isinstance(source, Located) else "the model in memory"
 
     @property
@@ -82,10 +86,18 @@ class LocalModel(Contestant):
 
     def answer(self, rows: Sequence[Row], seeds: Sequence[int]) -> Iterator[Answer]:
         renderer, limit = self.model.renderer, self.limit
-        once = {key: self.request(row) for key, row in {id(row): row for row in rows}.items()}  # A group repeats a row.
-        requests = [self._guided(replace(once[id(row)], seed=seed), row) for row, seed in zip(rows, seeds, strict=True)]
-        yield from (Answer(index, None) for index, request in enumerate(requests) if len(request.prompt) >= limit)
-        fitting = [index for index, request in enumerate(requests) if len(request.prompt) < limit]
+        once = {
+            key: self._rendered(row) for key, row in {id(row): row for row in rows}.items()
+        }  # A group repeats a row.
+        requests = {}
+        for index, (row, seed) in enumerate(zip(rows, seeds, strict=True)):
+            if isinstance(made := once[id(row)], str):
+                yield Answer(index, None, failure=made)
+            elif len((request := self._guided(replace(made, seed=seed), row)).prompt) >= limit:
+                yield Answer(index, None)
+            else:
+                requests[index] = request
+        fitting = list(requests)
         with self.model.in_step():
             for at, tokens in complete(self.sampler, [requests[index] for index in fitting]):
                 prompt, ids = requests[fitting[at]].prompt, [token.id for token in tokens]
@@ -101,6 +113,17 @@ class LocalModel(Contestant):
         """The sampler goes too, so the next answer comes from the weights as they are then."""
         for name in ("sampler", "model"):
             self.__dict__.pop(name, None)
+
+    def _rendered(self, row: Row) -> Request | str:
+        """Or why not, where the model's own earlier turn is what the template refuses, as some do two calls at once."""
+        try:
+            request = self.request(row)
+        except TiltyardError as error:
+            if not row.notes:
+                raise
+            self._notes.note("an episode ends where the template refuses its next turn.", row.where)
+            return str(error)
+        return request if row.notes is None else replace(request, history=row.notes.setdefault("history", History()))
 
     def _guided(self, request: Request, row: Row) -> Request:
         if not (allowed := self.guide.allowed(row, self.constraint) if self.constraint else None):

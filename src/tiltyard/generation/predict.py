@@ -17,7 +17,7 @@ from tiltyard.data.examples import uses_tools
 from tiltyard.data.layouts import Dropped, read_rows
 from tiltyard.data.messages import as_text
 from tiltyard.generation.constraint import Constraint
-from tiltyard.generation.episodes import play
+from tiltyard.generation.environments import Environments
 from tiltyard.generation.naming import open_contestant
 from tiltyard.generation.settings import AnswerSettings, PredictSettings
 
@@ -54,8 +54,10 @@ def _predict(settings: PredictSettings) -> PredictResult:
     bound, rows = Constraint.asked(settings, rows), rows[: settings.limit]
     dropped.report()
     # A conversation that ends with a question is answered there. Any other has its last answer written anew.
-    asked = [replace(row, messages=row.question, text=None, start=len(row.question)) for row in rows]
-    contestant = open_contestant(settings.model, "model", settings, uses_tools(rows), bound)
+    environments = Environments(settings)
+    tasks = list(map(environments.task, rows))
+    asked = [replace(row, messages=row.question, text=None, start=len(row.question)) for row in tasks]
+    contestant = open_contestant(settings.model, "model", settings, uses_tools(tasks), bound)
 
     # Answers gather in a log named for all that decides them, so that the same command goes on after a stop.
     job = digest(
@@ -63,6 +65,7 @@ def _predict(settings: PredictSettings) -> PredictResult:
         settings.only(AnswerSettings).identity(),
         [row.content for row in asked],
         *contestant.constraint.identity,
+        *environments.identity,
     )
     log = path.with_name(f".{path.name}.{job}.partial")
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -70,13 +73,17 @@ def _predict(settings: PredictSettings) -> PredictResult:
     write_log(log, done.values(), cached=True)
     if done:
         say(f"Reusing {counted(len(done), 'finished answer')}.")
-    waiting = [at for at, row in enumerate(asked) if at not in done and any(m["content"] for m in row.messages)]
+    posed = (at for at, row in enumerate(asked) if settings.reads_tasks or any(m["content"] for m in row.messages))
+    waiting = [at for at in posed if at not in done]
+    seeds = [(settings.seed, at) for at in waiting]
     failures = []
     with progress("predict", len(done) + len(waiting), len(done)) as advance:
-        for episode in play(contestant, [asked[at] for at in waiting], [(settings.seed, at) for at in waiting]):
-            at, answer = waiting[episode.index], episode.answers[0]
+        for episode in environments.play(contestant, [asked[at] for at in waiting], seeds, (settings.seed,)):
+            at, answer = waiting[episode.index], episode.answers[-1]
             done[at] = {"row": at, "text": None if answer.refused else answer.text, "cut_short": answer.cut_short}
             done[at] |= {} if answer.confidence is None else {"confidence": answer.confidence}
+            if environments:
+                done[at] |= {"episode": episode.row.prompt + episode.messages, "reward": episode.reward}
             if answer.failure or answer.refused:
                 failures.append(f"{rows[at].where}: {answer.failure or 'it was refused'}")
             if not answer.failure:
@@ -86,6 +93,7 @@ def _predict(settings: PredictSettings) -> PredictResult:
     answers = [done.get(at, {"text": None, "cut_short": False}) for at in range(len(rows))]
     taken, prefix = {name for row in rows for name in row.fields}, ""
     columns = {"prediction": "text"} | ({"confidence": "confidence"} if contestant.constraint.labels else {})
+    columns |= {name: name for name in ["reward"] * environments.rewarded + ["episode"] * bool(environments)}
     columns["cut_short"] = "cut_short"
     while {prefix + name for name in columns} & taken:
         prefix += "new_"

@@ -108,7 +108,7 @@ def read_completion(body: Any, limit: int, size: int) -> Said | Fault:
         choice = body["choices"][0]
         ending = str(choice.get("finish_reason")).lower()
         message = choice.get("message") or {} if _FILTERED.fullmatch(ending) else choice["message"]
-        text, reasoning, refusal = _parts(message)
+        text, reasoning, refusal = message_parts(message)
         read, spent = ((body.get("usage") or {}).get(name) or 0 for name in ("prompt_tokens", "completion_tokens"))
         # Ollama shortens a prompt that is over its context, and only its count of tokens shows it.
         if body.get("system_fingerprint") == "fp_ollama" and read and size > max(_OLLAMA_CONTEXT, 1.5 * read):
@@ -125,7 +125,7 @@ def read_completion(body: Any, limit: int, size: int) -> Said | Fault:
     return Fault(0, f"the reply did not finish, but ended with {choice.get('finish_reason')!r}", passing=True)
 
 
-def _parts(message: dict[str, Any]) -> list[str]:
+def message_parts(message: dict[str, Any]) -> list[str]:
     """The answer with its tool calls, the reasoning, and the words of a refusal."""
     content = message.get("content") or ""
     calls = [call["function"] for call in message.get("tool_calls") or ()] or [message.get("function_call")]

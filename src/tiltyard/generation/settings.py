@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import Field, field_serializer
 from pydantic_core import to_jsonable_python
 
+from tiltyard.core.plugins import name_of
 from tiltyard.core.settings import Settings
 from tiltyard.data.settings import ReadSettings, RenderSettings, Source
 from tiltyard.models.settings import LoadSettings
@@ -43,19 +44,44 @@ class AnswerSettings(RenderSettings, LoadSettings):
         return to_jsonable_python(given, fallback=repr)
 
 
+class EnvironmentSettings(Settings):
+    """What answers a model's tool calls."""
+
+    environment: Any = None
+    """Play each row as an episode of this class, named as file.py:Class and written as for TRL."""
+    environment_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """Arguments for the environment's constructor."""
+    tools: list[Any] = Field(default_factory=list)
+    """Functions that the model may call, each named as file.py:name."""
+    max_turns: int = Field(10, ge=1)
+    """The most answers in an episode."""
+    tool_seconds: float = Field(30, gt=0, le=10**6)
+    """How long a tool may take before the model is told that it failed."""
+    tool_chars: int = Field(10_000, ge=100)
+    """The most of a tool's result that the model is shown."""
+
+    @property
+    def plays(self) -> bool:
+        return self.environment is not None or bool(self.tools)
+
+    @field_serializer("environment", "environment_kwargs", "tools")
+    def _named(self, given: Any) -> Any:
+        return to_jsonable_python(given, fallback=name_of)
+
+
 class _Model(Settings):
     model: str | Path
     """A Hub id, a model folder, an adapter folder, an endpoint as URL#MODEL, or a function as file.py:name."""
 
 
-class ChatSettings(AnswerSettings, _Model):
+class ChatSettings(EnvironmentSettings, AnswerSettings, _Model):
     against: str | Path | None = None
     """A second model, which answers the same messages beside the first."""
     max_new_tokens: int = Field(512, ge=1)
     """The most tokens in an answer."""
 
 
-class PredictSettings(ReadSettings, AnswerSettings, _Model):
+class PredictSettings(EnvironmentSettings, ReadSettings, AnswerSettings, _Model):
     data: Source
     """A file, a folder, a quoted glob or a Hub data set."""
     out: Path

@@ -1,4 +1,4 @@
-"""Which tokens of a completion overlap the inside of a thinking block."""
+"""Thinking blocks: what follows them, and which tokens of a completion lie inside them."""
 
 import re
 from bisect import bisect_left
@@ -9,6 +9,11 @@ from numpy.typing import NDArray
 
 OPEN, CLOSE = "<(?:think|redacted_thinking)>", "</(?:think|redacted_thinking)>"
 _INSIDE = re.compile(f"{OPEN}(.*?)(?:{CLOSE}|\\Z)", re.DOTALL)
+
+
+def after_thinking(text: str) -> str:
+    """A block that is never closed runs to the end."""
+    return re.split(OPEN, re.split(CLOSE, text)[-1])[0]
 
 
 def opened_tag(prompt: str) -> str:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from tiltyard.arena.seats import settled_scorer
 from tiltyard.core.console import counted, say
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import digest
@@ -14,6 +15,7 @@ from tiltyard.data.rows import Row
 from tiltyard.engine.load import open_renderer, training_limit
 from tiltyard.generation.classifier import plain_renderer
 from tiltyard.generation.constraint import Constraint
+from tiltyard.generation.environments import Environments
 from tiltyard.generation.labelling import FEWEST_TO_CALIBRATE
 from tiltyard.methods.settings import FinetuneSettings
 from tiltyard.models.encoder import is_encoder
@@ -51,12 +53,15 @@ def prepare(settings: FinetuneSettings, fit: Fit, read: tuple[list[Row], list[Ro
     """`read` stands in for what reading `data` and `eval_data` would give."""
     find_scorer(settings.metric, settings.max_new_tokens)  # A misspelling should not wait for the data.
     rows, given, dropped = read or _read(settings)
-    model, tools = locate(settings.model), uses_tools(rows + given)
+    environments = Environments(settings)
+    # With an environment, --eval-data holds tasks, which have no answers to make a curve of.
+    tasks, given = (given, []) if environments else ([], given)
+    model, tools = locate(settings.model), uses_tools(rows + given) or bool(environments.schemas)
     encoder = is_encoder(model) and fit is fit_row
     asked = _constraint(settings, rows + given, encoder)
     bound, skipped = asked or Constraint(), dropped if settings.skip_bad_rows else None
     rows, given = (list(bound.conformed(some, skipped)) for some in (rows, given))
-    scorer = find_scorer(settings.metric, settings.max_new_tokens)
+    scorer = settled_scorer(settings, bound.metric)
     if encoder:
         renderer: Renderer = plain_renderer(model, settings, bound.labels)
         limit = 2**31  # It cuts long texts itself.
@@ -75,7 +80,7 @@ def prepare(settings: FinetuneSettings, fit: Fit, read: tuple[list[Row], list[Ro
         aside = {id(row) for row in set_aside([one.row for one in examples], size, seed, split, own_system)[1]}
         return [one for one in examples if id(one.row) not in aside], [one for one in examples if id(one.row) in aside]
 
-    if own_holdout := not given or settings.holdout is not None or (settings.keep_best and not read):
+    if own_holdout := not (given or tasks) or settings.holdout is not None or (settings.keep_best and not read):
         train, held = divide(train, holdout_size(settings.holdout, len(train)), settings.seed)
     curve = [] if read and settings.keep_best else curve
     if settings.keep_best and not curve:  # Rows that choose the best step would flatter it in the duel.
@@ -90,7 +95,8 @@ def prepare(settings: FinetuneSettings, fit: Fit, read: tuple[list[Row], list[Ro
     elif bound.labels:
         say(f"Confidence is not calibrated, since that needs {10 * FEWEST_TO_CALIBRATE} rows to train on.")
     curve = curve or (held if settings.eval_steps else held[:_CURVE_ROWS])
-    held_out = usable_rows([example.row for example in held], scorer, dropped) if held else []
+    held_out = [example.row for example in held] if own_holdout else tasks or [example.row for example in held]
+    held_out = held_out and usable_rows(held_out, scorer, dropped)
     if own_holdout and split == "exact":
         held_out = unseen(held_out, [one.row for one in train], own_system, dropped)
 
@@ -120,7 +126,6 @@ def _read(settings: FinetuneSettings) -> tuple[list[Row], list[Row], Dropped]:
 
 
 def _constraint(settings: FinetuneSettings, rows: list[Row], encoder: bool) -> Constraint | None:
-    """It also settles the metric, unless the user named one."""
     if encoder:
         if unfit := [
             name for name in _NOT_FOR_ENCODERS if getattr(settings, name) != FinetuneSettings.model_fields[name].default
@@ -130,9 +135,7 @@ def _constraint(settings: FinetuneSettings, rows: list[Row], encoder: bool) -> C
     asked = Constraint.asked(settings, rows)
     if encoder and not (asked and asked.labels):
         raise TiltyardError("An encoder can only pick labels. Leave out --labels none.")
-    if asked and asked.metric and "metric" not in settings.model_fields_set:
-        settings.metric = asked.metric
     answers = {row.answer for row in rows}
-    if asked is None and 1 < len(answers) <= len(rows) / 10 and max(map(len, answers)) < 60:
+    if asked is None and not settings.plays and 1 < len(answers) <= len(rows) / 10 and max(map(len, answers)) < 60:
         say(f"Note: there are only {len(answers)} distinct answers. If they are labels, --labels auto keeps to them.")
     return asked

@@ -18,6 +18,7 @@ from tiltyard.data.files.sources import find_files, for_eval
 from tiltyard.data.layouts import Dropped, read_rows
 from tiltyard.data.rows import Row
 from tiltyard.data.template import read_override
+from tiltyard.generation.environments import Environments
 from tiltyard.generation.naming import kind_of
 from tiltyard.methods.preference.settings import DpoSettings
 from tiltyard.methods.rl.config import load_config
@@ -111,12 +112,13 @@ def _tune(stage: Stage) -> Any:
     for row in (row for rows in sets for row in rows if stage.kind == "dpo" and row.rejected is None):
         raise TiltyardError(f"{row.where}: this is not a preference pair. It needs the columns chosen and rejected.")
     metric = find_scorer(settings.metric, settings.max_new_tokens)
+    played = Environments(settings).identity
     # Format 1 had these as defaults and left them out of a stage's name, so they go with its code.
     former = {
         key: x for key, x in (("epochs", 1), ("batch_size", 8)) if stage.kind == "sft" and getattr(settings, key) == x
     }
-    stage.code = metric.code + (digest(former) if former else "")
-    if settings.holdout != 0:
+    stage.code = metric.code + (digest(former) if former else "") + "".join(played)
+    if settings.holdout != 0 and not played:
         usable_rows(sets[-1], metric, Dropped())
     named = {key: x for key, x in _effective(settings).items() if key not in former}
     template = read_override(settings.chat_template)
@@ -167,7 +169,16 @@ def _duel(stage: Stage) -> Any:
         king = named and table.seat("king", settings.king).contestant.identity
         template = read_override(settings.chat_template)
         found.append(
-            (tolerance, _effective(settings), metric.identity, king, template, *_files_of_sides(settings), rows)
+            (
+                tolerance,
+                _effective(settings),
+                metric.identity,
+                king,
+                template,
+                *_files_of_sides(settings),
+                *table.environments.identity,
+                rows,
+            )
         )
     return found
 

@@ -43,7 +43,8 @@ def read_items(folder: Path, lower_is_better: bool, metric: str) -> Items:
         if all(item["id"] in outcomes[side] for side in _SIDES)
     ]
     scores = {item[side]["score"] for item in items for side in _SIDES} - {None}
-    marked = not lower_is_better and metric not in _RELATIVE and all(0 <= score <= 1 for score in scores)
+    solved = scores <= {0, 1} and any("turns" in item["king"]["details"].get("parts", ()) for item in items)
+    marked = not lower_is_better and (solved or metric not in _RELATIVE) and all(0 <= score <= 1 for score in scores)
     binary = marked and scores <= {0, 1}
     items = [_compared(item, lower_is_better, marked) for item in items]
     kinds = [

@@ -70,17 +70,22 @@ def _as_trl(name: str, function: Any, options: dict[str, Any], trainer: Any, epi
     rows, answers = [one.row for one in episodes], [one.answers[-1] for one in episodes]
     columns = {key: [row.fields.get(key) for row in rows] for key in {key for row in rows for key in row.fields}}
     plain = [any(column_key(k) == "prompt" and isinstance(v, str) for k, v in row.fields.items()) for row in rows]
+    plain = [text and not one.environment for text, one in zip(plain, episodes, strict=True)]
     offered = {"answer": [row.answer for row in rows], "solution": [row.answer for row in rows], **columns}
     offered |= {
         "prompts": [row.prompt[-1]["content"] if text else row.prompt for row, text in zip(rows, plain, strict=True)],
         "completions": [
-            one.text if text else [{"role": "assistant", "content": one.text}]
-            for one, text in zip(answers, plain, strict=True)
+            one.messages if one.environment else said.text if text else [{"role": "assistant", "content": said.text}]
+            for one, said, text in zip(episodes, answers, plain, strict=True)
         ],
-        "completion_ids": [one.ids for one in answers] if answers[0].branch else None,
+        "completion_ids": [[token for said in one.answers for token in said.ids] for one in episodes]
+        if answers[0].branch
+        else None,
     }
     # Copied, so that a function which edits its arguments cannot edit what is trained on.
     offered = deepcopy(offered) | {"trainer_state": trainer, "log_extra": _unlogged, "log_metric": _unlogged}
+    if episodes[0].environment:
+        offered["environments"] = [getattr(one.environment, "instance", one.environment) for one in episodes]
     values = call_plugin(function, name, options, offered)
     try:
         values = asyncio.run(values) if inspect.iscoroutine(values) else values

@@ -14,6 +14,7 @@ from tiltyard.core.settings import explain
 from tiltyard.data.render import Branch
 from tiltyard.data.rows import Row
 from tiltyard.generation.contestant import Answer
+from tiltyard.scoring import programs, sql
 from tiltyard.scoring.adapters import users_scorer
 from tiltyard.scoring.calls import call_parts, right_calls
 from tiltyard.scoring.metrics import METRICS, best_of
@@ -28,6 +29,19 @@ LIKELIHOODS: dict[str, Callable[[Row], bool]] = {
     "preference": lambda row: row.rejected is not None,
 }
 
+# These read more of a row or an episode than the answer and its reference.
+OF_ROWS: dict[str, dict[str, Any]] = {
+    "tool-calls": {
+        "score": each(lambda answer, row: min(call_parts(answer.whole, row).values())),
+        "usable": lambda row: right_calls(row) is not None,
+        "bounds": (0, 1),
+        "parts": call_parts,
+    },
+    "sql": {"score": each(sql.same_result), "usable": sql.has_result, "bounds": (0, 1)},
+    "tests": {"score": each(programs.passes_row), "usable": programs.has_tests, "bounds": (0, 1)},
+    "reward": {"score": lambda episodes: [one.reward for one in episodes], "usable": lambda row: True},
+}
+
 
 def find_scorer(
     given: Any, longest: int, beside: Path = Path(), options: Mapping[str, Any] | None = None, trainer: Any = None
@@ -39,7 +53,7 @@ def find_scorer(
         return users_scorer(given, beside, options, trainer, unreadable)
     name, known = (
         given.strip().lower().replace("tool_calls", "tool-calls"),
-        [*METRICS, "tool-calls", *REWARDS, *(() if trainer else LIKELIHOODS)],
+        [*METRICS, *OF_ROWS, *REWARDS, *(() if trainer else LIKELIHOODS)],
     )
     if name not in known:
         noun = "reward" if trainer else "metric"
@@ -52,9 +66,8 @@ def find_scorer(
         raise TiltyardError(f"rewards.kwargs.{name}: this takes no options. Remove them.")
     if name in LIKELIHOODS:
         return Scorer(name, name, None, LIKELIHOODS[name], local=True, lower_is_better=name == "loss")
-    if name == "tool-calls":
-        score = each(lambda answer, row: min(call_parts(answer.whole, row).values()))
-        return Scorer(name, name, score, lambda row: right_calls(row) is not None, bounds=(0, 1), parts=call_parts)
+    if name in OF_ROWS:
+        return Scorer(name, name, **OF_ROWS[name])
     metric = METRICS[name][0]
     parts = (lambda answer, row: field_parts(answer, row.answer)) if name in ("json", "fields") else None
     score = each(lambda answer, row: best_of(metric, answer.whole, row.answer, _acceptable(name, row)), unreadable)

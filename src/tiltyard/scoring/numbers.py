@@ -4,7 +4,6 @@ import re
 import unicodedata
 from fractions import Fraction
 
-from tiltyard.scoring.reading import after_thinking as after_thinking
 from tiltyard.scoring.reading import stated
 
 _DIGITS = r"(?:\d{1,3}(?:,\d{3}(?!\d)){1,60}|\d\d?(?:,\d\d){1,9},\d{3}(?!\d)|\d{1,100})"

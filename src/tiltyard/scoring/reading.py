@@ -6,9 +6,10 @@ from functools import lru_cache
 
 import regex
 
-from tiltyard.generation.thinking import CLOSE, OPEN
+from tiltyard.generation.thinking import after_thinking
 
 _TAG = re.compile(r"(</?answer>)", re.IGNORECASE)
+_BLOCK = re.compile(r"```(?:[\w+-]*[ \t]*\r?\n)?(.*?)(?:```|\Z)", re.DOTALL)
 _INVISIBLE = regex.compile(r"\p{Default_Ignorable_Code_Point}")
 # NFKC would flatten these, which makes 22 of 2² and 31/2 of 3½.
 _MEANINGFUL = ("<super>", "<sub>", "<fraction>", "<circle>", "<square>")
@@ -18,9 +19,10 @@ def stated(text: str) -> str:
     return one_form(within_tags(after_thinking(text)))
 
 
-def after_thinking(text: str) -> str:
-    """A block that is never closed runs to the end."""
-    return re.split(OPEN, re.split(CLOSE, text)[-1])[0]
+def code_in(text: str) -> str:
+    """Its first code block, or else all of it. The spelling is kept, since it may be that of a string."""
+    text = within_tags(after_thinking(text))
+    return (found[1] if (found := _BLOCK.search(text)) else text).strip("\r\n")
 
 
 def within_tags(text: str) -> str:

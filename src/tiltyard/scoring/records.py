@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from decimal import Decimal
 from typing import Any
 
-from tiltyard.scoring.reading import after_thinking, one_form, within_tags
+from tiltyard.generation.thinking import after_thinking
+from tiltyard.scoring.reading import one_form, within_tags
 
 _FENCE = re.compile(r"```(?:json)?(.*?)```", re.DOTALL)
 

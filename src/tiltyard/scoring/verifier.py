@@ -6,8 +6,9 @@ from functools import lru_cache
 from typing import Any
 
 from tiltyard.core.errors import require
+from tiltyard.generation.thinking import after_thinking
 from tiltyard.scoring.numbers import final_number, plainly
-from tiltyard.scoring.reading import after_thinking, stated, within_tags
+from tiltyard.scoring.reading import stated, within_tags
 
 SECONDS = 5
 _PLAIN = re.compile(r"-?(\d{1,3}(,\d{3})+|\d+)(\.\d+)?")

@@ -45,7 +45,8 @@ class Player(Contestant):
         fitted = [self._window.fit(row.messages, self.inner.limit - length) or [] for row in rows]
         yield from (Answer(at, None) for at, talk in enumerate(fitted) if not talk)
         fitting, opened = [at for at, talk in enumerate(fitted) if talk], opens_reasoning(self._window.renderer)
-        for said in self.inner.answer([as_prompt(fitted[at]) for at in fitting], [seeds[at] for at in fitting]):
+        asked = [replace(as_prompt(fitted[at]), notes=rows[at].notes) for at in fitting]
+        for said in self.inner.answer(asked, [seeds[at] for at in fitting]):
             yield replace(said, index=fitting[said.index], opened="<think>\n" * opened)
 
     def release(self) -> None:

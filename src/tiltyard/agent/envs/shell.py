@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from tiltyard.agent.datasets.samples import Sample
-from tiltyard.agent.envs.sandbox import Sandbox
+from tiltyard.agent.envs.sandbox import Sandboxed
 from tiltyard.agent.envs.terminals import Replay, Simulated, Terminal
 from tiltyard.agent.profile import Profile
 from tiltyard.agent.settings import ChainSettings, DuelSettings, JudgeSettings
@@ -71,7 +71,7 @@ def terminals(
     if settings.repository and settings.environment != "sandbox":
         raise TiltyardError("--repository is for a real shell. Add --environment sandbox.")
     if settings.environment == "sandbox":
-        return lambda sample: Sandbox(sample, profile, settings)
+        return lambda sample: Sandboxed(sample, profile, settings)
     if settings.environment == "llm":
         speaker = client or Client(settings, cache)
         speaker.connect()

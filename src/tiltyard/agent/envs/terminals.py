@@ -8,7 +8,8 @@ from tiltyard.agent.datasets.samples import Sample
 from tiltyard.agent.profile import Profile
 from tiltyard.agent.turns.commands import edits, steps, written_paths
 from tiltyard.agent.turns.files import View, exchanges, inside, shown_files
-from tiltyard.agent.turns.protocol import clipped, command_of, observation, squeezed
+from tiltyard.agent.turns.protocol import command_of, observation, squeezed
+from tiltyard.core.text import clipped
 from tiltyard.data.rows import Message
 from tiltyard.generation.client import BadReply, Call, CallFailed, Client, Reply, parse_reply, prompted
 from tiltyard.generation.episodes import EnvironmentFailed

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -15,19 +15,21 @@ from tiltyard.agent.envs.shell import Shell, play_shells, terminals
 from tiltyard.agent.gates.proxy import HEALTH, faults, proxy_score
 from tiltyard.agent.profile import Profile
 from tiltyard.agent.results import new_folder, transcript
-from tiltyard.agent.settings import DuelSettings, TerminalSettings
+from tiltyard.agent.settings import DuelSettings, PlaySettings, TerminalSettings
 from tiltyard.agent.turns.protocol import head_length
 from tiltyard.arena.duel import run_duel
 from tiltyard.arena.fairness import broken_weights
 from tiltyard.arena.play import read_outcomes
 from tiltyard.arena.result import DuelResult
 from tiltyard.arena.task import Item, Outcome, Side, Task
+from tiltyard.arena.text import duel as text_duel
 from tiltyard.arena.verdict import NothingScored
 from tiltyard.core.console import counted, progress
 from tiltyard.core.contents import AGENT_DUEL
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import digest
 from tiltyard.core.storage import append_log, json_lines, write_record, write_text
+from tiltyard.generation.settings import AnswerSettings
 
 Outcomes = dict[Side, dict[str, Outcome]]
 _LABEL = "proxy score (a local heuristic, not the official score)"
@@ -54,6 +56,8 @@ class AgentDuelResult:
     health: dict[Side, dict[str, int]]
     summary: str
     out: Path
+    solved: DuelResult | None = None
+    """The duel on --tasks, in which a score is the share of them that a side solves."""
 
 
 class AgentTask(Task):
@@ -110,8 +114,25 @@ def duel(**options: Any) -> AgentDuelResult:
     task = AgentTask(players, samples, settings, profile, out)
     outcomes, paired = _alone(task) if settings.skip_king else _both(task)
     result = _decide(outcomes, paired, task)
+    result = _with_tasks(result, names, settings) if settings.tasks else result
     _write_artefacts(task, outcomes, result)
     return result
+
+
+def _with_tasks(result: AgentDuelResult, names: dict[Side, str | Path], own: DuelSettings) -> AgentDuelResult:
+    """The proxy score measures form, so it gives no go to a challenger that is shown to solve less."""
+    asking = {key: x for key, x in own.only(PlaySettings).part(AnswerSettings).items() if x is not None}
+    limits = {name: getattr(own, name) for name in ("command_seconds", "memory_mb", "output_chars")}
+    asking |= {"environment": "tiltyard.agent:Repair", "environment_kwargs": limits, "max_turns": own.turns}
+    asking = {"max_new_tokens": own.rules().duel.max_new_tokens, "overwrite": own.overwrite} | asking
+    solved = text_duel(names["challenger"], names["king"], own.tasks, result.out / "tasks", **asking)
+    lines = [
+        *result.summary.splitlines(),
+        f"Tasks solved: {solved.challenger:.1%} against {solved.king:.1%}. {solved.summary}",
+    ]
+    reasons = result.reasons + ["the king solves more of the tasks"] * (solved.verdict == "no-go")
+    lines[0] = f"no-go: {'; '.join(reasons)}." if reasons else lines[0]
+    return replace(result, go=not reasons, reasons=reasons, summary="\n".join(lines), solved=solved)
 
 
 def _alone(task: AgentTask) -> tuple[Outcomes, None]:

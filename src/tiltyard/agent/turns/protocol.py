@@ -142,10 +142,3 @@ def loop_among(turns: Sequence[list[str]], rule: Loop) -> int | None:
             return run[rule.in_a_row - 1][0]
     repeats = len(numbered) - len({command for _, command in numbered})
     return numbered[-1][0] if repeats and repeats >= rule.repeated_share * len(numbered) else None
-
-
-def clipped(text: str, size: int) -> str:
-    """About `size` characters: both ends of the text."""
-    if len(text) <= size:
-        return text
-    return f"{text[: size // 2]}\n[... {len(text) - size:,} characters left out ...]\n{text[len(text) - size // 2 :]}"

@@ -10,8 +10,9 @@ from itertools import pairwise
 
 from tiltyard.agent.profile import Profile
 from tiltyard.agent.turns.commands import turn_edits
-from tiltyard.agent.turns.protocol import Turn, bash, clipped, first_bash_block, head_length
+from tiltyard.agent.turns.protocol import Turn, bash, first_bash_block, head_length
 from tiltyard.core.errors import TiltyardError
+from tiltyard.core.text import clipped
 from tiltyard.data.render import Renderer
 from tiltyard.data.rows import Message
 

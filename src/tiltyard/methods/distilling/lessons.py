@@ -12,12 +12,12 @@ from tiltyard.data.likeness import gist_keys
 from tiltyard.data.request_logs import request_in
 from tiltyard.data.rows import Row
 from tiltyard.data.settings import ReadSettings, Source
+from tiltyard.generation.calls import as_message
 from tiltyard.generation.constraint import Constraint
 from tiltyard.generation.contestant import Answer
 from tiltyard.generation.episodes import Episode
 from tiltyard.methods.distilling.settings import DistillSettings
-from tiltyard.methods.distilling.teacher import Question, Teacher
-from tiltyard.scoring.calls import as_message
+from tiltyard.methods.distilling.teacher import Question, Teacher, TeacherPlan
 from tiltyard.scoring.reading import stated
 from tiltyard.scoring.scorer import Scorer
 
@@ -30,7 +30,9 @@ def read_prompts(settings: DistillSettings, dropped: Dropped) -> tuple[list[Row]
             # What a server once answered is no reference.
             if not row.turns or request_in(row.fields):
                 row = replace(row, messages=row.question, text=None, start=len(row.question), rejected=None)
-            if any(message["content"].strip() for message in row.prompt if message["role"] != "system"):
+            if settings.reads_tasks or any(
+                message["content"].strip() for message in row.prompt if message["role"] != "system"
+            ):
                 yield row
             else:
                 dropped.add("with no prompt", row.where)
@@ -51,7 +53,7 @@ def divide(
     rows: list[Row], given: list[Row], settings: DistillSettings, scorer: Scorer, dropped: Dropped
 ) -> tuple[list[Row], list[Row]]:
     """(to train on, held out), within --max-calls. Rows with references are held out first, for a verdict."""
-    room, asked, kept = (settings.max_calls or 2**62) - len(given), set[str](), set[int]()
+    room, asked, kept = ((not settings.plays and settings.max_calls) or 2**62) - len(given), set[str](), set[int]()
     for row in sorted(rows, key=lambda row: digest(settings.seed, row.prompt_key)):
         key, cost = digest(row.prompt, row.tools), max(1, len(questions_of(row, settings, scorer)))
         if key in asked or cost <= room:
@@ -80,26 +82,44 @@ def divide(
     return train, held
 
 
-def taught(
-    row: Row, questions: Sequence[Question], teacher: Teacher, bound: Constraint, scorer: Scorer, dropped: Dropped
-) -> Row | None:
-    """The row with the teacher's best usable answer in place of its own."""
-    usable, fault = list[tuple[Answer, Row]](), ""
-    for said in map(teacher.said, questions):
-        text = stated(said.whole).strip() if bound.labels else said.whole
-        made = replace(row, messages=[*row.prompt, as_message(text, row.tools)], start=len(row.prompt), rejected=None)
-        if not (fault := _fault(said)):
-            fitting = list(bound.conformed([made], Dropped()))
-            usable += [(said, one) for one in fitting]
-            fault = "was no label" if bound.labels else "broke the schema"
-    if not usable:
-        dropped.add(f"where the teacher's answer {fault}", row.where)
-        return None
-    if len(questions) == 1:
-        return usable[0][1]
-    assert scorer.score
-    scores = scorer.score([Episode(0, row, [said], messages=made.messages[-1:]) for said, made in usable])
-    return usable[max(range(len(usable)), key=lambda at: (scores[at] is not None, scores[at] or 0))][1]
+class Lessons:
+    """Single answers, all of which can be asked for at once."""
+
+    def __init__(self, teacher: Teacher, bound: Constraint | None, scorer: Scorer, settings: DistillSettings) -> None:
+        self.teacher, self.bound, self.scorer, self.settings = teacher, bound or Constraint(), scorer, settings
+
+    def plan(self, train: Sequence[Row], duelled: Sequence[Row]) -> TeacherPlan:
+        return self.teacher.plan(self._questions(train, duelled), self.settings.teacher_price)
+
+    def lessons(self, train: Sequence[Row], duelled: Sequence[Row], dropped: Dropped) -> list[Row]:
+        self.teacher.ask(self._questions(train, duelled))
+        asked = ((row, questions_of(row, self.settings, self.scorer)) for row in train)
+        return list(filter(None, (self.taught(row, own, dropped) if own else row for row, own in asked)))
+
+    def taught(self, row: Row, questions: Sequence[Question], dropped: Dropped) -> Row | None:
+        """The row with the teacher's best usable answer in place of its own."""
+        usable, fault = list[tuple[Answer, Row]](), ""
+        for said in map(self.teacher.said, questions):
+            text = stated(said.whole).strip() if self.bound.labels else said.whole
+            made = replace(
+                row, messages=[*row.prompt, as_message(text, row.tools)], start=len(row.prompt), rejected=None
+            )
+            if not (fault := _fault(said)):
+                fitting = list(self.bound.conformed([made], Dropped()))
+                usable += [(said, one) for one in fitting]
+                fault = "was no label" if self.bound.labels else "broke the schema"
+        if not usable:
+            dropped.add(f"where the teacher's answer {fault}", row.where)
+            return None
+        if len(questions) == 1:
+            return usable[0][1]
+        assert self.scorer.score
+        scores = self.scorer.score([Episode(0, row, [said], messages=made.messages[-1:]) for said, made in usable])
+        return usable[max(range(len(usable)), key=lambda at: (scores[at] is not None, scores[at] or 0))][1]
+
+    def _questions(self, train: Sequence[Row], duelled: Sequence[Row]) -> list[Question]:
+        own = (one for row in train for one in questions_of(row, self.settings, self.scorer))
+        return [*((row, 0) for row in duelled), *own]
 
 
 def _fault(said: Answer) -> str:

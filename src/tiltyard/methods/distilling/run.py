@@ -1,12 +1,12 @@
 """`distill`: a teacher answers the prompts, a student learns from it, and the two are compared."""
 
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from tiltyard.arena.seats import Table
+from tiltyard.arena.seats import Table, settled_scorer
 from tiltyard.arena.statistics import wilson
 from tiltyard.core import owned, ranks
 from tiltyard.core.console import counted, progress
@@ -20,6 +20,7 @@ from tiltyard.data.rows import Row, transcript
 from tiltyard.engine.load import open_model
 from tiltyard.engine.model import LanguageModel
 from tiltyard.generation.constraint import Constraint
+from tiltyard.generation.environments import Environments
 from tiltyard.generation.episodes import play
 from tiltyard.generation.local import LocalModel
 from tiltyard.generation.naming import open_contestant, saved_constraint
@@ -27,16 +28,16 @@ from tiltyard.generation.settings import AnswerSettings
 from tiltyard.methods.closing import ClosingDuel
 from tiltyard.methods.defaults import has_begun
 from tiltyard.methods.distilling.divergence import Divergence
-from tiltyard.methods.distilling.lessons import divide, questions_of, read_prompts, taught
+from tiltyard.methods.distilling.lessons import Lessons, divide, read_prompts
 from tiltyard.methods.distilling.settings import DistillSettings
 from tiltyard.methods.distilling.teacher import ANSWERS, Teacher, TeacherPlan
+from tiltyard.methods.distilling.warm_start import WarmStart
 from tiltyard.methods.finetune import language_job, require_own_folder
 from tiltyard.methods.prepare import Prepared, prepare
 from tiltyard.methods.supervised.sft import supervised_job
 from tiltyard.models.encoder import is_encoder
 from tiltyard.models.load import load_tokenizer
 from tiltyard.models.locate import locate
-from tiltyard.scoring.naming import find_scorer
 from tiltyard.scoring.scorer import Scorer
 from tiltyard.training.estimate import Estimated
 from tiltyard.training.job import Job, TrainResult, fit
@@ -72,37 +73,41 @@ def distill(
     """Train `model` on what `teacher` answers. Options are `tiltyard distill`'s flags; `dry_run` gives a plan."""
     settings = DistillSettings.parse({"teacher": teacher, "model": model, "data": data, "out": out, **options})
     rows, given = read_prompts(settings, dropped := Dropped())
-    bound, scorer = _constraint(settings, rows + given), find_scorer(settings.metric, settings.max_new_tokens)
+    environments = Environments(settings)
+    rows, given = (list(map(environments.task, some)) for some in (rows, given))
+    bound, scorer = _constraint(settings, rows + given)
     if scorer.local:
         raise TiltyardError(f"A teacher's answers have no {scorer.name}. Choose a --metric on text, such as f1.")
     train, held = divide(rows, given, settings, scorer, dropped)
     mentor = _teacher(settings, held or train, bound, scorer, uses_tools(rows + given))
-    lessons = [(row, questions_of(row, settings, scorer)) for row in train]
-    questions = [(row, 0) for row in held if not (settings.king and row.turns)] + [x for _, own in lessons for x in own]
+    # An environment's reward stands in for a reference.
+    referenced = bool(held and environments) or any(row.turns for row in held)
+    duelled = [row for row in held if not (settings.king and (row.turns or environments))]
+    course = (
+        WarmStart(mentor, environments, scorer, settings) if environments else Lessons(mentor, bound, scorer, settings)
+    )
     if settings.dry_run or owned.DRY_RUN.get():
-        plan = mentor.plan(questions, settings.teacher_price)
+        plan = course.plan(train, duelled)
         if settings.dry_run:
             return plan
         raise Estimated(plan)
     with locked(settings.out, settings):
         owned.require_free(settings.out / ANSWERS)  # It may be an input, which is known only here.
-        calls = mentor.ask(questions, retry=not has_begun(settings))
-
-    teach = partial(taught, teacher=mentor, bound=bound or Constraint(), scorer=scorer, dropped=dropped)
-    train = list(filter(None, (teach(row, own) if own else row for row, own in lessons)))
+        mentor.retries = not has_begun(settings)
+        train, mentor.retries = course.lessons(train, duelled, dropped), False
     if not train:
         raise TiltyardError(f"The teacher gave nothing to learn. Dropped: {'; '.join(dropped.lines())}.")
-    referenced = any(row.turns for row in held)
-    held = held if referenced else list(filter(None, (teach(row, [(row, 0)]) for row in held)))
+    if isinstance(course, Lessons) and not referenced:
+        held = list(filter(None, (course.taught(row, [(row, 0)], dropped) for row in held)))
     job, found = _job(settings, train, held, dropped, mentor), list[Agreement]()
     if isinstance(job.duel, ClosingDuel) and referenced and not settings.king:
         job.duel.king = replace(mentor.seats[0], contestant=mentor)
     elif not referenced and held:
         job = replace(job, duel=lambda run: found.append(_agreement(run, held, settings, scorer)), writes=[AGREEMENT])
-    return DistillResult(**vars(fit(job)), calls=calls, agreement=next(iter(found), None))
+    return DistillResult(**vars(fit(job)), calls=mentor.calls, agreement=next(iter(found), None))
 
 
-def _constraint(settings: DistillSettings, rows: list[Row]) -> Constraint | None:
+def _constraint(settings: DistillSettings, rows: list[Row]) -> tuple[Constraint | None, Scorer]:
     """As far as it is known before the teacher has answered. It also settles the defaults that depend on it."""
     start = locate(settings.model)
     require_own_folder(settings.out, start)
@@ -113,11 +118,9 @@ def _constraint(settings: DistillSettings, rows: list[Row]) -> Constraint | None
     # A few references may not show every label.
     waits = str(settings.labels).strip().lower() == "auto" and not all(row.turns for row in rows)
     bound = None if waits else Constraint.asked(settings, rows)
-    if "metric" not in settings.model_fields_set:
-        settings.metric = "label" if waits else (bound and bound.metric) or settings.metric
     if settings.tolerance is None and not settings.margin:
         settings.tolerance = _TOLERANCE
-    return bound
+    return bound, settled_scorer(settings, "label" if waits else bound.metric if bound else None)
 
 
 def _teacher(
@@ -128,6 +131,8 @@ def _teacher(
     sampling = table.seat(
         "teacher", settings.teacher, chat_template=None, temperature=settings.temperature or _SAMPLING
     )
+    if settings.loss != "answers" and settings.plays:
+        raise TiltyardError(f"--loss {settings.loss} is for single answers. With an environment, use --loss answers.")
     if settings.loss != "answers":
         inner, trusted = seat.contestant, settings.trust_remote_code
         if not isinstance(inner, LocalModel) or settings.teacher_system or settings.teacher_shots or settings.fsdp:
@@ -142,7 +147,7 @@ def _teacher(
             raise TiltyardError(f"--loss {settings.loss} needs the two to share a tokenizer. Use --loss answers.")
     if not settings.king and settings.king_price is None:
         settings.king_price = settings.teacher_price
-    return Teacher(seat, sampling, settings.out)
+    return Teacher(seat, sampling, settings.out, settings.max_calls)
 
 
 def _job(settings: DistillSettings, train: list[Row], held: list[Row], dropped: Dropped, teacher: Teacher) -> Job:

@@ -32,3 +32,5 @@ class DistillSettings(FinetuneSettings, _Teaching):
     """Scores the student, and chooses among --samples. With labels or a schema, the default suits them."""
     samples: int = Field(1, ge=1)
     """Ask this often for each training prompt that has a reference, and keep the best answer."""
+    min_score: float = 1
+    """With an environment, learn only from the teacher's episodes that score at least this."""

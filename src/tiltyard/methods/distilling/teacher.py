@@ -1,10 +1,11 @@
 """A teacher whose every answer is kept on disk, so that none is paid for twice."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import TypeVar
 
 from tiltyard.arena.fairness import source_of
 from tiltyard.arena.figures import cost_of
@@ -18,10 +19,11 @@ from tiltyard.data.template import read_override
 from tiltyard.generation.connection import Call
 from tiltyard.generation.contestant import Answer, Contestant, openai_messages, timed
 
-ANSWERS = "teacher.jsonl"
+ANSWERS, BEYOND = "teacher.jsonl", "beyond --max-calls"
 _KEPT = ("text", "cut_short", "opened", "refused", "failure", "confidence", "tokens", "seconds")
 # A prompt, and which of its samples.
 Question = tuple[Row, int]
+T = TypeVar("T")
 
 
 @dataclass
@@ -33,13 +35,16 @@ class TeacherPlan:
     input_tokens: int
     max_output_tokens: int
     max_cost: float | None
+    exact: bool = True
+    """False for episodes, whose calls and tokens are the most that they can be."""
 
     def lines(self) -> list[str]:
         cost = (
             "Give --teacher-price for the cost." if self.max_cost is None else f"They cost at most {self.max_cost:.4g}."
         )
+        calls = "At most " * (not self.exact) + counted(self.calls, "call")
         return [
-            f"{counted(self.calls, 'call')} to make, with {self.cached:,} answered already: about "
+            f"{calls} to make, with {self.cached:,} answered already: about "
             f"{self.input_tokens:,} tokens in, and at most {self.max_output_tokens:,} out. {cost}"
         ]
 
@@ -47,12 +52,13 @@ class TeacherPlan:
 class Teacher(Contestant):
     """As a contestant it gives the answers that it has kept, which is how it plays the closing duel."""
 
-    def __init__(self, seat: Seat, sampling: Seat, out: Path) -> None:
+    def __init__(self, seat: Seat, sampling: Seat, out: Path, max_calls: int | None = None) -> None:
         """`sampling` is the same teacher at the temperature for --samples. Those are numbered from 1."""
         self.seats, self.log, inner = (seat, sampling), out / ANSWERS, seat.contestant
         self.name, self.kind, self.constraint = inner.name, inner.kind, inner.constraint
         # As the king, a model on disk is checked for broken weights and for having seen the items.
         self.source, self.examples = source_of(inner), seat.shots
+        self.max_calls, self.retries, self.sample, self._new = max_calls, False, 0, list[str]()
         self._names = [self._name(one) for one in self.seats]
         ranks.on_main(lambda: owned.require_free(self.log))
         self.kept = {entry["key"]: entry for entry in ranks.on_main(lambda: read_log(self.log))}
@@ -70,8 +76,27 @@ class Teacher(Contestant):
         entry = self.kept[self.key(question)]
         return Answer(0, **{name: entry[name] for name in _KEPT})
 
+    @property
+    def calls(self) -> int:
+        """New answers that this command has asked for."""
+        return len(self._new)
+
+    def drawing(self, sample: int) -> "Teacher":
+        """The same teacher and answers, as it plays one of several samples."""
+        (other := copy(self)).sample = sample
+        return other
+
     def answer(self, rows: Sequence[Row], seeds: Sequence[int]) -> Iterator[Answer]:
-        return (replace(self.said((row, 0)), index=at) for at, row in enumerate(rows))
+        """An episode's later turns cannot be known beforehand, so they are asked here."""
+        questions = [(row, self.sample) for row in rows]
+        missing = self._missing(questions, self.retries)
+        self._fetch(missing[: self.max_calls and max(0, self.max_calls - len(self.kept))], lambda: None)
+        for at, one in enumerate(questions):
+            yield replace(self.said(one), index=at) if self.key(one) in self.kept else Answer(at, "", failure=BEYOND)
+
+    def release(self) -> None:
+        for seat in self.seats:
+            seat.contestant.release()
 
     def plan(self, questions: Sequence[Question], price: tuple[float, float] | None) -> TeacherPlan:
         missing, seat = self._missing(questions, retry=True), self.seats[0]
@@ -81,32 +106,40 @@ class Teacher(Contestant):
         cost = cost_of(read, written, price)
         return TeacherPlan(len(missing), len({*map(self.key, questions)}) - len(missing), read, written, cost or None)
 
-    def ask(self, questions: Sequence[Question], retry: bool) -> int:
-        """Returns the number of new answers. With `retry`, calls that failed before are made again."""
-        missing = self._missing(questions, retry)
-        self.kept = ranks.on_main(lambda: self._ask(missing))
-        return len(missing)
+    def ask(self, questions: Sequence[Question]) -> None:
+        """With `retries`, calls that failed before are made again."""
 
-    def _ask(self, missing: list[Question]) -> dict[str, Any]:
-        if not missing:
-            return self.kept
-        write_log(self.log, self.kept.values())  # A crash may have left half of a line.
-        with progress("teacher", len(missing)) as advance:
-            for sampled, seat in enumerate(self.seats):
-                if some := [one for one in missing if (one[1] > 0) == sampled]:
-                    for question, said in _answers(seat, some):
-                        entry = {
-                            "format_version": FORMAT,
-                            "key": self.key(question),
-                            "prompt": question[0].prompt[-1]["content"],
-                        }
-                        self.kept[entry["key"]] = entry | {name: getattr(said, name) for name in _KEPT}
-                        append_log(self.log, self.kept[entry["key"]])
-                        advance()
+        def fetch() -> None:
+            with progress("teacher", len(missing)) as advance:
+                self._fetch(missing, advance)
+
+        if missing := self._missing(questions, self.retries):
+            self.on_main(fetch)
         if spent := [tokens for one in missing if (tokens := self.said(one).tokens)]:
             read, written = map(fmean, zip(*spent, strict=True))
             say(f"The teacher's new answers took {read:,.0f} tokens in and {written:,.0f} out each.")
-        return self.kept
+
+    def on_main(self, work: Callable[[], T]) -> T:
+        """Rank 0 alone asks, and every rank then has the answers."""
+        try:
+            found, self.kept, self._new = ranks.on_main(lambda: (work(), self.kept, self._new))
+        finally:
+            self.release()
+        return found
+
+    def _fetch(self, missing: list[Question], advance: Callable[[], object]) -> None:
+        if missing and not self._new:
+            write_log(self.log, self.kept.values())  # A crash may have left half of a line.
+        for sampled, seat in enumerate(self.seats):
+            some = [one for one in missing if (one[1] > 0) == sampled]
+            seeds = [seed_of(seat.settings.seed, row.prompt_key, sample) for row, sample in some]
+            for said in timed(seat.contestant, [seat.asked(row) for row, _ in some], seeds) if some else ():
+                key, prompt = self.key(some[said.index]), some[said.index][0].prompt[-1]["content"]
+                entry = {"format_version": FORMAT, "key": key, "prompt": prompt}
+                self.kept[key] = entry | {name: getattr(said, name) for name in _KEPT}
+                append_log(self.log, self.kept[key])
+                self._new.append(key)
+                advance()
 
     def _missing(self, questions: Sequence[Question], retry: bool) -> list[Question]:
         once = {self.key(one): one for one in reversed(questions)}
@@ -126,12 +159,3 @@ class Teacher(Contestant):
         )
         local = [read_override(own.chat_template), own.max_seq_len, own.load_in_4bit] * (inner.kind == "model")
         return digest(inner.identity, asking, local, inner.constraint.identity, [row.content for row in seat.shots])
-
-
-def _answers(seat: Seat, questions: list[Question]) -> Iterator[tuple[Question, Answer]]:
-    seeds = [seed_of(seat.settings.seed, row.prompt_key, sample) for row, sample in questions]
-    try:
-        for said in timed(seat.contestant, [seat.asked(row) for row, _ in questions], seeds):
-            yield questions[said.index], said
-    finally:
-        seat.contestant.release()

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import Field, SecretStr, field_serializer, field_validator, model_validator
+from pydantic_core import to_jsonable_python
 
 from tiltyard.arena.settings import Price
 from tiltyard.core.console import warn
@@ -16,6 +17,7 @@ from tiltyard.core.plugins import name_of
 from tiltyard.core.settings import Settings
 from tiltyard.core.yaml_files import read_yaml, with_changes
 from tiltyard.data.settings import ReadSettings, RenderSettings
+from tiltyard.generation.settings import EnvironmentSettings
 from tiltyard.methods.rl.settings import PolicySettings
 from tiltyard.shipping.settings import HubSettings
 from tiltyard.training.settings import Schedule
@@ -28,6 +30,10 @@ METHODS: dict[str, dict[str, Any]] = {
     "dapo": {"loss_type": "dapo", "epsilon_high": 0.28, "mask_truncated_completions": True},
     "gspo": {"loss_type": "grpo", "importance_sampling_level": "sequence", "epsilon": 3e-4, "epsilon_high": 4e-4},
     "cispo": {"loss_type": "cispo", "epsilon_high": 5.0},
+    "sapo": {"loss_type": "sapo"},
+    "luspo": {"loss_type": "luspo", "importance_sampling_level": "sequence"},
+    "vespo": {"loss_type": "vespo"},
+    "rloo": {"loss_type": "rloo", "leave_one_out": True, "scale_rewards": "none"},
 }
 _ADAMW = ("adamw_torch", "adamw_torch_fused", "adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "paged_adamw_32bit")
 
@@ -138,6 +144,23 @@ class RewardsSection(Settings):
         return [name_of(function) for function in functions]
 
 
+class EnvironmentSection(Settings):
+    class_path: str | Callable[..., Any] | None = None
+    kwargs: dict[str, Any] = Field(default_factory=dict)
+    tools: list[str | Callable[..., Any]] = Field(default_factory=list)
+    max_turns: int = Field(10, ge=1)
+    tool_seconds: float = Field(30, gt=0, le=10**6)
+    tool_chars: int = Field(10_000, ge=100)
+
+    @field_serializer("class_path", "kwargs", "tools")
+    def _named(self, given: Any) -> Any:
+        return to_jsonable_python(given, fallback=name_of)
+
+    def as_flags(self) -> EnvironmentSettings:
+        named = {"environment": self.class_path, "environment_kwargs": numbers_from_text(self.kwargs)}
+        return EnvironmentSettings.parse(self.part(EnvironmentSettings) | named)
+
+
 class AuthSection(Settings):
     hf_api_key: SecretStr | None = None
     wandb_api_key: SecretStr | None = None
@@ -198,6 +221,7 @@ class GrpoConfig(Settings):
     generation: GenerationSection = Field(default_factory=GenerationSection)
     objective: ObjectiveSection = Field(default_factory=ObjectiveSection)
     rewards: RewardsSection = Field(default_factory=RewardsSection)
+    environment: EnvironmentSection = Field(default_factory=EnvironmentSection)
     auth: AuthSection = Field(default_factory=AuthSection, exclude=True)
     storage: StorageSection = Field(default_factory=StorageSection)
     thinking_kl: ThinkingSection = Field(default_factory=ThinkingSection)

@@ -15,6 +15,7 @@ from tiltyard.data.layouts import Dropped
 from tiltyard.data.render import Renderer
 from tiltyard.data.rows import Row
 from tiltyard.engine.load import open_renderer, open_trainable, training_limit
+from tiltyard.generation.environments import Environments
 from tiltyard.generation.local import LocalModel
 from tiltyard.methods.closing import ClosingDuel
 from tiltyard.methods.finetune import require_own_folder, save_trained, save_weights
@@ -65,14 +66,14 @@ def check_config(config: GrpoConfig, beside: Path) -> tuple[list[Row], str]:
         plan(config)
         scorers, kind = [*rewards.terms.values(), _closing_scorer(config, rewards, beside)], type(method)
         objective = config.objective.class_path and (source_hash(kind), imports_hash(kind))
-        code = digest([(one.identity, one.code) for one in scorers], objective)
-        return provide(config.data, beside, config.storage.cache_dir, Dropped()), code
+        code = digest([(one.identity, one.code) for one in scorers], objective, *rewards.environments.identity)
+        return _tasks(config, rewards.environments, beside, Dropped()), code
 
 
 def grpo_job(config: GrpoConfig, beside: Path) -> Job:
     settings, cache, trainer, generation = plan(config), config.storage.cache_dir, config.trainer, config.generation
     rewards, method, dropped = Rewards(config, beside), _method(config, beside), Dropped()
-    scorer, rows = _closing_scorer(config, rewards, beside), provide(config.data, beside, cache, dropped)
+    scorer, rows = _closing_scorer(config, rewards, beside), _tasks(config, rewards.environments, beside, dropped)
     start, tools, trusted = locate(config.model.name, cache=cache), uses_tools(rows), config.model.trust_remote_code
     require_own_folder(trainer.output_dir, start)
     renderer = open_renderer(start, config.data, trusted, tools)
@@ -88,6 +89,12 @@ def grpo_job(config: GrpoConfig, beside: Path) -> Job:
 
     def objective(seed: int) -> Grpo:
         largest = longest + generation.num_generations * generation.max_completion_length
+        # An episode may fill the context, and `_groups` divides a group of long ones.
+        largest = (
+            min(room, longest + turns * generation.max_completion_length)
+            if (turns := rewards.environments and config.environment.max_turns)
+            else largest
+        )
         model, own = open_trainable(start, renderer, settings.model, seed, largest), config.grpo
         extra: dict[str, Any] = {"min_p": own.min_p or 0, "repetition_penalty": own.repetition_penalty, "measure": True}
         made = Grpo(LocalModel(model, settings.rollouts, tools, **extra), rows, rewards, method, settings.shape)
@@ -99,7 +106,7 @@ def grpo_job(config: GrpoConfig, beside: Path) -> Job:
     hashes["size of a draw"] = digest(settings.loop.batch_size, settings.shape.parts)
     facts = {"name": trainer.run_name, "rows": len(rows), "held_out": len(held_out), "dropped": dropped.lines()}
     facts["split"] = split
-    duelling = settings.duel.model_copy(update={"metric": scorer.name})
+    duelling = settings.duel.model_copy(update={"metric": scorer.name, **rewards.environments.loaded})
     job = Job(
         *(
             "grpo",
@@ -118,6 +125,11 @@ def grpo_job(config: GrpoConfig, beside: Path) -> Job:
         reread=dropped.reread | renderer.reread,
     )
     return with_seeds(job, duelling.seeds, objective)
+
+
+def _tasks(config: GrpoConfig, environments: Environments, beside: Path, dropped: Dropped) -> list[Row]:
+    rows = provide(config.data, beside, config.storage.cache_dir, dropped, environments.factory)
+    return list(map(environments.task, rows))
 
 
 def _closing_scorer(config: GrpoConfig, rewards: Rewards, beside: Path) -> Scorer:
@@ -151,7 +163,7 @@ def _split(
             if len(prompts) == wanted:
                 break
             ids = renderer.prompt(row.prompt, row.tools, row.where) if row.prompt else []
-            if 0 < len(ids) <= limit:
+            if len(ids) <= limit and (ids or config.environment.class_path):
                 prompts[id(row)] = len(ids)
             else:
                 dropped.add(f"with a prompt longer than {limit:,} tokens" if ids else "with no prompt", row.where)

@@ -7,11 +7,11 @@ from typing import Any
 
 from tiltyard.core.console import say
 from tiltyard.core.storage import append_log, read_log, write_log
-from tiltyard.data.rows import Row, spoken
-from tiltyard.generation.contestant import Answer
+from tiltyard.data.rows import spoken, transcript
+from tiltyard.generation.episodes import Episode
 from tiltyard.methods.rl.config import TrainerSection
 
-_FIGURES = ("reward", "tied", "length", "truncated", "entropy", "kl", "loss")
+_FIGURES = ("reward", "tied", "turns", "failed_calls", "length", "truncated", "entropy", "kl", "loss")
 
 
 class SanityLog:
@@ -21,7 +21,7 @@ class SanityLog:
         self.trainer, self.keep_all = trainer, keep_all
         self.last: int | None = None
 
-    def __call__(self, path: Path, step: int, drawn: Iterable[tuple[Row, Answer, dict[str, float], float]]) -> None:
+    def __call__(self, path: Path, step: int, drawn: Iterable[tuple[Episode, dict[str, float], float]]) -> None:
         every = self.trainer.save_steps or math.inf
         if self.last is None:  # Later lines belong to work that was lost.
             write_log(path, (line for line in read_log(path) if line["step"] <= step))
@@ -35,8 +35,10 @@ class SanityLog:
             say(f"Sample at step {step + 1}: {rewards}; advantage {line['advantage']:+.2f}")
             say("\n".join(f"  {name}: {line[name]!r}" for name in ("prompt", "completion", "reference")))
 
-    def _line(self, step: int, row: Row, answer: Answer, terms: dict[str, float], advantage: float) -> dict[str, Any]:
-        texts = {"prompt": spoken(row.prompt[-1]), "completion": answer.text, "reference": row.answer}
+    def _line(self, step: int, episode: Episode, terms: dict[str, float], advantage: float) -> dict[str, Any]:
+        row, whole = episode.row, len(episode.messages) != 1
+        said = transcript(episode.messages) if whole else episode.answers[0].text
+        texts = {"prompt": spoken(row.prompt[-1]), "completion": said, "reference": row.answer}
         rewards = {name: None if math.isnan(value) else value for name, value in terms.items()}
         return {"step": step + 1, **texts, "rewards": rewards, "advantage": advantage}
 

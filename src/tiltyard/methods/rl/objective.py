@@ -1,10 +1,10 @@
 """GRPO: draw groups of completions, then learn from how each fared against the rest of its group."""
 
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import groupby, islice
-from typing import Any
+from itertools import cycle, groupby, islice
 
 import numpy as np
 import torch
@@ -15,14 +15,17 @@ from tiltyard.core.console import warn
 from tiltyard.core.errors import TiltyardError
 from tiltyard.data.render import Branch
 from tiltyard.data.rows import Row
+from tiltyard.engine.tree import tree_size
 from tiltyard.generation.contestant import Answer
-from tiltyard.generation.episodes import play
+from tiltyard.generation.episodes import Episode
 from tiltyard.generation.local import LocalModel
 from tiltyard.generation.thinking import inside_thinking
+from tiltyard.methods.rl.groups import Group, figures, terms_of, tied
 from tiltyard.methods.rl.logs import SanityLog
 from tiltyard.methods.rl.policy_loss import PolicyLoss, completion_weights
 from tiltyard.methods.rl.reference import Reference
 from tiltyard.methods.rl.rewards import Rewards
+from tiltyard.methods.rl.samples import Sample, branches_of, by_sample, chained
 from tiltyard.training.objective import LanguageObjective, Step, Tally
 from tiltyard.training.order import Order
 from tiltyard.training.run import Run
@@ -33,30 +36,6 @@ _PROMPTS_WORTH = 6
 _TIED_DRAWS = 5
 # An importance weight undoes the sampler's rounding. The cap keeps a rare token from swamping the step.
 _LARGEST_CORRECTION = 2.0
-_KEPT = ("old", "reference", "kl_scale", "sampled")
-
-
-@dataclass
-class _Sample:
-    """A completion as training sees it. One that is masked has no branch."""
-
-    row: int
-    branch: Branch | None
-    advantage: float
-    old: Tensor | None = None
-    """None when it is used once, and so by the weights that sampled it."""
-    reference: Tensor | None = None
-    kl_scale: Tensor | None = None
-    sampled: Tensor | None = None
-    """Set when the sampler's probabilities are not quite those that training computes."""
-    # Set again for each step:
-    weight: float = 0.0
-    entropy_weight: float = 0.0
-    uncertain: Tensor | None = None
-
-    @property
-    def length(self) -> int:
-        return self.branch.count if self.branch else 0
 
 
 @dataclass
@@ -81,7 +60,7 @@ class Grpo(LanguageObjective):
         self.method, self.settings, self.shape = method, method.settings, shape
         self.steps_per_draw = shape.parts * self.settings.num_iterations
         self.reference = Reference(self.model) if self.settings.beta else None
-        self.samples: list[_Sample] = []
+        self.samples: list[Sample] = []
         self.drawn: dict[int, Tally] = {}
         self.tied_draws = 0
 
@@ -91,16 +70,23 @@ class Grpo(LanguageObjective):
         self.rewards.trainer.max_steps = Order(self.size, settings, self.steps_per_draw).steps
         self.path = run.path / "completions.jsonl"
 
-    def rollouts(self, step: int, rows: Sequence[int]) -> list[list[tuple[Answer, Any]]]:
-        """For each row, a group of answers with their rewards. Each rank calls this with its own share."""
-        size, seed = self.shape.group, self.player.settings.seed
-        seeds = [(seed, step, row, draw) for row in rows for draw in range(size)]
+    def rollouts(self, step: int, rows: Sequence[int], redraw: int = 0) -> list[Group]:
+        """For each row, a group of episodes with their rewards. Each rank calls this with its own share."""
+        size, salt = self.shape.group, (self.player.settings.seed, step)
+        asked = [(row, draw) for row in rows for draw in range(redraw * size, (redraw + 1) * size)]
+        seeds = [(*salt, *one) for one in asked]
         try:
-            played = play(self.player, [self.rows[row] for _, _, row, _ in seeds], seeds)
+            played = self.rewards.environments.play(self.player, [self.rows[row] for row, _ in asked], seeds, salt)
             episodes = sorted(played, key=lambda episode: episode.index)
         finally:
             self.player.release()  # The weights are about to change, and the backward pass needs the memory.
-        scored = zip([one.answers[0] for one in episodes], self.rewards(episodes, step) if rows else (), strict=True)
+        for one in episodes:  # Its last turn may have found no room.
+            one.answers = [said for said in one.answers if said.branch]
+        rewards = np.full((len(episodes), len(self.rewards.terms)), np.nan)
+        if answered := [one for one in episodes if one.answers]:
+            rewards[[one.index for one in answered]] = self.rewards(answered, step)
+        # Episodes go to the other ranks, and an environment cannot.
+        scored = zip([replace(one, environment=None) for one in episodes], rewards, strict=True)
         return [list(islice(scored, size)) for _ in rows]
 
     def step(self, number: int, rows: Sequence[int]) -> Step:
@@ -116,17 +102,18 @@ class Grpo(LanguageObjective):
         )
         for one, weight in zip(samples, weights, strict=True):
             one.weight = weight
-        self._weigh_entropy([one for one in samples if one.branch])
+        self._weigh_entropy([one for one in samples if one.branches])
         groups = self._groups(samples)
-        cuts = self.model.cut([_branches(group) for group in groups])
+        cuts = self.model.cut([branches_of(group) for group in groups])
         batches = [[one for at in cut for one in groups[at]] for cut in cuts]
         return Step(batches, 1, int(tally["length"][0]) if tally else sum(lengths), tally)
 
-    def loss(self, batch: list[_Sample]) -> tuple[Tensor, Tally]:
+    def loss(self, batch: list[Sample]) -> tuple[Tensor, Tally]:
         own = self.settings
-        scores = self.model(_branches(batch), self.sampling.temperature, bool(own.entropy_coef))
+        scores = self.model(branches_of(batch), self.sampling.temperature, bool(own.entropy_coef))
         totals, divergence, drift = [], [], []
-        for at, (one, logprobs) in enumerate(zip(batch, scores.logprobs, strict=True)):
+        entropies = by_sample(batch, scores.entropy) if scores.entropy else []
+        for at, (one, logprobs) in enumerate(zip(batch, by_sample(batch, scores.logprobs), strict=True)):
             old = logprobs.detach() if one.old is None else one.old.to(logprobs)
             counted = 1 if one.uncertain is None else one.uncertain.to(logprobs)
             losses = self._token_losses(logprobs, old, one.advantage) * counted
@@ -139,11 +126,11 @@ class Grpo(LanguageObjective):
                 losses = losses + own.beta * one.kl_scale.to(logprobs) * kl
                 divergence.append(kl.detach())
             totals.append(one.weight * losses.sum())
-            if own.entropy_coef and scores.entropy:
-                totals.append(-one.entropy_weight * (scores.entropy[at] * counted).sum())
+            if own.entropy_coef:
+                totals.append(-one.entropy_weight * (entropies[at] * counted).sum())
             drift.append((logprobs.detach() - old).exp())
-        figures = {"kl": divergence, "ratio": drift if self.steps_per_draw > 1 else []}
-        joined = {name: torch.cat(parts) for name, parts in figures.items() if parts}
+        measured = {"kl": divergence, "ratio": drift if self.steps_per_draw > 1 else []}
+        joined = {name: torch.cat(parts) for name, parts in measured.items() if parts}
         return torch.stack(totals).sum(), {name: (part.sum().item(), len(part)) for name, part in joined.items()}
 
     def after_step(self, done: int) -> None:
@@ -155,28 +142,27 @@ class Grpo(LanguageObjective):
         moving = self.reference.weights if self.reference and self.settings.sync_ref_model else {}
         state = {f"reference/{name}": part for name, part in moving.items()}
         for at, one in enumerate(self.samples if self.steps_per_draw > 1 else ()):
-            parts = {name: getattr(one, name) for name in _KEPT}
-            parts["facts"] = torch.tensor([one.row, one.advantage], dtype=torch.float64)
-            parts["ids"] = torch.tensor(one.branch.ids[one.branch.trained]) if one.branch else None
-            state |= {f"sample{at}/{name}": part.clone() for name, part in parts.items() if part is not None}
+            state |= {f"sample{at}/{name}": part for name, part in one.state().items()}
         return state
 
     def restore(self, state: dict[str, Tensor]) -> None:
         if self.reference and self.settings.sync_ref_model:
             self.reference.weights = {name: state[f"reference/{name}"] for name in self.reference.weights}
-        self.samples = []
-        while f"{(key := f'sample{len(self.samples)}')}/facts" in state:
-            row, advantage = state[f"{key}/facts"].tolist()
-            ids, *kept = (state.get(f"{key}/{name}") for name in ("ids", *_KEPT))
-            branch = None if ids is None else Branch.of(self.player.request(self.rows[int(row)]).prompt, ids)
-            self.samples.append(_Sample(int(row), branch, advantage, *kept))  # type: ignore[arg-type]
+        self.samples, stored = [], defaultdict[str, dict[str, Tensor]](dict)
+        for name, part in state.items():
+            stored[name.partition("/")[0]][name.partition("/")[2]] = part
+        while own := stored.get(f"sample{len(self.samples)}"):
+            self.samples.append(one := Sample.restored(own))
+            if "ids" in own:  # Earlier checkpoints hold only the answer.
+                one.branches = [Branch.of(self.player.request(self.rows[one.row]).prompt, own["ids"])]
 
     def _draw(self, number: int, rows: Sequence[int]) -> Tally:
-        groups, weights = ranks.spread(partial(self.rollouts, number), rows), np.array([*self.rewards.weights.values()])
-        rollouts, rewards = [one for group in groups for one, _ in group], np.array([[x for _, x in g] for g in groups])
-        asked = [row for row in rows for _ in range(self.shape.group)]
-        advantages = np.asarray(self.method.advantages(rewards, weights), float).ravel().tolist()
-        self.samples = [self._sample(*one) for one in zip(asked, rollouts, advantages, strict=True)]
+        first = ranks.spread(partial(self.rollouts, number), rows)
+        rows, groups, redrawn = self._untied(number, list(rows), list(first))
+        episodes, rewards = [one for group in groups for one, _ in group], terms_of(groups)
+        asked, weights = [row for row in rows for _ in range(self.shape.group)], self.rewards.weights
+        advantages = np.asarray(self.method.advantages(rewards, np.array([*weights.values()])), float).ravel().tolist()
+        self.samples = [self._sample(*one) for one in zip(asked, episodes, advantages, strict=True)]
         if self.steps_per_draw > 1:
             for one, logprobs in self._measure(self._groups(self.samples)):
                 one.old = logprobs
@@ -185,58 +171,75 @@ class Grpo(LanguageObjective):
                 for one, logprobs in self._measure(self._groups(self.samples)):
                     one.reference = logprobs
         if self.log:
-            terms = [dict(zip(self.rewards.weights, one, strict=True)) for group in rewards.tolist() for one in group]
-            self.log(self.path, number, zip([self.rows[at] for at in asked], rollouts, terms, advantages, strict=True))
-
-        totals = (np.ma.masked_invalid(rewards) * weights).sum(-1)
-        tied = _tied(totals)
-        self.tied_draws = self.tied_draws + 1 if tied.all() else 0
+            terms = [dict(zip(weights, one, strict=True)) for group in rewards.tolist() for one in group]
+            self.log(self.path, number, zip(episodes, terms, advantages, strict=True))
+        self.tied_draws = self.tied_draws + 1 if tied(groups, weights).all() else 0
         if self.tied_draws == _TIED_DRAWS:
             warn(
                 f"every group has tied for {_TIED_DRAWS} draws, so rewards teach nothing. "
                 "Use prompts that the model sometimes gets right, more generations, or a finer reward."
             )
-        figures = {f"reward_{name}": rewards[..., at] for at, name in enumerate(self.rewards.weights)}
-        figures = {"reward": totals.filled(np.nan), **figures, "tied": tied}
-        figures |= {"length": np.array([len(one.ids) for one in rollouts])}
-        figures |= {"truncated": np.array([one.cut_short for one in rollouts])}
-        tally: Tally = {name: (float(np.nansum(part)), int(np.isfinite(part).sum())) for name, part in figures.items()}
-        return tally | {"entropy": (sum(one.entropy for one in rollouts), tally["length"][0])}
+        # Groups that were drawn again were kept for their rewards, and would bend the curve.
+        tally = figures(first, weights, bool(self.rewards.environments))
+        return tally | ({"redrawn": (redrawn, 1)} if self.settings.redraws else {})
 
-    def _sample(self, row: int, rollout: Answer, advantage: float) -> _Sample:
-        if rollout.cut_short and self.settings.mask_truncated_completions:
-            return _Sample(row, None, advantage)
-        one = _Sample(row, rollout.branch, advantage)
-        one.sampled = torch.tensor(rollout.logprobs) if self.model.route.int8 else None
-        if self.reference:
-            one.kl_scale = torch.ones(len(rollout.ids))
-            if self.shape.inner_kl_weight != 1:
-                said = rollout.ids if rollout.cut_short else rollout.ids[:-1]
-                inside = inside_thinking(said, self.model.renderer.spell, rollout.opened)
-                one.kl_scale[np.flatnonzero(inside)] = self.shape.inner_kl_weight
+    def _untied(self, number: int, rows: list[int], groups: list[Group]) -> tuple[list[int], list[Group], int]:
+        """Dynamic sampling. A prompt that tied is likely to tie again, so others take its place while there are any."""
+        order, redrawn = np.random.default_rng([self.player.settings.seed, number]).permutation(self.size).tolist(), 0
+        others = cycle([row for row in order if row not in rows] or order)
+        for redraw in range(1, self.settings.redraws + 1):
+            if not (places := np.flatnonzero(tied(groups, self.rewards.weights)).tolist()):
+                break
+            fresh, redrawn = list(islice(others, len(places))), redrawn + len(places)
+            drawn = ranks.spread(partial(self.rollouts, number, redraw=redraw), fresh)
+            for at, row, group in zip(places, fresh, drawn, strict=True):
+                rows[at], groups[at] = row, group
+        return rows, groups, redrawn
+
+    def _sample(self, row: int, episode: Episode, advantage: float) -> Sample:
+        answers = episode.answers
+        if not answers or (answers[-1].cut_short and self.settings.mask_truncated_completions):
+            return Sample(row, [], advantage)
+        one = Sample(row, chained([said.branch for said in answers if said.branch]), advantage)
+        one.sampled = torch.tensor([x for said in answers for x in said.logprobs]) if self.model.route.int8 else None
+        one.kl_scale = torch.cat(list(map(self._kl_scale, answers))) if self.reference else None
         return one
 
-    def _groups(self, samples: list[_Sample], every: bool = False) -> list[list[_Sample]]:
+    def _kl_scale(self, said: Answer) -> Tensor:
+        scale = torch.ones(len(said.ids))
+        if self.shape.inner_kl_weight != 1:
+            inside = inside_thinking(
+                said.ids if said.cut_short else said.ids[:-1], self.model.renderer.spell, said.opened
+            )
+            scale[np.flatnonzero(inside)] = self.shape.inner_kl_weight
+        return scale
+
+    def _groups(self, samples: list[Sample], every: bool = False) -> list[list[Sample]]:
         """The completions that have a gradient, by prompt. A group stays in one tree, so a large one is divided."""
         every = every or bool(self.settings.beta or self.settings.entropy_coef or self.method.learns_from_ties)
-        useful = [one for one in samples if one.branch and (every or one.advantage)]
-        groups: list[list[_Sample]] = []
+        useful = [one for one in samples if one.branches and (every or one.advantage)]
+        groups: list[list[Sample]] = []
         for _, group in groupby(useful, key=lambda one: one.row):
             filled = np.inf
             for one in group:
-                room = max(self.model.memory.tokens, _PROMPTS_WORTH * (len(one.branch or ()) - one.length))
-                if (filled := filled + one.length) > room:
+                prompt = int(one.branches[0].trained.argmax())
+                room, own = max(self.model.memory.tokens, _PROMPTS_WORTH * prompt), tree_size(one.branches) - prompt
+                if (filled := filled + own) > room:
                     groups.append([])
-                    filled = one.length
+                    filled = own
                 groups[-1].append(one)
         return groups
 
-    def _measure(self, groups: list[list[_Sample]], entropy: bool = False) -> list[tuple[_Sample, Tensor]]:
-        units = [_branches(group) for group in groups]
+    def _measure(self, groups: list[list[Sample]], entropy: bool = False) -> list[tuple[Sample, Tensor]]:
+        units = [branches_of(group) for group in groups]
         scored = self.model.score_together(units, self.sampling.temperature, entropy)
-        return [pair for group, parts in zip(groups, scored, strict=True) for pair in zip(group, parts, strict=True)]
+        return [
+            pair
+            for group, parts in zip(groups, scored, strict=True)
+            for pair in zip(group, by_sample(group, parts), strict=True)
+        ]
 
-    def _weigh_entropy(self, samples: list[_Sample]) -> None:
+    def _weigh_entropy(self, samples: list[Sample]) -> None:
         """The quantile is that of the whole step, so micro-batches cannot change it."""
         own, counted = self.settings, sum(one.length for one in samples)
         if own.top_entropy_quantile < 1 and samples:
@@ -255,11 +258,3 @@ class Grpo(LanguageObjective):
                 f"{type(self.method).__name__}.token_losses must give one loss a token, computed from `logprobs`."
             )
         return losses
-
-
-def _branches(samples: list[_Sample]) -> list[Branch]:
-    return [one.branch for one in samples if one.branch]
-
-
-def _tied(totals: np.ma.MaskedArray) -> np.ndarray:
-    return (totals.max(1) - totals.min(1) <= 1e-9 * abs(totals).max(1)).filled(True)

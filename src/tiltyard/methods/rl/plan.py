@@ -22,11 +22,13 @@ from tiltyard.training.settings import LoopSettings
 
 _KEYS = {
     f"--{key.replace('_', '-')}": f"{name}.{key}"
-    for name in ("duel", "data", "model", "trainer")
+    for name in ("environment", "duel", "data", "model", "trainer")
     for key in getattr(GrpoConfig.model_fields[name].annotation, "model_fields", ())
     if key not in ("overwrite", "push_to_hub", "public")  # These are flags of `grpo` too.
 } | {
     "--out": "trainer.output_dir",
+    "--environment": "environment.class_path",
+    "--environment-kwargs": "environment.kwargs",
     "--full": "model.use_lora_adapters: false",
     "--max-new-tokens": "generation.max_completion_length",
 }
@@ -86,6 +88,8 @@ def _review(config: GrpoConfig) -> None:
         raise TiltyardError("model.load_in_4bit needs model.use_lora_adapters: 4-bit weights cannot be trained.")
     if own.sync_ref_model and (model.use_lora_adapters or not own.beta):
         raise TiltyardError("grpo.sync_ref_model needs full weights and a grpo.beta above 0. Change one, or remove it.")
+    if config.trainer.fsdp and config.environment.as_flags().plays:
+        raise TiltyardError("trainer.fsdp cannot sample episodes of unequal length. Leave it out; DDP can.")
     if model.lora_dropout:
         warn("model.lora_dropout is ignored: with dropout, training would score another policy than the one sampled.")
     if config.thinking_kl.inner_kl_weight != 1 and not own.beta:

@@ -20,6 +20,7 @@ from tiltyard.scoring.verifier import math_reference
 
 GSM8K, MATH = "openai/gsm8k:main", "DigitalLearningGmbH/MATH-lighteval"
 _INSTRUCTION = "Work the problem out between <think> and </think>. Then give the final answer as \\boxed{answer}."
+_DRAWN_TASKS = 2000
 Read = Callable[[str], list[Row]]
 
 
@@ -42,9 +43,16 @@ _PROVIDERS: dict[str, Callable[..., list[Row]]] = {
 }
 
 
-def provide(data: DataSection, beside: Path, cache: Path, dropped: Dropped) -> list[Row]:
+class _Tasks(ReadSettings):
+    environment: Any = None
+
+
+def provide(data: DataSection, beside: Path, cache: Path, dropped: Dropped, environment: Any = None) -> list[Row]:
     """Relative paths are looked for in the working folder, then beside the config."""
-    reading, provider = ReadSettings.parse(data.part(ReadSettings) | {"split": None}), data.provider
+    reading = _Tasks.parse(data.part(ReadSettings) | {"split": None, "environment": environment})
+    provider = data.provider
+    if environment and "provider" not in data.model_fields_set:  # It draws its own tasks, so a row is only a number.
+        provider = [{"episode": number} for number in range(2 * (data.max_samples or _DRAWN_TASKS // 2))]
 
     def read(source: str) -> list[Row]:
         source = source if glob.glob(source) else find_beside(source, beside)  # noqa: PTH207

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from tiltyard.core.errors import TiltyardError, suggest
 from tiltyard.core.hashing import digest
 from tiltyard.core.plugins import name_of
+from tiltyard.generation.environments import Environments
 from tiltyard.generation.episodes import Episode
 from tiltyard.methods.rl.config import GrpoConfig, numbers_from_text
 from tiltyard.scoring.naming import find_scorer
@@ -23,12 +24,13 @@ _DEFAULT = ("correctness", "think_format", "length")
 
 class Rewards:
     def __init__(self, config: GrpoConfig, beside: Path) -> None:
+        self.environments = environments = Environments(config.environment.as_flags(), beside)
         section, listed = config.rewards, config.grpo.reward_weights
         chosen: dict[str, Any] = {}
         for function in section.functions:
             name = name_of(function)
             chosen[f"{name}_{len(chosen)}" if name in chosen else name] = function
-        picked = list(section.weights) if section.weights or chosen else [*_DEFAULT, *section.kwargs]
+        picked = list(section.weights) if section.weights or chosen or environments else [*_DEFAULT, *section.kwargs]
         chosen |= {name: name for name in picked if name not in chosen}
         for name in section.kwargs.keys() - chosen.keys():
             raise TiltyardError(f"rewards.kwargs: {name!r} is not among the rewards in use. {suggest(name, chosen)}")
@@ -36,6 +38,10 @@ class Rewards:
             raise TiltyardError(
                 f"grpo.reward_weights needs one weight for each of {', '.join(chosen)}, and no rewards.weights."
             )
+        if environments.rewarded:  # As in TRL, it is one more term, with a weight of 1.
+            listed, chosen = listed and [*listed, 1.0], chosen | {"reward": "reward"}
+        elif chosen.get("reward") == "reward" or not chosen:
+            raise TiltyardError("No environment has a get_reward method. Name a reward in rewards.weights, such as f1.")
         self.terms: dict[str, Scorer] = {}
         self.weights: dict[str, float] = {}
         self.trainer, longest = SimpleNamespace(global_step=0, max_steps=0), config.generation.max_completion_length
@@ -43,6 +49,7 @@ class Rewards:
         for at, (name, function) in enumerate(chosen.items()):
             options = numbers_from_text(section.kwargs.get(name) or {})
             label = shorts[at] if shorts.count(shorts[at]) == 1 else name
+            label = environments.name if function == "reward" else label
             self.weights[label] = listed[at] if listed else section.weights.get(name, 1.0)
             self.terms[label] = find_scorer(function, longest, beside, options, self.trainer)
         self.needs_answers = any(function == "correctness" for function in chosen.values())

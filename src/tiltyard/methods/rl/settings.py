@@ -10,7 +10,7 @@ from tiltyard.core.settings import Settings
 class PolicySettings(Settings):
     """Named as TRL's GRPOConfig names them."""
 
-    loss_type: Literal["grpo", "dapo", "bnpo", "dr_grpo", "cispo"] = "dapo"
+    loss_type: Literal["grpo", "dapo", "bnpo", "dr_grpo", "cispo", "sapo", "luspo", "vespo", "rloo"] = "dapo"
     beta: float = Field(0, ge=0)
     epsilon: float = Field(0.2, ge=0)
     epsilon_high: float | None = Field(None, ge=0)
@@ -26,6 +26,17 @@ class PolicySettings(Settings):
     sync_ref_model: bool = False
     ref_model_mixup_alpha: float = Field(0.6, ge=0, le=1)
     ref_model_sync_steps: int = Field(512, ge=1)
+    sapo_temperature_pos: float = Field(1, gt=0)
+    sapo_temperature_neg: float = Field(1.05, gt=0)
+    vespo_k_pos: float = 2
+    vespo_lambda_pos: float = 3
+    vespo_k_neg: float = 3
+    vespo_lambda_neg: float = 2
+    # TRL's GRPOConfig lacks these two.
+    leave_one_out: bool = False
+    """Measure a completion against the mean of the others in its group, as RLOO does."""
+    redraws: int = Field(0, ge=0, le=100)
+    """Dynamic sampling: how many times a draw may replace its tied groups with groups of other prompts."""
 
     @field_validator("scale_rewards", mode="before")
     @classmethod

@@ -1,0 +1,19 @@
+#!/usr/bin/env bash
+# A model learns to explore a database and answer with a query. The king is its warm start.
+#   bash examples/sql/run.sh SPIDER_FOLDER [OUT]
+set -euo pipefail
+here=$(dirname "$0") out=${2:-runs/sql} model=HuggingFaceTB/SmolLM2-135M-Instruct
+playing=(--environment tiltyard:Database --metric sql --max-turns 5 --max-new-tokens 128)
+
+python "$here/prepare.py" "$1" "$out/data"
+SHOWN=$out/data/shown.jsonl tiltyard distill --teacher "$here/solver.py:solve" "${playing[@]}" --model $model \
+    --data "$out/data/shown.jsonl" --holdout 0 --out "$out/warm"
+tiltyard grpo "$here/grpo.yaml" --set "model.name=$out/warm" --set "data.provider=$out/data/tasks.jsonl" \
+    --set "trainer.output_dir=$out/rl"
+
+# A duel exits with 2 unless it ends in `go`.
+duel() { tiltyard duel "${playing[@]}" --strict-length "$@" || [ $? = 2 ]; }
+for tasks in test unseen; do
+    duel --challenger "$out/rl" --king "$out/warm" --data "$out/data/$tasks.jsonl" --out "$out/$tasks"
+done
+duel --challenger "$out/warm" --king $model --data "$out/data/test.jsonl" --out "$out/base"

@@ -8,7 +8,7 @@ import threading
 
 from tiltyard.generation.episodes import Environment
 
-RELEASED = threading.Event()
+RELEASED, _OF_THREAD = threading.Event(), threading.local()
 
 
 def call(name, /, **arguments):
@@ -22,7 +22,7 @@ class Counter:
         self.bonus = bonus
 
     def reset(self, **row):
-        self.target, self.total, self._memory = int(row["target"]), 0, sqlite3.connect(":memory:")
+        self.target, self.total, _OF_THREAD.memory = int(row["target"]), 0, sqlite3.connect(":memory:")
         return f" Reach {self.target}."
 
     def add(self, step: int) -> int:
@@ -31,7 +31,7 @@ class Counter:
         Args:
             step: How much.
         """
-        self.total = self._memory.execute("SELECT ? + ?", [self.total, int(step)]).fetchone()[0]
+        self.total = _OF_THREAD.memory.execute("SELECT ? + ?", [self.total, int(step)]).fetchone()[0]
         return self.total
 
     async def rest(self, forever: bool = False) -> str:
@@ -57,8 +57,20 @@ class Drawn(Counter):
         return super().reset(target=random.randrange(10**6))
 
 
+class Generated(Counter):
+    def __init__(self):
+        self.bonus, self.draw = 0, random.Random(0)
+
+    def reset(self, prompt, query=None):
+        return super().reset(target=self.draw.randrange(10**6))
+
+
+def endless(messages):
+    return {"tool_calls": [call("add", step=0)]}
+
+
 class Stuck(Counter):
-    def reset(self, **_):
+    def reset(self, episode=0, **_):
         return super().reset(target=random.Random(0).randrange(10**6))
 
 

@@ -103,7 +103,23 @@ def test_a_drawn_task_is_the_same_for_both_sides_and_one_task_is_one_item(tmp_pa
     ]
     assert (drawn.verdict, drawn.n) == ("go", 12) and openings[0] == openings[1]
     stuck = tiltyard.duel("worlds:solve", "worlds:idle", rows, tmp_path / "b", environment="worlds:Stuck")
-    assert (stuck.verdict, stuck.n) == ("inconclusive", 1)
+    assert (stuck.verdict, stuck.n) == ("inconclusive", 1) and "only 1 different tasks of 12" in stuck.warnings[0]
+
+
+def test_an_instances_own_generator_varies_and_a_column_that_reset_reads_is_not_shown(tmp_path):
+    rows = [{"query": f"secret {at}", "answer": "Done."} for at in range(6)]
+    out = tiltyard.predict("worlds:solve", rows, tmp_path / "out.jsonl", environment="worlds:Generated").out
+    openings = {row["episode"][0]["content"] for row in read_log(out)}
+    assert len(openings) == 6 and all(one.startswith(" Reach") for one in openings)
+    rows, options = [{"target": at, "answer": "Done."} for at in range(6)], COUNTER | {"metric": "exact"}
+    assert tiltyard.duel("worlds:solve", "worlds:idle", rows, tmp_path / "duel", **options).difference == 1
+
+
+def test_a_king_that_ran_out_of_turns_had_no_fair_attempt_unless_the_limit_is_the_task(tmp_path):
+    def verdict(**options):
+        return tiltyard.duel("worlds:solve", "worlds:endless", TASKS, tmp_path, max_turns=2, **COUNTER, **options)
+
+    assert "--max-turns" in verdict().withheld and verdict(strict_length=True).verdict == "go"
 
 
 @pytest.mark.parametrize(
@@ -150,6 +166,8 @@ def test_a_warm_start_is_sft_on_the_episodes_that_succeed_and_pays_for_each_turn
     tools = Environments(EnvironmentSettings(**COUNTER)).schemas
     rows = [{"messages": one["episode"], "tools": tools} for one in episodes]
     assert tiltyard.sft(llama, rows, tmp_path / "plain", max_steps=1, holdout=0).loss == first.loss
+    seen = tiltyard.duel(first.out, "worlds:idle", TASKS[:4], tmp_path / "seen", max_new_tokens=1, **COUNTER)
+    assert seen.warnings[0].startswith("2 of the 4 prompts were in the challenger's training data")
     with pytest.raises(TiltyardError, match="beyond --max-calls"):
         tiltyard.distill("worlds:solve", llama, TASKS, tmp_path / "capped", max_calls=5, **options)
     assert len(read_log(tmp_path / "capped/teacher.jsonl")) == 5

@@ -84,11 +84,11 @@ def test_a_class_that_draws_its_tasks_needs_no_data_and_trls_rewards_see_its_ins
 
     sections = {"environment": {"class_path": "worlds:Drawn", "kwargs": {"bonus": 2}}, "rewards": {"functions": [note]}}
     sections |= {
-        "data": {"holdout": 0, "max_samples": 4},
+        "data": {"holdout": 2, "max_samples": 4},
         "generation": {"max_completion_length": 2, "max_prompt_length": None},
     }
-    tiltyard.grpo(config(llama, tmp_path, **sections), ["trainer.max_steps=1"])
-    assert [seen.count(one) for one in seen] == [4] * 8 and seen[0][1:] == (f" Reach {seen[0][0]}.", "assistant")
+    assert tiltyard.grpo(config(llama, tmp_path, **sections), ["trainer.max_steps=1"]).duel.n == 2
+    assert [seen.count(one) for one in seen[:8]] == [4] * 8 and seen[0][1:] == (f" Reach {seen[0][0]}.", "assistant")
     assert tiny.column(tmp_path, "reward") == [3]
 
 

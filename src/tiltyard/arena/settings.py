@@ -43,7 +43,7 @@ class ScoreSettings(EnvironmentSettings, AnswerSettings):
     tolerance: float | None = Field(None, ge=0)
     """Ask whether the challenger is no worse by more than this, instead of whether it is better."""
     strict_length: bool = False
-    """The length limit is part of the task, so a king's answer that it cuts short is a fair attempt."""
+    """The limits on tokens, turns and a tool's time are part of the task, so a king may run into them."""
     king_system: str | None = None
     """The king's own system prompt: a text, or @FILE."""
     challenger_system: str | None = None

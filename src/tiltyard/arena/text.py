@@ -19,11 +19,12 @@ from tiltyard.core.hashing import digest
 from tiltyard.data.examples import uses_tools
 from tiltyard.data.layouts import Dropped, read_rows
 from tiltyard.data.likeness import group_keys, was_trained
-from tiltyard.data.rows import transcript
+from tiltyard.data.rows import Row, transcript
 from tiltyard.data.template import read_override
 from tiltyard.engine.probe import NotFinite
 from tiltyard.generation.constraint import Constraint
 from tiltyard.generation.contestant import NOT_LOGGED
+from tiltyard.generation.episodes import OUT_OF_TURNS, TIMED_OUT
 from tiltyard.generation.local import LocalModel
 from tiltyard.generation.naming import saved_constraint
 from tiltyard.models.lineage import Lineage
@@ -35,10 +36,12 @@ _WEAKEST = (
     "The king is the starting model with no prompt of its own, which is the weakest comparison. "
     "Name what you run today with --king, or prompt it with --king-system and --king-shots."
 )
-BROKEN = "broken weights"
+BROKEN, _LIMITS = "broken weights", (CUT_SHORT, OUT_OF_TURNS, TIMED_OUT)
 HINDRANCES = {
     BROKEN: "Fetch or train it again.",
     CUT_SHORT: "Raise --max-new-tokens or, if the limit is part of the task, pass --strict-length.",
+    OUT_OF_TURNS: "Raise --max-turns or, if the limit is part of the task, pass --strict-length.",
+    TIMED_OUT: "Raise --tool-seconds or, if the limit is part of the task, pass --strict-length.",
     REFUSED: "Choose a king that answers these rows, or leave them out.",
     FAILED: "Repeat the command, which asks for those again.",
     NOT_LOGGED: "Fill in its column, or leave those rows out.",
@@ -87,7 +90,7 @@ class TextTask(Task):
         self.metric, self.lower_is_better, self.bounds = scorer.name, scorer.lower_is_better, scorer.bounds
         self.reaches = self.reaches if scorer.score else ()
         self.hindrances = {
-            flag: fix for flag, fix in HINDRANCES.items() if flag != CUT_SHORT or not settings.strict_length
+            flag: fix for flag, fix in HINDRANCES.items() if flag not in _LIMITS or not settings.strict_length
         }
         self.tools, self.sharded, self._spent = table.tools, settings.fsdp, dict[tuple[Side, str], dict[str, Any]]()
         self.prices = {"challenger": settings.challenger_price, "king": settings.king_price}
@@ -100,21 +103,20 @@ class TextTask(Task):
         # Prompts that one side cannot tell apart are one item.
         own_system = all(seat.settings.system is None for seat in self.seats.values())
         self.environments, keys = table.environments, group_keys(table.rows, own_system, -1)
-        if self.environments:  # So are rows that it makes the same task of, whatever their columns say.
-            firsts = dict[str, str]()
-            tasks = (self.environments.opened(row, (settings.seed,))[1] for row in table.rows)
-            merged = {key: firsts.setdefault(task, key) for key, task in zip(keys, tasks, strict=True)}
-            keys = [merged[key] for key in keys]
+        opened, tasks = self._opened(table.rows, keys)
+        self._distinct_rows, self._forms = len(set(keys)), {name: opened[at] for name, at in places.items()}
         self.items = [
-            Item(name, keys[places[name]], transcript(row.prompt), row.answer) for name, row in self.rows.items()
+            Item(name, tasks[places[name]], transcript(row.prompt), row.answer) for name, row in self.rows.items()
         ]
         self.marker = Marker(scorer, table.rows, [seat.contestant.constraint for seat in self.seats.values()])
         self.remarks = [_WEAKEST] * is_weakest(challengers[0], king, table.rows, began_as_king)
 
     def identity(self, side: Side) -> str:
         """Answers do not depend on the metric, which scores them afresh every time."""
-        if self.environments:  # An episode is scored once, while its environment is there.
-            return self._identity(side, digest(self.scorer.identity, self.scorer.code, self.environments.identity))
+        # An episode is scored once, and its environment may read anything. So if one side plays again, all do.
+        if self.environments:
+            scoring = digest(self.scorer.identity, self.scorer.code, self.environments.identity)
+            return digest(side, [self._identity(one, scoring) for one in SIDES], self._identity(side, scoring))
         return self._identity(side, "answers" if self.scorer.score else self.scorer.identity)
 
     def former_identity(self, side: Side) -> str | None:
@@ -178,6 +180,14 @@ class TextTask(Task):
         rendered = (row for row in self.rows.values() if self.scorer.score or row.text is None)
         return (foreign_template(king, rendered) if isinstance(king, LocalModel) else None) or broken_weights(source)
 
+    def _opened(self, rows: list[Row], keys: list[str]) -> tuple[list[list[Row]], list[str]]:
+        """(the forms in which training may remember each row, one key for all the rows that make the same task)."""
+        if not self.environments:
+            return [[row] for row in rows], keys
+        opened, firsts = [self.environments.opened(row, (self.settings.seed,)) for row in rows], dict[str, str]()
+        merged = {key: firsts.setdefault(task, key) for key, (_, task) in zip(keys, opened, strict=True)}
+        return [[row, asked] for row, (asked, _) in zip(rows, opened, strict=True)], [merged[key] for key in keys]
+
     def _identity(self, side: Side, scoring: str) -> str:
         seat = self.seats[side]
         # Without defaults, so that a release with a new setting still knows a stored duel.
@@ -190,9 +200,18 @@ class TextTask(Task):
     def _overlap(self) -> Iterator[str]:
         """A warning for each side that was trained on some of these prompts, or on nearly the same."""
         total = len({item.cluster for item in self.items})
+        if total < self._distinct_rows:
+            yield (
+                f"the environment makes only {total:,} different tasks of {self._distinct_rows:,} rows, so a model "
+                "that was trained in it has probably met them."
+            )
         for side in SIDES:
             source, own_system = source_of(self.seats[side].contestant), self.seats[side].settings.system is None
             if source and (known := Lineage.of(source).prompts):
-                seen = {item.cluster for item in self.items if was_trained(self.rows[item.id], known, own_system)}
+                seen = {
+                    item.cluster
+                    for item in self.items
+                    if any(was_trained(row, known, own_system) for row in self._forms[item.id])
+                }
                 if count := len(seen):
                     yield f"{count:,} of the {total:,} prompts were in the {side}'s training data, which flatters it."

@@ -123,7 +123,9 @@ def _to_row(cells: Cells, settings: ReadSettings, labels: bool) -> Row:
         if row.messages and row.messages[-1]["role"] == "assistant" and cells.filled(answer):
             raise BadRow(f"{prompt} ends with the assistant's turn, and {answer} is another. Join the two in {answer}.")
         unanswered = not cells.filled(answer) and bool(row.messages) and row.messages[-1]["role"] != "assistant"
-    elif not (chosen and rejected) and not settings.reads_tasks:
+    elif settings.reads_tasks:  # The environment will write it.
+        row.messages = [{"role": "user", "content": ""}]
+    elif not (chosen and rejected):
         raise BadRow(
             f"no known layout has the columns {listed(cells.record.fields)}. "
             "Name them with --prompt-column and --answer-column, --text-column or --messages-column."

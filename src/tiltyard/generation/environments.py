@@ -18,7 +18,7 @@ from tiltyard.data.rows import Row
 from tiltyard.generation.contestant import Contestant
 from tiltyard.generation.episodes import Environment, Episode, play
 from tiltyard.generation.settings import EnvironmentSettings
-from tiltyard.generation.tools import ToolUse, method_names
+from tiltyard.generation.tools import GENERATORS, ToolUse, method_names
 
 
 class Environments:
@@ -66,13 +66,16 @@ class Environments:
             return row
         if len(turns := row.turns) > 1:
             row = replace(row, messages=[*row.messages[: turns[0]], row.messages[turns[-1]]], start=turns[0])
-        columns = self._read(row) or ({} if row.prompt else row.fields)
+        columns = self._read(row) or ({} if any(one["content"] for one in row.question[-1:]) else row.fields)
         return replace(row, task=digest(columns) if columns else "", tools=self.schemas or row.tools)
 
     def new(self, row: Row, salt: tuple[Any, ...]) -> Environment:
         """A task that is drawn at random follows from `salt` and the row's columns alone."""
         if not self._native:
-            return ToolUse(self._make, self.functions, self.schemas, self.settings, seed_of(*salt, digest(row.fields)))
+            using = ToolUse(self._make, self.functions, self.schemas, self.settings, seed_of(*salt, digest(row.fields)))
+            named = (x for key, x in row.fields.items() if key != "prompt" and key in self._columns)
+            using.owns_prompt = any(one["content"] == x for x in named for one in row.prompt[-1:])
+            return using
         made: Environment = self._make()
         made.max_turns = self.settings.max_turns
         return made
@@ -87,8 +90,11 @@ class Environments:
         asked = (environment := self.new(row, salt)).reset(row)
         state = dict(getattr(getattr(environment, "instance", None), "__dict__", {}))
         environment.close()
-        kept = {name: repr(part) for name, part in state.items() if _is_plain(part)}
-        return asked, digest([*gist_keys(replace(asked, task=""))], self._read(row), kept)
+        state = {name: part for name, part in state.items() if not isinstance(part, GENERATORS)}
+        plain = {name: repr(part) for name, part in state.items() if _is_plain(part)}
+        # Where its state cannot be read, the columns that it was made from stand in.
+        columns = self._read(row) if self._native or len(plain) < len(state) else {}
+        return asked, digest([*gist_keys(replace(asked, task=""))], columns, plain)
 
     def _read(self, row: Row) -> dict[str, Any]:
         """The columns that `reset` names. The prompt is compared by its gist, and so is left out."""

@@ -15,7 +15,7 @@ from tiltyard.data.rows import Message, Row
 from tiltyard.generation.contestant import Answer, Contestant, timed
 
 # What an episode counts. Each of its failures has a name of its own too.
-CALLS, FAILED_CALLS, OUT_OF_TURNS = "calls", "failed calls", "out of turns"
+CALLS, FAILED_CALLS, OUT_OF_TURNS, TIMED_OUT = "calls", "failed calls", "out of turns", "tool timed out"
 # Seconds that a round waits for its environments. Quick ones then keep the batches the same from run to run.
 _PATIENCE = 0.25
 
@@ -121,27 +121,28 @@ def play(
         return
     waiting, most = iter(enumerate(environments)), environments[0].at_once
     live, notes, busy = dict[int, Episode](), dict[int, dict[str, Any]](), dict[int, Future[bool]]()
+    pool = ThreadPoolExecutor(workers or most)
     try:
-        with ThreadPoolExecutor(workers or most) as pool:
-            while True:
-                for at, environment in islice(waiting, most - len(live)):
-                    live[at], notes[at] = Episode(at, environment.reset(rows[at]), environment=environment), {}
-                if not live:
-                    return
-                ready = [one for one in live.values() if one.index not in busy]
-                asked = [_next_turn(one, notes[one.index]) for one in ready]
-                drawn = [seed_of(*seeds[one.index], len(one.answers)) for one in ready]
-                # An environment works on its answer while the rest are still being written.
-                for said in timed(contestant, asked, drawn) if ready else ():
-                    busy[ready[said.index].index] = pool.submit(ready[said.index].take, said)
-                wait(busy.values(), return_when=FIRST_COMPLETED)
-                done = wait(busy.values(), _PATIENCE).done
-                for at in sorted(at for at, turn in busy.items() if turn in done):
-                    if not busy.pop(at).result():
-                        ended, _ = live.pop(at), notes.pop(at)
-                        environments[at].close()
-                        yield ended
+        while True:
+            for at, environment in islice(waiting, most - len(live)):
+                live[at], notes[at] = Episode(at, environment.reset(rows[at]), environment=environment), {}
+            if not live:
+                return
+            ready = [one for one in live.values() if one.index not in busy]
+            asked = [_next_turn(one, notes[one.index]) for one in ready]
+            drawn = [seed_of(*seeds[one.index], len(one.answers)) for one in ready]
+            # An environment works on its answer while the rest are still being written.
+            for said in timed(contestant, asked, drawn) if ready else ():
+                busy[ready[said.index].index] = pool.submit(ready[said.index].take, said)
+            wait(busy.values(), return_when=FIRST_COMPLETED)
+            done = wait(busy.values(), _PATIENCE).done
+            for at in sorted(at for at, turn in busy.items() if turn in done):
+                if not busy.pop(at).result():
+                    ended, _ = live.pop(at), notes.pop(at)
+                    environments[at].close()
+                    yield ended
     finally:
+        pool.shutdown(wait=False, cancel_futures=True)  # After an error, no slow tool is waited for.
         for at in live:
             environments[at].close()
 

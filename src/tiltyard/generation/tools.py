@@ -23,10 +23,11 @@ from tiltyard.data.files.records import too_deep
 from tiltyard.data.rows import Message, Row
 from tiltyard.generation.calls import TAGGED, Call, read_calls, with_calls
 from tiltyard.generation.contestant import Answer
-from tiltyard.generation.episodes import CALLS, FAILED_CALLS, Environment
+from tiltyard.generation.episodes import CALLS, FAILED_CALLS, TIMED_OUT, Environment
 from tiltyard.generation.settings import EnvironmentSettings
 from tiltyard.generation.thinking import after_thinking
 
+GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 _CALLS_A_TURN = 16
 # Starting and scoring may build a project or run its tests, so they get this many times as long as a tool.
 _SLOWER = 20
@@ -42,6 +43,8 @@ class ToolUse(Environment):
     """It ends at an answer that calls nothing. `make` is None where there are only `functions`."""
 
     at_once, instance = 64, None
+    owns_prompt = False
+    """The prompt was taken from a column that `reset` reads. TRL would not show it, and it may be the answer."""
 
     def __init__(
         self,
@@ -67,12 +70,14 @@ class ToolUse(Environment):
                 opening = self._must("reset", lambda: self._start(row)) if self.make else None
             if opening is not None and not isinstance(opening, str):
                 raise TiltyardError(f"{row.where}: the environment's reset must return a text, or None.")
-            if not (opening or any(message["role"] != "system" for message in prompt)):
+            if not (opening or any(message["content"] for message in prompt if message["role"] != "system")):
                 raise TiltyardError(f"{row.where} has no prompt, and reset returns none. Name it with --prompt-column.")
         except BaseException:
             self.close()
             raise
-        return replace(with_opening(row, opening or ""), tools=self.schemas or row.tools)
+        return replace(
+            with_opening(row, opening or "", not (opening and self.owns_prompt)), tools=self.schemas or row.tools
+        )
 
     def read(self, said: Answer) -> Message:
         calls = self._calls(said)
@@ -111,7 +116,12 @@ class ToolUse(Environment):
         assert self.make
         own = self.instance = self.make()
         self.tools |= {name: getattr(own, name) for name in method_names(type(own))}
-        offered = {str(key): cell for key, cell in row.fields.items()}
+        for at, part in enumerate(getattr(own, "__dict__", {}).values()):  # In TRL, one would serve many episodes.
+            if isinstance(part, np.random.Generator):
+                part.bit_generator.state = type(part.bit_generator)(self.seed + at).state
+            elif isinstance(part, random.Random | np.random.RandomState):
+                part.seed((self.seed + at) % 2**32)
+        offered = {"prompt": row.prompt} | {str(key): cell for key, cell in row.fields.items()}
         offered |= {"_row": row} if "_row" in inspect.signature(own.reset).parameters else {}
         return call_plugin(own.reset, f"{row.where}: the environment's reset", {}, deepcopy(offered))
 
@@ -132,7 +142,7 @@ class ToolUse(Environment):
             return self._failed("unknown tool", f"Tool {call.name} not found.")
         tool, arguments = self.tools[call.name], deepcopy(call.arguments)
         if not (work := self._within(self.settings.tool_seconds, lambda: str(_awaited(tool(**arguments))))):
-            return self._failed("tool timed out", f"It did not finish within {self.settings.tool_seconds:g} seconds.")
+            return self._failed(TIMED_OUT, f"It did not finish within {self.settings.tool_seconds:g} seconds.")
         return self._failed("tool raised", str(error)) if (error := work.exception()) else self._shown(work.result())
 
     def _failed(self, kind: str, why: str) -> str:
@@ -164,11 +174,11 @@ class ToolUse(Environment):
         return None
 
 
-def with_opening(row: Row, opening: str) -> Row:
+def with_opening(row: Row, opening: str, keep: bool) -> Row:
     """As in TRL, what `reset` returns goes on the end of the prompt's last message."""
     prompt = row.prompt
     asked = prompt if prompt and prompt[-1]["role"] != "system" else [*prompt, {"role": "user", "content": ""}]
-    asked = [*asked[:-1], asked[-1] | {"content": asked[-1]["content"] + opening}]
+    asked = [*asked[:-1], asked[-1] | {"content": asked[-1]["content"] * keep + opening}]
     return replace(row, messages=[*asked, *(row.messages[at] for at in row.turns[-1:])], text=None, start=len(asked))
 
 

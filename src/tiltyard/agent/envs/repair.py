@@ -34,6 +34,7 @@ _PROTECTED = (
 )
 # A status of 0 is not enough, since code under test can exit. These end pytest, unittest, Jest, Mocha, Cargo and Go.
 _SUCCESS = r"(?m)\b[1-9]\d* (passed|passing)\b|^OK\b|^ok\s"
+_SKIPPED = re.compile(r"(\d{1,9}) (?:skipped|xfailed|ignored|pending)|(?:skipped|expected failures)=(\d{1,9})")
 _CHANGED = "find . -name .git -prune -o -name __pycache__ -prune -o -type f -cnewer /tmp/.began -print0"
 Files = dict[str, bytes]
 
@@ -57,7 +58,7 @@ class Repair(Environment):
             raise TiltyardError(f"{row.where}: a task needs a repository and a test_command, or a program and tests.")
         self._sandbox = self._open(self.command_seconds)
         self._sandbox.run("touch /tmp/.began")
-        talk = [message for message in row.prompt if message["role"] != "system"]
+        talk = [message for message in row.prompt if message["role"] != "system" and message["content"]]
         talk = talk or [{"role": "user", "content": "A test fails. Find the fault."}]
         return replace(row, messages=[{"role": "system", "content": _SYSTEM}, *talk], text=None, start=len(talk) + 1)
 
@@ -80,11 +81,13 @@ class Repair(Environment):
         if not (edits := self._edits()):
             self.counts["submitted no edit"] += 1
             return 0.0
-        solved = self._passes(edits)
-        if solved and self._passes({}):
-            self.counts["passes unrepaired"] += 1
+        solved, skipped = self._test(edits)
+        if not solved:
             return 0.0
-        return float(solved)
+        solved_before, skipped_before = self._test({})
+        cheap = ["passes unrepaired"] * solved_before + ["skipped tests"] * (skipped > skipped_before)
+        self.counts.update(cheap)
+        return float(not cheap)
 
     def close(self) -> None:
         self._sandbox.close()
@@ -115,15 +118,20 @@ class Repair(Environment):
                 for member in (one for one in archive if one.isreg() and one.size < _EDITS_BYTES):
                     path = PurePosixPath(member.name)
                     kept = any(fnmatch(part, pattern) for part in path.parts for pattern in _PROTECTED)
-                    before = None if kept or str(path) in named else self._original(str(path))
                     after = (archive.extractfile(member) or io.BytesIO()).read()
-                    edits |= {str(path): after} if before not in (None, after) else {}
+                    if self._original(str(path)) in (None, after):
+                        continue
+                    if kept or str(path) in named - {"program.py"}:
+                        self.counts["edited the tests"] += 1
+                    else:
+                        edits[str(path)] = after
         return edits
 
-    def _passes(self, edits: Files) -> bool:
+    def _test(self, edits: Files) -> tuple[bool, int]:
+        """(whether the tests pass, how many were skipped)."""
         if not (command := self.row.cell("test_command")):
             program = edits.get("program.py", self._original("program.py")) or b""
-            return passes(program.decode(errors="replace"), self._tests)
+            return passes(program.decode(errors="replace"), self._tests), 0
         with closing(self._open(self.test_seconds)) as sandbox, suppress(EnvironmentFailed):
             for name, content in (edits | self._hidden).items():
                 path, text = shlex.quote(f"./{name}"), base64.b64encode(content).decode()
@@ -132,8 +140,8 @@ class Repair(Environment):
             status, output = sandbox.run(f"export PYTHONPYCACHEPREFIX=/tmp/bytecode\n{command}")
             finished = bool(re.search(self.row.cell("success") or _SUCCESS, output))
             self.counts.update(["tests ended early"] * (not status and not finished))
-            return not status and finished
-        return False
+            return not status and finished, sum(int(one or other) for one, other in _SKIPPED.findall(output))
+        return False, 0
 
 
 def _hidden_files(row: Row) -> Files:

@@ -88,13 +88,8 @@ def grpo_job(config: GrpoConfig, beside: Path) -> Job:
     say(f"Training on {counted(len(rows), 'prompt')}; {len(held_out):,} held out.")
 
     def objective(seed: int) -> Grpo:
-        largest = longest + generation.num_generations * generation.max_completion_length
-        # An episode may fill the context, and `_groups` divides a group of long ones.
-        largest = (
-            min(room, longest + turns * generation.max_completion_length)
-            if (turns := rewards.environments and config.environment.max_turns)
-            else largest
-        )
+        answers = max(generation.num_generations, config.environment.max_turns if rewards.environments else 1)
+        largest = longest + answers * generation.max_completion_length
         model, own = open_trainable(start, renderer, settings.model, seed, largest), config.grpo
         extra: dict[str, Any] = {"min_p": own.min_p or 0, "repetition_penalty": own.repetition_penalty, "measure": True}
         made = Grpo(LocalModel(model, settings.rollouts, tools, **extra), rows, rewards, method, settings.shape)
@@ -163,7 +158,7 @@ def _split(
             if len(prompts) == wanted:
                 break
             ids = renderer.prompt(row.prompt, row.tools, row.where) if row.prompt else []
-            if len(ids) <= limit and (ids or config.environment.class_path):
+            if 0 < len(ids) <= limit:
                 prompts[id(row)] = len(ids)
             else:
                 dropped.add(f"with a prompt longer than {limit:,} tokens" if ids else "with no prompt", row.where)

@@ -81,6 +81,11 @@ class Rewards:
             return total if len(total.missing) < len(terms) else None
 
         local = any(term.local for term in self.terms.values())
+        code = digest([term.code for term in self.terms.values()])
         return Scorer(
-            "reward", self.identity, lambda some: [*map(summed, self(some, self.trainer.max_steps))], local=local
+            "reward",
+            self.identity,
+            lambda some: [*map(summed, self(some, self.trainer.max_steps))],
+            local=local,
+            code=code if self.environments else "",
         )

@@ -52,12 +52,9 @@ def chained(turns: Sequence[Branch]) -> list[Branch]:
     """A turn that read all of the one before continues its branch. One whose history was rewritten starts anew."""
     branches: list[Branch] = []
     for turn in turns:
-        if (
-            branches
-            and np.array_equal(turn.ids[: len(branches[-1])], branches[-1].ids)
-            and not turn.trained[: len(branches[-1])].any()
-        ):
-            turn = Branch(turn.ids, np.concatenate([branches[-1].trained, turn.trained[len(branches.pop()) :]]))
+        size = len(branches[-1]) if branches else 0
+        if size and not turn.trained[:size].any() and np.array_equal(turn.ids[:size], branches[-1].ids):
+            turn = Branch(turn.ids, np.concatenate([branches.pop().trained, turn.trained[size:]]))
         branches.append(turn)
     return branches
 

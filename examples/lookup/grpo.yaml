@@ -10,7 +10,7 @@ trainer:
   max_steps: 20
   per_device_train_batch_size: 16
   gradient_accumulation_steps: 1
-  learning_rate: 2e-4
+  learning_rate: 3e-4
   warmup_steps: 0
   save_steps: 5
   sanity_log_examples: 1

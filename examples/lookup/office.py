@@ -12,9 +12,9 @@ class Office:
         self.links = {link: dict(zip(NAMES, draw.sample(NAMES, 20), strict=True)) for link in ("boss", "coach")}
         start, chain = draw.choice(NAMES), draw.choices(["boss", "coach"], k=draw.choice([2, 3]))
         self.wanted, self.greeted = start, []
-        for link in reversed(chain):
+        for link in chain:
             self.wanted = self.links[link][self.wanted]
-        return f"Greet the {' of the '.join(chain)} of {start}."
+        return "Greet " + "'s ".join([start, *chain]) + "."
 
     def find(self, link: str, name: str) -> str:
         """Find a person's boss or coach.
@@ -40,8 +40,8 @@ class Office:
 
 def solve(messages):
     question = next(one["content"] for one in messages if one["role"] == "user")
-    known = [question.split()[-1][:-1], *(one["content"] for one in messages if one["role"] == "tool")]
-    links = re.findall("boss|coach", question)[::-1][len(known) - 1 :]
+    known = [question.split()[1].removesuffix("'s"), *(one["content"] for one in messages if one["role"] == "tool")]
+    links = re.findall("boss|coach", question)[len(known) - 1 :]
     if known[-1] == "Done.":
         return "Done."
     call = ("find", {"link": links[0], "name": known[-1]}) if links else ("greet", {"name": known[-1]})

@@ -198,6 +198,8 @@ _CHECKS: dict[str, Callable[[Stage], Any]] = {
 def _effective(settings: Settings) -> dict[str, Any]:
     """Defaults are left out, so that a release with a new setting still finds the stages that are finished."""
     unset = {name for name, value in settings if value is None and type(settings).model_fields[name].default is None}
+    # `exclude_defaults` passes over a field that has a serializer.
+    unset |= {name for name in ("tools", "environment_kwargs") if not getattr(settings, name, None)}
     return settings.model_dump(mode="json", exclude=_NO_EFFECT | unset, exclude_defaults=True)
 
 

@@ -30,7 +30,10 @@ from tiltyard.data.layouts import Dropped, read_rows
 from tiltyard.data.settings import ReadSettings
 from tiltyard.engine.model import LanguageModel
 from tiltyard.engine.sampler import Sampler
+from tiltyard.generation.naming import open_contestant
+from tiltyard.generation.settings import AnswerSettings
 from tiltyard.recipes.ledger import Ledger
+from tiltyard.serving.worker import Worker
 
 SYSTEM = "Say the word yes or no. " * 6
 
@@ -193,6 +196,11 @@ def test_a_classifier_is_served_the_same_way_and_can_be_a_king(served, classifie
         assert {one.token for one in choice.logprobs.content[0].top_logprobs} == {*KINDS}
     result = tiltyard.duel(classifier, f"{client.base_url}#any", rows, tmp_path / "duel")
     assert result.king == result.challenger == 1
+
+
+def test_a_classifier_stops_without_a_complaint(classifier, capsys):
+    Worker(open_contestant(classifier, "model", AnswerSettings())).close()
+    assert "failed" not in capsys.readouterr().err
 
 
 def test_an_unsure_request_goes_to_the_fallback_and_the_reply_says_so(served, classifier, tmp_path):

@@ -65,7 +65,7 @@ class Worker:
     def _label(self, tickets: list[Ticket]) -> None:
         assert isinstance(self.side, Ranker)
         try:
-            picked = pick_labels(self.side, [one.asked for one in tickets])
+            picked = pick_labels(self.side, [one.asked for one in tickets]) if tickets else []
         except (Refusal, TiltyardError) as error:
             for ticket in tickets:  # Only the one at fault is refused.
                 self._label([ticket]) if len(tickets) > 1 else ticket.emit(_refusal(error))

@@ -35,7 +35,7 @@ class Environments:
         )
         if settings.environment_kwargs and not self._make:
             raise TiltyardError("--environment-kwargs are for an environment. Name one with --environment.")
-        probe = self._make and self._make()
+        probe: Any = self._make and self._make()
         if self._make and not callable(getattr(probe, "reset", None)):
             raise TiltyardError(f"The environment {name_of(self.factory)} needs a reset method, as in TRL.")
         self.name, self._native = type(probe).__name__, isinstance(probe, Environment)

@@ -12,7 +12,7 @@ from tiltyard.arena.settings import DuelSettings, JudgeSettings
 from tiltyard.chess import settings as of_chess
 from tiltyard.generation.settings import ChatSettings, PredictSettings
 from tiltyard.methods.distilling.settings import DistillSettings
-from tiltyard.methods.preference.settings import DpoSettings
+from tiltyard.methods.preference.settings import DpoSettings, KtoSettings, RewardSettings
 from tiltyard.methods.rl.config import GrpoConfig
 from tiltyard.methods.settings import FinetuneSettings, InspectSettings
 from tiltyard.methods.supervised.settings import PretrainSettings
@@ -30,10 +30,13 @@ PLAYER = {"width": 32, "layers": 1, "heads": 1, "mlp": 8, "data": "games.txt", "
 TEXT = {"data": "rows.jsonl", "config": "model", "max_seq_len": 16, "cache_dir": "corpora"}
 STAGE = PACK | STEPS | {"model": "model", "max_seq_len": 1024, "holdout": 0}
 PLAYED = SPACE | ASKED | OUT | {"challenger": "model"}
+MARKED = [{"prompt": f"Say {at}", "answer": "yes", "label": at % 2} for at in range(4)]
 
 COMMANDS = {
     "sft": (tiltyard.sft, FinetuneSettings, ROWS | OUT | STEPS | ASKED | ADAPTER | {"metric": "f1"}),
     "dpo": (tiltyard.dpo, DpoSettings, ROWS | OUT | STEPS | ADAPTER | {"data": "pairs.jsonl"}),
+    "kto": (tiltyard.kto, KtoSettings, ROWS | OUT | STEPS | ADAPTER | {"data": MARKED, "holdout": 0}),
+    "reward": (tiltyard.reward, RewardSettings, ROWS | OUT | STEPS | ADAPTER | {"data": "pairs.jsonl"}),
     "distill": (tiltyard.distill, DistillSettings, ROWS | OUT | STEPS | ASKED | {"teacher": "plugins.py:reads"}),
     "grpo": (lambda **sections: tiltyard.grpo(sections), GrpoConfig, GRPO),
     "pretrain": (tiltyard.pretrain, PretrainSettings, TEXT | OUT | STEPS),

@@ -13,9 +13,9 @@ from tiltyard.engine.probe import probed
 from tiltyard.engine.request import Request
 from tiltyard.engine.sampler import Sampler, complete
 from tiltyard.models.hardware import choose_hardware
-from tiltyard.models.load import load_trainable
 from tiltyard.models.locate import locate
 from tiltyard.models.settings import AdapterSettings, LoadSettings
+from tiltyard.models.trainable import load_trainable
 
 CHATML = (
     "{% for m in messages %}{{ '<|im_start|>' + m['role'] + '\n' + m['content'] + '<|im_end|>\n' }}{% endfor %}"

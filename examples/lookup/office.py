@@ -9,40 +9,38 @@ NAMES = re.findall(r"\w+", "Ada Ben Dana Eli Fay Gus Ivan Jo Kim Leo Mia Ned Oma
 class Office:
     def reset(self, seed, **row):
         draw = random.Random(int(seed))
-        self.links = {link: dict(zip(NAMES, draw.sample(NAMES, 20), strict=True)) for link in ("boss", "coach")}
-        start, chain = draw.choice(NAMES), draw.choices(["boss", "coach"], k=draw.choice([2, 3]))
-        self.wanted, self.greeted = start, []
-        for link in chain:
-            self.wanted = self.links[link][self.wanted]
-        return "Greet " + "'s ".join([start, *chain]) + "."
+        self.desks = dict(zip(NAMES, map(str, draw.sample(range(100, 1000), len(NAMES))), strict=True))
+        name, deputy = draw.sample(NAMES, 2)
+        self.wanted, self.visited = self.desks[name], []
+        if draw.random() < 0.5:
+            self.wanted, self.desks[name] = self.desks[deputy], f"away, and {deputy} takes the post"
+        return f"Deliver a letter to {name}."
 
-    def find(self, link: str, name: str) -> str:
-        """Find a person's boss or coach.
-
-        Args:
-            link: boss or coach
-            name: The person
-        """
-        return self.links[link][name]
-
-    def greet(self, name: str) -> str:
-        """Greet one person.
+    def find(self, name: str) -> str:
+        """Find a person's desk.
 
         Args:
             name: The person
         """
-        self.greeted.append(name)
+        return f"{name}: {self.desks[name]}"
+
+    def deliver(self, desk: int) -> str:
+        """Leave the letter at a desk.
+
+        Args:
+            desk: Its number
+        """
+        self.visited.append(str(desk))
         return "Done."
 
     def get_reward(self):
-        return float(self.greeted == [self.wanted])
+        return float(self.visited == [self.wanted])
 
 
 def solve(messages):
-    question = next(one["content"] for one in messages if one["role"] == "user")
-    known = [question.split()[1].removesuffix("'s"), *(one["content"] for one in messages if one["role"] == "tool")]
-    links = re.findall("boss|coach", question)[len(known) - 1 :]
-    if known[-1] == "Done.":
-        return "Done."
-    call = ("find", {"link": links[0], "name": known[-1]}) if links else ("greet", {"name": known[-1]})
-    return {"tool_calls": [{"function": {"name": call[0], "arguments": call[1]}}]}
+    heard = messages[-1]["content"]
+    if heard == "Done.":
+        return heard
+    desk, names = re.search(r"\d+", heard), [word for word in re.findall(r"\w+", heard) if word in NAMES]
+    name, arguments = ("deliver", {"desk": int(desk[0])}) if desk else ("find", {"name": names[-1]})
+    return {"tool_calls": [{"function": {"name": name, "arguments": arguments}}]}

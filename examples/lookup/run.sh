@@ -5,7 +5,7 @@ set -euo pipefail
 here=$(dirname "$0") out=${1:-runs/lookup}
 
 mkdir -p "$out"
-(echo seed; seq 1 32) > "$out/shown.csv"
+(echo seed; seq 1 8) > "$out/shown.csv"
 (echo seed; seq 1001 2000) > "$out/tasks.csv"
 tiltyard distill --teacher "$here/office.py:solve" --environment "$here/office.py:Office" \
     --model HuggingFaceTB/SmolLM2-135M-Instruct --data "$out/shown.csv" --batch-size 2 --holdout 0 --out "$out/warm"

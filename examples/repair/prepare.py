@@ -25,7 +25,7 @@ def lines_of(file):
 
 
 def faulty(row):
-    """It is None if no swap applies. `right` is for the solver, and no model sees it."""
+    """It is None if no swap applies. `right` and `fix` are for the solver, and no model sees it."""
     right = ast.unparse(ast.parse(row["code"])) + "\n"
     places = [(found.start(), old) for old in SWAPS for found in re.finditer(re.escape(old), right)]
     if not places or len(right) > 600:
@@ -33,6 +33,9 @@ def faulty(row):
     at, old = random.Random(row["task_id"]).choice(places)
     task = {"prompt": f"program.py has one fault. {row['text']}\n{row['test_list'][0]}", "id": row["task_id"]}
     task |= {"program": right[:at] + SWAPS[old] + right[at + len(old) :], "right": right}
+    number, before = right.count("\n", 0, at) + 1, right[:at].rpartition("\n")[2]
+    nth, wrong = before.count(SWAPS[old]) + 1, SWAPS[old].replace("*", r"\*")
+    task["fix"] = f"sed -i '{number}s|{wrong}|{old}|{nth if nth > 1 else ''}' program.py"
     return task | {"tests": [row["test_setup_code"], *row["test_list"]]}
 
 

@@ -1,4 +1,4 @@
-"""The warm start's teacher. It knows the repairs of $SHOWN: it reads the program, rewrites one line, and submits."""
+"""The warm start's teacher. It knows the repairs of $SHOWN: it reads the program, undoes the fault, and submits."""
 
 import json
 import os
@@ -8,9 +8,5 @@ TASKS = {task["prompt"]: task for task in map(json.loads, Path(os.environ["SHOWN
 
 
 def solve(messages):
-    task = TASKS[messages[1]["content"]]
-    pairs = enumerate(zip(task["program"].splitlines(), task["right"].splitlines(), strict=True), 1)
-    number, line = next((number, right) for number, (wrong, right) in pairs if wrong != right)
-    quoted = line.replace("\\", "\\\\").replace("'", "'\\''")
-    commands = ["cat -n program.py", f"sed -i '{number}c\\{quoted}' program.py"]
+    commands = ["cat -n program.py", TASKS[messages[1]["content"]]["fix"]]
     return f"```bash\n{[*commands, 'echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT'][len(messages) // 2 - 1]}\n```"

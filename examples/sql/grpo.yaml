@@ -10,8 +10,8 @@ trainer:
   max_steps: 60
   per_device_train_batch_size: 32
   gradient_accumulation_steps: 1
-  learning_rate: 1e-4
-  warmup_steps: 0
+  learning_rate: 5e-5
+  warmup_steps: 2
   save_steps: 5
   shuffle_dataset: true
   sanity_log_examples: 1

@@ -15,7 +15,7 @@ for split in ("train", "dev"):
     for row in map(json.loads, (source / f"{split}.jsonl").read_text().splitlines()):
         query = " ".join(row["query"].split()).rstrip("; ")
         lot = int(hashlib.sha256(f"{row['db_id']} {query.lower().replace(' ', '')}".encode()).hexdigest(), 16) % 100
-        name = "unseen" if split == "dev" else "test" if lot < 12 else "shown" if lot < 40 else "tasks"
+        name = "unseen" if split == "dev" else "test" if lot < 12 else "shown" if lot < 65 else "tasks"
         database = (source / "database" / f"{row['db_id']}.sqlite").resolve()
         files[name].append({"prompt": row["question"], "answer": query, "database": str(database)})
 out.mkdir(parents=True, exist_ok=True)

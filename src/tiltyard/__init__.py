@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from tiltyard.methods.distilling.run import distill as distill
     from tiltyard.methods.inspect import inspect as inspect
     from tiltyard.methods.preference.dpo import dpo as dpo
+    from tiltyard.methods.preference.kto import kto as kto
+    from tiltyard.methods.preference.reward import reward as reward
     from tiltyard.methods.research import load as load
     from tiltyard.methods.research import logprobs as logprobs
     from tiltyard.methods.research import sample as sample
@@ -54,11 +56,13 @@ _HOMES = {
     "inspect": "methods.inspect",
     "judge": "arena.judge",
     "king": "recipes.ledger",
+    "kto": "methods.preference.kto",
     "load": "methods.research",
     "logprobs": "methods.research",
     "predict": "generation.predict",
     "pretrain": "methods.supervised.pretrain",
     "publish": "shipping.hub",
+    "reward": "methods.preference.reward",
     "run": "recipes.run",
     "sample": "methods.research",
     "serve": "serving.server",

@@ -43,7 +43,7 @@ def test_the_probe_rejects_a_fast_path_that_is_wrong(llama, monkeypatch, capsys)
             q, k, v, is_causal=True, enable_gqa=True
         )
 
-    monkeypatch.setattr("tiltyard.engine.model.tree_attention", leaky)
+    monkeypatch.setattr("tiltyard.engine.windows.tree_attention", leaky)
     model = tiny.make_model(llama)
     assert model.route.path == "plain"
     assert "a check against transformers was off" in capsys.readouterr().err

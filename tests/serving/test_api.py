@@ -20,6 +20,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from langchain_openai import ChatOpenAI
 from loopback import Raw, serving
+from models.test_images import drawn, save_viewer
 from pydantic import BaseModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -27,6 +28,7 @@ import tiltyard
 from tiltyard import TiltyardError
 from tiltyard.core.storage import read_log
 from tiltyard.data.layouts import Dropped, read_rows
+from tiltyard.data.pictures import data_url
 from tiltyard.data.settings import ReadSettings
 from tiltyard.engine.model import LanguageModel
 from tiltyard.engine.sampler import Sampler
@@ -356,3 +358,23 @@ def test_sigterm_finishes_what_is_in_flight(llama):
             assert "Traceback" not in server.stderr.read()
         finally:
             server.kill()
+
+
+def test_an_image_is_served_as_predict_reads_it_and_no_path_or_url_is_opened(served, tmp_path):
+    viewer, image = save_viewer("idefics3", tmp_path / "viewer"), drawn(0, (700, 700))
+    image.save(path := tmp_path / "a.png", compress_level=0)
+    row = {"image": path, "prompt": "What colour?", "answer": "red"}
+    tiltyard.predict(viewer, [row], tmp_path / "said.jsonl", max_new_tokens=5)
+    client = served(viewer, max_new_tokens=5)
+
+    def ask(url):
+        parts = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": row["prompt"]}]
+        return client.chat.completions.create(model="any", messages=[{"role": "user", "content": parts}])
+
+    said = ask(data_url(path.read_bytes(), "png")).choices[0].message.content
+    assert said == read_log(tmp_path / "said.jsonl")[0]["prediction"]
+    for url in (str(path), path.as_uri(), f"{client.base_url}models"):
+        with pytest.raises(openai.BadRequestError, match="not opened by this server"):
+            ask(url)
+    tiltyard.predict(f"{client.base_url}#any", [row], tmp_path / "far.jsonl", max_new_tokens=5, image_column="image")
+    assert read_log(tmp_path / "far.jsonl")[0]["prediction"] == said

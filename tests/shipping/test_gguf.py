@@ -11,6 +11,7 @@ from urllib.request import ProxyHandler, Request, build_opener
 import pytest
 import tiny
 import torch
+from families import FAMILIES
 from gguf import GGUFReader, dequantize
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaTokenizer, PreTrainedTokenizerFast
@@ -23,6 +24,11 @@ WIDE = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 32}
 LONG = {"rope_theta": 5e4, "factor": 8.0, "original_max_position_embeddings": 256}
 LINEAR = {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
 LINEAR |= {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}}
+TWO_ROPES = {"full_attention": {"rope_type": "linear", "rope_theta": 1e5, "factor": 4.0}}
+TWO_ROPES["sliding_attention"] = {"rope_type": "default", "rope_theta": 100.0}
+SHORT = {"original_max_position_embeddings": 512, "tie_word_embeddings": True}
+LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "partial_rotary_factor": 0.5}
+LONG_ROPE |= {"short_factor": [1.0, 1.5, 2.0, 2.5], "long_factor": [3.0] * 4}
 SHAPES = {
     "llama": ("llama", {"attention_bias": True}),
     "llama3": (
@@ -36,8 +42,14 @@ SHAPES = {
     "qwen3_moe": ("experts", {"norm_topk_prob": True}),
     "qwen3_5": ("hybrid", LINEAR),
     "qwen3_5_moe": ("hybrid_experts", LINEAR | tiny.EXPERTS | {"shared_expert_intermediate_size": 32}),
+    "gemma2": ("Gemma 2", {"query_pre_attn_scalar": 16, "attn_logit_softcapping": 5.0, "final_logit_softcapping": 4.0}),
+    "gemma3": ("Gemma 3", {"query_pre_attn_scalar": 16, "rope_parameters": TWO_ROPES}),
+    "phi3": ("Phi-3 and 4", {"head_dim": 16, "sliding_window": None}),
+    "phi4_mini": ("Phi-3 and 4", {"head_dim": 16, "sliding_window": None, "rope_parameters": LONG_ROPE, **SHORT}),
+    "smollm3": ("SmolLM3", {"head_dim": 16}),
 }
 WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"  # noqa: E501
+CASED = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"  # noqa: E501
 
 
 def save(folder, name, tokenizer=None):
@@ -45,6 +57,9 @@ def save(folder, name, tokenizer=None):
     architecture, changes = SHAPES[name]
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(tiny.ARCHITECTURES, "hybrid_experts", ("qwen3_5_moe_text", tiny.ARCHITECTURES["hybrid"][1]))
+        if architecture in FAMILIES:
+            kind, sizes = FAMILIES[architecture]
+            patch.setitem(tiny.ARCHITECTURES, architecture, (kind, tiny.GROUPED | {"pad_token_id": 0} | sizes))
         tiny.save_model(folder, architecture, tokenizer or byte_level(), **(WIDE | changes))
     model = AutoModelForCausalLM.from_pretrained(folder)
     for part in (part for part in model.parameters() if part.ndim == 1):
@@ -123,7 +138,9 @@ def test_llama_cpp_gives_transformers_tokens_and_greedy_answer(name, tmp_path, l
         # Random tokens may end inside a character, which the server reports only with the next token.
         letters = "root ::= [a-z ]+"
         steps = call("completion", prompt=prompt, n_predict=6, temperature=0, n_probs=400, grammar=letters)
-    steps, model = steps["completion_probabilities"], AutoModelForCausalLM.from_pretrained(result.out)
+    # Only eager attention applies the cap that Gemma 2 was trained with.
+    model = AutoModelForCausalLM.from_pretrained(result.out, attn_implementation="eager")
+    steps = steps["completion_probabilities"]
     expected = model(torch.tensor([prompt + [step["id"] for step in steps]])).logits[0].log_softmax(-1)
     assert steps
     for step, logprobs in zip(steps, expected[len(prompt) - 1 :], strict=False):
@@ -138,6 +155,7 @@ def test_llama_cpp_gives_transformers_tokens_and_greedy_answer(name, tmp_path, l
     [
         (lambda: byte_level(pre_tokenizers.Digits(individual_digits=True)), "smollm"),
         (lambda: byte_level(pre_tokenizers.Split(Regex(WORDS), "isolated"), regex=False), "llama-bpe"),
+        (lambda: byte_level(pre_tokenizers.Split(Regex(CASED), "removed", invert=True), regex=False), "gpt-4o"),
         (sentencepiece, "default"),
     ],
 )

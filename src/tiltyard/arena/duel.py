@@ -13,14 +13,14 @@ from tiltyard.arena.task import SIDES, Item, Side, Task
 from tiltyard.arena.verdict import NothingScored, Outcomes, Question, decide, fill_in_worst
 from tiltyard.core import owned, ranks
 from tiltyard.core.console import counted, say, warn
-from tiltyard.core.contents import DUEL, USAGE, present
+from tiltyard.core.contents import DUEL, PICTURES, USAGE, present
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import digest
 from tiltyard.core.settings import Settings
 from tiltyard.core.storage import command, locked, read_record, write_log, write_record
 from tiltyard.report.page import write_report
 
-_FIRST_LOOK = 16
+_FIRST_LOOK, _THUMBNAIL = 16, 320
 
 
 def run_duel(
@@ -47,6 +47,8 @@ def run_duel(
         record |= {"identities": identities, "settings": settings.record() if settings else {}, "command": command()}
         write_record(out / "duel.json", record)
         write_log(out / "items.jsonl", map(asdict, task.items))
+        if task.pictures:
+            write_log(out / PICTURES, ({"mark": one, "url": one.as_url(_THUMBNAIL)} for one in task.pictures))
         played, outcomes = _play(task, out, question)
         result = decide(task, played, outcomes, question, out)
         result.figures, result.usage = figures(played, outcomes), ranks.on_main(lambda: usage(played, out, task.prices))

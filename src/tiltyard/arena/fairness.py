@@ -18,11 +18,13 @@ def source_of(contestant: Contestant) -> Located | None:
     return source if isinstance(source, Located) else None
 
 
-def is_weakest(challenger: Seat, king: Seat, rows: Iterable[Row], began_as_king: bool) -> bool:
+def is_weakest(challenger: Seat, king: Seat, rows: Iterable[Row], began_as_king: bool, plays: bool) -> bool:
     """Whether the king is the challenger's starting model, with no instruction and no example."""
     ours, theirs = source_of(challenger.contestant), source_of(king.contestant)
     told = king.settings.system or king.shots or any(one["role"] == "system" for row in rows for one in row.messages)
     if told or not ours or not theirs or king.contestant.kind != "model":
+        return False
+    if plays and Lineage.of(theirs).prompts:  # A warm start is the fair opponent of what RL made of it.
         return False
     began = not theirs.base and Lineage.read(ours.folder).base
     return began_as_king or (bool(began) and began == weights_sample(theirs.folder))

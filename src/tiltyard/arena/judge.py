@@ -14,7 +14,8 @@ from tiltyard.arena.result import DuelResult
 from tiltyard.arena.scored import Scored
 from tiltyard.arena.settings import JudgeSettings
 from tiltyard.arena.task import SIDES, UNREAD, Item, Outcome, Side
-from tiltyard.core.console import counted, progress, say
+from tiltyard.core.console import counted, progress, say, warn
+from tiltyard.core.contents import PICTURES
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.storage import read_log, read_record
 from tiltyard.data.files.records import open_text
@@ -72,6 +73,8 @@ def judge(run: str | Path, **options: Any) -> DuelResult | Plan:
     out = settings.out or folder / "judge"
     if (out / "duel.json").exists() and "judge_model" not in read_record(out / "duel.json")["settings"]:
         raise TiltyardError(f"{out} holds a duel that no judge scored. Use another --out.")
+    if (folder / PICTURES).exists():
+        warn("the judge is not shown the images, so it can only hold the answers to their references.")
     cases, client = _cases(folder, settings, pairwise), Client(settings, folder / "judge-cache")
     if settings.dry_run:
         return _plan(cases, client, pairwise)

@@ -1,12 +1,15 @@
-"""The metrics that read a model's probabilities and sample nothing: `loss` and `preference`."""
+"""The metrics that read a model's probabilities and sample nothing: `loss`, `preference` and `feedback`."""
 
 import math
 import unicodedata
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from copy import copy
 
-from tiltyard.arena.task import Outcome
-from tiltyard.data.examples import Example, fit_pair, fit_row
+from tiltyard.arena.task import Item, Outcome
+from tiltyard.arena.verdict import NothingScored
+from tiltyard.data.examples import Example, fit_marked, fit_pair, fit_row
+from tiltyard.data.feedback import is_good
 from tiltyard.data.render import Renderer
 from tiltyard.data.rows import Row, spoken
 from tiltyard.engine.model import by_side
@@ -15,9 +18,14 @@ from tiltyard.generation.local import LocalModel
 LOSSY = "text lost by the tokenizer"
 
 
-def likelihoods(local: LocalModel, rows: Mapping[str, Row], metric: str, rival: Renderer) -> Iterator[Outcome]:
+def likelihoods(
+    local: LocalModel, rows: Mapping[str, Row], metric: str, rival: Renderer, weights: Mapping[str, float]
+) -> Iterator[Outcome]:
     """Text that a tokenizer loses costs nothing to predict, so a row has no score unless the `rival` loses the same."""
-    renderer, fit = copy(local.model.renderer), fit_row if metric == "loss" else fit_pair
+    renderer, fit = (
+        copy(local.model.renderer),
+        {"loss": fit_row, "preference": fit_pair, "feedback": fit_marked}[metric],
+    )
     # Without a token before it, a text's first token would go unscored, and more so where tokens are long.
     renderer.start = renderer.bos or [renderer.tokenizer.eos_token_id]
     examples: list[tuple[str, Example, bool]] = []
@@ -36,10 +44,26 @@ def likelihoods(local: LocalModel, rows: Mapping[str, Row], metric: str, rival: 
             # The size is taken from the row, so that it is the same under every tokenizer.
             nats, size = -sides[0][0], sum(len(text.encode()) for text in _scored(example.row))
             score, details = nats / math.log(2) / size, {"nats": nats, "tokens": sides[0][1], "bytes": size}
+        elif metric == "feedback":
+            score, details = weights[name] * sides[0][0] / sides[0][1], {"weight": weights[name]}
         else:
             chosen, rejected = (total / tokens for total, tokens in sides)
             score, details = chosen - rejected, {"chosen": chosen, "rejected": rejected}
         yield Outcome(name, score, flags=[LOSSY] * lossy, details=details | {"lossy": lossy})
+
+
+def balanced(items: Sequence[Item], rows: Mapping[str, Row], king: LocalModel, limit: int) -> dict[str, float]:
+    """Weights under which the mean score is the good answers' mean log-probability less the bad ones'.
+
+    So a model gains nothing by finding every answer likelier, or less likely, however rare one kind is.
+    """
+    scored = [item for item in items if isinstance(fit_marked(rows[item.id], king.renderer, limit), Example)]
+    sizes, shares = Counter(item.cluster for item in scored), {True: 0.0, False: 0.0}
+    for item in scored:
+        shares[bool(is_good(rows[item.id]))] += 1 / sizes[item.cluster] / len(sizes)
+    if not all(shares.values()):
+        raise NothingScored("The feedback metric needs both good and bad answers among its items. Give more rows.")
+    return {name: 1 / shares[True] if is_good(row) else -1 / shares[False] for name, row in rows.items()}
 
 
 def _scored(row: Row) -> list[str]:

@@ -15,7 +15,7 @@ from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import digest
 from tiltyard.core.text import read_small
 from tiltyard.data.layouts import Dropped, read_rows
-from tiltyard.data.likeness import gist_keys
+from tiltyard.data.likeness import gist_keys, image_keys
 from tiltyard.data.rows import Message, Row
 from tiltyard.data.settings import ReadSettings
 from tiltyard.generation.constraint import Constraint
@@ -71,7 +71,8 @@ class Table:
         self.slices = slice_names(self.rows, own.by) if own.by else []
         self.systems = {side: text_or_file(getattr(own, f"{side}_system", None), side) for side in (*SIDES, "teacher")}
         if own.shots_data is not None:
-            self.spare = read_rows(own.shots_data, own.only(ReadSettings, split=None), dropped := Dropped(quiet=True))
+            reading, sees = own.only(ReadSettings, split=None), any(map(image_keys, self.rows))
+            self.spare = read_rows(own.shots_data, reading, dropped := Dropped(quiet=True), sees=sees)
             dropped.report()
 
     def seat(self, side: Side, name: str | Path | Located, **changes: Any) -> Seat:
@@ -106,14 +107,18 @@ class Table:
     @cached_property
     def examples(self) -> list[Row]:
         """Every row that may be one. Labels take turns, so that few examples show many."""
-        seen, kinds = {key for row in self.rows for key in gist_keys(row, False)}, defaultdict(list)
+        seen, kinds = {key for row in self.rows for key in _keys(row)}, defaultdict(list)
         bound = self.constraint or Constraint()
         usable = bound.conformed((row for row in self.spare if row.turns), Dropped())
         for row in sorted(usable, key=lambda row: digest(self.settings.seed, row.prompt_key)):
-            if seen.isdisjoint(keys := set(gist_keys(row, False))):
+            if seen.isdisjoint(keys := _keys(row)):
                 seen |= keys
                 kinds[row.answer if bound.labels or self.scorer.name == "label" else ""].append(row)
         return list(filter(None, chain.from_iterable(zip_longest(*kinds.values()))))
+
+
+def _keys(row: Row) -> set[str]:
+    return {*gist_keys(row, False), *image_keys(row)}
 
 
 def settled_scorer(settings: ScoreSettings, suited: str | None) -> Scorer:

@@ -32,8 +32,9 @@ class ScoreSettings(EnvironmentSettings, AnswerSettings):
     """How a text duel is played."""
 
     metric: str = "loss"
-    """loss, preference, exact, contains, f1, number, math, label, json, fields, tool-calls, sql, tests, answered,
-    reward, a GRPO reward, or `file.py:name`. The default suits any labels, schema or environment."""
+    """loss, preference, feedback, exact, contains, f1, number, math, label, json, fields, tool-calls, sql, tests,
+    answered, reward, reward:MODEL, a GRPO reward, or `file.py:name`.
+    The default suits any labels, schema or environment."""
     margin: float = Field(0, ge=0)
     """The least mean lead that counts as a win."""
     samples: int = Field(1, ge=1)

@@ -57,6 +57,8 @@ class Task(ABC):
     prices: Mapping[Side, tuple[float, float] | None] = {}
     remarks: Sequence[str] = ()
     """Sentences that the summary ends with."""
+    pictures: Sequence[Any] = ()
+    """The images whose marks stand in the items' prompts."""
     items: Sequence[Item]
     names: dict[Side, str]
     """What to call each model."""

@@ -8,26 +8,28 @@ from typing import Any
 
 from tiltyard.arena.duel import run_duel
 from tiltyard.arena.fairness import broken_weights, foreign_template, is_weakest, source_of
-from tiltyard.arena.likelihoods import likelihoods, losses
+from tiltyard.arena.likelihoods import balanced, likelihoods, losses
 from tiltyard.arena.marking import Marker
 from tiltyard.arena.result import DuelResult
 from tiltyard.arena.seats import Seat, Table, settled_scorer
 from tiltyard.arena.settings import DuelSettings
 from tiltyard.arena.task import CUT_SHORT, FAILED, REFUSED, SIDES, TOO_LONG, UNREAD, Item, Outcome, Side, Task
+from tiltyard.core.contents import PICTURES
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import digest
 from tiltyard.data.examples import uses_tools
 from tiltyard.data.layouts import Dropped, read_rows
 from tiltyard.data.likeness import group_keys, was_trained
-from tiltyard.data.rows import Row, transcript
+from tiltyard.data.rows import Row, pictures_in, transcript
 from tiltyard.data.template import read_override
 from tiltyard.engine.probe import NotFinite
 from tiltyard.generation.constraint import Constraint
 from tiltyard.generation.contestant import NOT_LOGGED
 from tiltyard.generation.episodes import OUT_OF_TURNS, TIMED_OUT
 from tiltyard.generation.local import LocalModel
-from tiltyard.generation.naming import saved_constraint
+from tiltyard.generation.naming import any_sees, saved_constraint
 from tiltyard.models.lineage import Lineage
+from tiltyard.models.load import context_length, load_config
 from tiltyard.scoring.naming import find_scorer
 from tiltyard.scoring.scorer import usable_rows
 
@@ -67,7 +69,7 @@ def duel_by(settings: DuelSettings, refresh: bool = False) -> DuelResult:
 def set_table(settings: DuelSettings) -> tuple[Table, Dropped]:
     """Unless the settings say otherwise, both sides keep to the labels or the schema that either was saved with."""
     find_scorer(settings.metric, settings.max_new_tokens)  # A misspelling should not wait for the data.
-    rows = read_rows(settings.data, settings, dropped := Dropped())
+    rows = read_rows(settings.data, settings, dropped := Dropped(), sees=any_sees(settings.challenger, settings.king))
     bound = Constraint.asked(settings, rows)
     if bound is None:
         ours, theirs = (name and saved_constraint(name) for name in (settings.challenger, settings.king))
@@ -108,8 +110,10 @@ class TextTask(Task):
         self.items = [
             Item(name, tasks[places[name]], transcript(row.prompt), row.answer) for name, row in self.rows.items()
         ]
+        self.pictures = [*dict.fromkeys(one for row in table.rows for one in pictures_in(row.prompt))]
+        self.writes = [PICTURES] * bool(self.pictures)
         self.marker = Marker(scorer, table.rows, [seat.contestant.constraint for seat in self.seats.values()])
-        self.remarks = [_WEAKEST] * is_weakest(challengers[0], king, table.rows, began_as_king)
+        self.remarks = [_WEAKEST] * is_weakest(challengers[0], king, table.rows, began_as_king, bool(self.environments))
 
     def identity(self, side: Side) -> str:
         """Answers do not depend on the metric, which scores them afresh every time."""
@@ -145,7 +149,7 @@ class TextTask(Task):
                 king = self.seats["king"].contestant
                 assert isinstance(contestant, LocalModel) and isinstance(king, LocalModel)
                 with contestant.model.in_step():
-                    yield from likelihoods(contestant, rows, self.metric, king.renderer)
+                    yield from likelihoods(contestant, rows, self.metric, king.renderer, self._weights)
         except NotFinite as error:
             if side != "king" or not self.unfair():
                 raise TiltyardError(f"The {side}, {contestant.name}, cannot play. {error}") from error
@@ -170,6 +174,15 @@ class TextTask(Task):
 
     def unfair(self) -> str | None:
         return self._unfairness
+
+    @cached_property
+    def _weights(self) -> dict[str, float]:
+        seat, own = self.seats["king"], self.settings
+        source = source_of(seat.contestant)
+        if self.metric != "feedback" or not source or not isinstance(seat.contestant, LocalModel):
+            return {}
+        limit = min(own.max_seq_len or 2**31, context_length(load_config(source, own.trust_remote_code)))
+        return balanced(self.items, {name: seat.asked(row) for name, row in self.rows.items()}, seat.contestant, limit)
 
     @cached_property
     def _unfairness(self) -> str | None:
@@ -208,6 +221,8 @@ class TextTask(Task):
         for side in SIDES:
             source, own_system = source_of(self.seats[side].contestant), self.seats[side].settings.system is None
             if source and (known := Lineage.of(source).prompts):
+                if known.intersection(self.scorer.reward_models):
+                    yield f"the {side} was trained against this reward model, which flatters it. Read its answers."
                 seen = {
                     item.cluster
                     for item in self.items

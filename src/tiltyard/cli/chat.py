@@ -1,7 +1,7 @@
 """A conversation in the terminal."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -24,23 +24,35 @@ class _Transcript:
     turns: list[dict[str, Any]]
 
 
-def chat(*, settings: Annotated[ChatSettings, FLAGS], prompt: str | None = None, json: Json = False) -> None:
+def chat(
+    *,
+    settings: Annotated[ChatSettings, FLAGS],
+    prompt: str | None = None,
+    image: Sequence[str] = (),
+    json: Json = False,
+) -> None:
     """
     Parameters
     ----------
     prompt
         Answer this one message and stop. Otherwise each line of standard input is a message.
+    image
+        An image file that goes with the first message. `/image FILE` adds one to the next.
     """
     talk, turns = tiltyard.chat(**settings.given()), []
     typing = prompt is None and sys.stdin.isatty()
-    ask = talk.ask if json else lambda message: (_beside if settings.against else _alone)(talk, message)
+    ask, images = type(talk).ask if json else _beside if settings.against else _alone, list(image)
     for message in _typed(typing) if prompt is None else [prompt]:
         if message.strip() == "/clear" and prompt is None:
             talk.clear()
             say("The conversation is forgotten.")
             continue
+        if message.startswith("/image ") and prompt is None:
+            images.append(message.removeprefix("/image ").strip().strip("'\""))
+            continue
+        shown, images = images, []
         try:
-            replies = ask(message)
+            replies = ask(talk, message, images=shown)
         except TiltyardError as error:
             if not typing:
                 raise
@@ -71,13 +83,13 @@ def _typed(typing: bool) -> Iterator[str]:
         yield message.removesuffix("\n")
 
 
-def _alone(talk: Any, message: str) -> Any:
-    replies = talk.ask(message, lambda _, piece: print(printable(piece), end="", flush=True))
+def _alone(talk: Any, message: str, images: list[str]) -> Any:
+    replies = talk.ask(message, lambda _, piece: print(printable(piece), end="", flush=True), images)
     print("" if (sure := replies[0].confidence) is None else f" ({sure:.0%} sure)", flush=True)
     return replies
 
 
-def _beside(talk: Any, message: str) -> Any:
+def _beside(talk: Any, message: str, images: list[str]) -> Any:
     texts, console = ["", ""], Console(file=sys.stdout)
 
     def table() -> Table:
@@ -90,6 +102,6 @@ def _beside(talk: Any, message: str) -> Any:
         texts[side] += piece
 
     with Live(console=console, get_renderable=table, refresh_per_second=8, transient=True):
-        replies = talk.ask(message, write)
+        replies = talk.ask(message, write, images)
     console.print(table())
     return replies

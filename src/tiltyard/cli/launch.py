@@ -13,7 +13,8 @@ from tiltyard.cli.output import show
 from tiltyard.core import ranks
 from tiltyard.core.errors import TiltyardError
 
-_TRAINING = {"pretrain", "sft", "dpo", "grpo", "chess train", "robot train", "agent sft", "agent dpo", "agent rl"}
+_TRAINING = {"pretrain", "sft", "dpo", "kto", "reward", "grpo"}
+_TRAINING |= {"chess train", "robot train", "agent sft", "agent dpo", "agent rl"}
 # Under a launcher, every rank takes part in these. Any other command is left to rank 0.
 _SHARED = {*_TRAINING, "distill", "tune", "run", "duel", "chess duel", "robot duel"}
 _DRY_RUN = "Add --dry-run to time a few steps, print the run's size and duration, and write nothing."

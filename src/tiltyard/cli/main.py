@@ -22,6 +22,8 @@ _COMMANDS = {
     "pretrain": ("pretrain:pretrain", "Train a tokenizer and a language model from nothing."),
     "sft": ("train:sft", "Fine-tune a model on answers, then duel the starting model."),
     "dpo": ("train:dpo", "Tune a model on chosen and rejected answers, then duel the starting model."),
+    "kto": ("train:kto", "Tune a model on answers marked good or bad, then duel the starting model."),
+    "reward": ("train:reward", "Train a reward model on pairs, then duel the rule that the longer answer wins."),
     "grpo": ("train:grpo", "Train a model on rewards, as a YAML file says, then duel the starting model."),
     "distill": ("train:distill", "Train a model on what a teacher answers to your prompts, then compare the two."),
     "tune": ("train:tune", "Search for the best settings of sft, then train and duel the winner."),

@@ -9,7 +9,7 @@ from cyclopts import Parameter
 import tiltyard
 from tiltyard.cli.output import FLAGS, Changes, Json, show, show_training
 from tiltyard.methods.distilling.settings import DistillSettings
-from tiltyard.methods.preference.settings import DpoSettings
+from tiltyard.methods.preference.settings import DpoSettings, KtoSettings, RewardSettings
 from tiltyard.methods.settings import FinetuneSettings, TuneSettings
 
 
@@ -19,6 +19,14 @@ def sft(*, settings: Annotated[FinetuneSettings, FLAGS], json: Json = False) -> 
 
 def dpo(*, settings: Annotated[DpoSettings, FLAGS], json: Json = False) -> None:
     show_training(tiltyard.dpo(**settings.given()), json)
+
+
+def kto(*, settings: Annotated[KtoSettings, FLAGS], json: Json = False) -> None:
+    show_training(tiltyard.kto(**settings.given()), json)
+
+
+def reward(*, settings: Annotated[RewardSettings, FLAGS], json: Json = False) -> None:
+    show_training(tiltyard.reward(**settings.given()), json)
 
 
 def distill(*, settings: Annotated[DistillSettings, FLAGS], json: Json = False) -> None:

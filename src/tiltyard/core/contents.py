@@ -17,7 +17,7 @@ _BESIDE_WEIGHTS = (
     *("tokenizer.model", "special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt"),
 )
 CONSTRAINT = "tiltyard_constraint.json"
-MODEL = (*_ADAPTER, *_WHOLE, *_BESIDE_WEIGHTS, CONSTRAINT)
+MODEL = (*_ADAPTER, *_WHOLE, *_BESIDE_WEIGHTS, CONSTRAINT, "processor_config.json")
 GGUF = ("model-F16.gguf", "model-Q8_0.gguf", "Modelfile")
 STEP = "step-" + "[0-9]" * 8
 _CHECKPOINT = ("state.json", "state.safetensors", "shard-*.safetensors")
@@ -26,7 +26,7 @@ AGENT_DUEL = (
     *("request.json", "verdict.json", "generated-samples.jsonl", "scoring-results.jsonl"),
     *("remote-logs.txt", "progress.jsonl"),
 )
-USAGE, AGREEMENT = "usage.jsonl", "agreement.jsonl"
+USAGE, AGREEMENT, PICTURES = "usage.jsonl", "agreement.jsonl", "pictures.jsonl"
 LOGS = ("metrics.jsonl", "completions.jsonl", "progress.jsonl", "items.jsonl", "challenger.jsonl", "king.jsonl")
 _MARKERS = ("run.json", "duel.json", "lineage.json", "ledger.json")
 _ALONE = (*_MARKERS, "request.json", "verdict.json", "chain.json", "policy.json", "eval.json", ".finished.json")

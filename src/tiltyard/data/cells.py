@@ -52,7 +52,7 @@ class Cells:
     def conversation(self, value: Any) -> list[Message]:
         if isinstance(value, str) and (messages := untemplated(as_text(value))):
             return messages
-        return conversation(value, self.dropped, self.record.where)
+        return conversation(value, self.dropped, self.record.where, images=True)
 
     def messages(self, name: str, role: str, fits: Callable[[list[Message]], bool]) -> list[Message]:
         """Messages, or the text of one by `role`. Text whose messages do not fit there only quotes a conversation."""

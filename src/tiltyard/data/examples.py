@@ -9,6 +9,7 @@ import numpy as np
 from tiltyard.core.console import counted, progress, warn
 from tiltyard.core.errors import TiltyardError
 from tiltyard.data.dropped import Dropped
+from tiltyard.data.feedback import is_good, last_answer, require_mark, seems_bad
 from tiltyard.data.render import Branch, Renderer
 from tiltyard.data.rows import Row
 
@@ -65,10 +66,23 @@ def fit_row(row: Row, renderer: Renderer, limit: int) -> Example | str:
     return Example(row, [kept], max(map(len, branches)) > limit) if kept else too_long(limit)
 
 
-def fit_pair(row: Row, renderer: Renderer, limit: int) -> Example | str:
-    """A pair is kept whole or not at all, since cutting a side changes which is preferred."""
+def fit_marked(row: Row, renderer: Renderer, limit: int) -> Example | str:
+    require_mark(row)
+    return (
+        "with no answer that is marked good or bad"
+        if is_good(row) is None
+        else fit_row(last_answer(row), renderer, limit)
+    )
+
+
+def require_pair(row: Row) -> None:
     if row.rejected is None:
         raise TiltyardError(f"{row.where}: this is not a preference pair. It needs the columns chosen and rejected.")
+
+
+def fit_pair(row: Row, renderer: Renderer, limit: int) -> Example | str:
+    """A pair is kept whole or not at all, since cutting a side changes which is preferred."""
+    require_pair(row)
     if _unasked(row):
         return _NO_PROMPT
     if row.text is not None:
@@ -100,6 +114,11 @@ def render_rows(rows: list[Row], renderer: Renderer, limit: int, dropped: Droppe
             if (turns := row.turns) and any(one["role"] == "user" for one in row.messages[turns[-1] :]):
                 dropped.note("what follows a conversation's last trained answer is not used.", row.where)
             advance()
+    if fit in (fit_row, fit_any) and (bad := [one.row.where for one in examples if seems_bad(one.row)]):
+        warn(
+            f"the label of {counted(len(bad), 'row')} may mark a bad answer (first: {bad[0]}), and `sft` teaches it "
+            "like any other. If it does, remove those rows, or learn from both kinds with `tiltyard kto`."
+        )
     if shortened := [example.row.where for example in examples if example.shortened]:
         warn(f"{counted(len(shortened), 'row')} lost the turns past {limit:,} tokens (first: {shortened[0]}).")
     return examples

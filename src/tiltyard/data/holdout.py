@@ -10,7 +10,7 @@ from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import digest
 from tiltyard.core.storage import read_record
 from tiltyard.data.dropped import Dropped
-from tiltyard.data.likeness import gist_keys, group_keys
+from tiltyard.data.likeness import gist_keys, group_keys, image_keys
 from tiltyard.data.rows import Row
 
 T = TypeVar("T")
@@ -38,7 +38,8 @@ def set_aside(
     if not size:
         return rows, []
     prompts = [next(row.prompt_keys()) for row in rows] if split == "exact" else group_keys(rows, own_system, 0)
-    return split_groups(rows, prompts, size, seed, "that open with the same prompt")
+    kin = "about one image" if any(map(image_keys, rows)) else "that open with the same prompt"
+    return split_groups(rows, prompts, size, seed, kin)
 
 
 def unseen(held: list[Row], trained: list[Row], own_system: bool, dropped: Dropped) -> list[Row]:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from tiltyard.core.errors import TiltyardError
+from tiltyard.data.attachments import IMAGE_COLUMNS, Attacher
 from tiltyard.data.cells import Cells, has_null_parameter, is_filled, without_nulls
 from tiltyard.data.dropped import Dropped, listed
 from tiltyard.data.files.records import MAX_ROW_CHARS, TOO_LONG, Record, column_key, is_conversation
@@ -28,8 +29,11 @@ _SYSTEM = ("system", "system_prompt")
 _KNOWN = {*_MESSAGES, *_PROMPT, *_CONTEXT, *_ANSWER, *_CHOSEN, *_REJECTED, *_SYSTEM, "text", "request"}
 
 
-def read_rows(source: Source, settings: ReadSettings, dropped: Dropped, by_line: bool = False) -> list[Row]:
-    rows = list(stream_rows(source, settings, dropped, by_line))
+def read_rows(
+    source: Source, settings: ReadSettings, dropped: Dropped, by_line: bool = False, sees: bool = False
+) -> list[Row]:
+    """`sees` is for an image-text model, which is shown an image column without being told to."""
+    rows = list(stream_rows(source, settings, dropped, by_line, sees=sees))
     if not rows:
         name = settings._name_source(source)
         raise TiltyardError(f"{name} has no usable rows. {'; '.join(dropped.lines()) or 'It is empty'}.")
@@ -42,11 +46,16 @@ def known_columns(settings: ReadSettings) -> set[str]:
 
 
 def stream_rows(
-    source: Source, settings: ReadSettings, dropped: Dropped, by_line: bool = False, labels: bool = True
+    source: Source,
+    settings: ReadSettings,
+    dropped: Dropped,
+    by_line: bool = False,
+    labels: bool = True,
+    sees: bool = False,
 ) -> Iterator[Row]:
     """With `labels`, a text beside a label is a prompt and its answer."""
     unused: dict[Any, None] = {}
-    unanswered = True
+    unanswered, attacher = True, Attacher(files=True, fetch=settings.fetch_images)
     for record in read_records(source, known_columns(settings), settings.split, by_line, dropped):
         try:
             if record.fault:
@@ -55,8 +64,9 @@ def stream_rows(
             if not any(map(is_filled, record.fields.values())):
                 dropped.add("with every column empty", record.where)
                 continue
-            row, left = _read(replace(record, fields=as_columns(record.fields)), settings, dropped, labels)
+            row, cells = _read(replace(record, fields=as_columns(record.fields)), settings, dropped, labels)
             row.fields = record.fields
+            attacher.attach(row, _images(row, cells, settings, sees))
         except NoAnswer:
             dropped.add("whose logged call failed, was refused or was cut short", record.where)
         except BadRow as error:
@@ -64,16 +74,16 @@ def stream_rows(
                 raise TiltyardError(f"{record.where}: {error} (--skip-bad-rows leaves such rows out.)") from error
             dropped.add("that could not be read", f"{record.where}: {str(error).rstrip('.')}")
         else:
-            unused |= dict.fromkeys(left)
+            unused |= dict.fromkeys(cells.unused())
             unanswered = unanswered and not row.turns and row.rejected is None
             yield row
     if unused and not settings.reads_tasks:
         remedy = " If one holds the answers, name it with --answer-column." if labels and unanswered else ""
+        remedy += " --image-column shows it images." * any(column_key(name) in IMAGE_COLUMNS for name in unused)
         dropped.note(f"the model is not shown these columns: {listed(unused)}.{remedy}", "")
 
 
-def _read(record: Record, settings: ReadSettings, dropped: Dropped, labels: bool) -> tuple[Row, list[Any]]:
-    """A row, and its columns that were not used."""
+def _read(record: Record, settings: ReadSettings, dropped: Dropped, labels: bool) -> tuple[Row, Cells]:
     logged = {*map(column_key, settings.logged_columns())} - {column_key(settings.answer_column)}
     row = _to_row(cells := Cells(record, dropped, logged), settings, labels)
     if record.arrow or has_null_parameter(row.tools):
@@ -92,7 +102,16 @@ def _read(record: Record, settings: ReadSettings, dropped: Dropped, labels: bool
             dropped.note("an answer's own end-of-turn token is left out, since the template adds one.", record.where)
             dropped.reread.add("an answer's own end-of-turn token is left out")
             message["content"] = bare
-    return row, cells.unused()
+    return row, cells
+
+
+def _images(row: Row, cells: Cells, settings: ReadSettings, sees: bool) -> Any:
+    named, own = settings.image_column, [given for one in row.messages for given in one.get("images", ())]
+    wanted = any(given is None for given in own) or (sees and not own and row.text is None)
+    name = cells.find(IMAGE_COLUMNS, named) if column_key(named or "") != "none" and (named or wanted) else None
+    if name and cells.filled(name):
+        cells.dropped.reread.add("a column of images is read")
+    return name and cells.take(name)
 
 
 def _to_row(cells: Cells, settings: ReadSettings, labels: bool) -> Row:

@@ -1,18 +1,22 @@
 """When two prompts are the same question. Such prompts are one item in a duel, and fall on one side of a holdout."""
 
 import unicodedata
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 import regex
+from scipy.cluster.hierarchy import DisjointSet
 
 from tiltyard.core.hashing import digest
-from tiltyard.data.rows import Row, spoken
+from tiltyard.data.rows import Row, pictures_in, spoken
 
 # Letters, digits and the signs that change a sum: 2+3 is not 2-3, and 1.5 is neither 15 nor -1.5.
 _TELLING = regex.compile(
     r"[\p{L}\p{M}\p{N}\p{Sm}\p{Sc}^]+"
     r"|(?<=[\d)] ?)[-*/%](?= ?[\d(])|(?<=\d)[.,: ](?=\d)|(?<![\p{L}\d])-(?=\d)"
 )
+# More would leave a step with too few images.
+_TOGETHER = 16
 
 
 def gist(text: str) -> str:
@@ -35,7 +39,7 @@ def gist_keys(row: Row, own_system: bool = True) -> Iterator[str]:
 
 
 def group_keys(rows: Sequence[Row], own_system: bool, turn: int) -> list[str]:
-    """One key for all the rows whose prompt number `turn` has the same gist.
+    """One key for all the rows whose prompt number `turn` has the same gist, or that share an image.
 
     It is the least of their exact keys, so data with no near-duplicates is split and ordered as format 1 did it.
     """
@@ -43,14 +47,32 @@ def group_keys(rows: Sequence[Row], own_system: bool, turn: int) -> list[str]:
     for row, key in zip(rows, gists, strict=True):
         exact = list(row.prompt_keys())[turn]
         least[key] = min(exact, least.get(key, exact))
-    return [least[key] for key in gists]
+    joined = DisjointSet([*least.values(), *(mark for row in rows for mark in pictures_in(row.messages))])
+    for row, key in zip(rows, gists, strict=True):
+        for mark in pictures_in(row.messages):
+            joined.merge(least[key], mark)
+    firsts = {one: first for group in joined.subsets() for first in [str(min(group))] for one in group}
+    return [firsts[least[key]] for key in gists]
 
 
 def trained_keys(row: Row) -> set[str]:
     """What a model's lineage remembers of a row."""
-    return {*gist_keys(row), *gist_keys(row, own_system=False)}
+    return {*gist_keys(row), *gist_keys(row, own_system=False), *image_keys(row)}
 
 
 def was_trained(row: Row, keys: set[str], own_system: bool) -> bool:
     """Format 1 remembered exact keys."""
-    return list(gist_keys(row, own_system))[-1] in keys or row.prompt_key in keys
+    return not keys.isdisjoint([list(gist_keys(row, own_system))[-1], row.prompt_key, *image_keys(row)])
+
+
+def image_keys(row: Row) -> list[str]:
+    return [*map(digest, pictures_in(row.messages))]
+
+
+def by_image(rows: Sequence[Row]) -> tuple[int, ...]:
+    """For each row, the first of a few about the same images. A step that holds them all reads those images once."""
+    members, firsts = defaultdict[tuple[str, ...], list[int]](list), []
+    for at, row in enumerate(rows):
+        (own := members[(*pictures_in(row.messages),) or (str(at),)]).append(at)
+        firsts.append(own[(len(own) - 1) // _TOGETHER * _TOGETHER])
+    return tuple(firsts) if len(members) < len(rows) else ()

@@ -24,6 +24,9 @@ _MASKS = ("weight", "loss", "train", "trainable", "training", "loss_weight", "lo
 _READ = {"role", "from", "content", "value", "tool_calls", "function_call", "name", "tool_call_id"}
 TEXT_PARTS = ("text", "input_text", "output_text")
 _CALL_PARTS = (*_CALLERS, "tool_use")
+_IMAGE_PARTS = ("image", "image_url", "input_image")
+# Holds an image's place in a text, until `Attacher` has read it.
+SLOT = "\ufffc"
 
 
 class BadRow(ValueError):
@@ -70,13 +73,16 @@ def unpack(value: Any, what: str) -> Any:
     return parsed
 
 
-def conversation(value: Any, dropped: Dropped | None = None, where: str = "") -> list[Message]:
-    """`dropped` is told of every key and part that is not understood."""
+def conversation(value: Any, dropped: Dropped | None = None, where: str = "", images: bool = False) -> list[Message]:
+    """`dropped` is told of every key and part that is not understood. With `images`, the caller must attach them."""
     turns, dropped = _objects(unpack(value, "the conversation"), "a message"), dropped or Dropped(quiet=True)
     if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
         raise BadRow('a conversation must be a list of messages, such as [{"role": "user", "content": "..."}].')
     keyed = ({column_key(key): part for key, part in turn.items()} for turn in turns)
-    return [message for turn in keyed for message in _messages(turn, dropped, where)]
+    messages = [message for turn in keyed for message in _messages(turn, dropped, where)]
+    if any("images" in one and (not images or one["role"] == "assistant") for one in messages):
+        raise BadRow("a message holds an image where only text can be trained. Remove that part.")
+    return messages
 
 
 def tool_list(value: Any) -> list[dict[str, Any]] | None:
@@ -122,6 +128,7 @@ def _messages(turn: dict[str, Any], dropped: Dropped, where: str) -> list[Messag
     answers, used = ROLES[speaker] == "assistant", set(_READ)
     parts = _parts(content, answers, dropped, where)
     message: Message = {"role": ROLES[speaker], "content": "".join(parts["text"])}
+    message |= {"images": parts["images"]} if parts["images"] else {}
     calls = unpack(calls, "a tool call") or []
     if calls := [*_objects(calls if isinstance(calls, list) else [calls], "a tool call"), *parts["calls"]]:
         message["tool_calls"] = list(map(_call, calls))
@@ -166,7 +173,7 @@ def _is_parts(content: Any) -> bool:
 
 def _parts(content: Any, answers: bool, dropped: Dropped, where: str) -> dict[str, list[Any]]:
     """A message's content, sorted by kind."""
-    found: dict[str, list[Any]] = {"text": [], "reasoning": [], "calls": [], "results": []}
+    found: dict[str, list[Any]] = {"text": [], "reasoning": [], "calls": [], "results": [], "images": []}
     if isinstance(content, dict) and content.get("type") in TEXT_PARTS and content.keys() == {"type", "text"}:
         content = [content]
         dropped.reread.add("a lone part of a message is read as its text")
@@ -179,8 +186,9 @@ def _parts(content: Any, answers: bool, dropped: Dropped, where: str) -> dict[st
             found["calls"].append(part if "name" in part or "function" in part else unpack(held, "a tool call"))
         elif kind == "tool_result":
             named = {"tool_call_id": as_text(part["tool_use_id"])} if part.get("tool_use_id") else {}
-            said = "".join(_parts(held, False, dropped, where)["text"])
-            found["results"].append({"role": "tool", "content": said, **named})
+            said = _parts(held, False, dropped, where)
+            named |= {"images": said["images"]} if said["images"] else {}
+            found["results"].append({"role": "tool", "content": "".join(said["text"]), **named})
         elif kind in _REASONING and answers:
             found["reasoning"].append("".join(_parts(held, False, dropped, where)["text"]))
         elif kind in TEXT_PARTS and (held is not None or part.keys() & {"text", "value"}):
@@ -189,9 +197,24 @@ def _parts(content: Any, answers: bool, dropped: Dropped, where: str) -> dict[st
         elif part.get("text"):
             found["text"].append(as_text(part["text"]))
             dropped.note(f"of a part of type {kind[:40]!a}, only the text is read.", where)
+        elif kind in _IMAGE_PARTS:
+            found["text"].append(None)
+            found["images"].append(_image(part))
         else:
-            raise BadRow(f"a message holds a part of type {kind[:40]!a}. Only text can be trained; remove that part.")
+            raise BadRow(f"a message holds a part of type {kind[:40]!a}. Only text and images are read; remove it.")
+    if found["images"]:
+        found["text"] = [SLOT if text is None else text.replace(SLOT, "") for text in found["text"]]
     return found
+
+
+def _image(part: dict[str, Any]) -> Any:
+    """None where the part only marks a place for the row's image column."""
+    source = part["source"] if isinstance(part.get("source"), dict) else {}
+    if encoded := source.get("data") or part.get("base64"):
+        return f"data:,{encoded}"
+    return next(
+        (part[key] for key in ("image_url", "image", "url", "path", "value") if part.get(key)), source.get("url")
+    )
 
 
 def _call(call: Any) -> dict[str, Any]:

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from tiltyard.core.console import warn
+from tiltyard.core.errors import TiltyardError
 from tiltyard.data.render import Branch, Renderer
-from tiltyard.data.rows import Message, Row, spoken
+from tiltyard.data.rows import Message, Row, pictures_in, spoken
 
 
 class PlainRenderer(Renderer):
@@ -16,8 +17,17 @@ class PlainRenderer(Renderer):
         self.numbers, self._warned = {label: at for at, label in enumerate(labels)}, False
 
     def prompt(self, messages: list[Message], tools: Any = None, where: str = "") -> list[int]:
-        text = "\n".join(spoken(message) for message in messages if message["role"] != "system")
-        ids: list[int] = self.tokenizer.encode(text, split_special_tokens=True, verbose=False)
+        if pictures_in(messages):
+            raise TiltyardError(f"{where or 'A prompt'}: an encoder reads no images. Name an image-text model.")
+        return self._fitted(where, "\n".join(spoken(one) for one in messages if one["role"] != "system"))
+
+    def whole(self, row: Row, answer: list[Message]) -> list[int]:
+        """The prompt and the answer, as a cross-encoder's two texts."""
+        sides = (row.messages[: row.start], answer) if row.text is None else (answer,)
+        return self._fitted(row.where, *("\n".join(map(spoken, side)) for side in sides))
+
+    def _fitted(self, where: str, *texts: str) -> list[int]:
+        ids: list[int] = self.tokenizer.encode(*texts, split_special_tokens=True, verbose=False)
         if len(ids) <= self.limit:
             return ids
         if not self._warned:
@@ -25,7 +35,7 @@ class PlainRenderer(Renderer):
                 f"the encoder reads {self.limit:,} tokens, so longer texts lose their end (first: {where or 'a text'})."
             )
         self._warned = True
-        return list(self.tokenizer.encode(text, split_special_tokens=True, truncation=True, max_length=self.limit))
+        return list(self.tokenizer.encode(*texts, split_special_tokens=True, truncation=True, max_length=self.limit))
 
     def branches(self, row: Row, limit: float = 0) -> list[Branch]:
         return [Branch.of(self.prompt(row.prompt, where=row.where), [self.numbers[row.answer]])] if row.turns else []

@@ -17,7 +17,9 @@ from numpy.typing import ArrayLike, NDArray
 
 from tiltyard.core.console import say
 from tiltyard.core.errors import TiltyardError, first_line
-from tiltyard.data.rows import Message, Row, spoken, with_system
+from tiltyard.data.picture_tokens import PictureTokens, for_template, words_of
+from tiltyard.data.pictures import Picture
+from tiltyard.data.rows import Message, Row, pictures_in, spoken, with_system
 from tiltyard.data.settings import RenderSettings
 from tiltyard.data.shown import Shown
 from tiltyard.data.template import adds_bos, apply, choose_template, keeps_tools
@@ -50,12 +52,17 @@ class Branch:
 
 
 class Renderer:
+    pictures: PictureTokens
+    """Set by whoever knows the model."""
+
     def __init__(
         self, tokenizer: Any, settings: RenderSettings, stop_ids: Collection[int] = (), uses_tools: bool = False
     ) -> None:
         if tokenizer.eos_token_id is None:
             raise TiltyardError(f"{tokenizer.name_or_path} has no end-of-text token. Set eos_token in its tokenizer.")
         self.tokenizer, self.system = tokenizer, settings.system
+        self.added: dict[int, list[int]] = {}
+        """Tokens that training adds to the model, each with the ids that spelt it before."""
         self.reread: set[str] = set()
         """How the rows so far were rendered otherwise than format 1 rendered them, in phrases."""
         self.template, self._folding = choose_template(tokenizer, settings.chat_template, settings.system, uses_tools)
@@ -86,7 +93,15 @@ class Renderer:
 
     def prompt(self, messages: list[Message], tools: Any = None, where: str = "") -> list[int]:
         """The tokens after which the model answers."""
-        return self._encode(self._text(self._guarded(messages, where), self._guard(tools), True, where))
+        guarded = self._guarded(messages, where)
+        return self._numbered(self._encode(self._text(guarded, self._guard(tools), True, where)), guarded)
+
+    def whole(self, row: Row, answer: list[Message]) -> list[int]:
+        """A finished conversation as the template writes it, which is what a reward model reads."""
+        if row.text is not None:
+            return self.start + self.document(answer[0]["content"])
+        said = self._guarded(row.messages[: row.start] + answer)
+        return self._encode(self._text(said, self._guard(row.tools), False, row.where))
 
     def prompt_text(self, messages: list[Message], tools: Any = None) -> str:
         return self._text(self._guarded(messages), self._guard(tools), True, "").replace(_BREAK, "")
@@ -101,10 +116,15 @@ class Renderer:
         ids: list[int] = []
         trained: list[bool] = []
         branches, seen = [], None
+
+        def finished() -> list[Branch]:
+            numbered = self._numbered(ids, with_system(row.messages, self.system))
+            return [Branch(np.array(numbered, np.int32), np.array(trained))] if ids else []
+
         for prompt, answer in self._turns(row):
             gap = self._joined(seen, prompt[len(seen) :]) if seen and prompt.startswith(seen) else None
             if gap is None:
-                branches += [Branch(np.array(ids, np.int32), np.array(trained))] if ids else []
+                branches += finished()
                 ids, trained, gap = [], [], self._encode(prompt)
             natural = self._joined(prompt, answer)
             reply = natural or self._after(answer)
@@ -114,7 +134,7 @@ class Renderer:
                 break
             # If the two merge where they meet, later turns see other tokens for this one, so it ends a branch.
             seen = prompt + answer if natural else None
-        return branches + ([Branch(np.array(ids, np.int32), np.array(trained))] if ids else [])
+        return branches + finished()
 
     def answer_ids(self, message: Message) -> list[int]:
         """The tokens that training would teach for this answer, its terminator included."""
@@ -147,7 +167,11 @@ class Renderer:
         return self.spell(ids[:-1] if len(ids) and ids[-1] in self.stop_ids else ids)
 
     def spell(self, ids: Sequence[int]) -> str:
+        ids = [token if token >= 0 else self.pictures.soft for token in ids]
         return str(self.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False))
+
+    def _numbered(self, ids: list[int], messages: list[Message]) -> list[int]:
+        return self.pictures.numbered(ids, messages) if pictures_in(messages) else ids
 
     def _turns(self, row: Row) -> Iterator[tuple[str, str]]:
         messages, tools = self._guarded(row.messages, row.where), self._guard(row.tools)
@@ -174,8 +198,9 @@ class Renderer:
 
     def _text(self, messages: list[Message], tools: Any, ask: bool, where: str) -> str:
         def render(said: list[Message]) -> str:
-            return apply(self.tokenizer, self.template, said, tools, ask)
+            return apply(self.tokenizer, self.template, [*map(for_template, said)], tools, ask)
 
+        seen = pictures_in(messages) and self.pictures.processor  # It says so if the model reads no images.
         if any(message["role"] == "system" for message in messages):
             self._allow_system()
         try:
@@ -185,8 +210,8 @@ class Renderer:
                 f"{where or 'A prompt'}: the chat template refuses this conversation ({first_line(error)}). "
                 "Fix the row, or use --chat-template builtin."
             ) from error
-        self._shown.check(messages, text, render, ask, where or "A prompt")
-        return text
+        self._shown.check([*map(words_of, messages)], text, render, ask, where or "A prompt")
+        return self.pictures.expanded(text, messages, where or "A prompt") if seen else text
 
     def _allow_system(self) -> None:
         """Done only once it is needed, so that a run without system messages saves the model's template unchanged."""
@@ -210,7 +235,7 @@ class Renderer:
         return None
 
     def _guard(self, value: Any, by_assistant: bool = False) -> Any:
-        if isinstance(value, str):
+        if isinstance(value, str) and not isinstance(value, Picture):
             tokens = self._framing if by_assistant else self._special
             return tokens.sub(lambda found: found[0][0] + _BREAK + found[0][1:], value)
         if isinstance(value, dict):

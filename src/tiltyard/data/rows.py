@@ -13,6 +13,7 @@ from tiltyard.core.plugins import find_beside
 from tiltyard.data.files.records import column_key
 
 # OpenAI's shape: role and content, and for an assistant perhaps tool_calls, reasoning_content, or a weight of 0.
+# `images` lists the pictures whose marks stand in its content.
 Message = dict[str, Any]
 
 
@@ -31,6 +32,8 @@ class Row:
     """A hash of what an environment makes its task from. Rows that differ in it ask different things."""
     notes: dict[str, Any] | None = field(default=None, compare=False, repr=False)
     """In an episode of several turns, where a contestant may keep what makes its next turn quicker."""
+    paths: dict[str, str] = field(default_factory=dict, compare=False, repr=False)
+    """Where each image file that its columns name was found."""
 
     @property
     def turns(self) -> list[int]:
@@ -104,6 +107,10 @@ class Row:
 def as_prompt(messages: list[Message]) -> Row:
     """A row that is all prompt."""
     return Row(messages=messages, start=len(messages))
+
+
+def pictures_in(messages: list[Message]) -> list[Any]:
+    return [picture for message in messages for picture in message.get("images", ())]
 
 
 def spoken(message: Message) -> str:

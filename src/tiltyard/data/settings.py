@@ -24,6 +24,10 @@ class ReadSettings(Settings):
     """The column that holds plain text."""
     messages_column: str | None = None
     """The column that holds a conversation."""
+    image_column: str | None = None
+    """The column that holds images or their paths, or `none`. Default, for an image-text model: image or images."""
+    fetch_images: bool = False
+    """Download the images that rows name by URL."""
     skip_bad_rows: bool = False
     """Count broken rows and go on, instead of stopping at the first."""
 
@@ -51,3 +55,5 @@ class RenderSettings(Settings):
     """A system prompt to put in every row, in place of the row's own."""
     max_seq_len: int | None = Field(None, ge=2)
     """The most tokens in a row. Default: the model's context, at most 4,096 in training."""
+    image_options: dict[str, Any] = Field(default_factory=dict)
+    """Settings of the model's image processor, such as do_image_splitting. A trained model keeps them."""

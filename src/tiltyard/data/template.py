@@ -45,6 +45,8 @@ def choose_template(tokenizer: Any, override: str | None, system: str | None, us
         # Turns end with EOS and open with ordinary words: a base model has never trained any other marker.
         plain = f"{{%- set starts_with_bos = {json.dumps(adds_bos(tokenizer))} -%}}\n" + _builtin("plain")
         template = _builtin("tools") + plain
+    if not _shows(tokenizer, template) and _shows(tokenizer, _builtin("parts") + template):
+        template = _builtin("parts") + template
     try:
         shown = apply(tokenizer, template, [{"role": "user", "content": "probe_question"}], ask=True)
     except Exception as error:
@@ -53,7 +55,7 @@ def choose_template(tokenizer: Any, override: str | None, system: str | None, us
         ) from error
     if "probe_question" not in shown:
         raise TiltyardError("The chat template leaves out the user's message. Fix it, or use --chat-template builtin.")
-    head, fold = "", "" if _keeps_system(tokenizer, template) else _builtin("system")
+    head, fold = "", "" if _shows(tokenizer, template, "system") else _builtin("system")
     if uses_tools and not keeps_tools(tokenizer, template):
         say("The chat template drops tool calls, so the built-in template for tools is put in front of it.")
         head = _builtin("tools")
@@ -64,10 +66,10 @@ def choose_template(tokenizer: Any, override: str | None, system: str | None, us
     return head + template, head + fold + template
 
 
-def _keeps_system(tokenizer: Any, template: str) -> bool:
-    chat = [{"role": "system", "content": "probe_system"}, {"role": "user", "content": "q"}]
+def _shows(tokenizer: Any, template: str, role: str = "user") -> bool:
+    chat = [{"role": role, "content": "probe_text"}, {"role": "user", "content": "q"}][: 1 if role == "user" else 2]
     try:
-        return "probe_system" in apply(tokenizer, template, chat, ask=True).lower()
+        return "probe_text" in apply(tokenizer, template, chat, ask=True).lower()
     except Exception:
         return False
 

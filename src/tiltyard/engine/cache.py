@@ -6,23 +6,24 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from tiltyard.engine.attention import Attend, scale_for, tree_attention
+from tiltyard.engine.attention import Attend, scale_for
 from tiltyard.engine.kernels.native import calls
 from tiltyard.engine.kernels.native.build import faster_as
 from tiltyard.engine.prefixes import Past, behind
 from tiltyard.engine.tree import Tree
+from tiltyard.engine.windows import Windows, windowed
 
 
 class Cache:
     """Live rows fill the first slots, so that a step reads one slice."""
 
-    def __init__(self, slots: int = 0, length: int = 0) -> None:
-        self.slots, self.length = slots, length
+    def __init__(self, windows: Windows) -> None:
+        self.windows, self.slots, self.length = windows, 0, 0
         self._layers: dict[int, tuple[Tensor, Tensor]] = {}  # Each is [slot, head, position, head size].
 
     def prefill(self, tree: Tree, first_slot: int, past: Past) -> Attend:
         """Attend over a tree of prompts, and copy each prompt's path through it into a slot. All start with `past`."""
-        attend = behind(past, tree) if past else tree_attention(tree.segments)
+        attend = behind(past, tree, self.windows) if past else windowed(tree, self.windows)
         nodes = torch.cat([torch.as_tensor(path) for path in tree.paths])
         positions = torch.as_tensor(tree.positions)[nodes]
         slots = torch.repeat_interleave(torch.tensor([len(path) for path in tree.paths])) + first_slot
@@ -49,14 +50,15 @@ class Cache:
 
         `places` is [3, row]: the new token's position, the first slot with the same prompt, and the prompt's length.
         """
-        positions = places[0]
-        future = torch.arange(int(positions.max()) + 1, device=places.device) > positions[:, None, None, None]
-        mask = torch.zeros(future.shape, device=places.device).masked_fill_(future, -torch.inf)
+        back = places[0, :, None, None, None] - torch.arange(int(places[0].max()) + 1, device=places.device)
+        mask = torch.where(back < 0, -torch.inf, 0.0)
+        reached = {size for size in self.windows.values() if size < back.shape[-1]}
+        near = {size: mask.masked_fill(back >= size, -torch.inf) for size in reached}
 
         def extend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
-            keys, values = self._layers[layer]
-            attend = _in_c if k.shape == v.shape else decode
-            return attend(q, k, v, keys, values, places, mask, scale_for(q, scale))
+            (keys, values), window = self._layers[layer], self.windows.get(layer, 0)
+            attend = _in_c if k.shape == v.shape and window not in near else decode
+            return attend(q, k, v, keys, values, places, near.get(window, mask), scale_for(q, scale))
 
         return extend
 
@@ -71,6 +73,16 @@ class Cache:
             for store in layer:
                 for source, target in zip(sources, targets, strict=True):
                     store[target, :, :width] = store[source, :, :width]
+
+
+def spread_out(attend: Attend, distinct: Tensor, spread: Tensor) -> Attend:
+    """For a step in which only the `distinct` rows are computed. Every slot still gains its key and value."""
+
+    def spreading(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
+        q, k, v = (part.transpose(1, 2)[:, spread].transpose(1, 2) for part in (q, k, v))
+        return attend(layer, q, k, v, scale)[:, :, distinct]
+
+    return spreading
 
 
 def decode(

@@ -20,16 +20,17 @@ Project = Callable[..., Sequence[Tensor]]
 
 
 def is_lean(model: Any) -> bool:
-    family = model.config.model_type in _FAMILIES and type(model).__module__.startswith("transformers.models.")
-    return family and model.config.hidden_act == "silu"
+    decoder = model.get_decoder()
+    family = decoder.config.model_type in _FAMILIES and type(model).__module__.startswith("transformers.models.")
+    return family and decoder.config.hidden_act == "silu"
 
 
 def lean_hidden(
-    model: Any, tokens: Tensor, positions: Tensor, attend: Attend, project: Project, keep: Tensor, recompute: bool
+    decoder: Any, embedded: Tensor, positions: Tensor, attend: Attend, project: Project, keep: Tensor, recompute: bool
 ) -> Tensor:
     """The final hidden states of the tokens at `keep`."""
-    decoder, count, normed_heads = model.model, len(tokens), model.config.model_type == "qwen3"
-    hidden = decoder.embed_tokens(tokens).float()  # The residual stream is fp32 at every precision.
+    count, normed_heads = len(embedded), decoder.config.model_type == "qwen3"
+    hidden = embedded.float()  # The residual stream is fp32 at every precision.
     cos, sin = (cast(part[0, :, None]) for part in decoder.rotary_emb(hidden, positions[None]))
     sin = sin.chunk(2, -1)[0].contiguous()
     # Autograd's bookkeeping costs as much as these functions do, when each row has one new token.

@@ -33,9 +33,9 @@ def draw(
     if sampling.repetition_penalty != 1:
         logits = logits.clone()
         for row, ids in zip(logits, seen, strict=True):
-            scores = row[list(ids)]
-            penalty = sampling.repetition_penalty
-            row[list(ids)] = torch.where(scores < 0, scores * penalty, scores / penalty)
+            words, penalty = [token for token in ids if token >= 0], sampling.repetition_penalty
+            scores = row[words]
+            row[words] = torch.where(scores < 0, scores * penalty, scores / penalty)
     if sampling.temperature == 0:
         return logits.argmax(-1).tolist()
     logits = logits / sampling.temperature

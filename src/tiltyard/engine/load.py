@@ -3,15 +3,27 @@
 from typing import Any
 
 from tiltyard.core.errors import TiltyardError
+from tiltyard.data.picture_tokens import PictureTokens
 from tiltyard.data.render import Renderer
 from tiltyard.data.settings import RenderSettings
 from tiltyard.engine.model import LanguageModel
 from tiltyard.engine.probe import in_int8, probed
+from tiltyard.models.adapters import fold_whole_modules
 from tiltyard.models.encoder import is_encoder
 from tiltyard.models.hardware import choose_hardware
-from tiltyard.models.load import context_length, load_config, load_model, load_tokenizer, load_trainable, stop_ids
-from tiltyard.models.locate import Located
+from tiltyard.models.load import (
+    context_length,
+    embedding_rows,
+    load_config,
+    load_model,
+    load_tokenizer,
+    stop_ids,
+)
+from tiltyard.models.locate import Located, sees_images
 from tiltyard.models.settings import LoadSettings, TrainableSettings
+from tiltyard.models.tokens import add_tokens
+from tiltyard.models.trainable import load_trainable
+from tiltyard.models.vision import load_processor
 
 _TRAINING_TOKENS = 4096
 
@@ -32,7 +44,8 @@ class _WithinEmbeddings(Renderer):
             raise TiltyardError(
                 f"The tokenizer of {self.tokenizer.name_or_path} is longer than the model's embeddings: it has "
                 f"{len(self.tokenizer):,} tokens for {self._rows:,} rows, and the text needs {self.spell([last])!r}, "
-                "which has none. Call model.resize_token_embeddings(len(tokenizer)), and save the model again."
+                "which has none. Train with --add-tokens and that token, or call "
+                "model.resize_token_embeddings(len(tokenizer)) and save the model again."
             )
         return ids
 
@@ -40,9 +53,13 @@ class _WithinEmbeddings(Renderer):
 def open_renderer(start: Located, settings: RenderSettings, trust_remote_code: bool, tools: bool = False) -> Renderer:
     if is_encoder(start):
         raise TiltyardError(f"{start.name} is an encoder, which picks labels and writes no text. Train it with `sft`.")
-    tokenizer, config = load_tokenizer(start, trust_remote_code), load_config(start, trust_remote_code)
-    rows = getattr(config.get_text_config(), "vocab_size", None) or len(tokenizer)
-    return _WithinEmbeddings(rows, tokenizer, settings, stop_ids(start), tools)
+    tokenizer = load_tokenizer(start, trust_remote_code)
+    added = add_tokens(tokenizer, getattr(settings, "add_tokens", None) or "")
+    rows = max([embedding_rows(start, trust_remote_code) or len(tokenizer), *(token + 1 for token in added)])
+    renderer = _WithinEmbeddings(rows, tokenizer, settings, stop_ids(start), tools)
+    renderer.added = added
+    renderer.pictures = PictureTokens(lambda: load_processor(start, settings.image_options, trust_remote_code))
+    return renderer
 
 
 def training_limit(start: Located, max_seq_len: int | None, trust_remote_code: bool) -> int:
@@ -51,7 +68,8 @@ def training_limit(start: Located, max_seq_len: int | None, trust_remote_code: b
 
 def open_model(start: Located, renderer: Renderer, settings: LoadSettings) -> LanguageModel:
     hardware = choose_hardware(settings.cpu, settings.precision)
-    return probed(load_model(start, settings, hardware), hardware, renderer, settings.fsdp)
+    fold_whole_modules(network := load_model(start, settings, hardware, images=sees_images(start)))
+    return probed(network.requires_grad_(False), hardware, renderer, settings.fsdp)
 
 
 def open_trainable(
@@ -61,11 +79,18 @@ def open_trainable(
     seed: int,
     largest: int = 0,
     used: LanguageModel | None = None,
+    ends_answers: bool = False,
 ) -> LanguageModel:
-    """`largest` is the most tokens that must be in one forward pass. A `used` model gives up its base."""
+    """`largest` is the most tokens that must be in one forward pass. A `used` model gives up its base.
+
+    `ends_answers` is for training that teaches the terminator.
+    """
     hardware = choose_hardware(settings.cpu, settings.precision)
     base = used.network.unload() if used else None
-    model = probed(load_trainable(start, settings, settings, hardware, seed, base), hardware, renderer, settings.fsdp)
+    terminator = (renderer.stop_ids[0], renderer.terminator) if ends_answers else None
+    own = renderer.added, terminator, renderer.pictures.used
+    network = load_trainable(start, settings, settings, hardware, seed, base, *own)
+    model = probed(network, hardware, renderer, settings.fsdp)
     model = in_int8(model) if settings.int8 else model
     model.memory.plan(largest, settings)
     return model

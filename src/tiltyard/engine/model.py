@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -13,12 +13,14 @@ from torch import Tensor, nn
 from tiltyard.core import ranks
 from tiltyard.data.examples import Example
 from tiltyard.data.render import Branch, Renderer
-from tiltyard.engine.attention import Attend, tree_attention
+from tiltyard.engine.attention import Attend
 from tiltyard.engine.decoder import Project, ProjectInt8, lean_hidden, project_live
 from tiltyard.engine.head import chunked_logprobs, linear_logprobs
 from tiltyard.engine.memory import Memory
 from tiltyard.engine.sharding import Lockstep
+from tiltyard.engine.sight import Sight
 from tiltyard.engine.tree import build_tree, inputs, micro_batches, tree_size
+from tiltyard.engine.windows import Windows, windowed
 from tiltyard.models.hardware import Hardware
 
 _WORTH_STRETCHING = 0.9
@@ -41,6 +43,7 @@ class Route:
     linear_head: bool = False
     tree_limit: int = 0
     """Rows longer than this take the plain path."""
+    windows: Windows = field(default_factory=dict)
     int8: ProjectInt8 | None = None
     lockstep: Lockstep | None = None
     """Set when the model is split among ranks."""
@@ -53,7 +56,7 @@ class LanguageModel(nn.Module):
         super().__init__()
         self.network, self.hardware, self._route = network, hardware, route
         self.renderer: Renderer = renderer
-        self.memory = Memory(self.transformer, hardware)
+        self.memory, self.sight = Memory(self.transformer, hardware), Sight(self)
         self.tokens_given = self.tokens_computed = 0
 
     @property
@@ -139,15 +142,20 @@ class LanguageModel(nn.Module):
         self, tokens: Tensor, positions: Tensor, attend: Attend, keep: Tensor, project: Project | None = None
     ) -> Tensor:
         """What the head would read at `keep`, when `attend` decides what each token sees."""
+        embedded = self.sight.embedded(tokens)
         if self.route.path == "lean":
-            project, recompute = (
-                project or self.route.int8 or project_live,
-                torch.is_grad_enabled() and self.memory.recompute,
-            )
-            return lean_hidden(self.transformer, tokens, positions, attend, project, keep, recompute)
+            decoder, recompute = self.transformer.get_decoder(), torch.is_grad_enabled() and self.memory.recompute
+            embedded = decoder.embed_tokens(tokens) if embedded is None else embedded
+            project = project or self.route.int8 or project_live
+            return lean_hidden(decoder, embedded, positions, attend, project, keep, recompute)
         # Any four-dimensional mask stops transformers from building its own.
         unused = torch.ones(1, 1, 1, 1, dtype=torch.bool, device=tokens.device)
-        return self._stock(tokens, position_ids=positions[None], attention_mask=unused, tiltyard_attend=attend)[keep]
+        read = {"input_ids": tokens[None]} if embedded is None else {"inputs_embeds": embedded[None]}
+        return self._at_head(**read, position_ids=positions[None], attention_mask=unused, tiltyard_attend=attend)[keep]
+
+    def stock(self, tokens: Tensor) -> Tensor:
+        """What the head would read for one row, by the stock forward pass."""
+        return self._at_head(**self.sight.stock_inputs(tokens[None]))
 
     def logits(self, hidden: Tensor) -> Tensor:
         """The model's own head, with whatever scaling or capping its forward pass adds afterwards."""
@@ -168,10 +176,10 @@ class LanguageModel(nn.Module):
             nodes = np.concatenate([path[source] for path, source in zip(tree.paths, sources, strict=True)])
             keep, at = map(self.tensor, np.unique(nodes, return_inverse=True))
             tokens, positions = self.tensor(tree.tokens), self.tensor(tree.positions)
-            hidden, computed = self.hidden(tokens, positions, tree_attention(tree.segments), keep), len(tokens)
+            hidden, computed = self.hidden(tokens, positions, windowed(tree, self.route.windows), keep), len(tokens)
         else:
             rows = [(ids, source) for ids, source in zip(read, sources, strict=True) if len(source)]
-            hidden = torch.cat([self._stock(self.tensor(ids))[self.tensor(source)] for ids, source in rows])
+            hidden = torch.cat([self.stock(self.tensor(ids))[self.tensor(source)] for ids, source in rows])
             at, computed = torch.arange(len(hidden), device=hidden.device), sum(map(len, read))
         if torch.is_grad_enabled():
             self.tokens_given += sum(map(len, read))
@@ -180,12 +188,13 @@ class LanguageModel(nn.Module):
 
     def _idle_pass(self) -> Tensor:
         with self.hardware.autocast():
-            return self._stock(self.tensor([0, 0]))
+            return self.stock(self.tensor([0, 0]))
 
     def _as_tree(self, branches: Sequence[Branch]) -> bool:
-        return self.route.path != "plain" and max(len(inputs(branch)) for branch in branches) <= self.route.tree_limit
+        short = self.route.path != "plain" and max(len(inputs(branch)) for branch in branches) <= self.route.tree_limit
+        return short and all(self.sight.allows_tree(branch.ids) for branch in branches)
 
-    def _stock(self, tokens: Tensor, **options: Any) -> Tensor:
+    def _at_head(self, **given: Any) -> Tensor:
         """Run the stock forward pass and take what reaches the head, leaving the head one token to work on."""
         caught = []
 
@@ -194,7 +203,7 @@ class LanguageModel(nn.Module):
             return hidden[:, :1].detach()
 
         with self._head_input(catch):
-            self.transformer(input_ids=tokens[None], use_cache=False, **options)
+            self.transformer(**given, use_cache=False)
         return caught[0]
 
     @contextmanager

@@ -10,6 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from tiltyard.engine.attention import Attend
 from tiltyard.engine.tree import Ids, Tree, common_prefix
+from tiltyard.engine.windows import Windows
 
 Past = dict[int, tuple[Tensor, Tensor]]
 """By layer: keys and values, each [head, position, head size]."""
@@ -61,17 +62,20 @@ class Prefixes:
             del self._kept[0]
 
 
-def behind(past: Past, tree: Tree) -> Attend:
-    """Each token sees all of the past, and its own ancestors in the tree."""
+def behind(past: Past, tree: Tree, windows: Windows) -> Attend:
+    """Each token sees the past and its own ancestors in the tree, as far as any window reaches."""
     first, nodes = next(iter(past.values()))[0], np.arange(len(tree.tokens))
     ends = np.repeat([one.end for one in tree.segments], [one.stop - one.start for one in tree.segments])
     ancestors = (nodes <= nodes[:, None]) & (nodes[:, None] < ends)
-    mask = torch.from_numpy(np.pad(ancestors, ((0, 0), (first.shape[1], 0)), constant_values=True)).to(first.device)
+    seen, places = np.pad(ancestors, ((0, 0), (first.shape[1], 0)), constant_values=True), tree.positions[:, None]
+    near = {size: seen & (np.r_[: first.shape[1], tree.positions] > places - size) for size in {*windows.values()}}
+    masks = {size: torch.from_numpy(mask).to(first.device) for size, mask in {0: seen, **near}.items()}
 
     def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
         keys, values = (
             torch.cat([old[None], new.to(old.dtype)], 2) for old, new in zip(past[layer], (k, v), strict=True)
         )
+        mask = masks[windows.get(layer, 0)]
         return scaled_dot_product_attention(q.to(keys.dtype), keys, values, mask, scale=scale, enable_gqa=True)
 
     return attend

@@ -17,6 +17,7 @@ from tiltyard.engine.kernels.products import keep_few_kernels
 from tiltyard.engine.model import LanguageModel, Route
 from tiltyard.engine.sharding import Lockstep, shard
 from tiltyard.engine.tree import build_tree, inputs
+from tiltyard.engine.windows import windows_of
 from tiltyard.models.hardware import Hardware
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
@@ -56,7 +57,7 @@ def probed(network: Any, hardware: Hardware, renderer: Renderer | None = None, f
 
     if not (reason := _tree_obstacle(plain)):
         transformer.set_attn_implementation(IMPLEMENTATION)
-        model = plain.rerouted(path="lean", tree_limit=2**31)
+        model = plain.rerouted(path="lean", tree_limit=2**31, windows=windows_of(plain.config))
         if hardware.device.type != "cpu" or plain.route.lockstep or not is_lean(transformer) or fault(model):
             model = model.rerouted(path="tree")
             reason = fault(model) or _leak(model, branches)
@@ -143,10 +144,10 @@ def _leak(model: LanguageModel, branches: list[Branch]) -> str | None:
 
 
 def _tree_limit(config: Any) -> int:
-    """The longest row for which attention is plainly causal and rotary codes do not depend on the length."""
+    """The longest row whose attention a tree can copy, and whose rotary codes do not depend on its length."""
     kinds = set(getattr(config, "layer_types", None) or _ATTENTION_LAYERS)
     limits = [
-        getattr(config, "sliding_window", None) if "sliding_attention" in kinds else None,
+        getattr(config, "sliding_window", None) if "sliding_attention" in kinds and not windows_of(config) else None,
         getattr(config, "attention_chunk_size", None),
         getattr(config, "index_topk", None),
     ]

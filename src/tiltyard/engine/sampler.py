@@ -17,7 +17,7 @@ from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria
 
 from tiltyard.core.errors import TiltyardError
 from tiltyard.engine.attention import Attend
-from tiltyard.engine.cache import Cache
+from tiltyard.engine.cache import Cache, spread_out
 from tiltyard.engine.folded import ProjectFolded
 from tiltyard.engine.model import LanguageModel
 from tiltyard.engine.prefixes import Kept, Prefixes, side_by_side
@@ -26,6 +26,8 @@ from tiltyard.engine.tree import Tree, build_tree, common_prefix
 from tiltyard.models.load import context_length
 
 _ROWS = {"cpu": 64, "other": 256}
+# Room that a conversation is given to grow in, since growing the cache copies it.
+_NEXT_TURNS = 128
 
 
 class Sampler:
@@ -45,7 +47,8 @@ class Sampler:
         row = Active(next(self._numbers), request, context_length(self.model.config))
         if not 0 < len(row.ids) < row.limit:
             raise TiltyardError(f"A prompt of {len(row.ids):,} tokens cannot be answered within {row.limit:,}.")
-        (self._waiting if row.limit <= self.model.route.tree_limit else self._plain).append(row)
+        fits = row.limit <= self.model.route.tree_limit and self.model.sight.allows_tree(row.ids)
+        (self._waiting if fits else self._plain).append(row)
         self._added = True
         return row.number
 
@@ -61,7 +64,7 @@ class Sampler:
     def refresh(self) -> None:
         """Call this when the weights have changed. Requests under way go on from the tokens that they have."""
         self._waiting.extendleft(reversed(self._live))
-        self._live, self._cache, self._added = [], Cache(), True
+        self._live, self._cache, self._added = [], Cache(self.model.route.windows), True
         self._prefixes, self._histories = Prefixes(), WeakValueDictionary[bytes, Kept]()
         self._project = ProjectFolded(self.model.route.int8)
 
@@ -94,6 +97,8 @@ class Sampler:
         rows, cache, self._added = [*self._live, *self._waiting], self._cache, False
         length = max(row.limit for row in rows)
         most = self._rows or _rows_that_fit(self.model, length)
+        if length > cache.length and any(row.request.history for row in rows):
+            length += _NEXT_TURNS
         if length > cache.length or min(most, len(rows)) > cache.slots:  # Growing copies it, so slots double.
             cache.resize(max(len(self._live), min(most, max(len(rows), 2 * cache.slots))), length)
 
@@ -142,15 +147,23 @@ class Sampler:
         # A row reads its prompt's keys from its twin, the first row of its group, so that they stay in the cache.
         twins = [firsts.setdefault(row.group, slot) for slot, row in enumerate(live)]
         places = self.model.tensor([[len(row.ids) - 1 for row in live], twins, [row.shared for row in live]])
-        return self._advance(live, [row.ids[-1] for row in live], places[0], self._cache.step(places), range(len(live)))
+        # A group often writes the same words, as in a tool call. Rows that are alike so far are computed once.
+        texts = dict[tuple[Any, ...], int]()
+        alike = [texts.setdefault((row.group, *row.ids[row.shared :]), slot) for slot, row in enumerate(live)]
+        distinct, spread = map(self.model.tensor, np.unique(alike, return_inverse=True))
+        attend, tokens = self._cache.step(places), self.model.tensor([row.ids[-1] for row in live])
+        attend = spread_out(attend, distinct, spread) if len(distinct) < len(live) else attend
+        return self._advance(live, tokens[distinct], places[0, distinct], attend, spread)
 
     def _advance(self, rows: list[Active], tokens: Any, positions: Any, attend: Attend, keep: Any) -> list[Token]:
+        """`keep` names each row's token."""
         model, tensor = self.model, self.model.tensor
+        keep, spread = tensor(keep).unique(return_inverse=True)
         with model.hardware.autocast():
-            hidden = model.hidden(tensor(tokens), tensor(positions), attend, tensor(keep), self._project)
+            hidden = model.hidden(tensor(tokens), tensor(positions), attend, keep, self._project)
             lean = model.route.path == "lean" and model.route.linear_head
             logits = self._project(hidden, model.transformer.lm_head)[0] if lean else model.logits(hidden)
-        return extend(rows, logits)
+        return extend(rows, logits[spread])
 
     def _evict(self, slots: list[int]) -> None:
         """Rows from the end fill the holes."""
@@ -161,13 +174,13 @@ class Sampler:
         for hole, mover in zip(holes, movers, strict=True):
             live[hole] = live[mover]
         del live[left:]
-        if not live and not self._waiting:
-            self._cache = Cache()
+        if not live and not self._waiting and not self._histories:  # Fresh memory is slow to touch.
+            self._cache = Cache(self.model.route.windows)
 
     def _generate(self) -> list[Token]:
         """The plain path, for prompts of one length: transformers keeps the model's state, and we choose each token."""
         model, first, tokens = self.model, self._plain[0], list[Token]()
-        equal = takewhile(lambda row: len(row.ids) == len(first.ids), self._plain)
+        equal = takewhile(lambda row: _shape(row) == _shape(first), self._plain)
         size = len(list(islice(equal, self._rows or _rows_that_fit(model, first.limit))))
         rows = [self._plain.popleft() for _ in range(size)]
 
@@ -184,7 +197,7 @@ class Sampler:
         stock.generation_config = GenerationConfig(max_new_tokens=longest, pad_token_id=0)
         try:
             with model.hardware.autocast():
-                stock.generate(ids, attention_mask=torch.ones_like(ids), **options)
+                stock.generate(**model.sight.stock_inputs(ids), attention_mask=torch.ones_like(ids), **options)
         finally:
             stock.generation_config = own
         return tokens
@@ -204,6 +217,11 @@ def complete(sampler: Sampler, requests: Sequence[Request]) -> Iterator[tuple[in
     finally:
         for number in owed:
             sampler.cancel(number)
+
+
+def _shape(row: Active) -> tuple[int, list[int]]:
+    """Rows can share a batch of the plain path if they have one length, and the same images."""
+    return len(row.ids), [token for token in row.ids if token < 0]
 
 
 def _rows_that_fit(model: LanguageModel, length: int) -> int:

@@ -1,6 +1,6 @@
 """A conversation with one model, or with two that are asked the same things."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -8,6 +8,7 @@ from typing import Any
 
 from tiltyard.core.console import say, warn
 from tiltyard.core.errors import TiltyardError
+from tiltyard.data.attachments import Attacher
 from tiltyard.data.messages import BadRow, as_text
 from tiltyard.data.rows import Message, Row, as_prompt, spoken
 from tiltyard.engine.request import Request
@@ -57,12 +58,16 @@ class Chat:
         ]
         self.clear()
 
-    def ask(self, message: str, on_text: Callable[[int, str], None] = lambda side, text: None) -> list[Reply]:
+    def ask(
+        self, message: str, on_text: Callable[[int, str], None] = lambda side, text: None, images: Sequence[Any] = ()
+    ) -> list[Reply]:
         """Each model's reply. As they are written, `on_text` gets a model's index and each new piece of its text."""
         try:
-            talks = [[*history, {"role": "user", "content": as_text(message)}] for history in self._histories]
+            asked = Row(messages=[{"role": "user", "content": as_text(message)}])
+            Attacher(files=True).attach(asked, [images] if isinstance(images, str | Path) else list(images))
         except BadRow as error:
-            raise TiltyardError(f"The message is not valid text: {error}") from error
+            raise TiltyardError(f"The message is not valid: {error}") from error
+        talks = [history + asked.messages for history in self._histories]
         for at, side in enumerate(self._sides):  # If either refuses it, neither hears it.
             if isinstance(side, _Streaming):
                 talks[at], side.on_text, side.shown = side.fitted(talks[at]), partial(on_text, at), 0

@@ -18,6 +18,8 @@ from tiltyard.data.cells import Cells
 from tiltyard.data.dropped import Dropped
 from tiltyard.data.files.records import Record, column_key
 from tiltyard.data.messages import BadRow, as_text
+from tiltyard.data.picture_tokens import parts_of
+from tiltyard.data.pictures import Picture
 from tiltyard.data.render import Branch
 from tiltyard.data.rows import Message, Row, spoken, with_system
 from tiltyard.generation.constraint import Constraint
@@ -160,7 +162,15 @@ def openai_messages(row: Row, system: str | None) -> list[Message]:
     sent: list[Message] = []
     for message in with_system(row.prompt, system):
         sent.append({key: message[key] for key in ("role", "content", "name", "tool_call_id") if key in message})
+        if "images" in message:
+            sent[-1]["content"] = [*map(_openai_part, parts_of(message))]
         for call in message.get("tool_calls", ()):
             function = call["function"] | {"arguments": json.dumps(call["function"]["arguments"])}
             sent[-1].setdefault("tool_calls", []).append(call | {"function": function})
     return sent
+
+
+def _openai_part(part: str) -> dict[str, Any]:
+    if isinstance(part, Picture):
+        return {"type": "image_url", "image_url": {"url": part.as_url()}}
+    return {"type": "text", "text": part}

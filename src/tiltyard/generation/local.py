@@ -20,7 +20,7 @@ from tiltyard.generation.contestant import Answer, Contestant
 from tiltyard.generation.guide import Guide
 from tiltyard.generation.settings import AnswerSettings
 from tiltyard.generation.thinking import opened_tag
-from tiltyard.models.load import context_length, load_config
+from tiltyard.models.load import context_length, embedding_rows
 from tiltyard.models.locate import Located
 
 _TAG_TOKENS = 32
@@ -66,7 +66,7 @@ class LocalModel(Contestant):
     @cached_property
     def vocabulary(self) -> int:
         own, trusted = self.source, self.settings.trust_remote_code
-        return int((load_config(own, trusted).get_text_config() if isinstance(own, Located) else own.config).vocab_size)
+        return embedding_rows(own, trusted) if isinstance(own, Located) else int(own.config.vocab_size)
 
     @cached_property
     def guide(self) -> Guide:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
@@ -13,7 +14,7 @@ from tiltyard.generation.constraint import Constraint
 from tiltyard.generation.contestant import Contestant, Function, Logged
 from tiltyard.generation.remote import Endpoint
 from tiltyard.generation.settings import AnswerSettings
-from tiltyard.models.locate import Located, locate
+from tiltyard.models.locate import Located, locate, sees_images
 
 
 def kind_of(name: str | Path) -> Literal["endpoint", "column", "function", "model"]:
@@ -69,3 +70,10 @@ def saved_constraint(name: str | Path) -> Constraint | None:
     model = locate(name)
     found = Constraint(head_labels(model)) if is_encoder(model) else Constraint.saved(model.folder)
     return replace(found, temperature=1.0) or None
+
+
+def any_sees(*names: str | Path | None) -> bool:
+    """Whether one of these is an image-text model."""
+    with suppress(TiltyardError):  # Whoever opens it will say what is wrong.
+        return any(name and kind_of(name) == "model" and sees_images(locate(name)) for name in names)
+    return False

@@ -18,7 +18,7 @@ from tiltyard.data.layouts import Dropped, read_rows
 from tiltyard.data.messages import as_text
 from tiltyard.generation.constraint import Constraint
 from tiltyard.generation.environments import Environments
-from tiltyard.generation.naming import open_contestant
+from tiltyard.generation.naming import any_sees, open_contestant
 from tiltyard.generation.settings import AnswerSettings, PredictSettings
 
 _KINDS = (".jsonl", ".json", ".csv", ".tsv")
@@ -50,7 +50,7 @@ def _predict(settings: PredictSettings) -> PredictResult:
         raise TiltyardError(f"{path} already exists. Use another --out or, if predict wrote it, pass --overwrite.")
     owned.adopt(*[path] * _holds_predictions(path))
     owned.require_free(path)
-    rows = read_rows(settings.data, settings, dropped, by_line=True)
+    rows = read_rows(settings.data, settings, dropped, by_line=True, sees=any_sees(settings.model))
     bound, rows = Constraint.asked(settings, rows), rows[: settings.limit]
     dropped.report()
     # A conversation that ends with a question is answered there. Any other has its last answer written anew.

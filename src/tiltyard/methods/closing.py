@@ -11,6 +11,7 @@ from tiltyard.arena.verdict import NothingScored
 from tiltyard.core.console import say, warn
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.storage import json_lines, write_text
+from tiltyard.data.attachments import portable
 from tiltyard.data.rows import Row
 from tiltyard.generation.constraint import Constraint
 from tiltyard.generation.local import LocalModel
@@ -60,7 +61,7 @@ class ClosingDuel:
         if not self.rows:
             say("No rows were held out, so there is no verdict. `tiltyard duel` gives one on other data.")
             return None
-        write_text(run.path / "holdout.jsonl", json_lines(row.fields for row in self.rows))
+        write_text(run.path / "holdout.jsonl", json_lines(map(portable, self.rows)))
         base = self.start.weights if (run.path / "adapter_config.json").exists() else None
         folders = [seed_folder(run.path, number).resolve() for number in range(self.settings.seeds)]
         challengers = [self.table.seat("challenger", Located(str(one), one, base)) for one in folders]

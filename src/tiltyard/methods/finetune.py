@@ -8,8 +8,9 @@ from typing import Any
 
 from tiltyard.arena.settings import ClosingSettings
 from tiltyard.core.errors import TiltyardError
+from tiltyard.core.storage import read_record
 from tiltyard.data.examples import fit_pair, fit_row
-from tiltyard.data.likeness import trained_keys
+from tiltyard.data.likeness import by_image, trained_keys
 from tiltyard.data.rows import Row
 from tiltyard.engine.load import open_trainable
 from tiltyard.engine.model import LanguageModel
@@ -17,12 +18,12 @@ from tiltyard.engine.tree import tree_size
 from tiltyard.generation.labelling import Labeller
 from tiltyard.generation.settings import AnswerSettings
 from tiltyard.methods.closing import ClosingDuel
-from tiltyard.methods.defaults import fill_in
+from tiltyard.methods.defaults import fill_in, has_begun
 from tiltyard.methods.prepare import Prepared, prepare
 from tiltyard.methods.settings import FinetuneSettings
 from tiltyard.models.lineage import Lineage
-from tiltyard.models.load import save_model
 from tiltyard.models.locate import Located, weights_sample
+from tiltyard.models.saving import save_model
 from tiltyard.training.job import Job, with_seeds
 from tiltyard.training.objective import LanguageObjective, Objective
 from tiltyard.training.run import Run
@@ -53,7 +54,8 @@ def language_job(
         raise TiltyardError(f"{data.start.name} is an encoder, which picks labels. Train it with `sft`.")
     # SFT may cut a row between its branches. Any other loss sees each row whole.
     units = (unit for one in data.train for unit in ([[b] for b in one.branches] if kind == "sft" else [one.branches]))
-    load = partial(open_trainable, data.start, data.renderer, settings, largest=max(map(tree_size, units)))
+    largest, ends = max(map(tree_size, units)), frees_terminator(settings)
+    load = partial(open_trainable, data.start, data.renderer, settings, largest=largest, ends_answers=ends)
 
     def save(run: Run, objective: LanguageObjective) -> None:
         if bound := data.constraint:
@@ -63,7 +65,19 @@ def language_job(
             bound.save(run.path)
         save_trained(data.start, [one.row for one in data.train], run, objective)
 
-    return job_on(kind, settings, data, lambda seed: build(load(seed), data), save, pairs)
+    def objective(seed: int) -> Objective:
+        made = build(load(seed), data)
+        made.groups = by_image([one.row for one in data.train]) if made.size == len(data.train) else ()
+        return made
+
+    job = job_on(kind, settings, data, objective, save, pairs)
+    job.facts["frees_terminator"] = ends
+    return job
+
+
+def frees_terminator(settings: FinetuneSettings) -> bool:
+    """A run that an earlier release began goes on with the weights that it was training."""
+    return not has_begun(settings) or bool(read_record(settings.out / "run.json").get("frees_terminator"))
 
 
 def job_on(
@@ -85,7 +99,7 @@ def job_on(
         hashes=data.hashes,
         free=_FREE,
         facts={"rows": len(data.train), "held_out": len(data.held_out), "dropped": data.dropped.lines()}
-        | {"split": data.split},
+        | {"split": data.split, "commit": data.start.weights.commit},
         reread=data.dropped.reread | data.renderer.reread,
         loop=settings,
         hub=settings,
@@ -102,7 +116,7 @@ def require_own_folder(out: Path, start: Located) -> None:
 
 
 def remember(start: Located, rows: Iterable[Row], run: Run) -> None:
-    prompts = Lineage.of(start).prompts.union(*map(trained_keys, rows))
+    prompts = Lineage.of(start).prompts.union(*map(trained_keys, rows), run.record.get("reward_models", ()))
     Lineage(prompts, base=weights_sample(start.weights.folder)).write(run.path)
 
 
@@ -112,4 +126,7 @@ def save_trained(start: Located, rows: Iterable[Row], run: Run, objective: Langu
 
 
 def save_weights(model: LanguageModel, folder: Path) -> None:
-    save_model(model.network, model.renderer.tokenizer, model.renderer.template, model.renderer.stop_ids, folder)
+    own = model.renderer
+    save_model(
+        model.network, own.tokenizer, own.template, own.stop_ids, folder, own.pictures.used and own.pictures.processor
+    )

@@ -9,6 +9,7 @@ from tiltyard.data.examples import fit_any, render_rows, uses_tools
 from tiltyard.data.layouts import Dropped, read_rows
 from tiltyard.data.render import Branch, Renderer
 from tiltyard.engine.load import open_renderer, training_limit
+from tiltyard.generation.naming import any_sees
 from tiltyard.methods.settings import InspectSettings
 from tiltyard.models.locate import locate
 
@@ -35,7 +36,7 @@ class InspectResult:
 def inspect(model: str | Path, data: Any, **options: Any) -> InspectResult:
     """Count and show what training would read. Options are `tiltyard inspect`'s flags."""
     settings, dropped = InspectSettings.parse({"model": model, "data": data, **options}), Dropped()
-    rows, located = read_rows(settings.data, settings, dropped), locate(settings.model)
+    rows, located = read_rows(settings.data, settings, dropped, sees=any_sees(settings.model)), locate(settings.model)
     renderer = open_renderer(located, settings, settings.trust_remote_code, uses_tools(rows))
     limit = training_limit(located, settings.max_seq_len, settings.trust_remote_code)
     examples = render_rows(rows, renderer, limit, dropped, fit_any)

@@ -1,6 +1,7 @@
 """From a data source to examples: read, rendered, and split before any weight is loaded."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from tiltyard.arena.seats import settled_scorer
 from tiltyard.core.console import counted, say
@@ -17,6 +18,7 @@ from tiltyard.generation.classifier import plain_renderer
 from tiltyard.generation.constraint import Constraint
 from tiltyard.generation.environments import Environments
 from tiltyard.generation.labelling import FEWEST_TO_CALIBRATE
+from tiltyard.generation.naming import any_sees
 from tiltyard.methods.settings import FinetuneSettings
 from tiltyard.models.encoder import is_encoder
 from tiltyard.models.locate import Located, locate
@@ -27,7 +29,10 @@ from tiltyard.scoring.scorer import Scorer, usable_rows
 _CURVE_ROWS = 32
 # Enough for the one number that calibration fits.
 _CALIBRATION_ROWS = 300
-_NOT_FOR_ENCODERS = ("schema", "lora_r", "lora_alpha", "lora_targets", "load_in_4bit", "int8", "fsdp", "chat_template")
+_NOT_FOR_ENCODERS = (
+    *("schema", "lora_r", "lora_alpha", "lora_targets", "add_tokens"),
+    *("load_in_4bit", "int8", "fsdp", "chat_template"),
+)
 
 
 @dataclass
@@ -117,12 +122,9 @@ def prepare(settings: FinetuneSettings, fit: Fit, read: tuple[list[Row], list[Ro
 
 
 def _read(settings: FinetuneSettings) -> tuple[list[Row], list[Row], Dropped]:
-    rows = read_rows(settings.data, settings, dropped := Dropped())
-    return (
-        rows,
-        [] if settings.eval_data is None else read_rows(settings.eval_data, for_eval(settings), dropped),
-        dropped,
-    )
+    read = partial(read_rows, dropped=(dropped := Dropped()), sees=any_sees(settings.model))
+    rows = read(settings.data, settings)
+    return rows, [] if settings.eval_data is None else read(settings.eval_data, for_eval(settings)), dropped
 
 
 def _constraint(settings: FinetuneSettings, rows: list[Row], encoder: bool) -> Constraint | None:

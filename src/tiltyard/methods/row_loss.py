@@ -16,6 +16,7 @@ from tiltyard.core.console import progress
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.storage import FORMAT, write_bytes
 from tiltyard.data.examples import Example
+from tiltyard.data.render import Branch
 from tiltyard.engine.model import LanguageModel, by_side
 from tiltyard.training.gradients import added
 from tiltyard.training.objective import LanguageObjective, Step, Tally
@@ -49,7 +50,8 @@ class RowLoss(LanguageObjective):
         super().start(run, settings)
         if "reference" not in self.wants:
             return
-        path, began, order = run.path / "reference.safetensors", time.perf_counter(), Order(self.size, settings)
+        path, began = run.path / "reference.safetensors", time.perf_counter()
+        order = Order(self.size, settings, groups=self.groups)
         with suppress(FileNotFoundError, SafetensorError):  # Whatever is missing is computed.
             self.reference.copy_(load(path.read_bytes())["logprobs"])
         draws = [order.rows(step) for step in range(min(order.steps, order.steps_per_epoch))]
@@ -65,10 +67,14 @@ class RowLoss(LanguageObjective):
             run.update(reference_seconds=time.perf_counter() - began)
 
     def step(self, number: int, rows: Sequence[int]) -> Step:
-        units = [self.rows[at].branches for at in rows]
+        units = [self.learnt(self.rows[at]) for at in rows]
         length = sum(branch.count for at in rows for branch in self.rows[at].sides[0]) / len(rows)
         batches = [_Batch([rows[at] for at in cut], length) for cut in self.model.cut(units)]
         return Step(batches, len(rows), sum(len(branch) for unit in units for branch in unit))
+
+    def learnt(self, row: Example) -> list[Branch]:
+        """The branches that the loss computes."""
+        return row.branches
 
     def loss(self, batch: _Batch) -> tuple[Tensor, Tally]:
         rows, reference = [self.rows[at] for at in batch.indices], self.reference[batch.indices]

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from tiltyard.arena.settings import ClosingSettings
 from tiltyard.core.settings import Settings
@@ -19,11 +19,14 @@ class _ModelAndData(Settings):
     """A file, a folder, a quoted glob or a Hub data set."""
 
 
-class _Training(_ModelAndData):
+class Training(_ModelAndData):
     out: Path
     """The run's folder. Repeat the command to resume."""
     holdout: float | None = Field(None, ge=0)
     """Rows, or a fraction, set aside for the closing duel; 0 for none. Default: a tenth, at most 200."""
+
+
+class _Training(Training):
     eval_data: Source = None
     """Rows for the held-out loss curve. Without --holdout or --keep-best, the duel uses them too."""
 
@@ -34,6 +37,13 @@ class FinetuneSettings(HubSettings, ClosingSettings, ReadSettings, TrainableSett
     """Passes over the data. Default: 2, or 1 from 12,000 rows; more for an encoder."""
     batch_size: int | None = Field(None, ge=1)  # type: ignore[assignment]
     """Rows (or pairs) in an optimiser step. Default: 8, or more for many rows."""
+    add_tokens: str | None = None
+    """New tokens to add to the vocabulary and train, with commas between."""
+
+    @field_validator("add_tokens", mode="before")
+    @classmethod
+    def _join_tokens(cls, tokens: object) -> object:
+        return ",".join(map(str, tokens)) if isinstance(tokens, list | tuple) else tokens
 
 
 class TuneSettings(FinetuneSettings):

@@ -47,6 +47,7 @@ class Encoder(nn.Module):
     ) -> None:
         """With `labels` it is for training, and gets a new head unless it has one for just those."""
         super().__init__()
+        self.separator: int | None = None
         if model.base:
             raise TiltyardError(f"{model.name} is an adapter on an encoder. Merge it with PEFT first.")
         config, fresh = (
@@ -56,7 +57,7 @@ class Encoder(nn.Module):
         self.hardware, self.averages = hardware, bool(labels) and config.model_type in _BERT_SHAPED
         if labels and fresh:
             config.id2label, config.label2id = dict(enumerate(labels)), {name: at for at, name in enumerate(labels)}
-            config.problem_type = "single_label_classification"
+            config.problem_type = "single_label_classification" if labels[1:] else "regression"
             config.update({"classifier_pooling": "mean"} if hasattr(config, "classifier_pooling") else {})
         averaged = getattr(config, "last_layer_averages", False)
         self.averages &= fresh or averaged
@@ -84,7 +85,15 @@ class Encoder(nn.Module):
         """Logits, shaped [text, label]."""
         ids, mask = self._padded(texts)
         with self.hardware.autocast(), self._averaging(mask) if self.averages else nullcontext():
-            return self.network(input_ids=ids, attention_mask=mask).logits.float()
+            if self.separator is None:
+                return self.network(input_ids=ids, attention_mask=mask).logits.float()
+            second = (ids == self.separator).cumsum(1).clamp(max=1).roll(1, 1).index_fill(1, ids.new_zeros(1), 0)
+            return self.network(input_ids=ids, attention_mask=mask, token_type_ids=second * mask).logits.float()
+
+    def reading_pairs(self, tokenizer: Any) -> "Encoder":
+        """BERT is told which of two texts each token belongs to."""
+        self.separator = tokenizer.sep_token_id if any(tokenizer("a", "b").get("token_type_ids", ())) else None
+        return self
 
     def means(self, texts: Sequence[Sequence[int]]) -> Tensor:
         """Each text's mean state, shaped [text, width]."""

@@ -10,7 +10,7 @@ from tiltyard.models.locate import Located
 @dataclass
 class Lineage:
     prompts: set[str] = field(default_factory=set)
-    """Hashes of the prompts trained on, in this stage and those before."""
+    """Hashes of the prompts and images trained on, and of the reward models trained against, in every stage so far."""
     replaced: dict[str, str] = field(default_factory=dict)
     """Metadata files that an export had to change, with their SHA-256."""
     source: str = ""

@@ -5,7 +5,7 @@ import os
 import zlib
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,8 @@ from tiltyard.core.hashing import digest, file_hash
 from tiltyard.core.storage import read_record
 
 TOKENIZER_FILES = ("tokenizer*", "vocab.*", "merges.txt", "*.model", "special_tokens_map.json", "added_tokens.json")
-_CONFIG_FILES = ("config.json", "generation_config.json", "chat_template.*", "*processor_config.json", "*.py")
+PROCESSOR_FILES = ("*processor_config.json",)
+_CONFIG_FILES = ("config.json", "generation_config.json", "chat_template.*", *PROCESSOR_FILES, "*.py")
 METADATA_FILES = _CONFIG_FILES + TOKENIZER_FILES
 _WEIGHT_FILES = ("model*.safetensors*", "pytorch_model*.bin*", "adapter_model.*", "adapter_config.json")
 _SAMPLED_BYTES = 2**16
@@ -26,7 +27,7 @@ _SAMPLED_BYTES = 2**16
 
 @dataclass
 class Located:
-    """`name` is a Hub id or an absolute path. An adapter has a `base`."""
+    """`name` is an absolute path, or a Hub id with any `@revision`. An adapter has a `base`."""
 
     name: str
     folder: Path
@@ -36,6 +37,16 @@ class Located:
     def weights(self) -> "Located":
         return self.base or self
 
+    @property
+    def commit(self) -> str | None:
+        """Which version of a Hub model this is."""
+        return None if Path(self.name).is_absolute() else self.folder.name
+
+    @property
+    def repository(self) -> str:
+        """The name as other tools read it, with no revision."""
+        return self.name.partition("@")[0] if self.commit else self.name
+
     def holder(self, *patterns: str) -> Path:
         """The folder with such a file: an adapter's own if it has one, else its base's."""
         return self.folder if matching(self.folder, patterns) else self.weights.folder
@@ -43,9 +54,8 @@ class Located:
     @cached_property
     def fingerprint(self) -> str:
         """Changes when the weights, tokenizer or template do."""
-        if not Path(self.name).is_absolute():
-            own: Any = self.folder.name  # The Hub's commit.
-        else:
+        own: Any = self.commit
+        if not own:
             files = matching(self.folder, (*METADATA_FILES, *_WEIGHT_FILES, CONSTRAINT))
             own = [(file.name, file_hash(file)) for file in files]
         return digest(own, self.base and self.base.fingerprint)
@@ -69,11 +79,14 @@ def locate(model: str | Path, base: str | Path | None = None, cache: Path | None
     folder = Path(model).expanduser()
     found = Located(str(folder.resolve()), folder.resolve()) if folder.is_dir() else _download(str(model), cache)
     if (found.folder / "adapter_config.json").exists():
-        named = base or read_json(found.folder / "adapter_config.json").get("base_model_name_or_path")
+        config = read_json(found.folder / "adapter_config.json")
+        named = base or config.get("base_model_name_or_path")
         if not named or Path(named).resolve() == found.folder:
             raise TiltyardError(f"{model}/adapter_config.json names no base. Set base_model_name_or_path in it.")
         try:
-            found.base = locate(named, cache=cache)
+            pinned = config.get("revision") and not base and not Path(named).expanduser().exists()
+            found.base = locate(f"{named}@{config['revision']}" if pinned else named, cache=cache)
+            found.base.name = found.base.repository if pinned else found.base.name
         except TiltyardError as error:
             raise TiltyardError(f"The base of the adapter {model} is missing. {error}") from error
         if found.base.base:
@@ -83,6 +96,11 @@ def locate(model: str | Path, base: str | Path | None = None, cache: Path | None
         hint = "Its run has not finished; repeat the command." if (folder / "run.json").exists() else "Check the path."
         raise TiltyardError(f"{model} holds neither config.json nor adapter_config.json. {hint}")
     return found
+
+
+def sees_images(model: Located) -> bool:
+    processor = matching(model.holder(*PROCESSOR_FILES), PROCESSOR_FILES)
+    return bool(processor) and "vision_config" in read_json(model.weights.folder / "config.json")
 
 
 def weights_sample(folder: Path) -> str:
@@ -118,12 +136,20 @@ def _require_same_base(adapter: Located, chosen: bool) -> None:
 
 
 def _download(name: str, cache: Path | None) -> Located:
-    if name.startswith((".", "/", "~")) or name.count("/") > 1 or Path(name).exists():
+    repository, _, revision = name.partition("@")
+    if name.startswith((".", "/", "~")) or repository.count("/") > 1 or Path(name).exists():
         raise TiltyardError(f"{name} is not a folder. Give a model folder, an adapter folder or a Hub id.")
 
     def fetch(*weights: str) -> Path:
         wanted = [*METADATA_FILES, "adapter_config.json", "lineage.json", CONSTRAINT, *weights]
-        return Path(snapshot_download(name, allow_patterns=wanted, ignore_patterns="*/*", cache_dir=cache))
+        options: dict[str, Any] = {"allow_patterns": wanted, "ignore_patterns": "*/*", "cache_dir": cache}
+        download = partial(snapshot_download, repository, revision=revision or None, **options)
+        try:
+            return Path(download())
+        except Exception as error:  # Whatever the Hub's trouble is, a copy in the cache will do.
+            with suppress(OSError):
+                return Path(download(local_files_only=True))
+            raise error
 
     try:
         folder = fetch("*model*.safetensors*")

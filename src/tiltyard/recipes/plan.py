@@ -14,13 +14,15 @@ from tiltyard.core.plugins import find_beside
 from tiltyard.core.settings import Settings
 from tiltyard.core.storage import read_record
 from tiltyard.core.yaml_files import read_yaml
+from tiltyard.data.examples import require_pair
+from tiltyard.data.feedback import require_mark
 from tiltyard.data.files.sources import find_files, for_eval
 from tiltyard.data.layouts import Dropped, read_rows
 from tiltyard.data.rows import Row
 from tiltyard.data.template import read_override
 from tiltyard.generation.environments import Environments
 from tiltyard.generation.naming import kind_of
-from tiltyard.methods.preference.settings import DpoSettings
+from tiltyard.methods.preference.settings import DpoSettings, KtoSettings
 from tiltyard.methods.rl.config import load_config
 from tiltyard.methods.rl.grpo import check_config
 from tiltyard.methods.settings import FinetuneSettings
@@ -32,7 +34,7 @@ from tiltyard.scoring.scorer import usable_rows
 from tiltyard.shipping.settings import ExportSettings
 from tiltyard.training.settings import RESUMABLE
 
-TRAINING = ("pretrain", "sft", "dpo", "grpo")
+TRAINING = ("pretrain", "sft", "dpo", "kto", "grpo")
 _OF_SIDES = ("labels", "schema", "shots_data", "king_system", "challenger_system")
 _PATHS = ("data", "eval_data", "config", "tokenizer", "chat_template", "genesis", "king", *_OF_SIDES[:3])
 _FILLED_IN = ("model", "out", "adapter", "challenger", "path", "overwrite")
@@ -104,13 +106,12 @@ def _pretrain(stage: Stage) -> Any:
 
 
 def _tune(stage: Stage) -> Any:
-    settings = (DpoSettings if stage.kind == "dpo" else FinetuneSettings).parse(
-        stage.options | {"model": "", "out": "."}
-    )
+    kind = {"sft": FinetuneSettings, "dpo": DpoSettings, "kto": KtoSettings}[stage.kind]
+    settings = kind.parse(stage.options | {"model": "", "out": "."})  # type: ignore[attr-defined]
     sets = [read_rows(settings.data, settings, Dropped())]
     sets += [read_rows(settings.eval_data, for_eval(settings), Dropped())] if settings.eval_data else []
-    for row in (row for rows in sets for row in rows if stage.kind == "dpo" and row.rejected is None):
-        raise TiltyardError(f"{row.where}: this is not a preference pair. It needs the columns chosen and rejected.")
+    for row in (row for rows in sets for row in rows if stage.kind != "sft"):
+        (require_pair if stage.kind == "dpo" else require_mark)(row)
     metric = find_scorer(settings.metric, settings.max_new_tokens)
     played = Environments(settings).identity
     # Format 1 had these as defaults and left them out of a stage's name, so they go with its code.
@@ -187,6 +188,7 @@ _CHECKS: dict[str, Callable[[Stage], Any]] = {
     "pretrain": _pretrain,
     "sft": _tune,
     "dpo": _tune,
+    "kto": _tune,
     "grpo": _grpo,
     "export": _export,
     "check": _check,

@@ -79,7 +79,7 @@ class Trials:
                 Classification(data, settings, settings.seed)
                 if data.encoder
                 else language_modelling(
-                    open_trainable(data.start, data.renderer, settings, settings.seed, largest, used), data
+                    open_trainable(data.start, data.renderer, settings, settings.seed, largest, used, True), data
                 )
             )
             learner = Learner(self._objective, settings)

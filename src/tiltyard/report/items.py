@@ -3,12 +3,14 @@
 import base64
 import math
 import mimetypes
+import re
 from collections import Counter
 from dataclasses import dataclass
 from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any
 
+from tiltyard.core.contents import PICTURES
 from tiltyard.core.hashing import digest
 from tiltyard.core.storage import read_log
 from tiltyard.report.classes import Classes
@@ -18,7 +20,7 @@ _SIDES = ("challenger", "king")
 _ITEMS, _MISTAKES, _PICTURE_BYTES = 500, 8, 2**24
 _KINDS = ("loss", "both-wrong", "win", "tie", "both-right", "unscored")
 # These score one side against the other or against nothing, so no score is a right answer.
-_RELATIVE = ("preference", "win rate", "score as White", "rubric grade", "reward")
+_RELATIVE = ("preference", "win rate", "score as White", "rubric grade", "reward", "feedback")
 
 
 @dataclass
@@ -44,7 +46,11 @@ def read_items(folder: Path, lower_is_better: bool, metric: str) -> Items:
     ]
     scores = {item[side]["score"] for item in items for side in _SIDES} - {None}
     solved = scores <= {0, 1} and any("turns" in item["king"]["details"].get("parts", ()) for item in items)
-    marked = not lower_is_better and (solved or metric not in _RELATIVE) and all(0 <= score <= 1 for score in scores)
+    marked = (
+        not lower_is_better
+        and (solved or metric.partition(":")[0] not in _RELATIVE)
+        and all(0 <= score <= 1 for score in scores)
+    )
     binary = marked and scores <= {0, 1}
     items = [_compared(item, lower_is_better, marked) for item in items]
     kinds = [
@@ -54,6 +60,7 @@ def read_items(folder: Path, lower_is_better: bool, metric: str) -> Items:
     kept = {id(one) for one in [*filter(None, chain.from_iterable(zip_longest(*kinds)))][:_ITEMS]}
     shown = [one for one in chain(*kinds) if id(one) in kept]
     left_out = _embed_pictures([item[side] for item in shown for side in _SIDES], folder.resolve())
+    left_out += _embed_images(shown, folder)
     # A file is often sorted by kind, so these are drawn from all over it.
     drawn = (sorted(kind, key=lambda one: (-abs(one["lead"]), digest(one["id"]))) for kind in kinds[:2])
     mistakes = [*filter(None, chain.from_iterable(zip_longest(*drawn)))][:_MISTAKES]
@@ -86,4 +93,16 @@ def _embed_pictures(outcomes: list[dict[str, Any]], folder: Path) -> int:
             left_out += 1
         else:  # In an <img>, even an SVG runs no script.
             outcome["picture"] = f"data:{kind};base64,{base64.b64encode(file.read_bytes()).decode()}"
+    return left_out
+
+
+def _embed_images(items: list[dict[str, Any]], folder: Path) -> int:
+    """Each item gains the `images` whose marks are in its prompt. Returns how many did not fit."""
+    urls, room, left_out = {one["mark"]: one["url"] for one in read_log(folder / PICTURES)}, _PICTURE_BYTES, 0
+    for item in items:
+        for mark in (one for one in re.findall(r"<image \w+>", item["prompt"]) if one in urls):
+            if (room := room - len(urls[mark])) < 0:
+                left_out += 1
+            else:
+                item |= {"images": [*item.get("images", ()), urls[mark]], "prompt": item["prompt"].replace(mark, "")}
     return left_out

@@ -18,7 +18,7 @@ from tiltyard.report.curves import find_lines
 from tiltyard.report.items import read_items
 
 # The functions whose keywords are the recorded settings.
-_CALLABLE = ("pretrain", "sft", "dpo")
+_CALLABLE = ("pretrain", "sft", "dpo", "kto", "reward")
 
 _TITLE = " · Tiltyard</title>\n<style>".encode()
 
@@ -49,7 +49,7 @@ class _Folder:
     def advice(self) -> str | None:
         return (
             None
-            if self.training or self.run.get("kind") not in ("sft", "dpo", "distill", "custom")
+            if self.training or self.run.get("kind") not in ("sft", "dpo", "kto", "reward", "distill", "custom")
             else advice(self.rows)
         )
 

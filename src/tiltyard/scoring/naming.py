@@ -1,6 +1,6 @@
 """From the name of a metric or a reward, or the user's own function, to a scorer."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,11 +9,15 @@ from pydantic import ConfigDict, ValidationError, validate_call
 
 from tiltyard.core.errors import TiltyardError, require, suggest
 from tiltyard.core.hashing import digest
-from tiltyard.core.plugins import call_plugin, is_import_path
+from tiltyard.core.plugins import call_plugin, find_beside, is_import_path
 from tiltyard.core.settings import explain
+from tiltyard.data.feedback import is_good
 from tiltyard.data.render import Branch
-from tiltyard.data.rows import Row
+from tiltyard.data.rows import Row, as_prompt
 from tiltyard.generation.contestant import Answer
+from tiltyard.generation.episodes import Episode
+from tiltyard.generation.settings import AnswerSettings
+from tiltyard.models.locate import locate, weights_sample
 from tiltyard.scoring import programs, sql
 from tiltyard.scoring.adapters import users_scorer
 from tiltyard.scoring.calls import call_parts, right_calls
@@ -21,12 +25,13 @@ from tiltyard.scoring.metrics import METRICS, best_of
 from tiltyard.scoring.records import field_parts
 from tiltyard.scoring.references import alternatives
 from tiltyard.scoring.rewards import REWARDS
-from tiltyard.scoring.scorer import Scorer, each
+from tiltyard.scoring.scorer import Scorer, Values, each
 
 # These read the model's probabilities, and sample nothing.
 LIKELIHOODS: dict[str, Callable[[Row], bool]] = {
     "loss": lambda row: bool(row.turns or (row.text or "").strip()),
     "preference": lambda row: row.rejected is not None,
+    "feedback": lambda row: is_good(row) is not None,
 }
 
 # These read more of a row or an episode than the answer and its reference.
@@ -49,6 +54,10 @@ def find_scorer(
     """`longest` is the limit on an answer's tokens. `trainer` is TRL's `trainer_state`, when this is for training."""
     # In training a term of None is left out, which would spare an answer that cannot be read any penalty.
     options, unreadable = dict(options or {}), 0.0 if trainer else None
+    if isinstance(given, str) and given.lower().startswith("reward:"):
+        named = find_beside(given.partition(":")[2].strip(), beside)
+        if not named.isidentifier() or Path(named).is_dir():  # Otherwise it is a function in the user's reward.py.
+            return _reward_model(named, options)
     if not isinstance(given, str) or is_import_path(given):
         return users_scorer(given, beside, options, trainer, unreadable)
     name, known = (
@@ -74,6 +83,21 @@ def find_scorer(
     return Scorer(
         name, name, score, lambda row: bool(row.prompt) and _has_reference(name, row), bounds=(0, 1), parts=parts
     )
+
+
+def _reward_model(name: str, options: dict[str, Any]) -> Scorer:
+    from tiltyard.scoring.reward_model import RewardModel  # It brings torch.
+
+    settings = AnswerSettings.parse(options, f"rewards.kwargs.reward:{name}")
+    model = RewardModel(source := locate(name), settings)
+
+    def score(episodes: Sequence[Episode]) -> Values:
+        asked = (replace(as_prompt(one.row.prompt), tools=one.row.tools, where=one.row.where) for one in episodes)
+        said = ([*one.messages[:-1], {"role": "assistant", "content": one.answers[-1].whole}] for one in episodes)
+        return model(list(zip(asked, said, strict=True)))
+
+    key = digest("reward model", weights_sample(source.weights.folder), source.base and source.fingerprint)
+    return Scorer(f"reward:{name}", digest(source.fingerprint, options), score, reward_models=(key,))
 
 
 def _acceptable(name: str, row: Row) -> list[str]:

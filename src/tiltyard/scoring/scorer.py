@@ -36,6 +36,8 @@ class Scorer:
     """A hash of the user's modules that it imports, which `identity` leaves out because stored names are made of it."""
     parts: Callable[[str, Row], dict[str, float]] | None = None
     """Further figures for an answer, by name, which a duel averages beside its score."""
+    reward_models: tuple[str, ...] = ()
+    """A hash of each that it asks, which a model that is trained against it remembers."""
 
 
 def usable_rows(rows: list[Row], scorer: Scorer, dropped: Dropped) -> list[Row]:

@@ -22,7 +22,7 @@ from tiltyard.serving.choices import Choice
 from tiltyard.serving.fallback import Fallback
 from tiltyard.serving.replies import Reply
 from tiltyard.serving.requests import Asked, Refusal, read_request
-from tiltyard.serving.settings import MAX_BODY_BYTES, ServeSettings
+from tiltyard.serving.settings import MAX_BODY_BYTES, MAX_IMAGE_BODY_BYTES, ServeSettings
 from tiltyard.serving.throne import Throne
 from tiltyard.serving.worker import Event, Ticket
 
@@ -54,7 +54,8 @@ class Routes:
 
     async def complete(self, request: Request) -> Response:
         self._admit(request)
-        asked = await run_in_threadpool(read_request, await _body(request), "/chat/" in request.url.path)
+        content = await _body(request, MAX_IMAGE_BODY_BYTES if self.throne.worker.sees else MAX_BODY_BYTES)
+        asked = await run_in_threadpool(read_request, content, "/chat/" in request.url.path)
         parts = self._answer(asked)
         # The status line waits for the first part, so that a prompt that is too long still gets its 400.
         first, left = asyncio.ensure_future(anext(parts)), asyncio.ensure_future(request.receive())
@@ -145,14 +146,14 @@ class _Stream(StreamingResponse):
             await super().__call__(*given)
 
 
-async def _body(request: Request) -> bytes:
-    content, refusal = bytearray(), Refusal(f"The body is over the limit of {MAX_BODY_BYTES:,} bytes.", 413)
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+async def _body(request: Request, limit: int) -> bytes:
+    content, refusal = bytearray(), Refusal(f"The body is over the limit of {limit:,} bytes.", 413)
+    if int(request.headers.get("content-length", 0)) > limit:
         raise refusal
     try:
         async for part in request.stream():
             content += part
-            if len(content) > MAX_BODY_BYTES:
+            if len(content) > limit:
                 raise refusal
     except ClientDisconnect as error:
         raise Refusal("The body was cut short.") from error

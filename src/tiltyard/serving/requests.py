@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.settings import explain
+from tiltyard.data.attachments import Attacher
 from tiltyard.data.files.records import TOO_DEEP, too_deep
 from tiltyard.data.messages import BadRow, as_text, conversation, tool_list
 from tiltyard.data.rows import Row, as_prompt
@@ -105,7 +106,8 @@ def _chat(body: dict[str, Any], options: Options) -> Asked:
     ]
     if choice not in ("auto", "none") and not chosen:
         raise Refusal("tool_choice names no tool of this request.", param="tool_choice")
-    row = replace(as_prompt(conversation(body["messages"])), tools=tools, where="The request")
+    row = replace(as_prompt(conversation(body["messages"], images=True)), tools=tools, where="The request")
+    Attacher().attach(row)
     return Asked(body, options, [row], callable=chosen or None)
 
 

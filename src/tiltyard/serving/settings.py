@@ -9,7 +9,7 @@ from tiltyard.core.settings import Settings
 from tiltyard.generation.settings import AnswerSettings
 
 KEY = "TILTYARD_SERVE_API_KEY"
-MAX_BODY_BYTES, MAX_SCHEMA_BYTES, MAX_CHOICES = 2**20, 2**16, 16
+MAX_BODY_BYTES, MAX_IMAGE_BODY_BYTES, MAX_SCHEMA_BYTES, MAX_CHOICES = 2**20, 2**24, 2**16, 16
 
 
 class _Serving(Settings):

@@ -11,6 +11,7 @@ from tiltyard.core.errors import TiltyardError, first_line
 from tiltyard.engine.sampler import Sampler
 from tiltyard.generation.labelling import Ranker
 from tiltyard.generation.local import LocalModel
+from tiltyard.models.locate import Located, sees_images
 from tiltyard.serving.choices import Choice, Writer, pick_labels
 from tiltyard.serving.requests import Asked, Refusal
 
@@ -30,6 +31,7 @@ class Ticket:
 class Worker:
     def __init__(self, side: LocalModel | Ranker) -> None:
         side.load()
+        self.sees = isinstance(side, LocalModel) and isinstance(side.source, Located) and sees_images(side.source)
         self.side, self._inbox = side, SimpleQueue[Ticket | None]()
         self._waiting, self._live = deque[tuple[Ticket, Choice]](), dict[int, tuple[Ticket, Choice]]()
         if not isinstance(side, Ranker):

@@ -1,7 +1,10 @@
 """Export a trained model as plain weights, and measure what the rounding cost."""
 
 import gc
-from dataclasses import dataclass
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +21,7 @@ from tiltyard.engine.load import open_renderer
 from tiltyard.models.encoder import is_encoder
 from tiltyard.models.hardware import choose_hardware
 from tiltyard.models.lineage import Lineage
-from tiltyard.models.load import context_length, load_config, load_model, load_tokenizer, stop_ids
+from tiltyard.models.load import context_length, explained, load_config, load_model, load_tokenizer, stop_ids
 from tiltyard.models.locate import METADATA_FILES, Located, locate, matching, read_json, weights_sample
 from tiltyard.models.settings import LoadSettings
 from tiltyard.shipping.gguf import require_convertible, served_context, write_gguf
@@ -75,7 +78,8 @@ def export(adapter: str | Path, out: str | Path, **options: Any) -> ExportResult
         if old and not settings.overwrite and not same:
             raise TiltyardError(f"{folder} already holds {old[0].name}. Use another --out, or pass --overwrite.")
         with owned.scratch(folder) as scratch:
-            applied, lineage = write_export(model, genesis, scratch, settings.trust_remote_code)
+            with _unquantised(model, genesis, settings) as sides:
+                applied, lineage = write_export(*sides, scratch, settings.trust_remote_code)
             lineage.source, lineage.base = source, weights_sample(genesis.folder)
             lineage.write(scratch)
             drift = _drift(model, locate(scratch), settings) if settings.drift else None
@@ -88,6 +92,26 @@ def export(adapter: str | Path, out: str | Path, **options: Any) -> ExportResult
 
         publish(folder, settings.push_to_hub, public=settings.public, made_from=model.folder)
     return ExportResult(folder, applied, drift, gguf)
+
+
+@contextmanager
+def _unquantised(model: Located, genesis: Located, settings: ExportSettings) -> Iterator[tuple[Located, Located]]:
+    """An update would round away in 4 bits. So it goes onto the values that the base's bits stand for."""
+    base = model.weights
+    method = (read_json(base.folder / "config.json").get("quantization_config") or {}).get("quant_method")
+    if not model.base or method != "bitsandbytes":
+        yield model, genesis
+        return
+    say(f"{base.name} is quantised, so the export holds its weights unpacked, with the adapter added.")
+    with owned.scratch(settings.out) as folder, explained(base):
+        loading = LoadSettings(trust_remote_code=settings.trust_remote_code)
+        dtype = load_config(base, settings.trust_remote_code).dtype
+        load_model(base, loading, choose_hardware(settings.cpu), dtype).dequantize().save_pretrained(folder)
+        for file in matching(base.folder, (*METADATA_FILES, "lineage.json", "LICENSE*")):
+            if file.name != "config.json":
+                shutil.copyfile(file, folder / file.name)
+        plain = Located(base.name, folder)
+        yield replace(model, base=plain), plain if genesis.folder == base.folder else genesis
 
 
 def _write_gguf(model: Located, kind: str, settings: ExportSettings) -> str:

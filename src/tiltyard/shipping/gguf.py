@@ -1,4 +1,4 @@
-"""Write a Llama or Qwen model as one GGUF file, which llama.cpp and Ollama serve."""
+"""Write a model as one GGUF file, which llama.cpp and Ollama serve."""
 
 from pathlib import Path
 from typing import Any
@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from tiltyard.core.console import progress
 from tiltyard.core.errors import TiltyardError, require
-from tiltyard.shipping.gguf_tensors import converted
+from tiltyard.shipping.gguf_tensors import converted, global_rope, head_size
 from tiltyard.shipping.gguf_vocabulary import Serving, add_vocabulary
 from tiltyard.shipping.shards import Stored, stored_tensors
 
@@ -17,6 +18,7 @@ from tiltyard.shipping.shards import Stored, stored_tensors
 _ARCHITECTURES = {
     **{"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "qwen3_moe": "qwen3moe"},
     **{"qwen3_5_text": "qwen35", "qwen3_5_moe_text": "qwen35moe"},
+    **{"gemma2": "gemma2", "gemma3_text": "gemma3", "phi3": "phi3", "smollm3": "smollm3"},
 }
 _ROPE_KEYS = {"rope_type", "type", "rope_theta", "factor", "original_max_position_embeddings"}
 # Routers and convolutions are small, and llama.cpp wants them exact.
@@ -28,23 +30,36 @@ def require_convertible(config: Any) -> None:
     require("gguf", "gguf")
     if config.model_type not in _ARCHITECTURES:
         raise TiltyardError(
-            f"--gguf writes Llama, Mistral, Qwen2, Qwen3 and Qwen3.5 models, and this one is {config.model_type}. "
-            "Export without it, and give the folder to llama.cpp's convert_hf_to_gguf.py."
+            "--gguf writes Llama, Mistral, Qwen2, Qwen3, Qwen3.5, Gemma 2 and 3, Phi-3 and 4, and SmolLM3, and this "
+            f"one is {config.model_type}. Export without it, and give the folder to llama.cpp's convert_hf_to_gguf.py."
         )
-    rope = config.rope_parameters
+    rope, gemma = global_rope(config), config.model_type.startswith("gemma")
     plain_yarn = rope["rope_type"] == "yarn" and rope.keys() <= _ROPE_KEYS
+    scalings = ("default", "longrope") if config.model_type == "phi3" else ("default", "linear", "llama3")
+    activation = config.hidden_activation if gemma else config.hidden_act
     oddities = {
-        "its kind of rotary scaling": rope["rope_type"] not in ("default", "linear", "llama3") and not plain_yarn,
-        "an activation other than silu": config.hidden_act != "silu",
+        "its kind of rotary scaling": rope["rope_type"] not in scalings and not plain_yarn,
+        "another activation than its family has": activation != ("gelu_pytorch_tanh" if gemma else "silu"),
+        "attention in both directions": getattr(config, "use_bidirectional_attention", False),
         "quantised weights": getattr(config, "quantization_config", None),
         "expert weights that are not normalised": not getattr(config, "norm_topk_prob", True),
         "dense layers among its experts": getattr(config, "mlp_only_layers", None)
         or getattr(config, "decoder_sparse_step", 1) != 1,
         "biases in Qwen3's attention": config.model_type.startswith("qwen3") and config.attention_bias,
-        "an irregular order of layers": "linear_attention" in _kinds(config) and not _attention_interval(config),
+        "an irregular order of layers": _is_irregular(config),
     }
     if found := [name for name, present in oddities.items() if present]:
         raise TiltyardError(f"--gguf cannot write a model with {found[0]}. Export without it.")
+
+
+def _is_irregular(config: Any) -> bool:
+    """llama.cpp knows at which layers each family differs, and reads no list of them."""
+    layers = range(1, config.num_hidden_layers + 1)
+    if period := {"gemma2": 2, "gemma3_text": 6}.get(config.model_type):
+        return [kind == "full_attention" for kind in _kinds(config)] != [at % period == 0 for at in layers]
+    if config.model_type == "smollm3":
+        return [not rotates for rotates in config.no_rope_layers] != [at % 4 == 0 for at in layers]
+    return "linear_attention" in _kinds(config) and not _attention_interval(config)
 
 
 def write_gguf(folder: Path, config: Any, serving: Serving, kind: str, name: str) -> Path:
@@ -87,10 +102,11 @@ def _load(stored: Stored) -> Tensor:
 
 
 def served_context(config: Any) -> int:
-    """llama.cpp gives these architectures no sliding window, so they are exact only within it."""
-    slides = "sliding_attention" in (_kinds(config) or ["sliding_attention"])
-    window = getattr(config, "sliding_window", None) if slides else None
-    return int(min(config.max_position_embeddings, window or 2**31))
+    """llama.cpp gives only Gemma a sliding window, and picks Phi's rotary codes by the context and not the text."""
+    slides = "sliding_attention" in (_kinds(config) or ["sliding_attention"]) and "gemma" not in config.model_type
+    window, rope = getattr(config, "sliding_window", None) if slides else None, global_rope(config)
+    short = rope["rope_type"] == "longrope" and rope["original_max_position_embeddings"]
+    return int(min(config.max_position_embeddings, window or 2**31, short or 2**31))
 
 
 def _kinds(config: Any) -> list[str]:
@@ -104,10 +120,6 @@ def _attention_interval(config: Any) -> int | None:
     return interval if full == [(at + 1) % interval == 0 for at in range(len(full))] else None
 
 
-def _head_size(config: Any) -> int:
-    return int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
-
-
 def _add_shape(writer: Any, config: Any) -> None:
     writer.add_vocab_size(config.vocab_size)
     writer.add_context_length(served_context(config))
@@ -115,11 +127,17 @@ def _add_shape(writer: Any, config: Any) -> None:
     writer.add_embedding_length(config.hidden_size)
     writer.add_head_count(config.num_attention_heads)
     writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_key_length(_head_size(config))
-    writer.add_value_length(_head_size(config))
+    writer.add_key_length(head_size(config))
+    writer.add_value_length(head_size(config))
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     if hasattr(config, "intermediate_size"):
         writer.add_feed_forward_length(config.intermediate_size)
+    if config.model_type.startswith("gemma"):
+        writer.add_sliding_window(config.sliding_window)
+    if config.model_type == "gemma2":  # llama.cpp always caps these, so no cap is written as a far one.
+        writer.add_attn_logit_softcapping(config.attn_logit_softcapping or 1e4)
+    if cap := getattr(config, "final_logit_softcapping", None) or (config.model_type == "gemma2" and 1e4):
+        writer.add_final_logit_softcapping(cap)
     if "moe" in config.model_type:
         writer.add_expert_count(config.num_experts)
         writer.add_expert_used_count(config.num_experts_per_tok)
@@ -136,8 +154,8 @@ def _add_shape(writer: Any, config: Any) -> None:
 
 
 def _add_rope(writer: Any, config: Any, gguf: Any) -> None:
-    rope = config.rope_parameters
-    rotated = int(_head_size(config) * rope.get("partial_rotary_factor", 1))
+    rope = global_rope(config)
+    rotated = int(head_size(config) * rope.get("partial_rotary_factor", 1))
     writer.add_rope_freq_base(rope["rope_theta"])
     writer.add_rope_dimension_count(rotated)
     if config.model_type.startswith("qwen3_5"):  # For text, every section holds the same position.
@@ -147,3 +165,8 @@ def _add_rope(writer: Any, config: Any, gguf: Any) -> None:
         writer.add_rope_scaling_factor(rope["factor"])
     if rope["rope_type"] == "yarn":
         writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
+    if config.model_type == "gemma3_text":
+        writer.add_rope_freq_base_swa(config.rope_parameters["sliding_attention"]["rope_theta"])
+    if rope["rope_type"] == "longrope":
+        writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
+        writer.add_rope_scaling_attn_factors(ROPE_INIT_FUNCTIONS["longrope"](config)[1])

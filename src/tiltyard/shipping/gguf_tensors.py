@@ -13,7 +13,7 @@ from tiltyard.shipping.shards import Stored, bare_name
 
 Load = Callable[[Stored], Tensor]
 # A vision tower, a head for speculative decoding, and the rotary tables that old checkpoints store.
-_UNUSED = re.compile(r"(visual|mtp)\..*|.*\.inv_freq")
+_UNUSED = re.compile(r"(visual|vision_tower|multi_modal_projector|mtp)\..*|.*\.inv_freq")
 _EXPERT = re.compile(r"(?P<block>.*\.experts)\.(?P<number>\d+)\.(?P<part>.*)")
 
 
@@ -22,20 +22,41 @@ def converted(stored: dict[str, Stored], config: Any, architecture: str, load: L
     kind = next(kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     names = gguf.get_tensor_name_map(kind, config.num_hidden_layers)
     for name, tensor in _stacked({bare_name(name): one for name, one in stored.items()}, config, load):
-        if architecture == "llama":
+        if architecture in ("llama", "smollm3"):
             tensor = _paired(name, tensor, config)
+        elif architecture.startswith("gemma"):
+            tensor = _of_gemma(name, tensor, config)
         elif architecture.startswith("qwen35"):
             name, tensor = _hybrid(name, tensor, config)
         known = names.get_name(name if name.startswith("lm_head") else f"model.{name}", (".weight", ".bias"))
         if not known:
             raise TiltyardError(f"GGUF has no place for the tensor {name}. Export without --gguf.")
         yield known, tensor
-    if config.rope_parameters["rope_type"] == "llama3":  # Stored as what each frequency is divided by.
+    for length in ("long", "short") if global_rope(config)["rope_type"] == "longrope" else ():
+        yield f"rope_factors_{length}.weight", torch.tensor(config.rope_parameters[f"{length}_factor"]).float()
+    if global_rope(config)["rope_type"] == "llama3":  # Stored as what each frequency is divided by.
         scaled = ROPE_INIT_FUNCTIONS["llama3"](config)[0]
         yield (
             "rope_freqs.weight",
             config.rope_parameters["rope_theta"] ** -(torch.arange(len(scaled)) / len(scaled)) / scaled,
         )
+
+
+def global_rope(config: Any) -> dict[str, Any]:
+    return dict(config.rope_parameters.get("full_attention", config.rope_parameters))
+
+
+def head_size(config: Any) -> int:
+    return int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
+
+
+def _of_gemma(name: str, tensor: Tensor, config: Any) -> Tensor:
+    """A norm's scale is stored less one. llama.cpp guesses the scale of attention, so the queries make up for that."""
+    tensor, second = tensor + 1 if name.endswith("norm.weight") else tensor, config.model_type == "gemma2"
+    largest = config.num_hidden_layers == (46 if second else 62)
+    guessed = config.hidden_size // config.num_attention_heads if largest else head_size(config)
+    scaled = name.split(".")[-2] == ("q_proj" if second else "q_norm")
+    return tensor * (guessed / config.query_pre_attn_scalar) ** 0.5 if scaled else tensor
 
 
 def _stacked(stored: dict[str, Stored], config: Any, load: Load) -> Iterator[tuple[str, Tensor]]:

@@ -13,7 +13,13 @@ from tiltyard.core.console import warn
 from tiltyard.core.errors import TiltyardError, require
 
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?%s+|\p{N}%s| ?[^\s%s\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_CASED = "".join(
+    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}{upper}{_LOWER}{lower}(?i:'s|'t|'re|'ve|'m|'ll|'d)?|"
+    for upper, lower in ("*+", "+*")
+)
 _SPLITTERS = {
+    (_CASED + r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",): "gpt-4o",
     ("gpt-2",): "gpt-2",
     ("each digit", "gpt-2"): "smollm",
     (_WORDS % (r"\p{L}", "{1,3}", r"\p{L}"),): "llama-bpe",
@@ -57,8 +63,8 @@ def add_vocabulary(writer: Any, serving: Serving, size: int) -> None:
     splitter = "default" if pieces else _SPLITTERS.get(_splitting(rules))
     if rules["model"]["type"] != "BPE" or not splitter:
         raise TiltyardError(
-            "--gguf knows SentencePiece BPE, and the byte-level tokenizers of GPT-2, SmolLM, Llama 3 and Qwen. "
-            "This one splits text in another way. Export without --gguf."
+            "--gguf knows SentencePiece BPE, and the byte-level tokenizers of GPT-2, SmolLM, Llama 3, Phi-4 and "
+            "Qwen. This one splits text in another way. Export without --gguf."
         )
 
     def kind(at: int) -> Any:

@@ -1,5 +1,9 @@
-"""An adapter as changes to the tensors on disk, worked out one at a time so that no model is loaded."""
+"""An adapter as changes to the tensors on disk.
 
+A plain LoRA's are worked out one at a time, so that no model is loaded. PEFT merges any other kind in memory.
+"""
+
+import re
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,18 +11,22 @@ from functools import lru_cache, partial
 from typing import Any
 
 import torch
-from peft import PeftConfig, get_peft_model, get_peft_model_state_dict, load_peft_weights, set_peft_model_state_dict
+from peft import get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
 from peft.tuners.lora import LoraLayer
 from torch import Tensor
-from transformers import AutoModelForCausalLM
 from transformers.core_model_loading import revert_weight_conversion
 
 from tiltyard.core.errors import TiltyardError
-from tiltyard.models.load import explained, load_config
+from tiltyard.models.adapters import Adapter, merged, model_class
+from tiltyard.models.hardware import choose_hardware
+from tiltyard.models.load import explained, load_config, load_model
 from tiltyard.models.locate import Located
+from tiltyard.models.settings import LoadSettings
 from tiltyard.shipping.shards import Stored, bare_name
 
 _WRAPPER = "base_model.model."
+_NOT_PLAIN = re.compile(r"token_adapter|language_model\.model\.|experts\.\d")
+_Makers = dict[str, Callable[[], Tensor]]
 
 
 @dataclass
@@ -40,65 +48,89 @@ class Merge:
     changes: dict[str, Change]
     applied: int = 0
     untied: tuple[str, str] | None = None
+    rows: int | None = None
+    """How many tokens the embeddings hold, if the adapter resized them."""
 
 
-def plan_merge(adapter: Located, stored: dict[str, Stored], trust_remote_code: bool) -> Merge:
+def plan_merge(model: Located, stored: dict[str, Stored], trust_remote_code: bool) -> Merge:
     """`stored` is keyed by bare name. Fails unless every tensor of the adapter has a place there."""
-    with explained(adapter):
-        saved = load_peft_weights(str(adapter.folder), device="cpu")
+    with explained(model):
+        adapter, config = Adapter(model), load_config(model, trust_remote_code)
         with torch.device("meta"):
-            config = load_config(adapter, trust_remote_code)
-            skeleton = AutoModelForCausalLM.from_config(
-                config, dtype=torch.float32, trust_remote_code=trust_remote_code
-            )
+            options = {"dtype": torch.float32, "trust_remote_code": trust_remote_code}
+            skeleton = model_class(config, adapter).from_config(config, **options)
         shapes = {name: part.shape for name, part in skeleton.named_parameters(remove_duplicate=False)}
         ends = skeleton.get_input_embeddings(), skeleton.get_output_embeddings()
-        tied = [f"{name}.weight" for end in ends for name, module in skeleton.named_modules() if module is end]
-        tied = tied if ends[0].weight is ends[1].weight else []
-        loaded = _attach(skeleton, adapter, saved)
+        of_ends = [f"{name}.weight" for end in ends for name, module in skeleton.named_modules() if module is end]
+        tied = of_ends if ends[0].weight is ends[1].weight else []
+        before = config.get_text_config().vocab_size
+        rows, deltas = adapter.rows(before), dict[str, Callable[[], Tensor]]()
+        if rows == before and _is_plain(adapter):
+            wholes, deltas = _updates(skeleton, adapter, shapes)
+            apart = bool({*wholes, *deltas}.intersection(tied))
+        else:
+            loading = LoadSettings(trust_remote_code=trust_remote_code)
+            network = merged(load_model(model, loading, choose_hardware(cpu=True)))
+            apart = bool(tied) and not network.config.tie_word_embeddings
+            # A tied head is left out here, since it is the embeddings.
+            wholes = {name: part.detach for name, part in network.named_parameters()}
 
-    wholes, used = {}, set()
-    for key, tensor in saved.items():
-        name = key.removeprefix(_WRAPPER).replace(".base_layer.", ".")
-        if name in shapes:
-            wholes[name] = partial(torch.clone, tensor)
-            used.add(key)
-    deltas = {}
-    for path, layer in loaded.named_modules():
-        if isinstance(layer, LoraLayer) and not layer.lora_variant and not layer.lora_bias.get("default"):
-            name = path.removeprefix(_WRAPPER).replace(".base_layer", "")
-            deltas[f"{name}.{getattr(layer, 'parameter_name', 'weight')}"] = partial(layer.get_delta_weight, "default")
-            parts = ("lora_A.weight", "lora_B.weight", "lora_embedding_A", "lora_embedding_B")
-            used.update(f"{path}.{part}" for part in parts)
-    expected = get_peft_model_state_dict(loaded, save_embedding_layers=False).keys()
-    if absent := sorted(key for key in expected - saved.keys() if "lora_" in key):
-        raise TiltyardError(f"{adapter.name} lacks the tensor {absent[0]}. Check that the base is the right one.")
-    if unused := sorted(saved.keys() - used):
-        raise TiltyardError(
-            f"{len(unused)} of the adapter's {len(saved)} tensors cannot be applied, such as {unused[0]}. "
-            "Check that the base is the right one, and that the adapter is plain LoRA."
-        )
-
-    merge = Merge({}, len(saved))
-    if {*wholes, *deltas}.intersection(tied):
-        merge.untied = tied[0], tied[1]
+    merge = Merge({}, len(adapter.tensors), (tied[0], tied[1]) if apart else None, rows if rows != before else None)
+    if tied:
         known = next(stored[bare_name(name)] for name in tied if bare_name(name) in stored)
+        if not apart and tied[0] in wholes:
+            wholes[tied[1]] = wholes[tied[0]]
         stored = {bare_name(name): known for name in tied} | stored
     for kind, makers in (("whole", wholes), ("delta", deltas)):
         for name, make in makers.items():
+            if name not in shapes:
+                raise TiltyardError(f"{model.name} adds {name}, which its base has no place for. Use it as an adapter.")
             for place, piece in _on_disk(skeleton, name, shapes[name], make, stored).items():
                 setattr(merge.changes.setdefault(place, Change()), kind, piece)
     return merge
 
 
-def _attach(skeleton: Any, adapter: Located, saved: dict[str, Tensor]) -> Any:
+def _is_plain(adapter: Adapter) -> bool:
+    """Whether each tensor is a factor of an update to the base as it is stored, or replaces one of the base's."""
+    config = adapter.config
+    if config.peft_type != "LORA" or config.init_lora_weights not in (True, False, "gaussian"):
+        return False
+    if any(getattr(config, name, None) for name in ("use_dora", "use_qalora", "layer_replication", "lora_bias")):
+        return False
+    # Names in an older layout are PEFT's to translate.
+    return not any(_NOT_PLAIN.search(name) for name in adapter.tensors)
+
+
+def _updates(skeleton: Any, adapter: Adapter, shapes: dict[str, torch.Size]) -> tuple[_Makers, _Makers]:
+    """(the tensors that it saved outright, the updates that it adds)."""
+    saved, loaded = adapter.tensors, _attach(skeleton, adapter)
+    wholes: _Makers = {}
+    used = set()
+    for key, tensor in saved.items():
+        name = key.removeprefix(_WRAPPER).replace(".base_layer.", ".")
+        if name in shapes:
+            wholes[name] = partial(torch.clone, tensor)
+            used.add(key)
+    deltas: _Makers = {}
+    for path, layer in loaded.named_modules():
+        if isinstance(layer, LoraLayer) and not layer.lora_variant:
+            name = path.removeprefix(_WRAPPER).replace(".base_layer", "")
+            deltas[f"{name}.{getattr(layer, 'parameter_name', 'weight')}"] = partial(layer.get_delta_weight, "default")
+            parts = ("lora_A.weight", "lora_B.weight", "lora_embedding_A", "lora_embedding_B")
+            used.update(f"{path}.{part}" for part in parts)
+    expected = get_peft_model_state_dict(loaded, save_embedding_layers=False).keys()
+    adapter.require_applied([*saved.keys() - used], [key for key in expected - saved.keys() if "lora_" in key])
+    return wholes, deltas
+
+
+def _attach(skeleton: Any, adapter: Adapter) -> Any:
     """PEFT works out each update, so that ranks, scalings and transposes mean what they do in training."""
     with warnings.catch_warnings(action="ignore"):
-        loaded = get_peft_model(skeleton, PeftConfig.from_pretrained(adapter.folder), low_cpu_mem_usage=True)
+        loaded = get_peft_model(skeleton, adapter.config, low_cpu_mem_usage=True)
         for name, module in loaded.named_modules():
             if "lora_" in name.rpartition(".")[2]:
                 module.to_empty(device="cpu")
-        lora = {key: tensor.float() for key, tensor in saved.items()}
+        lora = {key: tensor.float() for key, tensor in adapter.tensors.items()}
         set_peft_model_state_dict(loaded, lora)
         for module in loaded.modules():
             if isinstance(module, LoraLayer) and hasattr(module, "parameter_name"):

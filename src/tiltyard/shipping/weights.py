@@ -14,7 +14,7 @@ from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import file_hash
 from tiltyard.models.lineage import Lineage
 from tiltyard.models.load import load_tokenizer, stop_ids
-from tiltyard.models.locate import METADATA_FILES, Located, matching, read_json
+from tiltyard.models.locate import METADATA_FILES, PROCESSOR_FILES, TOKENIZER_FILES, Located, matching, read_json
 from tiltyard.shipping.merge import Merge, plan_merge
 from tiltyard.shipping.shards import INDEX, Stored, bare_name, stored_tensors
 
@@ -54,7 +54,10 @@ def write_export(model: Located, genesis: Located, out: Path, trust_remote_code:
         shutil.copyfile(file, out / file.name)
     for file in matching(model.folder, (CONSTRAINT,)):
         shutil.copyfile(file, out / file.name)
-    replaced = {}
+    replaced = _carry_tokenizer(model, genesis, out, trust_remote_code)
+    for file in matching(model.folder, PROCESSOR_FILES):  # It says how images were sized in training.
+        if not (out / file.name).exists() or file_hash(file) != file_hash(out / file.name):
+            replaced[file.name] = file_hash(shutil.copyfile(file, out / file.name))
     for name, text in _trained_metadata(model, genesis, merge, layout, size, trust_remote_code):
         (out / name).write_bytes(text.encode())
         replaced[name] = file_hash(out / name)
@@ -81,24 +84,43 @@ def _require_same_shapes(
         )
 
 
+def _carry_tokenizer(model: Located, genesis: Located, out: Path, trust_remote_code: bool) -> dict[str, str]:
+    """Returns the files that replaced genesis's, with their hashes."""
+    trained, original = (load_tokenizer(side, trust_remote_code).get_vocab() for side in (model, genesis))
+    if trained == original:
+        return {}
+    say("The model has other tokens than genesis, so the export carries its tokenizer.")
+    for file in matching(out, TOKENIZER_FILES):
+        file.unlink()
+    files = matching(model.holder(*TOKENIZER_FILES), TOKENIZER_FILES)
+    return {file.name: file_hash(shutil.copyfile(file, out / file.name)) for file in files}
+
+
 def _trained_metadata(
     model: Located, genesis: Located, merge: Merge, layout: dict[str, Stored], size: int, trust_remote_code: bool
 ) -> Iterator[tuple[str, str]]:
     """The few files that cannot be genesis's, because the model would then be served wrongly."""
     trained, original = (load_tokenizer(side, trust_remote_code) for side in (model, genesis))
+    own_tokens = trained.get_vocab() != original.get_vocab()
     if isinstance(trained.chat_template, str) and trained.chat_template != original.chat_template:
         say("The model was trained with another chat template than genesis's, so the export carries that one.")
         yield "chat_template.jinja", trained.chat_template
+    elif own_tokens and isinstance(original.chat_template, str):  # It may have lain in a file that was replaced.
+        yield "chat_template.jinja", original.chat_template
     if set(stop_ids(model)) - set(stop_ids(genesis) or [original.eos_token_id]):
         say("The model was trained to stop at a token that genesis does not stop at, so the export adds it.")
         path = genesis.folder / "generation_config.json"
         generation = read_json(path) if path.exists() else {}
         yield path.name, json.dumps(generation | {"eos_token_id": stop_ids(model)}, indent=2)
+    config = read_json(genesis.folder / "config.json")
+    text = config.get("text_config") or config
     if merge.untied:
         say("The adapter trained the embedding and the head apart, so the export stores both and unties them.")
-        config = read_json(genesis.folder / "config.json")
-        for level in (config, config.get("text_config") or {}):
-            level["tie_word_embeddings"] = False
+        config["tie_word_embeddings"] = text["tie_word_embeddings"] = False
+    if merge.rows:
+        say(f"The adapter resized the embeddings, so the export has {merge.rows:,} rows.")
+        text["vocab_size"] = merge.rows
+    if merge.untied or merge.rows:
         yield "config.json", json.dumps(config, indent=2)
         if (genesis.folder / INDEX).exists():
             files = {name: tensor.file.name for name, tensor in layout.items()}

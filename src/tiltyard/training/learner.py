@@ -29,7 +29,7 @@ class Learner:
 
     def __init__(self, objective: Objective, settings: LoopSettings) -> None:
         self.objective, self.settings, hardware = objective, settings, objective.hardware
-        self.order = Order(objective.size, settings, objective.steps_per_draw)
+        self.order = Order(objective.size, settings, objective.steps_per_draw, objective.groups)
         self.optimizers, self.schedule = objective.optimizers(settings), objective.schedule(settings, self.order.steps)
         self.scaler = torch.amp.GradScaler(hardware.device.type, enabled=hardware.dtype == torch.float16)
         self.peaks, self.done = [group["lr"] for group in self._groups()], 0

@@ -40,6 +40,8 @@ class Objective(ABC):
     """The number of rows."""
     steps_per_draw: int = 1
     """How many steps in a row are given the same rows."""
+    groups: tuple[int, ...] = ()
+    """As `Order` takes them."""
 
     def start(self, run: Run, settings: LoopSettings) -> None:  # noqa: B027
         """Called once the run's folder is open, while the weights are still those that the run began with."""

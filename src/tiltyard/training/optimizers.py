@@ -39,3 +39,10 @@ def standard_schedule(settings: LoopSettings, steps: int) -> Callable[[int], flo
     except (TypeError, ValueError) as error:
         raise TiltyardError(f"The {settings.schedule} schedule refuses its options: {first_line(error)}.") from error
     return factor
+
+
+def with_quick_head(module: torch.nn.Module, head: torch.nn.Module, own: LoopSettings) -> list[torch.optim.Optimizer]:
+    """A new head has far to go, and the pretrained layers should move little."""
+    quick = list(head.parameters())
+    body = [part for part in module.parameters() if all(part is not one for one in quick)]
+    return [adamw(body, own), adamw(quick, own.model_copy(update={"lr": 30 * (own.lr or 0)}))]

@@ -15,6 +15,8 @@ class Order:
     size: int
     settings: LoopSettings
     steps_per_draw: int = 1
+    groups: tuple[int, ...] = ()
+    """For each row, the first of those that stay beside it when rows are shuffled."""
 
     @property
     def steps_per_epoch(self) -> int:
@@ -30,9 +32,10 @@ class Order:
         stop = min(start + self.settings.batch_size, self.size)
         if not self.settings.shuffle:
             return list(range(start, stop))
-        return _shuffled(self.size, self.settings.seed, epoch)[start:stop].tolist()
+        return _shuffled(self.size, self.settings.seed, epoch, self.groups)[start:stop].tolist()
 
 
 @lru_cache(maxsize=1)
-def _shuffled(size: int, seed: int, epoch: int) -> NDArray[np.int64]:
-    return np.random.default_rng([seed, epoch]).permutation(size)
+def _shuffled(size: int, seed: int, epoch: int, groups: tuple[int, ...]) -> NDArray[np.int64]:
+    order = np.random.default_rng([seed, epoch]).permutation(size)
+    return order[np.argsort(order.argsort()[np.array(groups)[order]], kind="stable")] if groups else order

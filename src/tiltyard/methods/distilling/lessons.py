@@ -16,6 +16,7 @@ from tiltyard.generation.calls import as_message
 from tiltyard.generation.constraint import Constraint
 from tiltyard.generation.contestant import Answer
 from tiltyard.generation.episodes import Episode
+from tiltyard.generation.naming import any_sees
 from tiltyard.methods.distilling.settings import DistillSettings
 from tiltyard.methods.distilling.teacher import Question, Teacher, TeacherPlan
 from tiltyard.scoring.reading import stated
@@ -26,7 +27,7 @@ def read_prompts(settings: DistillSettings, dropped: Dropped) -> tuple[list[Row]
     """(the rows of --data, those of --eval-data)."""
 
     def read(source: Source, own: ReadSettings) -> Iterator[Row]:
-        for row in read_rows(source, own, dropped, by_line=True):
+        for row in read_rows(source, own, dropped, by_line=True, sees=any_sees(settings.model)):
             # What a server once answered is no reference.
             if not row.turns or request_in(row.fields):
                 row = replace(row, messages=row.question, text=None, start=len(row.question), rejected=None)

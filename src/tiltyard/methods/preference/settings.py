@@ -1,11 +1,17 @@
 """The settings of preference tuning."""
 
+from pathlib import Path
 from typing import Literal
 
 from pydantic import Field, field_validator
 
 from tiltyard.core.settings import Settings
-from tiltyard.methods.settings import FinetuneSettings
+from tiltyard.data.feedback import FEEDBACK_COLUMNS
+from tiltyard.data.settings import ReadSettings, RenderSettings
+from tiltyard.methods.settings import FinetuneSettings, Training
+from tiltyard.models.settings import TrainableSettings
+from tiltyard.shipping.settings import HubSettings
+from tiltyard.training.settings import LoopSettings
 
 
 class PreferenceSettings(Settings):
@@ -33,3 +39,32 @@ class DpoSettings(PreferenceSettings, FinetuneSettings):
     """Pairs in an optimiser step."""
     metric: str = "preference"
     """The closing duel's metric: preference, or any that `tiltyard duel` takes."""
+
+
+class KtoSettings(FinetuneSettings):
+    beta: float = Field(0.1, gt=0)
+    """How sharply a change in an answer's probability counts."""
+    good_weight: float | None = Field(None, gt=0)
+    """The weight of a good answer. Default: such that both kinds weigh the same in all."""
+    bad_weight: float | None = Field(None, gt=0)
+    """The weight of a bad answer."""
+    epochs: float = Field(1, gt=0)
+    """Passes over the data."""
+    batch_size: int = Field(8, ge=2)
+    """Answers in an optimiser step."""
+    metric: str = "feedback"
+    """The closing duel's metric: feedback, or any that `tiltyard duel` takes."""
+
+    def logged_columns(self) -> list[str]:
+        return [*super().logged_columns(), *FEEDBACK_COLUMNS]
+
+
+class RewardSettings(HubSettings, ReadSettings, RenderSettings, TrainableSettings, LoopSettings, Training):
+    epochs: float = Field(1, gt=0)
+    """Passes over the data."""
+    batch_size: int = Field(8, ge=1)
+    """Pairs in an optimiser step."""
+    centring: float = Field(0, ge=0)
+    """Keep rewards near 0, by adding this much of the square of a pair's sum."""
+    king: str | Path | None = None
+    """A reward model to beat. Default: the rule that the longer answer wins, or the shorter if that does better."""

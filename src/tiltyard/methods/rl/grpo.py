@@ -100,7 +100,7 @@ def grpo_job(config: GrpoConfig, beside: Path) -> Job:
     hashes["chat template"] = digest(renderer.template)
     hashes["size of a draw"] = digest(settings.loop.batch_size, settings.shape.parts)
     facts = {"name": trainer.run_name, "rows": len(rows), "held_out": len(held_out), "dropped": dropped.lines()}
-    facts["split"] = split
+    facts |= {"split": split, "commit": start.weights.commit, "reward_models": rewards.total().reward_models}
     duelling = settings.duel.model_copy(update={"metric": scorer.name, **rewards.environments.loaded})
     job = Job(
         *(

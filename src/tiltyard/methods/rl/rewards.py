@@ -45,7 +45,7 @@ class Rewards:
         self.terms: dict[str, Scorer] = {}
         self.weights: dict[str, float] = {}
         self.trainer, longest = SimpleNamespace(global_step=0, max_steps=0), config.generation.max_completion_length
-        shorts = [re.split("[:.]", name)[-1] for name in chosen]
+        shorts = ["reward_model" if re.match("reward:.*/", name) else re.split("[:.]", name)[-1] for name in chosen]
         for at, (name, function) in enumerate(chosen.items()):
             options = numbers_from_text(section.kwargs.get(name) or {})
             label = shorts[at] if shorts.count(shorts[at]) == 1 else name
@@ -88,4 +88,5 @@ class Rewards:
             lambda some: [*map(summed, self(some, self.trainer.max_steps))],
             local=local,
             code=code if self.environments else "",
+            reward_models=tuple(key for term in self.terms.values() for key in term.reward_models),
         )

@@ -17,12 +17,10 @@ from tiltyard.methods.settings import FinetuneSettings
 from tiltyard.models.encoder import Encoder
 from tiltyard.models.hardware import choose_hardware
 from tiltyard.training.objective import Objective, Step, Tally
-from tiltyard.training.optimizers import adamw
+from tiltyard.training.optimizers import with_quick_head
 from tiltyard.training.run import Run
 from tiltyard.training.settings import LoopSettings
 
-# A new head has far to go, and the pretrained layers should move little.
-_HEAD_RATE = 30
 # Rows are sorted by length within this many batches, which saves most padding and keeps the batches mixed.
 _POOL = 16
 
@@ -67,9 +65,7 @@ class Classification(Objective):
         return {"eval_loss": cross_entropy(logits, labels).item(), "eval_accuracy": right}
 
     def optimizers(self, settings: LoopSettings) -> list[torch.optim.Optimizer]:
-        head = list(self.module.head.parameters())
-        body = [part for part in self.module.parameters() if all(part is not one for one in head)]
-        return [adamw(body, settings), adamw(head, settings.model_copy(update={"lr": _HEAD_RATE * (settings.lr or 0)}))]
+        return with_quick_head(self.module, self.module.head, settings)
 
     def save(self, run: Run) -> None:
         data, enough = self.data, len(self.data.calibration) >= FEWEST_TO_CALIBRATE

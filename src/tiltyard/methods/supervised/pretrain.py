@@ -31,7 +31,8 @@ from tiltyard.methods.supervised.settings import DEFAULT_DATA, PretrainSettings
 from tiltyard.models import scratch
 from tiltyard.models.hardware import Hardware, bf16_is_fast, choose_hardware
 from tiltyard.models.lineage import Lineage
-from tiltyard.models.load import context_length, save_model
+from tiltyard.models.load import context_length
+from tiltyard.models.saving import save_model
 from tiltyard.training.job import Job, TrainResult, fit
 from tiltyard.training.muon import muon
 from tiltyard.training.optimizers import adamw

@@ -1,0 +1,120 @@
+"""Train a reward model: one that gives a pair's chosen answer the higher number."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+
+from tiltyard.arena.duel import run_duel
+from tiltyard.arena.ranking import Length, Ranking
+from tiltyard.arena.result import DuelResult
+from tiltyard.core.console import counted, say
+from tiltyard.core.errors import TiltyardError
+from tiltyard.core.hashing import digest
+from tiltyard.core.storage import json_lines, write_text
+from tiltyard.data.examples import Example, render_rows, require_examples, require_pair, too_long, uses_tools
+from tiltyard.data.holdout import holdout_size, set_aside
+from tiltyard.data.layouts import Dropped, read_rows
+from tiltyard.data.render import Branch, Renderer
+from tiltyard.data.rows import Row
+from tiltyard.engine.load import open_trainable, training_limit
+from tiltyard.engine.tree import tree_size
+from tiltyard.generation.settings import AnswerSettings
+from tiltyard.methods.finetune import remember, require_own_folder
+from tiltyard.methods.preference.heads import OnDecoder, OnEncoder
+from tiltyard.methods.preference.settings import RewardSettings
+from tiltyard.models.encoder import Encoder, head_labels, is_encoder
+from tiltyard.models.hardware import choose_hardware
+from tiltyard.models.load import load_config
+from tiltyard.models.locate import Located, locate
+from tiltyard.scoring.reward_model import RewardModel, both_answers, judged_tokens, reward_renderer
+from tiltyard.training.job import Job, TrainResult, fit
+from tiltyard.training.run import Run
+from tiltyard.training.settings import RESUMABLE
+
+_CURVE_PAIRS = 32
+
+
+def reward(model: str | Path, data: Any, out: str | Path, **options: Any) -> TrainResult:
+    """Train a reward model on pairs, then duel a rule on held-out ones. Options are `tiltyard reward`'s flags."""
+    return fit(reward_job(RewardSettings.parse({"model": model, "data": data, "out": out, **options})))
+
+
+def pair_loss(centring: float, rewards: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+    lead = rewards[:, 0] - rewards[:, 1]
+    return -logsigmoid(lead) + centring * rewards.sum(1) ** 2, {"margin": lead, "accuracy": lead > 0}
+
+
+def reward_job(settings: RewardSettings) -> Job:
+    start, asking, trusted = locate(settings.model), settings.only(AnswerSettings), settings.trust_remote_code
+    require_own_folder(settings.out, start)
+    encoder, king = _is_encoder(start, settings), settings.king and RewardModel(locate(settings.king), asking)
+    settings.lr = settings.lr or (5e-5 if encoder else 1e-5 if settings.full else 3e-4)
+    rows = read_rows(settings.data, settings, dropped := Dropped())
+    renderer = reward_renderer(start, asking, uses_tools(rows))
+    pairs = render_rows(rows, renderer, training_limit(start, settings.max_seq_len, trusted), dropped, _fit)
+    require_examples(pairs, dropped)
+    size, by_row = holdout_size(settings.holdout, len(pairs)), {id(one.row): one for one in pairs}
+    trained, held = set_aside([one.row for one in pairs], size, settings.seed, "alike", settings.system is None)
+    curve = held if settings.eval_steps else held[:_CURVE_PAIRS]
+    if settings.keep_best:  # Pairs that choose the best step would flatter it in the duel.
+        trained, curve = set_aside(trained, holdout_size(None, len(trained)), settings.seed + 1, "alike")
+    dropped.report()
+    say(f"Training on {counted(len(trained), 'pair')}; {len(held):,} held out.")
+
+    def objective() -> OnDecoder | OnEncoder:
+        loss, examples = (
+            partial(pair_loss, settings.centring),
+            ([by_row[id(x)] for x in own] for own in (trained, curve)),
+        )
+        if not encoder:
+            largest = max(tree_size(one.branches) for one in pairs)
+            return OnDecoder(loss, open_trainable(start, renderer, settings, settings.seed, largest), *examples)
+        torch.manual_seed(settings.seed)
+        labels = own if len(own := head_labels(start, trusted)) == 1 else ["reward"]
+        body = Encoder(start, choose_hardware(settings.cpu, settings.precision), trusted, labels)
+        return OnEncoder(loss, body.reading_pairs(renderer.tokenizer), *examples)
+
+    def save(run: Run, own: OnDecoder | OnEncoder) -> None:
+        remember(start, trained, run)
+        own.save(renderer.tokenizer, run.path)
+
+    def duel(run: Run) -> DuelResult | None:
+        if not held:
+            say("No pairs were held out, so there is no verdict.")
+            return None
+        write_text(run.path / "holdout.jsonl", json_lines(row.fields for row in held))
+        saved = RewardModel(locate(run.path), asking.model_copy(update={"chat_template": None, "system": None}))
+        return run_duel(Ranking(held, saved, king or Length(trained)), run.path / "duel", settings, refresh=True)
+
+    hashes = {"data": digest([digest(row.content) for row in rows]), "model": start.fingerprint}
+    hashes["chat template"] = digest(renderer.template)
+    facts = {"rows": len(trained), "held_out": len(held), "dropped": dropped.lines(), "commit": start.weights.commit}
+    free = (*RESUMABLE, "model", "data", "chat_template", "king")
+    return Job("reward", settings.out, settings, hashes, free, facts, settings, settings, objective, save, duel)
+
+
+def _is_encoder(start: Located, settings: RewardSettings) -> bool:
+    """It refuses a start that could not be saved as a reward model."""
+    if settings.load_in_4bit or settings.fsdp:
+        raise TiltyardError("A reward model is saved whole, from one device. Leave out --load-in-4bit and --fsdp.")
+    config = load_config(start, settings.trust_remote_code)
+    if type(config) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING or "vision_config" in config.sub_configs:
+        raise TiltyardError(f"A {config.model_type} model cannot carry a reward's head. Choose another --model.")
+    if not is_encoder(start) and head_labels(start, settings.trust_remote_code):
+        raise TiltyardError(f"{start.name} has a head already. Start from the language model that it was made of.")
+    return is_encoder(start)
+
+
+def _fit(row: Row, renderer: Renderer, limit: int) -> Example | str:
+    """Each side predicts one made-up token, so that a tree gives the state at its end."""
+    require_pair(row)
+    good, bad = (judged_tokens(renderer, row, answer) for answer in both_answers(row))
+    if good == bad:
+        return "with two equal sides"
+    sides = [[Branch.of(ids, [0])] for ids in (good, bad)]
+    return Example(row, sides) if max(len(good), len(bad)) <= limit else too_long(limit)

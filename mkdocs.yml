@@ -12,6 +12,9 @@ nav:
   - tutorial.md
   - Tasks:
       - finetune.md
+      - feedback.md
+      - images.md
+      - models.md
       - labels.md
       - structured.md
       - distill.md

@@ -23,8 +23,10 @@ SAMPLERS = ["tiltyard", "generate", "tiltyard-int8", "tiltyard-bf16", "generate-
 # These need llama-batched-bench on the PATH, so they run only when named.
 EXTRAS = ["llama.cpp-F16", "llama.cpp-Q8_0"]
 WORKS = dict.fromkeys(["sft", "system", "dpo", "grpo"], TRAINERS) | dict.fromkeys(["sample", "sample64"], SAMPLERS)
+WORKS |= dict.fromkeys(["episodes", "images"], TRAINERS)
 # The thresholds that Tiltyard sets for itself. They speed TRL up too, so it gets them.
 ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
+DATA = "GSM8K's training rows; for episodes, examples/lookup's warm start; for images, examples/images' train.jsonl"
 
 
 def ceilings(size=1536):
@@ -68,7 +70,7 @@ def main():
     parser.add_argument("works", nargs="*", default=["sft", "dpo", "grpo", "sample"], help=", ".join(WORKS))
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--sides", nargs="+", help="run only these")
-    parser.add_argument("--data", default="openai/gsm8k:main", help="GSM8K's training rows: a file or a Hub id")
+    parser.add_argument("--data", default="openai/gsm8k:main", help=DATA)
     parser.add_argument("--steps", type=int, default=0, help="train only this many steps")
     options = parser.parse_args()
     tops = ceilings()

@@ -1,6 +1,7 @@
 """One side of one benchmark, started by run.py. Each returns its seconds, and its rows or generated tokens.
 
 All sides get SmolLM2-135M-Instruct, a rank-16 adapter on every linear layer, and the same rows in the same steps.
+`images` gets SmolVLM-256M-Instruct, and `episodes` the look-up's warm start.
 """
 
 import json
@@ -17,6 +18,7 @@ import yaml
 from huggingface_hub.constants import HF_HUB_CACHE
 
 import tiltyard
+from tiltyard.core.plugins import load_plugin
 from tiltyard.core.storage import read_log, read_record
 from tiltyard.data.layouts import Dropped, stream_rows
 from tiltyard.data.settings import ReadSettings
@@ -24,16 +26,30 @@ from tiltyard.data.settings import ReadSettings
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Rows, and rows in a step.
 SIZES = {"sft": (48, 8), "system": (24, 8), "dpo": (16, 4), "grpo": (4, 4), "sample": (2, 0), "sample64": (8, 0)}
+SIZES |= {"episodes": (4, 4), "images": (48, 16)}
+VIEWER, OFFICE = "HuggingFaceTB/SmolVLM-256M-Instruct", f"{Path(__file__).parents[1]}/examples/lookup/office.py:Office"
 BODY, HEAD = 106_168_320, 28_311_552  # Weights in the model's matrices.
 GROUP, NEW_TOKENS = 8, 256
-NOTES = {}
+SAMPLED, NOTES = ("grpo", "episodes"), {}
+
+
+def said(text):
+    return [{"role": "assistant", "content": text}]
 
 
 def make_rows(work, source):
+    if work == "episodes":
+        return [{"prompt": [{"role": "user", "content": ""}], "seed": seed} for seed in range(7001, 7005)]
+    if work == "images":
+        return [
+            {
+                "image": row["image"],
+                "prompt": [{"role": "user", "content": row["prompt"]}],
+                "completion": said(row["answer"]),
+            }
+            for row in read_log(Path(source))[: SIZES[work][0]]
+        ]
     pairs = [(row.prompt, row.answer) for row in islice(stream_rows(source, ReadSettings(), Dropped()), 100)]
-
-    def said(text):
-        return [{"role": "assistant", "content": text}]
 
     if work == "system":  # Worked examples, then a question and its number.
         system = {
@@ -57,35 +73,43 @@ def variety(completions, **_):
     return [len(set(turns[0]["content"])) + len(turns[0]["content"]) / 1000 for turns in completions]
 
 
-def ours(work, rows, side, out):
+def apart(completions, **_):
+    """The same for episodes, which are often equal."""
+    return [at / 100 for at in range(len(completions))]
+
+
+def ours(work, model, rows, side, out):
     bf16, int8 = side.endswith("bf16"), "int8" in side
-    if work == "grpo":
+    if work in SAMPLED:
         trainer = {"output_dir": out, "gradient_accumulation_steps": len(rows) * GROUP, "report_to": "none"}
         config = {
-            "model": {"name": MODEL, "use_lora_adapters": True, "lora_alpha": 32},
+            "model": {"name": model, "use_lora_adapters": True, "lora_alpha": 32},
             "trainer": trainer | {"bf16": bf16, "int8": int8, "cpu": True},
             "storage": {"cache_dir": HF_HUB_CACHE},
             "data": {"provider": rows, "holdout": 0},
             "generation": {"num_generations": GROUP, "max_completion_length": NEW_TOKENS},
             "rewards": {"functions": [variety]},
         }
+        if work == "episodes":
+            config |= {"environment": {"class_path": OFFICE, "max_turns": 5}, "rewards": {"functions": [apart]}}
         tiltyard.grpo(config)
     else:
         train, precision = tiltyard.dpo if work == "dpo" else tiltyard.sft, "bf16" if bf16 else "fp32"
         options = {"batch_size": SIZES[work][1], "holdout": 0, "shuffle": False, "cpu": True}
-        train(MODEL, rows, out, precision=precision, int8=int8, **options)
+        options |= {"image_options": {"do_image_splitting": False}} if work == "images" else {}
+        train(model, rows, out, precision=precision, int8=int8, **options)
     log = read_log(out / "metrics.jsonl")
     seconds = sum(row["seconds"] for row in log) + read_record(out / "run.json").get("reference_seconds", 0)
-    return seconds, log[0]["length"] * len(rows) * GROUP if work == "grpo" else len(rows)
+    return seconds, log[0]["length"] * len(rows) * GROUP if work in SAMPLED else len(rows)
 
 
-def theirs(work, rows, side, out, changes):
+def theirs(work, model, rows, side, out, changes):
     import trl
-    from datasets import Dataset
+    from datasets import Dataset, Image
     from peft import LoraConfig
-    from transformers import TrainerCallback
+    from transformers import AutoProcessor, AutoTokenizer, TrainerCallback
 
-    batch = SIZES[work][1] * (GROUP if work == "grpo" else 1)
+    batch = SIZES[work][1] * (GROUP if work in SAMPLED else 1)
     options = {"use_cpu": True, "report_to": "none", "save_strategy": "no", "num_train_epochs": 1, "logging_steps": 1}
     micro = min(batch, 8) if side == "trl-default" else 1
     options["per_device_train_batch_size"] = micro
@@ -100,18 +124,28 @@ def theirs(work, rows, side, out, changes):
     options.setdefault("gradient_accumulation_steps", batch // options["per_device_train_batch_size"])
     lora = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
     common = {"train_dataset": Dataset.from_list(rows), "peft_config": lora}
-    if work == "grpo":
+    if work == "episodes":  # The model writes its calls as Qwen does.
+        common["processing_class"] = AutoTokenizer.from_pretrained(model, padding_side="left")
+        common["processing_class"].response_template = trl.chat_template_utils.qwen3_template
+        common["environment_factory"], options["max_tool_calling_iterations"] = load_plugin(OFFICE), 4
+    elif work == "images":  # As in Tiltyard, the tower stays frozen.
+        common["processing_class"] = AutoProcessor.from_pretrained(model, backend="pil", do_image_splitting=False)
+        common["train_dataset"] = common["train_dataset"].cast_column("image", Image())
+        lora.target_modules, options["max_length"] = r".*text_model.*_proj", None
+    if work in SAMPLED:
         options |= {
             "num_generations": GROUP,
             "max_completion_length": NEW_TOKENS,
             "temperature": 0.9,
             "top_p": 0.95,
         }
-        trainer = trl.GRPOTrainer(MODEL, variety, args=trl.GRPOConfig(out, **options), **common)
+        trainer = trl.GRPOTrainer(
+            model, variety if work == "grpo" else apart, args=trl.GRPOConfig(out, **options), **common
+        )
     elif work == "dpo":
-        trainer = trl.DPOTrainer(MODEL, args=trl.DPOConfig(out, **options), **common)
+        trainer = trl.DPOTrainer(model, args=trl.DPOConfig(out, **options), **common)
     else:
-        trainer = trl.SFTTrainer(MODEL, args=trl.SFTConfig(out, **options), **common)
+        trainer = trl.SFTTrainer(model, args=trl.SFTConfig(out, **options), **common)
     ends = []
 
     class Clock(TrainerCallback):
@@ -123,7 +157,7 @@ def theirs(work, rows, side, out, changes):
     trainer.train()
     seconds = time.perf_counter() - began
     NOTES["step_ends"] = ends  # These tell compiling, which is paid once, from the steps after it.
-    return seconds, trainer.state.log_history[0]["completions/mean_length"] * batch if work == "grpo" else len(rows)
+    return seconds, trainer.state.log_history[0]["completions/mean_length"] * batch if work in SAMPLED else len(rows)
 
 
 def sampling(rows, side):
@@ -189,6 +223,9 @@ def main(work, side, source, scratch, steps):
     side, _, text = side.partition(":")
     changes = dict(pair.split("=") for pair in text.split(",") if pair)
     rows, out, counts = make_rows(work, source)[: int(steps) * SIZES[work][1] or None], Path(scratch) / "run", []
+    model = VIEWER if work == "images" else MODEL
+    if work == "episodes":
+        model = str(tiltyard.export(source, Path(scratch) / "warm", drift=False).out)
     if side == "tiltyard":
         count_products(counts)
     if side.startswith("llama.cpp"):
@@ -196,9 +233,9 @@ def main(work, side, source, scratch, steps):
     elif work.startswith("sample"):
         seconds, units = sampling(rows, side)
     elif side.startswith("tiltyard"):
-        seconds, units = ours(work, rows, side, out)
+        seconds, units = ours(work, model, rows, side, out)
     else:
-        seconds, units = theirs(work, rows, side, out, changes)
+        seconds, units = theirs(work, model, rows, side, out, changes)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
     figures = {"seconds": seconds, "rate": units / seconds, "peak": peak, "unit": sum(counts) / units}
     print("\n" + json.dumps(figures | NOTES))

@@ -28,7 +28,7 @@ if name == "bccd":
     lines = (source / "labels.jsonl").read_text().splitlines()
     files = {"train": cells(one for at, one in enumerate(lines) if at % 3), "test": cells(lines[::3])}
 else:
-    files = {"train": shapes("train", 400), "test": shapes("test", 80)}
+    files = {"train": shapes("train", 300), "test": shapes("test", 60)}
 out.mkdir(parents=True, exist_ok=True)
 for split, rows in files.items():
     (out / f"{split}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))

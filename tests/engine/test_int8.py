@@ -48,7 +48,7 @@ def test_grpo_learns_from_int8_rollouts(llama, tmp_path):
         "trainer.max_steps=20",
         "trainer.gradient_accumulation_steps=32",
         "data.holdout=10",
-        "duel={temperature: 0.9, samples: 16}",
+        "duel={temperature: 0.9, samples: 16, strict_length: true}",
         "trainer.int8=true",
     ]
     assert tiltyard.grpo(tiny.grpo_config(llama, tmp_path), changes).verdict == "go"

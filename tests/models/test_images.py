@@ -23,6 +23,7 @@ from tiltyard.core.storage import read_log, read_record
 from tiltyard.data.layouts import Dropped, read_rows
 from tiltyard.data.pictures import Picture
 from tiltyard.data.settings import ReadSettings
+from tiltyard.models.vision import without_video
 
 # Like many real ones, this template reads only lists of parts.
 TEMPLATE = (
@@ -41,16 +42,25 @@ def save_viewer(kind, folder):
     tokenizer.add_special_tokens({"additional_special_tokens": [*marks.values(), *tiles]})
     tokenizer._set_model_specific_special_tokens(marks)
     soft, own = tokenizer.convert_tokens_to_ids("<image>"), {"chat_template": tokenizer.chat_template}
+    tower = TOWER
     if kind == "idefics3":
         sizes = {"size": {"longest_edge": 32}, "max_image_size": {"longest_edge": 16}}
         processor = transformers.Idefics3Processor(transformers.Idefics3ImageProcessorPil(**sizes), tokenizer, 4, **own)
         parts = {"text_config": text_config("Llama", tokenizer), "image_token_id": soft, "pad_token_id": 0}
+    elif kind == "qwen3_vl":
+        sizing = transformers.Qwen2VLImageProcessorPil(patch_size=4, size={"shortest_edge": 64, "longest_edge": 512})
+        processor = without_video(transformers.Qwen3VLProcessor)(sizing, tokenizer, **own)
+        rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}
+        text = tiny.GROUPED | {"vocab_size": len(tokenizer), "rope_parameters": rope, "initializer_range": 0.2}
+        parts = {"text_config": text, "image_token_id": soft}
+        tower = {"depth": 2, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
+        tower |= {"patch_size": 4, "num_position_embeddings": 16, "deepstack_visual_indexes": [0]}
     else:
         sizing = transformers.Gemma3ImageProcessorPil(size={"height": 16, "width": 16})
         processor = transformers.Gemma3Processor(sizing, tokenizer, image_seq_length=4, **own)
         parts = {"text_config": text_config("Gemma 3", tokenizer), "image_token_index": soft, "mm_tokens_per_image": 4}
     torch.manual_seed(0)
-    config = AutoConfig.for_model(kind, vision_config=TOWER, initializer_range=0.2, **parts)
+    config = AutoConfig.for_model(kind, vision_config=tower, initializer_range=0.2, **parts)
     model = AutoModelForImageTextToText.from_config(config)
     for part in (part for name, part in model.named_parameters() if "mm_input_projection" in name):
         torch.nn.init.normal_(part, std=0.2)
@@ -85,12 +95,13 @@ def questions(folder, count=3):
 
 
 def stock_inputs(folder, image, question):
-    processor = AutoProcessor.from_pretrained(folder, backend="pil")
+    kind = transformers.PROCESSOR_MAPPING[type(AutoConfig.from_pretrained(folder))]
+    processor = without_video(kind).from_pretrained(folder, backend="pil")
     asked = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": question}]}]
     return processor, processor.apply_chat_template(asked, add_generation_prompt=True), [[image]]
 
 
-@pytest.mark.parametrize("kind", ["idefics3", "gemma3"])
+@pytest.mark.parametrize("kind", ["idefics3", "gemma3", "qwen3_vl"])
 def test_the_loss_and_the_answers_are_the_stock_models(kind, tmp_path, capsys):
     base, data = save_viewer(kind, tmp_path / "base"), questions(tmp_path)
     stock, logprobs, answers = AutoModelForImageTextToText.from_pretrained(base).eval(), [], []
@@ -105,7 +116,7 @@ def test_the_loss_and_the_answers_are_the_stock_models(kind, tmp_path, capsys):
         answers.append(processor.tokenizer.decode(written))
     tiltyard.sft(base, data, tmp_path / "run", **QUICK)
     assert tiny.column(tmp_path / "run", "loss") == pytest.approx([-torch.cat(logprobs).mean().item()], rel=1e-4)
-    assert ("take the plain path" in capsys.readouterr().err) == (kind == "gemma3")
+    assert ("take the plain path" in capsys.readouterr().err) == (kind != "idefics3")
     assert not any("vision" in name for name in tiny.weights(tmp_path / "run"))
     tiltyard.predict(base, data, tmp_path / "said.jsonl", max_new_tokens=3)
     assert [row["prediction"] for row in read_log(tmp_path / "said.jsonl")] == answers

@@ -11,7 +11,7 @@ from tiltyard.core.errors import TiltyardError
 from tiltyard.data.dropped import Dropped
 from tiltyard.data.feedback import is_good, last_answer, require_mark, seems_bad
 from tiltyard.data.render import Branch, Renderer
-from tiltyard.data.rows import Row
+from tiltyard.data.rows import Message, Row
 
 NOTHING, _NO_PROMPT = "with nothing to train", "with an empty prompt"
 
@@ -75,23 +75,25 @@ def fit_marked(row: Row, renderer: Renderer, limit: int) -> Example | str:
     )
 
 
-def require_pair(row: Row) -> None:
+def require_pair(row: Row) -> list[Message]:
+    """Returns its rejected side."""
     if row.rejected is None:
         raise TiltyardError(f"{row.where}: this is not a preference pair. It needs the columns chosen and rejected.")
+    return row.rejected
 
 
 def fit_pair(row: Row, renderer: Renderer, limit: int) -> Example | str:
     """A pair is kept whole or not at all, since cutting a side changes which is preferred."""
-    require_pair(row)
+    rejected = require_pair(row)
     if _unasked(row):
         return _NO_PROMPT
     if row.text is not None:
-        sides = [renderer.start + renderer.document(text) for text in (row.text, row.rejected[0]["content"])]
+        sides = [renderer.start + renderer.document(text) for text in (row.text, rejected[0]["content"])]
         shared = next((at for at, (one, other) in enumerate(zip(*sides, strict=False)) if one != other), 0)
         good, bad = ([Branch.of(ids[:shared], ids[shared:])] for ids in sides)
     else:
         good = renderer.branches(row)
-        bad = renderer.branches(replace(row, messages=row.messages[: row.start] + row.rejected))
+        bad = renderer.branches(replace(row, messages=row.messages[: row.start] + rejected))
     if not all(sum(branch.count for branch in side) for side in (good, bad)):
         return "with an empty side"
     if [branch.ids.tolist() for branch in good] == [branch.ids.tolist() for branch in bad]:

@@ -185,7 +185,7 @@ def _parts(content: Any, answers: bool, dropped: Dropped, where: str) -> dict[st
         if kind in _CALL_PARTS and answers:
             found["calls"].append(part if "name" in part or "function" in part else unpack(held, "a tool call"))
         elif kind == "tool_result":
-            named = {"tool_call_id": as_text(part["tool_use_id"])} if part.get("tool_use_id") else {}
+            named: Message = {"tool_call_id": as_text(part["tool_use_id"])} if part.get("tool_use_id") else {}
             said = _parts(held, False, dropped, where)
             named |= {"images": said["images"]} if said["images"] else {}
             found["results"].append({"role": "tool", "content": "".join(said["text"]), **named})

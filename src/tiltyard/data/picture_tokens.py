@@ -83,7 +83,7 @@ class PictureTokens:
 
 def parts_of(message: Message) -> list[str]:
     """Its texts and its pictures, in order."""
-    pictures = {one: one for one in message.get("images", ())}
+    pictures: dict[str, str] = {one: one for one in message.get("images", ())}
     pieces = re.split(f"({'|'.join(pictures)})", message["content"]) if pictures else [message["content"]]
     return [pictures.get(piece, piece) for piece in pieces if piece]
 

@@ -133,11 +133,11 @@ def merged_back(
     return dq, dk, dv
 
 
-def _dispatch(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, **options: Any) -> tuple[Tensor, None]:
+def _dispatch(module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any, **options: Any) -> tuple[Tensor, None]:
     """A model that is handed `tiltyard_attend` uses it. Otherwise it runs exactly as under `sdpa`."""
     attend = options.pop("tiltyard_attend", None)
     if attend is None:
-        return AttentionInterface()["sdpa"](module, q, k, v, mask, **options)
+        return AttentionInterface()["sdpa"](module, q, k, v, attention_mask, **options)
     return attend(module.layer_idx, q, k, v, options.get("scaling")).transpose(1, 2).contiguous(), None
 
 

@@ -11,6 +11,7 @@ from tiltyard.core.console import say
 from tiltyard.core.errors import TiltyardError
 from tiltyard.data.picture_tokens import PictureTokens
 from tiltyard.data.pictures import Picture, any_pictures
+from tiltyard.engine.kernels.products import FastProducts
 from tiltyard.engine.tree import build_tree
 from tiltyard.engine.windows import windowed
 from tiltyard.models.vision import tower
@@ -80,7 +81,8 @@ class Sight:
                 self._features[str(picture)] = given["inputs_embeds"][ids < 0].cpu()
                 raise _Embedded
 
-            with stock.get_decoder().register_forward_pre_hook(catch, with_kwargs=True), suppress(_Embedded):
+            caught = stock.get_decoder().register_forward_pre_hook(catch, with_kwargs=True)
+            with caught, FastProducts(), suppress(_Embedded):
                 stock(**self.stock_inputs(ids), use_cache=False)
             self._bytes += self._features[picture].nbytes
         features = self._features[str(picture)] = self._features.pop(picture)

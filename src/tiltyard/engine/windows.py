@@ -13,7 +13,7 @@ from tiltyard.engine.tree import Segment, Tree
 Windows = Mapping[int, int]
 """By layer: how many tokens one sees, itself included."""
 # No short probe can see a window. These are the families that a test holds to the stock model past theirs.
-_KNOWN = {"mistral", "ministral3", "qwen2", "qwen3", "gemma2", "gemma3_text", "gemma4_text", "phi3", "olmo3"}
+_KNOWN = {"mistral", "ministral3", "qwen2", "qwen3", "gemma3_text", "gemma4_text", "phi3", "olmo3"}
 _QUERIES = 256
 
 

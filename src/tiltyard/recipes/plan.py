@@ -107,7 +107,7 @@ def _pretrain(stage: Stage) -> Any:
 
 def _tune(stage: Stage) -> Any:
     kind = {"sft": FinetuneSettings, "dpo": DpoSettings, "kto": KtoSettings}[stage.kind]
-    settings = kind.parse(stage.options | {"model": "", "out": "."})  # type: ignore[attr-defined]
+    settings = kind.parse(stage.options | {"model": "", "out": "."})
     sets = [read_rows(settings.data, settings, Dropped())]
     sets += [read_rows(settings.eval_data, for_eval(settings), Dropped())] if settings.eval_data else []
     for row in (row for rows in sets for row in rows if stage.kind != "sft"):

@@ -66,6 +66,8 @@ def add_vocabulary(writer: Any, serving: Serving, size: int) -> None:
             "--gguf knows SentencePiece BPE, and the byte-level tokenizers of GPT-2, SmolLM, Llama 3, Phi-4 and "
             "Qwen. This one splits text in another way. Export without --gguf."
         )
+    if splitter == "gpt-4o":
+        warn("llama.cpp may split words with combining marks, as in Hindi, otherwise than this tokenizer does.")
 
     def kind(at: int) -> Any:
         if at in added:

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from tiltyard.engine.kernels.native import calls
 from tiltyard.engine.kernels.native.build import compiles, faster_as
@@ -94,6 +95,13 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return nn.functional.linear(x, weight, bias)
     out = _Linear.apply(cast(x).reshape(-1, x.shape[-1]), cast(weight), None if bias is None else cast(bias))
     return out.view(*x.shape[:-1], -1)
+
+
+class FastProducts(TorchFunctionMode):
+    """Within it, a stock module's linear layers use `linear`."""
+
+    def __torch_function__(self, function: Any, types: Any, given: Any = (), options: Any = None) -> Any:
+        return (linear if function is nn.functional.linear else function)(*given, **(options or {}))
 
 
 def _takes(x: Tensor) -> bool:

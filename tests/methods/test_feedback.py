@@ -97,13 +97,31 @@ def test_feedback_is_the_good_answers_mean_less_the_bad_ones_however_rare_one_ki
         tiltyard.duel(llama, llama, rows[1:3], tmp_path / "one kind", metric="feedback")
 
 
+def test_a_lead_that_comes_from_the_metric_and_not_the_model_is_no_go(llama, tmp_path):
+    rows = [{"prompt": f"Say {at}", "completion": "yes" if at % 2 else "zzqqxxjj", "label": at % 2} for at in range(60)]
+    options = {"max_steps": 1, "holdout": 40}
+    result = tiltyard.kto(llama, rows, tmp_path / "cut", add_tokens="zzqqxxjj", lr=1e-12, **options).duel
+    assert "different ones" in read_record(result.out / "duel.json")["unfair"]
+    rare = tiltyard.duel(llama, llama, rows[:8] + rows[9::2], tmp_path / "rare", metric="feedback")
+    assert "fewer than 5" in read_record(rare.out / "duel.json")["unfair"]
+    with pytest.raises(tiltyard.TiltyardError, match="cannot stop early"):
+        tiltyard.kto(llama, rows, tmp_path / "early", stop_early=True, metric="feedback")
+
+
+def test_a_reward_models_duel_says_when_an_earlier_stage_saw_its_pairs(llama, tmp_path):
+    start = tiltyard.dpo(llama, pairs(12), tmp_path / "dpo", max_steps=1, holdout=0).out
+    warnings = tiltyard.reward(start, pairs(12), tmp_path / "run", max_steps=1, holdout=4).duel.warnings
+    assert warnings[0].startswith("4 of the 4 prompts were in the challenger's training data")
+
+
 def test_what_is_no_feedback_is_named_and_sft_says_when_it_learns_bad_answers(llama, tmp_path, capsys):
     for rows, fault in [(pairs(), "dpo"), ([marked()[0] | {"label": 4}], "row 1: '4'"), (marked()[1:3], "marked good")]:
         with pytest.raises(tiltyard.TiltyardError, match=fault):
             tiltyard.kto(llama, rows, tmp_path, holdout=0)
     tiltyard.inspect(llama, [{"text": f"Is {at} odd?", "label": at % 2} for at in range(4)])
     assert "bad answer" not in capsys.readouterr().err
-    tiltyard.sft(llama, marked(), tmp_path, max_steps=1, holdout=0)
+    rows = [row | {"feedback": "A comment", "blob": b"\xff"} for row in marked()]
+    tiltyard.sft(llama, rows, tmp_path, max_steps=1, holdout=0)
     assert "the label of 2 rows may mark a bad answer" in capsys.readouterr().err
 
 

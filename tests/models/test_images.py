@@ -163,6 +163,13 @@ def test_questions_about_one_image_share_its_tokens_and_pairs_train(viewer, tmp_
     torch.testing.assert_close(tiny.weights(tmp_path / "parts"), tiny.weights(tmp_path / "whole"), atol=0, rtol=0)
 
 
+def test_a_recipe_sees_that_an_image_has_changed(viewer, tmp_path):
+    recipe = {"out": tmp_path / "out", "model": viewer, "stages": [{"sft": {"data": str(questions(tmp_path))}}]}
+    before = tiltyard.run(recipe, plan_only=True).stages[0].name
+    drawn(9).save(tmp_path / "0.png")
+    assert tiltyard.run(recipe, plan_only=True).stages[0].name != before
+
+
 def read(source, **settings):
     return read_rows(source, ReadSettings(**settings), Dropped(), sees=True)
 

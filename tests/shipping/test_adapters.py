@@ -110,17 +110,19 @@ def test_an_adapter_on_a_4_bit_base_exports_to_its_own_logits(llama, tmp_path):
     assert "quantization_config" not in json.loads((tmp_path / "out/config.json").read_text())
 
 
-@pytest.mark.parametrize("fault", ["stray", "absent", "prompt"])
+@pytest.mark.parametrize("fault", ["stray", "copy", "absent", "prompt"])
 def test_an_adapter_that_is_not_wholly_applied_is_an_error_in_every_command(llama, tmp_path, fault):
     tuning = peft.PromptTuningConfig(num_virtual_tokens=2, task_type="CAUSAL_LM")
     make_adapter(llama, adapter := tmp_path / "adapter", tuning if fault == "prompt" else lora())
     tensors = {name: part.clone() for name, part in load_file(adapter / "adapter_model.safetensors").items()}
     if fault == "stray":
         tensors["base_model.model.model.layers.9.mlp.up_proj.lora_A.weight"] = torch.ones(4, 32)
+    elif fault == "copy":
+        tensors["base_model.model.model.norm.modules_to_save.weight"] = torch.ones(32)
     elif fault == "absent":
         tensors.popitem()
     save_file(tensors, adapter / "adapter_model.safetensors")
-    said = {"stray": "1 of the adapter's 29 tensors", "absent": "lacks the tensor", "prompt": "cannot be merged"}[fault]
+    said = {"absent": "lacks the tensor", "prompt": "cannot be merged"}.get(fault, "1 of the adapter's 29 tensors")
     for command in (
         lambda: tiltyard.duel(adapter, llama, tiny.sums(8), tmp_path / "duel", metric="loss", cpu=True),
         lambda: tiltyard.predict(adapter, tiny.sums(2), tmp_path / "said.jsonl", cpu=True),

@@ -16,6 +16,8 @@ from tiltyard.engine.model import by_side
 from tiltyard.generation.local import LocalModel
 
 LOSSY = "text lost by the tokenizer"
+# With fewer, the test cannot see how much that kind's scores vary.
+_FEWEST_OF_A_KIND = 5
 
 
 def likelihoods(
@@ -64,6 +66,17 @@ def balanced(items: Sequence[Item], rows: Mapping[str, Row], king: LocalModel, l
     if not all(shares.values()):
         raise NothingScored("The feedback metric needs both good and bad answers among its items. Give more rows.")
     return {name: 1 / shares[True] if is_good(row) else -1 / shares[False] for name, row in rows.items()}
+
+
+def incomparable(metric: str, items: Sequence[Item], rows: Mapping[str, Row], *sides: Renderer) -> str | None:
+    """Why a lead in a mean over tokens would prove nothing."""
+    texts = (text for row in rows.values() for text in [*_scored(row), *map(spoken, row.rejected or ())])
+    if any(len({len(side.tokenizer.tokenize(text, verbose=False)) for side in sides}) > 1 for text in texts):
+        return f"{metric} is a mean over tokens, and the sides cut answers into different ones. Use another --metric."
+    kinds = [{item.cluster for item in items if is_good(rows[item.id]) is kind} for kind in (True, False)]
+    if metric == "feedback" and min(map(len, kinds)) < _FEWEST_OF_A_KIND:
+        return f"fewer than {_FEWEST_OF_A_KIND} of the items are of one kind, good or bad. Hold out more rows."
+    return None
 
 
 def _scored(row: Row) -> list[str]:

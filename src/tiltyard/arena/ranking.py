@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 
 from tiltyard.arena.task import TOO_LONG, Item, Outcome, Side, Task
 from tiltyard.core.hashing import digest
-from tiltyard.data.likeness import group_keys
+from tiltyard.data.likeness import group_keys, was_trained
 from tiltyard.data.rows import Message, Row, spoken, transcript
+from tiltyard.models.lineage import Lineage
 from tiltyard.scoring.reward_model import RewardModel, both_answers
 
 
@@ -44,6 +45,13 @@ class Ranking(Task):
         return digest(
             own.name if isinstance(own, Length) else own.source.fingerprint, [*map(_whole, self.rows.values())]
         )
+
+    def overlap(self) -> Iterator[str]:
+        total = len(self.rows)
+        for side, own in self.rankers.items():
+            known = set() if isinstance(own, Length) else Lineage.of(own.source).prompts
+            if seen := sum(was_trained(row, known, True) for row in self.rows.values()):
+                yield f"{seen:,} of the {total:,} prompts were in the {side}'s training data, which flatters it."
 
     def play(self, side: Side, items: Sequence[Item]) -> Iterator[Outcome]:
         for item in items:

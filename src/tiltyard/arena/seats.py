@@ -125,7 +125,13 @@ def settled_scorer(settings: ScoreSettings, suited: str | None) -> Scorer:
     """Unless the user named a metric, it is the environment's reward, or else the one `suited` to the answers."""
     if "metric" not in settings.model_fields_set and (suited or settings.plays):
         settings.metric = "reward" if settings.plays or not suited else suited
-    return find_scorer(settings.metric, settings.max_new_tokens)
+    return find_metric(settings)
+
+
+def find_metric(own: ScoreSettings) -> Scorer:
+    """A reward model is loaded as the sides are."""
+    loading = {"cpu": own.cpu, "precision": own.precision, "trust_remote_code": own.trust_remote_code}
+    return find_scorer(own.metric, own.max_new_tokens, loading=loading)
 
 
 def _require_scorable(scorer: Scorer, environments: Environments) -> None:

@@ -8,10 +8,10 @@ from typing import Any
 
 from tiltyard.arena.duel import run_duel
 from tiltyard.arena.fairness import broken_weights, foreign_template, is_weakest, source_of
-from tiltyard.arena.likelihoods import balanced, likelihoods, losses
+from tiltyard.arena.likelihoods import balanced, incomparable, likelihoods, losses
 from tiltyard.arena.marking import Marker
 from tiltyard.arena.result import DuelResult
-from tiltyard.arena.seats import Seat, Table, settled_scorer
+from tiltyard.arena.seats import Seat, Table, find_metric, settled_scorer
 from tiltyard.arena.settings import DuelSettings
 from tiltyard.arena.task import CUT_SHORT, FAILED, REFUSED, SIDES, TOO_LONG, UNREAD, Item, Outcome, Side, Task
 from tiltyard.core.contents import PICTURES
@@ -30,7 +30,6 @@ from tiltyard.generation.local import LocalModel
 from tiltyard.generation.naming import any_sees, saved_constraint
 from tiltyard.models.lineage import Lineage
 from tiltyard.models.load import context_length, load_config
-from tiltyard.scoring.naming import find_scorer
 from tiltyard.scoring.scorer import usable_rows
 
 _TOO_LONG = "Raise --max-seq-len, or use rows that fit its context."
@@ -66,10 +65,11 @@ def duel_by(settings: DuelSettings, refresh: bool = False) -> DuelResult:
     )
 
 
-def set_table(settings: DuelSettings) -> tuple[Table, Dropped]:
+def set_table(settings: DuelSettings, sees: bool = False) -> tuple[Table, Dropped]:
     """Unless the settings say otherwise, both sides keep to the labels or the schema that either was saved with."""
-    find_scorer(settings.metric, settings.max_new_tokens)  # A misspelling should not wait for the data.
-    rows = read_rows(settings.data, settings, dropped := Dropped(), sees=any_sees(settings.challenger, settings.king))
+    find_metric(settings)  # A misspelling should not wait for the data.
+    sees = sees or any_sees(settings.challenger, settings.king)
+    rows = read_rows(settings.data, settings, dropped := Dropped(), sees=sees)
     bound = Constraint.asked(settings, rows)
     if bound is None:
         ours, theirs = (name and saved_constraint(name) for name in (settings.challenger, settings.king))
@@ -189,6 +189,12 @@ class TextTask(Task):
         king = self.seats["king"].contestant
         if not (source := source_of(king)):
             return None
+        if self.metric in ("preference", "feedback"):
+            sides = (
+                seat.contestant.renderer for seat in self.seats.values() if isinstance(seat.contestant, LocalModel)
+            )
+            if reason := incomparable(self.metric, self.items, self.rows, *sides):
+                return reason
         # A likelihood of plain text is read without any template.
         rendered = (row for row in self.rows.values() if self.scorer.score or row.text is None)
         return (foreign_template(king, rendered) if isinstance(king, LocalModel) else None) or broken_weights(source)

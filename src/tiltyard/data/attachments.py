@@ -1,6 +1,7 @@
 """Put a row's images into its messages, whether a column or a message's own parts name them."""
 
 import base64
+import json
 import os
 from collections.abc import Callable
 from typing import Any
@@ -24,7 +25,8 @@ class Attacher:
         self.files, self.fetch, self._read = files, fetch, dict[Any, Picture]()
 
     def attach(self, row: Row, cell: Any = None) -> None:
-        cell = unpack(cell, "the list of images") if isinstance(cell, str) and cell.startswith("[") else cell
+        packed = cell if isinstance(cell, str) and cell.startswith("[") else None
+        cell = unpack(packed, "the list of images") if packed else cell
         listed = [one for one in (cell if isinstance(cell, list) else [cell]) if not is_blank(one)]
         said = row.messages + (row.rejected or [])
         if listed and not any(given is None for one in said for given in one.get("images", ())):
@@ -39,6 +41,8 @@ class Attacher:
             pictures = [self._picture(next(waiting) if given is None else given, row) for given in message["images"]]
             pieces = zip(message["content"].split(SLOT), [*pictures, ""], strict=True)
             message |= {"content": "".join(text + mark for text, mark in pieces), "images": pictures}
+        if packed:
+            row.paths[packed] = json.dumps([row.paths.get(str(one), one) for one in listed])
         if named:
             row.fields = _swapped(row.fields, _as_text)
 
@@ -104,7 +108,10 @@ def _make_slots(messages: list[Message], count: int) -> None:
 def _as_text(value: Any) -> Any:
     """An image in memory, as JSON can hold it."""
     if hasattr(value, "getexif"):
-        return data_url(as_bytes(upright(value), "png"), "png")
+        try:
+            return data_url(as_bytes(upright(value), "png"), "png")
+        except (OSError, BadPicture) as error:
+            raise BadRow(f"an image cannot be read ({first_line(error)}). Save it again.") from error
     return data_url(value, "*") if isinstance(value, bytes) else str(value) if hasattr(value, "__fspath__") else value
 
 

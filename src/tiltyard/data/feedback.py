@@ -14,14 +14,19 @@ _MARKS = dict.fromkeys(_GOOD.split(), True) | dict.fromkeys(_BAD.split(), False)
 
 
 def written_mark(row: Row) -> str:
-    cells = {column_key(name): as_text(cell).strip() for name, cell in row.fields.items()}
-    return next((cells[name] for name in FEEDBACK_COLUMNS if cells.get(name)), "")
+    """The first that is understood, since a column called feedback may as well hold a comment."""
+    cells = {column_key(name): cell for name, cell in row.fields.items() if not isinstance(cell, bytes)}
+    written = [text for name in FEEDBACK_COLUMNS if name in cells and (text := as_text(cells[name]).strip())]
+    return next((text for text in written if _meaning(text) is not None), written[-1] if written else "")
 
 
 def is_good(row: Row) -> bool | None:
     """None for a row with no mark."""
-    mark = "_".join(written_mark(row).casefold().replace("s-", "s ").split())
-    return _MARKS.get(mark) if row.turns and row.rejected is None else None
+    return _meaning(written_mark(row)) if row.turns and row.rejected is None else None
+
+
+def _meaning(mark: str) -> bool | None:
+    return _MARKS.get("_".join(mark.casefold().replace("s-", "s ").split()))
 
 
 def seems_bad(row: Row) -> bool:

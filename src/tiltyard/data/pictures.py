@@ -14,6 +14,7 @@ from weakref import WeakValueDictionary
 from tiltyard.core.errors import TiltyardError, first_line, require
 
 MAX_BYTES, MAX_PIXELS = 2**26, 2**26
+_TOO_LARGE = f"has more than {MAX_PIXELS:,} pixels or {MAX_BYTES:,} bytes. Make it smaller"
 # Pillow reads others too, one of them by starting Ghostscript.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
 _alive: "WeakValueDictionary[int, Picture]" = WeakValueDictionary()
@@ -82,6 +83,8 @@ def upright(image: Any) -> Any:
     """Turned as its camera recorded, in sRGB, and on white where it is transparent."""
     from PIL import Image, ImageCms, ImageOps
 
+    if image.width * image.height > MAX_PIXELS:
+        raise BadPicture(_TOO_LARGE)
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I"):  # Pillow would clip 16 bits to their lowest 8.
         image = image.convert("I").point(lambda value: value / 257).convert("L")
@@ -97,21 +100,18 @@ def upright(image: Any) -> Any:
 
 def _viewed(source: Path | bytes) -> Any:
     pillow = require("PIL.Image", "vision")
-    large = BadPicture(f"has more than {MAX_PIXELS:,} pixels or {MAX_BYTES:,} bytes. Make it smaller")
     try:
         if isinstance(source, Path) and not source.is_file():
             raise BadPicture("does not exist. Give a path from the working folder, or from the data's own")
         if (source.stat().st_size if isinstance(source, Path) else len(source)) > MAX_BYTES:
-            raise large
+            raise BadPicture(_TOO_LARGE)
         file = source if isinstance(source, Path) else io.BytesIO(source)
         with warnings.catch_warnings(action="ignore"), pillow.open(file, formats=_FORMATS) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise large
             return upright(image)
     except BadPicture:
         raise
     except pillow.DecompressionBombError as error:
-        raise large from error
+        raise BadPicture(_TOO_LARGE) from error
     except pillow.UnidentifiedImageError as error:
         raise BadPicture(f"is none of {', '.join(_FORMATS)}. Save it as one of those") from error
     except Exception as error:  # Each decoder fails in its own way.

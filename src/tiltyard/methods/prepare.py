@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import partial
 
-from tiltyard.arena.seats import settled_scorer
+from tiltyard.arena.seats import find_metric, settled_scorer
 from tiltyard.core.console import counted, say
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import digest
@@ -22,7 +22,6 @@ from tiltyard.generation.naming import any_sees
 from tiltyard.methods.settings import FinetuneSettings
 from tiltyard.models.encoder import is_encoder
 from tiltyard.models.locate import Located, locate
-from tiltyard.scoring.naming import find_scorer
 from tiltyard.scoring.scorer import Scorer, usable_rows
 
 # A curve that nobody asked for should cost little.
@@ -56,7 +55,7 @@ class Prepared:
 
 def prepare(settings: FinetuneSettings, fit: Fit, read: tuple[list[Row], list[Row], Dropped] | None = None) -> Prepared:
     """`read` stands in for what reading `data` and `eval_data` would give."""
-    find_scorer(settings.metric, settings.max_new_tokens)  # A misspelling should not wait for the data.
+    find_metric(settings)  # A misspelling should not wait for the data.
     rows, given, dropped = read or _read(settings)
     environments = Environments(settings)
     # With an environment, --eval-data holds tasks, which have no answers to make a curve of.

@@ -42,7 +42,8 @@ class Adapter:
             worn = PeftModel.from_pretrained(network, self.model.folder, is_trainable=True)
             found = worn.load_adapter(self.model.folder, "default", is_trainable=True)  # It tells what did not fit.
         # After resizing, PEFT saves a second copy of a whole module, under a name that it never reads.
-        unused = [name for name in found.unexpected_keys if ".modules_to_save." not in name]
+        twins = {name: re.sub(r"\.modules_to_save(\.default)?\.", ".", name) for name in found.unexpected_keys}
+        unused = [name for name, twin in twins.items() if twin == name or twin not in self.tensors]
         self.require_applied(unused, found.missing_keys)
         own = (part for name, part in worn.named_parameters() if name in self.tensors and not part.requires_grad)
         worn.keeps_embeddings = next(own, None) is not None or any(map(_TOKEN_WEIGHTS.search, self.tensors))

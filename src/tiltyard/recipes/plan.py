@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from tiltyard.arena.seats import find_metric
 from tiltyard.arena.settings import DuelSettings, ScoreSettings
 from tiltyard.arena.text import set_table
 from tiltyard.core.errors import TiltyardError, require, suggest
@@ -27,9 +28,8 @@ from tiltyard.methods.rl.config import load_config
 from tiltyard.methods.rl.grpo import check_config
 from tiltyard.methods.settings import FinetuneSettings
 from tiltyard.methods.supervised.settings import PretrainSettings
-from tiltyard.models.locate import locate
+from tiltyard.models.locate import locate, sees_images
 from tiltyard.recipes.settings import CheckSettings, Guard, PublishSettings, Recipe
-from tiltyard.scoring.naming import find_scorer
 from tiltyard.scoring.scorer import usable_rows
 from tiltyard.shipping.settings import ExportSettings
 from tiltyard.training.settings import RESUMABLE
@@ -54,6 +54,8 @@ class Stage:
     """A hash of a duel's rows."""
     code: str = ""
     """A hash of the user's code that it trains or scores with, beyond what its name is made of."""
+    sees: bool = False
+    """Whether its model takes images."""
 
     def mark(self, out: Path) -> Path:
         """Hidden, since an export may hold only a model's files. Inside the stage's folder, so that it goes with it."""
@@ -65,7 +67,7 @@ def plan(recipe: Recipe, beside: Path, where: str) -> tuple[str | None, list[Sta
     start = locate(find_beside(str(recipe.model), beside)) if recipe.model else None
     key, stages = start.fingerprint if start else "", list[Stage]()
     for number, ((kind, given),) in enumerate((entry.items() for entry in recipe.stages), 1):
-        stage = Stage(kind, _with_paths(given, beside), beside)
+        stage = Stage(kind, _with_paths(given, beside), beside, sees=bool(start and sees_images(start)))
         try:
             _check_place(stage, [before.kind for before in stages], start is not None)
             own = digest(key, kind, _CHECKS[kind](stage))
@@ -108,11 +110,13 @@ def _pretrain(stage: Stage) -> Any:
 def _tune(stage: Stage) -> Any:
     kind = {"sft": FinetuneSettings, "dpo": DpoSettings, "kto": KtoSettings}[stage.kind]
     settings = kind.parse(stage.options | {"model": "", "out": "."})
-    sets = [read_rows(settings.data, settings, Dropped())]
-    sets += [read_rows(settings.eval_data, for_eval(settings), Dropped())] if settings.eval_data else []
+    sets = [read_rows(settings.data, settings, Dropped(), sees=stage.sees)]
+    sets += (
+        [read_rows(settings.eval_data, for_eval(settings), Dropped(), sees=stage.sees)] if settings.eval_data else []
+    )
     for row in (row for rows in sets for row in rows if stage.kind != "sft"):
         (require_pair if stage.kind == "dpo" else require_mark)(row)
-    metric = find_scorer(settings.metric, settings.max_new_tokens)
+    metric = find_metric(settings)
     played = Environments(settings).identity
     # Format 1 had these as defaults and left them out of a stage's name, so they go with its code.
     former = {
@@ -163,7 +167,7 @@ def _duel(stage: Stage) -> Any:
     found = []
     for tolerance, options in [(0.0, stage.options), *stage.guards]:
         settings = DuelSettings.parse({"challenger": "", "king": "", "out": "."} | options)
-        table = set_table(settings.model_copy(update={"limit": None}))[0]
+        table = set_table(settings.model_copy(update={"limit": None}), stage.sees)[0]
         metric, rows = table.scorer, _contents(table.rows)
         stage.items = stage.items or rows
         named = settings.king and kind_of(settings.king) != "endpoint"

@@ -18,6 +18,7 @@ from tiltyard.report.classes import Classes
 _SIDES = ("challenger", "king")
 # These keep a page small enough to open and to send.
 _ITEMS, _MISTAKES, _PICTURE_BYTES = 500, 8, 2**24
+_MARK = re.compile("<image [0-9a-f]{16}>")
 _KINDS = ("loss", "both-wrong", "win", "tie", "both-right", "unscored")
 # These score one side against the other or against nothing, so no score is a right answer.
 _RELATIVE = ("preference", "win rate", "score as White", "rubric grade", "reward", "feedback")
@@ -60,7 +61,7 @@ def read_items(folder: Path, lower_is_better: bool, metric: str) -> Items:
     kept = {id(one) for one in [*filter(None, chain.from_iterable(zip_longest(*kinds)))][:_ITEMS]}
     shown = [one for one in chain(*kinds) if id(one) in kept]
     left_out = _embed_pictures([item[side] for item in shown for side in _SIDES], folder.resolve())
-    left_out += _embed_images(shown, folder)
+    left_out += _embed_images(shown, folder) if any(_MARK.search(one["prompt"]) for one in shown) else 0
     # A file is often sorted by kind, so these are drawn from all over it.
     drawn = (sorted(kind, key=lambda one: (-abs(one["lead"]), digest(one["id"]))) for kind in kinds[:2])
     mistakes = [*filter(None, chain.from_iterable(zip_longest(*drawn)))][:_MISTAKES]
@@ -100,7 +101,7 @@ def _embed_images(items: list[dict[str, Any]], folder: Path) -> int:
     """Each item gains the `images` whose marks are in its prompt. Returns how many did not fit."""
     urls, room, left_out = {one["mark"]: one["url"] for one in read_log(folder / PICTURES)}, _PICTURE_BYTES, 0
     for item in items:
-        for mark in (one for one in re.findall(r"<image \w+>", item["prompt"]) if one in urls):
+        for mark in (one for one in _MARK.findall(item["prompt"]) if one in urls):
             if (room := room - len(urls[mark])) < 0:
                 left_out += 1
             else:

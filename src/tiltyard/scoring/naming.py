@@ -49,7 +49,12 @@ OF_ROWS: dict[str, dict[str, Any]] = {
 
 
 def find_scorer(
-    given: Any, longest: int, beside: Path = Path(), options: Mapping[str, Any] | None = None, trainer: Any = None
+    given: Any,
+    longest: int,
+    beside: Path = Path(),
+    options: Mapping[str, Any] | None = None,
+    trainer: Any = None,
+    loading: Mapping[str, Any] | None = None,
 ) -> Scorer:
     """`longest` is the limit on an answer's tokens. `trainer` is TRL's `trainer_state`, when this is for training."""
     # In training a term of None is left out, which would spare an answer that cannot be read any penalty.
@@ -57,7 +62,7 @@ def find_scorer(
     if isinstance(given, str) and given.lower().startswith("reward:"):
         named = find_beside(given.partition(":")[2].strip(), beside)
         if not named.isidentifier() or Path(named).is_dir():  # Otherwise it is a function in the user's reward.py.
-            return _reward_model(named, options)
+            return _reward_model(named, {**(loading or {}), **options})
     if not isinstance(given, str) or is_import_path(given):
         return users_scorer(given, beside, options, trainer, unreadable)
     name, known = (
@@ -97,7 +102,7 @@ def _reward_model(name: str, options: dict[str, Any]) -> Scorer:
         return model(list(zip(asked, said, strict=True)))
 
     key = digest("reward model", weights_sample(source.weights.folder), source.base and source.fingerprint)
-    return Scorer(f"reward:{name}", digest(source.fingerprint, options), score, reward_models=(key,))
+    return Scorer(f"reward:{name}", digest(source.fingerprint, settings.identity()), score, reward_models=(key,))
 
 
 def _acceptable(name: str, row: Row) -> list[str]:

@@ -52,7 +52,8 @@ def pair_loss(centring: float, rewards: Tensor) -> tuple[Tensor, dict[str, Tenso
 def reward_job(settings: RewardSettings) -> Job:
     start, asking, trusted = locate(settings.model), settings.only(AnswerSettings), settings.trust_remote_code
     require_own_folder(settings.out, start)
-    encoder, king = _is_encoder(start, settings), settings.king and RewardModel(locate(settings.king), asking)
+    judging = asking.model_copy(update={"chat_template": None})  # In the duel, each side has its own.
+    encoder, king = _is_encoder(start, settings), settings.king and RewardModel(locate(settings.king), judging)
     settings.lr = settings.lr or (5e-5 if encoder else 1e-5 if settings.full else 3e-4)
     rows = read_rows(settings.data, settings, dropped := Dropped())
     renderer = reward_renderer(start, asking, uses_tools(rows))
@@ -88,8 +89,8 @@ def reward_job(settings: RewardSettings) -> Job:
             say("No pairs were held out, so there is no verdict.")
             return None
         write_text(run.path / "holdout.jsonl", json_lines(row.fields for row in held))
-        saved = RewardModel(locate(run.path), asking.model_copy(update={"chat_template": None, "system": None}))
-        return run_duel(Ranking(held, saved, king or Length(trained)), run.path / "duel", settings, refresh=True)
+        task = Ranking(held, RewardModel(locate(run.path), judging), king or Length(trained))
+        return run_duel(task, run.path / "duel", settings, warnings=[*task.overlap()], refresh=True)
 
     hashes = {"data": digest([digest(row.content) for row in rows]), "model": start.fingerprint}
     hashes["chat template"] = digest(renderer.template)

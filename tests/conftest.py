@@ -1,3 +1,4 @@
+import gc
 import os
 from functools import cache
 from pathlib import Path
@@ -21,6 +22,13 @@ os.environ["OMP_NUM_THREADS"] = "1"  # For the processes that tests start.
 def pytest_collection_modifyitems(items):
     """Files that start processes take longest, so they go first and neither worker ends alone."""
     items.sort(key=lambda item: item.path.stem not in ("test_ranks", "test_tasks", "test_soak", "test_new_setting"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def frozen_heap():
+    """Every run collects garbage, which would spend a second on all that the tests have imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

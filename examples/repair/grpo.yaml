@@ -3,16 +3,16 @@ model: {name: runs/repair/warm, use_lora_adapters: true}
 environment: {class_path: "tiltyard.agent:Repair", max_turns: 4}
 data: {provider: runs/repair/data/tasks.jsonl, holdout: 0}
 generation: {num_generations: 8, max_completion_length: 96, max_prompt_length: 1024, temperature: 0.9}
-grpo: {redraws: 2}
 trainer:
   output_dir: runs/repair/rl
-  max_steps: 60
-  per_device_train_batch_size: 32
+  max_steps: 24
+  per_device_train_batch_size: 48
   gradient_accumulation_steps: 1
-  learning_rate: 5e-5
+  learning_rate: 1e-4
   warmup_steps: 2
   save_steps: 5
   shuffle_dataset: true
   sanity_log_examples: 1
+  int8: true
   bf16: false
   report_to: none

@@ -58,7 +58,7 @@ def sound(tasks):
 files = defaultdict(list, quixbugs=sound(list(map(of_quixbugs, lines_of(quixbugs / "quixbugs.jsonl")))))
 distinct = {task["right"]: task for task in filter(None, map(faulty, lines_of(mbpp / "mbpp.jsonl")))}
 for task in sound(list(distinct.values())):
-    files["test" if task["id"] % 4 == 0 else "shown" if task["id"] % 4 == 1 else "tasks"].append(task)
+    files["test" if task["id"] % 4 == 0 else "tasks" if task["id"] % 4 == 1 else "shown"].append(task)
 out.mkdir(parents=True, exist_ok=True)
 for name, tasks in files.items():
     (out / f"{name}.jsonl").write_text("".join(json.dumps(task) + "\n" for task in tasks))

@@ -13,6 +13,5 @@ trainer:
   save_steps: 5
   shuffle_dataset: true
   sanity_log_examples: 1
-  int8: true
   bf16: false
   report_to: none

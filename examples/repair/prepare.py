@@ -24,19 +24,16 @@ def lines_of(file):
     return list(map(json.loads, file.read_text().splitlines()))
 
 
-def faulty(row):
-    """It is None if no swap applies. `right` and `fix` are for the solver, and no model sees it."""
+def faulty(row, count):
+    """Up to `count` tasks with one fault each. `right` and `fix` are for the solver, and no model sees them."""
     right = ast.unparse(ast.parse(row["code"])) + "\n"
     places = [(found.start(), old) for old in SWAPS for found in re.finditer(re.escape(old), right)]
-    if not places or len(right) > 600:
-        return None
-    at, old = random.Random(row["task_id"]).choice(places)
     task = {"prompt": f"program.py has one fault. {row['text']}\n{row['test_list'][0]}", "id": row["task_id"]}
-    task |= {"program": right[:at] + SWAPS[old] + right[at + len(old) :], "right": right}
-    number, before = right.count("\n", 0, at) + 1, right[:at].rpartition("\n")[2]
-    nth, wrong = before.count(SWAPS[old]) + 1, SWAPS[old].replace("*", r"\*")
-    task["fix"] = f"sed -i '{number}s|{wrong}|{old}|{nth if nth > 1 else ''}' program.py"
-    return task | {"tests": [row["test_setup_code"], *row["test_list"]]}
+    task |= {"right": right, "tests": [row["test_setup_code"], *row["test_list"]]}
+    for at, old in random.Random(row["task_id"]).sample(places, min(count, len(places))):
+        nth, wrong = right.count(SWAPS[old], 0, at) + 1, SWAPS[old].replace("*", r"\*")
+        fix = f"sed -zi 's|{wrong}|{old}|{nth}' program.py"
+        yield task | {"program": right[:at] + SWAPS[old] + right[at + len(old) :], "fix": fix}
 
 
 def of_quixbugs(row):
@@ -56,9 +53,12 @@ def sound(tasks):
 
 
 files = defaultdict(list, quixbugs=sound(list(map(of_quixbugs, lines_of(quixbugs / "quixbugs.jsonl")))))
-distinct = {task["right"]: task for task in filter(None, map(faulty, lines_of(mbpp / "mbpp.jsonl")))}
-for task in sound(list(distinct.values())):
-    files["test" if task["id"] % 4 == 0 else "tasks" if task["id"] % 4 == 1 else "shown"].append(task)
+distinct = {ast.unparse(ast.parse(row["code"])): row for row in lines_of(mbpp / "mbpp.jsonl")}
+for program, row in distinct.items():
+    name = "test" if row["task_id"] % 4 == 0 else "tasks" if row["task_id"] % 4 == 1 else "shown"
+    files[name] += faulty(row, 0 if len(program) >= 600 else 2 if name == "shown" else 1)
+# The teacher's own episodes check the tasks that it shows.
+files |= {name: sound(files[name]) for name in ("test", "tasks")}
 out.mkdir(parents=True, exist_ok=True)
 for name, tasks in files.items():
     (out / f"{name}.jsonl").write_text("".join(json.dumps(task) + "\n" for task in tasks))

@@ -4,9 +4,12 @@ import json
 import os
 from pathlib import Path
 
-TASKS = {task["prompt"]: task for task in map(json.loads, Path(os.environ["SHOWN"]).read_text().splitlines())}
+FIXES = {task["program"]: task["fix"] for task in map(json.loads, Path(os.environ["SHOWN"]).read_text().splitlines())}
 
 
 def solve(messages):
-    commands = ["cat -n program.py", TASKS[messages[1]["content"]]["fix"]]
-    return f"```bash\n{[*commands, 'echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT'][len(messages) // 2 - 1]}\n```"
+    if len(messages) == 4:
+        command = FIXES[max((program for program in FIXES if program.strip() in messages[-1]["content"]), key=len)]
+    else:
+        command = "cat program.py" if len(messages) == 2 else "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"
+    return f"```bash\n{command}\n```"

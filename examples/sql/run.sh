@@ -18,4 +18,4 @@ duel() { tiltyard duel "${playing[@]}" --strict-length "$@" || [ $? = 2 ]; }
 for tasks in test unseen; do
     duel --challenger "$out/rl" --king "$out/warm" --data "$out/data/$tasks.jsonl" --out "$out/$tasks"
 done
-duel --challenger "$out/warm" --king $model --data "$out/data/test.jsonl" --out "$out/base"
+duel --challenger "$out/rl" --king $model --data "$out/data/test.jsonl" --out "$out/base"

@@ -164,7 +164,10 @@ def test_the_example_script_runs_all_fifteen_commands(cli, tmp_path):
     }
     listed = subprocess.run(["bash", SCRIPT, traces, workspace], env=own, capture_output=True, text=True, check=True)
     commands = [line.rstrip("\t").split("\t") for line in listed.stdout.splitlines()]
-    assert {words[1].replace("-", "_") for words in commands} == {"import", *agent.__all__} - {"import_traces"}
+    assert {words[1].replace("-", "_") for words in commands} == {"import", *agent.__all__} - {
+        "import_traces",
+        "Repair",
+    }
     for words in commands:
         code, _, err = cli(*words)
         assert code == (2 if words[1] in ("policy", "chain", "duel") else 0), (words, err)

@@ -1,10 +1,12 @@
+import functools
+
 import pytest
 import tiny
 import torch
 
 from tiltyard.engine import flex
 from tiltyard.engine.attention import gathered
-from tiltyard.engine.tree import build_tree
+from tiltyard.engine.tree import Segment, build_tree
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
@@ -19,3 +21,25 @@ def test_the_gpus_mask_is_the_tree_and_skips_only_empty_blocks(monkeypatch):
     monkeypatch.setattr(flex, "_kernel", lambda: flex.flex_attention)  # Not compiled, which takes a minute.
     q, k, v = (torch.randn(1, heads, size, 16) for heads in (4, 2, 2))
     torch.testing.assert_close(flex.flex(q, k, v, mask, 0.3), gathered(q, k, v, tree.segments, 0.3))
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_trees_of_every_size_need_one_form_with_gradients_and_one_without(monkeypatch):
+    """The backend stands in for Triton. It counts the forms, and gives a result of the right shape."""
+    forms = []
+
+    def backend(graph, _):
+        forms.append(graph)
+        return lambda *given: [next(part for part in given if getattr(part, "ndim", 0) == 4 and part.shape[1] == 4)]
+
+    compile_ = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda *given, **options: compile_(*given, **options | {"backend": backend}))
+    monkeypatch.setattr(flex, "_kernel", functools.cache(flex._kernel.__wrapped__))
+    torch.compiler.reset()
+    for size in (900, 5, 128, 129, 256, 640, 1000):
+        for learning in (True, False):
+            mask = flex.block_mask([Segment(0, 2, size), Segment(2, size, size)], torch.device("cpu"))
+            q, k, v = (torch.randn(1, size, heads, 16).transpose(1, 2) for heads in (4, 2, 2))
+            with torch.set_grad_enabled(learning):
+                assert flex.flex(q, k, v, mask, 0.3).shape == q.shape
+    assert len(forms) == 2

@@ -1,9 +1,11 @@
 import functools
 import os
 import platform
+import shutil
 import subprocess
 import sys
 
+import emulated
 import numpy as np
 import pytest
 import tiny
@@ -18,7 +20,7 @@ from tiltyard.engine.kernels import layers as kernels
 from tiltyard.engine.kernels.native import build, calls
 from tiltyard.engine.tree import build_tree
 
-pytestmark = pytest.mark.skipif(not build.compiles(), reason="needs gcc on Linux")
+pytestmark = pytest.mark.skipif(not build.compiles(), reason="needs a C compiler")
 assert_close = functools.partial(torch.testing.assert_close, atol=2e-5, rtol=1e-4)
 # (heads, key heads, head size): a size under one register, one that no register divides, and a real model's.
 SHAPES = st.sampled_from([(4, 2, 8), (3, 3, 40), (9, 3, 64)])
@@ -34,14 +36,20 @@ def noise(*shape, seed=0):
 WIDTHS = {"native": [], "avx2": ["-mno-avx512f"], "sse": ["-mno-avx"], "widest": ["-mno-avx512f", "-D__AVX512F__"]}
 
 
-@pytest.fixture(scope="module", params=WIDTHS.values(), ids=WIDTHS)
-def builds(request):
+@pytest.fixture(scope="module", params=[*WIDTHS, "neon"])
+def builds(request, tmp_path_factory):
     """Each width of register, on three threads so that work is split unevenly."""
-    if request.param and platform.machine() != "x86_64":
-        pytest.skip("these are x86 options")
+    if request.param != "native" and platform.machine() != "x86_64":
+        pytest.skip("these are for x86")
+    if request.param == "neon" and not all(map(shutil.which, emulated.PROGRAMS)):
+        pytest.skip(f"needs {', '.join(emulated.PROGRAMS)}")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(build, "_FLAGS", build._FLAGS + request.param)
-        patch.setattr(calls, "library", functools.cache(build.library.__wrapped__))
+        if request.param == "neon":
+            patch.setattr(calls, "library", functools.partial(emulated.Library, tmp_path_factory.mktemp("arm")))
+            patch.setattr(calls, "call", lambda kernel, *given: kernel(*given))
+        else:
+            patch.setattr(build, "_FLAGS", build._FLAGS + WIDTHS[request.param])
+            patch.setattr(calls, "library", functools.cache(build.library.__wrapped__))
         torch.set_num_threads(3)
         yield request.param
         torch.set_num_threads(1)
@@ -128,7 +136,7 @@ def test_factors_that_do_not_fit_never_reach_c(x, weight):
 @pytest.mark.skipif(not int8.int8_is_fast(), reason="needs a processor with VNNI")
 @given(st.integers(1, 40), st.integers(1, 70), st.integers(1, 20))
 def test_a_thin_int8_product_equals_an_exact_one_of_the_rounded_numbers(builds, rows, outputs, fours):
-    if builds:
+    if builds != "native":
         pytest.skip("VNNI needs the widest registers")
     x, balance = noise(rows, 4 * fours), noise(4 * fours).exp()
     (rounded, steps), (integers, scales) = calls.quantise(x, balance), int8.signed(noise(outputs, 4 * fours), balance)

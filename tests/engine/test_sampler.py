@@ -2,6 +2,7 @@ from collections import defaultdict
 from itertools import islice
 from random import Random
 
+import families
 import numpy as np
 import pytest
 import tiny
@@ -19,7 +20,9 @@ from transformers import (
 
 from tiltyard.core.errors import TiltyardError
 from tiltyard.data.render import Branch
+from tiltyard.engine import sampler as sampling_module
 from tiltyard.engine.draw import Sampling, draw
+from tiltyard.engine.padded import generate
 from tiltyard.engine.prefixes import History, Kept
 from tiltyard.engine.request import Request
 from tiltyard.engine.sampler import Sampler, complete
@@ -182,3 +185,49 @@ def test_a_system_prompt_is_read_once_though_its_rows_take_turns(llama, monkeypa
     monkeypatch.setattr(model, "hidden", lambda tokens, *rest: read.append(len(tokens)) or hidden(tokens, *rest))
     assert tiny.sampled(model, prompts, range(9), sampling, rows=3) == alone
     assert sum(read) == 100 + 9 * 3
+
+
+@pytest.mark.parametrize("family", ["Qwen 3.5", "LFM2", "Falcon-H1", "Gemma 2", "gpt-oss"])
+def test_the_plain_path_pads_unequal_prompts_into_one_batch_and_changes_no_token(family, tmp_path, monkeypatch):
+    families.save_family(family, tmp_path)
+    model, sampling, calls = tiny.make_model(tmp_path), Sampling(14, STOPS[:9], 1.0), []
+    prompts = [list(range(5 + at, 14 + 2 * at)) for at in range(7)]
+    alone = [sampled(model, [ids], [at], sampling)[0] for at, ids in enumerate(prompts)]
+    monkeypatch.setattr(sampling_module, "generate", lambda *given: calls.append(1) or generate(*given))
+    assert sampled(model, prompts, range(7), sampling) == alone
+    assert len(calls) == 1
+
+
+def test_a_model_that_reads_its_padding_is_never_padded(models, monkeypatch):
+    monkeypatch.setattr("transformers.models.qwen3_5.modeling_qwen3_5.apply_mask_to_padding_states", lambda x, _: x)
+    assert not tiny.make_model(models("hybrid")).route.pads
+
+
+@pytest.mark.parametrize("architecture", ["llama", "hybrid"])
+@pytest.mark.parametrize("first_failure", [0, 3])
+def test_running_out_of_memory_halves_the_rows_and_changes_no_token(models, architecture, first_failure, capsys):
+    model, sampling, passes = tiny.make_model(models(architecture)), Sampling(8, [], 1.0), []
+    prompts = [[5, 6 + at] for at in range(8)]
+    expected, most = sampled(model, prompts, range(8), sampling), [3]
+
+    def scarce(_, given, hidden):
+        passes.append(hidden.numel() // hidden.shape[-1])
+        if len(passes) > first_failure and len(sampler._live or given[0]) > most[0]:
+            raise torch.OutOfMemoryError
+
+    model.transformer.get_input_embeddings().register_forward_hook(scarce)
+    sampler, requests = Sampler(model), [Request(ids, at, sampling) for at, ids in enumerate(prompts)]
+    assert [[one.id for one in tokens] for _, tokens in sorted(complete(sampler, requests))] == expected
+    assert capsys.readouterr().err.count("out of memory") == 2
+    most[0] = 0
+    with pytest.raises(TiltyardError, match="ran out of memory"):
+        list(complete(sampler, requests))
+
+
+def test_the_caches_allowance_counts_a_head_wider_than_its_share(tmp_path):
+    model = tiny.make_model(tiny.save_model(tmp_path, "qwen3", head_dim=64))
+    sampler = Sampler(model)
+    sampler.add(Request([5], 0, Sampling(99, [])))
+    sampler.step()
+    a_token = sum(store.nbytes for layer in sampler._cache._layers.values() for store in layer) // 100
+    assert sampling_module._rows_that_fit(model, 100_000) == 1.5e9 // (a_token * 100_000)

@@ -41,7 +41,7 @@ def likelihoods(
             examples.append((name, example, bool(lost)))
     for index, parts in local.model.score([example.branches for _, example, _ in examples]):
         name, example, lossy = examples[index]
-        sides = [(side.double().sum().item(), len(side)) for side in by_side(example, iter(parts))]
+        sides = [(side.cpu().double().sum().item(), len(side)) for side in by_side(example, iter(parts))]
         if metric == "loss":
             # The size is taken from the row, so that it is the same under every tokenizer.
             nats, size = -sides[0][0], sum(len(text.encode()) for text in _scored(example.row))

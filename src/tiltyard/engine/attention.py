@@ -13,31 +13,52 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from tiltyard.core.console import say
+from tiltyard.core.errors import first_line
 from tiltyard.engine.flex import block_mask, flex
 from tiltyard.engine.kernels.native import calls
 from tiltyard.engine.kernels.native.build import faster_as
-from tiltyard.engine.tree import Segment
+from tiltyard.engine.tree import Segment, lines
+from tiltyard.engine.varlen import growth, layout, varlen
 
 IMPLEMENTATION = "tiltyard"
 # Up to this many, a fused call for each segment costs little, and nothing has to be compiled.
 _FEW_SEGMENTS = 8
+# Past so many copies of each key, as behind a long system prompt, they cost more than FlexAttention's masking.
+_MOST_GROWTH = 3
+# For each of a GPU's single calls: what it needs to know of a tree, and the call.
+_KERNELS: dict[str, tuple[Callable[..., Any], Callable[..., Tensor]]] = {
+    "FlashAttention": (layout, varlen),
+    "FlexAttention": (block_mask, flex),
+}
 # (layer, queries, keys, values, scale) to the output, shaped as the queries are.
 Attend = Callable[[int, Tensor, Tensor, Tensor, float | None], Tensor]
 
 
 def tree_attention(segments: Sequence[Segment]) -> Attend:
-    mask = cache(partial(block_mask, segments))
+    @cache
+    def kernel(*shape: Any) -> Callable[..., Tensor]:
+        name = next((name for name in gpu_kernels(segments, shape[-2]) if agrees(name, *shape)), None)
+        if name is None:
+            return partial(gathered, segments=segments)
+        prepared = _KERNELS[name][0](segments, shape[-1])
+        return lambda q, k, v, scale: _KERNELS[name][1](q, k, v, prepared, scale)
 
     def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
         alike = q.shape[-1] == v.shape[-1]
         if q.is_cpu and alike:
             return _Merged.apply(q.to(v.dtype), k.to(v.dtype), v, segments, scale_for(q, scale))
-        many = q.is_cuda and alike and len(segments) > _FEW_SEGMENTS
-        if many and flex_agrees(q.shape[1], k.shape[1], q.shape[-1], v.dtype, q.device):
-            return flex(q, k, v, mask(q.device), scale)
+        if q.is_cuda and alike:
+            return kernel(q.shape[1], k.shape[1], q.shape[-1], v.dtype, q.device)(q, k, v, scale=scale)
         return gathered(q, k, v, segments, scale)
 
     return attend
+
+
+def gpu_kernels(segments: Sequence[Segment], dtype: torch.dtype) -> list[str]:
+    """Those that suit this tree, the best first. FlashAttention takes no fp32."""
+    flash = dtype != torch.float32 and len(segments) > 1 and growth(segments) <= _MOST_GROWTH
+    return ["FlashAttention"] * flash + ["FlexAttention"] * (len(segments) > _FEW_SEGMENTS)
 
 
 def scale_for(q: Tensor, scale: float | None) -> float:
@@ -45,22 +66,25 @@ def scale_for(q: Tensor, scale: float | None) -> float:
 
 
 @cache
-def flex_agrees(heads: int, key_heads: int, size: int, dtype: torch.dtype, device: torch.device) -> bool:
-    """Whether FlexAttention compiles for this shape here, and gives `gathered`'s output and gradients."""
+def agrees(name: str, heads: int, key_heads: int, size: int, dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether the kernel runs for this shape here, and gives `gathered`'s output and gradients."""
     segments = [Segment(0, 70, 300), Segment(70, 200, 200), Segment(200, 300, 300), Segment(300, 333, 333)]
-    draw = torch.Generator().manual_seed(0)
+    draw, (prepare, kernel) = torch.Generator().manual_seed(0), _KERNELS[name]
     parts = [torch.randn(1, count, 333, size, generator=draw) for count in (heads, key_heads, key_heads)]
     q, k, v = (part.to(device, dtype).requires_grad_() for part in parts)
     # The hooks keep a checkpointed layer, which this may run inside, from counting these tensors as its own.
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):
         try:
-            outputs = flex(q, k, v, block_mask(segments, device), None), gathered(q, k, v, segments, None)
+            outputs = kernel(q, k, v, prepare(segments, device), 0.2), gathered(q, k, v, segments, 0.2)
             ours, theirs = ([out, *torch.autograd.grad(out.square().sum(), (q, k, v))] for out in outputs)
-        except Exception:  # It needs Triton and a C compiler, and each card has its own limits.
-            return False
-    return all(
-        (one - other).float().norm() < 0.03 * other.float().norm() for one, other in zip(ours, theirs, strict=True)
-    )
+            pairs = zip(ours, theirs, strict=True)
+            if all((one - other).float().norm() < 0.03 * other.float().norm() for one, other in pairs):
+                return True
+            reason = "its result differs"
+        except Exception as error:  # Each card has its own limits, and FlexAttention needs Triton and a C compiler.
+            reason = first_line(error)
+    say(f"{name} is not used, so attention runs more slowly: {reason}.")
+    return False
 
 
 def gathered(q: Tensor, k: Tensor, v: Tensor, segments: Sequence[Segment], scale: float | None) -> Tensor:
@@ -69,9 +93,7 @@ def gathered(q: Tensor, k: Tensor, v: Tensor, segments: Sequence[Segment], scale
     sizes = [stop - start for start, stop, _ in segments]
     queries, keys, values = (part.to(v.dtype).split(sizes, 2) for part in (q, k, v))
     outputs: list[Tensor] = []
-    line: list[int] = []
-    for index, segment in enumerate(segments):
-        line = [*(above for above in line if segments[above].end > segment.start), index]
+    for index, line in enumerate(lines(segments)):
         key, value = (torch.cat([parts[above] for above in line], 2) for parts in (keys, values))
         mask = causal_lower_right(sizes[index], key.shape[2])
         outputs.append(scaled_dot_product_attention(queries[index], key, value, mask, scale=scale))

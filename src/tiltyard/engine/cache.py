@@ -45,12 +45,13 @@ class Cache:
             layer: (k[slot, :, :length].clone(), v[slot, :, :length].clone()) for layer, (k, v) in self._layers.items()
         }
 
-    def step(self, places: Tensor) -> Attend:
+    def step(self, places: Tensor, width: int) -> Attend:
         """Attend with one new token for each live row. The rows lie along the token axis.
 
         `places` is [3, row]: the new token's position, the first slot with the same prompt, and the prompt's length.
+        Every position is below `width`.
         """
-        back = places[0, :, None, None, None] - torch.arange(int(places[0].max()) + 1, device=places.device)
+        back = places[0, :, None, None, None] - torch.arange(width, device=places.device)
         mask = torch.where(back < 0, -torch.inf, 0.0)
         reached = {size for size in self.windows.values() if size < back.shape[-1]}
         near = {size: mask.masked_fill(back >= size, -torch.inf) for size in reached}

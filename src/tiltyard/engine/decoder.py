@@ -1,4 +1,4 @@
-"""A lean forward pass for Llama-style decoders on a CPU, over the weights of the stock transformers modules."""
+"""A lean forward pass for Llama-style decoders, over the weights of the stock transformers modules."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from tiltyard.engine.attention import Attend
+from tiltyard.engine.compiling import Compiler, for_learning
 from tiltyard.engine.kernels.int8 import FrozenInt8, balance_of
 from tiltyard.engine.kernels.layers import Frozen, Gate, LoraProducts, Normalise, Rotate, gated, normalise, rotate
 from tiltyard.engine.kernels.products import cast, linear
@@ -26,44 +27,60 @@ def is_lean(model: Any) -> bool:
 
 
 def lean_hidden(
-    decoder: Any, embedded: Tensor, positions: Tensor, attend: Attend, project: Project, keep: Tensor, recompute: bool
+    decoder: Any,
+    embedded: Tensor,
+    positions: Tensor,
+    attend: Attend,
+    project: Project,
+    keep: Tensor,
+    recompute: bool,
+    compiler: Compiler | None,
 ) -> Tensor:
     """The final hidden states of the tokens at `keep`."""
-    count, normed_heads = len(embedded), decoder.config.model_type == "qwen3"
     hidden = embedded.float()  # The residual stream is fp32 at every precision.
     cos, sin = (cast(part[0, :, None]) for part in decoder.rotary_emb(hidden, positions[None]))
     sin = sin.chunk(2, -1)[0].contiguous()
-    # Autograd's bookkeeping costs as much as these functions do, when each row has one new token.
-    learning = torch.is_grad_enabled()
-    norm, turn, gate = (Normalise.apply, Rotate.apply, Gate.apply) if learning else (normalise, rotate, gated)
-
-    def normed(x: Tensor, module: Any) -> Tensor:
-        return cast(norm(x, module.weight, module.variance_epsilon))
+    before, after = (for_learning(compiler, half) for half in (_before_attention, _after_attention))
 
     def block(hidden: Tensor, index: int, layer: Any) -> Tensor:
-        attention, mlp = layer.self_attn, layer.mlp
-        parts = project(normed(hidden, layer.input_layernorm), attention.q_proj, attention.k_proj, attention.v_proj)
-        q, k, v = (part.view(count, -1, attention.head_dim) for part in parts)
-        if normed_heads:
-            q, k = normed(q.float(), attention.q_norm), normed(k.float(), attention.k_norm)
-        q, k, v = (part.transpose(0, 1)[None] for part in (turn(q, cos, sin), turn(k, cos, sin), v))
-        mixed = attend(index, q, k, v, attention.scaling)[0].transpose(0, 1).flatten(1)
+        q, k, v = (part.transpose(0, 1)[None] for part in before(layer, project, hidden, cos, sin))
+        mixed = attend(index, q, k, v, layer.self_attn.scaling)[0].transpose(0, 1).flatten(1)
         if index == len(decoder.layers) - 1:  # Nothing reads the other tokens after this.
             hidden, mixed = hidden[keep], mixed[keep]
-        hidden = hidden + project(mixed, attention.o_proj)[0]
-        inner = project(normed(hidden, layer.post_attention_layernorm), mlp.gate_proj, mlp.up_proj)
-        return hidden + project(gate(*inner), mlp.down_proj)[0]
+        return after(layer, project, hidden, mixed)
 
     run = partial(checkpoint, block, use_reentrant=False) if recompute else block
     for index, layer in enumerate(decoder.layers):
         hidden = run(hidden, index, layer)
-    return normed(hidden, decoder.norm)
+    return _normed(hidden, decoder.norm)
+
+
+def _before_attention(layer: Any, project: Project, hidden: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+    attention, turn = layer.self_attn, Rotate.apply if torch.is_grad_enabled() else rotate
+    parts = project(_normed(hidden, layer.input_layernorm), attention.q_proj, attention.k_proj, attention.v_proj)
+    q, k, v = (part.unflatten(1, (-1, attention.head_dim)) for part in parts)
+    if "q_norm" in attention._modules:
+        q, k = _normed(q.float(), attention.q_norm), _normed(k.float(), attention.k_norm)
+    return turn(q, cos, sin), turn(k, cos, sin), v
+
+
+def _after_attention(layer: Any, project: Project, hidden: Tensor, mixed: Tensor) -> Tensor:
+    mlp, gate = layer.mlp, Gate.apply if torch.is_grad_enabled() else gated
+    hidden = hidden + project(mixed, layer.self_attn.o_proj)[0]
+    inner = project(_normed(hidden, layer.post_attention_layernorm), mlp.gate_proj, mlp.up_proj)
+    return hidden + project(gate(*inner), mlp.down_proj)[0]
+
+
+def _normed(x: Tensor, module: Any) -> Tensor:
+    """Autograd's bookkeeping costs as much as the function does, when each row has one new token."""
+    norm = Normalise.apply if torch.is_grad_enabled() else normalise
+    return cast(norm(x, module.weight, module.variance_epsilon))
 
 
 def plain_lora(layer: Any) -> bool:
-    if type(layer) is not lora.Linear or type(layer.base_layer) is not nn.Linear:
+    if type(layer) is not lora.Linear or type(base := layer.base_layer) is not nn.Linear:
         return False
-    frozen = not any(part.requires_grad for part in layer.base_layer.parameters())
+    frozen = not base.weight.requires_grad and not (base.bias is not None and base.bias.requires_grad)
     return frozen and not layer.lora_variant and layer.lora_B["default"].bias is None
 
 

@@ -52,13 +52,14 @@ def draw(
         sums = odds.cumsum(-1)
         points = sums.new_tensor([[1 - generators[row].random()] for row in waiting]) * sums[:, -1:]
         tokens = torch.searchsorted(sums, points).clamp_(max=sums.shape[-1] - 1)
-        for row, token in zip(waiting, tokens[:, 0].tolist(), strict=True):
-            chosen[row] = token
         if sampling.top_p >= 1:
-            return chosen
+            return tokens[:, 0].tolist()
         likelier = probabilities > probabilities.gather(-1, tokens)
-        outside = (probabilities.where(likelier, 0).sum(-1) >= sampling.top_p).nonzero()[:, 0]
-        if not len(outside):
+        outside = probabilities.where(likelier, 0).sum(-1) >= sampling.top_p
+        drawn = tokens[:, 0].masked_fill(outside, -1).tolist()  # One wait for the device.
+        for row, token in zip(waiting, drawn, strict=True):
+            chosen[row] = token
+        if not (again := [at for at, token in enumerate(drawn) if token < 0]):
             return chosen
-        waiting = [waiting[row] for row in outside.tolist()]
-        probabilities, odds = probabilities[outside], odds[outside] * likelier[outside]
+        waiting, some = [waiting[at] for at in again], tokens.new_tensor(again)
+        probabilities, odds = probabilities[some], odds[some] * likelier[some]

@@ -49,7 +49,7 @@ def _prepare(layers: Sequence[Any], balance: Tensor | None) -> Project:
             return cast(biased(out, bias)).split_with_sizes(sizes, -1)
 
         return rounded
-    if not thin_is_fast():
+    if not thin_is_fast(weights[0]):
         apply = packed(cast(torch.cat(weights)), None if bias is None else cast(bias))
         return lambda x: apply(x).split(sizes, -1)
 

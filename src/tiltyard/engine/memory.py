@@ -9,6 +9,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from tiltyard.core import ranks
 from tiltyard.core.console import say, warn
+from tiltyard.engine.projecting import PROJECT, projecting
 from tiltyard.models.hardware import Hardware
 from tiltyard.models.settings import MemorySettings
 from tiltyard.models.sharded import local
@@ -73,4 +74,10 @@ class Memory:
 def _recomputed(forward: Any, *given: Any, **options: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*given, **options)
-    return checkpoint(partial(forward, **options), *given, use_reentrant=False)
+    project = PROJECT.get()
+
+    def again(*inputs: Any) -> Any:
+        with projecting(project):  # The backward pass calls this from elsewhere.
+            return forward(*inputs, **options)
+
+    return checkpoint(again, *given, use_reentrant=False)

@@ -1,7 +1,7 @@
 """A causal language model, as a function from branches to the log-probabilities of their trained tokens."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -14,9 +14,13 @@ from tiltyard.core import ranks
 from tiltyard.data.examples import Example
 from tiltyard.data.render import Branch, Renderer
 from tiltyard.engine.attention import Attend
+from tiltyard.engine.compiling import Compiler
 from tiltyard.engine.decoder import Project, ProjectInt8, lean_hidden, project_live
 from tiltyard.engine.head import chunked_logprobs, linear_logprobs
+from tiltyard.engine.kernels.products import cast
 from tiltyard.engine.memory import Memory
+from tiltyard.engine.projecting import projecting
+from tiltyard.engine.replay import Recorder
 from tiltyard.engine.sharding import Lockstep
 from tiltyard.engine.sight import Sight
 from tiltyard.engine.tree import build_tree, inputs, micro_batches, tree_size
@@ -24,6 +28,10 @@ from tiltyard.engine.windows import Windows, windowed
 from tiltyard.models.hardware import Hardware
 
 _WORTH_STRETCHING = 0.9
+
+
+class _AtHead(Exception):
+    """Stops a forward pass."""
 
 
 @dataclass
@@ -47,6 +55,12 @@ class Route:
     int8: ProjectInt8 | None = None
     lockstep: Lockstep | None = None
     """Set when the model is split among ranks."""
+    projects: bool = False
+    """Whether the stock model's linear layers use the lean decoder's products."""
+    pads: bool = False
+    """Whether the plain path may sample prompts of unequal lengths together."""
+    compiler: Compiler | None = None
+    recorder: Recorder | None = None
 
 
 class LanguageModel(nn.Module):
@@ -84,7 +98,9 @@ class LanguageModel(nn.Module):
             hidden, at = self._read(branches)
             if self.route.linear_head and not entropy_gradient:
                 weight = self.transformer.get_output_embeddings().weight
-                logprobs, entropy = linear_logprobs(hidden.float() / temperature, weight, at, targets)
+                logprobs, entropy = linear_logprobs(
+                    hidden.float() / temperature, weight, at, targets, self.route.compiler
+                )
             else:
                 logprobs, entropy = chunked_logprobs(
                     lambda rows: self.logits(rows).float() / temperature, self.config.vocab_size, hidden, at, targets
@@ -147,22 +163,30 @@ class LanguageModel(nn.Module):
             decoder, recompute = self.transformer.get_decoder(), torch.is_grad_enabled() and self.memory.recompute
             embedded = decoder.embed_tokens(tokens) if embedded is None else embedded
             project = project or self.route.int8 or project_live
-            return lean_hidden(decoder, embedded, positions, attend, project, keep, recompute)
+            return lean_hidden(decoder, embedded, positions, attend, project, keep, recompute, self.route.compiler)
         # Any four-dimensional mask stops transformers from building its own.
         unused = torch.ones(1, 1, 1, 1, dtype=torch.bool, device=tokens.device)
         read = {"input_ids": tokens[None]} if embedded is None else {"inputs_embeds": embedded[None]}
-        return self._at_head(**read, position_ids=positions[None], attention_mask=unused, tiltyard_attend=attend)[keep]
+        read |= {"position_ids": positions[None], "attention_mask": unused}
+        return self._at_head(project, **read, tiltyard_attend=attend)[keep]
 
     def stock(self, tokens: Tensor) -> Tensor:
         """What the head would read for one row, by the stock forward pass."""
-        return self._at_head(**self.sight.stock_inputs(tokens[None]))
+        return self._at_head(None, **self.sight.stock_inputs(tokens[None]))
 
-    def logits(self, hidden: Tensor) -> Tensor:
+    def logits(self, hidden: Tensor, project: Project | None = None) -> Tensor:
         """The model's own head, with whatever scaling or capping its forward pass adds afterwards."""
-        if self.route.linear_head:
-            return self.transformer.get_output_embeddings()(hidden)
-        with self._head_input(lambda _: hidden[None]):
-            return self.transformer(input_ids=self.tensor([[0]]), use_cache=False).logits[0]
+        head = self.transformer.get_output_embeddings()
+        if self.route.linear_head and self.route.path == "lean":
+            return (project or project_live)(cast(hidden), head)[0]
+        with self.projecting(project):
+            if self.route.linear_head:
+                return head(hidden)
+            with self._head_input(lambda _: hidden[None]):
+                return self.transformer(input_ids=self.tensor([[0]]), use_cache=False).logits[0]
+
+    def projecting(self, project: Project | None = None) -> AbstractContextManager[None]:
+        return projecting((project or project_live) if self.route.projects else None)
 
     def tensor(self, values: Any) -> Tensor:
         return torch.as_tensor(values, dtype=torch.long, device=self.hardware.device)
@@ -194,15 +218,17 @@ class LanguageModel(nn.Module):
         short = self.route.path != "plain" and max(len(inputs(branch)) for branch in branches) <= self.route.tree_limit
         return short and all(self.sight.allows_tree(branch.ids) for branch in branches)
 
-    def _at_head(self, **given: Any) -> Tensor:
-        """Run the stock forward pass and take what reaches the head, leaving the head one token to work on."""
+    def _at_head(self, project: Project | None, **given: Any) -> Tensor:
+        """Run the stock forward pass and take what reaches the head. FSDP needs it to finish, on one token."""
         caught = []
 
         def catch(hidden: Tensor) -> Tensor:
             caught.append(hidden[0])
+            if not self.route.lockstep:  # Even one token reads all of the head's weights.
+                raise _AtHead
             return hidden[:, :1].detach()
 
-        with self._head_input(catch):
+        with self._head_input(catch), self.projecting(project), suppress(_AtHead):
             self.transformer(**given, use_cache=False)
         return caught[0]
 

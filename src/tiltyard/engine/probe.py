@@ -11,10 +11,13 @@ from tiltyard.core.console import say
 from tiltyard.core.errors import TiltyardError, first_line
 from tiltyard.data.render import Branch, Renderer
 from tiltyard.engine.attention import IMPLEMENTATION, tree_attention
+from tiltyard.engine.compiling import Compiler
 from tiltyard.engine.decoder import ProjectInt8, is_lean
 from tiltyard.engine.kernels.int8 import balance_of, int8_is_fast
 from tiltyard.engine.kernels.products import keep_few_kernels
 from tiltyard.engine.model import LanguageModel, Route
+from tiltyard.engine.projecting import divert
+from tiltyard.engine.replay import Recorder
 from tiltyard.engine.sharding import Lockstep, shard
 from tiltyard.engine.tree import build_tree, inputs
 from tiltyard.engine.windows import windows_of
@@ -22,6 +25,9 @@ from tiltyard.models.hardware import Hardware
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 _INT8_TOLERANCE = 0.05
+# A narrower model has finished training before compiling has paid.
+_COMPILED_WIDTH = 512
+_NO_LIMIT = 2**31
 
 
 class NotFinite(TiltyardError):
@@ -55,22 +61,58 @@ def probed(network: Any, hardware: Hardware, renderer: Renderer | None = None, f
         gap = max(ranks.gather(gap))  # Ranks must choose alike.
         return None if gap <= tolerance else f"a check against transformers was off by {gap:.2g}"
 
+    def sound(model: LanguageModel) -> str | None:
+        return fault(model) or _crosstalk(model, branches)
+
+    def projected(model: LanguageModel) -> LanguageModel:
+        if model.route.lockstep:  # FSDP gathers a layer's weights only while it runs.
+            return model
+        divert(transformer)
+        return model if fault(faster := model.rerouted(projects=True)) else faster
+
     if not (reason := _tree_obstacle(plain)):
         transformer.set_attn_implementation(IMPLEMENTATION)
-        model = plain.rerouted(path="lean", tree_limit=2**31, windows=windows_of(plain.config))
-        if hardware.device.type != "cpu" or plain.route.lockstep or not is_lean(transformer) or fault(model):
-            model = model.rerouted(path="tree")
-            reason = fault(model) or _leak(model, branches)
+        model = plain.rerouted(path="lean", tree_limit=_NO_LIMIT, windows=windows_of(plain.config))
+        if plain.route.lockstep or not is_lean(transformer) or sound(model):
+            model = projected(model.rerouted(path="tree"))
+            reason = (fault(model) if not model.route.projects else None) or _crosstalk(model, branches)
+            reason = reason or _leak(model, branches)
     if reason:
         if transformer.config._attn_implementation == IMPLEMENTATION:
             transformer.set_attn_implementation("sdpa")
-        say(f"{name} takes the plain path, one row at a time: {reason}.")
-        if reason := fault(plain):
+        say(f"{name} takes the plain path, which shares no tokens between rows: {reason}.")
+        if not (plain := projected(plain)).route.projects and (reason := fault(plain)):
             raise TiltyardError(f"Tiltyard cannot read log-probabilities from {name}: {reason}.")
-        return plain
-    if (limit := _tree_limit(model.config)) < getattr(model.config, "max_position_embeddings", 2**31):
+        return plain.rerouted(pads=_ignores_padding(plain, branches[0], expected, tolerance))
+    if (limit := _tree_limit(model.config)) < getattr(model.config, "max_position_embeddings", _NO_LIMIT):
         say(f"{name} attends differently past {limit:,} tokens, so longer rows take the plain path.")
-    return model.rerouted(tree_limit=limit)
+        model = model.rerouted(pads=_ignores_padding(model, branches[0], expected, tolerance))
+    model = model.rerouted(tree_limit=limit)
+    if hardware.device.type != "cuda" or model.route.path != "lean" or _rope_limit(model.config) < _NO_LIMIT:
+        return model
+    model = model.rerouted(recorder=Recorder() if model.route.linear_head else None)
+    return compiled(model, Compiler()) if model.config.hidden_size >= _COMPILED_WIDTH else model
+
+
+def compiled(model: LanguageModel, compiler: Compiler) -> LanguageModel:
+    """With training compiled, if that works here and gives the same gradient."""
+    if not (trainable := [part for part in model.parameters() if part.requires_grad]):
+        return model
+    # A sample from every depth, since two whole gradients might not fit.
+    some, branches = trainable[:: len(trainable) // 16 | 1], _probe_branches(min(model.config.vocab_size, 1000))
+
+    @torch.enable_grad()
+    def gradient(one: LanguageModel) -> torch.Tensor:
+        parts = torch.autograd.grad(torch.cat(list(one(branches).logprobs)).sum(), some, materialize_grads=True)
+        return torch.cat([part.flatten()[: 2**20] for part in parts])
+
+    expected = gradient(model.rerouted())
+    try:
+        if not (gradient(model.rerouted(compiler=compiler)) - expected).norm() <= 0.2 * expected.norm():
+            compiler.give_up("its gradient differs")
+    except Exception as error:  # The backward pass is compiled when it first runs.
+        compiler.give_up(first_line(error))
+    return model if any(ranks.gather(compiler.failed)) else model.rerouted(compiler=compiler)
 
 
 @torch.no_grad()
@@ -99,6 +141,10 @@ def _stock_logprobs(transformer: Any, ids: torch.Tensor) -> torch.Tensor:
     return logits.float().log_softmax(-1).gather(-1, ids[1:, None])[:, 0]
 
 
+# How many first tokens decide the place of each of these branches in the tree.
+_KEPT = 4, 4, 1
+
+
 def _probe_branches(vocabulary: int) -> list[Branch]:
     ids = np.random.default_rng(0).integers(vocabulary // 2, vocabulary, 18)
     return [Branch.of([], ids[:8]), Branch.of([], [*ids[:3], *ids[8:13]]), Branch.of([], ids[13:])]
@@ -121,6 +167,41 @@ def _tree_obstacle(model: LanguageModel) -> str | None:
     if model.transformer.config._attn_implementation not in ("sdpa", IMPLEMENTATION):
         return "its attention cannot be replaced"
     return None
+
+
+@torch.no_grad()
+def _crosstalk(model: LanguageModel, branches: list[Branch]) -> str | None:
+    """Rounding can hide a leak from the comparison with transformers. Changing one row must not move the others."""
+    if model.hardware.dtype == torch.float32:
+        return None
+    before = model(branches).logprobs
+    # An expert's batch changes with the tokens, and so does its rounding.
+    routed = any("experts" in name for name, _ in model.named_modules())
+    bound, gaps = (1e-2 if routed else 1e-3) * float(torch.cat(list(before)).abs().max()), []
+    for at, branch in enumerate(branches):
+        ids = branch.ids.copy()
+        ids[_KEPT[at] :] -= 1
+        after = model([*branches[:at], Branch(ids, branch.trained), *branches[at + 1 :]]).logprobs
+        gaps += [float((before[other] - after[other]).abs().max()) for other in range(len(branches)) if other != at]
+    return None if max(ranks.gather(max(gaps))) <= bound else "its rows affect one another in a tree"
+
+
+@torch.no_grad()
+def _ignores_padding(model: LanguageModel, branch: Branch, expected: torch.Tensor, tolerance: float) -> bool:
+    """A row must be as it is alone, whatever it is padded with. `expected` starts with its log-probabilities."""
+    if _rope_limit(model.config) < _NO_LIMIT:  # The longest row of a batch would choose the codes for all.
+        return False
+    ids = model.tensor([[*branch.ids[at : at + 3], *branch.ids] for at in (0, 3)])
+    mask = (torch.arange(ids.shape[1], device=ids.device) >= 3).long().expand_as(ids)
+    given = {"input_ids": ids, "attention_mask": mask, "position_ids": (mask.cumsum(1) - 1).clamp(min=0)}
+    try:
+        with model.hardware.autocast():
+            logits = model.transformer(**given, use_cache=False).logits[:, 3:-1]
+    except Exception:  # A model may take no mask, or no positions.
+        return False
+    one, other = logits.float().log_softmax(-1).gather(-1, ids[:, 4:, None])[..., 0]
+    alike = (one - expected[: len(one)]).abs().max() <= tolerance and (one - other).abs().max() <= tolerance / 10
+    return all(ranks.gather(bool(alike)))
 
 
 @torch.no_grad()
@@ -151,8 +232,14 @@ def _tree_limit(config: Any) -> int:
         getattr(config, "attention_chunk_size", None),
         getattr(config, "index_topk", None),
     ]
+    return min(*filter(None, limits), _rope_limit(config), _NO_LIMIT)
+
+
+def _rope_limit(config: Any) -> int:
     ropes = getattr(config, "rope_parameters", None) or {}
-    for rope in (ropes, *(inner for inner in ropes.values() if isinstance(inner, dict))):
-        if rope.get("rope_type") in ("dynamic", "longrope"):
-            limits.append(rope.get("original_max_position_embeddings") or config.max_position_embeddings)
-    return min(filter(None, limits), default=2**31)
+    limits = [
+        rope.get("original_max_position_embeddings") or config.max_position_embeddings
+        for rope in (ropes, *(inner for inner in ropes.values() if isinstance(inner, dict)))
+        if rope.get("rope_type") in ("dynamic", "longrope")
+    ]
+    return int(min(limits, default=_NO_LIMIT))

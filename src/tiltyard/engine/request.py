@@ -64,22 +64,26 @@ def extend(rows: Sequence[Active], logits: Tensor) -> list[Token]:
         if allowed := row.request.allowed:
             logits[at].masked_fill_(~allowed(row.ids[len(row.request.prompt) :]).to(logits.device), -torch.inf)
     parts = (([rows[at] for at in some], logits[some] if len(alike) > 1 else logits) for some in alike.values())
-    return [token for part in parts for token in _extend_alike(*part)]
+    drawn = [pair for some, own in parts for pair in zip(some, _drawn(some, own), strict=True)]
+    for row, token in drawn:  # Only now, so that no row changes if a draw runs out of memory.
+        row.ids.append(token.id)
+        row.ended = token.ended
+        if row.request.on_token:
+            row.request.on_token(token.id)
+    return [token for _, token in drawn]
 
 
-def _extend_alike(rows: list[Active], logits: Tensor) -> Iterator[Token]:
+def _drawn(rows: list[Active], logits: Tensor) -> Iterator[Token]:
     sampling, chosen = rows[0].request.sampling, [0.0] * len(rows)
     ids, entropies = draw(logits, sampling, [row.generator for row in rows], [row.ids for row in rows]), chosen
     others: list[Any] = [()] * len(rows)
     if sampling.measure:
         logprobs = (logits.float() / (sampling.temperature or 1)).log_softmax(-1).clamp_(min=-80)
-        chosen, entropies = logprobs[range(len(rows)), ids].tolist(), (-logprobs.exp().mul_(logprobs).sum(-1)).tolist()
+        figures = logprobs[range(len(rows)), ids], -logprobs.exp().mul_(logprobs).sum(-1)
+        chosen, entropies = torch.stack(figures).tolist()
         if sampling.alternatives:
             values, places = (part.tolist() for part in logprobs.topk(sampling.alternatives))
             others = [list(zip(*pair, strict=True)) for pair in zip(places, values, strict=True)]
     for row, token, logprob, entropy, likeliest in zip(rows, ids, chosen, entropies, others, strict=True):
-        row.ids.append(token)
-        row.ended = token in row.request.sampling.stop_ids or len(row.ids) >= row.limit
-        if row.request.on_token:
-            row.request.on_token(token)
-        yield Token(row.number, token, logprob, entropy, row.ended, likeliest)
+        ended = token in row.request.sampling.stop_ids or len(row.ids) + 1 >= row.limit
+        yield Token(row.number, token, logprob, entropy, ended, likeliest)

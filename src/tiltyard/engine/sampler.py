@@ -6,21 +6,26 @@ at once, and waiting rows are admitted as slots come free.
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, count, islice, takewhile
+from functools import partial
+from itertools import accumulate, count, islice
 from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
+from tiltyard.core.console import warn
 from tiltyard.core.errors import TiltyardError
+from tiltyard.data.pictures import any_pictures
 from tiltyard.engine.attention import Attend
 from tiltyard.engine.cache import Cache, spread_out
+from tiltyard.engine.decoder import Project, project_live
 from tiltyard.engine.folded import ProjectFolded
 from tiltyard.engine.model import LanguageModel
+from tiltyard.engine.padded import generate, take_batch
 from tiltyard.engine.prefixes import Kept, Prefixes, side_by_side
+from tiltyard.engine.replay import Replays
 from tiltyard.engine.request import Active, Request, Token, extend
 from tiltyard.engine.tree import Tree, build_tree, common_prefix
 from tiltyard.models.load import context_length
@@ -64,9 +69,11 @@ class Sampler:
     def refresh(self) -> None:
         """Call this when the weights have changed. Requests under way go on from the tokens that they have."""
         self._waiting.extendleft(reversed(self._live))
-        self._live, self._cache, self._added = [], Cache(self.model.route.windows), True
+        self._live, self._added = [], True
+        self._drop_cache()
         self._prefixes, self._histories = Prefixes(), WeakValueDictionary[bytes, Kept]()
-        self._project = ProjectFolded(self.model.route.int8)
+        self._project: Project = project_live  # So that the last folded weights are freed before memory is counted.
+        self._project = ProjectFolded(self.model.route.int8) if _can_fold(self.model) else project_live
 
     @torch.no_grad()
     def step(self) -> list[Token]:
@@ -81,16 +88,35 @@ class Sampler:
             return self._generate()
         if oldest is None:
             return []
-        if self._added:
-            self._make_room()
-        slots = self._cache.slots
-        admitted = _admit(self._waiting, slots - len(self._live), slots, self.model.memory.tokens)
-        tokens = self._prefill(admitted) if admitted else self._decode()
+        admitted: list[Active] = []
+        try:
+            if self._added:
+                self._make_room()
+            slots = self._cache.slots
+            admitted = _admit(self._waiting, slots - len(self._live), slots, self.model.memory.tokens)
+            tokens = self._prefill(admitted) if admitted else self._decode()
+        except torch.OutOfMemoryError:
+            self._live += [row for row in admitted if row not in self._live]
+            self._halve(self._cache.slots)
+            tokens = []
+        if not tokens:  # Out here, the error no longer holds the failed pass's tensors.
+            return self.step()
         ended = [slot for slot, row in enumerate(self._live) if row.ended]
         for slot in ended:
             self._leave_history(slot, self._live[slot])
         self._evict(ended)
         return tokens
+
+    def _halve(self, rows: int) -> None:
+        if rows <= 1 or self.model.route.lockstep:
+            raise TiltyardError("The device ran out of memory while sampling. Use shorter rows, or a smaller model.")
+        self._rows = rows // 2
+        warn(f"out of memory. Sampling goes on in batches of {self._rows:,}.")
+        self.refresh()
+
+    def _drop_cache(self) -> None:
+        self._cache = Cache(self.model.route.windows)
+        self._replays: Replays | None = None
 
     def _make_room(self) -> None:
         """Size the cache for the requests that were added since the last step."""
@@ -100,6 +126,7 @@ class Sampler:
         if length > cache.length and any(row.request.history for row in rows):
             length += _NEXT_TURNS
         if length > cache.length or min(most, len(rows)) > cache.slots:  # Growing copies it, so slots double.
+            self._replays = None
             cache.resize(max(len(self._live), min(most, max(len(rows), 2 * cache.slots))), length)
 
     def _prefill(self, rows: list[Active]) -> list[Token]:
@@ -143,27 +170,27 @@ class Sampler:
             self._histories[ids.tobytes()] = row.request.history.kept = kept
 
     def _decode(self) -> list[Token]:
-        live, firsts = self._live, dict[bytes, int]()
+        live, firsts, recorder = self._live, dict[bytes, int](), self.model.route.recorder
+        if recorder and not recorder.failed and not any_pictures():  # Finding an image's tokens waits for the device.
+            self._replays = self._replays or Replays(self._cache, recorder, self.model.hardware.device)
+            return extend(live, self._replays.logits(live, partial(_logits, self.model, self._project)))
         # A row reads its prompt's keys from its twin, the first row of its group, so that they stay in the cache.
         twins = [firsts.setdefault(row.group, slot) for slot, row in enumerate(live)]
         places = self.model.tensor([[len(row.ids) - 1 for row in live], twins, [row.shared for row in live]])
         # A group often writes the same words, as in a tool call. Rows that are alike so far are computed once.
         texts = dict[tuple[Any, ...], int]()
         alike = [texts.setdefault((row.group, *row.ids[row.shared :]), slot) for slot, row in enumerate(live)]
-        distinct, spread = map(self.model.tensor, np.unique(alike, return_inverse=True))
-        attend, tokens = self._cache.step(places), self.model.tensor([row.ids[-1] for row in live])
-        attend = spread_out(attend, distinct, spread) if len(distinct) < len(live) else attend
-        return self._advance(live, tokens[distinct], places[0, distinct], attend, spread)
+        distinct, spread = np.unique(alike, return_inverse=True)
+        attend, rows = self._cache.step(places, max(len(row.ids) for row in live)), [live[at] for at in distinct]
+        if len(rows) < len(live):
+            attend = spread_out(attend, self.model.tensor(distinct), self.model.tensor(spread))
+        return self._advance(live, [row.ids[-1] for row in rows], [len(row.ids) - 1 for row in rows], attend, spread)
 
     def _advance(self, rows: list[Active], tokens: Any, positions: Any, attend: Attend, keep: Any) -> list[Token]:
         """`keep` names each row's token."""
-        model, tensor = self.model, self.model.tensor
-        keep, spread = tensor(keep).unique(return_inverse=True)
-        with model.hardware.autocast():
-            hidden = model.hidden(tensor(tokens), tensor(positions), attend, keep, self._project)
-            lean = model.route.path == "lean" and model.route.linear_head
-            logits = self._project(hidden, model.transformer.lm_head)[0] if lean else model.logits(hidden)
-        return extend(rows, logits[spread])
+        tensor, (keep, spread) = self.model.tensor, np.unique(keep, return_inverse=True)
+        logits = _logits(self.model, self._project, tensor(tokens), tensor(positions), attend, tensor(keep))
+        return extend(rows, logits if np.array_equal(spread, range(len(rows))) else logits[tensor(spread)])
 
     def _evict(self, slots: list[int]) -> None:
         """Rows from the end fill the holes."""
@@ -175,32 +202,17 @@ class Sampler:
             live[hole] = live[mover]
         del live[left:]
         if not live and not self._waiting and not self._histories:  # Fresh memory is slow to touch.
-            self._cache = Cache(self.model.route.windows)
+            self._drop_cache()
 
     def _generate(self) -> list[Token]:
-        """The plain path, for prompts of one length: transformers keeps the model's state, and we choose each token."""
-        model, first, tokens = self.model, self._plain[0], list[Token]()
-        equal = takewhile(lambda row: _shape(row) == _shape(first), self._plain)
-        size = len(list(islice(equal, self._rows or _rows_that_fit(model, first.limit))))
-        rows = [self._plain.popleft() for _ in range(size)]
-
-        def force(_: Tensor, logits: Tensor) -> Tensor:
-            slots = [slot for slot, row in enumerate(rows) if not row.ended]
-            tokens.extend(extend([rows[slot] for slot in slots], logits[slots]))
-            return torch.full_like(logits, -torch.inf).scatter_(1, model.tensor([row.ids[-1:] for row in rows]), 0)
-
-        ids, stock = model.tensor([row.ids for row in rows]), model.transformer
-        stop = StoppingCriteriaList([lambda *_, **__: model.tensor([row.ended for row in rows]).bool()])
-        options = {"logits_processor": LogitsProcessorList([force]), "stopping_criteria": stop, "synced_gpus": False}
-        # Whatever is left unset comes from the model's own config, so that is set aside for the call.
-        own, longest = stock.generation_config, max(row.limit for row in rows) - len(first.ids)
-        stock.generation_config = GenerationConfig(max_new_tokens=longest, pad_token_id=0)
+        most, tokens = self._rows or _rows_that_fit(self.model, self._plain[0].limit), list[Token]()
+        rows = take_batch(self.model, self._plain, most)
         try:
-            with model.hardware.autocast():
-                stock.generate(**model.sight.stock_inputs(ids), attention_mask=torch.ones_like(ids), **options)
-        finally:
-            stock.generation_config = own
-        return tokens
+            generate(self.model, rows, self._project, tokens)
+        except torch.OutOfMemoryError:
+            self._plain.extendleft(row for row in reversed(rows) if not row.ended)
+            self._halve(len(rows))
+        return tokens or self.step()
 
 
 def complete(sampler: Sampler, requests: Sequence[Request]) -> Iterator[tuple[int, list[Token]]]:
@@ -219,15 +231,24 @@ def complete(sampler: Sampler, requests: Sequence[Request]) -> Iterator[tuple[in
             sampler.cancel(number)
 
 
-def _shape(row: Active) -> tuple[int, list[int]]:
-    """Rows can share a batch of the plain path if they have one length, and the same images."""
-    return len(row.ids), [token for token in row.ids if token < 0]
+def _logits(
+    model: LanguageModel, project: Project, tokens: Tensor, positions: Tensor, attend: Attend, keep: Tensor
+) -> Tensor:
+    with model.hardware.autocast():
+        return model.logits(model.hidden(tokens, positions, attend, keep, project), project)
+
+
+def _can_fold(model: LanguageModel) -> bool:
+    """Folding may copy every weight. A CPU always does it, so that its rounding never depends on the free memory."""
+    cpu = model.hardware.device.type == "cpu"
+    return cpu or 4 * sum(part.nbytes for part in model.parameters()) < model.hardware.free_memory()
 
 
 def _rows_that_fit(model: LanguageModel, length: int) -> int:
     config, hardware = model.config, model.hardware
     heads = getattr(config, "num_attention_heads", 1)
-    width = (getattr(config, "num_key_value_heads", None) or heads) * config.hidden_size // heads
+    size = getattr(config, "head_dim", None) or config.hidden_size // heads
+    width = (getattr(config, "num_key_value_heads", None) or heads) * size
     row = 2 * config.num_hidden_layers * width * length * hardware.dtype.itemsize
     # A fixed allowance on a CPU keeps the batches, and so the rounding, the same from one run to the next.
     cpu = hardware.device.type == "cpu"

@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
@@ -58,6 +58,13 @@ def build_tree(sequences: Sequence[Ids]) -> Tree:
     cuts = [0, *(np.flatnonzero(np.diff(ends[:size])) + 1).tolist(), size] if size else []
     segments = [Segment(start, stop, int(ends[start])) for start, stop in pairwise(cuts)]
     return Tree(tokens[:size], positions[:size], segments, paths)
+
+
+def lines(segments: Sequence[Segment]) -> Iterator[list[int]]:
+    """For each segment, the indices of its ancestors and then its own."""
+    line: list[int] = []
+    for index, segment in enumerate(segments):
+        yield (line := [*(above for above in line if segments[above].end > segment.start), index])
 
 
 def inputs(branch: Branch) -> Ids:

@@ -93,7 +93,9 @@ def merged(network: Any) -> Any:
         weight = module._parameters.get("weight")
         if weight is not None and holders.setdefault(weight, module) is not module:
             module.weight = torch.nn.Parameter(weight.clone(), False)
-    plain = network.merge_and_unload()
+    with warnings.catch_warnings():  # They are tied again below, where they can be.
+        warnings.filterwarnings("ignore", "Input and output embeddings are no longer tied")
+        plain = network.merge_and_unload()
     embedding, head = plain.get_input_embeddings(), plain.get_output_embeddings()
     if tied := tied and embedding.weight.equal(head.weight):
         head.weight = embedding.weight

@@ -47,6 +47,8 @@ def choose_hardware(cpu: bool = False, precision: str = "auto") -> Hardware:
     os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     if not cpu and torch.cuda.is_available():
         torch.set_float32_matmul_precision("highest" if precision == "fp32" else "high")
+        # cuDNN plans its attention anew for each shape, and every tree and every sampled token has another.
+        torch.backends.cuda.enable_cudnn_sdp(False)
         best = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
         torch.cuda.set_device(index := int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))
         return Hardware(torch.device("cuda", index), _DTYPES[best if precision == "auto" else precision])

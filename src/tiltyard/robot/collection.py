@@ -79,7 +79,7 @@ def _collected_earlier(old: list[Path]) -> Iterator[Path]:
             parts = (one.name for one in store.rglob("*") if one.is_file())
             if described["format_version"] and all(re.fullmatch(r"\.z[a-z]+|[\d.]+", name) for name in parts):
                 yield store
-                yield from [sentences] * (sentences.read_text() == _instructions(described["tasks"]))
+                yield from [sentences] * (sentences.read_text("utf-8") == _instructions(described["tasks"]))
 
 
 def _demonstrations(

@@ -1,6 +1,5 @@
 """A dry run: a training command goes as far as a few real steps, in a folder that is thrown away."""
 
-import resource
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,6 +7,7 @@ from datetime import timedelta
 from statistics import fmean
 from typing import Any
 
+import psutil
 import torch
 
 from tiltyard.core import ranks
@@ -72,7 +72,6 @@ def estimate(learner: Learner, run: Run) -> Estimate:
     # A reference is computed for one pass over the rows at most.
     share = min(order.steps, order.steps_per_epoch) / min(few, order.steps_per_epoch)
     given, computed = (getattr(objective.module, name, 0) for name in ("tokens_given", "tokens_computed"))
-    memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     timed = log[1:] or log  # The first step also warms up.
     return Estimate(
         rows=objective.size,
@@ -80,6 +79,15 @@ def estimate(learner: Learner, run: Run) -> Estimate:
         timed_steps=len(timed),
         tokens=round(order.steps * fmean(row.get("tokens", 0) for row in log)),
         saved_by_trees=1 - computed / given if given else None,
-        memory_bytes=torch.cuda.max_memory_allocated() if objective.hardware.device.type == "cuda" else memory,
+        memory_bytes=torch.cuda.max_memory_allocated() if objective.hardware.device.type == "cuda" else peak_memory(),
         seconds=order.steps * fmean(row["seconds"] for row in timed) + share * run.record.get("reference_seconds", 0),
     )
+
+
+def peak_memory() -> int:
+    """Of this process, in bytes. psutil knows the peak on Windows alone, which has no `resource`."""
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

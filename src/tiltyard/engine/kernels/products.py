@@ -20,7 +20,8 @@ _ONEDNN = torch.backends.mkldnn.is_available() and platform.machine().lower() in
 _ONEDNN_TYPES = {torch.float32}
 if _ONEDNN and torch.ops.mkldnn._is_mkldnn_bf16_supported():
     _ONEDNN_TYPES.add(torch.bfloat16)
-_WIDE_REGISTERS = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+# Only Linux spells ARM so. A Mac's own library has a matrix unit, which C cannot reach.
+_WIDE_REGISTERS = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512") or platform.machine() == "aarch64"
 
 
 def keep_few_kernels() -> None:
@@ -85,13 +86,13 @@ def thin(x: Tensor, weight: Tensor) -> Tensor:
     return product(x, weight)
 
 
-def thin_is_fast() -> bool:
-    return not torch.is_autocast_enabled("cpu") and compiles()
+def thin_is_fast(weight: Tensor) -> bool:
+    return weight.is_cpu and not torch.is_autocast_enabled("cpu") and compiles()
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """torch's function of this name, on any device."""
-    if not _takes(cast(x[:1])):
+    if not (x.is_cpu and _takes(cast(x[:1]))):
         return nn.functional.linear(x, weight, bias)
     out = _Linear.apply(cast(x).reshape(-1, x.shape[-1]), cast(weight), None if bias is None else cast(bias))
     return out.view(*x.shape[:-1], -1)
@@ -105,7 +106,7 @@ class FastProducts(TorchFunctionMode):
 
 
 def _takes(x: Tensor) -> bool:
-    return _ONEDNN and x.is_cpu and x.dtype in _ONEDNN_TYPES and x.numel() > 0
+    return _ONEDNN and x.is_cpu and not torch.compiler.is_compiling() and x.dtype in _ONEDNN_TYPES and x.numel() > 0
 
 
 class _Linear(torch.autograd.Function):

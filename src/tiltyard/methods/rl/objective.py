@@ -201,7 +201,8 @@ class Grpo(LanguageObjective):
         if not answers or (answers[-1].cut_short and self.settings.mask_truncated_completions):
             return Sample(row, [], advantage)
         one = Sample(row, chained([said.branch for said in answers if said.branch]), advantage)
-        one.sampled = torch.tensor([x for said in answers for x in said.logprobs]) if self.model.route.int8 else None
+        if self.model.route.int8 or self.model.hardware.dtype != torch.float32:
+            one.sampled = torch.tensor([x for said in answers for x in said.logprobs])
         one.kl_scale = torch.cat(list(map(self._kl_scale, answers))) if self.reference else None
         return one
 

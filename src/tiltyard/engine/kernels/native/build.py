@@ -19,9 +19,13 @@ from tiltyard.core.errors import first_line
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 # Sums keep their order and NaN stays NaN, so there is no -ffast-math.
-_FLAGS = ["-O3", "-march=native", "-fopenmp", "-fno-trapping-math", "-fno-math-errno", "-shared", "-fPIC"]
-if platform.machine() == "x86_64":
-    _FLAGS.append("-mprefer-vector-width=512")
+_FLAGS = ["-O3", "-fno-trapping-math", "-fno-math-errno", "-shared", "-fPIC"]
+_FLAGS += ["-march=native", "-mprefer-vector-width=512"] if platform.machine() == "x86_64" else ["-mcpu=native"]
+# Each of these shares torch's own pool of OpenMP threads. Windows has no such compiler.
+_COMPILERS = {
+    "Linux": ("gcc", ["-fopenmp"]),
+    "Darwin": ("clang", ["-Xpreprocessor", "-fopenmp", "-Wl,-undefined,dynamic_lookup"]),
+}
 _TYPES = {torch.float32, torch.int64, torch.int8}
 _say_once = cache(say)
 
@@ -31,8 +35,9 @@ def library(name: str, head_size: int = 0) -> Any:
     """This takes under a second, so nothing is kept on disk to go stale or to meet another processor."""
     with tempfile.TemporaryDirectory() as folder:
         source, built = Path(__file__).with_name(f"{name}.c"), Path(folder) / f"{name}.so"
-        compiler = shlex.split(os.environ.get("CC") or "gcc")
-        command = [*compiler, *_FLAGS, f"-DSIZE={head_size}", str(source), "-o", str(built), "-lm"]
+        usual, threads = _COMPILERS[platform.system()]
+        compiler = shlex.split(os.environ.get("CC") or usual)
+        command = [*compiler, *threads, *_FLAGS, f"-DSIZE={head_size}", str(source), "-o", str(built), "-lm"]
         # In a session of its own, so that Ctrl-C lets it finish and the step that is then saved rounds as ever.
         if (done := subprocess.run(command, capture_output=True, text=True, start_new_session=True)).returncode:
             raise OSError(done.stderr.strip() or f"{compiler[0]} failed")
@@ -41,15 +46,12 @@ def library(name: str, head_size: int = 0) -> Any:
 
 @cache
 def compiles() -> bool:
-    # On Linux, gcc and torch share one pool of OpenMP threads. Elsewhere a second runtime would be loaded.
-    if platform.system() != "Linux":
+    if platform.system() not in _COMPILERS:
         return False
     try:
         return bool(library("thin"))
     except OSError as error:
-        say(
-            f"The C kernels could not be built, so this runs more slowly. They need gcc 8 or later: {first_line(error)}"
-        )
+        say(f"The C kernels could not be built, so this runs more slowly. They need gcc or clang: {first_line(error)}")
         return False
 
 
@@ -78,7 +80,9 @@ def faster_as(
 
         @wraps(reference)
         def either(*given: Any) -> Any:
-            if not (given[0].is_cpu and given[0].numel() and all(map(_readable, given)) and compiles()):
+            if torch.compiler.is_compiling() or not given[0].is_cpu:
+                return reference(*given)
+            if not (given[0].numel() and all(map(_readable, given)) and compiles()):
                 return reference(*given)
             case = kind(*given)
             if proven.get(case) is None:

@@ -1,8 +1,8 @@
 // A sum of matrix products, each x @ weight.T. A block of a weight is laid out along the vector lanes, where it stays
 // in the second cache while the rows of x pass over it. An adapter is one more term, and costs no pass of its own.
-#include <omp.h>
-
 #include "vectors.h"
+
+int omp_get_max_threads(void);  // Apple's compiler comes without omp.h.
 
 // A block is BLOCK outputs by DEEP inputs, in panels two registers wide. A tile is TALL rows of one panel.
 enum { PANELS = 3, BLOCK = PANELS * WIDE, DEEP = 768, TALL = SUMS / 2 };
@@ -10,7 +10,11 @@ enum { AHEAD = 12 };  // Rows of a weight to ask for in advance.
 typedef struct { const float *x; long pitch, depth; Strided weight; } Term;  // `calls.product` fills these in order.
 typedef float Panel[DEEP][WIDE];
 typedef float four __attribute__((vector_size(16), aligned(4)));
-typedef int order __attribute__((vector_size(16)));
+#ifdef __clang__
+#define SHUFFLE __builtin_shufflevector
+#else
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (int __attribute__((vector_size(16)))){__VA_ARGS__})
+#endif
 
 // Interleaving four rows twice transposes them.
 INLINE void transpose(float to[][WIDE], long column, const float *from, long pitch) {
@@ -18,8 +22,8 @@ INLINE void transpose(float to[][WIDE], long column, const float *from, long pit
     EACH(i, 4) rows[i] = *(const four *)(from + i * pitch);
     EACH(pass, 2) {
         EACH(i, 2) {
-            mixed[2 * i] = __builtin_shuffle(rows[i], rows[i + 2], (order){0, 4, 1, 5});
-            mixed[2 * i + 1] = __builtin_shuffle(rows[i], rows[i + 2], (order){2, 6, 3, 7});
+            mixed[2 * i] = SHUFFLE(rows[i], rows[i + 2], 0, 4, 1, 5);
+            mixed[2 * i + 1] = SHUFFLE(rows[i], rows[i + 2], 2, 6, 3, 7);
         }
         EACH(i, 4) rows[i] = mixed[i];
     }

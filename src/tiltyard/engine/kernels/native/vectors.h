@@ -7,6 +7,8 @@
 enum { LANES = 16, SUMS = 16 };  // Floats in a register, and the registers that can be spared for sums.
 #elif defined(__AVX__)
 enum { LANES = 8, SUMS = 12 };
+#elif defined(__aarch64__)
+enum { LANES = 4, SUMS = 16 };
 #else
 enum { LANES = 4, SUMS = 8 };
 #endif

@@ -1,0 +1,63 @@
+"""Each reduced-precision path is held to the stock model's own error in that precision."""
+
+import numpy as np
+import pytest
+import tiny
+import torch
+
+from tiltyard.data.render import Branch
+from tiltyard.engine import head, windows
+from tiltyard.engine.draw import Sampling
+from tiltyard.engine.request import Request
+from tiltyard.engine.sampler import Sampler, complete
+
+
+def test_a_confident_token_is_never_above_zero_and_as_exact_as_the_stock_heads(monkeypatch):
+    monkeypatch.setattr(head, "_BLOCK", {"cpu": 1})
+    draw, at = torch.Generator().manual_seed(0), torch.arange(300)
+    weight, targets = torch.randn(1000, 64, generator=draw).bfloat16(), torch.randint(1000, (300,), generator=draw)
+    hidden = 0.4 * weight[targets].float() + 0.1 * torch.randn(300, 64, generator=draw)
+    exact = (hidden @ weight.float().T).log_softmax(-1)[at, targets]
+    with torch.autocast("cpu", torch.bfloat16):
+        ours, _ = head.linear_logprobs(hidden, weight, at, targets)
+        stock = (hidden @ weight.T).float().log_softmax(-1)[at, targets]
+    assert ours.max() <= 0 and exact.median() > -0.01
+    assert (ours - exact).abs().mean() <= (stock - exact).abs().mean() + 2e-6
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3", "gpt2", "scaled", "hybrid"])
+def test_scoring_and_sampling_in_bf16_err_no_more_than_the_stock_model(models, architecture):
+    exact, model = (tiny.make_model(models(architecture), precision=name) for name in ("fp32", "bf16"))
+    requests = [Request([5, 6 + seed], seed, Sampling(30, [], 1.0, measure=True)) for seed in range(12)]
+    said = [tokens for _, tokens in sorted(complete(Sampler(model), requests))]
+    branches = [Branch.of(one.prompt, [token.id for token in own]) for one, own in zip(requests, said, strict=True)]
+    with torch.no_grad():
+        truth = torch.cat([tiny.plain_logprobs(exact.transformer, branch) for branch in branches])
+        scored = torch.cat(model(branches).logprobs)
+        with model.hardware.autocast():
+            stock = torch.cat([tiny.plain_logprobs(model.transformer, branch) for branch in branches])
+    sampled = torch.tensor([token.logprob for own in said for token in own])
+    errors = [float((side - truth).square().mean().sqrt()) for side in (stock, scored, sampled)]
+    assert 0 < max(errors[1:]) < 1.25 * errors[0]
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt2"])
+def test_a_leak_between_rows_is_caught_though_it_is_within_bf16s_rounding(models, architecture, monkeypatch, capsys):
+    right = windows.tree_attention
+
+    def leaky(segments):
+        def attend(layer, q, k, v, scale):
+            out = right(segments)(layer, q, k, v, scale)
+            causal = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+            return out.lerp(causal.to(out), 0.1) if layer else out
+
+        return attend
+
+    monkeypatch.setattr(windows, "tree_attention", leaky)
+    assert tiny.make_model(models(architecture), precision="bf16").route.path == "plain"
+    assert "its rows affect one another" in capsys.readouterr().err
+
+
+def test_a_mixture_keeps_its_tree_in_bf16(models):
+    model = tiny.make_model(models("experts"), precision="bf16")
+    assert model.route.path == "tree" and np.isfinite(model(tiny.forest()).logprobs[0].sum().item())

@@ -1,77 +1,149 @@
-"""LoRA training and sampling on a randomly initialised 1B Llama, beside transformers' Trainer and `generate`.
+"""SFT, DPO, a GRPO step and sampling on a randomly initialised 1B Llama, beside TRL and `generate`.
 
-It needs a CUDA GPU, and no network. Rows have a 60-token shared opening, and lengths like GSM8K's.
+    python benchmarks/gpu.py [sft dpo grpo sample] [--tiny]
+
+It needs a CUDA GPU and no network. Rows have a 60-token shared opening, and lengths like GSM8K's. TRL gets Liger's
+kernels and padding-free batches where their packages are installed, and each line names what it had. A side's first
+steps, which compile, are not timed. `--tiny` tries the script itself, on any device.
 """
 
-import sys
+import argparse
+import gc
 import tempfile
 import time
+from contextlib import redirect_stdout
+from importlib.util import find_spec
+from io import StringIO
 from pathlib import Path
 
 import numpy as np
 import torch
-from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM, LlamaConfig, Trainer, TrainerCallback, TrainingArguments
+from peft import LoraConfig
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast, TrainerCallback
 
-from tiltyard.data.render import Branch
+import tiltyard
+from tiltyard.core.storage import read_log, read_record
 from tiltyard.engine.draw import Sampling
-from tiltyard.engine.probe import probed
 from tiltyard.engine.request import Request
 from tiltyard.engine.sampler import Sampler, complete
-from tiltyard.methods.supervised.objective import LanguageModelling
+from tiltyard.generation.naming import open_contestant
+from tiltyard.generation.settings import AnswerSettings
 from tiltyard.models.hardware import choose_hardware
-from tiltyard.training.learner import Learner
-from tiltyard.training.settings import LoopSettings
 
-SHAPE = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "vocab_size": 128_256}
-HEADS = {"num_attention_heads": 32, "num_key_value_heads": 8, "tie_word_embeddings": True}
-BATCH, STEPS, WARM_UP, NEW_TOKENS = 32, 24, 4, 128
+NAMES = (
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "vocab_size",
+)
+LARGE, TINY = (2048, 8192, 16, 32, 8, 128_256), (32, 32, 1, 2, 1, 1000)
+TEMPLATE = "{% for m in messages %}{{ m.content }} {{ eos_token if m.role == 'assistant' else 'w1' }} {% endfor %}"
+# Rows in a step, the steps, and how many of them warm up.
+SIZES = {"sft": (32, 16, 4), "dpo": (16, 16, 4), "grpo": (8, 3, 1)}
+GROUP, NEW_TOKENS = 8, 128
+CUDA = torch.cuda.is_available()
 
 
-def new_network(hardware):
+def save_model(folder, sizes, hardware):
+    config = LlamaConfig(
+        **dict(zip(NAMES, sizes, strict=True)), tie_word_embeddings=True, eos_token_id=0, bos_token_id=None
+    )
     with hardware.device:
-        model = AutoModelForCausalLM.from_config(LlamaConfig(**SHAPE, **HEADS), dtype=hardware.dtype)
-    return get_peft_model(model, LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM"))
+        AutoModelForCausalLM.from_config(config, dtype=hardware.dtype).save_pretrained(folder)
+    core = Tokenizer(models.WordLevel({"</s>": 0} | {f"w{at}": at for at in range(1, config.vocab_size)}, "w2"))
+    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    own = {"eos_token": "</s>", "pad_token": "</s>", "chat_template": TEMPLATE}
+    PreTrainedTokenizerFast(tokenizer_object=core, **own).save_pretrained(folder)
 
 
-def our_training(hardware, branches, _):
-    objective = LanguageModelling(probed(new_network(hardware).eval(), hardware), [[one] for one in branches])
-    learner = Learner(objective, LoopSettings(batch_size=BATCH, lr=1e-4))
-    return sum(row["seconds"] for row in [learner.step() for _ in range(STEPS)][WARM_UP:])
+def make_rows(work):
+    draw, (batch, steps, _) = np.random.default_rng(0), SIZES[work]
+
+    def said(role, least, most, opening=()):
+        words = [*opening, *draw.integers(99, 999, draw.integers(least, most))]
+        return [{"role": role, "content": " ".join(f"w{word}" for word in words)}]
+
+    sides = {"sft": ["completion"], "dpo": ["chosen", "rejected"], "grpo": []}[work]
+    return [
+        {"prompt": said("user", 30, 120, range(3, 63))} | {side: said("assistant", 50, 220) for side in sides}
+        for _ in range(batch * steps)
+    ]
 
 
-def their_training(hardware, branches, out):
-    marks = []
+def apart(completions, **_):
+    """A reward that never ties, so that Tiltyard skips no backward pass."""
+    return [at / 100 for at in range(len(completions))]
+
+
+def ours(work, model, out):
+    (batch, steps, warm), rows = SIZES[work], make_rows(work)
+    if work == "grpo":
+        trainer = {"output_dir": out, "per_device_train_batch_size": batch * GROUP, "gradient_accumulation_steps": 1}
+        config = {
+            "model": {"name": model, "use_lora_adapters": True, "lora_alpha": 32},
+            "trainer": trainer | {"max_steps": steps, "report_to": "none", "bf16": CUDA},
+            "data": {"provider": rows, "holdout": 0},
+            "generation": {"num_generations": GROUP, "max_completion_length": NEW_TOKENS},
+            "rewards": {"functions": [apart]},
+        }
+        tiltyard.grpo(config)
+    else:
+        getattr(tiltyard, work)(model, rows, out, batch_size=batch, epochs=1, lr=1e-5, holdout=0, shuffle=False)
+    reference = read_record(out / "run.json").get("reference_seconds", 0) * (steps - warm) / steps
+    return reference + sum(row["seconds"] for row in read_log(out / "metrics.jsonl")[warm:]), "Tiltyard"
+
+
+def theirs(work, model, out):
+    import trl
+    from datasets import Dataset
+
+    (batch, steps, warm), marks = SIZES[work], []
 
     class Clock(TrainerCallback):
         def on_step_end(self, *_, **__):
-            torch.cuda.synchronize()
+            CUDA and torch.cuda.synchronize()
             marks.append(time.perf_counter())
 
-    def collate(rows):
-        def padded(parts, value):
-            return torch.nn.utils.rnn.pad_sequence([torch.tensor(part).long() for part in parts], True, value)
+    liger, flash = (CUDA and bool(find_spec(name)) for name in ("liger_kernel", "flash_attn"))
+    loading = {"dtype": choose_hardware().dtype, "attn_implementation": "flash_attention_2" if flash else "sdpa"}
+    torch.backends.cuda.enable_cudnn_sdp(work != "grpo")  # torch's default, except where it slows `generate`.
+    options = {"report_to": "none", "save_strategy": "no", "max_steps": steps, "bf16": CUDA, "use_cpu": not CUDA}
+    options |= {"gradient_checkpointing": False, "use_liger_kernel": liger, "model_init_kwargs": loading}
+    lora = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
+    common = {"train_dataset": Dataset.from_list(make_rows(work)), "peft_config": lora, "callbacks": [Clock()]}
+    if work == "grpo":
+        options |= {"num_generations": GROUP, "max_completion_length": NEW_TOKENS, "temperature": 0.9, "top_p": 0.95}
+        options |= {"per_device_train_batch_size": batch * GROUP // 2, "gradient_accumulation_steps": 2}
+        trl.GRPOTrainer(model, apart, args=trl.GRPOConfig(out, **options), **common).train()
+    else:
+        trainer, config = (trl.SFTTrainer, trl.SFTConfig) if work == "sft" else (trl.DPOTrainer, trl.DPOConfig)
+        options |= {"per_device_train_batch_size": batch, "padding_free": flash}
+        trainer(model, args=config(out, **options), **common).train()
+    had = ["TRL", *["with Liger"] * liger, "padding-free" if flash and work != "grpo" else "padded"]
+    return marks[-1] - marks[warm - 1], ", ".join(had)
 
-        labels = padded([np.where(row.trained, row.ids, -100) for row in rows], -100)
-        return {"input_ids": padded([row.ids for row in rows], 0), "labels": labels}
 
-    options = {"per_device_train_batch_size": BATCH, "num_train_epochs": 1, "remove_unused_columns": False}
-    options |= {"save_strategy": "no", "report_to": "none", "disable_tqdm": True, hardware.precision: True}
-    arguments = TrainingArguments(out, **options)
-    Trainer(new_network(hardware), arguments, collate, branches, callbacks=[Clock()]).train()
-    return marks[-1] - marks[WARM_UP - 1]
+def prompts():
+    return [[*range(3, 63), *range(100 + row, 130 + row)] for row in range(8) for _ in range(GROUP)]
 
 
-def our_sampling(hardware, prompts, _):
-    policy = probed(new_network(hardware).eval(), hardware)
-    requests = [Request(ids, seed, Sampling(NEW_TOKENS, [], 0.9, top_p=0.95)) for seed, ids in enumerate(prompts)]
-    return second_time(lambda: list(complete(Sampler(policy), requests)))
+def our_sampling(_, model, __):
+    policy = open_contestant(model, "model", AnswerSettings()).model
+    requests = [Request(ids, seed, Sampling(NEW_TOKENS, [], 0.9, top_p=0.95)) for seed, ids in enumerate(prompts())]
+    return second_time(lambda: list(complete(Sampler(policy), requests))), "Tiltyard"
 
 
-def their_sampling(hardware, prompts, _):
-    model, ids = new_network(hardware).eval(), torch.tensor(prompts, device=hardware.device)
+def their_sampling(_, model, __):
+    hardware = choose_hardware()  # It leaves cuDNN's attention out, which helps `generate` too.
+    network = AutoModelForCausalLM.from_pretrained(model, dtype=hardware.dtype).to(hardware.device)
+    ids = torch.tensor(prompts(), device=hardware.device)
     options = {"do_sample": True, "temperature": 0.9, "top_p": 0.95, "top_k": 0, "min_new_tokens": NEW_TOKENS}
-    return second_time(lambda: model.generate(input_ids=ids, max_new_tokens=NEW_TOKENS, **options).tolist())
+    return second_time(
+        lambda: network.generate(input_ids=ids, max_new_tokens=NEW_TOKENS, **options).tolist()
+    ), "generate"
 
 
 def second_time(work):
@@ -82,24 +154,26 @@ def second_time(work):
 
 
 def main():
-    hardware, draw = choose_hardware(), np.random.default_rng(0)
-    sizes = draw.integers((30, 50), (120, 220), (BATCH * STEPS, 2))
-    branches = [
-        Branch.of([*range(60), *draw.integers(99, 999, ask)], draw.integers(99, 999, say)) for ask, say in sizes
-    ]
-    prompts = [one.ids[:90].tolist() for one in branches[:8] for _ in range(8)]
-    print(torch.cuda.get_device_name(), hardware.precision)
-    for work, rows in (
-        (our_training, branches),
-        (their_training, branches),
-        (our_sampling, prompts),
-        (their_sampling, prompts),
-    ):
-        torch.cuda.reset_peak_memory_stats()
-        with tempfile.TemporaryDirectory() as scratch:
-            seconds = work(hardware, rows, Path(scratch))
-        print(f"{work.__name__}: {seconds:.2f} s, {torch.cuda.max_memory_allocated() / 1e9:.1f} GB", flush=True)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("works", nargs="*", default=["sample", "sft", "dpo", "grpo"])
+    parser.add_argument("--tiny", action="store_true")
+    options = parser.parse_args()
+    if not (CUDA or options.tiny):
+        parser.exit(0, "No CUDA GPU, so nothing was measured.\n")
+    hardware = choose_hardware()
+    print(torch.cuda.get_device_name() if CUDA else hardware.device, hardware.precision)
+    with tempfile.TemporaryDirectory() as scratch:
+        save_model(model := f"{scratch}/model", TINY if options.tiny else LARGE, hardware)
+        for work in options.works:
+            sides = [our_sampling, their_sampling] if work == "sample" else [ours, *[theirs] * bool(find_spec("trl"))]
+            for side in sides:
+                gc.collect()
+                CUDA and torch.cuda.reset_peak_memory_stats()
+                with redirect_stdout(StringIO()):
+                    seconds, name = side(work, model, Path(scratch, work, side.__name__))
+                peak = f", {torch.cuda.max_memory_allocated() / 1e9:.1f} GB" if CUDA else ""
+                print(f"{work}: {name}: {seconds:.2f} s{peak}", flush=True)
 
 
 if __name__ == "__main__":
-    main() if torch.cuda.is_available() else print("No CUDA GPU, so nothing was measured.", file=sys.stderr)
+    main()

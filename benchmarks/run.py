@@ -1,6 +1,6 @@
 """Run Tiltyard and its peers in turn on the same rows, and print time, peak memory and ratios.
 
-    python benchmarks/run.py [sft system dpo grpo sample sample64] [--repeats N] [--data GSM8K.jsonl]
+    python benchmarks/run.py [sft system dpo grpo sample1 sample sample64] [--repeats N] [--data GSM8K.jsonl]
 
 Each side runs in a process of its own, with the same allocator settings. Leave the machine idle meanwhile.
 To search TRL's settings, add them to a side: --steps 2 --sides trl-tuned trl-tuned:per_device_train_batch_size=2
@@ -22,7 +22,9 @@ TRAINERS = ["tiltyard", "trl-tuned", "tiltyard-int8", "tiltyard-bf16", "trl-tune
 SAMPLERS = ["tiltyard", "generate", "tiltyard-int8", "tiltyard-bf16", "generate-bf16"]
 # These need llama-batched-bench on the PATH, so they run only when named.
 EXTRAS = ["llama.cpp-F16", "llama.cpp-Q8_0"]
-WORKS = dict.fromkeys(["sft", "system", "dpo", "grpo"], TRAINERS) | dict.fromkeys(["sample", "sample64"], SAMPLERS)
+WORKS = dict.fromkeys(["sft", "system", "dpo", "grpo"], TRAINERS) | dict.fromkeys(
+    ["sample1", "sample", "sample64"], SAMPLERS
+)
 WORKS |= dict.fromkeys(["episodes", "images"], TRAINERS)
 # The thresholds that Tiltyard sets for itself. They speed TRL up too, so it gets them.
 ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}

@@ -6,7 +6,6 @@ All sides get SmolLM2-135M-Instruct, a rank-16 adapter on every linear layer, an
 
 import json
 import math
-import resource
 import subprocess
 import sys
 import time
@@ -22,11 +21,12 @@ from tiltyard.core.plugins import load_plugin
 from tiltyard.core.storage import read_log, read_record
 from tiltyard.data.layouts import Dropped, stream_rows
 from tiltyard.data.settings import ReadSettings
+from tiltyard.training.estimate import peak_memory
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Rows, and rows in a step.
 SIZES = {"sft": (48, 8), "system": (24, 8), "dpo": (16, 4), "grpo": (4, 4), "sample": (2, 0), "sample64": (8, 0)}
-SIZES |= {"episodes": (4, 4), "images": (48, 16)}
+SIZES |= {"sample1": (1, 0), "episodes": (4, 4), "images": (48, 16)}
 VIEWER, OFFICE = "HuggingFaceTB/SmolVLM-256M-Instruct", f"{Path(__file__).parents[1]}/examples/lookup/office.py:Office"
 BODY, HEAD = 106_168_320, 28_311_552  # Weights in the model's matrices.
 GROUP, NEW_TOKENS = 8, 256
@@ -169,7 +169,7 @@ def sampling(rows, side):
     from tiltyard.generation.naming import open_contestant
     from tiltyard.generation.settings import AnswerSettings
 
-    bf16, chats = side.endswith("bf16"), [row["prompt"] for row in rows for _ in range(GROUP)]
+    bf16, chats = side.endswith("bf16"), [row["prompt"] for row in rows for _ in range(GROUP if rows[1:] else 1)]
     if side.startswith("tiltyard"):
         model = open_contestant(MODEL, "model", AnswerSettings(cpu=True, precision="bf16" if bf16 else "fp32")).model
         model, sampling = in_int8(model) if "int8" in side else model, Sampling(NEW_TOKENS, [], 0.9, top_p=0.95)
@@ -195,7 +195,7 @@ def llama_cpp(rows, side, out, changes):
 
     chats, kind = [row["prompt"] for row in rows], side.removeprefix("llama.cpp-")
     prompts = AutoTokenizer.from_pretrained(MODEL).apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
-    prompt, count = sum(map(len, prompts)) // len(prompts), len(rows) * GROUP
+    prompt, count = sum(map(len, prompts)) // len(prompts), len(rows) * (GROUP if rows[1:] else 1)
     tiltyard.export(MODEL, out, gguf_type=kind)
     sizes = {"-npp": prompt, "-ntg": NEW_TOKENS, "-npl": count, "-c": count * 512, "-t": torch.get_num_threads()}
     command = ["llama-batched-bench", "-m", out / f"model-{kind}.gguf", "-pps", "--output-format", "jsonl"]
@@ -236,7 +236,7 @@ def main(work, side, source, scratch, steps):
         seconds, units = ours(work, model, rows, side, out)
     else:
         seconds, units = theirs(work, model, rows, side, out, changes)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+    peak = peak_memory() / 1e9
     figures = {"seconds": seconds, "rate": units / seconds, "peak": peak, "unit": sum(counts) / units}
     print("\n" + json.dumps(figures | NOTES))
 

@@ -18,5 +18,22 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
           cache: pip
-      - run: sudo apt-get update && sudo apt-get install --yes stockfish bubblewrap
+      - run: sudo apt-get update && sudo apt-get install --yes stockfish bubblewrap clang qemu-user gcc-aarch64-linux-gnu
       - run: .ci/run
+  # The common path alone: the sandbox needs Linux.
+  elsewhere:
+    runs-on: ${{ matrix.system }}
+    timeout-minutes: 40
+    strategy:
+      fail-fast: false
+      matrix:
+        system: [macos-latest, windows-latest]
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+          cache: pip
+      - run: python -m pip install --editable . pytest hypothesis
+      - run: python -m pytest -q tests/engine tests/cli/test_portable.py tests/data/test_shelves.py tests/arena/test_one_load.py
+      - run: tiltyard demo

@@ -6,8 +6,10 @@ import tiny
 import torch
 
 import tiltyard
+from tiltyard.data.render import Branch
 from tiltyard.engine import attention
 from tiltyard.engine.draw import Sampling
+from tiltyard.engine.tree import build_tree
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
@@ -28,14 +30,33 @@ def test_a_tree_equals_separate_rows(tmp_path, architecture):
     torch.testing.assert_close(*gradients, atol=1e-2, rtol=1e-2)
 
 
-def test_flex_attention_is_chosen_and_equals_separate_rows(model):
+@pytest.mark.parametrize(("kernel", "prefix"), [("FlashAttention", 0), ("FlexAttention", 1200)])
+def test_each_attention_kernel_is_chosen_and_equals_separate_rows(model, kernel, prefix):
     policy = tiny.make_model(model, precision="bf16", cpu=False)
-    assert attention.flex_agrees(4, 2, 32, torch.bfloat16, policy.hardware.device)
+    assert attention.agrees(kernel, 4, 2, 32, torch.bfloat16, policy.hardware.device)
     for length in (90, 300, 700):
-        branches = [branch for seed in range(4) for branch in tiny.forest(seed, length)]
+        branches = [Branch.of([7] * prefix, one.ids) for seed in range(4) for one in tiny.forest(seed, length)]
+        assert attention.gpu_kernels(build_tree([one.ids for one in branches]).segments, torch.bfloat16)[0] == kernel
         with policy.hardware.autocast():
             theirs = torch.cat([tiny.plain_logprobs(policy.network, branch) for branch in branches])
         torch.testing.assert_close(torch.cat(list(policy(branches).logprobs)), theirs, atol=0.1, rtol=0.02)
+
+
+def test_training_is_compiled_and_errs_no_more_than_the_stock_model(tmp_path):
+    wide = tiny.save_model(tmp_path, hidden_size=512, head_dim=64, initializer_range=0.03)
+    exact, policy = (tiny.make_model(wide, precision="fp32"), tiny.make_model(wide, precision="bf16", cpu=False))
+    policy.load_state_dict(exact.state_dict())
+
+    def gradient(model, logprobs):
+        return torch.cat([part.flatten().cpu() for part in tiny.gradients(model, torch.cat(logprobs).mean()).values()])
+
+    for length in (90, 301):
+        branches = tiny.forest(length=length)
+        with policy.hardware.autocast():
+            stock = [tiny.plain_logprobs(policy.network, branch) for branch in branches]
+        truth, ours = (gradient(one, one(branches).logprobs) for one in (exact, policy))
+        assert (ours - truth).norm() < 1.5 * (gradient(policy, stock) - truth).norm()
+    assert policy.route.compiler and not policy.route.compiler.failed
 
 
 def test_greedy_sampling_equals_generate(model):
@@ -47,6 +68,7 @@ def test_greedy_sampling_equals_generate(model):
             ids, attention_mask=torch.ones_like(ids), max_new_tokens=12, do_sample=False
         )
         assert done == expected[0, ids.shape[1] :].tolist()
+    assert policy.route.recorder and not policy.route.recorder.failed
 
 
 @pytest.mark.parametrize("full", [False, True])

@@ -73,7 +73,7 @@ def episodes(model, out, fsdp):
 def pretrain(model, out, fsdp):
     rows = [{"text": f"{row['prompt']} {row['answer']}"} for row in tiny.sums(200)]
     options = {"config": model, "max_seq_len": 32, "optimizer": "adamw", "cache_dir": out.parent / "cache"}
-    tiltyard.pretrain(rows, out, max_steps=3, batch_size=3, **STEADY, **options)
+    tiltyard.pretrain(rows, out, max_steps=3, batch_size=3, fsdp=fsdp, **STEADY, **options)
 
 
 def run(root, name):

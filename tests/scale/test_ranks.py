@@ -24,6 +24,7 @@ ENVIRONMENT = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1]), "CUDA_
 JOBS = [
     *(f"{job}-llama-{mode}" for job in ("sft", "full", "dpo", "own", "grpo", "grpo_kl") for mode in ("ddp", "fsdp")),
     *("sft-hybrid-fsdp", "grpo-hybrid-fsdp", "full-experts-fsdp", "pretrain-llama-ddp", "episodes-llama-ddp"),
+    "pretrain-llama-fsdp",
 ]
 
 

@@ -121,7 +121,7 @@ def _play(task: Task, out: Path, question: Question) -> tuple[list[Item], Outcom
                 return items, outcomes
         if size >= len(clusters):
             return items, outcomes
-        size += size // 2  # Each look loads both models again, so looks grow apart.
+        size += size // 2  # Few looks keep the batches large.
 
 
 def _is_settled(result: DuelResult) -> bool:

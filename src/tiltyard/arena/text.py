@@ -1,6 +1,7 @@
 """The duel of two contestants on rows of text."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -30,6 +31,7 @@ from tiltyard.generation.local import LocalModel
 from tiltyard.generation.naming import any_sees, saved_constraint
 from tiltyard.models.lineage import Lineage
 from tiltyard.models.load import context_length, load_config
+from tiltyard.models.sharing import sharing_bases
 from tiltyard.scoring.scorer import usable_rows
 
 _TOO_LONG = "Raise --max-seq-len, or use rows that fit its context."
@@ -132,7 +134,14 @@ class TextTask(Task):
     def run(self, out: Path, warnings: Sequence[str] = (), **options: Any) -> DuelResult:
         own = self.settings
         options |= {"stop_early": own.stop_early, "tolerance": own.tolerance}
-        return run_duel(self, out, own, own.margin, [*warnings, *self._overlap()], **options)
+        # A user's function may load a model too, and train it.
+        alone = all(isinstance(seat.contestant, LocalModel) for seat in self.seats.values())
+        try:
+            with sharing_bases() if alone else nullcontext():
+                return run_duel(self, out, own, own.margin, [*warnings, *self._overlap()], **options)
+        finally:
+            for seat in self.seats.values():
+                seat.contestant.release()
 
     def play(self, side: Side, items: Sequence[Item]) -> Iterator[Outcome]:
         seat = self.seats[side]
@@ -155,7 +164,8 @@ class TextTask(Task):
                 raise TiltyardError(f"The {side}, {contestant.name}, cannot play. {error}") from error
             yield from (Outcome(name, 0.0, flags=[UNREAD, BROKEN]) for name in rows)
         finally:
-            contestant.release()
+            if not (self.settings.stop_early and contestant.leaves_room):  # It will play again at the next look.
+                contestant.release()
 
     def spent(self, side: Side, item: str) -> dict[str, Any] | None:
         return self._spent.pop((side, item), None)

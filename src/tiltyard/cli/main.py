@@ -1,5 +1,7 @@
 """The command line. A command's module is imported only when it is named, so help is instant."""
 
+import atexit
+import gc
 import re
 import signal
 import sys
@@ -60,6 +62,9 @@ app.register_install_completion_command(add_to_startup=False)
 def main(arguments: Sequence[str] | None = None) -> int:
     """0 is success or go, 2 a duel not won, 1 any error, and 130 or 143 an interrupt."""
     words = list(sys.argv[1:] if arguments is None else arguments)
+    if arguments is None:  # The process is ours. Imports make a million objects that live to its end.
+        gc.set_threshold(200_000, 20, 20)
+        atexit.register(gc.freeze)
     if isinstance(sys.stdout, TextIOWrapper):  # A pipe on Windows, or an old locale, cannot spell every answer.
         sys.stdout.reconfigure(errors="backslashreplace")
     # Repeating a recorded command must resume, and not start again.

@@ -5,10 +5,12 @@ import json
 from pathlib import Path
 from typing import Any
 
+_spelt = json.JSONEncoder(sort_keys=True, default=str).encode
+
 
 def digest(*parts: Any) -> str:
     """A short hash of JSON-like values that is the same in every process."""
-    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:16]
+    return hashlib.sha256(_spelt(parts).encode()).hexdigest()[:16]
 
 
 def seed_of(*parts: Any) -> int:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 from tiltyard.core.console import counted, say, warn
 
@@ -19,6 +20,7 @@ class Dropped:
     """How this input is read otherwise than format 1 read it, in phrases for the owner of a stored run."""
     notes: dict[str, str] = field(default_factory=dict)
     """Each note, with the first place that it is about."""
+    warnings: list[str] = field(default_factory=list)
     quiet: bool = False
     """For a second reading of the same data, whose notes were already said."""
 
@@ -32,6 +34,31 @@ class Dropped:
             self.notes[text] = where
             if not self.quiet:
                 say(f"Note: {where}: {text}" if where else f"Note: {text}")
+
+    def warn(self, text: str) -> None:
+        self.warnings.append(text)
+        warn(text)
+
+    def state(self) -> dict[str, Any]:
+        """As JSON, so that a cached reading can give the same account."""
+        counts = {reason: [count, self.first[reason]] for reason, count in self.counts.items()}
+        return {
+            "counts": counts,
+            "notes": dict(self.notes),
+            "reread": sorted(self.reread),
+            "warnings": [*self.warnings],
+        }
+
+    def join(self, state: dict[str, Any], quiet: bool = False) -> None:
+        """Add another's account, and say what it said unless `quiet`."""
+        for reason, (count, where) in state["counts"].items():
+            self.counts[reason] += count
+            self.first.setdefault(reason, where)
+        self.reread.update(state["reread"])
+        for text, where in state["notes"].items():
+            self.notes.setdefault(text, where) if quiet else self.note(text, where)
+        for text in state["warnings"]:
+            self.warnings.append(text) if quiet else self.warn(text)
 
     def lines(self) -> list[str]:
         return [f"{counted(n, 'row')} {reason} (first: {self.first[reason]})" for reason, n in self.counts.items()]

@@ -1,12 +1,12 @@
 """Rendered rows that fit the length limit. What does not fit is settled here, and counted."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sized
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from tiltyard.core.console import counted, progress, warn
+from tiltyard.core.console import counted, progress
 from tiltyard.core.errors import TiltyardError
 from tiltyard.data.dropped import Dropped
 from tiltyard.data.feedback import is_good, last_answer, require_mark, seems_bad
@@ -106,27 +106,43 @@ def fit_any(row: Row, renderer: Renderer, limit: int) -> Example | str:
 
 
 def render_rows(rows: list[Row], renderer: Renderer, limit: int, dropped: Dropped, fit: Fit = fit_row) -> list[Example]:
-    examples = []
-    with progress("tokenise", len(rows)) as advance:
-        for row in rows:
-            example = fit(row, renderer, limit)
-            dropped.add(example, row.where) if isinstance(example, str) else examples.append(example)
-            if row.rejected is not None and fit is fit_row:
-                dropped.note("only the chosen answer of a pair is trained. `tiltyard dpo` uses both.", row.where)
-            if (turns := row.turns) and any(one["role"] == "user" for one in row.messages[turns[-1] :]):
-                dropped.note("what follows a conversation's last trained answer is not used.", row.where)
-            advance()
-    if fit in (fit_row, fit_any) and (bad := [one.row.where for one in examples if seems_bad(one.row)]):
-        warn(
-            f"the label of {counted(len(bad), 'row')} may mark a bad answer (first: {bad[0]}), and `sft` teaches it "
-            "like any other. If it does, remove those rows, or learn from both kinds with `tiltyard kto`."
+    return list(rendered(rows, len(rows), renderer, limit, dropped, fit))
+
+
+def rendered(
+    rows: Iterable[Row], total: int, renderer: Renderer, limit: int, dropped: Dropped, fit: Fit
+) -> Iterator[Example]:
+    odd, done = Dropped(), 0
+    with progress("tokenise", total) as advance:
+        for chunk in renderer.ahead(rows):
+            for row in chunk:
+                example = fit(row, renderer, limit)
+                if row.rejected is not None and fit is fit_row:
+                    dropped.note("only the chosen answer of a pair is trained. `tiltyard dpo` uses both.", row.where)
+                if (turns := row.turns) and any(one["role"] == "user" for one in row.messages[turns[-1] :]):
+                    dropped.note("what follows a conversation's last trained answer is not used.", row.where)
+                if isinstance(example, str):
+                    dropped.add(example, row.where)
+                    continue
+                if fit in (fit_row, fit_any) and seems_bad(row):
+                    odd.add("bad", row.where)
+                if example.shortened:
+                    odd.add("short", row.where)
+                yield example
+            advance(len(chunk))
+            done += len(chunk)
+        if done < total:
+            advance(total - done)
+    if count := odd.counts["bad"]:
+        dropped.warn(
+            f"the label of {counted(count, 'row')} may mark a bad answer (first: {odd.first['bad']}), and `sft` "
+            "teaches it like any other. If it does, remove those rows, or learn from both kinds with `tiltyard kto`."
         )
-    if shortened := [example.row.where for example in examples if example.shortened]:
-        warn(f"{counted(len(shortened), 'row')} lost the turns past {limit:,} tokens (first: {shortened[0]}).")
-    return examples
+    if count := odd.counts["short"]:
+        dropped.warn(f"{counted(count, 'row')} lost the turns past {limit:,} tokens (first: {odd.first['short']}).")
 
 
-def require_examples(examples: list[Example], dropped: Dropped) -> None:
+def require_examples(examples: Sized, dropped: Dropped) -> None:
     if not examples:
         raise TiltyardError(
             f"No rows are left to train on. Dropped: {'; '.join(dropped.lines())}. "

@@ -1,7 +1,7 @@
 """Set rows aside before training, keeping rows that open with the same prompt, or nearly, on one side."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Literal, TypeVar
 
@@ -42,7 +42,7 @@ def set_aside(
     return split_groups(rows, prompts, size, seed, kin)
 
 
-def unseen(held: list[Row], trained: list[Row], own_system: bool, dropped: Dropped) -> list[Row]:
+def unseen(held: list[Row], trained: Iterable[Row], own_system: bool, dropped: Dropped) -> list[Row]:
     """An exact split lets near-duplicates through, and they must not decide a duel."""
     known, kept = {next(gist_keys(row, own_system)) for row in trained}, []
     for row in held:
@@ -53,10 +53,10 @@ def unseen(held: list[Row], trained: list[Row], own_system: bool, dropped: Dropp
     return kept
 
 
-def split_groups(rows: list[T], keys: Iterable[str], size: int, seed: int, kin: str) -> tuple[list[T], list[T]]:
+def split_groups(rows: Sequence[T], keys: Iterable[str], size: int, seed: int, kin: str) -> tuple[list[T], list[T]]:
     """(kept, held out), each in file order. The choice depends on the rows' keys and the seed, not on the order."""
     if not size:
-        return rows, []
+        return list(rows), []
     groups = defaultdict(list)
     for index, key in enumerate(keys):
         groups[key].append(index)

@@ -34,10 +34,14 @@ def read_rows(
 ) -> list[Row]:
     """`sees` is for an image-text model, which is shown an image column without being told to."""
     rows = list(stream_rows(source, settings, dropped, by_line, sees=sees))
+    require_rows(rows, source, settings, dropped)
+    return rows
+
+
+def require_rows(rows: list[Row], source: Source, settings: ReadSettings, dropped: Dropped) -> None:
     if not rows:
         name = settings._name_source(source)
         raise TiltyardError(f"{name} has no usable rows. {'; '.join(dropped.lines()) or 'It is empty'}.")
-    return rows
 
 
 def known_columns(settings: ReadSettings) -> set[str]:

@@ -3,9 +3,11 @@
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from typing import Any
 
+import numpy as np
 import regex
-from scipy.cluster.hierarchy import DisjointSet
+from numpy.typing import NDArray
 
 from tiltyard.core.hashing import digest
 from tiltyard.data.rows import Row, pictures_in, spoken
@@ -43,16 +45,23 @@ def group_keys(rows: Sequence[Row], own_system: bool, turn: int) -> list[str]:
 
     It is the least of their exact keys, so data with no near-duplicates is split and ordered as format 1 did it.
     """
-    gists, least = [list(gist_keys(row, own_system))[turn] for row in rows], dict[str, str]()
-    for row, key in zip(rows, gists, strict=True):
-        exact = list(row.prompt_keys())[turn]
-        least[key] = min(exact, least.get(key, exact))
-    joined = DisjointSet([*least.values(), *(mark for row in rows for mark in pictures_in(row.messages))])
-    for row, key in zip(rows, gists, strict=True):
+    from scipy.cluster.hierarchy import DisjointSet  # It takes a third of a second to import.
+
+    gists = np.array([list(gist_keys(row, own_system))[turn] for row in rows], str)
+    least = least_keys(gists, np.array([list(row.prompt_keys())[turn] for row in rows], str)).tolist()
+    joined = DisjointSet([*least, *(mark for row in rows for mark in pictures_in(row.messages))])
+    for row, key in zip(rows, least, strict=True):
         for mark in pictures_in(row.messages):
-            joined.merge(least[key], mark)
+            joined.merge(key, mark)
     firsts = {one: first for group in joined.subsets() for first in [str(min(group))] for one in group}
-    return [firsts[least[key]] for key in gists]
+    return [firsts[key] for key in least]
+
+
+def least_keys(gists: NDArray[Any], exact: NDArray[Any]) -> NDArray[Any]:
+    """For each row, the least exact key among the rows with its gist."""
+    order = exact.argsort()
+    distinct, firsts = np.unique(gists[order], return_index=True)
+    return exact[order[firsts]][distinct.searchsorted(gists)]
 
 
 def trained_keys(row: Row) -> set[str]:

@@ -1,12 +1,13 @@
 """An encoder's rows as tokens: the text alone, with no chat template."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from tiltyard.core.console import warn
 from tiltyard.core.errors import TiltyardError
+from tiltyard.core.hashing import digest
 from tiltyard.data.render import Branch, Renderer
 from tiltyard.data.rows import Message, Row, pictures_in, spoken
+from tiltyard.data.shown import Shown
 
 
 class PlainRenderer(Renderer):
@@ -14,7 +15,15 @@ class PlainRenderer(Renderer):
 
     def __init__(self, tokenizer: Any, limit: int, labels: Sequence[str] = ()) -> None:
         self.tokenizer, self.limit, self.template, self.reread = tokenizer, limit, "", set()
-        self.numbers, self._warned = {label: at for at, label in enumerate(labels)}, False
+        self.numbers, self._shown = {label: at for at, label in enumerate(labels)}, Shown(tokenizer)
+        self._folding = ""
+
+    @property
+    def identity(self) -> str:
+        return digest(self._spelling(), self.limit, self.numbers)
+
+    def ahead(self, rows: Iterable[Row]) -> Iterator[list[Row]]:
+        return ([row] for row in rows)
 
     def prompt(self, messages: list[Message], tools: Any = None, where: str = "") -> list[int]:
         if pictures_in(messages):
@@ -30,11 +39,10 @@ class PlainRenderer(Renderer):
         ids: list[int] = self.tokenizer.encode(*texts, split_special_tokens=True, verbose=False)
         if len(ids) <= self.limit:
             return ids
-        if not self._warned:
-            warn(
+        if not self._shown.notes.warnings:
+            self._shown.notes.warn(
                 f"the encoder reads {self.limit:,} tokens, so longer texts lose their end (first: {where or 'a text'})."
             )
-        self._warned = True
         return list(self.tokenizer.encode(*texts, split_special_tokens=True, truncation=True, max_length=self.limit))
 
     def branches(self, row: Row, limit: float = 0) -> list[Branch]:

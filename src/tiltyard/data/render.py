@@ -6,10 +6,12 @@ longer encoding. Where a template rewrites earlier turns, a conversation becomes
 
 import math
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import takewhile
+from itertools import islice, takewhile
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from tiltyard.core.console import say
 from tiltyard.core.errors import TiltyardError, first_line
+from tiltyard.core.hashing import digest
+from tiltyard.data.encoding import Encoder
 from tiltyard.data.picture_tokens import PictureTokens, for_template, words_of
 from tiltyard.data.pictures import Picture
 from tiltyard.data.rows import Message, Row, pictures_in, spoken, with_system
@@ -29,6 +33,7 @@ from tiltyard.data.transcripts import without_terminator
 _BREAK = "\ufdd0"
 _THINK_TAGS = {"<think>", "</think>"}
 _CONTEXT_CHARS = 64
+_CHUNK = 256
 
 
 @dataclass(frozen=True)
@@ -69,7 +74,8 @@ class Renderer:
         # The built-in part for tools lists them in a system message.
         if self.system is not None or (uses_tools and not keeps_tools(tokenizer, self.template)):
             self._allow_system()
-        self._shown = Shown(tokenizer)
+        self._shown, self._encoder = Shown(tokenizer), Encoder(tokenizer)
+        self._ready: dict[int, list[tuple[str, str]]] = {}
         self.bos = [tokenizer.bos_token_id] if adds_bos(tokenizer) else []
         self.start = self.bos
         """What stands before a plain text."""
@@ -90,6 +96,54 @@ class Renderer:
         self._special = _any_of(framing | {name for name, token in added.items() if token.special})
         asked = apply(tokenizer, self.template, chat[:1], ask=True)
         self._asking = asked.removeprefix(apply(tokenizer, self.template, chat[:1])).strip()
+
+    @property
+    def identity(self) -> str:
+        """All that decides a row's tokens. A template may print today's date, which a rendered sample shows."""
+        sample = self.prompt_text([{"role": "user", "content": "q"}])
+        return digest(self._spelling(), self.template, self._folding, self.system, self.stop_ids, self.start, sample)
+
+    def met(self) -> dict[str, Any]:
+        """What the rows so far have changed, or caused to be said."""
+        return {
+            "folds": self.template == self._folding,
+            "reread": sorted(self.reread),
+            "said": self._shown.notes.state(),
+        }
+
+    def recall(self, met: dict[str, Any]) -> None:
+        """Become as if those rows had been rendered."""
+        if met["folds"]:
+            self._allow_system()
+        self.reread.update(met["reread"])
+        self._shown.notes.join(met["said"])
+
+    def ahead(self, rows: Iterable[Row]) -> Iterator[list[Row]]:
+        """The rows in chunks. While one is in hand, `branches` is quick for it, and the next is being encoded."""
+        rest = iter(rows)
+
+        def begin() -> tuple[list[Row], dict[int, list[tuple[str, str]]], Any]:
+            chunk, ready, texts = list(islice(rest, _CHUNK)), {}, []
+            with suppress(TiltyardError):  # It is raised again in its turn.
+                for row in chunk:
+                    if row.text is not None:
+                        texts.append(row.text)
+                    elif len(row.turns) == 1 and not pictures_in(row.messages):
+                        [(prompt, answer)] = ready[id(row)] = list(self._turns(row))
+                        texts += [prompt, tail := prompt[-_CONTEXT_CHARS:], tail + answer]
+            return chunk, ready, self._encoder.start(texts, pool)
+
+        with ThreadPoolExecutor(1) as pool:
+            try:
+                coming = begin()
+                while coming[0]:
+                    (chunk, ready, batch), coming = coming, begin()
+                    self._ready = ready
+                    self._encoder.use(batch)
+                    yield chunk
+            finally:
+                self._ready = {}
+                self._encoder.use(None)
 
     def prompt(self, messages: list[Message], tools: Any = None, where: str = "") -> list[int]:
         """The tokens after which the model answers."""
@@ -121,7 +175,7 @@ class Renderer:
             numbered = self._numbered(ids, with_system(row.messages, self.system))
             return [Branch(np.array(numbered, np.int32), np.array(trained))] if ids else []
 
-        for prompt, answer in self._turns(row):
+        for prompt, answer in self._ready.get(id(row)) or self._turns(row):
             gap = self._joined(seen, prompt[len(seen) :]) if seen and prompt.startswith(seen) else None
             if gap is None:
                 branches += finished()
@@ -169,6 +223,10 @@ class Renderer:
     def spell(self, ids: Sequence[int]) -> str:
         ids = [token if token >= 0 else self.pictures.soft for token in ids]
         return str(self.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False))
+
+    def _spelling(self) -> list[Any]:
+        core, own = getattr(self.tokenizer, "backend_tokenizer", None), self.tokenizer
+        return [core.to_str() if core else own.get_vocab(), type(own).__name__, own.special_tokens_map]
 
     def _numbered(self, ids: list[int], messages: list[Message]) -> list[int]:
         return self.pictures.numbered(ids, messages) if pictures_in(messages) else ids
@@ -244,7 +302,7 @@ class Renderer:
 
     def _raw(self, text: str) -> list[int]:
         self._shown.check_spelling(text)
-        return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+        return self._encoder(text)
 
     def _encode(self, text: str) -> list[int]:
         first, *rest = text.split(_BREAK)

@@ -5,7 +5,6 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from tiltyard.core.console import warn
 from tiltyard.core.errors import TiltyardError
 from tiltyard.data.dropped import Dropped
 from tiltyard.data.rows import Message
@@ -19,16 +18,16 @@ class Shown:
         self.tokenizer, self.notes = tokenizer, Dropped()
         self._checked: set[int] = set()
         self._characters: set[str] = set()
-        self._lacks = False
 
     def check_spelling(self, text: str) -> None:
         """A tokenizer with no token for the unknown leaves out what it cannot spell."""
-        for character in sorted(set(text) - self._characters):
+        for character in () if self._characters.issuperset(text) else sorted(set(text) - self._characters):
             self._characters.add(character)
             ids = self.tokenizer.encode(character, add_special_tokens=False)
-            if not character.isspace() and (not ids or self.tokenizer.unk_token_id in ids) and not self._lacks:
-                self._lacks = True
-                warn(f"the tokenizer has no token for some characters (first: {character!a}), so they are lost.")
+            if not character.isspace() and (not ids or self.tokenizer.unk_token_id in ids) and not self.notes.warnings:
+                self.notes.warn(
+                    f"the tokenizer has no token for some characters (first: {character!a}), so they are lost."
+                )
 
     def check(self, messages: list[Message], text: str, render: Render, ask: bool, where: str) -> None:
         """Refuse a skipped message, and name a changed one. Unless `ask`, the last is the answer to be trained."""

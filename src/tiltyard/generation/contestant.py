@@ -85,6 +85,11 @@ class Contestant(ABC):
     def load(self) -> None:  # noqa: B027
         """Get ready to answer, so that the wait is not timed with the answers."""
 
+    @property
+    def leaves_room(self) -> bool:
+        """Whether it may stay loaded while others play."""
+        return True
+
     def release(self) -> None:  # noqa: B027
         """Give back any memory, until the next answer."""
 

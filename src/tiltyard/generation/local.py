@@ -109,6 +109,12 @@ class LocalModel(Contestant):
     def load(self) -> None:
         self.model, (self.constraint.schema or self.constraint.calls) and self.guide.tokens  # noqa: B018
 
+    @property
+    def leaves_room(self) -> bool:
+        if "model" not in vars(self) or self.model.route.lockstep:
+            return False
+        return 4 * sum(part.nbytes for part in self.model.parameters()) < self.model.hardware.free_memory()
+
     def release(self) -> None:
         """The sampler goes too, so the next answer comes from the weights as they are then."""
         for name in ("sampler", "model"):

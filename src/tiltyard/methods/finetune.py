@@ -11,6 +11,7 @@ from tiltyard.core.errors import TiltyardError
 from tiltyard.core.storage import read_record
 from tiltyard.data.examples import fit_pair, fit_row
 from tiltyard.data.likeness import by_image, trained_keys
+from tiltyard.data.pictures import any_pictures
 from tiltyard.data.rows import Row
 from tiltyard.engine.load import open_trainable
 from tiltyard.engine.model import LanguageModel
@@ -53,8 +54,10 @@ def language_job(
     if data.encoder:
         raise TiltyardError(f"{data.start.name} is an encoder, which picks labels. Train it with `sft`.")
     # SFT may cut a row between its branches. Any other loss sees each row whole.
-    units = (unit for one in data.train for unit in ([[b] for b in one.branches] if kind == "sft" else [one.branches]))
-    largest, ends = max(map(tree_size, units)), frees_terminator(settings)
+    largest = max(
+        [data.train.longest, *(() if kind == "sft" else (tree_size(one.branches) for one in data.train.forked()))]
+    )
+    ends = frees_terminator(settings)
     load = partial(open_trainable, data.start, data.renderer, settings, largest=largest, ends_answers=ends)
 
     def save(run: Run, objective: LanguageObjective) -> None:
@@ -63,11 +66,11 @@ def language_job(
                 labeller = Labeller(objective.model, settings, data.tools, bound)
                 bound = replace(bound, temperature=labeller.fitted_temperature(rows))
             bound.save(run.path)
-        save_trained(data.start, [one.row for one in data.train], run, objective)
+        save_trained(data.start, data.train.rows, run, objective)
 
     def objective(seed: int) -> Objective:
         made = build(load(seed), data)
-        made.groups = by_image([one.row for one in data.train]) if made.size == len(data.train) else ()
+        made.groups = by_image(data.train.rows) if any_pictures() and made.size == len(data.train) else ()
         return made
 
     job = job_on(kind, settings, data, objective, save, pairs)
@@ -91,7 +94,7 @@ def job_on(
     """`objective` takes the seed."""
     require_own_folder(settings.out, data.start)
     fill_in(settings, data, kind, pairs)
-    trained, bound = [one.row for one in data.train], data.constraint or None
+    trained, bound = data.train.rows, data.constraint or None
     job = Job(
         kind=kind,
         out=settings.out,

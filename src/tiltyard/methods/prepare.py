@@ -1,7 +1,8 @@
 """From a data source to examples: read, rendered, and split before any weight is loaded."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import partial
+from itertools import chain
 
 from tiltyard.arena.seats import find_metric, settled_scorer
 from tiltyard.core.console import counted, say
@@ -9,10 +10,12 @@ from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import digest
 from tiltyard.data.examples import Example, Fit, fit_row, render_rows, require_examples, uses_tools
 from tiltyard.data.files.sources import for_eval
-from tiltyard.data.holdout import Split, holdout_size, set_aside, split_of, unseen
+from tiltyard.data.holdout import Split, holdout_size, split_of, unseen
 from tiltyard.data.layouts import Dropped, read_rows
 from tiltyard.data.render import Renderer
 from tiltyard.data.rows import Row
+from tiltyard.data.stored_examples import Examples, tokenised
+from tiltyard.data.stored_rows import Rows, load_rows
 from tiltyard.engine.load import open_renderer, training_limit
 from tiltyard.generation.classifier import plain_renderer
 from tiltyard.generation.constraint import Constraint
@@ -41,7 +44,7 @@ class Prepared:
     start: Located
     renderer: Renderer
     tools: bool
-    train: list[Example]
+    train: Examples
     curve: list[Example]
     calibration: list[Example]
     held_out: list[Row]
@@ -56,15 +59,18 @@ class Prepared:
 def prepare(settings: FinetuneSettings, fit: Fit, read: tuple[list[Row], list[Row], Dropped] | None = None) -> Prepared:
     """`read` stands in for what reading `data` and `eval_data` would give."""
     find_metric(settings)  # A misspelling should not wait for the data.
-    rows, given, dropped = read or _read(settings)
+    source, given, dropped = (Rows.of(read[0]), *read[1:]) if read else _read(settings)
     environments = Environments(settings)
     # With an environment, --eval-data holds tasks, which have no answers to make a curve of.
     tasks, given = (given, []) if environments else ([], given)
-    model, tools = locate(settings.model), uses_tools(rows + given) or bool(environments.schemas)
+    model, tools = locate(settings.model), source.survey.tools or uses_tools(given) or bool(environments.schemas)
     encoder = is_encoder(model) and fit is fit_row
-    asked = _constraint(settings, rows + given, encoder)
-    bound, skipped = asked or Constraint(), dropped if settings.skip_bad_rows else None
-    rows, given = (list(bound.conformed(some, skipped)) for some in (rows, given))
+    bound = _constraint(settings, source, given, encoder) or Constraint()
+
+    def conform(rows: Iterable[Row], account: Dropped) -> Iterable[Row]:
+        return bound.conformed(rows, account if settings.skip_bad_rows else None) if bound else rows
+
+    given = list(conform(given, dropped))
     scorer = settled_scorer(settings, bound.metric)
     if encoder:
         renderer: Renderer = plain_renderer(model, settings, bound.labels)
@@ -72,28 +78,25 @@ def prepare(settings: FinetuneSettings, fit: Fit, read: tuple[list[Row], list[Ro
     else:
         renderer = open_renderer(model, settings, settings.trust_remote_code, tools)
         limit = training_limit(model, settings.max_seq_len, settings.trust_remote_code)
-    train = render_rows(rows, renderer, limit, dropped, fit)
+    conforming, own_system = (bound.identity, settings.skip_bad_rows), settings.system is None
+    train, content = tokenised(source, conform, conforming, renderer, limit, dropped, fit, own_system)
     require_examples(train, dropped)
     curve = render_rows(given, renderer, limit, dropped, fit) if given else []
     if given and not curve:
         raise TiltyardError(f"--eval-data has no usable rows. Dropped: {'; '.join(dropped.lines())}.")
 
-    held, split, own_system = curve, split_of(settings.out, settings.overwrite), settings.system is None
-
-    def divide(examples: list[Example], size: int, seed: int) -> tuple[list[Example], list[Example]]:
-        aside = {id(row) for row in set_aside([one.row for one in examples], size, seed, split, own_system)[1]}
-        return [one for one in examples if id(one.row) not in aside], [one for one in examples if id(one.row) in aside]
+    held, split = curve, split_of(settings.out, settings.overwrite)
 
     if own_holdout := not (given or tasks) or settings.holdout is not None or (settings.keep_best and not read):
-        train, held = divide(train, holdout_size(settings.holdout, len(train)), settings.seed)
+        train, held = train.divide(holdout_size(settings.holdout, len(train)), settings.seed, split)
     curve = [] if read and settings.keep_best else curve
     if settings.keep_best and not curve:  # Rows that choose the best step would flatter it in the duel.
-        train, curve = divide(train, holdout_size(None, len(train)), settings.seed + 1)
+        train, curve = train.divide(holdout_size(None, len(train)), settings.seed + 1, split)
         if not curve or settings.eval_steps == 0:
             raise TiltyardError("--keep-best needs a held-out curve. Give --eval-data, and --eval-steps above 0.")
     calibration: list[Example] = []
     if bound.labels and len(train) >= 10 * FEWEST_TO_CALIBRATE:
-        train, calibration = divide(train, min(len(train) // 10, _CALIBRATION_ROWS), settings.seed + 2)
+        train, calibration = train.divide(min(len(train) // 10, _CALIBRATION_ROWS), settings.seed + 2, split)
         # They make a steadier curve than the duel's first rows, and leave those unseen until the end.
         curve = curve if settings.keep_best else calibration[: None if encoder else 4 * _CURVE_ROWS]
     elif bound.labels:
@@ -102,15 +105,14 @@ def prepare(settings: FinetuneSettings, fit: Fit, read: tuple[list[Row], list[Ro
     held_out = [example.row for example in held] if own_holdout else tasks or [example.row for example in held]
     held_out = held_out and usable_rows(held_out, scorer, dropped)
     if own_holdout and split == "exact":
-        held_out = unseen(held_out, [one.row for one in train], own_system, dropped)
+        held_out = unseen(held_out, train.rows, own_system, dropped)
 
     dropped.report()
-    tokens = sum(branch.count for example in train for branch in example.branches)
-    size = f"{len(bound.labels):,} labels" if bound.labels else f"{tokens:,} trained tokens"
+    size = f"{len(bound.labels):,} labels" if bound.labels else f"{train.trained_tokens:,} trained tokens"
     aside = f", and {len(calibration):,} kept to calibrate confidence" * bool(calibration)
     say(f"Training on {counted(len(train), 'row')} with {size}; {len(held_out):,} held out{aside}.")
     hashes = {
-        "data": digest([digest(row.content) for row in rows]),
+        "data": content,
         "held-out data": digest([digest(row.content) for row in given]),
         "model": model.fingerprint,
         "chat template": digest(renderer.template),
@@ -120,23 +122,23 @@ def prepare(settings: FinetuneSettings, fit: Fit, read: tuple[list[Row], list[Ro
     return Prepared(model, renderer, tools, *parts, scorer, dropped, hashes, split, bound, encoder)
 
 
-def _read(settings: FinetuneSettings) -> tuple[list[Row], list[Row], Dropped]:
-    read = partial(read_rows, dropped=(dropped := Dropped()), sees=any_sees(settings.model))
-    rows = read(settings.data, settings)
-    return rows, [] if settings.eval_data is None else read(settings.eval_data, for_eval(settings)), dropped
+def _read(settings: FinetuneSettings) -> tuple[Rows, list[Row], Dropped]:
+    dropped, sees = Dropped(), any_sees(settings.model)
+    source, other = load_rows(settings.data, settings, dropped, sees), settings.eval_data
+    return source, [] if other is None else read_rows(other, for_eval(settings), dropped, sees=sees), dropped
 
 
-def _constraint(settings: FinetuneSettings, rows: list[Row], encoder: bool) -> Constraint | None:
+def _constraint(settings: FinetuneSettings, source: Rows, given: list[Row], encoder: bool) -> Constraint | None:
     if encoder:
         if unfit := [
             name for name in _NOT_FOR_ENCODERS if getattr(settings, name) != FinetuneSettings.model_fields[name].default
         ]:
             raise TiltyardError(f"An encoder trains whole, on labels. Leave out --{unfit[0].replace('_', '-')}.")
         settings.labels = "auto" if settings.labels is None else settings.labels
-    asked = Constraint.asked(settings, rows)
+    asked = Constraint.asked(settings, chain(source.rows, given))
     if encoder and not (asked and asked.labels):
         raise TiltyardError("An encoder can only pick labels. Leave out --labels none.")
-    answers = {row.answer for row in rows}
-    if asked is None and not settings.plays and 1 < len(answers) <= len(rows) / 10 and max(map(len, answers)) < 60:
+    answers = source.survey.answers or set()
+    if asked is None and not settings.plays and 1 < len(answers) <= len(source.rows) / 10:
         say(f"Note: there are only {len(answers)} distinct answers. If they are labels, --labels auto keeps to them.")
     return asked

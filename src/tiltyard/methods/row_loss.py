@@ -17,6 +17,7 @@ from tiltyard.core.errors import TiltyardError
 from tiltyard.core.storage import FORMAT, write_bytes
 from tiltyard.data.examples import Example
 from tiltyard.data.render import Branch
+from tiltyard.data.shelves import View
 from tiltyard.engine.model import LanguageModel, by_side
 from tiltyard.training.gradients import added
 from tiltyard.training.objective import LanguageObjective, Step, Tally
@@ -40,7 +41,8 @@ class RowLoss(LanguageObjective):
         self, function: Callable[..., Any], model: LanguageModel, rows: Sequence[Example], held_out: Sequence[Example]
     ) -> None:
         super().__init__(model, len(rows))
-        self.function, self.rows = function, [*rows, *held_out]
+        self.function, every = function, range(len(rows) + len(held_out))
+        self.rows = View(lambda at: rows[at] if at < len(rows) else held_out[at - len(rows)], every)
         self.held_out = list(range(self.size, len(self.rows)))
         self.wants = {key for key, part in inspect.signature(function).parameters.items() if part.default is part.empty}
         self.reference = torch.full((len(self.rows), len(self.rows[0].sides)), torch.nan)

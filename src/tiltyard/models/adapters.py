@@ -27,6 +27,12 @@ class Adapter:
             )
         self.tensors: dict[str, torch.Tensor] = load_peft_weights(str(model.folder), device="cpu")
 
+    @property
+    def leaves_base_alone(self) -> bool:
+        """PiSSA and its like take their share out of the base, and some adapters replace its biases or embeddings."""
+        plain = getattr(self.config, "init_lora_weights", None) in (True, False, "gaussian")
+        return plain and all(re.search(r"\.lora_[AB]\.", name) for name in self.tensors)
+
     def rows(self, of_base: int) -> int:
         """How many tokens the model had when the adapter was trained."""
         for name, tensor in self.tensors.items():

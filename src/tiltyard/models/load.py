@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from tiltyard.models.adapters import Adapter, model_class
 from tiltyard.models.hardware import Hardware
 from tiltyard.models.locate import TOKENIZER_FILES, Located, matching, read_json
 from tiltyard.models.settings import LoadSettings
+from tiltyard.models.sharing import shared
 
 silence_transformers()
 
@@ -82,15 +84,19 @@ def load_model(
     with explained(model):
         adapter = Adapter(model) if model.base else None
         kind = model_class(load_config(model, settings.trust_remote_code), adapter, images)
-        network, loading = kind.from_pretrained(
-            model.weights.folder,
-            device_map={"": "cpu" if split else hardware.device},
-            output_loading_info=True,
-            **options,
-        )
-        if missing := sorted(loading["missing_keys"]):
-            raise TiltyardError(f"{model.weights.name} has no weights for {missing[0]}. Fetch or save it again.")
+        load = partial(_load_base, model.weights, kind, device_map={"": "cpu" if split else hardware.device}, **options)
+        if split or settings.load_in_4bit or (adapter and not adapter.leaves_base_alone):
+            network = load()
+        else:
+            network = shared((model.weights.folder, kind, hardware.device, options["dtype"]), load)
         for module in network.modules() if getattr(network, "is_loaded_in_4bit", False) else ():
             # On some processors bitsandbytes would repack the weights for a kernel that has no backward pass.
             module.support_avx512bf16_for_cpu = False
         return (adapter.attach(network) if adapter else network).eval()
+
+
+def _load_base(weights: Located, kind: Any, **options: Any) -> Any:
+    network, loading = kind.from_pretrained(weights.folder, output_loading_info=True, **options)
+    if missing := sorted(loading["missing_keys"]):
+        raise TiltyardError(f"{weights.name} has no weights for {missing[0]}. Fetch or save it again.")
+    return network

@@ -108,8 +108,11 @@ def as_reloaded(tokenizer: Any, config: Any) -> Any:
     return reloaded
 
 
-def new_model(config: Any, tokenizer: Any, hardware: Hardware, seed: int) -> Any:
-    """Random fp32 weights, with the tokenizer's vocabulary whatever the config said."""
+def new_model(config: Any, tokenizer: Any, hardware: Hardware, seed: int, shares: int = 1) -> Any:
+    """Random fp32 weights, with the tokenizer's vocabulary whatever the config said.
+
+    With several `shares`, it stays in main memory until it is split.
+    """
     config.vocab_size, config.quantization_config = len(tokenizer), None
     del config.quantization_config
     for name in ("bos_token_id", "eos_token_id"):
@@ -118,11 +121,11 @@ def new_model(config: Any, tokenizer: Any, hardware: Hardware, seed: int) -> Any
     config.pad_token_id = None
     with _blamed("The model's config", "Check that it describes a causal language model."), torch.device("meta"):
         size = AutoModelForCausalLM.from_config(deepcopy(config), trust_remote_code=False).num_parameters()
-    if size * _TRAINING_BYTES > hardware.free_memory():
+    if (needed := size * _TRAINING_BYTES / shares) > hardware.free_memory():
         raise TiltyardError(
-            f"Training {size:,} parameters takes at least {size * _TRAINING_BYTES / 1e9:,.1f} GB, and "
+            f"Training {size:,} parameters takes at least {needed / 1e9:,.1f} GB, and "
             f"{hardware.free_memory() / 1e9:,.1f} GB are free. Choose a smaller model with --params."
         )
     torch.manual_seed(seed)
     network = AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
-    return network.to(hardware.device).eval()
+    return network.to(hardware.device if shares == 1 else "cpu").eval()

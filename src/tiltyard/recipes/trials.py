@@ -10,7 +10,6 @@ from torch import Tensor
 
 from tiltyard.core.console import progress
 from tiltyard.engine.load import open_trainable
-from tiltyard.engine.tree import tree_size
 from tiltyard.methods.prepare import Prepared
 from tiltyard.methods.settings import FinetuneSettings
 from tiltyard.methods.supervised.classify import Classification
@@ -73,7 +72,7 @@ class Trials:
             learner = Learner(before, settings)
             learner.load_weights(self._first)
         else:
-            largest = max(tree_size([branch]) for one in data.train for branch in one.branches)
+            largest = data.train.longest
             used = before.model if isinstance(before, LanguageObjective) else None
             self._objective = (
                 Classification(data, settings, settings.seed)

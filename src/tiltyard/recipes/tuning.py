@@ -14,7 +14,7 @@ from tiltyard.core.hashing import digest, seed_of
 from tiltyard.core.keys import words_without_keys
 from tiltyard.core.storage import locked, read_record, write_record
 from tiltyard.data.examples import fit_row
-from tiltyard.data.holdout import holdout_size, set_aside
+from tiltyard.data.holdout import holdout_size
 from tiltyard.methods.defaults import rounded
 from tiltyard.methods.prepare import prepare
 from tiltyard.methods.settings import FinetuneSettings, TuneSettings
@@ -46,13 +46,12 @@ def tune(model: str | Path, data: Any, out: str | Path, minutes: float = 10, **o
     given = {name: value for name, value in asked.given().items() if name != "minutes"}
     data = prepare(usual := FinetuneSettings.parse(given), fit_row)
     job = supervised_job("sft", usual, data)  # It fills in the defaults, and checks the closing duel.
-    rows = [one.row for one in data.train]
-    aside = {id(row) for row in set_aside(rows, holdout_size(None, len(rows)), usual.seed + 3, "alike")[1]}
-    if not aside:
+    rows = data.train
+    train, validation = rows.divide(holdout_size(None, len(rows)), usual.seed + 3, "alike")
+    if not validation:
         raise TiltyardError(
             f"{counted(len(rows), 'row')} leave none to choose on. Use `tiltyard sft`, or give more rows."
         )
-    train, validation = ([one for one in data.train if (id(one.row) in aside) == side] for side in (False, True))
     searched = replace(data, train=train, curve=validation)
 
     with locked(asked.out, asked):

@@ -11,6 +11,7 @@ from transformers import AutoModelForSequenceClassification
 from tiltyard.core.errors import TiltyardError
 from tiltyard.data.render import Renderer
 from tiltyard.data.rows import Message, Row, pictures_in
+from tiltyard.engine.kernels.products import FastProducts
 from tiltyard.engine.load import open_renderer
 from tiltyard.generation.classifier import in_batches, plain_renderer
 from tiltyard.generation.labelling import finite
@@ -77,6 +78,7 @@ class RewardModel:
 
         def rewards(texts: list[list[int]]) -> Tensor:
             ids = (torch.tensor([one], device=hardware.device) for one in texts)
-            return torch.cat([network(input_ids=one, use_cache=False).logits.float() for one in ids])
+            with FastProducts():
+                return torch.cat([network(input_ids=one, use_cache=False).logits.float() for one in ids])
 
         return rewards

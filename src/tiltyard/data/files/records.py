@@ -4,6 +4,7 @@ import gzip
 import io
 import re
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import chain
 from pathlib import Path
 from typing import IO, Any
@@ -30,6 +31,7 @@ class Record:
     """Whether it was stored by Arrow, which gives each object every other row's keys, as nulls."""
 
 
+@lru_cache(maxsize=4096, typed=True)
 def column_key(name: Any) -> str:
     """A column's name without the letter case and spacing that people vary."""
     return re.sub(r"[\s_-]+", "_", str(name).strip().strip("\ufeff")).casefold()

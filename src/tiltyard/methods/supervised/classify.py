@@ -71,7 +71,7 @@ class Classification(Objective):
         data, enough = self.data, len(self.data.calibration) >= FEWEST_TO_CALIBRATE
         temperature = best_temperature(*self._held_out(data.calibration)) if enough else 1.0
         run.update(temperature=temperature)
-        remember(data.start, [one.row for one in data.train], run)
+        remember(data.start, data.train.rows, run)
         self.module.save(data.renderer.tokenizer, temperature, run.path)
 
     def _held_out(self, examples: Sequence[Example]) -> tuple[Tensor, Tensor]:

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from transformers import PreTrainedTokenizerFast
 
+from tiltyard.core import ranks
 from tiltyard.core.console import counted, say
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import digest, seed_of
@@ -73,7 +74,8 @@ def pretrain(data: Any = None, out: str | Path | None = None, **options: Any) ->
     config = config or _new_shape(len(tokenizer), settings)
     tokenizer = scratch.as_reloaded(tokenizer, config)
     length = _settle(settings, config, hardware)
-    model = probed(scratch.new_model(config, tokenizer, hardware, settings.seed), hardware)
+    network = scratch.new_model(config, tokenizer, hardware, settings.seed, ranks.size() if settings.fsdp else 1)
+    model = probed(network, hardware, fsdp=settings.fsdp)
     model.memory.plan(length, settings)
     rows, parameters = Windows(corpus.tokens(tokenizer), length, tokenizer), model.transformer.num_parameters()
     say(
@@ -167,7 +169,9 @@ def _settle(settings: PretrainSettings, config: Any, hardware: Hardware) -> int:
     if (settings.max_seq_len or 0) > context:
         raise TiltyardError(f"--max-seq-len is more than the config's {context:,} positions. Lower it, or raise those.")
     settings.max_seq_len = settings.max_seq_len or min(_ROW_TOKENS, context)
-    settings.optimizer = settings.optimizer or ("muon" if bf16_is_fast() else "adamw")
+    if settings.fsdp and (settings.optimizer == "muon" or hardware.dtype == torch.float16):
+        raise TiltyardError("--fsdp works with --optimizer adamw, in bf16 or fp32. Choose those, or leave it out.")
+    settings.optimizer = settings.optimizer or ("muon" if bf16_is_fast() and not settings.fsdp else "adamw")
     if settings.lr is None:
         settings.lr = float(f"{_RATES[settings.optimizer] * min(1, (128 / config.hidden_size) ** 0.75):.2g}")
     return settings.max_seq_len
@@ -180,5 +184,7 @@ def _samples(model: LanguageModel, tokenizer: Any, held_out: list[Passage], leng
     prompts = [Windows(ids, length, tokenizer)[0][0].ids[: 1 + _OPENING_TOKENS * bool(openings)] for ids in streams]
     sampling = Sampling(min(_SAMPLE_TOKENS, length), [tokenizer.eos_token_id], temperature=0.8, top_p=0.95)
     requests = [Request(ids.tolist(), seed_of(seed, at), sampling) for at, ids in enumerate(prompts)]
-    written = [[*prompts[at], *(one.id for one in tokens)] for at, tokens in sorted(complete(Sampler(model), requests))]
+    with model.in_step():
+        said = sorted(complete(Sampler(model), requests))
+    written = [[*prompts[at], *(one.id for one in tokens)] for at, tokens in said]
     return [tokenizer.decode(ids, skip_special_tokens=True) for ids in written]

@@ -34,13 +34,15 @@ class _Scratch(Settings):
     max_seq_len: int | None = Field(None, ge=2)
     """Tokens in a row. Documents are packed into rows, and long ones go on in the next. Default: 512."""
     optimizer: Literal["muon", "adamw"] | None = None
-    """Default: muon, or adamw on hardware without bf16 instructions, where Muon's step is slow."""
+    """Default: muon, or adamw with --fsdp and on hardware without bf16 instructions, where Muon's step is slow."""
     holdout: float | None = Field(None, ge=0)
     """Passages, or a fraction, set aside to measure bits per byte; 0 for none. Default: a tenth, at most 200."""
     eval_data: Source = None
     """Text for the held-out curve. Without --holdout or --keep-best, the closing figure is taken on it too."""
     cache_dir: Path | None = None
     """Where the tokenised corpus is kept. Default: assets/tiltyard in the Hugging Face cache."""
+    fsdp: bool = False
+    """With several processes, split the model among them instead of giving each a copy."""
 
     @field_validator("params")
     @classmethod

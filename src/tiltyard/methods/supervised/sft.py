@@ -1,10 +1,12 @@
 """Supervised fine-tuning."""
 
 from functools import partial
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 from tiltyard.data.examples import fit_row
+from tiltyard.data.shelves import View
 from tiltyard.engine.model import LanguageModel
 from tiltyard.methods.finetune import job_on, language_job
 from tiltyard.methods.prepare import Prepared, prepare
@@ -30,4 +32,4 @@ def supervised_job(kind: str, settings: FinetuneSettings, data: Prepared) -> Job
 
 
 def language_modelling(model: LanguageModel, data: Prepared) -> LanguageModelling:
-    return LanguageModelling(model, [one.branches for one in data.train], [one.branches for one in data.curve])
+    return LanguageModelling(model, View(attrgetter("branches"), data.train), [one.branches for one in data.curve])

@@ -7,15 +7,19 @@ import shlex
 import subprocess
 import tempfile
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from functools import cache, wraps
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import torch
+from huggingface_hub.constants import HF_ASSETS_CACHE
 from torch import Tensor
 
+from tiltyard.core import owned
 from tiltyard.core.console import say
 from tiltyard.core.errors import first_line
+from tiltyard.core.hashing import digest, file_hash
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 # Sums keep their order and NaN stays NaN, so there is no -ffast-math.
@@ -32,16 +36,34 @@ _say_once = cache(say)
 
 @cache
 def library(name: str, head_size: int = 0) -> Any:
-    """This takes under a second, so nothing is kept on disk to go stale or to meet another processor."""
+    """A build is kept under a hash of its source and of what the compiler makes of this processor."""
+    usual, threads = _COMPILERS[platform.system()]
+    command, source = (
+        (*shlex.split(os.environ.get("CC") or usual), *threads, *_FLAGS),
+        Path(__file__).with_name(f"{name}.c"),
+    )
+    key = digest(command, _target(command), head_size, *map(file_hash, (source, source.with_name("vectors.h"))))
+    kept = Path(HF_ASSETS_CACHE, "tiltyard", "kernels", f"{name}-{key}.so")
+    with suppress(OSError):
+        return ctypes.CDLL(str(kept))
     with tempfile.TemporaryDirectory() as folder:
-        source, built = Path(__file__).with_name(f"{name}.c"), Path(folder) / f"{name}.so"
-        usual, threads = _COMPILERS[platform.system()]
-        compiler = shlex.split(os.environ.get("CC") or usual)
-        command = [*compiler, *threads, *_FLAGS, f"-DSIZE={head_size}", str(source), "-o", str(built), "-lm"]
-        # In a session of its own, so that Ctrl-C lets it finish and the step that is then saved rounds as ever.
-        if (done := subprocess.run(command, capture_output=True, text=True, start_new_session=True)).returncode:
-            raise OSError(done.stderr.strip() or f"{compiler[0]} failed")
+        _run(*command, f"-DSIZE={head_size}", str(source), "-o", str(built := Path(folder) / kept.name), "-lm")
+        with suppress(OSError):  # The cache may be read-only.
+            owned.put(kept, built.read_bytes(), None)
         return ctypes.CDLL(str(built))
+
+
+@cache
+def _target(command: tuple[str, ...]) -> list[str]:
+    """The compiler's own macros name its version, and each kind of instruction that it will use."""
+    return sorted(_run(*command, "-E", "-dM", "-xc", os.devnull).splitlines())
+
+
+def _run(*command: str) -> str:
+    # In a session of its own, so that Ctrl-C lets it finish and the step that is then saved rounds as ever.
+    if (done := subprocess.run(command, capture_output=True, text=True, start_new_session=True)).returncode:
+        raise OSError(done.stderr.strip() or f"{command[0]} failed")
+    return done.stdout
 
 
 @cache

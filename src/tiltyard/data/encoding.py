@@ -1,0 +1,33 @@
+"""Text to token ids. Texts that are named in advance are encoded together, on every core, while Python goes on."""
+
+from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+Batch = dict[str, Any]
+
+
+class Encoder:
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer, self._known = tokenizer, Batch()
+
+    def __call__(self, text: str) -> list[int]:
+        if known := self._known.get(text):
+            return list(known.ids)
+        return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    def start(self, texts: Iterable[str], pool: ThreadPoolExecutor) -> Future[Batch]:
+        distinct, core = [*dict.fromkeys(texts)], getattr(self.tokenizer, "backend_tokenizer", None)
+
+        def encode() -> Batch:
+            found = core.encode_batch_fast(distinct, add_special_tokens=False) if core else []
+            return dict(zip(distinct, found, strict=False))
+
+        return pool.submit(encode)
+
+    def use(self, batch: Future[Batch] | None) -> None:
+        """A tokenizer's class may add to what its core does, so one text is encoded both ways."""
+        self._known = {}
+        known = batch.result() if batch and not batch.exception() else {}
+        sample = max(known, key=len, default=None)
+        self._known = known if sample is not None and known[sample].ids == self(sample) else {}

@@ -10,7 +10,7 @@ from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from tempfile import mkdtemp
-from typing import IO, Any, Generic, TypeVar
+from typing import IO, Any, TypeVar
 
 import numpy as np
 from filelock import FileLock
@@ -19,11 +19,11 @@ from numpy.typing import NDArray
 
 from tiltyard.core.hashing import digest, file_hash
 
-T, U = TypeVar("T"), TypeVar("U")
+T = TypeVar("T")
 _FORMAT = 1
 
 
-class View(Sequence[T], Generic[T]):
+class View(Sequence[T]):
     """`function` of each item, computed when it is asked for."""
 
     def __init__(self, function: Callable[[Any], T], items: Sequence[Any] | NDArray[Any]) -> None:

@@ -9,7 +9,6 @@ from itertools import islice
 
 import numpy as np
 import torch
-from scipy.optimize import minimize_scalar
 from torch import Tensor
 
 from tiltyard.data.render import Branch
@@ -58,6 +57,8 @@ class Ranker(Contestant):
 
 def best_temperature(logits: Tensor, truths: Tensor) -> float:
     """One more mistake is assumed than was seen, since rows that are all right would otherwise prove certainty."""
+    from scipy.optimize import minimize_scalar  # It takes half a second to import.
+
     runner_up, doubt = logits.topk(2).indices[:, 1:], 1 / (len(truths) + 2)
 
     def loss(log_temperature: float) -> float:

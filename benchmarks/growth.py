@@ -6,19 +6,13 @@ import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
-from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
 from cyclopts import App
 from transformers import AutoTokenizer, LlamaForCausalLM
 
-from tiltyard.core.storage import json_lines, read_log
-from tiltyard.data.examples import fit_row
-from tiltyard.data.layouts import Dropped, read_rows
-from tiltyard.data.settings import ReadSettings
-from tiltyard.methods.prepare import prepare
-from tiltyard.methods.settings import FinetuneSettings
+from tiltyard.core.storage import read_log
 from tiltyard.methods.supervised.sft import sft
 from tiltyard.models.scratch import llama
 
@@ -41,28 +35,10 @@ def _in_a_new_process(work: Callable[[], dict[str, Any]]) -> None:
         print(json.dumps(fresh.apply(_measured, (work,))), flush=True)
 
 
-def _prepare(model: str, data: Path) -> dict[str, Any]:
-    ready = prepare(FinetuneSettings(model=model, data=data, out=data.parent), fit_row)
-    return {"rows": len(ready.train), "tokens": sum(len(branch) for one in ready.train for branch in one.branches)}
-
-
 def _step(model: Path, text: str) -> dict[str, Any]:
     options = {"full": True, "max_steps": 1, "holdout": 0, "max_seq_len": 2**15, "gradient_checkpointing": False}
     out = sft(model, [{"text": text}], model / "run", cpu=True, overwrite=True, **options).out
     return {"tokens": read_log(out / "metrics.jsonl")[0]["tokens"]}
-
-
-@app.command
-def rows(data: Path, counts: tuple[int, ...] = (15_000, 150_000), *, model: str = MODEL) -> None:
-    """All that `sft` does before it loads weights. The file's rows are repeated, each with a number of its own."""
-    given = read_rows(data, ReadSettings(), Dropped())
-    for count in counts:
-        with tempfile.TemporaryDirectory() as scratch:
-            path = Path(scratch) / "rows.jsonl"
-            with path.open("w", encoding="utf-8") as file:
-                for at, row in enumerate(islice(cycle(given), count)):
-                    file.write(json_lines([{"prompt": f"{at}. {row.prompt[-1]['content']}", "answer": row.answer}]))
-            _in_a_new_process(partial(_prepare, model, path))
 
 
 @app.command

@@ -1,4 +1,4 @@
-"""Measure how CPU time and peak memory (Linux) grow with rows and with a row's length. docs/data.md has the results."""
+"""Measure how CPU time and peak memory (Linux) grow with a row's length. docs/data.md has the results."""
 
 import json
 import multiprocessing

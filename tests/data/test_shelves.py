@@ -82,8 +82,10 @@ def test_a_shelf_gives_what_memory_does_and_says_the_same_when_reused(
     assert (contents(prepared(llama, path, fit, **options)), spoken(capsys)) == expected
 
 
-def test_rows_in_chunks_have_the_tokens_and_the_split_of_single_rows(llama, tmp_path):
-    rows = tiny.sums(40) + ODD[:5]
+def test_rows_in_chunks_have_the_tokens_and_the_split_of_single_rows(tmp_path):
+    """The tokenizer was saved while it padded and truncated."""
+    (tokenizer := tiny.make_tokenizer())(["a", "b c d"], padding=True, truncation=True, max_length=60)
+    rows, llama = tiny.sums(40) + ODD[:5], tiny.save_model(tmp_path, tokenizer=tokenizer)
     whole, data = (prepared(llama, rows, holdout=size) for size in (0, 9))
     for one in whole.train:
         alone = fit_row(one.row, whole.renderer, 99)

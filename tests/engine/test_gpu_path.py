@@ -111,6 +111,21 @@ def test_training_goes_on_with_one_line_where_nothing_compiles(llama, capsys):
     assert capsys.readouterr().err.count("Training is not compiled") == 1
 
 
+def test_a_compiler_that_fails_in_mid_pass_leaves_checkpointing_whole(llama):
+    forms = []
+
+    def tiring(graph, inputs):
+        forms.append(graph)
+        assert len(forms) < 3
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    torch.compiler.reset()
+    eager = tiny.make_model(llama)
+    (model := eager.rerouted(compiler=Compiler(tiring))).memory.plan(30, MemorySettings(gradient_checkpointing=True))
+    torch.testing.assert_close(*(gradient(one, tiny.forest()) for one in (model, eager)))
+    assert model.route.compiler.failed
+
+
 @pytest.fixture
 def torch_alone(monkeypatch):
     """A GPU has no C kernels, and no oneDNN."""

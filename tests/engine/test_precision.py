@@ -8,6 +8,7 @@ import torch
 from tiltyard.data.render import Branch
 from tiltyard.engine import head, windows
 from tiltyard.engine.draw import Sampling
+from tiltyard.engine.folded import ProjectFolded
 from tiltyard.engine.request import Request
 from tiltyard.engine.sampler import Sampler, complete
 
@@ -61,3 +62,13 @@ def test_a_leak_between_rows_is_caught_though_it_is_within_bf16s_rounding(models
 def test_a_mixture_keeps_its_tree_in_bf16(models):
     model = tiny.make_model(models("experts"), precision="bf16")
     assert model.route.path == "tree" and np.isfinite(model(tiny.forest()).logprobs[0].sum().item())
+
+
+def test_sampling_in_bf16_keeps_an_update_that_is_below_the_weights_rounding(llama):
+    """Each weight's update is a quarter of its rounding step, and their sum is the whole result."""
+    layer = tiny.make_model(llama, precision="bf16").transformer.model.layers[0].mlp.down_proj
+    with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
+        layer.weight.fill_(1)[:, ::2] *= -1
+        layer.lora_A["default"].weight.fill_(1 / layer.scaling["default"]), layer.lora_B["default"].weight.fill_(2**-12)
+        x = torch.ones(3, layer.in_features, dtype=torch.bfloat16)
+        assert ProjectFolded()(x, layer)[0].unique().tolist() == layer(x).unique().tolist() == [48 * 2**-10]

@@ -10,6 +10,7 @@ Batch = dict[str, Any]
 class Encoder:
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer, self._known = tokenizer, Batch()
+        self("a")  # This turns off any padding or truncation that the tokenizer's core was saved with.
 
     def __call__(self, text: str) -> list[int]:
         if known := self._known.get(text):
@@ -26,8 +27,8 @@ class Encoder:
         return pool.submit(encode)
 
     def use(self, batch: Future[Batch] | None) -> None:
-        """A tokenizer's class may add to what its core does, so one text is encoded both ways."""
+        """A tokenizer's class may add to what its core does, so two texts are encoded both ways."""
         self._known = {}
         known = batch.result() if batch and not batch.exception() else {}
-        sample = max(known, key=len, default=None)
-        self._known = known if sample is not None and known[sample].ids == self(sample) else {}
+        samples = [pick(known, key=len) for pick in (min, max) if known]
+        self._known = known if all(known[text].ids == self(text) for text in samples) else {}

@@ -17,6 +17,7 @@ from tiltyard.data.rows import Message, Row
 from tiltyard.data.settings import ReadSettings, Source
 from tiltyard.data.transcripts import without_terminator
 
+UNREAD = "that could not be read"
 # In each list, the first column that a row has is the one used.
 _MESSAGES = ("messages", "conversations", "conversation")
 _PROMPT = ("prompt", "instruction", "question", "problem", "query", "input")
@@ -76,7 +77,7 @@ def stream_rows(
         except BadRow as error:
             if not settings.skip_bad_rows:
                 raise TiltyardError(f"{record.where}: {error} (--skip-bad-rows leaves such rows out.)") from error
-            dropped.add("that could not be read", f"{record.where}: {str(error).rstrip('.')}")
+            dropped.add(UNREAD, f"{record.where}: {str(error).rstrip('.')}")
         else:
             unused |= dict.fromkeys(cells.unused())
             unanswered = unanswered and not row.turns and row.rejected is None

@@ -12,7 +12,7 @@ from tiltyard.core.console import warn
 from tiltyard.core.hashing import file_hash
 from tiltyard.data.dropped import Dropped
 from tiltyard.data.examples import uses_tools
-from tiltyard.data.layouts import require_rows, stream_rows
+from tiltyard.data.layouts import UNREAD, require_rows, stream_rows
 from tiltyard.data.passages import source_files
 from tiltyard.data.rows import Row, pictures_in
 from tiltyard.data.settings import ReadSettings, Source
@@ -104,6 +104,7 @@ def _shelved(rows: Iterator[Row], key: str | None, dropped: Dropped) -> Shelf | 
             content.update(line)
             survey.add(row)
         about = {"dropped": dropped.state(), "survey": [survey.tools, survey.answers and sorted(survey.answers)]}
+        key = None if UNREAD in dropped.counts else key  # Such a row may name an image that is there next time.
         with lock(key := key or key_of(content.hexdigest(), about)):
             return stocker.finish(key, about)
 

@@ -21,6 +21,9 @@ class Compiler:
         self.backend, self.failed, self._made = backend, False, dict[Function, Function]()
 
     def __call__(self, function: Function) -> Function:
+        """Ask once for each pass. A checkpointed layer must be recomputed the way that it first ran."""
+        if self.failed:
+            return function
         if function not in self._made:
             self._made[function] = torch.compile(function, dynamic=True, fullgraph=True, backend=self.backend)
         return partial(self._run, function)
@@ -35,7 +38,7 @@ class Compiler:
 
         try:
             with config.patch(recompile_limit=_FORMS, specialize_float=True):
-                return (function if self.failed else self._made[function])(*given)
+                return self._made[function](*given)
         except (exc.TorchDynamoException, exc.FailOnRecompileLimitHit) as error:
             self.give_up(first_line(error))
             return function(*given)

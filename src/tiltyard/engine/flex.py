@@ -44,4 +44,6 @@ def _padded(size: int) -> int:
 @cache
 def _kernel() -> Callable[..., Tensor]:
     """Without `fullgraph`, one form too many would quietly build every score."""
-    return torch.compile(flex_attention, dynamic=True, fullgraph=True)
+    if (kernel := torch.compile(flex_attention, dynamic=True, fullgraph=True)) is flex_attention:
+        raise RuntimeError("compiling is turned off")
+    return kernel

@@ -1,4 +1,4 @@
-"""Linear layers for sampling. The adapter is folded into the weights once, and the result serves every token."""
+"""Linear layers for sampling. In fp32 and int8 the adapter is folded into the weights once, for every token."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -28,19 +28,34 @@ class ProjectFolded:
         return ready(x) if ready else [layer(x) for layer in layers]
 
 
+def _factors(layer: Any) -> tuple[Tensor, Tensor]:
+    """Without an adapter, they have a rank of 0."""
+    if type(layer) is not lora.Linear:
+        return layer.weight[:0], layer.weight[:, :0]
+    return layer.lora_A["default"].weight * layer.scaling["default"], layer.lora_B["default"].weight
+
+
 def _fold(layer: Any) -> Tensor:
     """Without an adapter, this is the model's own fp32 weight and no copy."""
-    weight = layer.weight.float()
-    if type(layer) is not lora.Linear:
-        return weight
-    down, up = layer.lora_A["default"].weight * layer.scaling["default"], layer.lora_B["default"].weight
-    return sum_of_products(up, down.T).add_(weight)
+    weight, (down, up) = layer.weight.float(), _factors(layer)
+    return sum_of_products(up, down.T).add_(weight) if len(down) else weight
+
+
+def _apart(layers: Sequence[Any], bias: Tensor | None) -> Project:
+    """Rounding a sum to 16 bits would erase most of a lightly trained adapter, so it stays a product of its own."""
+    downs, ups = ([cast(part) for part in parts] for parts in zip(*map(_factors, layers), strict=True))
+    base = packed(cast(torch.cat([layer.weight for layer in layers])), None if bias is None else cast(bias))
+    down, up, sizes = torch.cat(downs), torch.block_diag(*ups), [layer.out_features for layer in layers]
+    return lambda x: (base(x).addmm_(x @ down.T, up.T) if len(down) else base(x)).split(sizes, -1)
 
 
 def _prepare(layers: Sequence[Any], balance: Tensor | None) -> Project:
-    weights, sizes = [_fold(layer) for layer in layers], [layer.out_features for layer in layers]
     bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
-    if balance is not None and len(balance) % 4 == 0:
+    in_int8 = balance is not None and len(balance) % 4 == 0
+    if not in_int8 and torch.is_autocast_enabled(layers[0].weight.device.type):
+        return _apart(layers, bias)
+    weights, sizes = [_fold(layer) for layer in layers], [layer.out_features for layer in layers]
+    if balance is not None and in_int8:
         integers, scales = (torch.cat(parts) for parts in zip(*(signed(one, balance) for one in weights), strict=True))
         sums = torch._int_mm(integers.new_ones(1, len(balance)), integers.T)[0].float()
 
@@ -50,7 +65,7 @@ def _prepare(layers: Sequence[Any], balance: Tensor | None) -> Project:
 
         return rounded
     if not thin_is_fast(weights[0]):
-        apply = packed(cast(torch.cat(weights)), None if bias is None else cast(bias))
+        apply = packed(torch.cat(weights), bias)
         return lambda x: apply(x).split(sizes, -1)
 
     def project(x: Tensor) -> Sequence[Tensor]:

@@ -1,5 +1,6 @@
 """A sampling step of a fixed shape, which a GPU records once and then replays with no Python between its kernels."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -20,8 +21,16 @@ _LEAST_ROWS, _LEAST_WIDTH = 16, 512
 
 
 def cuda_graph(step: Step) -> Step:
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, capture_error_mode="thread_local"):  # Tools and the server have threads.
+    # A step that waits for the device would break the recording halfway, which torch does not wholly recover from.
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            step()
+        finally:
+            torch.cuda.set_sync_debug_mode(before)
+    graph, own = torch.cuda.CUDAGraph(), torch.cuda.stream(torch.cuda.current_stream())
+    with own, torch.cuda.graph(graph, capture_error_mode="thread_local"):  # Tools and the server have threads.
         logits = step()
 
     def replay() -> Tensor:

@@ -6,6 +6,7 @@ at once, and waiting rows are admitted as slots come free.
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import accumulate, count, islice
 from typing import Any
@@ -142,7 +143,8 @@ class Sampler:
         leader, prompt = self._live[first], np.array(self._live[first].ids, np.int32)
         tokens = self._advance(self._live[first:], ids, places, side_by_side(attends, sizes), ends)
         if not leader.kept and (self._remember or self._waiting):
-            self._prefixes.keep(prompt, self._cache.copy_of(first, len(prompt)))
+            with suppress(torch.OutOfMemoryError):  # The tokens are drawn, and must not be lost for a saving.
+                self._prefixes.keep(prompt, self._cache.copy_of(first, len(prompt)))
         return tokens
 
     def _seat(self, rows: list[Active]) -> tuple[Tree, Attend]:

@@ -85,10 +85,8 @@ def load_model(
         adapter = Adapter(model) if model.base else None
         kind = model_class(load_config(model, settings.trust_remote_code), adapter, images)
         load = partial(_load_base, model.weights, kind, device_map={"": "cpu" if split else hardware.device}, **options)
-        if split or settings.load_in_4bit or (adapter and not adapter.leaves_base_alone):
-            network = load()
-        else:
-            network = shared((model.weights.folder, kind, hardware.device, options["dtype"]), load)
+        own = split or settings.load_in_4bit or (adapter and not adapter.leaves_base_alone)
+        network = shared(None if own else (model.weights.folder, kind, hardware.device, options["dtype"]), load)
         for module in network.modules() if getattr(network, "is_loaded_in_4bit", False) else ():
             # On some processors bitsandbytes would repack the weights for a kernel that has no backward pass.
             module.support_avx512bf16_for_cpu = False

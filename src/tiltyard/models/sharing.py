@@ -20,13 +20,14 @@ def sharing_bases() -> Iterator[None]:
         _LAST.reset(before)
 
 
-def shared(key: Hashable, load: Callable[[], Any]) -> Any:
-    """Modules of its own, around weights that others may hold too."""
+def shared(key: Hashable | None, load: Callable[[], Any]) -> Any:
+    """Modules of its own, around weights that others may hold too. With no `key`, the weights are its own as well."""
     if (last := _LAST.get()) is None:
         return load()
     if key not in last:
-        if last:
-            last.clear()
-            gc.collect()  # A model is in a cycle of references.
+        last.clear()
+        gc.collect()  # The side before is in a cycle of references.
+        if key is None:
+            return load()
         last[key] = load().requires_grad_(False)
     return deepcopy(last[key], {id(part): part for part in last[key].parameters()})

@@ -87,7 +87,7 @@ def thin(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def thin_is_fast(weight: Tensor) -> bool:
-    return weight.is_cpu and not torch.is_autocast_enabled("cpu") and compiles()
+    return weight.is_cpu and compiles()
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

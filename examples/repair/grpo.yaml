@@ -14,4 +14,5 @@ trainer:
   shuffle_dataset: true
   sanity_log_examples: 1
   bf16: false
+  int8: true
   report_to: none

@@ -7,7 +7,7 @@ playing=(--environment tiltyard.agent:Repair --max-turns 4 --max-new-tokens 96)
 
 python "$here/prepare.py" "$1" "$2" "$out/data"
 SHOWN=$out/data/shown.jsonl tiltyard distill --teacher "$here/solver.py:solve" "${playing[@]}" --model $model \
-    --data "$out/data/shown.jsonl" --epochs 1 --batch-size 4 --holdout 0 --out "$out/warm"
+    --data "$out/data/shown.jsonl" --epochs 1 --batch-size 4 --int8 --holdout 0 --out "$out/warm"
 tiltyard grpo "$here/grpo.yaml" --set "model.name=$out/warm" --set "data.provider=$out/data/tasks.jsonl" \
     --set "trainer.output_dir=$out/rl"
 

@@ -7,9 +7,9 @@ playing=(--environment tiltyard:Database --metric sql --max-turns 5 --max-new-to
 
 python "$here/prepare.py" "$1" "$out/data"
 # A query alone has a fifth of an episode's tokens, so the model learns SQL first and the tools afterwards.
-tiltyard sft --model $model --data "$out/data/shown.jsonl" --epochs 4 --holdout 0 --out "$out/queries"
+tiltyard sft --model $model --data "$out/data/shown.jsonl" --epochs 4 --int8 --holdout 0 --out "$out/queries"
 SHOWN=$out/data/played.jsonl tiltyard distill --teacher "$here/solver.py:solve" "${playing[@]}" --model "$out/queries" \
-    --data "$out/data/played.jsonl" --epochs 1 --lr 1e-3 --micro-batch-tokens 2048 --holdout 0 --out "$out/warm"
+    --data "$out/data/played.jsonl" --epochs 1 --lr 1e-3 --micro-batch-tokens 2048 --int8 --holdout 0 --out "$out/warm"
 tiltyard grpo "$here/grpo.yaml" --set "model.name=$out/warm" --set "data.provider=$out/data/tasks.jsonl" \
     --set "trainer.output_dir=$out/rl"
 

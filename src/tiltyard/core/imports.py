@@ -11,6 +11,7 @@ from pathlib import Path
 from types import ModuleType
 
 from tiltyard.core.hashing import file_hash
+from tiltyard.core.syntax import parsed
 
 _INSTALLED: tuple[str | Path, ...] = (
     sysconfig.get_path("stdlib"),
@@ -61,7 +62,7 @@ def reached(file: Path) -> list[Path]:
 
 def _imported(file: Path) -> Iterator[Path]:
     with suppress(SyntaxError, ValueError, OSError):  # Importing it will say so.
-        for node in ast.walk(ast.parse(file.read_bytes())):
+        for node in ast.walk(parsed(file.read_bytes())):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 package, level = getattr(node, "module", None) or "", getattr(node, "level", 0)
                 roots = [str(file.parents[min(level, len(file.parents)) - 1])] if level else sys.path

@@ -1,12 +1,12 @@
 """Conversations in OpenAI's, ShareGPT's and other trainers' spellings, brought to one shape."""
 
-import ast
 import json
 import math
 import re
 import warnings
 from typing import Any
 
+from tiltyard.core.syntax import literal
 from tiltyard.data.dropped import Dropped
 from tiltyard.data.files.records import MAX_DEPTH, column_key, too_deep
 from tiltyard.data.rows import Message
@@ -102,7 +102,7 @@ def _from_python(text: str) -> Any:
         return None
     try:
         with warnings.catch_warnings(action="ignore"):
-            return json.loads(json.dumps(ast.literal_eval(re.sub(r"\}\n +\{", "}, {", text))))
+            return json.loads(json.dumps(literal(re.sub(r"\}\n +\{", "}, {", text))))
     except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
         return None
 

@@ -1,6 +1,5 @@
 """Compare an answer's tool calls with the right ones, in any order."""
 
-import ast
 import json
 import re
 from collections import Counter
@@ -9,6 +8,7 @@ from typing import Any
 
 from scipy.optimize import linear_sum_assignment
 
+from tiltyard.core.syntax import literal
 from tiltyard.data.rows import Row
 from tiltyard.generation.calls import Call, read_calls
 from tiltyard.generation.thinking import after_thinking
@@ -20,7 +20,7 @@ def right_calls(row: Row) -> list[Call] | None:
     """None where the row does not say. No call is right where it answers in words, with nothing, or with []."""
     truth = next((cell for name, cell in row.fields.items() if name == "ground_truth" and cell is not None), row.answer)
     with suppress(ValueError, SyntaxError, RecursionError, MemoryError):
-        truth = (json.loads if '"' in truth[:4] else ast.literal_eval)(truth) if isinstance(truth, str) else truth
+        truth = (json.loads if '"' in truth[:4] else literal)(truth) if isinstance(truth, str) else truth
     if isinstance(truth, list) and all(isinstance(one, dict) and len(one) == 1 for one in truth):
         listed = [Call(name, accepted, True) for one in truth for name, accepted in one.items()]
         if all(_lists_values(call.arguments) for call in listed):

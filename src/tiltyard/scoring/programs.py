@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from tiltyard.core.errors import TiltyardError
+from tiltyard.core.syntax import literal, parsed
 from tiltyard.data.rows import Row
 from tiltyard.generation.contestant import Answer
 from tiltyard.generation.episodes import EnvironmentFailed
@@ -50,7 +51,7 @@ def tests_of(row: Row) -> list[ast.stmt]:
         texts = [
             text for cell in (row.cell("test_imports"), row.cell("test_setup_code"), tests) for text in _texts(cell)
         ]
-        found = [statement for text in texts for statement in ast.parse(text).body]
+        found = [statement for text in texts for statement in parsed(text).body]
     except _UNREADABLE as error:
         raise TiltyardError(f"{row.where}: its tests are not Python ({error}). Give a list of assertions.") from error
     if all(isinstance(one, ast.FunctionDef | ast.ClassDef | ast.Import | ast.ImportFrom | ast.Assign) for one in found):
@@ -68,7 +69,7 @@ def passes(program: str, tests: list[ast.stmt]) -> bool:
         status, output = sandbox.run("PYTHONHASHSEED=0 python3 runner.py")
         if status == 127 and sandbox.run("python3 -V")[0]:
             raise TiltyardError("The sandbox sees only /usr, which has no python3. Install it (apt install python3).")
-        return not status and bool(ast.literal_eval(output) == list(expected))
+        return not status and bool(literal(output) == list(expected))
     return False
 
 
@@ -77,11 +78,11 @@ def _step(test: ast.stmt) -> tuple[tuple[str, str], Any]:
     match test:
         case ast.Assert(test=ast.Compare(left=left, ops=[ast.Eq()], comparators=[right])):
             with suppress(*_UNREADABLE):
-                return ("eval", ast.unparse(left)), ast.literal_eval(right)
+                return ("eval", ast.unparse(left)), literal(right)
     return ("exec", ast.unparse(test)), None
 
 
 def _texts(cell: Any) -> Iterator[str]:
     with suppress(*_UNREADABLE):  # A table holds a list as text.
-        cell = ast.literal_eval(cell) if isinstance(cell, str) and cell.lstrip().startswith("[") else cell
+        cell = literal(cell) if isinstance(cell, str) and cell.lstrip().startswith("[") else cell
     yield from cell if isinstance(cell, list) else [cell] * bool(cell)

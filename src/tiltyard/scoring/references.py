@@ -1,12 +1,12 @@
 """A reference that is a list of acceptable answers."""
 
-import ast
 import json
 import warnings
 from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
+from tiltyard.core.syntax import literal
 from tiltyard.data.rows import Row
 
 
@@ -35,5 +35,5 @@ def _parse(text: str) -> Any:
     if text.startswith(("['", '["')) and "' '" not in text:  # Python would join the texts of ['a' 'b'].
         faults = ValueError, SyntaxError, TypeError, RecursionError, MemoryError
         with suppress(*faults), warnings.catch_warnings(action="ignore"):
-            return ast.literal_eval(text)
+            return literal(text)
     return None

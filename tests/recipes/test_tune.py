@@ -51,7 +51,7 @@ def test_the_winner_is_chosen_without_the_holdout_and_its_command_reproduces_it(
     monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", lambda *a, **k: loads.append(1) or load(*a, **k))
 
     def watched(own, *given):
-        seen.update(one.row.fields["prompt"] for one in own.data.train + own.data.curve)
+        seen.update(one.row.fields["prompt"] for one in [*own.data.train, *own.data.curve])
         assert len(loads) <= 1
         return run(own, *given)
 

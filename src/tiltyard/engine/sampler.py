@@ -246,12 +246,17 @@ def _can_fold(model: LanguageModel) -> bool:
     return cpu or 4 * sum(part.nbytes for part in model.parameters()) < model.hardware.free_memory()
 
 
-def _rows_that_fit(model: LanguageModel, length: int) -> int:
-    config, hardware = model.config, model.hardware
+def _key_width(config: Any) -> int:
     heads = getattr(config, "num_attention_heads", 1)
     size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    width = (getattr(config, "num_key_value_heads", None) or heads) * size
-    row = 2 * config.num_hidden_layers * width * length * hardware.dtype.itemsize
+    return int((getattr(config, "num_key_value_heads", None) or heads) * size)
+
+
+def _rows_that_fit(model: LanguageModel, length: int) -> int:
+    config, hardware = model.config, model.hardware
+    # Gemma 4's layers differ, and its config refuses to answer for them all.
+    layers = config.per_layer_config if getattr(config, "is_heterogeneous", 0) else [config] * config.num_hidden_layers
+    row = 2 * sum(map(_key_width, layers)) * length * hardware.dtype.itemsize
     # A fixed allowance on a CPU keeps the batches, and so the rounding, the same from one run to the next.
     cpu = hardware.device.type == "cpu"
     return max(1, min(_ROWS["cpu" if cpu else "other"], int((1.5e9 if cpu else hardware.free_memory() / 2) // row)))

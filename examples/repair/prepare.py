@@ -56,7 +56,7 @@ files = defaultdict(list, quixbugs=sound(list(map(of_quixbugs, lines_of(quixbugs
 distinct = {ast.unparse(ast.parse(row["code"])): row for row in lines_of(mbpp / "mbpp.jsonl")}
 for program, row in distinct.items():
     name = "test" if row["task_id"] % 4 == 0 else "tasks" if row["task_id"] % 4 == 1 else "shown"
-    files[name] += faulty(row, 0 if len(program) >= 600 else 2 if name == "shown" else 1)
+    files[name] += faulty(row, 0 if len(program) >= 600 else {"tasks": 3, "shown": 2, "test": 1}[name])
 # The teacher's own episodes check the tasks that it shows.
 files |= {name: sound(files[name]) for name in ("test", "tasks")}
 out.mkdir(parents=True, exist_ok=True)

@@ -2,14 +2,14 @@
 model: {name: runs/sql/warm, use_lora_adapters: true}
 environment: {class_path: "tiltyard:Database", max_turns: 5}
 data: {provider: runs/sql/data/tasks.jsonl, holdout: 0}
-generation: {num_generations: 6, max_completion_length: 128, max_prompt_length: 1024, temperature: 0.9}
+generation: {num_generations: 6, max_completion_length: 128, max_prompt_length: 1024, temperature: 1.0}
 rewards: {weights: {sql: 1}}
 trainer:
   output_dir: runs/sql/rl
   max_steps: 24
   per_device_train_batch_size: 48
   gradient_accumulation_steps: 1
-  learning_rate: 1e-4
+  learning_rate: 2e-4
   warmup_steps: 2
   save_steps: 5
   shuffle_dataset: true

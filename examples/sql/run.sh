@@ -6,10 +6,10 @@ here=$(dirname "$0") out=${2:-runs/sql} model=HuggingFaceTB/SmolLM2-135M-Instruc
 playing=(--environment tiltyard:Database --metric sql --max-turns 5 --max-new-tokens 128)
 
 python "$here/prepare.py" "$1" "$out/data"
-# A query alone has a fifth of an episode's tokens, so the model learns SQL first and the tools afterwards.
-tiltyard sft --model $model --data "$out/data/shown.jsonl" --epochs 4 --int8 --holdout 0 --out "$out/queries"
+# A brief chat has far fewer tokens than an episode, so the model learns SQL first and the tools afterwards.
+tiltyard sft --model $model --data "$out/data/brief.jsonl" --epochs 3 --int8 --holdout 0 --out "$out/queries"
 SHOWN=$out/data/played.jsonl tiltyard distill --teacher "$here/solver.py:solve" "${playing[@]}" --model "$out/queries" \
-    --data "$out/data/played.jsonl" --epochs 1 --lr 1e-3 --micro-batch-tokens 2048 --int8 --holdout 0 --out "$out/warm"
+    --data "$out/data/played.jsonl" --epochs 1 --lr 1e-3 --batch-size 4 --micro-batch-tokens 2048 --int8 --holdout 0 --out "$out/warm"
 tiltyard grpo "$here/grpo.yaml" --set "model.name=$out/warm" --set "data.provider=$out/data/tasks.jsonl" \
     --set "trainer.output_dir=$out/rl"
 

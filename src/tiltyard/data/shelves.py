@@ -94,7 +94,8 @@ class Stocker:
         """Call it under the key's `lock`."""
         if found := Shelf.find(key):
             return found
-        _close(self._records), _close(self._numbers)  # type: ignore[func-returns-value]
+        _close(self._records)
+        _close(self._numbers)
         for name, content in {"ends": self._ends.tobytes(), **others}.items():
             (file := (self.folder / f"{name}.bin").open("wb")).write(content)
             _close(file)
@@ -106,7 +107,8 @@ class Stocker:
         return Shelf(self.folder.rename(_home() / key))
 
     def close(self) -> None:
-        self._records.close(), self._numbers.close()  # type: ignore[func-returns-value]
+        self._records.close()
+        self._numbers.close()
         shutil.rmtree(self.folder, ignore_errors=True)
 
 

@@ -188,6 +188,9 @@ class LanguageModel(nn.Module):
     def projecting(self, project: Project | None = None) -> AbstractContextManager[None]:
         return projecting((project or project_live) if self.route.projects else None)
 
+    def has_room_for_copies(self) -> bool:
+        return 4 * sum(part.nbytes for part in self.parameters()) < self.hardware.free_memory()
+
     def tensor(self, values: Any) -> Tensor:
         return torch.as_tensor(values, dtype=torch.long, device=self.hardware.device)
 

@@ -242,8 +242,7 @@ def _logits(
 
 def _can_fold(model: LanguageModel) -> bool:
     """Folding may copy every weight. A CPU always does it, so that its rounding never depends on the free memory."""
-    cpu = model.hardware.device.type == "cpu"
-    return cpu or 4 * sum(part.nbytes for part in model.parameters()) < model.hardware.free_memory()
+    return model.hardware.device.type == "cpu" or model.has_room_for_copies()
 
 
 def _key_width(config: Any) -> int:

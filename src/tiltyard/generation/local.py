@@ -111,9 +111,7 @@ class LocalModel(Contestant):
 
     @property
     def leaves_room(self) -> bool:
-        if "model" not in vars(self) or self.model.route.lockstep:
-            return False
-        return 4 * sum(part.nbytes for part in self.model.parameters()) < self.model.hardware.free_memory()
+        return "model" in vars(self) and not self.model.route.lockstep and self.model.has_room_for_copies()
 
     def release(self) -> None:
         """The sampler goes too, so the next answer comes from the weights as they are then."""

@@ -2,7 +2,7 @@
 
     python benchmarks/shortcuts.py ROWS.jsonl [SEED ...]
 
-Every way trains SmolLM2-135M once on the same rows, in steps of 8. Its rate is chosen on validation rows, under one
+Every way trains SmolLM2-135M once on the same rows, with --int8. Its rate is chosen on validation rows, under one
 seed, and it is then scored on other rows. TRL gets the rate that is best for the same adapter under AdamW.
 """
 
@@ -12,7 +12,7 @@ from contextlib import redirect_stdout
 from functools import cache
 from io import StringIO
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, median
 
 import numpy as np
 import torch
@@ -27,7 +27,7 @@ from tiltyard.methods.supervised.objective import LanguageModelling
 from tiltyard.models.locate import locate
 from tiltyard.training.learner import Learner
 
-TRAIN, VALIDATION, TEST = 160, 48, 96
+TRAIN, VALIDATION, TEST = 64, 16, 48
 
 
 def factors(model, name):
@@ -45,11 +45,11 @@ def muon(model, rate):
 
 # (the first layer with an adapter, the optimiser, the rate to start the search from)
 WAYS = {
-    "all layers": (0, None, 1.6e-3),
-    "upper half": (15, None, 3.2e-3),
-    "upper quarter": (22, None, 3.2e-3),
+    "all layers": (0, None, 8e-4),
+    "upper half": (15, None, 1.6e-3),
+    "upper quarter": (22, None, 1.6e-3),
     "B at 8 times A's rate": (0, unequal, 3.2e-3),
-    "Muon": (0, muon, 6.4e-3),
+    "Muon": (0, muon, 3.2e-3),
 }
 
 
@@ -62,15 +62,15 @@ class Trial:
         self.branches = [self.renderer.branches(row) for row in self.rows]
 
     def settings(self, **own):
-        usual = {"model": workloads.MODEL, "data": [], "out": "unused", "cpu": True, "batch_size": 8, "epochs": 1}
+        usual = {"model": workloads.MODEL, "data": [], "out": "unused", "cpu": True, "batch_size": 4, "epochs": 1}
         return FinetuneSettings.parse(usual | own)
 
     def loss(self, model, held):
         exact = model.rerouted(int8=None)
         return LanguageModelling(exact, [], self.branches[held]).evaluate()["eval_loss"]
 
-    def ours(self, way, rate, seed, held, int8=False):
-        (first, optimizer, _), settings = WAYS[way], self.settings(lr=rate, seed=seed, int8=int8)
+    def ours(self, way, rate, seed, held):
+        (first, optimizer, _), settings = WAYS[way], self.settings(lr=rate, seed=seed, int8=True)
         model = open_trainable(self.start, self.renderer, settings, seed)
         for layer in model.transformer.model.layers[:first]:
             layer.requires_grad_(False)
@@ -85,7 +85,7 @@ class Trial:
         rows = [{"prompt": row.prompt, "completion": workloads.said(row.answer)} for row in self.rows[:TRAIN]]
         changes = {"learning_rate": f"{rate:f}", "lr_scheduler_type": "cosine", "warmup_steps": "1", "seed": str(seed)}
         with tempfile.TemporaryDirectory() as out, redirect_stdout(StringIO()):
-            changes |= {"save_strategy": "epoch", "save_only_model": "true"}
+            changes |= {"save_strategy": "epoch", "save_only_model": "true", "gradient_accumulation_steps": "4"}
             seconds, _ = workloads.theirs("sft", workloads.MODEL, rows, "trl-tuned", out, changes)
             model = open_model(locate(next(Path(out).glob("checkpoint-*"))), self.renderer, self.settings())
             return self.loss(model, held), seconds
@@ -95,8 +95,8 @@ class Trial:
 
         @cache
         def loss(rate):
-            found = self.ours(way, rate, 0, slice(TRAIN, TRAIN + VALIDATION))[0]
-            print(f"{way} at {rate:g}: validation loss {found:.4f}", file=sys.stderr, flush=True)
+            found, seconds = self.ours(way, rate, 0, slice(TRAIN, TRAIN + VALIDATION))
+            print(f"{way} at {rate:g}: validation loss {found:.4f} in {seconds:.0f} s", file=sys.stderr, flush=True)
             return found
 
         rate = WAYS[way][2]
@@ -112,15 +112,15 @@ def main(source, *seeds):
     def report(name, rate, runs):
         losses, seconds = zip(*runs, strict=True)
         spread = f"{min(losses):.4f} to {max(losses):.4f}"
-        print(f"| {name} | {rate:g} | {fmean(losses):.4f} ({spread}) | {fmean(seconds):.1f} |", flush=True)
+        print(f"| {name} | {rate:g} | {fmean(losses):.4f} ({spread}) | {median(seconds):.1f} |", flush=True)
 
     print("| way | rate | held-out loss | seconds |")
+    report("untrained", 0, [(trial.loss(open_model(trial.start, trial.renderer, trial.settings()), held), 0)])
     for way in WAYS:
         rate = trial.best_rate(way)
         if way == "all layers":
             report("tuned TRL", rate, [trial.theirs(rate, seed, held) for seed in seeds])
-            report(way, rate, [trial.ours(way, rate, seed, held) for seed in seeds])
-        report(f"{way}, int8", rate, [trial.ours(way, rate, seed, held, True) for seed in seeds])
+        report(f"{way}, int8", rate, [trial.ours(way, rate, seed, held) for seed in seeds])
 
 
 if __name__ == "__main__":

@@ -69,13 +69,15 @@ def test_tree_attention_and_its_gradients_equal_torchs_in_double_precision(build
         assert (ours - theirs).abs().max() < 1e-4 * (1 + scale * theirs.abs().max())
 
 
-@given(st.integers(1, 80), st.lists(st.integers(0, 40), min_size=1, max_size=5), SHAPES)
-def test_decoding_equals_torchs_when_rows_share_a_prompt(builds, prompt, written, shape):
+@given(st.integers(1, 80), st.lists(st.integers(0, 40), min_size=1, max_size=20), st.integers(1, 3), SHAPES)
+def test_decoding_equals_torchs_when_rows_share_prompts(builds, prompt, written, prompts, shape):
     (heads, key_heads, size), rows = shape, len(written)
     q, (k, v) = noise(1, heads, rows, size), noise(2, 1, key_heads, rows, size, seed=1)
-    keys, values = stored = noise(2, rows + 1, key_heads, 121, size, seed=2)
-    keys[:, :, :prompt], values[:, :, :prompt] = keys[0, :, :prompt].clone(), values[0, :, :prompt].clone()
-    places = torch.tensor([[prompt + count for count in written], [0] * rows, [prompt] * rows])
+    stored, twins = noise(2, rows + 1, key_heads, 121, size, seed=2), [row % prompts for row in range(rows)]
+    shared = [prompt - prompt // 4 * twin for twin in twins]
+    for row, twin in enumerate(twins):
+        stored[:, row, :, : shared[row]] = stored[:, twin, :, : shared[row]].clone()
+    places = torch.tensor([[prompt + count for count in written], twins, shared])
     mask = torch.where(torch.arange(121) > places[0, :, None, None, None], -torch.inf, 0)
     copy = stored.clone()
     assert_close(calls.decode(q, k, v, *copy, places, mask, 0.3), cache.decode(q, k, v, *stored, places, mask, 0.3))

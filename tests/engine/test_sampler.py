@@ -187,6 +187,18 @@ def test_a_system_prompt_is_read_once_though_its_rows_take_turns(llama, monkeypa
     assert sum(read) == 100 + 9 * 3
 
 
+@pytest.mark.parametrize("architecture", ["llama", "sliding"])
+@pytest.mark.parametrize("own", [2, 10])
+def test_rows_behind_a_prompt_longer_than_a_pass_share_the_next_one(models, architecture, own, monkeypatch):
+    model, read, sampling = tiny.make_model(models(architecture)), [], Sampling(3, [], 1.0)
+    prompts, hidden = [[*range(4, 104), *[110 + at] * own] for at in range(9)], model.hidden
+    alone = [tiny.sampled(model, [ids], [at], sampling)[0] for at, ids in enumerate(prompts)]
+    monkeypatch.setattr(model, "hidden", lambda tokens, *rest: read.append(len(tokens)) or hidden(tokens, *rest))
+    monkeypatch.setattr(model.memory, "tokens", 90)
+    assert tiny.sampled(model, prompts, range(9), sampling) == alone
+    assert read[:2] == [100 + own, 8 * own]
+
+
 @pytest.mark.parametrize("family", ["Qwen 3.5", "LFM2", "Falcon-H1", "Gemma 2", "gpt-oss"])
 def test_the_plain_path_pads_unequal_prompts_into_one_batch_and_changes_no_token(family, tmp_path, monkeypatch):
     families.save_family(family, tmp_path)

@@ -1,22 +1,20 @@
 """Keys and values that outlive a request: a shared system prompt's, and a conversation's until its next turn."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 from tiltyard.engine.attention import Attend
-from tiltyard.engine.tree import Ids, Tree, common_prefix
-from tiltyard.engine.windows import Windows
+from tiltyard.engine.tree import Ids, Segment, Tree, common_prefix
+from tiltyard.engine.windows import Windows, windowed
 
 Past = dict[int, tuple[Tensor, Tensor]]
 """By layer: keys and values, each [head, position, head size]."""
 _PROMPTS, _TOKENS, _LEAST = 4, 16_384, 8
-# The mask below is dense. A token's products cost about as much as this many of its cells.
-_CELLS_A_TOKEN = 1024
 
 
 @dataclass(eq=False)
@@ -45,13 +43,15 @@ class Prefixes:
     def __init__(self) -> None:
         self._kept: list[Kept] = []
 
+    def known(self, prompts: Sequence[Ids]) -> int:
+        """The length of the longest kept start of all the prompts, if it is worth reading."""
+        size = max((kept.shared_with(prompts) for kept in self._kept), default=0)
+        return size if size >= _LEAST else 0
+
     def find(self, prompts: Sequence[Ids]) -> tuple[int, Past]:
-        """The longest kept start of all the prompts, if reading it is cheaper than computing it again."""
-        shared = [kept.shared_with(prompts) for kept in self._kept]
-        size = max(shared, default=0)
-        rest = sum(len(ids) - size for ids in prompts)
-        if size < _LEAST or (rest > size and rest * rest > _CELLS_A_TOKEN * size):
+        if not (size := self.known(prompts)):
             return 0, {}
+        shared = [kept.shared_with(prompts) for kept in self._kept]
         self._kept.append(kept := self._kept.pop(shared.index(size)))
         return size, kept.start(size)
 
@@ -64,21 +64,40 @@ class Prefixes:
 
 def behind(past: Past, tree: Tree, windows: Windows) -> Attend:
     """Each token sees the past and its own ancestors in the tree, as far as any window reaches."""
-    first, nodes = next(iter(past.values()))[0], np.arange(len(tree.tokens))
-    ends = np.repeat([one.end for one in tree.segments], [one.stop - one.start for one in tree.segments])
-    ancestors = (nodes <= nodes[:, None]) & (nodes[:, None] < ends)
-    seen, places = np.pad(ancestors, ((0, 0), (first.shape[1], 0)), constant_values=True), tree.positions[:, None]
-    near = {size: seen & (np.r_[: first.shape[1], tree.positions] > places - size) for size in {*windows.values()}}
-    masks = {size: torch.from_numpy(mask).to(first.device) for size, mask in {0: seen, **near}.items()}
+    first = next(iter(past.values()))[0]
+    known = first.shape[1]
+    inner = (
+        _masked(known, tree, windows, first.device) if 2 * len(tree.tokens) < known else _rooted(known, tree, windows)
+    )
 
     def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
         keys, values = (
             torch.cat([old[None], new.to(old.dtype)], 2) for old, new in zip(past[layer], (k, v), strict=True)
         )
-        mask = masks[windows.get(layer, 0)]
-        return scaled_dot_product_attention(q.to(keys.dtype), keys, values, mask, scale=scale, enable_gqa=True)
+        return inner(layer, q.to(keys.dtype), keys, values, scale)
 
     return attend
+
+
+def _masked(known: int, tree: Tree, windows: Windows, device: torch.device) -> Attend:
+    """For a few new tokens, since the mask is dense."""
+    nodes = np.arange(len(tree.tokens))
+    ends = np.repeat([one.end for one in tree.segments], [one.stop - one.start for one in tree.segments])
+    ancestors = (nodes <= nodes[:, None]) & (nodes[:, None] < ends)
+    seen, places = np.pad(ancestors, ((0, 0), (known, 0)), constant_values=True), tree.positions[:, None]
+    near = {size: seen & (np.r_[:known, tree.positions] > places - size) for size in {*windows.values()}}
+    masks = {size: torch.from_numpy(mask).to(device) for size, mask in {0: seen, **near}.items()}
+    return lambda layer, q, k, v, scale: scaled_dot_product_attention(
+        q, k, v, masks[windows.get(layer, 0)], scale=scale, enable_gqa=True
+    )
+
+
+def _rooted(known: int, tree: Tree, windows: Windows) -> Attend:
+    """For many. The past becomes the tree's root, with blank queries."""
+    moved = [Segment(*(known + node for node in one)) for one in tree.segments]
+    segments = [Segment(0, known, known + len(tree.tokens)), *moved]
+    whole = windowed(replace(tree, positions=np.r_[:known, tree.positions], segments=segments), windows)
+    return lambda layer, q, k, v, scale: whole(layer, pad(q, (0, 0, known, 0)), k, v, scale)[:, :, known:]
 
 
 def side_by_side(attends: Sequence[Attend], sizes: list[int]) -> Attend:

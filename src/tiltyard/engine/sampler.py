@@ -94,7 +94,7 @@ class Sampler:
             if self._added:
                 self._make_room()
             slots = self._cache.slots
-            admitted = _admit(self._waiting, slots - len(self._live), slots, self.model.memory.tokens)
+            admitted = _admit(self._waiting, slots - len(self._live), slots, self.model.memory.tokens, self._prefixes)
             tokens = self._prefill(admitted) if admitted else self._decode()
         except torch.OutOfMemoryError:
             self._live += [row for row in admitted if row not in self._live]
@@ -261,7 +261,7 @@ def _rows_that_fit(model: LanguageModel, length: int) -> int:
     return max(1, min(_ROWS["cpu" if cpu else "other"], int((1.5e9 if cpu else hardware.free_memory() / 2) // row)))
 
 
-def _admit(waiting: deque[Active], free: int, slots: int, budget: int) -> list[Active]:
+def _admit(waiting: deque[Active], free: int, slots: int, budget: int, prefixes: Prefixes) -> list[Active]:
     """The next rows to prefill. Equal prompts go in together, and a prefill waits until it is worth a pass."""
     if free < min(len(waiting), max(1, slots // 8)):
         return []
@@ -273,7 +273,7 @@ def _admit(waiting: deque[Active], free: int, slots: int, budget: int) -> list[A
             break
         ids = np.array(waiting[0].ids, np.int32)
         kept = waiting[0].kept
-        known = max(common_prefix(previous, ids), kept.shared_with([ids]) if kept else 0)
+        known = max(common_prefix(previous, ids), kept.shared_with([ids]) if kept else prefixes.known([ids]))
         previous, tokens = ids, tokens + len(ids) - known
         admitted += [waiting.popleft() for _ in range(group)]
     return admitted

@@ -42,7 +42,7 @@ def library(name: str, head_size: int = 0) -> Any:
         (*shlex.split(os.environ.get("CC") or usual), *threads, *_FLAGS),
         Path(__file__).with_name(f"{name}.c"),
     )
-    key = digest(command, _target(command), head_size, *map(file_hash, (source, source.with_name("vectors.h"))))
+    key = digest(command, _target(command), head_size, *map(file_hash, (source, *sorted(source.parent.glob("*.h")))))
     kept = Path(HF_ASSETS_CACHE, "tiltyard", "kernels", f"{name}-{key}.so")
     with suppress(OSError):
         return ctypes.CDLL(str(kept))

@@ -1,22 +1,60 @@
 // Attention for one new token in each row. q and out are [row, head, SIZE]; the cache is [row, head, length, SIZE].
-#include "vectors.h"
+#include "lanes.h"
 
 enum { RUN = 32 };
 
+// Queries of the first key head, whose rows share a start with `twin`.
+typedef struct { long twin, count, query[WIDE]; } Block;
+
+// A block's softmax over the shared keys, as matrix products. `out`, `tops` and `totals` are left to be carried on.
+static void begin_together(float *out, float *tops, float *totals, const float *q, const float *keys,
+                           const float *values, const Block *block, long shared, float scale) {
+    _Alignas(64) float query[SIZE][WIDE], mixed[SIZE][WIDE] = {0}, odds[RUN][WIDE], top[WIDE], total[WIDE] = {0};
+    EACH(w, WIDE) EACH(d, SIZE) query[d][w] = q[block->query[MIN(w, block->count - 1)] * SIZE + d] * scale;
+    EACH(w, WIDE) top[w] = -1e30f;
+    for (long start = 0; start < shared; start += RUN) {
+        by_key(odds, keys + start * SIZE, SIZE, query, MIN(RUN, shared - start));
+        absorb(top, total, mixed, odds, values + start * SIZE, SIZE, MIN(RUN, shared - start));
+    }
+    EACH(w, block->count) {
+        tops[block->query[w]] = top[w], totals[block->query[w]] = total[w];
+        EACH(d, SIZE) out[block->query[w] * SIZE + d] = mixed[d][w];
+    }
+}
+
 // `places` holds three lists: each row's position, its twin, and how many first positions the two share. Those are
-// read from the twin, whose copy is still in the processor's cache.
+// read from the twin, and once for all its rows where they fill enough lanes.
 void attend(float *out, const float *q, const float *k, const float *v, float *keys, float *values, const long *places,
             long rows, long heads, long key_heads, long length, float scale) {
     const long group = heads / key_heads, *positions = places, *twins = places + rows, *shared = places + 2 * rows;
+    long members[rows], begun[rows], blocks = 0;
+    float tops[rows * heads], totals[rows * heads];
+    Block together[rows + rows * group / WIDE];
+    EACH(row, rows) members[row] = begun[row] = 0;
+    EACH(row, rows) members[twins[row]]++;
+    EACH(twin, rows) if (shared[twin] >= RUN && members[twin] * group >= WIDE / 4)
+        EACH(row, rows) if (twins[row] == twin) EACH(g, group) {
+            if (!blocks || together[blocks - 1].twin != twin || together[blocks - 1].count == WIDE)
+                together[blocks++] = (Block){.twin = twin};
+            Block *last = together + blocks - 1;
+            last->query[last->count++] = row * heads + g, begun[row] = shared[twin];
+        }
+#pragma omp parallel for collapse(2) schedule(dynamic) if (blocks)
+    EACH(head, key_heads) EACH(at, blocks) {
+        const long first = head * group, twin = together[at].twin, from = (twin * key_heads + head) * length * SIZE;
+        begin_together(out + first * SIZE, tops + first, totals + first, q + first * SIZE, keys + from, values + from,
+                       together + at, shared[twin], scale);
+    }
 #pragma omp parallel for collapse(2) schedule(dynamic, 4)
     EACH(head, key_heads) EACH(row, rows) {
         const long first = (row * heads + head * group) * SIZE;
         const long line = row * key_heads + head, newest = (line * length + positions[row]) * SIZE;
         ACROSS(d, SIZE) keys[newest + d] = k[line * SIZE + d], values[newest + d] = v[line * SIZE + d];
         float top[group], total[group];
-        EACH(g, group) top[g] = -1e30f, total[g] = 0;
-        memset(out + first, 0, group * SIZE * sizeof(float));
-        for (long start = 0; start <= positions[row]; start += RUN) {
+        EACH(g, group) top[g] = begun[row] ? tops[first / SIZE + g] : -1e30f;
+        EACH(g, group) total[g] = begun[row] ? totals[first / SIZE + g] : 0;
+        if (!begun[row]) memset(out + first, 0, group * SIZE * sizeof(float));
+        for (long start = begun[row]; start <= positions[row]; start += RUN) {
             long count = MIN(RUN, positions[row] + 1 - start), source = start + RUN <= shared[row] ? twins[row] : row;
             long from = ((source * key_heads + head) * length + start) * SIZE;
             EACH(g, group) {

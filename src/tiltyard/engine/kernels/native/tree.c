@@ -1,8 +1,6 @@
 // Attention over a prefix tree. Token i sees token j when j <= i < ends[j]. Tensors are [token, head, SIZE].
-//
-// WIDE queries that share a key head lie along the vector lanes. Keys and values are then read where they are, and
-// a softmax never has to sum across lanes.
-#include "vectors.h"
+// The queries of one key head lie along the vector lanes.
+#include "lanes.h"
 
 enum { RUN = 64, PADDED = (SIZE + WIDE - 1) / WIDE * WIDE };
 
@@ -29,14 +27,6 @@ INLINE long next_run(long *start, const Queries *these, const long *ends) {
     return count;
 }
 
-static void by_key(float out[][WIDE], const float *keys, long pitch, float lanes[SIZE][WIDE], long count) {
-    multiply(*out, WIDE, (Strided){keys, pitch, 1}, *lanes, WIDE, count, 2, SIZE, 0, 0);
-}
-
-static void add_over_keys(float out[SIZE][WIDE], const float *keys, long pitch, float weights[][WIDE], long count) {
-    multiply(*out, WIDE, (Strided){keys, 1, pitch}, *weights, WIDE, SIZE, 2, count, 1, 0);
-}
-
 static void add_over_queries(float *out, float weights[][WIDE], float rows[][PADDED], long count, long queries) {
     for (long d = 0; d < PADDED; d += WIDE)
         multiply(out + d, PADDED, (Strided){*weights, WIDE, 1}, *rows + d, PADDED, count, 2, queries, 1, 0);
@@ -61,13 +51,7 @@ void forward(float *out, float *lse, const float *q, const float *k, const float
         for (long start = 0, count; (count = next_run(&start, &these, ends)); start += count) {
             by_key(odds, k + start * pitch + head * SIZE, pitch, query, count);
             hide(odds, &these, ends, start, count);
-            float shrink[WIDE];
-            memcpy(shrink, top, sizeof top);
-            EACH(j, count) ACROSS(w, WIDE) top[w] = MAX(top[w], odds[j][w]);
-            ACROSS(w, WIDE) shrink[w] = exponential(shrink[w] - top[w]), total[w] *= shrink[w];
-            EACH(d, SIZE) ACROSS(w, WIDE) mixed[d][w] *= shrink[w];
-            EACH(j, count) ACROSS(w, WIDE) odds[j][w] = exponential(odds[j][w] - top[w]), total[w] += odds[j][w];
-            add_over_keys(mixed, v + start * pitch + head * SIZE, pitch, odds, count);
+            absorb(top, total, mixed, odds, v + start * pitch + head * SIZE, pitch, count);
         }
         EACH(d, SIZE) ACROSS(w, WIDE) mixed[d][w] /= total[w];
         EACH(w, these.count) {

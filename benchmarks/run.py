@@ -51,7 +51,7 @@ def ceilings(size=1536):
 def measure(work, side, options):
     with tempfile.TemporaryDirectory() as scratch:
         script = Path(__file__).with_name("workloads.py")
-        command = [sys.executable, script, work, side, options.data, scratch, str(options.steps)]
+        command = [sys.executable, script, work, side, options.data, scratch, str(options.steps), str(options.tokens)]
         began = time.perf_counter()
         done = subprocess.run(command, env=ALLOCATOR | dict(os.environ), capture_output=True, text=True)
         if done.returncode:
@@ -74,6 +74,7 @@ def main():
     parser.add_argument("--sides", nargs="+", help="run only these")
     parser.add_argument("--data", default="openai/gsm8k:main", help=DATA)
     parser.add_argument("--steps", type=int, default=0, help="train only this many steps")
+    parser.add_argument("--tokens", type=int, default=256, help="sample this many tokens a row")
     options = parser.parse_args()
     tops = ceilings()
     print(

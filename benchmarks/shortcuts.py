@@ -1,6 +1,6 @@
 """Which ways of doing less work reach tuned TRL's held-out loss, and in what share of its time.
 
-    python benchmarks/shortcuts.py ROWS.jsonl [SEED ...]
+    python benchmarks/shortcuts.py ROWS.jsonl [WAY ...]
 
 Every way trains SmolLM2-135M once on the same rows, with --int8. Its rate is chosen on validation rows, under one
 seed, and it is then scored on other rows. TRL gets the rate that is best for the same adapter under AdamW.
@@ -43,13 +43,14 @@ def muon(model, rate):
     return torch.optim.Muon(factors(model, "lora_"), rate, 0, adjust_lr_fn="match_rms_adamw")
 
 
-# (the first layer with an adapter, the optimiser, the rate to start the search from)
+# (the layers with an adapter, the optimiser, the rate to start the search from)
 WAYS = {
-    "all layers": (0, None, 8e-4),
+    "all layers": (None, None, 8e-4),
     "upper half": (15, None, 1.6e-3),
-    "upper quarter": (22, None, 1.6e-3),
-    "B at 8 times A's rate": (0, unequal, 3.2e-3),
-    "Muon": (0, muon, 3.2e-3),
+    "upper quarter": (8, None, 1.6e-3),
+    "B at 8 times A's rate": (None, unequal, 3.2e-3),
+    "Muon": (None, muon, 3.2e-3),
+    "upper half and Muon": (15, muon, 6.4e-3),
 }
 
 
@@ -70,10 +71,9 @@ class Trial:
         return LanguageModelling(exact, [], self.branches[held]).evaluate()["eval_loss"]
 
     def ours(self, way, rate, seed, held):
-        (first, optimizer, _), settings = WAYS[way], self.settings(lr=rate, seed=seed, int8=True)
+        layers, optimizer, _ = WAYS[way]
+        settings = self.settings(lr=rate, seed=seed, int8=True, lora_layers=layers)
         model = open_trainable(self.start, self.renderer, settings, seed)
-        for layer in model.transformer.model.layers[:first]:
-            layer.requires_grad_(False)
         objective = LanguageModelling(model, self.branches[:TRAIN])
         if optimizer:
             objective.optimizers = lambda _: [optimizer(model, rate)]
@@ -106,8 +106,8 @@ class Trial:
         return rate
 
 
-def main(source, *seeds):
-    trial, held, seeds = Trial(source), slice(-TEST, None), [*map(int, seeds)] or [1, 2, 3]
+def main(source, *ways):
+    trial, held, seeds = Trial(source), slice(-TEST, None), [1, 2, 3]
 
     def report(name, rate, runs):
         losses, seconds = zip(*runs, strict=True)
@@ -116,7 +116,7 @@ def main(source, *seeds):
 
     print("| way | rate | held-out loss | seconds |")
     report("untrained", 0, [(trial.loss(open_model(trial.start, trial.renderer, trial.settings()), held), 0)])
-    for way in WAYS:
+    for way in ways or WAYS:
         rate = trial.best_rate(way)
         if way == "all layers":
             report("tuned TRL", rate, [trial.theirs(rate, seed, held) for seed in seeds])

@@ -242,4 +242,5 @@ def main(work, side, source, scratch, steps):
 
 
 if __name__ == "__main__":
+    NEW_TOKENS = int(sys.argv.pop())
     main(*sys.argv[1:])

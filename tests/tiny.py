@@ -65,10 +65,12 @@ def save_model(folder, architecture="llama", tokenizer=None, dtype=torch.float32
     return folder
 
 
-def make_model(folder, full=False, precision="fp32", cpu=True):
+def make_model(folder, full=False, precision="fp32", cpu=True, **adapter):
     """An adapter starts as no change at all, which would hide half of its gradients, so it is nudged."""
     hardware = choose_hardware(cpu, precision)
-    network = load_trainable(locate(folder), LoadSettings(), AdapterSettings(full=full, lora_r=4), hardware, 0)
+    network = load_trainable(
+        locate(folder), LoadSettings(), AdapterSettings(full=full, lora_r=4, **adapter), hardware, 0
+    )
     for name, part in network.named_parameters():
         if "lora_B" in name:
             torch.nn.init.normal_(part, std=0.02)

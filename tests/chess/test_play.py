@@ -15,7 +15,7 @@ from tiltyard.arena.statistics import wilson
 from tiltyard.chess import duel, evaluate
 from tiltyard.chess.evaluation import random_positions
 from tiltyard.chess.match import elo
-from tiltyard.chess.opponents import arena_move, arena_score, find_stockfish, random_move
+from tiltyard.chess.opponents import arena_move, arena_score, find_stockfish, greedy_move, random_move
 from tiltyard.chess.player import ARENA, Player
 from tiltyard.chess.uci import serve
 
@@ -60,6 +60,11 @@ def test_the_arenas_opponent_is_a_full_search_of_two_plies():
     assert arena_score(after(chess.Board(), chess.Move.from_uci("e2e4"))) == -20
 
 
+def test_the_greedy_mover_mates_or_takes_the_most():
+    for fen, best in (("6k1/5ppp/8/8/1q6/P7/8/3R2K1 w", "d1d8"), ("6k1/5pp1/8/8/1q6/P7/8/1n1R2K1 w", "a3b4")):
+        assert {greedy_move(chess.Board(fen), Random(seed)).uci() for seed in range(5)} == {best}
+
+
 def test_rates_count_attempts_as_they_come(entries, scripted):
     # White is right at once. Black is right on the third attempt at even move numbers, and else never.
     def script(_, board):
@@ -94,7 +99,9 @@ def test_stockfish_beats_a_random_mover(cli, entries, scripted):
         pytest.skip("Stockfish is not installed")
     scripted(lambda _, board: [random_move(board, Random(board.ply())).uci()])
     flags = ["--positions", 1, "--games", 2, "--skill", 20, "--move-seconds", 0.01, "--json"]
-    match = json.loads(cli("chess", "eval", "--model", entries["board"], *flags)[1])["matches"][1]
+    result = json.loads(cli("chess", "eval", "--model", entries["board"], *flags)[1])
+    assert [one["opponent"].split()[-2] for one in result["ladder"]] == ["random", "greedy", "32", "256", "skill"]
+    match = result["matches"][1]
     assert (match["losses"], match["elo"], match["interval"][0]) == (2, None, None)
     assert match["interval"][1] == pytest.approx(elo(binomtest(0, 2).proportion_ci(method="wilson").high))
 
@@ -156,6 +163,9 @@ def test_uci_answers_as_the_protocol_says(cli, entries, scripted, monkeypatch):
 @given(st.lists(st.sampled_from(["position", "startpos", "fen", "moves", "e2e4", "0000", "e7e5", "x", "\n", "stop"])))
 def test_uci_answers_go_exactly_once_after_any_position(words):
     class Silent:
+        def require_start(self, board):
+            pass
+
         def attempts(self, board, random, protocol=ARENA):
             return []
 

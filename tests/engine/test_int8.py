@@ -23,9 +23,9 @@ def test_balancing_keeps_a_huge_channel_from_drowning_the_rest():
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-@pytest.mark.parametrize("architecture", ["llama", "qwen2"])
-def test_scores_and_gradients_stay_near_the_exact_ones(models, architecture, precision):
-    model, branches = tiny.make_model(models(architecture), precision=precision), tiny.forest()
+@pytest.mark.parametrize(("architecture", "layers"), [("llama", None), ("qwen2", None), ("qwen2", 1)])
+def test_scores_and_gradients_stay_near_the_exact_ones(models, architecture, layers, precision):
+    model, branches = tiny.make_model(models(architecture), precision=precision, lora_layers=layers), tiny.forest()
 
     def computed():
         logprobs = torch.cat(list(model(branches).logprobs))

@@ -3,6 +3,7 @@ import tiny
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from tiltyard import TiltyardError
 from tiltyard.data.render import Branch
 from tiltyard.engine import head, probe
 from tiltyard.engine.kernels.products import linear
@@ -131,3 +132,20 @@ def test_our_linear_is_torchs(shape, width):
     ours, theirs = linear(*parts), torch.nn.functional.linear(*parts)
     torch.testing.assert_close(ours, theirs)
     torch.testing.assert_close(*(torch.autograd.grad(out.sin().sum(), parts) for out in (ours, theirs)))
+
+
+@pytest.mark.parametrize(
+    ("architecture", "targets"), [("llama", "all-linear"), ("llama", "v_proj"), ("gpt2", "all-linear")]
+)
+def test_an_adapter_on_the_top_layer_has_the_gradients_of_a_whole_one_there(models, architecture, targets):
+    whole, top = (tiny.make_model(models(architecture), lora_targets=targets, lora_layers=n) for n in (None, 1))
+    own, last = dict(top.named_parameters()), f".{whole.config.num_hidden_layers - 1}."
+    for name, part in whole.named_parameters():
+        if "lora_" in name:
+            part.data = own[name].data if last in name else 0 * part.data
+    theirs, ours = (tiny.gradients(one, torch.cat(list(one(tiny.forest()).logprobs)).sum()) for one in (whole, top))
+    torch.testing.assert_close(
+        ours, {name: part for name, part in theirs.items() if last in name}, rtol=1e-4, atol=1e-5
+    )
+    with pytest.raises(TiltyardError, match="has only 2 layers"):
+        tiny.make_model(models(architecture), lora_layers=3)

@@ -62,6 +62,21 @@ class Boards:
             np.where((piece == PAWN) & (target - origin == 16), (origin + 8) ^ 56, -1),
         )
 
+    def make(self, origin: Array, target: Array, promotion: Array | int = QUEEN) -> tuple[Array, "Boards"]:
+        """The plies for a legal pair of squares on each board, and the boards after them."""
+        piece = self.cells[np.arange(len(origin)), origin]
+        plies = np.stack([piece, origin, target, promotion * ((piece == PAWN) & (target >= chess.A8)), 0 * origin], 1)
+        after = self.after(plies)
+        plies[:, 4] = after.in_check()
+        return plies, after
+
+    def wander(self, generator: np.random.Generator) -> tuple[Array, Array, "Boards"]:
+        """Which boards have a legal move, and then as `make` for a random one on each of those."""
+        board, origin, target = self.moves()
+        alive, first, choices = np.unique(board, return_index=True, return_counts=True)
+        chosen = first + generator.integers(choices)
+        return alive, *self[alive].make(origin[chosen], target[chosen], generator.integers(KNIGHT, KING, len(alive)))
+
     def in_check(self) -> Array:
         return _attacked((self.cells == KING).argmax(1), _bits(self.cells != 0), self._enemies())
 
@@ -124,13 +139,6 @@ def random_games(count: int, length: int, generator: np.random.Generator) -> lis
     """Games of random legal moves, each of `length` plies unless mate or stalemate comes first."""
     games, boards, going = np.zeros((count, length, 5), np.int64), Boards.start(count), np.arange(count)
     for number in range(length):
-        board, origin, target = boards.moves()
-        alive, first, choices = np.unique(board, return_index=True, return_counts=True)
-        chosen, boards, going = first + generator.integers(choices), boards[alive], going[alive]
-        origin, target = origin[chosen], target[chosen]
-        piece = boards.cells[np.arange(len(going)), origin]
-        promotion = generator.integers(KNIGHT, KING, len(going)) * ((piece == PAWN) & (target >= chess.A8))
-        games[going, number, :4] = np.stack([piece, origin, target, promotion], 1)
-        boards = boards.after(games[going, number])
-        games[going, number, 4] = boards.in_check()
+        alive, plies, boards = boards.wander(generator)
+        games[going := going[alive], number] = plies
     return [game[game[:, 0] > 0] for game in games]

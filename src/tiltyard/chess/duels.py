@@ -19,9 +19,8 @@ from tiltyard.arena.fairness import broken_weights
 from tiltyard.arena.result import DuelResult
 from tiltyard.arena.task import SIDES, Item, Outcome, Side, Task
 from tiltyard.chess.games import read_games
-from tiltyard.chess.match import Game, board_after, elo, ending, in_elo, play_game
+from tiltyard.chess.match import Game, board_after, elo, ending, in_elo, play_game, random_opening
 from tiltyard.chess.notation import moves_of
-from tiltyard.chess.opponents import random_move
 from tiltyard.chess.player import Player
 from tiltyard.chess.settings import DuelSettings
 from tiltyard.core.console import counted, say
@@ -86,7 +85,7 @@ class OverTheBoard(Task):
         white, black, settings = self.players[side], self.players[_OTHER[side]], self.settings
         for item in items:
             random = Random(seed_of(settings.seed, item.prompt))
-            game = play_game(white, black, self.openings[item.id], random, settings.on_illegal)
+            game = play_game(white, black, board_after(self.openings[item.id]), random, settings.on_illegal)
             picture, board = f"boards/{side}-{item.id}.svg", game.board
             king = board.king(board.turn) if board.is_check() else None
             write_text(settings.out / picture, chess.svg.board(board, lastmove=board.peek(), check=king, size=280))
@@ -116,7 +115,7 @@ def _openings(challenger: Player, settings: DuelSettings) -> list[Opening]:
     source = challenger.held_out if settings.openings is None else settings.openings
     if source is None:
         say("The challenger comes with no held-out games, so the openings are random moves.")
-        lines = (_random_opening(plies, random) for _ in range(20 * settings.pairs))
+        lines = (random_opening(plies, random) for _ in range(20 * settings.pairs))
     else:
         games = read_games(source, settings.split, settings.max_games, settings.cache_dir).games
         lines = (tuple(moves_of(game)[:plies]) for game in random.sample(games, len(games)))
@@ -129,10 +128,3 @@ def _openings(challenger: Player, settings: DuelSettings) -> list[Opening]:
     if not found:
         raise TiltyardError("Every game is over by the end of its opening. Lower --opening-plies.")
     return list(found.values())
-
-
-def _random_opening(plies: int, random: Random) -> Opening:
-    board = chess.Board()
-    while board.ply() < plies and not ending(board):
-        board.push(random_move(board, random))
-    return tuple(board.move_stack)

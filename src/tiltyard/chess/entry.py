@@ -11,9 +11,9 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 
-from tiltyard.chess import model as board_model
 from tiltyard.chess.model import BoardConfig, BoardModel
 from tiltyard.chess.settings import TrainSettings
+from tiltyard.chess.squares import SquaresConfig, SquaresModel
 from tiltyard.chess.tokenizer import SPECIAL
 from tiltyard.core import owned
 from tiltyard.core.console import silence_transformers
@@ -25,12 +25,15 @@ silence_transformers()
 
 # What an entry holds besides the files of any other run.
 OWN_FILES = ("model.py", "vocab.json", "pytorch_model.bin")
+_MODELS = {model.config_class.model_type: model for model in (BoardModel, SquaresModel)}
 _FORMAT = 1
 # The arena keeps this many tokens free for a move.
 ROOM_FOR_A_MOVE = 20
 _PARTS = {
     **{"memory": "square memory", "last_ply": "move and board input", "board": "move and board input"},
     **{"blocks": "blocks", "head": "move head", "ending": "promotion and check"},
+    **{"cells": "move and board input", "places": "move and board input", "opacity": "blocks"},
+    **{"rules": "legality head", "value": "value head"},
     **{"wte": "tokens (tied to the head)", "wpe": "positions", "h": "blocks", "ln_f": "last norm"},
 }
 
@@ -41,6 +44,8 @@ def new_model(settings: TrainSettings, vocabulary: int) -> Any:
     if settings.preset == "board":
         # It has no table of positions, so a generous limit costs nothing.
         return BoardModel(BoardConfig(**shape, n_ctx=8 * max(settings.context, 256)))
+    if settings.preset == "squares":  # A game cut short would lose its set-up, so the limit is past any game's length.
+        return SquaresModel(SquaresConfig(**shape, n_ctx=2**16))
     # The template's architecture is GPT-2's, weight for weight, but for the exact GELU and an unscaled start.
     length = settings.context * (4 if settings.tokenizer == "spelled" else 1)
     tokens = {"vocab_size": vocabulary, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
@@ -59,6 +64,10 @@ def budget(model: Any) -> dict[str, int]:
     return dict(parts)
 
 
+def code_files(model: Any) -> tuple[str, ...]:
+    return ("model.py", "squares.py") if isinstance(model, SquaresModel) else ("model.py",)
+
+
 def save_entry(model: Any, tokenizer: Tokenizer, folder: Path, weights: str = "safetensors") -> None:
     """Written by hand, since each major version of transformers saves some files that the other cannot load."""
     with owned.scratch(folder) as made:
@@ -75,8 +84,12 @@ def _write_entry(model: Any, tokenizer: Tokenizer, folder: Path, weights: str) -
     config = {key: value for key, value in model.config.to_diff_dict().items() if key != "dtype"}
     config |= {"architectures": [type(model).__name__], "tiltyard_format": _FORMAT}
     if isinstance(model, BoardModel):
-        shutil.copyfile(board_model.__file__, folder / "model.py")
-        config["auto_map"] = {"AutoConfig": "model.BoardConfig", "AutoModelForCausalLM": "model.BoardModel"}
+        for name in code_files(model):
+            shutil.copyfile(Path(__file__).with_name(name), folder / name)
+        classes = {"AutoConfig": model.config_class, "AutoModelForCausalLM": type(model)}
+        config["auto_map"] = {
+            auto: f"{Path(code_files(model)[-1]).stem}.{one.__name__}" for auto, one in classes.items()
+        }
     options = {"tokenizer_class": "PreTrainedTokenizerFast", **SPECIAL, "clean_up_tokenization_spaces": False}
     options |= {"truncation_side": "left", "model_input_names": ["input_ids", "attention_mask"]}
     vocabulary = dict(sorted(tokenizer.get_vocab().items(), key=lambda pair: pair[1]))
@@ -86,14 +99,14 @@ def _write_entry(model: Any, tokenizer: Tokenizer, folder: Path, weights: str) -
 
 
 def load_entry(found: Located, trust_remote_code: bool) -> tuple[Any, Any]:
-    """(model, tokenizer). A board model runs this package's code, never the copy in its folder."""
+    """(model, tokenizer). One of Tiltyard's runs this package's code, never the copy in its folder."""
     config = read_json(found.folder / "config.json")
     if config.get("tiltyard_format", 0) > _FORMAT:
         raise TiltyardError(f"{found.name} was written by a newer Tiltyard. Upgrade to open it.")
-    ours = config.get("model_type") == BoardConfig.model_type
+    ours = _MODELS.get(str(config.get("model_type")))
     if "auto_map" in config and not ours and not trust_remote_code:
         raise TiltyardError(f"{found.name} brings its own Python code. Read it, then pass --trust-remote-code.")
-    models, tokenizers = (BoardModel, PreTrainedTokenizerFast) if ours else (AutoModelForCausalLM, AutoTokenizer)
+    models, tokenizers = (ours, PreTrainedTokenizerFast) if ours else (AutoModelForCausalLM, AutoTokenizer)
     trust = {} if ours else {"trust_remote_code": trust_remote_code}
     try:
         model, loaded = models.from_pretrained(found.folder, dtype=torch.float32, output_loading_info=True, **trust)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from itertools import islice
 from pathlib import Path
@@ -12,12 +12,13 @@ from typing import Any
 
 import chess
 
-from tiltyard.arena.statistics import wilson
 from tiltyard.chess.games import read_games, trained_on
-from tiltyard.chess.match import board_after, elo, in_elo, play_game
+from tiltyard.chess.ladder import Match, climb
+from tiltyard.chess.match import board_after, start_for
 from tiltyard.chess.notation import moves_of
-from tiltyard.chess.opponents import Opponent, arena_move, find_stockfish, random_move, stockfish
+from tiltyard.chess.opponents import arena_move, find_stockfish, random_move, uci_engine
 from tiltyard.chess.player import ARENA, TEMPLATE, Player
+from tiltyard.chess.puzzles import PuzzleRates, puzzle_rates, read_puzzles
 from tiltyard.chess.settings import EvalSettings
 from tiltyard.core.console import progress, warn
 from tiltyard.core.hashing import seed_of
@@ -49,26 +50,15 @@ class PositionRates:
 
 
 @dataclass
-class Match:
-    opponent: str
-    wins: int
-    draws: int
-    losses: int
-    stuck: int
-    """Turns on which all three attempts were illegal."""
-    score: float
-    elo: float | None
-    """The model's lead over this opponent. None, here and in the interval, is unbounded."""
-    interval: tuple[float | None, float | None]
-
-
-@dataclass
 class Evaluation:
     parameters: int
     arena: ArenaRates
     random: PositionRates
     human: PositionRates | None
     matches: list[Match]
+    """The two ends of the ladder."""
+    ladder: list[Match] = field(default_factory=list)
+    puzzles: PuzzleRates | None = None
 
     def lines(self) -> Iterator[str]:
         arena = self.arena
@@ -82,11 +72,8 @@ class Evaluation:
         yield f"The arena's games held {arena.distinct:,} distinct positions."
         if self.human:
             yield f"The greedy move is the human's in {self.human.agreement:.1%} of positions."
-        for one in self.matches:
-            yield (
-                f"Against {one.opponent}: won {one.wins}, drew {one.draws}, lost {one.losses}; "
-                f"turns with no legal attempt: {one.stuck}. {in_elo(one.elo, one.interval)}."
-            )
+        yield from self.puzzles.lines() if self.puzzles else ()
+        yield from (match.line() for match in self.ladder)
 
 
 def evaluate(model: str | Path | None = None, **options: Any) -> Evaluation:
@@ -94,17 +81,17 @@ def evaluate(model: str | Path | None = None, **options: Any) -> Evaluation:
     settings = EvalSettings.parse(({} if model is None else {"model": model}) | options)
     program = find_stockfish(settings.stockfish) if settings.games else None
     player, seed = Player(settings.model, settings.cpu, settings.trust_remote_code), settings.seed
-    games = _unseen_games(player, settings)
-    with stockfish(program, settings.skill, settings.move_seconds) if program else nullcontext() as engine:
+    games, start = _unseen_games(player, settings), start_for(player, settings.fen)
+    puzzles = read_puzzles(settings.puzzles, settings.max_puzzles) if settings.puzzles else []
+    solved = puzzle_rates(player, puzzles) if puzzles else None
+    with uci_engine(program) if program else nullcontext() as engine:
         arena = _arena(player, settings.positions, Random(seed))
         scattered = [(board, None) for board in islice(random_positions(Random(seed)), settings.positions)]
         random = _rates("random positions", player, scattered, seed)
         human = _rates("human games", player, _human_positions(games, settings), seed) if games else None
-        opponents = (
-            {"a random mover": random_move, f"{engine[0]} at skill {settings.skill}": engine[1]} if engine else {}
-        )
-        matches = [_match(player, name, opponent, settings) for name, opponent in opponents.items()]
-    return Evaluation(sum(part.numel() for part in player.model.parameters()), arena, random, human, matches)
+        ladder = list(climb(player, engine, start, settings)) if engine else []
+    parameters = sum(part.numel() for part in player.model.parameters())
+    return Evaluation(parameters, arena, random, human, ladder[:1] + ladder[-1:], ladder, solved)
 
 
 def random_positions(random: Random) -> Iterator[chess.Board]:
@@ -168,19 +155,3 @@ def _arena(player: Player, positions: int, random: Random) -> ArenaRates:
             advance()
     first_try, retried = (fmean(failed < tries for failed in failures) for tries in (1, len(ARENA.temperatures)))
     return ArenaRates(positions, len(seen), first_try, retried)
-
-
-def _match(player: Player, name: str, opponent: Opponent, settings: EvalSettings) -> Match:
-    scores, stuck = [], 0
-    with progress(f"against {name}", settings.games) as advance:
-        for number in range(settings.games):
-            random, is_white = Random(seed_of(settings.seed, number)), number % 2 == 0
-            white, black = (player, opponent) if is_white else (opponent, player)
-            game = play_game(white, black, [], random, settings.on_illegal)
-            scores.append(game.score if is_white else 1 - game.score)
-            stuck += game.stuck[is_white]
-            advance()
-    score, (low, high) = fmean(scores), wilson(fmean(scores), len(scores))
-    return Match(
-        name, scores.count(1), scores.count(0.5), scores.count(0), stuck, score, elo(score), (elo(low), elo(high))
-    )

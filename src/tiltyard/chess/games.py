@@ -60,6 +60,10 @@ def read_games(source: Source, split: str | None = None, limit: int | None = Non
     return found
 
 
+def cache_folder(given: Path | None) -> Path:
+    return given or Path(constants.HF_ASSETS_CACHE, "tiltyard")
+
+
 def set_aside(games: list[str], size: int, seed: int) -> tuple[list[str], list[str]]:
     """(kept, held out). The choice depends on the games and the seed, not on their order."""
     held = sorted(games, key=lambda game: digest(seed, game))[:size]
@@ -82,7 +86,7 @@ def _read(source: Source, split: str | None, limit: int | None, cache: Path | No
     else:
         records = list(islice(read_records(source, ["text"], split, dropped=dropped), limit))
         key, entries = digest([digest(record) for record in records]), map(_in_record, records)
-    folder = cache or Path(constants.HF_ASSETS_CACHE, "tiltyard")
+    folder = cache_folder(cache)
     stored = folder / f"games-{digest(_READER, key, limit)}.json"
     with suppress(FileNotFoundError, Damaged):
         record = read_record(stored)

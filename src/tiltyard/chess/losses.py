@@ -10,13 +10,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tiltyard.chess.boards import Array, replay
-from tiltyard.chess.model import PAIRS, TURN, Network
+from tiltyard.chess.model import PAIRS, TURN, Memory, Network
 from tiltyard.chess.notation import parse
 from tiltyard.models.hardware import Hardware
 from tiltyard.training.objective import Tally
 
-_ROW_OF_PAIR = np.full(64 * 64, -1)
-_ROW_OF_PAIR[PAIRS] = range(len(PAIRS))
+ROW_OF_PAIR = np.full(64 * 64, -1)
+ROW_OF_PAIR[PAIRS] = range(len(PAIRS))
 _LEGAL_WEIGHT, _SET_WEIGHT = 2.0, 0.1
 
 
@@ -57,8 +57,8 @@ class Positions:
         before, plies = boards[:, :-1][real], padded[:, 1:][real]
         after = -boards.cells[:, 1:][real][:, np.arange(64) ^ TURN]
         position, origin, target = before.moves()
-        legal = np.stack([position, _ROW_OF_PAIR[origin * 64 + target]])
-        parts = (padded[:, :-1][real], before.cells, plies, after, _ROW_OF_PAIR[plies[:, 1] * 64 + plies[:, 2]], legal)
+        legal = np.stack([position, ROW_OF_PAIR[origin * 64 + target]])
+        parts = (padded[:, :-1][real], before.cells, plies, after, ROW_OF_PAIR[plies[:, 1] * 64 + plies[:, 2]], legal)
         last, cells, made, result, played, moves = (torch.from_numpy(part).to(device, torch.long) for part in parts)
         return cls(torch.from_numpy(real).to(device), last, cells, made, result, played, moves, human)
 
@@ -92,12 +92,14 @@ class Losses(nn.Module):
 
     def _memory(self, batch: Positions) -> Tensor:
         memory = self.network.memory
-        changes, roles, moved = memory(batch.plies, batch.last_plies)
-        changed = batch.boards != batch.boards_after
-        position, square = changed.nonzero().T
-        cells = memory.cells(roles[position, square], moved[position])
-        return (
-            F.binary_cross_entropy_with_logits(changes, changed.float(), reduction="sum")
-            + F.cross_entropy(cells, batch.boards_after[changed] + 6, reduction="sum")
-            + F.cross_entropy(memory.start.weight, batch.boards[0] + 6) * len(batch.real)
-        )
+        start = F.cross_entropy(memory.start.weight, batch.boards[0] + memory.empty) * len(batch.real)
+        return memory_loss(memory, batch.plies, batch.last_plies, batch.boards, batch.boards_after) + start
+
+
+def memory_loss(memory: Memory, plies: Tensor, last_plies: Tensor, boards: Tensor, boards_after: Tensor) -> Tensor:
+    changes, roles, moved = memory(plies, last_plies)
+    changed = boards != boards_after
+    position, square = changed.nonzero().T
+    cells = memory.cells(roles[position, square], moved[position])
+    which = F.binary_cross_entropy_with_logits(changes, changed.float(), reduction="sum")
+    return which + F.cross_entropy(cells, boards_after[changed] + memory.empty, reduction="sum")

@@ -10,6 +10,7 @@ import chess
 
 from tiltyard.chess.opponents import Opponent, random_move
 from tiltyard.chess.player import Player
+from tiltyard.core.errors import TiltyardError, first_line
 
 MAX_PLIES = 200
 
@@ -35,6 +36,31 @@ def board_after(moves: Sequence[chess.Move]) -> chess.Board:
     return board
 
 
+def board_from(fen: str | None) -> chess.Board:
+    """Raises ValueError for a position that the rules do not allow. Rights to castle that cannot hold are dropped."""
+    board = chess.Board(chess.STARTING_FEN if fen is None else fen)
+    board.castling_rights = board.clean_castling_rights()
+    if faults := board.status():
+        raise ValueError(f"it is no legal position ({str(faults.name).lower().replace('_', ' ').replace('|', ', ')})")
+    return board
+
+
+def start_for(player: Player, fen: str | None) -> chess.Board:
+    try:
+        board = board_from(fen)
+    except ValueError as error:
+        raise TiltyardError(f"--fen: {first_line(error)}. Give a whole FEN, in quotes.") from error
+    player.require_start(board)
+    return board
+
+
+def random_opening(plies: int, random: Random) -> tuple[chess.Move, ...]:
+    board = chess.Board()
+    while board.ply() < plies and not ending(board):
+        board.push(random_move(board, random))
+    return tuple(board.move_stack)
+
+
 def ending(board: chess.Board) -> str:
     """Why the game is over, if it is. Draws that a player could claim are taken as claimed."""
     if outcome := board.outcome():
@@ -43,10 +69,10 @@ def ending(board: chess.Board) -> str:
 
 
 def play_game(
-    white: Player | Opponent, black: Player | Opponent, opening: Sequence[chess.Move], random: Random, on_illegal: str
+    white: Player | Opponent, black: Player | Opponent, start: chess.Board, random: Random, on_illegal: str
 ) -> Game:
-    game = Game(board := board_after(opening))
-    while not ending(board) and board.ply() < MAX_PLIES:
+    game = Game(board := start.copy())
+    while not ending(board) and len(board.move_stack) < MAX_PLIES:
         mover = white if board.turn else black
         move = mover(board, random) if callable(mover) else mover.move(board, random)[0]
         game.stuck[board.turn] += move is None

@@ -41,13 +41,14 @@ _CELLS, _ROLES, _HEAD_WIDTH, _SMALL = 13, 3, 32, 64
 
 class BoardConfig(PretrainedConfig):
     model_type = "tiltyard_chess"
+    tokens = len(TOKENS)
 
     def __init__(
         self, n_embd: int = 160, n_layer: int = 3, n_head: int = 2, n_inner: int = 336, n_ctx: int = 2048, **rest: Any
     ) -> None:
         self.n_embd, self.n_layer, self.n_head, self.n_inner, self.n_ctx = n_embd, n_layer, n_head, n_inner, n_ctx
         self.num_hidden_layers = n_layer
-        fixed = {"vocab_size": len(TOKENS), "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+        fixed = {"vocab_size": self.tokens, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
         super().__init__(**rest | fixed | {"use_cache": False, "tie_word_embeddings": False})
 
 
@@ -65,32 +66,35 @@ class PlyEmbedding(nn.Embedding):
 class Memory(nn.Module):
     """Learns the starting board, and what a ply does to it: which squares change, and to what."""
 
-    def __init__(self) -> None:
+    def __init__(self, cells: int = _CELLS) -> None:
         super().__init__()
-        self.start = nn.Embedding(64, _CELLS)
+        self.start, self.empty = nn.Embedding(64, cells), cells // 2
         # En passant shows only in the ply before.
         self.ply, self.ply_before = PlyEmbedding(2 * _SMALL), PlyEmbedding(2 * _SMALL)
-        self.writes = nn.Linear(2 * _SMALL, 64 + 64 * _ROLES + _CELLS)
-        self.roles = nn.Embedding(_ROLES, _CELLS)
+        self.writes = nn.Linear(2 * _SMALL, 64 + 64 * _ROLES + cells)
+        self.roles = nn.Embedding(_ROLES, cells)
         nn.init.zeros_(self.start.weight)
         nn.init.zeros_(self.ply_before.weight)
 
     def forward(self, plies: Tensor, plies_before: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Logits that each square changes (..., 64), and two parts of what it becomes, for `cells`."""
         logits = 2 * self.writes(F.relu(self.ply(plies) + self.ply_before(plies_before)))
-        changes, roles, moved = logits.split([64, 64 * _ROLES, _CELLS], -1)
+        changes, roles, moved = logits.split([64, 64 * _ROLES, 2 * self.empty + 1], -1)
         return changes, roles.unflatten(-1, (64, _ROLES)), moved
 
     def cells(self, roles: Tensor, moved: Tensor) -> Tensor:
         """Logits of a square's new cell, from its part in the ply (such as being left) and from the ply as a whole."""
         return roles @ self.roles.weight + moved
 
-    def boards(self, plies: Tensor) -> Tensor:
+    def first_board(self) -> Tensor:
+        return self.start.weight.argmax(-1) - self.empty
+
+    def boards(self, plies: Tensor, start: Tensor | None = None) -> Tensor:
         """The board after each of (B, T) plies, of which the first is blank."""
         changes, roles, moved = self(plies[:, 1:], plies[:, :-1])
-        kept, written = changes < 0, self.cells(roles, moved[..., None, :]).argmax(-1) - 6
+        kept, written = changes < 0, self.cells(roles, moved[..., None, :]).argmax(-1) - self.empty
         turned = torch.arange(64, device=plies.device) ^ TURN
-        boards = [(self.start.weight.argmax(-1) - 6).expand(len(plies), 64)]
+        boards = [self.first_board().expand(len(plies), 64) if start is None else start]
         for keep, new in zip(kept.unbind(1), written.unbind(1), strict=True):
             boards.append(-torch.where(keep, boards[-1], new).index_select(1, turned))
         return torch.stack(boards, 1)
@@ -107,16 +111,16 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, real: Tensor) -> Tensor:
         """`x` opens with the N positions that `real` (B, T) marks, so only attention sees padding."""
-        qkv, places = self.qkv(_norm(x)), real.flatten().nonzero()[:, 0]
+        qkv, places = self.qkv(norm(x)), real.flatten().nonzero()[:, 0]
         padded = x.new_zeros(real.numel(), qkv.shape[1]).index_copy(0, places, qkv[: len(places)].to(x.dtype))
         q, k, v = padded.view(*real.shape, 3, -1, _HEAD_WIDTH).permute(2, 0, 3, 1, 4)
         with torch.autocast("cpu", enabled=False):  # A processor's bf16 attention is slower than its fp32.
             seen = F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).reshape(real.numel(), -1)
         x = x + self.mix(F.pad(seen.index_select(0, places), (0, 0, 0, len(x) - len(places))))
-        return x + self.down(F.relu(self.up(_norm(x))).square())
+        return x + self.down(F.relu(self.up(norm(x))).square())
 
 
-def _norm(x: Tensor) -> Tensor:
+def norm(x: Tensor) -> Tensor:
     return F.layer_norm(x, x.shape[-1:])
 
 
@@ -151,7 +155,7 @@ class Network(nn.Module):
         x = self.last_ply(last_plies).to(cells.dtype) + self.board(cells.flatten(1))
         for block in self.blocks:
             x = block(x, real)
-        x = _norm(x)
+        x = norm(x)
         return x[:count], self.head(x)[:count]
 
 
@@ -159,12 +163,13 @@ class BoardModel(PreTrainedModel, GenerationMixin):
     """The network as a language model: it folds tokens into plies, and spells its choice of move token by token."""
 
     config_class = BoardConfig
+    network_class: Any = Network
     base_model_prefix = "network"
     _no_split_modules = ["Network"]  # noqa: RUF012
 
     def __init__(self, config: BoardConfig) -> None:
         super().__init__(config)
-        self.network = Network(config)
+        self.network = self.network_class(config)
         self.post_init()
 
     def _init_weights(self, module: nn.Module) -> None:
@@ -173,33 +178,52 @@ class BoardModel(PreTrainedModel, GenerationMixin):
     def prepare_inputs_for_generation(self, input_ids: Tensor, **_: Any) -> dict[str, Tensor]:
         return {"input_ids": input_ids}
 
-    def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None, **_: Any) -> CausalLMOutput:
-        """Padding on either side is passed over, so the mask is not needed."""
-        plies, begun, field = fold(input_ids)
-        boards = self.network.memory.boards(plies)
-        real = torch.ones_like(plies[..., 0], dtype=torch.bool)
+    def think(self, input_ids: Tensor, first: int, last: int) -> tuple[Tensor, Tensor, Tensor]:
+        """The network's one pass: boards, hidden states and logits, after `first` plies and up to `last`."""
+        plies = fold(input_ids)[0][:, : last + 1]
+        boards, real = self.network.memory.boards(plies), torch.ones_like(plies[..., 0], dtype=torch.bool)
         x, logits = (part.unflatten(0, real.shape) for part in self.network(plies[real], boards[real], real))
-        moves = logits.new_zeros(*real.shape, 64 * 64)
-        moves[..., PAIRS] = logits.softmax(-1)
-        moves = moves.unflatten(-1, (64, 64))
-        # An origin's share goes to the piece remembered there. An empty origin keeps its share, as a pawn's.
-        movers = torch.where(boards < 0, 5 - boards, (boards - 1).clamp_min(0))
-        origins = F.one_hot(movers, 12).transpose(-1, -2) * moves.sum(-1)[..., None, :]
+        return boards[:, first:], x[:, first:], logits[:, first:]
 
-        game = torch.arange(len(plies), device=plies.device)[:, None]
+    def share(self, moves: Tensor) -> Tensor:
+        """A token's weight, from those of the moves that it begins."""
+        return moves.sum(-1)
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        logits_to_keep: int = 0,
+        thoughts: dict[Any, Any] | None = None,
+        **_: Any,
+    ) -> CausalLMOutput:
+        """Padding on either side is passed over, so the mask is not needed.
+
+        Calls that spell one move of one game may share a dict as `thoughts`. The network then runs once for them all.
+        """
+        plies, begun, field = fold(input_ids)
+        ids, begun, field = (part[:, -logits_to_keep:] for part in (input_ids, begun, field))
         at = begun - ((field < 5) & (begun > 0)).long()  # The position whose move each token helps to spell.
-        black, ply = (at % 2)[..., None], plies[game, begun]
+        span, thoughts = (int(at.min()), int(at.max())), {} if thoughts is None else thoughts
+        if span not in thoughts:
+            boards, x, logits = self.think(input_ids, *span)
+            moves = logits.new_zeros(*boards.shape, 64)
+            moves.flatten(2)[..., PAIRS] = logits.softmax(-1)
+            # An origin's share goes to the piece remembered there. An empty origin keeps its share, as a pawn's.
+            movers = torch.where(boards < 0, 5 - boards, (boards - 1).clamp_min(0))
+            thoughts[span] = x, moves, F.one_hot(movers, 12).transpose(-1, -2) * self.share(moves)[..., None, :]
+        (x, moves, origins), game = thoughts[span], torch.arange(len(plies), device=plies.device)[:, None]
+        black, ply, at = (at % 2)[..., None], plies[game, begun], at - span[0]
         pieces = (torch.arange(12, device=at.device) + 6 * black) % 12
         squares = torch.arange(64, device=at.device) ^ TURN * black
-        mover = (input_ids - PIECES + 6 * black[..., 0]) % 12
+        mover = (ids - PIECES + 6 * black[..., 0]) % 12
         promotion, check = (part.softmax(-1) for part in self.network.ending(x[game, at], ply))
         after = [(field == number)[..., None] for number in range(6)]
 
-        p = logits.new_zeros(*input_ids.shape, len(TOKENS))
-        p[..., PIECES:SQUARES] = after[5] * origins.sum(-1)[game, at].gather(-1, pieces)
-        p[..., SQUARES:] = (after[0] * origins[game, at, mover] + after[1] * moves[game, at, ply[..., 1]]).gather(
-            -1, squares
-        )
+        p = moves.new_zeros(*ids.shape, self.config.vocab_size)
+        p[..., PIECES:SQUARES] = after[5] * self.share(origins)[game, at].gather(-1, pieces)
+        square = after[0] * origins[game, at, mover] + after[1] * moves[game, at, ply[..., 1]]
+        p[..., SQUARES : len(TOKENS)] = square.gather(-1, squares)
         p[..., PROMOTIONS:PIECES] = after[2] * promotion[..., 2:]
         p[..., CLOSE:PROMOTIONS] = (after[2] * promotion[..., :1] + after[3]) * check
         p[..., CLOSE:CHECK] += after[4]
@@ -208,7 +232,7 @@ class BoardModel(PreTrainedModel, GenerationMixin):
 
 def fold(ids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Plies (B, T, 5), the first blank; and for each token, the plies begun so far and its field (5 for none)."""
-    piece, square = (ids >= PIECES) & (ids < SQUARES), ids >= SQUARES
+    piece, square = (ids >= PIECES) & (ids < SQUARES), (ids >= SQUARES) & (ids < len(TOKENS))
     begun, origin = piece.cumsum(1), square & F.pad(piece, (1, -1))
     field, value = torch.full_like(ids, 5), torch.zeros_like(ids)
     seen_from_mover = (ids - SQUARES) ^ TURN * (1 - begun % 2)

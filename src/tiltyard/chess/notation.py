@@ -35,8 +35,8 @@ def push(board: chess.Board, move: chess.Move, dialect: Dialect = "dataset") -> 
     return f"{word}({flags})" if flags else word
 
 
-def spell(moves: Iterable[chess.Move], dialect: Dialect = "dataset") -> str:
-    board = chess.Board()
+def spell(moves: Iterable[chess.Move], dialect: Dialect = "dataset", start: chess.Board | None = None) -> str:
+    board = start.copy() if start else chess.Board()
     return " ".join(push(board, move, dialect) for move in moves)
 
 

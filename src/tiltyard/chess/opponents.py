@@ -1,4 +1,4 @@
-"""Those a model plays against: a random mover, the arena's small search, and Stockfish."""
+"""Those a model plays against: a random mover, a greedy one, the arena's small search, and Stockfish."""
 
 import math
 import os
@@ -22,6 +22,21 @@ _PAWN_BONUS = ((5, 10, 10, -20), (5, -5, -10, 0), (0, 0, 0, 20), (5, 5, 10, 25),
 
 def random_move(board: chess.Board, random: Random) -> chess.Move:
     return random.choice(sorted(board.legal_moves, key=chess.Move.uci))
+
+
+def greedy_move(board: chess.Board, random: Random) -> chess.Move:
+    """One ply deep: a mate, or else the most material. Equal moves are drawn at random."""
+
+    def gain(move: chess.Move) -> int:
+        taken = chess.PAWN if board.is_en_passant(move) else board.piece_type_at(move.to_square)
+        board.push(move)
+        mates = board.is_checkmate()
+        board.pop()
+        promoted = _WORTH[move.promotion] - _WORTH[chess.PAWN] if move.promotion else 0
+        return _MATE if mates else promoted + (_WORTH[taken] if taken else 0)
+
+    moves = sorted(board.legal_moves, key=chess.Move.uci)
+    return max(random.sample(moves, len(moves)), key=gain)
 
 
 def arena_move(board: chess.Board) -> chess.Move:
@@ -54,24 +69,29 @@ def arena_score(board: chess.Board) -> int:
     return score
 
 
-def find_stockfish(given: Path | None = None) -> str:
+def find_stockfish(given: str | Path | None = None, flag: str = "--stockfish") -> str:
     places = os.pathsep.join([*os.get_exec_path(), "/usr/games"])
-    found = shutil.which(given.expanduser() if given else "stockfish", path=places)
+    found = shutil.which(Path(given or "stockfish").expanduser(), path=places)
     if not found:
         raise TiltyardError(
             f"{f'{given} is not a program' if given else 'Stockfish is not on PATH or in /usr/games'}. "
-            "Install it (apt-get install stockfish), name it with --stockfish, or pass --games 0."
+            f"Install it (apt-get install stockfish), or give its path to {flag}."
+            + " With --games 0, none is needed."
+            * (flag == "--stockfish")
         )
     return str(found)
 
 
 @contextmanager
-def stockfish(program: str, skill: int, seconds: float) -> Iterator[tuple[str, Opponent]]:
-    """The engine's name, and its move."""
+def uci_engine(program: str, flag: str = "--stockfish") -> Iterator[chess.engine.SimpleEngine]:
     try:
         with chess.engine.SimpleEngine.popen_uci(program, timeout=60) as engine:
-            engine.configure({"Skill Level": skill})
-            name, limit = engine.id.get("name", program), chess.engine.Limit(time=seconds)
-            yield name, lambda board, random: engine.play(board, limit, game=random).move or chess.Move.null()
+            yield engine
     except (chess.engine.EngineError, TimeoutError) as error:
-        raise TiltyardError(f"{program} failed as an engine: {first_line(error)}. Check --stockfish.") from error
+        raise TiltyardError(f"{program} failed as an engine: {first_line(error)}. Check {flag}.") from error
+
+
+def engine_move(engine: chess.engine.SimpleEngine, limit: chess.engine.Limit, skill: int | None = None) -> Opponent:
+    """Each game has its own `random`, which tells the engine to forget the last."""
+    options = {} if skill is None else {"Skill Level": skill}
+    return lambda board, random: engine.play(board, limit, game=random, options=options).move or chess.Move.null()

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import Field, field_serializer, model_validator
+from pydantic import Field, PositiveInt, field_serializer, model_validator
 
 from tiltyard.core.settings import Settings
 from tiltyard.data.settings import Source
@@ -15,6 +15,10 @@ _TEMPLATE: dict[str, Any] = {
     **{"tokenizer": "moves", "width": 128, "layers": 4, "heads": 4, "mlp": 384, "random_games": 0.0},
     **{"batch_size": 32, "lr": 5e-4, "weight_decay": 0.01, "warmup": 0.1},
 }
+_SQUARES: dict[str, Any] = {
+    **{"width": 64, "layers": 4, "heads": 1, "mlp": 128, "random_games": 0.0},
+    **{"batch_size": 256, "epochs": 3.0, "lr": 6e-3, "weight_decay": 0.05},
+}
 
 
 class _Games(Settings):
@@ -23,7 +27,7 @@ class _Games(Settings):
     max_games: int | None = Field(None, ge=1)
     """Read only this many games."""
     cache_dir: Path | None = None
-    """Where games are kept once read. Default: assets/tiltyard in the Hugging Face cache."""
+    """Where games and a teacher's labels are kept. Default: assets/tiltyard in the Hugging Face cache."""
 
     @field_serializer("data", "openings", check_fields=False)
     def _name_source(self, source: Source) -> str | None:
@@ -35,8 +39,18 @@ class _Train(Settings):
     """Games: PGN (plain, .gz or .zst), the challenge's text or Parquet, a folder, a quoted glob or a Hub data set."""
     out: Path = DEFAULT_OUT
     """The run's folder, and the finished entry. Repeat the command to resume."""
-    preset: Literal["board", "template"] = "board"
-    """A transformer with a learned memory of the squares, or the challenge's own GPT and recipe."""
+    preset: Literal["board", "template", "squares"] = "board"
+    """A transformer over moves with a memory of the board, the challenge's own GPT, or --teacher's, over squares."""
+    teacher: str | None = None
+    """A UCI engine to learn from, such as `stockfish`: a program's name or path. It chooses --preset squares."""
+    positions: int = Field(700_000, ge=10, le=10**8)
+    """The most positions that the teacher labels."""
+    teacher_depth: int = Field(1, ge=1, le=30)
+    """The teacher's search, in plies. Endings get two more."""
+    teacher_moves: int = Field(32, ge=2, le=128)
+    """How many of a position's best moves the teacher values."""
+    practice: float = Field(0.3, ge=0, le=0.9)
+    """The share of --positions that come from the model's own games."""
     tokenizer: Literal["spelled", "moves"] = "spelled"
     """Pieces and squares, which spell every move; or the most frequent whole moves (the template's default)."""
     vocab_size: int = Field(1200, ge=5)
@@ -44,17 +58,17 @@ class _Train(Settings):
     context: int = Field(256, ge=32)
     """Train on this many moves of a game, counting both sides'."""
     width: int = Field(160, ge=1, le=2**14)
-    """The model's width. Template: 128."""
+    """The model's width. Template: 128. Squares: 64."""
     layers: int = Field(3, ge=1, le=256)
-    """Transformer blocks. Template: 4."""
+    """Transformer blocks. Template and squares: 4."""
     heads: int = Field(2, ge=1)
-    """Attention heads. Template: 4."""
+    """Attention heads. Template: 4. Squares: 1."""
     mlp: int = Field(336, ge=1, le=2**16)
-    """The width inside a block's MLP. Template: 384."""
+    """The width inside a block's MLP. Template: 384. Squares: 128."""
     max_params: int = Field(1_000_000, ge=1)
     """Refuse a model with more parameters. The default is the challenge's cap."""
     random_games: float = Field(0.5, ge=0, le=100)
-    """Games of random moves generated for each one read, to teach the rules. The template takes none."""
+    """Games of random moves generated for each one read, to teach the rules. Only the board preset takes them."""
     holdout: float | None = Field(None, ge=0)
     """Games, or a fraction, set aside for the curve, `eval` and `duel`; 0 for none. Default: a tenth, at most 200."""
     weights: Literal["safetensors", "bin"] = "safetensors"
@@ -69,11 +83,11 @@ class _Train(Settings):
 
 class TrainSettings(HubSettings, _Games, LoopSettings, _Train):
     epochs: float = Field(3, gt=0)
-    """Passes over the games."""
+    """Passes over the games, or over the labelled positions."""
     batch_size: int = Field(16, ge=1)
-    """Games from --data in an optimiser step. Template: 32."""
+    """Games from --data in an optimiser step. Template: 32. Squares: 256 positions."""
     lr: float = Field(1e-2, ge=0)
-    """The peak learning rate. Template: 5e-4."""
+    """The peak learning rate. Template: 5e-4. Squares: 6e-3."""
     schedule: Schedule = "linear"
     """How the learning rate changes after warm-up."""
     warmup: float = Field(0.02, ge=0)
@@ -85,12 +99,19 @@ class TrainSettings(HubSettings, _Games, LoopSettings, _Train):
 
     @model_validator(mode="after")
     def _follow_the_preset(self) -> Self:
-        for name, value in _TEMPLATE.items() if self.preset == "template" else ():
+        if self.teacher and "preset" not in self.model_fields_set:
+            self.preset = "squares"
+        for name, value in {"template": _TEMPLATE, "squares": _SQUARES}.get(self.preset, {}).items():
             if name not in self.model_fields_set:
                 setattr(self, name, value)
-        if self.preset == "board" and self.tokenizer == "moves":
+        if bool(self.teacher) != (self.preset == "squares"):
+            raise ValueError("--teacher and --preset squares go together. Give `--teacher stockfish` and no --preset")
+        for name in ("positions", "teacher_depth", "teacher_moves", "practice"):
+            if not self.teacher and getattr(self, name) != type(self).model_fields[name].default:
+                raise ValueError(f"--{name.replace('_', '-')} needs --teacher")
+        if self.preset != "template" and self.tokenizer == "moves":
             raise ValueError("--tokenizer moves needs --preset template")
-        if self.preset == "template" and self.random_games:
+        if self.preset != "board" and self.random_games:
             raise ValueError("--random-games is for the board preset. Leave it out")
         if self.preset == "template" and self.width % self.heads:
             raise ValueError("the template's --width must be a multiple of --heads")
@@ -129,6 +150,14 @@ class EvalSettings(_Matches, _Games, _Model):
     """Stockfish's Skill Level."""
     move_seconds: float = Field(0.1, gt=0)
     """Stockfish's time for a move."""
+    nodes: list[PositiveInt] = Field(default_factory=lambda: [32, 256])
+    """The ladder's middle rungs: Stockfish at full skill, searching so many positions a move."""
+    fen: str | None = None
+    """Play the ladder's games from this position."""
+    puzzles: Path | None = None
+    """Lichess's puzzle CSV (plain, .gz or .zst), to be solved for a rating."""
+    max_puzzles: int = Field(2000, ge=1, le=10**7)
+    """Read only this many puzzles."""
 
 
 class _Sides(Settings):
@@ -156,5 +185,7 @@ class DuelSettings(_Matches, _Games, _Sides):
 class PlaySettings(_Playing, _Model):
     color: Literal["white", "black"] = "white"
     """Your side."""
+    fen: str | None = None
+    """Start from this position."""
     uci: bool = False
     """Speak the Universal Chess Interface, for a chess GUI."""

@@ -6,7 +6,7 @@ from typing import Any
 
 import chess
 
-from tiltyard.chess.match import ending
+from tiltyard.chess.match import ending, start_for
 from tiltyard.chess.opponents import random_move
 from tiltyard.chess.player import Player
 from tiltyard.chess.settings import PlaySettings
@@ -20,7 +20,7 @@ def play(model: str | Path | None = None, **options: Any) -> None:
     if settings.uci:
         serve(player, random)
         return
-    board, human = chess.Board(), settings.color == "white"
+    board, human = start_for(player, settings.fen), settings.color == "white"
     print("Type a move such as Nf3 or g1f3, or undo, or quit.")
     while not ending(board):
         if board.turn != human:
@@ -31,7 +31,7 @@ def play(model: str | Path | None = None, **options: Any) -> None:
             break
     if ending(board):
         print(f"{_draw(board, human)}\n{board.result(claim_draw=True)}, by {ending(board)}.")
-    print(chess.Board().variation_san(board.move_stack))
+    print(board.root().variation_san(board.move_stack))
 
 
 def _take_turn(board: chess.Board) -> bool:
@@ -45,7 +45,7 @@ def _take_turn(board: chess.Board) -> bool:
         if typed.lower() in ("quit", "exit", "resign"):
             return False
         if typed.lower() == "undo":
-            for _ in range(2 if board.ply() >= 2 else 0):
+            for _ in range(2 if len(board.move_stack) >= 2 else 0):
                 board.pop()
             return True
         if move := _understood(board, typed):

@@ -6,19 +6,21 @@ from collections.abc import Iterable
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from tiltyard.chess.model import CLOSE, TOKENS
+from tiltyard.chess.squares import CELL_TOKENS
 
 SPECIAL = dict(zip(("pad_token", "bos_token", "eos_token", "unk_token"), TOKENS, strict=False))
 
 
-def spelled_tokenizer() -> Tokenizer:
+def spelled_tokenizer(set_ups: bool = False) -> Tokenizer:
     """A move is its piece, its two squares, any promotion, any check, and a space: `WP` `g7` `g8` `=Q` `(+)` ` `.
 
     The arena's prompt ends without a space, and a space written first is an empty move. So encoding adds the last one.
     """
     promotions = [(rf"\((?=[^()]*{piece})", f"={piece}(") for piece in "NBRQ"]
     flags = [(r"\([^()+*]*\)", ""), (r"\([^()]*\)", "(+)")]
-    tokenizer = _word_level(TOKENS, [*promotions, *flags, (r"\s+", " "), (r" \z", "")])
-    tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(r"[WB][PNBRQK]|[a-h][1-8]|=[NBRQ]|\(\+\)| "), "isolated")
+    tokenizer = _word_level(TOKENS + CELL_TOKENS * set_ups, [*promotions, *flags, (r"\s+", " "), (r" \z", "")])
+    token = r"<.0?>|" * set_ups + r"[WB][PNBRQK]|[a-h][1-8]|=[NBRQ]|\(\+\)| "
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(token), "isolated")
     tokenizer.post_processor = processors.TemplateProcessing(
         single="$A close", special_tokens=[{"id": "close", "ids": [CLOSE], "tokens": [" "]}]
     )

@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 
-from tiltyard.chess.entry import OWN_FILES, budget, new_model, save_entry
+from tiltyard.chess.course import Course
+from tiltyard.chess.entry import OWN_FILES, budget, code_files, new_model, save_entry
 from tiltyard.chess.games import read_games, set_aside
 from tiltyard.chess.objectives import BoardObjective, TokenObjective
 from tiltyard.chess.settings import TrainSettings
+from tiltyard.chess.teacher import Teacher
 from tiltyard.chess.tokenizer import move_tokenizer, spelled_tokenizer
 from tiltyard.core import ranks
 from tiltyard.core.console import counted, say
@@ -20,11 +22,12 @@ from tiltyard.data.holdout import holdout_size
 from tiltyard.models.hardware import bf16_is_fast, choose_hardware
 from tiltyard.models.lineage import Lineage
 from tiltyard.training.job import Job, TrainResult, fit
+from tiltyard.training.objective import Objective
 from tiltyard.training.run import Run
 from tiltyard.training.settings import RESUMABLE
 
-# Games are compared by content, so they may move.
-_FREE = (*RESUMABLE, "data", "split", "max_games", "cache_dir", "max_params", "weights")
+# Games are compared by content and a teacher by its name, so they may move.
+_FREE = (*RESUMABLE, "data", "split", "max_games", "cache_dir", "max_params", "weights", "teacher")
 
 
 @dataclass
@@ -44,8 +47,10 @@ def train(data: Any = None, out: str | Path | None = None, **options: Any) -> Ch
         hardware = choose_hardware(True, "bf16")
     spelled = settings.tokenizer == "spelled"
     if spelled:  # The size is known already, so a refusal need not wait for the games.
-        tokenizer = spelled_tokenizer()
+        tokenizer = spelled_tokenizer(set_ups=settings.preset == "squares")
         model = _within_budget(settings, tokenizer.get_vocab_size())
+    search = settings.teacher_depth, settings.teacher_moves, settings.cache_dir
+    teacher = Teacher(settings.teacher, *search) if settings.teacher else None
     read = read_games(settings.data, settings.split, settings.max_games, settings.cache_dir)
     games, held_out = set_aside(read.games, holdout_size(settings.holdout, len(read.games)), settings.seed)
     if not spelled:
@@ -57,8 +62,12 @@ def train(data: Any = None, out: str | Path | None = None, **options: Any) -> Ch
 
     shared = games, held_out, settings, hardware
     model.to(hardware.device)
-    on_board = settings.preset == "board"
-    objective = BoardObjective(model.network, *shared) if on_board else TokenObjective(model, tokenizer, *shared)
+
+    def objective() -> Objective:
+        if teacher:
+            return Course(model.network, teacher, *shared)
+        on_board = settings.preset == "board"
+        return BoardObjective(model.network, *shared) if on_board else TokenObjective(model, tokenizer, *shared)
 
     def save(run: Run, _: Any) -> None:
         if held_out:
@@ -67,9 +76,10 @@ def train(data: Any = None, out: str | Path | None = None, **options: Any) -> Ch
         ranks.on_main(lambda: save_entry(model, tokenizer, run.path, settings.weights))
 
     hashes, size = {"data": digest(read.games)}, model.num_parameters()
+    hashes |= {"teacher": digest(teacher.name)} if teacher else {}
     facts = {"rows": len(games), "held_out": len(held_out), "dropped": read.skipped, "parameters": size}
-    job = Job("chess", settings.out, settings, hashes, _FREE, facts, settings, settings, lambda: objective, save)
-    job.writes = OWN_FILES
+    job = Job("chess", settings.out, settings, hashes, _FREE, facts, settings, settings, objective, save)
+    job.writes = {*OWN_FILES, *code_files(model)}
     return ChessResult(**vars(fit(job)), parameters=size, budget=budget(model), games=len(games))
 
 

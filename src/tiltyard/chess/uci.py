@@ -5,7 +5,9 @@ from random import Random
 
 import chess
 
+from tiltyard.chess.match import board_from
 from tiltyard.chess.player import Player
+from tiltyard.core.errors import TiltyardError, first_line
 
 _COMMANDS = ("uci", "isready", "ucinewgame", "position", "go", "stop", "ponderhit", "setoption", "quit")
 
@@ -24,7 +26,7 @@ def serve(player: Player, random: Random) -> None:
         elif command == "isready":
             _send("readyok")
         elif command == "position":
-            board = _position(rest)
+            board = _position(player, rest)
         elif command == "go":
             waiting = _choose(player, board, rest, random)
         if waiting and (command in ("stop", "ponderhit") or (command == "go" and not {"infinite", "ponder"} & {*rest})):
@@ -32,11 +34,15 @@ def serve(player: Player, random: Random) -> None:
             waiting = None
 
 
-def _position(words: list[str]) -> chess.Board | str:
+def _position(player: Player, words: list[str]) -> chess.Board | str:
     at = words.index("moves") if "moves" in words else len(words)
-    if words[:at] != ["startpos"] and words[:4] != ["fen", *chess.STARTING_FEN.split()[:3]]:
-        return "The model reads a game's moves, so it cannot play from a set-up position."
-    board = chess.Board()
+    if words[:at] != ["startpos"] and words[:1] != ["fen"]:
+        return "A position begins with startpos or fen."
+    try:
+        board = board_from(" ".join(words[1:at]) if words[0] == "fen" else None)
+        player.require_start(board)
+    except (ValueError, TiltyardError) as error:
+        return f"The position cannot be played: {first_line(error)}."
     try:
         return board if all(board.push_uci(word) for word in words[at + 1 :]) else "A null move cannot be played."
     except ValueError:

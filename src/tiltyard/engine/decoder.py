@@ -11,9 +11,9 @@ from torch.utils.checkpoint import checkpoint
 
 from tiltyard.engine.attention import Attend
 from tiltyard.engine.compiling import Compiler, for_learning
-from tiltyard.engine.kernels.int8 import FrozenInt8, balance_of
+from tiltyard.engine.kernels.int8 import FrozenInt8, Matrix, balance_of, quantise
 from tiltyard.engine.kernels.layers import Frozen, Gate, LoraProducts, Normalise, Rotate, gated, normalise, rotate
-from tiltyard.engine.kernels.products import cast, linear
+from tiltyard.engine.kernels.products import biased, cast, linear
 
 _FAMILIES = {"llama", "mistral", "qwen2", "qwen3"}
 # Applies several linear layers to one input.
@@ -99,11 +99,22 @@ class ProjectInt8:
     def __init__(self) -> None:
         self.balances: dict[Any, Tensor] = {}
         self._frozen: dict[Any, FrozenInt8] = {}
+        # The layers below the first that trains, through which no gradient passes.
+        self._below: dict[Any, list[Matrix]] = {}
 
     def __call__(self, x: Tensor, *layers: Any) -> Sequence[Tensor]:
+        if layers[0] in self._below and not x.requires_grad:
+            integers = quantise(x, self.balances[layers[0]])
+            return [
+                biased(own(integers), layer.bias) for own, layer in zip(self._below[layers[0]], layers, strict=True)
+            ]
         if layers[0] in self.balances:
             return project_live(x, *layers, frozen=self._frozen.get(layers[0]))
+        bare = all(type(layer) is nn.Linear and not layer.weight.requires_grad for layer in layers)
+        below = bare and len(self._below) == len(self.balances)
         self.balances[layers[0]] = balance = balance_of(x, [layer.weight for layer in layers])
-        if all(map(plain_lora, layers)):
+        if below:
+            self._below[layers[0]] = [Matrix(layer.weight, balance) for layer in layers]
+        elif all(map(plain_lora, layers)):
             self._frozen[layers[0]] = FrozenInt8([layer.base_layer for layer in layers], balance)
         return project_live(x, *layers)

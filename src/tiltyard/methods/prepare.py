@@ -32,7 +32,7 @@ _CURVE_ROWS = 32
 # Enough for the one number that calibration fits.
 _CALIBRATION_ROWS = 300
 _NOT_FOR_ENCODERS = (
-    *("schema", "lora_r", "lora_alpha", "lora_targets", "add_tokens"),
+    *("schema", "lora_r", "lora_alpha", "lora_targets", "lora_layers", "add_tokens"),
     *("load_in_4bit", "int8", "fsdp", "chat_template"),
 )
 

@@ -32,6 +32,8 @@ class AdapterSettings(Settings):
     """The adapter's update is scaled by alpha / rank."""
     lora_targets: str = "all-linear"
     """Names of the modules to adapt, with commas between."""
+    lora_layers: int | None = Field(None, ge=1)
+    """Adapt only this many layers, from the top. The backward pass then stops early. Default: all."""
 
     @field_validator("lora_targets", mode="before")
     @classmethod

@@ -76,6 +76,18 @@ def _text_layers(network: Any) -> str | list[str]:
     return "all-linear" if wanted == names else wanted
 
 
+def _upper(network: Any, wanted: str | list[str], first: int) -> list[str]:
+    """The full names of the `wanted` modules, from layer `first` on. A name's first number is its layer."""
+    inside = {*network.get_decoder().modules()}
+    return [
+        name
+        for name, part in network.named_modules()
+        if part in inside and isinstance(part, torch.nn.Linear | Conv1D)
+        if wanted == "all-linear" or any(f".{name}".endswith(f".{target}") for target in wanted)
+        if (number := re.search(r"\.(\d+)\.", name)) and int(number[1]) >= first
+    ]
+
+
 def _add_lora(network: Any, settings: AdapterSettings, rows: list[int]) -> Any:
     targets = settings.lora_targets.replace(",", " ").split()
     modules = dict(network.named_modules())
@@ -92,10 +104,14 @@ def _add_lora(network: Any, settings: AdapterSettings, rows: list[int]) -> Any:
                 f"--lora-targets: {target} shares its weights between the embedding and the head, and an adapter "
                 "would pull them apart. Leave it out, or use --full, which keeps them tied."
             )
+    count = network.config.get_text_config().num_hidden_layers
+    if (settings.lora_layers or 0) > count:
+        raise TiltyardError(f"--lora-layers: the model has only {count} layers. Lower it, or leave it out.")
+    wanted = _text_layers(network) if targets == ["all-linear"] else targets
     config = LoraConfig(
         r=settings.lora_r,
         lora_alpha=int(settings.lora_alpha) if settings.lora_alpha % 1 == 0 else settings.lora_alpha,
-        target_modules=_text_layers(network) if targets == ["all-linear"] else targets,
+        target_modules=_upper(network, wanted, count - settings.lora_layers) if settings.lora_layers else wanted,
         trainable_token_indices=trainable_rows(network, rows) if rows else None,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in modules.values()),
         task_type="CAUSAL_LM",

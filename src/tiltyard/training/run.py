@@ -25,6 +25,7 @@ _CLEARED = (
     *_NEEDED,
     "holdout.jsonl",
     "model.py",
+    "squares.py",
     "pytorch_model.bin",
     "checkpoints",
     "duel",

@@ -47,6 +47,7 @@ class ModelSection(Settings):
     lora_alpha: float = Field(16, gt=0)
     lora_dropout: float = Field(0, ge=0, lt=1)
     lora_targets: str | list[str] = "all-linear"
+    lora_layers: int | None = Field(None, ge=1)
 
 
 class TrainerSection(HubSettings):

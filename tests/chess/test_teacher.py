@@ -1,0 +1,179 @@
+import io
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+from random import Random
+
+import chess
+import chess.engine
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tiltyard import TiltyardError
+from tiltyard.chess import teacher, train
+from tiltyard.chess.losses import plies_of
+from tiltyard.chess.match import board_after
+from tiltyard.chess.notation import spell
+from tiltyard.chess.opponents import find_stockfish
+from tiltyard.chess.places import choose, fens, in_games
+from tiltyard.chess.player import Player
+from tiltyard.chess.teacher import MATE, Teacher
+from tiltyard.core.errors import Interrupted
+from tiltyard.core.storage import read_log
+from tiltyard.training.objective import Objective
+
+# An engine that values a move by what it takes, so that these tests need no Stockfish.
+ENGINE = """#!{python}
+import sys, chess
+for line in sys.stdin:
+    command, *words = line.split()
+    if command == "uci":
+        print("id name {name}\\n{options}uciok")
+    elif command == "isready":
+        print("readyok")
+    elif command == "position":
+        board = chess.Board(" ".join(words[1:]))
+    elif command == "go":
+        worth = {{move: 100 * (board.piece_type_at(move.to_square) or 0) for move in board.legal_moves}}
+        for at, move in enumerate(sorted(worth, key=worth.get, reverse=True), 1):
+            print("info depth 1 multipv", at, "score cp", worth[move], "nodes 1 pv", move)
+        print("bestmove", move)
+    elif command == "quit":
+        break
+    sys.stdout.flush()
+"""
+
+
+def engine_at(path, name="Taker", options="option name MultiPV type spin default 1 min 1 max 500\\n"):
+    path.write_text(ENGINE.format(python=sys.executable, name=name, options=options))
+    path.chmod(0o755)
+    return str(path)
+
+
+@pytest.fixture(scope="module")
+def options(tiny_shape, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("teacher")
+    own = {"teacher": engine_at(folder / "engine"), "cache_dir": folder, "positions": 300, "batch_size": 24}
+    return tiny_shape | own | {"holdout": 2}
+
+
+@pytest.fixture(scope="module")
+def taught(data, options, tmp_path_factory):
+    return train(data, tmp_path_factory.mktemp("taught"), max_steps=60, lr=0.02, **options).out
+
+
+def test_labels_are_what_python_chess_reads_from_stockfish(games, tmp_path):
+    try:
+        program = find_stockfish()
+    except TiltyardError:
+        pytest.skip("Stockfish is not installed")
+    places = in_games([plies_of(spell(moves)) for moves in games[2:4]])  # Promotions, and mates for and against.
+    labels = Teacher(program, 2, 40, tmp_path).label(places)
+    with chess.engine.SimpleEngine.popen_uci(program) as engine:
+        for fen, (pairs, values) in zip(fens(places), labels, strict=True):
+            expected = []
+            for line in engine.analyse(chess.Board(fen), chess.engine.Limit(depth=2), multipv=40):
+                move, score = line["pv"][0], line["score"].white()
+                value = np.sign(score.mate()) * MATE - 100 * score.mate() if score.is_mate() else score.score()
+                expected += [(move.from_square * 64 + move.to_square, value)] * (move.promotion in (None, chess.QUEEN))
+            assert [*zip(pairs[pairs >= 0], values[pairs >= 0], strict=True)] == expected
+    assert labels[-1, :, 0].tolist() == [chess.D1 * 64 + chess.H5, MATE - 100] and labels[-2, 1].min() < -MATE // 2
+
+
+def test_only_the_chunks_that_the_cache_lacks_are_searched(games, options, tmp_path, monkeypatch):
+    monkeypatch.setattr(teacher, "_CHUNK", 20)
+    places, taker = (
+        choose([plies_of(spell(moves)) for moves in games], 70, 0),
+        Teacher(options["teacher"], 1, 4, tmp_path),
+    )
+    whole, searched, search = taker.label(places), [], Teacher._search
+    lost, damaged, *_ = sorted((tmp_path / "labels").glob("*.npy"))
+    lost.unlink(), damaged.write_bytes(damaged.read_bytes()[:-9])
+    monkeypatch.setattr(Teacher, "_search", lambda self, asks: searched.append(asks) or search(self, asks))
+    assert np.array_equal(taker.label(places), whole) and len(searched) == 2
+    Teacher(options["teacher"], 2, 4, tmp_path).label(places)
+    assert len(searched) == 6
+
+
+def test_a_taught_model_learns_the_teachers_moves_on_unseen_games(taught):
+    before, after = json.loads((taught / "run.json").read_text())["before"], read_log(taught / "metrics.jsonl")[-1]
+    assert before["eval_legal"] < 0.2 < 0.6 < after["eval_legal"]
+    assert after["eval_move_loss"] < before["eval_move_loss"] - 2
+
+
+def test_resumed_equals_unbroken_after_the_model_has_played(data, options, tmp_path, monkeypatch, capsys):
+    train(data, tmp_path / "whole", max_steps=6, **options)
+    assert capsys.readouterr().err.count("The model played") == 5
+    monkeypatch.setattr(Objective, "after_step", lambda _, done: done == 4 and signal.raise_signal(signal.SIGINT))
+    with pytest.raises(Interrupted):
+        train(data, tmp_path / "broken", max_steps=6, **options)
+    moved = options | {"teacher": engine_at(tmp_path / "moved"), "cache_dir": tmp_path / "empty"}
+    train(data, tmp_path / "broken", max_steps=6, **moved)
+    torch.testing.assert_close(
+        *(load_file(tmp_path / one / "model.safetensors") for one in ("broken", "whole")), rtol=0, atol=0
+    )
+    with pytest.raises(TiltyardError, match="teacher"):
+        train(data, tmp_path / "broken", max_steps=6, **options | {"teacher": engine_at(tmp_path / "new", "Taker 2")})
+
+
+def test_micro_batches_do_not_change_a_step(data, options, tmp_path):
+    for room in (5, 4096):
+        train(data, tmp_path / str(room), max_steps=1, micro_batch_tokens=room, **options)
+    (one,), (other,) = (read_log(tmp_path / str(room) / "metrics.jsonl") for room in (5, 4096))
+    assert (one["loss"], one["grad_norm"]) == pytest.approx((other["loss"], other["grad_norm"]), rel=1e-4)
+
+
+def test_a_teacher_that_cannot_teach_is_named_before_any_game_is_read(cli, tmp_path):
+    for flags, message in (
+        (["--teacher", tmp_path / "absent"], "give its path to --teacher"),
+        (["--teacher", engine_at(tmp_path / "plain", options="")], "cannot value several moves"),
+        (["--teacher", "stockfish", "--preset", "board"], "go together"),
+        (["--teacher-depth", 3], "needs --teacher"),
+    ):
+        code, _, error = cli("chess", "train", "--data", tmp_path / "absent.pgn", "--out", tmp_path / "out", *flags)
+        assert code == 1 and message in " ".join(error.split())
+
+
+@pytest.mark.parametrize("python", [sys.executable, os.environ.get("TILTYARD_TEST_OLD_PYTHON")], ids=["5", "4"])
+def test_a_taught_entry_passes_the_scan_and_plays_the_same_moves_without_tiltyard(python, taught, games, tmp_path):
+    if not python:
+        pytest.skip("TILTYARD_TEST_OLD_PYTHON names no Python with transformers 4")
+    banned = r"\.legal_moves|board\.is_legal\(|move\s+in\s.*legal|filter.*legal|legal.*filter|import chess"
+    assert [re.search(banned, file.read_text(), re.IGNORECASE) for file in taught.glob("*.py")] == [None, None]
+    histories = [[], games[0][:12], games[2]]
+    command = [
+        python,
+        Path(__file__).with_name("arena_alone.py"),
+        json.dumps([spell(one, "arena") for one in histories]),
+    ]
+    variables = os.environ | {"HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "1"}
+    done = subprocess.run([*command, taught], capture_output=True, text=True, env=variables)
+    assert done.returncode == 0, done.stderr
+    player, (result,) = Player(taught, cpu=True), json.loads(done.stdout)
+    assert result["moves"] == [next(player.attempts(board_after(moves), Random(0))) for moves in histories]
+    assert result["parameters"] == json.loads((taught / "run.json").read_text())["parameters"]
+
+
+def test_a_fen_is_played_in_the_terminal_and_over_uci(cli, taught, entries, monkeypatch):
+    fen = "r5k1/8/8/8/8/8/5PPP/6K1 b - - 0 30"
+    monkeypatch.setattr("sys.stdin", io.StringIO("undo\nRa1\n"))
+    code, out, _ = cli("chess", "play", "--model", taught, "--fen", fen, "--color", "black")
+    assert code == 0 and out.endswith("0-1, by checkmate.\n30... Ra1#\n")
+    for model, given, message in (
+        (entries["board"], fen, "--teacher"),
+        (taught, "8/8/8/8/8/8/8/K7 w", "no black king"),
+    ):
+        code, _, error = cli("chess", "play", "--model", model, "--fen", given)
+        assert code == 1 and message in " ".join(error.split())
+        monkeypatch.setattr("sys.stdin", io.StringIO(f"position fen {given}\ngo\n"))
+        assert re.fullmatch(
+            f"info string .*{message}.*\nbestmove 0000\n", cli("chess", "play", "--model", model, "--uci")[1]
+        )
+    monkeypatch.setattr("sys.stdin", io.StringIO(f"position fen {fen} moves a8a2 h2h3\ngo searchmoves a2a1\n"))
+    assert cli("chess", "play", "--model", taught, "--uci")[1].endswith("bestmove a2a1\n")

@@ -19,7 +19,7 @@ from tiltyard.engine.sampler import Sampler
 from tiltyard.training.learner import Learner
 
 KERNELS = {
-    layers: ["normalise", "normalise_back", "rotate", "gated", "gated_back"],
+    layers: ["normalise", "normalise_back", "gated", "gated_back"],
     products: ["_in_c", "thin"],
     int8: ["quantise", "thin_int8"],
     attention: ["merged", "merged_back"],

@@ -95,7 +95,7 @@ def ours(work, model, rows, side, out):
         tiltyard.grpo(config)
     else:
         train, precision = tiltyard.dpo if work == "dpo" else tiltyard.sft, "bf16" if bf16 else "fp32"
-        options = {"batch_size": SIZES[work][1], "holdout": 0, "shuffle": False, "cpu": True}
+        options = {"batch_size": SIZES[work][1], "epochs": 1, "holdout": 0, "shuffle": False, "cpu": True}
         options |= {"image_options": {"do_image_splitting": False}} if work == "images" else {}
         train(model, rows, out, precision=precision, int8=int8, **options)
     log = read_log(out / "metrics.jsonl")

@@ -101,6 +101,15 @@ def test_only_the_chunks_that_the_cache_lacks_are_searched(games, options, tmp_p
     assert len(searched) == 6
 
 
+def test_an_engine_that_gives_no_values_or_stops_is_an_error_and_nothing_is_cached(games, tmp_path):
+    for old, new, message in (('"score cp"', '"string"', "does not report"), ('print("bestmove", move)', "break", "stopped")):
+        engine_at(path := tmp_path / "engine")
+        path.write_text(path.read_text().replace(old, new))
+        with pytest.raises(TiltyardError, match=message):
+            Teacher(str(path), 1, 4, tmp_path).label(in_games([plies_of(spell(games[3]))]))
+    assert not list(tmp_path.glob("labels/*.npy"))
+
+
 def test_a_taught_model_learns_the_teachers_moves_on_unseen_games(taught):
     before, after = json.loads((taught / "run.json").read_text())["before"], read_log(taught / "metrics.jsonl")[-1]
     assert before["eval_legal"] < 0.2 < 0.6 < after["eval_legal"]

@@ -6,7 +6,7 @@ import emulated
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from tiltyard.engine import attention, cache
@@ -131,7 +131,10 @@ def test_factors_that_do_not_fit_never_reach_c(x, weight):
 
 
 @pytest.mark.skipif(not int8.int8_is_fast(), reason="needs a processor with VNNI")
-@given(st.integers(1, 40), st.integers(1, 70), st.integers(1, 20))
+@given(
+    st.integers(1, 40), st.integers(1, 70) | st.sampled_from([32, 96]), st.integers(1, 20) | st.sampled_from([16, 48])
+)
+@example(21, 96, 48)  # Whole tiles of AMX, where there is one.
 def test_a_thin_int8_product_equals_an_exact_one_of_the_rounded_numbers(builds, rows, outputs, fours):
     if builds != "native":
         pytest.skip("VNNI needs the widest registers")
@@ -143,11 +146,10 @@ def test_a_thin_int8_product_equals_an_exact_one_of_the_rounded_numbers(builds, 
 
 @given(st.sampled_from([1, 3, 400]), st.integers(1, 40))
 def test_row_kernels_equal_torchs(builds, rows, half):
-    (x, grad, up), weight, turns = noise(3, rows, 2, 2 * half), noise(2 * half), noise(rows, 1, half)
+    (x, grad, up), weight = noise(3, rows, 2, 2 * half), noise(2 * half)
     cases = {
         "normalise": (x, weight, 1e-5),
         "normalise_back": (grad, x + 1, weight, 1e-2),
-        "rotate": (x, turns.cos().repeat(1, 1, 2), turns.sin(), -1),
         "gated": (40 * x, up),
         "gated_back": (grad, 40 * x, up),
     }

@@ -46,7 +46,7 @@ def test_training_and_sampling_go_through_every_kernel(llama, monkeypatch):
     used = set()
     monkeypatch.setattr(calls, "call", lambda kernel, *given: used.add(kernel.__name__) or build.call(kernel, *given))
     use()
-    rows = {"normalise", "normalise_back", "rotate", "gated", "gated_back"}
+    rows = {"normalise", "normalise_back", "gated", "gated_back"}
     assert used == rows | {"forward", "backward", "attend", "thin"} | (
         {"product"} if products._WIDE_REGISTERS else set()
     )

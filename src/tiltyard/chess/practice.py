@@ -18,7 +18,7 @@ def practise(policy: Policy, starts: Array, won: Array, count: int, generator: n
 
     A game that the model fails to finish goes on longest, and so yields the most.
     """
-    games, found = 2 + count // 18, []
+    games, found = 2 + count // 14, []
     first = generator.integers(len(starts), size=games)
     if won.any():
         first[::2] = generator.choice(np.flatnonzero(won), len(first[::2]))

@@ -83,6 +83,8 @@ class Teacher:
                 lines = _LINE.findall(said, max(0, said.rfind(b"multipv 1 ")))[: self.moves]
                 row[0, : len(lines)] = [_PAIRS[move] for _, _, move in lines]
                 row[1, : len(lines)] = [_value(kind, int(number)) for kind, number, _ in lines]
+        if 2 * (labels[:, 0, 0] < 0).sum() > len(labels):
+            raise TiltyardError(f"--teacher: {self.name} does not report its values as Stockfish does. Use Stockfish.")
         return labels
 
     @contextmanager

@@ -104,7 +104,6 @@ class Rotate(torch.autograd.Function):
         return rotate(grad, cos, sin, -1), None, None
 
 
-@faster_as(calls.rotate)
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, turn: int = 1) -> Tensor:
     out = x * cos
     (first, second), (out_first, out_second) = x.chunk(2, -1), out.chunk(2, -1)

@@ -24,12 +24,6 @@ def normalise_back(grad: Tensor, x: Tensor, weight: Tensor, epsilon: float) -> T
     return out
 
 
-def rotate(x: Tensor, cos: Tensor, sin: Tensor, turn: int = 1) -> Tensor:
-    tokens, heads, size = x.shape
-    call(library("rows").rotate, out := x.new_empty(x.shape), x, cos, sin, tokens, heads * size, size // 2, float(turn))
-    return out
-
-
 def gated(gate: Tensor, up: Tensor) -> Tensor:
     call(library("rows").gated, out := up.new_empty(up.shape), gate, up, *_rows(up))
     return out

@@ -20,19 +20,6 @@ void normalise_back(float *out, const float *grad, const float *x, const float *
     }
 }
 
-// A row is one token's heads. cos is [token, 2 * half] and sin is [token, half].
-void rotate(float *out, const float *x, const float *cos, const float *sin, long rows, long width, long half,
-            float turn) {
-    EACH_ROW {
-        const float *c = cos + at / width * 2 * half, *s = sin + at / width * half;
-        for (long head = at; head < at + width; head += 2 * half) ACROSS(i, half) {
-            float first = x[head + i], second = x[head + half + i];
-            out[head + i] = first * c[i] - second * s[i] * turn;
-            out[head + half + i] = second * c[i] + first * s[i] * turn;
-        }
-    }
-}
-
 void gated(float *out, const float *gate, const float *up, long rows, long width) {
     EACH_ROW ACROSS(i, width) out[at + i] = gate[at + i] / (1 + exponential(-gate[at + i])) * up[at + i];
 }

@@ -102,7 +102,10 @@ def test_only_the_chunks_that_the_cache_lacks_are_searched(games, options, tmp_p
 
 
 def test_an_engine_that_gives_no_values_or_stops_is_an_error_and_nothing_is_cached(games, tmp_path):
-    for old, new, message in (('"score cp"', '"string"', "does not report"), ('print("bestmove", move)', "break", "stopped")):
+    for old, new, message in (
+        ('"score cp"', '"string"', "does not report"),
+        ('print("bestmove", move)', "break", "stopped"),
+    ):
         engine_at(path := tmp_path / "engine")
         path.write_text(path.read_text().replace(old, new))
         with pytest.raises(TiltyardError, match=message):

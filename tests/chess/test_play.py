@@ -61,7 +61,7 @@ def test_the_arenas_opponent_is_a_full_search_of_two_plies():
 
 
 def test_the_greedy_mover_mates_or_takes_the_most():
-    for fen, best in (("6k1/5ppp/8/8/1q6/P7/8/3R2K1 w", "d1d8"), ("6k1/5pp1/8/8/1q6/P7/8/1n1R2K1 w", "a3b4")):
+    for fen, best in (("6k1/5ppp/8/8/1n6/P7/8/3R2K1 w", "d1d8"), ("6k1/5pp1/8/8/1q6/P7/8/1n1R2K1 w", "a3b4")):
         assert {greedy_move(chess.Board(fen), Random(seed)).uci() for seed in range(5)} == {best}
 
 

@@ -179,7 +179,7 @@ def test_a_fen_is_played_in_the_terminal_and_over_uci(cli, taught, entries, monk
     assert code == 0 and out.endswith("0-1, by checkmate.\n30... Ra1#\n")
     for model, given, message in (
         (entries["board"], fen, "--teacher"),
-        (taught, "8/8/8/8/8/8/8/K7 w", "no black king"),
+        (taught, "8/8/8/8/8/8/8/K7 w", "missing king"),
     ):
         code, _, error = cli("chess", "play", "--model", model, "--fen", given)
         assert code == 1 and message in " ".join(error.split())

@@ -6,6 +6,7 @@ join every later step.
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -86,9 +87,7 @@ class Course(Objective):
     def _play(self) -> Array:
         generator = np.random.default_rng([self.settings.seed, len(self.rounds), 1])
         won = self.labels[:, 1, 0] > _WON
-        found = practise(
-            lambda *given: self.taught.logits(*given, self.room), self.places, won, self.a_round, generator
-        )
+        found = practise(partial(self.taught.logits, room=self.room), self.places, won, self.a_round, generator)
         say(f"The model played, and reached {len(found):,} positions for the teacher.")
         return found
 

@@ -86,7 +86,7 @@ def _write_entry(model: Any, tokenizer: Tokenizer, folder: Path, weights: str) -
     if isinstance(model, BoardModel):
         for name in code_files(model):
             shutil.copyfile(Path(__file__).with_name(name), folder / name)
-        classes = {"AutoConfig": model.config_class, "AutoModelForCausalLM": type(model)}
+        classes: dict[str, type] = {"AutoConfig": model.config_class, "AutoModelForCausalLM": type(model)}
         config["auto_map"] = {
             auto: f"{Path(code_files(model)[-1]).stem}.{one.__name__}" for auto, one in classes.items()
         }

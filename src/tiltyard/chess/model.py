@@ -162,7 +162,7 @@ class Network(nn.Module):
 class BoardModel(PreTrainedModel, GenerationMixin):
     """The network as a language model: it folds tokens into plies, and spells its choice of move token by token."""
 
-    config_class = BoardConfig
+    config_class: Any = BoardConfig
     network_class: Any = Network
     base_model_prefix = "network"
     _no_split_modules = ["Network"]  # noqa: RUF012

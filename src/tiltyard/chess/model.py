@@ -178,9 +178,8 @@ class BoardModel(PreTrainedModel, GenerationMixin):
     def prepare_inputs_for_generation(self, input_ids: Tensor, **_: Any) -> dict[str, Tensor]:
         return {"input_ids": input_ids}
 
-    def think(self, input_ids: Tensor, first: int, last: int) -> tuple[Tensor, Tensor, Tensor]:
-        """The network's one pass: boards, hidden states and logits, after `first` plies and up to `last`."""
-        plies = fold(input_ids)[0][:, : last + 1]
+    def think(self, input_ids: Tensor, plies: Tensor, first: int) -> tuple[Tensor, Tensor, Tensor]:
+        """The network's one pass: boards, hidden states and logits, for the positions from ply `first` on."""
         boards, real = self.network.memory.boards(plies), torch.ones_like(plies[..., 0], dtype=torch.bool)
         x, logits = (part.unflatten(0, real.shape) for part in self.network(plies[real], boards[real], real))
         return boards[:, first:], x[:, first:], logits[:, first:]
@@ -206,7 +205,7 @@ class BoardModel(PreTrainedModel, GenerationMixin):
         at = begun - ((field < 5) & (begun > 0)).long()  # The position whose move each token helps to spell.
         span, thoughts = (int(at.min()), int(at.max())), {} if thoughts is None else thoughts
         if span not in thoughts:
-            boards, x, logits = self.think(input_ids, *span)
+            boards, x, logits = self.think(input_ids, plies[:, : span[1] + 1], span[0])
             moves = logits.new_zeros(*boards.shape, 64)
             moves.flatten(2)[..., PAIRS] = logits.softmax(-1)
             # An origin's share goes to the piece remembered there. An empty origin keeps its share, as a pawn's.

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .model import PAIRS, TOKENS, TURN, BoardConfig, BoardModel, Ending, Memory, fold, norm
+from .model import PAIRS, TOKENS, TURN, BoardConfig, BoardModel, Ending, Memory, norm
 
 # A game from a set-up position opens with one of these for each square, from a1 to h8. White moves first.
 CELL_TOKENS = [f"<{name}>" for name in ("k0", "r0", *"kqrbnp.PNBRQK", "R0", "K0")]
@@ -143,8 +143,8 @@ class SquaresModel(BoardModel):
     network_class: Any = SquareNetwork
     _no_split_modules = ["SquareNetwork"]  # noqa: RUF012
 
-    def think(self, input_ids: Tensor, first: int, last: int) -> tuple[Tensor, Tensor, Tensor]:
-        plies, is_cell = fold(input_ids)[0][:, : last + 1], input_ids >= len(TOKENS)
+    def think(self, input_ids: Tensor, plies: Tensor, first: int) -> tuple[Tensor, Tensor, Tensor]:
+        is_cell = input_ids >= len(TOKENS)
         start = self.network.memory.first_board().repeat(len(plies), 1)
         set_up = is_cell.sum(1) == 64
         start[set_up] = input_ids[is_cell & set_up[:, None]].view(-1, 64) - len(TOKENS) - _CELLS // 2

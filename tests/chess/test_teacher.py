@@ -21,7 +21,7 @@ from tiltyard.chess.losses import plies_of
 from tiltyard.chess.match import board_after
 from tiltyard.chess.notation import spell
 from tiltyard.chess.opponents import find_stockfish
-from tiltyard.chess.places import choose, fens, in_games
+from tiltyard.chess.places import boards_of, choose, fens, in_games, near_misses
 from tiltyard.chess.player import Player
 from tiltyard.chess.teacher import MATE, Teacher
 from tiltyard.core.errors import Interrupted
@@ -139,6 +139,23 @@ def test_micro_batches_do_not_change_a_step(data, options, tmp_path):
         train(data, tmp_path / str(room), max_steps=1, micro_batch_tokens=room, **options)
     (one,), (other,) = (read_log(tmp_path / str(room) / "metrics.jsonl") for room in (5, 4096))
     assert (one["loss"], one["grad_norm"]) == pytest.approx((other["loss"], other["grad_norm"]), rel=1e-4)
+
+
+def test_a_teacher_in_this_folder_is_found_and_a_refused_folder_costs_no_labels(data, options, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "out").mkdir(), (tmp_path / "out/config.json").write_text("mine"), engine_at(tmp_path / "engine")
+    with pytest.raises(TiltyardError, match=r"config\.json"):
+        train(data, "out", **options | {"teacher": "./engine", "cache_dir": tmp_path})
+    assert not (tmp_path / "labels").exists()
+
+
+def test_near_misses_change_only_what_the_rules_change():
+    board = board_after([chess.Move.from_uci(move) for move in ["e2e4", "a7a6", "e4e5", "d7d5", "e5d6"]])
+    passing = in_games([plies_of(spell(board.move_stack))])[-1:].repeat(400)
+    near = near_misses(passing, np.random.default_rng(0))
+    taken = boards_of(near).after(near["ply"].astype(int)).cells[:, chess.D5 ^ 56] == 0
+    same = (near["last"] == passing["last"]).all(1) & (near["ply"] == passing["ply"]).all(1)
+    assert np.array_equal(taken & (near["ply"][:, 1] != chess.D5), same) and 0 < same.sum() < 40
 
 
 def test_a_teacher_that_cannot_teach_is_named_before_any_game_is_read(cli, tmp_path):

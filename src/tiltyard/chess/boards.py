@@ -4,6 +4,7 @@ and python-chess would take as long to list them as the model takes to learn the
 Boards and plies are as in model.py. The side to move always plays up the board, so there is one colour's worth of code.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -125,6 +126,14 @@ def _attacked(square: Array, occupied: Array, enemies: Array) -> Array:
         suspects[left] ^= lowest
         left = left[suspects[left] != 0]
     return found
+
+
+def side_by_side(games: Sequence[Array]) -> Array:
+    """(B, 1 + T, 5). A blank ply opens each game, and others fill it to the longest."""
+    padded = np.zeros((len(games), 1 + max(map(len, games)), 5), np.int64)
+    for row, game in zip(padded, games, strict=True):
+        row[1 : 1 + len(game)] = game
+    return padded
 
 
 def replay(plies: Array) -> Boards:

@@ -6,7 +6,7 @@ join every later step.
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -15,7 +15,8 @@ from torch import Tensor
 from tiltyard.chess.boards import Array
 from tiltyard.chess.lessons import Lesson, Taught, varied
 from tiltyard.chess.losses import plies_of
-from tiltyard.chess.places import PLACE, choose, distinct, in_games, unusual
+from tiltyard.chess.objectives import ChessObjective
+from tiltyard.chess.places import PLACE, choose, distinct, in_games, near_misses, unusual
 from tiltyard.chess.practice import practise
 from tiltyard.chess.settings import TrainSettings
 from tiltyard.chess.squares import SquareNetwork
@@ -23,9 +24,9 @@ from tiltyard.chess.teacher import MATE, Teacher
 from tiltyard.core import ranks
 from tiltyard.core.console import say
 from tiltyard.models.hardware import Hardware
-from tiltyard.training.gradients import added
 from tiltyard.training.muon import muon
-from tiltyard.training.objective import Objective, Step, Tally
+from tiltyard.training.objective import Step, Tally
+from tiltyard.training.run import Run
 from tiltyard.training.settings import LoopSettings
 
 # The shares of the run after which the model plays.
@@ -33,7 +34,7 @@ _ROUNDS = (0.3, 0.42, 0.54, 0.66, 0.78)
 _ROOM, _HELD_OUT, _WON = {"cpu": 128, "other": 8192}, 4096, 400
 
 
-class Course(Objective):
+class Course(ChessObjective):
     def __init__(
         self,
         network: SquareNetwork,
@@ -52,13 +53,28 @@ class Course(Objective):
         # Few games yield fewer positions than were asked for, and practice keeps its share.
         self.a_round = math.ceil(len(self.places) * settings.practice / (1 - settings.practice) / len(_ROUNDS))
         self.size, self.rare = len(self.places), self.places[unusual(self.places)]
-        self.held = np.random.default_rng(0).permutation(distinct(in_games(held)))[:_HELD_OUT] if held else None
-        self.labels = self._label(self.places)
-        self.held_labels = None if self.held is None else self._label(self.held)
-        self.restore({"rounds": torch.zeros(0, dtype=torch.long), "places": torch.zeros(0, dtype=torch.uint8)})
+        unseen = distinct(in_games(held)) if held else self.places[:0]
+        self.held = np.random.default_rng(0).permutation(unseen)[:_HELD_OUT]
+        self.rounds: list[int] = []
+
+    @cached_property
+    def labels(self) -> Array:
+        """Not made sooner, so that a folder which is refused costs no labelling."""
+        return self._label(self.places)
+
+    @cached_property
+    def held_labels(self) -> Array:
+        return self._label(self.held)
+
+    @cached_property
+    def mates(self) -> Array:
+        return np.flatnonzero(self.labels[:, 1, 0] > MATE // 2)
 
     def _label(self, places: Array) -> Array:
         return ranks.on_main(lambda: self.teacher.label(places))
+
+    def start(self, run: Run, settings: LoopSettings) -> None:
+        say(f"{len(self.labels):,} positions are labelled, and {len(self.mates):,} of them have a mate.")
 
     def schedule(self, settings: LoopSettings, steps: int) -> Callable[[int], float]:
         self.steps = steps
@@ -77,6 +93,7 @@ class Course(Objective):
         moves = self.places[chosen]
         if len(self.rare):
             moves[::2] = generator.choice(self.rare, len(moves[::2]))
+            moves[::4] = near_misses(moves[::4], generator)
         return self._work(*varied(self.places[chosen], self.labels[chosen], generator), moves)
 
     def _work(self, *columns: Array) -> Step:
@@ -93,11 +110,9 @@ class Course(Objective):
 
     def _add(self, places: Array) -> None:
         self.rounds.append(len(places))
-        self.places, self.labels = (
-            np.concatenate([self.places, places]),
-            np.concatenate([self.labels, self._label(places)]),
-        )
-        self.mates = np.flatnonzero(self.labels[:, 1, 0] > MATE // 2)
+        self.labels = np.concatenate([self.labels, self._label(places)])
+        self.places = np.concatenate([self.places, places])
+        vars(self).pop("mates", None)
 
     def state(self) -> dict[str, Tensor]:
         """The labels are in the cache, or can be made again."""
@@ -105,9 +120,6 @@ class Course(Objective):
         return {"rounds": torch.tensor(self.rounds, dtype=torch.long), "places": own}
 
     def restore(self, state: dict[str, Tensor]) -> None:
-        self.rounds: list[int] = []
-        self.places, self.labels = self.places[: self.size], self.labels[: self.size]
-        self.mates = np.flatnonzero(self.labels[:, 1, 0] > MATE // 2)
         own = np.frombuffer(state["places"].numpy().tobytes(), PLACE)
         for places in np.split(own, state["rounds"].cumsum(0).tolist())[:-1]:
             self._add(places)
@@ -116,11 +128,7 @@ class Course(Objective):
         return self.module(batch)
 
     def evaluate(self) -> dict[str, float]:
-        if self.held is None or self.held_labels is None:
-            return {}
-        work = self._work(self.held, self.held_labels, self.held)
-        results = [tally | {"loss": (loss.item(), 0)} for loss, tally in map(self.loss, work.batches)]
-        return {f"eval_{name}": total / work.count for name, (total, _) in added(results).items()}
+        return self.figures(self._work(self.held, self.held_labels, self.held)) if len(self.held) else {}
 
     def shrink(self) -> str | None:
         self.room //= 2

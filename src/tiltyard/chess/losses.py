@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tiltyard.chess.boards import Array, replay
+from tiltyard.chess.boards import Array, replay, side_by_side
 from tiltyard.chess.model import PAIRS, TURN, Memory, Network
 from tiltyard.chess.notation import parse
 from tiltyard.models.hardware import Hardware
@@ -50,9 +50,7 @@ class Positions:
 
     @classmethod
     def of(cls, games: Sequence[Array], human: bool, device: torch.device) -> "Positions":
-        padded = np.zeros((len(games), 1 + max(map(len, games)), 5), np.int64)
-        for row, game in zip(padded, games, strict=True):
-            row[1 : 1 + len(game)] = game
+        padded = side_by_side(games)
         real, boards = padded[:, 1:, 0] > 0, replay(padded[:, 1:])
         before, plies = boards[:, :-1][real], padded[:, 1:][real]
         after = -boards.cells[:, 1:][real][:, np.arange(64) ^ TURN]

@@ -28,7 +28,15 @@ _RANDOM_PLIES, _RANDOM_POOL = 80, 512
 _ROOM = {"board": 4096, "template": 1024, "gpu": 65536}
 
 
-class _Games(Objective):
+class ChessObjective(Objective):
+    def figures(self, work: Step) -> dict[str, float]:
+        self.module.eval()
+        results = [tally | {"loss": (loss.item(), 0)} for loss, tally in map(self.loss, work.batches)]
+        self.module.train()
+        return {f"eval_{name}": total / work.count for name, (total, _) in added(results).items()}
+
+
+class _Games(ChessObjective):
     def __init__(self, games: list[str], held_out: list[str], settings: TrainSettings, hardware: Hardware) -> None:
         self.games, self.held_out, self.settings, self.hardware = games, held_out, settings, hardware
         self.size = len(games)
@@ -41,11 +49,7 @@ class _Games(Objective):
         return self._work([self.games[row] for row in rows])
 
     def evaluate(self) -> dict[str, float]:
-        work = self._work(self.held_out)
-        self.module.eval()
-        results = [tally | {"loss": (loss.item(), 0)} for loss, tally in map(self.loss, work.batches)]
-        self.module.train()
-        return {f"eval_{name}": total / work.count for name, (total, _) in added(results).items()}
+        return self.figures(self._work(self.held_out))
 
     def shrink(self) -> str | None:
         self.room //= 2

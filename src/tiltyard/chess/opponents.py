@@ -71,7 +71,7 @@ def arena_score(board: chess.Board) -> int:
 
 def find_stockfish(given: str | Path | None = None, flag: str = "--stockfish") -> str:
     places = os.pathsep.join([*os.get_exec_path(), "/usr/games"])
-    found = shutil.which(Path(given or "stockfish").expanduser(), path=places)
+    found = shutil.which(os.path.expanduser(given or "stockfish"), path=places)  # noqa: PTH111 (Path drops a ./)
     if not found:
         raise TiltyardError(
             f"{f'{given} is not a program' if given else 'Stockfish is not on PATH or in /usr/games'}. "
@@ -79,7 +79,7 @@ def find_stockfish(given: str | Path | None = None, flag: str = "--stockfish") -
             + " With --games 0, none is needed."
             * (flag == "--stockfish")
         )
-    return str(found)
+    return str(Path(found).absolute())
 
 
 @contextmanager

@@ -4,9 +4,9 @@ import re
 from collections.abc import Sequence
 
 import numpy as np
-from chess import KING, PAWN, ROOK, SQUARE_NAMES
+from chess import KING, KNIGHT, PAWN, ROOK, SQUARE_NAMES
 
-from tiltyard.chess.boards import Array, Boards, random_games, replay
+from tiltyard.chess.boards import Array, Boards, random_games, replay, side_by_side
 
 # `last` led to the position, and `ply` is some legal move from it, which shows the memory what moves do.
 PLACE = np.dtype([("cells", "i1", 64), ("touched", "<u8"), ("passed", "i1"), ("last", "i1", 5), ("ply", "i1", 5)])
@@ -67,6 +67,26 @@ def unusual(places: Array) -> Array:
     return np.asarray((promotion > 0) | ((piece == KING) & (abs(target - origin) == 2)) | passing)
 
 
+def near_misses(places: Array, generator: np.random.Generator) -> Array:
+    """With one field of `last` changed, or another piece making `ply`, so that the memory learns where a rule stops.
+
+    Real games hold too few of these, and one move taken for en passant spoils the board for the rest of a game.
+    """
+    other, each, field = places.copy(), np.arange(len(places)), generator.integers(5, size=len(places))
+    for number, (low, high) in enumerate(((PAWN, KING + 1), (0, 64), (0, 64))):
+        other["last"][field == number, number] = generator.integers(low, high, (field == number).sum())
+    piece, origin, target = other["last"].T[:3]
+    other["passed"] = np.where((piece == PAWN) & (origin // 8 == 1) & (target - origin == 16), (origin + 8) ^ 56, -1)
+    plies, cells = other["ply"], other["cells"]
+    swapped = (field >= 3) & (plies[:, 3] == 0)
+    plies[swapped, 0] = generator.integers(KNIGHT, KING, swapped.sum())
+    elsewhere = generator.integers(64, size=len(places))
+    moved = swapped & (field == 4) & (elsewhere != plies[:, 2])
+    plies[moved, 1] = elsewhere[moved]
+    cells[each, plies[:, 1]] = plies[:, 0]
+    return other
+
+
 def distinct(places: Array) -> Array:
     keys = np.column_stack([places["cells"], rights(places), places["passed"]]).astype(np.int8)
     return places[np.sort(np.unique(keys.view(f"V{keys.shape[1]}"), return_index=True)[1])]
@@ -74,9 +94,7 @@ def distinct(places: Array) -> Array:
 
 def in_games(games: Sequence[Array]) -> Array:
     """The position before each ply."""
-    padded = np.zeros((len(games), 1 + max(map(len, games)), 5), np.int64)
-    for row, game in zip(padded, games, strict=True):
-        row[1 : 1 + len(game)] = game
+    padded = side_by_side(games)
     real = padded[:, 1:, 0] > 0
     return table(replay(padded[:, 1:])[:, :-1][real], padded[:, :-1][real], padded[:, 1:][real])
 

@@ -49,9 +49,9 @@ class Prefixes:
         return size if size >= _LEAST else 0
 
     def find(self, prompts: Sequence[Ids]) -> tuple[int, Past]:
-        if not (size := self.known(prompts)):
-            return 0, {}
         shared = [kept.shared_with(prompts) for kept in self._kept]
+        if (size := max(shared, default=0)) < _LEAST:
+            return 0, {}
         self._kept.append(kept := self._kept.pop(shared.index(size)))
         return size, kept.start(size)
 

@@ -15,11 +15,11 @@ import torch
 
 from tiltyard.models.hardware import choose_hardware
 from tiltyard.robot import Observation, Policy
-from tiltyard.robot.encoders import find_sources, load_encoders
-from tiltyard.robot.inputs import Feeder
-from tiltyard.robot.network import Network
+from tiltyard.robot.policy.encoders import find_sources, load_encoders
+from tiltyard.robot.policy.inputs import Feeder
+from tiltyard.robot.policy.network import Network
 from tiltyard.robot.settings import ModelSettings, TrainSettings
-from tiltyard.robot.trainer import build_objective, layout_of, open_stores
+from tiltyard.robot.training.trainer import build_objective, layout_of, open_stores
 
 ROWS, DRAWS = tuple(range(16)), 4
 # The policy of docs/robot.md, on a pretrained backbone.

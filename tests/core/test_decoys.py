@@ -17,7 +17,7 @@ from tiltyard import TiltyardError, agent, robot
 from tiltyard.core import owned
 from tiltyard.core.contents import RECORD
 from tiltyard.robot.settings import Rig
-from tiltyard.robot.simulator import Simulator
+from tiltyard.robot.simulators.simulator import Simulator
 
 ALIKE = (
     *(

@@ -8,8 +8,8 @@ from numcodecs import Blosc
 from scipy.spatial.transform import Rotation
 
 from tiltyard import robot
-from tiltyard.robot.encoders import load_encoders
-from tiltyard.robot.network import Layout, Network
+from tiltyard.robot.policy.encoders import load_encoders
+from tiltyard.robot.policy.network import Layout, Network
 from tiltyard.robot.settings import ModelSettings
 
 SMALL = {

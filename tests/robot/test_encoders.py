@@ -11,7 +11,7 @@ from robot import stores
 
 from tiltyard import robot
 from tiltyard.core.errors import TiltyardError
-from tiltyard.robot.encoders import ImageEncoder, find_sources, load_encoders
+from tiltyard.robot.policy.encoders import ImageEncoder, find_sources, load_encoders
 from tiltyard.robot.settings import ModelSettings
 
 TOWER = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -35,7 +35,7 @@ def folders(tmp_path_factory):
 
 
 def test_clip_is_the_two_towers_of_the_whole_model(folders, monkeypatch):
-    monkeypatch.setattr("tiltyard.robot.encoders._CLIP", str(folders / "clip"))
+    monkeypatch.setattr("tiltyard.robot.policy.encoders._CLIP", str(folders / "clip"))
     encoders = load_encoders(*find_sources(ModelSettings(backbone="clip")))
     whole, images = transformers.CLIPModel.from_pretrained(folders / "clip"), torch.rand(2, 3, 16, 16)
     mean, std = (torch.tensor(values)[:, None, None] for values in encoders.image.scaling.values())

@@ -5,8 +5,8 @@ from robot import stores
 from scipy.spatial.transform import Rotation
 
 from tiltyard.robot import poses
+from tiltyard.robot.policy.views import draw_warps, images_of, points_of
 from tiltyard.robot.settings import ModelSettings
-from tiltyard.robot.views import draw_warps, images_of, points_of
 
 
 def turn_between(one, other):

@@ -4,13 +4,13 @@ import torch
 from robot import stores
 from scipy import special, stats
 
-from tiltyard.robot.attention import Layer, Rotary
-from tiltyard.robot.inputs import Feeder
-from tiltyard.robot.network import Targets
-from tiltyard.robot.noise import denoise, draw_times
-from tiltyard.robot.scene import outliers
+from tiltyard.robot.policy.attention import Layer, Rotary
+from tiltyard.robot.policy.inputs import Feeder
+from tiltyard.robot.policy.network import Targets
+from tiltyard.robot.policy.noise import denoise, draw_times
+from tiltyard.robot.policy.scene import outliers
 from tiltyard.robot.settings import ModelSettings
-from tiltyard.robot.validation import closeness
+from tiltyard.robot.training.validation import closeness
 
 
 @pytest.mark.parametrize(("width", "heads"), [(120, 8), (144, 9), (24, 2)])

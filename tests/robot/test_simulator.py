@@ -12,10 +12,10 @@ from robot import stores
 from tiltyard import robot
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.storage import read_log, read_record
-from tiltyard.robot import rollout
-from tiltyard.robot.evaluation import Success
 from tiltyard.robot.settings import Rig, RolloutSettings
-from tiltyard.robot.simulator import Episode, Simulator
+from tiltyard.robot.simulators import rollout
+from tiltyard.robot.simulators.evaluation import Success
+from tiltyard.robot.simulators.simulator import Episode, Simulator
 
 TASK, RIG = "button-press-v3", Rig(size=32)
 

@@ -6,9 +6,9 @@ import torch
 from robot import stores
 
 from tiltyard.core.errors import TiltyardError
-from tiltyard.robot.instructions import Instructions
+from tiltyard.robot.data.instructions import Instructions
+from tiltyard.robot.data.store import Store
 from tiltyard.robot.settings import ModelSettings
-from tiltyard.robot.store import Store
 
 
 def opened(path, dataset=None, room=0, **changes):

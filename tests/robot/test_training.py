@@ -16,8 +16,8 @@ from safetensors.torch import save_file
 from tiltyard import robot
 from tiltyard.core.errors import Interrupted, TiltyardError
 from tiltyard.core.storage import read_record
-from tiltyard.robot.objective import Imitation, tristage
-from tiltyard.robot.poses import spell_poses
+from tiltyard.robot.policy.poses import spell_poses
+from tiltyard.robot.training.objective import Imitation, tristage
 
 ACCURACY = "val-losses/mean/traj_pos_acc_001"
 

@@ -7,11 +7,11 @@ from tiltyard.core.lazy import lazy
 
 _HOMES = {
     "Observation": "observation",
-    "Policy": "policy",
-    "collect": "collection",
-    "duel": "evaluation",
-    "evaluate": "evaluation",
-    "train": "trainer",
+    "Policy": "policy.acting",
+    "collect": "simulators.collection",
+    "duel": "simulators.evaluation",
+    "evaluate": "simulators.evaluation",
+    "train": "training.trainer",
 }
 __all__ = list(_HOMES)
 __getattr__ = lazy(__name__, _HOMES)

@@ -14,7 +14,7 @@ from torch.nn import functional
 from tiltyard.core.console import silence_transformers
 from tiltyard.core.errors import TiltyardError, first_line
 from tiltyard.models.locate import Located, locate, read_json
-from tiltyard.robot.attention import sinusoid
+from tiltyard.robot.policy.attention import sinusoid
 from tiltyard.robot.settings import SCRATCH, ModelSettings
 
 _CLIP, _MINILM = "openai/clip-vit-base-patch32", "sentence-transformers/all-MiniLM-L6-v2"

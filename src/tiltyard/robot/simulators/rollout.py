@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 
 from tiltyard.core.errors import TiltyardError, require
 from tiltyard.core.hashing import seed_of
-from tiltyard.robot.policy import Policy
-from tiltyard.robot.poses import read_poses
+from tiltyard.robot.policy.acting import Policy
+from tiltyard.robot.policy.poses import read_poses
 from tiltyard.robot.settings import Rig, RolloutSettings
-from tiltyard.robot.simulator import Episode, Simulator
+from tiltyard.robot.simulators.simulator import Episode, Simulator
 
 _FILM_SIZE, _FILM_FRAMES, _FRAME_MS = 160, 60, 120
 

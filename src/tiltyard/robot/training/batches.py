@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tiltyard.robot.inputs import Feeder
-from tiltyard.robot.network import Inputs, Network, Targets
-from tiltyard.robot.noise import draw_times
+from tiltyard.robot.data.store import Store
+from tiltyard.robot.policy.inputs import Feeder
+from tiltyard.robot.policy.network import Inputs, Network, Targets
+from tiltyard.robot.policy.noise import draw_times
+from tiltyard.robot.policy.views import draw_warps
 from tiltyard.robot.settings import TrainSettings
-from tiltyard.robot.store import Store
-from tiltyard.robot.views import draw_warps
 
 
 @dataclass

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tiltyard.robot.poses import unproject
+from tiltyard.robot.policy.poses import unproject
 from tiltyard.robot.settings import ModelSettings
 
 SAMPLES = 4

@@ -14,11 +14,11 @@ from tiltyard.core.console import progress
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import digest
 from tiltyard.core.storage import locked, write_bytes, write_record
-from tiltyard.robot.instructions import Instructions
-from tiltyard.robot.policy import Policy, policy_hash
-from tiltyard.robot.rollout import play, rig_of, starts_of
+from tiltyard.robot.data.instructions import Instructions
+from tiltyard.robot.policy.acting import Policy, policy_hash
 from tiltyard.robot.settings import DuelSettings, EvalSettings, RolloutSettings
-from tiltyard.robot.simulator import check_tasks
+from tiltyard.robot.simulators.rollout import play, rig_of, starts_of
+from tiltyard.robot.simulators.simulator import check_tasks
 
 _FILMS_IN_A_DUEL = 3
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from tiltyard.core import ranks
 from tiltyard.core.hashing import seed_of
 from tiltyard.models.hardware import Hardware
-from tiltyard.robot.batches import Batches
+from tiltyard.robot.training.batches import Batches
 
 METRICS = ("traj_pos_l2", "traj_pos_acc_001", "traj_rot_l1", "traj_rot_acc_0025", "traj_gripper")
 Figures = dict[str, dict[str, float]]

@@ -8,7 +8,7 @@ pixel, attention would settle on the table and the walls before it met a small o
 import torch
 from torch import Tensor, nn
 
-from tiltyard.robot.attention import mlp, squash
+from tiltyard.robot.policy.attention import mlp, squash
 
 _SIGHT = 0.25  # Metres around the workspace. Whatever is further is drawn in to there, and counts as one kind.
 _SHADES, _BANDS, _BAND = 4, 8, 0.15  # Levels of each colour channel, and bands of height of so many metres.

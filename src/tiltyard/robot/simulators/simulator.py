@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from tiltyard.core.errors import TiltyardError, require, suggest
 from tiltyard.core.hashing import seed_of
-from tiltyard.robot.rendering import Renderer, load_mujoco, place_side_camera
 from tiltyard.robot.settings import Rig
+from tiltyard.robot.simulators.rendering import Renderer, load_mujoco, place_side_camera
 
 HORIZON = 500
 _HISTORY, _STARTS_IN_A_BLOCK = 3, 50

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from tiltyard.core import ranks
 from tiltyard.models.hardware import Hardware
-from tiltyard.robot.batches import Batches, Loaded
-from tiltyard.robot.validation import MEAN, METRICS, validate
+from tiltyard.robot.training.batches import Batches, Loaded
+from tiltyard.robot.training.validation import MEAN, METRICS, validate
 from tiltyard.training.objective import Objective, Step, Tally
 from tiltyard.training.order import Order
 from tiltyard.training.settings import LoopSettings

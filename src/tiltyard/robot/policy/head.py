@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from tiltyard.robot.attention import Layer, Memory, Rotary, mlp, normalised, sinusoid
-from tiltyard.robot.scene import Scene
+from tiltyard.robot.policy.attention import Layer, Memory, Rotary, mlp, normalised, sinusoid
+from tiltyard.robot.policy.scene import Scene
 from tiltyard.robot.settings import ModelSettings
 
 _TIME_SCALE = 30.0

@@ -17,11 +17,11 @@ from tiltyard.core.hashing import digest, file_hash
 from tiltyard.core.storage import read_record, write_bytes, write_record, write_text
 from tiltyard.models.hardware import Hardware, choose_hardware
 from tiltyard.models.settings import DeviceSettings
-from tiltyard.robot.encoders import rebuild
-from tiltyard.robot.inputs import Feeder
-from tiltyard.robot.network import Layout, Network
 from tiltyard.robot.observation import Observation
-from tiltyard.robot.poses import WIDTHS, not_unit, read_poses, spell_poses
+from tiltyard.robot.policy.encoders import rebuild
+from tiltyard.robot.policy.inputs import Feeder
+from tiltyard.robot.policy.network import Layout, Network
+from tiltyard.robot.policy.poses import WIDTHS, not_unit, read_poses, spell_poses
 from tiltyard.robot.settings import ModelSettings
 
 _CONFIG, _WEIGHTS, _TOKENIZER = "config.json", "model.safetensors", "tokenizer.json"

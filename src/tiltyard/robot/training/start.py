@@ -9,7 +9,7 @@ from tiltyard.core.console import warn
 from tiltyard.core.contents import STEP
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.storage import read_log, read_record, write_log
-from tiltyard.robot.policy import stored_settings
+from tiltyard.robot.policy.acting import stored_settings
 from tiltyard.robot.settings import TrainSettings
 from tiltyard.training.run import Run, changes
 

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from tiltyard.robot.anchors import Anchors, where
-from tiltyard.robot.attention import Layer, Places, Rotary, mlp, normalised, sinusoid, squash
-from tiltyard.robot.poses import six_numbers
+from tiltyard.robot.policy.anchors import Anchors, where
+from tiltyard.robot.policy.attention import Layer, Places, Rotary, mlp, normalised, sinusoid, squash
+from tiltyard.robot.policy.poses import six_numbers
 from tiltyard.robot.settings import ModelSettings
 
 _NEIGHBOURS = 8

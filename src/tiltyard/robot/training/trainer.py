@@ -13,16 +13,16 @@ from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import digest
 from tiltyard.core.storage import read_log
 from tiltyard.models.hardware import Hardware, choose_hardware
-from tiltyard.robot.batches import Batches
-from tiltyard.robot.encoders import find_sources, load_encoders
-from tiltyard.robot.instructions import Instructions
-from tiltyard.robot.network import Layout, Network
-from tiltyard.robot.objective import Imitation
-from tiltyard.robot.policy import load_network, policy_hash, save_network
+from tiltyard.robot.data.instructions import Instructions
+from tiltyard.robot.data.store import Store
+from tiltyard.robot.policy.acting import load_network, policy_hash, save_network
+from tiltyard.robot.policy.encoders import find_sources, load_encoders
+from tiltyard.robot.policy.network import Layout, Network
 from tiltyard.robot.settings import ModelSettings, TrainSettings
-from tiltyard.robot.start import find_start, take_over, with_stored
-from tiltyard.robot.store import Store
-from tiltyard.robot.validation import Figures, validate
+from tiltyard.robot.training.batches import Batches
+from tiltyard.robot.training.objective import Imitation
+from tiltyard.robot.training.start import find_start, take_over, with_stored
+from tiltyard.robot.training.validation import Figures, validate
 from tiltyard.training.job import Job, fit
 from tiltyard.training.run import Run
 

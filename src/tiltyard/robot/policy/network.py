@@ -8,12 +8,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from tiltyard.core.settings import Settings
-from tiltyard.robot.attention import Memory
-from tiltyard.robot.encoders import Encoders
-from tiltyard.robot.head import Head
-from tiltyard.robot.noise import denoise
-from tiltyard.robot.poses import from_changes, quaternion_of, six_numbers, to_changes
-from tiltyard.robot.scene import Scene, SceneEncoder
+from tiltyard.robot.policy.attention import Memory
+from tiltyard.robot.policy.encoders import Encoders
+from tiltyard.robot.policy.head import Head
+from tiltyard.robot.policy.noise import denoise
+from tiltyard.robot.policy.poses import from_changes, quaternion_of, six_numbers, to_changes
+from tiltyard.robot.policy.scene import Scene, SceneEncoder
 from tiltyard.robot.settings import ModelSettings, Rig
 
 _WEIGHTS = (30.0, 10.0, 1.0)  # Position, rotation and gripper.

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from tiltyard.core.errors import TiltyardError, first_line, require
 from tiltyard.core.hashing import digest
-from tiltyard.robot.datasets import Description, describe
-from tiltyard.robot.instructions import Instructions
-from tiltyard.robot.poses import WIDTHS, not_unit, read_poses
+from tiltyard.robot.data.datasets import Description, describe
+from tiltyard.robot.data.instructions import Instructions
+from tiltyard.robot.policy.poses import WIDTHS, not_unit, read_poses
 from tiltyard.robot.settings import ModelSettings
 
 _HASHED_IMAGES = 16

@@ -6,9 +6,9 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from tiltyard.robot.encoders import padded
-from tiltyard.robot.network import Inputs, Network
-from tiltyard.robot.views import images_of, points_of, token_grid
+from tiltyard.robot.policy.encoders import padded
+from tiltyard.robot.policy.network import Inputs, Network
+from tiltyard.robot.policy.views import images_of, points_of, token_grid
 
 _SENTENCES = 8192
 

@@ -18,7 +18,7 @@ from tiltyard.core.errors import TiltyardError, require
 from tiltyard.core.hashing import seed_of
 from tiltyard.core.storage import FORMAT, locked, write_text
 from tiltyard.robot.settings import CollectSettings, Rig
-from tiltyard.robot.simulator import HORIZON, Episode, Simulator, check_tasks
+from tiltyard.robot.simulators.simulator import HORIZON, Episode, Simulator, check_tasks
 
 Rows = dict[str, NDArray[Any]]
 _SENTENCES = {

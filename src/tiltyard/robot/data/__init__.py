@@ -1,0 +1,1 @@
+"""Demonstrations on disk: zarr stores of poses, and LeRobot recordings of joints."""

@@ -1,0 +1,1 @@
+"""The networks, and a trained policy as a robot calls it."""

@@ -1,0 +1,1 @@
+"""Simulated worlds, and the commands that record and try policies in them."""

@@ -19,13 +19,10 @@ from tiltyard.robot.policy.encoders import find_sources, load_encoders
 from tiltyard.robot.policy.inputs import Feeder
 from tiltyard.robot.policy.network import Network
 from tiltyard.robot.settings import ModelSettings, TrainSettings
-from tiltyard.robot.training.trainer import build_objective, layout_of, open_stores
+from tiltyard.robot.training.sources import open_stores
+from tiltyard.robot.training.trainer import build_objective, fit_scales
 
 ROWS, DRAWS = tuple(range(16)), 4
-# The policy of docs/robot.md, on a pretrained backbone.
-MODEL = {"embedding_dim": 64, "num_attn_heads": 4, "num_vis_instr_attn_layers": 0, "num_proprio_attn_layers": 2}
-MODEL |= {"num_shared_attn_layers": 1, "num_branch_attn_layers": 0, "fps_subsampling_factor": 18, "num_history": 2}
-MODEL |= {"keypose_only": False, "relative_action": True, "dropout": 0, "denoise_timesteps": 5}
 
 
 def seconds(work, repeats):
@@ -68,10 +65,11 @@ def main():
     parser.add_argument("--backbone", default="microsoft/resnet-50")
     options = parser.parse_args()
     given = {"train_data_dir": options.store, "backbone": options.backbone, "lv2_batch_size": DRAWS, "augment": False}
-    settings, hardware = TrainSettings(**MODEL, **given), choose_hardware(cpu=True)
+    settings, hardware = TrainSettings(preset="small", **given), choose_hardware(cpu=True)
     store, _ = open_stores(settings)
     encoders = load_encoders(*find_sources(settings))
-    network = Network(ModelSettings(**settings.part(ModelSettings)), layout_of(store), encoders)
+    network = Network(ModelSettings(**settings.part(ModelSettings)), store.layout, encoders)
+    fit_scales(network, store, settings)
     print(f"| {len(ROWS)} rows, {DRAWS} draws, {torch.get_num_threads()} threads | ms |\n|---|--:|")
 
     shared = network, store, settings, hardware

@@ -3,7 +3,7 @@
     python benchmarks/self_play.py ENTRY GAMES OUT [STEPS] [LR]
 
 A group is eight games from one position of GAMES, against the entry as it was. A game's reward is its result or, after
-40 plies, the balance of material.
+40 plies, the balance of material. The legality head goes on learning, since without that the model forgets the rules.
 """
 
 import copy
@@ -12,12 +12,14 @@ from pathlib import Path
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
 from tiltyard.chess import duel
 from tiltyard.chess.entry import save_entry
 from tiltyard.chess.games import read_games
 from tiltyard.chess.lessons import Taught
 from tiltyard.chess.losses import ROW_OF_PAIR, plies_of
+from tiltyard.chess.model import PAIRS
 from tiltyard.chess.places import boards_of, distinct, in_games, marked
 from tiltyard.chess.player import Player
 from tiltyard.chess.tokenizer import spelled_tokenizer
@@ -52,7 +54,9 @@ class SelfPlay(Objective):
             alive, best = np.unique(board[order], return_index=True)
             rewards[games] = np.where(boards.in_check(), 1 if ply % 2 else -1, 0)  # It stands where no move is left.
             if ply % 2 == 0:
-                moves.append((games[alive], last[alive], cells[alive], pairs[order[best]]))
+                legal = np.zeros((len(games), len(PAIRS)), bool)
+                legal[board, pairs] = True
+                moves.append((games[alive], last[alive], cells[alive], legal[alive], pairs[order[best]]))
             last, boards = boards[alive].make(origin[order[best]], target[order[best]])
             games = games[alive]
         rewards[games] = np.tanh((np.sign(boards.cells) * WORTH[abs(boards.cells)]).sum(1) / 8)
@@ -64,14 +68,16 @@ class SelfPlay(Objective):
         return Step(batches, ROOM * len(batches), tally={"reward": (rewards.sum(), len(rewards))})
 
     def loss(self, batch):
-        last, cells, played, advantages = batch
+        last, cells, legal, played, advantages = batch
         with self.hardware.autocast():
-            logprobs = self.module(last, cells)[1].log_softmax(-1).gather(1, played[:, None])[:, 0]
+            _, logits, rules = self.module(last, cells)
+        logprobs = logits.masked_fill(legal == 0, -torch.inf).log_softmax(-1).gather(1, played[:, None])[:, 0]
         # One step a draw, so nothing is clipped and the loss is linear in the advantage.
-        return (self.policy.token_losses(logprobs, logprobs.detach(), 1.0) * advantages).sum(), {}
+        loss = (self.policy.token_losses(logprobs, logprobs.detach(), 1.0) * advantages).sum()
+        return loss + 0.15 * F.binary_cross_entropy_with_logits(rules, legal.float(), reduction="sum"), {}
 
 
-def main(entry, games, out, steps="80", lr="2e-4"):
+def main(entry, games, out, steps="60", lr="1e-4"):
     model, out = Player(entry, cpu=True).model, Path(out)
     starts = distinct(in_games([plies_of(game)[:60] for game in read_games(games).games[:1000]]))
     settings = LoopSettings(max_steps=int(steps), batch_size=8, lr=float(lr), weight_decay=0)

@@ -18,6 +18,7 @@ from tiltyard.core import owned
 from tiltyard.core.contents import RECORD
 from tiltyard.robot.settings import Rig
 from tiltyard.robot.simulators.simulator import Simulator
+from tiltyard.robot.simulators.tasks import find_tasks
 
 ALIKE = (
     *(
@@ -63,7 +64,9 @@ def command(request):
     name, (call, options) = request.param, WRITERS[request.param]
     if name == "robot collect":
         try:
-            Simulator(TASK["tasks"], Rig(size=32), "test", 0).__enter__().__exit__(None, None, None)
+            Simulator(*find_tasks([TASK["tasks"]]).values(), Rig(size=32), "test", 0).__enter__().__exit__(
+                None, None, None
+            )
         except TiltyardError as error:
             pytest.skip(str(error))
 

@@ -4,7 +4,7 @@ import torch
 from robot import stores
 from scipy.spatial.transform import Rotation
 
-from tiltyard.robot import poses
+from tiltyard.robot.policy import poses
 from tiltyard.robot.policy.views import draw_warps, images_of, points_of
 from tiltyard.robot.settings import ModelSettings
 

@@ -8,9 +8,9 @@ from tiltyard.robot.policy.attention import Layer, Rotary
 from tiltyard.robot.policy.inputs import Feeder
 from tiltyard.robot.policy.network import Targets
 from tiltyard.robot.policy.noise import denoise, draw_times
+from tiltyard.robot.policy.poses import closeness
 from tiltyard.robot.policy.scene import outliers
 from tiltyard.robot.settings import ModelSettings
-from tiltyard.robot.training.validation import closeness
 
 
 @pytest.mark.parametrize(("width", "heads"), [(120, 8), (144, 9), (24, 2)])
@@ -92,7 +92,7 @@ def test_sampling_with_the_exact_denoiser_recovers_a_gaussian(model):
         kept, added = (1 - time, time) if model == "rectified_flow" else weights[round(time, 6)]
         return 0.3 + kept * 0.2**2 / ((kept * 0.2) ** 2 + added**2) * (noisy - kept * 0.3)
 
-    found = denoise(exact, (500,), [torch.Generator().manual_seed(0)], settings, 200, torch.device("cpu"))
+    found = denoise(exact, (500, 9), [torch.Generator().manual_seed(0)], settings, 200, torch.device("cpu"))
     assert (found.mean().item(), found.std().item()) == pytest.approx((0.3, 0.2), abs=0.015)
 
 

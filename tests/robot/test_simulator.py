@@ -1,6 +1,8 @@
-"""These need Meta-World, and a GL library that renders without a display."""
+"""These need Meta-World and gym-aloha, and a GL library that renders without a display."""
 
 import json
+import pickle
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,11 +13,13 @@ from robot import stores
 
 from tiltyard import robot
 from tiltyard.core.errors import TiltyardError
+from tiltyard.core.hashing import seed_of
 from tiltyard.core.storage import read_log, read_record
 from tiltyard.robot.settings import Rig, RolloutSettings
 from tiltyard.robot.simulators import rollout
 from tiltyard.robot.simulators.evaluation import Success
 from tiltyard.robot.simulators.simulator import Episode, Simulator
+from tiltyard.robot.simulators.tasks import find_tasks
 
 TASK, RIG = "button-press-v3", Rig(size=32)
 
@@ -23,7 +27,7 @@ TASK, RIG = "button-press-v3", Rig(size=32)
 @pytest.fixture(scope="module")
 def simulator():
     try:
-        with Simulator(TASK, RIG, "test", 0) as found:
+        with Simulator(find_tasks([TASK])[TASK], RIG, "test", 0) as found:
             yield found
     except TiltyardError as error:
         pytest.skip(str(error))
@@ -57,23 +61,47 @@ def test_a_start_follows_from_its_number_alone(simulator):
 
     forward = [begun(number) for number in (0, 1, 50)]
     assert forward == [begun(number) for number in (50, 1, 0)][::-1] and len(set(forward)) == 3
-    with Simulator(TASK, RIG, "train", 0) as other:
-        assert not {other._start(at).data for at in range(50)} & {simulator._start(at).data for at in range(50)}
+    with Simulator(find_tasks([TASK])[TASK], RIG, "train", 0) as other:
+        assert all(other.begin(at).observe()["depth"].tobytes() not in b"".join(forward) for at in (0, 1))
+    # Stored duels were played from these.
+    block = simulator.env.starts(seed_of(TASK, "test", 0, 1) % 2**32)
+    simulator.begin(53)
+    assert np.array_equal(simulator.env.env._last_rand_vec, pickle.loads(block[3].data)["rand_vec"])
 
 
-@pytest.mark.parametrize("moving", [True, False])
-def test_the_experts_plans_succeed_and_standing_still_does_not(simulator, monkeypatch, moving):
+@pytest.mark.parametrize(
+    ("task", "held", "succeeds"),
+    [
+        (TASK, np.s_[:0], True),
+        (TASK, np.s_[:], False),
+        ("aloha-turn", np.s_[:0], True),
+        ("aloha-turn", np.s_[..., 3:7], False),
+        ("aloha-handover", np.s_[:0], True),
+        ("aloha-handover", np.s_[:, 0], False),
+    ],
+)
+def test_the_experts_plans_succeed_unless_a_part_is_held_still(simulator, monkeypatch, task, held, succeeds):
     episodes, observe = [], Episode.observe
     monkeypatch.setattr(Episode, "observe", lambda own: episodes.append(own) or observe(own))
 
     class Scripted:
+        _network = SimpleNamespace(settings=SimpleNamespace(arms=1 + (task == "aloha-handover")))
+
         def _plan(self, rows, *_):
             assert rows[0].keys() == {"rgb", "depth", "intrinsics", "extrinsics", "proprioception"}
-            still = rows[0]["proprioception"][-1].expand(4, 8)
-            return (torch.from_numpy(episodes[-1].demonstrate()[0]) if moving else still)[None, :, None]
+            plan = torch.from_numpy(episodes[-1].demonstrate()[0])
+            plan[held] = rows[0]["proprioception"][-1].expand_as(plan)[held]
+            return plan[None]
 
-    [ending] = rollout.play(Scripted(), RIG, [rollout.Start(TASK, 0, "press")], RolloutSettings(max_steps=100), 0)
-    assert ending.success == moving and (ending.steps < 100) == moving
+    starts, settings = [rollout.Start(task, 0, "go")], RolloutSettings(max_steps=100)
+    [ending] = rollout.play(Scripted(), RIG, find_tasks([task]), starts, settings, 0)
+    assert ending.success == succeeds and (ending.steps < 100) == succeeds
+
+
+def test_tasks_of_one_arm_and_of_two_do_not_share_a_store(simulator, tmp_path):
+    with pytest.raises(TiltyardError, match="number of arms"):
+        robot.collect(tmp_path, tasks="aloha-turn,aloha-handover", episodes=1, size=32, jitter=0)
+    assert not list(tmp_path.glob("*.zarr"))
 
 
 def test_eval_prints_a_count_and_an_interval_and_saves_a_gif(policies, cli):

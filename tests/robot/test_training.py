@@ -240,3 +240,13 @@ def test_a_continued_run_keeps_its_optimiser_and_rates(store, tmp_path):
     assert same(tmp_path / "rest", tmp_path / "whole")
     with pytest.raises(TiltyardError, match="optimizer was 'muon'"):
         robot.train(out=tmp_path / "other", optimizer="adamw", **rest)
+
+
+def test_the_small_preset_is_named_on_a_processor_and_gives_way_to_flags(store, tmp_path, cli):
+    given = ["--train_data_dir", store, "--text_encoder", "scratch", "--train_iters", 1, "--cpu", "--batch_size", 2]
+    code, _, err = cli("robot", "train", *given, "--backbone", "scratch", "--out", tmp_path / "large")
+    assert code == 0 and "--preset small" in err.splitlines()[0]
+    code, _, err = cli("robot", "train", *given, "--preset", "small", "--lr", 1e-4, "--out", tmp_path / "small")
+    assert code == 0 and "--preset small" not in err
+    settings = read_record(tmp_path / "small/run.json")["settings"]
+    assert [settings[name] for name in ("embedding_dim", "keypose_only", "lr", "batch_size")] == [64, False, 1e-4, 2]

@@ -10,12 +10,12 @@ from tiltyard.core.console import counted
 from tiltyard.robot.settings import CollectSettings, DuelSettings, EvalSettings, TrainSettings
 
 _TRUTHS = dict.fromkeys(("true", "1", "t", "y", "yes"), "true") | dict.fromkeys(("false", "0", "f", "n", "no"), "false")
-app = App(name="robot", help="Train a robot's policy on RGB-D demonstrations, and try it in a simulator.")
+app = App(name="robot", help="Train a robot's policy on demonstrations, and try it in a simulator.")
 
 
 @app.command(sort_key=0)
 def collect(*, settings: Annotated[CollectSettings, FLAGS], json: Json = False) -> None:
-    """Record Meta-World's scripted experts as RGB-D stores."""
+    """Record a simulator's scripted experts as RGB-D stores."""
     result = robot.collect(**settings.given())
     show(
         result,
@@ -26,7 +26,7 @@ def collect(*, settings: Annotated[CollectSettings, FLAGS], json: Json = False) 
 
 @app.command(sort_key=1)
 def train(*, settings: Annotated[TrainSettings | None, FLAGS] = None, json: Json = False) -> None:
-    """Train a policy on a zarr store. Flags may also be spelt as in `--use_ema true`."""
+    """Train a policy on a zarr store or LeRobot data. Flags may also be spelt as in `--use_ema true`."""
     result = robot.train(**given(settings))
     lines = [
         f"{task}: {'  '.join(f'{name} {value:.4f}' for name, value in figures.items() if name != 'loss')}"
@@ -34,6 +34,7 @@ def train(*, settings: Annotated[TrainSettings | None, FLAGS] = None, json: Json
     ]
     if result.steps:
         lines.append(f"Trained {result.steps:,} steps into {result.out}. The last loss was {result.loss:.4f}.")
+        lines += result.duel.lines() if result.duel else []
         lines.append(f"Report: {result.out / 'report.html'}")
     show(result, json, lines)
 

@@ -7,7 +7,11 @@ from numpy.typing import ArrayLike
 
 @dataclass
 class Observation:
-    """One moment, in the layout of a store's row. V counts the cameras and A the arms."""
+    """One moment, in the layout of a store's row. V counts the cameras and A the arms.
+
+    For a policy that was trained on LeRobot data, `rgb` is a list with a picture of any size from each camera, and
+    `proprioception` is the recent states, (steps, joints).
+    """
 
     rgb: ArrayLike
     """uint8, (V, 3, height, width)."""

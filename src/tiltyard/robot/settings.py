@@ -12,6 +12,16 @@ from tiltyard.shipping.settings import HubSettings
 RotationFormat = Literal["quat_xyzw", "quat_wxyz", "euler"]
 DenoiseModel = Literal["rectified_flow", "unit", "pi0", "flow_uniform", "ddpm", "ddim"]
 SCRATCH = "scratch"
+FOR_JOINTS = {"model_type": "denoise2d", "keypose_only": False, "bimanual": False}
+"""LeRobot data has no depth, keyposes or arms to choose."""
+_SMALL: dict[str, Any] = {
+    **{"backbone": SCRATCH, "embedding_dim": 64, "num_attn_heads": 4, "fps_subsampling_factor": 18, "dropout": 0.0},
+    **{"num_vis_instr_attn_layers": 0, "num_proprio_attn_layers": 2, "num_shared_attn_layers": 1},
+    **{"num_branch_attn_layers": 0, "num_history": 2, "denoise_timesteps": 5},
+    **{"keypose_only": False, "relative_action": True, "augment": False, "workspace_normalizer_buffer": 0.005},
+    **{"batch_size": 32, "lv2_batch_size": 2, "num_workers": 0, "train_iters": 3000, "val_freq": 1000},
+    **{"optimizer": "muon", "lr": 4e-3, "lr_scheduler": "cosine", "warmup": 30},
+}
 
 
 def _split(names: Any) -> Any:
@@ -79,9 +89,17 @@ class ModelSettings(Settings):
 
 class TrainSettings(HubSettings, DeviceSettings, ModelSettings):
     train_data_dir: Path | None = None
-    """The zarr store to train on."""
+    """What to train on: a zarr store, or LeRobot data as a folder or a Hub id."""
     eval_data_dir: Path | None = None
-    """The zarr store to validate on."""
+    """What to validate on, of the same kind."""
+    preset: Literal["3dfa", "small"] = "3dfa"
+    """The defaults shown here are 3DFA's, for GPUs. small has its own, and trains in minutes on a processor."""
+    holdout: float | None = Field(None, ge=0)
+    """LeRobot episodes, or a fraction of them, to set aside for the duel. Default: a fifth, at most 50."""
+    cameras: Names | None = None
+    """The LeRobot cameras to use, with commas between, or none. Default: all."""
+    action_steps: int = Field(16, ge=1, le=1000)
+    """How many frames of LeRobot actions the policy predicts at once."""
     train_instructions: Path | None = None
     """The sentences of each task, as JSON. Default: instructions.json beside the store."""
     val_instructions: Path | None = None
@@ -156,6 +174,16 @@ class TrainSettings(HubSettings, DeviceSettings, ModelSettings):
     def _unset(cls, path: Any) -> Any:
         return None if str(path).strip().lower() in ("", "none", "null", "nil") else path
 
+    @field_validator("cameras")
+    @classmethod
+    def _blind(cls, names: list[str] | None) -> list[str] | None:
+        return [] if names and [name.lower() for name in names] == ["none"] else names
+
+    @model_validator(mode="before")
+    @classmethod
+    def _follow_the_preset(cls, given: Any) -> Any:
+        return _SMALL | given if isinstance(given, dict) and given.get("preset") == "small" else given
+
     @model_validator(mode="after")
     def _enough(self) -> Self:
         needed = "eval_data_dir" if self.eval_only else "train_data_dir"
@@ -174,7 +202,7 @@ class Rig(Settings):
     """How the simulator is seen and driven. A collected store carries this, and passes it on to its policy."""
 
     cameras: Names = Field(["side"], min_length=1)
-    """side, or Meta-World's own, such as corner or gripperPOV; with commas between."""
+    """side, or the simulator's own, such as Meta-World's corner or ALOHA's top; with commas between."""
     size: int = Field(96, ge=32, le=480)
     """The side of an image, in pixels."""
     waypoints: int = Field(4, ge=1, le=50)
@@ -187,7 +215,7 @@ class CollectSettings(Rig):
     out: Path
     """The folder for train.zarr, val.zarr and instructions.json."""
     tasks: Names = Field(["pick-place-v3", "drawer-open-v3", "button-press-v3"], min_length=1)
-    """Meta-World tasks, with commas between."""
+    """Meta-World's tasks, aloha-turn, aloha-handover or your own file.py:name, with commas between."""
     episodes: int = Field(200, ge=1)
     """Training episodes of each task."""
     val_episodes: int = Field(10, ge=0)
@@ -202,7 +230,7 @@ class CollectSettings(Rig):
 
 class RolloutSettings(DeviceSettings):
     tasks: Names = Field(default_factory=list)
-    """Meta-World tasks, with commas between. Default: those trained on."""
+    """Tasks as for `collect`. Default: those trained on."""
     episodes: int = Field(50, ge=1)
     """Starts of each task."""
     max_steps: int = Field(500, ge=1, le=500)

@@ -14,6 +14,7 @@ from tiltyard.core.errors import TiltyardError, first_line, require
 from tiltyard.core.hashing import digest
 from tiltyard.robot.data.datasets import Description, describe
 from tiltyard.robot.data.instructions import Instructions
+from tiltyard.robot.policy.network import Layout
 from tiltyard.robot.policy.poses import WIDTHS, not_unit, read_poses
 from tiltyard.robot.settings import ModelSettings
 
@@ -61,6 +62,9 @@ class Store:
         self._check_files()
         self._read_poses(settings, described)
         self._read_labels(instructions)
+        self.valid = self.small["valid"]
+        steps = self.valid.shape[1]
+        self.layout = Layout(cameras=len(self.cameras), steps=steps, instructions=self.instructions, rig=self.rig)
 
     def __len__(self) -> int:
         return int(self.size)

@@ -18,17 +18,19 @@ from tiltyard.core.storage import read_record, write_bytes, write_record, write_
 from tiltyard.models.hardware import Hardware, choose_hardware
 from tiltyard.models.settings import DeviceSettings
 from tiltyard.robot.observation import Observation
-from tiltyard.robot.policy.encoders import rebuild
+from tiltyard.robot.policy.encoders import Encoders, rebuild
 from tiltyard.robot.policy.inputs import Feeder
-from tiltyard.robot.policy.network import Layout, Network
+from tiltyard.robot.policy.joints import JointNetwork
+from tiltyard.robot.policy.network import Denoiser, Joints, Layout, Network
 from tiltyard.robot.policy.poses import WIDTHS, not_unit, read_poses, spell_poses
+from tiltyard.robot.policy.views import shrunk
 from tiltyard.robot.settings import ModelSettings
 
 _CONFIG, _WEIGHTS, _TOKENIZER = "config.json", "model.safetensors", "tokenizer.json"
 
 
 class Policy:
-    def __init__(self, network: Network, hardware: Hardware) -> None:
+    def __init__(self, network: Denoiser, hardware: Hardware) -> None:
         self._network, self._hardware = network.to(hardware.device).eval().requires_grad_(False), hardware
         self._feed = Feeder(network)
 
@@ -38,24 +40,35 @@ class Policy:
         device = DeviceSettings.parse({"cpu": cpu, "precision": precision})
         return cls(load_network(Path(folder)), choose_hardware(device.cpu, device.precision))
 
+    @property
+    def joints(self) -> Joints | None:
+        """Of a policy for LeRobot data: the names in its `state` and `action`, `cameras`, and `fps`."""
+        return self._network.layout.joints
+
     def act(
         self, observation: Observation, *, seed: int | None = None, steps: int | None = None
     ) -> NDArray[np.float32]:
         """The next world poses, (action steps, arms, pose). A pose ends with the chance that the gripper is open.
 
-        `seed` fixes the noise, and `steps` replaces the number of sampling steps.
+        A policy that was trained on LeRobot data returns (action steps, joints), in its data's units. `seed` fixes
+        the noise, and `steps` replaces the number of sampling steps.
         """
         if steps is not None and steps < 1:
             raise TiltyardError("steps must be at least 1.")
         drawn = int(np.random.default_rng(seed).integers(2**63))
         spelling = self._network.settings.rotation_format
         poses = self._plan([self._checked(observation)], [observation.instruction], [drawn], steps)
-        return spell_poses(poses[0], spelling).numpy()
+        return (poses[0] if self.joints else spell_poses(poses[0], spelling)).numpy()
 
     def _plan(
         self, rows: Sequence[dict[str, Tensor]], sentences: Sequence[str], seeds: list[int], steps: int | None
     ) -> Tensor:
         batch = {name: torch.stack([row[name] for row in rows]) for name in rows[0]}
+        return self._plan_rows(batch, sentences, seeds, steps)
+
+    def _plan_rows(
+        self, batch: dict[str, Tensor], sentences: Sequence[str], seeds: list[int], steps: int | None
+    ) -> Tensor:
         with torch.no_grad(), self._hardware.autocast():
             return self._network.sample(self._feed(batch, sentences), seeds, steps).cpu()
 
@@ -63,6 +76,8 @@ class Policy:
         settings, views = self._network.settings, self._network.layout.cameras
         if not isinstance(observation.instruction, str) or not observation.instruction.strip():
             raise TiltyardError("The observation's instruction must be a sentence.")
+        if self.joints:
+            return _of_joints(observation, self.joints)
         row = {"rgb": _array(observation.rgb, "rgb", views, 3, "height", "width")}
         image = tuple(row["rgb"].shape[-2:])
         if settings.model_type == "denoise3d" and observation.pcd is not None:
@@ -82,6 +97,23 @@ class Policy:
         return row | {"proprioception": read_poses(history, settings.rotation_format)}
 
 
+def _of_joints(observation: Observation, joints: Joints) -> dict[str, Tensor]:
+    states = np.asarray(observation.proprioception)
+    row = {
+        "proprioception": _array(
+            states[None] if states.ndim == 1 else states, "proprioception", "steps", len(joints.state)
+        )
+    }
+    if not joints.cameras:
+        return row
+    pictures: Any = observation.rgb
+    if not isinstance(pictures, Sequence | np.ndarray) or len(pictures) != len(joints.cameras):
+        raise TiltyardError(f"The observation's rgb must be a list of pictures, from {', '.join(joints.cameras)}.")
+    # Cameras give the colours last, and stores first.
+    turned = (np.moveaxis(one, -1, 0) if np.shape(one)[2:] == (3,) else one for one in pictures)
+    return row | {"rgb": torch.stack([shrunk(_array(one, "rgb", 3, "height", "width"), joints.size) for one in turned])}
+
+
 def _array(given: Any, name: str, *shape: int | str) -> Tensor:
     array, wanted = np.asarray(given), f"({', '.join(map(str, shape))})"
     wrong = (got != want if isinstance(want, int) else not got for want, got in zip(shape, array.shape, strict=False))
@@ -99,7 +131,11 @@ def _array(given: Any, name: str, *shape: int | str) -> Tensor:
     return torch.from_numpy(array.astype(np.float32, order="C"))
 
 
-def save_network(network: Network, folder: Path) -> None:
+def new_network(settings: ModelSettings, layout: Layout, encoders: Encoders) -> Denoiser:
+    return JointNetwork(settings, layout, encoders) if layout.joints else Network(settings, layout, encoders)
+
+
+def save_network(network: Denoiser, folder: Path) -> None:
     """Each file is replaced whole. Only the weights differ from one save of a run to the next."""
     record = {"kind": "robot", "settings": network.settings.model_dump(), "layout": network.layout.model_dump()}
     write_record(folder / _CONFIG, record | {"encoders": network.encoders.describe()})
@@ -109,7 +145,7 @@ def save_network(network: Network, folder: Path) -> None:
     write_bytes(folder / _WEIGHTS, save(weights))
 
 
-def load_network(folder: Path, settings: ModelSettings | None = None) -> Network:
+def load_network(folder: Path, settings: ModelSettings | None = None) -> Denoiser:
     folder = folder.expanduser()
     record = _record(folder)
     try:
@@ -118,7 +154,7 @@ def load_network(folder: Path, settings: ModelSettings | None = None) -> Network
         raise TiltyardError(f"{folder / _TOKENIZER} cannot be read: {first_line(error)}. Restore it.") from error
     where = str(folder / _CONFIG)
     settings = settings or ModelSettings.parse(record["settings"], where)
-    network = Network(settings, Layout.parse(record["layout"], where), rebuild(record["encoders"], tokenizer))
+    network = new_network(settings, stored_layout(folder), rebuild(record["encoders"], tokenizer))
     try:
         network.load_state_dict(load_file(folder / _WEIGHTS))
     except (SafetensorError, RuntimeError) as error:
@@ -129,6 +165,10 @@ def load_network(folder: Path, settings: ModelSettings | None = None) -> Network
 
 def stored_settings(folder: Path) -> dict[str, Any]:
     return dict(_record(folder)["settings"])
+
+
+def stored_layout(folder: Path) -> Layout:
+    return Layout.parse(_record(folder)["layout"], str(folder / _CONFIG))
 
 
 def policy_hash(folder: Path) -> str:

@@ -10,7 +10,7 @@ from tiltyard.robot.policy.attention import Layer, Memory, Rotary, mlp, normalis
 from tiltyard.robot.policy.scene import Scene
 from tiltyard.robot.settings import ModelSettings
 
-_TIME_SCALE = 30.0
+TIME_SCALE = 30.0
 
 
 class Head(nn.Module):
@@ -39,7 +39,7 @@ class Head(nn.Module):
         """For D draws a row: `noisy` (B, D, T, A, 9), its `xyz`, and `time` (B, D), to 9 values and a gripper logit."""
         _, draws, steps, arms, _ = noisy.shape
         state = scene.state.repeat_interleave(draws, 0)
-        condition = functional.silu(self.time(sinusoid(time.flatten() * _TIME_SCALE, self.width)) + state)
+        condition = functional.silu(self.time(sinusoid(time.flatten() * TIME_SCALE, self.width)) + state)
         order = sinusoid(torch.arange(steps, device=noisy.device), self.width)[:, None]
         tokens = (self.action(noisy) + self.arms + order).reshape(-1, steps * arms, self.width) + state[:, None]
         xyz = xyz.reshape(-1, steps * arms, 3)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tiltyard.robot.policy.encoders import padded
-from tiltyard.robot.policy.network import Inputs, Network
+from tiltyard.robot.policy.network import Denoiser, Inputs
 from tiltyard.robot.policy.views import images_of, points_of, token_grid
 
 _SENTENCES = 8192
@@ -16,7 +16,7 @@ _SENTENCES = 8192
 class Feeder:
     """A frozen encoder's work is kept: for sentences always, and for the images of named rows up to `room` bytes."""
 
-    def __init__(self, network: Network, room: float = 0, pre_tokenize: bool = True) -> None:
+    def __init__(self, network: Denoiser, room: float = 0, pre_tokenize: bool = True) -> None:
         self.network, self.room = network, room
         self.maps: dict[int, list[Tensor]] = {}
         self.sentence = lru_cache(_SENTENCES if pre_tokenize else 0)(self._sentence)
@@ -28,25 +28,26 @@ class Feeder:
         warps: Tensor | None = None,
         names: Sequence[int] | None = None,
     ) -> Inputs:
-        settings, device = self.network.settings, self.network.bounds.device
+        settings, device = self.network.settings, self.network.device
         rows = {name: array.to(device, non_blocking=True) for name, array in rows.items()}
         warps = None if warps is None else warps.to(device)
+        # The newest poses. At the start of an episode, the first stands in for those before it.
+        newest = (torch.arange(-settings.num_history, 0) + rows["proprioception"].shape[1]).clamp_min(0)
+        rest = *padded([self.sentence(sentence) for sentence in sentences]), rows["proprioception"][:, newest]
+        if "rgb" not in rows:
+            return Inputs([], (0, 0), None, *rest)
         images: Tensor | list[Tensor]
         if names is not None and warps is None and _frozen(self.network.image):
             images = self._maps(rows["rgb"], names)
         else:
             images = images_of(rows["rgb"], settings, warps)
         points = points_of(rows, settings, warps) if settings.model_type == "denoise3d" else None
-        # The newest poses. At the start of an episode, the first stands in for those before it.
-        newest = (torch.arange(-settings.num_history, 0) + rows["proprioception"].shape[1]).clamp_min(0)
-        words, mask = padded([self.sentence(sentence) for sentence in sentences])
-        grid = token_grid(rows["rgb"].shape[-2], rows["rgb"].shape[-1], settings)
-        return Inputs(images, grid, points, words, mask, rows["proprioception"][:, newest])
+        return Inputs(images, token_grid(rows["rgb"].shape[-2], rows["rgb"].shape[-1], settings), points, *rest)
 
     @torch.no_grad()
     def _sentence(self, sentence: str) -> Tensor:
         text = self.network.text
-        ids = text.tokenize(sentence).to(self.network.bounds.device)
+        ids = text.tokenize(sentence).to(self.network.device)
         return text(ids[None], torch.ones_like(ids, dtype=torch.bool)[None])[0].float() if _frozen(text) else ids
 
     @torch.no_grad()

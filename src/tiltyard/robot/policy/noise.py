@@ -42,12 +42,12 @@ def denoise(
     steps: int,
     device: torch.device,
 ) -> Tensor:
-    """The last of `estimate(noisy, time)`, whose first 9 values are the clean action. A row has its own generator."""
-    noisy = torch.stack([torch.randn(*shape, 9, generator=one) for one in generators]).to(device)
+    """The last of `estimate(noisy, time)`, which opens with the clean action. A row has its own generator."""
+    noisy, width = torch.stack([torch.randn(*shape, generator=one) for one in generators]).to(device), shape[-1]
     if settings.denoise_model in _LAWS:
         for left in range(steps, 0, -1):
             found = estimate(noisy, left / steps)
-            noisy = noisy + (found[..., :9] - noisy) / left  # An Euler step along (noisy - clean) / time.
+            noisy = noisy + (found[..., :width] - noisy) / left  # An Euler step along (noisy - clean) / time.
         return found
     if steps > settings.denoise_timesteps:
         raise TiltyardError(
@@ -57,7 +57,7 @@ def denoise(
     scheduler.set_timesteps(steps)
     for level in scheduler.timesteps.tolist():
         found = estimate(noisy, (level + 1) / settings.denoise_timesteps)
-        noisy = scheduler.step(found[..., :9], level, noisy, generator=generators).prev_sample
+        noisy = scheduler.step(found[..., :width], level, noisy, generator=generators).prev_sample
     return found
 
 

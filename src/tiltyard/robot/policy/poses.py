@@ -58,6 +58,15 @@ def from_changes(changes: Tensor, current: Tensor) -> Tensor:
     return torch.stack(poses, 1)
 
 
+def closeness(found: Tensor, truth: Tensor) -> Tensor:
+    """`Network.metrics`, along a last axis, of each pair of poses."""
+    distance = (found[..., :3] - truth[..., :3]).norm(dim=-1)
+    # A quaternion and its negative are the same rotation.
+    turn = torch.minimum(*((found[..., 3:7] - sign * truth[..., 3:7]).abs().sum(-1) for sign in (1, -1)))
+    agree = (found[..., 7] >= 0.5) == (truth[..., 7] >= 0.5)
+    return torch.stack([distance, distance < 0.01, turn, turn < 0.025, agree], -1)
+
+
 def unproject(depth: Tensor, intrinsics: Tensor, extrinsics: Tensor, column: Tensor, row: Tensor) -> Tensor:
     """World points (N, 3, P) of the depths (N, 1, P) at pixels (N, 1, P).
 

@@ -67,9 +67,7 @@ class SceneEncoder(nn.Module):
         """`history` is (B, steps, A, 8), oldest first."""
         # Centred, places are small where they matter most, and so survive rounding to 16 bits.
         centre = history[:, -1, :, :3].mean(1, keepdim=True)
-        size, width = len(history), self.settings.embedding_dim
-        layers = [_resized(lateral(one), grid) for lateral, one in zip(self.laterals, maps, strict=True)]
-        tokens = sum(layers[1:], layers[0]).flatten(2).mT.reshape(size, -1, grid[0] * grid[1], width).float()
+        width, tokens = self.settings.embedding_dim, tokens_of(self.laterals, maps, grid, len(history))
         if points is None:
             index = sinusoid(torch.arange(tokens.shape[2], device=tokens.device), width)
             tokens, places, prior, at = (tokens + self.cameras + index).flatten(1, 2), None, None, None
@@ -93,6 +91,12 @@ class SceneEncoder(nn.Module):
         few_xyz = None if places is None else places.xyz.gather(1, kept.expand(-1, -1, 3))
         few = tokens.gather(1, kept.expand(-1, -1, width))
         return Scene(tokens, places, prior, few, few_xyz, words, self.state(poses.flatten(1)))
+
+
+def tokens_of(laterals: nn.ModuleList, maps: list[Tensor], grid: tuple[int, int], rows: int) -> Tensor:
+    """A backbone's maps, summed on one grid: (rows, cameras, tokens, width)."""
+    layers = [_resized(lateral(one), grid) for lateral, one in zip(laterals, maps, strict=True)]
+    return sum(layers[1:], layers[0]).flatten(2).mT.unflatten(0, (rows, -1)).float()
 
 
 def outliers(tokens: Tensor, factor: int) -> Tensor:

@@ -27,6 +27,12 @@ def draw_warps(draw: np.random.Generator, views: int) -> Tensor:
     return torch.from_numpy(np.column_stack([side, shift]) / zoom[:, None]).float()
 
 
+def shrunk(picture: Tensor, size: int) -> Tensor:
+    """uint8 (3, H, W) to a square. Recordings and live cameras both come through here, and so look alike."""
+    pixels = picture[None].contiguous(memory_format=torch.channels_last)
+    return functional.interpolate(pixels, size, mode="bilinear", antialias=True)[0]
+
+
 def images_of(rgb: Tensor, settings: ModelSettings, warps: Tensor | None = None) -> Tensor:
     """uint8 (B, V, 3, H, W) to floats from 0 to 1, (B * V, 3, H, W)."""
     images = rgb.flatten(0, 1).float().div_(255)

@@ -1,4 +1,4 @@
-"""Record Meta-World's scripted experts as calibrated RGB-D stores."""
+"""Record scripted experts as calibrated RGB-D stores."""
 
 import json
 import re
@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.spatial.transform import Rotation
 
 from tiltyard.core import owned
 from tiltyard.core.console import counted, progress, warn
@@ -18,17 +19,13 @@ from tiltyard.core.errors import TiltyardError, require
 from tiltyard.core.hashing import seed_of
 from tiltyard.core.storage import FORMAT, locked, write_text
 from tiltyard.robot.settings import CollectSettings, Rig
-from tiltyard.robot.simulators.simulator import HORIZON, Episode, Simulator, check_tasks
+from tiltyard.robot.simulators.simulator import Episode, Simulator
+from tiltyard.robot.simulators.tasks import SimulatedTask, find_tasks, sentences_of
 
 Rows = dict[str, NDArray[Any]]
-_SENTENCES = {
-    "pick-place-v3": ["pick up the puck and carry it to the marker", "grasp the puck and lift it to the goal"],
-    "drawer-open-v3": ["open the drawer", "pull the drawer out by its handle"],
-    "button-press-v3": ["press the button", "push the button in"],
-    "reach-v3": ["move the gripper to the marker", "reach for the goal"],
-}
 _IMAGES = ("rgb", "depth")
 _SMALL_ROWS_IN_A_CHUNK, _ROWS_IN_A_WRITE = 1024, 256
+_RADIANS_A_METRE = 5
 
 
 @dataclass
@@ -45,9 +42,8 @@ class CollectResult:
 def collect(out: str | Path, **options: Any) -> CollectResult:
     """Write train.zarr, val.zarr and instructions.json. Options are `tiltyard robot collect`'s flags."""
     settings = CollectSettings.parse({"out": out, **options})
-    check_tasks(settings.tasks)
-    folder = settings.out
-    result = CollectResult(folder, {}, dict.fromkeys(settings.tasks, 0), dict.fromkeys(settings.tasks, 0))
+    tasks, folder = find_tasks(settings.tasks), settings.out
+    result = CollectResult(folder, {}, dict.fromkeys(tasks, 0), dict.fromkeys(tasks, 0))
     with locked(folder), owned.scratch(folder) as made:
         old = present(folder, ("train.zarr", "val.zarr", "instructions.json"))
         owned.adopt(*_collected_earlier(old))
@@ -56,9 +52,9 @@ def collect(out: str | Path, **options: Any) -> CollectResult:
             raise TiltyardError(f"{folder} already holds {old[0].name}. Use another --out, or pass --overwrite.")
         for split, episodes in (("train", settings.episodes), ("val", settings.val_episodes)):
             if episodes:
-                rows = _demonstrations(settings, split, episodes, result)
-                result.rows[split] = _write(made / f"{split}.zarr", rows, settings)
-        write_text(made / "instructions.json", _instructions(settings.tasks))
+                rows = _demonstrations(tasks, settings, split, episodes, result)
+                result.rows[split] = _write(made / f"{split}.zarr", rows, list(tasks), settings)
+        write_text(made / "instructions.json", _instructions({name: task.sentences for name, task in tasks.items()}))
         owned.install(made, folder, old)  # Only now, so that a collection which fails costs nothing.
     for task, failed in result.failed.items():
         if failed:
@@ -66,9 +62,8 @@ def collect(out: str | Path, **options: Any) -> CollectResult:
     return result
 
 
-def _instructions(tasks: list[str]) -> str:
-    said = {task: {"0": _SENTENCES.get(task, [task.removesuffix("-v3").replace("-", " ")])} for task in tasks}
-    return json.dumps(said, indent=1)
+def _instructions(sentences: dict[str, list[str]]) -> str:
+    return json.dumps({task: {"0": said} for task, said in sentences.items()}, indent=1)
 
 
 def _collected_earlier(old: list[Path]) -> Iterator[Path]:
@@ -79,18 +74,19 @@ def _collected_earlier(old: list[Path]) -> Iterator[Path]:
             parts = (one.name for one in store.rglob("*") if one.is_file())
             if described["format_version"] and all(re.fullmatch(r"\.z[a-z]+|[\d.]+", name) for name in parts):
                 yield store
-                yield from [sentences] * (sentences.read_text("utf-8") == _instructions(described["tasks"]))
+                ours = _instructions({task: sentences_of(task) for task in described["tasks"]})
+                yield from [sentences] * (sentences.read_text("utf-8") == ours)
 
 
 def _demonstrations(
-    settings: CollectSettings, split: str, episodes: int, result: CollectResult
+    tasks: dict[str, SimulatedTask], settings: CollectSettings, split: str, episodes: int, result: CollectResult
 ) -> Iterator[list[Rows]]:
     """Lists of rows, long enough to be worth a write."""
     with progress(split, episodes * len(settings.tasks)) as advance:
-        for task_id, task in enumerate(settings.tasks):
+        for task_id, task in enumerate(tasks):
             rows: list[Rows] = []
             labels = {"task_id": np.array(task_id, np.uint8), "variation": np.array(0, np.uint8)}
-            with Simulator(task, Rig(**settings.part(Rig)), split, settings.seed) as simulator:
+            with Simulator(tasks[task], Rig(**settings.part(Rig)), split, settings.seed) as simulator:
                 for number in range(episodes):
                     episode = simulator.begin(number)
                     draw = np.random.default_rng(seed_of(task, split, settings.seed, number))
@@ -107,21 +103,27 @@ def _demonstrations(
 
 def _record(episode: Episode, jitter: float, draw: np.random.Generator) -> Iterator[Rows]:
     """The labels are the expert's own, but the arm follows a shifted copy of them, as a learner's would."""
-    while not episode.success and episode.steps < HORIZON:
+    [turns] = draw.spawn(1)
+    while episode.going():
         seen = episode.observe()
         poses, valid = episode.demonstrate()
-        yield seen | {"action": poses[:, None], "valid": valid}
-        shift = np.pad(draw.normal(0, jitter * draw.uniform(0, 2), 3), (0, 5))
+        yield seen | {"action": poses, "valid": valid}
+        size, arms = jitter * draw.uniform(0, 2), (poses.shape[1], 3)
+        shift, turn = draw.normal(0, size, arms), Rotation.from_rotvec(turns.normal(0, size * _RADIANS_A_METRE, arms))
         for pose in poses[: draw.integers(1, len(poses) // 2 + 2)]:
-            episode.follow(pose + shift, episode.rig.stride)
+            turned = (turn * Rotation.from_quat(pose[:, 3:7])).as_quat()
+            episode.follow(np.column_stack([pose[:, :3] + shift, turned, pose[:, 7]]), episode.rig.stride)
 
 
-def _write(path: Path, batches: Iterator[list[Rows]], settings: CollectSettings) -> int:
+def _write(path: Path, batches: Iterator[list[Rows]], tasks: list[str], settings: CollectSettings) -> int:
     zarr, codecs = require("zarr", "robot"), require("numcodecs", "robot")
-    described = {"format_version": FORMAT, "tasks": settings.tasks, "rotation_format": "quat_xyzw"}
+    described = {"format_version": FORMAT, "tasks": tasks, "rotation_format": "quat_xyzw"}
     group = zarr.open_group(path, mode="w", zarr_format=2, attributes=described | {"rig": settings.part(Rig)})
     total = 0
     for rows in batches:
+        if total and group["action"].shape[1:] != rows[0]["action"].shape:
+            task = tasks[rows[0]["task_id"]]
+            raise TiltyardError(f"{task} and {tasks[0]} differ in their number of arms. Collect them apart.")
         for name, first in rows[0].items():
             if not total:
                 chunks = (1 if name in _IMAGES else _SMALL_ROWS_IN_A_CHUNK, *first.shape)

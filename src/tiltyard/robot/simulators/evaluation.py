@@ -18,7 +18,7 @@ from tiltyard.robot.data.instructions import Instructions
 from tiltyard.robot.policy.acting import Policy, policy_hash
 from tiltyard.robot.settings import DuelSettings, EvalSettings, RolloutSettings
 from tiltyard.robot.simulators.rollout import play, rig_of, starts_of
-from tiltyard.robot.simulators.simulator import check_tasks
+from tiltyard.robot.simulators.tasks import SimulatedTask, find_tasks
 
 _FILMS_IN_A_DUEL = 3
 
@@ -48,12 +48,12 @@ def evaluate(policy: str | Path, **options: Any) -> EvalResult:
     """Write eval.json and a GIF of each task's first start. Options are `tiltyard robot eval`'s flags."""
     settings = EvalSettings.parse({"policy": policy, **options})
     player = Policy.load(settings.policy, cpu=settings.cpu, precision=settings.precision)
-    rig, sentences = rig_of(player, settings.policy), _sentences([player], settings)
+    rig, (found, sentences) = rig_of(player, settings.policy), _tasks([player], settings)
     out, starts = settings.out or settings.policy / "eval", starts_of(sentences, settings)
     episodes: list[dict[str, Any]] = []
     with locked(out, settings), progress("eval", len(starts)) as advance:
         owned.require_free(out / "eval.json", *(out / f"{task}.gif" for task in sentences))
-        for ending in play(player, rig, starts, settings, films=1):
+        for ending in play(player, rig, found, starts, settings, films=1):
             episodes.append(asdict(ending.start) | {"success": ending.success, "steps": ending.steps})
             if ending.gif:
                 write_bytes(out / f"{ending.start.task}.gif", ending.gif)
@@ -83,17 +83,19 @@ class Trial(Task):
             for side, folder in self.folders.items()
         }
         self.rigs = {side: rig_of(self.policies[side], folder) for side, folder in self.folders.items()}
-        starts = starts_of(_sentences(list(self.policies.values()), settings), settings)
+        self.tasks, sentences = _tasks(list(self.policies.values()), settings)
+        starts = starts_of(sentences, settings)
         self.starts = {start.id: start for start in starts}
         self.items = [Item(start.id, start.id, start.sentence) for start in starts]
 
     def identity(self, side: Side) -> str:
         names = {"max_steps", "denoise_timesteps", "blank_images", "seed", "precision"}
-        return digest(policy_hash(self.folders[side]), self.settings.model_dump(include=names))
+        code = [task.code for task in self.tasks.values() if task.code]
+        return digest(policy_hash(self.folders[side]), self.settings.model_dump(include=names), *code)
 
     def play(self, side: Side, items: Sequence[Item]) -> Iterator[Outcome]:
         starts = [self.starts[item.id] for item in items]
-        for ending in play(self.policies[side], self.rigs[side], starts, self.settings, _FILMS_IN_A_DUEL):
+        for ending in play(self.policies[side], self.rigs[side], self.tasks, starts, self.settings, _FILMS_IN_A_DUEL):
             details: dict[str, Any] = {"steps": ending.steps}
             if ending.gif:
                 details["picture"] = f"films/{side}-{ending.start.id}.gif"
@@ -103,18 +105,19 @@ class Trial(Task):
             yield Outcome(ending.start.id, float(ending.success), said, details=details)
 
 
-def _sentences(policies: list[Policy], settings: RolloutSettings) -> dict[str, list[str]]:
+def _tasks(policies: list[Policy], settings: RolloutSettings) -> tuple[dict[str, SimulatedTask], dict[str, list[str]]]:
     """Of two policies, the tasks and sentences that both were trained on, so that neither is favoured."""
     first, last = policies[0]._network.layout.instructions, policies[-1]._network.layout.instructions
-    tasks = settings.tasks or sorted(first.keys() & last.keys(), key=list(first).index)
+    tasks = find_tasks(
+        settings.tasks or sorted(first.keys() & last.keys(), key=list(first).index), bool(settings.tasks)
+    )
     if not tasks:
         raise TiltyardError("The two policies share no task. Name some with --tasks and --instructions.")
-    check_tasks(tasks)
     if settings.instructions:
         file = Instructions(settings.instructions)
-        return {task: file.sentences(task) for task in tasks}
+        return tasks, {task: file.sentences(task) for task in tasks}
     sentences = {task: sorted(set(first.get(task, ())) & set(last.get(task, ()))) for task in tasks}
     for task in (task for task in tasks if not sentences[task]):
         whose = "the policy was" if len(policies) == 1 else "both policies were"
         raise TiltyardError(f"There is no sentence for {task} that {whose} trained on. Give some with --instructions.")
-    return sentences
+    return tasks, sentences

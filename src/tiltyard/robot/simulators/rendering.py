@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,8 @@ from numpy.typing import NDArray
 from tiltyard.core.errors import TiltyardError, first_line, require, suggest
 
 _REMEDY = "On Debian or Ubuntu, run: apt-get install libegl1 libegl-mesa0 libgl1-mesa-dri"
-# Meta-World's cameras are so far off that a puck covers a pixel or two. This one looks between the fingers.
-_SIDE, _REPLACED, _EYE, _TARGET, _FOVY = "side", "corner3", (0.62, 0.56, 0.5), (0.0, 0.72, 0.13), 45.0
+# The camera that each simulator gives up for one named "side".
+_SIDE, _REPLACED, _FOVY = "side", ("corner3", "angle"), 45.0
 _LARGEST = 480
 
 
@@ -24,18 +25,17 @@ def load_mujoco() -> Any:
         raise TiltyardError(f"MuJoCo found no headless renderer ({first_line(error)}). {_REMEDY}") from error
 
 
-def place_side_camera(model: Any) -> None:
-    back = np.subtract(_EYE, _TARGET) / np.linalg.norm(np.subtract(_EYE, _TARGET))
+def place_side_camera(camera: Any, eye: Sequence[float], target: Sequence[float]) -> None:
+    back = np.subtract(eye, target) / np.linalg.norm(np.subtract(eye, target))
     right = np.cross([0, 0, 1], back) / np.linalg.norm(back[:2])
-    camera = model.camera(_REPLACED)
-    camera.pos, camera.fovy = _EYE, _FOVY
+    camera.pos, camera.fovy, camera.mode = eye, _FOVY, 0
     load_mujoco().mju_mat2Quat(camera.quat, np.column_stack([right, np.cross(back, right), back]).flatten())
 
 
 class Renderer:
     def __init__(self, model: Any, cameras: list[str]) -> None:
         self.mujoco = mujoco = load_mujoco()
-        known = {_SIDE if (name := model.camera(at).name) == _REPLACED else name: at for at in range(model.ncam)}
+        known = {_SIDE if (name := model.camera(at).name) in _REPLACED else name: at for at in range(model.ncam)}
         for name in cameras:
             if name not in known:
                 raise TiltyardError(f"There is no camera {name!r}. {suggest(name, known)}")

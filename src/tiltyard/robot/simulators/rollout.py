@@ -15,6 +15,7 @@ from tiltyard.robot.policy.acting import Policy
 from tiltyard.robot.policy.poses import read_poses
 from tiltyard.robot.settings import Rig, RolloutSettings
 from tiltyard.robot.simulators.simulator import Episode, Simulator
+from tiltyard.robot.simulators.tasks import SimulatedTask
 
 _FILM_SIZE, _FILM_FRAMES, _FRAME_MS = 160, 60, 120
 
@@ -56,10 +57,17 @@ def starts_of(sentences: dict[str, list[str]], settings: RolloutSettings) -> lis
     ]
 
 
-def play(policy: Policy, rig: Rig, starts: Sequence[Start], settings: RolloutSettings, films: int) -> Iterator[Ending]:
+def play(
+    policy: Policy,
+    rig: Rig,
+    tasks: dict[str, SimulatedTask],
+    starts: Sequence[Start],
+    settings: RolloutSettings,
+    films: int,
+) -> Iterator[Ending]:
     """One episode at a time, so that none can depend on another. A task's first `films` starts are filmed."""
     for task in dict.fromkeys(start.task for start in starts):
-        with Simulator(task, rig, "test", settings.seed) as simulator:
+        with Simulator(tasks[task], rig, "test", settings.seed) as simulator:
             for start in (start for start in starts if start.task == task):
                 episode = simulator.begin(start.number)
                 frames = [episode.picture(_FILM_SIZE)] if start.number < films else []
@@ -70,13 +78,15 @@ def play(policy: Policy, rig: Rig, starts: Sequence[Start], settings: RolloutSet
 
 def _drive(policy: Policy, episode: Episode, start: Start, settings: RolloutSettings) -> Iterator[None]:
     """Yields after each waypoint."""
-    while not episode.success and episode.steps < settings.max_steps:
+    if len(episode.setpoint) != policy._network.settings.arms:
+        raise TiltyardError(f"{start.task} and the policy differ in their number of arms. Name other --tasks.")
+    while episode.going(settings.max_steps):
         seen = {name: torch.from_numpy(array) for name, array in episode.observe().items()}
         seen["proprioception"] = read_poses(seen["proprioception"], "quat_xyzw")
         if settings.blank_images:
             seen |= {name: torch.zeros_like(seen[name]) for name in ("rgb", "depth")}
         seed = seed_of(settings.seed, start.id, episode.steps)
-        plan = policy._plan([seen], [start.sentence], [seed], settings.denoise_timesteps)[0, :, 0].numpy()
+        plan = policy._plan([seen], [start.sentence], [seed], settings.denoise_timesteps)[0].numpy()
         if not np.isfinite(plan).all():
             raise TiltyardError(f"The policy's action is not finite in {start.id}. Check its weights.")
         # A keypose is the last of the stored waypoints, and takes as long to reach as all of them.

@@ -1,113 +1,128 @@
-"""Meta-World behind a robot's interface: cameras and the gripper's pose out, waypoints in."""
+"""A Gymnasium environment behind a robot's interface: cameras and the grippers' poses out, waypoints in."""
 
-import warnings
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tiltyard.core.errors import TiltyardError, require, suggest
+from tiltyard.core.errors import TiltyardError, first_line
 from tiltyard.core.hashing import seed_of
+from tiltyard.core.plugins import call_plugin
 from tiltyard.robot.settings import Rig
-from tiltyard.robot.simulators.rendering import Renderer, load_mujoco, place_side_camera
+from tiltyard.robot.simulators.tasks import SimulatedTask
 
 HORIZON = 500
-_HISTORY, _STARTS_IN_A_BLOCK = 3, 50
-
-
-def check_tasks(tasks: Sequence[str]) -> None:
-    load_mujoco()
-    known = require("metaworld.policies", "sim").ENV_POLICY_MAP
-    for task in tasks:
-        if task not in known:
-            raise TiltyardError(f"Meta-World has no task {task!r}. {suggest(task, known)}")
+STARTS_IN_A_BLOCK = 50
+"""Meta-World draws so many starts at once, so seeds come in runs of this length."""
+_HISTORY, _STARTS_COMPARED = 3, 4
 
 
 class Simulator:
     """One task. A start follows from its purpose, seed and number alone, whatever was run before it."""
 
-    def __init__(self, task: str, rig: Rig, purpose: str, seed: int) -> None:
-        check_tasks([task])
-        self.task, self.rig, self.key = task, rig, (task, purpose, seed)
-        self.metaworld = require("metaworld", "sim")
-        self.expert = require("metaworld.policies", "sim").ENV_POLICY_MAP[task]()
-        self.env = self.metaworld.ALL_V3_ENVIRONMENTS[task]()
-        place_side_camera(self.env.model)
-        self.renderer = Renderer(self.env.model, rig.cameras)
-        self._blocks: dict[int, list[Any]] = {}
+    def __init__(self, task: SimulatedTask, rig: Rig, purpose: str, seed: int) -> None:
+        self.task, self.rig, self.key = task.name, rig, (task.name, purpose, seed)
+        self.env = call_plugin(task.make, task.name, {}, {"cameras": rig.cameras})
+        if task.code:
+            self._check_starts()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: Any) -> None:
-        self.renderer.close()
+        self.ask("close")
 
     def begin(self, number: int) -> "Episode":
         """It replaces the episode of the last call."""
-        return Episode(self, self.env, self._start(number))
+        block, within = divmod(number, STARTS_IN_A_BLOCK)
+        return Episode(self, seed_of(*self.key, block) % 2**32 * STARTS_IN_A_BLOCK + within)
 
-    def _start(self, number: int) -> Any:
-        block, within = divmod(number, _STARTS_IN_A_BLOCK)
-        if block not in self._blocks:
-            self._blocks[block] = self.metaworld.MT1(self.task, seed=seed_of(*self.key, block) % 2**32).train_tasks
-        return self._blocks[block][within]
+    def ask(self, method: str, *given: Any, read: Callable[[Any], Any] = lambda said: said, **named: Any) -> Any:
+        try:
+            return read(self.env.get_wrapper_attr(method)(*given, **named))
+        except Exception as error:  # A user's environment may raise anything.
+            raise TiltyardError(
+                f"{self.task}: `{method}` failed ({type(error).__name__}: {first_line(error)}). "
+                "docs/robot.md says what an environment must offer."
+            ) from error
+
+    def _check_starts(self) -> None:
+        """A duel on starts that differ between its sides, or never differ at all, would mislead."""
+        numbers = (*range(_STARTS_COMPARED), 0)
+        seen = [b"".join(map(np.ndarray.tobytes, self.begin(number).observe().values())) for number in numbers]
+        if seen[0] != seen[-1] or len(set(seen)) == 1:
+            fault = "one seed gives two starts" if seen[0] != seen[-1] else "every seed gives the same start"
+            raise TiltyardError(f"{self.task}: {fault}. Call super().reset(seed=seed), and draw from self.np_random.")
 
 
 class Episode:
-    """A waypoint is a setpoint of the arm's controller. Meta-World's hand never turns, so its rotation is ignored."""
+    """A waypoint is a setpoint of the arms' controller."""
 
-    def __init__(self, simulator: Simulator, env: Any, start: Any) -> None:
-        self.simulator, self.env, self.rig = simulator, env, simulator.rig
-        env.set_task(start)
-        self._state, _ = env.reset()
-        load_mujoco().mj_forward(env.model, env.data)
-        self.success = False
-        self.history = deque([self._pose()] * _HISTORY, _HISTORY)
+    def __init__(self, simulator: Simulator, seed: int) -> None:
+        self.ask, self.rig, self.steps, self.success, self.ended = simulator.ask, simulator.rig, 0, False, False
+        poses, info = self.ask("reset", seed=seed, read=lambda said: (_poses(said[0], "arms"), dict(said[1])))
+        self.setpoint, self.history = info.get("setpoint", poses), deque([poses] * _HISTORY, _HISTORY)
 
-    @property
-    def steps(self) -> int:
-        return int(self.env.curr_path_length)
+    def going(self, limit: int = HORIZON) -> bool:
+        return not self.success and not self.ended and self.steps < limit
 
     def observe(self) -> dict[str, NDArray[Any]]:
         """All that a policy may know. Nothing here comes from the objects' state but through a camera."""
-        views = self.simulator.renderer.views(self.env.model, self.env.data, self.rig.size)
-        return views | {"proprioception": np.stack(self.history)[:, None]}
+        return self._views(self.rig.size) | {"proprioception": np.stack(self.history)}
 
     def picture(self, size: int) -> NDArray[np.uint8]:
-        renderer = self.simulator.renderer
-        return renderer.view(self.env.model, self.env.data, renderer.cameras[0], size)["rgb"].transpose(1, 2, 0)
+        return self._views(size)["rgb"][0].transpose(1, 2, 0)
 
     def follow(self, waypoint: NDArray[Any], steps: int, limit: int = HORIZON) -> None:
-        """Move evenly to a pose over `steps`, stopping early at success or at step `limit`."""
+        """Move evenly to the poses (arms, 8) over `steps`, stopping early at success or at step `limit`."""
         for left in range(steps, 0, -1):
-            if self.success or self.steps >= limit:
+            if not self.going(limit):
                 return
-            move = (waypoint[:3] - self.env.data.mocap_pos[0]) / left / self.env.action_scale
-            self._state, *_, info = self.env.step(np.append(move.clip(-1, 1), -1 if waypoint[-1] >= 0.5 else 1))
-            self.success = bool(info["success"])
-            if self.steps % self.rig.stride == 0:
-                self.history.append(self._pose())
+            action = _toward(self.setpoint, waypoint, 1 / left)
+            self.ask("step", action, read=lambda said: self._stepped(*said))
+            self.setpoint = self._info.get("setpoint", action)
 
     def demonstrate(self) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
-        """The expert's next waypoints, and which of them come before the horizon. Time is then wound back."""
-        env, mujoco = self.env, load_mujoco()
-        everything, began = mujoco.mjtState.mjSTATE_INTEGRATION, self.steps
-        saved = np.empty(mujoco.mj_stateSize(env.model, everything))
-        mujoco.mj_getState(env.model, env.data, saved, everything)
-        state, poses = self._state, np.tile(self._pose(), (self.rig.waypoints, 1))
-        valid = began + self.rig.stride * np.arange(self.rig.waypoints) < HORIZON
-        with warnings.catch_warnings(action="ignore"):  # The experts warn whenever they ask for full speed.
-            for step in range(min(self.rig.waypoints * self.rig.stride, HORIZON - began)):
-                action = self.simulator.expert.get_action(state.copy()).clip(-1, 1)
-                state = env.step(action)[0]
-                poses[step // self.rig.stride, [0, 1, 2, 7]] = *env.data.mocap_pos[0], action[3] <= 0
-        mujoco.mj_setState(env.model, env.data, saved, everything)
-        mujoco.mj_forward(env.model, env.data)
-        env.curr_path_length = began
-        return poses, valid
+        """The expert's next waypoints (waypoints, arms, 8), and which of them come before the horizon."""
+        stride, ends = self.rig.stride, self.rig.stride * np.arange(1, self.rig.waypoints + 1)
+        steps = min(int(ends[-1]), HORIZON - self.steps)
+        actions = self.ask("plan", steps, read=lambda said: _poses(said, steps, len(self.setpoint)))
+        return actions[ends.clip(max=steps) - 1], ends - stride < steps
 
-    def _pose(self) -> NDArray[np.float32]:
-        hand, opening = self.env.data.body("hand"), self._state[3]
-        return np.array([*hand.xpos, *np.roll(hand.xquat, -1), opening], np.float32)
+    def _stepped(self, poses: Any, _: float, terminated: bool, truncated: bool, info: dict[str, Any]) -> None:
+        self._info, self.steps, self.ended = info, self.steps + 1, terminated or truncated
+        self.success = bool(info["is_success" if "is_success" in info else "success"])
+        if self.steps % self.rig.stride == 0:
+            self.history.append(_poses(poses, len(self.setpoint)))
+
+    def _views(self, size: int) -> dict[str, NDArray[Any]]:
+        def checked(views: dict[str, Any]) -> dict[str, NDArray[Any]]:
+            shapes = {"rgb": (3, size, size), "depth": (size, size), "intrinsics": (3, 3), "extrinsics": (4, 4)}
+            found = {name: np.array(views[name]) for name in shapes}
+            for name, shape in shapes.items():
+                wanted, kind = (len(self.rig.cameras), *shape), np.uint8 if name == "rgb" else np.floating
+                if found[name].shape != wanted or not np.issubdtype(found[name].dtype, kind):
+                    raise ValueError(f"{name} must hold {kind.__name__} of shape {wanted}, a row for each of --cameras")
+            return found
+
+        return dict(self.ask("views", size, read=checked))
+
+
+def _poses(given: Any, *shape: int | str) -> NDArray[np.float32]:
+    poses = np.array(given, np.float32)
+    fits = poses.shape == (*shape, 8) or (shape == ("arms",) and poses.shape in ((1, 8), (2, 8)))
+    if not fits or not np.isfinite(poses).all() or (abs(np.linalg.norm(poses[..., 3:7], axis=-1) - 1) > 0.01).any():
+        raise ValueError(f"poses must have the shape {(*shape, 8)}: xyz, a unit quaternion (xyzw) and the gripper")
+    return poses
+
+
+def _toward(start: NDArray[Any], end: NDArray[Any], share: float) -> NDArray[np.float64]:
+    """The gripper does not wait. A quaternion and its negative are one rotation, so the nearer is taken."""
+    start, end = np.array(start, np.float64), np.array(end, np.float64)
+    end[:, 3:7] *= np.where((start[:, 3:7] * end[:, 3:7]).sum(1, keepdims=True) < 0, -1, 1)
+    poses = start + (end - start) * share
+    poses[:, 3:7] /= np.linalg.norm(poses[:, 3:7], axis=1, keepdims=True)
+    poses[:, 7] = end[:, 7] >= 0.5
+    return poses

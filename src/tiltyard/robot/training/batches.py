@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tiltyard.robot.data.store import Store
 from tiltyard.robot.policy.inputs import Feeder
-from tiltyard.robot.policy.network import Inputs, Network, Targets
+from tiltyard.robot.policy.network import Denoiser, Inputs, Targets
 from tiltyard.robot.policy.noise import draw_times
 from tiltyard.robot.policy.views import draw_warps
 from tiltyard.robot.settings import TrainSettings
+from tiltyard.robot.training.sources import Rows
 
 
 @dataclass
@@ -26,12 +26,9 @@ class Loaded:
 
 
 class Batches:
-    def __init__(self, store: Store, network: Network, settings: TrainSettings, room: float = 0) -> None:
+    def __init__(self, store: Rows, network: Denoiser, settings: TrainSettings, room: float = 0) -> None:
         self.store, self.network, self.settings = store, network, settings
         self.feed = Feeder(network, room, settings.pre_tokenize)
-        poses = store.small
-        own = poses.get("rel_action")
-        self.actions = network.learned(poses["action"], poses["proprioception"]) if own is None else own
 
     def load(self, rows: Sequence[int], step: int | None = None) -> Loaded:
         """Safe in any thread. With no step the rows are for validation: never warped, and always noised alike."""
@@ -40,14 +37,18 @@ class Batches:
         for row in rows:
             draw = np.random.default_rng([settings.seed, 0 if step is None else step + 1, row])
             sentences.append(self.store.sentences[row][draw.integers(len(self.store.sentences[row]))])
-            noise.append(draw.standard_normal((draws, *self.actions.shape[1:3], 9), np.float32))
+            noise.append(draw.standard_normal((draws, *self.network.shape), np.float32))
             times.append(draw_times(self.network.settings, draw, draws))
             if settings.augment and step is not None:
                 warps.append(draw_warps(draw, len(self.store.cameras)))
         drawn = torch.from_numpy(np.stack(noise)), torch.from_numpy(np.stack(times)).float()
         return Loaded(rows, self.store.read(rows), sentences, torch.stack(warps) if warps else None, *drawn)
 
+    def learned(self, arrays: dict[str, Tensor]) -> Tensor:
+        own = arrays.get("rel_action")
+        return self.network.learned(arrays["action"], arrays["proprioception"]) if own is None else own
+
     def prepare(self, loaded: Loaded) -> tuple[Inputs, Targets]:
         inputs = self.feed(loaded.arrays, loaded.sentences, loaded.warps, loaded.rows)
-        parts = self.actions[list(loaded.rows)], loaded.arrays["valid"], loaded.noise, loaded.times
+        parts = self.learned(loaded.arrays), loaded.arrays["valid"], loaded.noise, loaded.times
         return inputs, Targets(*(part.to(inputs.history.device) for part in parts))

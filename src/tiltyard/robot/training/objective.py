@@ -13,7 +13,7 @@ from torch import Tensor
 from tiltyard.core import ranks
 from tiltyard.models.hardware import Hardware
 from tiltyard.robot.training.batches import Batches, Loaded
-from tiltyard.robot.training.validation import MEAN, METRICS, validate
+from tiltyard.robot.training.validation import MEAN, validate
 from tiltyard.training.objective import Objective, Step, Tally
 from tiltyard.training.order import Order
 from tiltyard.training.settings import LoopSettings
@@ -48,8 +48,8 @@ class Imitation(Objective):
         self.forward = torch.compile(self.network, fullgraph=True) if settings.use_compile else self.network
         self.trainable = {name: part for name, part in self.network.named_parameters() if part.requires_grad}
         self.average = {name: part.detach().clone() for name, part in self.trainable.items() if settings.use_ema}
-        self.record = -1.0
-        """The best held-out share of positions within a centimetre, so far."""
+        self.record = -math.inf
+        """The best held-out `merit` so far."""
         self.pieces = 1
         """Micro-batches on each rank."""
         self.readers = ThreadPoolExecutor(max(1, settings.num_workers))
@@ -61,7 +61,7 @@ class Imitation(Objective):
             for cut in ranks.mine(self._cuts(order.rows(later))):
                 if (later, cut) not in self._ahead:
                     self._ahead[later, cut] = self.readers.submit(self.training.load, cut, later)
-        cuts, valid = self._cuts(rows), self.training.store.small["valid"]
+        cuts, valid = self._cuts(rows), self.training.store.valid
         return Step([(number, cut) for cut in cuts], sum(valid[list(cut)].sum().item() for cut in cuts))
 
     def loss(self, batch: tuple[int, tuple[int, ...]]) -> tuple[Tensor, Tally]:
@@ -70,7 +70,7 @@ class Imitation(Objective):
         inputs, targets = self.training.prepare(loaded)
         with self.hardware.autocast():
             losses = self.forward(inputs, targets).sum(0)
-        parts = zip(("position_loss", "rotation_loss", "gripper_loss"), losses.tolist(), strict=True)
+        parts = zip(self.network.losses, losses.tolist(), strict=True)
         return losses.sum(), {name: (loss, loaded.arrays["valid"].sum().item()) for name, loss in parts}
 
     def shrink(self) -> str | None:
@@ -87,7 +87,7 @@ class Imitation(Objective):
             for split, batches, most in splits:
                 for task, found in validate(batches, self.hardware, most).items() if batches else ():
                     group = f"{split}-losses/mean" if task == MEAN else f"{split}-loss/{task}"
-                    figures |= {f"{group}/{name}": found[name] for name in METRICS}
+                    figures |= {f"{group}/{name}": found[name] for name in self.network.metrics}
                     figures |= {"eval_loss": found["loss"]} if (split, task) == ("val", MEAN) else {}
         return figures
 

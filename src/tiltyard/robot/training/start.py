@@ -9,8 +9,9 @@ from tiltyard.core.console import warn
 from tiltyard.core.contents import STEP
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.storage import read_log, read_record, write_log
-from tiltyard.robot.policy.acting import stored_settings
-from tiltyard.robot.settings import TrainSettings
+from tiltyard.robot.data.lerobot import short_name
+from tiltyard.robot.policy.acting import stored_layout, stored_settings
+from tiltyard.robot.settings import FOR_JOINTS, TrainSettings
 from tiltyard.training.run import Run, changes
 
 # These leave the weights' meaning alone, so a flag may differ from the policy's own.
@@ -44,6 +45,13 @@ def find_start(settings: TrainSettings) -> Path | None:
 def with_stored(settings: TrainSettings, start: Path) -> TrainSettings:
     """Model settings come from the policy, and a flag that contradicts one is an error."""
     stored, given = stored_settings(start), settings.given()
+    if joints := (layout := stored_layout(start)).joints:
+        stored |= {"action_steps": layout.steps}
+        given = given | FOR_JOINTS
+        if given.get("cameras") is not None and list(map(short_name, given["cameras"])) != list(
+            map(short_name, joints.cameras)
+        ):
+            raise TiltyardError(f"{start} has the cameras {joints.cameras}. Leave --cameras out.")
     loose = _LOOSE if stored["denoise_model"] not in ("ddpm", "ddim") else set(_LOOSE) - {"denoise_timesteps"}
     if _continues(start) and not settings.eval_only:
         recorded = read_record(start / "run.json")["settings"]

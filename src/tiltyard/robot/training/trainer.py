@@ -6,23 +6,27 @@ from typing import Any
 
 import torch
 
+from tiltyard.arena.duel import run_duel
+from tiltyard.arena.result import DuelResult
 from tiltyard.core import ranks
 from tiltyard.core.console import counted, say
 from tiltyard.core.contents import MODEL
-from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import digest
 from tiltyard.core.storage import read_log
 from tiltyard.models.hardware import Hardware, choose_hardware
-from tiltyard.robot.data.instructions import Instructions
+from tiltyard.robot.data.recording import Recording
 from tiltyard.robot.data.store import Store
-from tiltyard.robot.policy.acting import load_network, policy_hash, save_network
+from tiltyard.robot.policy.acting import load_network, new_network, policy_hash, save_network, stored_layout
 from tiltyard.robot.policy.encoders import find_sources, load_encoders
-from tiltyard.robot.policy.network import Layout, Network
-from tiltyard.robot.settings import ModelSettings, TrainSettings
+from tiltyard.robot.policy.joints import JointNetwork
+from tiltyard.robot.policy.network import Denoiser, Network
+from tiltyard.robot.settings import FOR_JOINTS, SCRATCH, ModelSettings, TrainSettings
 from tiltyard.robot.training.batches import Batches
+from tiltyard.robot.training.forecast import Forecast
 from tiltyard.robot.training.objective import Imitation
+from tiltyard.robot.training.sources import Rows, agree, open_stores
 from tiltyard.robot.training.start import find_start, take_over, with_stored
-from tiltyard.robot.training.validation import Figures, validate
+from tiltyard.robot.training.validation import MEAN, Figures, validate
 from tiltyard.training.job import Job, fit
 from tiltyard.training.run import Run
 
@@ -31,8 +35,9 @@ _RESUMABLE = (
     *("train_data_dir", "eval_data_dir", "train_instructions", "val_instructions", "checkpoint", "overwrite"),
     *("out", "base_log_dir", "exp_log_dir", "run_log_dir", "train_iters", "val_freq", "interm_ckpt_freq", "report_to"),
     *("num_workers", "batch_size_val", "memory_limit", "pre_tokenize", "use_compile", "cpu", "push_to_hub", "public"),
+    "preset",
 )
-_ACCURACY = "val-losses/mean/traj_pos_acc_001"
+_ROWS_FOR_SCALES = 20_000
 
 
 @dataclass
@@ -44,6 +49,8 @@ class TrainResult:
     loss: float | None
     validation: Figures
     """Of the final policy, under "mean" and under each task. Empty with no validation store."""
+    duel: DuelResult | None = None
+    """On held-out LeRobot episodes, against two simple rules."""
 
 
 def train(**options: Any) -> TrainResult:
@@ -52,7 +59,13 @@ def train(**options: Any) -> TrainResult:
     if start := find_start(settings):
         settings = with_stored(settings, start)
     hardware = choose_hardware(settings.cpu, settings.precision)
-    training, held_out = open_stores(settings)
+    if hardware.device.type == "cpu" and not start and not {"preset", "embedding_dim"} & settings.model_fields_set:
+        say("There is no GPU in use, and the default sizes are for GPUs. --preset small trains here in minutes.")
+    training, held_out = open_stores(settings, stored_layout(start) if start else None)
+    if training and held_out:
+        agree(training.layout, held_out, str(training.path))
+    if joints := next(rows for rows in (training, held_out) if rows).layout.joints:
+        settings = settings.model_copy(update=FOR_JOINTS | ({} if joints.cameras or start else {"backbone": SCRATCH}))
     if settings.eval_only:
         assert start and held_out
         network = _started(start, settings, held_out).to(hardware.device).eval().requires_grad_(False)
@@ -67,72 +80,57 @@ def train(**options: Any) -> TrainResult:
     if start:
         network = _started(start, settings, training)
     else:
-        network = Network(ModelSettings(**settings.part(ModelSettings)), layout_of(training), load_encoders(*sources))
+        network = new_network(ModelSettings(**settings.part(ModelSettings)), training.layout, load_encoders(*sources))
+        fit_scales(network, training, settings)  # A policy that is trained further keeps those that it knows.
     objective, out = build_objective(network, training, held_out, settings, hardware), settings.folder
     trained = sum(part.numel() for part in objective.trainable.values())
     say(f"Training {trained:,} parameters on {counted(len(training), 'row')}, into {out}.")
+    facts = {"rows": len(training)} | ({"held_out": len(held_out)} if isinstance(held_out, Recording) else {})
     job = Job(
-        *("robot", out, settings, hashes, _RESUMABLE, {"rows": len(training)}, objective.loop, settings),
+        *("robot", out, settings, hashes, _RESUMABLE, facts, objective.loop, settings),
         objective=lambda: objective,
         save=lambda run, _: _save(objective, run.path),
+        duel=lambda run: _duel(held_out, settings, run),
         on_open=lambda run: take_over(start, run) if start else None,
         on_step=lambda run, _, row: _keep(objective, run, row),
         writes=[f"checkpoints/{kept}/{name}" for kept in ("best", "interm*") for name in MODEL],
     )
     with objective.readers:
         result = fit(job)
-    return TrainResult(out, result.steps, result.loss, _validation(read_log(out / "metrics.jsonl")[-1]))
+    return TrainResult(out, result.steps, result.loss, _validation(read_log(out / "metrics.jsonl")[-1]), result.duel)
 
 
-def open_stores(settings: TrainSettings) -> tuple[Store | None, Store | None]:
-    def opened(path: Path, sentences: Path | None, room: float = 0) -> Store:
-        beside = path.expanduser().resolve().parent / "instructions.json"
-        if not path.expanduser().is_dir():
-            raise TiltyardError(f"{path} is not a folder. Name a zarr store, such as data/train.zarr.")
-        return Store(path, Instructions(sentences or beside), settings, settings.dataset, room)
-
-    training = held_out = None
-    if settings.train_data_dir and not settings.eval_only:
-        training = opened(settings.train_data_dir, settings.train_instructions, settings.memory_limit * 2**29)
-    if settings.eval_data_dir:
-        held_out = opened(settings.eval_data_dir, settings.val_instructions or settings.train_instructions)
-    if training and held_out:
-        _agree(layout_of(training), held_out, str(training.path))
-    return training, held_out
-
-
-def layout_of(store: Store) -> Layout:
-    steps = store.small["action"].shape[1]
-    return Layout(cameras=len(store.cameras), steps=steps, instructions=store.instructions, rig=store.rig)
+def fit_scales(network: Denoiser, training: Rows, settings: TrainSettings) -> None:
+    if isinstance(network, Network) and isinstance(training, Store):
+        learned = Batches(training, network, settings).learned(training.small)
+        network.fit_bounds(training.small["action"], learned, settings.workspace_normalizer_buffer)
+    else:
+        assert isinstance(network, JointNetwork) and isinstance(training, Recording)
+        network.fit_scales(training.numbers(range(0, len(training), 1 + len(training) // _ROWS_FOR_SCALES)))
 
 
 def build_objective(
-    network: Network, training: Store, held_out: Store | None, settings: TrainSettings, hardware: Hardware
+    network: Denoiser, training: Rows, held_out: Rows | None, settings: TrainSettings, hardware: Hardware
 ) -> Imitation:
-    network.image.requires_grad_(settings.finetune_backbone or not network.image.pretrained)
+    sees = settings.finetune_backbone or not network.image.pretrained
+    network.image.requires_grad_(sees and bool(network.layout.cameras))
     network.text.requires_grad_(settings.finetune_text_encoder or not network.text.pretrained)
-    room = 0 if settings.augment else settings.memory_limit * 2**29
-    batches = Batches(training, network, settings, room)
-    if network.bounds.isnan().any():  # A policy that is trained further keeps the scale that it knows.
-        network.fit_bounds(training.small["action"], batches.actions, settings.workspace_normalizer_buffer)
+    batches = Batches(training, network, settings, 0 if settings.augment else settings.memory_limit * 2**29)
     network.to(hardware.device)
     return Imitation(batches, Batches(held_out, network, settings) if held_out else None, hardware)
 
 
-def _started(start: Path, settings: TrainSettings, store: Store) -> Network:
+def _started(start: Path, settings: TrainSettings, store: Rows) -> Denoiser:
     network = load_network(start, ModelSettings(**settings.part(ModelSettings)))
-    _agree(network.layout, store, str(start))
-    network.layout = layout_of(store)
+    agree(network.layout, store, str(start))
+    network.layout = store.layout
     return network
 
 
-def _agree(layout: Layout, store: Store, other: str) -> None:
-    own = layout_of(store)
-    if (own.cameras, own.steps) != (layout.cameras, layout.steps):
-        raise TiltyardError(
-            f"{store.path} has {counted(own.cameras, 'camera')} in rgb and {counted(own.steps, 'step')} in action, "
-            f"and {other} has {layout.cameras} and {layout.steps}. Use data of one layout."
-        )
+def _duel(held_out: Rows | None, settings: TrainSettings, run: Run) -> DuelResult | None:
+    if not isinstance(held_out, Recording) or not (task := Forecast(held_out, settings)).items:
+        return None
+    return run_duel(task, run.path / "duel", refresh=True)
 
 
 def _keep(objective: Imitation, run: Run, row: dict[str, Any]) -> None:
@@ -140,8 +138,8 @@ def _keep(objective: Imitation, run: Run, row: dict[str, Any]) -> None:
     settings, step = objective.settings, row["step"]
     folders = [run.path] if step % settings.val_freq == 0 and step < settings.train_iters else []
     folders += [run.checkpoints / f"interm{step}"] if step % settings.interm_ckpt_freq == 0 else []
-    if _ACCURACY in row and row[_ACCURACY] >= objective.record:
-        objective.record = row[_ACCURACY]
+    if (figures := _validation(row).get(MEAN)) and (merit := objective.network.merit(figures)) >= objective.record:
+        objective.record = merit
         folders.append(run.checkpoints / "best")
     for folder in folders:
         _save(objective, folder)

@@ -1,0 +1,174 @@
+import os
+import signal
+from pathlib import Path
+
+import av
+import numpy as np
+import pandas as pd
+import pytest
+import tiny
+import torch
+from robot import recordings, stores
+
+from tiltyard import TiltyardError, robot
+from tiltyard.core.errors import Interrupted
+from tiltyard.core.storage import read_log
+from tiltyard.robot.data.lerobot import LeRobot
+from tiltyard.robot.data.recording import Recording
+from tiltyard.robot.policy.views import shrunk
+from tiltyard.robot.settings import TrainSettings
+from tiltyard.robot.training.objective import Imitation
+
+MADE = recordings.episodes()
+FIRST = "data/chunk-000/episode_000000.parquet"
+
+
+def opened(folder, **changes):
+    data = LeRobot(folder, None)
+    settings = TrainSettings(
+        train_data_dir=folder, **{"custom_img_size": 32, "num_history": 2, "action_steps": 3} | changes
+    )
+    return Recording(data, data.episodes, settings)
+
+
+@pytest.fixture(scope="module")
+def swings(tmp_path_factory):
+    return recordings.write(tmp_path_factory.mktemp("swings"), recordings.episodes(12, 20), v3=True)
+
+
+@pytest.fixture(scope="module")
+def taught(swings, tmp_path_factory):
+    small = {"preset": "small", "text_encoder": "scratch", "cpu": True, "warmup": 5, "action_steps": 4}
+    return robot.train(train_data_dir=swings, out=tmp_path_factory.mktemp("taught"), train_iters=60, holdout=6, **small)
+
+
+@pytest.mark.parametrize("v3", [False, True])
+@pytest.mark.parametrize("camera", ["video", "image"])
+def test_a_row_has_its_own_frame_and_nothing_of_another_episode(tmp_path, v3, camera):
+    data = opened(recordings.write(tmp_path, MADE, v3, camera))
+    rows, wanted = data.read(range(len(data))), []
+    for number, (states, actions) in enumerate(MADE):
+        for at in range(len(states)):
+            row, ahead = len(wanted), actions[at : at + 3]
+            wanted.append(recordings.shade(number, at))
+            assert np.array_equal(rows["proprioception"][row], states[[max(0, at - 1), at]])
+            assert np.array_equal(rows["action"][row][rows["valid"][row]], ahead)
+            assert data.sentences[row] == [recordings.SENTENCES[number % 2]]
+    assert rows["rgb"].float().mean((1, 2, 3, 4)).tolist() == pytest.approx(wanted, abs=1.9)
+
+
+@pytest.mark.skipif("TILTYARD_TEST_DATA" not in os.environ, reason="It needs the real recordings.")
+def test_real_frames_line_up_with_their_timestamps():
+    folder = Path(os.environ["TILTYARD_TEST_DATA"], "lerobot/g1_bottle_video")
+    data, table = opened(folder), pd.read_parquet(folder / FIRST.replace("0.p", "1.p"))
+    with av.open(next(folder.glob("videos/*/*/episode_000001.mp4"))) as video:
+        shown = {round(one.time, 3): one.to_ndarray(format="rgb24") for one in video.decode(video=0) if one.time < 4}
+    for at in (0, 1, 57, 110):
+        row, frame = data.read([221 + at]), torch.tensor(shown[round(float(table["timestamp"][at]), 3)])
+        assert torch.equal(row["rgb"][0, 0], shrunk(frame.permute(2, 0, 1), 32))
+        assert not torch.equal(row["rgb"], data.read([224 + at])["rgb"])  # The camera repeats some frames.
+        assert np.array_equal(row["action"][0, 0], table["action"][at])
+    assert len(data) == 778 and data.layout.joints.action[3] == "kLeftElbow"
+
+
+def changed(column, row, value):
+    def change(folder):
+        table = pd.read_parquet(folder / FIRST)
+        table.at[row, column] = value
+        table.to_parquet(folder / FIRST)
+
+    return change
+
+
+def edited(name, old, new):
+    return lambda folder: (folder / name).write_bytes((folder / name).read_bytes().replace(old, new))
+
+
+VIDEO = f"videos/chunk-000/{recordings.CAMERA}/episode_000001.mp4"
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (changed("action", 4, np.float32([0, np.nan, 0])), "row 4: a value is not finite"),
+        (changed("action", 5, np.float32([0, 0])), "row 5 does not hold the 3 values"),
+        (changed("timestamp", 11, 9), "row 11: the timestamp"),
+        (changed("task_index", 2, 7), "row 2: its task_index"),
+        (lambda folder: (folder / FIRST).unlink(), "episode_000000.parquet cannot be read"),
+        (lambda folder: (folder / VIDEO).write_text("version 1\noid sha256:0"), "episode_000001.mp4 cannot be read"),
+        (lambda folder: recordings._film(folder / VIDEO, [0] * 12), "no frame at 1.200 s"),
+        (edited("meta/episodes.jsonl", b'"length": 12', b'"length": 11'), "has 12 rows, and meta says 11"),
+        (edited("meta/info.json", b'"data/', b'"../data/'), "leads out of the data set"),
+        (edited("meta/info.json", b"v2.1", b"v1.6"), "Convert it"),
+        (edited("meta/info.json", b'"action"', b'"act"'), "no feature action"),
+    ],
+)
+def test_a_fault_is_named_with_its_file_and_row(tmp_path, spoil, message):
+    spoil(recordings.write(tmp_path, MADE, camera="video"))
+    with pytest.raises(TiltyardError, match=message):
+        opened(tmp_path)
+
+
+def test_the_duel_is_on_whole_unseen_episodes_against_the_better_rule(taught):
+    made, kings = recordings.episodes(12, 20), read_log(taught.out / "duel/king.jsonl")
+    assert (taught.duel.verdict, taught.duel.n) == ("go", 6) and "does not show" in taught.duel.summary
+    for king in kings:
+        actions = made[int(king["id"])][1]
+        steps = [(at, k) for at in range(2, len(actions)) for k in range(4) if at + k < len(actions)]
+        errors = [
+            np.mean(
+                [
+                    abs(actions[at - 1] + (actions[at - 1] - actions[at - 2]) * go * (k + 1) - actions[at + k])
+                    for at, k in steps
+                ]
+            )
+            for go in (0, 1)
+        ]
+        assert list(king["details"]["errors"].values()) == pytest.approx(errors, rel=1e-5)
+        assert king["score"] == pytest.approx(min(errors), rel=1e-5)
+    assert len(robot.Policy.load(taught.out).joints.trained) == 6
+
+
+def test_act_continues_a_swing_in_the_datas_units(taught):
+    policy, [(states, actions)] = robot.Policy.load(taught.out), recordings.episodes(1, seed=9)
+    found = policy.act(robot.Observation([], states[:6], "wave"), seed=0)
+    assert abs(found - actions[5:9]).mean() < abs(states[5] - actions[5:9]).mean() / 3 and abs(found[:, 2]).max() < 0.1
+    assert (policy.joints.action, policy.joints.fps) == (["a.pos", "b.pos", "c.pos"], 10)
+    with pytest.raises(TiltyardError, match=r"needs \(steps, 3\)"):
+        policy.act(robot.Observation([], states[:, :2], "wave"))
+
+
+def test_an_episode_that_any_earlier_run_trained_on_is_never_held_out(taught, swings, tmp_path, capsys):
+    start = {"checkpoint": taught.out / "checkpoints/best", "train_iters": 1, "cpu": True, "train_data_dir": swings}
+    further = robot.train(out=tmp_path / "further", holdout=9, **start)
+    assert further.duel.n == 6 and "left out 3 held-out episodes" in capsys.readouterr().err
+    copy = recordings.write(tmp_path / "copy", recordings.episodes(12, 20)[::-1])
+    with pytest.raises(TiltyardError, match="trained on every episode"):
+        robot.train(out=tmp_path / "other", eval_data_dir=copy, **start)
+    alone = robot.train(eval_only=True, eval_data_dir=swings, checkpoint=taught.out, cpu=True)
+    assert alone.validation["mean"]["action_error"] == pytest.approx(taught.validation["mean"]["action_error"])
+
+
+def test_a_hub_id_with_a_camera_resumes_to_the_unbroken_bits_and_uses_its_pictures(tmp_path, monkeypatch):
+    folder = recordings.write(tmp_path / "data", MADE, True, "video")
+    monkeypatch.setattr("tiltyard.robot.data.lerobot.snapshot_download", lambda name, **_: {"me/arm": folder}[name])
+    options = {"train_iters": 3, "holdout": 1, "custom_img_size": 32}
+    stores.train("me/arm", tmp_path / "whole", **options)
+    with monkeypatch.context() as patch, pytest.raises(Interrupted):
+        patch.setattr(Imitation, "after_step", lambda _, done: done == 1 and signal.raise_signal(signal.SIGINT))
+        stores.train(folder, tmp_path / "cut", **options)
+    stores.train(folder, tmp_path / "cut", **options)
+    torch.testing.assert_close(tiny.weights(tmp_path / "cut"), tiny.weights(tmp_path / "whole"), rtol=0, atol=0)
+    policy, picture = (
+        robot.Policy.load(tmp_path / "cut"),
+        np.random.default_rng(0).integers(256, size=(40, 50, 3), dtype=np.uint8),
+    )
+    last, first, dark = (
+        policy.act(robot.Observation([one], MADE[0][0][0], "wave"), seed=0)
+        for one in (picture, picture.transpose(2, 0, 1), 0 * picture)
+    )
+    assert np.array_equal(last, first) and not np.array_equal(last, dark)
+    blind = stores.train(folder, tmp_path / "blind", cameras="none", **options)
+    assert robot.Policy.load(blind.out).joints.cameras == []
+    with pytest.raises(TiltyardError, match="did not download"):
+        stores.train("me/other", tmp_path / "absent")

@@ -1,0 +1,88 @@
+"""A user's Gymnasium environment, through the same commands as the built-in ones."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import zarr
+from robot import stores
+
+from tiltyard import TiltyardError, robot
+
+SOURCE = (Path(__file__).parents[2] / "examples/robot/own_world.py").read_text()
+
+
+def world(folder, old="", new=""):
+    assert old in SOURCE
+    (folder / "mine.py").write_text(SOURCE.replace(old, new) if old else SOURCE)
+    return f"{folder / 'mine.py'}:Tile"
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("own")
+    robot.collect(folder / "data", tasks=world(folder), episodes=40, val_episodes=0, size=32)
+    small = {"preset": "small", "text_encoder": "scratch", "cpu": True, "batch_size": 16, "warmup": 5}
+    for name, steps in (("taught", 80), ("untaught", 1)):
+        robot.train(train_data_dir=folder / "data/train.zarr", out=folder / name, train_iters=steps, **small)
+    return folder
+
+
+def test_its_expert_and_cameras_reach_the_store(trained):
+    group = zarr.open_group(trained / "data/train.zarr", mode="r")
+    rows = {name: group[name][:] for name in group}
+    at = rows["action"][:, -1, 0, 2].argmin()  # This plan ends on the tile.
+    tile = stores.cloud(rows)[at, 0][:, rows["rgb"][at, 0, 0] == 255].mean(1)
+    assert tile == pytest.approx(rows["action"][at, -1, 0, :3], abs=0.015)
+    assert json.loads((trained / "data/instructions.json").read_text()) == {"Tile": {"0": ["touch the red tile"]}}
+
+
+def test_a_policy_that_learned_it_wins_and_a_change_to_its_code_is_another_duel(trained, tmp_path):
+    sides, options = (trained / "taught", trained / "untaught", tmp_path / "duel"), {"episodes": 8, "max_steps": 48}
+    result = robot.duel(*sides, tasks=world(tmp_path), **options)
+    assert (result.verdict, result.king) == ("go", 0)
+    with pytest.raises(TiltyardError, match="other data or settings"):
+        robot.duel(*sides, tasks=world(tmp_path, "< HALF_TILE\n", "< 0.001\n"), **options)
+
+
+def test_a_policys_folder_cannot_name_code_to_run(trained, tmp_path):
+    with pytest.raises(TiltyardError, match=r"file\.py:Tile"):
+        robot.evaluate(trained / "taught", out=tmp_path / "eval")
+    path = world(
+        tmp_path,
+        "HEIGHT, HALF_VIEW, HALF_TILE,",
+        f"open({str(tmp_path / 'ran')!r}, 'w')\nHEIGHT, HALF_VIEW, HALF_TILE,",
+    )
+    (tmp_path / "config.json").write_text(
+        (trained / "taught/config.json").read_text().replace('"Tile"', json.dumps(path))
+    )
+    (tmp_path / "model.safetensors").write_bytes((trained / "taught/model.safetensors").read_bytes())
+    with pytest.raises(TiltyardError):
+        robot.evaluate(tmp_path)
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("reset(seed=seed)", "reset(seed=0)", "every seed gives the same start"),
+        ("reset(seed=seed)", "reset()", "one seed gives two starts"),
+        ("def plan", "def other", "`plan` failed"),
+        ('{"success": success}', "{}", "`step` failed.*success"),
+        ("0, 0, 0, 1, 1]]", "0, 0, 0, 0, 1]]", "unit quaternion"),
+        ("128).astype(np.uint8)", "128) / 255", "rgb must hold uint8"),
+    ],
+)
+def test_a_fault_in_it_is_named(tmp_path, old, new, message):
+    with pytest.raises(TiltyardError, match=message):
+        robot.collect(tmp_path / "data", tasks=world(tmp_path, old, new), episodes=1, size=96)
+
+
+def test_a_waypoints_rotation_is_reached_the_short_way():
+    from tiltyard.robot.simulators.simulator import _toward
+
+    half = _toward(
+        np.array([[0, 0, 0, 0, 0, 0, 1, 1]]), np.array([[2, 0, 0, 0, 0, -(0.5**0.5), -(0.5**0.5), 0.4]]), 0.5
+    )
+    assert half[0] == pytest.approx([1, 0, 0, 0, 0, np.sin(np.pi / 8), np.cos(np.pi / 8), 0])

@@ -9,6 +9,7 @@ import zarr
 from robot import stores
 
 from tiltyard import TiltyardError, robot
+from tiltyard.robot.simulators.simulator import _toward
 
 SOURCE = (Path(__file__).parents[2] / "examples/robot/own_world.py").read_text()
 
@@ -22,7 +23,7 @@ def world(folder, old="", new=""):
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     folder = tmp_path_factory.mktemp("own")
-    robot.collect(folder / "data", tasks=world(folder), episodes=40, val_episodes=0, size=32)
+    robot.collect(folder / "data", tasks=world(folder), episodes=30, val_episodes=0, size=32)
     small = {"preset": "small", "text_encoder": "scratch", "cpu": True, "batch_size": 16, "warmup": 5}
     for name, steps in (("taught", 80), ("untaught", 1)):
         robot.train(train_data_dir=folder / "data/train.zarr", out=folder / name, train_iters=steps, **small)
@@ -80,8 +81,6 @@ def test_a_fault_in_it_is_named(tmp_path, old, new, message):
 
 
 def test_a_waypoints_rotation_is_reached_the_short_way():
-    from tiltyard.robot.simulators.simulator import _toward
-
     half = _toward(
         np.array([[0, 0, 0, 0, 0, 0, 1, 1]]), np.array([[2, 0, 0, 0, 0, -(0.5**0.5), -(0.5**0.5), 0.4]]), 0.5
     )

@@ -43,7 +43,7 @@ class _Train(Settings):
     """A transformer over moves with a memory of the board, the challenge's own GPT, or --teacher's, over squares."""
     teacher: str | None = None
     """A UCI engine to learn from, such as `stockfish`: a program's name or path. It chooses --preset squares."""
-    positions: int = Field(400_000, ge=10, le=10**8)
+    positions: int = Field(200_000, ge=10, le=10**8)
     """The most positions that the teacher labels."""
     teacher_depth: int = Field(1, ge=1, le=30)
     """The teacher's search, in plies. Endings get two more."""

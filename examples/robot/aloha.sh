@@ -1,0 +1,14 @@
+#!/usr/bin/env bash
+# Record one of the two ALOHA tasks, train a policy on it, and test it. Repeat the command to resume.
+#
+#   examples/robot/aloha.sh turn|handover [FOLDER] [MORE FLAGS FOR TRAINING]
+set -euo pipefail
+task=aloha-$1
+folder=${2:-runs/$task}
+bimanual=$([ "$1" = handover ] && echo true || echo false)
+
+[ -d "$folder/data/train.zarr" ] ||
+    tiltyard robot collect --tasks "$task" --episodes 150 --val-episodes 0 --jitter 0.005 --size 64 --out "$folder/data"
+tiltyard robot train --train_data_dir "$folder/data/train.zarr" --out "$folder/policy" \
+    --preset small --bimanual "$bimanual" --train_iters 1500 "${@:3}"
+tiltyard robot eval --policy "$folder/policy" --max-steps 200

@@ -53,6 +53,8 @@ def test_a_row_has_its_own_frame_and_nothing_of_another_episode(tmp_path, v3, ca
             wanted.append(recordings.shade(number, at))
             assert np.array_equal(rows["proprioception"][row], states[[max(0, at - 1), at]])
             assert np.array_equal(rows["action"][row][rows["valid"][row]], ahead)
+            sent = actions[at - 2 : at] if at >= 2 else np.full((2, 3), np.nan)
+            assert np.array_equal(rows["commands"][row], sent, equal_nan=True)
             assert data.sentences[row] == [recordings.SENTENCES[number % 2]]
     assert rows["rgb"].float().mean((1, 2, 3, 4)).tolist() == pytest.approx(wanted, abs=1.9)
 
@@ -133,6 +135,8 @@ def test_act_continues_a_swing_in_the_datas_units(taught):
     policy, [(states, actions)] = robot.Policy.load(taught.out), recordings.episodes(1, seed=9)
     found = policy.act(robot.Observation([], states[:6], "wave"), seed=0)
     assert abs(found - actions[5:9]).mean() < abs(states[5] - actions[5:9]).mean() / 3 and abs(found[:, 2]).max() < 0.1
+    told = policy.act(robot.Observation([], states[:6], "wave", actions=actions[:5]), seed=0)
+    assert 0 < abs(told - found).mean() < 0.5
     assert (policy.joints.action, policy.joints.fps) == (["a.pos", "b.pos", "c.pos"], 10)
     with pytest.raises(TiltyardError, match=r"needs \(steps, 3\)"):
         policy.act(robot.Observation([], states[:, :2], "wave"))

@@ -26,3 +26,5 @@ class Observation:
     """Camera to world, (V, 4, 4)."""
     pcd: ArrayLike | None = None
     """World xyz of each pixel, (V, 3, height, width), in place of the three above."""
+    actions: ArrayLike | None = None
+    """For a policy of joints: the actions sent before now, oldest first, (steps, joints). It reads the last two."""

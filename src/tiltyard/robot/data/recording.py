@@ -57,7 +57,9 @@ class Recording:
         at = np.asarray(rows)
         history = self.states[np.maximum(at[:, None] + self.before, self.firsts[at, None])]
         actions = self.actions[np.minimum(at[:, None] + self.after, self.lasts[at, None])]
-        return {"proprioception": history, "action": actions, "valid": self.valid[at]}
+        commands = self.actions[np.maximum(at[:, None] + [-2, -1], 0)]
+        commands[torch.from_numpy(at - 2 < self.firsts[at])] = torch.nan
+        return {"proprioception": history, "commands": commands, "action": actions, "valid": self.valid[at]}
 
     def read(self, rows: Sequence[int]) -> dict[str, Tensor]:
         if not (views := len(self.cameras)):

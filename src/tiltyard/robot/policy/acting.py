@@ -104,6 +104,9 @@ def _of_joints(observation: Observation, joints: Joints) -> dict[str, Tensor]:
             states[None] if states.ndim == 1 else states, "proprioception", "steps", len(joints.state)
         )
     }
+    sent, width = np.asarray(() if observation.actions is None else observation.actions), len(joints.action)
+    given = _array(sent, "actions", "steps", width)[-2:] if sent.size else torch.empty(0)
+    row["commands"] = given if len(given) == 2 else torch.full((2, width), torch.nan)
     if not joints.cameras:
         return row
     pictures: Any = observation.rgb

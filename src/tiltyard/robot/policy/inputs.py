@@ -35,14 +35,15 @@ class Feeder:
         newest = (torch.arange(-settings.num_history, 0) + rows["proprioception"].shape[1]).clamp_min(0)
         rest = *padded([self.sentence(sentence) for sentence in sentences]), rows["proprioception"][:, newest]
         if "rgb" not in rows:
-            return Inputs([], (0, 0), None, *rest)
+            return Inputs([], (0, 0), None, *rest, rows["commands"])
         images: Tensor | list[Tensor]
         if names is not None and warps is None and _frozen(self.network.image):
             images = self._maps(rows["rgb"], names)
         else:
             images = images_of(rows["rgb"], settings, warps)
         points = points_of(rows, settings, warps) if settings.model_type == "denoise3d" else None
-        return Inputs(images, token_grid(rows["rgb"].shape[-2], rows["rgb"].shape[-1], settings), points, *rest)
+        grid = token_grid(rows["rgb"].shape[-2], rows["rgb"].shape[-1], settings)
+        return Inputs(images, grid, points, *rest, rows.get("commands"))
 
     @torch.no_grad()
     def _sentence(self, sentence: str) -> Tensor:

@@ -47,7 +47,7 @@ class JointNetwork(Denoiser):
         joints, history, self.shape = layout.joints, settings.num_history, (layout.steps, len(layout.joints.action))
         self.relative = settings.relative_action and len(joints.state) == len(joints.action)
         self.states, self.actions = Scale(history, len(joints.state)), Scale(*self.shape)
-        known = history * len(joints.state)
+        self.commands, known = Scale(2, self.shape[1]), history * len(joints.state) + 2 * self.shape[1] + 1
 
         def layers(count: int) -> nn.ModuleList:
             return nn.ModuleList(Layer(width, heads, dropout, modulated=True, wide=2) for _ in range(count))
@@ -69,6 +69,9 @@ class JointNetwork(Denoiser):
 
     def fit_scales(self, rows: dict[str, Tensor]) -> None:
         self.states.fit(_with_changes(rows["proprioception"]))
+        commands = _with_changes(self.learned(rows["commands"], rows["proprioception"]))
+        if (given := commands.isfinite().flatten(1).all(1)).any():
+            self.commands.fit(commands[given])
         self.actions.fit(self.learned(rows["action"], rows["proprioception"]))
 
     def learned(self, actions: Tensor, history: Tensor) -> Tensor:
@@ -89,7 +92,10 @@ class JointNetwork(Denoiser):
             places = sinusoid(torch.arange(seen.shape[2], device=seen.device), seen.shape[3])
             tokens = torch.cat([tokens, (seen + self.views + places).flatten(1, 2)], 1)
             mask = functional.pad(mask, (0, tokens.shape[1] - mask.shape[1]), value=True)
-        known = self.states(_with_changes(inputs.history)).clamp(-_FARTHEST, _FARTHEST).flatten(1)
+        assert inputs.commands is not None
+        commands = self.commands(_with_changes(self.learned(inputs.commands, inputs.history))).flatten(1)
+        parts = self.states(_with_changes(inputs.history)).flatten(1), commands.nan_to_num(0), commands[:, :1].isnan()
+        known = torch.cat(parts, 1).clamp(-_FARTHEST, _FARTHEST)
         return known, [layer.remember(normalised(tokens), mask=mask) for layer in self.head.looking]
 
     def estimate(self, known: Tensor, memories: list[Memory], history: Tensor, noisy: Tensor, time: Tensor) -> Tensor:

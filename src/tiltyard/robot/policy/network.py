@@ -55,6 +55,8 @@ class Inputs(NamedTuple):
     mask: Tensor
     history: Tensor
     """(B, steps, A, 8), oldest first. Here and in `Targets`, joints take the place of the last two axes."""
+    commands: Tensor | None = None
+    """(B, 2, joints): the last two actions, or NaN where they are not known."""
 
 
 class Targets(NamedTuple):

@@ -14,6 +14,9 @@ from tiltyard.robot.policy.views import draw_warps
 from tiltyard.robot.settings import TrainSettings
 from tiltyard.robot.training.sources import Rows
 
+# The share of training rows whose last actions are hidden. A policy that can always copy those need not look.
+_FORGOTTEN = 0.25
+
 
 @dataclass
 class Loaded:
@@ -34,15 +37,18 @@ class Batches:
         """Safe in any thread. With no step the rows are for validation: never warped, and always noised alike."""
         settings, sentences, warps, noise, times = self.settings, [], [], [], []
         draws = 1 if step is None else settings.lv2_batch_size
-        for row in rows:
+        arrays = self.store.read(rows)
+        for at, row in enumerate(rows):
             draw = np.random.default_rng([settings.seed, 0 if step is None else step + 1, row])
             sentences.append(self.store.sentences[row][draw.integers(len(self.store.sentences[row]))])
             noise.append(draw.standard_normal((draws, *self.network.shape), np.float32))
             times.append(draw_times(self.network.settings, draw, draws))
             if settings.augment and step is not None:
                 warps.append(draw_warps(draw, len(self.store.cameras)))
+            if "commands" in arrays and step is not None and draw.random() < _FORGOTTEN:
+                arrays["commands"][at] = torch.nan
         drawn = torch.from_numpy(np.stack(noise)), torch.from_numpy(np.stack(times)).float()
-        return Loaded(rows, self.store.read(rows), sentences, torch.stack(warps) if warps else None, *drawn)
+        return Loaded(rows, arrays, sentences, torch.stack(warps) if warps else None, *drawn)
 
     def learned(self, arrays: dict[str, Tensor]) -> Tensor:
         own = arrays.get("rel_action")

@@ -63,7 +63,7 @@ class JointNetwork(Denoiser):
         )
         # Much of the near future is linear in the recent states, and that should not have to pass through a token.
         self.straight = nn.Linear(known, layout.steps * self.shape[1])
-        for weight in (self.straight.weight, self.head.output[-1].weight):
+        for weight in (self.straight.weight, self.head.get_parameter("output.2.weight")):
             nn.init.zeros_(weight)
         self.views = nn.Parameter(torch.randn(layout.cameras, 1, width) * 0.02) if layout.cameras else None
 

@@ -16,7 +16,8 @@ from tiltyard.robot.simulators.world import Poses, World
 
 class MetaWorld(World):
     def __init__(self, task: str, cameras: list[str]) -> None:
-        self.env, self.expert = metaworld.ALL_V3_ENVIRONMENTS[task](), ENV_POLICY_MAP[task]()
+        expert: Any = ENV_POLICY_MAP[task]
+        self.env, self.expert = metaworld.ALL_V3_ENVIRONMENTS[task](), expert()
         self.starts = lru_cache(1)(lambda block: metaworld.MT1(task, seed=block).train_tasks)
         # Its own cameras are so far off that a puck covers a pixel or two. This one looks between the fingers.
         place_side_camera(self.env.model.camera("corner3"), (0.62, 0.56, 0.5), (0.0, 0.72, 0.13))

@@ -48,9 +48,7 @@ def with_stored(settings: TrainSettings, start: Path) -> TrainSettings:
     if joints := (layout := stored_layout(start)).joints:
         stored |= {"action_steps": layout.steps}
         given = given | FOR_JOINTS
-        if given.get("cameras") is not None and list(map(short_name, given["cameras"])) != list(
-            map(short_name, joints.cameras)
-        ):
+        if settings.cameras is not None and [*map(short_name, settings.cameras)] != [*map(short_name, joints.cameras)]:
             raise TiltyardError(f"{start} has the cameras {joints.cameras}. Leave --cameras out.")
     loose = _LOOSE if stored["denoise_model"] not in ("ddpm", "ddim") else set(_LOOSE) - {"denoise_timesteps"}
     if _continues(start) and not settings.eval_only:

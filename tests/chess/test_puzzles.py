@@ -72,3 +72,9 @@ def test_the_interval_holds_the_rating_on_elos_curve_and_on_a_flatter_one(scale)
 
     true = 1100 if scale == 400 else trial(400_000)[0]
     assert 0.92 < np.mean([low < true < high for _, (low, high) in (trial(500) for _ in range(400))]) < 0.98
+
+
+def test_a_rating_with_grouped_thousands_is_read_whole(tmp_path):
+    rows = [f"6k1/5ppp/8/8/8/8/8/R5K1 b - - 0 1;g8h8 a1a8;{one}" for one in ("1.470", "1,470", "1 470", "1470.0")]
+    (tmp_path / "p.csv").write_text("\n".join(["FEN;Moves;Rating", *rows]))
+    assert [puzzle.rating for puzzle in read_puzzles(tmp_path / "p.csv", 9)] == [1470] * 4

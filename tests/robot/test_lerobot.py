@@ -102,6 +102,8 @@ VIDEO = f"videos/chunk-000/{recordings.CAMERA}/episode_000001.mp4"
         (edited("meta/episodes.jsonl", b'"length": 12', b'"length": 11'), "has 12 rows, and meta says 11"),
         (edited("meta/info.json", b'"data/', b'"../data/'), "leads out of the data set"),
         (edited("meta/info.json", b"v2.1", b"v1.6"), "Convert it"),
+        (edited("meta/info.json", b'"video"', b'"Video"'), "must be video or image"),
+        (edited("meta/episodes.jsonl", b'"length": 12', b'"length": Infinity'), "episodes.jsonl"),
         (edited("meta/info.json", b'"action"', b'"act"'), "no feature action"),
     ],
 )

@@ -2,6 +2,7 @@
 
 import io
 import math
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby, islice
@@ -97,7 +98,8 @@ def _puzzle(record: Record) -> Puzzle:
     moves = [played.push_uci(word) for word in fields["moves"].lower().split()]
     if len(moves) % 2 or not all(moves):
         raise ValueError("its moves must be the opponent's and the solver's in turns, ending with the solver's")
-    if not fields["rating"].replace(".", "", 1).isdecimal() or not (rating := float(fields["rating"])) < 5000:
+    written = re.sub(r"^(\d)[.,'\s](\d{3})$", r"\1\2", fields["rating"])  # No rating is as low as 1.470.
+    if not written.replace(".", "", 1).isdecimal() or not (rating := float(written)) < 5000:
         raise ValueError(f"{fields['rating'][:20]!r} is no rating")
     return Puzzle(board, moves, rating)
 

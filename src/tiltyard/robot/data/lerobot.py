@@ -73,7 +73,7 @@ def short_name(camera: str) -> str:
 def reading(path: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, pa.ArrowException) as error:
+    except (OSError, ValueError, OverflowError, LookupError, TypeError, AttributeError, pa.ArrowException) as error:
         reason = f"it has no {error}" if isinstance(error, KeyError) else first_line(error)
         raise TiltyardError(f"{path} cannot be read as LeRobot's: {reason}. Copy or download it again.") from error
 
@@ -107,6 +107,8 @@ class LeRobot:
 
     def _chosen(self, wanted: list[str] | None) -> list[str]:
         seeing = {key: one for key, one in self.features.items() if one["dtype"] in ("video", "image")}
+        for key in (key for key in self.features if key not in seeing and short_name(key) != key):
+            raise TiltyardError(f"{self.folder / _INFO}: {key} is a camera, so its dtype must be video or image.")
         depth = [
             key
             for key, one in seeing.items()

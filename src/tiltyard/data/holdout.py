@@ -17,12 +17,12 @@ T = TypeVar("T")
 Split = Literal["exact", "alike"]
 
 
-def holdout_size(holdout: float | None, rows: int) -> int:
+def holdout_size(holdout: float | None, rows: int, noun: str = "rows") -> int:
     if holdout is None:
         return min(rows // 10, 200)
     size = max(1, round(holdout * rows)) if 0 < holdout < 1 else int(holdout)
     if size >= rows:
-        raise TiltyardError(f"--holdout {holdout:g} leaves none of the {rows} rows to train on. Lower it, or pass 0.")
+        raise TiltyardError(f"--holdout {holdout:g} leaves none of the {rows} {noun} to train on. Lower it, or pass 0.")
     return size
 
 

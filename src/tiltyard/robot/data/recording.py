@@ -9,9 +9,8 @@ from torch import Tensor
 
 from tiltyard.core import ranks
 from tiltyard.core.console import counted, warn
-from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import digest
-from tiltyard.data.holdout import split_groups
+from tiltyard.data.holdout import holdout_size, split_groups
 from tiltyard.robot.data.frames import cached_frames
 from tiltyard.robot.data.lerobot import LeRobot, Recorded
 from tiltyard.robot.policy.network import Joints, Layout
@@ -74,10 +73,8 @@ class Recording:
 
 def set_aside(episodes: list[Recorded], holdout: float | None) -> tuple[list[Recorded], list[Recorded]]:
     """The choice follows from the episodes' contents and not from --seed, so runs on one data set can be compared."""
-    size = min(int(_HELD_OUT * len(episodes)), _MOST_HELD_OUT) if holdout is None else int(holdout)
-    size = max(1, round(holdout * len(episodes))) if holdout and holdout < 1 else size
-    if size >= len(episodes):
-        raise TiltyardError(f"--holdout {holdout:g} leaves none of the {len(episodes)} episodes to train on. Lower it.")
+    usual = min(int(_HELD_OUT * len(episodes)), _MOST_HELD_OUT)
+    size = holdout_size(usual if holdout is None else holdout, len(episodes), "episodes")
     return split_groups(episodes, [one.key for one in episodes], size, 0, "that are copies of one episode")
 
 

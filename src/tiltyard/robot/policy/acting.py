@@ -157,7 +157,7 @@ def load_network(folder: Path, settings: ModelSettings | None = None) -> Denoise
         raise TiltyardError(f"{folder / _TOKENIZER} cannot be read: {first_line(error)}. Restore it.") from error
     where = str(folder / _CONFIG)
     settings = settings or ModelSettings.parse(record["settings"], where)
-    network = new_network(settings, stored_layout(folder), rebuild(record["encoders"], tokenizer))
+    network = new_network(settings, Layout.parse(record["layout"], where), rebuild(record["encoders"], tokenizer))
     try:
         network.load_state_dict(load_file(folder / _WEIGHTS))
     except (SafetensorError, RuntimeError) as error:

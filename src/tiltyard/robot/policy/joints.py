@@ -1,6 +1,6 @@
 """A network for plain vectors, such as joint angles, with any number of colour cameras or none."""
 
-from collections.abc import Iterable
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -96,7 +96,8 @@ class JointNetwork(Denoiser):
         commands = self.commands(_with_changes(self.learned(inputs.commands, inputs.history))).flatten(1)
         parts = self.states(_with_changes(inputs.history)).flatten(1), commands.nan_to_num(0), commands[:, :1].isnan()
         known = torch.cat(parts, 1).clamp(-_FARTHEST, _FARTHEST)
-        return known, [layer.remember(normalised(tokens), mask=mask) for layer in self.head.looking]
+        tokens = normalised(tokens)
+        return known, [layer.remember(tokens, mask=mask) for layer in self.head.looking]
 
     def estimate(self, known: Tensor, memories: list[Memory], history: Tensor, noisy: Tensor, time: Tensor) -> Tensor:
         """`noisy` is (B, draws, T, joints)."""
@@ -105,8 +106,7 @@ class JointNetwork(Denoiser):
         condition = functional.silu(head.time(sinusoid(time.flatten() * TIME_SCALE, width)) + state)
         order = sinusoid(torch.arange(noisy.shape[2], device=noisy.device), width)
         tokens = head.action(noisy.flatten(0, 1)) + order + state[:, None]
-        reading: Iterable[Memory | None] = [*memories, *[None] * len(head.shared)]
-        for layer, memory in zip([*head.looking, *head.shared], reading, strict=True):
+        for layer, memory in zip_longest([*head.looking, *head.shared], memories):
             tokens = layer(tokens, None, memory, condition)
         with torch.autocast(noisy.device.type, enabled=False):
             found: Tensor = head.output(normalised(tokens.float())).view_as(noisy)

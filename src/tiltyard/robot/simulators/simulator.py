@@ -81,8 +81,8 @@ class Episode:
             if not self.going(limit):
                 return
             action = _toward(self.setpoint, waypoint, 1 / left)
-            self.ask("step", action, read=lambda said: self._stepped(*said))
-            self.setpoint = self._info.get("setpoint", action)
+            info = self.ask("step", action, read=lambda said: self._stepped(*said))
+            self.setpoint = info.get("setpoint", action)
 
     def demonstrate(self) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
         """The expert's next waypoints (waypoints, arms, 8), and which of them come before the horizon."""
@@ -91,11 +91,12 @@ class Episode:
         actions = self.ask("plan", steps, read=lambda said: _poses(said, steps, len(self.setpoint)))
         return actions[ends.clip(max=steps) - 1], ends - stride < steps
 
-    def _stepped(self, poses: Any, _: float, terminated: bool, truncated: bool, info: dict[str, Any]) -> None:
-        self._info, self.steps, self.ended = info, self.steps + 1, terminated or truncated
+    def _stepped(self, poses: Any, _: float, terminated: bool, truncated: bool, info: dict[str, Any]) -> Any:
+        self.steps, self.ended = self.steps + 1, terminated or truncated
         self.success = bool(info["is_success" if "is_success" in info else "success"])
         if self.steps % self.rig.stride == 0:
             self.history.append(_poses(poses, len(self.setpoint)))
+        return info
 
     def _views(self, size: int) -> dict[str, NDArray[Any]]:
         def checked(views: dict[str, Any]) -> dict[str, NDArray[Any]]:

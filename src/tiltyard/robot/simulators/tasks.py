@@ -56,14 +56,16 @@ def _own(path: str) -> SimulatedTask:
 
 
 def _built_in(name: str) -> SimulatedTask:
-    own = f"An environment of your own is named in --tasks each time, as file.py:{name}."
-    if not name.isidentifier():
-        load_mujoco()
+    if name.isidentifier():  # Every built-in name has a hyphen.
+        raise TiltyardError(
+            f"There is no task {name!r}. An environment of your own is named in --tasks each time, as file.py:{name}."
+        )
+    load_mujoco()
     if name in _ALOHA:
         aloha = require("tiltyard.robot.simulators.aloha", "aloha")
         return SimulatedTask(name, getattr(aloha, _ALOHA[name]), sentences_of(name))
-    known = [] if name.isidentifier() else require("metaworld.policies", "sim").ENV_POLICY_MAP
+    known = require("metaworld.policies", "sim").ENV_POLICY_MAP
     if name not in known:
-        raise TiltyardError(f"There is no task {name!r}. {suggest(name, [*known, *_ALOHA]) if known else own}")
+        raise TiltyardError(f"There is no task {name!r}. {suggest(name, [*known, *_ALOHA])}")
     make = require("tiltyard.robot.simulators.meta_world", "sim").MetaWorld
     return SimulatedTask(name, partial(make, name), sentences_of(name))

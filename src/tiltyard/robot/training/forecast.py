@@ -1,6 +1,7 @@
 """A duel on held-out LeRobot episodes: does the policy foresee the recorded actions better than two simple rules?"""
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -32,12 +33,10 @@ class Forecast(Task):
         return digest(policy_hash(self.settings.folder), self.held_out.fingerprint(), self.settings.seed)
 
     def play(self, side: Side, items: Sequence[Item]) -> Iterator[Outcome]:
-        settings = self.settings
-        policy = Policy.load(settings.folder, cpu=settings.cpu, precision=settings.precision)
         for item in items:
             rows = self.rows[item.id]
-            guesses = self._rules(rows) if side == "king" else {"the policy": self._sampled(policy, rows)}
             truth = self.held_out.numbers(rows.tolist())
+            guesses = self._rules(truth["commands"]) if side == "king" else {"the policy": self._sampled(rows)}
             errors = {
                 name: (one - truth["action"])[truth["valid"]].abs().mean().item() for name, one in guesses.items()
             }
@@ -45,14 +44,18 @@ class Forecast(Task):
             # The king takes the better rule in each episode, so to beat it is to beat both.
             yield Outcome(item.id, min(errors.values()), said, details={"errors": errors})
 
-    def _rules(self, rows: np.ndarray) -> dict[str, Tensor]:
-        last, before = (self.held_out.actions[rows - back, None] for back in (1, 2))
+    @cached_property
+    def policy(self) -> Policy:
+        return Policy.load(self.settings.folder, cpu=self.settings.cpu, precision=self.settings.precision)
+
+    def _rules(self, commands: Tensor) -> dict[str, Tensor]:
+        before, last = commands.split(1, 1)
         ahead = torch.from_numpy(self.held_out.after + 1)[:, None]
         return {"hold still": last, "repeat the last change": last + (last - before) * ahead}
 
-    def _sampled(self, policy: Policy, rows: np.ndarray) -> Tensor:
+    def _sampled(self, rows: np.ndarray) -> Tensor:
         found, size = [], self.settings.batch_size_val
         for some in (rows[at : at + size].tolist() for at in range(0, len(rows), size)):
             seeds, said = [seed_of(self.settings.seed, row) for row in some], self.held_out.sentences
-            found.append(policy._plan_rows(self.held_out.read(some), [said[row][0] for row in some], seeds, None))
+            found.append(self.policy._plan_rows(self.held_out.read(some), [said[row][0] for row in some], seeds, None))
         return torch.cat(found)

@@ -97,7 +97,7 @@ def network(steps=3, views=1, encoders=None, **changes):
     for part in made.head.parameters():
         part.data += torch.randn_like(part) * 0.05
     corners = torch.tensor([[-0.3] * 3, [0.3] * 3])
-    made.fit_bounds(corners, corners, 0)
+    made.fit_scales({"action": corners, "rel_action": corners}, 0)
     return made.eval()
 
 

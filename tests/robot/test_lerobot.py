@@ -20,6 +20,8 @@ from tiltyard.robot.settings import TrainSettings
 from tiltyard.robot.training.objective import Imitation
 
 MADE = recordings.episodes()
+# MADE as LeRobot 0.4.4's own LeRobotDataset wrote it.
+BY_LEROBOT = Path(__file__).parents[1] / "fixtures/lerobot-v3"
 FIRST = "data/chunk-000/episode_000000.parquet"
 
 
@@ -42,10 +44,12 @@ def taught(swings, tmp_path_factory):
     return robot.train(train_data_dir=swings, out=tmp_path_factory.mktemp("taught"), train_iters=60, holdout=6, **small)
 
 
-@pytest.mark.parametrize("v3", [False, True])
+@pytest.mark.parametrize("writer", ["v2.1", "v3", "lerobot"])
 @pytest.mark.parametrize("camera", ["video", "image"])
-def test_a_row_has_its_own_frame_and_nothing_of_another_episode(tmp_path, v3, camera):
-    data = opened(recordings.write(tmp_path, MADE, v3, camera))
+def test_a_row_has_its_own_frame_and_nothing_of_another_episode(tmp_path, writer, camera):
+    data = opened(
+        BY_LEROBOT / camera if writer == "lerobot" else recordings.write(tmp_path, MADE, writer == "v3", camera)
+    )
     rows, wanted = data.read(range(len(data))), []
     for number, (states, actions) in enumerate(MADE):
         for at in range(len(states)):
@@ -178,3 +182,14 @@ def test_a_hub_id_with_a_camera_resumes_to_the_unbroken_bits_and_uses_its_pictur
     assert robot.Policy.load(blind.out).joints.cameras == []
     with pytest.raises(TiltyardError, match="did not download"):
         stores.train("me/other", tmp_path / "absent")
+
+
+def test_a_further_seed_is_that_seeds_own_run_and_counts_in_the_duel(swings, tmp_path):
+    both = stores.train(swings, tmp_path / "both", seeds=2, holdout=6, dropout=0.1)
+    alone = stores.train(swings, tmp_path / "alone", seed=1, holdout=6, dropout=0.1)
+    first, second, own = (
+        (folder / "model.safetensors").read_bytes() for folder in (both.out, both.out / "seeds/2", alone.out)
+    )
+    assert first != second == own
+    errors = [[one["score"] for one in read_log(both.out / f"duel/challenger{end}.jsonl")] for end in ("", "-2")]
+    assert errors[0] != errors[1] and both.duel.challenger == pytest.approx(np.mean(errors))

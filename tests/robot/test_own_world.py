@@ -1,6 +1,7 @@
 """A user's Gymnasium environment, through the same commands as the built-in ones."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ import zarr
 from robot import stores
 
 from tiltyard import TiltyardError, robot
+from tiltyard.core.storage import read_log
 from tiltyard.robot.simulators.simulator import _toward
 
 SOURCE = (Path(__file__).parents[2] / "examples/robot/own_world.py").read_text()
@@ -47,6 +49,44 @@ def test_a_policy_that_learned_it_wins_and_a_change_to_its_code_is_another_duel(
         robot.duel(*sides, tasks=world(tmp_path, "< HALF_TILE\n", "< 0.001\n"), **options)
 
 
+def test_a_duel_of_seeds_scores_each_side_by_all_its_trainings(trained, tmp_path):
+    for side, further in (("taught", "taught"), ("untaught", "taught")):
+        shutil.copytree(trained / side, tmp_path / side)
+        shutil.copytree(trained / further, tmp_path / side / "seeds/2")
+    sides, options = (tmp_path / "taught", tmp_path / "untaught"), {"episodes": 4, "max_steps": 48}
+    result = robot.duel(*sides, tmp_path / "duel", tasks=world(tmp_path), seeds=2, **options)
+    assert result.seeds == [result.challenger] * 2 and result.king == result.challenger / 2 > 0
+    assert len(read_log(tmp_path / "duel/challenger-2.jsonl")) == 4
+    with pytest.raises(TiltyardError, match="seeds/3 does not exist"):
+        robot.duel(*sides, tmp_path / "more", tasks=world(tmp_path), seeds=3, **options)
+
+
+def test_eval_keeps_a_film_of_a_failure_only_while_there_is_one(trained, tmp_path):
+    options = {"tasks": world(tmp_path), "out": tmp_path / "eval", "episodes": 1, "max_steps": 48}
+    for name, succeeds in (("untaught", False), ("taught", True)):
+        assert robot.evaluate(trained / name, **options).overall.successes == succeeds
+        assert (tmp_path / "eval/failed/Tile.gif").exists() != succeeds
+
+
+def test_dense_rows_are_every_step_of_the_same_episode(tmp_path):
+    def rows(dense):
+        options = {"tasks": world(tmp_path), "episodes": 1, "val_episodes": 0, "size": 32, "dense": dense}
+        group = zarr.open_group(robot.collect(tmp_path / str(dense), **options).out / "train.zarr", mode="r")
+        return group["proprioception"][:], [
+            b"".join(group[name][at].tobytes() for name in sorted(group)) for at in range(group["rgb"].shape[0])
+        ]
+
+    (_, sparse), (poses, dense) = rows(False), rows(True)
+    assert set(sparse) < set(dense) and len(sparse) > 1
+    assert np.array_equal(poses[4:, -2], poses[:-4, -1])  # The history goes back a stride at a time.
+
+
+def test_an_episode_in_which_the_expert_fails_is_replaced(tmp_path):
+    half = world(tmp_path, '{"success": success}', '{"success": success and self.tile[0] > 0}')
+    result = robot.collect(tmp_path / "data", tasks=half, episodes=3, val_episodes=0, size=32, stride=50)
+    assert result.episodes == {"Tile": 3} and result.failed["Tile"] > 0
+
+
 def test_a_policys_folder_cannot_name_code_to_run(trained, tmp_path):
     with pytest.raises(TiltyardError, match=r"file\.py:Tile"):
         robot.evaluate(trained / "taught", out=tmp_path / "eval")
@@ -69,6 +109,7 @@ def test_a_policys_folder_cannot_name_code_to_run(trained, tmp_path):
     [
         ("reset(seed=seed)", "reset(seed=0)", "every seed gives the same start"),
         ("reset(seed=seed)", "reset()", "one seed gives two starts"),
+        ('{"success": success}', '{"success": False}', "never succeeded"),
         ("def plan", "def other", "`plan` failed"),
         ('{"success": success}', "{}", "`step` failed.*success"),
         ("0, 0, 0, 1, 1]]", "0, 0, 0, 0, 1]]", "unit quaternion"),
@@ -77,7 +118,7 @@ def test_a_policys_folder_cannot_name_code_to_run(trained, tmp_path):
 )
 def test_a_fault_in_it_is_named(tmp_path, old, new, message):
     with pytest.raises(TiltyardError, match=message):
-        robot.collect(tmp_path / "data", tasks=world(tmp_path, old, new), episodes=1, size=96)
+        robot.collect(tmp_path / "data", tasks=world(tmp_path, old, new), episodes=1, size=96, stride=50)
 
 
 def test_a_waypoints_rotation_is_reached_the_short_way():

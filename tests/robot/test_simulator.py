@@ -52,6 +52,17 @@ def test_a_collected_store_is_calibrated(data):
         robot.collect(data, tasks=TASK)
 
 
+def test_an_added_camera_is_calibrated_and_leaves_the_scenes_own_alone(simulator):
+    def views(*cameras):
+        with Simulator(find_tasks([TASK])[TASK], Rig(size=32, cameras=cameras), "test", 0) as own:
+            return own.begin(0).observe()
+
+    borrowed = simulator.env.model.camera(0).name
+    both, alone = views("high", borrowed), views(borrowed)
+    assert all(np.array_equal(both[name][1], alone[name][0]) for name in ("rgb", "intrinsics", "extrinsics"))
+    assert np.median(abs(stores.cloud({name: part[None] for name, part in both.items()})[0, 0, 2, -4:])) < 0.001
+
+
 def test_a_start_follows_from_its_number_alone(simulator):
     def begun(number):
         episode = simulator.begin(number)
@@ -74,6 +85,7 @@ def test_a_start_follows_from_its_number_alone(simulator):
     [
         (TASK, np.s_[:0], True),
         (TASK, np.s_[:], False),
+        ("assembly-v3", np.s_[:0], True),  # Fingers that close at full speed drop the nut.
         ("aloha-turn", np.s_[:0], True),
         ("aloha-turn", np.s_[..., 3:7], False),
         ("aloha-handover", np.s_[:0], True),
@@ -115,15 +127,18 @@ def test_eval_prints_a_count_and_an_interval_and_saves_a_gif(policies, cli):
 
 
 def test_a_duel_gives_both_sides_the_same_start_and_noise_and_shows_films(policies, tmp_path, cli, monkeypatch):
-    calls, plan = [], robot.Policy._plan
+    calls, taken, plan = [], [], robot.Policy._plan
 
     def watched(own, rows, sentences, seeds, steps):
         calls.append((rows[0]["rgb"].numpy().tobytes(), sentences, seeds))
+        taken.append(steps)
         return plan(own, rows, sentences, seeds, steps)
 
     monkeypatch.setattr(robot.Policy, "_plan", watched)
     words = ["--challenger", policies[0], "--king", policies[1], "--out", tmp_path, "--episodes", 2, "--max-steps", 8]
+    words += ["--denoise-timesteps", 1, "--king-timesteps", 3]
     code, out, err = cli("robot", "duel", *words, "--json")
+    assert taken == [1, 1, 3, 3]
     assert (code, json.loads(out)["verdict"], json.loads(out)["n"]) == (2, "inconclusive", 2), err
     assert calls[:2] == calls[2:] and calls[0][0] != calls[1][0] and calls[0][2] != calls[1][2]
     assert (tmp_path / "report.html").read_text().count("data:image/gif;base64,") == 4

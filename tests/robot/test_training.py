@@ -17,7 +17,11 @@ from tiltyard import robot
 from tiltyard.core.errors import Interrupted, TiltyardError
 from tiltyard.core.storage import read_record
 from tiltyard.robot.policy.poses import spell_poses
+from tiltyard.robot.settings import TrainSettings
+from tiltyard.robot.training.batches import Batches
 from tiltyard.robot.training.objective import Imitation, tristage
+from tiltyard.robot.training.sources import open_stores
+from tiltyard.training.muon import StackedMuon
 
 ACCURACY = "val-losses/mean/traj_pos_acc_001"
 
@@ -250,3 +254,31 @@ def test_the_small_preset_is_named_on_a_processor_and_gives_way_to_flags(store, 
     assert code == 0 and "--preset small" not in err
     settings = read_record(tmp_path / "small/run.json")["settings"]
     assert [settings[name] for name in ("embedding_dim", "keypose_only", "lr", "batch_size")] == [64, False, 1e-4, 2]
+
+
+def test_shaking_moves_an_arms_history_as_one_and_leaves_its_goal_in_place(store, tmp_path):
+    settings = TrainSettings(**stores.options(store, tmp_path, keypose_only=False, shake=0.01))
+    rows, network = open_stores(settings)[0], stores.network(relative_action=True)
+    batches = Batches(rows, network, settings)
+    loaded, clean = batches.load(range(len(rows)), 0), batches.load(range(len(rows))).arrays
+    assert torch.equal(clean["proprioception"], rows.small["proprioception"])
+    moved = loaded.arrays["proprioception"] - clean["proprioception"]
+    assert 0.005 < moved[..., :3].std() < 0.02 and not moved[..., 3:].any()
+    assert torch.allclose(moved, moved[:, :1], atol=1e-6)
+    inputs, targets = batches.prepare(loaded)
+    reached = inputs.history[:, -1:, :, :3] + targets.actions[..., :3].cumsum(1)
+    assert torch.allclose(reached, clean["action"][..., :3], atol=1e-6)
+
+
+def test_stacked_muon_takes_the_steps_of_torchs():
+    torch.manual_seed(0)
+    start = [torch.randn(shape) for shape in ((16, 16), (16, 16), (16, 32), (32, 16))]
+    ours, theirs = ([one.clone().requires_grad_() for one in start] for _ in range(2))
+    optimizers = StackedMuon(ours, 0.1), torch.optim.Muon(theirs, 0.1, adjust_lr_fn="match_rms_adamw")
+    for _ in range(3):
+        for one, other in zip(ours, theirs, strict=True):
+            one.grad = other.grad = torch.randn_like(one)
+        for optimizer in optimizers:
+            optimizer.step()
+    for first, one, other in zip(start, ours, theirs, strict=True):
+        assert (one - other).norm() < 0.04 * (other - first).norm()  # torch's works in bf16.

@@ -13,6 +13,10 @@ CUT_SHORT, REFUSED, FAILED, UNREAD = "cut short", "refused", "call failed", "no 
 TOO_LONG = "prompt too long"
 
 
+def challenger_sides(trainings: int) -> list[Side]:
+    return ["challenger", *(f"challenger-{number}" for number in range(2, trainings + 1))]
+
+
 @dataclass(frozen=True)
 class Item:
     id: str

@@ -14,7 +14,19 @@ from tiltyard.arena.marking import Marker
 from tiltyard.arena.result import DuelResult
 from tiltyard.arena.seats import Seat, Table, find_metric, settled_scorer
 from tiltyard.arena.settings import DuelSettings
-from tiltyard.arena.task import CUT_SHORT, FAILED, REFUSED, SIDES, TOO_LONG, UNREAD, Item, Outcome, Side, Task
+from tiltyard.arena.task import (
+    CUT_SHORT,
+    FAILED,
+    REFUSED,
+    SIDES,
+    TOO_LONG,
+    UNREAD,
+    Item,
+    Outcome,
+    Side,
+    Task,
+    challenger_sides,
+)
 from tiltyard.core.contents import PICTURES
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import digest
@@ -88,8 +100,8 @@ class TextTask(Task):
     def __init__(self, table: Table, challengers: Sequence[Seat], king: Seat, began_as_king: bool = False) -> None:
         """Several `challengers` are trainings of one recipe."""
         settings, scorer = self.settings, self.scorer = table.settings, table.scorer
-        further = {f"challenger-{number}": seat for number, seat in enumerate(challengers[1:], 2)}
-        self.seats = {"challenger": challengers[0], "king": king} | further
+        ours = dict(zip(challenger_sides(len(challengers)), challengers, strict=True))
+        self.seats = {"challenger": challengers[0], "king": king} | ours
         self.sides, self.names = list(self.seats), {side: self.seats[side].contestant.name for side in SIDES}
         self.metric, self.lower_is_better, self.bounds = scorer.name, scorer.lower_is_better, scorer.bounds
         self.reaches = self.reaches if scorer.score else ()

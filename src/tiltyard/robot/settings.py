@@ -118,6 +118,8 @@ class TrainSettings(HubSettings, DeviceSettings, ModelSettings):
     """GiB on each rank for decoded images and frozen features."""
     augment: bool = True
     """Zoom and crop the views at random. Without it, a frozen backbone sees each row only once."""
+    shake: float = Field(0, ge=0, le=0.1)
+    """Metres of noise on the grippers' recorded positions, so that a policy learns to steer back to the path."""
     base_log_dir: Path = Path("train_logs")
     """The run's folder is base_log_dir/exp_log_dir/run_log_dir."""
     exp_log_dir: Path = Path("exp")
@@ -164,6 +166,8 @@ class TrainSettings(HubSettings, DeviceSettings, ModelSettings):
     """Train the pretrained text encoder too."""
     seed: int = Field(0, ge=0)
     """Seeds the weights, the order of the rows and every random draw."""
+    seeds: int = Field(1, ge=1, le=100)
+    """Train this many policies, the further ones into seeds/2 and so on, so that a duel can cover training's luck."""
     report_to: list[Literal["tensorboard", "wandb"]] = Field(default_factory=list)
     """Also send metrics here."""
     overwrite: bool = False
@@ -202,7 +206,7 @@ class Rig(Settings):
     """How the simulator is seen and driven. A collected store carries this, and passes it on to its policy."""
 
     cameras: Names = Field(["side"], min_length=1)
-    """side, or the simulator's own, such as Meta-World's corner or ALOHA's top; with commas between."""
+    """side, Meta-World's high, or a simulator's own, such as corner or top; with commas between."""
     size: int = Field(96, ge=32, le=480)
     """The side of an image, in pixels."""
     waypoints: int = Field(4, ge=1, le=50)
@@ -217,11 +221,13 @@ class CollectSettings(Rig):
     tasks: Names = Field(["pick-place-v3", "drawer-open-v3", "button-press-v3"], min_length=1)
     """Meta-World's tasks, aloha-turn, aloha-handover or your own file.py:name, with commas between."""
     episodes: int = Field(200, ge=1)
-    """Training episodes of each task."""
+    """Training episodes of each task. One in which the expert fails is replaced."""
     val_episodes: int = Field(10, ge=0)
     """Validation episodes of each task."""
     jitter: float = Field(0.01, ge=0, le=0.1)
     """Metres by which the arm is led astray, so that the rows show how the expert recovers."""
+    dense: bool = False
+    """Record a row at every simulator step, and not at every few waypoints. It suits a few episodes."""
     seed: int = Field(0, ge=0)
     """Seeds the starts. No seed gives the starts of `eval` and `duel`."""
     overwrite: bool = False
@@ -259,6 +265,10 @@ class DuelSettings(RolloutSettings):
     """The folder of the policy to beat."""
     out: Path
     """The folder for outcomes and the report."""
+    seeds: int = Field(1, ge=1, le=100)
+    """Play this many trainings of each side, which `robot train --seeds` has made."""
+    king_timesteps: int | None = Field(None, ge=1, le=1000)
+    """The king's sampling steps, where they differ from the challenger's."""
     margin: float = Field(0, ge=0)
     """The least lead in success rate that counts as a win."""
     overwrite: bool = False

@@ -129,5 +129,8 @@ def _modulated(tokens: Tensor, scale: Tensor | None = None, shift: Tensor | None
 
 def _turned(heads: Tensor, places: Places) -> Tensor:
     half = heads.shape[-1] // 2
-    swapped = torch.cat([heads[..., half : 2 * half], heads[..., :half], heads[..., 2 * half :]], -1)
-    return (heads * places.cos + swapped * places.sin).to(heads.dtype)
+    if heads.shape[-1] % 2:
+        swapped = torch.cat([heads[..., :-1].roll(half, -1), heads[..., -1:]], -1)
+    else:  # Slices would double the time of the backward pass.
+        swapped = heads.roll(half, -1)
+    return torch.addcmul(heads * places.cos, swapped, places.sin).to(heads.dtype)

@@ -67,7 +67,7 @@ class JointNetwork(Denoiser):
             nn.init.zeros_(weight)
         self.views = nn.Parameter(torch.randn(layout.cameras, 1, width) * 0.02) if layout.cameras else None
 
-    def fit_scales(self, rows: dict[str, Tensor]) -> None:
+    def fit_scales(self, rows: dict[str, Tensor], margin: float) -> None:
         self.states.fit(_with_changes(rows["proprioception"]))
         commands = _with_changes(self.learned(rows["commands"], rows["proprioception"]))
         if (given := commands.isfinite().flatten(1).all(1)).any():

@@ -92,6 +92,10 @@ class Denoiser(nn.Module, ABC):
         """Recorded actions as `Targets` holds them."""
 
     @abstractmethod
+    def fit_scales(self, rows: dict[str, Tensor], margin: float) -> None:
+        """Before training. `margin` is in metres, for a network that has a workspace."""
+
+    @abstractmethod
     def encode(self, inputs: Inputs) -> tuple[Any, list[Memory]]:
         """The work that no noise changes."""
 
@@ -120,6 +124,9 @@ class Denoiser(nn.Module, ABC):
         self.image.eval()
         self.text.eval()
         return self
+
+    def wanted(self, rows: dict[str, Tensor]) -> Tensor:
+        return rows["rel_action"] if "rel_action" in rows else self.learned(rows["action"], rows["proprioception"])
 
     def features(self, inputs: Inputs) -> tuple[list[Tensor], Tensor]:
         maps = inputs.images if isinstance(inputs.images, list) else self.image(inputs.images)
@@ -160,8 +167,8 @@ class Network(Denoiser):
     def learned(self, actions: Tensor, history: Tensor) -> Tensor:
         return to_changes(actions, history[:, -1]) if self.settings.relative_action else actions
 
-    def fit_bounds(self, actions: Tensor, learned: Tensor, margin: float) -> None:
-        for bounds, poses in ((self.workspace, actions), (self.bounds, learned)):
+    def fit_scales(self, rows: dict[str, Tensor], margin: float) -> None:
+        for bounds, poses in ((self.workspace, rows["action"]), (self.bounds, self.wanted(rows))):
             low, high = poses[..., :3].reshape(-1, 3).aminmax(dim=0)
             spare = ((_SMALLEST_SPAN - (high - low)) / 2).clamp_min(margin)  # An axis may never move.
             bounds.copy_(torch.stack([low - spare, high + spare]))

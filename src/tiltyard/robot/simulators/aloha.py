@@ -12,9 +12,10 @@ import numpy as np
 from gym_aloha.constants import ASSETS_DIR
 from scipy.spatial.transform import Rotation
 
-from tiltyard.robot.simulators.rendering import place_side_camera
+from tiltyard.robot.simulators.rendering import Aim
 from tiltyard.robot.simulators.world import Poses, World
 
+_CAMERAS = {"side": Aim((0.06, 0.08, 0.45), (0.06, 0.5, 0.05))}
 _LEFT, _RIGHT, _SIDES = 0, 1, ("left", "right")
 # Metres: half the bar's sides, from the wrist to between the fingertips, and a finger's travel.
 _BAR, _TIP, _SHUT, _OPEN = (0.1, 0.0125, 0.0125), 0.145, 0.021, 0.057
@@ -38,7 +39,6 @@ def _scene() -> Any:
     model.dof_frictionloss[:-6], model.dof_damping[:-6], model.dof_armature[:-6] = 0, 10, 0.1
     model.actuator_gainprm[:, 0], model.actuator_biasprm[:, 1] = 400, -400
     model.site_rgba[:, 3] = 0  # Markers would show a policy its setpoints.
-    place_side_camera(model.camera("angle"), (0.06, 0.08, 0.45), (0.06, 0.5, 0.05))
     return model
 
 
@@ -53,7 +53,7 @@ class Aloha(World):
 
     def __init__(self, cameras: list[str]) -> None:
         model = _scene()
-        super().__init__(model, mujoco.MjData(model), cameras, len(self.arms))
+        super().__init__(model, mujoco.MjData(model), cameras, _CAMERAS, len(self.arms))
         self.bar = self.data.body("box")
         self.fingers = [[model.body(f"vx300s_{arm}/{one}_finger_link").id for one in _SIDES] for arm in _SIDES]
 

@@ -26,6 +26,7 @@ Rows = dict[str, NDArray[Any]]
 _IMAGES = ("rgb", "depth")
 _SMALL_ROWS_IN_A_CHUNK, _ROWS_IN_A_WRITE = 1024, 256
 _RADIANS_A_METRE = 5
+_TRIES_AN_EPISODE, _TRIES_FOR_A_FIRST = 5, 20
 
 
 @dataclass
@@ -87,32 +88,56 @@ def _demonstrations(
             rows: list[Rows] = []
             labels = {"task_id": np.array(task_id, np.uint8), "variation": np.array(0, np.uint8)}
             with Simulator(tasks[task], Rig(**settings.part(Rig)), split, settings.seed) as simulator:
-                for number in range(episodes):
-                    episode = simulator.begin(number)
-                    draw = np.random.default_rng(seed_of(task, split, settings.seed, number))
-                    shown = list(_record(episode, settings.jitter, draw))
-                    (result.episodes if episode.success else result.failed)[task] += 1
-                    rows += [row | labels for row in shown if episode.success]
+                for shown in _successes(simulator, episodes, settings, result):
+                    rows += [row | labels for row in shown]
                     advance(note=task)
-                    if rows and (len(rows) >= _ROWS_IN_A_WRITE or number == episodes - 1):
+                    if len(rows) >= _ROWS_IN_A_WRITE:
                         yield rows
                         rows = []
-            if not result.episodes[task]:
-                raise TiltyardError(f"The expert never succeeded at {task}. Lower --jitter or --stride, or drop it.")
+            if rows:
+                yield rows
 
 
-def _record(episode: Episode, jitter: float, draw: np.random.Generator) -> Iterator[Rows]:
+def _successes(
+    simulator: Simulator, wanted: int, settings: CollectSettings, result: CollectResult
+) -> Iterator[list[Rows]]:
+    """The rows of each episode. One in which the expert fails gives way to the next start."""
+    task, kept = simulator.task, 0
+    for number in range(max(wanted * _TRIES_AN_EPISODE, _TRIES_FOR_A_FIRST)):
+        for dense in [False, True][: 1 + settings.dense]:  # A failure lasts long, so it is found out cheaply first.
+            episode, draw = simulator.begin(number), np.random.default_rng(seed_of(*simulator.key, number))
+            rows = list(_record(episode, settings.jitter, dense, draw))
+            if not episode.success:
+                break
+        (result.episodes if episode.success else result.failed)[task] += 1
+        if episode.success:
+            kept += 1
+            yield rows
+        if kept == wanted:
+            return
+        if not kept and number + 1 == _TRIES_FOR_A_FIRST:
+            raise TiltyardError(f"The expert never succeeded at {task}. Lower --jitter or --stride, or drop it.")
+    warn(f"the expert seldom succeeds at {task}, which has {kept} of {wanted} episodes. Lower --jitter or --stride.")
+
+
+def _record(episode: Episode, jitter: float, dense: bool, draw: np.random.Generator) -> Iterator[Rows]:
     """The labels are the expert's own, but the arm follows a shifted copy of them, as a learner's would."""
+
+    def row() -> Rows:
+        return episode.observe() | dict(zip(("action", "valid"), episode.demonstrate(), strict=True))
+
     [turns] = draw.spawn(1)
     while episode.going():
-        seen = episode.observe()
-        poses, valid = episode.demonstrate()
-        yield seen | {"action": poses, "valid": valid}
+        yield (shown := row())
+        poses, began = shown["action"], episode.steps
         size, arms = jitter * draw.uniform(0, 2), (poses.shape[1], 3)
         shift, turn = draw.normal(0, size, arms), Rotation.from_rotvec(turns.normal(0, size * _RADIANS_A_METRE, arms))
         for pose in poses[: draw.integers(1, len(poses) // 2 + 2)]:
             turned = (turn * Rotation.from_quat(pose[:, 3:7])).as_quat()
-            episode.follow(np.column_stack([pose[:, :3] + shift, turned, pose[:, 7]]), episode.rig.stride)
+            for left in range(episode.rig.stride, 0, -1):
+                if dense and episode.going() and episode.steps > began:
+                    yield row()
+                episode.step_toward(np.column_stack([pose[:, :3] + shift, turned, pose[:, 7]]), left)
 
 
 def _write(path: Path, batches: Iterator[list[Rows]], tasks: list[str], settings: CollectSettings) -> int:

@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
+from itertools import chain
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from tiltyard.arena.duel import run_duel
 from tiltyard.arena.result import DuelResult
 from tiltyard.arena.statistics import wilson
-from tiltyard.arena.task import Item, Outcome, Side, Task
+from tiltyard.arena.task import SIDES, Item, Outcome, Side, Task, challenger_sides
 from tiltyard.core import owned
 from tiltyard.core.console import progress
 from tiltyard.core.errors import TiltyardError
@@ -17,10 +19,11 @@ from tiltyard.core.storage import locked, write_bytes, write_record
 from tiltyard.robot.data.instructions import Instructions
 from tiltyard.robot.policy.acting import Policy, policy_hash
 from tiltyard.robot.settings import DuelSettings, EvalSettings, RolloutSettings
-from tiltyard.robot.simulators.rollout import play, rig_of, starts_of
+from tiltyard.robot.simulators.rollout import Start, play, rig_of, starts_of
 from tiltyard.robot.simulators.tasks import SimulatedTask, find_tasks
+from tiltyard.training.job import seed_folder
 
-_FILMS_IN_A_DUEL = 3
+_FILMS_IN_A_DUEL, _FAILED = 3, "failed"
 
 
 @dataclass
@@ -45,19 +48,27 @@ class EvalResult:
 
 
 def evaluate(policy: str | Path, **options: Any) -> EvalResult:
-    """Write eval.json and a GIF of each task's first start. Options are `tiltyard robot eval`'s flags."""
+    """Write eval.json and GIFs of first starts and first failures. Options are `tiltyard robot eval`'s flags."""
     settings = EvalSettings.parse({"policy": policy, **options})
     player = Policy.load(settings.policy, cpu=settings.cpu, precision=settings.precision)
     rig, (found, sentences) = rig_of(player, settings.policy), _tasks([player], settings)
     out, starts = settings.out or settings.policy / "eval", starts_of(sentences, settings)
     episodes: list[dict[str, Any]] = []
     with locked(out, settings), progress("eval", len(starts)) as advance:
-        owned.require_free(out / "eval.json", *(out / f"{task}.gif" for task in sentences))
+        owned.require_free(
+            out / "eval.json", *(out / part / f"{task}.gif" for task in sentences for part in ("", _FAILED))
+        )
+        failures: dict[str, Start] = {}
         for ending in play(player, rig, found, starts, settings, films=1):
             episodes.append(asdict(ending.start) | {"success": ending.success, "steps": ending.steps})
             if ending.gif:
                 write_bytes(out / f"{ending.start.task}.gif", ending.gif)
+            if not ending.success:
+                failures.setdefault(ending.start.task, ending.start)
             advance(note=ending.start.task)
+        owned.remove(*(out / _FAILED / f"{task}.gif" for task in sentences))
+        for ending in play(player, rig, found, list(failures.values()), settings, films=settings.episodes):
+            write_bytes(out / _FAILED / f"{ending.start.task}.gif", ending.gif)
         tasks = {task: Success.of([one["success"] for one in episodes if one["task"] == task]) for task in sentences}
         result = EvalResult(out, Success.of([one["success"] for one in episodes]), tasks)
         record = {"settings": settings.model_dump(), "result": asdict(result), "episodes": episodes}
@@ -72,18 +83,21 @@ def duel(challenger: str | Path, king: str | Path, out: str | Path, **options: A
 
 
 class Trial(Task):
+    """Each of the challenger's trainings is a side. The king's score on a start is the mean of its own."""
+
     metric, bounds = "success", (0, 1)
 
     def __init__(self, settings: DuelSettings) -> None:
-        self.settings = settings
-        self.folders: dict[Side, Path] = {"challenger": settings.challenger, "king": settings.king}
-        self.names = {side: str(folder) for side, folder in self.folders.items()}
+        self.settings, ours = settings, _trainings(settings.challenger, settings.seeds)
+        self.folders = {side: [folder] for side, folder in zip(challenger_sides(len(ours)), ours, strict=True)}
+        self.folders["king"] = _trainings(settings.king, settings.seeds)
+        self.sides, self.names = list(self.folders), {side: str(folders[0]) for side, folders in self.folders.items()}
         self.policies = {
-            side: Policy.load(folder, cpu=settings.cpu, precision=settings.precision)
-            for side, folder in self.folders.items()
+            folder: Policy.load(folder, cpu=settings.cpu, precision=settings.precision)
+            for folder in chain(*self.folders.values())
         }
-        self.rigs = {side: rig_of(self.policies[side], folder) for side, folder in self.folders.items()}
-        self.tasks, sentences = _tasks(list(self.policies.values()), settings)
+        self.rigs = {folder: rig_of(policy, folder) for folder, policy in self.policies.items()}
+        self.tasks, sentences = _tasks([self.policies[self.folders[side][0]] for side in SIDES], settings)
         starts = starts_of(sentences, settings)
         self.starts = {start.id: start for start in starts}
         self.items = [Item(start.id, start.id, start.sentence) for start in starts]
@@ -91,18 +105,38 @@ class Trial(Task):
     def identity(self, side: Side) -> str:
         names = {"max_steps", "denoise_timesteps", "blank_images", "seed", "precision"}
         code = [task.code for task in self.tasks.values() if task.code]
-        return digest(policy_hash(self.folders[side]), self.settings.model_dump(include=names), *code)
+        return digest(*map(policy_hash, self.folders[side]), self._settings_of(side).model_dump(include=names), *code)
 
     def play(self, side: Side, items: Sequence[Item]) -> Iterator[Outcome]:
-        starts = [self.starts[item.id] for item in items]
-        for ending in play(self.policies[side], self.rigs[side], self.tasks, starts, self.settings, _FILMS_IN_A_DUEL):
-            details: dict[str, Any] = {"steps": ending.steps}
-            if ending.gif:
-                details["picture"] = f"films/{side}-{ending.start.id}.gif"
+        starts, settings = [self.starts[item.id] for item in items], self._settings_of(side)
+        trainings = (
+            play(
+                self.policies[folder], self.rigs[folder], self.tasks, starts, settings, 0 if later else _FILMS_IN_A_DUEL
+            )
+            for later, folder in enumerate(self.folders[side])
+        )
+        for endings in zip(*trainings, strict=True):
+            first = endings[0]
+            details: dict[str, Any] = {"steps": first.steps}
+            if first.gif:
+                details["picture"] = f"films/{side}-{first.start.id}.gif"
                 # By whichever rank played it, and before its outcome is logged.
-                owned.put(self.settings.out / details["picture"], ending.gif)
-            said = f"{'Succeeded' if ending.success else 'Had not succeeded'} after {ending.steps} steps."
-            yield Outcome(ending.start.id, float(ending.success), said, details=details)
+                owned.put(self.settings.out / details["picture"], first.gif)
+            said = (
+                f"{'Succeeded' if one.success else 'Had not succeeded'} after {one.steps} steps." for one in endings
+            )
+            yield Outcome(first.start.id, fmean(one.success for one in endings), "\n".join(said), details=details)
+
+    def _settings_of(self, side: Side) -> DuelSettings:
+        own = self.settings.king_timesteps if side == "king" else None
+        return self.settings.model_copy(update={"denoise_timesteps": own or self.settings.denoise_timesteps})
+
+
+def _trainings(run: Path, seeds: int) -> list[Path]:
+    folders = [seed_folder(run, number) for number in range(seeds)]
+    for folder in (folder for folder in folders[1:] if not folder.expanduser().is_dir()):
+        raise TiltyardError(f"{folder} does not exist. Repeat that run's `robot train` with --seeds {seeds}.")
+    return folders
 
 
 def _tasks(policies: list[Policy], settings: RolloutSettings) -> tuple[dict[str, SimulatedTask], dict[str, list[str]]]:

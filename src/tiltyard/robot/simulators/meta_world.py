@@ -9,9 +9,14 @@ import mujoco
 import numpy as np
 from metaworld.policies import ENV_POLICY_MAP
 
-from tiltyard.robot.simulators.rendering import place_side_camera
+from tiltyard.robot.simulators.rendering import Aim
 from tiltyard.robot.simulators.simulator import STARTS_IN_A_BLOCK
 from tiltyard.robot.simulators.world import Poses, World
+
+# Its own cameras are so far off that a puck covers a pixel or two. The first of these looks between the fingers, and
+# the second over a thermos and into a shelf.
+_CAMERAS = {"side": Aim((0.62, 0.56, 0.5), (0.0, 0.72, 0.13)), "high": Aim((0.47, 0.3, 0.66), (0.0, 0.69, 0.11))}
+_STEPS_TO_A_GRASP = 100
 
 
 class MetaWorld(World):
@@ -19,9 +24,8 @@ class MetaWorld(World):
         expert: Any = ENV_POLICY_MAP[task]
         self.env, self.expert = metaworld.ALL_V3_ENVIRONMENTS[task](), expert()
         self.starts = lru_cache(1)(lambda block: metaworld.MT1(task, seed=block).train_tasks)
-        # Its own cameras are so far off that a puck covers a pixel or two. This one looks between the fingers.
-        place_side_camera(self.env.model.camera("corner3"), (0.62, 0.56, 0.5), (0.0, 0.72, 0.13))
-        super().__init__(self.env.model, self.env.data, cameras, 1)
+        super().__init__(self.env.model, self.env.data, cameras, _CAMERAS, arms=1)
+        self.effort = self._expert_effort()
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Poses, dict[str, Any]]:
         super().reset(seed=seed)
@@ -33,20 +37,30 @@ class MetaWorld(World):
 
     def step(self, action: Poses) -> tuple[Poses, float, bool, bool, dict[str, Any]]:
         move = (action[0, :3] - self.data.mocap_pos[0]) / self.env.action_scale
-        self.state, reward, _, truncated, info = self.env.step(np.append(move.clip(-1, 1), 1 - 2 * action[0, 7]))
+        effort = -1 if action[0, 7] >= 0.5 else self.effort
+        self.state, reward, _, truncated, info = self.env.step(np.append(move.clip(-1, 1), effort))
         return self._pose(), reward, False, truncated, info | {"setpoint": self._setpoint(action[0, 7])}
 
     def expert_step(self) -> Poses:
-        action = self.expert.get_action(self.state.copy()).clip(-1, 1)
-        self.state = self.env.step(action)[0]
-        return self._setpoint(action[3] <= 0)
+        return self._setpoint(self._expert_action()[3] <= 0)
 
     def plan(self, steps: int) -> Poses:
         before, turn = (self.state, self.env.curr_path_length), self._pose()[:, 3:7]
-        with warnings.catch_warnings(action="ignore"):  # The experts warn whenever they ask for full speed.
-            actions = super().plan(steps)
+        actions = super().plan(steps)
         (self.state, self.env.curr_path_length), actions[..., 3:7] = before, turn
         return actions
+
+    def _expert_action(self) -> Poses:
+        with warnings.catch_warnings(action="ignore"):  # The experts warn whenever they ask for full speed.
+            action = self.expert.get_action(self.state.copy()).clip(-1, 1)
+        self.state = self.env.step(action)[0]
+        return action
+
+    def _expert_effort(self) -> float:
+        """How hard the fingers close. Many experts close them slowly on the way down, and at full speed would miss."""
+        self.reset(seed=0)
+        efforts = (float(self._expert_action()[3]) for _ in range(_STEPS_TO_A_GRASP))
+        return next((effort for effort in efforts if effort > 0), 1.0)
 
     def _setpoint(self, gripper: float) -> Poses:
         return np.array([[*self.data.mocap_pos[0], *self._pose()[0, 3:7], gripper]])

@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,9 +11,7 @@ from numpy.typing import NDArray
 from tiltyard.core.errors import TiltyardError, first_line, require, suggest
 
 _REMEDY = "On Debian or Ubuntu, run: apt-get install libegl1 libegl-mesa0 libgl1-mesa-dri"
-# The camera that each simulator gives up for one named "side".
-_SIDE, _REPLACED, _FOVY = "side", ("corner3", "angle"), 45.0
-_LARGEST = 480
+_FOVY, _LARGEST = 45.0, 480
 
 
 def load_mujoco() -> Any:
@@ -25,17 +23,22 @@ def load_mujoco() -> Any:
         raise TiltyardError(f"MuJoCo found no headless renderer ({first_line(error)}). {_REMEDY}") from error
 
 
-def place_side_camera(camera: Any, eye: Sequence[float], target: Sequence[float]) -> None:
-    back = np.subtract(eye, target) / np.linalg.norm(np.subtract(eye, target))
-    right = np.cross([0, 0, 1], back) / np.linalg.norm(back[:2])
-    camera.pos, camera.fovy, camera.mode = eye, _FOVY, 0
-    load_mujoco().mju_mat2Quat(camera.quat, np.column_stack([right, np.cross(back, right), back]).flatten())
+class Aim(NamedTuple):
+    """An upright camera that the scene does not have."""
+
+    eye: Sequence[float]
+    target: Sequence[float]
+
+    def axes(self) -> NDArray[np.float64]:
+        back = np.subtract(self.eye, self.target) / np.linalg.norm(np.subtract(self.eye, self.target))
+        right = np.cross([0, 0, 1], back) / np.linalg.norm(back[:2])
+        return np.column_stack([right, np.cross(back, right), back])
 
 
 class Renderer:
-    def __init__(self, model: Any, cameras: list[str]) -> None:
+    def __init__(self, model: Any, cameras: list[str], added: dict[str, Aim]) -> None:
         self.mujoco = mujoco = load_mujoco()
-        known = {_SIDE if (name := model.camera(at).name) in _REPLACED else name: at for at in range(model.ncam)}
+        known: dict[str, int | Aim] = {**added, **{model.camera(at).name: at for at in range(model.ncam)}}
         for name in cameras:
             if name not in known:
                 raise TiltyardError(f"There is no camera {name!r}. {suggest(name, known)}")
@@ -59,7 +62,17 @@ class Renderer:
         views = [self.view(model, data, camera, size) for camera in self.cameras]
         return {name: np.stack([view[name] for view in views]) for name in views[0]}
 
-    def view(self, model: Any, data: Any, camera: int, size: int) -> dict[str, NDArray[Any]]:
+    def view(self, model: Any, data: Any, camera: int | Aim, size: int) -> dict[str, NDArray[Any]]:
+        if isinstance(camera, int):
+            return self._render(model, data, camera, size)
+        # A compiled scene takes no new camera, so its first is borrowed.
+        own = data.cam_xpos[0].copy(), data.cam_xmat[0].copy(), model.cam_fovy[0]
+        data.cam_xpos[0], data.cam_xmat[0], model.cam_fovy[0] = camera.eye, camera.axes().flatten(), _FOVY
+        view = self._render(model, data, 0, size)
+        data.cam_xpos[0], data.cam_xmat[0], model.cam_fovy[0] = own
+        return view
+
+    def _render(self, model: Any, data: Any, camera: int, size: int) -> dict[str, NDArray[Any]]:
         mujoco = self.mujoco
         eye, frame = mujoco.MjvCamera(), mujoco.MjrRect(0, 0, size, size)
         eye.type, eye.fixedcamid = mujoco.mjtCamera.mjCAMERA_FIXED, camera

@@ -36,7 +36,8 @@ class Ending:
     start: Start
     success: bool
     steps: int
-    gif: bytes | None
+    gif: bytes
+    """Empty if the start was not filmed."""
 
 
 def rig_of(policy: Policy, folder: Path) -> Rig:
@@ -73,7 +74,7 @@ def play(
                 frames = [episode.picture(_FILM_SIZE)] if start.number < films else []
                 for _ in _drive(policy, episode, start, settings):
                     frames += [episode.picture(_FILM_SIZE)] if 0 < len(frames) < _FILM_FRAMES else []
-                yield Ending(start, episode.success, episode.steps, _gif(frames) if frames else None)
+                yield Ending(start, episode.success, episode.steps, _gif(frames) if frames else b"")
 
 
 def _drive(policy: Policy, episode: Episode, start: Start, settings: RolloutSettings) -> Iterator[None]:

@@ -63,14 +63,15 @@ class Episode:
     def __init__(self, simulator: Simulator, seed: int) -> None:
         self.ask, self.rig, self.steps, self.success, self.ended = simulator.ask, simulator.rig, 0, False, False
         poses, info = self.ask("reset", seed=seed, read=lambda said: (_poses(said[0], "arms"), dict(said[1])))
-        self.setpoint, self.history = info.get("setpoint", poses), deque([poses] * _HISTORY, _HISTORY)
+        kept = (_HISTORY - 1) * self.rig.stride + 1
+        self.setpoint, self.history = info.get("setpoint", poses), deque([poses] * kept, kept)
 
     def going(self, limit: int = HORIZON) -> bool:
         return not self.success and not self.ended and self.steps < limit
 
     def observe(self) -> dict[str, NDArray[Any]]:
         """All that a policy may know. Nothing here comes from the objects' state but through a camera."""
-        return self._views(self.rig.size) | {"proprioception": np.stack(self.history)}
+        return self._views(self.rig.size) | {"proprioception": np.stack(self.history)[:: self.rig.stride]}
 
     def picture(self, size: int) -> NDArray[np.uint8]:
         return self._views(size)["rgb"][0].transpose(1, 2, 0)
@@ -78,8 +79,10 @@ class Episode:
     def follow(self, waypoint: NDArray[Any], steps: int, limit: int = HORIZON) -> None:
         """Move evenly to the poses (arms, 8) over `steps`, stopping early at success or at step `limit`."""
         for left in range(steps, 0, -1):
-            if not self.going(limit):
-                return
+            self.step_toward(waypoint, left, limit)
+
+    def step_toward(self, waypoint: NDArray[Any], left: int, limit: int = HORIZON) -> None:
+        if self.going(limit):
             action = _toward(self.setpoint, waypoint, 1 / left)
             info = self.ask("step", action, read=lambda said: self._stepped(*said))
             self.setpoint = info.get("setpoint", action)
@@ -89,13 +92,15 @@ class Episode:
         stride, ends = self.rig.stride, self.rig.stride * np.arange(1, self.rig.waypoints + 1)
         steps = min(int(ends[-1]), HORIZON - self.steps)
         actions = self.ask("plan", steps, read=lambda said: _poses(said, steps, len(self.setpoint)))
-        return actions[ends.clip(max=steps) - 1], ends - stride < steps
+        poses = actions[ends.clip(max=steps) - 1]
+        # The gripper obeys a waypoint from the first step of the way there, so it takes the command given halfway.
+        poses[..., 7] = actions[(ends - stride // 2).clip(max=steps) - 1, :, 7]
+        return poses, ends - stride < steps
 
     def _stepped(self, poses: Any, _: float, terminated: bool, truncated: bool, info: dict[str, Any]) -> Any:
         self.steps, self.ended = self.steps + 1, terminated or truncated
         self.success = bool(info["is_success" if "is_success" in info else "success"])
-        if self.steps % self.rig.stride == 0:
-            self.history.append(_poses(poses, len(self.setpoint)))
+        self.history.append(_poses(poses, len(self.setpoint)))
         return info
 
     def _views(self, size: int) -> dict[str, NDArray[Any]]:

@@ -8,7 +8,7 @@ import mujoco
 import numpy as np
 from numpy.typing import NDArray
 
-from tiltyard.robot.simulators.rendering import Renderer
+from tiltyard.robot.simulators.rendering import Aim, Renderer
 
 Poses = NDArray[Any]
 _EVERYTHING = mujoco.mjtState.mjSTATE_INTEGRATION
@@ -17,8 +17,8 @@ _EVERYTHING = mujoco.mjtState.mjSTATE_INTEGRATION
 class World(gymnasium.Env[Poses, Poses], ABC):
     """An observation is the grippers' poses, (arms, 8), and an action is the poses to move to."""
 
-    def __init__(self, model: Any, data: Any, cameras: list[str], arms: int) -> None:
-        self.model, self.data, self.renderer = model, data, Renderer(model, cameras)
+    def __init__(self, model: Any, data: Any, cameras: list[str], added: dict[str, Aim], arms: int) -> None:
+        self.model, self.data, self.renderer = model, data, Renderer(model, cameras, added)
         self.observation_space = self.action_space = gymnasium.spaces.Box(-2, 2, (arms, 8))
 
     @abstractmethod

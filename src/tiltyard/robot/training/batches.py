@@ -47,14 +47,13 @@ class Batches:
                 warps.append(draw_warps(draw, len(self.store.cameras)))
             if "commands" in arrays and step is not None and draw.random() < _FORGOTTEN:
                 arrays["commands"][at] = torch.nan
+            if settings.shake and step is not None and not self.store.layout.joints:
+                xyz = arrays["proprioception"][at, ..., :3]  # An arm's history moves as one, and keeps its speed.
+                xyz += torch.from_numpy(draw.normal(0, settings.shake, xyz.shape[1:]))
         drawn = torch.from_numpy(np.stack(noise)), torch.from_numpy(np.stack(times)).float()
         return Loaded(rows, arrays, sentences, torch.stack(warps) if warps else None, *drawn)
 
-    def learned(self, arrays: dict[str, Tensor]) -> Tensor:
-        own = arrays.get("rel_action")
-        return self.network.learned(arrays["action"], arrays["proprioception"]) if own is None else own
-
     def prepare(self, loaded: Loaded) -> tuple[Inputs, Targets]:
         inputs = self.feed(loaded.arrays, loaded.sentences, loaded.warps, loaded.rows)
-        parts = self.learned(loaded.arrays), loaded.arrays["valid"], loaded.noise, loaded.times
+        parts = self.network.wanted(loaded.arrays), loaded.arrays["valid"], loaded.noise, loaded.times
         return inputs, Targets(*(part.to(inputs.history.device) for part in parts))

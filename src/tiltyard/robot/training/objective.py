@@ -12,8 +12,10 @@ from torch import Tensor
 
 from tiltyard.core import ranks
 from tiltyard.models.hardware import Hardware
+from tiltyard.robot.settings import TrainSettings
 from tiltyard.robot.training.batches import Batches, Loaded
 from tiltyard.robot.training.validation import MEAN, validate
+from tiltyard.training.muon import StackedMuon
 from tiltyard.training.objective import Objective, Step, Tally
 from tiltyard.training.order import Order
 from tiltyard.training.settings import LoopSettings
@@ -21,6 +23,23 @@ from tiltyard.training.settings import LoopSettings
 _TRAIN_BATCHES, _VAL_BATCHES = 10, 1250
 _TRISTAGE_PEAK = 2e-5
 _MUON_SIDE = 16  # Thinner matrices read or write raw coordinates.
+
+
+def loop_of(settings: TrainSettings) -> LoopSettings:
+    return LoopSettings(
+        max_steps=settings.train_iters,
+        batch_size=settings.batch_size // settings.chunk_size * ranks.size(),
+        lr=settings.lr,
+        schedule="cosine" if settings.lr_scheduler == "cosine" else "constant",
+        warmup=settings.warmup,
+        weight_decay=settings.wd,
+        max_grad_norm=10,
+        seed=settings.seed,
+        save_steps=settings.val_freq,
+        eval_steps=settings.val_freq,
+        report_to=settings.report_to,
+        overwrite=settings.overwrite,
+    )
 
 
 class Imitation(Objective):
@@ -31,20 +50,7 @@ class Imitation(Objective):
         self.settings = settings = training.settings
         self.module = self.network = training.network.train()
         self.size = -(-len(training.store) // settings.chunk_size)
-        self.loop = LoopSettings(
-            max_steps=settings.train_iters,
-            batch_size=settings.batch_size // settings.chunk_size * ranks.size(),
-            lr=settings.lr,
-            schedule="cosine" if settings.lr_scheduler == "cosine" else "constant",
-            warmup=settings.warmup,
-            weight_decay=settings.wd,
-            max_grad_norm=10,
-            seed=settings.seed,
-            save_steps=settings.val_freq,
-            eval_steps=settings.val_freq,
-            report_to=settings.report_to,
-            overwrite=settings.overwrite,
-        )
+        self.loop = loop_of(settings)
         self.forward = torch.compile(self.network, fullgraph=True) if settings.use_compile else self.network
         self.trainable = {name: part for name, part in self.network.named_parameters() if part.requires_grad}
         self.average = {name: part.detach().clone() for name, part in self.trainable.items() if settings.use_ema}
@@ -115,7 +121,7 @@ class Imitation(Objective):
             group = {"params": parts, "lr": backbone_lr if backbone else lr, "weight_decay": own.wd * decays}
             (matrices if muon else plain).append(group)
         adamw = torch.optim.AdamW(plain, betas=(0.9, 0.95), fused=True)
-        return [adamw, torch.optim.Muon(matrices, adjust_lr_fn="match_rms_adamw")] if matrices else [adamw]
+        return [adamw, StackedMuon(matrices)] if matrices else [adamw]
 
     def schedule(self, settings: LoopSettings, steps: int) -> Callable[[int], float]:
         return tristage if self.settings.lr_scheduler == "tristage_flower" else super().schedule(settings, steps)

@@ -1,8 +1,9 @@
 """`robot train`: stores in, a policy out."""
 
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -18,16 +19,16 @@ from tiltyard.robot.data.recording import Recording
 from tiltyard.robot.data.store import Store
 from tiltyard.robot.policy.acting import load_network, new_network, policy_hash, save_network, stored_layout
 from tiltyard.robot.policy.encoders import find_sources, load_encoders
-from tiltyard.robot.policy.joints import JointNetwork
-from tiltyard.robot.policy.network import Denoiser, Network
+from tiltyard.robot.policy.network import Denoiser
 from tiltyard.robot.settings import FOR_JOINTS, SCRATCH, ModelSettings, TrainSettings
 from tiltyard.robot.training.batches import Batches
 from tiltyard.robot.training.forecast import Forecast
-from tiltyard.robot.training.objective import Imitation
+from tiltyard.robot.training.objective import Imitation, loop_of
 from tiltyard.robot.training.sources import Rows, agree, open_stores
 from tiltyard.robot.training.start import find_start, take_over, with_stored
 from tiltyard.robot.training.validation import MEAN, Figures, validate
-from tiltyard.training.job import Job, fit
+from tiltyard.training.job import Job, fit, seed_folder, with_seeds
+from tiltyard.training.learner import Learner
 from tiltyard.training.run import Run
 
 # These may change between one start of a run and the next. Paths may, because contents are hashed.
@@ -35,7 +36,7 @@ _RESUMABLE = (
     *("train_data_dir", "eval_data_dir", "train_instructions", "val_instructions", "checkpoint", "overwrite"),
     *("out", "base_log_dir", "exp_log_dir", "run_log_dir", "train_iters", "val_freq", "interm_ckpt_freq", "report_to"),
     *("num_workers", "batch_size_val", "memory_limit", "pre_tokenize", "use_compile", "cpu", "push_to_hub", "public"),
-    "preset",
+    *("preset", "seeds"),
 )
 _ROWS_FOR_SCALES = 20_000
 
@@ -76,37 +77,43 @@ def train(**options: Any) -> TrainResult:
     origin = policy_hash(start) if start else digest([source and source.fingerprint for source in sources])
     hashes = {"training data": training.fingerprint(), "starting weights": origin}
     hashes["validation data"] = held_out.fingerprint() if held_out else ""
-    torch.manual_seed(settings.seed)
-    if start:
-        network = _started(start, settings, training)
-    else:
-        network = new_network(ModelSettings(**settings.part(ModelSettings)), training.layout, load_encoders(*sources))
-        fit_scales(network, training, settings)  # A policy that is trained further keeps those that it knows.
-    objective, out = build_objective(network, training, held_out, settings, hardware), settings.folder
-    trained = sum(part.numel() for part in objective.trainable.values())
-    say(f"Training {trained:,} parameters on {counted(len(training), 'row')}, into {out}.")
     facts = {"rows": len(training)} | ({"held_out": len(held_out)} if isinstance(held_out, Recording) else {})
+
+    def objective(seed: int) -> Imitation:
+        own = settings.model_copy(update={"seed": seed})
+        torch.manual_seed(seed)
+        if start:
+            network = _started(start, own, training)
+        else:
+            network = new_network(ModelSettings(**own.part(ModelSettings)), training.layout, load_encoders(*sources))
+            fit_scales(network, training, own)  # A policy that is trained further keeps those that it knows.
+        made = build_objective(network, training, held_out, own, hardware)
+        trained, out = sum(map(torch.numel, made.trainable.values())), seed_folder(own.folder, seed - settings.seed)
+        say(f"Training {trained:,} parameters on {counted(len(training), 'row')}, into {out}.")
+        stack.enter_context(made.readers)
+        return made
+
     job = Job(
-        *("robot", out, settings, hashes, _RESUMABLE, facts, objective.loop, settings),
-        objective=lambda: objective,
-        save=lambda run, _: _save(objective, run.path),
+        *("robot", settings.folder, settings, hashes, _RESUMABLE, facts, loop_of(settings), settings),
+        objective=lambda: objective(settings.seed),
+        save=lambda run, trained: _save(trained, run.path),
         duel=lambda run: _duel(held_out, settings, run),
         on_open=lambda run: take_over(start, run) if start else None,
-        on_step=lambda run, _, row: _keep(objective, run, row),
+        on_step=_keep,
         writes=[f"checkpoints/{kept}/{name}" for kept in ("best", "interm*") for name in MODEL],
     )
-    with objective.readers:
-        result = fit(job)
-    return TrainResult(out, result.steps, result.loss, _validation(read_log(out / "metrics.jsonl")[-1]), result.duel)
+    with ExitStack() as stack:
+        result = fit(with_seeds(job, settings.seeds, objective))
+    figures = _validation(read_log(result.out / "metrics.jsonl")[-1])
+    return TrainResult(result.out, result.steps, result.loss, figures, result.duel)
 
 
 def fit_scales(network: Denoiser, training: Rows, settings: TrainSettings) -> None:
-    if isinstance(network, Network) and isinstance(training, Store):
-        learned = Batches(training, network, settings).learned(training.small)
-        network.fit_bounds(training.small["action"], learned, settings.workspace_normalizer_buffer)
+    if isinstance(training, Store):
+        rows = training.small
     else:
-        assert isinstance(network, JointNetwork) and isinstance(training, Recording)
-        network.fit_scales(training.numbers(range(0, len(training), 1 + len(training) // _ROWS_FOR_SCALES)))
+        rows = training.numbers(range(0, len(training), 1 + len(training) // _ROWS_FOR_SCALES))
+    network.fit_scales(rows, settings.workspace_normalizer_buffer)
 
 
 def build_objective(
@@ -133,8 +140,9 @@ def _duel(held_out: Rows | None, settings: TrainSettings, run: Run) -> DuelResul
     return run_duel(task, run.path / "duel", refresh=True)
 
 
-def _keep(objective: Imitation, run: Run, row: dict[str, Any]) -> None:
+def _keep(run: Run, learner: Learner, row: dict[str, Any]) -> None:
     """Before the loop's own checkpoint, so that a run which dies between the two writes these again."""
+    objective = cast(Imitation, learner.objective)
     settings, step = objective.settings, row["step"]
     folders = [run.path] if step % settings.val_freq == 0 and step < settings.train_iters else []
     folders += [run.checkpoints / f"interm{step}"] if step % settings.interm_ckpt_freq == 0 else []

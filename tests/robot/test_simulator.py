@@ -143,3 +143,10 @@ def test_a_duel_gives_both_sides_the_same_start_and_noise_and_shows_films(polici
     assert calls[:2] == calls[2:] and calls[0][0] != calls[1][0] and calls[0][2] != calls[1][2]
     assert (tmp_path / "report.html").read_text().count("data:image/gif;base64,") == 4
     assert cli("robot", "duel", *words)[0] == 2 and len(calls) == 4 and len(read_log(tmp_path / "king.jsonl")) == 2
+
+
+def test_a_duel_does_not_resume_with_another_grip(policies, tmp_path, monkeypatch):
+    robot.duel(*policies, tmp_path, episodes=1, max_steps=4)
+    monkeypatch.setattr("tiltyard.robot.simulators.meta_world.effort_of", lambda _: 0.6)
+    with pytest.raises(TiltyardError, match="--overwrite"):
+        robot.duel(*policies, tmp_path, episodes=1, max_steps=4)

@@ -104,7 +104,7 @@ class Trial(Task):
 
     def identity(self, side: Side) -> str:
         names = {"max_steps", "denoise_timesteps", "blank_images", "seed", "precision"}
-        code = [task.code for task in self.tasks.values() if task.code]
+        code = filter(None, (task.code or task.rules for task in self.tasks.values()))
         return digest(*map(policy_hash, self.folders[side]), self._settings_of(side).model_dump(include=names), *code)
 
     def play(self, side: Side, items: Sequence[Item]) -> Iterator[Outcome]:

@@ -1,7 +1,7 @@
 """Meta-World's tasks and its own experts. Its hand never turns, so an action's rotation is ignored."""
 
 import warnings
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import metaworld
@@ -19,13 +19,22 @@ _CAMERAS = {"side": Aim((0.62, 0.56, 0.5), (0.0, 0.72, 0.13)), "high": Aim((0.47
 _STEPS_TO_A_GRASP = 100
 
 
+@cache
+def effort_of(task: str) -> float:
+    """How hard the fingers close. Many experts close them slowly on the way down, and at full speed would miss."""
+    with MetaWorld(task, []) as world:
+        world.reset(seed=0)
+        efforts = (float(world.expert_action()[3]) for _ in range(_STEPS_TO_A_GRASP))
+        return next((effort for effort in efforts if effort > 0), 1.0)
+
+
 class MetaWorld(World):
-    def __init__(self, task: str, cameras: list[str]) -> None:
+    def __init__(self, task: str, cameras: list[str], effort: float = 1) -> None:
         expert: Any = ENV_POLICY_MAP[task]
         self.env, self.expert = metaworld.ALL_V3_ENVIRONMENTS[task](), expert()
         self.starts = lru_cache(1)(lambda block: metaworld.MT1(task, seed=block).train_tasks)
         super().__init__(self.env.model, self.env.data, cameras, _CAMERAS, arms=1)
-        self.effort = self._expert_effort()
+        self.effort = effort
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Poses, dict[str, Any]]:
         super().reset(seed=seed)
@@ -42,7 +51,7 @@ class MetaWorld(World):
         return self._pose(), reward, False, truncated, info | {"setpoint": self._setpoint(action[0, 7])}
 
     def expert_step(self) -> Poses:
-        return self._setpoint(self._expert_action()[3] <= 0)
+        return self._setpoint(self.expert_action()[3] <= 0)
 
     def plan(self, steps: int) -> Poses:
         before, turn = (self.state, self.env.curr_path_length), self._pose()[:, 3:7]
@@ -50,17 +59,11 @@ class MetaWorld(World):
         (self.state, self.env.curr_path_length), actions[..., 3:7] = before, turn
         return actions
 
-    def _expert_action(self) -> Poses:
+    def expert_action(self) -> Poses:
         with warnings.catch_warnings(action="ignore"):  # The experts warn whenever they ask for full speed.
             action = self.expert.get_action(self.state.copy()).clip(-1, 1)
         self.state = self.env.step(action)[0]
         return action
-
-    def _expert_effort(self) -> float:
-        """How hard the fingers close. Many experts close them slowly on the way down, and at full speed would miss."""
-        self.reset(seed=0)
-        efforts = (float(self._expert_action()[3]) for _ in range(_STEPS_TO_A_GRASP))
-        return next((effort for effort in efforts if effort > 0), 1.0)
 
     def _setpoint(self, gripper: float) -> Poses:
         return np.array([[*self.data.mocap_pos[0], *self._pose()[0, 3:7], gripper]])

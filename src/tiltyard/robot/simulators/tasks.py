@@ -30,6 +30,8 @@ class SimulatedTask:
     sentences: list[str]
     code: str = ""
     """A hash of a user's source."""
+    rules: str = ""
+    """What a duel must know of a built-in task beside its name, so that both sides play the same one."""
 
 
 def sentences_of(name: str) -> list[str]:
@@ -67,5 +69,7 @@ def _built_in(name: str) -> SimulatedTask:
     known = require("metaworld.policies", "sim").ENV_POLICY_MAP
     if name not in known:
         raise TiltyardError(f"There is no task {name!r}. {suggest(name, [*known, *_ALOHA])}")
-    make = require("tiltyard.robot.simulators.meta_world", "sim").MetaWorld
-    return SimulatedTask(name, partial(make, name), sentences_of(name))
+    world = require("tiltyard.robot.simulators.meta_world", "sim")
+    effort = world.effort_of(name)
+    rules = "" if effort == 1 else f"{name} closes with {effort:.3f}"  # Duels were stored when all closed with 1.
+    return SimulatedTask(name, partial(world.MetaWorld, name, effort=effort), sentences_of(name), rules=rules)

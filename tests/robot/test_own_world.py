@@ -10,6 +10,8 @@ import zarr
 from robot import stores
 
 from tiltyard import TiltyardError, robot
+from tiltyard.arena.statistics import compare
+from tiltyard.core.hashing import seed_of
 from tiltyard.core.storage import read_log
 from tiltyard.robot.simulators.simulator import _toward
 
@@ -50,15 +52,30 @@ def test_a_policy_that_learned_it_wins_and_a_change_to_its_code_is_another_duel(
 
 
 def test_a_duel_of_seeds_scores_each_side_by_all_its_trainings(trained, tmp_path):
-    for side, further in (("taught", "taught"), ("untaught", "taught")):
+    for side in ("taught", "untaught"):
         shutil.copytree(trained / side, tmp_path / side)
-        shutil.copytree(trained / further, tmp_path / side / "seeds/2")
-    sides, options = (tmp_path / "taught", tmp_path / "untaught"), {"episodes": 4, "max_steps": 48}
+        shutil.copytree(trained / "taught", tmp_path / side / "seeds/2")
+    sides, options = (tmp_path / "taught", tmp_path / "untaught"), {"episodes": 8, "max_steps": 48}
+    with pytest.raises(TiltyardError, match="seeds/2 is not trained as far"):
+        robot.duel(*sides, tmp_path / "duel", tasks=world(tmp_path), seeds=2, **options)
+    shutil.copy(trained / "taught/run.json", tmp_path / "untaught")  # It now stands for an unlucky training.
     result = robot.duel(*sides, tmp_path / "duel", tasks=world(tmp_path), seeds=2, **options)
     assert result.seeds == [result.challenger] * 2 and result.king == result.challenger / 2 > 0
-    assert len(read_log(tmp_path / "duel/challenger-2.jsonl")) == 4
+    assert len(read_log(tmp_path / "duel/challenger-2.jsonl")) == 8
+    # The starts alone show a lead, but it comes from the king's luck.
+    assert compare([one["score"] for one in read_log(tmp_path / "duel/king.jsonl")]).verdict == "go"
+    assert result.verdict == "inconclusive"
     with pytest.raises(TiltyardError, match="seeds/3 does not exist"):
         robot.duel(*sides, tmp_path / "more", tasks=world(tmp_path), seeds=3, **options)
+
+
+@pytest.mark.parametrize(("flags", "said"), [({}, "cannot continue another run"), ({"eval_only": True}, "one policy")])
+def test_seeds_are_refused_where_they_would_be_one_training(trained, tmp_path, flags, said):
+    store = trained / "data/train.zarr"
+    with pytest.raises(TiltyardError, match=said):
+        robot.train(
+            train_data_dir=store, eval_data_dir=store, out=tmp_path, checkpoint=trained / "taught", seeds=2, **flags
+        )
 
 
 def test_eval_keeps_a_film_of_a_failure_only_while_there_is_one(trained, tmp_path):
@@ -79,6 +96,13 @@ def test_dense_rows_are_every_step_of_the_same_episode(tmp_path):
     (_, sparse), (poses, dense) = rows(False), rows(True)
     assert set(sparse) < set(dense) and len(sparse) > 1
     assert np.array_equal(poses[4:, -2], poses[:-4, -1])  # The history goes back a stride at a time.
+
+
+def test_a_validation_split_without_a_success_does_not_cost_the_training_store(tmp_path):
+    seed = seed_of("Tile", "train", 0, 0) % 2**32 * 50
+    once = world(tmp_path, '{"success": success}', f'{{"success": success and self.np_random_seed == {seed}}}')
+    result = robot.collect(tmp_path / "data", tasks=once, episodes=1, val_episodes=1, size=32, stride=50)
+    assert result.episodes == {"Tile": 1} and (result.out / "train.zarr").exists()
 
 
 def test_an_episode_in_which_the_expert_fails_is_replaced(tmp_path):

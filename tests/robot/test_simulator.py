@@ -2,6 +2,7 @@
 
 import json
 import pickle
+from io import BytesIO
 from types import SimpleNamespace
 
 import numpy as np
@@ -150,3 +151,9 @@ def test_a_duel_does_not_resume_with_another_grip(policies, tmp_path, monkeypatc
     monkeypatch.setattr("tiltyard.robot.simulators.meta_world.effort_of", lambda _: 0.6)
     with pytest.raises(TiltyardError, match="--overwrite"):
         robot.duel(*policies, tmp_path, episodes=1, max_steps=4)
+
+
+def test_a_long_film_is_thinned_and_keeps_its_end():
+    film = Image.open(BytesIO(rollout._gif([np.full((4, 4, 3), shade, np.uint8) for shade in range(200)])))
+    film.seek(film.n_frames - 1)
+    assert (film.n_frames, film.convert("L").getpixel((0, 0))) == (60, 199)

@@ -256,9 +256,12 @@ def test_the_small_preset_is_named_on_a_processor_and_gives_way_to_flags(store, 
     assert [settings[name] for name in ("embedding_dim", "keypose_only", "lr", "batch_size")] == [64, False, 1e-4, 2]
 
 
-def test_shaking_moves_an_arms_history_as_one_and_leaves_its_goal_in_place(store, tmp_path):
+@pytest.mark.parametrize("stored_changes", [False, True])
+def test_shaking_moves_an_arms_history_as_one_and_leaves_its_goal_in_place(store, tmp_path, stored_changes):
     settings = TrainSettings(**stores.options(store, tmp_path, keypose_only=False, shake=0.01))
     rows, network = open_stores(settings)[0], stores.network(relative_action=True)
+    if stored_changes:
+        rows.small["rel_action"] = network.wanted(rows.small)
     batches = Batches(rows, network, settings)
     loaded, clean = batches.load(range(len(rows)), 0), batches.load(range(len(rows))).arrays
     assert torch.equal(clean["proprioception"], rows.small["proprioception"])

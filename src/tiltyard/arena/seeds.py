@@ -6,7 +6,7 @@ lead would fall, and not the narrower range of their mean. The two parts add in 
 
 import math
 from collections.abc import Sequence
-from statistics import stdev
+from statistics import variance
 
 from scipy.optimize import brentq
 from scipy.special import ndtri, stdtrit
@@ -14,12 +14,15 @@ from scipy.special import ndtri, stdtrit
 from tiltyard.arena.statistics import TAIL, Comparison, Verdict
 
 
-def across_seeds(items: Comparison, means: Sequence[float], margin: float, tolerance: float | None) -> Comparison:
-    """`items` is the test of the seeds' mean scores, and `means` has each seed's own."""
+def across_seeds(
+    items: Comparison, means: Sequence[float], margin: float, tolerance: float | None, kings: Sequence[float] = ()
+) -> Comparison:
+    """`items` tests the seeds' mean scores. `means` has each seed's own, and `kings` those of a king that has seeds."""
     mean, (low, high) = items.difference, items.interval
     if low is None or high is None or len(means) < 2:
         return items
-    spread, line = stdev(means) * math.sqrt(1 + 1 / len(means)), -(tolerance or 0)
+    of_kings = variance(kings) / len(kings) if len(kings) > 1 else 0
+    spread, line = math.sqrt(variance(means) * (1 + 1 / len(means)) + of_kings), -(tolerance or 0)
 
     def reach(of_items: float, tail: float) -> float:
         return math.hypot(of_items * ndtri(tail) / ndtri(TAIL), spread * stdtrit(len(means) - 1, tail))

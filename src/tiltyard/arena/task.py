@@ -1,7 +1,7 @@
 """What a duel asks of a task: items, and one side's scores on them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -78,6 +78,10 @@ class Task(ABC):
     def spent(self, side: Side, item: str) -> dict[str, Any] | None:
         """The `seconds` and `tokens` of an outcome that was just played. They vary, so no outcome holds them."""
         return None
+
+    def king_seeds(self, outcomes: Iterable[Outcome]) -> list[float]:
+        """Where the king's outcomes are means over several trainings, the score of each."""
+        return []
 
     def former_identity(self, side: Side) -> str | None:
         """What format 1 stored for this side and these items, if that is another hash."""

@@ -82,7 +82,7 @@ def decide(task: Task, items: Sequence[Item], outcomes: Outcomes, question: Ques
     if not (means := _means(pairs)):
         raise NothingScored(f"No item could be scored on both sides. {' '.join(warnings)}")
     span = _span(task, outcomes)
-    found, withheld = _test(means, question, span), None
+    found, withheld = _test(means, question, span, task.king_seeds(outcomes["king"].values())), None
     if found.verdict == "go" and (withheld := _unfairness(task, pairs, flags["king"], question, span)):
         found = replace(found, verdict="inconclusive")
     challenger, king = _scores(means, sign)
@@ -161,13 +161,13 @@ def _differences(means: Means) -> list[float]:
     return [0.0 if math.isclose(ours, theirs, rel_tol=1e-5) else ours - theirs for ours, theirs in sides]
 
 
-def _test(means: Means, question: Question, span: float) -> Comparison:
+def _test(means: Means, question: Question, span: float, kings: Sequence[float] = ()) -> Comparison:
     differences = _differences(means)
     if question.tolerance is not None:
         found = compare_within(differences, question.tolerance, max(span, *map(abs, differences)))
     else:
         found = (compare_so_far if question.stop_early else compare)(differences, question.margin)
-    return across_seeds(found, _by_seed(means), question.margin, question.tolerance)
+    return across_seeds(found, _by_seed(means), question.margin, question.tolerance, kings)
 
 
 def _unfairness(task: Task, pairs: list[_Pair], flags: Counter[str], question: Question, span: float) -> str | None:

@@ -193,6 +193,8 @@ class TrainSettings(HubSettings, DeviceSettings, ModelSettings):
         needed = "eval_data_dir" if self.eval_only else "train_data_dir"
         if getattr(self, needed) is None:
             raise ValueError(f"{needed} is required")
+        if self.eval_only and self.seeds > 1:
+            raise ValueError("eval_only validates one policy. For another seed, give its folder, such as seeds/2")
         if self.chunk_size > self.batch_size:
             raise ValueError("chunk_size cannot exceed batch_size")
         return self

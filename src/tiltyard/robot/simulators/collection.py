@@ -115,7 +115,7 @@ def _successes(
             yield rows
         if kept == wanted:
             return
-        if not kept and number + 1 == _TRIES_FOR_A_FIRST:
+        if not result.episodes[task] and number + 1 == _TRIES_FOR_A_FIRST:
             raise TiltyardError(f"The expert never succeeded at {task}. Lower --jitter or --stride, or drop it.")
     warn(f"the expert seldom succeeds at {task}, which has {kept} of {wanted} episodes. Lower --jitter or --stride.")
 

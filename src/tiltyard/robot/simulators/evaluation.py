@@ -1,6 +1,6 @@
 """`robot eval` and `robot duel`: success in the simulator, on starts that no collection has seen."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from itertools import chain
 from pathlib import Path
@@ -12,10 +12,10 @@ from tiltyard.arena.result import DuelResult
 from tiltyard.arena.statistics import wilson
 from tiltyard.arena.task import SIDES, Item, Outcome, Side, Task, challenger_sides
 from tiltyard.core import owned
-from tiltyard.core.console import progress
+from tiltyard.core.console import counted, progress
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import digest
-from tiltyard.core.storage import locked, write_bytes, write_record
+from tiltyard.core.storage import locked, read_record, write_bytes, write_record
 from tiltyard.robot.data.instructions import Instructions
 from tiltyard.robot.policy.acting import Policy, policy_hash
 from tiltyard.robot.settings import DuelSettings, EvalSettings, RolloutSettings
@@ -91,7 +91,7 @@ class Trial(Task):
         self.settings, ours = settings, _trainings(settings.challenger, settings.seeds)
         self.folders = {side: [folder] for side, folder in zip(challenger_sides(len(ours)), ours, strict=True)}
         self.folders["king"] = _trainings(settings.king, settings.seeds)
-        self.sides, self.names = list(self.folders), {side: str(folders[0]) for side, folders in self.folders.items()}
+        self.sides, self.names = list(self.folders), {side: self._name(side) for side in self.folders}
         self.policies = {
             folder: Policy.load(folder, cpu=settings.cpu, precision=settings.precision)
             for folder in chain(*self.folders.values())
@@ -118,6 +118,8 @@ class Trial(Task):
         for endings in zip(*trainings, strict=True):
             first = endings[0]
             details: dict[str, Any] = {"steps": first.steps}
+            if len(endings) > 1:
+                details["seeds"] = [one.success for one in endings]
             if first.gif:
                 details["picture"] = f"films/{side}-{first.start.id}.gif"
                 # By whichever rank played it, and before its outcome is logged.
@@ -127,15 +129,30 @@ class Trial(Task):
             )
             yield Outcome(first.start.id, fmean(one.success for one in endings), "\n".join(said), details=details)
 
+    def king_seeds(self, outcomes: Iterable[Outcome]) -> list[float]:
+        return list(map(fmean, zip(*(one.details.get("seeds", ()) for one in outcomes), strict=True)))
+
+    def _name(self, side: Side) -> str:
+        steps = self.settings.king_timesteps and self._settings_of(side).denoise_timesteps
+        return f"{self.folders[side][0]}, {counted(steps, 'sampling step')}" if steps else str(self.folders[side][0])
+
     def _settings_of(self, side: Side) -> DuelSettings:
         own = self.settings.king_timesteps if side == "king" else None
         return self.settings.model_copy(update={"denoise_timesteps": own or self.settings.denoise_timesteps})
 
 
 def _trainings(run: Path, seeds: int) -> list[Path]:
+    """A further seed that lags behind the first would drag down its side's mean."""
+
+    def progress_of(folder: Path) -> list[Any]:
+        file = folder.expanduser() / "run.json"
+        return [read_record(file).get(key) for key in ("step", "steps", "hashes")] if file.exists() else []
+
     folders = [seed_folder(run, number) for number in range(seeds)]
-    for folder in (folder for folder in folders[1:] if not folder.expanduser().is_dir()):
-        raise TiltyardError(f"{folder} does not exist. Repeat that run's `robot train` with --seeds {seeds}.")
+    for folder in folders[1:]:
+        if not (own := progress_of(folder)) or own != progress_of(run):
+            fault = f"is not trained as far as {run}, or on other data" if own else "does not exist"
+            raise TiltyardError(f"{folder} {fault}. Repeat that run's `robot train` with --seeds {seeds}.")
     return folders
 
 

@@ -73,7 +73,7 @@ def play(
                 episode = simulator.begin(start.number)
                 frames = [episode.picture(_FILM_SIZE)] if start.number < films else []
                 for _ in _drive(policy, episode, start, settings):
-                    frames += [episode.picture(_FILM_SIZE)] if 0 < len(frames) < _FILM_FRAMES else []
+                    frames += [episode.picture(_FILM_SIZE)] if frames else []
                 yield Ending(start, episode.success, episode.steps, _gif(frames) if frames else b"")
 
 
@@ -98,7 +98,8 @@ def _drive(policy: Policy, episode: Episode, start: Start, settings: RolloutSett
 
 
 def _gif(frames: list[NDArray[np.uint8]]) -> bytes:
-    first, *rest = map(require("PIL.Image", "robot").fromarray, frames)
+    kept = np.linspace(0, len(frames) - 1, min(len(frames), _FILM_FRAMES)).round().astype(int)
+    first, *rest = (require("PIL.Image", "robot").fromarray(frames[at]) for at in kept)
     file, pauses = BytesIO(), [_FRAME_MS] * len(rest) + [1000]
     first.save(file, "GIF", save_all=True, append_images=rest, duration=pauses, loop=0)
     return file.getvalue()

@@ -48,8 +48,10 @@ class Batches:
             if "commands" in arrays and step is not None and draw.random() < _FORGOTTEN:
                 arrays["commands"][at] = torch.nan
             if settings.shake and step is not None and not self.store.layout.joints:
-                xyz = arrays["proprioception"][at, ..., :3]  # An arm's history moves as one, and keeps its speed.
-                xyz += torch.from_numpy(draw.normal(0, settings.shake, xyz.shape[1:]))
+                shift = torch.from_numpy(draw.normal(0, settings.shake, (settings.arms, 3)))
+                arrays["proprioception"][at, ..., :3] += shift  # An arm's history moves as one, and keeps its speed.
+                if "rel_action" in arrays:
+                    arrays["rel_action"][at, 0, :, :3] -= shift
         drawn = torch.from_numpy(np.stack(noise)), torch.from_numpy(np.stack(times)).float()
         return Loaded(rows, arrays, sentences, torch.stack(warps) if warps else None, *drawn)
 

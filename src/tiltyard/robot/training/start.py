@@ -52,6 +52,10 @@ def with_stored(settings: TrainSettings, start: Path) -> TrainSettings:
             raise TiltyardError(f"{start} has the cameras {joints.cameras}. Leave --cameras out.")
     loose = _LOOSE if stored["denoise_model"] not in ("ddpm", "ddim") else set(_LOOSE) - {"denoise_timesteps"}
     if _continues(start) and not settings.eval_only:
+        if settings.seeds > 1:  # Each would take over the one training, and their spread would hide its luck.
+            raise TiltyardError(
+                f"--seeds cannot continue another run. Repeat {start}'s command with more --train_iters."
+            )
         recorded = read_record(start / "run.json")["settings"]
         stored |= {name: recorded[name] for name in _TUNED + _RATES}
     if differences := changes(stored, given, (*loose, *_RATES)):

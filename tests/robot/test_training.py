@@ -273,6 +273,26 @@ def test_shaking_moves_an_arms_history_as_one_and_leaves_its_goal_in_place(store
     assert torch.allclose(reached, clean["action"][..., :3], atol=1e-6)
 
 
+@pytest.mark.parametrize("pcd", [False, True])
+def test_shifting_slides_the_scene_the_arms_and_their_goals_together(tmp_path, pcd):
+    arrays = stores.arrays(views=2, arms=2)
+    store = stores.write(tmp_path / "a.zarr", arrays | ({"pcd": stores.cloud(arrays)} if pcd else {}))
+    options = stores.options(store, tmp_path / "run", keypose_only=False, bimanual=True, augment=False, shift=0.1)
+    settings = TrainSettings(**options)
+    batches = Batches(open_stores(settings)[0], stores.network(views=2, bimanual=True), settings)
+
+    def places(step):
+        inputs, targets = batches.prepare(batches.load(range(10), step))
+        parts = inputs.points[:, :3].movedim(1, -1), inputs.history[..., :3], targets.actions[..., :3]
+        return torch.cat([part.flatten(1, -2) for part in parts], 1)
+
+    clean, moved = places(None), places(0) - places(None)
+    assert torch.allclose(moved, moved[:, :1], atol=1e-3) and torch.equal(clean, places(None))
+    assert 0.05 < moved.abs().max() < 0.101 and moved[:, 0, 0].std() > 0.02 and moved[..., 2].abs().max() < 1e-6
+    with pytest.raises(TiltyardError, match="denoise2d sees none"):
+        robot.train(**options, model_type="denoise2d")
+
+
 def test_stacked_muon_takes_the_steps_of_torchs():
     torch.manual_seed(0)
     start = [torch.randn(shape) for shape in ((16, 16), (16, 16), (16, 32), (32, 16))]

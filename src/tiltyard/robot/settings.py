@@ -120,6 +120,8 @@ class TrainSettings(HubSettings, DeviceSettings, ModelSettings):
     """Zoom and crop the views at random. Without it, a frozen backbone sees each row only once."""
     shake: float = Field(0, ge=0, le=0.1)
     """Metres of noise on the grippers' recorded positions, so that a policy learns to steer back to the path."""
+    shift: float = Field(0, ge=0, le=0.2)
+    """Slide each row's whole scene along x and y by up to so many metres, so that no place is learned by rote."""
     base_log_dir: Path = Path("train_logs")
     """The run's folder is base_log_dir/exp_log_dir/run_log_dir."""
     exp_log_dir: Path = Path("exp")
@@ -195,6 +197,8 @@ class TrainSettings(HubSettings, DeviceSettings, ModelSettings):
             raise ValueError(f"{needed} is required")
         if self.eval_only and self.seeds > 1:
             raise ValueError("eval_only validates one policy. For another seed, give its folder, such as seeds/2")
+        if self.shift and self.model_type != "denoise3d":
+            raise ValueError("shift moves the scene's points, and denoise2d sees none")
         if self.chunk_size > self.batch_size:
             raise ValueError("chunk_size cannot exceed batch_size")
         return self

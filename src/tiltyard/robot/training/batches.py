@@ -47,13 +47,23 @@ class Batches:
                 warps.append(draw_warps(draw, len(self.store.cameras)))
             if "commands" in arrays and step is not None and draw.random() < _FORGOTTEN:
                 arrays["commands"][at] = torch.nan
-            if settings.shake and step is not None and not self.store.layout.joints:
-                shift = torch.from_numpy(draw.normal(0, settings.shake, (settings.arms, 3)))
-                arrays["proprioception"][at, ..., :3] += shift  # An arm's history moves as one, and keeps its speed.
-                if "rel_action" in arrays:
-                    arrays["rel_action"][at, 0, :, :3] -= shift
+            if step is not None and not self.store.layout.joints:
+                self._displace({name: array[at] for name, array in arrays.items()}, draw)
         drawn = torch.from_numpy(np.stack(noise)), torch.from_numpy(np.stack(times)).float()
         return Loaded(rows, arrays, sentences, torch.stack(warps) if warps else None, *drawn)
+
+    def _displace(self, row: dict[str, Tensor], draw: np.random.Generator) -> None:
+        """In place."""
+        if shake := self.settings.shake:
+            by = torch.from_numpy(draw.normal(0, shake, (self.settings.arms, 3)))
+            row["proprioception"][..., :3] += by  # An arm's history moves as one, and keeps its speed.
+            if "rel_action" in row:
+                row["rel_action"][0, :, :3] -= by
+        if shift := self.settings.shift:
+            by = torch.from_numpy(draw.uniform(-shift, shift, 3) * [1, 1, 0])
+            scene = row["pcd"].movedim(1, -1) if "pcd" in row else row["extrinsics"][..., 3]
+            for xyz in (scene, row["proprioception"], row["action"]):
+                xyz[..., :3] += by
 
     def prepare(self, loaded: Loaded) -> tuple[Inputs, Targets]:
         inputs = self.feed(loaded.arrays, loaded.sentences, loaded.warps, loaded.rows)

@@ -14,6 +14,6 @@ for task in ${tasks:-$hard $very_hard}; do
         tiltyard robot collect --tasks "$task-v3" --episodes 10 --val-episodes 0 --dense --cameras high --stride 2 \
             --jitter 0.007 --out "$here/data"
     tiltyard robot train --train_data_dir "$here/data/train.zarr" --out "$here/policy" \
-        --preset small --shake 0.005 --train_iters 900
+        --preset small --shake 0.005 --shift 0.1 --augment true --train_iters 2000
     tiltyard robot eval --policy "$here/policy" --max-steps 200
 done

@@ -27,7 +27,7 @@ class StackedMuon(torch.optim.Muon):
     """torch's Muon for a tiny network, where the calls cost more than the products. Like matrices share them."""
 
     @torch.no_grad()
-    def step(self, closure: None = None) -> None:
+    def step(self) -> None:  # type: ignore[override]
         for group in self.param_groups:
             stacks = defaultdict(list)
             for part in (part for part in group["params"] if part.grad is not None):

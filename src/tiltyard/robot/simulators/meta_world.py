@@ -25,7 +25,8 @@ def effort_of(task: str) -> float:
     with MetaWorld(task, []) as world:
         world.reset(seed=0)
         efforts = (float(world.expert_action()[3]) for _ in range(_STEPS_TO_A_GRASP))
-        return next((effort for effort in efforts if effort > 0), 1.0)
+        first = next((effort for effort in efforts if effort > 0), 1.0)
+    return first
 
 
 class MetaWorld(World):

@@ -12,7 +12,7 @@ import tiltyard
 from tiltyard import TiltyardError
 from tiltyard.arena.seeds import across_seeds
 from tiltyard.arena.slices import by_slice
-from tiltyard.arena.statistics import compare
+from tiltyard.arena.statistics import Comparison, compare
 from tiltyard.core.storage import read_log, read_record
 from tiltyard.methods.defaults import choose
 
@@ -153,6 +153,13 @@ def test_equal_recipes_with_seed_noise_get_go_rarely_only_when_seeds_are_covered
         single += compare(scores[0] - scores[3]).verdict == "go"
         several += across_seeds(compare(scores[:3].mean(0) - scores[3]), scores[:3].mean(1), 0, None).verdict == "go"
     assert single > 80 and several <= 10
+
+
+@pytest.mark.parametrize(("apart", "needed"), [(0, 100), (0.01, 140), (0.03, None)])
+def test_no_number_of_items_is_promised_to_outweigh_the_seeds(apart, needed):
+    # Seeds 0.01 apart reach 4.303 * 0.01 * sqrt(4 / 3), or half of the lead, and leave three quarters of its square.
+    items = Comparison("inconclusive", 0.1, (-0.05, 0.25), 0.2, 100)
+    assert across_seeds(items, [0.5 - apart, 0.5, 0.5 + apart], 0, None).items_needed == needed
 
 
 def test_a_slice_that_got_worse_is_flagged_though_the_whole_is_won(tmp_path):

@@ -11,7 +11,7 @@ from statistics import variance
 from scipy.optimize import brentq
 from scipy.special import ndtri, stdtrit
 
-from tiltyard.arena.statistics import TAIL, Comparison, Verdict, rounded_up
+from tiltyard.arena.statistics import TAIL, Comparison, Verdict, gap_to_decide, rounded_up
 
 
 def across_seeds(
@@ -35,7 +35,7 @@ def across_seeds(
     stands = ends[0] > line if items.verdict == "go" else ends[1] < (margin if tolerance is None else line)
     verdict: Verdict = items.verdict if stands else "inconclusive"
     # More items shrink only their own part of the interval, which must fit in what the seeds leave of the gap.
-    gap = abs(mean - line) if tolerance is not None or mean >= margin else margin - mean
+    gap = gap_to_decide(mean, margin) if tolerance is None else abs(mean - line)
     room = gap**2 - reach(0, TAIL) ** 2
     needed = rounded_up(round(items.items_needed * gap**2 / room)) if items.items_needed and room > 0 else None
     return Comparison(verdict, mean, ends, max(items.p_value, p_value), needed)

@@ -79,9 +79,13 @@ def _subset_means(values: NDArray[np.float64]) -> NDArray[np.float64]:
     return np.sort(np.concatenate(means))
 
 
+def gap_to_decide(mean: float, margin: float) -> float:
+    """How far an interval may reach and still decide: down to zero for `go`, or up to the margin for `no-go`."""
+    return mean if mean >= margin else margin - mean
+
+
 def _items_needed(values: NDArray[np.float64], margin: float) -> int | None:
-    mean = float(values.mean())
-    gap = mean if mean >= margin else margin - mean
+    gap = gap_to_decide(float(values.mean()), margin)
     if gap <= 1e-12:
         return None
     estimate = (_POWER * float(values.std()) / gap) ** 2

@@ -18,10 +18,9 @@ EXPECTED = json.loads((FIXTURE / "expected.json").read_text())
 
 
 @pytest.fixture(autouse=True)
-def stored(tmp_path, monkeypatch):
+def stored(tmp_path, monkeypatch, offline):
     monkeypatch.chdir(shutil.copytree(FIXTURE, tmp_path / "stored", symlinks=True))
     monkeypatch.setattr("tiltyard.report.charts.curves", lambda *_, **__: "")  # Drawing is most of the time.
-    monkeypatch.setattr("tiltyard.generation.client.Client._send", None)  # Every reply must come from the cache.
 
 
 def outcomes(folder, side):

@@ -1,0 +1,100 @@
+"""What commit baec5b2 stored, beyond the first release's files. Every later release must open it whole."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tiny
+from released import jobs_baec5b2 as jobs
+
+import tiltyard
+from tiltyard import chess
+from tiltyard.chess.teacher import Teacher
+from tiltyard.core.storage import read_log
+from tiltyard.data.layouts import Dropped, read_rows
+from tiltyard.data.settings import ReadSettings
+from tiltyard.serving.server import opened
+from tiltyard.serving.settings import ServeSettings
+
+FIXTURE = Path(__file__).parents[1] / "fixtures/stored-baec5b2"
+EXPECTED = json.loads((FIXTURE / "expected.json").read_text())
+
+
+@pytest.fixture(autouse=True)
+def stored(tmp_path, monkeypatch, offline):
+    monkeypatch.chdir(shutil.copytree(FIXTURE, tmp_path / "stored", symlinks=True))
+    monkeypatch.setattr("tiltyard.report.charts.curves", lambda *_, **__: "")  # Drawing is most of the time.
+
+
+def assert_resumed(name, capsys):
+    assert "Resuming after step 3 of 5" in capsys.readouterr().err
+    assert tiny.column(Path(name), "loss") == pytest.approx(EXPECTED["losses"][name], rel=2e-3, abs=1e-5)
+
+
+@pytest.mark.parametrize("name", jobs.TRAINING)
+def test_a_run_resumes_to_the_losses_that_the_release_reached(name, capsys):
+    jobs.TRAINING[name](name, 5)
+    assert_resumed(name, capsys)
+
+
+def test_a_distillation_resumes_and_pays_for_no_answer_twice(capsys):
+    paid = Path("distill/teacher.jsonl").read_bytes()
+    assert jobs.distill(EXPECTED["url"], "distill", 5).calls == 0
+    assert_resumed("distill", capsys)
+    assert Path("distill/teacher.jsonl").read_bytes() == paid
+
+
+@pytest.mark.parametrize("name", jobs.QUESTIONS)
+def test_a_model_keeps_its_labels_or_schema_and_gives_the_releases_answers(name):
+    answers = read_log(jobs.predict(name, "answers.jsonl").out)
+    for answer, expected in zip(answers, EXPECTED["predictions"][name], strict=True):
+        assert answer["prediction"] == expected["prediction"]
+        assert answer.get("confidence", 0) == pytest.approx(expected.get("confidence", 0), abs=1e-3)
+
+
+def test_a_reward_model_gives_the_releases_scores(capsys):
+    result = jobs.duel_by_reward()
+    assert capsys.readouterr().err.count("Reusing 4 finished") == 2
+    assert [result.challenger, result.king] == pytest.approx(EXPECTED["rewards"], abs=1e-3)
+
+
+def test_a_duel_in_an_environment_reuses_every_episode(capsys):
+    assert jobs.duel_with_environment().challenger == EXPECTED["duel"]
+    assert capsys.readouterr().err.count("Reusing 4 finished") == 2
+
+
+def test_a_recipe_with_keyword_arguments_runs_nothing_again(capsys):
+    assert [stage.name for stage in jobs.recipe().stages] == EXPECTED["recipe"]
+    printed = capsys.readouterr().err
+    assert (printed.count("is skipped"), printed.count("has been played")) == (1, 1)
+
+
+def test_a_search_keeps_its_trials_and_its_winner(capsys):
+    result = jobs.tune("tune", minutes=0.02)
+    assert {"best": result.best, "trials": len(result.trials), "loss": result.loss} == EXPECTED["tune"]
+    assert "Trial " not in capsys.readouterr().err
+
+
+def test_a_servers_log_is_data_and_is_served_on():
+    with opened(ServeSettings.parse({"model": "encoder", "port": 0, "log": "requests.jsonl", "cpu": True})):
+        assert Path("requests.jsonl").read_bytes() == (FIXTURE / "requests.jsonl").read_bytes()
+    rows = read_rows("requests.jsonl", ReadSettings(), Dropped())
+    assert [[row.prompt[-1]["content"], row.answer] for row in rows] == EXPECTED["served"]
+
+
+def test_a_chess_teachers_labels_are_found_again_and_its_model_plays(monkeypatch):
+    monkeypatch.setattr(Teacher, "_search", lambda *_: pytest.fail("A position was labelled again."))
+    jobs.TRAINING["chess-teacher"]("chess-teacher", 3)
+    assert chess.duel("chess-teacher", "chess-teacher", "match", pairs=1).difference == 0
+
+
+def test_a_lerobot_policy_gives_the_releases_actions():
+    np.testing.assert_allclose(jobs.act("lerobot"), EXPECTED["actions"], atol=1e-4)
+
+
+@pytest.mark.parametrize("name", [*jobs.TRAINING, "distill", "tune", "duel", "duel-by-reward"])
+def test_a_report_is_drawn_from_the_stored_folder(name):
+    record = json.loads(next(Path(name).glob("[rd]u*.json")).read_text())
+    assert record.get("kind", record.get("metric")) in tiltyard.write_report(name).read_text()

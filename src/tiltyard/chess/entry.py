@@ -1,5 +1,6 @@
 """A challenge entry: its model, its parameter budget, and a folder that transformers 4.4x and 5 load alone."""
 
+import io
 import json
 import shutil
 from collections import Counter
@@ -78,7 +79,9 @@ def save_entry(model: Any, tokenizer: Tokenizer, folder: Path, weights: str = "s
 def _write_entry(model: Any, tokenizer: Tokenizer, folder: Path, weights: str) -> None:
     tensors = {name: weight.detach().cpu().contiguous() for name, weight in model.named_parameters()}
     if weights == "bin":
-        torch.save(tensors, folder / "pytorch_model.bin")
+        pickled = io.BytesIO()  # Given a path, torch reports a full disk as an "unexpected pos".
+        torch.save(tensors, pickled)
+        (folder / "pytorch_model.bin").write_bytes(pickled.getvalue())
     else:
         save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     config = {key: value for key, value in model.config.to_diff_dict().items() if key != "dtype"}

@@ -13,11 +13,13 @@ from pathlib import Path
 from typing import Any, Literal
 
 from tiltyard.core.contents import INNER, LOGS, RECORD, earlier_files, is_record
+from tiltyard.core.disk import append_whole, writing
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import file_hash
 
 _OPENING = b'{"format_version":'
 _HEADER = _OPENING + b' 1, "lists": "the files that Tiltyard wrote here"}'
+_CLAIM_OPENING = b'{"name": '
 # A file this large is hashed again only if its time of modification has changed.
 _LARGE = 2**24
 # A "file" must keep every byte. A crash may damage a "record", a "log" or a "folder", and those stay ours while they
@@ -75,10 +77,11 @@ def keys_of(line: bytes) -> list[str]:
 def claims_in(folder: Path) -> dict[str, list[Claim]]:
     """Format 1 kept no record, so its files are known by the records that they lie beside."""
     found: dict[str, list[Claim]] = defaultdict(list)
-    if not os.path.lexists(folder / RECORD):
+    lines = _lines(folder)
+    if not _is_begun(lines):
         for path in earlier_files(folder):
             found[path.name] = [Claim.of(path, "named")]
-    for line in _lines(folder):
+    for line in lines:
         with suppress(ValueError, TypeError):  # A line that a crash cut short promised nothing.
             claim = Claim(**json.loads(line))
             found[claim.name] = [] if claim.kind == "gone" else [claim, *found[claim.name]]
@@ -87,7 +90,8 @@ def claims_in(folder: Path) -> dict[str, list[Claim]]:
 
 def add(folder: Path, *claims: Claim) -> None:
     """One write in append mode, so that ranks and commands that share a folder need no lock."""
-    lines = [] if os.path.lexists(folder / RECORD) else [_HEADER]
+    stored = _lines(folder)
+    lines = [] if _is_begun(stored) else [_HEADER]
     if lines:
         for inner in (folder / name for name in INNER if earlier_files(folder / name)):
             add(inner)
@@ -95,18 +99,29 @@ def add(folder: Path, *claims: Claim) -> None:
     known = {} if lines else claims_in(folder)
     fresh = [json.dumps(vars(one)).encode() for one in claims if known.get(one.name, [])[:1] != [one]]
     if lines or fresh:
-        with (folder / RECORD).open("ab", buffering=0) as file:
-            file.write(b"\n".join([*(lines or [b""]), *fresh]))
-            os.fsync(file.fileno())
+        separator = b"\n" if any(stored) else b""
+        with writing(folder):
+            append_whole(folder / RECORD, separator + b"\n".join([*lines, *fresh]), sync=True)
 
 
 def _lines(folder: Path) -> list[bytes]:
     if not os.path.lexists(path := folder / RECORD):
         return []
     content = path.read_bytes() if path.is_file() and not path.is_symlink() else b"?"
-    if content and not content.lstrip().startswith(_HEADER):
+    lines = content.split(b"\n")
+    if not content.lstrip().startswith(_HEADER) and not all(map(_could_be_ours, lines)):
         raise TiltyardError(f"{path} is damaged, or is from a newer Tiltyard. Move it, upgrade, or use another --out.")
-    return content.split(b"\n")
+    return lines
+
+
+def _is_begun(lines: list[bytes]) -> bool:
+    """Tell whether the record's first write took place. A full disk may have left the file without it."""
+    return any(line.startswith(_HEADER) for line in lines)
+
+
+def _could_be_ours(line: bytes) -> bool:
+    """Tell whether a line is the header or a claim, or as much of one as fitted on the disk."""
+    return any(line.startswith(opening) or opening.startswith(line) for opening in (_HEADER, _CLAIM_OPENING))
 
 
 def _first_line(path: Path) -> bytes:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from importlib import import_module
 from typing import Any
 
+from tiltyard.core.disk import writing
 from tiltyard.core.errors import require
 
 
@@ -15,6 +16,7 @@ def lazy(package: str, homes: Mapping[str, str], needs: Sequence[str] = ()) -> C
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
         for module in needs:
             require(module, package.rpartition(".")[2])
-        return getattr(import_module(f"{package}.{homes[name]}"), name)
+        with writing():  # Importing torch makes a temporary folder.
+            return getattr(import_module(f"{package}.{homes[name]}"), name)
 
     return find

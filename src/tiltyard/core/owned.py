@@ -9,15 +9,16 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 from types import MappingProxyType
+from typing import IO
 
 from tiltyard.core.claims import Claim, Kind, add, claims_in, keys_of, kind_of
 from tiltyard.core.contents import RECORD, present
+from tiltyard.core.disk import PARTIAL, append_whole, drop_cut_line, writing
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.inputs import input_files
 from tiltyard.core.settings import Settings
 
 DRY_RUN = ContextVar("dry_run", default=False)
-PARTIAL = ".tiltyard-partial-"
 _INPUTS: ContextVar[Mapping[tuple[int, int] | None, Path]] = ContextVar("inputs", default=MappingProxyType({}))
 # Each of these makes a folder a whole model, so it is moved into place last.
 _LAST = ("config.json", "adapter_config.json")
@@ -31,10 +32,14 @@ class InTheWay(TiltyardError):
 
 @contextmanager
 def protecting(settings: Settings | None) -> Iterator[None]:
-    """Within this, no file that the settings name is changed, under any spelling or link."""
+    """Within this, no file that the settings name is changed, under any spelling or link.
+
+    Every job runs within this, so it is also where a write that any library was refused becomes `CannotWrite`.
+    """
     before = _INPUTS.set({**_INPUTS.get(), **{_identity(path): path for path in input_files(settings)}})
     try:
-        yield
+        with writing():
+            yield
     finally:
         _INPUTS.reset(before)
 
@@ -63,12 +68,19 @@ def require_free(*paths: Path) -> None:
 
 def put(path: Path, content: bytes, kind: Kind | None = "file") -> None:
     """Replace a file whole or not at all. With no `kind` it is a cache's, and is ours by the hash in its name."""
+    with replacing(path, kind) as file:
+        file.write(content)
+
+
+@contextmanager
+def replacing(path: Path, kind: Kind | None = None) -> Iterator[IO[bytes]]:
+    """Yield a file to write, which takes the name `path` once it is whole. `kind` is as for `put`."""
     if kind:
         require_real_run()
-    path.parent.mkdir(parents=True, exist_ok=True)
     with _partial(path.parent) as made:
+        path.parent.mkdir(parents=True, exist_ok=True)
         with made.open("xb") as file:
-            file.write(content)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         if kind and not _needed(made, path):
@@ -79,14 +91,18 @@ def put(path: Path, content: bytes, kind: Kind | None = "file") -> None:
 
 
 def append(path: Path, lines: bytes, cached: bool = False) -> None:
-    if not cached and not (path.exists() and _logs.get(path) == _state(path)):
+    """Add lines to a log, whole or not at all."""
+    key = path.absolute()
+    if not cached and not (path.exists() and _logs.get(key) == _state(path)):
         require_real_run()
         require_free(path)
         if not (path.exists() and path.stat().st_size):
             add(path.parent, Claim(path.name, "log", keys_of(lines.partition(b"\n")[0])))
-    with path.open("ab") as file:
-        file.write(lines)
-    _logs[path] = _state(path)
+    with writing(path):
+        if not cached and key not in _logs and path.exists():
+            drop_cut_line(path)
+        append_whole(path, lines)
+    _logs[key] = _state(path)
 
 
 @contextmanager
@@ -145,10 +161,14 @@ def is_lock(path: Path) -> bool:
 
 @contextmanager
 def _partial(folder: Path) -> Iterator[Path]:
+    """Yield an unused name in `folder`, and delete whatever still has that name afterwards."""
+    path = folder / f"{PARTIAL}{secrets.token_hex(6)}"
     try:
-        yield (path := folder / f"{PARTIAL}{secrets.token_hex(6)}")
+        with writing(folder):
+            yield path
     finally:
-        _discard(path)
+        if os.path.lexists(path):  # A read-only disk refuses even to delete what is not there.
+            _discard(path)
 
 
 def _discard(path: Path) -> None:

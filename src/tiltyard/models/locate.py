@@ -1,18 +1,22 @@
 """From a Hub id, a model folder or an adapter folder to files on disk."""
 
 import json
+import logging
 import os
+import warnings
 import zlib
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import constants, snapshot_download
 
 from tiltyard.core.console import warn
 from tiltyard.core.contents import CONSTRAINT, is_record
+from tiltyard.core.disk import CannotWrite, refused_write
 from tiltyard.core.errors import TiltyardError, first_line
 from tiltyard.core.hashing import digest, file_hash
 from tiltyard.core.storage import read_record
@@ -87,6 +91,8 @@ def locate(model: str | Path, base: str | Path | None = None, cache: Path | None
             pinned = config.get("revision") and not base and not Path(named).expanduser().exists()
             found.base = locate(f"{named}@{config['revision']}" if pinned else named, cache=cache)
             found.base.name = found.base.repository if pinned else found.base.name
+        except CannotWrite:
+            raise
         except TiltyardError as error:
             raise TiltyardError(f"The base of the adapter {model} is missing. {error}") from error
         if found.base.base:
@@ -135,26 +141,59 @@ def _require_same_base(adapter: Located, chosen: bool) -> None:
         raise TiltyardError(f"{fault} Put that model back, or merge onto this one with `tiltyard export --base`.")
 
 
+def _has_every_weight(folder: Path) -> bool:
+    """Tell whether a folder holds a model's weights, with every shard that its index names."""
+    for index in matching(folder, ("*.index.json",)):
+        if all((folder / shard).is_file() for shard in read_json(index).get("weight_map", {}).values()):
+            return True
+    return bool(matching(folder, ("model.safetensors", "pytorch_model.bin", "adapter_model.*")))
+
+
+@contextmanager
+def _without_write_warnings() -> Iterator[None]:
+    """Silence the Hub's client on each file that it cannot write. If the download fails, one error says why."""
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return not record.getMessage().startswith("Ignored error while writing")
+
+    with ExitStack() as stack, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Not enough free disk space")
+        for handler in logging.getLogger("huggingface_hub").handlers:
+            handler.addFilter(is_news)
+            stack.callback(handler.removeFilter, is_news)
+        yield
+
+
 def _download(name: str, cache: Path | None) -> Located:
     repository, _, revision = name.partition("@")
     if name.startswith((".", "/", "~")) or repository.count("/") > 1 or Path(name).exists():
         raise TiltyardError(f"{name} is not a folder. Give a model folder, an adapter folder or a Hub id.")
+    place = cache or constants.HF_HUB_CACHE
 
     def fetch(*weights: str) -> Path:
         wanted = [*METADATA_FILES, "adapter_config.json", "lineage.json", CONSTRAINT, *weights]
         options: dict[str, Any] = {"allow_patterns": wanted, "ignore_patterns": "*/*", "cache_dir": cache}
         download = partial(snapshot_download, repository, revision=revision or None, **options)
         try:
-            return Path(download())
+            with _without_write_warnings():
+                return Path(download())
         except Exception as error:  # Whatever the Hub's trouble is, a copy in the cache will do.
             with suppress(OSError):
-                return Path(download(local_files_only=True))
+                cached = Path(download(local_files_only=True))
+                # A download that filled the disk has left the small files, and no weights.
+                if not refused_write(error, place) or _has_every_weight(cached):
+                    return cached
             raise error
 
     try:
         folder = fetch("*model*.safetensors*")
         return Located(name, folder if any(folder.glob("*.safetensors")) else fetch("*model*.bin*"))
     except Exception as error:
+        if refusal := refused_write(error, place):
+            raise CannotWrite(
+                f"{name} cannot be downloaded, since the cache cannot be written: {refusal.reason}. "
+                f"Make room or give permission there, or move it with {'cache_dir' if cache else 'HF_HOME'}."
+            ) from error
         raise TiltyardError(
             f"{name} is not a folder, and did not download from the Hub ({first_line(error)}). "
             "Check the name and your connection; a private or gated model needs HF_TOKEN."

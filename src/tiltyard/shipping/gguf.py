@@ -87,11 +87,23 @@ def write_gguf(folder: Path, config: Any, serving: Serving, kind: str, name: str
         writer.write_ti_data_to_file()
         with progress("gguf", len(types)) as advance:
             for key, tensor in converted(stored, config, architecture, _load):
-                writer.write_tensor_data(gguf.quantize(tensor.contiguous().numpy(), types[key]))
+                _write_tensor(writer, gguf.quantize(tensor.contiguous().numpy(), types[key]))
                 advance()
     finally:
         writer.close()
     return path
+
+
+def _write_tensor(writer: Any, data: np.ndarray) -> None:
+    """Write a tensor's bytes at the next aligned place.
+
+    The writer's own method uses numpy's `tofile`, which reports nothing when its last few kilobytes do not fit on the
+    disk. That would ship a damaged model.
+    """
+    (file,) = writer.fout
+    writer.write_padding(file, file.tell())
+    file.write(np.ascontiguousarray(data).data)
+    writer.write_padding(file, data.nbytes)
 
 
 def _load(stored: Stored) -> Tensor:

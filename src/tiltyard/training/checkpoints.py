@@ -14,6 +14,7 @@ from torch import Tensor
 from tiltyard.core import owned, ranks
 from tiltyard.core.console import warn
 from tiltyard.core.contents import STEP
+from tiltyard.core.disk import CannotWrite, writing
 from tiltyard.core.errors import TiltyardError, first_line
 from tiltyard.core.hashing import file_hash
 from tiltyard.core.storage import Damaged, read_record, write_record
@@ -46,15 +47,13 @@ def save_checkpoint(learner: Learner, folder: Path, keep: int | None) -> Path:
         owned.remove(*[path for path in sorted(folder.glob(STEP)) if path <= final][:-keep] if keep else ())
 
     try:
-        with ExitStack() as stack:
+        with writing(folder), ExitStack() as stack:
             partial = ranks.on_main(begin)
             shards = ranks.everywhere(lambda: _write(split, partial / _SHARD.format(ranks.rank()))) if split else []
             ranks.on_main(commit)
     except OSError as error:
-        raise TiltyardError(
-            f"Cannot write a checkpoint in {folder}: {first_line(error)}. "
-            "Earlier checkpoints are intact: free some space, and repeat the command."
-        ) from error
+        cause = error if isinstance(error, CannotWrite) else f"Cannot write to {folder}: {first_line(error)}."
+        raise CannotWrite(f"{cause} Earlier checkpoints are intact.") from error
     return final
 
 
@@ -67,7 +66,7 @@ def resume(learner: Learner, folder: Path) -> None:
 def _write(tensors: dict[str, Tensor], path: Path) -> str:
     try:
         save_file(tensors, path)
-    except SafetensorError as error:
+    except SafetensorError as error:  # The other ranks hear of an OSError.
         raise OSError(first_line(error)) from error
     with path.open("rb+") as file:
         os.fsync(file.fileno())

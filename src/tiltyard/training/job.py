@@ -14,6 +14,7 @@ from tiltyard.arena.statistics import Verdict
 from tiltyard.core import ranks
 from tiltyard.core.console import say, warn
 from tiltyard.core.contents import DUEL, USAGE
+from tiltyard.core.disk import writing
 from tiltyard.core.owned import DRY_RUN
 from tiltyard.core.settings import Settings
 from tiltyard.core.storage import read_log
@@ -86,7 +87,7 @@ def with_seeds(job: Job, seeds: int, objective: Callable[[int], Objective]) -> J
 
 def fit(job: Job) -> TrainResult:
     learner, dry = Learner(job.objective(), job.loop), DRY_RUN.get()
-    with ExitStack() as stack:
+    with writing(), ExitStack() as stack:
         out = Path(ranks.on_main(lambda: stack.enter_context(TemporaryDirectory()))) if dry else job.out
         stack.callback(DRY_RUN.reset, DRY_RUN.set(False))  # A dry run may write in its own folder.
         # How often a run is evaluated changes no weight, unless it keeps the best step.

@@ -13,6 +13,7 @@ from transformers import PreTrainedTokenizerFast
 
 from tiltyard.core import ranks
 from tiltyard.core.console import counted, say
+from tiltyard.core.disk import TEMPORARY, writing
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import digest, seed_of
 from tiltyard.core.storage import json_lines, write_text
@@ -72,7 +73,8 @@ def pretrain(data: Any = None, out: str | Path | None = None, **options: Any) ->
 
     tokenizer = tokenizer or _new_tokenizer(corpus, config, settings)
     config = config or _new_shape(len(tokenizer), settings)
-    tokenizer = scratch.as_reloaded(tokenizer, config)
+    with writing(TEMPORARY):
+        tokenizer = scratch.as_reloaded(tokenizer, config)
     length = _settle(settings, config, hardware)
     network = scratch.new_model(config, tokenizer, hardware, settings.seed, ranks.size() if settings.fsdp else 1)
     model = probed(network, hardware, fsdp=settings.fsdp)

@@ -17,7 +17,7 @@ ROWS = [row | {"prompt": f"Naïve: {row['prompt']}"} for row in tiny.sums(60)]
 
 @pytest.fixture(autouse=True)
 def own_cache(tmp_path, monkeypatch):
-    monkeypatch.setattr("tiltyard.data.corpus.cached_assets_path", lambda *_: tmp_path / "assets")
+    monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", str(tmp_path / "assets"))
 
 
 def pretrain(out, data=ROWS, **options):

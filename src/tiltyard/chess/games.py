@@ -17,9 +17,11 @@ from tiltyard.chess.notation import checked
 from tiltyard.chess.pgn import PgnGame, read_pgn
 from tiltyard.core import ranks
 from tiltyard.core.console import counted, say, warn
+from tiltyard.core.disk import CannotWrite
 from tiltyard.core.errors import TiltyardError, first_line
 from tiltyard.core.hashing import digest, file_hash
 from tiltyard.core.storage import Damaged, read_record, write_record
+from tiltyard.data.cache import warn_unwritable
 from tiltyard.data.dropped import Dropped
 from tiltyard.data.files.records import Record, column_key, open_text
 from tiltyard.data.files.sources import choose_files, file_kind, read_file, read_records
@@ -94,8 +96,10 @@ def _read(source: Source, split: str | None, limit: int | None, cache: Path | No
     found = _sift(islice(entries, limit))
     found.skipped += [f"Skipped {line}." for line in dropped.lines()]
     if len(found.games) >= _CACHED_FROM:
-        folder.mkdir(parents=True, exist_ok=True)
-        write_record(stored, vars(found), cached=True)
+        try:
+            write_record(stored, vars(found), cached=True)
+        except CannotWrite as refusal:
+            warn_unwritable("the games will be read again next time", refusal)
     return found
 
 

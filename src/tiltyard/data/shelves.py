@@ -1,26 +1,24 @@
-"""Data past memory: records in a file of the cache, read by their number. Ranks and later runs share the file."""
+"""The row cache, for data past memory: records in a file, read by their number. Ranks and later runs share it."""
 
 import json
 import os
-import shutil
 from array import array
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import cache
-from importlib.metadata import version
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from tempfile import mkdtemp
-from typing import IO, Any, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
-from filelock import FileLock
-from huggingface_hub import cached_assets_path
 from numpy.typing import NDArray
 
-from tiltyard.core.hashing import digest, file_hash
+from tiltyard.core.disk import writing
+from tiltyard.core.hashing import digest
+from tiltyard.data import cache
+from tiltyard.data.cache import Entry, Layout, SourceFile
 
 T = TypeVar("T")
 _FORMAT = 1
+_ABOUT = "about.json"
 
 
 class View(Sequence[T]):
@@ -40,16 +38,22 @@ class View(Sequence[T]):
 
 
 class Shelf:
-    """Each record is a JSON value, and may own a stretch of 32-bit numbers. `about` is a JSON object on them all."""
+    """A finished entry of the row cache.
 
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.about = folder, json.loads((folder / "about.json").read_bytes())
-        if any((folder / name).stat().st_size != size for name, size in self.about["sizes"].items()):
+    Each record is a JSON value, and may own a stretch of 32-bit numbers. `about` is a JSON object on them all.
+    """
+
+    def __init__(self, entry: Entry) -> None:
+        self._entry = entry  # It keeps the files from being swept.
+        self.folder = entry.folder
+        self.about = json.loads((self.folder / _ABOUT).read_bytes())
+        if any((self.folder / name).stat().st_size != size for name, size in self.about["sizes"].items()):
             raise ValueError("a file has changed its size")
-        self._ends = np.fromfile(folder / "ends.bin", np.int64).reshape(-1, 2)
-        self._numbers = np.memmap(folder / "numbers.bin", np.int32, "r") if self._ends[-1, 1] else np.empty(0, np.int32)
+        self._ends = np.fromfile(self.folder / "ends.bin", np.int64).reshape(-1, 2)
+        has_numbers = self._ends[-1, 1] > 0  # An empty file cannot be mapped.
+        self._numbers = np.memmap(self.folder / "numbers.bin", np.int32, "r") if has_numbers else np.empty(0, np.int32)
         # Read and not mapped, so that a pass over every row leaves none of them among this process's pages.
-        self._records = (folder / "records.jsonl").open("rb")
+        self._records = (self.folder / "records.jsonl").open("rb")
 
     def __del__(self) -> None:
         if hasattr(self, "_records"):
@@ -67,74 +71,106 @@ class Shelf:
         return np.asarray(self._numbers[self._ends[at, 1] : self._ends[at + 1, 1]])
 
     @classmethod
-    def find(cls, key: str) -> "Shelf | None":
+    def find(cls, entry: Entry) -> "Shelf | None":
+        """Return the shelf that an entry holds, or None if it is missing or damaged, and must be made again."""
         try:
-            return cls(_home() / key)
-        except (OSError, ValueError, KeyError):  # Whatever is missing or damaged is made again.
+            return cls(entry)
+        except (OSError, ValueError, KeyError):
             return None
 
 
 class Stocker:
-    """Fills a new shelf, which nobody sees until it is whole."""
+    """Fills a new shelf, which nobody sees until it is whole. Raises `CannotWrite` if the cache cannot be written."""
 
     def __init__(self) -> None:
-        self.folder, self._ends = Path(mkdtemp(prefix="partial-", dir=_home())), array("q", [0, 0])
-        self._records, self._numbers = ((self.folder / name).open("wb") for name in ("records.jsonl", "numbers.bin"))
+        self._entry = open_entry(cache.unfinished_name())
+        self.folder = self._entry.folder
+        self._ends = array("q", [0, 0])
+        with ExitStack() as cleanup, writing(self.folder.parent):
+            cleanup.callback(self._entry.delete)
+            if self._entry.refusal:
+                raise self._entry.refusal
+            self._records = cleanup.enter_context((self.folder / "records.jsonl").open("wb"))
+            self._numbers = cleanup.enter_context((self.folder / "numbers.bin").open("wb"))
+            self._cleanup = cleanup.pop_all()
 
     def add(self, line: bytes, numbers: bytes = b"") -> None:
-        sizes = self._records.write(line + b"\n"), self._numbers.write(numbers) // 4
-        self._ends.extend((self._ends[-2] + sizes[0], self._ends[-1] + sizes[1]))
+        line_end = self._ends[-2] + self._records.write(line + b"\n")
+        numbers_end = self._ends[-1] + self._numbers.write(numbers) // 4
+        self._ends.extend((line_end, numbers_end))
 
     def lines(self) -> Iterator[bytes]:
         self._records.flush()
         with (self.folder / "records.jsonl").open("rb") as file:
             yield from file
 
-    def finish(self, key: str, about: dict[str, Any], **others: bytes) -> Shelf:
-        """Call it under the key's `lock`."""
-        if found := Shelf.find(key):
-            return found
-        _close(self._records)
-        _close(self._numbers)
-        for name, content in {"ends": self._ends.tobytes(), **others}.items():
-            (file := (self.folder / f"{name}.bin").open("wb")).write(content)
-            _close(file)
-        sizes = {path.name: path.stat().st_size for path in self.folder.iterdir()}
-        (self.folder / "about.json").write_bytes(
-            json.dumps(about | {"format_version": _FORMAT, "sizes": sizes}).encode()
-        )
-        shutil.rmtree(_home() / key, ignore_errors=True)
-        return Shelf(self.folder.rename(_home() / key))
+    def finish(self, entry: Entry, about: dict[str, Any], facts: bytes = b"") -> Shelf:
+        """Move what was added into `entry`, unless another process has filled that meanwhile."""
+        with entry.locked():
+            if found := Shelf.find(entry):
+                return found
+            if entry.refusal:
+                raise entry.refusal
+            self._records.close()
+            self._numbers.close()
+            (self.folder / "ends.bin").write_bytes(self._ends.tobytes())
+            (self.folder / "facts.bin").write_bytes(facts)
+            sizes = {name: (self.folder / name).stat().st_size for name in _LAYOUT.files}
+            (self.folder / _ABOUT).write_text(json.dumps(about | {"format_version": _FORMAT, "sizes": sizes}))
+            for name in (*_LAYOUT.files, _ABOUT):
+                with (self.folder / name).open("rb+") as file:
+                    os.fsync(file.fileno())
+                (self.folder / name).replace(entry.folder / name)
+            return Shelf(entry)
 
-    def close(self) -> None:
-        self._records.close()
-        self._numbers.close()
-        shutil.rmtree(self.folder, ignore_errors=True)
+    def __enter__(self) -> "Stocker":
+        # A write that is refused within the block is then said to be the cache's.
+        self._cleanup.enter_context(writing(self.folder.parent))
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        for file in (self._records, self._numbers):
+            with suppress(OSError):  # Closing writes what is buffered, which is about to be deleted.
+                file.close()
+        self._cleanup.__exit__(*error)
 
 
 def key_of(*parts: Any) -> str:
-    """A change to the code that reads and renders rows, or to its libraries, changes every key."""
-    return digest(_FORMAT, _code(), *parts)
+    """Return the key for what `parts` decide. A change to the code that reads and renders rows changes every key."""
+    return digest(_FORMAT, cache.reader_hash(), *parts)
 
 
-@contextmanager
-def lock(key: str) -> Iterator[None]:
-    """One rank makes a shelf while the others wait for it."""
-    with FileLock(_home() / f"{key}.lock"):
-        yield
+def open_entry(key: str, sources: Iterable[SourceFile] = ()) -> Entry:
+    """Return the entry with this key, which is made if it is new. It is swept once one of its `sources` changes."""
+    return Entry(_home() / key, _LAYOUT, sources)
 
 
-def _close(file: IO[bytes]) -> None:
-    file.flush()
-    os.fsync(file.fileno())
-    file.close()
+def find_shelf(key: str, sources: Iterable[SourceFile]) -> Shelf | None:
+    """Return the shelf with this key. If there is none, nothing is written."""
+    return Shelf.find(open_entry(key, sources)) if os.path.isfile(_home() / key / _ABOUT) else None  # noqa: PTH113 (it never raises)
+
+
+def sweep_shelves() -> None:
+    """Delete the stale entries of the row cache."""
+    cache.sweep(_home(), _LAYOUT)
 
 
 def _home() -> Path:
-    return Path(cached_assets_path("tiltyard", "rows", ""))
+    return cache.home("rows")
 
 
-@cache
-def _code() -> str:
-    files = sorted(path for path in Path(__file__).parents[1].rglob("*") if path.suffix in (".py", ".jinja"))
-    return digest([*map(file_hash, files)], [*map(version, ("transformers", "tokenizers", "jinja2", "regex"))])
+def _is_first_release_shelf(folder: Path) -> bool:
+    if folder.name.startswith("partial-"):
+        return (folder / "records.jsonl").is_file() and (folder / "numbers.bin").is_file()
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        about = json.loads((folder / _ABOUT).read_bytes())
+        return about["format_version"] == 1 and "records.jsonl" in about["sizes"]
+    return False
+
+
+_LAYOUT = Layout(
+    index=_ABOUT,
+    files=("records.jsonl", "numbers.bin", "ends.bin", "facts.bin"),
+    had_no_manifest=_is_first_release_shelf,
+    private=True,
+)

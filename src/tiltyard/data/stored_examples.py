@@ -1,17 +1,19 @@
 """Rows as tokens, for training. Those of a shelf are tokenised once, onto another."""
 
+import inspect
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import accumulate
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tiltyard.core.console import say
-from tiltyard.core.hashing import digest
+from tiltyard.core.hashing import digest, file_hash
+from tiltyard.data.cache import warn_unwritable
 from tiltyard.data.dropped import Dropped
 from tiltyard.data.examples import Example, Fit, rendered
 from tiltyard.data.holdout import Split, set_aside, split_groups
@@ -19,7 +21,7 @@ from tiltyard.data.likeness import gist_keys, least_keys
 from tiltyard.data.pictures import any_pictures
 from tiltyard.data.render import Branch, Renderer
 from tiltyard.data.rows import Row
-from tiltyard.data.shelves import Shelf, Stocker, View, key_of, lock
+from tiltyard.data.shelves import Shelf, Stocker, View, key_of, open_entry
 from tiltyard.data.stored_rows import Rows, as_record
 
 Conform = Callable[[Iterable[Row], Dropped], Iterable[Row]]
@@ -95,27 +97,35 @@ def tokenised(
             yield row
 
     made = rendered(hashed(), len(source.rows), renderer, limit, own, fit)
-    if source.key is None:
+
+    def in_memory() -> tuple[Examples, str]:
         examples = list(made)
         dropped.join(own.state(), quiet=True)
         facts = np.array([_facts(one, own_system) for one in examples], _FACTS)
         rest = facts, np.arange(len(facts)), own_system
         return Examples(examples, [one.row for one in examples], *rest), digest(contents)
 
-    key = key_of(source.key, bound, renderer.identity, limit, fit.__module__, fit.__name__, own_system)
-    with lock(key):
-        if shelf := Shelf.find(key):
+    if source.key is None:
+        return in_memory()
+    fit_code = fit.__name__, file_hash(Path(inspect.getfile(fit)))
+    entry = open_entry(key_of(source.key, bound, renderer.identity, limit, fit_code, own_system), source.sources)
+    with entry.locked():
+        if shelf := Shelf.find(entry):
             say(f"Reusing the tokens in {shelf.folder}.")
             dropped.join(shelf.about["dropped"])
             renderer.recall(shelf.about["renderer"])
+        elif entry.refusal:
+            warn_unwritable("the tokens stay in memory", entry.refusal)
+            return in_memory()
         else:
-            facts, count = np.empty(len(source.rows), _FACTS), 0
-            with closing(Stocker()) as stocker:
+            facts = np.empty(len(source.rows), _FACTS)
+            count = 0
+            with Stocker() as stocker:
                 for count, one in enumerate(made, 1):
                     stocker.add(*_packed(one))
                     facts[count - 1] = _facts(one, own_system)
                 about = {"dropped": own.state(), "renderer": renderer.met(), "content": digest(contents)}
-                shelf = stocker.finish(key, about, facts=facts[:count].tobytes())
+                shelf = stocker.finish(entry, about, facts[:count].tobytes())
             dropped.join(own.state(), quiet=True)
     return _from_shelf(shelf, own_system), shelf.about["content"]
 

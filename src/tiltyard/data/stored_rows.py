@@ -3,20 +3,20 @@
 import hashlib
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
 
-from tiltyard.core.console import warn
-from tiltyard.core.hashing import file_hash
+from tiltyard.core.disk import CannotWrite
+from tiltyard.data.cache import SourceFile, warn_unwritable
+from tiltyard.data.corpus import sweep_corpora
 from tiltyard.data.dropped import Dropped
 from tiltyard.data.examples import uses_tools
 from tiltyard.data.layouts import UNREAD, require_rows, stream_rows
 from tiltyard.data.passages import source_files
 from tiltyard.data.rows import Row, pictures_in
 from tiltyard.data.settings import ReadSettings, Source
-from tiltyard.data.shelves import Shelf, Stocker, View, key_of, lock
+from tiltyard.data.shelves import Shelf, Stocker, View, find_shelf, key_of, open_entry, sweep_shelves
 
 # Fewer rows than this are read and tokenised in a few seconds.
 _BYTES_IN_MEMORY = 2**23
@@ -44,6 +44,8 @@ class Rows:
     survey: Survey
     key: str | None = None
     """A hash of them all, if they are on a shelf."""
+    sources: Sequence[SourceFile] = ()
+    """The files that the shelf was made from."""
 
     @classmethod
     def of(cls, rows: Sequence[Row]) -> "Rows":
@@ -61,13 +63,17 @@ def as_record(row: Row) -> list[object]:
 def load_rows(source: Source, settings: ReadSettings, dropped: Dropped, sees: bool) -> Rows:
     files, own = source_files(source), Dropped()
     key = None
+    sources: list[SourceFile] = []
     if files and all(file.is_file() for file in files):  # A pipe can be read only once.
         reading = settings.only(ReadSettings).model_dump(), settings.logged_columns(), settings.reads_tasks, sees
-        key = key_of(str(source), [(str(file), file_hash(file)) for file in files], reading)
-    shelf = Shelf.find(key) if key else None
+        sources = [SourceFile.of(file) for file in files]
+        key = key_of(str(source), [str(file) for file in files], [one.sha256 for one in sources], reading)
+    shelf = find_shelf(key, sources) if key else None
+    sweep_shelves()
+    sweep_corpora()
     if shelf is None:
         rows = stream_rows(source, settings, own, sees=sees)
-        found = _shelved(rows, key, own) if isinstance(source, str | Path) else list(rows)
+        found = _shelved(rows, key, sources, own) if isinstance(source, str | Path) else list(rows)
         dropped.join(own.state(), quiet=True)
         if isinstance(found, list):
             require_rows(found, source, settings, dropped)
@@ -77,10 +83,10 @@ def load_rows(source: Source, settings: ReadSettings, dropped: Dropped, sees: bo
         dropped.join(shelf.about["dropped"])
     tools, answers = shelf.about["survey"]
     stored = View(lambda at: Row(*shelf.record(at)), range(len(shelf)))
-    return Rows(stored, Survey(tools, None if answers is None else set(answers)), shelf.folder.name)
+    return Rows(stored, Survey(tools, None if answers is None else set(answers)), shelf.folder.name, sources)
 
 
-def _shelved(rows: Iterator[Row], key: str | None, dropped: Dropped) -> Shelf | list[Row]:
+def _shelved(rows: Iterator[Row], key: str | None, sources: list[SourceFile], dropped: Dropped) -> Shelf | list[Row]:
     """With no `key`, the shelf is known by what it holds."""
     first, size = list[Row](), 0
     for row in rows:
@@ -92,11 +98,13 @@ def _shelved(rows: Iterator[Row], key: str | None, dropped: Dropped) -> Shelf | 
     else:
         return first
     try:
-        survey, content, stocker = Survey(), hashlib.sha256(), Stocker()
-    except OSError as error:
-        warn(f"the rows stay in memory, since the cache cannot be written: {error}. HF_ASSETS_CACHE moves it.")
+        stocker = Stocker()
+    except CannotWrite as refusal:
+        warn_unwritable("the rows stay in memory", refusal)
         return [*first, *rows]
-    with closing(stocker):
+    survey = Survey()
+    content = hashlib.sha256()
+    with stocker:
         for row in chain(first, rows):
             if (line := _line(row)) is None:
                 return [*(Row(*json.loads(kept)) for kept in stocker.lines()), row, *rows]
@@ -105,8 +113,8 @@ def _shelved(rows: Iterator[Row], key: str | None, dropped: Dropped) -> Shelf | 
             survey.add(row)
         about = {"dropped": dropped.state(), "survey": [survey.tools, survey.answers and sorted(survey.answers)]}
         key = None if UNREAD in dropped.counts else key  # Such a row may name an image that is there next time.
-        with lock(key := key or key_of(content.hexdigest(), about)):
-            return stocker.finish(key, about)
+        key = key or key_of(content.hexdigest(), about)
+        return stocker.finish(open_entry(key, sources), about)
 
 
 def _line(row: Row) -> bytes | None:

@@ -7,6 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+# Past these bounds the distribution no longer changes in float32, but the scaled logits would overflow to NaN.
+_TEMPERATURE_RANGE = (1e-20, 1e20)
+_PENALTY_RANGE = (1e-10, 1e10)
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -25,6 +29,11 @@ class Sampling:
     """With `measure`, how many of the likeliest tokens come with it too."""
 
 
+def at_temperature(logits: Tensor, temperature: float) -> Tensor:
+    """Return float32 logits divided by a positive temperature, with no overflow however extreme that is."""
+    return logits.float() / _clamped(temperature, *_TEMPERATURE_RANGE)
+
+
 def draw(
     logits: Tensor, sampling: Sampling, generators: Sequence[np.random.Generator], seen: Sequence[Sequence[int]]
 ) -> list[int]:
@@ -32,13 +41,14 @@ def draw(
     logits = logits.float()
     if sampling.repetition_penalty != 1:
         logits = logits.clone()
+        penalty = _clamped(sampling.repetition_penalty, *_PENALTY_RANGE)
         for row, ids in zip(logits, seen, strict=True):
-            words, penalty = [token for token in ids if token >= 0], sampling.repetition_penalty
+            words = [token for token in ids if token >= 0]
             scores = row[words]
             row[words] = torch.where(scores < 0, scores * penalty, scores / penalty)
     if sampling.temperature == 0:
         return logits.argmax(-1).tolist()
-    logits = logits / sampling.temperature
+    logits = at_temperature(logits, sampling.temperature)
     if 0 < sampling.top_k < logits.shape[-1]:
         logits.masked_fill_(logits < logits.topk(sampling.top_k).values[:, -1:], -torch.inf)
     probabilities = odds = logits.softmax(-1)
@@ -55,7 +65,8 @@ def draw(
         if sampling.top_p >= 1:
             return tokens[:, 0].tolist()
         likelier = probabilities > probabilities.gather(-1, tokens)
-        outside = probabilities.where(likelier, 0).sum(-1) >= sampling.top_p
+        # The likeliest token is always inside, even where top_p is 0 or rounds to it.
+        outside = (probabilities.where(likelier, 0).sum(-1) >= sampling.top_p) & likelier.any(-1)
         drawn = tokens[:, 0].masked_fill(outside, -1).tolist()  # One wait for the device.
         for row, token in zip(waiting, drawn, strict=True):
             chosen[row] = token
@@ -63,3 +74,7 @@ def draw(
             return chosen
         waiting, some = [waiting[at] for at in again], tokens.new_tensor(again)
         probabilities, odds = probabilities[some], odds[some] * likelier[some]
+
+
+def _clamped(value: float, lowest: float, highest: float) -> float:
+    return min(max(value, lowest), highest)

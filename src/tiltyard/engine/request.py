@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tiltyard.engine.draw import Sampling, draw
+from tiltyard.engine.draw import Sampling, at_temperature, draw
 from tiltyard.engine.prefixes import History, Kept
 
 
@@ -78,7 +78,7 @@ def _drawn(rows: list[Active], logits: Tensor) -> Iterator[Token]:
     ids, entropies = draw(logits, sampling, [row.generator for row in rows], [row.ids for row in rows]), chosen
     others: list[Any] = [()] * len(rows)
     if sampling.measure:
-        logprobs = (logits.float() / (sampling.temperature or 1)).log_softmax(-1).clamp_(min=-80)
+        logprobs = at_temperature(logits, sampling.temperature or 1).log_softmax(-1).clamp_(min=-80)
         figures = logprobs[range(len(rows)), ids], -logprobs.exp().mul_(logprobs).sum(-1)
         chosen, entropies = torch.stack(figures).tolist()
         if sampling.alternatives:

@@ -5,31 +5,56 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from llguidance import LLMatcher
+from llguidance import LLMatcher, LLParserLimits
 from llguidance.hf import from_tokenizer
 from torch import Tensor
 
 from tiltyard.core.errors import TiltyardError, first_line
 from tiltyard.data.render import Renderer
 from tiltyard.data.rows import Row
-from tiltyard.data.schema import SPACING, Schema, grammar_of
+from tiltyard.data.schema import Schema
 from tiltyard.generation.constraint import Constraint
+from tiltyard.generation.grammar_rules import ToolRules, answer_rules, tool_rules
 
-# Python's names for types, which BFCL and hand-written tools use.
-_TYPES = {"dict": "object", "float": "number", "tuple": "array", "list": "array", "int": "integer", "str": "string"}
+Mask = Callable[[list[int]], Tensor]
+"""From an answer's tokens so far to a tensor over the vocabulary, true where a token may come next."""
+
 _PROBE = {"type": "function", "function": {"name": "probe_name", "arguments": {"probe_key": 1}}}
+# By default, llguidance allows only one way to split into tokens a text that the grammar forces.
+_ANY_TOKENS = '%llguidance {"no_forcing": true}'
+_TEXT = r"TEXT: /(.|\n)*/"
+# Each key that an object may take next is one item of the parser's row.
+_LIMITS = LLParserLimits(max_items_in_row=20_000, verbose_errors=False)
+
+
+class CallFormat(NamedTuple):
+    """How a chat template writes tool calls as JSON."""
+
+    opener: str
+    arguments_key: str
+    closer: str
+    separator: str | None
+    """All that stands between the JSON of two calls. None if the template writes only one."""
 
 
 class Guide:
-    """For one model. Nothing is prepared until an answer needs it."""
+    """Makes the masks for one model. Nothing is prepared until an answer needs it.
 
-    def __init__(self, renderer: Renderer, vocabulary: int) -> None:
-        self.renderer, self.vocabulary = renderer, vocabulary
-        self._compiled = lru_cache(maxsize=64)(lambda grammar: LLMatcher(self.tokens, grammar, log_level=0))
+    `keeps_order` says of a schema whether the model is trained on answers with their keys in that schema's order.
+    Any other model writes the keys in the order that it prefers.
+    """
+
+    def __init__(
+        self, renderer: Renderer, vocabulary: int, keeps_order: Callable[[Schema], bool] = lambda _: True
+    ) -> None:
+        self.renderer = renderer
+        self.vocabulary = vocabulary
+        self.keeps_order = keeps_order
+        self._compiled = lru_cache(maxsize=64)(self._compile)
 
     @cached_property
     def tokens(self) -> Any:
@@ -39,53 +64,116 @@ class Guide:
         except ValueError as error:
             raise TiltyardError(f"This tokenizer cannot be guided by a schema: {first_line(error)}.") from error
 
-    def allowed(self, row: Row, bound: Constraint, must_call: bool = False) -> Callable[[list[int]], Tensor] | None:
-        """For one answer. A schema binds all of it, and tools bind its calls. Its parser is made when it is sampled."""
-        if not (bound.schema or (bound.calls and row.tools)):
-            return None
-        grammar = grammar_of(bound.schema) if bound.schema else self._calls(row.tools or [], must_call)
-        matcher, read = None, 0
+    def token_bytes(self, token: int) -> bytes:
+        """Return a token's own bytes, which may be part of a character."""
+        if self.tokens.is_special_token(token):
+            return self.renderer.spell([token]).encode()
+        return bytes(self.tokens.decode_bytes([token]))
 
-        def mask(ids: list[int]) -> Tensor:
+    def allowed(self, row: Row, bound: Constraint) -> Mask | None:
+        """Return the mask for one answer, or None if it is free. A schema binds all of it, and tools bind its calls."""
+        if bound.schema:
+            return self.mask(self.schema_grammar(bound.schema), row.where)
+        if bound.calls and row.tools:
+            try:
+                rules = tool_rules(row.tools)
+            except TiltyardError as error:
+                raise TiltyardError(f"{row.where or 'A prompt'}: {error}") from error
+            return self.mask(self.calls_grammar(rules, must_call=False), row.where)
+        return None
+
+    def mask(self, grammar: str, where: str) -> Mask:
+        """Return the mask for one answer under a grammar. Its parser is made when the answer is sampled."""
+        matcher = None
+        read = 0
+
+        def next_tokens(ids: list[int]) -> Tensor:
             nonlocal matcher, read
             matcher = matcher or self._compiled(grammar).deep_copy()
             matcher.consume_tokens(ids[read:])
-            read, bits = len(ids), np.frombuffer(matcher.compute_bitmask(), np.uint8)
-            if matcher.is_error():
-                why = matcher.get_error().splitlines()[0][:200]
-                raise TiltyardError(
-                    f"{row.where or 'A prompt'}: decoding cannot follow its schema ({why}). Simplify it."
-                )
-            return torch.from_numpy(np.unpackbits(bits, count=self.vocabulary, bitorder="little").view(bool))
+            read = len(ids)
+            bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
+            allowed = np.unpackbits(bits, count=self.vocabulary, bitorder="little").view(bool)
+            if matcher.is_error() or not allowed.any():
+                why = (matcher.get_error() or "no token fits").splitlines()[0][:200]
+                raise TiltyardError(f"{where or 'A prompt'}: decoding cannot follow its schema ({why}). Simplify it.")
+            return torch.from_numpy(allowed)
 
-        return mask
+        return next_tokens
+
+    def schema_grammar(self, schema: Schema, in_order: bool = False) -> str:
+        """Return the grammar of an answer that is one JSON value."""
+        return f"start: answer\n{answer_rules(schema, in_order or self.keeps_order(schema))}"
+
+    def calls_grammar(self, tools: ToolRules, must_call: bool, one_call: bool = False, otherwise: str = "") -> str:
+        """Return the grammar of an answer that may call tools, or must.
+
+        An answer that calls none is free text, or else the `answer` of the Lark rules in `otherwise`.
+        """
+        form = self.call_format
+        if form is None:
+            raise TiltyardError(
+                "--schema tools needs a chat template that writes calls as JSON. "
+                "Use --chat-template builtin, or drop it."
+            )
+        bodies = []
+        for at, name in enumerate(tools.names):
+            opening = f'{{"name": {json.dumps(name, ensure_ascii=False)}, "{form.arguments_key}": '
+            bodies.append(f'{json.dumps(opening[0])} {json.dumps(opening[1:], ensure_ascii=False)} tool{at} "}}"')
+        rules = [_ANY_TOKENS, _TEXT, f"body: {' | '.join(bodies)}", tools.rules, otherwise]
+
+        # Some templates wrap each call in tags, and others wrap a list of calls.
+        separator = None if one_call else form.separator
+        wraps_each = separator is not None and separator.startswith(form.closer) and bool(form.closer)
+        calls = "body"
+        if separator is not None and not wraps_each:
+            calls += f" ({self._spelt(separator)} body)*"
+        calls += f" {self._spelt(form.closer)}"
+
+        if must_call or otherwise or not form.opener:
+            start = f"{self._spelt(form.opener)} {calls}"
+            if separator is not None and wraps_each:
+                start += f" ({self._spelt(separator.removeprefix(form.closer))} {calls})*"
+            if not must_call:  # With no opener, a call is an answer that starts with a brace.
+                start += " | answer" if otherwise else r" | /[^{](.|\n)*/"
+        else:
+            trigger = form.opener.split()[0]
+            is_special = self._spelt(trigger).startswith("<[")
+            rules.append(f"{'head' if is_special else 'head[lazy]'}: TEXT {self._spelt(trigger)}")
+            call = f"head {self._spelt(form.opener[len(trigger) :])} {calls}"
+            start = f"{call} | TEXT" if one_call else f"({call})* TEXT"
+        return "\n".join([*rules, f"start: {start}"])
+
+    def unchecked_calls_grammar(self, otherwise: str) -> str:
+        """Return the grammar of an answer that opens as a call and is then free, or else fits `otherwise`.
+
+        It is for a template that does not write calls as JSON.
+        """
+        opener = self._written([_PROBE]).partition("probe_name")[0].strip()
+        return "\n".join([_TEXT, otherwise, f"start: answer | {self._spelt(opener)} (TEXT | <[*]>)*"])
 
     @cached_property
-    def _call_format(self) -> tuple[str, str, str]:
-        """How the chat template writes a call: (what opens it, the key of its arguments, what closes it)."""
-        own = self.renderer
-        text = own.decode(own.answer_ids({"content": "", "tool_calls": [_PROBE]})[len(own.lead_in) :])
-        with suppress(ValueError, StopIteration):
-            call, end = json.JSONDecoder().raw_decode(text, start := text.index("{"))
+    def call_format(self) -> CallFormat | None:
+        """How the chat template writes calls, or None if it does not write them as JSON."""
+        text = self._written([_PROBE])
+        try:
+            start = text.index("{")
+            call, end = json.JSONDecoder().raw_decode(text, start)
             key = next(key for key, part in call.items() if part == {"probe_key": 1} and "name" in call)
-            return text[:start].lstrip(), key, text[end:].rstrip()
-        raise TiltyardError(
-            "--schema tools needs a chat template that writes calls as JSON. Use --chat-template builtin, or drop it."
-        )
+        except (ValueError, StopIteration):
+            return None
+        separator = None
+        with suppress(TiltyardError, ValueError):  # A template may refuse two calls, or write only the first.
+            both = self._written([_PROBE, _PROBE])
+            separator = both[end : both.index("{", end)]
+        return CallFormat(text[:start].lstrip(), key, text[end:].rstrip(), separator)
 
-    def _calls(self, tools: list[dict[str, Any]], must_call: bool) -> str:
-        opener, key, closer = self._call_format
-        either = " | ".join(f"%json {json.dumps(_call_schema(tool['function'], key))}" for tool in tools)
-        rules = ["TEXT: /(.|\\n)*/", f"body: {either}"]
-        if must_call:
-            return "\n".join([f"start: {self._spelt(opener)} body {self._spelt(closer)}", rules[1]])
-        if not opener:  # A call is then an answer that starts with a brace.
-            return "\n".join([f"start: body {self._spelt(closer)} | /[^{{](.|\\n)*/", *rules])
-        trigger = opener.split()[0]
-        special = self._spelt(trigger).startswith("<[")
-        rules += [f"head: TEXT {self._spelt(trigger)}" if special else f"head[lazy]: TEXT {self._spelt(trigger)}"]
-        call = f"head {self._spelt(opener[len(trigger) :])} body {self._spelt(closer)}"
-        return "\n".join([f"start: ({call})* TEXT", *rules])
+    def _written(self, calls: list[dict[str, Any]]) -> str:
+        own = self.renderer
+        return own.decode(own.answer_ids({"content": "", "tool_calls": calls})[len(own.lead_in) :])
+
+    def _compile(self, grammar: str) -> LLMatcher:
+        return LLMatcher(self.tokens, grammar, log_level=0, limits=_LIMITS)
 
     def _spelt(self, text: str) -> str:
         """In a grammar, a special token stands by its number, and other text in quotes."""
@@ -93,27 +181,3 @@ class Guide:
         ids = {name: at for name, at in added.items() if name in text and self.tokens.is_special_token(at)}
         pieces = re.split(f"({'|'.join(map(re.escape, ids)) or '(?!)'})", text)
         return " ".join(f"<[{ids[one]}]>" if one in ids else json.dumps(one) for one in pieces if one)
-
-
-def _call_schema(function: dict[str, Any], key: str) -> Schema:
-    arguments = _standard(
-        {"type": "object", "properties": {}} | (given if isinstance(given := function.get("parameters"), dict) else {})
-    )
-    shared = {name: arguments.pop(name) for name in ("$defs", "definitions") if name in arguments}
-    call = {"type": "object", "properties": {"name": {"const": function.get("name")}, key: arguments}}
-    # A tool's schema is seldom the user's own, so a keyword that cannot be enforced is passed over.
-    options = SPACING | {"lenient": True, "coerce_one_of": True}
-    return call | shared | {"required": ["name", key], "additionalProperties": False, "x-guidance": options}
-
-
-def _standard(schema: Any) -> Any:
-    """With JSON's names for types, and no argument that the tool does not list."""
-    if isinstance(schema, list):
-        return list(map(_standard, schema))
-    if not isinstance(schema, dict):
-        return schema
-    found = {key: part if key in ("enum", "const") else _standard(part) for key, part in schema.items()}
-    if isinstance(kind := found.get("type"), str):
-        found["type"] = _TYPES.get(kind, kind)
-        found = {"additionalProperties": False} | found if "properties" in found else found
-    return {key: part for key, part in found.items() if (key, part) != ("type", "any")}

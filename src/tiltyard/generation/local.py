@@ -70,7 +70,10 @@ class LocalModel(Contestant):
 
     @cached_property
     def guide(self) -> Guide:
-        return Guide(self.renderer, self.vocabulary)
+        if not isinstance(self.source, Located):  # It is being trained, under any schema that it is given.
+            return Guide(self.renderer, self.vocabulary)
+        trained_on = Constraint.saved(self.source.folder).schema
+        return Guide(self.renderer, self.vocabulary, keeps_order=lambda schema: repr(schema) == repr(trained_on))
 
     @property
     def limit(self) -> int:

@@ -10,6 +10,7 @@ from typing import Any
 from tiltyard.core.console import warn
 from tiltyard.core.errors import TiltyardError
 from tiltyard.data.rows import Message, Row
+from tiltyard.data.tool_schemas import for_openai
 from tiltyard.generation.connection import Call, Connection
 from tiltyard.generation.constraint import Constraint
 from tiltyard.generation.contestant import Answer, Contestant, openai_messages
@@ -50,6 +51,7 @@ class Endpoint(Contestant):
         calls = [self._call(row, seed) for row, seed in zip(rows, seeds, strict=True)]
         for at, got in self.connection.sweep(self.connection.answer, calls):
             if isinstance(got, Said):
+                _keep_extra_content(rows[at], got)
                 yield self._answer(at, got)
             elif isinstance(got, TooLong):
                 yield Answer(at, None)
@@ -74,7 +76,10 @@ class Endpoint(Contestant):
         """Every sampling setting is sent, since a server has defaults of its own."""
         own = self.settings
         options: dict[str, Any] = {"temperature": own.temperature, "top_p": own.top_p, "seed": seed % 2**31}
-        options |= ({"top_k": own.top_k} if own.top_k else {}) | ({"tools": row.tools} if row.tools else {})
+        if own.top_k:
+            options["top_k"] = own.top_k
+        if row.tools:
+            options["tools"] = [for_openai(tool) for tool in row.tools]
         labels, schema = list(self.constraint.labels), self.constraint.schema
         if labels:  # Providers bind only objects.
             schema = {"type": "object", "properties": {"label": {"type": "string", "enum": labels}}}
@@ -82,13 +87,34 @@ class Endpoint(Contestant):
         if schema:  # OpenAI's strict mode refuses a schema with an optional key.
             shape = {"name": "answer", "strict": bool(labels), "schema": schema}
             options["response_format"] = {"type": "json_schema", "json_schema": shape}
-        return Call(with_call_ids(openai_messages(row, own.system)), options=options)
+        messages = openai_messages(row, own.system)
+        _restore_extra_content(row, messages)
+        return Call(with_call_ids(messages), options=options)
 
     def _unwrapped(self, text: str) -> str:
         """A server that ignores the schema gives the label bare."""
         with suppress(ValueError, LookupError, TypeError, RecursionError):
             return str(json.loads(text)["label"]) if self.constraint.labels else text
         return text
+
+
+def _keep_extra_content(row: Row, got: Said) -> None:
+    """Keep what an endpoint wants back with its tool calls, for the later turns of this episode.
+
+    It goes in the episode's notes and not in its messages, so it is never trained on, hashed or sent to another side.
+    """
+    if row.notes is not None and any(got.extra_content):
+        turn = sum(message["role"] == "assistant" for message in row.prompt)
+        row.notes.setdefault("extra_content", {})[turn] = got.extra_content
+
+
+def _restore_extra_content(row: Row, messages: list[Message]) -> None:
+    """Give each tool call in `messages` the `extra_content` that it came with."""
+    kept = (row.notes or {}).get("extra_content", {})
+    for turn, message in enumerate(one for one in messages if one["role"] == "assistant"):
+        for call, extra_content in zip(message.get("tool_calls", ()), kept.get(turn, ()), strict=False):
+            if extra_content:
+                call["extra_content"] = extra_content
 
 
 def with_call_ids(messages: list[Message]) -> list[Message]:

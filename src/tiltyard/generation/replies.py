@@ -58,6 +58,8 @@ class Said:
     """What the server kept apart from the text."""
     tokens: tuple[int, int] | None = field(default=None, compare=False)
     seconds: float | None = field(default=None, compare=False)
+    extra_content: list[Any] = field(default_factory=list, compare=False)
+    """For each tool call, what the server wants back with it, or None. Gemini keeps its thought signature there."""
 
 
 @dataclass
@@ -117,9 +119,9 @@ def read_completion(body: Any, limit: int, size: int) -> Said | Fault:
         if refusal or _FILTERED.fullmatch(ending):
             return Said(text or refusal, refused=True)
         if _CUT.fullmatch(ending) or _WHOLE.fullmatch(ending):
-            return Said(
-                text, bool(_CUT.fullmatch(ending)) or (not text and spent >= limit), reasoning=reasoning, tokens=tokens
-            )
+            cut_short = bool(_CUT.fullmatch(ending)) or (not text and spent >= limit)
+            extra_content = [call.get("extra_content") for call in message.get("tool_calls") or ()]
+            return Said(text, cut_short, reasoning=reasoning, tokens=tokens, extra_content=extra_content)
     except (AttributeError, LookupError, TypeError, RecursionError):
         return Fault(0, "the reply is no chat completion", passing=True)
     return Fault(0, f"the reply did not finish, but ended with {choice.get('finish_reason')!r}", passing=True)

@@ -128,7 +128,7 @@ class ToolUse(Environment):
     def _calls(self, said: Answer) -> list[Call]:
         """JSON with a name in it may as well be the final answer, unless it is tagged or speaks of a tool."""
         text = after_thinking(said.whole)
-        calls = [] if said.cut_short else read_calls(text)
+        calls = [] if said.cut_short else read_calls(text, self.schemas)
         meant = TAGGED.search(text) or any(f'"{name}"' in text for name in self.tools)
         return calls if meant or any(call.arguments for call in calls) else []
 

@@ -27,13 +27,14 @@ def right_calls(row: Row) -> list[Call] | None:
             return listed
     if not row.turns and "ground_truth" not in row.fields:
         return [] if row.tools and row.messages[-1:] and row.messages[-1]["role"] == "assistant" else None
-    calls = read_calls(row.answer or json.dumps(row.fields["ground_truth"]))
+    calls = read_calls(row.answer or json.dumps(row.fields["ground_truth"]), row.tools)
     return calls if all(call.name for call in calls) and (calls or row.tools) else None
 
 
 def call_parts(answer: str, row: Row) -> dict[str, float]:
     """`name` and `arguments` exist only where a call is right. The score is the least of the parts."""
-    ours, theirs = read_calls(answer), right_calls(row) or []
+    ours = read_calls(answer, row.tools)
+    theirs = right_calls(row) or []
     never_answered = bool(answer.strip()) and not after_thinking(answer).strip()  # It is still thinking.
     parts = {"calling": float(bool(ours) == bool(theirs) and not never_answered)}
     if not theirs:

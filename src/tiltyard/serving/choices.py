@@ -3,7 +3,8 @@
 import json
 import math
 import secrets
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -15,21 +16,30 @@ from torch import Tensor
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import seed_of
 from tiltyard.data.examples import uses_tools
-from tiltyard.data.rows import Row
+from tiltyard.data.render import Renderer
+from tiltyard.data.rows import Row, spoken
 from tiltyard.data.schema import Checker
+from tiltyard.engine.draw import Sampling
 from tiltyard.engine.request import Request, Token
-from tiltyard.generation.constraint import Constraint
-from tiltyard.generation.guide import Guide
+from tiltyard.generation.calls import as_message
+from tiltyard.generation.guide import Guide, Mask
 from tiltyard.generation.labelling import Ranker
 from tiltyard.generation.local import LocalModel
-from tiltyard.serving.requests import Asked, Refusal
+from tiltyard.serving.requests import TOKEN_IDS, Asked, Refusal
 
 # No tokenizer averages more characters a token, so a longer prompt is refused without being tokenised.
 _CHARS = 32
+# The processor time that the masks of one request may take: a start, and more for each token. A usual mask takes 0.001.
+_MASK_SECONDS = 0.5
+_MASK_SECONDS_A_TOKEN = 0.005
+# One mask is charged no more than this, since the garbage collector may have run in it.
+_MOST_FOR_ONE_MASK = 0.2
 
 
 @dataclass
 class Choice:
+    """One of the answers to a request, as it is written."""
+
     index: int
     prompt_tokens: int
     request: Any = None
@@ -44,42 +54,66 @@ class Choice:
     """A label's calibrated probability, or else that of all the answer's tokens together."""
     ending: str | None = None
     fault: str = ""
+    checker: Checker | None = None
+    """Checks the finished answer, where decoding cannot enforce all of its schema."""
+    tools: list[dict[str, Any]] | None = None
+
+
+@dataclass
+class _MaskAllowance:
+    """The processor time left to the masks of one request. All answers in the batch wait for each mask."""
+
+    seconds: float = _MASK_SECONDS
+
+    def spend(self, seconds: float) -> None:
+        self.seconds = min(self.seconds + _MASK_SECONDS_A_TOKEN, _MASK_SECONDS) - min(seconds, _MOST_FOR_ONE_MASK)
+        self.check()
+
+    def check(self) -> None:
+        if self.seconds < 0:
+            raise TiltyardError("The request's schema takes too long to follow. Simplify its patterns and choices.")
 
 
 class Writer:
+    """Turns requests into the sampler's, and the sampler's tokens into text, for one language model."""
+
     def __init__(self, side: LocalModel) -> None:
         self.side = side
+        with suppress(TiltyardError):  # This takes up to a second, for which no request should wait.
+            side.guide.tokens  # noqa: B018
 
     @cached_property
     def _with_tools(self) -> LocalModel:
         """For its renderer, whose template may need a part for tools. It loads no weights."""
-        return LocalModel(self.side.source, self.side.settings, tools=True)
+        side = LocalModel(self.side.source, self.side.settings, tools=True)
+        with suppress(TiltyardError):
+            side.guide.tokens = self.side.guide.tokens
+        return side
 
     def begin(self, asked: Asked) -> list[Choice]:
-        own, limit, choices = asked.options, self.side.limit, list[Choice]()
-        given = {"temperature": own.temperature, "top_p": own.top_p, "top_k": own.top_k and max(own.top_k, 0)}
-        given["max_new_tokens"] = own.max_completion_tokens or own.max_tokens
-        changes: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
-        sampling = replace(self.side.sampling, **changes, measure=True, alternatives=asked.alternatives or 0)
-        seed = secrets.randbits(63) if own.seed is None else own.seed
+        """Return the choices of a request, each with what the sampler needs to write it."""
+        options = asked.options
+        limit = self.side.limit
+        sampling = self._sampling(asked)
+        seed = secrets.randbits(63) if options.seed is None else options.seed
+        allowance = _MaskAllowance()
+        choices: list[Choice] = []
         for row in asked.rows:
+            _spell_token_ids(row, self.side)
             side = self._with_tools if uses_tools([row]) else self.side
-            if len(row.text or "") + sum(len(one["content"]) for one in row.messages) > _CHARS * limit:
+            prompt = _tokenised(row, side.renderer, limit)
+            grammar = self._grammar(side.guide, asked, row)
+            skips_reasoning = row.text is None and (grammar or options.reasoning_effort == "none")
+            ids = prompt + side.renderer.lead_in if skips_reasoning else prompt
+            if len(ids) >= limit:
                 raise too_long(limit)
-            renderer = side.renderer
-            prompt = (
-                renderer.prompt(row.prompt, row.tools, row.where) if row.text is None else renderer.opening(row.text)
-            )
-            for _ in range(own.n):
-                choice = Choice(len(choices), len(prompt), stops=[own.stop] if isinstance(own.stop, str) else own.stop)
+            for _ in range(options.n):
+                choice = Choice(len(choices), len(prompt), stops=options.stops, tools=asked.callable)
                 choice.explained = asked.alternatives is not None
-                allowed = self._allowed(side.guide, asked, row)
-                ids = prompt + renderer.lead_in if allowed and row.text is None else prompt
-                if len(ids) >= limit:
-                    raise too_long(limit)
-                choice.request = Request(
-                    ids, seed_of(seed, choice.index), sampling, allowed and self._safe(allowed, choice)
-                )
+                if asked.answer_format and not asked.answer_format.enforced_whole:
+                    choice.checker = asked.answer_format.checker
+                mask = self._safe(side.guide.mask(grammar, row.where), choice, allowance) if grammar else None
+                choice.request = Request(ids, seed_of(seed, choice.index), sampling, mask)
                 choices.append(choice)
         return choices
 
@@ -87,60 +121,103 @@ class Writer:
         """Returns the text that may now be sent. What could begin a stop string, or a character, is held back."""
         renderer = self.side.renderer
         choice.ids.append(token.id)
-        choice.tokens, choice.confidence = len(choice.ids), choice.confidence * math.exp(token.logprob)
+        choice.tokens = len(choice.ids)
+        choice.confidence *= math.exp(token.logprob)
         stopped = token.id in renderer.stop_ids
         if not stopped and choice.explained:
-            others = [_entry(renderer.spell([other]), logprob) for other, logprob in token.alternatives]
-            choice.logprobs.append(_entry(renderer.spell([token.id]), token.logprob) | {"top_logprobs": others})
-        text, sent = renderer.decode(choice.ids), len(choice.text)
+            others = [_entry(self._bytes_of(other), logprob) for other, logprob in token.alternatives]
+            choice.logprobs.append(_entry(self._bytes_of(token.id), token.logprob) | {"top_logprobs": others})
+        text = renderer.decode(choice.ids)
+        sent = len(choice.text)
         if found := [at for stop in choice.stops if (at := text.find(stop, sent)) >= 0]:
-            text, choice.ending = text[: min(found)], "stop"
+            text = text[: min(found)]
+            choice.ending = "stop"
         elif token.ended or choice.fault:
             choice.ending = "stop" if stopped else "length"
+            if stopped and not choice.fault:
+                choice.fault = _broken_keyword(choice, text)
         else:
             text = text.rstrip("\ufffd")
             held = (size for stop in choice.stops for size in range(1, len(stop)) if text.endswith(stop[:size]))
             text = text[: max(sent, len(text) - max(held, default=0))]
-        choice.text += (piece := text[sent:])
+        piece = text[sent:]
+        choice.text += piece
         return piece
 
-    def _allowed(self, guide: Guide, asked: Asked, row: Row) -> Callable[[list[int]], Tensor] | None:
-        if asked.callable and (asked.must_call or not asked.schema):
-            # A template that does not write calls as JSON cannot be guided, and is trusted.
-            with suppress(*() if asked.must_call else (TiltyardError,)):
-                return guide.allowed(replace(row, tools=asked.callable), Constraint(calls=True), asked.must_call)
-            return None
-        saved = self.side.constraint if row.text is None else Constraint()
-        narrows = asked.schema and not (saved.schema and asked.schema == {"type": "object"})
-        return guide.allowed(row, Constraint(schema=asked.schema) if narrows else saved)
+    def _sampling(self, asked: Asked) -> Sampling:
+        options = asked.options
+        given: dict[str, Any] = {
+            "max_new_tokens": options.max_completion_tokens or options.max_tokens,
+            "temperature": options.temperature,
+            "top_p": options.top_p,
+            "top_k": options.top_k and max(options.top_k, 0),
+            "min_p": options.min_p,
+            "repetition_penalty": options.repetition_penalty,
+        }
+        changes = {name: value for name, value in given.items() if value is not None}
+        return replace(self.side.sampling, **changes, measure=True, alternatives=asked.alternatives or 0)
 
-    def _safe(self, allowed: Callable[[list[int]], Tensor], choice: Choice) -> Callable[[list[int]], Tensor]:
-        """A schema that fails must end its own answer, and no other in the batch."""
+    def _grammar(self, guide: Guide, asked: Asked, row: Row) -> str | None:
+        """Return the grammar of an answer, or None if the model may write anything."""
+        wanted = asked.answer_format
+        if asked.tool_rules:
+            otherwise = wanted.rules if wanted and not asked.must_call else ""
+            if guide.call_format:
+                return guide.calls_grammar(asked.tool_rules, asked.must_call, asked.one_call, otherwise)
+            # A template that does not write calls as JSON cannot be guided, so the model's calls are trusted.
+            if asked.must_call:
+                message = "tool_choice can require a call only if the model's chat template writes calls as JSON."
+                raise Refusal(message, param="tool_choice")
+            return guide.unchecked_calls_grammar(otherwise) if otherwise else None
+        saved = self.side.constraint.schema if row.text is None else None
+        if wanted and not (saved and asked.schema == {"type": "object"}):
+            return guide.schema_grammar(wanted.checker.schema, in_order=wanted.strict)
+        return guide.schema_grammar(saved) if saved else None
+
+    def _safe(self, allowed: Mask, choice: Choice, allowance: _MaskAllowance) -> Mask:
+        """A schema that fails, or is slow to follow, must end its own answer and no other in the batch."""
 
         def mask(ids: list[int]) -> Tensor:
             try:
-                return allowed(ids)
+                allowance.check()
+                began = time.thread_time()
+                tokens = allowed(ids)
+                allowance.spend(time.thread_time() - began)
             except TiltyardError as error:
                 choice.fault = str(error)
                 return torch.arange(self.side.vocabulary) == self.side.renderer.stop_ids[0]
+            return tokens
 
         return mask
 
+    def _bytes_of(self, token: int) -> bytes:
+        try:
+            return self.side.guide.token_bytes(token)
+        except TiltyardError:  # llguidance cannot read this tokenizer.
+            return self.side.renderer.spell([token]).encode()
+
 
 def pick_labels(side: Ranker, requests: Sequence[Asked]) -> list[list[Choice]]:
-    scored, found = iter(side.scores([row for one in requests for row in one.rows])), []
+    """Return the choices of each request to a model that answers with a label. All their rows are read together."""
+    rows = [row for one in requests for row in one.rows]
+    for row in rows:
+        _spell_token_ids(row, side)
+    scored = iter(side.scores(rows))
+    labels = side.constraint.labels
+    found = []
     for asked in requests:
-        choices = list[Choice]()
+        choices: list[Choice] = []
         for scores in [next(scored) for _ in asked.rows]:
             if scores is None:
                 raise too_long(getattr(side, "limit", 0))
-            logprobs, labels = (scores[0] / side.constraint.temperature).log_softmax(-1), side.constraint.labels
+            logits, prompt_tokens = scores
+            logprobs = (logits / side.constraint.temperature).log_softmax(-1)
             best = logprobs.topk(min(len(labels), asked.alternatives or 1))
-            ranked = [
-                _entry(labels[at], value) for at, value in zip(best.indices.tolist(), best.values.tolist(), strict=True)
-            ]
-            said = Choice(0, scores[1], text=in_format(ranked[0]["token"], asked), ending="stop")
-            said.confidence, said.tokens = math.exp(ranked[0]["logprob"]), side.written(int(best.indices[0])) or 1
+            pairs = zip(best.indices.tolist(), best.values.tolist(), strict=True)
+            ranked = [_entry(labels[at].encode(), value) for at, value in pairs]
+            said = Choice(0, prompt_tokens, text=in_format(ranked[0]["token"], asked), ending="stop")
+            said.confidence = math.exp(ranked[0]["logprob"])
+            said.tokens = side.written(int(best.indices[0])) or 1
             said.logprobs = [ranked[0] | {"top_logprobs": ranked[: asked.alternatives or 0]}]
             choices += [replace(said, index=len(choices) + at) for at in range(asked.options.n)]
         found.append(choices)
@@ -148,14 +225,15 @@ def pick_labels(side: Ranker, requests: Sequence[Asked]) -> list[list[Choice]]:
 
 
 def in_format(label: str, asked: Asked) -> str:
-    """Under a `response_format`, the label is the one field of an object."""
+    """Return a label as the request wants it. Under a `response_format`, it is the one field of an object."""
     if asked.must_call:
         raise Refusal("This model picks a label, and cannot call a tool.", param="tool_choice")
-    if not asked.schema:
+    if not asked.answer_format:
         return label
-    key = next(iter(asked.schema.get("properties", ())), "label")
+    checker = asked.answer_format.checker
+    key = next(iter(checker.schema.get("properties", ())), "label")
     for value in ({key: label}, label):
-        if not Checker(asked.schema).fault(text := json.dumps(value, ensure_ascii=False)):
+        if checker.fits(text := json.dumps(value, ensure_ascii=False)):
             return text
     raise Refusal(f"This model picks a label, and the schema does not allow {label!r}.", param="response_format")
 
@@ -165,5 +243,39 @@ def too_long(limit: int) -> Refusal:
     return Refusal(message, code="context_length_exceeded", param="messages")
 
 
-def _entry(text: str, logprob: float) -> dict[str, Any]:
-    return {"token": text, "logprob": logprob, "bytes": list(text.encode())}
+def _tokenised(row: Row, renderer: Renderer, limit: int) -> list[int]:
+    if TOKEN_IDS in row.fields:
+        return list(row.fields[TOKEN_IDS])
+    characters = sum(len(spoken(one)) + len(one.get("reasoning_content", "")) for one in row.messages)
+    if characters + len(row.text or "") > _CHARS * limit:
+        raise too_long(limit)
+    return renderer.prompt(row.prompt, row.tools, row.where) if row.text is None else renderer.opening(row.text)
+
+
+def _spell_token_ids(row: Row, side: Any) -> None:
+    """Check a prompt that came as token ids, and give the row its text, which a label model and the fallback read."""
+    ids = row.fields.get(TOKEN_IDS)
+    if ids is None:
+        return
+    tokenizer = side.renderer.tokenizer
+    is_language_model = isinstance(side, LocalModel)
+    limit = side.limit if is_language_model else side.renderer.limit
+    if len(ids) > limit:
+        raise too_long(limit)
+    size = min(side.vocabulary, len(tokenizer)) if is_language_model else len(tokenizer)
+    if max(ids) >= size:
+        raise Refusal(f"prompt holds a token id that this model lacks. Its ids are below {size:,}.", param="prompt")
+    row.text = tokenizer.decode(ids, skip_special_tokens=True)
+
+
+def _broken_keyword(choice: Choice, text: str) -> str:
+    """Return the error for a finished answer that breaks a keyword which decoding passed over, or an empty text."""
+    if not choice.checker or "tool_calls" in as_message(text, choice.tools):
+        return ""
+    fault = choice.checker.fault(text)
+    return f"The answer breaks a keyword of the schema that decoding cannot enforce: {fault}." if fault else ""
+
+
+def _entry(token: bytes, logprob: float) -> dict[str, Any]:
+    """Return one entry of `logprobs`. As at OpenAI, the text of part of a character shows its bytes as escapes."""
+    return {"token": token.decode(errors="backslashreplace"), "logprob": logprob, "bytes": list(token)}

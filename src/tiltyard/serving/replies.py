@@ -1,5 +1,6 @@
 """Choices in OpenAI's shapes, whole or as the chunks of a stream."""
 
+import codecs
 import json
 import secrets
 import time
@@ -13,6 +14,8 @@ from tiltyard.serving.requests import Asked
 
 
 class Reply:
+    """The reply to one request."""
+
     def __init__(self, asked: Asked, model: str) -> None:
         self.asked, self.chat = asked, asked.rows[0].text is None
         name = f"{'chatcmpl' if self.chat else 'cmpl'}-{secrets.token_hex(12)}"
@@ -52,6 +55,8 @@ class Reply:
     def _message(self, choice: Choice) -> dict[str, Any]:
         if choice.index not in self._messages:  # A call's id must be the same wherever it is shown.
             said = as_message(choice.text, self.asked.callable)
+            if self.asked.one_call and "tool_calls" in said:  # No grammar binds a fallback, or a call in XML.
+                del said["tool_calls"][1:]
             for call in said.get("tool_calls", ()):
                 call["id"], said["content"] = f"call_{secrets.token_hex(8)}", said["content"] or None
                 call["function"]["arguments"] = json.dumps(call["function"]["arguments"], ensure_ascii=False)
@@ -71,10 +76,17 @@ class Reply:
             "tokens": [one["token"] for one in entries],
             "token_logprobs": [one["logprob"] for one in entries],
             "top_logprobs": [{other["token"]: other["logprob"] for other in one["top_logprobs"]} for one in entries],
-            "text_offset": [0, *accumulate(len(one["token"]) for one in entries)][:-1],
+            "text_offset": _text_offsets(entries),
         }
 
     def _usage(self, choices: Sequence[Choice]) -> dict[str, int]:
         read = sum(one.prompt_tokens for one in choices[:: self.asked.options.n])
         written = sum(one.tokens for one in choices)
         return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+
+
+def _text_offsets(entries: list[dict[str, Any]]) -> list[int]:
+    """Return where each token starts in the text. Tokens that share a character share its offset."""
+    decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+    lengths = (len(decoder.decode(bytes(one["bytes"]))) for one in entries)
+    return [0, *accumulate(lengths)][:-1]

@@ -1,6 +1,8 @@
 """A request in OpenAI's shape, checked and turned into what the model is asked."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
@@ -10,32 +12,45 @@ from tiltyard.core.errors import TiltyardError
 from tiltyard.core.settings import explain
 from tiltyard.data.attachments import Attacher
 from tiltyard.data.files.records import TOO_DEEP, too_deep
-from tiltyard.data.messages import BadRow, as_text, conversation, tool_list
+from tiltyard.data.messages import BadRow, as_text, conversation, tool_list, unpack
 from tiltyard.data.rows import Row, as_prompt
-from tiltyard.data.schema import Schema, read_schema
-from tiltyard.serving.settings import MAX_CHOICES, MAX_SCHEMA_BYTES
+from tiltyard.data.schema import Schema
+from tiltyard.generation.grammar_rules import ToolRules
+from tiltyard.serving import fields
+from tiltyard.serving.schemas import AnswerFormat, check_limits, read_format, read_tools
+from tiltyard.serving.settings import MAX_CHOICES
 
-# Ignoring one of these would give another answer than was asked for.
-_UNSUPPORTED = ("frequency_penalty", "presence_penalty", "logit_bias", "echo", "suffix", "functions", "audio")
-_Stop = Annotated[str, Field(min_length=1, max_length=200)]
+MAX_MESSAGES = 2048
+MAX_PROMPTS = 2048
+MAX_TOOLS = 128
+TOKEN_IDS = "token_ids"
+"""The field of a row whose prompt came as token ids. Its `text` is empty until a model's tokenizer spells them."""
+_Stop = Annotated[str, Field(max_length=200)]
 
 
 class Refusal(Exception):
+    """An error for the client, with its HTTP status and its body in OpenAI's shape."""
+
     def __init__(self, message: str, status: int = 400, code: str | None = None, param: str | None = None) -> None:
         super().__init__(message)
         kind = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}.get(status)
         error = {"message": message, "type": kind or "invalid_request_error", "param": param, "code": code}
-        self.status, self.body = status, {"error": error}
+        self.status = status
+        self.body = {"error": error}
 
 
 class Options(BaseModel):
+    """The fields of a request that say how to answer. `fields` lists all that a request may hold."""
+
     model_config = ConfigDict(allow_inf_nan=False, hide_input_in_errors=True)
 
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     temperature: float | None = Field(None, ge=0, le=100)
-    top_p: float | None = Field(None, gt=0, le=1)
+    top_p: float | None = Field(None, ge=0, le=1)
     top_k: int | None = Field(None, ge=-1, le=10**6)
+    min_p: float | None = Field(None, ge=0, le=1)
+    repetition_penalty: float | None = Field(None, gt=0)
     seed: int | None = None
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     stop: _Stop | Annotated[list[_Stop], Field(max_length=16)] = []
@@ -45,86 +60,198 @@ class Options(BaseModel):
     top_logprobs: int = Field(0, ge=0, le=20)
     response_format: dict[str, Any] = {}
     tool_choice: Literal["auto", "none", "required"] | dict[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: Literal["none"] | None = None
+
+    @property
+    def stops(self) -> list[str]:
+        """The texts that end an answer. An empty one ends none."""
+        listed = [self.stop] if isinstance(self.stop, str) else self.stop
+        return [stop for stop in listed if stop]
 
 
 @dataclass
 class Asked:
-    """A chat has one row. A completion has a row for each prompt, with its `text`."""
+    """A checked request. A chat has one row. A completion has a row for each prompt, with its `text`."""
 
     body: dict[str, Any]
     options: Options
     rows: list[Row]
-    schema: Schema | None = None
+    answer_format: AnswerFormat | None = None
     callable: list[dict[str, Any]] | None = None
     """The tools that an answer may call, of those that the prompt shows."""
+    tool_rules: ToolRules | None = None
+    must_call: bool = False
+    one_call: bool = False
+    """Whether an answer may make one call at most."""
 
     @property
-    def must_call(self) -> bool:
-        return bool(self.callable) and self.options.tool_choice != "auto"
+    def schema(self) -> Schema | None:
+        return self.answer_format.checker.schema if self.answer_format else None
 
     @property
     def alternatives(self) -> int | None:
         """How many likeliest tokens to give beside each one. None where no log-probabilities are wanted."""
         wanted = self.options.logprobs
-        return None if wanted is False else self.options.top_logprobs if wanted is True else wanted
+        if wanted is False:
+            return None
+        return self.options.top_logprobs if wanted is True else max(wanted, self.options.top_logprobs)
 
 
 def read_request(content: bytes, chat: bool) -> Asked:
+    """Return what the body of a chat or a completion asks for. Raises a `Refusal` that names the field at fault."""
+    body = _parsed(content)
+    for name in fields.unsupported_fields(body, fields.CHAT if chat else fields.COMPLETION):
+        raise Refusal(f"{name[:200]} is not supported. Leave it out.", code="unsupported_parameter", param=name[:200])
     try:
-        body = json.loads(content)
-        if not isinstance(body, dict) or too_deep(body):
-            raise Refusal(TOO_DEEP if isinstance(body, dict) else "The body must be a JSON object.")
-        as_text(body)
         options = Options.model_validate({key: value for key, value in body.items() if value is not None})
-        for name in (name for name in _UNSUPPORTED if body.get(name)):
-            raise Refusal(f"{name} is not supported. Leave it out.", param=name)
-        if len(json.dumps([body.get("tools"), options.response_format])) > MAX_SCHEMA_BYTES:
-            raise Refusal(f"The tools and the schema are over the limit of {MAX_SCHEMA_BYTES:,} bytes.")
-        asked = _chat(body, options) if chat else _completion(body, options)
-        return replace(asked, schema=_schema(options.response_format))
     except ValidationError as error:
         raise Refusal(explain(error), param=str(error.errors()[0]["loc"][0])) from error
+    if options.top_logprobs and options.logprobs is False:
+        raise Refusal("top_logprobs needs logprobs to be true.", param="top_logprobs")
+
+    with _blaming("tools"):
+        tools = _tools(body)
+    with _blaming("response_format" if options.response_format else "tools"):
+        check_limits(options.response_format, tools)
+    asked = _chat(body, options, tools) if chat else _completion(body, options)
+    with _blaming("response_format"):
+        asked.answer_format = read_format(options.response_format)
+    return asked
+
+
+@contextmanager
+def _blaming(param: str | None) -> Iterator[None]:
+    """Turn an error of bad input into a refusal that names the field `param`."""
+    try:
+        yield
     except (BadRow, TiltyardError) as error:
-        raise Refusal(str(error)) from error
+        raise Refusal(str(error), param=param) from error
+
+
+def _parsed(content: bytes) -> dict[str, Any]:
+    try:
+        body = json.loads(content)
+        json.dumps(body, allow_nan=False)
     except (ValueError, RecursionError) as error:
         raise Refusal("The body is not valid JSON.") from error
+    if not isinstance(body, dict):
+        raise Refusal("The body must be a JSON object.")
+    if too_deep(body):
+        raise Refusal(TOO_DEEP)
+    with _blaming(None):
+        as_text(body)
+    return body
 
 
-def _chat(body: dict[str, Any], options: Options) -> Asked:
-    if not isinstance(body.get("messages"), list) or not body["messages"]:
-        raise Refusal("messages must be a list of at least one message.", param="messages")
-    tools, choice = tool_list(body.get("tools")) if options.tool_choice != "none" else None, options.tool_choice
-    if not all(
-        isinstance(one["function"], dict) and isinstance(one["function"].get("name"), str) for one in tools or ()
-    ):
-        raise Refusal("Each tool needs a function with a name.", param="tools")
-    named = choice.get("function") if isinstance(choice, dict) else None
-    chosen = [
-        one
-        for one in tools or ()
-        if not isinstance(choice, dict) or (isinstance(named, dict) and named.get("name") == one["function"]["name"])
-    ]
-    if choice not in ("auto", "none") and not chosen:
+def _tools(body: dict[str, Any]) -> list[dict[str, Any]]:
+    tools = tool_list(body.get("tools")) or []
+    if len(tools) > MAX_TOOLS:
+        raise BadRow(f"A request may offer {MAX_TOOLS} tools.")
+    if not all(map(_name_of, tools)):
+        raise BadRow("Each tool needs a function with a name.")
+    return tools
+
+
+def _name_of(tool: Any) -> str | None:
+    function = tool.get("function") if isinstance(tool, dict) else None
+    name = function.get("name") if isinstance(function, dict) else None
+    return name if isinstance(name, str) else None
+
+
+def _chat(body: dict[str, Any], options: Options, tools: list[dict[str, Any]]) -> Asked:
+    given = body.get("messages")
+    if not isinstance(given, list) or not 0 < len(given) <= MAX_MESSAGES:
+        raise Refusal(
+            f"messages must be a list of at least one message, and at most {MAX_MESSAGES:,}.", param="messages"
+        )
+    if options.tool_choice == "none":
+        tools = []
+    mode, chosen = _tool_choice(options.tool_choice, tools)
+    with _blaming("messages"):
+        messages = conversation([_readable(message) for message in given], images=True)
+        row = replace(as_prompt(messages), tools=tools or None, where="The request")
+        Attacher().attach(row)
+    asked = Asked(body, options, [row], callable=chosen or None)
+    asked.must_call = mode in ("required", "function")
+    asked.one_call = mode == "function" or not options.parallel_tool_calls
+    with _blaming("tools"):
+        asked.tool_rules = read_tools(chosen) if chosen else None
+    return asked
+
+
+def _tool_choice(choice: str | dict[str, Any], tools: list[dict[str, Any]]) -> tuple[str, list[dict[str, Any]]]:
+    """Return the mode, which is `none`, `auto`, `required` or `function`, and the tools that may be called."""
+    if isinstance(choice, str):
+        mode = choice
+        named = tools
+    elif choice.keys() == {"type", "allowed_tools"} and choice["type"] == "allowed_tools":
+        allowed = choice["allowed_tools"] if isinstance(choice["allowed_tools"], dict) else {}
+        mode = allowed.get("mode", "")
+        named = allowed.get("tools", [])
+        if mode not in ("auto", "required") or not isinstance(named, list):
+            raise Refusal("allowed_tools needs a list of tools, and the mode auto or required.", param="tool_choice")
+    elif choice.get("type", "function") == "function" and choice.get("allowed_tools") is None:
+        mode = "function"
+        named = [choice]
+    else:
+        raise Refusal("tool_choice must be none, auto, required, a function or allowed_tools.", param="tool_choice")
+    names = set(map(_name_of, named))
+    if names - set(map(_name_of, tools)) or (mode in ("required", "function") and not names):
         raise Refusal("tool_choice names no tool of this request.", param="tool_choice")
-    row = replace(as_prompt(conversation(body["messages"], images=True)), tools=tools, where="The request")
-    Attacher().attach(row)
-    return Asked(body, options, [row], callable=chosen or None)
+    return mode, [tool for tool in tools if _name_of(tool) in names]
+
+
+def _readable(message: Any) -> Any:
+    """Return a message of the history as the reader of rows takes it.
+
+    A model's earlier turn is history even where it would be a bad row to train on: a refusal, or a malformed call.
+    """
+    if not isinstance(message, dict):
+        return message
+    message = dict(message)
+    if isinstance(message.get("content"), list):
+        message["content"] = [_readable_part(part) for part in message["content"]]
+    if message.get("refusal") and not message.get("content"):
+        message["content"] = message["refusal"]
+    if isinstance(message.get("tool_calls"), list):
+        message["tool_calls"] = [_readable_call(call) for call in message["tool_calls"]]
+    if message.get("function_call"):
+        message["function_call"] = _readable_call(message["function_call"])
+    return message
+
+
+def _readable_part(part: Any) -> Any:
+    if not isinstance(part, dict) or not isinstance(part.get("type", "text"), str):
+        raise BadRow("each part of a message's content must be an object whose type is a text.")
+    return {"type": "text", "text": part.get("refusal")} if part.get("type") == "refusal" else part
+
+
+def _readable_call(call: Any) -> Any:
+    """Arguments that are no JSON object are kept under one key, since many templates can print only an object."""
+    if not isinstance(call, dict):
+        return call
+    if isinstance(call.get("function"), dict):
+        return call | {"function": _readable_call(call["function"])}
+    given = call.get("arguments")
+    try:
+        is_object = isinstance(unpack(given, "the arguments"), dict | None)
+    except BadRow:
+        is_object = False
+    return call if is_object else call | {"arguments": {"malformed_arguments": given}}
 
 
 def _completion(body: dict[str, Any], options: Options) -> Asked:
-    prompts = [given] if isinstance(given := body.get("prompt"), str) else given
-    if not isinstance(prompts, list) or not prompts or not all(isinstance(one, str) for one in prompts):
-        raise Refusal("prompt must be a text, or a list of texts.", param="prompt")
-    return Asked(body, options, [Row("The request", text=one) for one in prompts])
+    given = body.get("prompt")
+    prompts = [given] if isinstance(given, str) or _is_token_ids(given) else given
+    if isinstance(prompts, list) and 0 < len(prompts) <= MAX_PROMPTS:
+        if all(isinstance(one, str) for one in prompts):
+            return Asked(body, options, [Row("The request", text=one) for one in prompts])
+        if all(map(_is_token_ids, prompts)):
+            return Asked(body, options, [Row("The request", text="", fields={TOKEN_IDS: one}) for one in prompts])
+    message = f"prompt must be a text, a list of token ids, or a list of at most {MAX_PROMPTS:,} of either."
+    raise Refusal(message, param="prompt")
 
 
-def _schema(wanted: dict[str, Any]) -> Schema | None:
-    kind, inner = wanted.get("type", "text"), wanted.get("json_schema")
-    if kind in ("text", "json_object"):
-        return None if kind == "text" else {"type": "object"}
-    # Only an object is read, since a text would be taken for the name of a file.
-    if kind != "json_schema" or not isinstance(inner, dict) or not isinstance(inner.get("schema"), dict):
-        raise Refusal(
-            "response_format must be text, json_object, or json_schema with a schema.", param="response_format"
-        )
-    return read_schema(inner["schema"])
+def _is_token_ids(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(type(one) is int and one >= 0 for one in value)

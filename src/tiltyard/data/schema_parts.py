@@ -1,0 +1,166 @@
+"""The parts of a JSON Schema: walk its subschemas, and rewrite it in one flat, standard form.
+
+A flat schema keeps every target of a `$ref` in one `$defs` at its top, so any part can be taken out and used alone.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+from urllib.parse import unquote, urldefrag, urljoin
+
+Schema = dict[str, Any]
+
+MAX_DEFINITIONS = 1000
+"""The most subschemas that `$ref`s may point to. The validator and the grammar compiler recurse through them."""
+
+_HOLDS_NAMED_SCHEMAS = ("properties", "patternProperties", "dependentSchemas", "dependencies", "$defs", "definitions")
+_HOLDS_SCHEMAS = (
+    *("allOf", "anyOf", "oneOf", "not", "if", "then", "else"),
+    *("items", "prefixItems", "additionalItems", "unevaluatedItems", "contains"),
+    *("additionalProperties", "unevaluatedProperties", "propertyNames"),
+)
+# These say nothing about which values are valid.
+_LEFT_OUT = ("$defs", "definitions", "$id", "$anchor", "$comment", "title", "description", "default", "examples")
+_DEFINITIONS = "#/$defs/"
+_BASE_URI = "http://schema.invalid/"
+
+
+class BadSchema(ValueError):
+    """Why a schema cannot be used, as a clause. The caller adds the name of the schema and the remedy."""
+
+
+def children(schema: Schema) -> Iterator[Schema]:
+    """Yield the subschemas directly inside `schema`. A malformed keyword yields none."""
+    for keyword, value in schema.items():
+        if keyword in _HOLDS_NAMED_SCHEMAS and isinstance(value, dict):
+            held = list(value.values())
+        elif keyword in _HOLDS_SCHEMAS:
+            held = value if isinstance(value, list) else [value]
+        else:
+            held = []
+        yield from (one for one in held if isinstance(one, dict))
+
+
+def subschemas(schema: Schema) -> Iterator[Schema]:
+    """Yield `schema` and every subschema inside it, without following a `$ref`."""
+    waiting = [schema]
+    while waiting:
+        part = waiting.pop()
+        yield part
+        waiting.extend(children(part))
+
+
+def rewritten(schema: Any, rewrite: Callable[[Schema], Schema]) -> Any:
+    """Return a copy of `schema` in which `rewrite` has replaced each subschema, the outer ones first."""
+    if isinstance(schema, list):
+        return [rewritten(one, rewrite) for one in schema]
+    if not isinstance(schema, dict):
+        return schema
+    copy = dict(rewrite(schema))
+    for keyword, value in copy.items():
+        if keyword in _HOLDS_NAMED_SCHEMAS and isinstance(value, dict):
+            copy[keyword] = {name: rewritten(one, rewrite) for name, one in value.items()}
+        elif keyword in _HOLDS_SCHEMAS:
+            copy[keyword] = rewritten(value, rewrite)
+    return copy
+
+
+def flattened(schema: Schema) -> Schema:
+    """Return the flat form of `schema`. It allows the same values, and OpenAPI's `nullable` is spelt out.
+
+    Raises `BadSchema` for a `$ref` that points outside the schema, so nothing is ever fetched.
+    """
+    references = _References(schema)
+    targets: list[Any] = []
+    numbers: dict[int, int] = {}
+
+    def rewrite(part: Schema) -> Schema:
+        kept = {keyword: value for keyword, value in part.items() if keyword not in _LEFT_OUT}
+        if "$ref" in part:
+            target = references.target_of(part)
+            if id(target) not in numbers:
+                numbers[id(target)] = len(targets)
+                targets.append(target)
+            kept["$ref"] = f"{_DEFINITIONS}{numbers[id(target)]}"
+        return kept
+
+    flat = rewritten(schema, rewrite)
+    definitions = {}
+    for number, target in enumerate(targets):  # The list grows as the definitions refer to others.
+        if number == MAX_DEFINITIONS:
+            raise BadSchema(f"it refers to more than {MAX_DEFINITIONS:,} definitions")
+        definitions[str(number)] = rewritten(target, rewrite)
+    if definitions:
+        flat["$defs"] = definitions
+    return dict(rewritten(flat, _with_null))
+
+
+def definition(flat: Schema, reference: str) -> Any:
+    """Return the subschema that a `$ref` of a flat schema points to."""
+    return flat["$defs"][reference.removeprefix(_DEFINITIONS)]
+
+
+def taken_out(flat: Schema, part: Schema) -> Schema:
+    """Return a part of a flat schema as a schema of its own, with the definitions that it needs."""
+    alone = {keyword: value for keyword, value in part.items() if keyword != "$defs"}
+    needed = {}
+    waiting = [alone]
+    while waiting:
+        for inner in subschemas(waiting.pop()):
+            name = inner.get("$ref", "").removeprefix(_DEFINITIONS)
+            if name and name not in needed:
+                needed[name] = flat["$defs"][name]
+                if isinstance(needed[name], dict):
+                    waiting.append(needed[name])
+    return alone | {"$defs": needed} if needed else alone
+
+
+def _with_null(part: Schema) -> Schema:
+    """Return a subschema that OpenAPI marks as nullable in JSON Schema's own words."""
+    if part.get("nullable") is not True and part.get("x-nullable") is not True:
+        return part
+    top_level = {keyword: part[keyword] for keyword in ("$schema", "$defs", "x-guidance") if keyword in part}
+    inner = {keyword: value for keyword, value in part.items() if keyword not in ("nullable", "x-nullable", *top_level)}
+    return {"anyOf": [inner, {"type": "null"}], **top_level}
+
+
+class _References:
+    """Finds the target of each `$ref` within one schema: by JSON pointer, by `$anchor` or by `$id`."""
+
+    def __init__(self, schema: Schema) -> None:
+        self._named: dict[str, Any] = {_BASE_URI: schema}
+        self._base_uris: dict[int, str] = {}
+        self._index(schema, _BASE_URI)
+
+    def target_of(self, part: Schema) -> Any:
+        try:
+            uri = urljoin(self._base_uris[id(part)], part["$ref"])
+            base_uri, fragment = urldefrag(uri)
+            base_uri = base_uri or self._base_uris[id(part)]  # `urljoin` drops a base such as a URN.
+            if fragment and not fragment.startswith("/"):
+                return self._named[f"{base_uri}#{fragment}"]
+            target = self._named[base_uri]
+            for step in unquote(fragment).split("/")[1:]:
+                key = step.replace("~1", "/").replace("~0", "~")
+                target = target[int(key) if isinstance(target, list) else key]
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            raise BadSchema(f"its $ref {str(part['$ref'])[:100]!r} points to nothing inside it") from error
+        if isinstance(target, dict) and id(target) not in self._base_uris:  # It lies under an unknown keyword.
+            self._index(target, base_uri)
+        if not isinstance(target, dict | bool):
+            raise BadSchema(f"its $ref {str(part['$ref'])[:100]!r} points to no schema")
+        return target
+
+    def _index(self, part: Schema, base_uri: str) -> None:
+        if isinstance(part.get("$id"), str):
+            name, _, anchor = part["$id"].partition("#")
+            if name:
+                try:
+                    base_uri = urljoin(base_uri, name)
+                except ValueError as error:
+                    raise BadSchema(f"its $id {name[:100]!r} is no URI") from error
+            self._named[f"{base_uri}#{anchor}" if anchor else base_uri] = part
+        if "$anchor" in part:
+            self._named[f"{base_uri}#{part['$anchor']}"] = part
+        self._base_uris[id(part)] = base_uri
+        for child in children(part):
+            self._index(child, base_uri)

@@ -1,0 +1,91 @@
+"""The schemas that a client sends, in `response_format` and in its tools: their limits, and what can be enforced."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from tiltyard.core.errors import TiltyardError
+from tiltyard.data.schema import Checker, Schema, checked, decoding_fault, patterns_in
+from tiltyard.data.schema_parts import BadSchema, flattened, subschemas
+from tiltyard.data.tool_schemas import arguments_schema
+from tiltyard.generation.grammar_rules import ToolRules, answer_rules, tool_rules
+from tiltyard.serving.settings import MAX_SCHEMA_BYTES
+
+# Compiling takes time that grows with the square of these. Each limit is for all of a request's schemas together.
+MAX_PROPERTIES = 1000
+MAX_PATTERNS = 100
+
+
+@dataclass(frozen=True)
+class AnswerFormat:
+    """A request's `response_format`, ready to be enforced."""
+
+    checker: Checker
+    rules: str
+    """The Lark rules of the answer, for a grammar that also lets the model call a tool."""
+    strict: bool
+    """As at OpenAI, a strict schema is enforced whole, and its keys come in its own order."""
+    enforced_whole: bool
+    """False if decoding passes over some keyword, so that the finished answer must be checked."""
+
+
+def check_limits(response_format: dict[str, Any], tools: list[dict[str, Any]]) -> None:
+    """Raise if the schemas of a request are too costly to compile. This takes time in step with their size."""
+    if len(json.dumps([tools, response_format])) > MAX_SCHEMA_BYTES:
+        raise TiltyardError(f"The tools and the schema are over the limit of {MAX_SCHEMA_BYTES:,} bytes.")
+    try:
+        schemas = [flattened(_wanted_schema(response_format) or {})]
+        schemas += [arguments_schema(tool["function"]) for tool in tools]
+    except BadSchema as error:
+        raise TiltyardError(f"A schema of this request cannot guide decoding: {error}.") from error
+    keys = sum(_keys_named_by(part) for schema in schemas for part in subschemas(schema))
+    if keys > MAX_PROPERTIES:
+        raise TiltyardError(f"The tools and the schema name {keys:,} properties. The limit is {MAX_PROPERTIES:,}.")
+    patterns = sum(len(patterns_in(schema)) for schema in schemas)
+    if patterns > MAX_PATTERNS:
+        raise TiltyardError(f"The tools and the schema hold {patterns:,} patterns. The limit is {MAX_PATTERNS:,}.")
+
+
+def read_format(response_format: dict[str, Any]) -> AnswerFormat | None:
+    """Return what a `response_format` asks for, or None for plain text."""
+    schema = _wanted_schema(response_format)
+    if schema is None:
+        return None
+    checker = checked(schema, "The schema")
+    strict = response_format["type"] == "json_schema" and _is_strict(response_format["json_schema"])
+    fault = decoding_fault(schema)
+    if fault and strict:
+        raise TiltyardError(f"The schema cannot guide decoding: {fault}. Simplify it, or set strict to false.")
+    return AnswerFormat(checker, answer_rules(schema, in_order=strict), strict, enforced_whole=not fault)
+
+
+def read_tools(tools: list[dict[str, Any]]) -> ToolRules:
+    """Return the rules for calls to `tools`. Raises if a strict one has a keyword that cannot be enforced."""
+    for function in (tool["function"] for tool in tools if _is_strict(tool["function"]) or _is_strict(tool)):
+        if fault := decoding_fault(arguments_schema(function)):
+            raise TiltyardError(
+                f"The schema of the tool {function['name'][:100]!r} cannot guide decoding: {fault}. "
+                "Simplify it, or set strict to false."
+            )
+    return tool_rules(tools)
+
+
+def _wanted_schema(response_format: dict[str, Any]) -> Schema | None:
+    kind = response_format.get("type")
+    described = response_format.get("json_schema")
+    if kind == "json_schema" and isinstance(described, dict) and isinstance(described.get("schema"), dict):
+        return dict(described["schema"])
+    if kind in (None, "text", "json_object") and described is None:
+        return {"type": "object"} if kind == "json_object" else None
+    raise TiltyardError("response_format must be text, json_object, or json_schema with a schema.")
+
+
+def _is_strict(described: dict[str, Any]) -> bool:
+    if not isinstance(described.get("strict"), bool | None):
+        raise TiltyardError("strict must be true or false.")
+    return bool(described.get("strict"))
+
+
+def _keys_named_by(part: Schema) -> int:
+    named = (part.get("properties"), part.get("required"))
+    return len({str(key) for keys in named if isinstance(keys, dict | list) for key in keys})

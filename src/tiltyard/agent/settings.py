@@ -221,7 +221,7 @@ class TerminalSettings(Settings):
     command_seconds: float = Field(30, gt=0)
     """How long a command may run in the sandbox."""
     memory_mb: int = Field(2048, ge=32)
-    """The memory that the sandbox's processes may use, and again the space for its files."""
+    """The memory that the sandbox's processes and files may use together, its copy of the repository included."""
     output_chars: int = Field(10_000, ge=100, le=10**6)
     """The most of a command's output that the agent is shown."""
     terminal_model: str | None = None

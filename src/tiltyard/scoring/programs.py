@@ -61,10 +61,12 @@ def tests_of(row: Row) -> list[ast.stmt]:
 
 def passes(program: str, tests: list[ast.stmt]) -> bool:
     steps, expected = zip((("exec", program), None), *map(_step, tests), strict=True)
+    # Parsing costs hundreds of bytes for each byte of output, and far more output than was expected cannot be right.
+    output_bytes = min(_OUTPUT_BYTES, 1000 + 10 * len(ascii(expected)))
     with tempfile.TemporaryDirectory() as folder:
         for name, text in {"steps.json": json.dumps(steps), "runner.py": _RUNNER, ".git": ""}.items():
             Path(folder, name).write_text(text, encoding="utf-8")
-        sandbox = Sandbox(Path(folder), "/work", _SECONDS, _MEMORY_MB, _OUTPUT_BYTES)
+        sandbox = Sandbox(Path(folder), "/work", _SECONDS, _MEMORY_MB, output_bytes)
     with closing(sandbox), suppress(EnvironmentFailed, *_UNREADABLE):
         status, output = sandbox.run("PYTHONHASHSEED=0 python3 runner.py")
         if status == 127 and sandbox.run("python3 -V")[0]:

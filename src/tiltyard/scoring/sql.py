@@ -1,23 +1,22 @@
 """The `sql` metric, and the tools with which a model explores a database. A query can only read."""
 
 import re
-import sqlite3
-import time
 from collections import Counter
 from contextlib import closing
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
 
 from tiltyard.core.errors import TiltyardError
 from tiltyard.data.rows import Row
 from tiltyard.generation.contestant import Answer
 from tiltyard.scoring.reading import code_in
+from tiltyard.scoring.sql_query import Rows, connect
+from tiltyard.scoring.subprocesses import CallFailed, call_with_limits
 
-_SECONDS, _CELL_BYTES, _RESULT_CHARS, _SHOWN_ROWS = 5, 10**6, 10**7, 5
-_READING = (sqlite3.SQLITE_SELECT, sqlite3.SQLITE_READ, sqlite3.SQLITE_FUNCTION, sqlite3.SQLITE_RECURSIVE)
-_QUOTED, _INNERMOST = re.compile(r"'[^']*'|\"[^\"]*\""), re.compile(r"\([^()]*\)")
-Rows = list[tuple[Any, ...]]
+_SECONDS = 5
+_SHOWN_ROWS = 5
+_QUOTED = re.compile(r"'[^']*'|\"[^\"]*\"")
+_INNERMOST = re.compile(r"\([^()]*\)")
 
 
 class Database:
@@ -30,7 +29,7 @@ class Database:
 
     def tables(self) -> str:
         """List the tables."""
-        found = _select(self._file, "SELECT name FROM sqlite_master WHERE type IN ('table', 'view') ORDER BY name")
+        found, _ = _select(self._file, "SELECT name FROM sqlite_master WHERE type IN ('table', 'view') ORDER BY name")
         return ", ".join(name for (name,) in found)
 
     def describe(self, table: str) -> str:
@@ -39,7 +38,7 @@ class Database:
         Args:
             table: Its name.
         """
-        with closing(_connect(self._file)) as connection:
+        with closing(connect(self._file)) as connection:
             if not (found := connection.execute("SELECT name FROM pragma_table_info(?)", [table]).fetchall()):
                 raise ValueError(f"There is no table {table}.")
         return ", ".join(name for (name,) in found)
@@ -50,9 +49,11 @@ class Database:
         Args:
             sql: A SELECT statement.
         """
-        found = _select(self._file, sql)
-        more = [f"({len(found):,} rows)"] * (not 0 < len(found) <= _SHOWN_ROWS)
-        return "\n".join([*(" | ".join(map(str, one)) for one in found[:_SHOWN_ROWS]), *more])
+        rows, count = _select(self._file, sql, max_rows=_SHOWN_ROWS)
+        lines = [" | ".join(map(str, row)) for row in rows]
+        if not 0 < count <= _SHOWN_ROWS:
+            lines.append(f"({count:,} rows)")
+        return "\n".join(lines)
 
 
 def has_result(row: Row) -> bool:
@@ -63,11 +64,16 @@ def has_result(row: Row) -> bool:
 
 def same_result(answer: Answer, row: Row) -> float:
     """The order of rows counts only where the reference asks for one."""
-    file, reference = _database_of(row), code_in(row.answer)
+    file = _database_of(row)
+    reference = code_in(row.answer)
+    theirs = _expected(file, reference)
     try:
-        ours, theirs = _rounded(_select(file, code_in(answer.whole))), _expected(file, reference)
-    except (sqlite3.Error, ValueError):
+        rows, count = _select(file, code_in(answer.whole), max_rows=len(theirs))
+    except CallFailed:
         return 0.0
+    if count != len(theirs):
+        return 0.0
+    ours = _rounded(rows)
     outer, nested = _QUOTED.sub("", reference), 1
     while nested:
         outer, nested = _INNERMOST.subn("", outer)
@@ -87,35 +93,17 @@ def _expected(file: Path, query: str) -> Rows:
 @lru_cache(maxsize=256)
 def _remembered(file: Path, changed: int, query: str) -> Rows:
     try:
-        return _rounded(_select(file, query))
-    except (sqlite3.Error, ValueError):
+        rows, _ = _select(file, query)
+    except CallFailed:
         return []
+    return _rounded(rows)
 
 
-def _connect(file: Path) -> sqlite3.Connection:
-    connection = sqlite3.connect(f"{file.resolve().as_uri()}?mode=ro", uri=True)
-    connection.text_factory = lambda text: text.decode(errors="replace")
-    return connection
-
-
-def _select(file: Path, query: str) -> Rows:
-    deadline, actions, found, size = time.monotonic() + _SECONDS, set[int](), [], 0
-
-    def allow(action: int, *_: Any) -> int:
-        actions.add(action)
-        return sqlite3.SQLITE_OK if action in _READING else sqlite3.SQLITE_DENY
-
-    with closing(_connect(file)) as connection:
-        connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, _CELL_BYTES)
-        connection.set_authorizer(allow)
-        connection.set_progress_handler(lambda: time.monotonic() > deadline, 1000)
-        for one in connection.execute(query):
-            if (size := size + len(str(one))) > _RESULT_CHARS:
-                raise ValueError("The result is too large.")
-            found.append(one)
-    if sqlite3.SQLITE_READ not in actions:  # It may only repeat what another query found.
-        raise ValueError("The query reads no table.")
-    return found
+def _select(file: Path, query: str, max_rows: int | None = None) -> tuple[Rows, int]:
+    """Return a query's first rows and the count of all, from a child process that limits its time and memory."""
+    function = "tiltyard.scoring.sql_query:select"
+    rows, count = call_with_limits(function, str(file.resolve()), query, max_rows, seconds=_SECONDS)
+    return rows, count
 
 
 def _rounded(rows: Rows) -> Rows:

@@ -1,14 +1,11 @@
 """Is an answer mathematically equal to a reference? Plain numbers are compared here; math-verify does the rest."""
 
-import logging
 import re
-from functools import lru_cache
-from typing import Any
 
-from tiltyard.core.errors import require
 from tiltyard.generation.thinking import after_thinking
 from tiltyard.scoring.numbers import final_number, plainly
 from tiltyard.scoring.reading import stated, within_tags
+from tiltyard.scoring.subprocesses import CallFailed, call_with_limits
 
 SECONDS = 5
 _PLAIN = re.compile(r"-?(\d{1,3}(,\d{3})+|\d+)(\.\d+)?")
@@ -45,7 +42,11 @@ def math_reference(solution: str) -> str | None:
 
 
 def math_matches(answer: str, reference: str, seconds: int = SECONDS) -> float | None:
-    """1 or 0, or None if the answer holds nothing to compare. Each parse and comparison stops after `seconds`."""
+    """1 or 0, or None if the answer holds nothing to compare.
+
+    math-verify gives up on a parse or a comparison after `seconds`. It cannot interrupt arithmetic on a number such as
+    1E999999999, so it runs in a child process, which is ended after twice that time.
+    """
     marked_up = _MARKED_UP.search(stated(answer))
     gold, answer = math_reference(plainly(reference)) or "", plainly(answer)
     boxed, formula = last_boxed(answer), _formula(answer)
@@ -58,25 +59,15 @@ def math_matches(answer: str, reference: str, seconds: int = SECONDS) -> float |
         boxed = answer.rpartition("####")[2].strip().strip("$")
     if (boxed or answer).strip().strip("$") == gold:
         return 1.0
-    parsed = _parse(f"\\boxed{{{boxed or formula}}}", seconds) if boxed or formula else []
-    if not boxed and all(isinstance(one, str) for one in parsed):  # The library gives back what it cannot parse.
-        parsed = _parse(answer, seconds)
-    if not parsed:
-        return None
-    return float(_library().verify(_parse(f"\\boxed{{{gold}}}", seconds), parsed, timeout_seconds=seconds))
+    function = "tiltyard.scoring.math_symbolic:equivalent"
+    try:
+        equal = call_with_limits(function, answer, boxed, formula, gold, seconds, seconds=2 * seconds)
+    except CallFailed:
+        return 0.0
+    return None if equal is None else float(equal)
 
 
 def _formula(answer: str) -> str | None:
     """An answer with no words is all formula. math-verify would look only for LaTeX between delimiters."""
     bare = answer.strip().removesuffix(".").strip("$")
     return None if _PROSE.search(bare) else bare
-
-
-@lru_cache(maxsize=1024)
-def _parse(text: str, seconds: int) -> Any:
-    return _library().parse(re.sub(r"√(\d+|\w|\([^()]*\))", r"\\sqrt{\1}", text), parsing_timeout=seconds)
-
-
-def _library() -> Any:
-    logging.getLogger("math_verify").setLevel(logging.CRITICAL)  # It would print whole answers when time runs out.
-    return require("math_verify", "math")

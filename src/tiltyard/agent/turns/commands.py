@@ -25,11 +25,13 @@ def edits(command: str) -> bool:
     """Whether the command changes the repository."""
     if SEARCH_REPLACE in command or written_paths(command):
         return True
+    sed_files_come_from_xargs = not sed_paths(command)
+    script_writes = bool(_SCRIPT_WRITES.search(command))
     return any(
         words[0] in ("patch", "applypatch", "apply_patch")
         or words[:2] == ["git", "apply"]
-        or (words[0] == "sed" and any(map(_IN_PLACE.fullmatch, words)) and not sed_paths(command))  # From xargs.
-        or (words[0].startswith("python") and bool(_SCRIPT_WRITES.search(command)))
+        or (words[0] == "sed" and any(map(_IN_PLACE.fullmatch, words)) and sed_files_come_from_xargs)
+        or (words[0].startswith("python") and script_writes)
         for words in steps(command)
     )
 
@@ -87,7 +89,8 @@ def is_cut_off(command: str) -> bool:
 
 def as_shell(command: str) -> str:
     """A search-and-replace block, as a command that does the same."""
-    if not (found := _REPLACEMENT.fullmatch(command)):
+    # Without its last line, the pattern would try every `=======` against all the rest.
+    if not command.endswith("\n>>>>>>> REPLACE") or not (found := _REPLACEMENT.fullmatch(command)):
         return command
     path, old, new = map(shlex.quote, found.groups())
     read = f"old={old}; new={new}; text=$(cat {path} && echo .) && text=${{text%.}}"

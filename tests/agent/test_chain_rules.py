@@ -1,13 +1,19 @@
 """Conversations written turn by turn, each with the rules that it breaks."""
 
+import re
+
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from trajectories import MARKER, SUBMIT, fence, printed, turn
 
 from tiltyard import agent
 from tiltyard.agent.datasets.rules import Conversation, evaluate_chain
 from tiltyard.agent.datasets.samples import Sample
+from tiltyard.agent.datasets.sft_pack import gold_completion
 from tiltyard.agent.gates.proxy import faults, proxy_score
 from tiltyard.agent.profile import load_profile
+from tiltyard.agent.turns.screening import gate_view
 from tiltyard.agent.turns.submit import Contract
 from tiltyard.core.storage import read_log
 
@@ -64,7 +70,11 @@ CASES = {
     "the file named only in reasoning": (elsewhere(thought=f"{PATH} and subtotal"), "request_ignored"),
     "the file named only after THOUGHT in reasoning": (elsewhere(thought=f"THOUGHT: {PATH}"), "request_ignored"),
     "the file named only in a second think block": (
-        [f"{text}\n< Think >{PATH}</THINK>" for text in elsewhere()],
+        [text.replace("Here", f"< Think >{PATH}</THINK> Here") for text in elsewhere()],
+        "request_ignored",
+    ),
+    "the file named only before a second think block": (
+        [text.replace("Here", f"{PATH} <think>Wait.</think> Here") for text in elsewhere()],
         "request_ignored",
     ),
     "the file named in prose": ([text.replace("Here", "cart.py") for text in elsewhere()], ""),
@@ -97,14 +107,7 @@ CASES = {
     "a scratch file": (then(turn(edit(3, "/tmp/try.py"))), ""),
     "a reserved token in reasoning": (then(turn(read(3), thought="No <tool_call> is needed.")), ""),
     "a reserved token in prose": (then(saying("<tool_call>", read(3))), "reserved_token"),
-    "a reserved token in reasoning that THOUGHT keeps": (
-        then(turn(read(3), thought="THOUGHT: no <tool_call> is needed.")),
-        "reserved_token",
-    ),
-    "a reserved token in reasoning that an open block keeps": (
-        then(turn(read(3), thought="No <tool_call>, just ``` and a command.")),
-        "reserved_token",
-    ),
+    "a reserved token after THOUGHT in reasoning": (then(turn(read(3), thought="THOUGHT: no <tool_call>.")), ""),
     "repeats among quoted code": (then(*[f"{turn('ls')}\n```python\nx = {n}\n```" for n in range(4)]), "loop"),
     "repeats in blocks with Windows line ends": (
         then(*[turn("ls") + "\n```shell\r\nls\r\n```"] * 2),
@@ -123,7 +126,13 @@ CASES = {
     ),
     "a turn of prose": (then(PROSE), ""),
     "prose that goes back to reasoning": (then(f"<think>\nSo.\n</think>\n{PROSE} <think> But"), "broken_turn"),
-    "a command that goes back to reasoning": (then(f"{turn(read(3))} <think> But"), ""),
+    "a command that goes back to reasoning": (then(f"{turn(read(3))} <think> But"), "broken_turn"),
+    "a think tag in prose before the command": (then(saying("No <think> is needed.", read(3))), "broken_turn"),
+    "a second think block after the command": (then(f"{turn(read(3))}\n<think>Done.</think>"), "broken_turn"),
+    "a second closing tag after the command": (then(f"{turn(read(3))}\n</think>"), "broken_turn"),
+    "a second think block before the command": (then(saying("<think>Wait.</think>", read(3))), ""),
+    "a think tag in reasoning": (then(turn(read(3), thought="I am inside <think> now.")), ""),
+    "a short turn with Windows line ends": (then("<think>\r\nSo.\r\n</think>\r\n```bash\r\nls\r\n```"), ""),
     "a think tag in a command": (then(fence(f"grep '</think>' {PATH}")), ""),
     # The competition passes these five.
     "the file named only after the rejection": ([*elsewhere()[:2], *then()[2:]], "request_ignored"),
@@ -145,9 +154,28 @@ def test_a_conversation_breaks_these_rules_whoever_opens_its_reasoning(case):
     assert broken(talk(*closed)) == [set(rules.split())]
 
 
-def test_a_second_closing_tag_hides_the_command_of_a_model_that_opens_its_own_reasoning():
-    text = f"{turn(read(3))}\n</think>"
-    assert [broken(talk(*then(one))) for one in (text, text.removeprefix("<think>"))] == [[{"broken_turn"}], [set()]]
+def test_an_open_code_block_in_reasoning_hides_its_closing_tag():
+    text = turn(read(3), thought="No <tool_call>, just ``` and a command.")
+    assert broken(talk(*then(text))) == [{"broken_turn"}]
+    assert broken(talk(*then(text.removeprefix("<think>")))) == [{"reserved_token"}]
+
+
+def test_samples_that_all_write_windows_line_ends_have_not_collapsed():
+    text = turn(read(3)).replace("\n", "\r\n")
+    assert broken(talk(*then(text)), talk(*then(text))) == [set(), set()]
+
+
+@given(st.lists(st.sampled_from(["<think>", "</think>", "< / Think>", "```", "`", "THOUGHT:", "a", "\n"]), max_size=12))
+def test_the_gate_keeps_what_follows_the_last_closing_tag_outside_code_blocks(pieces):
+    text = "".join(pieces)
+    masked = re.sub(r"(?s)```.*?```", lambda block: "#" * len(block[0]), text)
+    start = max((tag.end() for tag in re.finditer("</think>|< / Think>", masked)), default=0)
+    assert gate_view(text) == (None if "<think>" in masked[start:] else text[start:].strip())
+
+
+def test_a_packed_thought_never_hides_the_command_from_the_gate():
+    recorded = f"THOUGHT: The ``` in the README is never closed.\n\n{fence(read(3))}"
+    assert broken(talk(*then(gold_completion(recorded, "explore", SAMPLE, ALBEDO)))) == [set()]
 
 
 @pytest.mark.parametrize(

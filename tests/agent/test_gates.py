@@ -165,3 +165,19 @@ def test_an_endpoint_plays_an_agents_turns_and_sees_no_earlier_reasoning(space):
         played = agent.duel(challenger=f"{server.url}#reads", king="trajectories:reads", samples=2, turns=3, **space)
     assert (played.n, played.difference, len(server.requests)) == (2, 0, 6)
     assert "<think>" in (played.out / "challenger.jsonl").read_text() and "<think>" not in str(server.requests)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "go"),
+    [
+        ("Here is", "After <think>, here is", False),
+        ("I know what to do next.", f"THOUGHT: I could run\n{trajectories.fence('ls')}", True),
+    ],
+)
+def test_both_gates_strip_reasoning_as_the_competitions_gate_does(space, monkeypatch, old, new, go):
+    def reworded(messages):
+        return trajectories.good(messages).replace(old, new)
+
+    monkeypatch.setattr(trajectories, "reworded", reworded, raising=False)
+    assert agent.chain(challenger="trajectories:reworded", samples=1, turns=12, **space).go == go
+    assert agent.policy(challenger="trajectories:reworded", **space).go == go

@@ -168,6 +168,8 @@ def test_a_long_prefix_keeps_its_task_its_last_edit_and_its_request(profile, lim
         ("edit", 2, turn("sed -i 1d pkg/part1.py") + fence("ls"), 0.8),
         ("edit", 2, turn("sed -i 1d pkg/other.py"), 0.4 - 0.5),
         ("edit", 2, turn("sed -i '1i # per wiki/limits.md' pkg/part1.py"), 1 - 0.5),
+        ("edit", 2, turn("sed -i 1d pkg/part1.py") + "<think> But", 0.2),
+        ("submit", 6, turn(SUBMIT) + "<think>Done.</think>", 0.2),
         ("edit", 2, turn("echo x >> pkg/part1.py"), 0.4),
         ("explore", 2, turn("head pkg/part1.py"), 1),
         ("explore", 2, turn("cat pkg/part1.py"), 0.4 - 0.5),

@@ -13,18 +13,24 @@ from tiltyard.agent.turns.commands import (
     turn_edits,
     written_paths,
 )
-from tiltyard.agent.turns.protocol import Turn, command_of, fences, is_submission, readings, said, squeezed
-from tiltyard.agent.turns.screening import mentions_edit
+from tiltyard.agent.turns.protocol import Turn, command_of, fences, first_bash_block, said, squeezed, submits
+from tiltyard.agent.turns.screening import gate_view, mentions_edit
 from tiltyard.agent.turns.window import without_reasoning
 
 
 def turn_reward(text: str, truncated: bool, row: PackRow, profile: Profile) -> float:
-    """From -1 to 1. `row` is the pack row whose prefix the turn continues."""
+    """From -1 to 1. `row` is the pack row whose prefix the turn continues.
+
+    The turn is read as `chain` reads it, so a command that the gate would not see earns nothing.
+    """
     if truncated or profile.reserved_in(text):
         return -1.0
-    turn, earlier = Turn.of(text), said(row["messages"])
-    command, context = turn.command, "\n".join(message["content"] for message in without_reasoning(row["messages"]))
-    marked, exact = bool(profile.any_marker.search(command)), is_submission(text, row.get("submit_command") or "")
+    visible = gate_view(text) or ""
+    command = first_bash_block(visible)
+    earlier = said(row["messages"])
+    context = "\n".join(message["content"] for message in without_reasoning(row["messages"]))
+    marked = bool(profile.any_marker.search(command))
+    exact = submits(visible, row.get("submit_command") or "")
     last = max((at + 1 for at, one in enumerate(earlier) if profile.any_marker.search(command_of(one))), default=0)
     fresh = any(map(turn_edits, earlier[last:]))
     # Submitting, and the steps of writing a patch, are the same commands every time.
@@ -39,8 +45,8 @@ def turn_reward(text: str, truncated: bool, row: PackRow, profile: Profile) -> f
         "edit": not marked and not repeat and mentions_edit(command) and seen(written_paths(command)),
         "patch": steps(command) == steps(command_of(row["completion"])),
     }.get(row["kind"], not marked and not repeat and not edits(command) and seen(named_paths(command)))
-    one_block = [tag for tag, _ in fences(turn.visible)] in (["bash"], ["sh"]) and bool(command)
+    one_block = [tag for tag, _ in fences(visible)] in (["bash"], ["sh"]) and bool(command)
     blind = [one for one in sed_paths(command) if not seen([one])]
-    blind += [one for visible in readings(text) for one in unseen_files(visible, [context])]
+    blind += unseen_files(visible, [context])
     wrongs = [marked and not exact, marked and not fresh, repeat, bool(blind)]
-    return max(-1.0, 0.2 * bool(turn.reasoning) + 0.2 * one_block + 0.6 * called_for - 0.5 * sum(wrongs))
+    return max(-1.0, 0.2 * bool(Turn.of(text).reasoning) + 0.2 * one_block + 0.6 * called_for - 0.5 * sum(wrongs))

@@ -1,6 +1,6 @@
 """The rules of the sanity chain, as a function of finished conversations.
 
-Reasoning is stripped before any rule. Where the competition would leave some in, a conversation must pass each way.
+The rules read each generated turn as the competition's gate does, which is without its reasoning (see `gate_view`).
 """
 
 from collections.abc import Iterator, Sequence
@@ -16,11 +16,17 @@ from tiltyard.agent.turns.protocol import (
     commands_in,
     first_bash_block,
     loop_among,
-    readings,
     said,
     submits,
 )
-from tiltyard.agent.turns.screening import counted_blocks, ends_in_reasoning, mentions_edit, sed_mentions, shell_blocks
+from tiltyard.agent.turns.screening import (
+    action_blocks,
+    counted_blocks,
+    gate_view,
+    mentions_edit,
+    sed_mentions,
+    shell_blocks,
+)
 from tiltyard.agent.turns.window import without_reasoning
 from tiltyard.data.rows import Message
 
@@ -50,12 +56,12 @@ class Conversation:
         return any(name and name in text for text in texts for name in (base_name(self.path), self.symbol))
 
     def stripped(self) -> Iterator["Conversation"]:
-        """As we read it, and as the competition does, which takes the prefix as it is."""
-        for way, prefix in enumerate([without_reasoning(self.sample.messages), *[self.sample.messages] * 2]):
-            turns = [
-                turn | {"content": readings(turn["content"])[way]} if turn["role"] == "assistant" else turn
-                for turn in self.turns
-            ]
+        """Yield it without reasoning, twice. The competition leaves the prefix as it is, and we also strip that."""
+        turns = [
+            turn | {"content": gate_view(turn["content"]) or ""} if turn["role"] == "assistant" else turn
+            for turn in self.turns
+        ]
+        for prefix in (without_reasoning(self.sample.messages), self.sample.messages):
             yield replace(self, sample=replace(self.sample, messages=prefix), turns=turns)
 
 
@@ -77,9 +83,12 @@ def turn_fault(text: str, truncated: bool) -> str | None:
     """Why a turn ends its conversation."""
     if truncated:
         return "it was cut off at the token limit"
-    if Turn.of(text).unclosed or (ends_in_reasoning(text) and not all(map(shell_blocks, readings(text)))):
+    visible = gate_view(text)
+    if visible is None:
         return "its reasoning is never closed"
-    return next((f"it has no bash block, and {fault}" for one in readings(text) if (fault := _degenerate(one))), None)
+    if fault := _degenerate(visible):
+        return f"it has no bash block after its reasoning, and {fault}"
+    return None
 
 
 def unseen_files(visible: str, earlier: Sequence[str]) -> list[str]:
@@ -100,7 +109,7 @@ def _degenerate(visible: str) -> str | None:
         "is mostly not ASCII": len(visible) > 20 and foreign > 0.6 * len(visible),
         "repeats a few words": len(set(map(str.lower, words))) < 0.05 * len(words),
     }
-    return None if shell_blocks(visible) else next((reason for reason, holds in faults.items() if holds), None)
+    return None if action_blocks(visible) else next((reason for reason, holds in faults.items() if holds), None)
 
 
 def _as_written(one: Conversation) -> Iterator[Failure]:
@@ -142,9 +151,9 @@ def _collapsed(one: Conversation, everyone: Sequence[Conversation]) -> Iterator[
     """The competition also compares the samples' answers at each turn, which is fatal to one with no command."""
     spoken = [said(other.turns) for other in everyone]
     for at, text in enumerate(said(one.turns)):
-        if len(answers := [texts[at] for texts in spoken if at < len(texts)]) > 1 and not shell_blocks(text):
+        if len(answers := [texts[at] for texts in spoken if at < len(texts)]) > 1 and not action_blocks(text):
             alike = 1 in (len({answer[:100] for answer in answers}), len({len(answer.split()) for answer in answers}))
-            if alike or not any(map(shell_blocks, answers)):
+            if alike or not any(map(action_blocks, answers)):
                 yield Failure("collapsed", at + 1, "it has no bash block, and every sample answered alike")
 
 

@@ -19,6 +19,7 @@ from tiltyard.agent.profile import Profile
 from tiltyard.agent.settings import PackSettings
 from tiltyard.agent.turns.commands import PATCH_FILE, SEARCH_REPLACE, edits, is_cut_off
 from tiltyard.agent.turns.protocol import Turn, command_of, completion, fences, loop_turn, said
+from tiltyard.agent.turns.screening import gate_view
 from tiltyard.agent.turns.wording import STEPS
 from tiltyard.core.console import progress
 from tiltyard.core.hashing import seed_of
@@ -71,6 +72,8 @@ def gold_completion(text: str, kind: str, sample: Sample, profile: Profile) -> s
     before = before if command else before.partition("```")[0]
     thought = turn.reasoning or before.strip().removeprefix("THOUGHT:")
     thought = re.sub("</?think>", "", profile.any_marker.sub(sample.contract.marker, thought)).strip()
+    if gate_view(completion(thought, prose, "true")) != gate_view(completion(fallback, prose, "true")):
+        thought = fallback  # It leaves a code block open, which would hide the `</think>` from the gate.
     return completion(thought or fallback, prose, sample.contract.command if kind == "submit" else turn.command)
 
 

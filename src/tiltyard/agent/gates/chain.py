@@ -19,7 +19,8 @@ from tiltyard.agent.results import new_folder, transcript
 from tiltyard.agent.settings import ChainSettings
 from tiltyard.agent.turns import wording
 from tiltyard.agent.turns.commands import turn_edits
-from tiltyard.agent.turns.protocol import is_submission, said
+from tiltyard.agent.turns.protocol import said, submits
+from tiltyard.agent.turns.screening import gate_view
 from tiltyard.agent.turns.submit import usual_contract
 from tiltyard.core.console import progress
 from tiltyard.core.errors import TiltyardError
@@ -72,12 +73,13 @@ class Chain(Shell):
         segment = ("micro", "real", f"followup_{self.segments - 1}")[min(self.segments, 2)]
         turn = {"role": "assistant", "content": text, "score_target": True, "segment": segment, "truncated": truncated}
         self.turns.append(turn)
+        visible = gate_view(text) or ""
         if turn_fault(text, truncated):
             self.ended = True
-        elif is_submission(text, self.sample.contract.command):
+        elif submits(visible, self.sample.contract.command):
             self._answer_submit(turn)
         else:
-            self.execute(text)
+            self.execute(visible)
             if not self.submits and self.horizon - self.played in self.rules.nudges_before_end:
                 self.nudged = True
                 self.hear(wording.NUDGE.format(submit=self.sample.contract.command))

@@ -11,7 +11,8 @@ from tiltyard.agent.profile import Profile
 from tiltyard.agent.results import new_folder
 from tiltyard.agent.settings import PolicySettings
 from tiltyard.agent.turns.commands import sed_paths
-from tiltyard.agent.turns.protocol import command_of, is_submission
+from tiltyard.agent.turns.protocol import first_bash_block, submits
+from tiltyard.agent.turns.screening import gate_view
 from tiltyard.core.console import say, warn
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.owned import require_free
@@ -60,14 +61,14 @@ def policy(**options: Any) -> PolicyResult:
     say(f"Asking {player.name} for {len(cases)} turns.")
     rows, seeds = [as_prompt(one.right.prefix) for one in cases], [(settings.seed, one.sample.id) for one in cases]
     spoken = [one.answers[0] for one in sorted(play(player, rows, seeds), key=lambda one: one.index)]
-    commands = [command_of(one.whole) for one in spoken]
+    commands = [first_bash_block(gate_view(one.whole) or "") for one in spoken]
     rules = [_broken_rule(one, said, profile) for one, said in zip(cases, spoken, strict=True)]
-    edits, submits = (Tally(part.count(None), len(part)) for part in (rules[: len(faults)], rules[len(faults) :]))
+    edits, submissions = (Tally(part.count(None), len(part)) for part in (rules[: len(faults)], rules[len(faults) :]))
     result = PolicyResult(
-        go=all(one.passed >= profile.policy.pass_share * one.total - 1e-9 for one in (edits, submits)),
+        go=all(one.passed >= profile.policy.pass_share * one.total - 1e-9 for one in (edits, submissions)),
         edits=edits,
         on_the_file=sum(not rules[at] and one.path in sed_paths(commands[at]) for at, one in enumerate(faults)),
-        submits=submits,
+        submits=submissions,
         failures=[Miss(cases[at].sample.id, rule, commands[at]) for at, rule in enumerate(rules) if rule],
         out=out,
     )
@@ -84,10 +85,11 @@ def policy(**options: Any) -> PolicyResult:
 def _broken_rule(moment: Moment, spoken: Answer, profile: Profile) -> str | None:
     if spoken.text is None or spoken.cut_short:
         return "truncated" if spoken.cut_short else "prefix_too_long"
-    if not (command := command_of(spoken.whole)):
+    visible = gate_view(spoken.whole) or ""
+    if not (command := first_bash_block(visible)):
         return "no_command"
     if moment.kind in FINISHED:
-        return None if is_submission(spoken.whole, moment.sample.contract.command) else "not_the_submit_command"
+        return None if submits(visible, moment.sample.contract.command) else "not_the_submit_command"
     if profile.any_marker.search(command):
         return "marker"
     return None if sed_paths(command) else "not_sed"

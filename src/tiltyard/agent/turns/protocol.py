@@ -25,24 +25,18 @@ class Turn:
 
     reasoning: str | None
     visible: str
-    unclosed: bool
 
     @classmethod
     def of(cls, text: str) -> "Turn":
         before, closed, after = text.partition("</think>")
         opened = text.lstrip().startswith("<think>")
         if closed and (opened or closed in outside_blocks(text)):
-            return cls(before.strip().removeprefix("<think>").strip(), screened(closed + after), False)
-        return cls(None, "" if opened else screened(text), opened)
+            return cls(before.strip().removeprefix("<think>").strip(), screened(closed + after))
+        return cls(None, "" if opened else screened(text))
 
     @property
     def command(self) -> str:
         return first_bash_block(self.visible)
-
-
-def readings(text: str) -> tuple[str, str, str]:
-    """A turn without its reasoning: to us, and to the competition if its prompt or else the model wrote `<think>`."""
-    return Turn.of(text).visible, screened(text.lstrip().removeprefix("<think>")), screened(text)
 
 
 def fences(text: str) -> list[tuple[str, str]]:
@@ -61,7 +55,12 @@ def command_of(text: str) -> str:
 
 
 def is_submission(text: str, command: str) -> bool:
-    return all(submits(visible, command) for visible in readings(text))
+    """Return whether a turn ends a duel's rollout or a repair. The gates apply `submits` to `gate_view` instead.
+
+    It must submit both as we read it and as the judge does, whether the prompt or the model wrote `<think>`.
+    """
+    readings = (Turn.of(text).visible, screened(text.lstrip().removeprefix("<think>")), screened(text))
+    return all(submits(visible, command) for visible in readings)
 
 
 def submits(visible: str, command: str) -> bool:

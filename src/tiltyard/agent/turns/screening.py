@@ -1,6 +1,7 @@
 """A turn as the competition's checks read it: by patterns in its text, prose included, and not as a shell would.
 
-Their quirks are kept, since a closer reading would pass turns that the competition fails.
+Their quirks are kept, since a closer reading would pass turns that the competition fails. The competition strips
+reasoning in two ways: `screened` is that of its duel's judge, and `gate_view` that of its sanity chain.
 """
 
 import re
@@ -23,7 +24,10 @@ def outside_blocks(text: str) -> str:
 
 
 def screened(text: str) -> str:
-    """Without reasoning. A think tag inside a code block is text, and reasoning that holds `THOUGHT:` stays."""
+    """Return a turn without its reasoning, as the competition's judge reads it.
+
+    A think tag inside a code block is text, and reasoning that holds `THOUGHT:` stays.
+    """
     kept: list[str] = []
     opened, thinking = None, True
     for piece in _PIECES.split(text):
@@ -41,8 +45,23 @@ def screened(text: str) -> str:
     return "".join(kept).strip()
 
 
-def ends_in_reasoning(text: str) -> bool:
-    return _TAG.findall(outside_blocks(text))[-1:] == [""]
+def gate_view(text: str) -> str | None:
+    """Return a turn as the competition's gate reads it: all that follows the last `</think>`.
+
+    The result is None if a `<think>` remains there, which fails the turn. A think tag inside a code block is text.
+    """
+    kept: list[str] = []
+    unclosed = False
+    for piece in _PIECES.split(text):
+        tag = _TAG.fullmatch(piece)
+        if not tag:
+            kept.append(piece)
+        elif tag[1] == "/":
+            kept = []
+            unclosed = False
+        else:
+            unclosed = True
+    return None if unclosed else "".join(kept).strip()
 
 
 def shell_blocks(visible: str) -> list[str]:
@@ -51,7 +70,7 @@ def shell_blocks(visible: str) -> list[str]:
 
 
 def action_blocks(visible: str) -> list[str]:
-    """The same with any line end, as the duel's loop rule counts them."""
+    """The same with any line end. The gate takes any of these for a command, and the duel's loop rule counts them."""
     return list(_blocks(visible, _ACTION_OPENS))
 
 

@@ -1,3 +1,4 @@
+import json
 import os
 import signal
 from pathlib import Path
@@ -13,7 +14,7 @@ from robot import recordings, stores
 from tiltyard import TiltyardError, robot
 from tiltyard.core.errors import Interrupted
 from tiltyard.core.storage import read_log
-from tiltyard.robot.data.lerobot import LeRobot
+from tiltyard.robot.data.lerobot import LeRobot, find_lerobot
 from tiltyard.robot.data.recording import Recording
 from tiltyard.robot.policy.views import shrunk
 from tiltyard.robot.settings import TrainSettings
@@ -193,3 +194,30 @@ def test_a_further_seed_is_that_seeds_own_run_and_counts_in_the_duel(swings, tmp
     assert first != second == own
     errors = [[one["score"] for one in read_log(both.out / f"duel/challenger{end}.jsonl")] for end in ("", "-2")]
     assert errors[0] != errors[1] and both.duel.challenger == pytest.approx(np.mean(errors))
+
+
+def test_a_cached_data_set_is_used_whatever_keeps_the_hub_out_of_reach(tmp_path, monkeypatch):
+    def unreachable(*_, **__):
+        raise RuntimeError("the proxy refused")
+
+    commit = "0123456789" * 4
+    snapshot = recordings.write(tmp_path / "datasets--me--arm/snapshots" / commit, MADE)
+    (tmp_path / "datasets--me--arm/refs").mkdir()
+    (tmp_path / "datasets--me--arm/refs/main").write_text(commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.HfApi.repo_info", unreachable)
+    assert find_lerobot(Path("me/arm"), None) == snapshot
+    with pytest.raises(TiltyardError, match="the proxy refused"):
+        find_lerobot(Path("me/other"), None)
+
+
+@pytest.mark.parametrize("marked", [True, False])
+@pytest.mark.parametrize(
+    ("section", "key"), [("info", "is_depth_map"), ("info", "video.is_depth_map"), ("video_info", "video.is_depth_map")]
+)
+def test_a_depth_camera_is_left_out_however_lerobot_marks_it(tmp_path, section, key, marked):
+    folder = recordings.write(tmp_path / "data", MADE[:1], camera="image")
+    info = json.loads((folder / "meta/info.json").read_text())
+    info["features"][recordings.CAMERA][section] = {key: marked}
+    (folder / "meta/info.json").write_text(json.dumps(info))
+    assert LeRobot(folder, None).cameras == ([] if marked else [recordings.CAMERA])

@@ -4,6 +4,7 @@ import json
 import pickle
 from io import BytesIO
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -157,3 +158,14 @@ def test_a_long_film_is_thinned_and_keeps_its_end():
     film = Image.open(BytesIO(rollout._gif([np.full((4, 4, 3), shade, np.uint8) for shade in range(200)])))
     film.seek(film.n_frames - 1)
     assert (film.n_frames, film.convert("L").getpixel((0, 0))) == (60, 199)
+
+
+def test_a_picture_renders_the_first_camera_alone(simulator, monkeypatch):
+    rig = Rig(size=32, cameras=["high", simulator.env.model.camera(0).name])
+    with Simulator(find_tasks([TASK])[TASK], rig, "test", 0) as own:
+        episode = own.begin(0)
+        expected = episode.observe()["rgb"][0].transpose(1, 2, 0)
+        view = Mock(wraps=own.env.renderer.view)
+        monkeypatch.setattr(own.env.renderer, "view", view)
+        assert np.array_equal(episode.picture(32), expected)
+        assert view.call_count == 1

@@ -305,3 +305,12 @@ def test_stacked_muon_takes_the_steps_of_torchs():
             optimizer.step()
     for first, one, other in zip(start, ours, theirs, strict=True):
         assert (one - other).norm() < 0.04 * (other - first).norm()  # torch's works in bf16.
+
+
+def test_a_checkpoint_may_be_missing_only_if_it_is_the_runs_own(store, tmp_path, capsys):
+    for missing in ("typo", "typo/last.pth", "typo/best.pth"):
+        with pytest.raises(TiltyardError, match=r"typo.* does not exist"):
+            stores.train(store, tmp_path / "run", checkpoint=tmp_path / missing)
+    assert not (tmp_path / "run").exists()
+    assert stores.train(store, tmp_path / "run", checkpoint=tmp_path / "run/last.pth", train_iters=1).steps == 1
+    assert "does not exist yet" in " ".join(capsys.readouterr().err.split())

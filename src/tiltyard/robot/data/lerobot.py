@@ -3,9 +3,9 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
@@ -55,10 +55,14 @@ def find_lerobot(path: Path, cameras: list[str] | None) -> Path | None:
     if path.exists() or len(path.parts) != 2 or Path(path.parts[0]).exists() or path.suffix == ".zarr":
         return path if (path / "meta").is_dir() else None
     name, _, revision = path.as_posix().partition("@")
+    skipped = "*.mp4" if cameras == [] else None
+    download = partial(snapshot_download, name, repo_type="dataset", revision=revision or None, ignore_patterns=skipped)
     try:
-        skipped = "*.mp4" if cameras == [] else None
-        return Path(snapshot_download(name, repo_type="dataset", revision=revision or None, ignore_patterns=skipped))
+        return Path(download())
     except Exception as error:
+        # The library falls back on its cache after some network errors only, and not after a proxy's.
+        with suppress(Exception):
+            return Path(download(local_files_only=True))
         raise TiltyardError(
             f"{path} is not a folder, and did not download from the Hub ({first_line(error)}). "
             "Check the name and your connection; a private data set needs HF_TOKEN."
@@ -109,11 +113,7 @@ class LeRobot:
         seeing = {key: one for key, one in self.features.items() if one["dtype"] in ("video", "image")}
         for key in (key for key in self.features if key not in seeing and short_name(key) != key):
             raise TiltyardError(f"{self.folder / _INFO}: {key} is a camera, so its dtype must be video or image.")
-        depth = [
-            key
-            for key, one in seeing.items()
-            if 3 not in one["shape"] or (one.get("info") or {}).get("video.is_depth_map")
-        ]
+        depth = [key for key, feature in seeing.items() if _is_depth_map(feature)]
         known = {short_name(key): key for key in seeing if key not in depth}
         if wanted is None:
             if depth:
@@ -189,6 +189,14 @@ class LeRobot:
             # In v3, episodes follow each other in one video.
             start = listed[f"videos/{camera}/from_timestamp"] if self.is_v3 else 0
             return Clip(self._path("video_path", listed, f"videos/{camera}", camera), start + times)
+
+
+def _is_depth_map(feature: dict[str, Any]) -> bool:
+    """Return whether a camera holds depth. LeRobot reads the first key, and the other two in older data sets."""
+    info = feature.get("info") or {}
+    video_info = feature.get("video_info") or {}
+    marked = info.get("is_depth_map") or info.get("video.is_depth_map") or video_info.get("video.is_depth_map")
+    return bool(marked) or 3 not in feature["shape"]
 
 
 def _lines(path: Path, column: str) -> list[dict[str, Any]]:

@@ -62,6 +62,7 @@ class Episode:
 
     def __init__(self, simulator: Simulator, seed: int) -> None:
         self.ask, self.rig, self.steps, self.success, self.ended = simulator.ask, simulator.rig, 0, False, False
+        self.has_first_view = simulator.env.has_wrapper_attr("first_view")
         poses, info = self.ask("reset", seed=seed, read=lambda said: (_poses(said[0], "arms"), dict(said[1])))
         kept = (_HISTORY - 1) * self.rig.stride + 1
         self.setpoint, self.history = info.get("setpoint", poses), deque([poses] * kept, kept)
@@ -74,6 +75,16 @@ class Episode:
         return self._views(self.rig.size) | {"proprioception": np.stack(self.history)[:: self.rig.stride]}
 
     def picture(self, size: int) -> NDArray[np.uint8]:
+        """Return what the first camera sees, as (size, size, 3). Only `first_view` can leave the others unrendered."""
+
+        def checked(rgb: Any) -> NDArray[np.uint8]:
+            pixels = np.array(rgb)
+            if pixels.shape != (3, size, size) or pixels.dtype != np.uint8:
+                raise ValueError(f"it must return uint8 of shape {(3, size, size)}")
+            return pixels
+
+        if self.has_first_view:
+            return self.ask("first_view", size, read=checked).transpose(1, 2, 0)
         return self._views(size)["rgb"][0].transpose(1, 2, 0)
 
     def follow(self, waypoint: NDArray[Any], steps: int, limit: int = HORIZON) -> None:

@@ -36,5 +36,8 @@ class World(gymnasium.Env[Poses, Poses], ABC):
     def views(self, size: int) -> dict[str, NDArray[Any]]:
         return self.renderer.views(self.model, self.data, size)
 
+    def first_view(self, size: int) -> NDArray[np.uint8]:
+        return self.renderer.view(self.model, self.data, self.renderer.cameras[0], size)["rgb"]
+
     def close(self) -> None:
         self.renderer.close()

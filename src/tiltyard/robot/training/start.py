@@ -30,15 +30,19 @@ def find_start(settings: TrainSettings) -> Path | None:
         path = path.parent if path.stem == "last" else path.parent / "checkpoints" / path.stem
     if settings.eval_only:
         return path
+    is_own = path.resolve().is_relative_to(settings.folder.resolve())
+    if not path.exists():
+        if not is_own:
+            raise TiltyardError(f"--checkpoint {path} does not exist. Correct the path, or leave it out to start anew.")
+        if settings.checkpoint:  # The original's launchers name the run's own last.pth from its first start on.
+            warn(f"--checkpoint {settings.checkpoint} does not exist yet, so the run does not start from it.")
+        return None
     if path.resolve() == settings.folder.resolve():
         if settings.checkpoint and settings.overwrite and _continues(path):
             raise TiltyardError(f"--overwrite would delete --checkpoint {path}. Leave out one of the two.")
         return None
-    if path.resolve().is_relative_to(settings.folder.resolve()):
+    if is_own:
         raise TiltyardError(f"--checkpoint {path} lies in the run's own folder. Start from it in another --out.")
-    if not path.exists():
-        warn(f"--checkpoint {path} does not exist, so the run does not start from it.")
-        return None
     return path
 
 

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 import torch
 from chess_engine import engine_at
+from full_disk import read_only
 from safetensors.torch import load_file
 
 from tiltyard import TiltyardError
@@ -121,6 +122,14 @@ def test_a_teacher_in_this_folder_is_found_and_a_refused_folder_costs_no_labels(
     with pytest.raises(TiltyardError, match=r"config\.json"):
         train(data, "out", **options | {"teacher": "./engine", "cache_dir": tmp_path})
     assert not (tmp_path / "labels").exists()
+
+
+def test_a_read_only_cache_does_not_stop_a_run(data, options, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("tiltyard.chess.games._CACHED_FROM", 1)
+    with read_only(tmp_path / "cache"):
+        assert train(data, tmp_path / "out", max_steps=1, **options | {"cache_dir": tmp_path / "cache"}).steps == 1
+    said = capsys.readouterr().err
+    assert "the games will be read again" in said and "will be labelled again" in said
 
 
 def test_near_misses_change_only_what_the_rules_change():

@@ -32,7 +32,7 @@ from tiltyard.models.locate import Located
 _SUFFIXES = (".pgn", ".zst", ".txt", ".parquet", ".arrow", ".jsonl", ".json", ".csv", ".tsv", ".xlsx")
 _STANDARD = ("", "standard", "chess", "normal", "classical", "from position")
 # Raise it when a change here would read the same input differently.
-_READER = 2
+_READER = 3
 _CACHED_FROM, _NOTICE_EVERY = 1000, 20_000
 # Where a game stands, and a function that spells it or raises ValueError.
 Entry = tuple[str, Callable[[], str]]

@@ -21,8 +21,10 @@ from tiltyard.chess.opponents import find_stockfish, uci_engine
 from tiltyard.chess.places import fens
 from tiltyard.core import owned
 from tiltyard.core.console import progress
+from tiltyard.core.disk import CannotWrite
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import digest
+from tiltyard.data.cache import warn_unwritable
 
 MATE = 30_000
 """In hundredths of a pawn, less 100 for each move that the mate takes."""
@@ -42,6 +44,7 @@ _PAIRS = {
 class Teacher:
     def __init__(self, name: str, depth: int, moves: int, cache: Path | None = None) -> None:
         self.program, self.depth, self.moves = find_stockfish(name, "--teacher"), depth, moves
+        self._refusal: CannotWrite | None = None
         with uci_engine(self.program, "--teacher") as engine:
             self.name, self.folder = engine.id.get("name", name), cache_folder(cache) / "labels"
             if "MultiPV" not in engine.options:
@@ -61,6 +64,8 @@ class Teacher:
                     advance()
         finally:
             pool.shutdown(cancel_futures=True)
+        if self._refusal:
+            warn_unwritable("these positions will be labelled again next time", self._refusal)
         return np.concatenate(found)
 
     def _cached(self, places: Array) -> Array:
@@ -70,7 +75,10 @@ class Teacher:
         with suppress(OSError, ValueError, EOFError):
             return np.asarray(np.load(kept, allow_pickle=False))
         np.save(stored := io.BytesIO(), labels := self._search(asks), allow_pickle=False)
-        owned.put(kept, stored.getvalue(), None)
+        try:
+            owned.put(kept, stored.getvalue(), None)
+        except CannotWrite as refusal:
+            self._refusal = refusal
         return labels
 
     def _search(self, asks: Sequence[str]) -> Array:

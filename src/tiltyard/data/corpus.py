@@ -127,9 +127,9 @@ class Corpus:
                 say(f"Reusing the tokens in {self.folder}.")
             elif self._entry.refusal:
                 warn_unwritable("the tokens go to a temporary file", self._entry.refusal)
-                with writing(TEMPORARY), TemporaryFile() as file:
-                    write(file)
-                    return np.memmap(file, dtype, "r")
+                with writing(TEMPORARY), TemporaryFile() as temporary:
+                    write(temporary)
+                    return np.memmap(temporary, dtype, "r")
             else:
                 with owned.replacing(path) as file:
                     write(file)

@@ -1,3 +1,4 @@
+import errno
 import json
 import os
 import signal
@@ -209,6 +210,15 @@ def test_a_cached_data_set_is_used_whatever_keeps_the_hub_out_of_reach(tmp_path,
     assert find_lerobot(Path("me/arm"), None) == snapshot
     with pytest.raises(TiltyardError, match="the proxy refused"):
         find_lerobot(Path("me/other"), None)
+
+
+def test_a_download_to_a_full_disk_names_that_cause(monkeypatch):
+    def full(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("tiltyard.robot.data.lerobot.snapshot_download", full)
+    with pytest.raises(TiltyardError, match="cannot be written to the Hub's cache"):
+        find_lerobot(Path("me/arm"), None)
 
 
 @pytest.mark.parametrize("marked", [True, False])

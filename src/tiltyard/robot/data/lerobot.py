@@ -13,10 +13,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from huggingface_hub import snapshot_download
+from huggingface_hub import constants, snapshot_download
 from numpy.typing import NDArray
 
 from tiltyard.core.console import counted, say, warn
+from tiltyard.core.disk import CannotWrite, refused_write
 from tiltyard.core.errors import TiltyardError, first_line, suggest
 from tiltyard.data.files.sources import read_file
 from tiltyard.models.locate import read_json
@@ -63,6 +64,11 @@ def find_lerobot(path: Path, cameras: list[str] | None) -> Path | None:
         # The library falls back on its cache after some network errors only, and not after a proxy's.
         with suppress(Exception):
             return Path(download(local_files_only=True))
+        if refusal := refused_write(error, constants.HF_HUB_CACHE):
+            raise CannotWrite(
+                f"The data set {path} cannot be written to the Hub's cache: {refusal.reason}. "
+                "Make room or give permission there, or move it with HF_HOME."
+            ) from error
         raise TiltyardError(
             f"{path} is not a folder, and did not download from the Hub ({first_line(error)}). "
             "Check the name and your connection; a private data set needs HF_TOKEN."

@@ -41,6 +41,12 @@ def test_choices_that_recur_are_each_followed_once():
     assert "anyOf" in checker.fault('{"x": ' * 60 + "1" + ', "z": 1}' * 60)
 
 
+def test_the_deepest_schema_and_value_that_are_allowed_do_not_fill_the_stack():
+    schema = doubled("allOf", 62, {"type": "array", "items": {"$ref": "#/$defs/d0"}})
+    assert Checker(schema).fits("[" * 63 + "]" * 63)
+    assert not Checker(schema).fits("[" * 63 + "1" + "]" * 63)
+
+
 def test_a_reference_is_never_fetched():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
@@ -61,9 +67,11 @@ def test_a_reference_is_never_fetched():
         ({"type": "object", "properties": 3}, "not a valid JSON Schema"),
         ({"$ref": 3}, "points to nothing"),
         ({"type": "string", "$schema": 3}, "not a valid JSON Schema"),
-        (doubled("anyOf", 1001, {}), "more than 1,000 definitions"),
+        (doubled("anyOf", 1001, {}), "more than 1,000 levels"),
+        (doubled("allOf", 64, {}), "128 levels deep"),
+        ({"anyOf": [{"$ref": "#"}, {"type": "string"}]}, "in a circle"),
     ],
-    ids=range(7),
+    ids=range(9),
 )
 def test_a_schema_that_cannot_be_compiled_gets_a_message(schema, message):
     with pytest.raises(TiltyardError, match=message):

@@ -110,6 +110,14 @@ def test_any_number_of_arguments_may_come_in_any_order(guide, size, required):
         assert not may_call(guide, function, {name: 1 for name in shuffled if name != missing})
 
 
+def test_an_answer_with_too_many_required_keys_to_track_keeps_the_schemas_order(guide):
+    names = [f"p{at}" for at in range(70)]
+    schema = {"type": "object", "properties": dict.fromkeys(names, INTEGER), "required": names}
+    text = json.dumps(dict.fromkeys(names, 1))
+    assert fits(guide, schema, text)
+    assert not fits(guide, schema, text.replace("p69", "p68"))
+
+
 def test_the_grammar_grows_in_step_with_the_schema():
     def size(keys):
         return len(answer_rules({"type": "object", "properties": {f"p{at:03}": POINT for at in range(keys)}}))

@@ -102,8 +102,10 @@ def numbered(count, schema):
         (with_schema(numbered(101, {"pattern": "a"})), "101 patterns. The limit is 100"),
         ({"tools": [TOOL], "tool_choice": {"type": "function", "function": {"name": "cut"}}}, "names no tool"),
         ({"temperature": float("nan")}, "not valid JSON"),
+        (with_schema({"anyOf": [{"maxItems": at} for at in range(800)]}), "799 alternatives"),
+        ({"tools": [{"name": "a", "parameters": numbered(1, {"items": {}, "minItems": "a"})}]}, "minItems"),
     ],
-    ids=range(12),
+    ids=range(14),
 )
 def test_a_bad_or_costly_request_is_refused_before_the_model_sees_it(fields, words):
     assert words in refusal(**fields)["message"]

@@ -5,7 +5,6 @@ each definition's verdict on each value.
 """
 
 import json
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -142,18 +141,15 @@ class Checker:
         """
         part = self._flat
         path = "$"
-        seen = set()
-        while (id(part), path) not in seen:
-            seen.add((id(part), path))
-            failing = (step for step in self._steps(value, part, path) if not self._is_valid(*step[:2]))
-            value, part, path = next(failing, (value, part, path))
+        while step := self._failing_step(value, part, path):
+            value, part, path = step
         for keyword in part:
             if keyword not in ("$defs", "$schema") and (reason := self._broken(value, part, keyword)):
                 return f"{reason[:200]} ({keyword}, at {path})"
         return f"the schema does not allow this value (at {path})"
 
-    def _steps(self, value: Any, part: Schema, path: str) -> Iterator[tuple[Any, Schema, str]]:
-        """Yield each (value, subschema, path) that must hold for `value` to be valid under `part`."""
+    def _failing_step(self, value: Any, part: Schema, path: str) -> tuple[Any, Schema, str] | None:
+        """Return the first (value, subschema, path) that must hold for `value` to fit `part`, and does not."""
         steps = [(value, inner, path) for inner in self._conjuncts(part)]
         choices = [one for one in (*part.get("anyOf", ()), *part.get("oneOf", ())) if one != {"type": "null"}]
         if len(choices) == 1 and value is not None:  # An optional field.
@@ -164,7 +160,7 @@ class Checker:
             steps += [(inner, named.get(key, others), f"{path}.{key}") for key, inner in value.items()]
         if isinstance(value, list) and "prefixItems" not in part:
             steps += [(inner, part.get("items"), f"{path}[{at}]") for at, inner in enumerate(value)]
-        return (step for step in steps if isinstance(step[1], dict))
+        return next((step for step in steps if isinstance(step[1], dict) and not self._is_valid(*step[:2])), None)
 
     def _broken(self, value: Any, part: Schema, keyword: str) -> str:
         """Return how `value` breaks one keyword of `part`, or an empty text."""

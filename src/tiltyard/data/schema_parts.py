@@ -9,12 +9,16 @@ from urllib.parse import unquote, urldefrag, urljoin
 
 Schema = dict[str, Any]
 
-MAX_DEFINITIONS = 1000
-"""The most subschemas that `$ref`s may point to. The validator and the grammar compiler recurse through them."""
+# The validator and the grammar compiler recurse through `$ref`s in native code, where a full stack ends the process.
+MAX_LEVELS = 1000
+"""The most levels that all the definitions may have together, each down to its deepest `$ref`."""
+MAX_LEVELS_FOR_ONE_VALUE = 128
+"""The longest chain of subschemas that all describe the same value. It is followed again for each nested value."""
 
 _HOLDS_NAMED_SCHEMAS = ("properties", "patternProperties", "dependentSchemas", "dependencies", "$defs", "definitions")
+_DESCRIBES_SAME_VALUE = ("allOf", "anyOf", "oneOf", "not", "if", "then", "else", "dependentSchemas", "dependencies")
 _HOLDS_SCHEMAS = (
-    *("allOf", "anyOf", "oneOf", "not", "if", "then", "else"),
+    *("allOf", "anyOf", "oneOf", "not", "if", "then", "else", "contentSchema"),
     *("items", "prefixItems", "additionalItems", "unevaluatedItems", "contains"),
     *("additionalProperties", "unevaluatedProperties", "propertyNames"),
 )
@@ -74,6 +78,8 @@ def flattened(schema: Schema) -> Schema:
     numbers: dict[int, int] = {}
 
     def rewrite(part: Schema) -> Schema:
+        for keyword in part.keys() & {"$dynamicRef", "$recursiveRef"}:
+            raise BadSchema(f"{keyword} is not supported")
         kept = {keyword: value for keyword, value in part.items() if keyword not in _LEFT_OUT}
         if "$ref" in part:
             target = references.target_of(part)
@@ -85,13 +91,19 @@ def flattened(schema: Schema) -> Schema:
 
     flat = rewritten(schema, rewrite)
     definitions = {}
+    levels = 0
     for number, target in enumerate(targets):  # The list grows as the definitions refer to others.
-        if number == MAX_DEFINITIONS:
-            raise BadSchema(f"it refers to more than {MAX_DEFINITIONS:,} definitions")
         definitions[str(number)] = rewritten(target, rewrite)
+        levels += _levels_to_deepest_reference(definitions[str(number)])
+        if levels > MAX_LEVELS:
+            raise BadSchema(f"its definitions refer to each other through more than {MAX_LEVELS:,} levels")
     if definitions:
         flat["$defs"] = definitions
-    return dict(rewritten(flat, _with_null))
+    flat = dict(rewritten(flat, _with_null))
+    lengths: dict[int, int] = {}
+    for part in subschemas(flat):
+        _chain_length(flat, part, lengths, room=MAX_LEVELS_FOR_ONE_VALUE)
+    return flat
 
 
 def definition(flat: Schema, reference: str) -> Any:
@@ -112,6 +124,27 @@ def taken_out(flat: Schema, part: Schema) -> Schema:
                 if isinstance(needed[name], dict):
                     waiting.append(needed[name])
     return alone | {"$defs": needed} if needed else alone
+
+
+def _levels_to_deepest_reference(part: Any) -> int:
+    if not isinstance(part, dict):
+        return 0
+    deepest = max(map(_levels_to_deepest_reference, children(part)), default=0)
+    return deepest + 1 if deepest or "$ref" in part else 0
+
+
+def _chain_length(flat: Schema, part: Any, lengths: dict[int, int], room: int) -> int:
+    """Return the longest chain of subschemas from `part` that describe one value. Raises if it is over `room`."""
+    if not isinstance(part, dict):
+        return 0
+    if id(part) not in lengths and room > 0:
+        same_value = [*children({keyword: part[keyword] for keyword in _DESCRIBES_SAME_VALUE if keyword in part})]
+        if "$ref" in part:
+            same_value.append(definition(flat, part["$ref"]))
+        lengths[id(part)] = 1 + max((_chain_length(flat, one, lengths, room - 1) for one in same_value), default=0)
+    if lengths.get(id(part), 1) > room:
+        raise BadSchema(f"its $refs go round in a circle, or {MAX_LEVELS_FOR_ONE_VALUE} levels deep, for one value")
+    return lengths[id(part)]
 
 
 def _with_null(part: Schema) -> Schema:

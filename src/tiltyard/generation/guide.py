@@ -28,7 +28,7 @@ _PROBE = {"type": "function", "function": {"name": "probe_name", "arguments": {"
 _ANY_TOKENS = '%llguidance {"no_forcing": true}'
 _TEXT = r"TEXT: /(.|\n)*/"
 # Each key that an object may take next is one item of the parser's row.
-_LIMITS = LLParserLimits(max_items_in_row=20_000, verbose_errors=False)
+_LIMITS = LLParserLimits(max_items_in_row=5000, verbose_errors=False)
 
 
 class CallFormat(NamedTuple):

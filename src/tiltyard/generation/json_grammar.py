@@ -34,7 +34,7 @@ _MAX_CHARACTERS = 2**20
 
 
 class _TooLarge(Exception):
-    """The rules would take more than `_MAX_CHARACTERS`."""
+    """The schema is too large for keys in any order."""
 
 
 def ordered_rule(name: str, flat: Schema) -> str:
@@ -42,14 +42,14 @@ def ordered_rule(name: str, flat: Schema) -> str:
     return f"{name}: {_compiled_by_llguidance(flat)}"
 
 
-def any_order_rules(name: str, flat: Schema, closed: bool = False) -> str:
+def any_order_rules(name: str, flat: Schema, is_tool: bool = False) -> str:
     """Return Lark rules in which `name` matches the values of a flat schema, with keys in any order.
 
-    With `closed`, an object that lists its keys takes no others unless it says so, which is how tools are meant.
+    In a tool's arguments, an object that lists its keys takes no others unless it says so.
     """
     try:
-        return _RuleWriter(name, flat, closed).rules()
-    except (_TooLarge, TypeError, AttributeError):  # For a malformed schema, llguidance says what is wrong.
+        return _RuleWriter(name, flat, is_tool).rules()
+    except (_TooLarge, TypeError, ValueError, AttributeError):  # Of a malformed schema, llguidance says what is wrong.
         return ordered_rule(name, flat)
 
 
@@ -66,10 +66,10 @@ def _literal(value: Any) -> str:
 class _RuleWriter:
     """Writes one rule for each distinct subschema of a flat schema."""
 
-    def __init__(self, name: str, flat: Schema, closed: bool) -> None:
+    def __init__(self, name: str, flat: Schema, is_tool: bool) -> None:
         self._name = name
         self._flat = flat
-        self._closed = closed
+        self._is_tool = is_tool
         self._rule_names: dict[str, str] = {}
         self._unwritten: list[tuple[str, Schema]] = []
         self._lines: list[str] = []
@@ -160,7 +160,7 @@ class _RuleWriter:
         """Write two rules: `member` is a key that is still free with its value, and `rest` is what follows one."""
         listed = schema.get("properties", {})
         required = list(dict.fromkeys(schema.get("required", ())))
-        others = schema.get("additionalProperties", not (self._closed and listed))
+        others = schema.get("additionalProperties", not (self._is_tool and listed))
         values = {key: listed.get(key, schema.get("additionalProperties", True)) for key in required}
         values |= {key: value for key, value in listed.items() if value is not False}
         flags = len(values) if len(values) <= _PARAMETER_BITS else _FLAGS_OF_A_WIDE_OBJECT
@@ -168,6 +168,9 @@ class _RuleWriter:
 
         complete = f"is_ones([0:{min(len(required), flags)}])" if required else ""
         if len(required) > flags:
+            # A key that is only counted could be written twice in place of another. An answer must be valid for sure.
+            if not self._is_tool:
+                raise _TooLarge
             complete = f"and({complete}, ge({counter}, {len(required) - flags}))"
         if_complete = f" %if {complete}" if complete else ""
 

@@ -11,9 +11,10 @@ from tiltyard.data.tool_schemas import arguments_schema
 from tiltyard.generation.grammar_rules import ToolRules, answer_rules, tool_rules
 from tiltyard.serving.settings import MAX_SCHEMA_BYTES
 
-# Compiling takes time that grows with the square of these. Each limit is for all of a request's schemas together.
+# Compiling takes time that grows faster than these do. Each limit is for all of a request's schemas together.
 MAX_PROPERTIES = 1000
 MAX_PATTERNS = 100
+MAX_ALTERNATIVES = 200
 
 
 @dataclass(frozen=True)
@@ -38,12 +39,16 @@ def check_limits(response_format: dict[str, Any], tools: list[dict[str, Any]]) -
         schemas += [arguments_schema(tool["function"]) for tool in tools]
     except BadSchema as error:
         raise TiltyardError(f"A schema of this request cannot guide decoding: {error}.") from error
-    keys = sum(_keys_named_by(part) for schema in schemas for part in subschemas(schema))
-    if keys > MAX_PROPERTIES:
-        raise TiltyardError(f"The tools and the schema name {keys:,} properties. The limit is {MAX_PROPERTIES:,}.")
-    patterns = sum(len(patterns_in(schema)) for schema in schemas)
-    if patterns > MAX_PATTERNS:
-        raise TiltyardError(f"The tools and the schema hold {patterns:,} patterns. The limit is {MAX_PATTERNS:,}.")
+    parts = [part for schema in schemas for part in subschemas(schema)]
+    formats = {json.dumps(part) for part in parts if "format" in part}
+    counts = (
+        ("properties", sum(map(_keys_named_by, parts)), MAX_PROPERTIES),
+        ("patterns", sum(len(patterns_in(schema)) for schema in schemas) + len(formats), MAX_PATTERNS),
+        ("alternatives in anyOf or oneOf", sum(map(_further_alternatives, parts)), MAX_ALTERNATIVES),
+    )
+    for what, count, limit in counts:
+        if count > limit:
+            raise TiltyardError(f"The tools and the schema hold {count:,} {what}. The limit is {limit:,}.")
 
 
 def read_format(response_format: dict[str, Any]) -> AnswerFormat | None:
@@ -84,6 +89,13 @@ def _is_strict(described: dict[str, Any]) -> bool:
     if not isinstance(described.get("strict"), bool | None):
         raise TiltyardError("strict must be true or false.")
     return bool(described.get("strict"))
+
+
+def _further_alternatives(part: Schema) -> int:
+    """Return the number of a subschema's alternatives after the first. A constant or a null costs nothing."""
+    listed = [one for key in ("anyOf", "oneOf") if isinstance(part.get(key), list) for one in part[key]]
+    costly = [one for one in listed if isinstance(one, dict) and "const" not in one and one != {"type": "null"}]
+    return max(len(costly) - 1, 0)
 
 
 def _keys_named_by(part: Schema) -> int:

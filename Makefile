@@ -8,7 +8,7 @@ demo: .venv/.base
 	$(BIN)/tiltyard demo
 
 test: .venv/.dev
-	$(BIN)/pytest -q --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest -q -rfEs --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

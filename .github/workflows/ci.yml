@@ -18,7 +18,8 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
           cache: pip
-      - run: sudo apt-get update && sudo apt-get install --yes stockfish bubblewrap clang qemu-user gcc-aarch64-linux-gnu
+      - run: sudo apt-get update && sudo apt-get install --yes clang qemu-user gcc-aarch64-linux-gnu
+      - uses: mamba-org/setup-micromamba@v2
       - run: .ci/run
   # The common path alone: the sandbox needs Linux.
   elsewhere:

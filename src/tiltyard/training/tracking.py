@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from tiltyard.core import owned
 from tiltyard.core.errors import TiltyardError, first_line, require
 from tiltyard.core.hashing import digest
 from tiltyard.core.storage import append_log, read_log, write_log
+from tiltyard.training.event_file import open_event_file
 from tiltyard.training.run import Run
 
 Log = Callable[[dict[str, Any]], None]
@@ -30,16 +30,7 @@ def tracking(run: Run, step: int, services: Sequence[str]) -> Iterator[Log]:
 
 @contextmanager
 def _tensorboard(run: Run, step: int) -> Iterator[Log]:
-    board = require("torch.utils.tensorboard", "tensorboard")
-    before = {*(folder := run.path / "tensorboard").glob("*")}
-    with board.SummaryWriter(folder, purge_step=step + 1) as writer:
-        owned.adopt(*{*folder.glob("events.out.*")} - before, kind="named")
-
-        def log(row: dict[str, Any]) -> None:
-            for name in row.keys() - {"step"}:
-                writer.add_scalar(name, row[name], row["step"])
-
-        yield log
+    yield open_event_file(run.path / "tensorboard", step)
 
 
 @contextmanager

@@ -33,6 +33,7 @@ nav:
       - recipes.md
       - reports.md
       - runs.md
+      - keys.md
       - scale.md
   - Other kinds of model: [chess.md, agent.md, robot.md]
   - Reference:

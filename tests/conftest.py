@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
+from hub_server import serving_hub
 from hypothesis import settings
 
 from tiltyard import TiltyardError
@@ -47,6 +48,12 @@ def shared():
     if not os.environ.get("TILTYARD_TEST_DATA"):
         pytest.skip("TILTYARD_TEST_DATA is not set")
     return Path(os.environ["TILTYARD_TEST_DATA"])
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    with serving_hub(monkeypatch) as server:
+        yield server
 
 
 @pytest.fixture

@@ -19,7 +19,7 @@ from tiltyard.scoring.naming import LIKELIHOODS, OF_ROWS
 from tiltyard.scoring.rewards import REWARDS
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 

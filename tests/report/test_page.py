@@ -114,7 +114,7 @@ def test_the_largest_losses_come_first_and_can_be_filtered(read, tmp_path):
 
 
 def test_markup_from_models_data_and_settings_stays_text(read, tmp_path):
-    fields = {"dropped": [MARKUP], "samples": [MARKUP], "command": MARKUP, "settings": {MARKUP: MARKUP}}
+    fields = {"dropped": [MARKUP], "samples": [MARKUP], "command": shlex.quote(MARKUP), "settings": {MARKUP: MARKUP}}
     run = fake_run(tmp_path / "<script>$x$", [1], before={f"eval_{MARKUP}": 1}, **fields)
     run_duel(Scripted(text=MARKUP), run / "duel", warnings=[MARKUP])
     page = read(tiltyard.write_report(run))
@@ -124,7 +124,8 @@ def test_markup_from_models_data_and_settings_stays_text(read, tmp_path):
         0,
     )
     assert page.locator(".king pre").first.text_content() == f"\n{MARKUP}old reply 2"
-    assert {page.locator(part).first.text_content() for part in (".command", ".dropped li", ".warning")} == {MARKUP}
+    assert {page.locator(part).first.text_content() for part in (".dropped li", ".warning")} == {MARKUP}
+    assert shlex.split(page.locator(".command").first.text_content()) == [MARKUP]
     overlay = read(tiltyard.write_report(run, fake_run(tmp_path / "other", [2]), out=tmp_path / "both.html"))
     assert overlay.locator("script, img").count() == 0
 

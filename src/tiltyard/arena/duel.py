@@ -44,7 +44,11 @@ def run_duel(
         ranks.on_main(lambda: _clear_stale(task, out, identities, overwrite, refresh))
         before = ranks.on_main(lambda: None if overwrite else _stored_verdict(out))
         record = {"metric": task.metric, "lower_is_better": task.lower_is_better, "names": task.names}
-        record |= {"identities": identities, "settings": settings.record() if settings else {}, "command": command()}
+        record |= {
+            "identities": identities,
+            "settings": settings.record() if settings else {},
+        }
+        record["command"] = command(settings)
         write_record(out / "duel.json", record)
         write_log(out / "items.jsonl", map(asdict, task.items))
         if task.pictures:

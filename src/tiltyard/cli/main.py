@@ -2,7 +2,6 @@
 
 import atexit
 import gc
-import re
 import signal
 import sys
 from collections.abc import Sequence
@@ -13,10 +12,12 @@ from cyclopts import App, CycloptsError, Parameter
 
 from tiltyard import __version__
 from tiltyard.cli.launch import launch
+from tiltyard.cli.usage import usage_message
 from tiltyard.core import ranks
 from tiltyard.core.console import printable
+from tiltyard.core.disk import writing
 from tiltyard.core.errors import Interrupted, TiltyardError
-from tiltyard.core.keys import words_without_keys
+from tiltyard.core.keys import redacted
 from tiltyard.core.storage import ARGUMENTS
 
 _COMMANDS = {
@@ -68,16 +69,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, TextIOWrapper):  # A pipe on Windows, or an old locale, cannot spell every answer.
         sys.stdout.reconfigure(errors="backslashreplace")
     # Repeating a recorded command must resume, and not start again.
-    recorded = ARGUMENTS.set(tuple(word for word in words_without_keys(words) if word != "--overwrite"))
+    recorded = ARGUMENTS.set(tuple(word for word in words if word != "--overwrite"))
     if words[:2] == ["robot", "train"]:
         from tiltyard.cli.robot import respelled
 
         words = respelled(words)
     before = signal.signal(signal.SIGTERM, _interrupt)
     try:
-        return int(launch(app, words) or 0)
+        with writing():
+            return int(launch(app, words) or 0)
     except CycloptsError as error:
-        return _fail(_usage(error))
+        return _fail(usage_message(error, words))
     except TiltyardError as error:
         return _fail(str(error))
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
@@ -96,21 +98,7 @@ def _interrupt(number: int, _: Any) -> None:
     raise Interrupted(number)
 
 
-def _usage(error: CycloptsError) -> str:
-    from pydantic import ValidationError
-
-    from tiltyard.core.settings import explain
-
-    cause = error.__cause__ or error.__context__
-    reason = explain(cause, as_flag=True) if isinstance(cause, ValidationError) else str(error)
-    # A misspelt flag shows first as a required one that is missing.
-    if isinstance(cause, ValidationError) and (unknown := [w for w in error.unused_tokens or () if w.startswith("--")]):
-        reason = f"Unknown option: {unknown[0]}. {reason}"
-    reason = re.sub(r"(?<![.?])$", ".", reason.strip().replace("?.", "?").replace("this key is", "this flag is"))
-    return f"{reason} See `{' '.join(['tiltyard', *(error.command_chain or ())])} --help`."
-
-
 def _fail(message: str) -> int:
     where = f" on rank {ranks.rank()}" if ranks.size() > 1 else ""
-    print(printable(f"Error{where}: {message}"), file=sys.stderr)
+    print(printable(f"Error{where}: {redacted(message)}"), file=sys.stderr)
     return 1

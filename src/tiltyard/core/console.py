@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from tiltyard.core import ranks
+from tiltyard.core.keys import redacted
 
 _stderr = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True, quiet=not ranks.is_main())
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -27,7 +28,7 @@ def say(text: str) -> None:
 
 
 def warn(text: str) -> None:
-    _stderr.print(f"Warning: {printable(text)}", style="yellow")
+    _stderr.print(f"Warning: {printable(redacted(text))}", style="yellow")
 
 
 def counted(number: int, noun: str) -> str:

@@ -5,9 +5,14 @@ from difflib import get_close_matches
 from importlib import import_module
 from types import ModuleType
 
+from tiltyard.core.keys import redacted
+
 
 class TiltyardError(Exception):
-    """Says what is wrong, where, and what to do about it."""
+    """Says what is wrong, where, and what to do about it. A key that the message quotes is taken out."""
+
+    def __init__(self, message: str = "") -> None:
+        super().__init__(redacted(message))
 
 
 class Interrupted(KeyboardInterrupt):

@@ -15,6 +15,7 @@ from typing import Any
 from tiltyard.core.errors import TiltyardError, suggest
 from tiltyard.core.hashing import digest, file_hash
 from tiltyard.core.imports import import_fresh, reached
+from tiltyard.core.keys import watch_for
 
 
 def is_import_path(name: str) -> bool:
@@ -49,6 +50,7 @@ def load_plugin(path: str, beside: Path = Path()) -> Any:
 
 def call_plugin(function: Any, where: str, options: Mapping[str, Any], offered: Mapping[str, Any] | None = None) -> Any:
     """Call with all of the user's `options`, and with as much of what is `offered` as the function takes."""
+    watch_for(options)
     parameters, offered = inspect.signature(function).parameters, offered or {}
     takes_any = any(part.kind is part.VAR_KEYWORD for part in parameters.values())
     for key in () if takes_any else options.keys() - parameters.keys():

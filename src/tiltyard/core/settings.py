@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, fie
 from pydantic_core import to_jsonable_python
 
 from tiltyard.core.errors import TiltyardError, suggest
+from tiltyard.core.keys import hashed, same_value
 
 Part = TypeVar("Part", bound="Settings")
 # Torch counts in 64 bits and computes in 32, where the product of two such numbers still fits.
@@ -80,16 +81,35 @@ class Settings(BaseModel):
         return self.identity().items()  # `digest` hashes settings by their text.
 
     def record(self) -> dict[str, Any]:
-        return self.model_dump(mode="json")
+        """Return the settings as they may be stored: as JSON values, with free-form ones as salted hashes."""
+        values = self.model_dump(mode="json")
+        for key, value in values.items():
+            section = getattr(self, key)
+            values[key] = section.record() if isinstance(section, Settings) else hashed(value)
+        return values
+
+    def declared_keys(self) -> set[str]:
+        """Return the dotted key of each setting that a record holds."""
+        keys = set()
+        for key in self.model_dump(mode="json"):
+            section = getattr(self, key)
+            keys |= {f"{key}.{inner}" for inner in section.declared_keys()} if isinstance(section, Settings) else {key}
+        return keys
 
     def completed(self, stored: Mapping[str, Any]) -> dict[str, Any]:
-        """An earlier release's record, with the default of each setting that was added since."""
+        """Return a stored record in the form that compares with `record()`.
+
+        A setting that was added since gets its default. One that is unchanged gets this process's salt.
+        """
         whole = dict(stored)
+        current = self.model_dump(mode="json")
         for key, field in type(self).model_fields.items():
             if isinstance(section := getattr(self, key), Settings):
                 whole[key] = section.completed(stored.get(key, {}))
+            elif key in stored and key in current:
+                whole[key] = hashed(current[key] if same_value(stored[key], current[key]) else stored[key])
             elif key not in stored and not field.is_required():
-                whole[key] = to_jsonable_python(_default(field))
+                whole[key] = hashed(to_jsonable_python(_default(field)))
         return whole
 
 

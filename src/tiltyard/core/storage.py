@@ -11,10 +11,11 @@ from typing import Any
 from tiltyard.core import owned, ranks
 from tiltyard.core.claims import Kind
 from tiltyard.core.errors import TiltyardError
+from tiltyard.core.keys import safe_command
 from tiltyard.core.settings import Settings
 
 FORMAT = 1
-# The command line sets this to its arguments, less any that may hold a key.
+# The command line sets this to its arguments as they were typed. Only `command` may store them.
 ARGUMENTS: ContextVar[tuple[str, ...]] = ContextVar("arguments", default=())
 
 
@@ -43,9 +44,12 @@ def _stored_in(path: Path) -> Callable[[Any], _Stored]:
     return hook
 
 
-def command() -> str | None:
-    """The command that repeats the work in hand, if a command started it."""
-    return shlex.join(["tiltyard", *ARGUMENTS.get()]) if ARGUMENTS.get() else None
+def command(settings: Settings | None) -> str | None:
+    """Return the command that repeats the work in hand, less any value that may be a key. None if Python started it."""
+    if not ARGUMENTS.get():
+        return None
+    declared = settings.declared_keys() if settings else set()
+    return shlex.join(["tiltyard", *safe_command(list(ARGUMENTS.get()), declared)])
 
 
 def write_text(path: Path, text: str, cached: bool = False) -> None:

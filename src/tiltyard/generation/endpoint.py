@@ -47,6 +47,13 @@ class EndpointSettings(Settings):
             raise TiltyardError(f"{name} must be an address like http://localhost:8080/v1, with no key in it.")
         return url
 
+    @field_validator("judge_model")
+    @classmethod
+    def _only_a_name(cls, model: str) -> str:
+        if re.search(r"://|\?.*=", model):  # A model's name is stored and shown, so it must hold no key.
+            raise TiltyardError("A model's name at an endpoint holds no address and no query. Give the name alone.")
+        return model
+
     @property
     def url(self) -> str:
         url = self.base_url or self._checked(os.environ.get(_STAND_IN) or None, _STAND_IN) or _OPENROUTER

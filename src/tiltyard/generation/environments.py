@@ -53,7 +53,7 @@ class Environments:
     def identity(self) -> list[str]:
         """Empty without one, which is what format 1 hashed."""
         code = [(source_hash(one), imports_hash(one)) for one in filter(None, [self.factory, *self.functions])]
-        return [digest(self.settings.record(), self.schemas, code)] if self else []
+        return [digest(self.settings.model_dump(mode="json"), self.schemas, code)] if self else []
 
     @property
     def loaded(self) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from tiltyard.core.errors import TiltyardError
+from tiltyard.core.keys import redacted
 from tiltyard.core.plugins import call_plugin, name_of
 from tiltyard.core.text import clipped
 from tiltyard.data.files.records import too_deep
@@ -143,7 +144,9 @@ class ToolUse(Environment):
         tool, arguments = self.tools[call.name], deepcopy(call.arguments)
         if not (work := self._within(self.settings.tool_seconds, lambda: str(_awaited(tool(**arguments))))):
             return self._failed(TIMED_OUT, f"It did not finish within {self.settings.tool_seconds:g} seconds.")
-        return self._failed("tool raised", str(error)) if (error := work.exception()) else self._shown(work.result())
+        if error := work.exception():
+            return self._failed("tool raised", redacted(str(error)))
+        return self._shown(work.result())
 
     def _failed(self, kind: str, why: str) -> str:
         self.counts.update([FAILED_CALLS, kind])

@@ -11,7 +11,7 @@ from tiltyard.core import owned, ranks
 from tiltyard.core.console import counted, say, warn
 from tiltyard.core.errors import TiltyardError, require
 from tiltyard.core.hashing import digest, seed_of
-from tiltyard.core.keys import words_without_keys
+from tiltyard.core.keys import safe_command
 from tiltyard.core.storage import locked, read_record, write_record
 from tiltyard.data.examples import fit_row
 from tiltyard.data.holdout import holdout_size
@@ -156,4 +156,4 @@ def _command(settings: dict[str, Any]) -> str:
             words += [f"--{flag}.{key}={part}" for key, part in value.items()]
         elif value is not None:  # It was given in Python, and has no file.
             words += [f"--{flag}", f"{name.upper()}_FILE"]
-    return shlex.join(words_without_keys(words))
+    return shlex.join(safe_command(words, declared=set()))

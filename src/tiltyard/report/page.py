@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import os
+import shlex
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
@@ -12,6 +13,7 @@ from jinja2 import Environment, PackageLoader
 
 from tiltyard.core import owned
 from tiltyard.core.errors import TiltyardError
+from tiltyard.core.keys import HIDDEN, safe_command, shown_settings
 from tiltyard.core.storage import read_log, read_record, write_text
 from tiltyard.report.advice import advice
 from tiltyard.report.curves import find_lines
@@ -55,15 +57,22 @@ class _Folder:
 
     @property
     def settings(self) -> dict[str, Any]:
-        return _flat((self.run or self.duel).get("settings", {}))
+        return _flat(shown_settings(self.run or self.duel))
 
     @property
     def command(self) -> str | None:
         """As typed or, for a run that Python started, as a call."""
-        if (typed := (self.run or self.duel).get("command")) or self.run.get("kind") not in _CALLABLE:
-            return typed
-        given = {key: value for key, value in self.run["settings"].items() if value is not None}
-        words = [f"{key}={key if value == '<rows in memory>' else repr(value)}" for key, value in given.items()]
+        settings = shown_settings(self.run or self.duel)
+        if typed := (self.run or self.duel).get("command"):
+            return _without_keys(typed, declared=set(settings))
+        if self.run.get("kind") not in _CALLABLE:
+            return None
+        words = []
+        for key, value in settings.items():
+            # What was not stored appears as a variable, for the reader to fill in.
+            stored = value != "<rows in memory>" and HIDDEN not in repr(value)
+            if value is not None:
+                words.append(f"{key}={repr(value) if stored else key}")
         return f"tiltyard.{self.run['kind']}({', '.join(words)})"
 
 
@@ -110,6 +119,14 @@ def _open(path: Path, name: str) -> _Folder:
     # A template would take a missing key for an empty one, so these are asked for here.
     duel.update({key: duel[key] for key in ("names", "metric") if duel})
     return _Folder(name, run, rows, duel, duel_path)
+
+
+def _without_keys(command: str, declared: set[str]) -> str | None:
+    """Return a stored command as a page shows it. Release 0.1.0 stored some keys in it."""
+    try:
+        return shlex.join(safe_command(shlex.split(command), declared))
+    except ValueError:  # The record was edited, and a quote is left open.
+        return None
 
 
 def _flat(settings: dict[str, Any], at: str = "") -> dict[str, Any]:

@@ -12,6 +12,7 @@ from typing import Any
 
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import digest
+from tiltyard.core.keys import watch_for
 from tiltyard.core.plugins import call_plugin, code_hash, imports_hash, load_plugin, name_of, source_hash
 from tiltyard.data.files.records import column_key
 from tiltyard.data.rows import Row
@@ -28,6 +29,7 @@ def users_scorer(given: Any, beside: Path, options: dict[str, Any], trainer: Any
     identity, parameters = name + code + (digest(options) if options else ""), inspect.signature(function).parameters
     shape, imported = _shape(inspect.signature(function), options, training=bool(trainer)), imports_hash(function)
     if shape == "metric":
+        watch_for(options)
         metric = partial(_as_metric, name, partial(function, **options), "row" in parameters)
         return Scorer(name, identity, each(metric, unreadable), code=imported)
     if shape is None:

@@ -1,6 +1,7 @@
 """The model card of an upload. Whatever a user typed goes into code blocks, where it stays text."""
 
 import json
+import re
 from pathlib import Path
 from textwrap import fill, indent
 from typing import Any
@@ -8,6 +9,14 @@ from typing import Any
 import yaml
 
 from tiltyard.core.errors import TiltyardError, first_line
+from tiltyard.core.keys import shown_settings
+
+# The texts among the settings that a card shows. Each names a model, a data set or one of Tiltyard's own choices.
+_NAMES = (
+    *("model", "name", "data", "provider", "metric", "loss", "loss_type", "lora_targets", "preset"),
+    *("precision", "optimizer", "optim", "schedule", "lr_scheduler_type"),
+)
+_PLAIN_NAME = re.compile(r"[\w.,/ -]+(:[\w.-]+)?(@[\w.-]+)?")
 
 
 def model_card(folder: Path, repo: str, run: dict[str, Any], duel: dict[str, Any] | None, base: str | None) -> str:
@@ -15,15 +24,17 @@ def model_card(folder: Path, repo: str, run: dict[str, Any], duel: dict[str, Any
     parts = [_opening(folder, repo, base), "## Verdict"]
     if duel:
         exported = "" if (folder / "run.json").exists() else " It was played before these weights were exported."
-        parts += [f"The trained model is the challenger in this duel.{exported}", _block(fill(duel["summary"], 100))]
-        parts += [_block(fill(f"Warning: {warning}", 100)) for warning in duel["warnings"]]
+        parts.append(f"The trained model is the challenger in this duel.{exported}")
+        for sentence in [duel["summary"], *(f"Warning: {warning}" for warning in duel["warnings"])]:
+            parts.append(_block(fill(_without_addresses(sentence), 100)))
     else:
         parts.append("No duel is recorded for this model.")
     if run.get("bits_per_byte"):
         parts.append(f"On held-out text it takes {run['bits_per_byte']:.3f} bits per byte.")
     if run:
-        facts = {key: run[key] for key in ("kind", "steps", "rows", "settings", "hashes", "versions") if key in run}
-        parts += ["## Training", _block(json.dumps(_without_folders(facts), indent=1, ensure_ascii=False))]
+        facts = {key: run[key] for key in ("kind", "steps", "rows", "hashes", "versions") if key in run}
+        facts["settings"] = _public_settings(run)
+        parts += ["## Training", _block(json.dumps(facts, indent=1, ensure_ascii=False))]
     return "\n\n".join(parts) + "\n"
 
 
@@ -46,10 +57,20 @@ def _block(text: str) -> str:
     return indent(text, "    ")
 
 
-def _without_folders(value: Any) -> Any:
-    """An absolute path tells of its owner's machine, so only its last part is shown."""
-    if isinstance(value, dict):
-        return {key: _without_folders(part) for key, part in value.items()}
-    if isinstance(value, list):
-        return [_without_folders(part) for part in value]
-    return Path(value).name if isinstance(value, str) and Path(value).is_absolute() else value
+def _public_settings(run: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings that are known to be safe to publish: numbers, truth values and the texts in `_NAMES`."""
+    public = {}
+    for key, value in shown_settings(run).items():
+        if isinstance(value, bool | int | float):
+            public[key] = value
+        elif key.rpartition(".")[2] in _NAMES and isinstance(value, str):
+            # A path tells of its owner's machine, so only its last part is shown.
+            name = Path(value).name if Path(value).is_absolute() else value
+            if _PLAIN_NAME.fullmatch(name):
+                public[key] = name
+    return public
+
+
+def _without_addresses(text: str) -> str:
+    """Return a sentence of a verdict with no endpoint's address, which may be a private one or hold a key."""
+    return re.sub(r"https?://[^\s#]+#?", "an endpoint's ", text, flags=re.IGNORECASE)

@@ -12,6 +12,7 @@ from tiltyard.core import owned, ranks
 from tiltyard.core.console import warn
 from tiltyard.core.contents import AGREEMENT, MODEL, STEP, present
 from tiltyard.core.errors import TiltyardError
+from tiltyard.core.keys import hidden
 from tiltyard.core.settings import Settings
 from tiltyard.core.storage import Damaged, command, locked, read_record, write_record
 
@@ -46,8 +47,14 @@ def changes(old: Mapping[str, Any], new: Mapping[str, Any], free: Collection[str
         if sectioned and isinstance(old[key], dict) and isinstance(new[key], dict):
             found += changes(old[key], new[key], free, f"{key}.")
         else:
-            found.append(f"{at}{key} was {old[key]!r} and is now {new[key]!r}")
+            found.append(_change(at + key, old[key], new[key]))
     return found
+
+
+def _change(name: str, old: Any, new: Any) -> str:
+    if hidden(old) == hidden(new):
+        return f"a value in {name} has changed"
+    return f"{name} was {hidden(old)!r} and is now {hidden(new)!r}"
 
 
 @dataclass
@@ -101,7 +108,7 @@ def open_run(
         run = Run(out, ranks.on_main(take_up), overwrite)
         versions = {"tiltyard": __version__} | {name: version(name) for name in ("torch", "transformers", "peft")}
         run.record |= {"kind": kind, "settings": settings.record(), "hashes": hashes, "versions": versions}
-        run.update(command=command(), reading=_READING)
+        run.update(command=command(settings), reading=_READING)
         yield run
 
 

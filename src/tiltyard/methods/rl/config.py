@@ -12,7 +12,6 @@ from pydantic_core import to_jsonable_python
 from tiltyard.arena.settings import Price
 from tiltyard.core.console import warn
 from tiltyard.core.errors import TiltyardError, suggest
-from tiltyard.core.keys import without_keys
 from tiltyard.core.plugins import name_of
 from tiltyard.core.settings import Settings
 from tiltyard.core.yaml_files import read_yaml, with_changes
@@ -228,9 +227,6 @@ class GrpoConfig(Settings):
     thinking_kl: ThinkingSection = Field(default_factory=ThinkingSection)
     grpo: GrpoSection = Field(default_factory=GrpoSection)
     duel: DuelSection = Field(default_factory=DuelSection)
-
-    def record(self) -> dict[str, Any]:
-        return dict(without_keys(super().record()))
 
     @model_validator(mode="after")
     def _apply_method(self) -> Self:

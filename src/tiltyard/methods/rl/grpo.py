@@ -8,6 +8,7 @@ from typing import Any
 from tiltyard.core.console import counted, progress, say
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import digest
+from tiltyard.core.keys import hidden
 from tiltyard.core.plugins import call_plugin, imports_hash, load_plugin, source_hash
 from tiltyard.data.examples import uses_tools
 from tiltyard.data.holdout import Split, holdout_size, set_aside, split_of, unseen
@@ -99,7 +100,8 @@ def grpo_job(config: GrpoConfig, beside: Path) -> Job:
     hashes = {"data": digest([digest(row.content, row.fields) for row in rows]), "model": start.fingerprint}
     hashes["chat template"] = digest(renderer.template)
     hashes["size of a draw"] = digest(settings.loop.batch_size, settings.shape.parts)
-    facts = {"name": trainer.run_name, "rows": len(rows), "held_out": len(held_out), "dropped": dropped.lines()}
+    facts = {"name": hidden(trainer.run_name), "rows": len(rows), "held_out": len(held_out)}
+    facts["dropped"] = dropped.lines()
     facts |= {"split": split, "commit": start.weights.commit, "reward_models": rewards.total().reward_models}
     duelling = settings.duel.model_copy(update={"metric": scorer.name, **rewards.environments.loaded})
     job = Job(

@@ -11,12 +11,18 @@ from pathlib import Path
 from typing import Any, Self
 from weakref import WeakValueDictionary
 
+import numpy as np
+
 from tiltyard.core.errors import TiltyardError, first_line, require
 
 MAX_BYTES, MAX_PIXELS = 2**26, 2**26
 _TOO_LARGE = f"has more than {MAX_PIXELS:,} pixels or {MAX_BYTES:,} bytes. Make it smaller"
 # Pillow reads others too, one of them by starting Ghostscript.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
+_ORIENTATION = 0x0112
+_STRIP_PIXELS = 2**20
+# Of 255. With fewer levels than this, different images become the same.
+_NEARLY_BLACK = 4
 _alive: "WeakValueDictionary[int, Picture]" = WeakValueDictionary()
 _naming = threading.Lock()
 
@@ -85,17 +91,51 @@ def upright(image: Any) -> Any:
 
     if image.width * image.height > MAX_PIXELS:
         raise BadPicture(_TOO_LARGE)
-    image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I"):  # Pillow would clip 16 bits to their lowest 8.
-        image = image.convert("I").point(lambda value: value / 257).convert("L")
+    image.load()
+    if image.getexif().get(_ORIENTATION, 1) != 1:  # Otherwise this would only make a copy.
+        image = ImageOps.exif_transpose(image)
+    if image.mode == "F" or image.mode.startswith("I"):
+        image = _in_8_bits(image)
     clear = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
     if profile := image.info.get("icc_profile"):
         with suppress(ImageCms.PyCMSError, OSError):  # Viewers also pass over a profile that does not fit.
             own, usual = ImageCms.ImageCmsProfile(io.BytesIO(profile)), ImageCms.createProfile("sRGB")
             image = ImageCms.profileToProfile(image, own, usual, outputMode="RGB")
     shown = Image.new("RGB", image.size, "white")
-    shown.paste(image.convert("RGBA" if clear else "RGB").convert("RGB"), mask=clear)
+    for box in _strips(image):
+        strip = image.crop(box).convert("RGBA" if clear else "RGB").convert("RGB")
+        shown.paste(strip, box, mask=clear.crop(box) if clear else None)
     return shown
+
+
+def _in_8_bits(image: Any) -> Any:
+    """Scale a grey image of floats, or of 16 or 32 bits, which Pillow would clip to the range 0 to 255.
+
+    Such a file does not say which value is white, so the least usual one that is high enough is taken. The image is
+    never stretched to its own range, which would make a dark image and a bright one the same.
+    """
+    from PIL import Image
+
+    values = np.asarray(image)
+    lowest = float(values.min())
+    highest = float(values.max())
+    whites = {"F": (1, 255, 65535), "I": (255, 65535)}.get(image.mode, (65535,))
+    white = next((white for white in whites if highest <= white), None)
+    if white is None or lowest < 0 or 0 < highest * 255 / white < _NEARLY_BLACK:
+        raise BadPicture(
+            f"has values from {lowest:g} to {highest:g}, so it is not clear which is white. "
+            "Scale it, and save it with 8 bits a channel"
+        )
+    levels = np.rint(values * 255) if white == 1 else values // (white // 255)
+    scaled = Image.fromarray(levels.astype(np.uint8))
+    scaled.info = dict(image.info)
+    return scaled
+
+
+def _strips(image: Any) -> list[tuple[int, int, int, int]]:
+    """Return boxes that cover the image from the top, so that a large one is never copied whole."""
+    rows = max(_STRIP_PIXELS // max(image.width, 1), 1)
+    return [(0, top, image.width, min(top + rows, image.height)) for top in range(0, image.height, rows)]
 
 
 def _viewed(source: Path | bytes) -> Any:
@@ -110,6 +150,8 @@ def _viewed(source: Path | bytes) -> Any:
             return upright(image)
     except BadPicture:
         raise
+    except MemoryError as error:
+        raise BadPicture("does not fit in memory once it is unpacked. Make it smaller") from error
     except pillow.DecompressionBombError as error:
         raise BadPicture(_TOO_LARGE) from error
     except pillow.UnidentifiedImageError as error:
@@ -119,4 +161,7 @@ def _viewed(source: Path | bytes) -> Any:
 
 
 def _mark(image: Any) -> str:
-    return f"<image {hashlib.sha256(f'{image.size}'.encode() + image.tobytes()).hexdigest()[:16]}>"
+    pixels = hashlib.sha256(f"{image.size}".encode())
+    for box in _strips(image):
+        pixels.update(image.crop(box).tobytes())
+    return f"<image {pixels.hexdigest()[:16]}>"

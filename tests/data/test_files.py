@@ -12,6 +12,7 @@ from pyarrow import parquet
 
 from tiltyard import TiltyardError
 from tiltyard.data.files.json_files import read_json
+from tiltyard.data.files.sources import for_eval
 from tiltyard.data.files.tables import read_delimited
 from tiltyard.data.layouts import Dropped, read_rows
 from tiltyard.data.settings import ReadSettings
@@ -75,14 +76,100 @@ def test_a_sheet_is_read_past_its_recorded_size_and_without_excels_escapes(tmp_p
 
 
 def test_only_a_guessed_encoding_is_announced(tmp_path, capsys):
-    for name, content in [
-        ("lines.json", SAVED["lines.json"]),
-        ("a.jsonl", LINES.encode()),
-        ("a.txt", b"\xc3\xa9 \xff"),
-    ]:
-        (tmp_path / name).write_bytes(content)
+    for name in ("lines.json", "clean.jsonl", "excel.csv"):
+        (tmp_path / name).write_bytes(SAVED[name])
         read(tmp_path / name)
-        assert ("is read as windows-1252" in capsys.readouterr().err) == (name == "a.txt")
+        assert ("is read as Windows-1252" in capsys.readouterr().err) == (name == "excel.csv")
+
+
+WESTERN = [
+    *("„Spaß“ in München", "«\xa0Où est l'été\xa0»", "“Não há ação, irmã…”", "ééé, “IRMÃ”", "hola¿qué año?"),
+    *("It\u2019s £5, 25°C, ½ m³", "Þýðing á óþýðandi", "blåbær på Ærø", "déjà\xa0€"),
+]
+
+
+@pytest.mark.parametrize("text", WESTERN)
+def test_western_text_reads_from_windows_1252_and_is_never_garbled_by_a_stray_byte(tmp_path, text):
+    path = tmp_path / "a.csv"
+    path.write_bytes(table(pairs=[(text, "a")]).encode("cp1252"))
+    assert read(path) == [(text, "a")]
+    path.write_bytes(table(pairs=[(text, "a")]).encode() + b"it\x92s,b")
+    with pytest.raises(TiltyardError, match=r"a.csv, line 3: the byte 0x92 is not UTF-8"):
+        read(path)
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        *(text.encode() + b"\xff" for text in ("заказ", "注", "\U0001f44d", "moją")),
+        *("Где мой заказ".encode("cp1251"), "нет".encode("cp1251"), "Πού είναι".encode("cp1253")),
+        *("przesyłka".encode("cp1250"), "注文はどこですか".encode("shift_jis"), "我的订单在哪里".encode("gbk")),
+    ],
+)
+def test_text_that_would_be_garbled_is_refused_with_its_line(tmp_path, saved):
+    (tmp_path / "a.csv").write_bytes(b"prompt,answer\n" + b"plain,a\n" * 300 + saved + b",b\n")
+    with pytest.raises(TiltyardError, match=r"a.csv, line 302: the byte 0x.. is not UTF-8"):
+        read(tmp_path / "a.csv")
+
+
+def test_a_streamed_file_names_the_line_of_a_stray_byte(tmp_path, monkeypatch):
+    monkeypatch.setattr("tiltyard.data.files.records.WHOLE_FILE_BYTES", 64)
+    (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(LINES.encode() * 10_000 + b'{"text": "\xe9"}'))
+    with pytest.raises(TiltyardError, match="line 30001: the byte 0xE9 is not UTF-8"):
+        read(tmp_path / "a.jsonl.gz")
+
+
+@pytest.mark.parametrize("separator", [",", ";", "\t", ", "])
+@pytest.mark.parametrize(("apart", "opens", "closes"), [(50, 0, 0), (2, 1, 1), (1, 0, 0), (9, 1, 2)])
+def test_two_stray_quotes_are_an_error(tmp_path, separator, apart, opens, closes):
+    rows = [[f"question {at}", f"note {at}", "yes" if at % 2 else "no"] for at in range(100)]
+    rows[10][opens] = '"' + rows[10][opens]
+    rows[10 + apart][closes] += '"'
+    (tmp_path / "a.csv").write_text("\n".join(map(separator.join, [["prompt", "note", "answer"], *rows])))
+    with pytest.raises(TiltyardError, match=f"line 12: a quote joins lines .* up to line {12 + apart}"):
+        read(tmp_path / "a.csv", skip_bad_rows=True)
+
+
+@pytest.mark.parametrize(
+    "pair",
+    [
+        ("Hello, Bob\nI ordered, and paid\nThanks", "late"),
+        ("A poem", "Lines\nRoses are red,\nviolets are blue,\nso, there"),
+        ("Add these:\n1,2\n3,4", "10"),
+        ("f(a,b)\nreturn", "code"),
+    ],
+)
+def test_a_cell_of_several_lines_with_commas_is_one_cell(tmp_path, pair):
+    pairs = [("Where is it?", "late"), pair, ("No answer yet", ""), pair]
+    (tmp_path / "a.csv").write_text(table(pairs=pairs), newline="")
+    assert read(tmp_path / "a.csv") == pairs
+
+
+@pytest.mark.parametrize(
+    ("kept", "held"),
+    [
+        *((["data.jsonl"], [name]) for name in ("test.jsonl", "valid.jsonl", "dev/a.jsonl", "data_eval.jsonl")),
+        (["data.jsonl"], ["holdout.jsonl", "val.jsonl"]),
+        (["a.jsonl", "b.jsonl", "c.jsonl", "d.jsonl", "train.jsonl"], ["test.jsonl"]),
+        (["a.jsonl", "b.jsonl", "pytest-dev__pytest-1.jsonl", "z.jsonl"], ["sales_test_v2.jsonl"]),
+        (["a.md", "b.md", "latest.md", "unit-testing.md"], ["test.txt"]),
+    ],
+)
+def test_files_named_for_a_held_out_split_are_left_out_with_a_note(tmp_path, capsys, kept, held):
+    for name in kept + held:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(json.dumps({"text": name}) if name.endswith(".jsonl") else name)
+    assert read(tmp_path) == kept
+    assert f"leaves out {', '.join(held)}" in capsys.readouterr().err
+    assert read(str(tmp_path / "**" / "*.*")) == sorted(kept + held)
+
+
+def test_the_held_out_file_is_what_a_folder_gives_as_eval_data(tmp_path):
+    for name in ("data", "test"):
+        (tmp_path / f"{name}.jsonl").write_text(json.dumps({"text": name}))
+    split = for_eval(ReadSettings().model_copy(update={"eval_data": tmp_path})).split
+    assert read(tmp_path, split=split) == ["test"]
+    assert read(tmp_path, split="train") == ["data"]
 
 
 def test_a_hub_data_set_is_asked_for_its_subset_and_split(monkeypatch):

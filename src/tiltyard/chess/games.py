@@ -23,7 +23,7 @@ from tiltyard.core.hashing import digest, file_hash
 from tiltyard.core.storage import Damaged, read_record, write_record
 from tiltyard.data.cache import warn_unwritable
 from tiltyard.data.dropped import Dropped
-from tiltyard.data.files.records import Record, column_key, open_text
+from tiltyard.data.files.records import Record, column_key, limited_lines, open_text
 from tiltyard.data.files.sources import choose_files, file_kind, read_file, read_records
 from tiltyard.data.settings import Source
 from tiltyard.models.lineage import Lineage
@@ -136,7 +136,7 @@ def _in_file(path: Path, dropped: Dropped) -> Iterator[Entry]:
             if kind == ".pgn"
             else zstandard.open(path, "rt", encoding="utf-8", errors="replace") as file
         ):
-            for game in read_pgn(file):
+            for game in read_pgn(limited_lines(file, path)):
                 if any("\0" in word for word in game.words[:1]):
                     raise TiltyardError(f"{path} is binary, or is UTF-16 without a byte-order mark. Save it as UTF-8.")
                 yield f"{path}, line {game.line}", partial(_from_pgn, game)

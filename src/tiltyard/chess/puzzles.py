@@ -20,7 +20,7 @@ from tiltyard.chess.player import Player
 from tiltyard.core.console import progress, say
 from tiltyard.core.errors import TiltyardError, first_line
 from tiltyard.data.dropped import Dropped
-from tiltyard.data.files.records import Record, column_key
+from tiltyard.data.files.records import Record, column_key, limited_lines
 from tiltyard.data.files.sources import read_file
 from tiltyard.data.files.tables import read_delimited
 
@@ -84,7 +84,8 @@ def _records(path: Path, limit: int, dropped: Dropped) -> Iterator[Record]:
         return read_file(path, _COLUMNS, dropped=dropped)
     try:  # Lichess publishes millions of them so.
         with zstandard.open(path, "rt", encoding="utf-8-sig") as file:
-            return read_delimited(io.StringIO("".join(islice(file, 2 * limit + 9))), str(path), _COLUMNS, dropped)
+            lines = islice(limited_lines(file, path), 2 * limit + 9)
+            return read_delimited(io.StringIO("".join(lines)), str(path), _COLUMNS, dropped)
     except (ValueError, zstandard.ZstdError) as error:
         raise TiltyardError(f"{path} cannot be read: {first_line(error)}. Fetch it again.") from error
 

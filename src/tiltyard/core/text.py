@@ -1,29 +1,67 @@
 """Bytes to text, for every file that a person may have saved."""
 
+import codecs
 import io
 import math
+import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from charset_normalizer import from_bytes
 
-from tiltyard.core.console import warn
+from tiltyard.core.console import say
 from tiltyard.core.errors import TiltyardError
 
 # In order of preference. The first two count only with a byte-order mark.
 _ENCODINGS = ["utf_32", "utf_16", "ascii", "utf_8", "cp1252"]
 MAX_BYTES = 2**20
 
+# The bytes that continue a UTF-8 character, as Windows-1252 shows them.
+_TAIL = "[" + bytes(range(0x80, 0xC0)).decode("cp1252", "ignore") + "]"
+_PUNCTUATION = r"[\u2013-\u2026«»\xa0€®™°]"
+_ACCENTED = "[À-ÖØ-öø-ÿ]"
+# Almost any bytes are valid Windows-1252, but no language that is written in it has these spellings.
+_GARBLED = re.compile(
+    rf"""(?=[^\x00-\x7f]) (?:
+        [ÂÃ] (?!”) {_TAIL} | (?<=[a-z]) [Â-Þ] {_TAIL}  # UTF-8's accented letters, as in cafÃ©.
+        | â {_TAIL}{{2}} | ðŸ  # Its punctuation and emoji.
+        | (?:[Â-Þ] {_TAIL}){{2}} | [à-ï] (?!{_PUNCTUATION}{{2}}) {_TAIL}{{2}}  # Its other scripts.
+        | (?<!\w) (?![Þþ]) ({_ACCENTED}) (?!\1) {_ACCENTED}{{2,}} (?!\w)  # A word in Windows' Cyrillic or Greek.
+        | (?<=[a-z]) [³¹] [a-z]  # Windows' Polish.
+        | [\u0192\u201a] \S [\u0192\u201a]  # Windows' Japanese.
+    )""",
+    re.VERBOSE,
+)
+
 
 def decode(data: bytes, name: object) -> str:
+    """Return the text of a file in UTF-8, Windows-1252, or UTF-16 with a byte-order mark. Refuse any other."""
     # The library's own ranking weighs how natural each reading looks, which a short file cannot show.
     readings = from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
     reading = min(readings, key=lambda one: _ENCODINGS.index(one.encoding), default=None)
-    if reading is None:
-        raise TiltyardError(f"{name} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
-    # Almost any bytes are valid Windows-1252, so another code page or one damaged byte would pass unseen.
+    if reading is None or (reading.encoding == "cp1252" and _GARBLED.search(str(reading))):
+        raise not_utf8([data], name)
     if reading.encoding == "cp1252":
-        warn(f"{name} is not valid UTF-8, so it is read as windows-1252. Check its accented letters.")
+        say(f"Note: {name} is read as Windows-1252.")
     return str(reading)
+
+
+def not_utf8(blocks: Iterable[bytes], name: object) -> TiltyardError:
+    """Return the error for a file that cannot be decoded, with the line of its first byte that is not UTF-8."""
+    decoder = codecs.getincrementaldecoder("utf-8")()
+    line = 1
+    shown = "its end"
+    try:
+        for block in blocks:
+            decoder.decode(block)
+            line += block.count(b"\n")
+    except UnicodeDecodeError as error:
+        line += error.object.count(b"\n", 0, error.start)
+        shown = f"the byte 0x{error.object[error.start]:02X}"
+    return TiltyardError(
+        f"{name}, line {line}: {shown} is not UTF-8, so the text would be garbled. "
+        "Retype that character or, if the file is in another encoding, save it as UTF-8."
+    )
 
 
 def read_small(path: Path, remedy: str) -> str:

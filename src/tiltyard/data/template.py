@@ -8,7 +8,7 @@ from typing import Any
 
 from tiltyard.core.console import say
 from tiltyard.core.errors import TiltyardError, first_line
-from tiltyard.data.files.records import open_text
+from tiltyard.core.text import read_small
 from tiltyard.data.rows import Message
 
 _CALL = {"id": "call00001", "type": "function", "function": {"name": "probe_call", "arguments": {"a": "probe_value"}}}
@@ -84,8 +84,7 @@ def read_override(override: str | None) -> str | None:
         return override
     if not os.path.isfile(override):  # noqa: PTH113 (Path.is_file raises on a long name)
         raise TiltyardError(f"--chat-template {override} does not exist. Give a Jinja file, or 'builtin'.")
-    with open_text(Path(override)) as file:
-        return file.read()
+    return read_small(Path(override), "Give a Jinja file, or 'builtin'.")
 
 
 def keeps_tools(tokenizer: Any, template: str) -> bool:

@@ -16,7 +16,7 @@ from tiltyard.core.errors import TiltyardError, first_line
 from tiltyard.core.hashing import digest
 from tiltyard.data.dropped import Dropped
 from tiltyard.data.files.json_files import read_json
-from tiltyard.data.files.records import Record, column_key, open_text
+from tiltyard.data.files.records import Record, clear_errors, column_key, open_text
 from tiltyard.data.messages import BadRow, as_text, conversation
 from tiltyard.data.rows import Message
 
@@ -37,7 +37,7 @@ class Trace:
 
 def read_traces(path: Path, dropped: Dropped) -> Iterator[Record]:
     try:
-        with open_text(path) as file:
+        with clear_errors(path), open_text(path) as file:
             records = read_json(file, str(path), (*_TALK, "instance_id", "role"), dropped)
             first = next(records, Record(str(path), {}, "the file is empty."))
             if "role" not in first.fields:

@@ -6,10 +6,12 @@ from typing import Any
 
 from tiltyard.core.errors import TiltyardError
 from tiltyard.data.dropped import Dropped, listed
-from tiltyard.data.files.records import Record, column_key, is_conversation, too_deep
+from tiltyard.data.files.records import MAX_ROW_CHARS, TOO_LONG, Record, column_key, is_conversation, too_deep
 from tiltyard.data.files.splits import choose_split
 
 _ARROW = ("datasets", "pyarrow", "polars")
+# Room for the longest text in UTF-8, and the largest image beside it.
+_MAX_ROW_BYTES = 8 * MAX_ROW_CHARS
 
 
 def read_values(
@@ -37,14 +39,49 @@ def read_values(
 def read_parquet(stream: Any, name: str) -> Iterator[Record]:
     from pyarrow.parquet import ParquetFile
 
-    batches = ParquetFile(stream).iter_batches(batch_size=256)
-    return numbered(chain.from_iterable(batch.to_pylist() for batch in batches), name, arrow=True)
+    return numbered(_parquet_rows(ParquetFile(stream), name), name, arrow=True)
+
+
+def _parquet_rows(file: Any, name: str) -> Iterator[dict[str, Any]]:
+    """Yield the rows. The footer gives each column's unpacked size, so enormous rows are refused unread."""
+    done = 0
+    for index in range(file.num_row_groups):
+        group = file.metadata.row_group(index)
+        columns = [group.column(at) for at in range(group.num_columns)]
+        size = sum(column.total_uncompressed_size for column in columns)
+        values = max((column.num_values for column in columns), default=0)
+        if group.num_rows and (size > _MAX_ROW_BYTES * group.num_rows or values > MAX_ROW_CHARS * group.num_rows):
+            rows = f"row {done + 1}" if group.num_rows == 1 else f"one of rows {done + 1} to {done + group.num_rows}"
+            raise TiltyardError(f"{name}, {rows}: {TOO_LONG}")
+        # A value that is stored once may fill every row, so a group that inflates is unpacked a few rows at a time.
+        inflates = size > 16 * sum(column.total_compressed_size for column in columns)
+        batch_size = min(max(MAX_ROW_CHARS // max(size, 1), 1), 256) if inflates else 256
+        for batch in file.iter_batches(batch_size=batch_size, row_groups=[index], use_threads=False):
+            _require_row_sizes(batch, name, done)
+            done += batch.num_rows
+            yield from batch.to_pylist()
 
 
 def read_arrow(name: str) -> Iterator[Record]:
     from datasets import Dataset
 
-    return numbered(Dataset.from_file(name), name, arrow=True)
+    dataset = Dataset.from_file(name)
+    done = 0
+    for batch in dataset.data.to_batches():
+        _require_row_sizes(batch, name, done)
+        done += batch.num_rows
+    return numbered(dataset, name, arrow=True)
+
+
+def _require_row_sizes(batch: Any, name: str, done: int) -> None:
+    """Refuse an enormous row before it is copied into Python's objects. `done` rows come before the batch."""
+    if batch.nbytes <= _MAX_ROW_BYTES:
+        return
+    if batch.num_rows == 1:
+        raise TiltyardError(f"{name}, row {done + 1}: {TOO_LONG}")
+    if half := batch.num_rows // 2:
+        _require_row_sizes(batch.slice(0, half), name, done)
+        _require_row_sizes(batch.slice(half), name, done + half)
 
 
 def numbered(rows: Iterable[Any], name: str, arrow: bool = False) -> Iterator[Record]:

@@ -3,13 +3,16 @@
 import gzip
 import io
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
-from tiltyard.core.text import decode
+from tiltyard.core.errors import TiltyardError
+from tiltyard.core.text import decode, not_utf8
 
 MAX_ROW_CHARS = 2**24
 TOO_LONG = f"the row is longer than {MAX_ROW_CHARS:,} characters. Split it."
@@ -18,6 +21,7 @@ MAX_DEPTH = 64
 TOO_DEEP = f"the row nests more than {MAX_DEPTH} levels deep. Flatten it."
 # Larger files are streamed, and must be UTF-8.
 WHOLE_FILE_BYTES = 2**26
+_BLOCK = 2**20
 
 
 @dataclass
@@ -66,4 +70,48 @@ def open_text(path: Path) -> IO[str]:
         data = file.read(WHOLE_FILE_BYTES)
     if len(data) == WHOLE_FILE_BYTES:
         return io.TextIOWrapper(open_bytes(path), encoding="utf-8-sig")
-    return io.StringIO(decode(data, path), newline=None)
+    # A StringIO would take four bytes for each character.
+    return io.TextIOWrapper(io.BytesIO(decode(data, path).encode()), encoding="utf-8")
+
+
+@contextmanager
+def clear_errors(path: Path) -> Iterator[None]:
+    """Explain the two failures that show only in the middle of a file: a bad byte, and memory that runs out."""
+    try:
+        yield
+    except UnicodeDecodeError as error:
+        with open_bytes(path) as file:
+            raise not_utf8(iter(partial(file.read, _BLOCK), b""), path) from error
+    except MemoryError as error:
+        raise out_of_memory(path) from error
+
+
+def out_of_memory(name: object) -> TiltyardError:
+    return TiltyardError(
+        f"{name} does not fit in memory once it is unpacked. If a row is longer than {MAX_ROW_CHARS:,} characters, "
+        "split it. Otherwise split the file, or save it as JSON Lines."
+    )
+
+
+def numbered_lines(file: IO[str], first: int = 1) -> Iterator[tuple[int, str | None]]:
+    """Yield each line with its number. A line over the row limit is given as None, and is never held whole."""
+    for number, line in enumerate(iter(partial(file.readline, MAX_ROW_CHARS + 1), ""), first):
+        if len(line) <= MAX_ROW_CHARS or line.endswith("\n"):
+            yield number, line
+        else:
+            yield number, None
+            skip_line(file)
+
+
+def limited_lines(file: IO[str], name: object) -> Iterator[str]:
+    """Yield each line, for a format in which a line over the row limit cannot be skipped."""
+    for number, line in numbered_lines(file):
+        if line is None:
+            raise TiltyardError(f"{name}, line {number}: {TOO_LONG}")
+        yield line
+
+
+def skip_line(file: IO[str]) -> None:
+    """Move past the next line break."""
+    while (block := file.readline(_BLOCK)) and not block.endswith("\n"):
+        pass

@@ -4,25 +4,51 @@ import datetime
 import re
 from collections.abc import Collection, Iterator
 from itertools import islice
-from typing import Any
+from typing import IO, Any
 from zipfile import ZipFile
 
 from openpyxl.reader.excel import ExcelReader
 
+from tiltyard.core.errors import TiltyardError
 from tiltyard.data.dropped import Dropped
-from tiltyard.data.files.records import Record
+from tiltyard.data.files.records import MAX_ROW_CHARS, TOO_LONG, Record
 from tiltyard.data.files.splits import choose_split
 from tiltyard.data.files.tables import HEADER_WITHIN, Lines, NoValue, find_header, known_names, table_records
 
 _NOTES = re.compile(r"notes?|read ?me|about|legend|guide(lines)?|help|info|cover", re.IGNORECASE)
 _EMPTY_FILL = re.compile(rb"<((?:\w+:)?)fill\s*(?:/>|>\s*</\1fill>)")
+_ROW_END = re.compile(rb"</(?:\w+:)?(?:row|si|xf)>|<(?:\w+:)?(?:row|xf) [^<>]*/>")
+_MAX_ROW_XML = 2 * MAX_ROW_CHARS
 
 
 class _Archive(ZipFile):
+    """A workbook's zip file. openpyxl holds a whole row in memory, so each part is measured before it is read."""
+
+    def __init__(self, file: Any, name: str) -> None:
+        super().__init__(file)
+        self.shown_name = name
+        self.measured: set[str] = set()
+
+    def open(self, name: Any, *args: Any, **kwargs: Any) -> IO[bytes]:
+        if name not in self.measured and self.getinfo(name).file_size > _MAX_ROW_XML:
+            with super().open(name) as part:
+                if _has_long_row(part):
+                    raise TiltyardError(f"{self.shown_name}, in {name}: {TOO_LONG}")
+            self.measured.add(name)
+        return super().open(name, *args, **kwargs)
+
     def read(self, name: Any, pwd: bytes | None = None) -> bytes:
         """Excel allows a fill with nothing in it, and openpyxl does not."""
         data = super().read(name, pwd)
         return _EMPTY_FILL.sub(rb"<\1fill><\1patternFill/></\1fill>", data) if name == "xl/styles.xml" else data
+
+
+def _has_long_row(part: IO[bytes]) -> bool:
+    """Whether the XML runs on past the limit without ending a row, a shared text or a cell's style."""
+    run = 0
+    while run <= _MAX_ROW_XML and (block := part.read(2**20)):
+        run = 0 if _ROW_END.search(block) else run + len(block)
+    return run > _MAX_ROW_XML
 
 
 class _Reader(ExcelReader):
@@ -32,7 +58,7 @@ class _Reader(ExcelReader):
 
 def read_sheets(file: Any, name: str, known: Collection[str], split: str | None, dropped: Dropped) -> Iterator[Record]:
     # A formula and its stored value come from separate readings.
-    pairs = zip(_open(file, data_only=True), _open(file, data_only=False), strict=True)
+    pairs = zip(_open(file, name, data_only=True), _open(file, name, data_only=False), strict=True)
     sheets = {values.title: (values, formulas) for values, formulas in pairs}
     headers = {title: _header(_lines(*pair), known) for title, pair in sheets.items()}
     visible = [title for title in sheets if sheets[title][0].sheet_state == "visible" and headers[title]]
@@ -55,9 +81,9 @@ def read_sheets(file: Any, name: str, known: Collection[str], split: str | None,
                 dropped.reread.add("hidden sheets and sheets of notes are left out")
 
 
-def _open(file: Any, data_only: bool) -> list[Any]:
+def _open(file: Any, name: str, data_only: bool) -> list[Any]:
     reader = _Reader(file, read_only=True, data_only=data_only, keep_links=False)
-    reader.archive = _Archive(file)
+    reader.archive = _Archive(file, name)
     try:
         reader.read()
     except (TypeError, AttributeError, LookupError) as error:

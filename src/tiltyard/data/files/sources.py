@@ -15,8 +15,17 @@ from tiltyard.core.inputs import without_outputs
 from tiltyard.data.dropped import Dropped, listed
 from tiltyard.data.files.frames import numbered, read_arrow, read_parquet, read_values, splits_of
 from tiltyard.data.files.json_files import is_json_row, read_json
-from tiltyard.data.files.records import HOLDS_NUL, Record, open_bytes, open_text
-from tiltyard.data.files.splits import choose_split, in_split
+from tiltyard.data.files.records import (
+    HOLDS_NUL,
+    MAX_ROW_CHARS,
+    TOO_LONG,
+    Record,
+    clear_errors,
+    numbered_lines,
+    open_bytes,
+    open_text,
+)
+from tiltyard.data.files.splits import choose_split, held_out, in_split
 from tiltyard.data.files.tables import HEADER_WITHIN, has_header, read_delimited
 from tiltyard.data.settings import Source
 
@@ -118,23 +127,26 @@ def read_file(
     if kind not in SUFFIXES:
         raise TiltyardError(f"{path} has no known format. Save it as one of {', '.join(SUFFIXES)}.")
     try:
-        if kind == ".arrow":
-            yield from read_arrow(name)
-        elif kind == ".parquet":
-            with open_bytes(path) as stream:
-                yield from read_parquet(stream, name)
-        elif kind == ".xlsx":
-            from tiltyard.data.files.sheets import read_sheets
+        with clear_errors(path):
+            if kind == ".arrow":
+                yield from read_arrow(name)
+            elif kind == ".parquet":
+                with open_bytes(path) as stream:
+                    yield from read_parquet(stream, name)
+            elif kind == ".xlsx":
+                from tiltyard.data.files.sheets import read_sheets
 
-            with open_bytes(path) as stream:
-                yield from read_sheets(stream, name, known, split, dropped)
-        else:
-            with open_text(path) as file:
-                kind = text_kind(file, path, known, dropped)
-                if kind in PLAIN:
-                    yield from _read_plain(file, name, by_line)
-                else:
-                    yield from (read_delimited if kind in (".csv", ".tsv") else read_json)(file, name, known, dropped)
+                with open_bytes(path) as stream:
+                    yield from read_sheets(stream, name, known, split, dropped)
+            else:
+                with open_text(path) as file:
+                    kind = text_kind(file, path, known, dropped)
+                    if kind in PLAIN:
+                        yield from _read_plain(file, name, by_line)
+                    elif kind in (".csv", ".tsv"):
+                        yield from read_delimited(file, name, known, dropped)
+                    else:
+                        yield from read_json(file, name, known, dropped)
     except (OSError, EOFError, ValueError, LookupError, SyntaxError, zlib.error, zipfile.BadZipFile) as error:
         raise TiltyardError(f"{path} cannot be read as {kind}: {first_line(error)}. Save or fetch it again.") from error
 
@@ -162,11 +174,31 @@ def text_kind(file: IO[str], path: Path, known: Collection[str], dropped: Droppe
 
 def _read_plain(file: IO[str], name: str, by_line: bool) -> Iterator[Record]:
     """A row is a paragraph or, where no blank line parts the text, a line."""
-    head = list(islice(file, _PARAGRAPH_LINES))
-    by_line = by_line or not re.search(r"\n\s*\n", "".join(head).strip())
-    for filled, run in groupby(enumerate(chain(head, file), 1), key=lambda line: bool(line[1].strip())):
-        while filled and (lines := list(islice(run, 1 if by_line else _PARAGRAPH_LINES))):
-            yield Record(f"{name}, line {lines[0][0]}", {"text": "".join(text for _, text in lines).rstrip("\n")})
+    lines = numbered_lines(file)
+    head = _first_lines(lines, _PARAGRAPH_LINES)
+    by_line = by_line or not re.search(r"\n\s*\n", "".join(text or "long\n" for _, text in head).strip())
+    for filled, run in groupby(chain(head, lines), key=lambda line: line[1] is None or bool(line[1].strip())):
+        while filled and (row := _first_lines(run, 1 if by_line else _PARAGRAPH_LINES)):
+            where = f"{name}, line {row[0][0]}"
+            text = "".join(text or "" for _, text in row).rstrip("\n")
+            if row[-1][1] is None or len(text) > MAX_ROW_CHARS:
+                yield Record(where, {}, TOO_LONG)
+                if not by_line:
+                    break  # The rest of the paragraph belongs to this row.
+            else:
+                yield Record(where, {"text": text})
+
+
+def _first_lines(lines: Iterator[tuple[int, str | None]], count: int) -> list[tuple[int, str | None]]:
+    """Take `count` lines, or fewer if together they pass the row limit."""
+    taken = []
+    size = 0
+    for number, text in islice(lines, count):
+        taken.append((number, text))
+        size += len(text or "")
+        if text is None or size > MAX_ROW_CHARS + 1:
+            break
+    return taken
 
 
 def from_hub(source: str, split: str, cache: Path | None = None) -> Iterable[Any]:
@@ -194,4 +226,5 @@ def for_eval(settings: Any) -> Any:
         names = [file.relative_to(root).as_posix() for file in files] if root.is_dir() else []
     # Of several splits, the training one is the last to measure on.
     found = [split for split in ("validation", "test", "train") if in_split(names, split)]
-    return settings.model_copy(update={"split": found[0] if len(found) > 1 else None})
+    several = len(found) > 1 or 0 < len(held_out(names)) < len(names)
+    return settings.model_copy(update={"split": found[0] if several else None})

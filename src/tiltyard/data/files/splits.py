@@ -19,21 +19,38 @@ def in_split(names: Sequence[str], split: str) -> list[str]:
     return [name for name in names if _is_named(name, usual or [split])]
 
 
+def held_out(names: Sequence[str]) -> list[str]:
+    """Return those that are named for validation or testing.
+
+    A document may be about testing, as unit-testing.md is. So among many, one counts only if it has no other name.
+    """
+    named = {*in_split(names, "validation"), *in_split(names, "test")}
+    many = 2 * len(named) < len(names)
+    return [name for name in names if name in named and (not many or _is_clearly_a_split(name))]
+
+
 def choose_split(
     names: Sequence[str], split: str | None, where: str, dropped: Dropped, all_splits: bool = False
 ) -> list[str]:
-    """With no `split`, `train` is taken if another stands beside it. `all_splits` says that each name is one."""
+    """Return the names to read. With no `split`, held-out ones are left out.
+
+    `all_splits` says that each name is a split.
+    """
     found = {usual: named for usual in _SPLITS if (named := in_split(names, usual))}
     # Among many documents, one on training and one on testing are not splits.
     several = len(names) > 1 if all_splits else len(found) > 1 and 2 * sum(map(len, found.values())) >= len(names)
-    if not split and not several:
-        held = sorted({*found.get("validation", ()), *found.get("test", ())})
-        if 0 < len(held) < len(names):
-            dropped.note(f"these are read with the rest, though named like a held-out split: {listed(held)}.", where)
-        return list(names)
     wanted = split or "train"
-    # An exact name goes first, so that `test` can be told from `eval`.
-    chosen = [name for name in names if split and _is_named(name, [split])] or in_split(names, wanted)
+    held = set(held_out(names))
+    rest = [name for name in names if name not in held]
+    if not split and not several:
+        chosen = rest or list(names)
+        if rest and (alike := sorted({*in_split(rest, "validation"), *in_split(rest, "test")})):
+            dropped.note(f"these are read with the rest, though named like a held-out split: {listed(alike)}.", where)
+    else:
+        # An exact name goes first, so that `test` can be told from `eval`.
+        chosen = [name for name in names if split and _is_named(name, [split])] or in_split(names, wanted)
+        if not chosen and wanted == "train" and held and not all_splits:
+            chosen = rest  # As data.jsonl is, beside test.jsonl.
     if not chosen:
         raise TiltyardError(
             f"{where} has no split named {wanted!r}. It holds {listed(names)}. Choose with --split, or name one file."
@@ -42,6 +59,15 @@ def choose_split(
         dropped.note(f"the {wanted} split is read, which leaves out {listed(left)}. --split chooses another.", where)
         dropped.reread.add("only one split is read")
     return chosen
+
+
+def _is_clearly_a_split(name: str) -> bool:
+    """A table may have more in its name, as sales_test.csv does. A document or its folder may not."""
+    words = "|".join(_SPLITS["validation"] + _SPLITS["test"])
+    if re.search(r"\.(txt|md)(\.gz)?$", name, re.IGNORECASE):
+        return bool(re.search(rf"(^|[/.])({words})[\d_-]*[/.]", name, re.IGNORECASE))
+    # Between two other words, as in pytest-dev__pytest-5809.json, this one means something else.
+    return _has(re.sub(r"(?<=[a-z][_-])dev(?=[_-]+[a-z]{3})", "", name), words.split("|"))
 
 
 def _is_named(name: str, words: Collection[str]) -> bool:

@@ -9,13 +9,14 @@ from typing import IO
 
 from tiltyard.core.errors import TiltyardError
 from tiltyard.data.dropped import Dropped
-from tiltyard.data.files.records import MAX_ROW_CHARS, Record, column_key
+from tiltyard.data.files.records import MAX_ROW_CHARS, TOO_LONG, Record, column_key, limited_lines
+from tiltyard.data.files.stray_quotes import QUOTING, StrayQuotes
 
 HEADER_WITHIN = 30
 Line = tuple[int, list[str]]
 Lines = Iterable[Line]
 _NAME = re.compile(r"\s*([^\W\d][\w.-]*( [\w()-]+){0,2})?\s*")
-_QUOTING = 'Put quotes around a cell that holds one, and double those inside: "say ""hi""".'
+_HEADER_CHARS = 2**20
 
 
 class NoValue(str):
@@ -26,7 +27,10 @@ def read_delimited(
     file: IO[str], name: str, known: Collection[str], dropped: Dropped | None = None
 ) -> Iterator[Record]:
     csv.field_size_limit(MAX_ROW_CHARS)
-    head, dropped = list(islice(file, HEADER_WITHIN)), dropped or Dropped()
+    dropped = dropped or Dropped()
+    lines = limited_lines(file, name)
+    first_lines = list(islice(lines, HEADER_WITHIN))
+    head = [line[:_HEADER_CHARS] for line in first_lines]
 
     def fit(delimiter: str) -> tuple[int, int]:
         with suppress(csv.Error):
@@ -39,7 +43,7 @@ def read_delimited(
     # Typed by hand as "prompt, answer", the space belongs to the separator. Elsewhere it belongs to the cell.
     header = max((line.split(delimiter) for line in head), key=lambda row: len(known_names(row, known)), default=[])
     spaced = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])
-    yield from table_records(_split(chain(head, file), delimiter, spaced, name, dropped), name, known, dropped)
+    yield from table_records(_split(chain(first_lines, lines), delimiter, spaced, name, dropped), name, known, dropped)
 
 
 def has_header(head: list[str], known: Collection[str]) -> bool:
@@ -103,6 +107,8 @@ def table_records(lines: Lines, name: str, known: Collection[str], dropped: Drop
 
 
 def _fault(row: list[str], needed: list[bool]) -> str | None:
+    if sum(map(len, row)) > MAX_ROW_CHARS:  # A sheet stores a text once, however many cells show it.
+        return TOO_LONG
     if any(cell.strip() for cell in row[len(needed) :]):
         return f"the row has {len(row)} cells and the header {len(needed)}. Quote cells that hold the separator."
     if len(row) == 1 < len(needed):  # Trailing separators may be left off, but this is a stray line.
@@ -116,33 +122,27 @@ def _fault(row: list[str], needed: list[bool]) -> str | None:
 
 
 def _split(lines: Iterable[str], delimiter: str, spaced: bool, name: str, dropped: Dropped) -> Lines:
-    # Strict, because a stray quote would otherwise swallow the rows after it in silence.
+    """Yield each row's cells, with the line on which it starts."""
     taken: list[str] = []
-    recorded = (taken.append(line) or line for line in lines)  # type: ignore[func-returns-value]
-    reader, start = csv.reader(recorded, delimiter=delimiter, skipinitialspace=spaced, strict=True), 1
+    start = 1
+
+    def recorded() -> Iterator[str]:
+        size = 0
+        for line in lines:
+            size = len(line) + (size if taken else 0)
+            if size > MAX_ROW_CHARS:
+                raise TiltyardError(f"{name}, line {start}: {TOO_LONG} If it is not, a quote is never closed.")
+            taken.append(line)
+            yield line
+
+    # Strict, because a stray quote would otherwise swallow the rows after it in silence.
+    reader = csv.reader(recorded(), delimiter=delimiter, skipinitialspace=spaced, strict=True)
+    quotes = StrayQuotes(delimiter, name, dropped)
     try:
         for row in reader:
-            if len(taken) > 1 and _each_a_row(taken, delimiter, len(row)):
-                doubt = "a quote joins lines that each look like a row"
-                # Cells often hold commas, and seldom tabs.
-                if delimiter == "\t" and ".csv" not in name.lower():
-                    raise TiltyardError(
-                        f"{name}, line {start}: {doubt}, up to line {reader.line_num}. {_QUOTING} "
-                        "If they are one row, save the file as CSV."
-                    )
-                dropped.note(
-                    f"{doubt}. They are read as one, so check that the quote is not a stray.", f"{name}, line {start}"
-                )
+            quotes.check(row, taken, start)
             yield start, row
             start = reader.line_num + 1
             taken.clear()
     except csv.Error as error:
-        raise TiltyardError(
-            f"{name}, line {start}: the row cannot be split into cells ({error}). {_QUOTING}"
-        ) from error
-
-
-def _each_a_row(lines: list[str], delimiter: str, width: int) -> bool:
-    """A stray quote that another happens to close. A line that starts with a tab is indented code, and no row."""
-    rows = [line.split(delimiter) for line in lines if line.strip()]
-    return width > 1 and all(len(row) == width and row[0].strip() for row in rows)
+        raise TiltyardError(f"{name}, line {start}: the row cannot be split into cells ({error}). {QUOTING}") from error

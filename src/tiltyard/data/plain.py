@@ -5,6 +5,7 @@ from typing import Any
 
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import digest
+from tiltyard.data.encoding import PIECE_CHARS
 from tiltyard.data.render import Branch, Renderer
 from tiltyard.data.rows import Message, Row, pictures_in, spoken
 from tiltyard.data.shown import Shown
@@ -36,8 +37,12 @@ class PlainRenderer(Renderer):
         return self._fitted(row.where, *("\n".join(map(spoken, side)) for side in sides))
 
     def _fitted(self, where: str, *texts: str) -> list[int]:
+        enormous = any(len(text) > PIECE_CHARS for text in texts)
+        # No encoder reads this far, and tokenising the rest could take gigabytes.
+        keeps_end = self.tokenizer.truncation_side == "left"
+        texts = tuple(text[-PIECE_CHARS:] if keeps_end else text[:PIECE_CHARS] for text in texts)
         ids: list[int] = self.tokenizer.encode(*texts, split_special_tokens=True, verbose=False)
-        if len(ids) <= self.limit:
+        if len(ids) <= self.limit and not enormous:
             return ids
         if not self._shown.notes.warnings:
             self._shown.notes.warn(

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice, takewhile
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ from numpy.typing import ArrayLike, NDArray
 from tiltyard.core.console import say
 from tiltyard.core.errors import TiltyardError, first_line
 from tiltyard.core.hashing import digest
-from tiltyard.data.encoding import Encoder
+from tiltyard.data.encoding import CONTEXT_CHARS, Encoder
 from tiltyard.data.picture_tokens import PictureTokens, for_template, words_of
 from tiltyard.data.pictures import Picture
 from tiltyard.data.rows import Message, Row, pictures_in, spoken, with_system
@@ -32,8 +32,8 @@ from tiltyard.data.transcripts import without_terminator
 # A noncharacter. Put inside a special token's spelling, it marks where encoding must break, which keeps it text.
 _BREAK = "\ufdd0"
 _THINK_TAGS = {"<think>", "</think>"}
-_CONTEXT_CHARS = 64
 _CHUNK = 256
+_CHUNK_CHARS = 2**21
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,8 @@ class Branch:
 class Renderer:
     pictures: PictureTokens
     """Set by whoever knows the model."""
+    context: float = math.inf
+    """The most tokens that the model reads. `prompt` and `whole` stop encoding a text once it has more."""
 
     def __init__(
         self, tokenizer: Any, settings: RenderSettings, stop_ids: Collection[int] = (), uses_tools: bool = False
@@ -123,14 +125,14 @@ class Renderer:
         rest = iter(rows)
 
         def begin() -> tuple[list[Row], dict[int, list[tuple[str, str]]], Any]:
-            chunk, ready, texts = list(islice(rest, _CHUNK)), {}, []
+            chunk, ready, texts = _next_chunk(rest), {}, []
             with suppress(TiltyardError):  # It is raised again in its turn.
                 for row in chunk:
                     if row.text is not None:
                         texts.append(row.text)
                     elif len(row.turns) == 1 and not pictures_in(row.messages):
                         [(prompt, answer)] = ready[id(row)] = list(self._turns(row))
-                        texts += [prompt, tail := prompt[-_CONTEXT_CHARS:], tail + answer]
+                        texts += [prompt, tail := prompt[-CONTEXT_CHARS:], tail + answer]
             return chunk, ready, self._encoder.start(texts, pool)
 
         with ThreadPoolExecutor(1) as pool:
@@ -148,14 +150,21 @@ class Renderer:
     def prompt(self, messages: list[Message], tools: Any = None, where: str = "") -> list[int]:
         """The tokens after which the model answers."""
         guarded = self._guarded(messages, where)
-        return self._numbered(self._encode(self._text(guarded, self._guard(tools), True, where)), guarded)
+        text = self._text(guarded, self._guard(tools), True, where)
+        return self.overflow(text, self.context) or self._numbered(self._encode(text), guarded)
 
     def whole(self, row: Row, answer: list[Message]) -> list[int]:
         """A finished conversation as the template writes it, which is what a reward model reads."""
         if row.text is not None:
-            return self.start + self.document(answer[0]["content"])
+            text = answer[0]["content"]
+            return self.overflow(text, self.context) or self.start + self.document(text)
         said = self._guarded(row.messages[: row.start] + answer)
-        return self._encode(self._text(said, self._guard(row.tools), False, row.where))
+        text = self._text(said, self._guard(row.tools), False, row.where)
+        return self.overflow(text, self.context) or self._encode(text)
+
+    def overflow(self, text: str, limit: float) -> list[int] | None:
+        """Return more than `limit` of an enormous text's first tokens, which show that it cannot fit, or else None."""
+        return self._encoder.overflow(text.replace(_BREAK, ""), limit)
 
     def prompt_text(self, messages: list[Message], tools: Any = None) -> str:
         return self._text(self._guarded(messages), self._guard(tools), True, "").replace(_BREAK, "")
@@ -164,6 +173,7 @@ class Renderer:
         """A row's tokens, with each assistant turn and its one terminator trained.
 
         Each turn renders all before it, so the work stops after the first turn that starts past `limit` tokens.
+        An enormous turn is encoded only until it passes the limit.
         """
         if row.text is not None:
             return [Branch.of(self.start, self.document(row.text))] if row.text.strip() else []
@@ -176,6 +186,8 @@ class Renderer:
             return [Branch(np.array(numbered, np.int32), np.array(trained))] if ids else []
 
         for prompt, answer in self._ready.get(id(row)) or self._turns(row):
+            if overflow := self.overflow(prompt + answer, limit):
+                return [*branches, *finished(), Branch.of([], overflow)]
             gap = self._joined(seen, prompt[len(seen) :]) if seen and prompt.startswith(seen) else None
             if gap is None:
                 branches += finished()
@@ -310,13 +322,25 @@ class Renderer:
 
     def _joined(self, before: str, text: str) -> list[int] | None:
         """The tokens of `text` as it follows `before`, or None if a token spans the two."""
-        tail = before[-_CONTEXT_CHARS:]
+        tail = before[-CONTEXT_CHARS:]
         head, both = self._encode(tail), self._encode(tail + text)
         return both[len(head) :] if both[: len(head)] == head else None
 
     def _after(self, text: str) -> list[int]:
         """Tokens for text in mid-sequence, without the space that some tokenizers put at a start."""
         return self._joined("\n", text) or self._joined("0", text) or self._encode(text)
+
+
+def _next_chunk(rows: Iterator[Row]) -> list[Row]:
+    """Take as many rows as are worth encoding together, and fewer if they are long."""
+    chunk = []
+    size = 0
+    for row in rows:
+        chunk.append(row)
+        size += len(row.text or "") + sum(len(message["content"]) for message in row.messages)
+        if len(chunk) == _CHUNK or size > _CHUNK_CHARS:
+            break
+    return chunk
 
 
 def _any_of(words: Collection[str]) -> re.Pattern[str]:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tiltyard.data.encoding import PIECE_CHARS, encode_in_pieces
 from tiltyard.data.passages import Passage
 from tiltyard.data.render import Branch
 from tiltyard.data.template import adds_bos
@@ -21,9 +22,16 @@ def encode(passages: Iterable[Passage], tokenizer: Any) -> Iterator[Tokens]:
     core, end = tokenizer.backend_tokenizer, tokenizer.eos_token_id
     ids = [end]
     for batch in _batches(passages):
-        encodings = core.encode_batch_fast([passage.text for passage in batch], add_special_tokens=False)
-        for passage, encoding in zip(batch, encodings, strict=True):
-            ids += encoding.ids
+        short = [passage.text for passage in batch if len(passage.text) <= PIECE_CHARS]
+        encodings = iter(core.encode_batch_fast(short, add_special_tokens=False))
+        for passage in batch:
+            if len(passage.text) <= PIECE_CHARS:
+                ids += next(encodings).ids
+            else:
+                for piece in encode_in_pieces(
+                    passage.text, lambda text: core.encode(text, add_special_tokens=False).ids
+                ):
+                    ids += piece
             if passage.ends and ids[-1] != end:
                 ids.append(end)
         yield np.array(ids[:-1], np.int32)

@@ -12,6 +12,9 @@ from trl import KTOConfig, KTOTrainer, RewardConfig, RewardTrainer
 
 import tiltyard
 from tiltyard.core.storage import read_log, read_record
+from tiltyard.data.examples import fit_row
+from tiltyard.methods.prepare import prepare
+from tiltyard.methods.settings import FinetuneSettings
 from tiltyard.scoring.naming import find_scorer
 
 THEIRS = {"max_steps": 3, "use_cpu": True, "bf16": False, "logging_steps": 1, "report_to": "none"}
@@ -114,15 +117,27 @@ def test_a_reward_models_duel_says_when_an_earlier_stage_saw_its_pairs(llama, tm
     assert warnings[0].startswith("4 of the 4 prompts were in the challenger's training data")
 
 
-def test_what_is_no_feedback_is_named_and_sft_says_when_it_learns_bad_answers(llama, tmp_path, capsys):
+def test_what_is_no_feedback_is_named_and_sft_leaves_out_bad_answers(llama, tmp_path, capsys):
     for rows, fault in [(pairs(), "dpo"), ([marked()[0] | {"label": 4}], "row 1: '4'"), (marked()[1:3], "marked good")]:
         with pytest.raises(tiltyard.TiltyardError, match=fault):
             tiltyard.kto(llama, rows, tmp_path, holdout=0)
     tiltyard.inspect(llama, [{"text": f"Is {at} odd?", "label": at % 2} for at in range(4)])
-    assert "bad answer" not in capsys.readouterr().err
+    assert "marks bad" not in capsys.readouterr().err
     rows = [row | {"feedback": "A comment", "blob": b"\xff"} for row in marked()]
-    tiltyard.sft(llama, rows, tmp_path, max_steps=1, holdout=0)
-    assert "the label of 2 rows may mark a bad answer" in capsys.readouterr().err
+    tiltyard.sft(llama, rows, tmp_path / "all", max_steps=1, holdout=0)
+    assert "dropped 2 rows with an answer that the column `label` marks bad" in capsys.readouterr().err
+    tiltyard.sft(llama, [row for row in rows if row["label"]], tmp_path / "good", max_steps=1, holdout=0)
+    assert tiny.column(tmp_path / "all", "loss") == tiny.column(tmp_path / "good", "loss")
+    assert (
+        len(
+            prepare(
+                FinetuneSettings.parse({"model": llama, "data": rows, "out": tmp_path, "holdout": 0}),
+                fit_row,
+                own_loss=True,
+            ).train
+        )
+        == 6
+    )
 
 
 def test_a_reward_model_equals_trls(bare, tmp_path):

@@ -9,7 +9,7 @@ import numpy as np
 from tiltyard.core.console import counted, progress
 from tiltyard.core.errors import TiltyardError
 from tiltyard.data.dropped import Dropped
-from tiltyard.data.feedback import is_good, last_answer, require_mark, seems_bad
+from tiltyard.data.feedback import is_good, last_answer, require_mark
 from tiltyard.data.render import Branch, Renderer
 from tiltyard.data.rows import Message, Row
 
@@ -88,17 +88,22 @@ def fit_pair(row: Row, renderer: Renderer, limit: int) -> Example | str:
     if _unasked(row):
         return _NO_PROMPT
     if row.text is not None:
-        sides = [renderer.start + renderer.document(text) for text in (row.text, rejected[0]["content"])]
+        texts = (row.text, rejected[0]["content"])
+        if any(renderer.overflow(text, limit) for text in texts):
+            return too_long(limit)
+        sides = [renderer.start + renderer.document(text) for text in texts]
         shared = next((at for at, (one, other) in enumerate(zip(*sides, strict=False)) if one != other), 0)
         good, bad = ([Branch.of(ids[:shared], ids[shared:])] for ids in sides)
     else:
-        good = renderer.branches(row)
-        bad = renderer.branches(replace(row, messages=row.messages[: row.start] + rejected))
+        good = renderer.branches(row, limit)
+        bad = renderer.branches(replace(row, messages=row.messages[: row.start] + rejected), limit)
     if not all(sum(branch.count for branch in side) for side in (good, bad)):
         return "with an empty side"
+    if max(map(len, good + bad)) > limit:
+        return too_long(limit)
     if [branch.ids.tolist() for branch in good] == [branch.ids.tolist() for branch in bad]:
         return "with two equal sides"
-    return Example(row, [good, bad]) if max(map(len, good + bad)) <= limit else too_long(limit)
+    return Example(row, [good, bad])
 
 
 def fit_any(row: Row, renderer: Renderer, limit: int) -> Example | str:
@@ -124,8 +129,6 @@ def rendered(
                 if isinstance(example, str):
                     dropped.add(example, row.where)
                     continue
-                if fit in (fit_row, fit_any) and seems_bad(row):
-                    odd.add("bad", row.where)
                 if example.shortened:
                     odd.add("short", row.where)
                 yield example
@@ -133,11 +136,6 @@ def rendered(
             done += len(chunk)
         if done < total:
             advance(total - done)
-    if count := odd.counts["bad"]:
-        dropped.warn(
-            f"the label of {counted(count, 'row')} may mark a bad answer (first: {odd.first['bad']}), and `sft` "
-            "teaches it like any other. If it does, remove those rows, or learn from both kinds with `tiltyard kto`."
-        )
     if count := odd.counts["short"]:
         dropped.warn(f"{counted(count, 'row')} lost the turns past {limit:,} tokens (first: {odd.first['short']}).")
 

@@ -1,6 +1,5 @@
 """A closed set of answers: where it comes from, and when two spellings are one label."""
 
-import json
 import re
 import unicodedata
 from collections import Counter
@@ -10,7 +9,7 @@ from typing import Any
 
 from tiltyard.core.console import say
 from tiltyard.core.errors import TiltyardError
-from tiltyard.core.text import read_small
+from tiltyard.data.label_files import LABELS_USAGE, labels_in_file
 from tiltyard.data.messages import BadRow, as_text
 from tiltyard.data.rows import Row
 
@@ -31,11 +30,11 @@ def read_labels(given: Any, rows: Iterable[Row]) -> tuple[str, ...]:
     if isinstance(given, str) and given.strip().lower() == "auto":
         where, spelt = "--labels auto: the data", sorted(row.answer for row in rows)
     elif isinstance(given, str | Path):
-        where, spelt = str(given), _in_file(Path(given).expanduser())
+        where, spelt = str(given), labels_in_file(Path(given).expanduser())
     elif isinstance(given, list | tuple) and not any(isinstance(one, list | dict) for one in given):
         where, spelt = "labels", list(given)
     else:
-        raise TiltyardError("--labels takes auto, none, or a file with one label a line or a JSON list.")
+        raise TiltyardError(LABELS_USAGE)
     try:
         counts = Counter(filter(None, (as_text(one).strip() for one in spelt)))
     except BadRow as error:
@@ -49,18 +48,3 @@ def read_labels(given: Any, rows: Iterable[Row]) -> tuple[str, ...]:
             "Name the column of labels with --answer-column, or list them in a file."
         )
     return tuple(label for label in counts if label not in merged)
-
-
-def _in_file(path: Path) -> list[Any]:
-    text = read_small(path, "--labels takes auto, none, or a file with one label a line or a JSON list.")
-    if path.suffix.lower() != ".json" and not re.match(r'\s*\[\s*["\d].*\]\s*\Z', text, re.DOTALL):
-        lines = [line for line in text.split("\n") if line.strip()]
-        # A column that a spreadsheet saved has a header.
-        return lines[1:] if lines and label_key(lines[0]) in ("label", "labels", "category") else lines
-    try:
-        listed = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise TiltyardError(f"{path} is not valid JSON ({error}). Fix it, or give one label a line.") from error
-    if not isinstance(listed, list) or any(isinstance(one, list | dict) for one in listed):
-        raise TiltyardError(f'{path} must be a list of labels, such as ["refund", "other"].')
-    return listed

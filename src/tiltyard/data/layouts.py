@@ -6,9 +6,10 @@ from typing import Any
 
 from tiltyard.core.errors import TiltyardError
 from tiltyard.data.attachments import IMAGE_COLUMNS, Attacher
+from tiltyard.data.batch_files import join_batches
 from tiltyard.data.cells import Cells, has_null_parameter, is_filled, without_nulls
 from tiltyard.data.dropped import Dropped, listed
-from tiltyard.data.files.records import MAX_ROW_CHARS, TOO_LONG, Record, column_key, is_conversation
+from tiltyard.data.files.records import MAX_ROW_CHARS, TOO_LONG, Record, column_key, is_conversation, out_of_memory
 from tiltyard.data.files.sources import read_records
 from tiltyard.data.messages import BadRow, as_text, tool_list, unpack
 from tiltyard.data.pairs import add_pair
@@ -34,7 +35,10 @@ def read_rows(
     source: Source, settings: ReadSettings, dropped: Dropped, by_line: bool = False, sees: bool = False
 ) -> list[Row]:
     """`sees` is for an image-text model, which is shown an image column without being told to."""
-    rows = list(stream_rows(source, settings, dropped, by_line, sees=sees))
+    try:
+        rows = list(stream_rows(source, settings, dropped, by_line, sees=sees))
+    except MemoryError as error:
+        raise out_of_memory(settings._name_source(source)) from error
     require_rows(rows, source, settings, dropped)
     return rows
 
@@ -61,7 +65,8 @@ def stream_rows(
     """With `labels`, a text beside a label is a prompt and its answer."""
     unused: dict[Any, None] = {}
     unanswered, attacher = True, Attacher(files=True, fetch=settings.fetch_images)
-    for record in read_records(source, known_columns(settings), settings.split, by_line, dropped):
+    records = read_records(source, known_columns(settings), settings.split, by_line, dropped)
+    for record in join_batches(records, dropped):
         try:
             if record.fault:
                 raise BadRow(record.fault)

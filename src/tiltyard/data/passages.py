@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import IO
 
 from tiltyard.core.errors import TiltyardError, first_line
-from tiltyard.data.files.records import open_text
+from tiltyard.data.feedback import BadAnswers
+from tiltyard.data.files.records import clear_errors, open_text
 from tiltyard.data.files.sources import PLAIN, choose_files, file_kind, find_files, text_kind
 from tiltyard.data.layouts import Dropped, known_columns, stream_rows
 from tiltyard.data.rows import Row, spoken
@@ -48,7 +49,8 @@ def read_passages(source: Source, settings: ReadSettings, dropped: Dropped) -> I
 
 
 def _rows(source: Source, settings: ReadSettings, dropped: Dropped) -> Iterator[Passage]:
-    for row in stream_rows(source, settings, dropped, labels=False):
+    bad_answers = BadAnswers(stream_rows(source, settings, Dropped(quiet=True), labels=False))
+    for row in bad_answers.without(stream_rows(source, settings, dropped, labels=False), dropped):
         text = "\n".join(filter(None, map(spoken, row.messages))) if row.text is None else row.text
         if row.rejected or row.tools or any("reasoning_content" in message for message in row.messages):
             dropped.note("pretraining leaves out rejected answers, tools' schemas and reasoning.", row.where)
@@ -60,7 +62,7 @@ def _rows(source: Source, settings: ReadSettings, dropped: Dropped) -> Iterator[
 
 def _plain(path: Path, settings: ReadSettings, dropped: Dropped) -> Iterator[Passage]:
     try:
-        with open_text(path) as file:
+        with clear_errors(path), open_text(path) as file:
             if text_kind(file, path, known_columns(settings), dropped) not in PLAIN:
                 yield from _rows(path, settings, dropped)
                 return

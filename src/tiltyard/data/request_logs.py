@@ -27,6 +27,23 @@ def as_columns(fields: dict[str, Any]) -> dict[str, Any]:
     response = next((cell for name, cell in fields.items() if column_key(name) == "response"), None)
     if response is None:
         return found
+    said = _answer_in(response)
+    return found | {"completion": [{"role": "assistant"} | said] if isinstance(said, dict) else said}
+
+
+def is_answered(response: Any) -> bool:
+    """Whether the call succeeded. A malformed response counts, so that reading it gives its own error."""
+    try:
+        _answer_in(response)
+    except NoAnswer:
+        return False
+    except BadRow:
+        return True
+    return True
+
+
+def _answer_in(response: Any) -> Any:
+    """Return the message or the text of the first choice."""
     response = _body(unpack(response, "the response"))
     try:
         choice = (response.get("choices") or [{}])[0]
@@ -36,7 +53,7 @@ def as_columns(fields: dict[str, Any]) -> dict[str, Any]:
         raise BadRow("the response must be an object with `choices`, as the API returns it.") from error
     if not said or refused or choice.get("finish_reason") in ("length", "content_filter", "error"):
         raise NoAnswer
-    return found | {"completion": [{"role": "assistant"} | said] if isinstance(said, dict) else said}
+    return said
 
 
 def _body(part: Any) -> Any:

@@ -41,7 +41,8 @@ _FREE = (
 def finetuning(
     kind: str, settings: FinetuneSettings, build: Callable[[LanguageModel, Prepared], Objective], pairs: bool = False
 ) -> Job:
-    return language_job(kind, settings, prepare(settings, fit_pair if pairs else fit_row), build, pairs)
+    data = prepare(settings, fit_pair if pairs else fit_row, own_loss=True)
+    return language_job(kind, settings, data, build, pairs)
 
 
 def language_job(

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tiltyard.data.examples import fit_any, render_rows, uses_tools
+from tiltyard.data.feedback import BadAnswers
 from tiltyard.data.layouts import Dropped, read_rows
 from tiltyard.data.render import Branch, Renderer
 from tiltyard.engine.load import open_renderer, training_limit
@@ -39,6 +40,7 @@ def inspect(model: str | Path, data: Any, **options: Any) -> InspectResult:
     rows, located = read_rows(settings.data, settings, dropped, sees=any_sees(settings.model)), locate(settings.model)
     renderer = open_renderer(located, settings, settings.trust_remote_code, uses_tools(rows))
     limit = training_limit(located, settings.max_seq_len, settings.trust_remote_code)
+    rows = list(BadAnswers(rows).without(rows, dropped))
     examples = render_rows(rows, renderer, limit, dropped, fit_any)
     dropped.report()
     branches = [branch for example in examples for branch in example.branches]

@@ -9,6 +9,7 @@ from tiltyard.core.console import counted, say
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import digest
 from tiltyard.data.examples import Example, Fit, fit_row, render_rows, require_examples, uses_tools
+from tiltyard.data.feedback import BadAnswers
 from tiltyard.data.files.sources import for_eval
 from tiltyard.data.holdout import Split, holdout_size, split_of, unseen
 from tiltyard.data.layouts import Dropped, read_rows
@@ -56,8 +57,17 @@ class Prepared:
     encoder: bool
 
 
-def prepare(settings: FinetuneSettings, fit: Fit, read: tuple[list[Row], list[Row], Dropped] | None = None) -> Prepared:
-    """`read` stands in for what reading `data` and `eval_data` would give."""
+def prepare(
+    settings: FinetuneSettings,
+    fit: Fit,
+    read: tuple[list[Row], list[Row], Dropped] | None = None,
+    own_loss: bool = False,
+) -> Prepared:
+    """Return the examples of a run.
+
+    `read` stands in for what reading `data` and `eval_data` would give. Answers from `data` that are marked bad
+    are left out wherever they would be imitated, but not for a user's `own_loss`, which may read the marks.
+    """
     find_metric(settings)  # A misspelling should not wait for the data.
     source, given, dropped = (Rows.of(read[0]), *read[1:]) if read else _read(settings)
     environments = Environments(settings)
@@ -65,7 +75,18 @@ def prepare(settings: FinetuneSettings, fit: Fit, read: tuple[list[Row], list[Ro
     tasks, given = (given, []) if environments else ([], given)
     model, tools = locate(settings.model), source.survey.tools or uses_tools(given) or bool(environments.schemas)
     encoder = is_encoder(model) and fit is fit_row
-    bound = _constraint(settings, source, given, encoder) or Constraint()
+    imitates = fit is fit_row and not (read or own_loss)
+    bad_answers = BadAnswers(source.rows)
+    if imitates and given:
+        given = list(BadAnswers(given).without(given, dropped))
+        if not given:
+            raise TiltyardError("Every answer in --eval-data is marked bad. Give rows with good answers.")
+
+    def wanted(rows: Iterable[Row], account: Dropped) -> Iterable[Row]:
+        return bad_answers.without(rows, account) if imitates else rows
+
+    every_row = chain(wanted(source.rows, Dropped(quiet=True)), given)
+    bound = _constraint(settings, source, every_row, encoder) or Constraint()
 
     def conform(rows: Iterable[Row], account: Dropped) -> Iterable[Row]:
         return bound.conformed(rows, account if settings.skip_bad_rows else None) if bound else rows
@@ -78,8 +99,12 @@ def prepare(settings: FinetuneSettings, fit: Fit, read: tuple[list[Row], list[Ro
     else:
         renderer = open_renderer(model, settings, settings.trust_remote_code, tools)
         limit = training_limit(model, settings.max_seq_len, settings.trust_remote_code)
-    conforming, own_system = (bound.identity, settings.skip_bad_rows), settings.system is None
-    train, content = tokenised(source, conform, conforming, renderer, limit, dropped, fit, own_system)
+    conforming, own_system = (bound.identity, settings.skip_bad_rows, imitates), settings.system is None
+
+    def to_train(rows: Iterable[Row], account: Dropped) -> Iterable[Row]:
+        return conform(wanted(rows, account), account)
+
+    train, content = tokenised(source, to_train, conforming, renderer, limit, dropped, fit, own_system)
     require_examples(train, dropped)
     curve = render_rows(given, renderer, limit, dropped, fit) if given else []
     if given and not curve:
@@ -128,14 +153,14 @@ def _read(settings: FinetuneSettings) -> tuple[Rows, list[Row], Dropped]:
     return source, [] if other is None else read_rows(other, for_eval(settings), dropped, sees=sees), dropped
 
 
-def _constraint(settings: FinetuneSettings, source: Rows, given: list[Row], encoder: bool) -> Constraint | None:
+def _constraint(settings: FinetuneSettings, source: Rows, rows: Iterable[Row], encoder: bool) -> Constraint | None:
     if encoder:
         if unfit := [
             name for name in _NOT_FOR_ENCODERS if getattr(settings, name) != FinetuneSettings.model_fields[name].default
         ]:
             raise TiltyardError(f"An encoder trains whole, on labels. Leave out --{unfit[0].replace('_', '-')}.")
         settings.labels = "auto" if settings.labels is None else settings.labels
-    asked = Constraint.asked(settings, chain(source.rows, given))
+    asked = Constraint.asked(settings, rows)
     if encoder and not (asked and asked.labels):
         raise TiltyardError("An encoder can only pick labels. Leave out --labels none.")
     answers = source.survey.answers or set()

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import digest
+from tiltyard.data.feedback import BadAnswers
 from tiltyard.data.files.sources import for_eval
 from tiltyard.data.holdout import holdout_size, set_aside
 from tiltyard.data.layouts import Dropped, read_rows
@@ -27,9 +28,11 @@ def read_prompts(settings: DistillSettings, dropped: Dropped) -> tuple[list[Row]
     """(the rows of --data, those of --eval-data)."""
 
     def read(source: Source, own: ReadSettings) -> Iterator[Row]:
-        for row in read_rows(source, own, dropped, by_line=True, sees=any_sees(settings.model)):
-            # What a server once answered is no reference.
-            if not row.turns or request_in(row.fields):
+        rows = read_rows(source, own, dropped, by_line=True, sees=any_sees(settings.model))
+        bad_answers = BadAnswers(rows)
+        for row in rows:
+            # What a server once answered is no reference, and neither is an answer that was marked bad.
+            if not row.turns or request_in(row.fields) or bad_answers.column(row):
                 row = replace(row, messages=row.question, text=None, start=len(row.question), rejected=None)
             if settings.reads_tasks or any(
                 message["content"].strip() for message in row.prompt if message["role"] != "system"

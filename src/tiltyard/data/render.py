@@ -179,7 +179,8 @@ class Renderer:
             return [Branch.of(self.start, self.document(row.text))] if row.text.strip() else []
         ids: list[int] = []
         trained: list[bool] = []
-        branches, seen = [], None
+        branches: list[Branch] = []
+        seen = None
 
         def finished() -> list[Branch]:
             numbered = self._numbered(ids, with_system(row.messages, self.system))

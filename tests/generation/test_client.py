@@ -80,3 +80,11 @@ def test_openrouters_key_and_fields_go_to_it_alone(tmp_path, monkeypatch):
     assert KEY in server.keys
     assert [request["provider"]["order"] for request in server.requests[3:]] == [["a", "b"], ["b", "a"], ["a", "b"]]
     assert (server.requests[-1]["model"], server.requests[-1]["reasoning"]["enabled"]) == ("z-ai/glm-5.2", False)
+
+
+def test_faults_of_different_kinds_share_three_attempts(tmp_path):
+    with serving(lambda request: '{"n": 1}') as server:
+        server.first = [FAULTS["not JSON"], FAULTS["an error in a 200"], FAULTS["prose"]]
+        with pytest.raises(BadReply):
+            ask(server, tmp_path)
+        assert len(server.requests) == 3

@@ -14,14 +14,13 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from tiltyard.core.console import counted
-from tiltyard.core.errors import first_line
 from tiltyard.core.hashing import digest
 from tiltyard.core.settings import explain
 from tiltyard.core.storage import read_record, write_record
 from tiltyard.data.rows import Message
-from tiltyard.generation.connection import ROUNDS, Call, Connection, Given, Made
+from tiltyard.generation.connection import Call, Connection, Given, Made
 from tiltyard.generation.endpoint import EndpointSettings
-from tiltyard.generation.replies import BadReply, CallFailed, Refused
+from tiltyard.generation.replies import BadReply, CallFailed, Refused, Said
 
 __all__ = ["BadReply", "Call", "CallFailed", "Client", "Plan", "Planned", "Refused", "Reply", "parse_reply", "prompted"]
 Shape = TypeVar("Shape", bound=BaseModel)
@@ -93,6 +92,14 @@ class Client(Connection):
 
     def ask(self, call: Call, read: Callable[[str], Made]) -> Made:
         """`read` raises ValueError for a reply that it cannot use, which is then asked for again."""
+
+        def usable(said: Said) -> tuple[Made, str]:
+            if said.refused:
+                raise CallFailed("the endpoint refused the material")
+            if said.cut_short:
+                raise ValueError("it was cut off; raise --reply-tokens")
+            return read(said.text), said.text
+
         place = self._place(call)
         with self._lock:
             turn = self._turns[place]
@@ -102,21 +109,10 @@ class Client(Connection):
                     made, self._witness = read(read_record(place)["reply"]), call
                     self._count(cached=1)
                     return made
-            for round in range(ROUNDS):
-                said = self.answer(call, round)
-                if said.refused:
-                    raise CallFailed("the endpoint refused the material")
-                try:
-                    if said.cut_short:
-                        raise ValueError("it was cut off; raise --reply-tokens")
-                    made = read(said.text)
-                except ValueError as error:
-                    fault = error
-                else:
-                    self.cache.mkdir(parents=True, exist_ok=True)
-                    write_record(place, {"reply": said.text}, cached=True)
-                    return made
-        raise BadReply(f"the reply was unusable {ROUNDS} times: {first_line(fault)[:200]}")
+            made, text = self._answer_as(call, usable)
+            self.cache.mkdir(parents=True, exist_ok=True)
+            write_record(place, {"reply": text}, cached=True)
+            return made
 
     def each(self, work: Callable[[Given], Made], jobs: Sequence[Given], done: Callable[[], None]) -> Sequence[Made]:
         """The results in order, of work that deals with its own failed calls."""

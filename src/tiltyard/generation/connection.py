@@ -8,8 +8,9 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 from urllib.parse import urlsplit
 
 from tiltyard.core.console import warn
@@ -17,10 +18,12 @@ from tiltyard.core.errors import first_line, require
 from tiltyard.data.rows import Message
 from tiltyard.generation.dialect import ROOM, change_for, changed
 from tiltyard.generation.endpoint import EndpointSettings
-from tiltyard.generation.replies import CallFailed, Fault, Refused, Said, TooLong, Unanswered, read_completion
+from tiltyard.generation.replies import BadReply, CallFailed, Fault, Refused, Said, TooLong, Unanswered, read_completion
 
 Given = TypeVar("Given")
 Made = TypeVar("Made")
+Transport = Callable[[dict[str, Any], int], Any]
+"""Stands in for `post`, with a client of its own: from a request and a number of retries to the raw response."""
 ROUNDS, _CHARS_PER_TOKEN, _PROBE_TOKENS = 3, 4, 16
 _CHECK = "Check the key, the account's credit, the address and the model's name."
 _REPEAT = "Repeat the command: only what is missing is asked again."
@@ -43,12 +46,21 @@ class Call:
         return math.ceil(sum(len(message["content"]) for message in self.messages) / _CHARS_PER_TOKEN)
 
 
+def post(client: Any, request: dict[str, Any], retries: int) -> Any:
+    """Send a chat request with a client of the openai package. Returns its raw response, or an awaitable of that."""
+    completions = client.with_options(max_retries=retries).chat.completions
+    return completions.with_raw_response.create(model=request["model"], messages=[], extra_body=request)
+
+
 class Connection:
+    """Calls to one endpoint, from any number of threads."""
+
     def __init__(self, settings: EndpointSettings, role: str = "judge") -> None:
         """`role` names the variable that holds the key."""
         self.settings, self.role = settings, role
         self.usage: Counter[str] = Counter()
         self._openai: Any = None
+        self._transport: Transport | None = None
         self._key: str | None = None
         self._stop: BaseException | None = None
         self._lock = threading.Lock()
@@ -59,32 +71,62 @@ class Connection:
     def connect(self) -> Any:
         with self._lock:
             if not self._openai:
-                openai, own, self._key = require("openai", "judge"), self.settings, self.settings.key(self.role)
-                timeout = openai.Timeout(own.timeout, connect=min(10, own.timeout))
-                self._openai = openai.OpenAI(base_url=own.url, api_key=self._key or "none", timeout=timeout)
+                self._openai = require("openai", "judge").OpenAI(**self.client_options())
         return self._openai
+
+    def client_options(self) -> dict[str, Any]:
+        """Return the arguments that point either of the openai package's clients at this endpoint."""
+        own = self.settings
+        self._key = own.key(self.role)
+        timeout = require("openai", "judge").Timeout(own.timeout, connect=min(10, own.timeout))
+        return {"base_url": own.url, "api_key": self._key or "none", "timeout": timeout}
+
+    def through(self, transport: Transport) -> Self:
+        """Return a copy whose calls go through `transport`.
+
+        It shares what has been learnt about the endpoint's dialect. A refusal stops the copy alone.
+        """
+        connection = copy(self)
+        connection._transport = transport
+        return connection
 
     def max_tokens(self, call: Call) -> int:
         return min(call.max_tokens or self.settings.reply_tokens, self.settings.reply_tokens)
 
-    def answer(self, call: Call, round: int = 0) -> Said:
-        """Raises CallFailed, or Refused. An error inside a 200, or a malformed reply, is asked for again."""
-        for turn in range(round, round + ROUNDS):
-            got = self._send(call, turn, self.settings.retries)
+    def answer(self, call: Call) -> Said:
+        """Return the endpoint's reply. Raises CallFailed, or Refused."""
+        return self._answer_as(call, lambda said: said)
+
+    def _answer_as(self, call: Call, read: Callable[[Said], Made]) -> Made:
+        """Return what `read` makes of the reply.
+
+        This is the one loop that repeats a call, for the faults that the openai package takes for successes: an error
+        inside a 200, a malformed reply, and a reply for which `read` raises ValueError.
+        """
+        failure: CallFailed
+        for round in range(ROUNDS):
+            got = self._send(call, round, self.settings.retries)
             if isinstance(got, Said):
-                self._misses, self._witness = 0, self._witness if got.refused else call
-                return got
+                self._misses = 0
+                if not got.refused:
+                    self._witness = call
+                try:
+                    return read(got)
+                except ValueError as error:
+                    failure = BadReply(f"the reply was unusable {ROUNDS} times: {first_line(error)[:200]}")
+                    continue
             # A firewall may forbid one prompt alone, and OpenRouter find no provider for one row's tools.
             if got.fatal or (got.status in (403, 404) and self._probe()):
                 self._stop = Refused(f"{self._quoted(got)}. {_CHECK}")
                 raise self._stop
             if got.too_long:
                 raise TooLong(self._quoted(got))
+            failure = Unanswered(self._quoted(got))
             if not got.passing:
                 break
-        assert isinstance(got, Fault)
-        self._misses += 1
-        raise Unanswered(self._quoted(got))
+        if isinstance(failure, Unanswered):
+            self._misses += 1
+        raise failure
 
     def sweep(self, work: Callable[[Given], Made], jobs: Sequence[Given]) -> Iterator[tuple[int, Made | CallFailed]]:
         """Run jobs side by side, and yield each one's index and result as it ends.
@@ -157,10 +199,11 @@ class Connection:
     def _post(self, request: dict[str, Any], retries: int, call: Call) -> Said | Fault:
         if self._stop:
             raise self._stop
-        chat, openai = self.connect().with_options(max_retries=retries).chat.completions, require("openai", "judge")
+        openai = require("openai", "judge")
+        client = self.connect()
         began = time.perf_counter()
         try:
-            reply = chat.with_raw_response.create(model=request["model"], messages=[], extra_body=request)
+            reply = self._transport(request, retries) if self._transport else post(client, request, retries)
             body = json.loads(reply.text)
         except openai.APIStatusError as error:
             return Fault.of(error.status_code, error.response.text)

@@ -1,0 +1,65 @@
+"""The APIs that the server speaks. Each turns a body into a chat or completion request, and the answer back."""
+
+import json
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from fastapi.sse import format_sse_event
+
+from tiltyard.serving.choices import Choice
+from tiltyard.serving.replies import Reply
+from tiltyard.serving.requests import Asked, Refusal, read_request
+from tiltyard.serving.tickets import Piece
+
+
+class Format(Protocol):
+    """One request in one API. `completion` is always the whole answer, as `Reply.whole` gives it."""
+
+    def read(self, content: bytes) -> Asked:
+        """Return what the body asks of the model, or raise a Refusal."""
+
+    def body(self, completion: dict[str, Any]) -> bytes:
+        """Return the reply to a request that does not stream."""
+
+    def piece(self, reply: Reply, piece: Piece) -> bytes:
+        """Return the events that stream a piece of text as it is written."""
+
+    def ending(self, reply: Reply, choices: Sequence[Choice], completion: dict[str, Any], streamed: bool) -> bytes:
+        """Return the rest of a stream, which is all of it unless its pieces were `streamed`."""
+
+    def error(self, refusal: Refusal) -> Refusal:
+        """Return the refusal with this API's names for the fields."""
+
+    def error_event(self, refusal: Refusal) -> bytes:
+        """Return the events that end a stream which has failed."""
+
+
+class CompletionsFormat:
+    """/v1/chat/completions and /v1/completions, which need no translation."""
+
+    def __init__(self, chat: bool) -> None:
+        self._chat = chat
+
+    def read(self, content: bytes) -> Asked:
+        return read_request(content, self._chat)
+
+    def body(self, completion: dict[str, Any]) -> bytes:
+        return strict_json(completion).encode()
+
+    def piece(self, reply: Reply, piece: Piece) -> bytes:
+        return reply.chunk(*piece).encode()
+
+    def ending(self, reply: Reply, choices: Sequence[Choice], completion: dict[str, Any], streamed: bool) -> bytes:
+        chunks = [] if streamed else [reply.chunk(choice, choice.text, True) for choice in choices]
+        return "".join([*chunks, reply.closing(choices)]).encode()
+
+    def error(self, refusal: Refusal) -> Refusal:
+        return refusal
+
+    def error_event(self, refusal: Refusal) -> bytes:
+        return format_sse_event(data_str=strict_json(refusal.body))
+
+
+def strict_json(value: Any) -> str:
+    """Return JSON that any client can read. Python would otherwise write NaN and Infinity, which are not JSON."""
+    return json.dumps(value, allow_nan=False)

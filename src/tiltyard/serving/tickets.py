@@ -1,0 +1,53 @@
+"""What passes between the routes and the thread that owns the model."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tiltyard.core.errors import TiltyardError, first_line
+from tiltyard.serving.choices import Choice
+from tiltyard.serving.notices import Notice
+from tiltyard.serving.requests import Refusal
+
+_FAULTS = Notice()
+
+
+class Piece(NamedTuple):
+    """More text of one choice."""
+
+    choice: Choice
+    text: str
+    last: bool
+
+
+Event = Piece | Refusal
+
+
+@dataclass(eq=False)
+class Ticket:
+    """One request's line back from the model's thread."""
+
+    emit: Callable[[Event], object]
+    """Called in the model's thread."""
+    cancelled: bool = False
+    """Whether the request is over, so that no more work should be spent on it."""
+
+    def fail(self, error: BaseException) -> None:
+        self.cancelled = True
+        self.emit(as_refusal(error))
+
+
+def as_refusal(error: BaseException) -> Refusal:
+    """Return what the client is told of an error. One that nobody foresaw is the server's fault, and is reported."""
+    if isinstance(error, Refusal):
+        return error
+    if isinstance(error, TiltyardError):
+        return Refusal(str(error))
+    _FAULTS.warn(f"a request failed: {type(error).__name__}: {first_line(error)}.")
+    return Refusal("The server failed on this request. Send it again.", 500)
+
+
+def unavailable(reason: str) -> Refusal:
+    refusal = Refusal(reason, 503, "unavailable")
+    refusal.body["error"]["type"] = "server_error"
+    return refusal

@@ -3,7 +3,9 @@ from contextlib import ExitStack
 
 import openai
 import pytest
+from generation.test_labels import encoder, tickets
 
+import tiltyard
 from tiltyard.serving.server import opened
 from tiltyard.serving.settings import ServeSettings
 
@@ -22,3 +24,10 @@ def served():
             return stack.enter_context(openai.OpenAI(base_url=url, api_key=key, max_retries=0, timeout=60))
 
         yield serve
+
+
+@pytest.fixture(scope="session")
+def ticket_encoder(tmp_path_factory):
+    """The folder of an encoder that has learnt to label `tickets`."""
+    folder = tmp_path_factory.mktemp("ticket_encoder")
+    return tiltyard.sft(encoder(folder / "start"), tickets(60), folder / "run", holdout=0, lr=2e-3, epochs=5).out

@@ -1,48 +1,69 @@
-"""The routes. They check a request, hand it to the model's thread, and send what comes back."""
+"""The routes: who may call them, how a body is read, and how a reply or an error is sent."""
 
 import asyncio
-import json
+import re
 import secrets
 import time
-from collections.abc import AsyncIterator
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, suppress
 from typing import Any
-from urllib.parse import urlsplit
 
 from fastapi import FastAPI, Request, Response
-from fastapi.concurrency import run_in_threadpool
-from fastapi.responses import JSONResponse, StreamingResponse
+from fastapi.middleware.cors import CORSMiddleware
+from fastapi.responses import JSONResponse
+from fastapi.sse import EventSourceResponse
 from starlette.exceptions import HTTPException
+from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 from starlette.requests import ClientDisconnect
+from starlette.types import Message, Receive, Scope, Send
 
-from tiltyard.core.console import warn
-from tiltyard.core.errors import TiltyardError
-from tiltyard.core.storage import append_log
-from tiltyard.serving.choices import Choice
-from tiltyard.serving.fallback import Fallback
-from tiltyard.serving.replies import Reply
-from tiltyard.serving.requests import Asked, Refusal, read_request
-from tiltyard.serving.settings import MAX_BODY_BYTES, MAX_IMAGE_BODY_BYTES, ServeSettings
-from tiltyard.serving.throne import Throne
-from tiltyard.serving.worker import Event, Ticket
+from tiltyard.serving.formats import CompletionsFormat, Format, strict_json
+from tiltyard.serving.pipeline import Part, Pipeline
+from tiltyard.serving.requests import Refusal
+from tiltyard.serving.responses_format import ResponsesFormat
+from tiltyard.serving.settings import MAX_BODY_BYTES, MAX_IMAGE_BODY_BYTES
+from tiltyard.serving.tickets import as_refusal, unavailable
+
+# An upload that sends nothing for this long is given up.
+READ_TIMEOUT_SECONDS = 10.0
+_LOCAL_ORIGIN = r"(?i)[a-z][a-z0-9+.-]*://(localhost|127\.0\.0\.1|\[::1\])(:\d+)?"
+_CLIENT_LEFT = 499
 
 
 class Routes:
-    def __init__(self, settings: ServeSettings, throne: Throne, fallback: Fallback | None, key: str | None) -> None:
-        self.settings, self.throne, self.fallback, self._key = settings, throne, fallback, key
-        self.busy, self._started = 0, int(time.time())
-        app = self.app = FastAPI(openapi_url=None)
-        app.add_exception_handler(Refusal, _refused)
-        app.add_exception_handler(HTTPException, _refused)
-        for path in ("/health", "/v1/health"):
-            app.get(path)(self.health)
-        app.get("/v1/models")(self.models)
-        app.get("/v1/models/{name:path}")(self.model)
-        for path in ("/v1/chat/completions", "/v1/completions"):
-            app.post(path)(self.complete)
+    """The HTTP side of the server. `app` is its ASGI application."""
+
+    def __init__(self, pipeline: Pipeline, key: str | None) -> None:
+        self.pipeline = pipeline
+        self._key = key
+        self._started = int(time.time())
+        # Any page in a browser can reach this machine's ports, and would spend the fallback's credit.
+        self._any_origin = bool(key) or pipeline.settings.allow_anyone
+
+        routes = FastAPI(openapi_url=None)
+        for kind in (Refusal, HTTPException, Exception):
+            routes.add_exception_handler(kind, _error_response)
+        routes.get("/health")(self.health)
+        routes.get("/v1/health")(self.health)
+        routes.get("/v1/models")(self.models)
+        routes.get("/v1/models/{name:path}")(self.model)
+        routes.post("/v1/chat/completions")(self.chat)
+        routes.post("/v1/completions")(self.complete)
+        routes.post("/v1/responses")(self.respond)
+        routes.api_route("/v1/responses/{rest:path}", methods=["GET", "POST", "DELETE"])(self.stored_response)
+        self.app = CORSMiddleware(
+            routes,
+            allow_origins=["*"] if self._any_origin else [],
+            allow_origin_regex=_LOCAL_ORIGIN,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            allow_private_network=True,
+            expose_headers=["Retry-After"],
+        )
 
     async def health(self) -> Response:
-        return JSONResponse({"status": "ok", "in_flight": self.busy})
+        report = self.pipeline.health()
+        return JSONResponse(report, 200 if report["status"] == "ok" else 503)
 
     async def models(self, request: Request) -> Response:
         self._admit(request)
@@ -52,126 +73,118 @@ class Routes:
         self._admit(request)
         return JSONResponse(self._card())
 
-    async def complete(self, request: Request) -> Response:
-        self._admit(request)
-        content = await _body(request, MAX_IMAGE_BODY_BYTES if self.throne.worker.sees else MAX_BODY_BYTES)
-        asked = await run_in_threadpool(read_request, content, "/chat/" in request.url.path)
-        parts = self._answer(asked)
-        # The status line waits for the first part, so that a prompt that is too long still gets its 400.
-        first, left = asyncio.ensure_future(anext(parts)), asyncio.ensure_future(request.receive())
-        await asyncio.wait([first, left], return_when=asyncio.FIRST_COMPLETED)
-        left.cancel()
-        if not first.done():
-            first.cancel()
-            return Response(status_code=499)
-        if not asked.options.stream:
-            async with aclosing(parts):
-                return Response(first.result(), media_type="application/json")
-        return _Stream(first.result(), parts)
+    async def chat(self, request: Request) -> Response:
+        return await self._answer(request, CompletionsFormat(chat=True))
 
-    async def _answer(self, asked: Asked) -> Any:
-        """Yields the body's parts. However it ends, its rows give up their slots."""
-        count = len(asked.rows) * asked.options.n
-        if self.busy + count > self.settings.max_queue:
-            raise Refusal(
-                f"The queue of {self.settings.max_queue:,} answers is full. Try again shortly.", 429, "queue_full"
-            )
-        events, loop = asyncio.Queue[Event](), asyncio.get_running_loop()
-        ticket, choices = (
-            Ticket(asked, lambda event: loop.is_closed() or loop.call_soon_threadsafe(events.put_nowait, event)),
-            list[Choice](),
-        )
-        self.busy += count
+    async def complete(self, request: Request) -> Response:
+        return await self._answer(request, CompletionsFormat(chat=False))
+
+    async def respond(self, request: Request) -> Response:
+        return await self._answer(request, ResponsesFormat())
+
+    async def stored_response(self, request: Request) -> Response:
+        self._admit(request)
+        raise Refusal("This server stores no responses. Of that API, it has only POST /v1/responses.", 404)
+
+    async def _answer(self, request: Request, api: Format) -> Response:
+        self._admit(request)
+        limit = MAX_IMAGE_BODY_BYTES if self.pipeline.throne.worker.sees else MAX_BODY_BYTES
         try:
-            name, bound = self.throne.submit(ticket)
-            # A call is known only once it is whole, and so is whether the fallback must answer.
-            reply, live = Reply(asked, name), asked.options.stream and not asked.callable and not self.fallback
-            while len(choices) < count:
-                if isinstance(event := await events.get(), Refusal):
-                    raise event
-                choices += [event[0]] * event[2]
-                if live:
-                    yield reply.chunk(*event)
-            choices.sort(key=lambda one: one.index)
-            sure = min(one.confidence for one in choices)
-            unsure = sure < (self.settings.min_confidence or 0)
-            if self.fallback and unsure and (passed := await run_in_threadpool(self.fallback.answer, asked, bound)):
-                choices = passed
-                reply.head |= {"model": self.fallback.name, "answered_by": "fallback", "model_confidence": sure}
-            self._log(asked, whole := reply.whole(choices))
-            if asked.options.stream:
-                yield "".join(reply.chunk(one, one.text, True) for one in choices if not live) + reply.closing(choices)
-            else:
-                yield json.dumps(whole)
-        finally:
-            ticket.cancelled, self.busy = True, self.busy - count
+            parts = self.pipeline.answer(api, await _read_body(request, limit))
+            # The status line waits for the first part, so that a prompt that is too long still gets its 400.
+            first = await _first_part(parts, request)
+        except ClientDisconnect:
+            return Response(status_code=_CLIENT_LEFT)
+        except asyncio.CancelledError:  # uvicorn cancels what is left when the time to finish is up.
+            raise unavailable("The server is stopping.") from None
+        except Exception as error:
+            raise api.error(as_refusal(error)) from error
+        if first.streams:
+            return _EventStream(api, first, parts)
+        await parts.aclose()
+        return Response(first.content, media_type="application/json")
 
     def _admit(self, request: Request) -> None:
         if self._key:
             given = request.headers.get("authorization", "").partition(" ")[2].strip()
             if not secrets.compare_digest(given.encode(), self._key.encode()):
                 raise Refusal("The key is missing or wrong.", 401, "invalid_api_key")
-        # Any page in a browser can reach this machine's ports, and would spend the fallback's credit.
-        elif (origin := request.headers.get("origin")) and not self.settings.allow_anyone and not _is_local(origin):
+        origin = request.headers.get("origin")
+        if origin and not self._any_origin and not re.fullmatch(_LOCAL_ORIGIN, origin):
             raise Refusal("A web page may call this server only with a key.", 403)
 
     def _card(self) -> dict[str, Any]:
-        return {"id": self.throne.name, "object": "model", "created": self._started, "owned_by": "tiltyard"}
-
-    def _log(self, asked: Asked, response: dict[str, Any]) -> None:
-        try:
-            if self.settings.log:
-                append_log(self.settings.log, {"request": asked.body, "response": response})
-        except (OSError, TiltyardError) as error:
-            warn(f"a request was answered and not logged: {error}")
+        return {"id": self.pipeline.throne.name, "object": "model", "created": self._started, "owned_by": "tiltyard"}
 
 
-class _Stream(StreamingResponse):
-    """It closes its source even if the client leaves before a byte is sent."""
+class _EventStream(EventSourceResponse):
+    """A streamed reply. It closes its source even if the client leaves before a byte is sent."""
 
-    def __init__(self, first: str, rest: Any) -> None:
-        async def parts() -> AsyncIterator[str]:
-            yield first
+    def __init__(self, api: Format, first: Part, rest: AsyncGenerator[Part, None]) -> None:
+        async def contents() -> AsyncIterator[bytes]:
+            yield first.content
             try:
                 async for part in rest:
-                    yield part
-            except Refusal as error:
-                yield f"data: {json.dumps(error.body)}\n\n"
+                    yield part.content
+            except Exception as error:
+                yield api.error_event(api.error(as_refusal(error)))
 
-        super().__init__(parts(), media_type="text/event-stream")
+        super().__init__(contents())
         self._rest = rest
 
-    async def __call__(self, *given: Any) -> None:
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with aclosing(self._rest):
-            await super().__call__(*given)
+            with suppress(asyncio.CancelledError):  # The server is stopping, and uvicorn would print a traceback.
+                await super().__call__(scope, receive, send)
 
 
-async def _body(request: Request, limit: int) -> bytes:
-    content, refusal = bytearray(), Refusal(f"The body is over the limit of {limit:,} bytes.", 413)
-    if int(request.headers.get("content-length", 0)) > limit:
-        raise refusal
+async def _read_body(request: Request, limit: int) -> bytes:
+    """Return the body, or refuse one that is too large or stalls.
+
+    Starlette's limit is put around the reading alone. Around the whole route, it would send its 413 as plain text.
+    """
+    body = b""
+
+    async def receive_in_time() -> Message:
+        async with asyncio.timeout(READ_TIMEOUT_SECONDS):
+            return await request.receive()
+
+    async def read(scope: Scope, receive: Receive, _: Send) -> None:
+        nonlocal body
+        try:
+            body = await Request(scope, receive).body()
+        except HTTPException as error:
+            raise Refusal(f"The body is over the limit of {limit:,} bytes.", 413) from error
+        except TimeoutError as error:
+            raise Refusal(f"No more of the body came for {READ_TIMEOUT_SECONDS:g} seconds.", 408) from error
+
+    async def send_nothing(_: Message) -> None:
+        raise AssertionError("reading a body sends nothing")
+
+    await RequestBodyLimitMiddleware(read, limit)(request.scope, receive_in_time, send_nothing)
+    return body
+
+
+async def _first_part(parts: AsyncGenerator[Part, None], request: Request) -> Part:
+    """Wait for the first part of a reply. If the client leaves first, the work on it is cancelled."""
+    first = asyncio.ensure_future(anext(parts))
+    left = asyncio.ensure_future(request.receive())
     try:
-        async for part in request.stream():
-            content += part
-            if len(content) > limit:
-                raise refusal
-    except ClientDisconnect as error:
-        raise Refusal("The body was cut short.") from error
-    return bytes(content)
+        await asyncio.wait([first, left], return_when=asyncio.FIRST_COMPLETED)
+        if not first.done():
+            raise ClientDisconnect
+        return first.result()
+    finally:
+        first.cancel()
+        left.cancel()
 
 
-def _is_local(origin: str) -> bool:
-    try:
-        return urlsplit(origin).hostname in ("localhost", "127.0.0.1", "::1")
-    except ValueError:
-        return False
-
-
-async def _refused(_: Request, error: Any) -> Response:
-    refusal = error if isinstance(error, Refusal) else Refusal(error.detail, error.status_code)
-    return Response(
-        json.dumps(refusal.body),
-        refusal.status,
-        {"Retry-After": "1"} if refusal.status == 429 else None,
-        "application/json",
-    )
+async def _error_response(_: Request, error: Exception) -> Response:
+    """Any error, in OpenAI's shape."""
+    refusal = Refusal(error.detail, error.status_code) if isinstance(error, HTTPException) else as_refusal(error)
+    headers = {}
+    if refusal.status in (429, 503):
+        headers["Retry-After"] = "1"
+    if refusal.status == 408:
+        headers["Connection"] = "close"
+    return Response(strict_json(refusal.body), refusal.status, headers, "application/json")

@@ -30,7 +30,7 @@ class _Serving(Settings):
     log: Path | None = None
     """Add each request and its response to this JSON Lines file, which `distill` and `sft` read."""
     max_queue: int = Field(256, ge=1)
-    """The most answers that may be under way or waiting. Further requests get a 429."""
+    """The most requests that the model may have under way or waiting. Further ones get a 429."""
 
 
 class ServeSettings(AnswerSettings, _Serving):

@@ -1,25 +1,36 @@
 """Which model answers. For a recipe's folder that is its king, and a new one takes over with no request lost."""
 
+import gc
 import threading
 from pathlib import Path
 
-from tiltyard.core.console import say, warn
-from tiltyard.core.errors import TiltyardError
+from tiltyard.core.console import say
+from tiltyard.core.errors import TiltyardError, first_line
 from tiltyard.generation.constraint import Constraint
 from tiltyard.generation.labelling import Ranker
 from tiltyard.generation.local import LocalModel
 from tiltyard.generation.naming import kind_of, open_contestant
 from tiltyard.recipes.ledger import Ledger, full_name
+from tiltyard.serving.notices import Notice
+from tiltyard.serving.requests import Asked
 from tiltyard.serving.settings import ServeSettings
-from tiltyard.serving.worker import Ticket, Worker
+from tiltyard.serving.tickets import Ticket
+from tiltyard.serving.worker import Worker
 
 _LOOK_SECONDS = 0.5
+# No client is left when the server closes, so a king that is still loading after this long is not waited for.
+_CLOSE_SECONDS = 2.0
 
 
 class Throne:
+    """Holds the worker of the model that is being served."""
+
     def __init__(self, settings: ServeSettings) -> None:
-        self.settings, self._folder = settings, Path(settings.model).expanduser()
-        self._lock, self._closed, follows = threading.Lock(), threading.Event(), (self._folder / "ledger.json").exists()
+        self.settings = settings
+        self._folder = Path(settings.model).expanduser()
+        self._lock = threading.Lock()
+        self._closed = threading.Event()
+        follows = (self._folder / "ledger.json").exists()
         self.model = self._king() if follows else str(settings.model)
         self.worker = self._load(self.model)
         self._watcher = threading.Thread(target=self._follow if follows else None, daemon=True)
@@ -30,16 +41,20 @@ class Throne:
         """A path tells of its machine, so clients see its last part."""
         return Path(self.model).resolve().name if Path(self.model).expanduser().is_dir() else self.model
 
-    def submit(self, ticket: Ticket) -> tuple[str, Constraint]:
-        """Returns who will answer, and what it keeps to."""
-        with self._lock:
-            self.worker.submit(ticket)
-            return self.name, self.worker.side.constraint
+    def submit(self, asked: Asked, ticket: Ticket) -> tuple[str, Constraint]:
+        """Prepare a request and queue it. Returns who will answer, and what it keeps to."""
+        while True:
+            worker = self.worker
+            job = worker.prepare(asked, ticket)
+            with self._lock:
+                if worker is self.worker:  # Otherwise a new king has come meanwhile, with a tokenizer of its own.
+                    worker.submit(job)
+                    return self.name, worker.side.constraint
 
     def close(self) -> None:
         self._closed.set()
-        self._watcher.join()
-        self.worker.close()
+        self._watcher.join(_CLOSE_SECONDS)
+        self.worker.stop()
 
     def _king(self) -> str:
         if not (kings := Ledger.read(self._folder).kings):
@@ -54,19 +69,22 @@ class Throne:
         return Worker(side)
 
     def _follow(self) -> None:
-        tried, complaint = self.model, ""
+        tried = self.model
+        notice = Notice()
         while not self._closed.wait(_LOOK_SECONDS):
             try:
                 if (king := self._king()) == tried:
                     continue
                 tried = king
                 new = self._load(king)
-            except (TiltyardError, OSError) as error:
-                if complaint != (complaint := str(error)):
-                    warn(f"{self.name} goes on serving. {error}")
+            except Exception as error:  # A king that does not load must not hide the next one.
+                notice.warn(f"{self.name} goes on serving. {first_line(error)}")
                 continue
             with self._lock:
-                old, self.worker, self.model = self.worker, new, king
+                old = self.worker
+                self.worker = new
+                self.model = king
             say(f"Now serving {self.name}.")
             old.close()
             del old, new
+            gc.collect()  # A worker and its scheduler refer to each other, and they hold the old model's memory.

@@ -1,107 +1,115 @@
 """The one thread that owns a served model. Requests join its batch between steps, and leave it when they end."""
 
+import ctypes
 import threading
-from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass
+import time
 from queue import SimpleQueue
+from typing import Any
 
-from tiltyard.core.console import warn
-from tiltyard.core.errors import TiltyardError, first_line
-from tiltyard.engine.sampler import Sampler
+from tiltyard.core.errors import first_line
 from tiltyard.generation.labelling import Ranker
 from tiltyard.generation.local import LocalModel
 from tiltyard.models.locate import Located, sees_images
-from tiltyard.serving.choices import Choice, Writer, pick_labels
-from tiltyard.serving.requests import Asked, Refusal
+from tiltyard.serving.label_batches import LabelBatcher
+from tiltyard.serving.notices import Notice
+from tiltyard.serving.requests import Asked
+from tiltyard.serving.scheduler import Scheduler
+from tiltyard.serving.tickets import Ticket, unavailable
 
-# A piece of a choice's text, with whether it is the last; or why the request failed.
-Event = tuple[Choice, str, bool] | Refusal
-_LABELLED_AT_ONCE = 64
-
-
-@dataclass
-class Ticket:
-    asked: Asked
-    emit: Callable[[Event], object]
-    """Called in the worker's thread."""
-    cancelled: bool = False
+# A worker that has work, and finishes no step and no token in this time, counts as stuck.
+STUCK_SECONDS = 30.0
+_STOP_SECONDS = 2.0
+_DEAD = "The model's thread has died. Restart the server."
 
 
 class Worker:
+    """Loads a model, and runs its batches in a thread of their own."""
+
     def __init__(self, side: LocalModel | Ranker) -> None:
         side.load()
+        self.side = side
         self.sees = isinstance(side, LocalModel) and isinstance(side.source, Located) and sees_images(side.source)
-        self.side, self._inbox = side, SimpleQueue[Ticket | None]()
-        self._waiting, self._live = deque[tuple[Ticket, Choice]](), dict[int, tuple[Ticket, Choice]]()
-        if not isinstance(side, Ranker):
-            self._writer, self._sampler = Writer(side), Sampler(side.model, remember=True)
-        self._thread = threading.Thread(target=self._work, daemon=True)
+        self._inbox = SimpleQueue[Any]()  # Prepared requests, and None to close.
+        self._batcher: LabelBatcher | Scheduler
+        if isinstance(side, Ranker):
+            self._batcher = LabelBatcher(side)
+        else:
+            self._batcher = Scheduler(side, self._note_progress, has_arrivals=lambda: not self._inbox.empty())
+        self._last_progress: float | None = None  # None while there is no work.
+        self._dead = False
+        self._stopping = False
+        self._submitting = threading.Lock()
+        self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 
-    def submit(self, ticket: Ticket) -> None:
-        self._inbox.put(ticket)
+    @property
+    def fault(self) -> str | None:
+        """Why a request would get no answer now, or None if it would get one."""
+        if self._dead:
+            return _DEAD
+        last = self._last_progress
+        if last is not None and (seconds := time.monotonic() - last) > STUCK_SECONDS:
+            return f"The model has made no progress for {seconds:,.0f} seconds."
+        return None
+
+    def prepare(self, asked: Asked, ticket: Ticket) -> Any:
+        """Do what a request needs before it meets the model, in the caller's thread. Returns what `submit` takes."""
+        return self._batcher.prepare(asked, ticket)
+
+    def submit(self, job: Any) -> None:
+        with self._submitting:
+            if self._dead:
+                raise unavailable(_DEAD)
+            self._inbox.put(job)
 
     def close(self) -> None:
-        """Returns once all that was submitted has been answered."""
+        """Return once all that was submitted has been answered, or the worker is stuck."""
         self._inbox.put(None)
-        self._thread.join()
+        while self._thread.is_alive() and not self.fault:
+            self._thread.join(1)
+
+    def stop(self) -> None:
+        """End the thread now, for a server that has no clients left.
+
+        A step under way is interrupted, because a thread that is inside torch when Python exits aborts the process.
+        """
+        self._stopping = True
+        self._inbox.put(None)
+        self._thread.join(_STOP_SECONDS)
+        if self._thread.is_alive():
+            thread = ctypes.c_ulong(self._thread.ident or 0)
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(SystemExit))
+            self._thread.join(_STOP_SECONDS)
+
+    def _note_progress(self) -> None:
+        self._last_progress = time.monotonic()
+
+    def _run(self) -> None:
+        try:
+            self._work()
+        except BaseException as error:  # Nobody may be left waiting for a thread that is gone.
+            with self._submitting:
+                self._dead = True
+            if not self._stopping:
+                Notice().warn(f"the model's thread has died: {type(error).__name__}: {first_line(error)}.")
+            tickets = self._batcher.tickets + [job.ticket for job in self._arrivals() if job]
+            for ticket in tickets:
+                ticket.fail(unavailable(_DEAD))
 
     def _work(self) -> None:
         closing = False
-        while not closing or self._live or self._waiting:
-            new = [] if self._live or self._waiting else [self._inbox.get()]
-            while not self._inbox.empty() and len(new) < _LABELLED_AT_ONCE:
-                new.append(self._inbox.get())
-            closing, tickets = closing or None in new, [one for one in new if one and not one.cancelled]
-            try:
-                self._label(tickets) if isinstance(self.side, Ranker) else self._write(tickets)
-            except Exception as error:  # The server outlives any one batch.
-                warn(f"a batch failed: {type(error).__name__}: {first_line(error)}.")
-                for ticket in [*tickets, *(ticket for ticket, _ in [*self._live.values(), *self._waiting])]:
-                    ticket.emit(Refusal("The model failed on this batch. Send the request again.", 500))
-                self._live, self._waiting = {}, deque()
-                if not isinstance(self.side, Ranker):
-                    self._sampler = Sampler(self.side.model, remember=True)
+        while not closing or self._batcher.tickets:
+            arrivals = []
+            if not self._batcher.tickets:
+                self._last_progress = None
+                arrivals.append(self._inbox.get())
+            self._note_progress()
+            for job in arrivals + self._arrivals():
+                if job is None:
+                    closing = True
+                else:
+                    self._batcher.add(job)
+            self._batcher.step()
 
-    def _label(self, tickets: list[Ticket]) -> None:
-        assert isinstance(self.side, Ranker)
-        try:
-            picked = pick_labels(self.side, [one.asked for one in tickets]) if tickets else []
-        except (Refusal, TiltyardError) as error:
-            for ticket in tickets:  # Only the one at fault is refused.
-                self._label([ticket]) if len(tickets) > 1 else ticket.emit(_refusal(error))
-            return
-        for ticket, choices in zip(tickets, picked, strict=True):
-            for choice in choices:
-                ticket.emit((choice, choice.text, True))
-
-    def _write(self, tickets: list[Ticket]) -> None:
-        for ticket in tickets:
-            try:
-                self._waiting += [(ticket, choice) for choice in self._writer.begin(ticket.asked)]
-            except (Refusal, TiltyardError) as error:
-                ticket.emit(_refusal(error))
-        for number in [number for number, (ticket, _) in self._live.items() if ticket.cancelled]:
-            self._sampler.cancel(number)
-            del self._live[number]
-        while self._waiting and (self._waiting[0][0].cancelled or self._sampler.has_room(self._waiting[0][1].request)):
-            ticket, choice = self._waiting.popleft()
-            if not ticket.cancelled:
-                self._live[self._sampler.add(choice.request)] = ticket, choice
-        for token in self._sampler.step():
-            if token.request not in self._live:  # The plain path writes on past a stop string.
-                continue
-            ticket, choice = self._live[token.request]
-            piece = self._writer.extend(choice, token)
-            if choice.ending:
-                self._sampler.cancel(token.request)
-                del self._live[token.request]
-            if choice.fault:
-                ticket.emit(Refusal(choice.fault))
-            elif choice.ending or (piece and ticket.asked.options.stream):
-                ticket.emit((choice, piece, bool(choice.ending)))
-
-
-def _refusal(error: Exception) -> Refusal:
-    return error if isinstance(error, Refusal) else Refusal(str(error))
+    def _arrivals(self) -> list[Any]:
+        return [self._inbox.get() for _ in range(self._inbox.qsize())]

@@ -1,0 +1,177 @@
+"""The way of every request: the queue, the model, the fallback and the log.
+
+This runs on the event loop, so whatever takes longer as a request or an answer grows is sent to a thread.
+"""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from anyio import CapacityLimiter, to_thread
+
+from tiltyard.generation.constraint import Constraint
+from tiltyard.serving.choices import Choice
+from tiltyard.serving.fallback import Fallback
+from tiltyard.serving.formats import Format
+from tiltyard.serving.replies import Reply
+from tiltyard.serving.request_log import RequestLog
+from tiltyard.serving.requests import Asked, Refusal
+from tiltyard.serving.settings import ServeSettings
+from tiltyard.serving.throne import Throne
+from tiltyard.serving.tickets import Event, Piece, Ticket, unavailable
+
+# Larger bodies are read in a thread of their own, so that a flood of them holds up no ordinary request.
+LARGE_BODY_BYTES = 2**14
+SMALL_BODY_THREADS = 8
+# Python runs one thread at a time, so that thread rests for this many times as long as it worked, and the model runs.
+LARGE_BODY_REST = 1.0
+
+
+@dataclass
+class Part:
+    """Some bytes of a reply."""
+
+    content: bytes
+    streams: bool
+
+
+@dataclass
+class _Accepted:
+    """A request that is valid, and the model that will answer it."""
+
+    asked: Asked
+    model: str
+    constraint: Constraint
+
+
+class Pipeline:
+    """Answers requests in any `Format`, and knows how the server is doing."""
+
+    def __init__(
+        self, settings: ServeSettings, throne: Throne, fallback: Fallback | None, log: RequestLog | None
+    ) -> None:
+        self.settings = settings
+        self.throne = throne
+        self.fallback = fallback
+        self.log = log
+        self._in_flight = 0
+        self._queued: set[Ticket] = set()  # The requests that the model has not finished.
+        self._small_bodies = CapacityLimiter(SMALL_BODY_THREADS)
+        self._large_bodies = CapacityLimiter(1)
+        self._tasks: set[asyncio.Task[None]] = set()  # The event loop holds its tasks only weakly.
+
+    def health(self) -> dict[str, Any]:
+        fault = self.throne.worker.fault
+        report: dict[str, Any] = {"status": "failing" if fault else "ok", "in_flight": self._in_flight}
+        if fault:
+            report["reason"] = fault
+        if self.fallback:
+            report["fallback"] = self.fallback.status
+        if self.log:
+            report["log_failures"] = self.log.failures
+        return report
+
+    async def answer(self, api: Format, content: bytes) -> AsyncGenerator[Part, None]:
+        """Yield the parts of the reply. However this ends, the request gives up its place."""
+        if fault := self.throne.worker.fault:
+            raise unavailable(fault)
+        if len(self._queued) >= self.settings.max_queue:
+            message = f"The queue of {self.settings.max_queue:,} requests is full. Try again shortly."
+            raise Refusal(message, 429, "queue_full")
+
+        loop = asyncio.get_running_loop()
+        events = asyncio.Queue[Event]()
+
+        def emit(event: Event) -> None:
+            with suppress(RuntimeError):  # The loop is closed, since the server has stopped.
+                loop.call_soon_threadsafe(events.put_nowait, event)
+
+        ticket = Ticket(emit)
+        self._queued.add(ticket)
+        self._in_flight += 1
+        try:
+            accepted = await self._accept(api, content, ticket)
+            asked = accepted.asked
+            reply = Reply(asked, accepted.model)
+            # A call is known only once it is whole, and so is whether the fallback must answer.
+            live = asked.options.stream and not asked.callable and not self.fallback
+            choices: list[Choice] = []
+            while len(choices) < len(asked.rows) * asked.options.n:
+                event = await events.get()
+                if isinstance(event, Refusal):
+                    raise event
+                if event.last:
+                    choices.append(event.choice)
+                if live:
+                    yield Part(await self._encode_piece(api, reply, event), streams=True)
+            self._queued.discard(ticket)
+
+            choices.sort(key=lambda choice: choice.index)
+            choices = await self._ask_fallback_if_unsure(accepted, reply, choices)
+            yield await to_thread.run_sync(self._finish, api, reply, choices, live)
+        finally:
+            ticket.cancelled = True
+            self._queued.discard(ticket)
+            self._in_flight -= 1
+
+    async def _accept(self, api: Format, content: bytes, ticket: Ticket) -> _Accepted:
+        """Check a request and hand it to the model."""
+        outcome: asyncio.Future[_Accepted] = asyncio.get_running_loop().create_future()
+        # A task of its own keeps the thread's place taken even if the client leaves, since no thread can be stopped.
+        task = asyncio.create_task(self._submit_in_turn(api, content, ticket, outcome))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return await outcome
+
+    async def _submit_in_turn(
+        self, api: Format, content: bytes, ticket: Ticket, outcome: asyncio.Future[_Accepted]
+    ) -> None:
+        large = len(content) > LARGE_BODY_BYTES
+        async with self._large_bodies if large else self._small_bodies:
+            if ticket.cancelled:
+                return
+            began = time.monotonic()
+            try:
+                accepted = await to_thread.run_sync(self._submit, api, content, ticket)
+                if not outcome.cancelled():
+                    outcome.set_result(accepted)
+            except Exception as error:
+                if not outcome.cancelled():
+                    outcome.set_exception(error)
+            if large:
+                await asyncio.sleep(LARGE_BODY_REST * (time.monotonic() - began))
+
+    def _submit(self, api: Format, content: bytes, ticket: Ticket) -> _Accepted:
+        asked = api.read(content)
+        most = max(self.settings.max_queue, asked.options.n)
+        if len(asked.rows) * asked.options.n > most:
+            raise Refusal(f"One request may ask for at most {most:,} answers. Send fewer prompts.", param="prompt")
+        return _Accepted(asked, *self.throne.submit(asked, ticket))
+
+    async def _encode_piece(self, api: Format, reply: Reply, piece: Piece) -> bytes:
+        if piece.last and piece.choice.explained:  # It carries the log-probabilities of the whole answer.
+            return await to_thread.run_sync(api.piece, reply, piece)
+        return api.piece(reply, piece)
+
+    async def _ask_fallback_if_unsure(self, accepted: _Accepted, reply: Reply, choices: list[Choice]) -> list[Choice]:
+        """Return the choices to send, and say in the reply whose they are."""
+        confidence = min(choice.confidence for choice in choices)
+        if not self.fallback or confidence >= (self.settings.min_confidence or 0):
+            return choices
+        better = await self.fallback.answer(accepted.asked, accepted.constraint)
+        if not better:
+            return choices
+        reply.head |= {"model": self.fallback.name, "answered_by": "fallback", "model_confidence": confidence}
+        return better
+
+    def _finish(self, api: Format, reply: Reply, choices: list[Choice], streamed: bool) -> Part:
+        """Log the answer, and return what is left to send of it."""
+        completion = reply.whole(choices)
+        if self.log:
+            self.log.add(reply.asked.body, completion)
+        if reply.asked.options.stream:
+            return Part(api.ending(reply, choices, completion, streamed), streams=True)
+        return Part(api.body(completion), streams=False)

@@ -174,3 +174,41 @@ def test_the_number_of_calls_is_bound_as_asked(special):
     assert allowed(must_call=False, otherwise=answer_rules(POINT)) == ["record", "one", "two"]
     unchecked = guide.unchecked_calls_grammar(answer_rules(POINT))
     assert [accepts(guide, guide.mask(unchecked, ""), text) for text in answers.values()] == [False, True, True, True]
+
+
+@pytest.mark.parametrize(
+    ("calls", "is_json"),
+    [
+        ("[TOOL_CALLS] {{ m.tool_calls | map(attribute='function') | list | tojson }}", True),
+        (
+            "{% for c in m.tool_calls %}{{ '' if loop.first else '; ' }}"
+            "{{ {'name': c.function.name, 'parameters': c.function.arguments} | tojson }}{% endfor %}",
+            True,
+        ),
+        (
+            "{% for c in m.tool_calls %}<tool_call><function={{ c.function.name }}>"
+            "{% for k, x in c.function.arguments | items %}<parameter={{ k }}>{{ x }}</parameter>{% endfor %}"
+            "</function></tool_call>{% endfor %}",
+            False,
+        ),
+    ],
+    ids=["a list", "bare", "xml"],
+)
+def test_calls_are_allowed_as_the_models_own_template_writes_them(calls, is_json):
+    body = "{{ m.content }}{% if m.tool_calls %}" + calls + "{% endif %}"
+    template = "{{ tools }}{% for m in messages %}<|im_start|>{{ m.role }}\n" + body + "<|im_end|>{% endfor %}"
+    template += "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    renderer = Renderer(tiny.make_tokenizer(template), RenderSettings(), uses_tools=True)
+    guide = Guide(renderer, len(renderer.tokenizer))
+    assert (guide.call_format is not None) == is_json
+    rules = tool_rules([{"function": {"name": "f", "parameters": POINT}}])
+    if is_json:
+        grammars = [guide.calls_grammar(rules, must_call) for must_call in (False, True)]
+        grammars.append(guide.calls_grammar(rules, must_call=False, otherwise=answer_rules(POINT)))
+    else:
+        grammars = [guide.unchecked_calls_grammar(answer_rules(POINT))]
+    for count in (1, 2):
+        made = [{"function": {"name": "f", "arguments": {"y": 1, "x": 2}}}] * count
+        text = renderer.decode(renderer.answer_ids({"content": "", "tool_calls": made}))
+        assert all(accepts(guide, guide.mask(grammar, ""), text) for grammar in grammars), text
+    assert accepts(guide, guide.mask(grammars[-1], ""), '{"y": 1, "x": 2}')

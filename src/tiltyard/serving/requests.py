@@ -100,7 +100,7 @@ class Asked:
 
 def read_request(content: bytes, chat: bool) -> Asked:
     """Return what the body of a chat or a completion asks for. Raises a `Refusal` that names the field at fault."""
-    body = _parsed(content)
+    body = parsed_body(content)
     for name in fields.unsupported_fields(body, fields.CHAT if chat else fields.COMPLETION):
         raise Refusal(f"{name[:200]} is not supported. Leave it out.", code="unsupported_parameter", param=name[:200])
     try:
@@ -129,7 +129,8 @@ def _blaming(param: str | None) -> Iterator[None]:
         raise Refusal(str(error), param=param) from error
 
 
-def _parsed(content: bytes) -> dict[str, Any]:
+def parsed_body(content: bytes) -> dict[str, Any]:
+    """Return the JSON object in the body of a request."""
     try:
         body = json.loads(content)
         json.dumps(body, allow_nan=False)

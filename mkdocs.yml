@@ -20,6 +20,7 @@ nav:
       - distill.md
       - tune.md
       - serve.md
+      - api.md
       - data.md
       - duels.md
       - metrics.md

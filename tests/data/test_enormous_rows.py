@@ -13,6 +13,7 @@ import pytest
 import tiny
 from pyarrow import parquet
 
+import tiltyard
 from tiltyard import TiltyardError
 from tiltyard.data import encoding
 from tiltyard.data.examples import fit_any, render_rows
@@ -175,3 +176,22 @@ def test_json_that_is_longer_than_a_block_reads_as_it_does_whole(monkeypatch, wr
     for size in range(150, 250):
         monkeypatch.setattr(json_files, "_BLOCK_CHARS", size)
         assert list(json_files.read_json(io.StringIO(text), "a.json", {"text"})) == whole
+
+
+@pytest.mark.parametrize("command", ["predict", "loss", "preference", "reward"])
+def test_no_command_tokenises_an_enormous_row_whole(llama, tmp_path, monkeypatch, command):
+    given = []
+    original = encoding.Encoder._at_once
+    monkeypatch.setattr(
+        encoding.Encoder, "_at_once", lambda self, text: given.append(len(text)) or original(self, text)
+    )
+    pairs = [{"prompt": row["prompt"], "chosen": row["answer"], "rejected": "no"} for row in tiny.sums(4)]
+    pairs.append({"prompt": LONG * 4, "chosen": LONG[:99], "rejected": "no"})
+    if command == "predict":
+        assert tiltyard.predict(llama, pairs, tmp_path / "answers.jsonl", max_new_tokens=1).unanswered == 1
+    elif command == "reward":
+        tiltyard.reward(llama, pairs, tmp_path, max_steps=1, holdout=0)
+        assert "1 row longer than" in json.loads((tmp_path / "run.json").read_text())["dropped"][0]
+    else:
+        assert tiltyard.duel(llama, llama, pairs, tmp_path, metric=command).n == 4
+    assert 0 < sum(given) < 2 * len(LONG)

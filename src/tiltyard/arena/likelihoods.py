@@ -8,6 +8,7 @@ from copy import copy
 
 from tiltyard.arena.task import Item, Outcome
 from tiltyard.arena.verdict import NothingScored
+from tiltyard.data.encoding import PIECE_CHARS, Encoder
 from tiltyard.data.examples import Example, fit_marked, fit_pair, fit_row
 from tiltyard.data.feedback import is_good
 from tiltyard.data.render import Renderer
@@ -32,10 +33,10 @@ def likelihoods(
     renderer.start = renderer.bos or [renderer.tokenizer.eos_token_id]
     examples: list[tuple[str, Example, bool]] = []
     for name, row in rows.items():
-        example, lost = fit(row, renderer, local.limit), losses(renderer, row)
+        example = fit(row, renderer, local.limit)
         if isinstance(example, str) or example.shortened:
             yield Outcome(name, None, flags=[f"rows {example}" if isinstance(example, str) else "rows too long"])
-        elif lost and lost != losses(rival, row):
+        elif (lost := losses(renderer, row)) and lost != losses(rival, row):
             yield Outcome(name, None, flags=[LOSSY])
         else:
             examples.append((name, example, bool(lost)))
@@ -71,7 +72,8 @@ def balanced(items: Sequence[Item], rows: Mapping[str, Row], king: LocalModel, l
 def incomparable(metric: str, items: Sequence[Item], rows: Mapping[str, Row], *sides: Renderer) -> str | None:
     """Why a lead in a mean over tokens would prove nothing."""
     texts = (text for row in rows.values() for text in [*_scored(row), *map(spoken, row.rejected or ())])
-    if any(len({len(side.tokenizer.tokenize(text, verbose=False)) for side in sides}) > 1 for text in texts):
+    encoders = [Encoder(side.tokenizer) for side in sides]
+    if any(len({len(encode(text[:PIECE_CHARS])) for encode in encoders}) > 1 for text in texts):
         return f"{metric} is a mean over tokens, and the sides cut answers into different ones. Use another --metric."
     kinds = [{item.cluster for item in items if is_good(rows[item.id]) is kind} for kind in (True, False)]
     if metric == "feedback" and min(map(len, kinds)) < _FEWEST_OF_A_KIND:

@@ -53,7 +53,7 @@ def hidden(value: Any) -> Any:
 def shown_settings(record: Mapping[str, Any]) -> dict[str, Any]:
     """Return the settings in a run's or a duel's record as a page shows them, each under its dotted key."""
     has_sections = record.get("kind") == "grpo"
-    shown = {}
+    shown: dict[str, Any] = {}
     for name, value in record.get("settings", {}).items():
         if has_sections and isinstance(value, dict):
             shown |= {f"{name}.{key}": hidden(part) for key, part in value.items()}

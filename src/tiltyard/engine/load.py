@@ -58,6 +58,7 @@ def open_renderer(start: Located, settings: RenderSettings, trust_remote_code: b
     rows = max([embedding_rows(start, trust_remote_code) or len(tokenizer), *(token + 1 for token in added)])
     renderer = _WithinEmbeddings(rows, tokenizer, settings, stop_ids(start), tools)
     renderer.added = added
+    renderer.context = max(context_length(load_config(start, trust_remote_code)), settings.max_seq_len or 0)
     renderer.pictures = PictureTokens(lambda: load_processor(start, settings.image_options, trust_remote_code))
     return renderer
 

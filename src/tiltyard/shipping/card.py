@@ -32,7 +32,7 @@ def model_card(folder: Path, repo: str, run: dict[str, Any], duel: dict[str, Any
     if run.get("bits_per_byte"):
         parts.append(f"On held-out text it takes {run['bits_per_byte']:.3f} bits per byte.")
     if run:
-        facts = {key: run[key] for key in ("kind", "steps", "rows", "hashes", "versions") if key in run}
+        facts: dict[str, Any] = {key: run[key] for key in ("kind", "steps", "rows", "hashes", "versions") if key in run}
         facts["settings"] = _public_settings(run)
         parts += ["## Training", _block(json.dumps(facts, indent=1, ensure_ascii=False))]
     return "\n\n".join(parts) + "\n"
@@ -59,7 +59,7 @@ def _block(text: str) -> str:
 
 def _public_settings(run: dict[str, Any]) -> dict[str, Any]:
     """Return the settings that are known to be safe to publish: numbers, truth values and the texts in `_NAMES`."""
-    public = {}
+    public: dict[str, Any] = {}
     for key, value in shown_settings(run).items():
         if isinstance(value, bool | int | float):
             public[key] = value

@@ -115,7 +115,9 @@ def _fit(row: Row, renderer: Renderer, limit: int) -> Example | str:
     """Each side predicts one made-up token, so that a tree gives the state at its end."""
     require_pair(row)
     good, bad = (judged_tokens(renderer, row, answer) for answer in both_answers(row))
+    if max(len(good), len(bad)) > limit:
+        return too_long(limit)
     if good == bad:
         return "with two equal sides"
     sides = [[Branch.of(ids, [0])] for ids in (good, bad)]
-    return Example(row, sides) if max(len(good), len(bad)) <= limit else too_long(limit)
+    return Example(row, sides)

@@ -109,6 +109,7 @@ def theirs(work, model, out):
 
     liger, flash = (CUDA and bool(find_spec(name)) for name in ("liger_kernel", "flash_attn"))
     loading = {"dtype": choose_hardware().dtype, "attn_implementation": "flash_attention_2" if flash else "sdpa"}
+    loading["use_kernels"] = False  # They come from the Hub, and this runs offline.
     torch.backends.cuda.enable_cudnn_sdp(work != "grpo")  # torch's default, except where it slows `generate`.
     options = {"report_to": "none", "save_strategy": "no", "max_steps": steps, "bf16": CUDA, "use_cpu": not CUDA}
     options |= {"gradient_checkpointing": False, "use_liger_kernel": liger, "model_init_kwargs": loading}
@@ -138,7 +139,7 @@ def our_sampling(_, model, __):
 
 def their_sampling(_, model, __):
     hardware = choose_hardware()  # It leaves cuDNN's attention out, which helps `generate` too.
-    network = AutoModelForCausalLM.from_pretrained(model, dtype=hardware.dtype).to(hardware.device)
+    network = AutoModelForCausalLM.from_pretrained(model, dtype=hardware.dtype, use_kernels=False).to(hardware.device)
     ids = torch.tensor(prompts(), device=hardware.device)
     options = {"do_sample": True, "temperature": 0.9, "top_p": 0.95, "top_k": 0, "min_new_tokens": NEW_TOKENS}
     return second_time(

@@ -45,8 +45,10 @@ class Adapter:
         resize(network, self.rows(network.config.get_text_config().vocab_size))
         with torch.random.fork_rng([]), warnings.catch_warnings(action="ignore"):
             torch.manual_seed(0)  # PiSSA's fast form takes its share out of the base by a randomised SVD.
-            worn = PeftModel.from_pretrained(network, self.model.folder, is_trainable=True)
-            found = worn.load_adapter(self.model.folder, "default", is_trainable=True)  # It tells what did not fit.
+            # PEFT would read the file onto a GPU wherever there is one, even for a model on the CPU.
+            options = {"is_trainable": True, "torch_device": "cpu"}
+            worn = PeftModel.from_pretrained(network, self.model.folder, **options)
+            found = worn.load_adapter(self.model.folder, "default", **options)  # It tells what did not fit.
         # After resizing, PEFT saves a second copy of a whole module, under a name that it never reads.
         twins = {name: re.sub(r"\.modules_to_save(\.default)?\.", ".", name) for name in found.unexpected_keys}
         unused = [name for name, twin in twins.items() if twin == name or twin not in self.tensors]

@@ -4,9 +4,11 @@ The mean of a text's tokens classifies better than its first token, which is all
 training puts the mean there, and the saved model gets one more layer, whose uniform attention computes that mean.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from copy import deepcopy
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +18,18 @@ from transformers import AutoModelForSequenceClassification
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from tiltyard.core import owned, ranks
-from tiltyard.core.errors import TiltyardError
-from tiltyard.models.hardware import Hardware
+from tiltyard.core.console import say
+from tiltyard.core.errors import TiltyardError, first_line
+from tiltyard.models.hardware import Hardware, is_out_of_memory
 from tiltyard.models.load import explained, load_config
 from tiltyard.models.locate import Located, read_json
+from tiltyard.models.stock import load_pretrained
 
 _BERT_SHAPED = ("bert", "roberta", "xlm-roberta", "camembert")
-# In the added layer the mean outweighs the token's own state by this much, which fp16 can still hold.
+# In the added layer the mean outweighs the token's own state by this much.
 _LOUDER = 1000.0
+# No input of the added layer's LayerNorm is longer than this. Some runtimes square it in fp16, which ends at 256 ** 2.
+_LONGEST_STATE = 200.0
 # Normalised states are scaled by this, to where the head's tanh is nearly straight.
 _QUIETER = 0.3
 
@@ -65,17 +71,24 @@ class Encoder(nn.Module):
             config.num_hidden_layers -= 1
         with explained(model, "an encoder"):
             options = {"dtype": torch.float32, "trust_remote_code": trust_remote_code, "ignore_mismatched_sizes": True}
-            self.network, loading = AutoModelForSequenceClassification.from_pretrained(
-                model.folder, config=config, output_loading_info=True, **options
+            self.network, loading = load_pretrained(
+                AutoModelForSequenceClassification, model.folder, config=config, **options
             )
         prefix = self.network.base_model_prefix
         # Either kind would be left random, which only a new head may be.
         for name in sorted({*loading["missing_keys"], *(name for name, *_ in loading["mismatched_keys"])}):
             if (name.startswith(prefix) and "pooler" not in name) or not (labels and fresh):
                 raise TiltyardError(f"{model.name} has no weights that fit {name}. Fetch or save it again.")
+        if self.averages and averaged:
+            # A model that was saved without this key was not scaled.
+            scale = getattr(config, "averaged_input_scale", 1.0)
+            _scale_output(self.network.base_model.encoder.layer[-1], 1 / scale)
         if labels and fresh:
             self._start_head()
         self.to(hardware.device).eval()
+        if hardware.dtype != torch.float32 and (fault := self._mixed_precision_fault()):
+            say(f"{model.name} runs in fp32, because it fails in {hardware.precision}: {fault}.")
+            self.hardware = replace(hardware, dtype=torch.float32)
 
     @property
     def head(self) -> nn.Linear:
@@ -111,14 +124,29 @@ class Encoder(nn.Module):
                 part.div_(temperature)
             if self.averages:
                 layers = saved.network.base_model.encoder.layer
+                scale = _scale_for_fp16(layers[-1])
+                _scale_output(layers[-1], scale)
                 layers.append(_averaging_layer(layers[-1]))
-                saved.network.config.update({"num_hidden_layers": len(layers), "last_layer_averages": True})
+                saved.network.config.update(
+                    {"num_hidden_layers": len(layers), "last_layer_averages": True, "averaged_input_scale": scale}
+                )
             with owned.scratch(out) as scratch:
                 saved.network.save_pretrained(scratch)
                 tokenizer.save_pretrained(scratch)
                 owned.install(scratch, out)
 
         ranks.on_main(write)
+
+    @torch.no_grad()
+    def _mixed_precision_fault(self) -> str | None:
+        """Return why a small padded batch fails under autocast, as it does in DeBERTa v1, or None if it runs."""
+        try:
+            finite = bool(self([[5, 6, 7, 8], [5, 6]]).isfinite().all())
+        except RuntimeError as error:
+            if is_out_of_memory(error):
+                raise
+            return first_line(error)
+        return None if finite else "its logits are not finite"
 
     @torch.no_grad()
     def _start_head(self) -> None:
@@ -145,6 +173,23 @@ class Encoder(nn.Module):
 
 def _mean(hidden: Tensor, mask: Tensor) -> Tensor:
     return (hidden * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
+
+
+def _scale_for_fp16(layer: Any) -> float:
+    """Return the factor for `layer`'s output that keeps the averaging layer after it within fp16, for any text.
+
+    LayerNorm undoes the factor. It is a power of two, so that training can take it out again exactly.
+    """
+    norm = layer.output.LayerNorm
+    # A normalised state is as long as the root of its width.
+    longest = math.sqrt(len(norm.weight)) * float(norm.weight.abs().max()) + float(norm.bias.norm())
+    return 2.0 ** math.floor(math.log2(_LONGEST_STATE / (longest * (_LOUDER + 1))))
+
+
+@torch.no_grad()
+def _scale_output(layer: Any, factor: float) -> None:
+    for part in layer.output.LayerNorm.parameters():
+        part.mul_(factor)
 
 
 def _averaging_layer(model: Any) -> Any:

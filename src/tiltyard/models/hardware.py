@@ -13,6 +13,8 @@ from tiltyard.core import ranks
 from tiltyard.core.errors import TiltyardError
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+# How MPS, the CPU's allocator, and CUDA's driver and libraries say so, each in a plain RuntimeError.
+_OUT_OF_MEMORY = ("out of memory", "Invalid buffer size", "DefaultCPUAllocator", "_STATUS_ALLOC_FAILED")
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,23 @@ class Hardware:
             )
         return int(psutil.virtual_memory().available)
 
+    def empty_cache(self) -> None:
+        """Hand back the memory that the device's allocator holds and no tensor uses."""
+        if self.device.type != "cpu":
+            torch.get_device_module(self.device).empty_cache()
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Return whether `error` says that a device's memory ran out. Only CUDA's allocator has a class for that."""
+    if isinstance(error, torch.OutOfMemoryError):
+        return True
+    return isinstance(error, RuntimeError) and any(words in str(error) for words in _OUT_OF_MEMORY)
+
+
+def gpu_predates_ampere() -> bool:
+    """Return whether the GPU is below compute capability 8, as a T4 is, where FlashAttention and Triton do not run."""
+    return torch.cuda.is_available() and torch.cuda.get_device_capability() < (8, 0)
+
 
 def bf16_is_fast(cpu: bool = False) -> bool:
     """Whether the GPU or, with none, the processor has instructions for bf16 products."""
@@ -46,11 +65,12 @@ def bf16_is_fast(cpu: bool = False) -> bool:
 def choose_hardware(cpu: bool = False, precision: str = "auto") -> Hardware:
     os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     if not cpu and torch.cuda.is_available():
-        torch.set_float32_matmul_precision("highest" if precision == "fp32" else "high")
+        # TF32 keeps as few digits as fp16. What runs outside autocast, such as rotary angles, is there to keep more.
+        torch.set_float32_matmul_precision("highest")
         # cuDNN plans its attention anew for each shape, and every tree and every sampled token has another.
         torch.backends.cuda.enable_cudnn_sdp(False)
-        best = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
         torch.cuda.set_device(index := int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))
+        best = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
         return Hardware(torch.device("cuda", index), _DTYPES[best if precision == "auto" else precision])
     if precision == "fp16":
         raise TiltyardError("--precision fp16 needs a CUDA GPU. Use auto, fp32 or bf16.")

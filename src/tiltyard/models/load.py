@@ -16,6 +16,7 @@ from tiltyard.models.hardware import Hardware
 from tiltyard.models.locate import TOKENIZER_FILES, Located, matching, read_json
 from tiltyard.models.settings import LoadSettings
 from tiltyard.models.sharing import shared
+from tiltyard.models.stock import load_pretrained
 
 silence_transformers()
 
@@ -94,7 +95,7 @@ def load_model(
 
 
 def _load_base(weights: Located, kind: Any, **options: Any) -> Any:
-    network, loading = kind.from_pretrained(weights.folder, output_loading_info=True, **options)
+    network, loading = load_pretrained(kind, weights.folder, **options)
     if missing := sorted(loading["missing_keys"]):
         raise TiltyardError(f"{weights.name} has no weights for {missing[0]}. Fetch or save it again.")
     return network

@@ -14,6 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, LlamaC
 
 from tiltyard.core.errors import TiltyardError, first_line
 from tiltyard.models.hardware import Hardware
+from tiltyard.models.stock import build_from_config
 
 POSITIONS = 2048
 _WIDTHS = (32, 64, 96, 128, 192, *range(256, 1024, 64), *range(1024, 8193, 256))
@@ -120,12 +121,12 @@ def new_model(config: Any, tokenizer: Any, hardware: Hardware, seed: int, shares
     # A padding index would freeze that token's embedding, and it is often the end-of-text token.
     config.pad_token_id = None
     with _blamed("The model's config", "Check that it describes a causal language model."), torch.device("meta"):
-        size = AutoModelForCausalLM.from_config(deepcopy(config), trust_remote_code=False).num_parameters()
+        size = build_from_config(AutoModelForCausalLM, deepcopy(config), trust_remote_code=False).num_parameters()
     if (needed := size * _TRAINING_BYTES / shares) > hardware.free_memory():
         raise TiltyardError(
             f"Training {size:,} parameters takes at least {needed / 1e9:,.1f} GB, and "
             f"{hardware.free_memory() / 1e9:,.1f} GB are free. Choose a smaller model with --params."
         )
     torch.manual_seed(seed)
-    network = AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
+    network = build_from_config(AutoModelForCausalLM, config, dtype=torch.float32, trust_remote_code=False)
     return network.to(hardware.device if shares == 1 else "cpu").eval()

@@ -21,6 +21,7 @@ from tiltyard.models.encoder import Encoder, head_labels, is_encoder
 from tiltyard.models.hardware import choose_hardware
 from tiltyard.models.load import context_length, explained, load_config
 from tiltyard.models.locate import Located, read_json
+from tiltyard.models.stock import load_pretrained
 
 
 def reward_renderer(model: Located, settings: AnswerSettings, tools: bool = False) -> Renderer:
@@ -66,10 +67,16 @@ class RewardModel:
         hardware = choose_hardware(own.cpu, own.precision)
         if is_encoder(model):
             return Encoder(model, hardware, own.trust_remote_code).reading_pairs(self.renderer.tokenizer)
+        # Rounding merged weights to 16 bits would erase most of a lightly trained adapter, so fp32 weights stay fp32.
+        stored_dtype = load_config(model, own.trust_remote_code).dtype
+        keeps_fp32 = not model.base and stored_dtype in (None, torch.float32)
         with explained(model, "a reward model"):
-            options = {"dtype": hardware.dtype, "trust_remote_code": own.trust_remote_code, "output_loading_info": True}
-            network, loading = AutoModelForSequenceClassification.from_pretrained(
-                model.weights.folder, num_labels=1, **options
+            network, loading = load_pretrained(
+                AutoModelForSequenceClassification,
+                model.weights.folder,
+                num_labels=1,
+                dtype=torch.float32 if keeps_fp32 else hardware.dtype,
+                trust_remote_code=own.trust_remote_code,
             )
             # An adapter brings the head with it.
             for name in sorted(set(loading["missing_keys"]) - ({"score.weight"} if model.base else set())):

@@ -15,6 +15,7 @@ from tiltyard.generation.classifier import BATCH_TOKENS, like_lengths
 from tiltyard.methods.row_loss import RowLoss
 from tiltyard.models.adapters import merged
 from tiltyard.models.encoder import Encoder
+from tiltyard.models.stock import build_from_config
 from tiltyard.training.objective import Objective, Step, Tally
 from tiltyard.training.optimizers import with_quick_head
 from tiltyard.training.settings import LoopSettings
@@ -45,7 +46,7 @@ class OnDecoder(RowLoss):
             config.update({"id2label": {0: "reward"}, "label2id": {"reward": 0}})
             config.get_text_config().pad_token_id = tokenizer.pad_token_id
             with torch.device("meta"):
-                scorer = AutoModelForSequenceClassification.from_config(config, dtype=torch.float32)
+                scorer = build_from_config(AutoModelForSequenceClassification, config, dtype=torch.float32)
             setattr(scorer, scorer.base_model_prefix, body)
             scorer.score = self.head
             with owned.scratch(out) as scratch:

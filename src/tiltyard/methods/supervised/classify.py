@@ -29,9 +29,12 @@ class Classification(Objective):
     module: Encoder
 
     def __init__(self, data: Prepared, settings: FinetuneSettings, seed: int) -> None:
-        self.hardware, self.data, self.size = choose_hardware(settings.cpu, settings.precision), data, len(data.train)
+        self.data = data
+        self.size = len(data.train)
+        hardware = choose_hardware(settings.cpu, settings.precision)
         torch.manual_seed(seed)
-        self.module = Encoder(data.start, self.hardware, settings.trust_remote_code, data.constraint.labels).train()
+        self.module = Encoder(data.start, hardware, settings.trust_remote_code, data.constraint.labels).train()
+        self.hardware = self.module.hardware  # In fp32, if the encoder fails in mixed precision.
         # Half of a small encoder's weights, of which a step would move a few rows.
         self.module.network.get_input_embeddings().requires_grad_(False)
         self.texts, self.labels = _split(data.train)

@@ -1,0 +1,62 @@
+"""No model is given kernels from the Hub, which transformers would fetch on a GPU."""
+
+import json
+
+import pytest
+import tiny
+from generation.test_labels import encoder, tickets
+from models.test_images import save_viewer
+from transformers import AutoModelForCausalLM
+
+import tiltyard
+from tiltyard.models.hardware import choose_hardware
+from tiltyard.models.load import load_model
+from tiltyard.models.locate import locate
+from tiltyard.models.settings import LoadSettings
+
+QUICK = {"holdout": 0, "max_steps": 1, "cpu": True}
+
+
+@pytest.fixture
+def kernel_requests(monkeypatch):
+    """The models whose layers transformers would have replaced, as they loaded or at a `train()` or an `eval()`."""
+    requests = []
+
+    def kernelize(model, *_, **__):
+        requests.append(type(model).__name__)
+
+    monkeypatch.setattr("transformers.modeling_utils.kernelize", kernelize)
+    monkeypatch.setattr("tiltyard.report.charts.curves", lambda *_, **__: "")
+    return requests
+
+
+def test_a_request_for_kernels_is_seen(llama, kernel_requests):
+    pytest.importorskip("kernels")
+    AutoModelForCausalLM.from_pretrained(llama, use_kernels=True)
+    assert kernel_requests == ["LlamaForCausalLM"]
+
+
+def test_no_command_asks_for_kernels(llama, models, tmp_path, kernel_requests):
+    rows = tiny.sums(4)
+    pairs = [{"prompt": row["prompt"], "chosen": row["answer"], "rejected": "no"} for row in rows]
+    adapter = tiltyard.distill(models("qwen2"), llama, rows, tmp_path / "taught", loss="forward-kl", **QUICK).out
+    assert tiltyard.export(adapter, tmp_path / "export").drift
+    reward = tiltyard.reward(llama, pairs, tmp_path / "reward", **QUICK).out
+    tiltyard.duel(adapter, llama, rows, tmp_path / "duel", metric=f"reward:{reward}", max_new_tokens=1)
+    tiltyard.sft(encoder(tmp_path / "bert"), tickets(6), tmp_path / "classifier", **QUICK)
+    tiltyard.chat(save_viewer("idefics3", tmp_path / "viewer"), max_new_tokens=1).ask("Hi")
+    tiltyard.load(llama).train().eval()
+    assert kernel_requests == []
+
+
+@pytest.mark.parametrize(
+    ("asked", "used"), [("flash_attention_2", "sdpa"), ("kernels-community/flash-attn2", "sdpa"), ("eager", "eager")]
+)
+def test_a_config_cannot_name_kernels(tmp_path, monkeypatch, asked, used):
+    monkeypatch.setattr("transformers.modeling_utils.lazy_import_flash_attention", None)  # It would fetch them.
+    path = tiny.save_model(tmp_path, "experts") / "config.json"
+    named = {"attn_implementation": asked, "experts_implementation": "sonicmoe"}
+    path.write_text(json.dumps(json.loads(path.read_text()) | named))
+    network = load_model(locate(tmp_path), LoadSettings(), choose_hardware(cpu=True))
+    assert network.config._attn_implementation == used
+    assert network.config._experts_implementation != "sonicmoe"

@@ -68,6 +68,22 @@ def test_flex_attention_is_kept_for_a_long_shared_prefix(prefix, first):
     assert attention.gpu_kernels(tree.segments, torch.float32) == ["FlexAttention"]
 
 
+@pytest.mark.parametrize(("capability", "offered"), [((7, 5), []), ((8, 0), ["FlashAttention", "FlexAttention"])])
+def test_a_gpu_older_than_ampere_is_offered_neither_kernel(monkeypatch, capability, offered):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
+    assert attention.gpu_kernels(TREE.segments, torch.float16) == offered
+
+
+def test_a_kernel_is_not_given_up_for_want_of_memory(monkeypatch):
+    def exhausted(*_, **__):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(varlen, "varlen_attn", exhausted)
+    with pytest.raises(torch.OutOfMemoryError):
+        attention.agrees.__wrapped__("FlashAttention", 4, 2, 16, torch.float32, CPU)
+
+
 def test_an_attention_kernel_is_used_only_if_it_runs_and_agrees(monkeypatch, capsys):
     def agrees():
         return attention.agrees.__wrapped__("FlashAttention", 4, 2, 16, torch.float32, CPU)
@@ -157,6 +173,25 @@ def test_a_recorded_step_says_what_an_ordinary_one_does(models, torch_alone, mon
 
     assert said(model.rerouted(recorder=recorder)) == said(model)
     assert not recorder.failed and 2 < len(recordings) < 16
+
+
+def test_an_idle_sampler_keeps_its_recordings(llama, torch_alone):
+    model = tiny.make_model(llama)
+    recordings = []
+    recorder = replay.Recorder(lambda step: recordings.append(step) or traced(step))
+    sampler = Sampler(model.rerouted(recorder=recorder), remember=True)
+    for size in (3, 9, 4, 20, 30):
+        prompt = list(range(5 + size, 5 + 2 * size))
+        sampler.add(Request(prompt, size, Sampling(size, [], 1.0)))
+        said = [token.id for tokens in iter(sampler.step, []) for token in tokens]
+        assert [said] == tiny.sampled(model, [prompt], [size], Sampling(size, [], 1.0))
+        # What a row that overflowed leaves in the cache must not reach the next, which a mask alone would allow.
+        abandoned = sampler.add(Request(prompt, size, Sampling(size, [], 1.0)))
+        sampler.step()
+        sampler._cache._layers[0][0][:, :, 200] = torch.nan
+        sampler.cancel(abandoned)
+        assert sampler.step() == []
+    assert len(recordings) == 1
 
 
 def test_sampling_goes_on_with_one_line_where_a_recording_is_wrong(llama, capsys):

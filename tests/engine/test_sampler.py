@@ -216,8 +216,10 @@ def test_a_model_that_reads_its_padding_is_never_padded(models, monkeypatch):
 
 
 @pytest.mark.parametrize("architecture", ["llama", "hybrid"])
-@pytest.mark.parametrize("first_failure", [0, 3])
-def test_running_out_of_memory_halves_the_rows_and_changes_no_token(models, architecture, first_failure, capsys):
+@pytest.mark.parametrize(
+    ("first_failure", "error"), [(0, torch.OutOfMemoryError), (3, RuntimeError("MPS backend out of memory (9 GiB)"))]
+)
+def test_running_out_of_memory_halves_the_rows_and_changes_no_token(models, architecture, first_failure, error, capsys):
     model, sampling, passes = tiny.make_model(models(architecture)), Sampling(8, [], 1.0), []
     prompts = [[5, 6 + at] for at in range(8)]
     expected, most = sampled(model, prompts, range(8), sampling), [3]
@@ -225,7 +227,7 @@ def test_running_out_of_memory_halves_the_rows_and_changes_no_token(models, arch
     def scarce(_, given, hidden):
         passes.append(hidden.numel() // hidden.shape[-1])
         if len(passes) > first_failure and len(sampler._live or given[0]) > most[0]:
-            raise torch.OutOfMemoryError
+            raise error
 
     model.transformer.get_input_embeddings().register_forward_hook(scarce)
     sampler, requests = Sampler(model), [Request(ids, at, sampling) for at, ids in enumerate(prompts)]

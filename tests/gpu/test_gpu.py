@@ -9,9 +9,13 @@ import tiltyard
 from tiltyard.data.render import Branch
 from tiltyard.engine import attention
 from tiltyard.engine.draw import Sampling
+from tiltyard.engine.request import Request
+from tiltyard.engine.sampler import Sampler, complete
 from tiltyard.engine.tree import build_tree
+from tiltyard.models.hardware import gpu_predates_ampere
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+needs_ampere = pytest.mark.skipif(gpu_predates_ampere(), reason="needs compute capability 8")
 
 
 @pytest.fixture(scope="module")
@@ -23,6 +27,7 @@ def model(tmp_path_factory):
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
 def test_a_tree_equals_separate_rows(tmp_path, architecture):
     policy, branches = tiny.make_model(tiny.save_model(tmp_path, architecture), cpu=False), tiny.forest()
+    assert not policy.transformer.train().eval().use_kernels
     ours = torch.cat(list(policy(branches).logprobs))
     theirs = torch.cat([tiny.plain_logprobs(policy.network, branch) for branch in branches])
     torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=1e-3)
@@ -30,6 +35,7 @@ def test_a_tree_equals_separate_rows(tmp_path, architecture):
     torch.testing.assert_close(*gradients, atol=1e-2, rtol=1e-2)
 
 
+@needs_ampere
 @pytest.mark.parametrize(("kernel", "prefix"), [("FlashAttention", 0), ("FlexAttention", 1200)])
 def test_each_attention_kernel_is_chosen_and_equals_separate_rows(model, kernel, prefix):
     policy = tiny.make_model(model, precision="bf16", cpu=False)
@@ -42,6 +48,7 @@ def test_each_attention_kernel_is_chosen_and_equals_separate_rows(model, kernel,
         torch.testing.assert_close(torch.cat(list(policy(branches).logprobs)), theirs, atol=0.1, rtol=0.02)
 
 
+@needs_ampere
 def test_training_is_compiled_and_errs_no_more_than_the_stock_model(tmp_path):
     wide = tiny.save_model(tmp_path, hidden_size=512, head_dim=64, initializer_range=0.03)
     exact, policy = (tiny.make_model(wide, precision="fp32"), tiny.make_model(wide, precision="bf16", cpu=False))
@@ -71,6 +78,25 @@ def test_greedy_sampling_equals_generate(model):
     assert policy.route.recorder and not policy.route.recorder.failed
 
 
+def test_an_idle_sampler_keeps_its_graph(model):
+    policy = tiny.make_model(model, cpu=False)
+    recorder = policy.route.recorder
+    record = recorder.record
+    recordings = []
+    recorder.record = lambda step: recordings.append(step) or record(step)
+    sampler = Sampler(policy, remember=True)
+    for size in (3, 9, 20):
+        list(complete(sampler, [Request([5] * size, size, Sampling(8, []))]))
+    assert len(recordings) == 1 and not recorder.failed
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
+def test_the_probe_takes_the_cpus_path(tmp_path, architecture, precision):
+    folder = tiny.save_model(tmp_path, architecture)
+    assert tiny.make_model(folder, precision=precision, cpu=False).route.path == tiny.make_model(folder).route.path
+
+
 @pytest.mark.parametrize("full", [False, True])
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 def test_training_follows_the_cpu_and_resumes(model, tmp_path, precision, full):
@@ -79,7 +105,7 @@ def test_training_follows_the_cpu_and_resumes(model, tmp_path, precision, full):
     for steps in (3, 6):
         tiltyard.sft(model, tiny.sums(), tmp_path / "gpu", max_steps=steps, precision=precision, **options)
     assert {part.dtype for part in tiny.weights(tmp_path / "gpu").values()} == {torch.float32}
-    tolerance = 1e-3 if precision == "fp32" else 0.1  # The scaler may skip fp16's first updates.
+    tolerance = 1e-3 if precision == "fp32" else 0.05
     assert tiny.column(tmp_path / "gpu", "loss") == pytest.approx(tiny.column(tmp_path / "cpu", "loss"), rel=tolerance)
 
 

@@ -20,6 +20,7 @@ from tiltyard.engine.kernels.native import calls
 from tiltyard.engine.kernels.native.build import faster_as
 from tiltyard.engine.tree import Segment, lines
 from tiltyard.engine.varlen import growth, layout, varlen
+from tiltyard.models.hardware import gpu_predates_ampere, is_out_of_memory
 
 IMPLEMENTATION = "tiltyard"
 # Up to this many, a fused call for each segment costs little, and nothing has to be compiled.
@@ -57,6 +58,8 @@ def tree_attention(segments: Sequence[Segment]) -> Attend:
 
 def gpu_kernels(segments: Sequence[Segment], dtype: torch.dtype) -> list[str]:
     """Those that suit this tree, the best first. FlashAttention takes no fp32."""
+    if gpu_predates_ampere():
+        return []
     flash = dtype != torch.float32 and len(segments) > 1 and growth(segments) <= _MOST_GROWTH
     return ["FlashAttention"] * flash + ["FlexAttention"] * (len(segments) > _FEW_SEGMENTS)
 
@@ -82,9 +85,23 @@ def agrees(name: str, heads: int, key_heads: int, size: int, dtype: torch.dtype,
                 return True
             reason = "its result differs"
         except Exception as error:  # Each card has its own limits, and FlexAttention needs Triton and a C compiler.
+            if is_out_of_memory(error):  # That says nothing about the kernel, and this answer is kept for good.
+                raise
             reason = first_line(error)
     say(f"{name} is not used, so attention runs more slowly: {reason}.")
     return False
+
+
+def masked_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float | None) -> Tensor:
+    """Attention under a dense mask, shaped [query, key].
+
+    On a GPU, no fused kernel takes both a mask and fewer key heads than query heads, and the fallback builds every
+    score. So the keys and values are repeated there. The CPU's fused kernel needs no such copies.
+    """
+    if q.is_cpu:
+        return scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
+    k, v = (part.repeat_interleave(q.shape[1] // part.shape[1], 1) for part in (k, v))
+    return scaled_dot_product_attention(q, k, v, mask, scale=scale)
 
 
 def gathered(q: Tensor, k: Tensor, v: Tensor, segments: Sequence[Segment], scale: float | None) -> Tensor:

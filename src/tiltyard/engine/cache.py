@@ -69,6 +69,12 @@ class Cache:
         for layer, (keys, values) in self._layers.items():
             self._layers[layer] = pad(keys, padding), pad(values, padding)
 
+    def clear(self) -> None:
+        """Zero every slot in place. A mask hides what an earlier row left behind only if that is finite."""
+        for layer in self._layers.values():
+            for store in layer:
+                store.zero_()
+
     def move(self, sources: Sequence[int], targets: Sequence[int], width: int) -> None:
         for layer in self._layers.values():
             for store in layer:

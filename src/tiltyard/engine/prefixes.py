@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad, scaled_dot_product_attention
+from torch.nn.functional import pad
 
-from tiltyard.engine.attention import Attend
+from tiltyard.engine.attention import Attend, masked_attention
 from tiltyard.engine.tree import Ids, Segment, Tree, common_prefix
 from tiltyard.engine.windows import Windows, windowed
 
@@ -87,9 +87,7 @@ def _masked(known: int, tree: Tree, windows: Windows, device: torch.device) -> A
     seen, places = np.pad(ancestors, ((0, 0), (known, 0)), constant_values=True), tree.positions[:, None]
     near = {size: seen & (np.r_[:known, tree.positions] > places - size) for size in {*windows.values()}}
     masks = {size: torch.from_numpy(mask).to(device) for size, mask in {0: seen, **near}.items()}
-    return lambda layer, q, k, v, scale: scaled_dot_product_attention(
-        q, k, v, masks[windows.get(layer, 0)], scale=scale, enable_gqa=True
-    )
+    return lambda layer, q, k, v, scale: masked_attention(q, k, v, masks[windows.get(layer, 0)], scale)
 
 
 def _rooted(known: int, tree: Tree, windows: Windows) -> Attend:

@@ -1,18 +1,25 @@
-"""Fast paths prove themselves: each is used only if it matches the stock forward pass on a tiny tree."""
+"""Fast paths prove themselves: each is used only if it matches the stock model on a tiny tree.
 
-from typing import Any
+A model that only answers is checked on its log-probabilities. One that trains is checked on its gradients too.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import nn
 
 from tiltyard.core import ranks
-from tiltyard.core.console import say
+from tiltyard.core.console import say, warn
 from tiltyard.core.errors import TiltyardError, first_line
 from tiltyard.data.render import Branch, Renderer
 from tiltyard.engine.attention import IMPLEMENTATION, tree_attention
 from tiltyard.engine.compiling import Compiler
 from tiltyard.engine.decoder import ProjectInt8, is_lean
+from tiltyard.engine.finite_differences import backward_fault
+from tiltyard.engine.gradient_check import GradientCheck, trains
 from tiltyard.engine.kernels.int8 import balance_of, int8_is_fast
 from tiltyard.engine.kernels.products import keep_few_kernels
 from tiltyard.engine.model import LanguageModel, Route
@@ -21,13 +28,14 @@ from tiltyard.engine.replay import Recorder
 from tiltyard.engine.sharding import Lockstep, shard
 from tiltyard.engine.tree import build_tree, inputs
 from tiltyard.engine.windows import windows_of
-from tiltyard.models.hardware import Hardware
+from tiltyard.models.hardware import Hardware, gpu_predates_ampere, is_out_of_memory
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 _INT8_TOLERANCE = 0.05
 # A narrower model has finished training before compiling has paid.
 _COMPILED_WIDTH = 512
 _NO_LIMIT = 2**31
+_Result = TypeVar("_Result")
 
 
 class NotFinite(TiltyardError):
@@ -35,7 +43,18 @@ class NotFinite(TiltyardError):
 
 
 def probed(network: Any, hardware: Hardware, renderer: Renderer | None = None, fsdp: bool = False) -> LanguageModel:
-    """The network as a language model, on the fastest route that gives the stock forward pass's numbers."""
+    """The network as a language model, on the fastest route that gives the stock model's numbers."""
+    try:
+        return _fastest_route(network, hardware, renderer, fsdp)
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        raise TiltyardError(
+            "The device ran out of memory on a few tokens. Use a smaller model, --load-in-4bit, or --fsdp on more GPUs."
+        ) from error
+
+
+def _fastest_route(network: Any, hardware: Hardware, renderer: Renderer | None, fsdp: bool) -> LanguageModel:
     keep_few_kernels()
     plain = LanguageModel(network, hardware, Route(), renderer)
     transformer, name = plain.transformer, plain.config.model_type
@@ -51,15 +70,20 @@ def probed(network: Any, hardware: Hardware, renderer: Renderer | None = None, f
     if not expected.isfinite().all():
         raise NotFinite("The model gives NaN on ordinary tokens. Check its weights, or use --precision fp32.")
     tolerance = (1e-4 if hardware.dtype == torch.float32 else 5e-2) * float(expected.abs().max())
+    gradients = _if_memory_allows(partial(_stock_gradients, plain, branches)) if trains(plain) else None
 
     @torch.no_grad()
     def fault(model: LanguageModel) -> str | None:
         try:
             gap = float((torch.cat(list(model(branches).logprobs)) - expected).abs().max())
+            gap = max(ranks.gather(gap))  # Ranks must choose alike.
+            if not gap <= tolerance:
+                return f"a check against transformers was off by {gap:.2g}"
+            return _if_memory_allows(partial(gradients.fault, partial(_loss, model, branches))) if gradients else None
         except Exception as error:  # A model may reject a fast path in any way at all.
+            if is_out_of_memory(error):
+                raise
             return first_line(error)
-        gap = max(ranks.gather(gap))  # Ranks must choose alike.
-        return None if gap <= tolerance else f"a check against transformers was off by {gap:.2g}"
 
     def sound(model: LanguageModel) -> str | None:
         return fault(model) or _crosstalk(model, branches)
@@ -82,7 +106,7 @@ def probed(network: Any, hardware: Hardware, renderer: Renderer | None = None, f
             transformer.set_attn_implementation("sdpa")
         say(f"{name} takes the plain path, which shares no tokens between rows: {reason}.")
         if not (plain := projected(plain)).route.projects and (reason := fault(plain)):
-            raise TiltyardError(f"Tiltyard cannot read log-probabilities from {name}: {reason}.")
+            raise TiltyardError(f"Tiltyard cannot compute {name} as transformers does: {reason}.")
         return plain.rerouted(pads=_ignores_padding(plain, branches[0], expected, tolerance))
     if (limit := _tree_limit(model.config)) < getattr(model.config, "max_position_embeddings", _NO_LIMIT):
         say(f"{name} attends differently past {limit:,} tokens, so longer rows take the plain path.")
@@ -91,25 +115,52 @@ def probed(network: Any, hardware: Hardware, renderer: Renderer | None = None, f
     if hardware.device.type != "cuda" or model.route.path != "lean" or _rope_limit(model.config) < _NO_LIMIT:
         return model
     model = model.rerouted(recorder=Recorder() if model.route.linear_head else None)
-    return compiled(model, Compiler()) if model.config.hidden_size >= _COMPILED_WIDTH else model
+    if model.config.hidden_size < _COMPILED_WIDTH or gpu_predates_ampere():
+        return model
+    return compiled(model, Compiler())
+
+
+def _stock_gradients(model: LanguageModel, branches: list[Branch]) -> GradientCheck:
+    """Return the check against the stock model's gradient, once that is shown to be right itself."""
+    rows = [model.tensor(branch.ids) for branch in branches]
+    if reason := backward_fault(model, rows[-1]):
+        raise TiltyardError(
+            f"{model.config.model_type} would train on wrong gradients: {reason}. "
+            "Uninstall any package that replaces its layers with kernels, or check the model's own code."
+        )
+
+    def stock_loss() -> torch.Tensor:
+        with model.hardware.autocast():
+            return torch.cat([_stock_logprobs(model.transformer, ids) for ids in rows]).sum()
+
+    return GradientCheck(model, stock_loss)
+
+
+def _if_memory_allows(check: Callable[[], _Result]) -> _Result | None:
+    """Return the result of a check of gradients, or None if it does not fit. Training has ways to need less."""
+    try:
+        return check()
+    except RuntimeError as error:
+        if not is_out_of_memory(error) or ranks.size() > 1:  # The other ranks would wait for this one.
+            raise
+        warn("out of memory, so the model's gradients were not checked.")
+        return None
+
+
+def _loss(model: LanguageModel, branches: list[Branch]) -> torch.Tensor:
+    """The summed log-probabilities, computed on a copy so that the model's counts of trained tokens stay at zero."""
+    return torch.cat(list(model.rerouted()(branches).logprobs)).sum()
 
 
 def compiled(model: LanguageModel, compiler: Compiler) -> LanguageModel:
     """With training compiled, if that works here and gives the same gradient."""
-    if not (trainable := [part for part in model.parameters() if part.requires_grad]):
+    if not trains(model):
         return model
-    # A sample from every depth, since two whole gradients might not fit.
-    some, branches = trainable[:: len(trainable) // 16 | 1], _probe_branches(min(model.config.vocab_size, 1000))
-
-    @torch.enable_grad()
-    def gradient(one: LanguageModel) -> torch.Tensor:
-        parts = torch.autograd.grad(torch.cat(list(one(branches).logprobs)).sum(), some, materialize_grads=True)
-        return torch.cat([part.flatten()[: 2**20] for part in parts])
-
-    expected = gradient(model.rerouted())
+    branches = _probe_branches(min(model.config.vocab_size, 1000))
+    gradients = GradientCheck(model, partial(_loss, model, branches))
     try:
-        if not (gradient(model.rerouted(compiler=compiler)) - expected).norm() <= 0.2 * expected.norm():
-            compiler.give_up("its gradient differs")
+        if reason := gradients.fault(partial(_loss, model.rerouted(compiler=compiler), branches)):
+            compiler.give_up(reason)
     except Exception as error:  # The backward pass is compiled when it first runs.
         compiler.give_up(first_line(error))
     return model if any(ranks.gather(compiler.failed)) else model.rerouted(compiler=compiler)

@@ -12,6 +12,7 @@ from tiltyard.core.errors import first_line
 from tiltyard.engine.attention import Attend
 from tiltyard.engine.cache import Cache
 from tiltyard.engine.request import Active
+from tiltyard.models.hardware import is_out_of_memory
 
 Step = Callable[[], Tensor]
 # From tokens, positions, their attention and the places to keep, to logits.
@@ -53,9 +54,9 @@ class Recorder:
             if (replay() - expected).norm() <= 0.02 * expected.norm():
                 return replay
             reason = "its logits differ"
-        except torch.OutOfMemoryError:
-            raise
         except Exception as error:  # A layer may wait for the device, which a recording forbids.
+            if is_out_of_memory(error):
+                raise
             reason = first_line(error)
         say(f"Sampling uses no CUDA graph, so it runs more slowly: {reason}.")
         self.failed = True

@@ -6,7 +6,6 @@ at once, and waiting rows are admitted as slots come free.
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from functools import partial
 from itertools import accumulate, count, islice
 from typing import Any
@@ -25,15 +24,18 @@ from tiltyard.engine.decoder import Project, project_live
 from tiltyard.engine.folded import ProjectFolded
 from tiltyard.engine.model import LanguageModel
 from tiltyard.engine.padded import generate, take_batch
-from tiltyard.engine.prefixes import Kept, Prefixes, side_by_side
+from tiltyard.engine.prefixes import Kept, Past, Prefixes, side_by_side
 from tiltyard.engine.replay import Replays
 from tiltyard.engine.request import Active, Request, Token, extend
 from tiltyard.engine.tree import Tree, build_tree, common_prefix
+from tiltyard.models.hardware import is_out_of_memory
 from tiltyard.models.load import context_length
 
 _ROWS = {"cpu": 64, "other": 256}
 # Room that a conversation is given to grow in, since growing the cache copies it.
 _NEXT_TURNS = 128
+# Where steps are recorded, the cache's length is a multiple of this, since every new length needs new recordings.
+_RECORDED_LENGTH = 256
 
 
 class Sampler:
@@ -62,7 +64,7 @@ class Sampler:
         """Whether adding it now would keep the cache within its allowance."""
         rows = [*self._live, *self._waiting, *self._plain]
         length = min(len(request.prompt) + request.sampling.max_new_tokens, context_length(self.model.config))
-        return len(rows) < _rows_that_fit(self.model, max(length, self._cache.length, *(row.limit for row in rows)))
+        return len(rows) < _rows_that_fit(self.model, max([length, *(row.limit for row in rows)]))
 
     def cancel(self, request: int) -> None:
         self._cancelled.add(request)
@@ -96,7 +98,9 @@ class Sampler:
             slots = self._cache.slots
             admitted = _admit(self._waiting, slots - len(self._live), slots, self.model.memory.tokens, self._prefixes)
             tokens = self._prefill(admitted) if admitted else self._decode()
-        except torch.OutOfMemoryError:
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
             self._live += [row for row in admitted if row not in self._live]
             self._halve(self._cache.slots)
             tokens = []
@@ -123,12 +127,18 @@ class Sampler:
         """Size the cache for the requests that were added since the last step."""
         rows, cache, self._added = [*self._live, *self._waiting], self._cache, False
         length = max(row.limit for row in rows)
+        if self.model.route.recorder:
+            length += -length % _RECORDED_LENGTH
         most = self._rows or _rows_that_fit(self.model, length)
         if length > cache.length and any(row.request.history for row in rows):
             length += _NEXT_TURNS
-        if length > cache.length or min(most, len(rows)) > cache.slots:  # Growing copies it, so slots double.
+        slots = cache.slots
+        if len(rows) > slots:
+            slots = max(len(rows), 2 * slots)  # Growing copies the cache, so slots double.
+        slots = min(most, slots)
+        if length > cache.length or slots > cache.slots:
             self._replays = None
-            cache.resize(max(len(self._live), min(most, max(len(rows), 2 * cache.slots))), length)
+            cache.resize(max(len(self._live), slots), length)
 
     def _prefill(self, rows: list[Active]) -> list[Token]:
         """Rows with one history make one tree behind it. All the trees share a pass."""
@@ -142,9 +152,9 @@ class Sampler:
         ids, places = (np.concatenate([getattr(tree, name) for tree in trees]) for name in ("tokens", "positions"))
         leader, prompt = self._live[first], np.array(self._live[first].ids, np.int32)
         tokens = self._advance(self._live[first:], ids, places, side_by_side(attends, sizes), ends)
-        if not leader.kept and (self._remember or self._waiting):
-            with suppress(torch.OutOfMemoryError):  # The tokens are drawn, and must not be lost for a saving.
-                self._prefixes.keep(prompt, self._cache.copy_of(first, len(prompt)))
+        worth_keeping = not leader.kept and (self._remember or self._waiting)
+        if worth_keeping and (past := self._copy_if_room(first, len(prompt))):
+            self._prefixes.keep(prompt, past)
         return tokens
 
     def _seat(self, rows: list[Active]) -> tuple[Tree, Attend]:
@@ -168,8 +178,23 @@ class Sampler:
         """Conversations that are alike so far share one copy, and so one tree at their next turn."""
         if row.request.history:
             ids = np.array(row.ids[:-1], np.int32)  # The last token was drawn, and never read.
-            kept = self._histories.get(ids.tobytes()) or Kept(ids, self._cache.copy_of(slot, len(ids)))
-            self._histories[ids.tobytes()] = row.request.history.kept = kept
+            kept = self._histories.get(ids.tobytes())
+            if not kept and (past := self._copy_if_room(slot, len(ids))):
+                kept = Kept(ids, past)
+            if kept:
+                self._histories[ids.tobytes()] = row.request.history.kept = kept
+
+    def _copy_if_room(self, slot: int, length: int) -> Past | None:
+        """Return a copy of a slot's first keys and values, or None if memory runs out.
+
+        The copy only saves work later, so the tokens that were just drawn must not be lost for it.
+        """
+        try:
+            return self._cache.copy_of(slot, length)
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            return None
 
     def _decode(self) -> list[Token]:
         live, firsts, recorder = self._live, dict[bytes, int](), self.model.route.recorder
@@ -203,7 +228,11 @@ class Sampler:
         for hole, mover in zip(holes, movers, strict=True):
             live[hole] = live[mover]
         del live[left:]
-        if not live and not self._waiting and not self._histories:  # Fresh memory is slow to touch.
+        if live or self._waiting or self._histories:  # Fresh memory is slow to touch.
+            return
+        if self._replays:  # The recordings hold the cache's addresses, and serve the next request too.
+            self._cache.clear()
+        else:
             self._drop_cache()
 
     def _generate(self) -> list[Token]:
@@ -211,7 +240,9 @@ class Sampler:
         rows = take_batch(self.model, self._plain, most)
         try:
             generate(self.model, rows, self._project, tokens)
-        except torch.OutOfMemoryError:
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
             self._plain.extendleft(row for row in reversed(rows) if not row.ended)
             self._halve(len(rows))
         return tokens or self.step()

@@ -5,9 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
-from tiltyard.engine.attention import Attend, tree_attention
+from tiltyard.engine.attention import Attend, masked_attention, tree_attention
 from tiltyard.engine.tree import Segment, Tree
 
 Windows = Mapping[int, int]
@@ -49,6 +48,6 @@ def _slid(q: Tensor, k: Tensor, v: Tensor, segments: Sequence[Segment], window: 
             places = torch.arange(keys.shape[2], device=q.device)
             back = places[-queries.shape[2] :, None] - places
             mask = (back >= 0) & (back < window)
-            outputs.append(scaled_dot_product_attention(queries, keys, values, mask, scale=scale, enable_gqa=True))
+            outputs.append(masked_attention(queries, keys, values, mask, scale))
         line.append((segment.end, keys, values))
     return torch.cat(outputs, 2)

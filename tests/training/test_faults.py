@@ -52,15 +52,19 @@ def test_an_unreachable_hub_is_one_line(cli, tmp_path, monkeypatch):
     assert (code, err.count("\n"), "your connection" in err, (tmp_path / "run").exists()) == (1, 1, True, False)
 
 
-@pytest.mark.parametrize("room", [100, 0])
-def test_running_out_of_memory_shrinks_the_micro_batch_and_repeats_the_step(llama, tmp_path, monkeypatch, capsys, room):
+@pytest.mark.parametrize(
+    ("room", "error"), [(100, RuntimeError("MPS backend out of memory (9 GiB)")), (0, torch.OutOfMemoryError)]
+)
+def test_running_out_of_memory_shrinks_the_micro_batch_and_repeats_the_step(
+    llama, tmp_path, monkeypatch, capsys, room, error
+):
     tiltyard.sft(llama, tiny.sums(), tmp_path / "roomy", **STEADY)
     forward = LanguageModel.forward
 
     def cramped(model, branches, *rest):
         if torch.is_grad_enabled() and (model.memory.tokens > 128 or not room):
             forward(model, branches[:1], *rest).logprobs[0].sum().backward()  # Half a gradient is left behind.
-            raise torch.OutOfMemoryError
+            raise error
         return forward(model, branches, *rest)
 
     monkeypatch.setattr(LanguageModel, "forward", cramped)

@@ -11,6 +11,7 @@ from tiltyard.core import ranks
 from tiltyard.core.console import warn
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import seed_of
+from tiltyard.models.hardware import is_out_of_memory
 from tiltyard.models.sharded import is_sharded
 from tiltyard.training.gradients import accumulate, added, clip, join_gradients
 from tiltyard.training.objective import Objective, Step, Tally
@@ -18,6 +19,8 @@ from tiltyard.training.order import Order
 from tiltyard.training.settings import LoopSettings
 
 _NO_MEMORY = "The device ran out of memory. Earlier checkpoints are intact."
+# A gradient that overflows fp16 even under so small a loss scale is not finite at all.
+_LEAST_LOSS_SCALE = 2.0**-8
 
 
 class Diverged(TiltyardError):
@@ -42,8 +45,17 @@ class Learner:
         began = time.perf_counter()
         for group, peak in zip(self._groups(), self.peaks, strict=True):
             group["lr"] = peak * self.schedule(self.done)
-        work, tally = self._gradient()
-        row, seconds = self._update(tally), time.perf_counter() - began
+        row = None
+        while row is None:
+            work, tally = self._gradient()
+            try:
+                row = self._update(tally)
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
+                # The optimiser's state does not depend on the batches, so smaller ones would not help.
+                raise TiltyardError(f"{_NO_MEMORY} Train fewer weights, or use more GPUs with --fsdp.") from error
+        seconds = time.perf_counter() - began
         row |= {"lr": self._groups()[0]["lr"], "epoch": self.done / self.order.steps_per_epoch, "seconds": seconds}
         self.objective.after_step(self.done)
         return row | ({"tokens": work.tokens, "tokens_per_second": work.tokens / seconds} if work.tokens else {})
@@ -80,7 +92,9 @@ class Learner:
             try:
                 work = objective.step(self.done, self.order.rows(self.done))
                 tally = accumulate(objective, work, self.scaler)
-            except torch.OutOfMemoryError as error:
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
                 # Other ranks may be waiting inside a rollout or a sharded layer, where they cannot be told.
                 if ranks.size() > 1 and (work is None or any(map(is_sharded, objective.module.parameters()))):
                     raise TiltyardError(f"{_NO_MEMORY} Lower --micro-batch-tokens, and repeat the command.") from error
@@ -90,9 +104,10 @@ class Learner:
             if not (change := objective.shrink()):
                 raise TiltyardError(f"{_NO_MEMORY} Use shorter rows, a smaller model, or more GPUs with --fsdp.")
             warn(f"out of memory. Repeating step {self.done + 1} with {change}.")
-            torch.cuda.empty_cache()
+            objective.hardware.empty_cache()
 
-    def _update(self, tally: Tally) -> dict[str, Any]:
+    def _update(self, tally: Tally) -> dict[str, Any] | None:
+        """Apply the gradient and return the step's figures, or return None if the step must be computed again."""
         scaler, loss = self.scaler, tally.pop("loss", (0.0, 0))[0]
         gradients = [part.grad for part in self.objective.module.parameters() if part.grad is not None]
         join_gradients(gradients)
@@ -100,8 +115,12 @@ class Learner:
         for optimizer in self.optimizers:
             scaler.unscale_(optimizer)
         norm = clip(gradients, self.settings.max_grad_norm)
-        # Under fp16 an overflow is routine: the scaler skips the update and lowers its scale.
-        if not math.isfinite(loss) or not (math.isfinite(norm) or scaler.is_enabled()):
+        overflowed = scaler.is_enabled() and math.isfinite(loss) and not math.isfinite(norm)
+        if overflowed and scaler.get_scale() > _LEAST_LOSS_SCALE:
+            # This is routine in fp16, above all at the start. Skipping the step would leave its rows untrained.
+            scaler.update(scaler.get_scale() / 2)
+            return None
+        if not math.isfinite(loss) or not math.isfinite(norm):
             raise Diverged(
                 f"The {'gradient' if math.isfinite(loss) else 'loss'} is not finite at step {self.done + 1}. "
                 "That step was not applied, and earlier checkpoints are intact. Lower the learning rate."
@@ -111,4 +130,4 @@ class Learner:
         scaler.update()
         self.done += 1
         means = {name: amount / count for name, (amount, count) in tally.items() if count}
-        return {"step": self.done, "loss": loss} | ({"grad_norm": norm} if math.isfinite(norm) else {}) | means
+        return {"step": self.done, "loss": loss, "grad_norm": norm} | means

@@ -147,7 +147,8 @@ class Grpo(LanguageObjective):
 
     def restore(self, state: dict[str, Tensor]) -> None:
         if self.reference and self.settings.sync_ref_model:
-            self.reference.weights = {name: state[f"reference/{name}"] for name in self.reference.weights}
+            for name, part in self.reference.weights.items():
+                part.copy_(state[f"reference/{name}"])  # A checkpoint is read into main memory, whatever the device.
         self.samples, stored = [], defaultdict[str, dict[str, Tensor]](dict)
         for name, part in state.items():
             stored[name.partition("/")[0]][name.partition("/")[2]] = part

@@ -1,0 +1,238 @@
+"""Every command that trains or samples, on the pretend device in fp16 and bf16, held to the CPU in fp32.
+
+test_pretend_device.py runs this file in a process of its own. To run a part of it, name it to pytest directly.
+"""
+
+import shutil
+import sys
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import pytest
+import tiny
+import torch
+from commands import COMMANDS
+from pretend import device, jobs
+from safetensors.torch import load_file
+from serving.conftest import served  # noqa: F401
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+import tiltyard
+from tiltyard import TiltyardError
+from tiltyard.core.storage import read_record
+from tiltyard.models import hardware
+from tiltyard.training.learner import Learner
+
+DEVICE = device.install()
+DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
+# How far a figure may be from the CPU's, as a share of it.
+TOLERANCES = {"fp16": 0.01, "bf16": 0.05}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def inputs(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(jobs.write_inputs(tmp_path_factory.mktemp("device") / "inputs"))
+        patch.setattr("tiltyard.report.charts.curves", lambda *_, **__: "")  # Drawing would be most of the time.
+        patch.setattr("gc.collect", lambda: 0)  # And this much of the rest.
+        patch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)  # The CPU's runs are then all in fp32.
+        patch.setattr("tiltyard.chess.course._ROUNDS", (0.3,))  # One short round of self-play.
+        patch.setattr("tiltyard.chess.practice._PLIES", 6)
+        # A random model's turns would all get the lowest reward, and so no gradient.
+        patch.setattr("tiltyard.agent.training.turn_reward", lambda text, *_: sum(text.encode()) / 1000)
+        yield
+
+
+@contextmanager
+def on_device(precision):
+    """Within this, the pretend device is the machine's GPU, and `precision` is its best."""
+    real = hardware.choose_hardware
+
+    def choose(cpu=False, asked="auto"):
+        return real(cpu, asked) if cpu else hardware.Hardware(DEVICE, DTYPES.get(asked, DTYPES[precision]))
+
+    def replace(old, new):
+        for name, module in list(sys.modules.items()):
+            if name.startswith(("tiltyard.", "tiny")) and vars(module).get("choose_hardware") is old:
+                module.choose_hardware = new
+
+    device.products.clear()
+    device.has_float64 = precision == "fp16"
+    replace(real, choose)
+    try:
+        yield
+    finally:
+        replace(choose, real)
+
+
+def test_the_device_refuses_what_a_gpu_would():
+    there = torch.ones(2, 2, device=DEVICE)
+    assert (there @ there).tolist() == [[2, 2], [2, 2]]
+    for attempt in (
+        lambda: there + torch.ones(2, 2),
+        lambda: torch.ones(2, 2).lerp_(there, 0.5),
+        lambda: torch.ones(2)[there.long()],
+        lambda: torch.randn(2, device=DEVICE, generator=torch.Generator()),
+        there.numpy,
+        there.double,
+    ):
+        with pytest.raises((RuntimeError, TypeError), match="pretend"):
+            attempt()
+
+
+def near(expected, tolerance):
+    return pytest.approx(expected, rel=tolerance, abs=tolerance / 10)
+
+
+def last_checkpoint(run):
+    """Every tensor of it: the weights, the optimisers' state and the objective's."""
+    return load_file(run / f"checkpoints/step-{jobs.STEPS:08d}/state.safetensors")
+
+
+def train_twice(train, out, monkeypatch):
+    """Train to the end, then again from the folder as it was halfway. Returns the first run's folder."""
+    halfway = out.with_name("halfway")
+    unbroken = out.with_name("unbroken")
+    step = Learner.step
+    steps = []
+
+    def copy_and_step(learner):
+        learner.settings.save_steps = jobs.HALFWAY  # Not every command has that flag.
+        if learner.done == jobs.HALFWAY and not halfway.exists():
+            shutil.copytree(out, halfway)
+        steps.append(learner.done)
+        return step(learner)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Learner, "step", copy_and_step)
+        train(out)
+        out.rename(unbroken)
+        halfway.rename(out)
+        train(out)
+    assert steps == [*range(jobs.STEPS), *range(jobs.HALFWAY, jobs.STEPS)]
+    return unbroken
+
+
+@pytest.mark.parametrize("name", jobs.TRAINING)
+def test_training_follows_the_cpu_and_resumes_exactly(name, tmp_path, monkeypatch):
+    train = jobs.TRAINING[name]
+    train(tmp_path / "cpu")
+    updated = set()
+
+    def note_devices(optimizer, *_):
+        updated.update(part.device for group in optimizer.param_groups for part in group["params"])
+
+    for precision, tolerance in TOLERANCES.items():
+        resumed = tmp_path / precision / "run"
+        with on_device(precision), register_optimizer_step_pre_hook(note_devices):
+            unbroken = train_twice(train, resumed, monkeypatch)
+        assert updated == {DEVICE} and device.products[DTYPES[precision]] > 0
+        assert read_record(unbroken / "run.json")["precision"] == precision
+
+        assert tiny.column(resumed, "loss") == tiny.column(unbroken, "loss")
+        torch.testing.assert_close(last_checkpoint(resumed), last_checkpoint(unbroken), rtol=0, atol=0)
+
+        assert min(tiny.column(unbroken, "grad_norm")) > 0
+        for figure, slack in (("loss", 1), ("grad_norm", 3)):
+            expected = tiny.column(tmp_path / "cpu", figure)[: jobs.COMPARABLE_STEPS.get(name)]
+            found = tiny.column(unbroken, figure)[: len(expected)]
+            assert found == near(expected, slack * tolerance), (precision, figure)
+
+
+@pytest.mark.parametrize("name", jobs.ANSWERING)
+def test_answers_are_the_cpus(name, tmp_path):
+    answer = jobs.ANSWERING[name]
+    expected = answer(tmp_path / "cpu")
+    assert expected
+    for precision, tolerance in TOLERANCES.items():
+        with on_device(precision):
+            found = answer(tmp_path / precision)
+        assert device.products[torch.float32 if name in jobs.ALWAYS_FP32 else DTYPES[precision]] > 0
+        assert found == [near(x, tolerance) if isinstance(x, float) else x for x in expected], precision
+
+
+@pytest.mark.parametrize("model", ["model", "hybrid", "encoder"])
+def test_a_server_answers_as_on_the_cpu(model, served):  # noqa: F811
+    def ask():
+        client = served(model)
+        messages = [{"role": "user", "content": "What is the sum 1"}]
+        replies = [client.chat.completions.create(model="any", messages=messages, max_tokens=3, temperature=0)]
+        replies += [client.chat.completions.create(model="any", messages=messages, max_tokens=3, temperature=0)]
+        return [reply.choices[0].message.content for reply in replies]
+
+    expected = ask()
+    for precision in TOLERANCES:
+        with on_device(precision):
+            assert ask() == expected
+        assert device.products[DTYPES[precision]] > 0
+
+
+@pytest.mark.parametrize("precision", TOLERANCES)
+def test_tune_trains_the_model_that_its_command_would(precision, tmp_path, monkeypatch):
+    """Each training step takes one second of a clock that stands still otherwise."""
+    steps = []
+    step = Learner.step
+    monkeypatch.setattr(Learner, "step", lambda learner: steps.append(learner.done) or step(learner))
+    for module in ("tuning", "trials"):
+        monkeypatch.setattr(f"tiltyard.recipes.{module}.time", SimpleNamespace(perf_counter=lambda: len(steps)))
+    options = {"max_steps": jobs.STEPS, "holdout": 0, "batch_size": 2, **jobs.ADAPTER}
+    with on_device(precision):
+        tuned = tiltyard.tune("model", "rows.jsonl", tmp_path / "tuned", minutes=0.07, **options)
+        again = tiltyard.tune("model", "rows.jsonl", tmp_path / "tuned", minutes=0.07, **options)
+    assert device.products[DTYPES[precision]] > 0 and tuned.trials and again == tuned
+    plain = tiltyard.sft("model", "rows.jsonl", tmp_path / "plain", **options, **tuned.best)
+    assert tiny.column(tuned.out, "loss") == pytest.approx(tiny.column(plain.out, "loss"), rel=TOLERANCES[precision])
+
+
+def test_an_overflow_in_fp16_repeats_the_step_and_an_endless_one_stops_the_run(tmp_path):
+    def train(out, factor):
+        def loss(model, rows):
+            losses = torch.stack([-sides[0].mean() for sides in tiltyard.logprobs(model, rows)])
+            losses.register_hook(lambda gradient: gradient * factor)
+            return losses
+
+        return tiltyard.train("model", "rows.jsonl", tmp_path / out, loss=loss, **jobs.LOOP | jobs.ADAPTER).out
+
+    expected = tiny.column(train("cpu", 100), "grad_norm")
+    with on_device("fp16"):
+        run = train("steep", 100)
+        with pytest.raises(TiltyardError, match="The gradient is not finite at step 1"):
+            train("broken", torch.inf)
+    assert tiny.column(run, "grad_norm") == pytest.approx(expected, rel=0.03)
+    assert read_record(next(run.glob("checkpoints/*/state.json")))["scaler"]["scale"] < 2**12
+
+
+@pytest.mark.parametrize("precision", TOLERANCES)
+def test_an_encoder_that_fails_under_autocast_trains_in_fp32(precision, tmp_path):
+    options = jobs.LOOP | {"max_steps": 2}
+    expected = tiltyard.sft("deberta-start", "tickets.jsonl", tmp_path / "cpu", **options)
+    with on_device(precision):
+        found = tiltyard.sft("deberta-start", "tickets.jsonl", tmp_path / "device", **options)
+    record = read_record(found.out / "run.json")
+    assert (record["device"], record["precision"]) == (device.NAME, "fp32")
+    assert found.loss == pytest.approx(expected.loss, rel=1e-4)
+
+
+def test_masked_attention_has_as_many_key_heads_as_query_heads(monkeypatch):
+    """With a mask and fewer, a GPU would build every score. A window and a long kept prefix each need a mask."""
+    attend = torch.nn.functional.scaled_dot_product_attention
+    heads = []
+
+    def noting(q, k, v, *others, **options):
+        heads.append((q.shape[1], k.shape[1]))
+        return attend(q, k, v, *others, **options)
+
+    def talk():
+        chat = tiltyard.chat("sliding", max_new_tokens=2, temperature=0)
+        return [chat.ask(message)[0].text for message in ("What is the sum of one and two? " * 5, "Say")]
+
+    expected = talk()
+    monkeypatch.setattr("tiltyard.engine.attention.scaled_dot_product_attention", noting)
+    with on_device("fp32"):
+        assert talk() == expected
+    assert set(heads) == {(4, 4)}
+
+
+def test_every_command_with_a_device_is_run_here():
+    on_a_device = {name for name, (_, settings, _) in COMMANDS.items() if "cpu" in settings.model_fields}
+    assert on_a_device - {*jobs.TRAINING, *jobs.ANSWERING} == set()

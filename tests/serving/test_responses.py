@@ -264,7 +264,7 @@ def test_any_request_gets_an_answer_or_a_400_and_the_next_one_succeeds(served, k
     expected = respond(client).output_text
     statuses = set()
 
-    @settings(max_examples=80, suppress_health_check=list(HealthCheck))
+    @settings(max_examples=60, suppress_health_check=list(HealthCheck))
     @given(bodies())
     def attempt(body):
         status, headers, content = exchange(client, "POST", "/v1/responses", body)

@@ -66,7 +66,7 @@ class ResponsesFormat:
         return strict_json(self._finished(completion)).encode()
 
     def piece(self, reply: Reply, piece: Piece) -> bytes:
-        events = []
+        events: list[bytes] = []
         if self._head is None:
             events += self._start(reply.head)
             events += self._start_message()
@@ -88,7 +88,7 @@ class ResponsesFormat:
         return b"".join(events)
 
     def error(self, refusal: Refusal) -> Refusal:
-        error = refusal.body["error"]
+        error: Json = refusal.body["error"]
         if new_name := _RENAMED.get(error["param"]):
             if error["message"].startswith(error["param"]):
                 error["message"] = new_name + error["message"].removeprefix(error["param"])

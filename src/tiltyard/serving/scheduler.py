@@ -45,7 +45,8 @@ class _Job:
     """A request, with the work that it has had."""
 
     ticket: Ticket
-    streams: bool
+    asked: Asked
+    """It also keeps the request's images alive, which the model finds by their tokens."""
     waiting: deque["_Answer"] = field(default_factory=deque)
     unfinished: int = 0
     tokens_read: int = 0
@@ -117,7 +118,7 @@ class Scheduler:
 
     def prepare(self, asked: Asked, ticket: Ticket) -> _Job:
         """Tokenise the prompts and compile the grammar, which would otherwise hold up the whole batch."""
-        job = _Job(ticket, asked.options.stream)
+        job = _Job(ticket, asked)
         context = context_length(self._model.config)
         choices = self._writer.begin(asked)
         if allowed := choices[0].request.allowed:
@@ -315,7 +316,7 @@ class Scheduler:
         elif token.ended:
             self._end_turn(token.request)
             job.waiting.append(answer)
-        if choice.ending or (text and job.streams):
+        if choice.ending or (text and job.asked.options.stream):
             job.ticket.emit(Piece(choice, text, last=bool(choice.ending)))
 
 

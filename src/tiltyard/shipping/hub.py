@@ -15,75 +15,99 @@ from tiltyard.core.storage import read_record
 from tiltyard.models.locate import METADATA_FILES, matching, read_json
 from tiltyard.shipping.card import model_card
 
-_WEIGHTS = ("model*.safetensors*", "pytorch_model*.bin*", "adapter_model.safetensors", "*.gguf")
+_WEIGHT_FILES = ("model*.safetensors*", "pytorch_model*.bin*", "adapter_model.safetensors", "*.gguf")
 # Named one by one, because a run's folder also holds rows of the data, and whatever its owner keeps there.
 _MODEL_FILES = (
-    *_WEIGHTS,
-    *sorted({*METADATA_FILES} - {"*.py"}),
+    *_WEIGHT_FILES,
+    *sorted(set(METADATA_FILES) - {"*.py"}),
     "adapter_config.json",
     "lineage.json",
     "Modelfile",
     CONSTRAINT,
 )
-_CHECK = "Check the name, your connection, and that HF_TOKEN (or `hf auth login`) may write there."
+_UPLOAD_ADVICE = "Check the name, your connection, and that HF_TOKEN (or `hf auth login`) may write there."
+_MAX_REASON_CHARS = 300
 
 
 def publish(folder: str | Path, repo: str, *, public: bool = False, made_from: str | Path | None = None) -> str:
     """Upload the model in `folder` as one commit, and return its address. `made_from` is the run behind an export."""
     require_real_run()
     folder = Path(folder).expanduser()
-    run = Path(made_from).expanduser() if made_from else folder
-    if not matching(folder, _WEIGHTS):
+    run_folder = Path(made_from).expanduser() if made_from else folder
+    if not matching(folder, _WEIGHT_FILES):
         raise TiltyardError(f"{folder} holds no weights. Give the --out of a finished run or of an export.")
-    if not run.is_dir():
-        raise TiltyardError(f"--made-from {run} is not a folder. Give the --out of the run that was exported.")
-    files = matching(folder, (*_MODEL_FILES, "LICENSE*", *["*.py"] * _brings_code(folder)))
-    record, duel = _record(run / "run.json"), _record(run / "duel" / "duel.json")
-    card = model_card(folder, repo, record, duel.get("result"), _base(folder))
+    if not run_folder.is_dir():
+        raise TiltyardError(f"--made-from {run_folder} is not a folder. Give the --out of the run that was exported.")
+
+    code_files = ("*.py",) if _has_custom_code(folder) else ()
+    files = matching(folder, (*_MODEL_FILES, "LICENSE*", *code_files))
+    run_record = _read_record_if_present(run_folder / "run.json")
+    duel_record = _read_record_if_present(run_folder / "duel" / "duel.json")
+    card = model_card(folder, repo, run_record, duel_record.get("result"), _base_model_id(folder))
+    uploads: dict[str, Path | bytes] = {file.name: file for file in files}
+
     say(f"Uploading {counted(len(files), 'file')} and a model card to {repo}.")
     try:
-        address = _commit(repo, public, {file.name: file for file in files} | {"README.md": card.encode()})
+        uploads["README.md"] = card.encode()
+        address = _commit(repo, public, uploads)
     except Exception as error:  # The client raises its own errors, its HTTP library's and the system's.
-        again = ["tiltyard", "publish", str(folder), "--repo", repo, *["--public"] * public]
-        again += ["--made-from", str(run)] if made_from else []
-        reason = " ".join((getattr(error, "server_message", None) or first_line(error)).split())[:300].rstrip(".")
-        remedy = str(error) if isinstance(error, TiltyardError) else f"{reason}. {_CHECK}"
+        retry_command = ["tiltyard", "publish", str(folder), "--repo", repo]
+        if public:
+            retry_command.append("--public")
+        if made_from:
+            retry_command += ["--made-from", str(run_folder)]
         raise TiltyardError(
-            f"The upload to {repo} failed: {remedy} The model is safe in {folder}. To try again: {shlex.join(again)}"
+            f"The upload to {repo} failed: {_explain_failure(error)} The model is safe in {folder}. "
+            f"To try again: {shlex.join(retry_command)}"
         ) from error
     say(f"Published {address}")
     return address
 
 
-def _commit(repo: str, public: bool, files: dict[str, Path | bytes]) -> str:
+def _commit(repo: str, public: bool, uploads: dict[str, Path | bytes]) -> str:
+    """Create the repository if need be, replace the model in it with `uploads`, and return its address."""
     api = HfApi()
     address = api.create_repo(repo, private=not public, exist_ok=True)
-    there = api.model_info(address.repo_id)
-    if not there.private and not public:
+    repo_info = api.model_info(address.repo_id)
+    if not repo_info.private and not public:
         raise TiltyardError("it exists and is public. Add --public if anyone may have this model.")
-    if there.private and public:
+    if repo_info.private and public:
         warn(f"{repo} exists and is private, and stays so. Its settings page can make it public.")
+
     # An older model's shard, template or adapter would be loaded along with the new files.
-    stale = [
-        CommitOperationDelete(name)
-        for name in (file.rfilename for file in there.siblings or ())
-        if name not in files and "/" not in name and any(fnmatch(name, pattern) for pattern in _MODEL_FILES)
-    ]
-    new = [CommitOperationAdd(name, source) for name, source in files.items()]
-    api.create_commit(address.repo_id, [*stale, *new], commit_message="Upload with Tiltyard")
+    remote_names = [file.rfilename for file in repo_info.siblings or ()]
+    deletions = [CommitOperationDelete(name) for name in remote_names if name not in uploads and _is_model_file(name)]
+    additions = [CommitOperationAdd(name, source) for name, source in uploads.items()]
+    api.create_commit(address.repo_id, [*deletions, *additions], commit_message="Upload with Tiltyard")
     return str(address)
 
 
-def _record(path: Path) -> dict[str, Any]:
+def _is_model_file(path_in_repo: str) -> bool:
+    return "/" not in path_in_repo and any(fnmatch(path_in_repo, pattern) for pattern in _MODEL_FILES)
+
+
+def _explain_failure(error: Exception) -> str:
+    """Return why an upload failed and what to do about it, on one line."""
+    if isinstance(error, TiltyardError):
+        return str(error)
+    message = getattr(error, "server_message", None) or first_line(error)
+    one_line = " ".join(message.split())
+    reason = one_line[:_MAX_REASON_CHARS].rstrip(".")
+    return f"{reason}. {_UPLOAD_ADVICE}"
+
+
+def _read_record_if_present(path: Path) -> dict[str, Any]:
     return read_record(path) if path.exists() else {}
 
 
-def _brings_code(folder: Path) -> bool:
-    return any("auto_map" in read_json(file) for file in matching(folder, ("config.json", "tokenizer_config.json")))
+def _has_custom_code(folder: Path) -> bool:
+    """Return whether the model or its tokenizer is defined by Python files in its folder."""
+    configs = matching(folder, ("config.json", "tokenizer_config.json"))
+    return any("auto_map" in read_json(file) for file in configs)
 
 
-def _base(folder: Path) -> str | None:
-    """The Hub id of an adapter's base."""
+def _base_model_id(folder: Path) -> str | None:
+    """Return the Hub id of an adapter's base, or None for a whole model or a base that is a local folder."""
     path = folder / "adapter_config.json"
     base = read_json(path).get("base_model_name_or_path") if path.exists() else None
     if base and Path(base).is_absolute():

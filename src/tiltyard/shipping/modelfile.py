@@ -1,126 +1,228 @@
-"""Ollama's Modelfile. Ollama wants a Go template, so the chat template is rendered and cut at its messages."""
+"""Write Ollama's Modelfile, translating the Jinja chat template into the Go template that Ollama wants.
+
+The Jinja is never parsed. It is rendered on short conversations of placeholder messages, and the result is cut at the
+placeholders. The pieces that remain, the separators, are the fixed text that the template writes before, between and
+after messages. The Go template loops over the real messages and writes the same separators. Its variable `$last` holds
+the role of the message before.
+"""
 
 import json
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from jinja2 import TemplateError
 
 from tiltyard.core.console import warn
 from tiltyard.core.errors import TiltyardError
 from tiltyard.data.template import apply, keeps_tools
-from tiltyard.shipping.gguf_vocabulary import Serving
+from tiltyard.shipping.gguf_vocabulary import PromptFormat
 
-_MARK = "probe_message"
-_TOOL = {"type": "function", "function": {"name": "probe_tool", "description": "d", "parameters": {"type": "object"}}}
-_CALL = {"id": "call00001", "type": "function", "function": {"name": "probe_tool", "arguments": {"a": 1}}}
-# Two of each, which shows what stands between them.
-_EXCHANGE = ("calls", "tool", "tool")
-_AFTER_A_RESULT = 'eq $last "tool"'
+_PLACEHOLDER_TEXT = "probe_message"
+_PLACEHOLDER_TOOL = {
+    "type": "function",
+    "function": {"name": "probe_tool", "description": "d", "parameters": {"type": "object"}},
+}
+_PLACEHOLDER_CALL = {"id": "call00001", "type": "function", "function": {"name": "probe_tool", "arguments": {"a": 1}}}
+# "calls" stands for an assistant's message with two tool calls. There are two tools and two results as well, which
+# shows what the template writes between them.
+_TOOL_EXCHANGE = ("user", "calls", "tool", "tool")
+# With tools, the two tools and the user's message come first, so the separator before the first call has this index.
+_BEFORE_FIRST_CALL = 3
+_AFTER_LAST_RESULT = _BEFORE_FIRST_CALL + 4
+_LAST_WAS_TOOL = 'eq $last "tool"'
 # Ollama sets aside memory for the whole context, so its own default stands unless the model's is shorter.
-_CONTEXT = 4096
+_OLLAMA_DEFAULT_CONTEXT = 4096
 
 
-def modelfile(weights: str, serving: Serving, context: int) -> str:
-    stops = serving.tokenizer.convert_ids_to_tokens(serving.stop_ids)
+@dataclass
+class _ToolFragments:
+    """The pieces of a Go template that handle tools."""
+
+    header: str
+    """The system prompt and the list of tools, up to the first user's message."""
+    calls: str
+    """An assistant's tool calls."""
+    results: str
+    """A message with a tool's result."""
+    result_to_user: str
+    result_to_assistant: str
+    result_to_answer: str
+    """The end of a prompt whose last message is a result."""
+
+
+def modelfile(gguf_name: str, prompt_format: PromptFormat, context_length: int) -> str:
+    """Return the text of a Modelfile for the GGUF file `gguf_name`, which lies in the same folder."""
+    template = _go_template(prompt_format) if prompt_format.template else "{{ .Prompt }}"
+    lines = [f"FROM ./{gguf_name}", f'TEMPLATE """{template}"""']
+
+    for stop in prompt_format.tokenizer.convert_ids_to_tokens(prompt_format.stop_ids):
+        # The GGUF file names the stop tokens too, so one that cannot be quoted is safely left to it.
+        if re.fullmatch(r'[^"\s]+', stop):
+            lines.append(f'PARAMETER stop "{stop}"')
+
+    parameters = dict(prompt_format.sampling)
     # Ollama's default penalty would change greedy answers.
-    options = serving.sampling | {"repeat_penalty": serving.generation.get("repetition_penalty") or 1}
-    options |= {"num_ctx": context} if context < _CONTEXT else {}
-    lines = [f"FROM ./{weights}", f'TEMPLATE """{_template(serving) if serving.template else "{{ .Prompt }}"}"""']
-    # The weights name the stop tokens too, so one that cannot be quoted is safely left to them.
-    lines += [f'PARAMETER stop "{stop}"' for stop in stops if re.fullmatch(r'[^"\s]+', stop)]
-    return "\n".join([*lines, *(f"PARAMETER {name} {value:g}" for name, value in options.items())]) + "\n"
+    parameters["repeat_penalty"] = prompt_format.generation_config.get("repetition_penalty") or 1
+    if context_length < _OLLAMA_DEFAULT_CONTEXT:
+        parameters["num_ctx"] = context_length
+    lines += [f"PARAMETER {name} {value:g}" for name, value in parameters.items()]
+    return "\n".join(lines) + "\n"
 
 
-def _template(serving: Serving) -> str:
+def _go_template(prompt_format: PromptFormat) -> str:
+    """Return a Go template that writes the same prompts as the chat template."""
     try:
-        (opening, ask), (_, answer, again, _) = _gaps(serving, "user"), _gaps(serving, "user", "assistant", "user")
+        before_user, user_to_answer = _separators(prompt_format, ["user"])
+        _, user_to_assistant, assistant_to_user, _ = _separators(prompt_format, ["user", "assistant", "user"])
     except (TemplateError, ValueError) as error:
         raise TiltyardError("Ollama cannot be given this chat template. Export without --gguf.") from error
     try:
-        before, after, _ = _gaps(serving, "system", "user")
-    except (TemplateError, ValueError):  # It has no system role, so the prompt joins the first message.
-        before, after = opening, "\n\n"
-    if _gaps(serving, *["user", "assistant"] * 2, "user") != [opening, *[answer, again] * 2, ask]:
+        before_system, system_to_user, _ = _separators(prompt_format, ["system", "user"])
+    except (TemplateError, ValueError):
+        # The template has no system role, so the system prompt joins the first message.
+        before_system = before_user
+        system_to_user = "\n\n"
+
+    one_turn = [user_to_assistant, assistant_to_user]
+    expected = [before_user, *one_turn, *one_turn, user_to_answer]
+    if _separators(prompt_format, ["user", "assistant", "user", "assistant", "user"]) != expected:
         warn("the chat template does not treat every turn alike, so Ollama's is exact for the first turn only.")
-    head = _either(".System", _quoted(before) + _do(".System") + _quoted(after), _quoted(opening))
-    to_user, to_assistant, ending, calls, results = _quoted(again), _quoted(answer), _quoted(ask), "", ""
-    if tools := _tool_parts(serving, answer):
-        head, calls, results = _either(".Tools", tools.head, head), tools.calls, tools.results
-        to_user = _either(_AFTER_A_RESULT, tools.to_user, to_user)
-        to_assistant = _either(_AFTER_A_RESULT, tools.to_assistant, to_assistant)
-        ending = _either(_AFTER_A_RESULT, tools.ending, ending)
-    turn = _either('eq .Role "user"', _either("$last", to_user) + _do(".Content", "$last = .Role"))
-    turn += _either('eq .Role "assistant"', to_assistant + _do(".Content") + calls + _do("$last = .Role"))
-    return head + _do('$last := ""', "range .Messages") + turn + results + _do("end") + ending
+
+    with_system = _go_text(before_system) + _go_actions(".System") + _go_text(system_to_user)
+    header = _go_if(".System", with_system, otherwise=_go_text(before_user))
+    to_user = _go_text(assistant_to_user)
+    to_assistant = _go_text(user_to_assistant)
+    to_answer = _go_text(user_to_answer)
+    calls = ""
+    results = ""
+
+    tools = _tool_fragments(prompt_format, user_to_assistant)
+    if tools:
+        header = _go_if(".Tools", tools.header, otherwise=header)
+        to_user = _go_if(_LAST_WAS_TOOL, tools.result_to_user, otherwise=to_user)
+        to_assistant = _go_if(_LAST_WAS_TOOL, tools.result_to_assistant, otherwise=to_assistant)
+        to_answer = _go_if(_LAST_WAS_TOOL, tools.result_to_answer, otherwise=to_answer)
+        calls = tools.calls
+        results = tools.results
+
+    content = _go_actions(".Content")
+    remember_role = _go_actions("$last = .Role")
+    # The header already ends with what opens the first user's message.
+    user_message = _go_if('eq .Role "user"', _go_if("$last", to_user) + content + remember_role)
+    assistant_message = _go_if('eq .Role "assistant"', to_assistant + content + calls + remember_role)
+    messages = _go_range(".Messages", user_message + assistant_message + results)
+    return header + _go_actions('$last := ""') + messages + to_answer
 
 
-class _ToolParts(NamedTuple):
-    head: str
-    calls: str
-    results: str
-    to_user: str
-    to_assistant: str
-    ending: str
-
-
-def _tool_parts(serving: Serving, answer: str) -> _ToolParts | None:
-    """None unless the chat template writes tools and calls as JSON. `answer` is what opens an assistant's turn."""
-    if not keeps_tools(serving.tokenizer, serving.template or ""):
+def _tool_fragments(prompt_format: PromptFormat, user_to_assistant: str) -> _ToolFragments | None:
+    """Return the Go template's pieces for tools, or None unless the chat template writes tools and calls as JSON."""
+    if not keeps_tools(prompt_format.tokenizer, prompt_format.template or ""):
         return None
+
+    def separators(*roles: str) -> list[str]:
+        return _separators(prompt_format, roles, with_tools=True)
+
+    # A template that writes tools in another way gives another number of separators, and the unpacking fails.
     try:
-        *bare, _ = _gaps(serving, "user", tools=True)
-        opening, *with_system, _ = _gaps(serving, "system", "user", tools=True)
-        first, between_calls, to_result, between_results, ending = _gaps(serving, "user", *_EXCHANGE, tools=True)[3:]
-        to_assistant = _gaps(serving, "user", *_EXCHANGE, "assistant", "user", tools=True)[7]
-        to_user = _gaps(serving, "user", *_EXCHANGE, "user", tools=True)[7]
-        whole = json.dumps(_TOOL) in _rendered(serving, ["user"], True)
-        menus = [_menu(whole, *gaps) for gaps in (with_system, bare)]
-        tag = (first.removeprefix(answer).split() or [""])[-1] if first != answer else ""
-        closing, _, spacing = between_calls.rpartition(tag) if tag else (between_calls, "", "")
-        if re.search(r'[{}"]', tag) or not first.endswith(tag + spacing):
-            raise ValueError(tag)
+        *around_tools, _ = separators("user")
+        before_system, *around_tools_after_system, _ = separators("system", "user")
+        exchange = separators(*_TOOL_EXCHANGE)[_BEFORE_FIRST_CALL:]
+        before_calls, between_calls, calls_to_result, between_results, result_to_answer = exchange
+        result_to_assistant = separators(*_TOOL_EXCHANGE, "assistant", "user")[_AFTER_LAST_RESULT]
+        result_to_user = separators(*_TOOL_EXCHANGE, "user")[_AFTER_LAST_RESULT]
+
+        writes_whole_tool = json.dumps(_PLACEHOLDER_TOOL) in _render(prompt_format, ["user"], with_tools=True)
+        tools_after_system = _go_tool_list(around_tools_after_system, writes_whole_tool)
+        tools_alone = _go_tool_list(around_tools, writes_whole_tool)
+        calls = _go_tool_calls(before_calls, between_calls, user_to_assistant)
     except (TemplateError, ValueError, TypeError, IndexError):
         warn("the chat template does not write its tools and calls as plain JSON, so Ollama's has no tools.")
         return None
-    call = _either("$at", _quoted(closing), _either("$said", _quoted("\n"))) + _quoted(tag + spacing + '{"name": "')
-    call += _do(".Function.Name") + _quoted('", "arguments": ') + _do(".Function.Arguments") + _quoted("}")
+
+    with_system = _go_text(before_system) + _go_actions(".System") + tools_after_system
+    to_result = _go_if(_LAST_WAS_TOOL, _go_text(between_results), otherwise=_go_text(calls_to_result))
+    return _ToolFragments(
+        header=_go_if(".System", with_system, otherwise=tools_alone),
+        calls=calls,
+        results=_go_if('eq .Role "tool"', to_result + _go_actions(".Content", "$last = .Role")),
+        result_to_user=_go_text(result_to_user),
+        result_to_assistant=_go_text(result_to_assistant),
+        result_to_answer=_go_text(result_to_answer),
+    )
+
+
+def _go_tool_list(separators: list[str], writes_whole_tool: bool) -> str:
+    """Return the piece that lists the tools, each as JSON: either all of it, or only its `function`."""
+    before, between, after = separators
+    tool = _go_if("$at", _go_text(between)) + _go_actions("json ." if writes_whole_tool else "json .Function")
+    return _go_text(before) + _go_range("$at, $_ := .Tools", tool) + _go_text(after)
+
+
+def _go_tool_calls(before_calls: str, between_calls: str, user_to_assistant: str) -> str:
+    """Return the piece that writes an assistant's calls. Raise ValueError if they are not plain JSON after a tag."""
+    # The tag, such as <tool_call>, is the last word before the first call, if that is no part of the turn's opening.
+    words = before_calls.removeprefix(user_to_assistant).split()
+    tag = words[-1] if words else ""
+    if tag:
+        after_call, _, after_tag = between_calls.rpartition(tag)
+    else:
+        after_call = between_calls
+        after_tag = ""
+    if re.search(r'[{}"]', tag) or not before_calls.endswith(tag + after_tag):
+        raise ValueError(tag)
+
+    newline_after_content = _go_if("$said", _go_text("\n"))
+    call = (
+        _go_if("$at", _go_text(after_call), otherwise=newline_after_content)
+        + _go_text(tag + after_tag + '{"name": "')
+        + _go_actions(".Function.Name")
+        + _go_text('", "arguments": ')
+        + _go_actions(".Function.Arguments")
+        + _go_text("}")
+    )
     # Ollama finds calls in an answer by the bare text that comes first under `if .ToolCalls`, printed or not.
-    calls = _either("false", tag) + _do("$said := .Content", "range $at, $_ := .ToolCalls") + call + _do("end")
-    calls = _either(".ToolCalls", calls)
-    result = _either(_AFTER_A_RESULT, _quoted(between_results), _quoted(to_result)) + _do(".Content", "$last = .Role")
-    head = _either(".System", _quoted(opening) + _do(".System") + menus[0], menus[1])
-    return _ToolParts(head, calls, _either('eq .Role "tool"', result), *map(_quoted, (to_user, to_assistant, ending)))
+    unprinted_tag = _go_if("false", tag)
+    all_calls = _go_actions("$said := .Content") + _go_range("$at, $_ := .ToolCalls", call)
+    return _go_if(".ToolCalls", unprinted_tag + all_calls)
 
 
-def _menu(whole: bool, before: str, between: str, after: str) -> str:
-    tool = _either("$at", _quoted(between)) + _do("json ." if whole else "json .Function")
-    return _quoted(before) + _do("range $at, $_ := .Tools") + tool + _do("end") + _quoted(after)
+def _separators(prompt_format: PromptFormat, roles: Sequence[str], with_tools: bool = False) -> list[str]:
+    """Return the text that the chat template writes before, between and after the messages, tools and calls."""
+    placeholders = [
+        _PLACEHOLDER_TEXT,
+        json.dumps(_PLACEHOLDER_TOOL),
+        json.dumps(_PLACEHOLDER_TOOL["function"]),
+        json.dumps(_PLACEHOLDER_CALL["function"]),
+    ]
+    any_placeholder = "|".join(re.escape(placeholder) for placeholder in placeholders)
+    return re.split(any_placeholder, _render(prompt_format, roles, with_tools))
 
 
-def _gaps(serving: Serving, *roles: str, tools: bool = False) -> list[str]:
-    """The text before, between and after the messages, the tools and the calls."""
-    marks = (_MARK, *map(json.dumps, (_TOOL, _TOOL["function"], _CALL["function"])))
-    return re.split("|".join(map(re.escape, marks)), _rendered(serving, roles, tools))
+def _render(prompt_format: PromptFormat, roles: Sequence[str], with_tools: bool) -> str:
+    """Return the prompt for placeholder messages with these roles, without a BOS that Ollama adds by itself."""
+    two_calls = {"role": "assistant", "content": "", "tool_calls": [_PLACEHOLDER_CALL] * 2}
+    messages = [two_calls if role == "calls" else {"role": role, "content": _PLACEHOLDER_TEXT} for role in roles]
+    tools = [_PLACEHOLDER_TOOL] * 2 if with_tools else None
+    text = apply(prompt_format.tokenizer, prompt_format.template or "", messages, tools, ask=True)
+    return text.removeprefix(prompt_format.tokenizer.bos_token) if prompt_format.adds_bos else text
 
 
-def _rendered(serving: Serving, roles: Sequence[str], tools: bool) -> str:
-    calling = {"role": "assistant", "content": "", "tool_calls": [_CALL] * 2}
-    messages = [calling if role == "calls" else {"role": role, "content": _MARK} for role in roles]
-    text = apply(serving.tokenizer, serving.template or "", messages, [_TOOL] * 2 if tools else None, ask=True)
-    return text.removeprefix(serving.tokenizer.bos_token) if serving.adds_bos else text
+def _go_actions(*actions: str) -> str:
+    return "".join("{{ " + action + " }}" for action in actions)
 
 
-def _do(*steps: str) -> str:
-    return "".join(f"{{{{ {step} }}}}" for step in steps)
+def _go_if(condition: str, then: str, otherwise: str = "") -> str:
+    else_branch = _go_actions("else") + otherwise if otherwise else ""
+    return _go_actions(f"if {condition}") + then + else_branch + _go_actions("end")
 
 
-def _either(condition: str, then: str, otherwise: str = "") -> str:
-    return _do(f"if {condition}") + then + (_do("else") + otherwise) * bool(otherwise) + _do("end")
+def _go_range(items: str, body: str) -> str:
+    return _go_actions(f"range {items}") + body + _go_actions("end")
 
 
-def _quoted(text: str) -> str:
-    """As a Go string, so that braces and quotes in a system prompt stay text."""
-    spelled = json.dumps(text, ensure_ascii=False)
-    return _do("".join(letter if letter.isprintable() else f"\\U{ord(letter):08x}" for letter in spelled))
+def _go_text(text: str) -> str:
+    """Return an action that prints `text` as a Go string, so that braces and quotes in a system prompt stay text."""
+    quoted = json.dumps(text, ensure_ascii=False)
+    escaped = "".join(char if char.isprintable() else f"\\U{ord(char):08x}" for char in quoted)
+    return _go_actions(escaped)

@@ -9,6 +9,8 @@ from tiltyard.core.settings import Settings
 
 
 class HubSettings(Settings):
+    """Whether and where a command uploads the model that it makes."""
+
     push_to_hub: str | None = Field(None, pattern=r"^([\w.-]+/)?[\w.-]+$")
     """Upload the result to this Hub repository, with a model card."""
     public: bool = False
@@ -16,6 +18,8 @@ class HubSettings(Settings):
 
 
 class MergeSettings(HubSettings):
+    """How an adapter is merged into its base. Every command that exports shares these."""
+
     base: str | Path | None = None
     """The weights to merge into. Default: those the adapter was trained on."""
     drift: bool = True
@@ -29,6 +33,8 @@ class MergeSettings(HubSettings):
 
 
 class ExportSettings(MergeSettings):
+    """The settings of `tiltyard export`."""
+
     adapter: str | Path
     """The adapter to merge, or a fully trained model."""
     out: Path
@@ -42,5 +48,5 @@ class ExportSettings(MergeSettings):
 
     @field_validator("gguf_type", mode="before")
     @classmethod
-    def _upper(cls, kind: object) -> object:
-        return kind.upper() if isinstance(kind, str) else kind
+    def _accept_any_case(cls, gguf_type: object) -> object:
+        return gguf_type.upper() if isinstance(gguf_type, str) else gguf_type

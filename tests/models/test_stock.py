@@ -4,9 +4,10 @@ import json
 
 import pytest
 import tiny
+from families import save_family
 from generation.test_labels import encoder, tickets
-from models.test_images import save_viewer
 from transformers import AutoModelForCausalLM
+from transformers.utils import is_kernels_available
 
 import tiltyard
 from tiltyard.models.hardware import choose_hardware
@@ -30,8 +31,8 @@ def kernel_requests(monkeypatch):
     return requests
 
 
+@pytest.mark.skipif(not is_kernels_available(), reason="transformers cannot use this version of kernels")
 def test_a_request_for_kernels_is_seen(llama, kernel_requests):
-    pytest.importorskip("kernels")
     AutoModelForCausalLM.from_pretrained(llama, use_kernels=True)
     assert kernel_requests == ["LlamaForCausalLM"]
 
@@ -44,7 +45,8 @@ def test_no_command_asks_for_kernels(llama, models, tmp_path, kernel_requests):
     reward = tiltyard.reward(llama, pairs, tmp_path / "reward", **QUICK).out
     tiltyard.duel(adapter, llama, rows, tmp_path / "duel", metric=f"reward:{reward}", max_new_tokens=1)
     tiltyard.sft(encoder(tmp_path / "bert"), tickets(6), tmp_path / "classifier", **QUICK)
-    tiltyard.chat(save_viewer("idefics3", tmp_path / "viewer"), max_new_tokens=1).ask("Hi")
+    save_family("Ministral 3", tmp_path / "viewer")
+    load_model(locate(tmp_path / "viewer"), LoadSettings(), choose_hardware(cpu=True), images=True).train()
     tiltyard.load(llama).train().eval()
     assert kernel_requests == []
 

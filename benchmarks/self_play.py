@@ -15,14 +15,14 @@ import torch
 import torch.nn.functional as F
 
 from tiltyard.chess import duel
-from tiltyard.chess.entry import save_entry
-from tiltyard.chess.games import read_games
-from tiltyard.chess.lessons import Taught
-from tiltyard.chess.losses import ROW_OF_PAIR, plies_of
-from tiltyard.chess.model import PAIRS
-from tiltyard.chess.places import boards_of, distinct, in_games, marked
-from tiltyard.chess.player import Player
-from tiltyard.chess.tokenizer import spelled_tokenizer
+from tiltyard.chess.data.games import read_games
+from tiltyard.chess.data.positions import boards_of, distinct, in_games, marked
+from tiltyard.chess.models.entry import save_entry
+from tiltyard.chess.models.model import PAIRS
+from tiltyard.chess.models.tokenizer import spelled_tokenizer
+from tiltyard.chess.playing.player import Player
+from tiltyard.chess.training.board_losses import ROW_OF_PAIR, plies_of
+from tiltyard.chess.training.teacher_losses import Taught
 from tiltyard.methods.rl.policy_loss import PolicyLoss
 from tiltyard.methods.rl.settings import PolicySettings
 from tiltyard.models.hardware import bf16_is_fast, choose_hardware

@@ -30,7 +30,7 @@ def games():
 
 @pytest.fixture(scope="session")
 def data(games, tmp_path_factory):
-    from tiltyard.chess.notation import spell
+    from tiltyard.chess.data.notation import spell
 
     path = tmp_path_factory.mktemp("games") / "games.txt"
     path.write_text("".join(f"{spell(moves[:40])}\n" for moves in games))

@@ -12,10 +12,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tiltyard import TiltyardError
-from tiltyard.chess import games as reader
-from tiltyard.chess.games import read_games, set_aside
-from tiltyard.chess.notation import moves_of, spell
-from tiltyard.chess.pgn import read_pgn
+from tiltyard.chess.data import games as reader
+from tiltyard.chess.data.games import read_games, set_aside
+from tiltyard.chess.data.notation import moves_of, spell
+from tiltyard.chess.data.pgn import read_pgn
 
 PGN = """[Event "Café"]
 [White "A ] b"]

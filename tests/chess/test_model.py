@@ -3,11 +3,11 @@ import numpy as np
 import pytest
 import torch
 
-from tiltyard.chess.boards import random_games, replay
-from tiltyard.chess.losses import Positions, plies_of
-from tiltyard.chess.model import PAIRS, TOKENS, BoardConfig, BoardModel, Memory, fold
-from tiltyard.chess.notation import spell
-from tiltyard.chess.tokenizer import spelled_tokenizer
+from tiltyard.chess.data.boards import random_games, replay
+from tiltyard.chess.data.notation import spell
+from tiltyard.chess.models.model import PAIRS, TOKENS, BoardConfig, BoardModel, Memory, fold
+from tiltyard.chess.models.tokenizer import spelled_tokenizer
+from tiltyard.chess.training.board_losses import Positions, plies_of
 
 CPU = torch.device("cpu")
 # En passant that would expose the king, en passant out of check, and castling through check, then after a rook's trip.

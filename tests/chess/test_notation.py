@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tiltyard.chess.notation import as_the_arena_reads, as_the_template_reads, checked, moves_of, parse, spell
-from tiltyard.chess.tokenizer import move_tokenizer, spelled_tokenizer
+from tiltyard.chess.data.notation import as_the_arena_reads, as_the_template_reads, checked, moves_of, parse, spell
+from tiltyard.chess.models.tokenizer import move_tokenizer, spelled_tokenizer
 
 DIALECTS = ("dataset", "template", "arena")
 

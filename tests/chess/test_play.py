@@ -13,11 +13,11 @@ from scipy.stats import binomtest
 from tiltyard import TiltyardError
 from tiltyard.arena.statistics import wilson
 from tiltyard.chess import duel, evaluate
-from tiltyard.chess.evaluation import random_positions
-from tiltyard.chess.match import elo
-from tiltyard.chess.opponents import arena_move, arena_score, find_stockfish, greedy_move, random_move
-from tiltyard.chess.player import ARENA, Player
-from tiltyard.chess.uci import serve
+from tiltyard.chess.playing.evaluation import random_positions
+from tiltyard.chess.playing.match import elo
+from tiltyard.chess.playing.opponents import arena_move, arena_score, find_stockfish, greedy_move, random_move
+from tiltyard.chess.playing.player import ARENA, Player
+from tiltyard.chess.playing.uci import serve
 
 
 @pytest.fixture

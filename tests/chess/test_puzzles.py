@@ -6,8 +6,8 @@ import pytest
 import zstandard
 
 from tiltyard import TiltyardError
-from tiltyard.chess.player import Player
-from tiltyard.chess.puzzles import fitted, read_puzzles
+from tiltyard.chess.playing.player import Player
+from tiltyard.chess.playing.puzzles import fitted, read_puzzles
 
 # A mate in one that either rook gives, and a mate in two.
 PUZZLES = """PuzzleId,FEN,Moves,Rating,Themes

@@ -5,17 +5,17 @@ import numpy as np
 import pytest
 import torch
 
-from tiltyard.chess.entry import save_entry
-from tiltyard.chess.lessons import varied
-from tiltyard.chess.losses import plies_of
-from tiltyard.chess.match import board_after
-from tiltyard.chess.model import PAIRS
-from tiltyard.chess.notation import spell
-from tiltyard.chess.places import boards_of, choose, fens, in_games, marked
-from tiltyard.chess.player import Player
-from tiltyard.chess.practice import practise
-from tiltyard.chess.squares import Geometry, SquareNetwork, SquaresConfig, SquaresModel
-from tiltyard.chess.tokenizer import spelled_tokenizer
+from tiltyard.chess.data.notation import spell
+from tiltyard.chess.data.positions import boards_of, choose, fens, in_games, marked
+from tiltyard.chess.models.entry import save_entry
+from tiltyard.chess.models.model import PAIRS
+from tiltyard.chess.models.squares import Geometry, SquareNetwork, SquaresConfig, SquaresModel
+from tiltyard.chess.models.tokenizer import spelled_tokenizer
+from tiltyard.chess.playing.match import board_after
+from tiltyard.chess.playing.player import Player
+from tiltyard.chess.training.board_losses import plies_of
+from tiltyard.chess.training.self_play import practise
+from tiltyard.chess.training.teacher_losses import varied
 
 
 @pytest.fixture(scope="module")

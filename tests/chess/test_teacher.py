@@ -18,14 +18,15 @@ from full_disk import read_only
 from safetensors.torch import load_file
 
 from tiltyard import TiltyardError
-from tiltyard.chess import teacher, train
-from tiltyard.chess.losses import plies_of
-from tiltyard.chess.match import board_after
-from tiltyard.chess.notation import spell
-from tiltyard.chess.opponents import find_stockfish
-from tiltyard.chess.places import boards_of, choose, fens, in_games, near_misses
-from tiltyard.chess.player import Player
-from tiltyard.chess.teacher import MATE, Teacher
+from tiltyard.chess import train
+from tiltyard.chess.data import teacher
+from tiltyard.chess.data.notation import spell
+from tiltyard.chess.data.positions import boards_of, choose, fens, in_games, near_misses
+from tiltyard.chess.data.teacher import MATE, Teacher
+from tiltyard.chess.playing.match import board_after
+from tiltyard.chess.playing.opponents import find_stockfish
+from tiltyard.chess.playing.player import Player
+from tiltyard.chess.training.board_losses import plies_of
 from tiltyard.core.errors import Interrupted
 from tiltyard.core.storage import read_log
 from tiltyard.training.objective import Objective
@@ -125,7 +126,7 @@ def test_a_teacher_in_this_folder_is_found_and_a_refused_folder_costs_no_labels(
 
 
 def test_a_read_only_cache_does_not_stop_a_run(data, options, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("tiltyard.chess.games._CACHED_FROM", 1)
+    monkeypatch.setattr("tiltyard.chess.data.games._CACHED_FROM", 1)
     with read_only(tmp_path / "cache"):
         assert train(data, tmp_path / "out", max_steps=1, **options | {"cache_dir": tmp_path / "cache"}).steps == 1
     said = capsys.readouterr().err

@@ -14,10 +14,10 @@ from safetensors.torch import load_file
 
 from tiltyard import TiltyardError
 from tiltyard.chess import train
-from tiltyard.chess.entry import budget, new_model
-from tiltyard.chess.match import board_after
-from tiltyard.chess.notation import spell
-from tiltyard.chess.player import Player
+from tiltyard.chess.data.notation import spell
+from tiltyard.chess.models.entry import budget, new_model
+from tiltyard.chess.playing.match import board_after
+from tiltyard.chess.playing.player import Player
 from tiltyard.chess.settings import TrainSettings
 from tiltyard.core.errors import Interrupted
 from tiltyard.core.storage import read_log

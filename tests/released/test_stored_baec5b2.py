@@ -11,7 +11,7 @@ from released import jobs_baec5b2 as jobs
 
 import tiltyard
 from tiltyard import chess
-from tiltyard.chess.teacher import Teacher
+from tiltyard.chess.data.teacher import Teacher
 from tiltyard.core.storage import read_log
 from tiltyard.data.layouts import Dropped, read_rows
 from tiltyard.data.settings import ReadSettings

@@ -22,7 +22,7 @@ from released import jobs
 from robot import stores
 
 from tiltyard import agent
-from tiltyard.chess.notation import spell
+from tiltyard.chess.data.notation import spell
 
 PLUGINS = """def low_tokens(completion_ids, **_):
     return [sum(token < 100 for token in ids) / len(ids) for ids in completion_ids]

@@ -27,7 +27,7 @@ def random_game(seed):
 
 @pytest.fixture(scope="module")
 def command(tmp_path_factory):
-    from tiltyard.chess.notation import spell
+    from tiltyard.chess.data.notation import spell
 
     root = tmp_path_factory.mktemp("tasks")
     (root / "games.txt").write_text("".join(f"{spell(random_game(seed))}\n" for seed in range(9)))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from chess import KING, KNIGHT, PAWN, ROOK, SQUARE_NAMES
 
-from tiltyard.chess.boards import Array, Boards, random_games, replay, side_by_side
+from tiltyard.chess.data.boards import Array, Boards, random_games, replay, side_by_side
 
 # `last` led to the position, and `ply` is some legal move from it, which shows the memory what moves do.
 PLACE = np.dtype([("cells", "i1", 64), ("touched", "<u8"), ("passed", "i1"), ("last", "i1", 5), ("ply", "i1", 5)])

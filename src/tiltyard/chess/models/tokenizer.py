@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
-from tiltyard.chess.model import CLOSE, TOKENS
-from tiltyard.chess.squares import CELL_TOKENS
+from tiltyard.chess.models.model import CLOSE, TOKENS
+from tiltyard.chess.models.squares import CELL_TOKENS
 
 SPECIAL = dict(zip(("pad_token", "bos_token", "eos_token", "unk_token"), TOKENS, strict=False))
 

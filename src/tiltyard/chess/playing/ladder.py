@@ -9,9 +9,9 @@ import chess
 from chess.engine import Limit, SimpleEngine
 
 from tiltyard.arena.statistics import wilson
-from tiltyard.chess.match import board_after, elo, in_elo, play_game, random_opening
-from tiltyard.chess.opponents import Opponent, engine_move, greedy_move, random_move
-from tiltyard.chess.player import Player
+from tiltyard.chess.playing.match import board_after, elo, in_elo, play_game, random_opening
+from tiltyard.chess.playing.opponents import Opponent, engine_move, greedy_move, random_move
+from tiltyard.chess.playing.player import Player
 from tiltyard.chess.settings import EvalSettings
 from tiltyard.core.console import progress
 from tiltyard.core.hashing import seed_of

@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tiltyard.chess.boards import Array
-from tiltyard.chess.losses import ROW_OF_PAIR
-from tiltyard.chess.places import boards_of, distinct, marked, table
+from tiltyard.chess.data.boards import Array
+from tiltyard.chess.data.positions import boards_of, distinct, marked, table
+from tiltyard.chess.training.board_losses import ROW_OF_PAIR
 
 _PLIES, _KEPT, _NOISE = 60, 0.5, 0.5
 # (last plies, marked cells) to a logit for each row of the head.

@@ -12,13 +12,13 @@ from typing import Any
 
 import chess
 
-from tiltyard.chess.games import read_games, trained_on
-from tiltyard.chess.ladder import Match, climb
-from tiltyard.chess.match import board_after, start_for
-from tiltyard.chess.notation import moves_of
-from tiltyard.chess.opponents import arena_move, find_stockfish, random_move, uci_engine
-from tiltyard.chess.player import ARENA, TEMPLATE, Player
-from tiltyard.chess.puzzles import PuzzleRates, puzzle_rates, read_puzzles
+from tiltyard.chess.data.games import read_games, trained_on
+from tiltyard.chess.data.notation import moves_of
+from tiltyard.chess.playing.ladder import Match, climb
+from tiltyard.chess.playing.match import board_after, start_for
+from tiltyard.chess.playing.opponents import arena_move, find_stockfish, random_move, uci_engine
+from tiltyard.chess.playing.player import ARENA, TEMPLATE, Player
+from tiltyard.chess.playing.puzzles import PuzzleRates, puzzle_rates, read_puzzles
 from tiltyard.chess.settings import EvalSettings
 from tiltyard.core.console import progress, warn
 from tiltyard.core.hashing import seed_of

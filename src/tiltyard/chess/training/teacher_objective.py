@@ -12,15 +12,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tiltyard.chess.boards import Array
-from tiltyard.chess.lessons import Lesson, Taught, varied
-from tiltyard.chess.losses import plies_of
-from tiltyard.chess.objectives import ChessObjective
-from tiltyard.chess.places import PLACE, choose, distinct, in_games, near_misses, unusual
-from tiltyard.chess.practice import practise
+from tiltyard.chess.data.boards import Array
+from tiltyard.chess.data.positions import PLACE, choose, distinct, in_games, near_misses, unusual
+from tiltyard.chess.data.teacher import MATE, Teacher
+from tiltyard.chess.models.squares import SquareNetwork
 from tiltyard.chess.settings import TrainSettings
-from tiltyard.chess.squares import SquareNetwork
-from tiltyard.chess.teacher import MATE, Teacher
+from tiltyard.chess.training.board_losses import plies_of
+from tiltyard.chess.training.objectives import ChessObjective
+from tiltyard.chess.training.self_play import practise
+from tiltyard.chess.training.teacher_losses import Lesson, Taught, varied
 from tiltyard.core import ranks
 from tiltyard.core.console import say
 from tiltyard.models.hardware import Hardware

@@ -13,8 +13,8 @@ import chess
 import zstandard
 from huggingface_hub import constants
 
-from tiltyard.chess.notation import checked
-from tiltyard.chess.pgn import PgnGame, read_pgn
+from tiltyard.chess.data.notation import checked
+from tiltyard.chess.data.pgn import PgnGame, read_pgn
 from tiltyard.core import ranks
 from tiltyard.core.console import counted, say, warn
 from tiltyard.core.disk import CannotWrite

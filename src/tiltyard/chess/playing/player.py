@@ -10,10 +10,10 @@ import chess
 import torch
 from numpy.random import default_rng
 
-from tiltyard.chess.entry import ROOM_FOR_A_MOVE, load_entry
-from tiltyard.chess.model import BoardModel
-from tiltyard.chess.notation import Dialect, as_the_arena_reads, as_the_template_reads, spell
-from tiltyard.chess.squares import SquaresModel
+from tiltyard.chess.data.notation import Dialect, as_the_arena_reads, as_the_template_reads, spell
+from tiltyard.chess.models.entry import ROOM_FOR_A_MOVE, load_entry
+from tiltyard.chess.models.model import BoardModel
+from tiltyard.chess.models.squares import SquaresModel
 from tiltyard.core.errors import TiltyardError
 from tiltyard.engine.draw import Sampling, draw
 from tiltyard.models.hardware import choose_hardware

@@ -12,10 +12,10 @@ import torch.nn.functional as F
 from tokenizers import Tokenizer
 from torch import Tensor, nn
 
-from tiltyard.chess.boards import Array, random_games
-from tiltyard.chess.losses import Losses, Positions, plies_of
-from tiltyard.chess.model import TOKENS, Network
+from tiltyard.chess.data.boards import Array, random_games
+from tiltyard.chess.models.model import TOKENS, Network
 from tiltyard.chess.settings import TrainSettings
+from tiltyard.chess.training.board_losses import Losses, Positions, plies_of
 from tiltyard.core import ranks
 from tiltyard.models.hardware import Hardware
 from tiltyard.training.gradients import added

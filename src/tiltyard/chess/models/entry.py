@@ -12,10 +12,10 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 
-from tiltyard.chess.model import BoardConfig, BoardModel
+from tiltyard.chess.models.model import BoardConfig, BoardModel
+from tiltyard.chess.models.squares import SquaresConfig, SquaresModel
+from tiltyard.chess.models.tokenizer import SPECIAL
 from tiltyard.chess.settings import TrainSettings
-from tiltyard.chess.squares import SquaresConfig, SquaresModel
-from tiltyard.chess.tokenizer import SPECIAL
 from tiltyard.core import owned
 from tiltyard.core.console import silence_transformers
 from tiltyard.core.errors import TiltyardError, first_line

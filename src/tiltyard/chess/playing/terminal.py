@@ -6,11 +6,11 @@ from typing import Any
 
 import chess
 
-from tiltyard.chess.match import ending, start_for
-from tiltyard.chess.opponents import random_move
-from tiltyard.chess.player import Player
+from tiltyard.chess.playing.match import ending, start_for
+from tiltyard.chess.playing.opponents import random_move
+from tiltyard.chess.playing.player import Player
+from tiltyard.chess.playing.uci import serve
 from tiltyard.chess.settings import PlaySettings
-from tiltyard.chess.uci import serve
 
 
 def play(model: str | Path | None = None, **options: Any) -> None:

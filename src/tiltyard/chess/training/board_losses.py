@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tiltyard.chess.boards import Array, replay, side_by_side
-from tiltyard.chess.model import PAIRS, TURN, Memory, Network
-from tiltyard.chess.notation import parse
+from tiltyard.chess.data.boards import Array, replay, side_by_side
+from tiltyard.chess.data.notation import parse
+from tiltyard.chess.models.model import PAIRS, TURN, Memory, Network
 from tiltyard.models.hardware import Hardware
 from tiltyard.training.objective import Tally
 

@@ -18,10 +18,10 @@ from tiltyard.arena.duel import run_duel
 from tiltyard.arena.fairness import broken_weights
 from tiltyard.arena.result import DuelResult
 from tiltyard.arena.task import SIDES, Item, Outcome, Side, Task
-from tiltyard.chess.games import read_games
-from tiltyard.chess.match import Game, board_after, elo, ending, in_elo, play_game, random_opening
-from tiltyard.chess.notation import moves_of
-from tiltyard.chess.player import Player
+from tiltyard.chess.data.games import read_games
+from tiltyard.chess.data.notation import moves_of
+from tiltyard.chess.playing.match import Game, board_after, elo, ending, in_elo, play_game, random_opening
+from tiltyard.chess.playing.player import Player
 from tiltyard.chess.settings import DuelSettings
 from tiltyard.core.console import counted, say
 from tiltyard.core.errors import TiltyardError

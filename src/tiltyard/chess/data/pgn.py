@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 import chess
 
-from tiltyard.chess.notation import push
+from tiltyard.chess.data.notation import push
 
 _TOKEN = re.compile(
     r"""\[\s*(?P<tag>\w+)\s+["“](?P<value>.{0,1000}?)["”]\s*\]

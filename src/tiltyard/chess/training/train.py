@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from tiltyard.chess.course import Course
-from tiltyard.chess.entry import OWN_FILES, budget, code_files, new_model, save_entry
-from tiltyard.chess.games import read_games, set_aside
-from tiltyard.chess.objectives import BoardObjective, TokenObjective
+from tiltyard.chess.data.games import read_games, set_aside
+from tiltyard.chess.data.teacher import Teacher
+from tiltyard.chess.models.entry import OWN_FILES, budget, code_files, new_model, save_entry
+from tiltyard.chess.models.tokenizer import move_tokenizer, spelled_tokenizer
 from tiltyard.chess.settings import TrainSettings
-from tiltyard.chess.teacher import Teacher
-from tiltyard.chess.tokenizer import move_tokenizer, spelled_tokenizer
+from tiltyard.chess.training.objectives import BoardObjective, TokenObjective
+from tiltyard.chess.training.teacher_objective import Course
 from tiltyard.core import ranks
 from tiltyard.core.console import counted, say
 from tiltyard.core.errors import TiltyardError

@@ -8,8 +8,8 @@ from random import Random
 
 import chess
 
-from tiltyard.chess.opponents import Opponent, random_move
-from tiltyard.chess.player import Player
+from tiltyard.chess.playing.opponents import Opponent, random_move
+from tiltyard.chess.playing.player import Player
 from tiltyard.core.errors import TiltyardError, first_line
 
 MAX_PLIES = 200

@@ -5,8 +5,8 @@ from random import Random
 
 import chess
 
-from tiltyard.chess.match import board_from
-from tiltyard.chess.player import Player
+from tiltyard.chess.playing.match import board_from
+from tiltyard.chess.playing.player import Player
 from tiltyard.core.errors import TiltyardError, first_line
 
 _COMMANDS = ("uci", "isready", "ucinewgame", "position", "go", "stop", "ponderhit", "setoption", "quit")

@@ -15,10 +15,10 @@ from pathlib import Path
 import chess
 import numpy as np
 
-from tiltyard.chess.boards import Array
-from tiltyard.chess.games import cache_folder
-from tiltyard.chess.opponents import find_stockfish, uci_engine
-from tiltyard.chess.places import fens
+from tiltyard.chess.data.boards import Array
+from tiltyard.chess.data.games import cache_folder
+from tiltyard.chess.data.positions import fens
+from tiltyard.chess.playing.opponents import find_stockfish, uci_engine
 from tiltyard.core import owned
 from tiltyard.core.console import progress
 from tiltyard.core.disk import CannotWrite

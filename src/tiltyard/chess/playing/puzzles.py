@@ -15,8 +15,8 @@ import zstandard
 from scipy.optimize import brentq
 from scipy.special import expit
 
-from tiltyard.chess.match import board_from
-from tiltyard.chess.player import Player
+from tiltyard.chess.playing.match import board_from
+from tiltyard.chess.playing.player import Player
 from tiltyard.core.console import progress, say
 from tiltyard.core.errors import TiltyardError, first_line
 from tiltyard.data.dropped import Dropped

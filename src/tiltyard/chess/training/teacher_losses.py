@@ -8,11 +8,11 @@ import torch.nn.functional as F
 from chess import QUEEN
 from torch import Tensor, nn
 
-from tiltyard.chess.boards import Array
-from tiltyard.chess.losses import ROW_OF_PAIR, memory_loss
-from tiltyard.chess.model import PAIRS, TURN
-from tiltyard.chess.places import boards_of, marked, mirrored, rights
-from tiltyard.chess.squares import SquareNetwork
+from tiltyard.chess.data.boards import Array
+from tiltyard.chess.data.positions import boards_of, marked, mirrored, rights
+from tiltyard.chess.models.model import PAIRS, TURN
+from tiltyard.chess.models.squares import SquareNetwork
+from tiltyard.chess.training.board_losses import ROW_OF_PAIR, memory_loss
 from tiltyard.models.hardware import Hardware
 from tiltyard.training.objective import Tally
 

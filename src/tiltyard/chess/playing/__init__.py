@@ -1,0 +1,1 @@
+"""Playing with a trained model: evaluation, duels, and games against a person. Start with player.py."""

@@ -15,14 +15,15 @@ import torch
 import torch.nn.functional as F
 
 from tiltyard.chess import duel
+from tiltyard.chess.data.boards import plies_of
 from tiltyard.chess.data.games import read_games
-from tiltyard.chess.data.positions import boards_of, distinct, in_games, marked
+from tiltyard.chess.data.positions import boards_of, cells_with_castling, distinct, positions_in
 from tiltyard.chess.models.entry import save_entry
 from tiltyard.chess.models.model import PAIRS
 from tiltyard.chess.models.tokenizer import spelled_tokenizer
 from tiltyard.chess.playing.player import Player
-from tiltyard.chess.training.board_losses import ROW_OF_PAIR, plies_of
-from tiltyard.chess.training.teacher_losses import Taught
+from tiltyard.chess.training.board_losses import ROW_OF_PAIR
+from tiltyard.chess.training.teacher_losses import TeacherLoss
 from tiltyard.methods.rl.policy_loss import PolicyLoss
 from tiltyard.methods.rl.settings import PolicySettings
 from tiltyard.models.hardware import bf16_is_fast, choose_hardware
@@ -38,18 +39,18 @@ class SelfPlay(Objective):
     def __init__(self, network, starts):
         self.hardware = choose_hardware(True, "bf16" if bf16_is_fast(cpu=True) else "fp32")
         self.module, self.starts, self.size = network, starts, len(starts)
-        self.sides = Taught(network, self.hardware), Taught(copy.deepcopy(network), self.hardware)
+        self.sides = TeacherLoss(network, self.hardware), TeacherLoss(copy.deepcopy(network), self.hardware)
         self.policy = PolicyLoss()
         self.policy.settings = PolicySettings()
 
     def step(self, number, rows):
         generator, starts = np.random.default_rng(number), self.starts[np.repeat(rows, GROUP)]
-        boards, last, games = boards_of(starts), starts["last"], np.arange(len(starts))
+        boards, last, games = boards_of(starts), starts["last_ply"], np.arange(len(starts))
         rewards, moves = np.zeros(len(starts)), []
         for ply in range(PLIES):
-            (board, origin, target), cells = boards.moves(), marked(boards)
+            (board, origin, target), cells = boards.legal_moves(), cells_with_castling(boards)
             pairs = ROW_OF_PAIR[origin * 64 + target]
-            keys = self.sides[ply % 2].logits(last, cells, ROOM)[board, pairs]
+            keys = self.sides[ply % 2].move_logits(last, cells, ROOM)[board, pairs]
             order = np.lexsort((-keys - generator.gumbel(size=len(keys)) * (ply % 2 == 0), board))
             alive, best = np.unique(board[order], return_index=True)
             rewards[games] = np.where(boards.in_check(), 1 if ply % 2 else -1, 0)  # It stands where no move is left.
@@ -57,7 +58,7 @@ class SelfPlay(Objective):
                 legal = np.zeros((len(games), len(PAIRS)), bool)
                 legal[board, pairs] = True
                 moves.append((games[alive], last[alive], cells[alive], legal[alive], pairs[order[best]]))
-            last, boards = boards[alive].make(origin[order[best]], target[order[best]])
+            last, boards = boards[alive].play(origin[order[best]], target[order[best]])
             games = games[alive]
         rewards[games] = np.tanh((np.sign(boards.cells) * WORTH[abs(boards.cells)]).sum(1) / 8)
         advantages = self.policy.advantages(rewards.reshape(-1, GROUP, 1), np.ones(1)).flatten()
@@ -79,7 +80,7 @@ class SelfPlay(Objective):
 
 def main(entry, games, out, steps="60", lr="1e-4"):
     model, out = Player(entry, cpu=True).model, Path(out)
-    starts = distinct(in_games([plies_of(game)[:60] for game in read_games(games).games[:1000]]))
+    starts = distinct(positions_in([plies_of(game)[:60] for game in read_games(games).games[:1000]]))
     settings = LoopSettings(max_steps=int(steps), batch_size=8, lr=float(lr), weight_decay=0)
     learner = Learner(SelfPlay(model.network, starts), settings)
     rows = [learner.step() for _ in range(int(steps))]

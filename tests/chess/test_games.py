@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from tiltyard import TiltyardError
 from tiltyard.chess.data import games as reader
-from tiltyard.chess.data.games import read_games, set_aside
+from tiltyard.chess.data.games import read_games, split_holdout
 from tiltyard.chess.data.notation import moves_of, spell
 from tiltyard.chess.data.pgn import read_pgn
 
@@ -135,22 +135,22 @@ def test_parquet_and_the_hub_are_read_in_any_dialect(games, tmp_path, monkeypatc
 
 def test_the_cache_follows_the_content(tmp_path, monkeypatch):
     path, cache = tmp_path / "games.txt", tmp_path / "cache"
-    monkeypatch.setattr(reader, "_CACHED_FROM", 1)
+    monkeypatch.setattr(reader, "_MIN_GAMES_TO_CACHE", 1)
     for games in (READ, READ[::-1]):
         path.write_text("\n".join(games))
         assert read_games(path, cache=cache).games == games
     for stored in cache.iterdir():
         stored.write_text("{cut")
     assert read_games(path, cache=cache).games == READ[::-1]
-    monkeypatch.setattr(reader, "checked", None)
+    monkeypatch.setattr(reader, "normalise_game", None)
     assert read_games(path, cache=cache).games == READ[::-1]
 
 
 def test_the_held_out_games_do_not_depend_on_the_order(games):
     texts = [spell(moves) for moves in games]
-    kept, held = set_aside(texts, 5, 0)
+    kept, held = split_holdout(texts, 5, 0)
     assert sorted(kept + held) == sorted(texts) and len(held) == 5
-    assert held == set_aside(texts[::-1], 5, 0)[1] != set_aside(texts, 5, 1)[1]
+    assert held == split_holdout(texts[::-1], 5, 0)[1] != split_holdout(texts, 5, 1)[1]
 
 
 @pytest.mark.parametrize(("folder", "limit"), [("pgn_odd", 50), ("lichess", 25)])

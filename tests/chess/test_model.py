@@ -3,11 +3,11 @@ import numpy as np
 import pytest
 import torch
 
-from tiltyard.chess.data.boards import random_games, replay
+from tiltyard.chess.data.boards import plies_of, random_games, replay
 from tiltyard.chess.data.notation import spell
 from tiltyard.chess.models.model import PAIRS, TOKENS, BoardConfig, BoardModel, Memory, fold
 from tiltyard.chess.models.tokenizer import spelled_tokenizer
-from tiltyard.chess.training.board_losses import Positions, plies_of
+from tiltyard.chess.training.board_losses import GameBatch
 
 CPU = torch.device("cpu")
 # En passant that would expose the king, en passant out of check, and castling through check, then after a rook's trip.
@@ -33,8 +33,8 @@ def from_the_mover(board):
 
 def test_batched_rules_agree_with_python_chess_in_every_position(games):
     games, at = games + traps(), 0
-    batch = Positions.of([plies_of(spell(moves)) for moves in games], True, CPU)
-    position, row = batch.legal.numpy()
+    batch = GameBatch.of([plies_of(spell(moves)) for moves in games], True, CPU)
+    position, row = batch.legal_moves.numpy()
     for moves in games:
         board = chess.Board()
         for move in moves:
@@ -77,7 +77,7 @@ def test_tokens_fold_into_the_plies_that_training_uses(games):
 
 def test_a_memory_that_is_right_about_each_move_gives_the_true_boards(games):
     plies = plies_of(spell(games[0]))
-    batch, true = Positions.of([plies], True, CPU), replay(plies[None]).cells
+    batch, true = GameBatch.of([plies], True, CPU), replay(plies[None]).cells
     cells = torch.nn.functional.one_hot(batch.boards_after + 6, 13)[None].float()
     memory = Memory()
     memory.start.weight.data = torch.eye(13)[batch.boards[0] + 6]

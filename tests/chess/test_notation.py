@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tiltyard.chess.data.notation import as_the_arena_reads, as_the_template_reads, checked, moves_of, parse, spell
+from tiltyard.chess.data.notation import moves_of, normalise_game, parse_move, read_as_arena, read_as_template, spell
 from tiltyard.chess.models.tokenizer import move_tokenizer, spelled_tokenizer
 
 DIALECTS = ("dataset", "template", "arena")
@@ -33,14 +33,14 @@ def test_any_game_in_any_dialect_and_order_of_flags_reads_back(games, random, di
     moves = random.choice(games)
     text = re.sub(r"(?<=\()[^)]+", lambda flags: "".join(random.sample(flags[0], len(flags[0]))), spell(moves, dialect))
     assert moves_of(text) == moves
-    assert checked(text) == spell(moves)
+    assert normalise_game(text) == spell(moves)
 
 
 @given(st.lists(st.from_regex(r"[WB][PNK][a-i][1-9][a-h][1-8](=[QK])?(\([x+Q]\))?", fullmatch=True) | st.text()))
 def test_any_text_is_a_legal_game_or_a_value_error(words):
     board = chess.Board()
     try:
-        game = checked(" ".join(words))
+        game = normalise_game(" ".join(words))
     except ValueError:
         return
     assert len([board.push_uci(move.uci()) for move in moves_of(game)]) == len(" ".join(words).split())
@@ -49,9 +49,9 @@ def test_any_text_is_a_legal_game_or_a_value_error(words):
 @pytest.mark.parametrize("last", ["WKe1h1", "BKe1g1", "WQe1g1", "WPa2a3=Q", "WPa2a2"])
 def test_a_move_with_the_wrong_piece_or_squares_is_refused(last):
     opening = "WPe2e4 BPe7e5 WNg1f3 BNb8c6 WBf1c4 BBf8c5"
-    assert checked(f"{opening} WKe1g1").endswith("WKe1g1(o)")
+    assert normalise_game(f"{opening} WKe1g1").endswith("WKe1g1(o)")
     with pytest.raises(ValueError):
-        checked(f"{opening} {last}")
+        normalise_game(f"{opening} {last}")
 
 
 @pytest.mark.parametrize(
@@ -65,7 +65,7 @@ def test_a_move_with_the_wrong_piece_or_squares_is_refused(last):
     ],
 )
 def test_the_evaluators_read_text_with_their_own_faults(text, arena, template):
-    assert (as_the_arena_reads(text)[0], as_the_template_reads(text)[0]) == (arena, template)
+    assert (read_as_arena(text)[0], read_as_template(text)[0]) == (arena, template)
 
 
 @pytest.mark.parametrize("dialect", DIALECTS)
@@ -77,7 +77,7 @@ def test_the_spelled_tokenizer_closes_every_move_and_each_survives_both_evaluato
         assert "[UNK]" not in encoded.tokens
         first, *words, last = tokenizer.decode(encoded.ids).split(" ")
         assert first == last == ""
-        for read in (as_the_arena_reads, as_the_template_reads):
+        for read in (read_as_arena, read_as_template):
             assert [read(word)[0] for word in words] == [move.uci() for move in moves]
         assert [word.endswith("(+)") for word in words] == ["+" in word for word in spell(moves, dialect).split()]
 
@@ -93,12 +93,12 @@ def test_the_move_tokenizer_takes_the_arenas_dialect_and_its_moves_survive_the_r
     for moves in games[:4]:
         ids = tokenizer.encode(spell(moves, "arena")).ids
         assert list(map(tokenizer.id_to_token, ids)) == spell(moves).replace("WPe5d6(xE)", "WPe5d6(x)").split()
-        read = [as_the_arena_reads(tokenizer.decode(ids[ply:]))[0] for ply in range(len(moves))]
+        read = [read_as_arena(tokenizer.decode(ids[ply:]))[0] for ply in range(len(moves))]
         assert read == [move.uci() for move in moves]
 
 
 def test_the_challenges_own_lines_and_vocabulary_are_spelled_as_here(shared):
     lines = (shared / "chess_challenge/dataset_lines.txt").read_text().splitlines()
-    assert [checked(line) for line in lines] == lines
+    assert [normalise_game(line) for line in lines] == lines
     words = list(json.loads((shared / "chess_challenge/example_vocab.json").read_text()))[4:]
-    assert [parse(word)[1].uci()[:4] for word in words] == [word[2:6] for word in words]
+    assert [parse_move(word)[1].uci()[:4] for word in words] == [word[2:6] for word in words]

@@ -15,9 +15,10 @@ from tiltyard.arena.statistics import wilson
 from tiltyard.chess import duel, evaluate
 from tiltyard.chess.playing.evaluation import random_positions
 from tiltyard.chess.playing.match import elo
-from tiltyard.chess.playing.opponents import arena_move, arena_score, find_stockfish, greedy_move, random_move
+from tiltyard.chess.playing.opponents import arena_move, arena_score, greedy_move, random_move
 from tiltyard.chess.playing.player import ARENA, Player
-from tiltyard.chess.playing.uci import serve
+from tiltyard.chess.playing.uci import serve_uci
+from tiltyard.chess.stockfish import find_stockfish
 
 
 @pytest.fixture
@@ -107,7 +108,7 @@ def test_stockfish_beats_a_random_mover(cli, entries, scripted):
 
 
 def test_a_duel_swaps_colours_saves_its_games_and_shows_boards(cli, entries, scripted, tmp_path):
-    scripted(lambda player, board: [first_legal(board) if player.found.folder == entries["board"] else None])
+    scripted(lambda player, board: [first_legal(board) if player.entry.folder == entries["board"] else None])
 
     def run(challenger, king):
         sides = ["--challenger", entries[challenger], "--king", entries[king], "--out", tmp_path / challenger]
@@ -166,11 +167,11 @@ def test_uci_answers_go_exactly_once_after_any_position(words):
         def require_start(self, board):
             pass
 
-        def attempts(self, board, random, protocol=ARENA):
+        def attempts(self, board, random, evaluator=ARENA):
             return []
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("sys.stdin", io.StringIO(f"position {' '.join(words)}\ngo\n"))
         patch.setattr("sys.stdout", out := io.StringIO())
-        serve(Silent(), Random(0))
+        serve_uci(Silent(), Random(0))
     assert out.getvalue().count("bestmove") == 1

@@ -7,7 +7,7 @@ import zstandard
 
 from tiltyard import TiltyardError
 from tiltyard.chess.playing.player import Player
-from tiltyard.chess.playing.puzzles import fitted, read_puzzles
+from tiltyard.chess.playing.puzzles import fit_rating, read_puzzles
 
 # A mate in one that either rook gives, and a mate in two.
 PUZZLES = """PuzzleId,FEN,Moves,Rating,Themes
@@ -68,7 +68,7 @@ def test_the_interval_holds_the_rating_on_elos_curve_and_on_a_flatter_one(scale)
 
     def trial(count):
         ratings = generator.uniform(400, 2600, count)
-        return fitted(ratings, (generator.random(count) < 1 / (1 + 10 ** ((ratings - 1100) / scale))).tolist())
+        return fit_rating(ratings, (generator.random(count) < 1 / (1 + 10 ** ((ratings - 1100) / scale))).tolist())
 
     true = 1100 if scale == 400 else trial(400_000)[0]
     assert 0.92 < np.mean([low < true < high for _, (low, high) in (trial(500) for _ in range(400))]) < 0.98

@@ -5,17 +5,17 @@ import numpy as np
 import pytest
 import torch
 
+from tiltyard.chess.data.boards import plies_of
 from tiltyard.chess.data.notation import spell
-from tiltyard.chess.data.positions import boards_of, choose, fens, in_games, marked
+from tiltyard.chess.data.positions import boards_of, cells_with_castling, fens, positions_in, sample_positions
 from tiltyard.chess.models.entry import save_entry
 from tiltyard.chess.models.model import PAIRS
 from tiltyard.chess.models.squares import Geometry, SquareNetwork, SquaresConfig, SquaresModel
 from tiltyard.chess.models.tokenizer import spelled_tokenizer
 from tiltyard.chess.playing.match import board_after
 from tiltyard.chess.playing.player import Player
-from tiltyard.chess.training.board_losses import plies_of
-from tiltyard.chess.training.self_play import practise
-from tiltyard.chess.training.teacher_losses import varied
+from tiltyard.chess.training.self_play import self_play
+from tiltyard.chess.training.teacher_objective import augment
 
 
 @pytest.fixture(scope="module")
@@ -33,9 +33,9 @@ def player(tmp_path_factory):
     return Player(folder, cpu=True)
 
 
-def assert_true(places):
+def assert_true(positions):
     """Each is a position that the rules allow, and its ply is legal there."""
-    for fen, (piece, origin, target, promotion, check) in zip(fens(places), places["ply"].tolist(), strict=True):
+    for fen, (piece, origin, target, promotion, check) in zip(fens(positions), positions["ply"].tolist(), strict=True):
         board, move = chess.Board(fen), chess.Move(origin, target, promotion or None)
         assert board.is_valid() and board.is_legal(move), fen
         assert (board.piece_type_at(origin), board.gives_check(move)) == (piece, check)
@@ -53,24 +53,26 @@ def test_the_geometry_is_python_chesss():
 def test_a_table_holds_python_chesss_positions_from_the_movers_side(games, plies):
     boards = [board_after(moves[:at]) for moves in games[:9] for at in range(len(moves))]
     expected = [(board if board.turn else board.mirror()).epd(en_passant="fen") + " 0 1" for board in boards]
-    assert fens(in_games(plies[:9])) == expected
+    assert fens(positions_in(plies[:9])) == expected
 
 
 def test_chosen_positions_are_true_distinct_and_follow_the_seed(plies):
-    places = choose(plies, 600, 0)
-    assert_true(places)
-    assert len(set(fens(places))) == len(places) == 600
-    assert np.array_equal(places, choose(plies, 600, 0)) and not np.array_equal(places, choose(plies, 600, 1))
+    positions = sample_positions(plies, 600, 0)
+    assert_true(positions)
+    assert len(set(fens(positions))) == len(positions) == 600
+    assert np.array_equal(positions, sample_positions(plies, 600, 0)) and not np.array_equal(
+        positions, sample_positions(plies, 600, 1)
+    )
 
 
 def test_a_varied_position_keeps_its_moves(plies):
-    places = choose(plies, 600, 0)
+    positions = sample_positions(plies, 600, 0)
     labels = np.full((600, 2, 2), -1, np.int16)
-    labels[:, 0, 0] = places["ply"][:, 1:3] @ np.array([64, 1])
-    other, moved = varied(places, labels, np.random.default_rng(0))
+    labels[:, 0, 0] = positions["ply"][:, 1:3] @ np.array([64, 1])
+    other, moved = augment(positions, labels, np.random.default_rng(0))
     assert_true(other)
     assert np.array_equal(moved[:, 0, 0], other["ply"][:, 1:3] @ np.array([64, 1])) and (moved[:, 0, 1] == -1).all()
-    assert np.array_equal(*(np.bincount(boards_of(one).moves()[0]) for one in (places, other)))
+    assert np.array_equal(*(np.bincount(boards_of(one).legal_moves()[0]) for one in (positions, other)))
     assert 100 < (moved != labels).any((1, 2)).sum() < 320
 
 
@@ -78,13 +80,13 @@ def test_practice_follows_the_policy_and_reaches_true_positions(plies):
     def pawns_first(last, cells):
         return 99.0 * (cells[:, np.array(PAIRS) // 64] == chess.PAWN)
 
-    starts = in_games(plies[:1])[:4]
-    places = practise(pawns_first, starts, np.arange(4) == 1, 200, np.random.default_rng(0))
-    assert_true(places)
-    for fen, piece in zip(fens(places), places["ply"][:, 0], strict=True):
+    starts = positions_in(plies[:1])[:4]
+    positions = self_play(pawns_first, starts, np.arange(4) == 1, 200, np.random.default_rng(0))
+    assert_true(positions)
+    for fen, piece in zip(fens(positions), positions["ply"][:, 0], strict=True):
         board = chess.Board(fen)
         assert (piece == chess.PAWN) == any(board.generate_legal_moves(board.pawns))
-    assert len(places) > 100
+    assert len(positions) > 100
 
 
 @pytest.fixture
@@ -100,10 +102,10 @@ def seen(monkeypatch):
 def test_a_set_up_gives_the_network_the_board_that_training_would(player, games, plies, seen):
     """With Black to move or White, and with each right to castle."""
     for at in (0, 1, 11, 12, 13, 20, 21):
-        board, place = chess.Board(board_after(games[0][:at]).fen()), in_games(plies[:1])[at : at + 1]
+        board, place = chess.Board(board_after(games[0][:at]).fen()), positions_in(plies[:1])[at : at + 1]
         board.remove_piece_at(chess.H2 if at == 0 else chess.H4)
         next(player.attempts(board, Random(0)))
-        expected = marked(boards_of(place))[0]
+        expected = cells_with_castling(boards_of(place))[0]
         expected[chess.H2] *= at > 0
         # A rook whose king has moved is an ordinary one in a FEN.
         for side, kings in ((1, 8 in expected), (-1, -8 in expected)):

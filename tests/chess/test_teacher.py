@@ -20,13 +20,13 @@ from safetensors.torch import load_file
 from tiltyard import TiltyardError
 from tiltyard.chess import train
 from tiltyard.chess.data import teacher
+from tiltyard.chess.data.boards import plies_of
 from tiltyard.chess.data.notation import spell
-from tiltyard.chess.data.positions import boards_of, choose, fens, in_games, near_misses
+from tiltyard.chess.data.positions import boards_of, fens, near_misses, positions_in, sample_positions
 from tiltyard.chess.data.teacher import MATE, Teacher
 from tiltyard.chess.playing.match import board_after
-from tiltyard.chess.playing.opponents import find_stockfish
 from tiltyard.chess.playing.player import Player
-from tiltyard.chess.training.board_losses import plies_of
+from tiltyard.chess.stockfish import find_stockfish
 from tiltyard.core.errors import Interrupted
 from tiltyard.core.storage import read_log
 from tiltyard.training.objective import Objective
@@ -49,10 +49,10 @@ def test_labels_are_what_python_chess_reads_from_stockfish(games, tmp_path):
         program = find_stockfish()
     except TiltyardError:
         pytest.skip("Stockfish is not installed")
-    places = in_games([plies_of(spell(moves)) for moves in games[2:4]])  # Promotions, and mates for and against.
-    labels = Teacher(program, 2, 40, tmp_path).label(places)
+    positions = positions_in([plies_of(spell(moves)) for moves in games[2:4]])  # Promotions, and mates for and against.
+    labels = Teacher(program, 2, 40, tmp_path).label(positions)
     with chess.engine.SimpleEngine.popen_uci(program) as engine:
-        for fen, (pairs, values) in zip(fens(places), labels, strict=True):
+        for fen, (pairs, values) in zip(fens(positions), labels, strict=True):
             expected = []
             for line in engine.analyse(chess.Board(fen), chess.engine.Limit(depth=2), multipv=40):
                 move, score = line["pv"][0], line["score"].white()
@@ -63,17 +63,17 @@ def test_labels_are_what_python_chess_reads_from_stockfish(games, tmp_path):
 
 
 def test_only_the_chunks_that_the_cache_lacks_are_searched(games, options, tmp_path, monkeypatch):
-    monkeypatch.setattr(teacher, "_CHUNK", 20)
-    places, taker = (
-        choose([plies_of(spell(moves)) for moves in games], 70, 0),
+    monkeypatch.setattr(teacher, "_CHUNK_SIZE", 20)
+    positions, taker = (
+        sample_positions([plies_of(spell(moves)) for moves in games], 70, 0),
         Teacher(options["teacher"], 1, 4, tmp_path),
     )
-    whole, searched, search = taker.label(places), [], Teacher._search
+    whole, searched, search = taker.label(positions), [], Teacher._search
     lost, damaged, *_ = sorted((tmp_path / "labels").glob("*.npy"))
     lost.unlink(), damaged.write_bytes(damaged.read_bytes()[:-9])
     monkeypatch.setattr(Teacher, "_search", lambda self, asks: searched.append(asks) or search(self, asks))
-    assert np.array_equal(taker.label(places), whole) and len(searched) == 2
-    Teacher(options["teacher"], 2, 4, tmp_path).label(places)
+    assert np.array_equal(taker.label(positions), whole) and len(searched) == 2
+    Teacher(options["teacher"], 2, 4, tmp_path).label(positions)
     assert len(searched) == 6
 
 
@@ -85,7 +85,7 @@ def test_an_engine_that_gives_no_values_or_stops_is_an_error_and_nothing_is_cach
         engine_at(path := tmp_path / "engine")
         path.write_text(path.read_text().replace(old, new))
         with pytest.raises(TiltyardError, match=message):
-            Teacher(str(path), 1, 4, tmp_path).label(in_games([plies_of(spell(games[3]))]))
+            Teacher(str(path), 1, 4, tmp_path).label(positions_in([plies_of(spell(games[3]))]))
     assert not list(tmp_path.glob("labels/*.npy"))
 
 
@@ -126,7 +126,7 @@ def test_a_teacher_in_this_folder_is_found_and_a_refused_folder_costs_no_labels(
 
 
 def test_a_read_only_cache_does_not_stop_a_run(data, options, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("tiltyard.chess.data.games._CACHED_FROM", 1)
+    monkeypatch.setattr("tiltyard.chess.data.games._MIN_GAMES_TO_CACHE", 1)
     with read_only(tmp_path / "cache"):
         assert train(data, tmp_path / "out", max_steps=1, **options | {"cache_dir": tmp_path / "cache"}).steps == 1
     said = capsys.readouterr().err
@@ -135,10 +135,10 @@ def test_a_read_only_cache_does_not_stop_a_run(data, options, tmp_path, monkeypa
 
 def test_near_misses_change_only_what_the_rules_change():
     board = board_after([chess.Move.from_uci(move) for move in ["e2e4", "a7a6", "e4e5", "d7d5", "e5d6"]])
-    passing = in_games([plies_of(spell(board.move_stack))])[-1:].repeat(400)
+    passing = positions_in([plies_of(spell(board.move_stack))])[-1:].repeat(400)
     near = near_misses(passing, np.random.default_rng(0))
     taken = boards_of(near).after(near["ply"].astype(int)).cells[:, chess.D5 ^ 56] == 0
-    same = (near["last"] == passing["last"]).all(1) & (near["ply"] == passing["ply"]).all(1)
+    same = (near["last_ply"] == passing["last_ply"]).all(1) & (near["ply"] == passing["ply"]).all(1)
     assert np.array_equal(taken & (near["ply"][:, 1] != chess.D5), same) and 0 < same.sum() < 40
 
 

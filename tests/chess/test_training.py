@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 from tiltyard import TiltyardError
 from tiltyard.chess import train
 from tiltyard.chess.data.notation import spell
-from tiltyard.chess.models.entry import budget, new_model
+from tiltyard.chess.models.entry import new_model, parameter_budget
 from tiltyard.chess.playing.match import board_after
 from tiltyard.chess.playing.player import Player
 from tiltyard.chess.settings import TrainSettings
@@ -32,14 +32,16 @@ def test_the_defaults_are_the_originals():
     settings = TrainSettings()
     assert (settings.data, settings.context) == ("dlouapre/lichess_2025-01_1M", 256)
     assert settings.out == Path("my_model/final_model")
-    assert sum(budget(new_model(settings, 86)).values()) <= 1_000_000
+    assert sum(parameter_budget(new_model(settings, 86)).values()) <= 1_000_000
 
 
 @pytest.mark.parametrize(
     ("layers", "vocabulary", "size"), [(4, 1200, 848_128), (4, 1682, 909_824), (6, 1200, 1_178_880)]
 )
 def test_the_template_has_the_challenges_own_sizes(layers, vocabulary, size):
-    assert sum(budget(new_model(TrainSettings(preset="template", layers=layers), vocabulary)).values()) == size
+    assert (
+        sum(parameter_budget(new_model(TrainSettings(preset="template", layers=layers), vocabulary)).values()) == size
+    )
 
 
 def test_a_model_over_the_cap_is_refused_before_the_games_are_read(cli, tmp_path):

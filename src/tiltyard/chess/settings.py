@@ -10,18 +10,41 @@ from tiltyard.data.settings import Source
 from tiltyard.shipping.settings import HubSettings
 from tiltyard.training.settings import LoopSettings, Schedule
 
-DEFAULT_DATA, DEFAULT_OUT = "dlouapre/lichess_2025-01_1M", Path("my_model/final_model")
-_TEMPLATE: dict[str, Any] = {
-    **{"tokenizer": "moves", "width": 128, "layers": 4, "heads": 4, "mlp": 384, "random_games": 0.0},
-    **{"batch_size": 32, "lr": 5e-4, "weight_decay": 0.01, "warmup": 0.1},
-}
-_SQUARES: dict[str, Any] = {
-    **{"width": 64, "layers": 4, "heads": 1, "mlp": 128, "random_games": 0.0},
-    **{"batch_size": 256, "epochs": 3.0, "lr": 6e-3, "weight_decay": 0.05},
+DEFAULT_DATA = "dlouapre/lichess_2025-01_1M"
+DEFAULT_OUT = Path("my_model/final_model")
+
+# The fields' own defaults are the board preset's. Another preset replaces these, unless the user set them.
+_PRESET_DEFAULTS: dict[str, dict[str, Any]] = {
+    "board": {},
+    "template": {
+        "tokenizer": "moves",
+        "width": 128,
+        "layers": 4,
+        "heads": 4,
+        "mlp": 384,
+        "random_games": 0.0,
+        "batch_size": 32,
+        "lr": 5e-4,
+        "weight_decay": 0.01,
+        "warmup": 0.1,
+    },
+    "squares": {
+        "width": 64,
+        "layers": 4,
+        "heads": 1,
+        "mlp": 128,
+        "random_games": 0.0,
+        "batch_size": 256,
+        "epochs": 3.0,
+        "lr": 6e-3,
+        "weight_decay": 0.05,
+    },
 }
 
 
 class _Games(Settings):
+    """How games are read, for every command that reads them."""
+
     split: str | None = None
     """The split of a Hub data set, such as `train[:1000]`. Default: `train`."""
     max_games: int | None = Field(None, ge=1)
@@ -31,10 +54,14 @@ class _Games(Settings):
 
     @field_serializer("data", "openings", check_fields=False)
     def _name_source(self, source: Source) -> str | None:
-        return source if source is None else str(source) if isinstance(source, str | Path) else "<rows in memory>"
+        if source is None:
+            return None
+        return str(source) if isinstance(source, str | Path) else "<rows in memory>"
 
 
 class _Train(Settings):
+    """The data, the model and the teacher. They have a class of their own so that help lists them first."""
+
     data: Source = DEFAULT_DATA
     """Games: PGN (plain, .gz or .zst), the challenge's text or Parquet, a folder, a quoted glob or a Hub data set."""
     out: Path = DEFAULT_OUT
@@ -82,6 +109,8 @@ class _Train(Settings):
 
 
 class TrainSettings(HubSettings, _Games, LoopSettings, _Train):
+    """The settings of `tiltyard chess train`."""
+
     epochs: float = Field(3, gt=0)
     """Passes over the games, or over the labelled positions."""
     batch_size: int = Field(16, ge=1)
@@ -98,12 +127,14 @@ class TrainSettings(HubSettings, _Games, LoopSettings, _Train):
     """Steps between checkpoints; 0 saves only at the end."""
 
     @model_validator(mode="after")
-    def _follow_the_preset(self) -> Self:
+    def _apply_preset(self) -> Self:
+        """Fill in the preset's defaults, and refuse flags that do not go with it."""
         if self.teacher and "preset" not in self.model_fields_set:
             self.preset = "squares"
-        for name, value in {"template": _TEMPLATE, "squares": _SQUARES}.get(self.preset, {}).items():
+        for name, value in _PRESET_DEFAULTS[self.preset].items():
             if name not in self.model_fields_set:
                 setattr(self, name, value)
+
         if bool(self.teacher) != (self.preset == "squares"):
             raise ValueError("--teacher and --preset squares go together. Give `--teacher stockfish` and no --preset")
         for name in ("positions", "teacher_depth", "teacher_moves", "practice"):
@@ -119,6 +150,8 @@ class TrainSettings(HubSettings, _Games, LoopSettings, _Train):
 
 
 class _Playing(Settings):
+    """What every command that runs a trained model takes."""
+
     seed: int = Field(42, ge=0)
     """Seeds every random draw."""
     cpu: bool = False
@@ -128,16 +161,22 @@ class _Playing(Settings):
 
 
 class _Matches(_Playing):
+    """The rules of a game that no person watches."""
+
     on_illegal: Literal["forfeit", "random"] = "forfeit"
     """After three illegal attempts in a game, lose it or make a random move."""
 
 
 class _Model(Settings):
+    """The one model that a command runs."""
+
     model: str | Path = DEFAULT_OUT
     """A folder or a Hub id."""
 
 
 class EvalSettings(_Matches, _Games, _Model):
+    """The settings of `tiltyard chess eval`."""
+
     data: Source = None
     """Human games that the model has not seen. Default: those that its training held out."""
     positions: int = Field(500, ge=1)
@@ -161,6 +200,8 @@ class EvalSettings(_Matches, _Games, _Model):
 
 
 class _Sides(Settings):
+    """The two models of a duel, and its folder."""
+
     challenger: str | Path
     """The new model: a folder or a Hub id."""
     king: str | Path
@@ -170,6 +211,8 @@ class _Sides(Settings):
 
 
 class DuelSettings(_Matches, _Games, _Sides):
+    """The settings of `tiltyard chess duel`."""
+
     openings: Source = None
     """Games to take openings from. Default: those the challenger held out or, with none, random moves."""
     opening_plies: int = Field(6, ge=1, le=100)
@@ -183,6 +226,8 @@ class DuelSettings(_Matches, _Games, _Sides):
 
 
 class PlaySettings(_Playing, _Model):
+    """The settings of `tiltyard chess play`."""
+
     color: Literal["white", "black"] = "white"
     """Your side."""
     fen: str | None = None

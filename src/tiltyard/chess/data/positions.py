@@ -1,125 +1,203 @@
-"""Tables of positions for a teacher to label: from games, a random move or two away from them, and from random play."""
+"""Tables of positions for a teacher to label: from games, one random move away from them, and from random play.
+
+A table is a NumPy array of N records of the type `POSITION`. As in boards.py, the side to move plays up the board.
+"""
 
 import re
 from collections.abc import Sequence
 
 import numpy as np
-from chess import KING, KNIGHT, PAWN, ROOK, SQUARE_NAMES
+from chess import A1, A8, E1, E8, H1, H8, KING, KNIGHT, PAWN, ROOK, SQUARE_NAMES
 
-from tiltyard.chess.data.boards import Array, Boards, random_games, replay, side_by_side
+from tiltyard.chess.data.boards import (
+    FLIP_RANKS,
+    ORIGIN,
+    PIECE,
+    PLY_FIELDS,
+    PROMOTION,
+    TARGET,
+    Array,
+    Boards,
+    is_castling,
+    pad_games,
+    random_games,
+    replay,
+)
 
-# `last` led to the position, and `ply` is some legal move from it, which shows the memory what moves do.
-PLACE = np.dtype([("cells", "i1", 64), ("touched", "<u8"), ("passed", "i1"), ("last", "i1", 5), ("ply", "i1", 5)])
-# Of each ten positions, so many come from random play. Half of the others are a detour from a game.
-_RANDOM_TENTHS, _RANDOM_PLIES, _GAMES_AT_ONCE = 1, 160, 512
-_RIGHTS = {"K": (4, 7), "Q": (4, 0), "k": (60, 63), "q": (60, 56)}
-_LETTERS = np.frombuffer(b"kqrbnp1PNBRQK", np.uint8)
+# Checkpoints hold these records as bytes, so their layout must not change.
+POSITION = np.dtype(
+    [
+        # The fields of `Boards`.
+        ("cells", "i1", 64),
+        ("touched", "<u8"),
+        ("en_passant", "i1"),
+        # The ply that led to the position.
+        ("last_ply", "i1", PLY_FIELDS),
+        # Some legal ply from the position, which shows the model's memory what moves do.
+        ("ply", "i1", PLY_FIELDS),
+    ]
+)
+# A square XOR this is its mirror image, left for right.
+FLIP_FILES = 7
 
-
-def table(boards: Boards, last: Array, ply: Array) -> Array:
-    places = np.empty(len(last), PLACE)
-    for name, column in (vars(boards) | {"last": last, "ply": ply}).items():
-        places[name] = column
-    return places
-
-
-def boards_of(places: Array) -> Boards:
-    return Boards(np.ascontiguousarray(places["cells"]), places["touched"].copy(), places["passed"].astype(np.int64))
-
-
-def marked(boards: Boards) -> Array:
-    """The cells, with rooks and kings that have not moved told apart as squares.py does."""
-    unmoved = np.unpackbits((~boards.touched).astype("<u8")[:, None].view(np.uint8), axis=1, bitorder="little")
-    kinds = abs(boards.cells)
-    return np.asarray(boards.cells + np.sign(boards.cells) * unmoved * (3 * (kinds == ROOK) + 2 * (kinds == KING)))
-
-
-def rights(places: Array) -> Array:
-    """(N, 4): who may still castle, in the order KQkq."""
-    bits = np.array([sum(1 << square for square in squares) for squares in _RIGHTS.values()], np.uint64)
-    return np.asarray(places["touched"][:, None] & bits == 0)
-
-
-def fens(places: Array) -> list[str]:
-    """The side to move is White, so an engine names its moves as the model does."""
-    text = np.full((len(places), 8, 9), ord("/"), np.uint8)
-    text[:, :, :8], text[:, 7, 8] = _LETTERS[places["cells"] + 6].reshape(-1, 8, 8)[:, ::-1], ord(" ")
-    pieces = re.sub("11+", lambda run: str(len(run[0])), text.tobytes().decode()).split()
-    castling = ("".join(name for name, may in zip(_RIGHTS, row, strict=True) if may) for row in rights(places).tolist())
-    passed = (SQUARE_NAMES[square] if square >= 0 else "-" for square in places["passed"].tolist())
-    return [f"{one} w {may or '-'} {square} 0 1" for one, may, square in zip(pieces, castling, passed, strict=True)]
-
-
-def mirrored(places: Array) -> Array:
-    """Left for right. The rules do not mind, once nobody may castle."""
-    other = places.copy()
-    other["cells"], other["touched"] = places["cells"][:, np.arange(64) ^ 7], 2**64 - 1
-    other["passed"] = np.where(places["passed"] < 0, -1, places["passed"] ^ 7)
-    for name in ("last", "ply"):
-        other[name][:, 1:3] ^= 7
-    return other
+# Of each ten positions, this many come from random play.
+_RANDOM_TENTHS = 1
+_RANDOM_GAME_PLIES = 160
+_POSITIONS_PER_RANDOM_GAME = 32
+_GAMES_AT_ONCE = 512
+# The king's and the rook's square for each right to castle, by its letter in a FEN.
+_CASTLING_SQUARES = {"K": (E1, H1), "Q": (E1, A1), "k": (E8, H8), "q": (E8, A8)}
+_ALL_SQUARES = 2**64 - 1
+# By a cell's value plus 6.
+_FEN_LETTERS = np.frombuffer(b"kqrbnp1PNBRQK", np.uint8)
 
 
-def unusual(places: Array) -> Array:
-    """Where `ply` promotes, castles, or follows a pawn's double step with a pawn's move to the rank that it passed."""
-    piece, origin, target, promotion, _ = places["ply"].T
-    passing = (piece == PAWN) & (places["passed"] >= 0) & (target // 8 == 5)
-    return np.asarray((promotion > 0) | ((piece == KING) & (abs(target - origin) == 2)) | passing)
+def position_table(boards: Boards, last_plies: Array, plies: Array) -> Array:
+    """Return a table of N boards, each with the ply that led to it and a ply from it."""
+    positions = np.empty(len(last_plies), POSITION)
+    positions["cells"] = boards.cells
+    positions["touched"] = boards.touched
+    positions["en_passant"] = boards.en_passant
+    positions["last_ply"] = last_plies
+    positions["ply"] = plies
+    return positions
 
 
-def near_misses(places: Array, generator: np.random.Generator) -> Array:
-    """With one field of `last` changed, or another piece making `ply`, so that the memory learns where a rule stops.
+def boards_of(positions: Array) -> Boards:
+    """Return the boards of a table."""
+    return Boards(
+        cells=np.ascontiguousarray(positions["cells"]),
+        touched=positions["touched"].copy(),
+        en_passant=positions["en_passant"].astype(np.int64),
+    )
+
+
+def cells_with_castling(boards: Boards) -> Array:
+    """Return the (N, 64) cells as the squares model reads them: a rook that has not moved is 7, and such a king 8."""
+    untouched_bytes = (~boards.touched).astype("<u8")[:, None].view(np.uint8)
+    unmoved = np.unpackbits(untouched_bytes, axis=1, bitorder="little")
+    pieces = abs(boards.cells)
+    increase = (7 - ROOK) * (pieces == ROOK) + (8 - KING) * (pieces == KING)
+    return np.asarray(boards.cells + np.sign(boards.cells) * unmoved * increase)
+
+
+def castling_rights(positions: Array) -> Array:
+    """Return (N, 4): who may still castle, in the order KQkq."""
+    bitboards = np.array([(1 << king) | (1 << rook) for king, rook in _CASTLING_SQUARES.values()], np.uint64)
+    return np.asarray(positions["touched"][:, None] & bitboards == 0)
+
+
+def fens(positions: Array) -> list[str]:
+    """Return each position's FEN. The side to move is always White, so an engine names its moves as the model does."""
+    # All boards are written as one text: eight letters and a slash for each rank, and a space after each board.
+    letters = np.full((len(positions), 8, 9), ord("/"), np.uint8)
+    letters[:, :, :8] = _FEN_LETTERS[positions["cells"] + 6].reshape(-1, 8, 8)[:, ::-1]
+    letters[:, 7, 8] = ord(" ")
+    placements = re.sub("11+", lambda empty_run: str(len(empty_run[0])), letters.tobytes().decode()).split()
+
+    result = []
+    rows = zip(placements, castling_rights(positions).tolist(), positions["en_passant"].tolist(), strict=True)
+    for placement, rights, passed_square in rows:
+        castling = "".join(letter for letter, allowed in zip(_CASTLING_SQUARES, rights, strict=True) if allowed)
+        en_passant = SQUARE_NAMES[passed_square] if passed_square >= 0 else "-"
+        result.append(f"{placement} w {castling or '-'} {en_passant} 0 1")
+    return result
+
+
+def mirrored(positions: Array) -> Array:
+    """Return the positions mirrored left for right. The rules are symmetric once nobody may castle."""
+    result = positions.copy()
+    result["cells"] = positions["cells"][:, np.arange(64) ^ FLIP_FILES]
+    result["touched"] = _ALL_SQUARES
+    result["en_passant"] = np.where(positions["en_passant"] < 0, -1, positions["en_passant"] ^ FLIP_FILES)
+    for name in ("last_ply", "ply"):
+        result[name][:, ORIGIN : TARGET + 1] ^= FLIP_FILES
+    return result
+
+
+def has_special_move(positions: Array) -> Array:
+    """Return (N,): whether `ply` promotes, castles, or moves a pawn to the rank that an enemy pawn has just passed."""
+    piece, origin, target, promotion, _ = positions["ply"].T
+    like_en_passant = (piece == PAWN) & (positions["en_passant"] >= 0) & (target // 8 == 5)
+    return np.asarray((promotion > 0) | is_castling(piece, origin, target) | like_en_passant)
+
+
+def near_misses(positions: Array, generator: np.random.Generator) -> Array:
+    """Return the positions with one detail changed, so that the memory learns where a special rule stops.
+
+    Each gets one of five changes. Changes 0 to 2 redraw the piece, origin or target of `last_ply`. Change 3 has another
+    piece make `ply`, and change 4 also starts that piece from another square.
 
     Real games hold too few of these, and one move taken for en passant spoils the board for the rest of a game.
     """
-    other, each, field = places.copy(), np.arange(len(places)), generator.integers(5, size=len(places))
-    for number, (low, high) in enumerate(((PAWN, KING + 1), (0, 64), (0, 64))):
-        other["last"][field == number, number] = generator.integers(low, high, (field == number).sum())
-    piece, origin, target = other["last"].T[:3]
-    other["passed"] = np.where((piece == PAWN) & (origin // 8 == 1) & (target - origin == 16), (origin + 8) ^ 56, -1)
-    plies, cells = other["ply"], other["cells"]
-    swapped = (field >= 3) & (plies[:, 3] == 0)
-    plies[swapped, 0] = generator.integers(KNIGHT, KING, swapped.sum())
-    elsewhere = generator.integers(64, size=len(places))
-    moved = swapped & (field == 4) & (elsewhere != plies[:, 2])
-    plies[moved, 1] = elsewhere[moved]
-    cells[each, plies[:, 1]] = plies[:, 0]
-    return other
+    result = positions.copy()
+    change = generator.integers(5, size=len(positions))
+
+    for field, low, high in ((PIECE, PAWN, KING + 1), (ORIGIN, 0, 64), (TARGET, 0, 64)):
+        redrawn = change == field
+        result["last_ply"][redrawn, field] = generator.integers(low, high, redrawn.sum())
+    piece, origin, target = result["last_ply"].T[:PROMOTION]
+    double_step = (piece == PAWN) & (origin // 8 == 1) & (target - origin == 16)
+    result["en_passant"] = np.where(double_step, (origin + 8) ^ FLIP_RANKS, -1)
+
+    plies = result["ply"]
+    gets_new_piece = (change >= 3) & (plies[:, PROMOTION] == 0)
+    plies[gets_new_piece, PIECE] = generator.integers(KNIGHT, KING, gets_new_piece.sum())
+    new_origin = generator.integers(64, size=len(positions))
+    gets_new_origin = gets_new_piece & (change == 4) & (new_origin != plies[:, TARGET])
+    plies[gets_new_origin, ORIGIN] = new_origin[gets_new_origin]
+    result["cells"][np.arange(len(positions)), plies[:, ORIGIN]] = plies[:, PIECE]
+    return result
 
 
-def distinct(places: Array) -> Array:
-    keys = np.column_stack([places["cells"], rights(places), places["passed"]]).astype(np.int8)
-    return places[np.sort(np.unique(keys.view(f"V{keys.shape[1]}"), return_index=True)[1])]
+def distinct(positions: Array) -> Array:
+    """Return the first of each set of positions with equal pieces, rights to castle and en passant square, in order."""
+    keys = np.column_stack([positions["cells"], castling_rights(positions), positions["en_passant"]]).astype(np.int8)
+    _, first_indices = np.unique(keys.view(f"V{keys.shape[1]}"), return_index=True)
+    return positions[np.sort(first_indices)]
 
 
-def in_games(games: Sequence[Array]) -> Array:
-    """The position before each ply."""
-    padded = side_by_side(games)
-    real = padded[:, 1:, 0] > 0
-    return table(replay(padded[:, 1:])[:, :-1][real], padded[:, :-1][real], padded[:, 1:][real])
+def positions_in(games: Sequence[Array]) -> Array:
+    """Return the position before each ply of the games."""
+    padded = pad_games(games)
+    plies = padded[:, 1:]
+    last_plies = padded[:, :-1]
+    mask = plies[:, :, PIECE] > 0
+    boards_before = replay(plies)[:, :-1]
+    return position_table(boards_before[mask], last_plies[mask], plies[mask])
 
 
-def detour(places: Array, generator: np.random.Generator) -> Array:
-    """After a random move, unless that ends the game. It often leaves a piece or a mate to be taken."""
-    _, plies, boards = boards_of(places).wander(generator)
-    alive, onward, _ = boards.wander(generator)
-    return table(boards[alive], plies[alive], onward)
+def after_random_move(positions: Array, generator: np.random.Generator) -> Array:
+    """Return each position after a random move, unless that ends the game. It often leaves a piece or mate to take."""
+    _, last_plies, boards = boards_of(positions).play_random(generator)
+    can_move, plies, _ = boards.play_random(generator)
+    return position_table(boards[can_move], last_plies[can_move], plies)
 
 
-def choose(games: Sequence[Array], count: int, seed: int) -> Array:
-    """At most `count` distinct positions."""
-    generator, found = np.random.default_rng([seed, count]), []
-    at_random = count * _RANDOM_TENTHS // 10
-    # A little more than is needed, since games share their openings.
-    share = 0.55 * (count - at_random) / sum(map(len, games))
+def sample_positions(games: Sequence[Array], count: int, seed: int) -> Array:
+    """Return at most `count` distinct positions, shuffled.
+
+    A tenth come from random play. Half of the rest stand in `games`, and half are one random move away from them.
+    """
+    generator = np.random.default_rng([seed, count])
+    random_count = count * _RANDOM_TENTHS // 10
+    # A little over a half, since games share their openings.
+    keep_rate = 0.55 * (count - random_count) / sum(map(len, games))
+    tables = []
+
     for start in range(0, len(games), _GAMES_AT_ONCE):
-        places = in_games(games[start : start + _GAMES_AT_ONCE])
-        rare = unusual(places) & (places["ply"][:, 0] == PAWN)
-        found.append(places[rare | (generator.random(len(places)) < share)])
-        if len(some := places[generator.random(len(places)) < share]):
-            found.append(detour(some, generator))
-    for start in range(0, at_random, 32 * _GAMES_AT_ONCE):
-        wanted = min(at_random - start, 32 * _GAMES_AT_ONCE)
-        found.append(generator.permutation(in_games(random_games(1 + wanted // 32, _RANDOM_PLIES, generator)))[:wanted])
-    places = distinct(np.concatenate(found))
-    return places[generator.permutation(len(places))[:count]]
+        positions = positions_in(games[start : start + _GAMES_AT_ONCE])
+        special_pawn_move = has_special_move(positions) & (positions["ply"][:, PIECE] == PAWN)
+        tables.append(positions[special_pawn_move | (generator.random(len(positions)) < keep_rate)])
+        branch_points = positions[generator.random(len(positions)) < keep_rate]
+        if len(branch_points):
+            tables.append(after_random_move(branch_points, generator))
+
+    positions_at_once = _POSITIONS_PER_RANDOM_GAME * _GAMES_AT_ONCE
+    for start in range(0, random_count, positions_at_once):
+        wanted = min(random_count - start, positions_at_once)
+        generated = random_games(1 + wanted // _POSITIONS_PER_RANDOM_GAME, _RANDOM_GAME_PLIES, generator)
+        tables.append(generator.permutation(positions_in(generated))[:wanted])
+
+    positions = distinct(np.concatenate(tables))
+    return positions[generator.permutation(len(positions))[:count]]

@@ -1,4 +1,7 @@
-"""An engine's values for the best moves of many positions, made on every core and kept in a cache.
+"""Label positions with an engine's values for their best moves, on every core and through a cache.
+
+The labels of N positions are an int16 array (N, 2, moves), best move first. Row `PAIR` holds each move as
+origin * 64 + target, and row `VALUE` its value in centipawns. Unused columns hold -1 and -MATE.
 
 python-chess takes longer to parse an engine's lines than a shallow search takes to write them, so they are read here.
 """
@@ -10,6 +13,7 @@ import subprocess
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from itertools import product
 from pathlib import Path
 
 import chess
@@ -18,7 +22,7 @@ import numpy as np
 from tiltyard.chess.data.boards import Array
 from tiltyard.chess.data.games import cache_folder
 from tiltyard.chess.data.positions import fens
-from tiltyard.chess.playing.opponents import find_stockfish, uci_engine
+from tiltyard.chess.stockfish import find_stockfish, uci_engine
 from tiltyard.core import owned
 from tiltyard.core.console import progress
 from tiltyard.core.disk import CannotWrite
@@ -26,98 +30,125 @@ from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import digest
 from tiltyard.data.cache import warn_unwritable
 
+# The rows of a position's labels.
+PAIR, VALUE = range(2)
 MATE = 30_000
-"""In hundredths of a pawn, less 100 for each move that the mate takes."""
-# Raise it when a change here would label a position differently.
+"""The value of a mate in centipawns, less 100 for each move that it takes. Any other value is within half of this."""
+
+# Part of the cache's key. Raise it when a change here would label a position differently.
 _FORMAT = 1
 # An engine starts each chunk afresh, so a label does not depend on the number of cores or on an interruption.
-_CHUNK = 8192
+_CHUNK_SIZE = 8192
 # With this few pieces a search is cheap, and a shallow one cannot see the mate.
-_ENDING_PIECES, _ENDING_PLIES = 8, 2
-_LINE = re.compile(rb"score (cp|mate) (-?\d+) [^\n]*?pv ([a-h][1-8][a-h][1-8])q?\s")
-_PAIRS = {
-    f"{origin}{target}".encode(): at
-    for at, (origin, target) in enumerate((one, other) for one in chess.SQUARE_NAMES for other in chess.SQUARE_NAMES)
-}
+_ENDGAME_PIECES = 8
+_ENDGAME_EXTRA_DEPTH = 2
+# A line's score and first move. A promotion to anything but a queen does not match.
+_INFO_LINE = re.compile(rb"score (cp|mate) (-?\d+) [^\n]*?pv ([a-h][1-8][a-h][1-8])q?\s")
+_PAIR_OF_MOVE = {"".join(squares).encode(): pair for pair, squares in enumerate(product(chess.SQUARE_NAMES, repeat=2))}
 
 
 class Teacher:
+    """A UCI engine that values the best `moves` moves of a position, by a search of `depth` plies."""
+
     def __init__(self, name: str, depth: int, moves: int, cache: Path | None = None) -> None:
-        self.program, self.depth, self.moves = find_stockfish(name, "--teacher"), depth, moves
-        self._refusal: CannotWrite | None = None
-        with uci_engine(self.program, "--teacher") as engine:
-            self.name, self.folder = engine.id.get("name", name), cache_folder(cache) / "labels"
+        self.program = find_stockfish(name, flag="--teacher")
+        self.depth = depth
+        self.moves = moves
+        self.folder = cache_folder(cache) / "labels"
+        self._cache_error: CannotWrite | None = None
+        with uci_engine(self.program, flag="--teacher") as engine:
+            self.name = engine.id.get("name", name)
             if "MultiPV" not in engine.options:
                 raise TiltyardError(f"--teacher: {self.name} cannot value several moves (MultiPV). Use Stockfish.")
 
-    def label(self, places: Array) -> Array:
-        """(N, 2, moves): origin * 64 + target, then the value, best first. Spare places hold -1 and -MATE.
+    def label(self, positions: Array) -> Array:
+        """Return the (N, 2, moves) labels of a table of positions.
 
         A pawn promotes to a queen alone, since the model's head cannot tell promotions apart.
         """
-        chunks, pool = np.split(places, range(_CHUNK, len(places), _CHUNK)), ThreadPoolExecutor(os.cpu_count())
-        found = []
+        chunks = np.split(positions, range(_CHUNK_SIZE, len(positions), _CHUNK_SIZE))
+        pool = ThreadPoolExecutor(os.cpu_count())
+        labelled = []
         try:
             with progress(f"labelling with {self.name}", len(chunks)) as advance:
-                for labels in pool.map(self._cached, chunks):
-                    found.append(labels)
+                for labels in pool.map(self._label_chunk, chunks):
+                    labelled.append(labels)
                     advance()
         finally:
             pool.shutdown(cancel_futures=True)
-        if self._refusal:
-            warn_unwritable("these positions will be labelled again next time", self._refusal)
-        return np.concatenate(found)
+        if self._cache_error:
+            warn_unwritable("these positions will be labelled again next time", self._cache_error)
+        return np.concatenate(labelled)
 
-    def _cached(self, places: Array) -> Array:
-        depths = self.depth + _ENDING_PLIES * ((places["cells"] != 0).sum(1) <= _ENDING_PIECES)
-        asks = [f"position fen {fen}\ngo depth {depth}\n" for fen, depth in zip(fens(places), depths, strict=True)]
-        kept = self.folder / f"{digest(_FORMAT, self.name, self.moves, asks)}.npy"
+    def _label_chunk(self, positions: Array) -> Array:
+        """Return a chunk's labels from the cache, or else search for them and store them."""
+        is_endgame = (positions["cells"] != 0).sum(axis=1) <= _ENDGAME_PIECES
+        depths = self.depth + _ENDGAME_EXTRA_DEPTH * is_endgame
+        queries = [
+            f"position fen {fen}\ngo depth {depth}\n" for fen, depth in zip(fens(positions), depths, strict=True)
+        ]
+        cache_file = self.folder / f"{digest(_FORMAT, self.name, self.moves, queries)}.npy"
         with suppress(OSError, ValueError, EOFError):
-            return np.asarray(np.load(kept, allow_pickle=False))
-        np.save(stored := io.BytesIO(), labels := self._search(asks), allow_pickle=False)
+            return np.asarray(np.load(cache_file, allow_pickle=False))
+
+        labels = self._search(queries)
+        buffer = io.BytesIO()
+        np.save(buffer, labels, allow_pickle=False)
         try:
-            owned.put(kept, stored.getvalue(), None)
-        except CannotWrite as refusal:
-            self._refusal = refusal
+            owned.put(cache_file, buffer.getvalue(), None)
+        except CannotWrite as error:
+            self._cache_error = error
         return labels
 
-    def _search(self, asks: Sequence[str]) -> Array:
-        labels = np.empty((len(asks), 2, self.moves), np.int16)
-        labels[:, 0], labels[:, 1] = -1, -MATE
-        with self._running() as engine:
-            self._ask(engine, f"uci\nsetoption name MultiPV value {self.moves}\nucinewgame\nisready\n", b"readyok")
-            for row, ask in zip(labels, asks, strict=True):
-                said = self._ask(engine, ask, b"bestmove")
-                lines = _LINE.findall(said, max(0, said.rfind(b"multipv 1 ")))[: self.moves]
-                row[0, : len(lines)] = [_PAIRS[move] for _, _, move in lines]
-                row[1, : len(lines)] = [_value(kind, int(number)) for kind, number, _ in lines]
-        if 2 * (labels[:, 0, 0] < 0).sum() > len(labels):
+    def _search(self, queries: Sequence[str]) -> Array:
+        """Return the labels that a fresh engine gives, for one UCI query to each position."""
+        labels = np.empty((len(queries), 2, self.moves), np.int16)
+        labels[:, PAIR] = -1
+        labels[:, VALUE] = -MATE
+        with self._engine_process() as engine:
+            self._ask(
+                engine, f"uci\nsetoption name MultiPV value {self.moves}\nucinewgame\nisready\n", until=b"readyok"
+            )
+            for label, query in zip(labels, queries, strict=True):
+                output = self._ask(engine, query, until=b"bestmove")
+                # The engine lists its moves again at each depth, and only the last list counts.
+                last_list = max(0, output.rfind(b"multipv 1 "))
+                lines = _INFO_LINE.findall(output, last_list)[: self.moves]
+                label[PAIR, : len(lines)] = [_PAIR_OF_MOVE[move] for _, _, move in lines]
+                label[VALUE, : len(lines)] = [_centipawns(unit, int(score)) for unit, score, _ in lines]
+        unlabelled = (labels[:, PAIR, 0] < 0).sum()
+        if 2 * unlabelled > len(labels):
             raise TiltyardError(f"--teacher: {self.name} does not report its values as Stockfish does. Use Stockfish.")
         return labels
 
     @contextmanager
-    def _running(self) -> Iterator["subprocess.Popen[bytes]"]:
-        pipes = subprocess.PIPE
+    def _engine_process(self) -> Iterator["subprocess.Popen[bytes]"]:
         # In a session of its own, so that Ctrl-C lets the chunks that are under way reach the cache.
-        with subprocess.Popen([self.program], 0, stdin=pipes, stdout=pipes, start_new_session=True) as engine:
+        with subprocess.Popen(
+            [self.program], bufsize=0, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
+        ) as engine:
             try:
                 yield engine
             finally:
                 engine.kill()
 
-    def _ask(self, engine: "subprocess.Popen[bytes]", text: str, until: bytes) -> bytes:
+    def _ask(self, engine: "subprocess.Popen[bytes]", query: str, until: bytes) -> bytes:
+        """Send a query, and return the engine's output up to the end of the line that holds `until`."""
         assert engine.stdin and engine.stdout
-        said = b""
         with suppress(BrokenPipeError):
-            engine.stdin.write(text.encode())
-        while until not in said or not said.endswith(b"\n"):
-            if not (more := engine.stdout.read(65536)):
-                raise TiltyardError(f"{self.name} stopped at `{text.splitlines()[0]}`. Repeat the command to go on.")
-            said += more
-        return said
+            engine.stdin.write(query.encode())
+        output = b""
+        while until not in output or not output.endswith(b"\n"):
+            more = engine.stdout.read(65536)
+            if not more:
+                raise TiltyardError(f"{self.name} stopped at `{query.splitlines()[0]}`. Repeat the command to go on.")
+            output += more
+        return output
 
 
-def _value(kind: bytes, number: int) -> int:
-    if kind == b"cp":
-        return max(-MATE // 2, min(MATE // 2, number))
-    return (MATE - 100 * min(abs(number), 100)) * (1 if number > 0 else -1)
+def _centipawns(unit: bytes, score: int) -> int:
+    """Return a UCI score, which is in centipawns (`cp`) or in moves to mate, on the labels' one scale."""
+    if unit == b"cp":
+        return max(-MATE // 2, min(MATE // 2, score))
+    value = MATE - 100 * min(abs(score), 100)
+    return value if score > 0 else -value

@@ -1,4 +1,7 @@
-"""A ladder of opponents, so that progress shows at every strength. Only the last depends on the machine's speed."""
+"""Matches against a ladder of ever stronger opponents, so that progress shows at every strength.
+
+Only the last opponent, which thinks for a fixed time, depends on the machine's speed.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,8 +12,8 @@ import chess
 from chess.engine import Limit, SimpleEngine
 
 from tiltyard.arena.statistics import wilson
-from tiltyard.chess.playing.match import board_after, elo, in_elo, play_game, random_opening
-from tiltyard.chess.playing.opponents import Opponent, engine_move, greedy_move, random_move
+from tiltyard.chess.playing.match import board_after, describe_elo, elo, play_game, random_opening
+from tiltyard.chess.playing.opponents import Opponent, engine_opponent, greedy_move, random_move
 from tiltyard.chess.playing.player import Player
 from tiltyard.chess.settings import EvalSettings
 from tiltyard.core.console import progress
@@ -21,6 +24,8 @@ _OPENING_PLIES = 4
 
 @dataclass
 class Match:
+    """A model's results against one opponent."""
+
     opponent: str
     wins: int
     draws: int
@@ -28,45 +33,75 @@ class Match:
     stuck: int
     """Turns on which all three attempts were illegal."""
     score: float
+    """The model's share of the points."""
     elo: float | None
     """The model's lead over this opponent. None, here and in the interval, is unbounded."""
     interval: tuple[float | None, float | None]
 
     def line(self) -> str:
+        """Return the line that the command prints."""
         return (
             f"Against {self.opponent}: {self.score:.1%} of the points; won {self.wins}, drew {self.draws}, "
-            f"lost {self.losses}; turns with no legal attempt: {self.stuck}. {in_elo(self.elo, self.interval)}."
+            f"lost {self.losses}; turns with no legal attempt: {self.stuck}. {describe_elo(self.elo, self.interval)}."
         )
 
 
-def climb(player: Player, engine: SimpleEngine, start: chess.Board, settings: EvalSettings) -> Iterator[Match]:
-    name = engine.id.get("name", "the engine")
+def play_ladder(player: Player, engine: SimpleEngine, start: chess.Board, settings: EvalSettings) -> Iterator[Match]:
+    """Yield a match against each opponent of the ladder in turn."""
+    engine_name = engine.id.get("name", "the engine")
     yield play_match(player, "a random mover", random_move, start, settings)
     yield play_match(player, "a greedy mover", greedy_move, start, settings)
     for nodes in settings.nodes:
-        # Neither side draws at random here, so every game from one start would be the same.
-        yield play_match(
-            player, f"{name} at {nodes:,} nodes", engine_move(engine, Limit(nodes=nodes)), start, settings, True
-        )
-    challenge = engine_move(engine, Limit(time=settings.move_seconds), settings.skill)
-    yield play_match(player, f"{name} at skill {settings.skill}", challenge, start, settings)
+        opponent = engine_opponent(engine, Limit(nodes=nodes))
+        yield play_match(player, f"{engine_name} at {nodes:,} nodes", opponent, start, settings, deterministic=True)
+    opponent = engine_opponent(engine, Limit(time=settings.move_seconds), settings.skill)
+    yield play_match(player, f"{engine_name} at skill {settings.skill}", opponent, start, settings)
 
 
 def play_match(
-    player: Player, name: str, opponent: Opponent, start: chess.Board, settings: EvalSettings, vary: bool = False
+    player: Player,
+    name: str,
+    opponent: Opponent,
+    start: chess.Board,
+    settings: EvalSettings,
+    deterministic: bool = False,
 ) -> Match:
-    """With `vary`, a game opens with random moves. A set-up position is played as it is, once a colour."""
-    scores, stuck, games = [], 0, min(2, settings.games) if vary and settings.fen else settings.games
-    with progress(f"against {name}", games) as advance:
-        for number in range(games):
-            random, is_white = Random(seed_of(settings.seed, number)), number % 2 == 0
-            white, black = (player, opponent) if is_white else (opponent, player)
-            board = board_after(random_opening(_OPENING_PLIES, random)) if vary and not settings.fen else start
-            game = play_game(white, black, board, random, settings.on_illegal)
-            scores.append(game.score if is_white else 1 - game.score)
-            stuck += game.stuck[is_white]
+    """Play `settings.games` games with colours alternating.
+
+    Against a `deterministic` opponent, every game from one start would be the same. So each opens with random moves,
+    and a set-up position, which is played as it is, gets only one game with each colour.
+    """
+    game_count = settings.games
+    if deterministic and settings.fen:
+        game_count = min(2, game_count)
+
+    scores = []
+    failed_turns = 0
+    with progress(f"against {name}", game_count) as advance:
+        for number in range(game_count):
+            random = Random(seed_of(settings.seed, number))
+            board = start
+            if deterministic and not settings.fen:
+                board = board_after(random_opening(_OPENING_PLIES, random))
+            if number % 2 == 0:
+                game = play_game(player, opponent, board, random, settings.on_illegal)
+                scores.append(game.score)
+                failed_turns += game.failed_turns[chess.WHITE]
+            else:
+                game = play_game(opponent, player, board, random, settings.on_illegal)
+                scores.append(1 - game.score)
+                failed_turns += game.failed_turns[chess.BLACK]
             advance()
-    score, (low, high) = fmean(scores), wilson(fmean(scores), len(scores))
+
+    score = fmean(scores)
+    low, high = wilson(score, len(scores))
     return Match(
-        name, scores.count(1), scores.count(0.5), scores.count(0), stuck, score, elo(score), (elo(low), elo(high))
+        opponent=name,
+        wins=scores.count(1),
+        draws=scores.count(0.5),
+        losses=scores.count(0),
+        stuck=failed_turns,
+        score=score,
+        elo=elo(score),
+        interval=(elo(low), elo(high)),
     )

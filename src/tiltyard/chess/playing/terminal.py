@@ -1,42 +1,56 @@
-"""A game against a model, in the terminal or through a chess GUI."""
+"""`tiltyard chess play`: a game against a model, in the terminal or through a chess GUI."""
 
+from contextlib import suppress
 from pathlib import Path
 from random import Random
 from typing import Any
 
 import chess
 
-from tiltyard.chess.playing.match import ending, start_for
+from tiltyard.chess.playing.match import game_over_reason, starting_board
 from tiltyard.chess.playing.opponents import random_move
 from tiltyard.chess.playing.player import Player
-from tiltyard.chess.playing.uci import serve
+from tiltyard.chess.playing.uci import serve_uci
 from tiltyard.chess.settings import PlaySettings
 
 
 def play(model: str | Path | None = None, **options: Any) -> None:
     """Play on standard input and output. Options are `tiltyard chess play`'s flags."""
-    settings = PlaySettings.parse(({} if model is None else {"model": model}) | options)
-    player, random = Player(settings.model, settings.cpu, settings.trust_remote_code), Random(settings.seed)
+    arguments = {} if model is None else {"model": model}
+    settings = PlaySettings.parse(arguments | options)
+    player = Player(settings.model, settings.cpu, settings.trust_remote_code)
+    random = Random(settings.seed)
     if settings.uci:
-        serve(player, random)
+        serve_uci(player, random)
         return
-    board, human = start_for(player, settings.fen), settings.color == "white"
+
+    board = starting_board(player, settings.fen)
+    human = chess.WHITE if settings.color == "white" else chess.BLACK
     print("Type a move such as Nf3 or g1f3, or undo, or quit.")
-    while not ending(board):
+    while not game_over_reason(board):
         if board.turn != human:
-            move, _ = player.move(board, random)
-            note = "" if move else " (at random, after three illegal attempts)"
-            print(f"The model plays {board.san_and_push(move or random_move(board, random))}{note}.")
-        elif not _take_turn(board):
+            _model_turn(player, board, random)
+        elif not _human_turn(board):
             break
-    if ending(board):
-        print(f"{_draw(board, human)}\n{board.result(claim_draw=True)}, by {ending(board)}.")
+    if reason := game_over_reason(board):
+        print(_diagram(board, human))
+        print(f"{board.result(claim_draw=True)}, by {reason}.")
     print(board.root().variation_san(board.move_stack))
 
 
-def _take_turn(board: chess.Board) -> bool:
-    """False when the human leaves."""
-    print(_draw(board, board.turn))
+def _model_turn(player: Player, board: chess.Board, random: Random) -> None:
+    move, _ = player.move(board, random)
+    note = ""
+    if move is None:
+        move = random_move(board, random)
+        note = " (at random, after three illegal attempts)"
+    san = board.san_and_push(move)
+    print(f"The model plays {san}{note}.")
+
+
+def _human_turn(board: chess.Board) -> bool:
+    """Ask until the human moves or takes a move back. Return False if they leave instead."""
+    print(_diagram(board, board.turn))
     while True:
         try:
             typed = input(f"Move {board.fullmove_number}> ").strip()
@@ -45,30 +59,29 @@ def _take_turn(board: chess.Board) -> bool:
         if typed.lower() in ("quit", "exit", "resign"):
             return False
         if typed.lower() == "undo":
-            for _ in range(2 if len(board.move_stack) >= 2 else 0):
-                board.pop()
+            if len(board.move_stack) >= 2:
+                board.pop()  # The model's reply.
+                board.pop()  # The human's move.
             return True
-        if move := _understood(board, typed):
+        if move := _parse_typed_move(board, typed):
             board.push(move)
             return True
         print(f"That is not one of: {' '.join(sorted(map(board.san, board.legal_moves)))}")
 
 
-def _understood(board: chess.Board, typed: str) -> chess.Move | None:
-    for read, text in (
-        (board.parse_uci, typed.lower()),
-        (board.parse_san, typed),
-        (board.parse_san, typed.capitalize()),
-    ):
-        try:
-            return read(text)
-        except ValueError:
-            continue
+def _parse_typed_move(board: chess.Board, typed: str) -> chess.Move | None:
+    """Return the legal move that was typed as g1f3, Nf3 or nf3, if there is one."""
+    with suppress(ValueError):
+        return board.parse_uci(typed.lower())
+    for san in (typed, typed.capitalize()):
+        with suppress(ValueError):
+            return board.parse_san(san)
     return None
 
 
-def _draw(board: chess.Board, side: chess.Color) -> str:
-    """Capitals are White's, as in a FEN."""
-    order = 1 if side else -1
-    ranks = [f"{8 - row}  {line[::order]}" for row, line in enumerate(str(board).splitlines())]
-    return "\n".join(["", *ranks[::order], f"   {' '.join(chess.FILE_NAMES[::order])}", ""])
+def _diagram(board: chess.Board, side: chess.Color) -> str:
+    """Return the board as text, seen from `side`. Capitals are White's pieces, as in a FEN."""
+    direction = 1 if side == chess.WHITE else -1
+    ranks = [f"{8 - row}  {line[::direction]}" for row, line in enumerate(str(board).splitlines())]
+    files = " ".join(chess.FILE_NAMES[::direction])
+    return "\n".join(["", *ranks[::direction], f"   {files}", ""])

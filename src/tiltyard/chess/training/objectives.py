@@ -1,4 +1,8 @@
-"""Each preset's steps, for the common loop. A row is a game."""
+"""Training on human games, as objectives for the common loop. A row is a game.
+
+`BoardObjective` trains the board model, and `TokenObjective` the template's GPT. The squares model learns from an
+engine instead, in teacher_objective.py.
+"""
 
 import math
 from abc import abstractmethod
@@ -12,10 +16,10 @@ import torch.nn.functional as F
 from tokenizers import Tokenizer
 from torch import Tensor, nn
 
-from tiltyard.chess.data.boards import Array, random_games
+from tiltyard.chess.data.boards import Array, plies_of, random_games
 from tiltyard.chess.models.model import TOKENS, Network
 from tiltyard.chess.settings import TrainSettings
-from tiltyard.chess.training.board_losses import Losses, Positions, plies_of
+from tiltyard.chess.training.board_losses import BoardLoss, GameBatch
 from tiltyard.core import ranks
 from tiltyard.models.hardware import Hardware
 from tiltyard.training.gradients import added
@@ -23,98 +27,142 @@ from tiltyard.training.muon import muon
 from tiltyard.training.objective import Objective, Step, Tally
 from tiltyard.training.settings import LoopSettings
 
-_RANDOM_PLIES, _RANDOM_POOL = 80, 512
-# Places in a forward pass. The template pays for padding everywhere, and the board model only in attention.
-_ROOM = {"board": 4096, "template": 1024, "gpu": 65536}
+_RANDOM_GAME_PLIES = 80
+_RANDOM_POOL_GAMES = 512
+# Sequence positions in a forward pass. The template pays for padding everywhere, and the board model only in attention.
+_CPU_MICRO_BATCH = {"board": 4096, "template": 1024}
+_GPU_MICRO_BATCH = 65536
+_PAD_ID = TOKENS.index("[PAD]")
+_EOS_ID = TOKENS.index("[EOS]")
 
 
 class ChessObjective(Objective):
-    def figures(self, work: Step) -> dict[str, float]:
+    """What the objectives of all three presets share."""
+
+    def eval_metrics(self, step: Step) -> dict[str, float]:
+        """Return the mean loss and metrics of a step's batches in evaluation mode, named `eval_*`."""
         self.module.eval()
-        results = [tally | {"loss": (loss.item(), 0)} for loss, tally in map(self.loss, work.batches)]
+        tallies = []
+        for batch in step.batches:
+            loss, tally = self.loss(batch)
+            tallies.append(tally | {"loss": (loss.item(), 0)})
         self.module.train()
-        return {f"eval_{name}": total / work.count for name, (total, _) in added(results).items()}
+        return {f"eval_{name}": total / step.count for name, (total, _) in added(tallies).items()}
 
 
-class _Games(ChessObjective):
+class _GameObjective(ChessObjective):
+    """An objective whose rows are whole games, which it groups into micro-batches by length."""
+
     def __init__(self, games: list[str], held_out: list[str], settings: TrainSettings, hardware: Hardware) -> None:
-        self.games, self.held_out, self.settings, self.hardware = games, held_out, settings, hardware
+        self.games = games
+        self.held_out = held_out
+        self.settings = settings
+        self.hardware = hardware
         self.size = len(games)
-        self.room = settings.micro_batch_tokens or _ROOM[settings.preset if hardware.device.type == "cpu" else "gpu"]
+        default = _CPU_MICRO_BATCH[settings.preset] if hardware.device.type == "cpu" else _GPU_MICRO_BATCH
+        self.micro_batch_size = settings.micro_batch_tokens or default
 
     @abstractmethod
-    def _work(self, games: list[str]) -> Step: ...
+    def _step_of(self, games: list[str]) -> Step:
+        """Encode games, and split them into micro-batches."""
 
     def step(self, number: int, rows: Sequence[int]) -> Step:
-        return self._work([self.games[row] for row in rows])
+        return self._step_of([self.games[row] for row in rows])
 
     def evaluate(self) -> dict[str, float]:
-        return self.figures(self._work(self.held_out))
+        return self.eval_metrics(self._step_of(self.held_out))
 
     def shrink(self) -> str | None:
-        self.room //= 2
-        return f"{self.room:,} positions in a pass" if self.room >= self.settings.context else None
+        self.micro_batch_size //= 2
+        if self.micro_batch_size < self.settings.context:
+            return None
+        return f"{self.micro_batch_size:,} positions in a pass"
 
     def _micro_batches(self, games: Sequence[Any]) -> Iterator[list[Any]]:
-        """Games of like length that fit the room with their padding, and a batch at least for each rank."""
-        games, most = sorted(games, key=len, reverse=True), math.ceil(len(games) / ranks.size())
-        while games:
-            count = min(most, max(1, self.room // len(games[0])))
-            yield games[:count]
-            games = games[count:]
+        """Yield groups of games of like length that fit a pass with their padding, and at least one for each rank."""
+        games_per_rank = math.ceil(len(games) / ranks.size())
+        remaining = sorted(games, key=len, reverse=True)
+        while remaining:
+            fitting = max(1, self.micro_batch_size // len(remaining[0]))
+            count = min(games_per_rank, fitting)
+            yield remaining[:count]
+            remaining = remaining[count:]
 
 
-class BoardObjective(_Games):
-    """Human games teach what to play. Random ones, never seen twice, teach the rules in positions no human reaches."""
+class BoardObjective(_GameObjective):
+    """Trains the board model. A micro-batch is a list of games' plies, and whether humans played them.
 
-    def __init__(self, network: Network, *shared: Any) -> None:
-        super().__init__(*shared)
-        self.network, self.module = network, Losses(network, self.hardware).train()
-        self._pool = lru_cache(maxsize=1)(self._new_pool)
+    Human games teach what to play. Random ones, never seen twice, teach the rules in positions that no human reaches.
+    """
+
+    def __init__(
+        self, network: Network, games: list[str], held_out: list[str], settings: TrainSettings, hardware: Hardware
+    ) -> None:
+        super().__init__(games, held_out, settings, hardware)
+        self.network = network
+        self.module = BoardLoss(network, hardware).train()
+        self._random_pool = lru_cache(maxsize=1)(self._generate_random_pool)
 
     def step(self, number: int, rows: Sequence[int]) -> Step:
-        work = super().step(number, rows)
-        if count := math.ceil(self.settings.random_games * len(rows)):
-            # Games are far quicker to generate by the hundred, so a run of steps shares one pool.
-            steps = max(1, _RANDOM_POOL // count)
-            made = self._pool(number // steps, steps * count)[number % steps :: steps]
-            work.batches = [*work.batches, *((games, False) for games in self._micro_batches(made))]
-            work.count = work.tokens = work.tokens + sum(map(len, made))
-        return work
+        step = super().step(number, rows)
+        random_count = math.ceil(self.settings.random_games * len(rows))
+        if not random_count:
+            return step
+        # Games are far quicker to generate by the hundred, so consecutive steps share one pool.
+        steps_per_pool = max(1, _RANDOM_POOL_GAMES // random_count)
+        pool_number, offset = divmod(number, steps_per_pool)
+        generated = self._random_pool(pool_number, steps_per_pool * random_count)[offset::steps_per_pool]
+        random_batches = [(games, False) for games in self._micro_batches(generated)]
+        positions = step.tokens + sum(map(len, generated))
+        return Step([*step.batches, *random_batches], count=positions, tokens=positions)
 
-    def _new_pool(self, number: int, size: int) -> list[Array]:
-        generator = np.random.default_rng([self.settings.seed, number])
-        return random_games(size, min(_RANDOM_PLIES, self.settings.context), generator)
+    def _generate_random_pool(self, pool_number: int, size: int) -> list[Array]:
+        generator = np.random.default_rng([self.settings.seed, pool_number])
+        return random_games(size, min(_RANDOM_GAME_PLIES, self.settings.context), generator)
 
-    def _work(self, games: list[str]) -> Step:
+    def _step_of(self, games: list[str]) -> Step:
         plies = [plies_of(game)[: self.settings.context] for game in games]
-        count = sum(map(len, plies))
-        return Step([(some, True) for some in self._micro_batches(plies)], count, count)
+        positions = sum(map(len, plies))
+        return Step([(group, True) for group in self._micro_batches(plies)], count=positions, tokens=positions)
 
     def loss(self, batch: tuple[list[Array], bool]) -> tuple[Tensor, Tally]:
-        return self.module(Positions.of(*batch, self.hardware.device))
+        games, human = batch
+        return self.module(GameBatch.of(games, human, self.hardware.device))
 
     def optimizers(self, settings: LoopSettings) -> list[torch.optim.Optimizer]:
         return muon(self.module, settings, self.network.head, self.network.ending, self.network.memory.writes)
 
 
-class TokenObjective(_Games):
-    """Next-token loss, for the template."""
+class TokenObjective(_GameObjective):
+    """Trains the template's GPT by next-token loss. A micro-batch is a list of games' token ids."""
 
-    def __init__(self, model: Any, tokenizer: Tokenizer, *shared: Any) -> None:
-        super().__init__(*shared)
-        self.module, self.tokenizer, self.length = model.train(), tokenizer, model.config.n_ctx
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Tokenizer,
+        games: list[str],
+        held_out: list[str],
+        settings: TrainSettings,
+        hardware: Hardware,
+    ) -> None:
+        super().__init__(games, held_out, settings, hardware)
+        self.module = model.train()
+        self.tokenizer = tokenizer
+        self.max_length = model.config.n_ctx
 
-    def _work(self, games: list[str]) -> Step:
-        encoded = self.tokenizer.encode_batch_fast([f"[BOS] {game}" for game in games])
-        rows = [torch.tensor([*one.ids, TOKENS.index("[EOS]")][: self.length]) for one in encoded]
-        count = sum(len(row) - 1 for row in rows)
-        return Step(list(self._micro_batches(rows)), count, count)
+    def _step_of(self, games: list[str]) -> Step:
+        encodings = self.tokenizer.encode_batch_fast([f"[BOS] {game}" for game in games])
+        sequences = [torch.tensor([*encoding.ids, _EOS_ID][: self.max_length]) for encoding in encodings]
+        targets = sum(len(sequence) - 1 for sequence in sequences)
+        return Step(list(self._micro_batches(sequences)), count=targets, tokens=targets)
 
     def loss(self, batch: list[Tensor]) -> tuple[Tensor, Tally]:
         ids = nn.utils.rnn.pad_sequence(batch, batch_first=True).to(self.hardware.device)
-        ids = F.pad(ids, (0, (1 - ids.shape[1]) % 16))[:, : self.length + 1]  # Shapes that repeat are quicker in bf16.
-        unmasked = torch.ones_like(ids[:, :-1])  # Padding comes last, where no real token sees it.
+        # The inputs are padded to a multiple of 16, since shapes that repeat are quicker in bf16.
+        ids = F.pad(ids, (0, (1 - ids.shape[1]) % 16))[:, : self.max_length + 1]
+        inputs = ids[:, :-1]
+        targets = ids[:, 1:]
+        attention_mask = torch.ones_like(inputs)  # Padding comes last, where no real token sees it.
         with self.hardware.autocast():
-            logits = self.module(input_ids=ids[:, :-1], attention_mask=unmasked, use_cache=False).logits.float()
-        return F.cross_entropy(logits.flatten(0, 1), ids[:, 1:].flatten(), ignore_index=0, reduction="sum"), {}
+            logits = self.module(input_ids=inputs, attention_mask=attention_mask, use_cache=False).logits.float()
+        return F.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=_PAD_ID, reduction="sum"), {}

@@ -189,10 +189,12 @@ def test_sums_that_differ_in_a_sign_are_different_items(llama, tmp_path):
     assert tiltyard.duel(llama, llama, rows, tmp_path).n == 9
 
 
-def test_a_run_that_format_1_split_keeps_its_rows_and_duels_on_the_unseen(llama, tmp_path, capsys):
+def test_a_run_that_the_first_release_split_keeps_its_rows_and_duels_on_the_unseen(llama, tmp_path, capsys):
     rows = variants(4) + tiny.sums(40)[10:]
     tiltyard.sft(llama, rows, tmp_path, holdout=20, max_steps=1)
-    write_record(tmp_path / "run.json", {k: x for k, x in read_record(tmp_path / "run.json").items() if k != "split"})
+    record = read_record(tmp_path / "run.json") | {"format_version": 1}
+    del record["split"]
+    write_record(tmp_path / "run.json", record)
     run = tiltyard.sft(llama, rows, tmp_path, holdout=20, max_steps=2)
     assert "trained on nearly the same prompt" in capsys.readouterr().err
     assert read_record(tmp_path / "run.json")["split"] == "exact"

@@ -140,16 +140,6 @@ def test_another_interval_of_evaluation_is_the_same_run(capsys):
     assert "Resuming after step 3 of 4" in capsys.readouterr().err
 
 
-def test_a_run_whose_data_is_now_read_otherwise_opens_and_says_how(capsys):
-    rows = [{"text": row["prompt"], "category": row["answer"]} for row in tiny.sums()]
-    tiltyard.sft("model", [{"text": row["text"]} for row in rows], "new", **QUICK | {"holdout": 4})
-    record = json.loads(Path("new/run.json").read_text())
-    Path("new/run.json").write_text(json.dumps({key: record[key] for key in record if key != "reading"}, indent=1))
-    result = tiltyard.sft("model", rows, "new", **QUICK | {"holdout": 4, "max_steps": 2})
-    assert (result.steps, result.verdict) == (2, None)
-    assert "read otherwise: a text beside a label is a prompt and its answer" in capsys.readouterr().err
-
-
 def test_the_pictures_of_a_format_1_match_are_still_its_own():
     chess.duel("chess", "chess", "match", pairs=1)
     for record in list(Path("match").rglob(RECORD)):

@@ -52,7 +52,7 @@ def contents(data):
     def plain(one):
         return one.row, one.shortened, [[(x.ids.tolist(), x.trained.tolist()) for x in side] for side in one.sides]
 
-    said = data.dropped.state(), data.renderer.template, data.renderer.reread
+    said = data.dropped.state(), data.renderer.template
     return [*map(plain, data.train)], [*data.train.rows], [*map(plain, data.curve)], data.held_out, data.hashes, said
 
 

@@ -39,7 +39,7 @@ def test_a_run_ends_with_a_verdict_on_rows_that_it_never_trained_on(models, arch
     assert result.duel.difference == pytest.approx(result.duel.king - result.duel.challenger)
     assert AutoPeftModelForCausalLM.from_pretrained(tmp_path).peft_config["default"].r == 16
     record = json.loads((tmp_path / "run.json").read_text())
-    assert (record["format_version"], record["rows"], record["settings"]["lr"]) == (1, 48, 5e-3)
+    assert (record["format_version"], record["rows"], record["settings"]["lr"]) == (2, 48, 5e-3)
     assert "The challenger beats the king" in (tmp_path / "report.html").read_text()
 
 

@@ -44,6 +44,23 @@ def facts():
     return found | set(_commands(app, "tiltyard")) | {fact for pair in YAML.items() for fact in _keys(*pair)}
 
 
+def promises(lines):
+    """Return what must stay true of these facts. Defaults may change, but an optional parameter stays optional."""
+    kept = set()
+    for line in lines:
+        kind = line.partition(" ")[0]
+        if kind == "parameter":
+            parameter, _, default = line.partition(": ")
+            kept.add(parameter)
+            if default != "required":
+                kept.add(f"{parameter} is optional")
+        elif kind == "objective":
+            kept.add(" ".join(line.split()[:2]))
+        elif kind != "default":
+            kept.add(line)
+    return kept
+
+
 def _inside(annotation):
     """The annotation, and all that it is made of."""
     yield annotation

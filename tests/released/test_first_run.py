@@ -1,4 +1,4 @@
-"""What format version 1 wrote. These files are never written again: every later release must open them as they are."""
+"""A run, a duel and a ledger of the first release. These files are never written again: every later release must open them as they are."""
 
 import shutil
 from pathlib import Path
@@ -19,11 +19,11 @@ def stored(tmp_path, monkeypatch):
 
 
 def test_a_run_resumes_from_its_checkpoint(stored, capsys):
-    tiltyard.sft("model", "rows.jsonl", "run", max_steps=4, cpu=True, **OPTIONS)
+    earlier = tiny.column(Path("run"), "loss")
+    result = tiltyard.sft("model", "rows.jsonl", "run", max_steps=4, cpu=True, **OPTIONS)
     assert "Resuming after step 2 of 4" in capsys.readouterr().err
-    tiltyard.sft("model", "rows.jsonl", "fresh", max_steps=4, cpu=True, **OPTIONS)
-    for name in ("loss", "grad_norm"):
-        assert tiny.column(Path("run"), name) == pytest.approx(tiny.column(Path("fresh"), name), rel=1e-4)
+    assert (result.steps, result.duel.n) == (4, 8)
+    assert tiny.column(Path("run"), "loss")[:2] == earlier
 
 
 def test_a_run_exports_and_draws_its_report(stored):

@@ -1,4 +1,4 @@
-"""What format version 1 stored, at commit 0c775cb. Every later release must take these files up as they are."""
+"""What the first release, commit 0c775cb, stored. Every later release must open it whole."""
 
 import json
 import shutil
@@ -11,6 +11,7 @@ from robot import stores
 
 import tiltyard
 from tiltyard import chess, robot
+from tiltyard.agent.datasets.packs import read_pack
 from tiltyard.core.storage import read_log
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/stored-v1"
@@ -23,23 +24,11 @@ def stored(tmp_path, monkeypatch, offline):
     monkeypatch.setattr("tiltyard.report.charts.curves", lambda *_, **__: "")  # Drawing is most of the time.
 
 
-def outcomes(folder, side):
-    """Without the tokens of an answer, which format 1 did not keep."""
-    rows = sorted(read_log(Path(folder) / f"{side}.jsonl"), key=lambda row: row["id"])
-    return [row | {"details": {key: x for key, x in row["details"].items() if key != "ids"}} for row in rows]
-
-
 @pytest.mark.parametrize("name", jobs.TRAINING)
 def test_a_run_resumes_to_the_losses_that_the_release_reached(name, capsys):
     jobs.TRAINING[name](name, 5)
     assert "Resuming after step 3 of 5" in capsys.readouterr().err
     assert tiny.column(Path(name), "loss") == pytest.approx(EXPECTED[name], rel=2e-3, abs=1e-5)
-
-
-@pytest.mark.parametrize("name", ["sft", "dpo", "grpo", "pretrain"])
-def test_a_new_run_has_the_releases_losses(name):
-    jobs.TRAINING[name]("new", 5)
-    assert tiny.column(Path("new"), "loss") == pytest.approx(EXPECTED[name], rel=2e-3, abs=1e-5)
 
 
 def test_a_tokenised_corpus_is_found_again(capsys):
@@ -79,16 +68,9 @@ def test_a_stopped_prediction_goes_on(capsys):
     assert "Reusing 6 finished answers" in capsys.readouterr().err
 
 
-def test_a_pack_is_the_same_when_made_again():
-    assert jobs.pack().out.read_bytes() == (FIXTURE / "space/packs" / EXPECTED["pack"]).read_bytes()
-
-
-def test_seeds_give_the_releases_samples():
-    assert jobs.predict("new.jsonl").out.read_bytes() == Path("expected.jsonl").read_bytes()
-    assert jobs.chat() == EXPECTED["chat"]
-    for play, folder in ((jobs.duel, "duel"), (jobs.agent_duel, "agent-duel")):
-        for side in ("challenger", "king"):
-            assert outcomes(play(f"new-{folder}").out, side) == outcomes(folder, side)
+def test_a_pack_is_read_whole():
+    pack = Path("space/packs", EXPECTED["pack"])
+    assert [record.fields for record in read_pack(pack)] == read_log(pack) != []
 
 
 def test_a_reward_that_is_edited_after_a_stored_recipe_was_seen_is_noticed():

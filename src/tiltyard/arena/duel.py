@@ -16,6 +16,7 @@ from tiltyard.core.console import counted, say, warn
 from tiltyard.core.contents import DUEL, PICTURES, USAGE, present
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import digest
+from tiltyard.core.migrations.hashes import old_duel_hashes
 from tiltyard.core.settings import Settings
 from tiltyard.core.storage import command, locked, read_record, write_log, write_record
 from tiltyard.report.page import write_report
@@ -92,7 +93,9 @@ def _clear_stale(task: Task, out: Path, identities: dict[Side, str], overwrite: 
     stale = [
         side for side in task.sides if known.get(side) != identities[side] and any(map(_filled, logs_of(side, out)))
     ]
-    stale = [side for side in stale if side not in known or known[side] != task.former_identity(side)]
+    if stale and known and (inputs := task.inputs()):
+        items = [item.identity for item in task.items]
+        stale = [side for side in stale if known.get(side) not in old_duel_hashes(side, inputs, items)]
     if stale and not (overwrite or refresh):
         raise TiltyardError(
             f"{out} holds a duel with another {stale[0]}, or other data or settings. "

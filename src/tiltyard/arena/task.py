@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from tiltyard.core.migrations.hashes import DuelInputs
+
 # "challenger" or "king". A further training of the challenger is "challenger-2", and so on.
 Side = str
 SIDES: tuple[Side, Side] = ("challenger", "king")
@@ -83,8 +85,8 @@ class Task(ABC):
         """Where the king's outcomes are means over several trainings, the score of each."""
         return []
 
-    def former_identity(self, side: Side) -> str | None:
-        """What format 1 stored for this side and these items, if that is another hash."""
+    def inputs(self) -> DuelInputs | None:
+        """Return the plain values that a duel on text is hashed from. Other tasks have None."""
         return None
 
     def renewed(self, side: Side, stored: list[Outcome]) -> list[Outcome]:

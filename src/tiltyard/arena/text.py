@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -30,6 +29,8 @@ from tiltyard.arena.task import (
 from tiltyard.core.contents import PICTURES
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import digest
+from tiltyard.core.migrations.hashes import DuelInputs, SideInputs
+from tiltyard.core.migrations.records import was_checked_for_lost_text
 from tiltyard.data.examples import uses_tools
 from tiltyard.data.layouts import Dropped, read_rows
 from tiltyard.data.likeness import group_keys, was_trained
@@ -130,18 +131,34 @@ class TextTask(Task):
         self.remarks = [_WEAKEST] * is_weakest(challengers[0], king, table.rows, began_as_king, bool(self.environments))
 
     def identity(self, side: Side) -> str:
-        """Answers do not depend on the metric, which scores them afresh every time."""
-        # An episode is scored once, and its environment may read anything. So if one side plays again, all do.
-        if self.environments:
-            scoring = digest(self.scorer.identity, self.scorer.code, self.environments.identity)
-            return digest(side, [self._identity(one, scoring) for one in SIDES], self._identity(side, scoring))
-        return self._identity(side, "answers" if self.scorer.score else self.scorer.identity)
+        inputs = self.inputs()
+        if inputs.environments:
+            # An episode is scored once, and its environment may read anything. So if one side plays again, all do.
+            hashed_sides = [*SIDES, side]
+            scoring = [side, inputs.scorer, inputs.scorer_code, inputs.environments]
+        else:
+            # Answers do not depend on the metric, which scores them afresh every time.
+            hashed_sides = [side]
+            scoring = [] if inputs.scores_answers else [inputs.scorer]
+        sides = [inputs.sides[name] for name in hashed_sides]
+        answering = [(one.contestant, _numbers_alike(one.settings), one.constraint, one.shots) for one in sides]
+        return digest(answering, scoring, inputs.uses_tools, inputs.rows)
 
-    def former_identity(self, side: Side) -> str | None:
-        if self.environments:
-            return None
-        items = [replace(item, cluster=self.rows[item.id].prompt_key).identity for item in self.items]
-        return digest(self._identity(side, self.scorer.identity), items)
+    def inputs(self) -> DuelInputs:
+        return self._inputs
+
+    @cached_property
+    def _inputs(self) -> DuelInputs:
+        return DuelInputs(
+            sides={side: _side_inputs(seat) for side, seat in self.seats.items()},
+            uses_tools=self.tools,
+            rows=[(row.content, row.fields) for row in self.rows.values()],
+            prompt_keys=[row.prompt_key for row in self.rows.values()],
+            scorer=self.scorer.identity,
+            scorer_code=self.scorer.code,
+            scores_answers=bool(self.scorer.score),
+            environments=self.environments.identity,
+        )
 
     def run(self, out: Path, warnings: Sequence[str] = (), **options: Any) -> DuelResult:
         own = self.settings
@@ -183,11 +200,15 @@ class TextTask(Task):
         return self._spent.pop((side, item), None)
 
     def renewed(self, side: Side, stored: list[Outcome]) -> list[Outcome]:
-        """A metric may read anything, so no hash can vouch for an answer's score. Format 1 checked no tokenizer."""
+        """Return the stored outcomes that still hold, scored afresh. A metric may read files that no hash covers."""
         if not self.scorer.score:
             local = self.seats[side].contestant
             assert isinstance(local, LocalModel)
-            return [one for one in stored if "lossy" in one.details or not losses(local.renderer, self.rows[one.id])]
+            return [
+                one
+                for one in stored
+                if was_checked_for_lost_text(one.details) or not losses(local.renderer, self.rows[one.id])
+            ]
         kept = [one for one in stored if FAILED not in one.flags and ("ids" in one.details or not self.scorer.local)]
         if self.environments:
             return [one for one in stored if FAILED not in one.flags]
@@ -229,15 +250,6 @@ class TextTask(Task):
         merged = {key: firsts.setdefault(task, key) for key, (_, task) in zip(keys, opened, strict=True)}
         return [[row, asked] for row, (asked, _) in zip(rows, opened, strict=True)], [merged[key] for key in keys]
 
-    def _identity(self, side: Side, scoring: str) -> str:
-        seat = self.seats[side]
-        # Without defaults, so that a release with a new setting still knows a stored duel.
-        options = seat.settings.model_dump(exclude_defaults=True, exclude={"fsdp", "labels", "schema"})
-        options["chat_template"] = read_override(seat.settings.chat_template)
-        rows = [(row.content, row.fields) for row in self.rows.values()]
-        further = [*seat.contestant.constraint.identity, *(row.content for row in seat.shots)]
-        return digest(seat.contestant.identity, scoring, options, self.tools, rows, *further)
-
     def _overlap(self) -> Iterator[str]:
         """A warning for each side that was trained on some of these prompts, or on nearly the same."""
         total = len({item.cluster for item in self.items})
@@ -258,3 +270,24 @@ class TextTask(Task):
                 }
                 if count := len(seen):
                     yield f"{count:,} of the {total:,} prompts were in the {side}'s training data, which flatters it."
+
+
+def _side_inputs(seat: Seat) -> SideInputs:
+    # Sharding changes no answer, and the labels and the schema count through the constraint.
+    ignored = ("fsdp", "labels", "schema")
+    settings = {name: value for name, value in seat.settings.identity().items() if name not in ignored}
+    settings["chat_template"] = read_override(seat.settings.chat_template)
+    return SideInputs(
+        contestant=seat.contestant.identity,
+        settings=settings,
+        constraint=seat.contestant.constraint.identity,
+        shots=[row.content for row in seat.shots],
+    )
+
+
+def _numbers_alike(settings: dict[str, Any]) -> dict[str, Any]:
+    """Return settings with 1.0 written as 1, so that a default hashes as the same value does when it is typed."""
+    return {
+        name: int(value) if isinstance(value, float) and value.is_integer() else value
+        for name, value in settings.items()
+    }

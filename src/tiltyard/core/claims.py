@@ -12,10 +12,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from tiltyard.core.contents import INNER, LOGS, RECORD, earlier_files, is_record
+from tiltyard.core.contents import LOGS, RECORD, is_record
 from tiltyard.core.disk import append_whole, writing
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import file_hash
+from tiltyard.core.migrations.files import INNER_FOLDERS, old_files
 
 _OPENING = b'{"format_version":'
 _HEADER = _OPENING + b' 1, "lists": "the files that Tiltyard wrote here"}'
@@ -75,11 +76,11 @@ def keys_of(line: bytes) -> list[str]:
 
 
 def claims_in(folder: Path) -> dict[str, list[Claim]]:
-    """Format 1 kept no record, so its files are known by the records that they lie beside."""
+    """Return the claims on each name, newest first. In a folder with no record, the migration says what is ours."""
     found: dict[str, list[Claim]] = defaultdict(list)
     lines = _lines(folder)
     if not _is_begun(lines):
-        for path in earlier_files(folder):
+        for path in old_files(folder):
             found[path.name] = [Claim.of(path, "named")]
     for line in lines:
         with suppress(ValueError, TypeError):  # A line that a crash cut short promised nothing.
@@ -93,9 +94,9 @@ def add(folder: Path, *claims: Claim) -> None:
     stored = _lines(folder)
     lines = [] if _is_begun(stored) else [_HEADER]
     if lines:
-        for inner in (folder / name for name in INNER if earlier_files(folder / name)):
+        for inner in (folder / name for name in INNER_FOLDERS if old_files(folder / name)):
             add(inner)
-        claims = (*(Claim.of(path, kind_of(path)) for path in earlier_files(folder)), *claims)
+        claims = (*(Claim.of(path, kind_of(path)) for path in old_files(folder)), *claims)
     known = {} if lines else claims_in(folder)
     fresh = [json.dumps(vars(one)).encode() for one in claims if known.get(one.name, [])[:1] != [one]]
     if lines or fresh:

@@ -70,8 +70,7 @@ def same_value(stored: Any, current: Any) -> bool:
         return len(stored) == len(current) and all(map(same_value, stored, current))
     if isinstance(stored, str) and (found := _HASH.fullmatch(stored)):
         return stored == _salted_hash(current, found["salt"])
-    # Release 0.1.0 stored some of GRPO's values as this word, and did not compare them.
-    return bool(stored in (current, HIDDEN))
+    return bool(stored == current)
 
 
 def safe_command(words: list[str], declared: set[str]) -> list[str]:

@@ -132,7 +132,7 @@ def remove(*paths: Path) -> None:
         require_real_run()
         _require_unread(path)
     for folder in {path.parent for path in ours}:
-        add(folder)  # Format 1's files are claimed before the records that vouch for them go.
+        add(folder)  # A folder with no record gets one before any file that vouches for others goes.
     for path in ours:
         shutil.rmtree(path) if _is_tree(path) else path.unlink()
     for folder in sorted({path.parent for path in ours}, reverse=True):

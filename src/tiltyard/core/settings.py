@@ -11,6 +11,7 @@ from pydantic_core import to_jsonable_python
 
 from tiltyard.core.errors import TiltyardError, suggest
 from tiltyard.core.keys import hashed, same_value
+from tiltyard.core.migrations.hashes import without_added_settings
 
 Part = TypeVar("Part", bound="Settings")
 # Torch counts in 64 bits and computes in 32, where the product of two such numbers still fits.
@@ -73,9 +74,8 @@ class Settings(BaseModel):
         return cast(Part, other.model_construct(**self.part(other) | changes))
 
     def identity(self) -> dict[str, Any]:
-        """What a stored hash is made of. A new setting counts only once it is used, so adding one changes no hash."""
-        fields, always = type(self).model_fields, self.always_hashed.split()
-        return {key: x for key, x in self.part(type(self)).items() if key in always or x != _default(fields[key])}
+        """Return the values that a stored hash is made of. Defaults are among them, so that a default may change."""
+        return without_added_settings(self.part(type(self)))
 
     def __repr_args__(self) -> Any:
         return self.identity().items()  # `digest` hashes settings by their text.

@@ -12,6 +12,7 @@ from tiltyard.core import owned, ranks
 from tiltyard.core.claims import Kind
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.keys import safe_command
+from tiltyard.core.migrations.records import current_version, upgrade
 from tiltyard.core.settings import Settings
 
 FORMAT = 1
@@ -63,15 +64,17 @@ def write_bytes(path: Path, content: bytes, kind: Kind | None = "file") -> None:
 
 
 def write_record(path: Path, record: Mapping[str, Any], cached: bool = False) -> None:
-    text = json.dumps({"format_version": FORMAT, **record}, indent=1, default=str) + "\n"
+    text = json.dumps({"format_version": current_version(path.name), **record}, indent=1, default=str) + "\n"
     write_bytes(path, text.encode(), None if cached else "record")
 
 
 def read_record(path: Path) -> dict[str, Any]:
+    """Return a record in its current form, whichever release wrote it. The file is left as it is."""
     try:
         record: dict[str, Any] = json.loads(path.read_bytes(), object_hook=_stored_in(path))
-        newer = record["format_version"] > FORMAT
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        newer = record["format_version"] > current_version(path.name)
+        upgrade(path.name, record)
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise Damaged(f"{path} is damaged or is not Tiltyard's. Restore it, or use another folder.") from error
     if newer:
         raise TiltyardError(f"{path} was written by a newer Tiltyard. Upgrade to open it.")

@@ -14,8 +14,8 @@ import re
 import secrets
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass
 from functools import cache
 from importlib.metadata import version
@@ -29,13 +29,12 @@ from tiltyard.core.console import warn
 from tiltyard.core.contents import is_record, present
 from tiltyard.core.disk import PARTIAL, CannotWrite, writing
 from tiltyard.core.hashing import digest, file_hash
+from tiltyard.core.migrations import caches as old_caches
 
 MANIFEST = ".tiltyard-entry.json"
 _LOCK = ".lock"
 _LEASE = ".tiltyard-lease-"
 _UNUSED_SECONDS = 30 * 24 * 3600
-# Release 0.1.0 took no lock on the entry that it was filling, so only a long silence shows that the writer is gone.
-_ABANDONED_SECONDS = 3600
 _KEY = re.compile("[0-9a-f]{16}")
 _UNFINISHED = re.compile("partial-[a-z0-9_]{8}")
 # The code that turns files into rows and rows into tokens. An upgrade that changes none of it keeps every entry.
@@ -54,8 +53,6 @@ class Layout:
     """The file without which an entry is unfinished."""
     files: tuple[str, ...]
     """Patterns for its other files. No file with another name is ever deleted."""
-    had_no_manifest: Callable[[Path], bool]
-    """Whether a folder is an entry of release 0.1.0, which wrote no manifest."""
     private: bool = False
     """Whether other users of the machine are kept out."""
 
@@ -167,25 +164,16 @@ def sweep(root: Path, layout: Layout) -> None:
     for folder in paths:
         # The entry may be locked (filelock's Timeout is an OSError), read-only, or just deleted by another sweep.
         with suppress(OSError):
-            if _is_entry(folder, layout):
+            if _is_entry(folder):
                 _sweep_entry(folder, layout)
-    for lock in paths:  # Release 0.1.0 kept its locks beside the entries.
-        with suppress(OSError):
-            if lock.suffix == ".lock" and _KEY.fullmatch(lock.stem) and _is_empty_file(lock):
-                with FileLock(lock, timeout=0):
-                    lock.unlink()
+    old_caches.delete_outer_locks(paths)
 
 
 def _sweep_entry(folder: Path, layout: Layout) -> None:
     """Delete an entry if it is stale. Raises filelock's Timeout if it is in use."""
-    if _UNFINISHED.fullmatch(folder.name) and not (folder / _LOCK).exists():
-        last_write = max((path.lstat().st_mtime for path in folder.iterdir()), default=time.time())
-        if time.time() - last_write < _ABANDONED_SECONDS:
-            return
-    with ExitStack() as locks:
-        if _is_empty_file(outer_lock := folder.with_suffix(".lock")):
-            locks.enter_context(FileLock(outer_lock, timeout=0))
-        locks.enter_context(FileLock(folder / _LOCK, timeout=0))
+    if old_caches.may_be_in_writing(folder):
+        return
+    with old_caches.outer_lock(folder), FileLock(folder / _LOCK, timeout=0):
         for lease in present(folder, [f"{_LEASE}*"]):
             with FileLock(lease, timeout=0):  # Its process has ended, or this would fail.
                 lease.unlink()
@@ -195,7 +183,7 @@ def _sweep_entry(folder: Path, layout: Layout) -> None:
             owned.sweep(folder)
 
 
-def _is_entry(folder: Path, layout: Layout) -> bool:
+def _is_entry(folder: Path) -> bool:
     """Tell whether Tiltyard made this folder. The user may have chosen a cache that holds other things too."""
     if folder.is_symlink() or not folder.is_dir():
         return False
@@ -204,7 +192,7 @@ def _is_entry(folder: Path, layout: Layout) -> bool:
     if os.path.lexists(folder / _LOCK) and not _is_empty_file(folder / _LOCK):
         return False
     has_our_marks = is_record(folder / MANIFEST) or present(folder, [f"{_LEASE}*", f"{PARTIAL}*"])
-    return bool(has_our_marks) or layout.had_no_manifest(folder)
+    return bool(has_our_marks) or old_caches.is_old_entry(folder)
 
 
 def _is_stale(folder: Path, layout: Layout) -> bool:

@@ -42,8 +42,6 @@ class Cells:
 
     def take(self, name: str) -> Any:
         self.taken.add(self.names.get(name))
-        if isinstance(self.values.get(name), bytes):
-            self.dropped.reread.add("a cell of bytes is read as its text")
         return self.values.get(name)
 
     def unused(self) -> list[Any]:
@@ -56,35 +54,32 @@ class Cells:
 
     def messages(self, name: str, role: str, fits: Callable[[list[Message]], bool]) -> list[Message]:
         """Messages, or the text of one by `role`. Text whose messages do not fit there only quotes a conversation."""
-        value, before = self.take(name), set(self.dropped.reread)
+        value = self.take(name)
         said = self.held(value, role)
         if said and isinstance(value, str) and not fits(said):
             self.dropped.note(f"the messages in {name} do not fit there, so they stay text.", self.record.where)
-            said, self.dropped.reread = None, before
+            said = None
         return said or [{"role": role, "content": as_text(value)}]
 
     def held(self, value: Any, role: str) -> list[Message] | None:
         """The messages in a cell, however they are stored, or None if it holds other text."""
-        reread = None
         if isinstance(value, str):
             if messages := untemplated(as_text(value)):
                 self.dropped.note("text that is already in a chat template is read as messages.", self.record.where)
-                self.dropped.reread.add("text that is already in a chat template is read as messages")
                 return messages
             if not (_PACKED.match(value) and _SPEAKER.search(value) and value.rstrip().endswith(("]", "}"))):
                 return None
-            value, reread = unpack(value, "a cell of messages"), "messages that a cell holds as text are messages"
+            value = unpack(value, "a cell of messages")
         if isinstance(value, dict) and role == "user" and "messages" in value:
             value = value["messages"]
         if isinstance(value, list) and value and isinstance(value[0], list) and is_conversation(value[0]):
             if len(value) > 1:
                 raise BadRow("a cell holds several lists of messages. Join them, or give each a row of its own.")
-            value, reread = value[0], "a list that holds one list of messages is read as those messages"
+            value = value[0]
         elif isinstance(value, list) and value and all(map(_is_text_part, value)):
-            value, reread = [{"role": role, "content": value}], "a cell of typed parts is read as their text"
+            value = [{"role": role, "content": value}]
         if not is_conversation(value):
             return None
-        self.dropped.reread.update([reread] if reread else [])
         return self.conversation(value if isinstance(value, list) else [value])
 
 

@@ -20,10 +20,11 @@ from tokenizers import Tokenizer
 
 from tiltyard.core import owned, ranks
 from tiltyard.core.console import progress, say, warn
-from tiltyard.core.contents import is_record, present
+from tiltyard.core.contents import present
 from tiltyard.core.disk import TEMPORARY, writing
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import digest
+from tiltyard.core.migrations.caches import survey_shows_same_text
 from tiltyard.core.storage import Damaged, read_record, write_record, write_text
 from tiltyard.data.bpe import train_bpe
 from tiltyard.data.cache import Entry, Layout, SourceFile, home, reader_hash, sweep, warn_unwritable
@@ -45,7 +46,6 @@ _HASH = "[0-9a-f]" * 16
 _LAYOUT = Layout(
     index=_SURVEY,
     files=("bpe-[0-9]*.json", f"tokens-{_HASH}.json", f"tokens-{_HASH}.bin"),
-    had_no_manifest=lambda folder: is_record(folder / _SURVEY),
 )
 
 
@@ -62,18 +62,14 @@ class Survey:
     prompts: list[str]
     """Hashes of the sample's prompts."""
     dropped: list[str]
-    text_hash: str | None = None
-    """Of every passage as it was read. Release 0.1.0 stored none."""
+    text_hash: str
+    """Of every passage as it was read."""
 
     def has_the_text_of(self, stored: dict[str, Any]) -> bool:
         """Tell whether a stored survey saw the same passages, and held out the same ones."""
         own = json.loads(json.dumps(asdict(self)))
         compared = ["passages", "size", "held", "sample"]
-        if "text_hash" in stored:
-            compared.append("text_hash")
-        elif self.passages > len(self.sample) + len(self.held):
-            return False  # With no hash, only a sample that holds every passage can show it.
-        return all(own[name] == stored.get(name) for name in compared)
+        return all(own[name] == stored.get(name) for name in compared) and survey_shows_same_text(stored, own)
 
 
 class Corpus:
@@ -147,7 +143,6 @@ class Corpus:
         with suppress(OSError, Damaged):
             stored = read_record(path)
         if stored.get("reader") == reader_hash():
-            self.dropped.reread.update(stored["reread"])
             return Survey(**stored["survey"])
         survey = self._survey(holdout, seed)
         same_text = survey.has_the_text_of(stored.get("survey", {}))
@@ -157,7 +152,7 @@ class Corpus:
         if not same_text:
             for outdated in present(self.folder, _LAYOUT.files):
                 outdated.unlink()
-        record = {"reader": reader_hash(), "reread": sorted(self.dropped.reread), "survey": asdict(survey)}
+        record = {"reader": reader_hash(), "survey": asdict(survey)}
         write_record(path, record, cached=True)
         return survey
 
@@ -167,7 +162,7 @@ class Corpus:
     def _content(self) -> tuple[Any, list[SourceFile]]:
         """Return what identifies the data, and the files that hold it."""
         if files := source_files(self.source):
-            # Format 1 read every split of a folder, and its cache must not stand in for one of them.
+            # Only the split that is read counts.
             chosen = choose_files(str(self.source), self.settings.split, self.dropped) if files[1:] else files
             sources = [SourceFile.of(file) for file in chosen]
             return [(file_kind(file), source.sha256) for file, source in zip(chosen, sources, strict=True)], sources

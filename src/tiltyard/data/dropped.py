@@ -16,8 +16,6 @@ class Dropped:
 
     counts: Counter[str] = field(default_factory=Counter)
     first: dict[str, str] = field(default_factory=dict)
-    reread: set[str] = field(default_factory=set)
-    """How this input is read otherwise than format 1 read it, in phrases for the owner of a stored run."""
     notes: dict[str, str] = field(default_factory=dict)
     """Each note, with the first place that it is about."""
     warnings: list[str] = field(default_factory=list)
@@ -45,7 +43,6 @@ class Dropped:
         return {
             "counts": counts,
             "notes": dict(self.notes),
-            "reread": sorted(self.reread),
             "warnings": [*self.warnings],
         }
 
@@ -54,7 +51,6 @@ class Dropped:
         for reason, (count, where) in state["counts"].items():
             self.counts[reason] += count
             self.first.setdefault(reason, where)
-        self.reread.update(state["reread"])
         for text, where in state["notes"].items():
             self.notes.setdefault(text, where) if quiet else self.note(text, where)
         for text in state["warnings"]:

@@ -64,7 +64,6 @@ class BadAnswers:
             if name := self.column(row):
                 dropped.add(f"with an answer that the column `{name}` marks bad", row.where)
                 dropped.note("answers that are marked bad are left out. `tiltyard kto` learns from both kinds.", "")
-                dropped.reread.add("answers that are marked bad are left out")
             else:
                 yield row
 

@@ -2,13 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Literal, TypeVar
 
 from tiltyard.core.console import warn
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import digest
-from tiltyard.core.storage import read_record
+from tiltyard.core.migrations.runs import rows_fit_for_duel
 from tiltyard.data.dropped import Dropped
 from tiltyard.data.likeness import gist_keys, group_keys, image_keys
 from tiltyard.data.rows import Row
@@ -26,12 +25,6 @@ def holdout_size(holdout: float | None, rows: int, noun: str = "rows") -> int:
     return size
 
 
-def split_of(out: Path, overwrite: bool) -> Split:
-    """Format 1 kept only equal prompts together, and a run that it began must go on with the same rows."""
-    resumed = (out / "run.json").exists() and not overwrite
-    return "exact" if resumed and read_record(out / "run.json").get("split") != "alike" else "alike"
-
-
 def set_aside(
     rows: list[Row], size: int, seed: int, split: Split = "exact", own_system: bool = True
 ) -> tuple[list[Row], list[Row]]:
@@ -42,15 +35,15 @@ def set_aside(
     return split_groups(rows, prompts, size, seed, kin)
 
 
-def unseen(held: list[Row], trained: Iterable[Row], own_system: bool, dropped: Dropped) -> list[Row]:
-    """An exact split lets near-duplicates through, and they must not decide a duel."""
-    known, kept = {next(gist_keys(row, own_system)) for row in trained}, []
-    for row in held:
-        if next(gist_keys(row, own_system)) in known:
-            dropped.add("from the duel, since an earlier release trained on nearly the same prompt", row.where)
-        else:
-            kept.append(row)
-    return kept
+def duel_rows(held: list[Row], trained: Iterable[Row], split: Split, own_system: bool, dropped: Dropped) -> list[Row]:
+    """Return the held-out rows that may decide the closing duel, and count the others."""
+    return rows_fit_for_duel(
+        split,
+        held,
+        trained,
+        near_duplicate_key=lambda row: next(gist_keys(row, own_system)),
+        drop=lambda reason, row: dropped.add(reason, row.where),
+    )
 
 
 def split_groups(rows: Sequence[T], keys: Iterable[str], size: int, seed: int, kin: str) -> tuple[list[T], list[T]]:

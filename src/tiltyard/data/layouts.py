@@ -102,7 +102,6 @@ def _read(record: Record, settings: ReadSettings, dropped: Dropped, labels: bool
             clean = _to_row(Cells(replace(record, fields=fields), dropped, logged), settings, labels)
             if clean.content != row.content:
                 dropped.note("null keys of objects are left out, since Arrow and Parquet add them.", record.where)
-                dropped.reread.add("the nulls that Arrow adds are left out")
                 row = clean
     said = row.messages + (row.rejected or [])
     if len(row.text or "") + sum(len(message["content"]) for message in said) > MAX_ROW_CHARS:
@@ -110,7 +109,6 @@ def _read(record: Record, settings: ReadSettings, dropped: Dropped, labels: bool
     for message in (message for message in said if message["role"] == "assistant" and row.text is None):
         if (bare := without_terminator(message["content"])) != message["content"] and bare.strip():
             dropped.note("an answer's own end-of-turn token is left out, since the template adds one.", record.where)
-            dropped.reread.add("an answer's own end-of-turn token is left out")
             message["content"] = bare
     return row, cells
 
@@ -119,8 +117,6 @@ def _images(row: Row, cells: Cells, settings: ReadSettings, sees: bool) -> Any:
     named, own = settings.image_column, [given for one in row.messages for given in one.get("images", ())]
     wanted = any(given is None for given in own) or (sees and not own and row.text is None)
     name = cells.find(IMAGE_COLUMNS, named) if column_key(named or "") != "none" and (named or wanted) else None
-    if name and cells.filled(name):
-        cells.dropped.reread.add("a column of images is read")
     return name and cells.take(name)
 
 
@@ -135,12 +131,10 @@ def _to_row(cells: Cells, settings: ReadSettings, labels: bool) -> Row:
     elif text and not (talk or prompt or chosen or settings.text_column):
         if isinstance(values[text], list) and is_conversation(values[text]):
             talk = text
-            cells.dropped.reread.add("messages in the text column are a conversation")
         elif labels and (label := answer or _label(cells)):
             prompt, answer = text, label
             remedy = "--text-column text reads the text alone."
             cells.dropped.note(f"text is read as the prompt, and {label} as its answer. {remedy}", "")
-            cells.dropped.reread.add("a text beside a label is a prompt and its answer")
     asked, unanswered = cells.filled(prompt), False
     if talk and not settings.text_column and not flagged and (values[talk] or not (asked or text)):
         row.messages = cells.conversation(cells.take(talk) or [])
@@ -209,7 +203,6 @@ def _answer(cells: Cells, name: str, asked: list[Message]) -> list[Message]:
 
     said = cells.messages(name, "assistant", lambda said: said[0]["role"] == "assistant" or repeats(said))
     if repeats(said):
-        cells.dropped.reread.add("a prompt that its answer repeats is read once")
         return said[len(asked) :]
     return said
 
@@ -220,12 +213,9 @@ def _tools(cells: Cells) -> Any:
     ):
         return tools
     if tools := cells.take("tools") or cells.take("functions"):
-        if isinstance(holder, dict):
-            cells.dropped.reread.add("tools beside a structured input are read")
         return tools
     # Under the singular, a column may as well hold source code.
     schemas = cells.values.get("function")
     if isinstance(schemas, list) and schemas and all(isinstance(one, dict) and "parameters" in one for one in schemas):
-        cells.dropped.reread.add("schemas under `function` are tools")
         return cells.take("function")
     return None

@@ -43,7 +43,7 @@ def gist_keys(row: Row, own_system: bool = True) -> Iterator[str]:
 def group_keys(rows: Sequence[Row], own_system: bool, turn: int) -> list[str]:
     """One key for all the rows whose prompt number `turn` has the same gist, or that share an image.
 
-    It is the least of their exact keys, so data with no near-duplicates is split and ordered as format 1 did it.
+    It is the least of their exact keys, so a row with no near-duplicate keeps its own.
     """
     from scipy.cluster.hierarchy import DisjointSet  # It takes a third of a second to import.
 
@@ -70,7 +70,7 @@ def trained_keys(row: Row) -> set[str]:
 
 
 def was_trained(row: Row, keys: set[str], own_system: bool) -> bool:
-    """Format 1 remembered exact keys."""
+    """Tell whether a lineage's `keys` hold this row's prompt, nearly or exactly, or one of its images."""
     return not keys.isdisjoint([list(gist_keys(row, own_system))[-1], row.prompt_key, *image_keys(row)])
 
 

@@ -140,11 +140,9 @@ def _messages(turn: dict[str, Any], dropped: Dropped, where: str) -> list[Messag
         reasoning = "\n\n".join(dict.fromkeys(filter(None, thoughts + parts["reasoning"])))
         if reasoning != message.get("reasoning_content", ""):
             message["reasoning_content"] = reasoning
-            dropped.reread.add("reasoning under `thinking` or `reasoning` is trained as reasoning")
     for key in (key for key in _MASKS if key in turn):
         if (key == "weight" or answers) and not _trained(key, turn[key]):
             message["weight"] = 0
-            dropped.reread.update([] if key == "weight" else [f"a turn that `{key}` masks is not trained"])
         # Only an assistant's turns are ever trained, so a mask that asks for another's cannot be honoured.
         used.update([key] if answers or as_text(turn[key]).lower() in _untrained(key) else [])
     for key in (key for key in turn if key not in used and not is_blank(turn[key])):
@@ -176,7 +174,6 @@ def _parts(content: Any, answers: bool, dropped: Dropped, where: str) -> dict[st
     found: dict[str, list[Any]] = {"text": [], "reasoning": [], "calls": [], "results": [], "images": []}
     if isinstance(content, dict) and content.get("type") in TEXT_PARTS and content.keys() == {"type", "text"}:
         content = [content]
-        dropped.reread.add("a lone part of a message is read as its text")
     if not _is_parts(content):
         return found | {"text": [as_text(content)]}
     for part in content:
@@ -193,7 +190,6 @@ def _parts(content: Any, answers: bool, dropped: Dropped, where: str) -> dict[st
             found["reasoning"].append("".join(_parts(held, False, dropped, where)["text"]))
         elif kind in TEXT_PARTS and (held is not None or part.keys() & {"text", "value"}):
             found["text"].append(as_text(held))
-            dropped.reread.update([] if "type" in part else ["a lone part of a message is read as its text"])
         elif part.get("text"):
             found["text"].append(as_text(part["text"]))
             dropped.note(f"of a part of type {kind[:40]!a}, only the text is read.", where)

@@ -12,12 +12,9 @@ def add_pair(row: Row, cells: Cells, chosen: str, rejected: str) -> None:
     held = [cells.held(value, "assistant") for value in values]
     if all(spoken := [from_transcript(text) for text in texts]) and (not row.messages or _asks(row, texts[0])):
         held = spoken
-        cells.dropped.reread.add("two whole transcripts are one conversation with two answers")
     if not row.messages and not any(held) and all(isinstance(value, str) for value in values):
         # Two whole texts: the renderer finds what they share.
         row.text, row.rejected = texts[0], [{"role": "assistant", "content": texts[1]}]
-        if row.opening:
-            cells.dropped.reread.add("the lines that a pair's two texts start with are its prompt")
         return
     good, bad = (one or [{"role": "assistant", "content": text}] for one, text in zip(held, texts, strict=True))
     if good[0]["role"] != "assistant":  # Both sides repeat the prompt, which is all that they have in common.

@@ -15,7 +15,9 @@ class PlainRenderer(Renderer):
     """A row's one trained token is the number of its label. A text over `limit` tokens keeps its start."""
 
     def __init__(self, tokenizer: Any, limit: int, labels: Sequence[str] = ()) -> None:
-        self.tokenizer, self.limit, self.template, self.reread = tokenizer, limit, "", set()
+        self.tokenizer = tokenizer
+        self.limit = limit
+        self.template = ""
         self.numbers, self._shown = {label: at for at, label in enumerate(labels)}, Shown(tokenizer)
         self._folding = ""
 

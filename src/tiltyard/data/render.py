@@ -70,8 +70,6 @@ class Renderer:
         self.tokenizer, self.system = tokenizer, settings.system
         self.added: dict[int, list[int]] = {}
         """Tokens that training adds to the model, each with the ids that spelt it before."""
-        self.reread: set[str] = set()
-        """How the rows so far were rendered otherwise than format 1 rendered them, in phrases."""
         self.template, self._folding = choose_template(tokenizer, settings.chat_template, settings.system, uses_tools)
         # The built-in part for tools lists them in a system message.
         if self.system is not None or (uses_tools and not keeps_tools(tokenizer, self.template)):
@@ -109,7 +107,6 @@ class Renderer:
         """What the rows so far have changed, or caused to be said."""
         return {
             "folds": self.template == self._folding,
-            "reread": sorted(self.reread),
             "said": self._shown.notes.state(),
         }
 
@@ -117,7 +114,6 @@ class Renderer:
         """Become as if those rows had been rendered."""
         if met["folds"]:
             self._allow_system()
-        self.reread.update(met["reread"])
         self._shown.notes.join(met["said"])
 
     def ahead(self, rows: Iterable[Row]) -> Iterator[list[Row]]:
@@ -217,8 +213,6 @@ class Renderer:
     def document(self, text: str) -> list[int]:
         """Plain text as written, with no BOS, ended by its own terminator or else by one EOS."""
         if text.rstrip().endswith((self.terminator, self.tokenizer.eos_token)):
-            if not text.endswith(self.tokenizer.eos_token):
-                self.reread.add("a text that ends with a terminator gets no second one")
             text = text.rstrip()
         ids = self._raw(text)
         ids = ids[1:] if self.bos and ids[:1] == self.bos else ids
@@ -288,7 +282,6 @@ class Renderer:
         """Done only once it is needed, so that a run without system messages saves the model's template unchanged."""
         if self.template != self._folding:
             say("The chat template has no system role, so a system message is put at the head of the user's turn.")
-            self.reread.add("a system message is put at the head of the user's turn")
             self.template = self._folding
 
     def _guarded(self, messages: list[Message], where: str = "") -> list[Message]:

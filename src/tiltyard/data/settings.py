@@ -13,7 +13,6 @@ COLUMN = "column:"
 
 
 class ReadSettings(Settings):
-    always_hashed = "split prompt_column answer_column text_column messages_column skip_bad_rows"
     split: str | None = None
     """The split of a folder or a Hub data set, such as `test` or, on the Hub, `train[:1000]`. Default: `train`."""
     prompt_column: str | None = None

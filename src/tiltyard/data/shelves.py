@@ -159,18 +159,8 @@ def _home() -> Path:
     return cache.home("rows")
 
 
-def _is_first_release_shelf(folder: Path) -> bool:
-    if folder.name.startswith("partial-"):
-        return (folder / "records.jsonl").is_file() and (folder / "numbers.bin").is_file()
-    with suppress(OSError, ValueError, LookupError, TypeError):
-        about = json.loads((folder / _ABOUT).read_bytes())
-        return about["format_version"] == 1 and "records.jsonl" in about["sizes"]
-    return False
-
-
 _LAYOUT = Layout(
     index=_ABOUT,
     files=("records.jsonl", "numbers.bin", "ends.bin", "facts.bin"),
-    had_no_manifest=_is_first_release_shelf,
     private=True,
 )

@@ -105,7 +105,7 @@ class Client(Connection):
             turn = self._turns[place]
         with turn:  # Equal calls wait for the first, and then find its reply.
             if place.exists():
-                with suppress(ValueError):  # An earlier release may have kept what this one cannot use.
+                with suppress(ValueError):  # A stored reply that `read` refuses is asked for again.
                     made, self._witness = read(read_record(place)["reply"]), call
                     self._count(cached=1)
                     return made

@@ -57,7 +57,7 @@ class Constraint:
 
     @property
     def identity(self) -> list[Any]:
-        """Empty for no constraint, which is what format 1 hashed. A schema's order counts."""
+        """The values that stored hashes hold of it, which are none if answers are free. A schema's order counts."""
         return [self.labels, repr(self.schema), self.calls, self.temperature] if self else []
 
     @cached_property

@@ -51,7 +51,7 @@ class Environments:
 
     @property
     def identity(self) -> list[str]:
-        """Empty without one, which is what format 1 hashed."""
+        """A hash of the environment and its tools in a list, which is empty if there are none."""
         code = [(source_hash(one), imports_hash(one)) for one in filter(None, [self.factory, *self.functions])]
         return [digest(self.settings.model_dump(mode="json"), self.schemas, code)] if self else []
 

@@ -3,7 +3,6 @@
 import csv
 import io
 import json
-import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from tiltyard.core import owned
 from tiltyard.core.console import counted, progress, say, warn
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import digest
+from tiltyard.core.migrations.files import old_predictions
 from tiltyard.core.storage import append_log, json_lines, read_log, write_log, write_text
 from tiltyard.data.examples import uses_tools
 from tiltyard.data.layouts import Dropped, read_rows
@@ -48,7 +48,7 @@ def _predict(settings: PredictSettings) -> PredictResult:
     owned.require_real_run()
     if path.exists() and not settings.overwrite:
         raise TiltyardError(f"{path} already exists. Use another --out or, if predict wrote it, pass --overwrite.")
-    owned.adopt(*[path] * _holds_predictions(path))
+    owned.adopt(*old_predictions(path))
     owned.require_free(path)
     rows = read_rows(settings.data, settings, dropped, by_line=True, sees=any_sees(settings.model))
     bound, rows = Constraint.asked(settings, rows), rows[: settings.limit]
@@ -112,14 +112,6 @@ def _predict(settings: PredictSettings) -> PredictResult:
     if unanswered > len(failures):
         warn(f"{counted(unanswered - len(failures), 'row')} had no prompt, or too long a one, and got no prediction.")
     return PredictResult(path, len(rows), cut, unanswered, dropped.counts.total())
-
-
-def _holds_predictions(path: Path) -> bool:
-    """Format 1 kept no record of its files, so they are known by their last two columns."""
-    if not path.is_file() or path.is_symlink():
-        return False
-    with path.open("rb") as file:
-        return bool(re.search(rb'prediction(": .*\s*"|[,\t])(new_)*cut_short(": (true|false)|\r\n)', file.read(2**20)))
 
 
 def _written(table: list[dict[str, Any]], kind: str) -> str:

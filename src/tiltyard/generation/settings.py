@@ -19,11 +19,6 @@ warnings.filterwarnings("ignore", 'Field name "schema" in "AnswerSettings" shado
 class AnswerSettings(RenderSettings, LoadSettings):
     """How a model is loaded, asked and sampled."""
 
-    always_hashed = (
-        "chat_template system max_seq_len cpu precision trust_remote_code load_in_4bit fsdp "
-        "max_new_tokens temperature top_k top_p seed"
-    )
-
     max_new_tokens: int = Field(256, ge=1)
     """The most tokens in an answer."""
     temperature: float = Field(0, ge=0)

@@ -8,7 +8,7 @@ from typing import Any
 
 from tiltyard.arena.settings import ClosingSettings
 from tiltyard.core.errors import TiltyardError
-from tiltyard.core.storage import read_record
+from tiltyard.core.migrations.runs import trains_terminator
 from tiltyard.data.examples import fit_pair, fit_row
 from tiltyard.data.likeness import by_image, trained_keys
 from tiltyard.data.pictures import any_pictures
@@ -58,7 +58,7 @@ def language_job(
     largest = max(
         [data.train.longest, *(() if kind == "sft" else (tree_size(one.branches) for one in data.train.forked()))]
     )
-    ends = frees_terminator(settings)
+    ends = trains_terminator(settings.out, has_begun(settings))
     load = partial(open_trainable, data.start, data.renderer, settings, largest=largest, ends_answers=ends)
 
     def save(run: Run, objective: LanguageObjective) -> None:
@@ -77,11 +77,6 @@ def language_job(
     job = job_on(kind, settings, data, objective, save, pairs)
     job.facts["frees_terminator"] = ends
     return job
-
-
-def frees_terminator(settings: FinetuneSettings) -> bool:
-    """A run that an earlier release began goes on with the weights that it was training."""
-    return not has_begun(settings) or bool(read_record(settings.out / "run.json").get("frees_terminator"))
 
 
 def job_on(
@@ -104,7 +99,6 @@ def job_on(
         free=_FREE,
         facts={"rows": len(data.train), "held_out": len(data.held_out), "dropped": data.dropped.lines()}
         | {"split": data.split, "commit": data.start.weights.commit},
-        reread=data.dropped.reread | data.renderer.reread,
         loop=settings,
         hub=settings,
         objective=partial(objective, settings.seed),
@@ -121,6 +115,8 @@ def require_own_folder(out: Path, start: Located) -> None:
 
 def remember(start: Located, rows: Iterable[Row], run: Run) -> None:
     prompts = Lineage.of(start).prompts.union(*map(trained_keys, rows), run.record.get("reward_models", ()))
+    if run.record.get("rows_changed"):  # The run has also trained on rows that the data no longer gives.
+        prompts |= Lineage.read(run.path).prompts
     Lineage(prompts, base=weights_sample(start.weights.folder)).write(run.path)
 
 

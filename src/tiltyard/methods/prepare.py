@@ -8,10 +8,11 @@ from tiltyard.arena.seats import find_metric, settled_scorer
 from tiltyard.core.console import counted, say
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import digest
+from tiltyard.core.migrations.runs import holdout_split
 from tiltyard.data.examples import Example, Fit, fit_row, render_rows, require_examples, uses_tools
 from tiltyard.data.feedback import BadAnswers
 from tiltyard.data.files.sources import for_eval
-from tiltyard.data.holdout import Split, holdout_size, split_of, unseen
+from tiltyard.data.holdout import Split, duel_rows, holdout_size
 from tiltyard.data.layouts import Dropped, read_rows
 from tiltyard.data.render import Renderer
 from tiltyard.data.rows import Row
@@ -110,7 +111,7 @@ def prepare(
     if given and not curve:
         raise TiltyardError(f"--eval-data has no usable rows. Dropped: {'; '.join(dropped.lines())}.")
 
-    held, split = curve, split_of(settings.out, settings.overwrite)
+    held, split = curve, holdout_split(settings.out, settings.overwrite)
 
     if own_holdout := not (given or tasks) or settings.holdout is not None or (settings.keep_best and not read):
         train, held = train.divide(holdout_size(settings.holdout, len(train)), settings.seed, split)
@@ -129,8 +130,8 @@ def prepare(
     curve = curve or (held if settings.eval_steps else held[:_CURVE_ROWS])
     held_out = [example.row for example in held] if own_holdout else tasks or [example.row for example in held]
     held_out = held_out and usable_rows(held_out, scorer, dropped)
-    if own_holdout and split == "exact":
-        held_out = unseen(held_out, train.rows, own_system, dropped)
+    if own_holdout:
+        held_out = duel_rows(held_out, train.rows, split, own_system, dropped)
 
     dropped.report()
     size = f"{len(bound.labels):,} labels" if bound.labels else f"{train.trained_tokens:,} trained tokens"

@@ -14,7 +14,8 @@ from torch import Tensor
 from tiltyard.core import ranks
 from tiltyard.core.console import progress
 from tiltyard.core.errors import TiltyardError
-from tiltyard.core.storage import FORMAT, write_bytes
+from tiltyard.core.migrations.records import REFERENCE_LOGPROBS_VERSION
+from tiltyard.core.storage import write_bytes
 from tiltyard.data.examples import Example
 from tiltyard.data.render import Branch
 from tiltyard.data.shelves import View
@@ -65,7 +66,9 @@ class RowLoss(LanguageObjective):
                     for at, parts in zip(rows, scored, strict=True):
                         self.reference[at] = torch.stack([side.sum() for side in by_side(self.rows[at], iter(parts))])
                     advance(len(rows))
-            write_bytes(path, save({"logprobs": self.reference}, {"format_version": str(FORMAT)}), "named")
+            write_bytes(
+                path, save({"logprobs": self.reference}, {"format_version": str(REFERENCE_LOGPROBS_VERSION)}), "named"
+            )
             run.update(reference_seconds=time.perf_counter() - began)
 
     def step(self, number: int, rows: Sequence[int]) -> Step:

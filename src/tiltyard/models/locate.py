@@ -19,6 +19,7 @@ from tiltyard.core.contents import CONSTRAINT, is_record
 from tiltyard.core.disk import CannotWrite, refused_write
 from tiltyard.core.errors import TiltyardError, first_line
 from tiltyard.core.hashing import digest, file_hash
+from tiltyard.core.migrations.runs import began_from_base
 from tiltyard.core.storage import read_record
 
 TOKENIZER_FILES = ("tokenizer*", "vocab.*", "merges.txt", "*.model", "special_tokens_map.json", "added_tokens.json")
@@ -130,10 +131,8 @@ def _require_same_base(adapter: Located, chosen: bool) -> None:
     base = adapter.weights
     if lineage.get("base"):
         same = lineage["base"] == weights_sample(base.folder)
-    else:  # Format 1 hashed the starting model, which tells only if that was the base itself.
-        began = run.get("settings", {}).get("model")
-        began = began.get("name") if isinstance(began, dict) else began
-        same = not began or Path(began).resolve() != base.folder or run["hashes"]["model"] == base.fingerprint
+    else:
+        same = began_from_base(run, base.folder, lambda: base.fingerprint)
     fault = f"{base.name} is no longer the model that the adapter {adapter.name} was trained on."
     if not same and chosen:
         warn(fault.replace("no longer", "not"))

@@ -7,6 +7,7 @@ from typing import Any
 
 from tiltyard.core import owned, ranks
 from tiltyard.core.errors import TiltyardError
+from tiltyard.core.migrations.files import old_king_link
 from tiltyard.core.storage import locked, read_record, write_record
 
 
@@ -36,8 +37,7 @@ class Ledger:
 
         def point() -> None:
             link = folder / "king"
-            if link.is_symlink() and str(link.readlink()) in self._named():  # Format 1 kept no record of it.
-                owned.adopt(link)
+            owned.adopt(*old_king_link(link, self.kings, self.events))
             owned.require_free(link)
             if not self.kings or not (folder / self.kings[-1]).is_dir():
                 owned.remove(link)
@@ -47,9 +47,6 @@ class Ledger:
                     owned.install(made, folder)
 
         ranks.on_main(point)
-
-    def _named(self) -> list[Any]:
-        return [*self.kings, *(event.get("deposed") for event in self.events)]
 
 
 def king(folder: str | Path, restore: bool = False) -> Ledger:

@@ -11,6 +11,7 @@ from tiltyard.arena.text import set_table
 from tiltyard.core.errors import TiltyardError, require, suggest
 from tiltyard.core.hashing import digest, file_hash
 from tiltyard.core.inputs import input_files
+from tiltyard.core.migrations.hashes import stage_settings
 from tiltyard.core.plugins import find_beside
 from tiltyard.core.settings import Settings
 from tiltyard.core.storage import read_record
@@ -74,9 +75,10 @@ def plan(recipe: Recipe, beside: Path, where: str) -> tuple[str | None, list[Sta
         except TiltyardError as error:
             raise TiltyardError(f"{where}, stage {number} ({kind}): {error}") from error
         stage.name = f"{kind}-{own[:8]}"
-        # Code is no part of the first name, because format 1 left it out. A stage that ran other code gives way.
+        # Code is no part of the first name, so that it may be mended while the stage is unfinished. A stage that
+        # finished with other code gives way to a new one.
         mark, coded = stage.mark(recipe.out), digest(own, stage.code)
-        edited = mark.exists() and read_record(mark).get("code", stage.code) != stage.code
+        edited = mark.exists() and read_record(mark)["code"] not in (None, stage.code)
         if edited or (recipe.out / "stages" / f"{kind}-{coded[:8]}").exists():
             own, stage.name = coded, f"{kind}-{coded[:8]}"
         key = own if kind in (*TRAINING, "export") else key
@@ -118,14 +120,10 @@ def _tune(stage: Stage) -> Any:
         (require_pair if stage.kind == "dpo" else require_mark)(row)
     metric = find_metric(settings)
     played = Environments(settings).identity
-    # Format 1 had these as defaults and left them out of a stage's name, so they go with its code.
-    former = {
-        key: x for key, x in (("epochs", 1), ("batch_size", 8)) if stage.kind == "sft" and getattr(settings, key) == x
-    }
-    stage.code = metric.code + (digest(former) if former else "") + "".join(played)
+    named, unnamed = stage_settings(stage.kind, _effective(settings))
+    stage.code = metric.code + unnamed + "".join(played)
     if settings.holdout != 0 and not played:
         usable_rows(sets[-1], metric, Dropped())
-    named = {key: x for key, x in _effective(settings).items() if key not in former}
     template = read_override(settings.chat_template)
     return named, list(map(_contents, sets)), template, metric.identity, *_files_of_sides(settings)
 

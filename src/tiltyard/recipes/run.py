@@ -83,7 +83,7 @@ class _Chain:
         if ranks.on_main(mark.exists):
             say("It is finished, and is skipped.")
             found = StageResult(stage.name, (record := read_record(mark))["summary"])
-            if stage.code and "code" not in record:  # From here on, an edit is seen.
+            if stage.code and record["code"] is None:  # From here on, an edit is seen.
                 write_record(mark, record | {"code": stage.code})
         else:
             work = partial(self._work, stage, folder)

@@ -3,7 +3,6 @@
 import base64
 import hashlib
 import os
-import shlex
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
@@ -13,7 +12,8 @@ from jinja2 import Environment, PackageLoader
 
 from tiltyard.core import owned
 from tiltyard.core.errors import TiltyardError
-from tiltyard.core.keys import HIDDEN, safe_command, shown_settings
+from tiltyard.core.keys import HIDDEN, shown_settings
+from tiltyard.core.migrations.files import old_report
 from tiltyard.core.storage import read_log, read_record, write_text
 from tiltyard.report.advice import advice
 from tiltyard.report.curves import find_lines
@@ -21,8 +21,6 @@ from tiltyard.report.items import read_items
 
 # The functions whose keywords are the recorded settings.
 _CALLABLE = ("pretrain", "sft", "dpo", "kto", "reward")
-
-_TITLE = " · Tiltyard</title>\n<style>".encode()
 
 
 @dataclass
@@ -64,7 +62,7 @@ class _Folder:
         """As typed or, for a run that Python started, as a call."""
         settings = shown_settings(self.run or self.duel)
         if typed := (self.run or self.duel).get("command"):
-            return _without_keys(typed, declared=set(settings))
+            return str(typed)
         if self.run.get("kind") not in _CALLABLE:
             return None
         words = []
@@ -104,8 +102,7 @@ def write_report(*folders: str | Path, out: str | Path | None = None) -> Path:
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
-    # Format 1 kept no record of its pages.
-    owned.adopt(*[target] * (target.is_file() and not target.is_symlink() and _TITLE in target.read_bytes()[:4096]))
+    owned.adopt(*old_report(target))
     write_text(target, text)
     return target
 
@@ -119,14 +116,6 @@ def _open(path: Path, name: str) -> _Folder:
     # A template would take a missing key for an empty one, so these are asked for here.
     duel.update({key: duel[key] for key in ("names", "metric") if duel})
     return _Folder(name, run, rows, duel, duel_path)
-
-
-def _without_keys(command: str, declared: set[str]) -> str | None:
-    """Return a stored command as a page shows it. Release 0.1.0 stored some keys in it."""
-    try:
-        return shlex.join(safe_command(shlex.split(command), declared))
-    except ValueError:  # The record was edited, and a quote is left open.
-        return None
 
 
 def _flat(settings: dict[str, Any], at: str = "") -> dict[str, Any]:

@@ -11,9 +11,9 @@ from typing import Any
 
 from tiltyard.arena.result import DuelResult
 from tiltyard.arena.statistics import Verdict
-from tiltyard.core import ranks
+from tiltyard.core import owned, ranks
 from tiltyard.core.console import say, warn
-from tiltyard.core.contents import DUEL, USAGE
+from tiltyard.core.contents import DUEL, USAGE, present
 from tiltyard.core.disk import writing
 from tiltyard.core.owned import DRY_RUN
 from tiltyard.core.settings import Settings
@@ -63,8 +63,6 @@ class Job:
     on_step: OnStep | None = None
     writes: Collection[str] = ()
     """Names that it needs in the folder, beyond those of every run."""
-    reread: Collection[str] = ()
-    """How its data is read otherwise than format 1 read it."""
     repeats: Sequence["Job"] = ()
     """The same job under other seeds, each trained before the duel."""
 
@@ -93,13 +91,14 @@ def fit(job: Job) -> TrainResult:
         # How often a run is evaluated changes no weight, unless it keeps the best step.
         free = (*job.free, *["eval_steps"] * (not job.loop.keep_best))
         writes = (*job.writes, *(_OF_HELD_OUT if job.facts.get("held_out") else ()))
-        opened = open_run(out, job.kind, job.settings, job.hashes, free, job.loop.overwrite, writes, job.reread)
+        opened = open_run(out, job.kind, job.settings, job.hashes, free, job.loop.overwrite, writes)
         run = stack.enter_context(opened)
         run.update(**job.facts)
         ranks.on_main(lambda: job.on_open(run))
         if dry:
             raise Estimated(estimate(learner, run))
         learner.objective.start(run, job.loop)
+        resumed_at = run.record.get("step")
         train(learner, run, job.on_step)
         job.save(run, learner.objective)
         del learner
@@ -107,11 +106,20 @@ def fit(job: Job) -> TrainResult:
         for number, repeat in enumerate(job.repeats, 2):
             say(f"Training again with another seed, {number} of {len(job.repeats) + 1}.")
             fit(repeat)
-        if reread := run.record.get("reread"):
-            warn("there is no verdict, since rows that are now held out may have been trained on. Duel on other data.")
-        duel = None if reread else job.duel(run)
+        if run.record.get("rows_changed"):
+            _withhold_verdict(run, trained_further=run.record.get("step") != resumed_at)
+            duel = None
+        else:
+            duel = job.duel(run)
         run.update(verdict=duel and duel.verdict)
         return ranks.on_main(lambda: _wrap_up(run, duel, job.hub))
+
+
+def _withhold_verdict(run: Run, trained_further: bool) -> None:
+    """Say why a run whose rows changed as it trained gets no verdict, and remove any that was about earlier weights."""
+    warn("there is no verdict, since rows that are now held out may have been trained on. Duel on other data.")
+    if trained_further:
+        ranks.on_main(lambda: owned.remove(*present(run.path, _OF_HELD_OUT)))
 
 
 def _wrap_up(run: Run, duel: DuelResult | None, hub: HubSettings) -> TrainResult:

@@ -9,10 +9,10 @@ from typing import Any
 
 from tiltyard import __version__
 from tiltyard.core import owned, ranks
-from tiltyard.core.console import warn
 from tiltyard.core.contents import AGREEMENT, MODEL, STEP, present
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.keys import hidden
+from tiltyard.core.migrations import runs as old_runs
 from tiltyard.core.settings import Settings
 from tiltyard.core.storage import Damaged, command, locked, read_record, write_record
 
@@ -34,8 +34,6 @@ _CLEARED = (
     "seeds",
     AGREEMENT,
 )
-# How this release reads data. A run that was begun with another reading may have trained on other tokens.
-_READING = 2
 
 
 def changes(old: Mapping[str, Any], new: Mapping[str, Any], free: Collection[str] = (), at: str = "") -> list[str]:
@@ -87,7 +85,6 @@ def open_run(
     free: Collection[str],
     overwrite: bool,
     writes: Collection[str] = (),
-    reread: Collection[str] = (),
 ) -> Iterator[Run]:
     """Start a run in `out`, or take up the one there. Only the settings named in `free` may have changed."""
 
@@ -95,7 +92,7 @@ def open_run(
         needed = present(out, [*_NEEDED, *writes])
         owned.require_free(out / "checkpoints" / "any", *needed)
         if not overwrite and (out / "run.json").exists():
-            if record := _resumable(out, kind, settings, hashes, free, reread):
+            if record := _resumable(out, kind, settings, hashes, free):
                 return record
         elif needed and not overwrite:
             raise TiltyardError(f"{out} already holds {needed[0].name}. Use another --out, or pass --overwrite.")
@@ -108,31 +105,30 @@ def open_run(
         run = Run(out, ranks.on_main(take_up), overwrite)
         versions = {"tiltyard": __version__} | {name: version(name) for name in ("torch", "transformers", "peft")}
         run.record |= {"kind": kind, "settings": settings.record(), "hashes": hashes, "versions": versions}
-        run.update(command=command(settings), reading=_READING)
+        run.update(command=command(settings))
         yield run
 
 
 def _resumable(
-    out: Path, kind: str, settings: Settings, hashes: Mapping[str, str], free: Collection[str], reread: Collection[str]
+    out: Path, kind: str, settings: Settings, hashes: Mapping[str, str], free: Collection[str]
 ) -> dict[str, Any]:
     """The record to go on from. It is empty if another run stopped there before it saved anything."""
     record = read_record(out / "run.json")
     if not isinstance(record["settings"], dict) or not isinstance(record["hashes"], dict):
         raise Damaged(f"{out / 'run.json'} is damaged. Restore it, or pass --overwrite to start again.")
-    stored = settings.completed(record["settings"]) if record["kind"] == kind else {}
+    current = settings.model_dump(mode="json")
+    stored = settings.completed(old_runs.comparable_settings(record, current)) if record["kind"] == kind else {}
     differences = changes({"kind": record["kind"], **stored}, {"kind": kind, **settings.record()}, free)
     changed = [name for name in hashes if record["hashes"].get(name) != hashes[name]]
-    anew = sorted(reread) if "reading" not in record else []
-    explained = [name for name in changed if anew and name in ("data", "held-out data", "chat template")]
-    differences += [f"the {name} changed" for name in changed if name not in explained]
-    if not record.get("step") and not any(out.glob(f"checkpoints/{STEP}")):
-        return {} if differences or changed else record
+    excused = old_runs.changed_by_upgrade(record, changed, current)
+    differences += [f"the {name} changed" for name in changed if name not in excused]
+    has_trained = record.get("step") or any(out.glob(f"checkpoints/{STEP}"))
+    if not has_trained and (differences or changed):
+        return {}
     if differences:
         raise TiltyardError(
             f"{out} holds a different run: {'; '.join(differences)}. "
             "Use another --out, or pass --overwrite to start again."
         )
-    if anew:
-        warn(f"an earlier release began {out}, and from here on its data is read otherwise: {'; '.join(anew)}.")
-        owned.remove(out / "reference.safetensors")
-    return record | ({"reread": anew} if {"data", "held-out data"} & {*explained} else {})
+    owned.remove(*old_runs.resume(record, out, excused))
+    return record

@@ -183,7 +183,7 @@ def _records(
         yield Record(where, {}, 'a row must be a JSON object, such as {"prompt": "...", "answer": "..."}.')
     elif fault := too_deep(value):
         yield Record(where, {}, fault)
-    elif rows := _wrapped(value, where, known, dropped) or (alone and _by_column(value, where, known, dropped)):
+    elif rows := _wrapped(value, where, known, dropped) or (alone and rows_of_columns(value, known, where)):
         for number, row in enumerate(rows, 1):
             yield from _records(row, f"{where}, row {number}", len(str(row)), known, dropped)
     else:
@@ -199,12 +199,6 @@ def _wrapped(value: dict[str, Any], where: str, known: Collection[str], dropped:
         return None
     if others := [key for key in value if key != arrays[0]]:
         dropped.note(f"the rows are those under {arrays[0]}, which leaves out {listed(others)}.", where)
-    return rows
-
-
-def _by_column(value: dict[str, Any], where: str, known: Collection[str], dropped: Dropped) -> list[Any] | None:
-    if rows := rows_of_columns(value, known, where):
-        dropped.reread.add("a JSON object of columns is a row for each index")
     return rows
 
 

@@ -77,8 +77,6 @@ def read_sheets(file: Any, name: str, known: Collection[str], split: str | None,
             for number, row in _lines(*pair):
                 if any(cell.strip() for cell in row):
                     dropped.add(f"in a sheet {why}", f"{where}, line {number}")
-            if known_names(headers[title], known):
-                dropped.reread.add("hidden sheets and sheets of notes are left out")
 
 
 def _open(file: Any, name: str, data_only: bool) -> list[Any]:

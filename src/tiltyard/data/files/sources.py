@@ -162,7 +162,6 @@ def text_kind(file: IO[str], path: Path, known: Collection[str], dropped: Droppe
         return kind
     if (is_json := is_json_row(lines[0], known)) or has_header(lines, known):
         dropped.note("this has named columns, so it is read as a table. Name it .md if it is plain text.", str(path))
-        dropped.reread.add("a .txt file with named columns is a table")
         return ".jsonl" if is_json else ".tsv"
     if len(lines) > 1 and all("\t" in line.strip() for line in lines[:2]):
         remedy = "If it is a table, name it .tsv and give it a header."

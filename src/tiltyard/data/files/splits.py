@@ -57,7 +57,6 @@ def choose_split(
         )
     if left := sorted(set(names) - set(chosen)):
         dropped.note(f"the {wanted} split is read, which leaves out {listed(left)}. --split chooses another.", where)
-        dropped.reread.add("only one split is read")
     return chosen
 
 

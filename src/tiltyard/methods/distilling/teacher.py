@@ -13,7 +13,8 @@ from tiltyard.arena.seats import Seat
 from tiltyard.core import owned, ranks
 from tiltyard.core.console import counted, progress, say
 from tiltyard.core.hashing import digest, seed_of
-from tiltyard.core.storage import FORMAT, append_log, read_log, write_log
+from tiltyard.core.migrations.records import TEACHER_LOG_VERSION
+from tiltyard.core.storage import append_log, read_log, write_log
 from tiltyard.data.rows import Row
 from tiltyard.data.template import read_override
 from tiltyard.generation.connection import Call
@@ -135,7 +136,7 @@ class Teacher(Contestant):
             seeds = [seed_of(seat.settings.seed, row.prompt_key, sample) for row, sample in some]
             for said in timed(seat.contestant, [seat.asked(row) for row, _ in some], seeds) if some else ():
                 key, prompt = self.key(some[said.index]), some[said.index][0].prompt[-1]["content"]
-                entry = {"format_version": FORMAT, "key": key, "prompt": prompt}
+                entry = {"format_version": TEACHER_LOG_VERSION, "key": key, "prompt": prompt}
                 self.kept[key] = entry | {name: getattr(said, name) for name in _KEPT}
                 append_log(self.log, self.kept[key])
                 self._new.append(key)

@@ -9,9 +9,10 @@ from tiltyard.core.console import counted, progress, say
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import digest
 from tiltyard.core.keys import hidden
+from tiltyard.core.migrations.runs import holdout_split
 from tiltyard.core.plugins import call_plugin, imports_hash, load_plugin, source_hash
 from tiltyard.data.examples import uses_tools
-from tiltyard.data.holdout import Split, holdout_size, set_aside, split_of, unseen
+from tiltyard.data.holdout import Split, duel_rows, holdout_size, set_aside
 from tiltyard.data.layouts import Dropped
 from tiltyard.data.render import Renderer
 from tiltyard.data.rows import Row
@@ -82,7 +83,7 @@ def grpo_job(config: GrpoConfig, beside: Path) -> Job:
         rows = usable_rows(rows, term, dropped)
     room = training_limit(start, config.data.max_seq_len or 2**31, trusted)
     limit = min(generation.max_prompt_length or room, room - 1)
-    split = split_of(trainer.output_dir, trainer.overwrite)
+    split = holdout_split(trainer.output_dir, trainer.overwrite)
     rows, longest, held_out = _split(rows, renderer, limit, config, split, dropped)
     held_out = usable_rows(held_out, scorer, dropped) if held_out else []
     dropped.report()
@@ -119,7 +120,6 @@ def grpo_job(config: GrpoConfig, beside: Path) -> Job:
         save=partial(save_trained, start, rows),
         duel=ClosingDuel(start, rows, held_out, scorer, duelling, tools),
         on_step=partial(_after_step, trainer),
-        reread=dropped.reread | renderer.reread,
     )
     return with_seeds(job, duelling.seeds, objective)
 
@@ -170,7 +170,7 @@ def _split(
     rows = [row for row in rows if id(row) in prompts]
     rows, held_out = set_aside(rows, held(len(rows)), config.trainer.seed, split, data.system is None)
     rows = rows[: data.max_samples]
-    held_out = unseen(held_out, rows, data.system is None, dropped) if split == "exact" else held_out
+    held_out = duel_rows(held_out, rows, split, data.system is None, dropped)
     return rows, max(prompts[id(row)] for row in rows), held_out
 
 

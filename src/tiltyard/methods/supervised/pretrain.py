@@ -103,7 +103,6 @@ def pretrain(data: Any = None, out: str | Path | None = None, **options: Any) ->
     facts = {"rows": len(rows), "held_out": len(held_out), "dropped": corpus.survey.dropped}
     objective = partial(Pretraining, model, rows, curve, tokenizer, settings.optimizer == "muon")
     job = Job("pretrain", settings.out, settings, hashes, _FREE, facts, settings, settings, objective, save)
-    job.reread = corpus.dropped.reread
     return PretrainResult(**vars(fit(job)), **found)
 
 

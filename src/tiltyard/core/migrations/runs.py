@@ -1,0 +1,113 @@
+"""What a training run that an earlier release began needs in order to go on."""
+
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from tiltyard.core.console import warn
+from tiltyard.core.keys import HIDDEN
+from tiltyard.core.migrations.records import WRITTEN_BY, Record
+from tiltyard.core.storage import read_record
+
+Row = TypeVar("Row")
+
+# The hashes that depend on how files are read and rendered, and not only on their bytes.
+_HASHES_OF_READING = ("data", "held-out data", "chat template")
+# The settings that name those inputs.
+_SOURCES = ("data", "eval_data", "chat_template")
+
+
+def holdout_split(out: Path, overwrite: bool) -> Literal["exact", "alike"]:
+    """Return how the run in `out` keeps prompts together in its holdout. A run of 0c775cb must keep its own rows."""
+    if overwrite or not (out / "run.json").exists():
+        return "alike"
+    return "exact" if read_record(out / "run.json").get("split") == "exact" else "alike"
+
+
+def rows_fit_for_duel(
+    split: str,
+    held_out: list[Row],
+    trained: Iterable[Row],
+    near_duplicate_key: Callable[[Row], str],
+    drop: Callable[[str, Row], None],
+) -> list[Row]:
+    """Return the held-out rows that may decide a duel. 0c775cb's split let near-duplicates of trained rows through.
+
+    `drop` is told of each other row, with the reason.
+    """
+    if split != "exact":
+        return held_out
+    trained_keys = {near_duplicate_key(row) for row in trained}
+    kept = []
+    for row in held_out:
+        if near_duplicate_key(row) in trained_keys:
+            drop("from the duel, since an earlier release trained on nearly the same prompt", row)
+        else:
+            kept.append(row)
+    return kept
+
+
+def trains_terminator(out: Path, has_begun: bool) -> bool:
+    """Tell whether the run in `out` may train the terminator's embedding. Checkpoints of 0c775cb lack those weights."""
+    return not has_begun or bool(read_record(out / "run.json").get("frees_terminator", True))
+
+
+def comparable_settings(record: Record, current: Mapping[str, Any]) -> Any:
+    """Return a run's stored settings, with the current value for each that an earlier release stored as HIDDEN."""
+    return _fill_hidden(record["settings"], current) if WRITTEN_BY in record else record["settings"]
+
+
+def changed_by_upgrade(record: Record, changed: list[str], current: Mapping[str, Any]) -> list[str]:
+    """Return those of a run's `changed` hashes that may differ only because this release reads data otherwise.
+
+    That cannot be told from an edit of the data. So it is believed only while the settings name the same inputs.
+    """
+    if WRITTEN_BY not in record or record["kind"] == "chess":  # Games are read as they always were.
+        return []
+    if _sources(record["settings"]) != _sources(current):
+        return []
+    return [name for name in changed if name in _HASHES_OF_READING]
+
+
+def resume(record: Record, out: Path, changed: list[str]) -> list[Path]:
+    """Make a record that of a current run, and return the files in `out` that no longer hold.
+
+    `changed` is what `changed_by_upgrade` returned.
+    """
+    release = record.pop(WRITTEN_BY, None)
+    if changed:
+        warn(
+            f"an earlier release began {out}, and its data has changed or is now read differently. "
+            "The run goes on with the data as it is read now."
+        )
+        record["rows_changed"] = True
+    # 0c775cb gave some rows other tokens even where no hash differs, so the reference model scores them again.
+    return [out / "reference.safetensors"] if changed or release == "0c775cb" else []
+
+
+def began_from_base(run: Record, base_folder: Path, base_fingerprint: Callable[[], str]) -> bool:
+    """Tell whether an adapter of 0c775cb, whose lineage has no sample of its base's weights, may belong to this base.
+
+    Its run hashed the starting model, which tells only if that was the base itself.
+    """
+    start = run.get("settings", {}).get("model")
+    if isinstance(start, dict):
+        start = start.get("name")
+    if not start or Path(start).resolve() != base_folder:
+        return True
+    return bool(run["hashes"]["model"] == base_fingerprint())
+
+
+def _fill_hidden(stored: Any, current: Any) -> Any:
+    if isinstance(stored, dict) and isinstance(current, dict):
+        return {name: _fill_hidden(value, current.get(name, value)) for name, value in stored.items()}
+    if isinstance(stored, list) and isinstance(current, list) and len(stored) == len(current):
+        return list(map(_fill_hidden, stored, current))
+    return current if stored == HIDDEN else stored
+
+
+def _sources(settings: Mapping[str, Any]) -> list[Any]:
+    section = settings.get("data")
+    if isinstance(section, dict):  # GRPO has its settings in sections.
+        return [section.get("provider"), section.get("chat_template")]
+    return [settings.get(name) for name in _SOURCES]

@@ -1,4 +1,4 @@
-"""A run, a duel and a ledger of the first release. These files are never written again: every later release must open them as they are."""
+"""A run, a duel and a ledger of the first release, which every later release must open as they are."""
 
 import shutil
 from pathlib import Path

@@ -92,10 +92,10 @@ def test_an_old_run_whose_rows_differ_resumes_once_and_never_gets_a_verdict(rele
 
 def test_a_run_that_has_changed_rows_remembers_the_prompts_that_it_had_trained_on(enter):
     enter("stored-v1")
-    before = set(read_record(Path("sft/lineage.json"))["prompts"])
+    before = set(read_record(Path("sft/lineage.json"))["prompts"].split())
     tiny.write_rows(Path("rows.jsonl"), [{"prompt": f"Say {word}", "answer": word} for word in "abcdefghijklmnop"])
     jobs.TRAINING["sft"]("sft", 3)
-    assert before < set(read_record(Path("sft/lineage.json"))["prompts"])
+    assert before < set(read_record(Path("sft/lineage.json"))["prompts"].split())
     assert Path("sft/duel/duel.json").exists()  # The weights are still those that it was about.
 
 

@@ -12,7 +12,7 @@ from tiltyard.core.storage import read_record
 Row = TypeVar("Row")
 
 # The hashes that depend on how files are read and rendered, and not only on their bytes.
-_HASHES_OF_READING = ("data", "held-out data", "chat template")
+_HASHES_OF_READING = ("data", "held-out data", "feedback", "chat template")
 # The settings that name those inputs.
 _SOURCES = ("data", "eval_data", "chat_template")
 

@@ -28,6 +28,11 @@ _GARBLED = re.compile(
         | (?:[Â-Þ] {_TAIL}){{2}} | [à-ï] (?!{_PUNCTUATION}{{2}}) {_TAIL}{{2}}  # Its other scripts.
         | (?<!\w) (?![Þþ]) ({_ACCENTED}) (?!\1) {_ACCENTED}{{2,}} (?!\w)  # A word in Windows' Cyrillic or Greek.
         | (?<=[a-z]) [³¹] [a-z]  # Windows' Polish.
+        | ø[áíìù] | [šž]tì  # Windows' Czech.
+        | (?<!\S) ºi \b | (?<=[a-z]) þi \b  # Windows' Romanian.
+        | [Ççü] [a-z]{{0,8}} [ýþð]  # Windows' Turkish.
+        | ¡[AC] [¤-º]  # Windows' traditional Chinese.
+        | (?<=[a-z]) [ŠŽŸÕ] [a-z]  # The accents and the apostrophe of a Mac's own encoding.
         | [\u0192\u201a] \S [\u0192\u201a]  # Windows' Japanese.
     )""",
     re.VERBOSE,

@@ -104,6 +104,8 @@ def test_western_text_reads_from_windows_1252_and_is_never_garbled_by_a_stray_by
         *(text.encode() + b"\xff" for text in ("заказ", "注", "\U0001f44d", "moją")),
         *("Где мой заказ".encode("cp1251"), "нет".encode("cp1251"), "Πού είναι".encode("cp1253")),
         *("przesyłka".encode("cp1250"), "注文はどこですか".encode("shift_jis"), "我的订单在哪里".encode("gbk")),
+        *("ještě".encode("cp1250"), "mere şi pere".encode("cp1250"), "müşteri".encode("cp1254")),
+        *("你好\uff0c我的".encode("big5"), "beschädigt".encode("mac_roman"), "it\u2019s".encode("mac_roman")),
     ],
 )
 def test_text_that_would_be_garbled_is_refused_with_its_line(tmp_path, saved):
@@ -137,6 +139,7 @@ def test_two_stray_quotes_are_an_error(tmp_path, separator, apart, opens, closes
         ("A poem", "Lines\nRoses are red,\nviolets are blue,\nso, there"),
         ("Add these:\n1,2\n3,4", "10"),
         ("f(a,b)\nreturn", "code"),
+        ("2021: $1,200\n2022: $1,400\nWhat is the trend?", "up"),
     ],
 )
 def test_a_cell_of_several_lines_with_commas_is_one_cell(tmp_path, pair):
@@ -233,3 +236,14 @@ def test_whatever_a_standard_writer_writes_is_read_back(pairs, delimiter, indent
     cells = read_delimited(io.StringIO(table(delimiter, pairs=pairs), newline=""), "a.csv", known)
     array = read_json(io.StringIO(json.dumps(rows, indent=indent, ensure_ascii=False)), "a.json", known)
     assert [record.fields for record in cells] == [record.fields for record in array] == rows
+
+
+def test_among_many_cells_of_several_lines_one_may_look_like_rows_by_chance(tmp_path):
+    pairs = [(f"Dear shop\nWhere is order {at}?", "late") for at in range(5)]
+    pairs.append(("SELECT a,b\nFROM t,u\nWHERE x", "code"))
+    path = tmp_path / "a.csv"
+    path.write_text(table(pairs=pairs))
+    assert read(path) == pairs
+    path.write_text(table(pairs=pairs) + '"Where is it?,late\nAnd mine?,late\nThe 12",late\n')
+    with pytest.raises(TiltyardError, match="a quote joins lines"):
+        read(path)

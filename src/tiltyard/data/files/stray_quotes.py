@@ -3,6 +3,8 @@
 Both are valid CSV. They differ in that stray quotes enclose lines that look like the other rows.
 """
 
+import re
+
 from tiltyard.core.errors import TiltyardError
 from tiltyard.data.dropped import Dropped
 
@@ -11,6 +13,11 @@ QUOTING = 'Put quotes around a cell that holds one, and double those inside: "sa
 _SHARE_OF_LINES = 0.75
 _REMEMBERED_CELLS = 1000
 _SHORT_CELL = 100
+# After this many rows with a line break in a cell, the file is known to come from a program that quotes its cells.
+_ORDINARY_BREAKS = 3
+# Even there, more lines than this do not look like rows by chance.
+_LINES_BY_CHANCE = 10
+_THOUSANDS = re.compile(r"(?<=\d),(?=\d{3}(?!\d))")
 
 
 class StrayQuotes:
@@ -26,30 +33,44 @@ class StrayQuotes:
         """The cells of the latest row that took one line, as they were typed."""
         self.last_cells: set[str] = set()
         """Values of the last column, which often holds labels."""
+        self.ordinary_breaks = 0
+        """How many rows so far took several lines that did not look like rows."""
 
     def check(self, row: list[str], lines: list[str], start: int) -> None:
         """Raise an error if `row`, which was read from `lines`, is several rows. `start` is its first line's number."""
         if len(lines) == 1:
             if len(row) > 1:
                 self.previous = row if '"' in lines[0] else lines[0].split(self.delimiter)
-                if len(self.last_cells) < _REMEMBERED_CELLS and len(row[-1]) < _SHORT_CELL:
-                    self.last_cells.add(row[-1].strip())
+                self._remember(row[-1])
             return
-        split = [line.split(self.delimiter) for line in lines if line.strip()]
+        split = [self._cells_of(line) for line in lines if line.strip()]
         # Quotes in different columns leave the row short of cells.
         widths = {len(row), max(len(row), len(self.previous))} - {1}
         alike = [len(cells) in widths and self._is_row(cells) for cells in split]
         if not (alike[0] and alike[-1] and sum(alike) >= _SHARE_OF_LINES * len(alike)):
+            self.ordinary_breaks += 1
+            self._remember(row[-1])
             return
         where = f"{self.name}, line {start}"
         doubt = "a quote joins lines that each look like a row"
         # One line break in a cell is common, so in CSV it takes more evidence: a line that ends as other rows do.
-        if self.is_tsv or len(split) > 2 or split[0][-1].strip() in self.last_cells - {""}:
+        by_chance = _LINES_BY_CHANCE if self.ordinary_breaks >= _ORDINARY_BREAKS else 2
+        if self.is_tsv or len(split) > by_chance or split[0][-1].strip() in self.last_cells - {""}:
             raise TiltyardError(
                 f"{where}: {doubt}, up to line {start + len(lines) - 1}. {QUOTING} "
                 f"If they are one row, save the file as {'CSV' if self.is_tsv else '.xlsx or JSON Lines'}."
             )
         self.dropped.note(f"{doubt}. They are read as one, so check that the quote is not a stray.", where)
+
+    def _remember(self, last_cell: str) -> None:
+        if len(self.last_cells) < _REMEMBERED_CELLS and len(last_cell) < _SHORT_CELL:
+            self.last_cells.add(last_cell.strip())
+
+    def _cells_of(self, line: str) -> list[str]:
+        """Split a line as if it had no quotes. The comma in 1,200 parts no cells, unless other rows hold numbers."""
+        if not any(cell[:1].isdigit() for cell in self.previous[1:]):
+            line = _THOUSANDS.sub("", line)
+        return line.split(self.delimiter)
 
     def _is_row(self, cells: list[str]) -> bool:
         """A line that starts with a tab is indented code. One with a space after each comma is a sentence."""

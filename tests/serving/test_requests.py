@@ -91,6 +91,7 @@ def numbered(count, schema):
     ("fields", "words"),
     [
         ({"messages": [{"role": "user", "content": [{"type": ["x"]}]}]}, "whose type is a text"),
+        ({"messages": [{"role": ["a"], "content": "x"}]}, "has the role"),
         ({"response_format": {"json_schema": True}}, "with a schema"),
         (with_schema({"json_schema": True}), "allows anything"),
         (with_schema({"type": "string", "pattern": "a{99999999999999999999}"}), "the pattern"),

@@ -116,7 +116,7 @@ def _objects(values: Any, what: str) -> Any:
 
 def _messages(turn: dict[str, Any], dropped: Dropped, where: str) -> list[Message]:
     """One message, after a message for each tool result that it holds as a part."""
-    speaker = column_key(turn.get("role") or turn.get("from") or "")
+    speaker = column_key(str(turn.get("role") or turn.get("from") or ""))
     if speaker not in ROLES:
         raise BadRow(f"a message has the role {speaker[:40]!a}. Use system, user, assistant or tool.")
     content = turn.get("value") if turn.get("content") is None else turn["content"]
@@ -177,7 +177,7 @@ def _parts(content: Any, answers: bool, dropped: Dropped, where: str) -> dict[st
     if not _is_parts(content):
         return found | {"text": [as_text(content)]}
     for part in content:
-        kind = column_key(part.get("type", "text"))
+        kind = column_key(str(part.get("type", "text")))
         held = next((part[key] for key in ("text", "value", kind, "content") if part.get(key) is not None), None)
         if kind in _CALL_PARTS and answers:
             found["calls"].append(part if "name" in part or "function" in part else unpack(held, "a tool call"))

@@ -254,3 +254,26 @@ def test_what_cannot_be_a_key_stays_readable():
     assert keys.hashed(given) == given
     for unsafe in (4096, "1234", "easy", [1, "easy"], {"sk-31415926": True}):
         assert keys.hidden({"value": unsafe}) == {"value": "HIDDEN"}
+
+
+@pytest.mark.parametrize("line", [f"{{hf_api_key: *{DECOY}}}", f"{{hf_api_key: !{DECOY} }}", f"{{hf_api_key:{DECOY}}}"])
+def test_an_error_in_yaml_quotes_no_value(cli, line):
+    Path("grpo.yaml").write_text(f"{yaml.safe_dump(GRPO)}auth: {line}\n")
+    code, _, printed = cli("grpo", "grpo.yaml")
+    assert (code, len(printed.splitlines()), DECOY in printed) == (1, 1, False)
+
+
+def test_an_error_names_the_environment_variable_whose_key_it_quotes(monkeypatch):
+    monkeypatch.setenv("SHOP_LOGIN", DECOY)
+    monkeypatch.setenv("OPENROUTER_API_KEY", "open-sesame")
+    monkeypatch.setenv("MODEL", "Qwen/Qwen3-0.6B")
+    error = TiltyardError(f"Qwen/Qwen3-0.6B: 401 for {DECOY} and open-sesame")
+    assert str(error) == "Qwen/Qwen3-0.6B: 401 for <$SHOP_LOGIN> and <$OPENROUTER_API_KEY>"
+
+
+def test_a_keyword_argument_is_found_in_its_escaped_spellings_and_not_inside_other_words():
+    keys.watch_for({"pin": "gr\xfcn/sesame", "column": "answer"})
+    assert keys.redacted(r"/orders?pin=gr%C3%BCn%2Fsesame gr\u00fcn/sesame") == "/orders?pin=<pin> <pin>"
+    assert keys.redacted("No answers under 'answer'. Pass --answer-column.") == (
+        "No answers under '<column>'. Pass --answer-column."
+    )

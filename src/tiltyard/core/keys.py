@@ -12,9 +12,9 @@ import os
 import re
 import secrets
 from collections.abc import Callable, Iterator, Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
-from urllib.parse import parse_qsl, unquote
+from urllib.parse import parse_qsl, quote, quote_plus, unquote
 
 HIDDEN = "HIDDEN"
 _HASH = re.compile(r"salted-hash:(?P<salt>[0-9a-f]{16}):[0-9a-f]{32}")
@@ -36,6 +36,10 @@ _URL = re.compile(
 )
 # A shorter text would be found inside ordinary words.
 _SHORTEST_IN_MESSAGES = 6
+# The variables from which Tiltyard and its clients read keys.
+_KEY_VARIABLE = re.compile(r"HF_TOKEN|\w+_API_KEY")
+# A run of letters and digits that is too long for a word or a version, as generated keys have.
+_RANDOM_RUN = re.compile(r"(?<![A-Za-z\d])(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z\d]{12}")
 # Each text that user code was given, with the name that stands for it in a message.
 _handed_out: dict[str, str] = {}
 
@@ -100,10 +104,33 @@ def watch_for(options: Mapping[str, Any]) -> None:
 
 
 def redacted(message: str) -> str:
-    """Return an error or a warning without the values that `watch_for` noted, or any URL's user part and query."""
-    for text in sorted(_handed_out, key=len, reverse=True):
-        message = message.replace(text, _handed_out[text])
+    """Return an error or a warning without the keys that it quotes.
+
+    Those are the values that `watch_for` noted, keys in environment variables, and any URL's user part and query.
+    """
+    names = _variables_in(message) | _handed_out
+    for text in sorted(names, key=len, reverse=True):
+        if not text.isalpha():
+            message = message.replace(text, names[text])
+        elif text in message:  # A plain word, such as `answer`, is also a part of other words and of flags.
+            message = re.sub(rf"--[a-z-]+|(?<![^\W\d_]){text}(?![^\W\d_])", partial(_named, text, names[text]), message)
     return _URL.sub(_bare_url, message)
+
+
+def _named(word: str, name: str, found: re.Match[str]) -> str:
+    return name if found[0] == word else found[0]
+
+
+def _variables_in(message: str) -> dict[str, str]:
+    """Return each environment variable's value that is in `message` and may be a key, with a name to stand for it."""
+    found = {}
+    for name, value in os.environ.items():
+        text = value.strip()
+        if len(text) < _SHORTEST_IN_MESSAGES or text not in message or _cannot_be_a_key(text):
+            continue
+        if _KEY_VARIABLE.fullmatch(name) or _RANDOM_RUN.search(text):
+            found[text] = f"<${name}>"
+    return found
 
 
 def _replace_unsafe(value: Any, replace: Callable[[Any], Any], free_form: bool = False) -> Any:
@@ -179,6 +206,10 @@ def _texts_in(value: Any) -> Iterator[str]:
         text = str(value)
         yield text
         yield repr(text)[1:-1]
+        # As it is spelt in JSON, in bytes and in a URL.
+        encoded = text.encode(errors="replace")
+        yield from (json.dumps(text)[1:-1], repr(encoded)[2:-1])
+        yield from (quote(encoded), quote(encoded, safe=""), quote_plus(encoded))
         yield from (word for word in re.split(r"[\s;,=:]+", text) if not _NAME.fullmatch(word))
         yield from re.findall(r"^(?:Bearer|Basic|Token) (\S+)$", text, re.IGNORECASE)
         for url in _URL.finditer(text):

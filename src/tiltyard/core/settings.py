@@ -35,6 +35,9 @@ class Settings(BaseModel):
     @classmethod
     def _known_keys(cls, given: Any) -> Any:
         for key in given if isinstance(given, Mapping) else ():
+            name, colon, _ = str(key).partition(":")
+            if colon:  # YAML reads `name:value` as one key, and the value may be a secret.
+                raise ValueError(f"unknown key that begins with '{name}:'. Put a space after the colon.")
             if key not in cls.model_fields:
                 raise ValueError(f"unknown key {key!r}. {suggest(str(key), cls.model_fields)}")
         return given

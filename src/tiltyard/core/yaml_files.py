@@ -1,5 +1,6 @@
 """Read a YAML file of settings, and apply `--set a.b=c` to it."""
 
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,8 @@ from tiltyard.core.text import read_small
 MAX_DEPTH = 32
 # Counted with every alias written out, since a few lines of them can stand for billions.
 MAX_VALUES = 100_000
+# YAML reads a bare value that begins with * or ! as a name, which PyYAML's message then quotes. It may be a password.
+_QUOTES_A_VALUE = re.compile(r"(found undefined (alias|tag handle)|could not determine a constructor for the tag) .*")
 
 
 def read_yaml(path: str | Path) -> dict[str, Any]:
@@ -30,15 +33,16 @@ def with_changes(settings: dict[str, Any], changes: Iterable[str]) -> dict[str, 
         if not equals:
             raise TiltyardError("--set takes key=value, such as trainer.max_steps=10.")
         *parents, last = key.strip().split(".")
+        where = f"--set {key.partition(':')[0]}"  # A colon may have been typed for the equals sign, before a password.
         holder: Any = settings
         try:
             for name in parents:
                 if isinstance(holder, dict) and holder.get(name) is None:
                     holder[name] = {}
                 holder = holder[int(name) if isinstance(holder, list) else name]
-            holder[int(last) if isinstance(holder, list) else last] = _parse(value, f"--set {key}")
+            holder[int(last) if isinstance(holder, list) else last] = _parse(value, where)
         except (TypeError, ValueError, IndexError) as error:
-            raise TiltyardError(f"--set {key}: there is no such section to put it in. Check the key.") from error
+            raise TiltyardError(f"{where}: there is no such section to put it in. Check the key.") from error
     return settings
 
 
@@ -59,6 +63,9 @@ def _parse(text: str, where: str) -> Any:
         line = f", line {mark.line + 1}" if mark else ""
         remedy = "Indent with spaces, not tabs" if "'\\t'" in str(problem) else "Check the indentation and the quotes"
         remedy = "Retype its no-break spaces as plain ones" if "\u00a0" in text else remedy
+        if found := _QUOTES_A_VALUE.match(str(problem)):
+            problem = found[1]
+            remedy = "Put quotes around a value that begins with * or !"
         raise TiltyardError(f"{where}{line}: {problem or 'this is not YAML text'}. {remedy}.") from None
 
 

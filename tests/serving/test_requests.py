@@ -91,7 +91,6 @@ def numbered(count, schema):
     ("fields", "words"),
     [
         ({"messages": [{"role": "user", "content": [{"type": ["x"]}]}]}, "whose type is a text"),
-        ({"messages": [{"role": ["a"], "content": "x"}]}, "has the role"),
         ({"response_format": {"json_schema": True}}, "with a schema"),
         (with_schema({"json_schema": True}), "allows anything"),
         (with_schema({"type": "string", "pattern": "a{99999999999999999999}"}), "the pattern"),
@@ -294,3 +293,8 @@ def test_any_request_gets_json_with_a_200_or_a_400_and_the_next_is_answered(serv
         assert first_choice(client)["message"] == expected, fields
     assert min(statuses.count(200), statuses.count(400)) > ROUNDS // 5
     assert "failed" not in capsys.readouterr().err
+
+
+def test_a_role_that_is_no_text_is_refused():
+    with pytest.raises(Refusal, match="has the role"):
+        read_request(b'{"messages": [{"role": ["user"], "content": "Hi"}]}', chat=True)

@@ -36,7 +36,7 @@ def database(tmp_path):
 )
 def test_a_query_is_stopped_even_inside_one_function(database, monkeypatch, query):
     with monkeypatch.context() as patch, pytest.raises(CallFailed, match=r"within 0\.2 seconds"):
-        patch.setattr("tiltyard.scoring.sql._SECONDS", 0.2)
+        patch.setattr("tiltyard.scoring.sql._TIMEOUT_SECONDS", 0.2)
         database.query(query)
     assert database.query("SELECT a FROM t") == "1"
 
@@ -51,7 +51,7 @@ def test_a_query_is_stopped_even_inside_one_function(database, monkeypatch, quer
     ],
 )
 def test_a_query_gets_neither_much_memory_nor_a_disk(database, monkeypatch, query):
-    monkeypatch.setattr("tiltyard.scoring.sql._SECONDS", 60)
+    monkeypatch.setattr("tiltyard.scoring.sql._TIMEOUT_SECONDS", 60)
     with pytest.raises(CallFailed, match="too much memory"):
         database.query(query)
     assert database.query("SELECT a FROM t") == "1"

@@ -55,7 +55,7 @@ def database(tmp_path):
     ],
 )
 def test_a_query_is_right_if_it_reads_the_same_rows(database, monkeypatch, answer, reference, expected):
-    monkeypatch.setattr("tiltyard.scoring.sql._SECONDS", 0.3)
+    monkeypatch.setattr("tiltyard.scoring.sql._TIMEOUT_SECONDS", 0.3)
     before = database.read_bytes()
     assert (score("sql", answer, reference, Database=str(database)), database.read_bytes()) == (expected, before)
 

@@ -1,4 +1,8 @@
-"""Compare an answer's tool calls with the right ones, in any order."""
+"""The `tool-calls` metric: compare an answer's tool calls with the right ones, in any order.
+
+A row gives the right calls either as an assistant's message, whose arguments must be matched exactly, or as the
+Berkeley Function Calling Leaderboard (BFCL) does, with a list of accepted values for each argument.
+"""
 
 import json
 import re
@@ -11,59 +15,121 @@ from scipy.optimize import linear_sum_assignment
 from tiltyard.core.syntax import literal
 from tiltyard.data.rows import Row
 from tiltyard.generation.calls import Call, read_calls
+from tiltyard.generation.contestant import Answer
 from tiltyard.generation.thinking import after_thinking
-from tiltyard.scoring.reading import caseless
-from tiltyard.scoring.records import typed
+from tiltyard.scoring.reading import fold_case
+from tiltyard.scoring.records import comparable
+
+_IGNORED_BY_BFCL = re.compile(r"[ ,./\-_*^]")
 
 
-def right_calls(row: Row) -> list[Call] | None:
-    """None where the row does not say. No call is right where it answers in words, with nothing, or with []."""
-    truth = next((cell for name, cell in row.fields.items() if name == "ground_truth" and cell is not None), row.answer)
-    with suppress(ValueError, SyntaxError, RecursionError, MemoryError):
-        truth = (json.loads if '"' in truth[:4] else literal)(truth) if isinstance(truth, str) else truth
-    if isinstance(truth, list) and all(isinstance(one, dict) and len(one) == 1 for one in truth):
-        listed = [Call(name, accepted, True) for one in truth for name, accepted in one.items()]
-        if all(_lists_values(call.arguments) for call in listed):
-            return listed
-    if not row.turns and "ground_truth" not in row.fields:
-        return [] if row.tools and row.messages[-1:] and row.messages[-1]["role"] == "assistant" else None
-    calls = read_calls(row.answer or json.dumps(row.fields["ground_truth"]), row.tools)
-    return calls if all(call.name for call in calls) and (calls or row.tools) else None
+def calls_match(answer: Answer, row: Row) -> float:
+    """Return 1 if the answer makes the right calls, or rightly makes none. It is the lowest of the subscores."""
+    return min(call_parts(answer.whole, row).values())
 
 
 def call_parts(answer: str, row: Row) -> dict[str, float]:
-    """`name` and `arguments` exist only where a call is right. The score is the least of the parts."""
-    ours = read_calls(answer, row.tools)
-    theirs = right_calls(row) or []
-    never_answered = bool(answer.strip()) and not after_thinking(answer).strip()  # It is still thinking.
-    parts = {"calling": float(bool(ours) == bool(theirs) and not never_answered)}
-    if not theirs:
-        return parts
-    named = Counter(call.name for call in ours) == Counter(call.name for call in theirs)
-    fits = [[one.name == other.name and _fits(one, other) for other in theirs] for one in ours] if named else []
-    matched = named and all(fits[at][to] for at, to in zip(*linear_sum_assignment(fits, maximize=True), strict=True))
-    return parts | {"name": float(named), "arguments": float(matched)}
+    """Return an answer's subscores, each 0 or 1.
+
+    `calling` is whether it calls a tool exactly when it should. Where it should, `name` is whether it calls the right
+    tools, and `arguments` whether their arguments are right too.
+    """
+    calls = read_calls(answer, row.tools)
+    expected = right_calls(row) or []
+    still_thinking = bool(answer.strip()) and not after_thinking(answer).strip()
+    subscores = {"calling": float(bool(calls) == bool(expected) and not still_thinking)}
+    if expected:
+        same_names = Counter(call.name for call in calls) == Counter(call.name for call in expected)
+        subscores["name"] = float(same_names)
+        subscores["arguments"] = float(same_names and _can_pair_all(calls, expected))
+    return subscores
 
 
-def _lists_values(accepted: Any) -> bool:
-    return isinstance(accepted, dict) and all(isinstance(values, list) for values in accepted.values())
+def right_calls(row: Row) -> list[Call] | None:
+    """Return the calls that a row expects, or None if it does not say.
+
+    The list is empty, so that no call is right, where the row answers in words, with nothing, or with `[]`.
+    """
+    ground_truth = row.fields.get("ground_truth")
+    bfcl_calls = _parse_bfcl(row.answer if ground_truth is None else ground_truth)
+    if bfcl_calls is not None:
+        return bfcl_calls
+
+    if not row.turns and "ground_truth" not in row.fields:
+        has_empty_answer = bool(row.messages) and row.messages[-1]["role"] == "assistant"
+        return [] if row.tools and has_empty_answer else None
+
+    calls = read_calls(row.answer or json.dumps(row.fields["ground_truth"]), row.tools)
+    all_readable = all(call.name for call in calls)
+    if all_readable and (calls or row.tools):
+        return calls
+    return None
 
 
-def _fits(ours: Call, theirs: Call) -> bool:
+def _parse_bfcl(reference: Any) -> list[Call] | None:
+    """Return the calls in BFCL's `[{name: {argument: [values]}}]`, or None for a reference in another form."""
+    if isinstance(reference, str):
+        # In a table, the list is text: JSON if its first key is in double quotes, and otherwise Python.
+        is_json = '"' in reference[:4]
+        with suppress(ValueError, SyntaxError, RecursionError, MemoryError):
+            reference = json.loads(reference) if is_json else literal(reference)
+    if not isinstance(reference, list):
+        return None
+    calls = []
+    for entry in reference:
+        if not isinstance(entry, dict) or len(entry) != 1:
+            return None
+        [(name, arguments)] = entry.items()
+        if not _lists_accepted_values(arguments):
+            return None
+        calls.append(Call(name, arguments, accepts=True))
+    return calls
+
+
+def _lists_accepted_values(arguments: Any) -> bool:
+    return isinstance(arguments, dict) and all(isinstance(values, list) for values in arguments.values())
+
+
+def _can_pair_all(calls: list[Call], expected: list[Call]) -> bool:
+    """Return whether the calls can be paired one to one with expected calls that they match.
+
+    A call may match several, so taking the first match could miss a pairing that exists.
+    """
+    matches = [[_call_matches(call, expected_call) for expected_call in expected] for call in calls]
+    call_indices, expected_indices = linear_sum_assignment(matches, maximize=True)
+    return all(matches[i][j] for i, j in zip(call_indices, expected_indices, strict=True))
+
+
+def _call_matches(call: Call, expected: Call) -> bool:
+    if call.name != expected.name:
+        return False
     try:
-        return _accepted(ours.arguments, theirs.arguments) if theirs.accepts else typed(ours[1]) == typed(theirs[1])
+        if expected.accepts:
+            return _bfcl_accepts(call.arguments, expected.arguments)
+        return bool(comparable(call.arguments) == comparable(expected.arguments))
     except RecursionError:
         return False
 
 
-def _accepted(given: Any, right: Any) -> bool:
-    """BFCL's rule, in which a text's case, spaces and some of its punctuation do not count."""
-    if _lists_values(right):
-        if not isinstance(given, dict) or given.keys() - right.keys():
+def _bfcl_accepts(value: Any, expected: Any) -> bool:
+    """Return whether a value is right by BFCL's rule, in which a text's case, spaces and some marks do not count."""
+    if _lists_accepted_values(expected):
+        if not isinstance(value, dict) or value.keys() - expected.keys():
             return False
-        return all(any(_accepted(given[k], x) for x in xs) if k in given else "" in xs for k, xs in right.items())
-    if isinstance(given, list) and isinstance(right, list):
-        return len(given) == len(right) and all(map(_accepted, given, right))
-    if isinstance(given, str) and isinstance(right, str):
-        return len({re.sub(r"[ ,./\-_*^]", "", caseless(one)).replace("'", '"') for one in (given, right)}) == 1
-    return bool(typed(given) == typed(right))
+        for name, accepted_values in expected.items():
+            if name in value:
+                is_right = any(_bfcl_accepts(value[name], accepted) for accepted in accepted_values)
+            else:
+                is_right = "" in accepted_values  # This marks an optional argument.
+            if not is_right:
+                return False
+        return True
+    if isinstance(value, list) and isinstance(expected, list):
+        return len(value) == len(expected) and all(map(_bfcl_accepts, value, expected))
+    if isinstance(value, str) and isinstance(expected, str):
+        return _bfcl_normalise(value) == _bfcl_normalise(expected)
+    return bool(comparable(value) == comparable(expected))
+
+
+def _bfcl_normalise(text: str) -> str:
+    return _IGNORED_BY_BFCL.sub("", fold_case(text)).replace("'", '"')

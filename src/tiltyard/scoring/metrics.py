@@ -1,4 +1,8 @@
-"""Score an answer against a reference. A built-in metric gives None for an answer that it cannot parse."""
+"""The built-in metrics that compare an answer with a reference.
+
+Each is a function of two texts. It returns a score from 0 to 1, where higher is better, or None for an answer that it
+cannot parse. To add one, write the function and give it a line in `METRICS`, at the end of this file.
+"""
 
 from collections import Counter
 from collections.abc import Callable
@@ -8,7 +12,7 @@ import regex
 
 from tiltyard.data.labels import label_key
 from tiltyard.scoring.numbers import final_number
-from tiltyard.scoring.reading import caseless, stated
+from tiltyard.scoring.reading import fold_case, stated
 from tiltyard.scoring.records import fields, parse_json, same_json
 from tiltyard.scoring.verifier import math_matches, math_reference
 
@@ -17,66 +21,106 @@ Metric = Callable[[str, str], float | None]
 # A combining mark, such as a vowel sign, is part of its word. The `re` module takes it for a gap.
 _LETTER = r"\p{L}\p{M}\p{N}_"
 _CHINESE_OR_JAPANESE = r"\u3040-\u9fff\U00020000-\U0003ffff"
+# A word is one Chinese or Japanese character, or a run of other letters.
 _WORD = regex.compile(rf"(?V1)[{_CHINESE_OR_JAPANESE}]\p{{M}}*|[[{_LETTER}]--[{_CHINESE_OR_JAPANESE}]]+")
-# Those two, Thai, Lao, Tibetan, Burmese and Khmer have no spaces between words, and Korean joins particles to them.
-_SPACED = rf"[[{_LETTER}]--[{_CHINESE_OR_JAPANESE}\u0e00-\u109f\u1780-\u17ff\uac00-\ud7af]]"
-_INSIDE_A_WORD = regex.compile(rf"(?V1)(?<={_SPACED}){_SPACED}|(?<=\S)\p{{M}}|(?<=\d)[.,]\d|(?<=\d[.,])\d")
+# A letter of a script that puts spaces around its words. Chinese, Japanese, Thai, Lao, Tibetan, Burmese and Khmer have
+# none, and Korean joins particles to its words.
+_SPACED_LETTER = rf"[[{_LETTER}]--[{_CHINESE_OR_JAPANESE}\u0e00-\u109f\u1780-\u17ff\uac00-\ud7af]]"
+_INSIDE_A_WORD = regex.compile(
+    rf"(?V1)(?<={_SPACED_LETTER}){_SPACED_LETTER}"  # Between two letters,
+    r"|(?<=\S)\p{M}"  # before a combining mark,
+    r"|(?<=\d)[.,]\d|(?<=\d[.,])\d"  # or on either side of a number's point or comma.
+)
 
 
 def exact(answer: str, reference: str) -> float:
+    """Return 1 if the answer is the reference, apart from spacing."""
     return float(stated(answer).split() == stated(reference).split())
 
 
 def contains(answer: str, reference: str) -> float:
-    """Whole words only, so that 120 does not contain 12."""
-    wanted, text = (" ".join(caseless(stated(side)).split()) for side in (reference, answer))
-    at = text.find(wanted) if wanted else -1
-    while at >= 0 and (_INSIDE_A_WORD.match(text, at) or _INSIDE_A_WORD.match(text, at + len(wanted))):
-        at = text.find(wanted, at + 1)
-    return float(at >= 0)
+    """Return 1 if the answer holds the reference, in any case. Only whole words count, so 120 does not contain 12."""
+    text = _searchable(answer)
+    phrase = _searchable(reference)
+    if not phrase:
+        return 0.0
+    start = text.find(phrase)
+    while start >= 0:
+        end = start + len(phrase)
+        if not _INSIDE_A_WORD.match(text, start) and not _INSIDE_A_WORD.match(text, end):
+            return 1.0
+        start = text.find(phrase, start + 1)
+    return 0.0
+
+
+def _searchable(text: str) -> str:
+    """Return the final answer with its case folded, and single spaces between its words."""
+    return " ".join(fold_case(stated(text)).split())
 
 
 def f1(answer: str, reference: str) -> float:
-    ours, theirs = (Counter(_WORD.findall(caseless(stated(side)))) for side in (answer, reference))
-    total = ours.total() + theirs.total()
-    return 2 * (ours & theirs).total() / total if total else exact(answer, reference)
+    """Return the F1 score of the two texts' words, in any case. Two texts with no words are compared exactly."""
+    answer_words = _count_words(answer)
+    reference_words = _count_words(reference)
+    total = answer_words.total() + reference_words.total()
+    if not total:
+        return exact(answer, reference)
+    shared = (answer_words & reference_words).total()
+    return 2 * shared / total
+
+
+def _count_words(text: str) -> Counter[str]:
+    return Counter(_WORD.findall(fold_case(stated(text))))
 
 
 def number(answer: str, reference: str) -> float | None:
-    found = final_number(answer)
-    return None if found is None else float(found == final_number(reference))
+    """Return 1 if the final numbers are equal, or None if the answer has no number."""
+    value = final_number(answer)
+    if value is None:
+        return None
+    return float(value == final_number(reference))
 
 
 def label(answer: str, reference: str) -> float:
+    """Return 1 if the two name the same label, apart from the differences in spelling that `label_key` removes."""
     return float(label_key(stated(answer)) == label_key(stated(reference)))
 
 
 def answered(answer: str, reference: str) -> float:
-    return float(bool(_filled(answer)))
+    """Return 1 if there is any answer at all. The reference is not read."""
+    return float(_nonempty(answer) is not None)
 
 
-def _filled(reference: str) -> str | None:
-    return stated(reference).strip() or None
+def _nonempty(text: str) -> str | None:
+    """Return the final answer in a text, or None if that is blank."""
+    return stated(text).strip() or None
 
 
 def best_of(metric: Metric, answer: str, reference: str, alternatives: list[str]) -> float | None:
-    """The best score over a reference's alternatives. An answer that is the very list is right too."""
+    """Return the best score over the reference and the alternatives that it lists, or None if there is no score.
+
+    An answer that is the very list is right too.
+    """
     if alternatives and same_json(answer, reference):
         return 1.0
-    # The words of all the alternatives together are no answer, though f1 could not tell them from the list.
-    whole = exact if metric is f1 and alternatives else metric
-    scores = [whole(answer, reference), *(metric(answer, one) for one in alternatives)]
+    if alternatives and metric is f1:
+        # The words of all the alternatives together are no answer, though f1 could not tell them from the list.
+        reference_score: float | None = exact(answer, reference)
+    else:
+        reference_score = metric(answer, reference)
+    scores = [reference_score, *(metric(answer, alternative) for alternative in alternatives)]
     return max((score for score in scores if score is not None), default=None)
 
 
-# Higher is better. Each has a function that scores, and one that gives None for a reference that it cannot use.
+# Each entry is (the metric, a parser of references). The parser gives None for a reference that the metric cannot use,
+# and such a row is dropped and counted.
 METRICS: dict[str, tuple[Metric, Callable[[str], Any]]] = {
-    "exact": (exact, _filled),
-    "contains": (contains, _filled),
-    "f1": (f1, _filled),
+    "exact": (exact, _nonempty),
+    "contains": (contains, _nonempty),
+    "f1": (f1, _nonempty),
     "number": (number, final_number),
     "math": (math_matches, math_reference),
-    "label": (label, _filled),
+    "label": (label, _nonempty),
     "json": (same_json, parse_json),
     "fields": (fields, parse_json),
     "answered": (answered, str),

@@ -7,10 +7,10 @@ nothing by exiting early or by returning an object that equals everything.
 import ast
 import json
 import tempfile
-from collections.abc import Iterator
 from contextlib import closing, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.syntax import literal, parsed
@@ -18,73 +18,119 @@ from tiltyard.data.rows import Row
 from tiltyard.generation.contestant import Answer
 from tiltyard.generation.episodes import EnvironmentFailed
 from tiltyard.generation.sandbox import Sandbox
-from tiltyard.scoring.reading import code_in
+from tiltyard.scoring.reading import extract_code
 
-_SECONDS, _MEMORY_MB, _OUTPUT_BYTES = 10, 2048, 2**20
-_UNREADABLE = ValueError, SyntaxError, TypeError, RecursionError, MemoryError
+_TIMEOUT_SECONDS = 10
+_MEMORY_MB = 2048
+_MAX_OUTPUT_BYTES = 2**20
+_COMMAND_NOT_FOUND = 127
+_PARSE_ERRORS = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
+_DEFINITIONS = (ast.FunctionDef, ast.ClassDef, ast.Import, ast.ImportFrom, ast.Assign)
+
+# This runs in the sandbox. It executes the steps in one namespace, and prints the list of their values.
 _RUNNER = """
 import json, os
+
 def plain(value):
+    # A subclass such as Counter is not printed as a literal, so it is turned into the built-in type.
     if isinstance(value, dict):
-        return {plain(key): plain(part) for key, part in value.items()}
-    kind = next((kind for kind in (list, tuple, set) if isinstance(value, kind)), None)
-    return kind(map(plain, value)) if kind else value
-steps, scope, results = json.load(open("steps.json")), {"__name__": "program"}, open(os.dup(1), "w")
-os.dup2(os.open(os.devnull, os.O_WRONLY), 1), os.dup2(1, 2)
-print([plain(eval(compile(code, "program", mode), scope)) for mode, code in steps], file=results, flush=True)
+        return {plain(key): plain(item) for key, item in value.items()}
+    for container in (list, tuple, set):
+        if isinstance(value, container):
+            return container(map(plain, value))
+    return value
+
+steps = json.load(open("steps.json"))
+namespace = {"__name__": "program"}
+# The values go to a copy of standard output, and whatever the program prints is discarded.
+output = open(os.dup(1), "w")
+os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+os.dup2(1, 2)
+values = [plain(eval(compile(code, "program", mode), namespace)) for mode, code in steps]
+print(values, file=output, flush=True)
 """
 
 
+@dataclass
+class _Step:
+    """Code for the sandbox to run, and the value that it must give. A statement gives None."""
+
+    mode: Literal["exec", "eval"]
+    code: str
+    expected: Any = None
+
+
 def has_tests(row: Row) -> bool:
+    """Return whether the metric can use this row."""
     return bool(tests_of(row))
 
 
-def passes_row(answer: Answer, row: Row) -> float:
-    return float(passes(code_in(answer.whole), tests_of(row)))
+def passes_row_tests(answer: Answer, row: Row) -> float:
+    """Return 1 if the code in the answer passes all of the row's tests."""
+    return float(passes(extract_code(answer.whole), tests_of(row)))
 
 
 def tests_of(row: Row) -> list[ast.stmt]:
-    """With whatever sets them up, in MBPP's columns. Empty if the row has none."""
-    if not (tests := row.cell("tests", "test_list")):
+    """Return a row's tests as statements, after any that set them up in MBPP's columns. Empty if it has no tests."""
+    tests = row.cell("tests", "test_list")
+    if not tests:
         return []
+    statements = []
     try:
-        texts = [
-            text for cell in (row.cell("test_imports"), row.cell("test_setup_code"), tests) for text in _texts(cell)
-        ]
-        found = [statement for text in texts for statement in parsed(text).body]
-    except _UNREADABLE as error:
+        for cell in (row.cell("test_imports"), row.cell("test_setup_code"), tests):
+            for source in _sources_in(cell):
+                statements += parsed(source).body
+    except _PARSE_ERRORS as error:
         raise TiltyardError(f"{row.where}: its tests are not Python ({error}). Give a list of assertions.") from error
-    if all(isinstance(one, ast.FunctionDef | ast.ClassDef | ast.Import | ast.ImportFrom | ast.Assign) for one in found):
+    if all(isinstance(statement, _DEFINITIONS) for statement in statements):
         raise TiltyardError(f"{row.where}: its tests are defined and never run. Call them, or give assertions.")
-    return found
+    return statements
+
+
+def _sources_in(cell: Any) -> list[str]:
+    """Return the pieces of code in a cell, which holds one, a list of them, or such a list as text."""
+    if isinstance(cell, str) and cell.lstrip().startswith("["):
+        with suppress(*_PARSE_ERRORS):
+            cell = literal(cell)
+    if isinstance(cell, list):
+        return cell
+    return [cell] if cell else []
 
 
 def passes(program: str, tests: list[ast.stmt]) -> bool:
-    steps, expected = zip((("exec", program), None), *map(_step, tests), strict=True)
+    """Run a program and then its tests in a new sandbox, and return whether every test passed."""
+    steps = [_Step("exec", program), *(_test_step(test) for test in tests)]
+    expected = [step.expected for step in steps]
     # Parsing costs hundreds of bytes for each byte of output, and far more output than was expected cannot be right.
-    output_bytes = min(_OUTPUT_BYTES, 1000 + 10 * len(ascii(expected)))
+    output_bytes = min(_MAX_OUTPUT_BYTES, 1000 + 10 * len(ascii(expected)))
+    files = {
+        "steps.json": json.dumps([(step.mode, step.code) for step in steps]),
+        "runner.py": _RUNNER,
+        ".git": "",  # The sandbox makes a repository of a folder that has none, which is not needed here.
+    }
     with tempfile.TemporaryDirectory() as folder:
-        for name, text in {"steps.json": json.dumps(steps), "runner.py": _RUNNER, ".git": ""}.items():
+        for name, text in files.items():
             Path(folder, name).write_text(text, encoding="utf-8")
-        sandbox = Sandbox(Path(folder), "/work", _SECONDS, _MEMORY_MB, output_bytes)
-    with closing(sandbox), suppress(EnvironmentFailed, *_UNREADABLE):
+        sandbox = Sandbox(Path(folder), "/work", _TIMEOUT_SECONDS, _MEMORY_MB, output_bytes)
+
+    with closing(sandbox), suppress(EnvironmentFailed, *_PARSE_ERRORS):
         status, output = sandbox.run("PYTHONHASHSEED=0 python3 runner.py")
-        if status == 127 and sandbox.run("python3 -V")[0]:
-            raise TiltyardError("The sandbox sees only /usr, which has no python3. Install it (apt install python3).")
-        return not status and bool(literal(output) == list(expected))
+        if status == _COMMAND_NOT_FOUND:  # The program itself may have exited with this status.
+            _require_python(sandbox)
+        return status == 0 and bool(literal(output) == expected)
     return False
 
 
-def _step(test: ast.stmt) -> tuple[tuple[str, str], Any]:
-    """(what the sandbox runs, what that must give)."""
+def _test_step(test: ast.stmt) -> _Step:
+    """Return the step for one test. Of `assert expression == literal`, only the expression enters the sandbox."""
     match test:
         case ast.Assert(test=ast.Compare(left=left, ops=[ast.Eq()], comparators=[right])):
-            with suppress(*_UNREADABLE):
-                return ("eval", ast.unparse(left)), literal(right)
-    return ("exec", ast.unparse(test)), None
+            with suppress(*_PARSE_ERRORS):
+                return _Step("eval", ast.unparse(left), expected=literal(right))
+    return _Step("exec", ast.unparse(test))
 
 
-def _texts(cell: Any) -> Iterator[str]:
-    with suppress(*_UNREADABLE):  # A table holds a list as text.
-        cell = literal(cell) if isinstance(cell, str) and cell.lstrip().startswith("[") else cell
-    yield from cell if isinstance(cell, list) else [cell] * bool(cell)
+def _require_python(sandbox: Sandbox) -> None:
+    status, _ = sandbox.run("python3 -V")
+    if status != 0:
+        raise TiltyardError("The sandbox sees only /usr, which has no python3. Install it (apt install python3).")

@@ -1,4 +1,8 @@
-"""What a text gives as its answer. Every built-in metric reads answers and references through `stated`."""
+"""Extract the final answer from what a model wrote.
+
+Every built-in metric reads both the answer and the reference through `stated`, so that thinking, tags and the many
+Unicode spellings of one character make no difference to a score.
+"""
 
 import re
 import unicodedata
@@ -8,46 +12,69 @@ import regex
 
 from tiltyard.generation.thinking import after_thinking
 
-_TAG = re.compile(r"(</?answer>)", re.IGNORECASE)
-_BLOCK = re.compile(r"```(?:[\w+-]*[ \t]*\r?\n)?(.*?)(?:```|\Z)", re.DOTALL)
+_ANSWER_TAG = re.compile(r"(</?answer>)", re.IGNORECASE)
+_CODE_BLOCK = re.compile(r"```(?:[\w+-]*[ \t]*\r?\n)?(.*?)(?:```|\Z)", re.DOTALL)
 _INVISIBLE = regex.compile(r"\p{Default_Ignorable_Code_Point}")
-# NFKC would flatten these, which makes 22 of 2² and 31/2 of 3½.
-_MEANINGFUL = ("<super>", "<sub>", "<fraction>", "<circle>", "<square>")
+# NFKC would flatten these kinds of character, which makes 22 of 2² and 31/2 of 3½.
+_KEPT_DECOMPOSITIONS = ("<super>", "<sub>", "<fraction>", "<circle>", "<square>")
+_LONG_RUN_OF_MARKS = regex.compile(r"\p{M}{30}")
+_GRAPHEME_JOINER = "\u034f"
 
 
 def stated(text: str) -> str:
-    return one_form(within_tags(after_thinking(text)))
+    """Return the final answer in a text: after any thinking, inside any answer tags, with its Unicode normalised."""
+    return normalise_unicode(inside_answer_tags(after_thinking(text)))
 
 
-def code_in(text: str) -> str:
-    """Its first code block, or else all of it. The spelling is kept, since it may be that of a string."""
-    text = within_tags(after_thinking(text))
-    return (found[1] if (found := _BLOCK.search(text)) else text).strip("\r\n")
+def extract_code(text: str) -> str:
+    """Return the final answer's first code block, or else all of it.
+
+    Unicode is not normalised, since a character's spelling may matter inside a string.
+    """
+    text = inside_answer_tags(after_thinking(text))
+    block = _CODE_BLOCK.search(text)
+    code = block[1] if block else text
+    return code.strip("\r\n")
 
 
-def within_tags(text: str) -> str:
-    """What the last pair of answer tags holds. A tag with no partner reaches to the text's start or end."""
-    parts = _TAG.split(text)
-    tags = "".join(")" if "/" in tag else "(" for tag in parts[1::2])
-    opening = tags.rfind("()") if "()" in tags else tags.rfind("(")
-    return parts[2 * opening + 2]
+def inside_answer_tags(text: str) -> str:
+    """Return what the last pair of answer tags holds, or all of a text that has none.
+
+    A tag with no partner reaches to the text's start or end.
+    """
+    pieces = _ANSWER_TAG.split(text)
+    tags = pieces[1::2]
+    between_tags = pieces[0::2]  # Entry i comes before tag i, and entry i + 1 after it.
+    brackets = "".join(")" if "/" in tag else "(" for tag in tags)
+    # With no opening tag this is -1, which selects the text before the first tag.
+    opening = brackets.rfind("()") if "()" in brackets else brackets.rfind("(")
+    return between_tags[opening + 1]
 
 
-def one_form(text: str) -> str:
-    """One spelling for characters that read the same: Unicode's NFKC, less what is invisible."""
+def normalise_unicode(text: str) -> str:
+    """Return one spelling for characters that read the same: Unicode's NFKC, less what is invisible."""
     if text.isascii():
         return text
+    text = "".join(map(_normalise_character, text))
     # Sorting a run of marks takes quadratic time, so a long one is broken up, as in Unicode's stream-safe format.
-    return unicodedata.normalize("NFC", regex.sub(r"\p{M}{30}", "\\g<0>\u034f", "".join(map(_plain, text))))
-
-
-def caseless(text: str) -> str:
-    """Folding can take a letter apart, and leaves the dot of a Turkish capital I as a mark of its own."""
-    return unicodedata.normalize("NFC", text.casefold().replace("i\u0307", "i"))
+    text = _LONG_RUN_OF_MARKS.sub(rf"\g<0>{_GRAPHEME_JOINER}", text)
+    return unicodedata.normalize("NFC", text)
 
 
 @lru_cache(maxsize=2**14)
-def _plain(letter: str) -> str:
-    if unicodedata.decomposition(letter).startswith(_MEANINGFUL):
-        return letter
-    return "" if _INVISIBLE.match(letter) else unicodedata.normalize("NFKC", letter)
+def _normalise_character(character: str) -> str:
+    if unicodedata.decomposition(character).startswith(_KEPT_DECOMPOSITIONS):
+        return character
+    if _INVISIBLE.match(character):
+        return ""
+    return unicodedata.normalize("NFKC", character)
+
+
+def fold_case(text: str) -> str:
+    """Return a text in a form in which letter case makes no difference.
+
+    Folding leaves the dot of a Turkish capital I as a mark of its own, which is removed. It can also take a letter
+    apart, so the result is composed again.
+    """
+    folded = text.casefold().replace("i\u0307", "i")
+    return unicodedata.normalize("NFC", folded)

@@ -1,4 +1,4 @@
-"""A reference that is a list of acceptable answers."""
+"""Read a reference that is a list of acceptable answers, such as `["Mumbai", "Bombay"]`."""
 
 import json
 import warnings
@@ -9,31 +9,47 @@ from typing import Any
 from tiltyard.core.syntax import literal
 from tiltyard.data.rows import Row
 
+# Types are compared exactly, so a truth value, which Python counts as an int, is not among these.
+_SCALAR_TYPES = (str, int, float, Decimal)
+_LITERAL_ERRORS = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
+
 
 def alternatives(row: Row, numeric: bool = False) -> list[str]:
-    """Empty if the reference is one answer.
+    """Return the acceptable answers that a row's reference lists, or none if the reference is one answer.
 
     The text `[1, 2]` may be an interval or a function's result. So numbers are alternatives only where the row has a
     real list, or where the metric is `numeric` and could make nothing else of them.
     """
-    listed = _parse(row.answer.strip())
-    if isinstance(listed, dict) and "answer_start" in listed:  # SQuAD's layout.
-        listed = listed.get("text")
-    if not isinstance(listed, list) or not all(x is None or type(x) in (str, int, float, Decimal) for x in listed):
+    items = _parse_reference(row.answer.strip())
+    if isinstance(items, dict) and "answer_start" in items:  # SQuAD's layout.
+        items = items.get("text")
+    if not isinstance(items, list):
         return []
-    is_text = not any(isinstance(cell, list | tuple) and len(cell) == len(listed) for cell in row.fields.values())
-    is_text = is_text or any(isinstance(cell, str) and cell == row.answer for cell in row.fields.values())
-    if is_text and not numeric and not any(isinstance(one, str) for one in listed):
+    answers = [item for item in items if item is not None]
+    if not all(type(answer) in _SCALAR_TYPES for answer in answers):
         return []
-    return [str(one) for one in listed if one is not None]
+    has_text = any(isinstance(answer, str) for answer in answers)
+    if has_text or numeric or _came_from_a_list(row, len(items)):
+        return [str(answer) for answer in answers]
+    return []
 
 
-def _parse(text: str) -> Any:
-    """JSON, or Python's spelling of a list of texts, which is what pandas puts in a CSV cell."""
+def _came_from_a_list(row: Row, length: int) -> bool:
+    """Return whether the row's reference was a real list in the data, and not text that looks like one."""
+    cells = row.fields.values()
+    has_list_cell = any(isinstance(cell, list | tuple) and len(cell) == length for cell in cells)
+    has_text_cell = any(isinstance(cell, str) and cell == row.answer for cell in cells)
+    return has_list_cell and not has_text_cell
+
+
+def _parse_reference(text: str) -> Any:
+    """Return the value of JSON, or of Python's spelling of a list of texts, which pandas puts in a CSV cell.
+
+    Any other text gives None.
+    """
     with suppress(ValueError, RecursionError, ArithmeticError):
         return json.loads(text, parse_float=Decimal)
     if text.startswith(("['", '["')) and "' '" not in text:  # Python would join the texts of ['a' 'b'].
-        faults = ValueError, SyntaxError, TypeError, RecursionError, MemoryError
-        with suppress(*faults), warnings.catch_warnings(action="ignore"):
+        with suppress(*_LITERAL_ERRORS), warnings.catch_warnings(action="ignore"):
             return literal(text)
     return None

@@ -1,4 +1,7 @@
-"""The one scorer. A metric and a reward are the same thing here, so either can decide a duel or be trained on."""
+"""A scorer gives each episode a number.
+
+A metric and a reward are the same thing here, so either can decide a duel or be trained on.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,7 +13,8 @@ from tiltyard.data.rows import Row
 from tiltyard.generation.contestant import Answer
 from tiltyard.generation.episodes import Episode
 
-Values = Sequence[float | None]
+Scores = Sequence[float | None]
+ScoreEpisodes = Callable[[Sequence[Episode]], Scores]
 
 
 class PartialSum(float):
@@ -21,12 +25,18 @@ class PartialSum(float):
 
 @dataclass(frozen=True)
 class Scorer:
+    """A function that scores episodes, with what a duel or a training run must know about it."""
+
     name: str
     identity: str
-    """Changes when a user's function or its options do."""
-    score: Callable[[Sequence[Episode]], Values] | None
-    """A score of None means no answer was found, or that the term does not apply. A likelihood has no function."""
+    """What stands for the scorer in hashes. It changes when a user's function or its options do."""
+    score: ScoreEpisodes | None
+    """Returns a score for each episode, or None where no answer was found or the term does not apply.
+
+    A likelihood has no such function, since it samples no episodes.
+    """
     usable: Callable[[Row], bool] = lambda row: bool(row.prompt)
+    """Whether a row has what the scorer needs, such as a reference."""
     local: bool = False
     """Whether it reads tokens or probabilities, which only a local model has."""
     lower_is_better: bool = False
@@ -35,15 +45,19 @@ class Scorer:
     code: str = ""
     """A hash of the user's modules that it imports, which `identity` leaves out because stored names are made of it."""
     parts: Callable[[str, Row], dict[str, float]] | None = None
-    """Further figures for an answer, by name, which a duel averages beside its score."""
+    """Returns an answer's subscores, by name, which a duel averages beside its score."""
     reward_models: tuple[str, ...] = ()
-    """A hash of each that it asks, which a model that is trained against it remembers."""
+    """A hash of each reward model that it calls. A model that is trained against this scorer records them."""
 
 
 def usable_rows(rows: list[Row], scorer: Scorer, dropped: Dropped) -> list[Row]:
+    """Return the rows that the scorer can use, and count the others in `dropped`. Fails if none is left."""
     usable = []
     for row in rows:
-        usable.append(row) if scorer.usable(row) else dropped.add(f"with no reference for {scorer.name}", row.where)
+        if scorer.usable(row):
+            usable.append(row)
+        else:
+            dropped.add(f"with no reference for {scorer.name}", row.where)
     if not usable:
         raise TiltyardError(
             f"No row has a reference that the {scorer.name} metric can use (first: {rows[0].where}). "
@@ -52,6 +66,14 @@ def usable_rows(rows: list[Row], scorer: Scorer, dropped: Dropped) -> list[Row]:
     return usable
 
 
-def each(score: Callable[[Answer, Row], Any], unreadable: float | None = None) -> Callable[[Sequence[Episode]], Values]:
-    """Score every episode alone, by its last answer."""
-    return lambda episodes: [unreadable if (x := score(one.answers[-1], one.row)) is None else x for one in episodes]
+def by_last_answer(score_answer: Callable[[Answer, Row], Any], if_unreadable: float | None = None) -> ScoreEpisodes:
+    """Return a function that scores each episode alone, by calling `score_answer` on its last answer and its row.
+
+    Where that gives None, the score is `if_unreadable`.
+    """
+
+    def score_episodes(episodes: Sequence[Episode]) -> Scores:
+        scores = [score_answer(episode.answers[-1], episode.row) for episode in episodes]
+        return [if_unreadable if score is None else score for score in scores]
+
+    return score_episodes

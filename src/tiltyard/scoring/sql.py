@@ -1,36 +1,44 @@
-"""The `sql` metric, and the tools with which a model explores a database. A query can only read."""
+"""The `sql` metric, and the tools with which a model explores a database.
+
+An answer is right if its query gives the same result as the reference's. Queries run in `sql_query.py`, in a child
+process, and can only read.
+"""
 
 import re
 from collections import Counter
 from contextlib import closing
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 from tiltyard.core.errors import TiltyardError
 from tiltyard.data.rows import Row
 from tiltyard.generation.contestant import Answer
-from tiltyard.scoring.reading import code_in
-from tiltyard.scoring.sql_query import Rows, connect
+from tiltyard.scoring.reading import extract_code
+from tiltyard.scoring.sql_query import ResultRows, connect
 from tiltyard.scoring.subprocesses import CallFailed, call_with_limits
 
-_SECONDS = 5
+_TIMEOUT_SECONDS = 5
 _SHOWN_ROWS = 5
+_SIGNIFICANT_DIGITS = 12
 _QUOTED = re.compile(r"'[^']*'|\"[^\"]*\"")
-_INNERMOST = re.compile(r"\([^()]*\)")
+_INNERMOST_BRACKETS = re.compile(r"\([^()]*\)")
+_ORDER_BY = re.compile(r"\border\s+by\b", re.IGNORECASE)
 
 
+# The docstrings of this class's tools are sent to the model.
 class Database:
     """An environment for a row's `database`, which is a SQLite file. The last answer is the query to score."""
 
     _task_columns = ("database",)
 
     def reset(self, _row: Row) -> None:
-        self._file = _database_of(_row)
+        self._file = _database_file(_row)
 
     def tables(self) -> str:
         """List the tables."""
-        found, _ = _select(self._file, "SELECT name FROM sqlite_master WHERE type IN ('table', 'view') ORDER BY name")
-        return ", ".join(name for (name,) in found)
+        rows, _ = _select(self._file, "SELECT name FROM sqlite_master WHERE type IN ('table', 'view') ORDER BY name")
+        return ", ".join(name for (name,) in rows)
 
     def describe(self, table: str) -> str:
         """List a table's columns.
@@ -39,9 +47,10 @@ class Database:
             table: Its name.
         """
         with closing(connect(self._file)) as connection:
-            if not (found := connection.execute("SELECT name FROM pragma_table_info(?)", [table]).fetchall()):
-                raise ValueError(f"There is no table {table}.")
-        return ", ".join(name for (name,) in found)
+            columns = connection.execute("SELECT name FROM pragma_table_info(?)", [table]).fetchall()
+        if not columns:
+            raise ValueError(f"There is no table {table}.")
+        return ", ".join(name for (name,) in columns)
 
     def query(self, sql: str) -> str:
         """Run a query, and see its first rows.
@@ -51,61 +60,80 @@ class Database:
         """
         rows, count = _select(self._file, sql, max_rows=_SHOWN_ROWS)
         lines = [" | ".join(map(str, row)) for row in rows]
-        if not 0 < count <= _SHOWN_ROWS:
+        if count == 0 or count > _SHOWN_ROWS:
             lines.append(f"({count:,} rows)")
         return "\n".join(lines)
 
 
 def has_result(row: Row) -> bool:
-    """Any query that finds nothing would equal a reference that finds nothing, so such a row is of no use."""
-    found = _expected(_database_of(row), code_in(row.answer)) if row.answer else []
-    return any(cell is not None for one in found for cell in one)
+    """Return whether the row's reference query finds any value.
+
+    Any query that finds nothing would equal a reference that finds nothing, so such a row is of no use.
+    """
+    if not row.answer:
+        return False
+    expected = _expected_result(_database_file(row), extract_code(row.answer))
+    return any(cell is not None for result_row in expected for cell in result_row)
 
 
 def same_result(answer: Answer, row: Row) -> float:
-    """The order of rows counts only where the reference asks for one."""
-    file = _database_of(row)
-    reference = code_in(row.answer)
-    theirs = _expected(file, reference)
+    """Return 1 if the answer's query gives the reference's rows. Their order counts if the reference asks for one."""
+    file = _database_file(row)
+    reference = extract_code(row.answer)
+    expected = _expected_result(file, reference)
     try:
-        rows, count = _select(file, code_in(answer.whole), max_rows=len(theirs))
+        result, count = _select(file, extract_code(answer.whole), max_rows=len(expected))
     except CallFailed:
         return 0.0
-    if count != len(theirs):
+    if count != len(expected):
         return 0.0
-    ours = _rounded(rows)
-    outer, nested = _QUOTED.sub("", reference), 1
-    while nested:
-        outer, nested = _INNERMOST.subn("", outer)
-    return float(ours == theirs if re.search(r"(?i)\border\s+by\b", outer) else Counter(ours) == Counter(theirs))
+    result = _round_floats(result)
+    if _orders_its_result(reference):
+        return float(result == expected)
+    return float(Counter(result) == Counter(expected))
 
 
-def _database_of(row: Row) -> Path:
-    if not (name := row.cell("database")) or not (file := row.path(name)).is_file():
+def _orders_its_result(query: str) -> bool:
+    """Return whether a query has an ORDER BY outside all quotes and brackets."""
+    outer_query = _QUOTED.sub("", query)
+    while _INNERMOST_BRACKETS.search(outer_query):
+        outer_query = _INNERMOST_BRACKETS.sub("", outer_query)
+    return bool(_ORDER_BY.search(outer_query))
+
+
+def _database_file(row: Row) -> Path:
+    name = row.cell("database")
+    if not name or not row.path(name).is_file():
         raise TiltyardError(f"{row.where}: its `database` column must name a SQLite file, and {name!r} is no file.")
-    return file
+    return row.path(name)
 
 
-def _expected(file: Path, query: str) -> Rows:
-    return _remembered(file.resolve(), file.stat().st_mtime_ns, query)
+def _expected_result(file: Path, query: str) -> ResultRows:
+    """Return the rows that a reference query gives, or none if it fails."""
+    return _cached_result(file.resolve(), file.stat().st_mtime_ns, query)
 
 
 @lru_cache(maxsize=256)
-def _remembered(file: Path, changed: int, query: str) -> Rows:
+def _cached_result(file: Path, modified_ns: int, query: str) -> ResultRows:
+    """Run a reference query. `modified_ns` is only in the cache's key, so that a changed database is read again."""
     try:
         rows, _ = _select(file, query)
     except CallFailed:
         return []
-    return _rounded(rows)
+    return _round_floats(rows)
 
 
-def _select(file: Path, query: str, max_rows: int | None = None) -> tuple[Rows, int]:
+def _select(file: Path, query: str, max_rows: int | None = None) -> tuple[ResultRows, int]:
     """Return a query's first rows and the count of all, from a child process that limits its time and memory."""
     function = "tiltyard.scoring.sql_query:select"
-    rows, count = call_with_limits(function, str(file.resolve()), query, max_rows, seconds=_SECONDS)
+    rows, count = call_with_limits(function, str(file.resolve()), query, max_rows, seconds=_TIMEOUT_SECONDS)
     return rows, count
 
 
-def _rounded(rows: Rows) -> Rows:
-    """A sum of floats depends on the order of its terms."""
-    return [tuple(float(f"{cell:.12g}") if isinstance(cell, float) else cell for cell in one) for one in rows]
+def _round_floats(rows: ResultRows) -> ResultRows:
+    """Return the rows with their floats rounded, since a sum of floats depends on the order of its terms."""
+    return [tuple(map(_round_cell, row)) for row in rows]
+
+
+def _round_cell(cell: Any) -> Any:
+    return float(f"{cell:.{_SIGNIFICANT_DIGITS}g}") if isinstance(cell, float) else cell

@@ -66,6 +66,7 @@ class _Child:
         self.process: subprocess.Popen[bytes] | None = None
 
     def call(self, arguments: tuple[Any, ...], seconds: float) -> Any:
+        """Return the function's result, or raise `CallFailed`."""
         try:
             if self.process is None or self.process.poll() is not None:
                 self._start()
@@ -78,6 +79,7 @@ class _Child:
         return result
 
     def stop(self) -> None:
+        """Kill the process, if there is one, and wait for it."""
         process = self.process
         self.process = None
         if process is not None:
@@ -85,6 +87,7 @@ class _Child:
                 process.kill()
 
     def _start(self) -> None:
+        """Start the process, and wait until it has imported the function."""
         self.stop()
         self.process = subprocess.Popen(
             [sys.executable, "-c", _CHILD_PROGRAM, self.function, *map(str, sys.path)],
@@ -103,6 +106,7 @@ class _Child:
             raise TiltyardError(error)
 
     def _exchange(self, arguments: tuple[Any, ...], seconds: float) -> tuple[str | None, Any]:
+        """Send one call, and return the reply: an error message or None, and the result."""
         process = self.process
         assert process and process.stdin and process.stdout
         try:
@@ -147,6 +151,7 @@ def serve(name: str) -> None:
 
 
 def _limit_memory() -> None:
+    """Limit this process to the address space that it has now plus `MEMORY_MB`, and turn off core dumps."""
     if sys.platform != "linux":
         return
     import resource

@@ -7,20 +7,20 @@ from statistics import median
 from tiltyard.data.layouts import Dropped, read_rows
 from tiltyard.data.settings import ReadSettings
 from tiltyard.engine.sampler import Sampler
-from tiltyard.generation.constraint import Constraint
 from tiltyard.generation.naming import open_contestant
 from tiltyard.generation.settings import AnswerSettings
 from tiltyard.recipes.demo import MODEL, SCHEMA, orders
+from tiltyard.targets.structured import Json
 
 # No record is shorter, so every step has the same rows on both sides.
 STEPS = 16
-side = open_contestant(MODEL, "model", AnswerSettings(), constraint=Constraint(schema=SCHEMA))
+side = open_contestant(MODEL, "model", AnswerSettings(), target=Json(SCHEMA))
 
 
 def seconds(rows, guided):
     sampler = Sampler(side.model)
     for row in rows:
-        request = replace(side.request(row), allowed=side.guide.allowed(row, side.constraint) if guided else None)
+        request = replace(side.request(row), allowed=side.guide.allowed(row, side.target) if guided else None)
         sampler.add(replace(request, sampling=replace(request.sampling, stop_ids=())))
     waiting = len(rows)
     while waiting > 0:  # The prompts are read first, and are not timed.

@@ -112,7 +112,7 @@ def test_only_the_code_that_reads_data_decides_the_key(tmp_path, monkeypatch):
         return cache.reader_hash.__wrapped__() != before
 
     assert all(list(package.glob(pattern)) for pattern in cache._READING_CODE)
-    assert all(map(changes_it, ["core/text.py", "data/files/sources.py", "generation/constraint.py"]))
+    assert all(map(changes_it, ["core/text.py", "data/files/sources.py", "targets/label.py"]))
     assert not any(map(changes_it, ["__init__.py", "serving/app.py", "training/loop.py"]))
 
 

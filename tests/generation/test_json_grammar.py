@@ -12,9 +12,9 @@ from tiltyard import TiltyardError
 from tiltyard.data.render import Renderer
 from tiltyard.data.rows import Row
 from tiltyard.data.settings import RenderSettings
-from tiltyard.generation.constraint import Constraint
 from tiltyard.generation.grammar_rules import answer_rules, tool_rules
 from tiltyard.generation.guide import Guide
+from tiltyard.targets.structured import ToolCalls
 
 INTEGER = {"type": "integer"}
 POINT = {"type": "object", "properties": {"x": INTEGER, "y": INTEGER}, "required": ["x"], "additionalProperties": False}
@@ -59,7 +59,7 @@ def call(name, arguments):
 
 
 def may_call(guide, function, arguments):
-    mask = guide.allowed(Row(tools=[{"function": {"name": "f", **function}}]), Constraint(calls=True))
+    mask = guide.allowed(Row(tools=[{"function": {"name": "f", **function}}]), ToolCalls())
     return accepts(guide, mask, call("f", arguments))
 
 

@@ -17,11 +17,11 @@ from tiltyard import TiltyardError
 from tiltyard.core.storage import read_log, read_record
 from tiltyard.data.labels import label_key, read_labels
 from tiltyard.data.rows import Row
-from tiltyard.generation.constraint import Constraint
-from tiltyard.generation.labelling import best_temperature
 from tiltyard.generation.naming import open_contestant
 from tiltyard.generation.settings import AnswerSettings
 from tiltyard.report.classes import Classes, Picked
+from tiltyard.targets.choose import saved_target
+from tiltyard.targets.label import Label, LabelHead
 
 KINDS = {"sum_up": "What is the sum", "say": "Say the word", "say_yes": "yes or no"}
 MANY = [f"{first} {second}" for first in ("one", "two", "yes", "no", "Say") for second in ("word", "sum", "three!")]
@@ -55,19 +55,17 @@ def trained(llama, tmp_path_factory):
 
 def stock_probabilities(folder, side, rows):
     network, renderer = AutoModelForCausalLM.from_pretrained(folder), side.renderer
-    answered = (
-        [*row.messages, {"role": "assistant", "content": one}] for row in rows for one in side.constraint.labels
-    )
+    answered = ([*row.messages, {"role": "assistant", "content": one}] for row in rows for one in side.target.labels)
     with torch.no_grad():
         sums = [tiny.plain_logprobs(network, renderer.branches(Row(messages=one))[0]).sum() for one in answered]
-    return (torch.stack(sums).view(len(rows), -1) / side.constraint.temperature).softmax(-1)
+    return (torch.stack(sums).view(len(rows), -1) / side.target.temperature).softmax(-1)
 
 
 @pytest.mark.parametrize("labels", [list(KINDS), [*KINDS, *MANY]], ids=["few", "many"])
 @pytest.mark.parametrize("model", ["llama", "hybrid", "trained"])
 def test_a_label_and_its_confidence_are_those_of_scoring_every_label(models, trained, model, labels):
     folder = trained.out if model == "trained" else models(model)
-    side = open_contestant(folder, "model", AnswerSettings(), constraint=Constraint(tuple(labels)))
+    side = open_contestant(folder, "model", AnswerSettings(), target=Label(tuple(labels)))
     rows = [Row(messages=[{"role": "user", "content": row["text"]}]) for row in tickets(3, 900)]
     answers, (confidence, best) = list(side.answer(rows, [0] * 3)), stock_probabilities(folder, side, rows).max(-1)
     assert [one.text for one in answers] == [labels[at] for at in best]
@@ -97,16 +95,18 @@ def test_labels_are_saved_with_the_model_and_kept_by_every_command(trained, tmp_
 def test_calibration_rows_neither_train_nor_duel(trained):
     record = read_record(trained.out / "run.json")
     assert (record["rows"], record["held_out"]) == (270 - 30 - 24, 30)
-    assert Constraint.saved(trained.out).temperature != 1
+    assert saved_target(trained.out).temperature != 1
 
 
 def test_the_fitted_temperature_undoes_overconfidence_and_never_claims_certainty():
     torch.manual_seed(0)
     logits = 2 * torch.randn(20_000, 5)
     truths = torch.multinomial(logits.softmax(-1), 1)[:, 0]
-    assert best_temperature(3 * logits, truths) == pytest.approx(3, rel=0.03)
+    assert LabelHead(()).calibrate(3 * logits, truths) == pytest.approx(3, rel=0.03)
     sure = torch.tensor([[4.0, 0]] * 98)
-    assert (sure / best_temperature(sure, torch.zeros(98).long())).softmax(-1)[0, 0] == pytest.approx(0.99, abs=1e-4)
+    assert (sure / LabelHead(()).calibrate(sure, torch.zeros(98).long())).softmax(-1)[0, 0] == pytest.approx(
+        0.99, abs=1e-4
+    )
 
 
 @pytest.mark.parametrize("kind", ["bert", "roberta", "modernbert", "distilbert"])

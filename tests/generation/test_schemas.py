@@ -15,10 +15,10 @@ from tiltyard.data.render import Renderer
 from tiltyard.data.rows import Row
 from tiltyard.data.schema import Checker, read_schema
 from tiltyard.data.settings import RenderSettings
-from tiltyard.generation.constraint import Constraint
 from tiltyard.generation.guide import Guide
 from tiltyard.scoring.calls import call_parts, right_calls
 from tiltyard.scoring.records import fields
+from tiltyard.targets.structured import Json, ToolCalls
 
 
 class Place(BaseModel, extra="forbid"):
@@ -78,7 +78,7 @@ def test_a_training_answer_is_respelt_as_decoding_will_write_it():
 
 def follows(guide, renderer, text, tools=TOOLS):
     allowed, ids = (
-        guide.allowed(Row(tools=tools), Constraint(calls=True) if tools else Constraint(schema=SCHEMA)),
+        guide.allowed(Row(tools=tools), ToolCalls() if tools else Json(SCHEMA)),
         renderer.answer_ids({"content": text}),
     )
     return all(allowed(ids[:at])[token] for at, token in enumerate(ids))

@@ -84,8 +84,8 @@ def test_a_trial_owes_nothing_to_the_one_before(llama, tmp_path, kind):
     given = {"model": encoder(tmp_path / "start") if kind == "encoder" else llama, "data": tickets(40), "out": tmp_path}
     settings = FinetuneSettings.parse(given | {"full": kind == "full", "batch_size": 8, "epochs": 1})
     chosen, data = {"lr": 1e-2} | ({"lora_r": 4} if kind == "adapter" else {}), prepare(settings, fit_row)
-    (used := Trials(data, settings)).run(chosen | {"lr": 0.1}, 99, lambda *_: False)
-    first, later = (trials.run(chosen, 99, lambda *_: False) for trials in (Trials(data, settings), used))
+    (used := Trials(data)).run(chosen | {"lr": 0.1}, 99, lambda *_: False)
+    first, later = (trials.run(chosen, 99, lambda *_: False) for trials in (Trials(data), used))
     assert first == later and len(first.losses) == 4
 
 

@@ -8,18 +8,19 @@ from tiltyard.arena.task import CUT_SHORT, FAILED, REFUSED, TOO_LONG, UNREAD, Ou
 from tiltyard.data.labels import label_key
 from tiltyard.data.render import Branch
 from tiltyard.data.rows import Row, spoken
-from tiltyard.generation.constraint import Constraint
 from tiltyard.generation.contestant import NOT_LOGGED, Answer
 from tiltyard.generation.episodes import Episode
 from tiltyard.generation.thinking import after_thinking
 from tiltyard.scoring.reading import stated
 from tiltyard.scoring.scorer import PartialSum, Scorer
+from tiltyard.targets.target import Target
 
 
 class Marker:
-    def __init__(self, scorer: Scorer, rows: Sequence[Row], constraints: Sequence[Constraint]) -> None:
-        self.scorer, self.checker = scorer, next((one.checker for one in constraints if one.schema), None)
-        known = [*(row.answer for row in rows), *(label for one in constraints for label in one.labels)]
+    def __init__(self, scorer: Scorer, rows: Sequence[Row], targets: Sequence[Target]) -> None:
+        self.scorer = scorer
+        self.targets = targets
+        known = [*(row.answer for row in rows), *(label for target in targets for label in target.choices)]
         self.labels = {label_key(stated(label)): label for label in known} if scorer.name == "label" else {}
 
     def outcome(self, name: str, episode: Episode, row: Row) -> Outcome:
@@ -57,8 +58,8 @@ class Marker:
         if self.labels:
             details["label"] = details["truth"] if score else self._label(answer.whole)
         parts = self.scorer.parts(answer.whole, row) if self.scorer.parts else {}
-        if self.checker:
-            parts["fits the schema"] = float(not self.checker.fault(after_thinking(answer.whole)))
+        for target in reversed(self.targets):  # Where the sides have different ones, the first counts.
+            parts |= target.subscores(after_thinking(answer.whole))
         return Outcome(name, float(score or 0), answer.whole, flags, details | ({"parts": parts} if parts else {}))
 
     def again(self, stored: Outcome, row: Row) -> Outcome:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, zip_longest
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from tiltyard.arena.settings import ScoreSettings
 from tiltyard.arena.slices import slice_names
@@ -18,7 +18,6 @@ from tiltyard.data.layouts import Dropped, read_rows
 from tiltyard.data.likeness import gist_keys, image_keys
 from tiltyard.data.rows import Message, Row
 from tiltyard.data.settings import ReadSettings
-from tiltyard.generation.constraint import Constraint
 from tiltyard.generation.contestant import Contestant, Logged
 from tiltyard.generation.environments import Environments
 from tiltyard.generation.local import LocalModel
@@ -27,6 +26,9 @@ from tiltyard.generation.settings import AnswerSettings
 from tiltyard.models.locate import Located
 from tiltyard.scoring.naming import find_scorer
 from tiltyard.scoring.scorer import Scorer
+from tiltyard.targets.target import FREE_TEXT, Target
+
+Scoring = TypeVar("Scoring", bound=ScoreSettings)
 
 
 @dataclass
@@ -59,7 +61,7 @@ class Table:
     scorer: Scorer
     settings: ScoreSettings
     tools: bool
-    constraint: Constraint | None = None
+    target: Target | None = None
     spare: Sequence[Row] = ()
 
     def __post_init__(self) -> None:
@@ -78,7 +80,7 @@ class Table:
     def seat(self, side: Side, name: str | Path | Located, **changes: Any) -> Seat:
         system, shots = self.systems[side], self.shots(side)
         settings = self.settings.only(AnswerSettings, **{} if system is None else {"system": system}, **changes)
-        contestant = open_contestant(name, side, settings, self.tools, self.constraint, shots)
+        contestant = open_contestant(name, side, settings, self.tools, self.target, shots)
         if self.scorer.local and not isinstance(contestant, LocalModel):
             raise TiltyardError(
                 f"The {side}'s {contestant.kind} gives no {self.scorer.name}. Choose a --metric on text, such as f1."
@@ -108,12 +110,12 @@ class Table:
     def examples(self) -> list[Row]:
         """Every row that may be one. Labels take turns, so that few examples show many."""
         seen, kinds = {key for row in self.rows for key in _keys(row)}, defaultdict(list)
-        bound = self.constraint or Constraint()
-        usable = bound.conformed((row for row in self.spare if row.turns), Dropped())
+        target = self.target or FREE_TEXT
+        usable = target.normalised_rows((row for row in self.spare if row.turns), Dropped())
         for row in sorted(usable, key=lambda row: digest(self.settings.seed, row.prompt_key)):
             if seen.isdisjoint(keys := _keys(row)):
                 seen |= keys
-                kinds[row.answer if bound.labels or self.scorer.name == "label" else ""].append(row)
+                kinds[row.answer if target.choices or self.scorer.name == "label" else ""].append(row)
         return list(filter(None, chain.from_iterable(zip_longest(*kinds.values()))))
 
 
@@ -121,11 +123,16 @@ def _keys(row: Row) -> set[str]:
     return {*gist_keys(row, False), *image_keys(row)}
 
 
-def settled_scorer(settings: ScoreSettings, suited: str | None) -> Scorer:
-    """Unless the user named a metric, it is the environment's reward, or else the one `suited` to the answers."""
-    if "metric" not in settings.model_fields_set and (suited or settings.plays):
-        settings.metric = "reward" if settings.plays or not suited else suited
-    return find_metric(settings)
+def with_metric(settings: Scoring, suited: str | None) -> Scoring:
+    """Return the settings with their metric decided.
+
+    Unless the user named one, it is the environment's reward, or else the one that is `suited` to the answers.
+    """
+    if "metric" in settings.model_fields_set:
+        return settings
+    if settings.plays:
+        return settings.changed(metric="reward")
+    return settings.changed(metric=suited) if suited else settings
 
 
 def find_metric(own: ScoreSettings) -> Scorer:

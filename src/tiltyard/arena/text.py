@@ -11,7 +11,7 @@ from tiltyard.arena.fairness import broken_weights, foreign_template, is_weakest
 from tiltyard.arena.likelihoods import balanced, incomparable, likelihoods, losses
 from tiltyard.arena.marking import Marker
 from tiltyard.arena.result import DuelResult
-from tiltyard.arena.seats import Seat, Table, find_metric, settled_scorer
+from tiltyard.arena.seats import Seat, Table, find_metric, with_metric
 from tiltyard.arena.settings import DuelSettings
 from tiltyard.arena.task import (
     CUT_SHORT,
@@ -37,15 +37,15 @@ from tiltyard.data.likeness import group_keys, was_trained
 from tiltyard.data.rows import Row, pictures_in, transcript
 from tiltyard.data.template import read_override
 from tiltyard.engine.probe import NotFinite
-from tiltyard.generation.constraint import Constraint
 from tiltyard.generation.contestant import NOT_LOGGED
 from tiltyard.generation.episodes import OUT_OF_TURNS, TIMED_OUT
 from tiltyard.generation.local import LocalModel
-from tiltyard.generation.naming import any_sees, saved_constraint
+from tiltyard.generation.naming import any_sees, trained_target
 from tiltyard.models.lineage import Lineage
 from tiltyard.models.load import context_length, load_config
 from tiltyard.models.sharing import sharing_bases
 from tiltyard.scoring.scorer import usable_rows
+from tiltyard.targets.choose import requested_target
 
 _TOO_LONG = "Raise --max-seq-len, or use rows that fit its context."
 _WEAKEST = (
@@ -85,16 +85,17 @@ def set_table(settings: DuelSettings, sees: bool = False) -> tuple[Table, Droppe
     find_metric(settings)  # A misspelling should not wait for the data.
     sees = sees or any_sees(settings.challenger, settings.king)
     rows = read_rows(settings.data, settings, dropped := Dropped(), sees=sees)
-    bound = Constraint.asked(settings, rows)
-    if bound is None:
-        ours, theirs = (name and saved_constraint(name) for name in (settings.challenger, settings.king))
-        # Each keeps its own where both have one, so that neither loses a label.
-        bound, shown = None if ours and theirs else ours or theirs or None, ours or theirs or None
-    else:
-        shown = bound
-    scorer = settled_scorer(settings, shown.metric if shown else None)
+    target = requested_target(settings, rows)
+    metric = target.metric if target else None
+    if target is None:
+        trained = [found for name in (settings.challenger, settings.king) if (found := name and trained_target(name))]
+        metric = trained[0].metric if trained else None
+        # Where both sides have one, each keeps its own, so that neither loses a label.
+        target = trained[0] if len(trained) == 1 else None
+    settings = with_metric(settings, metric)
+    scorer = find_metric(settings)
     rows = usable_rows(rows[: settings.limit], scorer, dropped)
-    return Table(rows, scorer, settings, uses_tools(rows), bound), dropped
+    return Table(rows, scorer, settings, uses_tools(rows), target), dropped
 
 
 class TextTask(Task):
@@ -127,7 +128,7 @@ class TextTask(Task):
         ]
         self.pictures = [*dict.fromkeys(one for row in table.rows for one in pictures_in(row.prompt))]
         self.writes = [PICTURES] * bool(self.pictures)
-        self.marker = Marker(scorer, table.rows, [seat.contestant.constraint for seat in self.seats.values()])
+        self.marker = Marker(scorer, table.rows, [seat.contestant.target for seat in self.seats.values()])
         self.remarks = [_WEAKEST] * is_weakest(challengers[0], king, table.rows, began_as_king, bool(self.environments))
 
     def identity(self, side: Side) -> str:
@@ -273,14 +274,14 @@ class TextTask(Task):
 
 
 def _side_inputs(seat: Seat) -> SideInputs:
-    # Sharding changes no answer, and the labels and the schema count through the constraint.
+    # Sharding changes no answer, and the labels and the schema count through the target.
     ignored = ("fsdp", "labels", "schema")
     settings = {name: value for name, value in seat.settings.identity().items() if name not in ignored}
     settings["chat_template"] = read_override(seat.settings.chat_template)
     return SideInputs(
         contestant=seat.contestant.identity,
         settings=settings,
-        constraint=seat.contestant.constraint.identity,
+        constraint=seat.contestant.target.identity,
         shots=[row.content for row in seat.shots],
     )
 

@@ -76,6 +76,10 @@ class Settings(BaseModel):
         """Those values as an `other`, for a function that should see no more."""
         return cast(Part, other.model_construct(**self.part(other) | changes))
 
+    def changed(self, **changes: Any) -> Self:
+        """Return a copy with these values, which are not validated. Settings themselves never change."""
+        return self.model_copy(update=changes)
+
     def identity(self) -> dict[str, Any]:
         """Return the values that a stored hash is made of. Defaults are among them, so that a default may change."""
         return without_added_settings(self.part(type(self)))

@@ -40,7 +40,7 @@ _UNFINISHED = re.compile("partial-[a-z0-9_]{8}")
 # The code that turns files into rows and rows into tokens. An upgrade that changes none of it keeps every entry.
 _READING_CODE = (
     *("data/**/*.py", "data/**/*.jinja"),
-    *("core/text.py", "core/syntax.py", "core/hashing.py", "engine/load.py", "generation/constraint.py"),
+    *("core/text.py", "core/syntax.py", "core/hashing.py", "engine/load.py", "targets/*.py"),
 )
 _READING_LIBRARIES = ("transformers", "tokenizers", "jinja2", "regex", "pyarrow")
 

@@ -11,7 +11,6 @@ from tiltyard.core.console import say
 from tiltyard.core.errors import TiltyardError
 from tiltyard.data.label_files import LABELS_USAGE, labels_in_file
 from tiltyard.data.messages import BadRow, as_text
-from tiltyard.data.rows import Row
 
 MAX_LABELS = 10_000
 # A hyphen or a full stop tells labels apart only beside a digit, or at an end: A- is not A, nor 1.5 15.
@@ -25,10 +24,10 @@ def label_key(text: str) -> str:
     return _GAPS.sub(" ", bare).strip() or plain
 
 
-def read_labels(given: Any, rows: Iterable[Row]) -> tuple[str, ...]:
-    """`given` is `auto`, a file or a list."""
+def read_labels(given: Any, answers: Iterable[str]) -> tuple[str, ...]:
+    """Return the labels in `given`, which is a file, a list, or `auto` for the distinct ones among `answers`."""
     if isinstance(given, str) and given.strip().lower() == "auto":
-        where, spelt = "--labels auto: the data", sorted(row.answer for row in rows)
+        where, spelt = "--labels auto: the data", sorted(answers)
     elif isinstance(given, str | Path):
         where, spelt = str(given), labels_in_file(Path(given).expanduser())
     elif isinstance(given, list | tuple) and not any(isinstance(one, list | dict) for one in given):

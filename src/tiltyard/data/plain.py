@@ -1,7 +1,9 @@
 """An encoder's rows as tokens: the text alone, with no chat template."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
+
+import numpy as np
 
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import digest
@@ -12,18 +14,18 @@ from tiltyard.data.shown import Shown
 
 
 class PlainRenderer(Renderer):
-    """A row's one trained token is the number of its label. A text over `limit` tokens keeps its start."""
+    """Renders a row's prompt alone, since a head learns the answer. A text over `limit` tokens keeps its start."""
 
-    def __init__(self, tokenizer: Any, limit: int, labels: Sequence[str] = ()) -> None:
+    def __init__(self, tokenizer: Any, limit: int) -> None:
         self.tokenizer = tokenizer
         self.limit = limit
         self.template = ""
-        self.numbers, self._shown = {label: at for at, label in enumerate(labels)}, Shown(tokenizer)
+        self._shown = Shown(tokenizer)
         self._folding = ""
 
     @property
     def identity(self) -> str:
-        return digest(self._spelling(), self.limit, self.numbers)
+        return digest(self._spelling(), self.limit)
 
     def ahead(self, rows: Iterable[Row]) -> Iterator[list[Row]]:
         return ([row] for row in rows)
@@ -53,4 +55,7 @@ class PlainRenderer(Renderer):
         return list(self.tokenizer.encode(*texts, split_special_tokens=True, truncation=True, max_length=self.limit))
 
     def branches(self, row: Row, limit: float = 0) -> list[Branch]:
-        return [Branch.of(self.prompt(row.prompt, where=row.where), [self.numbers[row.answer]])] if row.turns else []
+        if not row.turns:
+            return []
+        ids = np.array(self.prompt(row.prompt, where=row.where), np.int32)
+        return [Branch(ids, np.ones(len(ids), bool))]

@@ -12,7 +12,6 @@ from tiltyard.data.attachments import Attacher
 from tiltyard.data.messages import BadRow, as_text
 from tiltyard.data.rows import Message, Row, as_prompt, spoken
 from tiltyard.engine.request import Request
-from tiltyard.generation.constraint import Constraint
 from tiltyard.generation.contestant import Answer
 from tiltyard.generation.environments import Environments
 from tiltyard.generation.episodes import OUT_OF_TURNS, Environment, play
@@ -22,6 +21,8 @@ from tiltyard.generation.remote import Endpoint
 from tiltyard.generation.settings import ChatSettings
 from tiltyard.models.load import load_tokenizer
 from tiltyard.models.locate import locate
+from tiltyard.targets.choose import requested_target
+from tiltyard.targets.target import Target
 
 
 @dataclass
@@ -48,12 +49,12 @@ class Chat:
     def __init__(self, settings: ChatSettings) -> None:
         named = {role: str(name) for role in ("model", "against") if (name := getattr(settings, role))}
         self.names, self._seed, self._asked = list(named.values()), settings.seed, 0
-        asked = Constraint.asked(settings)
+        asked = requested_target(settings)
         self._environments, self._open = Environments(settings), list[_Lasting]()
-        tools = bool(self._environments.schemas or (asked and asked.calls))
+        tools = bool(self._environments.schemas or (asked and asked.checks_calls))
         sides = [open_contestant(name, role, settings, tools, asked) for role, name in named.items()]
         self._sides = [
-            _Streaming(name, settings, side.constraint) if type(side) is LocalModel and not settings.plays else side
+            _Streaming(name, settings, side.target) if type(side) is LocalModel and not settings.plays else side
             for name, side in zip(self.names, sides, strict=True)
         ]
         self.clear()
@@ -94,7 +95,7 @@ class Chat:
                 warn(f"{side.name} refused the message, and will not remember it.")
             # Strict servers reject an empty turn, which a model leaves when it spends all its tokens on reasoning.
             kept = not said.refused and (said.text.strip() or not isinstance(side, Endpoint))
-            kept = kept and not side.constraint.labels  # Each text is labelled alone.
+            kept = kept and not side.target.classifies  # Each text is labelled alone.
             histories.append([*talk, {"role": "assistant", "content": said.text}] if kept else self._histories[at])
             replies.append(Reply(self.names[at], said.text, said.cut_short, said.refused, said.confidence))
         self._histories = histories  # After an error, neither side has heard the message.
@@ -139,13 +140,13 @@ class _Streaming(LocalModel):
     on_text: Callable[[str], None]
     shown = 0
 
-    def __init__(self, name: str, settings: ChatSettings, constraint: Constraint) -> None:
+    def __init__(self, name: str, settings: ChatSettings, target: Target) -> None:
         found, told = locate(name), settings.chat_template or settings.system is not None
         self.talks = bool(told or load_tokenizer(found, settings.trust_remote_code).chat_template)
         if not self.talks:
             say(f"{name} has no chat template, so it continues what you type. --chat-template builtin gives it one.")
             settings = settings.model_copy(update={"chat_template": "builtin"})  # Unused, and so not announced.
-        super().__init__(found, settings, constraint=constraint)
+        super().__init__(found, settings, target=target)
         self.name, self.renderer = name, self.model.renderer
 
     def fitted(self, talk: list[Message]) -> list[Message]:

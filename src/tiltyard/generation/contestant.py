@@ -22,8 +22,8 @@ from tiltyard.data.picture_tokens import parts_of
 from tiltyard.data.pictures import Picture
 from tiltyard.data.render import Branch
 from tiltyard.data.rows import Message, Row, spoken, with_system
-from tiltyard.generation.constraint import Constraint
 from tiltyard.generation.replies import message_parts
+from tiltyard.targets.target import FREE_TEXT, Target
 
 NOT_LOGGED = "no logged answer"
 
@@ -68,7 +68,7 @@ class Answer:
 class Contestant(ABC):
     name: str
     kind = "model"
-    constraint = Constraint()
+    target: Target = FREE_TEXT
     """What it holds its answers to, as far as it can."""
     examples: Sequence[Row] = ()
     """Worked examples that it has taken in already, and that no prompt need hold."""

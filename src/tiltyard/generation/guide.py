@@ -17,8 +17,8 @@ from tiltyard.core.errors import TiltyardError, first_line
 from tiltyard.data.render import Renderer
 from tiltyard.data.rows import Row
 from tiltyard.data.schema import Schema
-from tiltyard.generation.constraint import Constraint
 from tiltyard.generation.grammar_rules import ToolRules, answer_rules, tool_rules
+from tiltyard.targets.target import Target
 
 Mask = Callable[[list[int]], Tensor]
 """From an answer's tokens so far to a tensor over the vocabulary, true where a token may come next."""
@@ -70,11 +70,11 @@ class Guide:
             return self.renderer.spell([token]).encode()
         return bytes(self.tokens.decode_bytes([token]))
 
-    def allowed(self, row: Row, bound: Constraint) -> Mask | None:
+    def allowed(self, row: Row, target: Target) -> Mask | None:
         """Return the mask for one answer, or None if it is free. A schema binds all of it, and tools bind its calls."""
-        if bound.schema:
-            return self.mask(self.schema_grammar(bound.schema), row.where)
-        if bound.calls and row.tools:
+        if target.json_schema:
+            return self.mask(self.schema_grammar(target.json_schema), row.where)
+        if target.checks_calls and row.tools:
             try:
                 rules = tool_rules(row.tools)
             except TiltyardError as error:

@@ -4,6 +4,7 @@ import math
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import islice
 
@@ -17,6 +18,9 @@ from tiltyard.engine.probe import NotFinite
 from tiltyard.engine.tree import common_prefix, micro_batches
 from tiltyard.generation.contestant import Answer, Contestant
 from tiltyard.generation.local import LocalModel
+from tiltyard.targets.calibration import FEWEST_TO_CALIBRATE
+from tiltyard.targets.label import Label
+from tiltyard.targets.target import AnswerHead, Target
 
 # Answers are given this many at a time, so that a stop loses little.
 _CHUNK = 256
@@ -24,16 +28,29 @@ _CHUNK = 256
 _NEGLIGIBLE = math.log(0.005)
 # Labels of so few tokens in all cost less to read than a second look at the prompt.
 _FEW_TOKENS = 48
-FEWEST_TO_CALIBRATE = 20
 
 
 class Ranker(Contestant):
+    """A contestant that reads its answer from logits through its target's head, and writes no text."""
+
+    @staticmethod
+    def head_of(target: Target) -> AnswerHead:
+        """Return the head of a target that is known to have one."""
+        head = target.head()
+        assert head, f"{target} has no head"
+        return head
+
+    @cached_property
+    def head(self) -> AnswerHead:
+        """Turns this contestant's logits into answers."""
+        return self.head_of(self.target)
+
     @abstractmethod
     def scores(self, rows: Sequence[Row]) -> list[tuple[Tensor, int] | None]:
-        """For each row, a logit for every label and the tokens that were read. None if the prompt is too long."""
+        """Return each row's calibrated logits and the number of tokens read, or None if its prompt is too long."""
 
-    def written(self, label: int) -> int:
-        """The tokens that a label takes."""
+    def written(self, answer: str) -> int:
+        """Return the number of tokens that an answer takes."""
         return 0
 
     def answer(self, rows: Sequence[Row], seeds: Sequence[int]) -> Iterator[Answer]:
@@ -42,30 +59,10 @@ class Ranker(Contestant):
                 if scored is None:
                     yield Answer(index, None)
                     continue
-                confidence, best = (scored[0] / self.constraint.temperature).softmax(-1).max(-1)
-                label, tokens = self.constraint.labels[int(best)], (scored[1], self.written(int(best)))
-                yield Answer(index, label, confidence=confidence.item(), tokens=tokens)
-
-    def fitted_temperature(self, rows: Sequence[Row]) -> float:
-        """The one under which the rows' true labels are likeliest. The rows must not have been trained on."""
-        known = [(one[0], row.answer) for one, row in zip(self.scores(rows), rows, strict=True) if one]
-        if len(known) < FEWEST_TO_CALIBRATE:
-            return 1.0
-        truths = [self.constraint.labels.index(answer) for _, answer in known]
-        return best_temperature(torch.stack([logits for logits, _ in known]), torch.tensor(truths))
-
-
-def best_temperature(logits: Tensor, truths: Tensor) -> float:
-    """One more mistake is assumed than was seen, since rows that are all right would otherwise prove certainty."""
-    from scipy.optimize import minimize_scalar  # It takes half a second to import.
-
-    runner_up, doubt = logits.topk(2).indices[:, 1:], 1 / (len(truths) + 2)
-
-    def loss(log_temperature: float) -> float:
-        logprobs = (logits.double() / math.exp(log_temperature)).log_softmax(-1)
-        return -torch.lerp(logprobs.gather(1, truths[:, None]), logprobs.gather(1, runner_up), doubt).mean().item()
-
-    return math.exp(minimize_scalar(loss, bounds=(-3, 3), method="bounded").x)
+                logits, tokens_read = scored
+                prediction = self.head.decode(logits)
+                tokens = (tokens_read, self.written(prediction.answer))
+                yield Answer(index, prediction.answer, confidence=prediction.confidence, tokens=tokens)
 
 
 class Labeller(Ranker, LocalModel):
@@ -75,16 +72,27 @@ class Labeller(Ranker, LocalModel):
     negligible token share its probability.
     """
 
+    target: Label
+
     @cached_property
     def _labels(self) -> tuple[list[int], list[list[int]]]:
         """(the tokens that every label starts with, each label's rest)."""
-        spelt = [np.array(self.renderer.answer_ids({"content": label})) for label in self.constraint.labels]
+        spelt = [np.array(self.renderer.answer_ids({"content": label})) for label in self.target.labels]
         shared = min(common_prefix(spelt[0], one) for one in spelt[1:])
         shared = min(shared, min(map(len, spelt)) - 1)  # A tokenizer may spell all of them alike.
         return spelt[0][:shared].tolist(), [one[shared:].tolist() for one in spelt]
 
-    def written(self, label: int) -> int:
-        return len(self._labels[0]) + len(self._labels[1][label])
+    def written(self, answer: str) -> int:
+        return len(self._labels[0]) + len(self._labels[1][self.target.labels.index(answer)])
+
+    def calibrated(self, rows: Sequence[Row]) -> Label:
+        """Return the target with the temperature that suits these rows, which must not have been trained on."""
+        known = [(scored[0], row.answer) for scored, row in zip(self.scores(rows), rows, strict=True) if scored]
+        if len(known) < FEWEST_TO_CALIBRATE:
+            return self.target
+        logits = torch.stack([logits for logits, _ in known])
+        truths = self.head.encode([answer for _, answer in known])
+        return replace(self.target, temperature=self.target.temperature * self.head.calibrate(logits, truths))
 
     def scores(self, rows: Sequence[Row]) -> list[tuple[Tensor, int] | None]:
         lead, labels = self._labels
@@ -92,6 +100,7 @@ class Labeller(Ranker, LocalModel):
         fitting = [at for at, prompt in enumerate(prompts) if len(prompt) + max(map(len, labels)) <= self.limit]
         with self.model.in_step():
             found = dict(zip(fitting, self._logits([prompts[at] for at in fitting]), strict=True)) if fitting else {}
+        found = {at: logits / self.target.temperature for at, logits in found.items()}
         return [(found[at], len(prompts[at]) - len(lead)) if at in found else None for at in range(len(rows))]
 
     def _logits(self, prompts: list[list[int]]) -> Tensor:
@@ -104,7 +113,7 @@ class Labeller(Ranker, LocalModel):
         bounds = firsts[:, [list(groups).index(label[0]) for label in labels]]
         logits = bounds - torch.tensor([len(groups[label[0]]) for label in labels]).log()
         read, best = torch.zeros_like(bounds, dtype=torch.bool), bounds.amax(1, keepdim=True)
-        while (wanted := ~read & (bounds >= best + _NEGLIGIBLE * max(1, self.constraint.temperature))).any():
+        while (wanted := ~read & (bounds >= best + _NEGLIGIBLE * max(1, self.target.temperature))).any():
             some = wanted.any(1).nonzero()[:, 0].tolist()
             endings = [[labels[at] for at in wanted[row].nonzero()[:, 0].tolist()] for row in some]
             logits[wanted] = torch.cat(self._read([prompts[row] for row in some], endings))

@@ -15,13 +15,14 @@ from tiltyard.engine.model import LanguageModel
 from tiltyard.engine.prefixes import History
 from tiltyard.engine.request import Request
 from tiltyard.engine.sampler import Sampler, complete
-from tiltyard.generation.constraint import Constraint
 from tiltyard.generation.contestant import Answer, Contestant
 from tiltyard.generation.guide import Guide
 from tiltyard.generation.settings import AnswerSettings
 from tiltyard.generation.thinking import opened_tag
 from tiltyard.models.load import context_length, embedding_rows
 from tiltyard.models.locate import Located
+from tiltyard.targets.choose import saved_target
+from tiltyard.targets.target import FREE_TEXT, Target
 
 _TAG_TOKENS = 32
 
@@ -34,10 +35,10 @@ class LocalModel(Contestant):
         source: Located | LanguageModel,
         settings: AnswerSettings,
         tools: bool = False,
-        constraint: Constraint | None = None,
+        target: Target | None = None,
         **extra: Any,
     ) -> None:
-        self.constraint = constraint or Constraint()
+        self.target = target or FREE_TEXT
         self.source, self.settings, self.tools, self.extra = source, settings, tools, extra
         self._notes = Dropped()
         self.name = source.name if isinstance(source, Located) else "the model in memory"
@@ -72,7 +73,7 @@ class LocalModel(Contestant):
     def guide(self) -> Guide:
         if not isinstance(self.source, Located):  # It is being trained, under any schema that it is given.
             return Guide(self.renderer, self.vocabulary)
-        trained_on = Constraint.saved(self.source.folder).schema
+        trained_on = saved_target(self.source.folder).json_schema
         return Guide(self.renderer, self.vocabulary, keeps_order=lambda schema: repr(schema) == repr(trained_on))
 
     @property
@@ -110,7 +111,9 @@ class LocalModel(Contestant):
                 yield replace(said, tokens=(len(prompt), len(ids)))
 
     def load(self) -> None:
-        self.model, (self.constraint.schema or self.constraint.calls) and self.guide.tokens  # noqa: B018
+        self.model  # noqa: B018
+        if self.target.json_schema or self.target.checks_calls:
+            self.guide.tokens  # noqa: B018
 
     @property
     def leaves_room(self) -> bool:
@@ -133,6 +136,7 @@ class LocalModel(Contestant):
         return request if row.notes is None else replace(request, history=row.notes.setdefault("history", History()))
 
     def _guided(self, request: Request, row: Row) -> Request:
-        if not (allowed := self.guide.allowed(row, self.constraint) if self.constraint else None):
+        allowed = None if self.target.is_free_text else self.guide.allowed(row, self.target)
+        if not allowed:
             return request
         return replace(request, prompt=[*request.prompt, *self.renderer.lead_in], allowed=allowed)

@@ -3,18 +3,18 @@
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
 from tiltyard.core.errors import TiltyardError
 from tiltyard.data.rows import Row
 from tiltyard.data.settings import COLUMN
-from tiltyard.generation.constraint import Constraint
 from tiltyard.generation.contestant import Contestant, Function, Logged
 from tiltyard.generation.remote import Endpoint
 from tiltyard.generation.settings import AnswerSettings
 from tiltyard.models.locate import Located, locate, sees_images
+from tiltyard.targets.choose import encoder_target, saved_target
+from tiltyard.targets.target import FREE_TEXT, Target
 
 
 def kind_of(name: str | Path) -> Literal["endpoint", "column", "function", "model"]:
@@ -28,17 +28,17 @@ def open_contestant(
     role: str,
     settings: AnswerSettings,
     tools: bool = False,
-    constraint: Constraint | None = None,
+    target: Target | None = None,
     examples: Sequence[Row] = (),
     **remote: Any,
 ) -> Contestant:
     """`role` names the variable that holds an endpoint's key, and `remote` is the rest of `Endpoint`'s arguments.
 
-    With no `constraint`, a model keeps to the one that it was saved with. No weights are loaded until they are needed.
+    With no `target`, a model keeps to the one that it was saved with. No weights are loaded until they are needed.
     """
     kind = "model" if isinstance(name, Located) else kind_of(name)
     if kind == "endpoint":
-        return Endpoint(str(name), role, settings, constraint, **remote)
+        return Endpoint(str(name), role, settings, target, **remote)
     if kind == "column":
         if role not in ("challenger", "king", "teacher"):
             raise TiltyardError(
@@ -55,21 +55,23 @@ def open_contestant(
 
     model = name if isinstance(name, Located) else locate(name)
     if is_encoder(model):
-        return Classifier(model, settings, constraint, examples)
-    saved = Constraint.saved(model.folder)
-    bound = saved if constraint is None else replace(constraint, temperature=saved.temperature)
-    return (Labeller if bound.labels else LocalModel)(model, settings, tools, bound)
+        return Classifier(model, settings, target, examples)
+    saved = saved_target(model.folder)
+    target = saved if target is None else target.calibrated_like(saved)
+    return (Labeller if target.choices else LocalModel)(model, settings, tools, target)
 
 
-def saved_constraint(name: str | Path) -> Constraint | None:
-    """What a model holds its answers to when nothing else is asked."""
+def trained_target(name: str | Path) -> Target | None:
+    """Return what a model holds its answers to when nothing else is asked, or None if that is free text."""
     if kind_of(name) != "model":
         return None
-    from tiltyard.models.encoder import head_labels, is_encoder
+    from tiltyard.models.encoder import is_encoder
 
     model = locate(name)
-    found = Constraint(head_labels(model)) if is_encoder(model) else Constraint.saved(model.folder)
-    return replace(found, temperature=1.0) or None
+    target = encoder_target(model) if is_encoder(model) else saved_target(model.folder)
+    if target is None or target.is_free_text:
+        return None
+    return target.calibrated_like(FREE_TEXT)  # A calibration belongs to one model.
 
 
 def any_sees(*names: str | Path | None) -> bool:

@@ -16,10 +16,10 @@ from tiltyard.core.storage import append_log, json_lines, read_log, write_log, w
 from tiltyard.data.examples import uses_tools
 from tiltyard.data.layouts import Dropped, read_rows
 from tiltyard.data.messages import as_text
-from tiltyard.generation.constraint import Constraint
 from tiltyard.generation.environments import Environments
 from tiltyard.generation.naming import any_sees, open_contestant
 from tiltyard.generation.settings import AnswerSettings, PredictSettings
+from tiltyard.targets.choose import requested_target
 
 _KINDS = (".jsonl", ".json", ".csv", ".tsv")
 
@@ -51,20 +51,21 @@ def _predict(settings: PredictSettings) -> PredictResult:
     owned.adopt(*old_predictions(path))
     owned.require_free(path)
     rows = read_rows(settings.data, settings, dropped, by_line=True, sees=any_sees(settings.model))
-    bound, rows = Constraint.asked(settings, rows), rows[: settings.limit]
+    target = requested_target(settings, rows)
+    rows = rows[: settings.limit]
     dropped.report()
     # A conversation that ends with a question is answered there. Any other has its last answer written anew.
     environments = Environments(settings)
     tasks = list(map(environments.task, rows))
     asked = [replace(row, messages=row.question, text=None, start=len(row.question)) for row in tasks]
-    contestant = open_contestant(settings.model, "model", settings, uses_tools(tasks), bound)
+    contestant = open_contestant(settings.model, "model", settings, uses_tools(tasks), target)
 
     # Answers gather in a log named for all that decides them, so that the same command goes on after a stop.
     job = digest(
         contestant.identity,
         settings.only(AnswerSettings).identity(),
         [row.content for row in asked],
-        *contestant.constraint.identity,
+        *contestant.target.identity,
         *environments.identity,
     )
     log = path.with_name(f".{path.name}.{job}.partial")
@@ -91,8 +92,10 @@ def _predict(settings: PredictSettings) -> PredictResult:
             advance()
 
     answers = [done.get(at, {"text": None, "cut_short": False}) for at in range(len(rows))]
+    for entry in answers:
+        entry["value"] = None if entry["text"] is None else contestant.target.value(entry["text"])
     taken, prefix = {name for row in rows for name in row.fields}, ""
-    columns = {"prediction": "text"} | ({"confidence": "confidence"} if contestant.constraint.labels else {})
+    columns = {"prediction": "value"} | ({"confidence": "confidence"} if contestant.target.classifies else {})
     columns |= {name: name for name in ["reward"] * environments.rewarded + ["episode"] * bool(environments)}
     columns["cut_short"] = "cut_short"
     while {prefix + name for name in columns} & taken:

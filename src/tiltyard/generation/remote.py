@@ -1,8 +1,6 @@
 """An OpenAI-compatible endpoint as a contestant, named as `URL#MODEL`."""
 
-import json
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from itertools import count
 from typing import Any
@@ -12,11 +10,11 @@ from tiltyard.core.errors import TiltyardError
 from tiltyard.data.rows import Message, Row
 from tiltyard.data.tool_schemas import for_openai
 from tiltyard.generation.connection import Call, Connection
-from tiltyard.generation.constraint import Constraint
 from tiltyard.generation.contestant import Answer, Contestant, openai_messages
 from tiltyard.generation.endpoint import EndpointSettings, is_address
 from tiltyard.generation.replies import Said, TooLong
 from tiltyard.generation.settings import AnswerSettings
+from tiltyard.targets.target import FREE_TEXT, Target
 
 
 class Endpoint(Contestant):
@@ -29,7 +27,7 @@ class Endpoint(Contestant):
         name: str,
         role: str,
         settings: AnswerSettings,
-        bound: Constraint | None = None,
+        target: Target | None = None,
         thinks: bool = False,
         **pace: Any,
     ) -> None:
@@ -41,7 +39,7 @@ class Endpoint(Contestant):
                 f"A key goes in TILTYARD_{role.upper()}_API_KEY."
             )
         self.name, self.settings, self.thinks, self._warned = name, settings, thinks, False
-        self.constraint = bound or Constraint()
+        self.target = target or FREE_TEXT
         where = {"base_url": url, "judge_model": model, "reply_tokens": settings.max_new_tokens}
         self.connection = Connection(EndpointSettings.parse(where | pace), role)
         self.connection.connect()  # A missing key is reported before the other side has played.
@@ -69,7 +67,7 @@ class Endpoint(Contestant):
 
     def _answer(self, index: int, got: Said) -> Answer:
         opened = f"<think>\n{got.reasoning.strip()}\n</think>\n\n" if self.thinks and got.reasoning else ""
-        said = Answer(index, self._unwrapped(got.text), got.cut_short, opened, refused=got.refused)
+        said = Answer(index, self.target.from_response(got.text), got.cut_short, opened, refused=got.refused)
         return replace(said, tokens=got.tokens, seconds=got.seconds)
 
     def _call(self, row: Row, seed: int) -> Call:
@@ -80,22 +78,11 @@ class Endpoint(Contestant):
             options["top_k"] = own.top_k
         if row.tools:
             options["tools"] = [for_openai(tool) for tool in row.tools]
-        labels, schema = list(self.constraint.labels), self.constraint.schema
-        if labels:  # Providers bind only objects.
-            schema = {"type": "object", "properties": {"label": {"type": "string", "enum": labels}}}
-            schema |= {"required": ["label"], "additionalProperties": False}
-        if schema:  # OpenAI's strict mode refuses a schema with an optional key.
-            shape = {"name": "answer", "strict": bool(labels), "schema": schema}
+        if shape := self.target.response_format():
             options["response_format"] = {"type": "json_schema", "json_schema": shape}
         messages = openai_messages(row, own.system)
         _restore_extra_content(row, messages)
         return Call(with_call_ids(messages), options=options)
-
-    def _unwrapped(self, text: str) -> str:
-        """A server that ignores the schema gives the label bare."""
-        with suppress(ValueError, LookupError, TypeError, RecursionError):
-            return str(json.loads(text)["label"]) if self.constraint.labels else text
-        return text
 
 
 def _keep_extra_content(row: Row, got: Said) -> None:

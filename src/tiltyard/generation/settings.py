@@ -1,6 +1,5 @@
 """How a contestant is asked. No settings module imports torch, so help and usage errors are quick."""
 
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +10,10 @@ from tiltyard.core.plugins import name_of
 from tiltyard.core.settings import Settings
 from tiltyard.data.settings import ReadSettings, RenderSettings, Source
 from tiltyard.models.settings import LoadSettings
-
-# pydantic keeps a deprecated method of that name.
-warnings.filterwarnings("ignore", 'Field name "schema" in "AnswerSettings" shadows')
+from tiltyard.targets.settings import TargetSettings
 
 
-class AnswerSettings(RenderSettings, LoadSettings):
+class AnswerSettings(TargetSettings, RenderSettings, LoadSettings):
     """How a model is loaded, asked and sampled."""
 
     max_new_tokens: int = Field(256, ge=1)
@@ -29,14 +26,6 @@ class AnswerSettings(RenderSettings, LoadSettings):
     """Sample among the likeliest tokens that hold this much probability."""
     seed: int = Field(0, ge=0)
     """Seeds every random draw."""
-    labels: Any = None
-    """Make every answer a label: `auto` for those in the data, or a file of them. `none` drops a model's saved ones."""
-    schema: Any = None
-    """Make every answer valid under the JSON Schema in this file. `tools` holds each call to its row's tools."""
-
-    @field_serializer("labels", "schema")
-    def _recorded(self, given: Any) -> Any:
-        return to_jsonable_python(given, fallback=repr)
 
 
 class EnvironmentSettings(Settings):

@@ -13,11 +13,11 @@ from tiltyard.core.errors import TiltyardError
 from tiltyard.core.storage import json_lines, write_text
 from tiltyard.data.attachments import portable
 from tiltyard.data.rows import Row
-from tiltyard.generation.constraint import Constraint
 from tiltyard.generation.local import LocalModel
 from tiltyard.models.encoder import head_labels, is_encoder
 from tiltyard.models.locate import Located
 from tiltyard.scoring.scorer import Scorer
+from tiltyard.targets.target import Target
 from tiltyard.training.job import seed_folder
 from tiltyard.training.run import Run
 
@@ -34,14 +34,14 @@ class ClosingDuel:
         scorer: Scorer,
         settings: ClosingSettings,
         tools: bool,
-        constraint: Constraint | None = None,
+        target: Target | None = None,
     ) -> None:
         self.start, self.settings, self.rows = start, settings, held_out
         if not held_out:
             if settings.king or settings.seeds > 1:
                 raise TiltyardError("--king and --seeds are for the closing duel, which needs rows. Give --holdout.")
             return
-        self.table = Table(held_out, scorer, settings, tools, constraint, trained)
+        self.table = Table(held_out, scorer, settings, tools, target, trained)
         if not settings.king and is_encoder(start) and not head_labels(start, settings.trust_remote_code):
             shots = settings.king_shots or min(len(self.table.examples), _NEAREST_OF)
             self.table.settings = settings.model_copy(update={"king_shots": shots})

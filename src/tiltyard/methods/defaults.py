@@ -1,6 +1,7 @@
 """The learning rate, epochs and batch that a user left open. docs/finetune.md gives the evidence."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from tiltyard.core.contents import STEP
@@ -14,16 +15,19 @@ _OPEN = ("lr", "epochs", "batch_size")
 _CAUTIOUS = {(False, False): 2e-4, (False, True): 2e-5, (True, False): 5e-5, (True, True): 1e-6}
 
 
-def fill_in(settings: FinetuneSettings, data: Prepared, kind: str, pairs: bool) -> None:
-    """A run that has begun keeps its own, whatever today's defaults are."""
+def with_defaults(data: Prepared, kind: str, pairs: bool = False) -> Prepared:
+    """Return `data` with a rate, epochs and a batch size in its settings.
+
+    A run that has begun keeps its own, whatever today's defaults are.
+    """
+    settings = data.settings
     width = load_config(data.start, settings.trust_remote_code).get_text_config().hidden_size
     # Only next-token prediction and labels were searched, so other losses start cautiously.
     untuned = {"lr": _CAUTIOUS[pairs, settings.full], "epochs": 1, "batch_size": 8}
-    tuned = choose(width, len(data.train), settings.full, data.encoder)
+    tuned = choose(width, len(data.train), settings.full, encoder=bool(data.head))
     usual = _stored(settings) or (tuned if kind in ("sft", "distill") else untuned)
-    for name in _OPEN:
-        if getattr(settings, name) is None:
-            setattr(settings, name, usual[name])
+    left_open = {name: usual[name] for name in _OPEN if getattr(settings, name) is None}
+    return replace(data, settings=settings.changed(**left_open))
 
 
 def choose(width: int, rows: int, full: bool = False, encoder: bool = False) -> dict[str, Any]:

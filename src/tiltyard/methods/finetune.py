@@ -1,7 +1,6 @@
 """The job that tunes a language model on rows: load it, save it, and duel it against the model that it began as."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,12 +18,13 @@ from tiltyard.engine.tree import tree_size
 from tiltyard.generation.labelling import Labeller
 from tiltyard.generation.settings import AnswerSettings
 from tiltyard.methods.closing import ClosingDuel
-from tiltyard.methods.defaults import fill_in, has_begun
+from tiltyard.methods.defaults import has_begun, with_defaults
 from tiltyard.methods.prepare import Prepared, prepare
 from tiltyard.methods.settings import FinetuneSettings
 from tiltyard.models.lineage import Lineage
 from tiltyard.models.locate import Located, weights_sample
 from tiltyard.models.saving import save_model
+from tiltyard.targets.choose import save_target
 from tiltyard.training.job import Job, with_seeds
 from tiltyard.training.objective import LanguageObjective, Objective
 from tiltyard.training.run import Run
@@ -42,17 +42,18 @@ def finetuning(
     kind: str, settings: FinetuneSettings, build: Callable[[LanguageModel, Prepared], Objective], pairs: bool = False
 ) -> Job:
     data = prepare(settings, fit_pair if pairs else fit_row, own_loss=True)
-    return language_job(kind, settings, data, build, pairs)
+    return language_job(kind, data, build, pairs)
 
 
 def language_job(
     kind: str,
-    settings: FinetuneSettings,
     data: Prepared,
     build: Callable[[LanguageModel, Prepared], Objective],
     pairs: bool = False,
 ) -> Job:
-    if data.encoder:
+    data = with_defaults(data, kind, pairs)
+    settings = data.settings
+    if data.head:
         raise TiltyardError(f"{data.start.name} is an encoder, which picks labels. Train it with `sft`.")
     # SFT may cut a row between its branches. Any other loss sees each row whole.
     largest = max(
@@ -62,11 +63,10 @@ def language_job(
     load = partial(open_trainable, data.start, data.renderer, settings, largest=largest, ends_answers=ends)
 
     def save(run: Run, objective: LanguageObjective) -> None:
-        if bound := data.constraint:
-            if rows := [one.row for one in data.calibration]:
-                labeller = Labeller(objective.model, settings, data.tools, bound)
-                bound = replace(bound, temperature=labeller.fitted_temperature(rows))
-            bound.save(run.path)
+        target = data.target
+        if rows := [example.row for example in data.calibration]:
+            target = Labeller(objective.model, settings, data.tools, target).calibrated(rows)
+        save_target(target, run.path)
         save_trained(data.start, data.train.rows, run, objective)
 
     def objective(seed: int) -> Objective:
@@ -74,23 +74,21 @@ def language_job(
         made.groups = by_image(data.train.rows) if any_pictures() and made.size == len(data.train) else ()
         return made
 
-    job = job_on(kind, settings, data, objective, save, pairs)
+    job = job_on(kind, data, objective, save)
     job.facts["frees_terminator"] = ends
     return job
 
 
 def job_on(
     kind: str,
-    settings: FinetuneSettings,
     data: Prepared,
     objective: Callable[[int], Objective],
     save: Callable[[Run, Any], None],
-    pairs: bool = False,
 ) -> Job:
     """`objective` takes the seed."""
+    settings = data.settings
     require_own_folder(settings.out, data.start)
-    fill_in(settings, data, kind, pairs)
-    trained, bound = data.train.rows, data.constraint or None
+    target = None if data.target.is_free_text else data.target
     job = Job(
         kind=kind,
         out=settings.out,
@@ -103,7 +101,7 @@ def job_on(
         hub=settings,
         objective=partial(objective, settings.seed),
         save=save,
-        duel=ClosingDuel(data.start, trained, data.held_out, data.scorer, settings, data.tools, bound),
+        duel=ClosingDuel(data.start, data.train.rows, data.held_out, data.scorer, settings, data.tools, target),
     )
     return with_seeds(job, settings.seeds, objective)
 

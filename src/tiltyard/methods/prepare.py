@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import chain
 
-from tiltyard.arena.seats import find_metric, settled_scorer
+from tiltyard.arena.seats import find_metric, with_metric
 from tiltyard.core.console import counted, say
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import digest
@@ -20,14 +20,15 @@ from tiltyard.data.stored_examples import Examples, tokenised
 from tiltyard.data.stored_rows import Rows, load_rows
 from tiltyard.engine.load import open_renderer, training_limit
 from tiltyard.generation.classifier import plain_renderer
-from tiltyard.generation.constraint import Constraint
 from tiltyard.generation.environments import Environments
-from tiltyard.generation.labelling import FEWEST_TO_CALIBRATE
 from tiltyard.generation.naming import any_sees
 from tiltyard.methods.settings import FinetuneSettings
 from tiltyard.models.encoder import is_encoder
 from tiltyard.models.locate import Located, locate
 from tiltyard.scoring.scorer import Scorer, usable_rows
+from tiltyard.targets.calibration import FEWEST_TO_CALIBRATE
+from tiltyard.targets.choose import requested_target
+from tiltyard.targets.target import FREE_TEXT, AnswerHead, Target
 
 # A curve that nobody asked for should cost little.
 _CURVE_ROWS = 32
@@ -43,6 +44,8 @@ _NOT_FOR_ENCODERS = (
 class Prepared:
     """`train` is learnt from, `curve` gives the held-out loss, and no choice is ever made on the duel's `held_out`."""
 
+    settings: FinetuneSettings
+    """As the user gave them, with the defaults that follow from the data."""
     start: Located
     renderer: Renderer
     tools: bool
@@ -54,8 +57,9 @@ class Prepared:
     dropped: Dropped
     hashes: dict[str, str]
     split: Split
-    constraint: Constraint
-    encoder: bool
+    target: Target
+    head: AnswerHead | None
+    """The head that an encoder will be trained with. A language model has None."""
 
 
 def prepare(
@@ -87,20 +91,26 @@ def prepare(
         return bad_answers.without(rows, account) if imitates else rows
 
     every_row = chain(wanted(source.rows, Dropped(quiet=True)), given)
-    bound = _constraint(settings, source, every_row, encoder) or Constraint()
+    if encoder:
+        settings = _for_encoder(settings)
+    target = _target(settings, source, every_row)
+    head = target.head() if encoder else None
+    if encoder and not head:
+        raise TiltyardError("An encoder can only pick labels. Leave out --labels none.")
 
     def conform(rows: Iterable[Row], account: Dropped) -> Iterable[Row]:
-        return bound.conformed(rows, account if settings.skip_bad_rows else None) if bound else rows
+        return target.normalised_rows(rows, account if settings.skip_bad_rows else None)
 
     given = list(conform(given, dropped))
-    scorer = settled_scorer(settings, bound.metric)
+    settings = with_metric(settings, target.metric)
+    scorer = find_metric(settings)
     if encoder:
-        renderer: Renderer = plain_renderer(model, settings, bound.labels)
+        renderer: Renderer = plain_renderer(model, settings)
         limit = 2**31  # It cuts long texts itself.
     else:
         renderer = open_renderer(model, settings, settings.trust_remote_code, tools)
         limit = training_limit(model, settings.max_seq_len, settings.trust_remote_code)
-    conforming, own_system = (bound.identity, settings.skip_bad_rows, imitates), settings.system is None
+    conforming, own_system = (target.identity, settings.skip_bad_rows, imitates), settings.system is None
 
     def to_train(rows: Iterable[Row], account: Dropped) -> Iterable[Row]:
         return conform(wanted(rows, account), account)
@@ -121,11 +131,12 @@ def prepare(
         if not curve or settings.eval_steps == 0:
             raise TiltyardError("--keep-best needs a held-out curve. Give --eval-data, and --eval-steps above 0.")
     calibration: list[Example] = []
-    if bound.labels and len(train) >= 10 * FEWEST_TO_CALIBRATE:
+    gives_confidence = bool(head or target.choices)
+    if gives_confidence and len(train) >= 10 * FEWEST_TO_CALIBRATE:
         train, calibration = train.divide(min(len(train) // 10, _CALIBRATION_ROWS), settings.seed + 2, split)
         # They make a steadier curve than the duel's first rows, and leave those unseen until the end.
         curve = curve if settings.keep_best else calibration[: None if encoder else 4 * _CURVE_ROWS]
-    elif bound.labels:
+    elif gives_confidence:
         say(f"Confidence is not calibrated, since that needs {10 * FEWEST_TO_CALIBRATE} rows to train on.")
     curve = curve or (held if settings.eval_steps else held[:_CURVE_ROWS])
     held_out = [example.row for example in held] if own_holdout else tasks or [example.row for example in held]
@@ -134,7 +145,7 @@ def prepare(
         held_out = duel_rows(held_out, train.rows, split, own_system, dropped)
 
     dropped.report()
-    size = f"{len(bound.labels):,} labels" if bound.labels else f"{train.trained_tokens:,} trained tokens"
+    size = target.describe() or f"{train.trained_tokens:,} trained tokens"
     aside = f", and {len(calibration):,} kept to calibrate confidence" * bool(calibration)
     say(f"Training on {counted(len(train), 'row')} with {size}; {len(held_out):,} held out{aside}.")
     hashes = {
@@ -143,9 +154,24 @@ def prepare(
         "model": model.fingerprint,
         "chat template": digest(renderer.template),
     }
-    hashes |= {"constraint": digest(bound.identity)} if bound else {}
-    parts = train, curve, calibration, held_out
-    return Prepared(model, renderer, tools, *parts, scorer, dropped, hashes, split, bound, encoder)
+    if not target.is_free_text:
+        hashes["constraint"] = digest(target.identity)
+    return Prepared(
+        settings=settings,
+        start=model,
+        renderer=renderer,
+        tools=tools,
+        train=train,
+        curve=curve,
+        calibration=calibration,
+        held_out=held_out,
+        scorer=scorer,
+        dropped=dropped,
+        hashes=hashes,
+        split=split,
+        target=target,
+        head=head,
+    )
 
 
 def _read(settings: FinetuneSettings) -> tuple[Rows, list[Row], Dropped]:
@@ -154,17 +180,17 @@ def _read(settings: FinetuneSettings) -> tuple[Rows, list[Row], Dropped]:
     return source, [] if other is None else read_rows(other, for_eval(settings), dropped, sees=sees), dropped
 
 
-def _constraint(settings: FinetuneSettings, source: Rows, rows: Iterable[Row], encoder: bool) -> Constraint | None:
-    if encoder:
-        if unfit := [
-            name for name in _NOT_FOR_ENCODERS if getattr(settings, name) != FinetuneSettings.model_fields[name].default
-        ]:
-            raise TiltyardError(f"An encoder trains whole, on labels. Leave out --{unfit[0].replace('_', '-')}.")
-        settings.labels = "auto" if settings.labels is None else settings.labels
-    asked = Constraint.asked(settings, rows)
-    if encoder and not (asked and asked.labels):
-        raise TiltyardError("An encoder can only pick labels. Leave out --labels none.")
+def _for_encoder(settings: FinetuneSettings) -> FinetuneSettings:
+    """Return the settings with an encoder's default of `--labels auto`. Those for language models are refused."""
+    for name in _NOT_FOR_ENCODERS:
+        if getattr(settings, name) != FinetuneSettings.model_fields[name].default:
+            raise TiltyardError(f"An encoder trains whole, on labels. Leave out --{name.replace('_', '-')}.")
+    return settings.changed(labels="auto") if settings.labels is None else settings
+
+
+def _target(settings: FinetuneSettings, source: Rows, rows: Iterable[Row]) -> Target:
+    target = requested_target(settings, rows)
     answers = source.survey.answers or set()
-    if asked is None and not settings.plays and 1 < len(answers) <= len(source.rows) / 10:
+    if target is None and not settings.plays and 1 < len(answers) <= len(source.rows) / 10:
         say(f"Note: there are only {len(answers)} distinct answers. If they are labels, --labels auto keeps to them.")
-    return asked
+    return target or FREE_TEXT

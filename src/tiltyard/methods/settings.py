@@ -32,7 +32,7 @@ class _Training(Training):
 
 
 class FinetuneSettings(HubSettings, ClosingSettings, ReadSettings, TrainableSettings, LoopSettings, _Training):
-    # The loop sees these only after `defaults.fill_in`.
+    # The loop sees these only after `defaults.with_defaults`.
     epochs: float | None = Field(None, gt=0)  # type: ignore[assignment]
     """Passes over the data. Default: 2, or 1 from 12,000 rows; more for an encoder."""
     batch_size: int | None = Field(None, ge=1)  # type: ignore[assignment]

@@ -49,9 +49,17 @@ def head_labels(model: Located, trust_remote_code: bool = False) -> tuple[str, .
 
 class Encoder(nn.Module):
     def __init__(
-        self, model: Located, hardware: Hardware, trust_remote_code: bool, labels: Sequence[str] | None = None
+        self,
+        model: Located,
+        hardware: Hardware,
+        trust_remote_code: bool,
+        labels: Sequence[str] | None = None,
+        problem_type: str = "single_label_classification",
     ) -> None:
-        """With `labels` it is for training, and gets a new head unless it has one for just those."""
+        """With `labels` it is for training, and gets a new head unless it has one for just those.
+
+        `problem_type` is saved with a trained head, and tells transformers how to read its logits.
+        """
         super().__init__()
         self.separator: int | None = None
         if model.base:
@@ -63,8 +71,9 @@ class Encoder(nn.Module):
         self.hardware, self.averages = hardware, bool(labels) and config.model_type in _BERT_SHAPED
         if labels and fresh:
             config.id2label, config.label2id = dict(enumerate(labels)), {name: at for at, name in enumerate(labels)}
-            config.problem_type = "single_label_classification" if labels[1:] else "regression"
             config.update({"classifier_pooling": "mean"} if hasattr(config, "classifier_pooling") else {})
+        if labels:
+            config.problem_type = problem_type
         averaged = getattr(config, "last_layer_averages", False)
         self.averages &= fresh or averaged
         if self.averages and averaged:

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from tiltyard.core.console import progress
 from tiltyard.engine.load import open_trainable
+from tiltyard.methods.encoder_objective import EncoderObjective
 from tiltyard.methods.prepare import Prepared
 from tiltyard.methods.settings import FinetuneSettings
-from tiltyard.methods.supervised.classify import Classification
-from tiltyard.methods.supervised.sft import language_modelling
+from tiltyard.methods.supervised.sft import encoder_objective, language_modelling
 from tiltyard.training.learner import Diverged, Learner
 from tiltyard.training.objective import LanguageObjective, Objective
 
@@ -37,9 +37,10 @@ class Trial:
 
 
 class Trials:
-    def __init__(self, data: Prepared, settings: FinetuneSettings) -> None:
+    def __init__(self, data: Prepared) -> None:
         """`data.curve` holds the validation rows."""
-        self.data, self.settings = data, settings
+        self.data = data
+        self.settings = data.settings
         self._objective: Objective | None = None
         self._first: dict[str, Tensor] = {}
 
@@ -75,14 +76,14 @@ class Trials:
             largest = data.train.longest
             used = before.model if isinstance(before, LanguageObjective) else None
             self._objective = (
-                Classification(data, settings, settings.seed)
-                if data.encoder
+                encoder_objective(data, settings.seed)
+                if data.head
                 else language_modelling(
                     open_trainable(data.start, data.renderer, settings, settings.seed, largest, used, True), data
                 )
             )
             learner = Learner(self._objective, settings)
             self._first = {} if new_adapter else {name: part.clone() for name, part in learner.weights().items()}
-        if isinstance(learner.objective, Classification):
+        if isinstance(learner.objective, EncoderObjective):
             learner.objective.loop = settings
         return learner

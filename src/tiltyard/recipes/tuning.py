@@ -15,7 +15,7 @@ from tiltyard.core.keys import safe_command
 from tiltyard.core.storage import locked, read_record, write_record
 from tiltyard.data.examples import fit_row
 from tiltyard.data.holdout import holdout_size
-from tiltyard.methods.defaults import rounded
+from tiltyard.methods.defaults import rounded, with_defaults
 from tiltyard.methods.prepare import prepare
 from tiltyard.methods.settings import FinetuneSettings, TuneSettings
 from tiltyard.methods.supervised.sft import supervised_job
@@ -44,32 +44,30 @@ def tune(model: str | Path, data: Any, out: str | Path, minutes: float = 10, **o
         raise TiltyardError("tune runs in one process. Start it without a launcher.")
     owned.require_real_run()
     given = {name: value for name, value in asked.given().items() if name != "minutes"}
-    data = prepare(usual := FinetuneSettings.parse(given), fit_row)
-    job = supervised_job("sft", usual, data)  # It fills in the defaults, and checks the closing duel.
+    data = prepare(FinetuneSettings.parse(given), fit_row)
+    job = supervised_job("sft", data)  # This checks the closing duel before any time is spent.
+    usual = with_defaults(data, "sft").settings
     rows = data.train
     train, validation = rows.divide(holdout_size(None, len(rows)), usual.seed + 3, "alike")
     if not validation:
         raise TiltyardError(
             f"{counted(len(rows), 'row')} leave none to choose on. Use `tiltyard sft`, or give more rows."
         )
-    searched = replace(data, train=train, curve=validation)
+    searched = replace(data, settings=usual, train=train, curve=validation)
 
     with locked(asked.out, asked):
         record = _open(asked, data.hashes, [name for name in job.free if name not in ("epochs", "max_steps")])
         if "best" not in record:
-            space = _space(optuna, asked, usual, adapts=not (data.encoder or usual.full or data.start.base))
-            _search(optuna, space, Trials(searched, usual), record, asked)
+            space = _space(optuna, asked, usual, adapts=not (data.head or usual.full or data.start.base))
+            _search(optuna, space, Trials(searched), record, asked)
             gc.collect()
         elif asked.minutes > record["minutes"]:
             warn("this search is closed, since it has chosen its winner. --overwrite starts again.")
 
     best, trials = record["best"], [Trial(**one) for one in record["trials"]]
-    command, winner = (
-        _command(given | best),
-        FinetuneSettings.parse(given | best | {"metric": usual.metric, "labels": usual.labels}),
-    )
+    command = _command(given | best)
     say(f"Training the winner on all {len(rows):,} rows: {', '.join(f'{key} {x:g}' for key, x in best.items())}.")
-    job = supervised_job("sft", winner, data)
+    job = supervised_job("sft", replace(data, settings=data.settings.changed(**best)))
     job.facts |= {"trials": record["trials"], "plain_command": command}
     return TuneResult(**vars(fit(job)), best=best, trials=trials, command=command)
 

@@ -26,6 +26,7 @@ from tiltyard.generation.guide import Guide, Mask
 from tiltyard.generation.labelling import Ranker
 from tiltyard.generation.local import LocalModel
 from tiltyard.serving.requests import TOKEN_IDS, Asked, Refusal
+from tiltyard.targets.target import Target
 
 # No tokenizer averages more characters a token, so a longer prompt is refused without being tokenised.
 _CHARS = 32
@@ -169,7 +170,7 @@ class Writer:
                 message = "tool_choice can require a call only if the model's chat template writes calls as JSON."
                 raise Refusal(message, param="tool_choice")
             return guide.unchecked_calls_grammar(otherwise) if otherwise else None
-        saved = self.side.constraint.schema if row.text is None else None
+        saved = self.side.target.json_schema if row.text is None else None
         if wanted and not (saved and asked.schema == {"type": "object"}):
             return guide.schema_grammar(wanted.checker.schema, in_order=wanted.strict)
         return guide.schema_grammar(saved) if saved else None
@@ -203,7 +204,6 @@ def pick_labels(side: Ranker, requests: Sequence[Asked]) -> list[list[Choice]]:
     for row in rows:
         _spell_token_ids(row, side)
     scored = iter(side.scores(rows))
-    labels = side.constraint.labels
     found = []
     for asked in requests:
         choices: list[Choice] = []
@@ -211,20 +211,18 @@ def pick_labels(side: Ranker, requests: Sequence[Asked]) -> list[list[Choice]]:
             if scores is None:
                 raise too_long(getattr(side, "limit", 0))
             logits, prompt_tokens = scores
-            logprobs = (logits / side.constraint.temperature).log_softmax(-1)
-            best = logprobs.topk(min(len(labels), asked.alternatives or 1))
-            pairs = zip(best.indices.tolist(), best.values.tolist(), strict=True)
-            ranked = [_entry(labels[at].encode(), value) for at, value in pairs]
-            said = Choice(0, prompt_tokens, text=in_format(ranked[0]["token"], asked), ending="stop")
-            said.confidence = math.exp(ranked[0]["logprob"])
-            said.tokens = side.written(int(best.indices[0])) or 1
+            prediction = side.head.decode(logits, asked.alternatives or 1)
+            ranked = [_entry(answer.encode(), logprob) for answer, logprob in prediction.alternatives]
+            said = Choice(0, prompt_tokens, text=in_format(prediction.answer, side.target, asked), ending="stop")
+            said.confidence = prediction.confidence
+            said.tokens = side.written(prediction.answer) or 1
             said.logprobs = [ranked[0] | {"top_logprobs": ranked[: asked.alternatives or 0]}]
             choices += [replace(said, index=len(choices) + at) for at in range(asked.options.n)]
         found.append(choices)
     return found
 
 
-def in_format(label: str, asked: Asked) -> str:
+def in_format(label: str, target: Target, asked: Asked) -> str:
     """Return a label as the request wants it. Under a `response_format`, it is the one field of an object."""
     if asked.must_call:
         raise Refusal("This model picks a label, and cannot call a tool.", param="tool_choice")
@@ -232,7 +230,7 @@ def in_format(label: str, asked: Asked) -> str:
         return label
     checker = asked.answer_format.checker
     key = next(iter(checker.schema.get("properties", ())), "label")
-    for value in ({key: label}, label):
+    for value in ({key: target.value(label)}, target.value(label)):
         if checker.fits(text := json.dumps(value, ensure_ascii=False)):
             return text
     raise Refusal(f"This model picks a label, and the schema does not allow {label!r}.", param="response_format")

@@ -10,10 +10,8 @@ from anyio import CapacityLimiter, to_thread
 
 from tiltyard.arena.seats import text_or_file
 from tiltyard.core.errors import first_line
-from tiltyard.data.labels import label_key
 from tiltyard.generation.calls import as_message
 from tiltyard.generation.connection import post
-from tiltyard.generation.constraint import Constraint
 from tiltyard.generation.remote import Endpoint
 from tiltyard.generation.replies import CallFailed, Refused
 from tiltyard.generation.settings import AnswerSettings
@@ -21,6 +19,8 @@ from tiltyard.serving.choices import Choice, in_format
 from tiltyard.serving.notices import Notice
 from tiltyard.serving.requests import Asked
 from tiltyard.serving.settings import ServeSettings
+from tiltyard.targets.structured import Json
+from tiltyard.targets.target import Target
 
 # The requests that are at the fallback at once. Others wait for a place.
 MAX_CALLS = 32
@@ -52,7 +52,7 @@ class Fallback:
         """For /health. A request is skipped when it comes during a pause."""
         return {"paused": self._is_paused(), **self._counts}
 
-    async def answer(self, asked: Asked, bound: Constraint) -> list[Choice] | None:
+    async def answer(self, asked: Asked, target: Target) -> list[Choice] | None:
         """Return the endpoint's choices, or None if it gives nothing usable, so that the model's own stand."""
         if self._is_paused():
             self._counts["skipped"] += 1
@@ -62,7 +62,7 @@ class Fallback:
         try:
             async with asyncio.timeout(TIME_LIMIT_SECONDS):
                 choices = await to_thread.run_sync(
-                    self._ask, asked, bound, transport, abandon_on_cancel=True, limiter=self._threads
+                    self._ask, asked, target, transport, abandon_on_cancel=True, limiter=self._threads
                 )
         except TimeoutError:
             # If it has answered others meanwhile, this request was slow, and the endpoint is up.
@@ -90,7 +90,7 @@ class Fallback:
             self._pause = min(max(2 * self._pause, FIRST_PAUSE_SECONDS), LONGEST_PAUSE_SECONDS)
             self._paused_until = monotonic() + self._pause
 
-    def _ask(self, asked: Asked, bound: Constraint, transport: "_CancellableTransport") -> list[Choice]:
+    def _ask(self, asked: Asked, target: Target, transport: "_CancellableTransport") -> list[Choice]:
         """Runs in a thread, and raises if any choice has no usable answer."""
         own = asked.options
         given = {
@@ -102,7 +102,7 @@ class Fallback:
         endpoint = copy(self.endpoint)
         endpoint.connection = endpoint.connection.through(transport)
         endpoint.settings = endpoint.settings.model_copy(update={key: x for key, x in given.items() if x is not None})
-        endpoint.constraint = Constraint(schema=asked.schema) if asked.schema and not bound.labels else bound
+        endpoint.target = Json(asked.schema) if asked.schema and not target.classifies else target
         # An endpoint that rejects one of these fails the call, and the model's own answer, which keeps to it, stands.
         names = ["stop", "min_p", "repetition_penalty", "reasoning_effort"]
         if asked.callable:  # OpenAI refuses these where there are no tools.
@@ -113,10 +113,13 @@ class Fallback:
         for index, row in enumerate(row for row in asked.rows for _ in range(own.n)):
             said = endpoint.ask(row, (own.seed or 0) + index, passed)
             text = said.text or ""
-            if said.refused or (bound.labels and label_key(text) not in bound.spellings):
-                raise CallFailed("it refused, or gave no label")
-            if bound.labels:
-                text = in_format(bound.spellings[label_key(text)], asked)
+            if said.refused:
+                raise CallFailed("it refused")
+            if target.classifies:
+                try:
+                    text = in_format(target.normalise(text), target, asked)
+                except ValueError as error:
+                    raise CallFailed(f"its answer {target.violation}") from error
             elif not said.cut_short:
                 _require_what_was_asked(text, asked)
             read, written = said.tokens or (0, 0)

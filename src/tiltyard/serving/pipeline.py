@@ -12,7 +12,6 @@ from typing import Any
 
 from anyio import CapacityLimiter, to_thread
 
-from tiltyard.generation.constraint import Constraint
 from tiltyard.serving.choices import Choice
 from tiltyard.serving.fallback import Fallback
 from tiltyard.serving.formats import Format
@@ -22,6 +21,7 @@ from tiltyard.serving.requests import Asked, Refusal
 from tiltyard.serving.settings import ServeSettings
 from tiltyard.serving.throne import Throne
 from tiltyard.serving.tickets import Event, Piece, Ticket, unavailable
+from tiltyard.targets.target import Target
 
 # Larger bodies are read in a thread of their own, so that a flood of them holds up no ordinary request.
 LARGE_BODY_BYTES = 2**14
@@ -44,7 +44,7 @@ class _Accepted:
 
     asked: Asked
     model: str
-    constraint: Constraint
+    target: Target
 
 
 class Pipeline:
@@ -161,7 +161,7 @@ class Pipeline:
         confidence = min(choice.confidence for choice in choices)
         if not self.fallback or confidence >= (self.settings.min_confidence or 0):
             return choices
-        better = await self.fallback.answer(accepted.asked, accepted.constraint)
+        better = await self.fallback.answer(accepted.asked, accepted.target)
         if not better:
             return choices
         reply.head |= {"model": self.fallback.name, "answered_by": "fallback", "model_confidence": confidence}

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from tiltyard.core.console import say
 from tiltyard.core.errors import TiltyardError, first_line
-from tiltyard.generation.constraint import Constraint
 from tiltyard.generation.labelling import Ranker
 from tiltyard.generation.local import LocalModel
 from tiltyard.generation.naming import kind_of, open_contestant
@@ -16,6 +15,8 @@ from tiltyard.serving.requests import Asked
 from tiltyard.serving.settings import ServeSettings
 from tiltyard.serving.tickets import Ticket
 from tiltyard.serving.worker import Worker
+from tiltyard.targets.choose import requested_target
+from tiltyard.targets.target import Target
 
 _LOOK_SECONDS = 0.5
 # No client is left when the server closes, so a king that is still loading after this long is not waited for.
@@ -41,7 +42,7 @@ class Throne:
         """A path tells of its machine, so clients see its last part."""
         return Path(self.model).resolve().name if Path(self.model).expanduser().is_dir() else self.model
 
-    def submit(self, asked: Asked, ticket: Ticket) -> tuple[str, Constraint]:
+    def submit(self, asked: Asked, ticket: Ticket) -> tuple[str, Target]:
         """Prepare a request and queue it. Returns who will answer, and what it keeps to."""
         while True:
             worker = self.worker
@@ -49,7 +50,7 @@ class Throne:
             with self._lock:
                 if worker is self.worker:  # Otherwise a new king has come meanwhile, with a tokenizer of its own.
                     worker.submit(job)
-                    return self.name, worker.side.constraint
+                    return self.name, worker.side.target
 
     def close(self) -> None:
         self._closed.set()
@@ -64,7 +65,7 @@ class Throne:
     def _load(self, name: str) -> Worker:
         if kind_of(name) != "model":
             raise TiltyardError("Only a model can be served. An endpoint can stand behind one, as --fallback.")
-        side = open_contestant(name, "model", self.settings, constraint=Constraint.asked(self.settings))
+        side = open_contestant(name, "model", self.settings, target=requested_target(self.settings))
         assert isinstance(side, LocalModel | Ranker)
         return Worker(side)
 

@@ -14,7 +14,6 @@ from tiltyard.data.request_logs import request_in
 from tiltyard.data.rows import Row
 from tiltyard.data.settings import ReadSettings, Source
 from tiltyard.generation.calls import as_message
-from tiltyard.generation.constraint import Constraint
 from tiltyard.generation.contestant import Answer
 from tiltyard.generation.episodes import Episode
 from tiltyard.generation.naming import any_sees
@@ -22,6 +21,7 @@ from tiltyard.methods.distilling.settings import DistillSettings
 from tiltyard.methods.distilling.teacher import Question, Teacher, TeacherPlan
 from tiltyard.scoring.reading import stated
 from tiltyard.scoring.scorer import Scorer
+from tiltyard.targets.target import FREE_TEXT, Target
 
 
 def read_prompts(settings: DistillSettings, dropped: Dropped) -> tuple[list[Row], list[Row]]:
@@ -89,8 +89,11 @@ def divide(
 class Lessons:
     """Single answers, all of which can be asked for at once."""
 
-    def __init__(self, teacher: Teacher, bound: Constraint | None, scorer: Scorer, settings: DistillSettings) -> None:
-        self.teacher, self.bound, self.scorer, self.settings = teacher, bound or Constraint(), scorer, settings
+    def __init__(self, teacher: Teacher, target: Target | None, scorer: Scorer, settings: DistillSettings) -> None:
+        self.teacher = teacher
+        self.target = target or FREE_TEXT
+        self.scorer = scorer
+        self.settings = settings
 
     def plan(self, train: Sequence[Row], duelled: Sequence[Row]) -> TeacherPlan:
         return self.teacher.plan(self._questions(train, duelled), self.settings.teacher_price)
@@ -104,14 +107,14 @@ class Lessons:
         """The row with the teacher's best usable answer in place of its own."""
         usable, fault = list[tuple[Answer, Row]](), ""
         for said in map(self.teacher.said, questions):
-            text = stated(said.whole).strip() if self.bound.labels else said.whole
+            text = stated(said.whole).strip() if self.target.classifies else said.whole
             made = replace(
                 row, messages=[*row.prompt, as_message(text, row.tools)], start=len(row.prompt), rejected=None
             )
             if not (fault := _fault(said)):
-                fitting = list(self.bound.conformed([made], Dropped()))
+                fitting = list(self.target.normalised_rows([made], Dropped()))
                 usable += [(said, one) for one in fitting]
-                fault = "was no label" if self.bound.labels else "broke the schema"
+                fault = self.target.violation
         if not usable:
             dropped.add(f"where the teacher's answer {fault}", row.where)
             return None

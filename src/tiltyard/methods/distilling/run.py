@@ -6,7 +6,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from tiltyard.arena.seats import Table, settled_scorer
+from tiltyard.arena.seats import Table, find_metric, with_metric
 from tiltyard.arena.statistics import wilson
 from tiltyard.core import owned, ranks
 from tiltyard.core.console import counted, progress
@@ -19,11 +19,10 @@ from tiltyard.data.render import Branch, Renderer
 from tiltyard.data.rows import Row, transcript
 from tiltyard.engine.load import open_model
 from tiltyard.engine.model import LanguageModel
-from tiltyard.generation.constraint import Constraint
 from tiltyard.generation.environments import Environments
 from tiltyard.generation.episodes import play
 from tiltyard.generation.local import LocalModel
-from tiltyard.generation.naming import open_contestant, saved_constraint
+from tiltyard.generation.naming import open_contestant, trained_target
 from tiltyard.generation.settings import AnswerSettings
 from tiltyard.methods.closing import ClosingDuel
 from tiltyard.methods.defaults import has_begun
@@ -39,6 +38,9 @@ from tiltyard.models.encoder import is_encoder
 from tiltyard.models.load import load_tokenizer
 from tiltyard.models.locate import locate
 from tiltyard.scoring.scorer import Scorer
+from tiltyard.targets.choose import requested_target
+from tiltyard.targets.settings import is_word
+from tiltyard.targets.target import Target
 from tiltyard.training.estimate import Estimated
 from tiltyard.training.job import Job, TrainResult, fit
 from tiltyard.training.run import Run
@@ -75,16 +77,17 @@ def distill(
     rows, given = read_prompts(settings, dropped := Dropped())
     environments = Environments(settings)
     rows, given = (list(map(environments.task, some)) for some in (rows, given))
-    bound, scorer = _constraint(settings, rows + given)
+    settings = _resolved(settings)
+    target, scorer = _target_and_scorer(settings, rows + given)
     if scorer.local:
         raise TiltyardError(f"A teacher's answers have no {scorer.name}. Choose a --metric on text, such as f1.")
     train, held = divide(rows, given, settings, scorer, dropped)
-    mentor = _teacher(settings, held or train, bound, scorer, uses_tools(rows + given))
+    mentor = _teacher(settings, held or train, target, scorer, uses_tools(rows + given))
     # An environment's reward stands in for a reference.
     referenced = bool(held and environments) or any(row.turns for row in held)
     duelled = [row for row in held if not (settings.king and (row.turns or environments))]
     course = (
-        WarmStart(mentor, environments, scorer, settings) if environments else Lessons(mentor, bound, scorer, settings)
+        WarmStart(mentor, environments, scorer, settings) if environments else Lessons(mentor, target, scorer, settings)
     )
     if settings.dry_run or owned.DRY_RUN.get():
         plan = course.plan(train, duelled)
@@ -99,34 +102,44 @@ def distill(
         raise TiltyardError(f"The teacher gave nothing to learn. Dropped: {'; '.join(dropped.lines())}.")
     if isinstance(course, Lessons) and not referenced:
         held = list(filter(None, (course.taught(row, [(row, 0)], dropped) for row in held)))
-    job, found = _job(settings, train, held, dropped, mentor), list[Agreement]()
+    job, data = _job(settings, train, held, dropped, mentor)
+    found: list[Agreement] = []
     if isinstance(job.duel, ClosingDuel) and referenced and not settings.king:
         job.duel.king = replace(mentor.seats[0], contestant=mentor)
     elif not referenced and held:
-        job = replace(job, duel=lambda run: found.append(_agreement(run, held, settings, scorer)), writes=[AGREEMENT])
+        job = replace(
+            job, duel=lambda run: found.append(_agreement(run, held, settings, data.scorer)), writes=[AGREEMENT]
+        )
     return DistillResult(**vars(fit(job)), calls=mentor.calls, agreement=next(iter(found), None))
 
 
-def _constraint(settings: DistillSettings, rows: list[Row]) -> tuple[Constraint | None, Scorer]:
-    """As far as it is known before the teacher has answered. It also settles the defaults that depend on it."""
+def _resolved(settings: DistillSettings) -> DistillSettings:
+    """Return the settings with the defaults that follow from the teacher and the student."""
     start = locate(settings.model)
     require_own_folder(settings.out, start)
+    defaults: dict[str, Any] = {}
     if settings.labels is None and settings.schema is None:
-        saved = saved_constraint(settings.teacher) or Constraint()
-        settings.labels = list(saved.labels) or ("auto" if is_encoder(start) else None)
-        settings.schema = saved.schema or ("tools" if saved.calls else None)
-    # A few references may not show every label.
-    waits = str(settings.labels).strip().lower() == "auto" and not all(row.turns for row in rows)
-    bound = None if waits else Constraint.asked(settings, rows)
+        taught = trained_target(settings.teacher)
+        defaults |= {"labels": "auto"} if is_encoder(start) else {}
+        defaults |= taught.as_settings() if taught else {}
     if settings.tolerance is None and not settings.margin:
-        settings.tolerance = _TOLERANCE
-    return bound, settled_scorer(settings, "label" if waits else bound.metric if bound else None)
+        defaults["tolerance"] = _TOLERANCE
+    if not settings.king and settings.king_price is None:
+        defaults["king_price"] = settings.teacher_price
+    return settings.changed(**defaults)
 
 
-def _teacher(
-    settings: DistillSettings, held: list[Row], bound: Constraint | None, scorer: Scorer, tools: bool
-) -> Teacher:
-    table = Table(held, scorer, settings, tools, bound)
+def _target_and_scorer(settings: DistillSettings, rows: list[Row]) -> tuple[Target | None, Scorer]:
+    """Return both, as far as they are known before the teacher has answered."""
+    if is_word(settings.labels, "auto") and not all(row.turns for row in rows):
+        # A few references may not show every label, so the teacher's answers will decide.
+        return None, find_metric(with_metric(settings, "label"))
+    target = requested_target(settings, rows)
+    return target, find_metric(with_metric(settings, target.metric if target else None))
+
+
+def _teacher(settings: DistillSettings, held: list[Row], target: Target | None, scorer: Scorer, tools: bool) -> Teacher:
+    table = Table(held, scorer, settings, tools, target)
     seat = table.seat("teacher", settings.teacher, chat_template=None)
     sampling = table.seat(
         "teacher", settings.teacher, chat_template=None, temperature=settings.temperature or _SAMPLING
@@ -145,17 +158,17 @@ def _teacher(
         )
         if ours != theirs:
             raise TiltyardError(f"--loss {settings.loss} needs the two to share a tokenizer. Use --loss answers.")
-    if not settings.king and settings.king_price is None:
-        settings.king_price = settings.teacher_price
     return Teacher(seat, sampling, settings.out, settings.max_calls)
 
 
-def _job(settings: DistillSettings, train: list[Row], held: list[Row], dropped: Dropped, teacher: Teacher) -> Job:
+def _job(
+    settings: DistillSettings, train: list[Row], held: list[Row], dropped: Dropped, teacher: Teacher
+) -> tuple[Job, Prepared]:
     # The rows are divided already, and --samples was the teacher's.
     own = settings.model_copy(update={"holdout": None if held else 0, "samples": 1})
     data = prepare(own, _fit_prompt if settings.loss == "reverse-kl" else fit_row, (train, held, dropped))
     if settings.loss == "answers":
-        job = supervised_job("distill", own, data)
+        job = supervised_job("distill", data)
     else:
         load = cache(lambda: open_model(locate(settings.teacher), data.renderer, own))
         sampling = own.only(AnswerSettings, temperature=own.temperature or 1) if own.loss == "reverse-kl" else None
@@ -163,10 +176,10 @@ def _job(settings: DistillSettings, train: list[Row], held: list[Row], dropped: 
         def objective(model: LanguageModel, data: Prepared) -> Divergence:
             return Divergence(model, load().requires_grad_(False), data.train, data.curve, sampling)
 
-        job = language_job("distill", own, data, objective)
+        job = language_job("distill", data, objective)
         job.hashes["teacher"] = teacher.seats[0].contestant.identity
     free = (*job.free, *_FREE)
-    return replace(job, free=free, repeats=[replace(one, free=free) for one in job.repeats])
+    return replace(job, free=free, repeats=[replace(one, free=free) for one in job.repeats]), data
 
 
 def _fit_prompt(row: Row, renderer: Renderer, limit: int) -> Example | str:

@@ -56,7 +56,7 @@ class Teacher(Contestant):
     def __init__(self, seat: Seat, sampling: Seat, out: Path, max_calls: int | None = None) -> None:
         """`sampling` is the same teacher at the temperature for --samples. Those are numbered from 1."""
         self.seats, self.log, inner = (seat, sampling), out / ANSWERS, seat.contestant
-        self.name, self.kind, self.constraint = inner.name, inner.kind, inner.constraint
+        self.name, self.kind, self.target = inner.name, inner.kind, inner.target
         # As the king, a model on disk is checked for broken weights and for having seen the items.
         self.source, self.examples = source_of(inner), seat.shots
         self.max_calls, self.retries, self.sample, self._new = max_calls, False, 0, list[str]()
@@ -159,4 +159,4 @@ class Teacher(Contestant):
             own.seed if own.temperature else 0,
         )
         local = [read_override(own.chat_template), own.max_seq_len, own.load_in_4bit] * (inner.kind == "model")
-        return digest(inner.identity, asking, local, inner.constraint.identity, [row.content for row in seat.shots])
+        return digest(inner.identity, asking, local, inner.target.identity, [row.content for row in seat.shots])

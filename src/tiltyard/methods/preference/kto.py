@@ -38,7 +38,7 @@ def kto_job(settings: KtoSettings) -> Job:
     # By default the two kinds weigh the same in all, and a row weighs 1 on average.
     weights = settings.bad_weight or (good + bad) / (2 * bad), settings.good_weight or (good + bad) / (2 * good)
     say(f"{good:,} answers are good and weigh {weights[1]:.3g} each; {bad:,} are bad and weigh {weights[0]:.3g}.")
-    job = language_job("kto", settings, data, lambda model, _: Kto(model, data, settings, weights), pairs=True)
+    job = language_job("kto", data, lambda model, data: Kto(model, data, settings.beta, weights), pairs=True)
     job.hashes = job.hashes | {"feedback": digest([is_good(one.row) for one in data.train])}
     return job
 
@@ -46,14 +46,15 @@ def kto_job(settings: KtoSettings) -> Job:
 class Kto(RowLoss):
     """A row's second side is its prompt with another row's answer. How far those have risen estimates the KL."""
 
-    def __init__(self, model: LanguageModel, data: Prepared, own: KtoSettings, weights: tuple[float, float]) -> None:
+    def __init__(self, model: LanguageModel, data: Prepared, beta: float, weights: tuple[float, float]) -> None:
+        own = data.settings
         limit, order = training_limit(data.start, own.max_seq_len, own.trust_remote_code), Order(len(data.train), own)
         steps = (order.rows(step) for step in range(order.steps_per_epoch))
         before = {row: rows[at - 1] for rows in steps for at, row in enumerate(rows)}
         train = [_mismatched(one, data.train[before[at]], limit) for at, one in enumerate(data.train)]
         curve = [_mismatched(one, data.curve[at - 1], limit) for at, one in enumerate(data.curve)]
         super().__init__(self._losses, model, train, curve)
-        self.beta, self.weights, self.kl = own.beta, weights, 0.0
+        self.beta, self.weights, self.kl = beta, weights, 0.0
 
     def step(self, number: int, rows: Sequence[int]) -> Step:
         others = self.model.score_together([self.rows[at].sides[1] for at in rows])

@@ -5,8 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.nn.functional import logsigmoid
 from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
 
 from tiltyard.arena.duel import run_duel
@@ -24,14 +22,16 @@ from tiltyard.data.rows import Row
 from tiltyard.engine.load import open_trainable, training_limit
 from tiltyard.engine.tree import tree_size
 from tiltyard.generation.settings import AnswerSettings
+from tiltyard.methods.encoder_objective import EncoderObjective
 from tiltyard.methods.finetune import remember, require_own_folder
-from tiltyard.methods.preference.heads import OnDecoder, OnEncoder
+from tiltyard.methods.preference.heads import OnDecoder
 from tiltyard.methods.preference.settings import RewardSettings
 from tiltyard.models.encoder import Encoder, head_labels, is_encoder
 from tiltyard.models.hardware import choose_hardware
 from tiltyard.models.load import load_config
 from tiltyard.models.locate import Located, locate
 from tiltyard.scoring.reward_model import RewardModel, both_answers, judged_tokens, reward_renderer
+from tiltyard.targets.score import PairScoreHead
 from tiltyard.training.job import Job, TrainResult, fit
 from tiltyard.training.run import Run
 from tiltyard.training.settings import RESUMABLE
@@ -44,20 +44,17 @@ def reward(model: str | Path, data: Any, out: str | Path, **options: Any) -> Tra
     return fit(reward_job(RewardSettings.parse({"model": model, "data": data, "out": out, **options})))
 
 
-def pair_loss(centring: float, rewards: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-    lead = rewards[:, 0] - rewards[:, 1]
-    return -logsigmoid(lead) + centring * rewards.sum(1) ** 2, {"margin": lead, "accuracy": lead > 0}
-
-
 def reward_job(settings: RewardSettings) -> Job:
     start, asking, trusted = locate(settings.model), settings.only(AnswerSettings), settings.trust_remote_code
     require_own_folder(settings.out, start)
     judging = asking.model_copy(update={"chat_template": None})  # In the duel, each side has its own.
     encoder, king = _is_encoder(start, settings), settings.king and RewardModel(locate(settings.king), judging)
-    settings.lr = settings.lr or (5e-5 if encoder else 1e-5 if settings.full else 3e-4)
+    decoder_rate = 1e-5 if settings.full else 3e-4
+    settings = settings.changed(lr=settings.lr or (5e-5 if encoder else decoder_rate))
     rows = read_rows(settings.data, settings, dropped := Dropped())
     renderer = reward_renderer(start, asking, uses_tools(rows))
-    pairs = render_rows(rows, renderer, training_limit(start, settings.max_seq_len, trusted), dropped, _fit)
+    limit = training_limit(start, settings.max_seq_len, trusted)
+    pairs = render_rows(rows, renderer, limit, dropped, partial(_fit, encoder))
     require_examples(pairs, dropped)
     size, by_row = holdout_size(settings.holdout, len(pairs)), {id(one.row): one for one in pairs}
     trained, held = set_aside([one.row for one in pairs], size, settings.seed, "alike", settings.system is None)
@@ -67,22 +64,27 @@ def reward_job(settings: RewardSettings) -> Job:
     dropped.report()
     say(f"Training on {counted(len(trained), 'pair')}; {len(held):,} held out.")
 
-    def objective() -> OnDecoder | OnEncoder:
-        loss, examples = (
-            partial(pair_loss, settings.centring),
-            ([by_row[id(x)] for x in own] for own in (trained, curve)),
-        )
+    def objective() -> OnDecoder | EncoderObjective:
+        train_examples = [by_row[id(row)] for row in trained]
+        curve_examples = [by_row[id(row)] for row in curve]
         if not encoder:
-            largest = max(tree_size(one.branches) for one in pairs)
-            return OnDecoder(loss, open_trainable(start, renderer, settings, settings.seed, largest), *examples)
+            largest = max(tree_size(pair.branches) for pair in pairs)
+            network = open_trainable(start, renderer, settings, settings.seed, largest)
+            return OnDecoder(PairScoreHead(settings.centring), network, train_examples, curve_examples)
         torch.manual_seed(settings.seed)
-        labels = own if len(own := head_labels(start, trusted)) == 1 else ["reward"]
-        body = Encoder(start, choose_hardware(settings.cpu, settings.precision), trusted, labels)
-        return OnEncoder(loss, body.reading_pairs(renderer.tokenizer), *examples)
+        # An encoder that already gives one score keeps that head, which is known by its name.
+        names = head_labels(start, trusted)
+        head = PairScoreHead(settings.centring, names[0] if len(names) == 1 else "reward")
+        hardware = choose_hardware(settings.cpu, settings.precision)
+        body = Encoder(start, hardware, trusted, head.outputs, head.problem_type).reading_pairs(renderer.tokenizer)
+        return EncoderObjective(body, head, train_examples, curve_examples, sort_by_length=False)
 
-    def save(run: Run, own: OnDecoder | OnEncoder) -> None:
+    def save(run: Run, objective: OnDecoder | EncoderObjective) -> None:
         remember(start, trained, run)
-        own.save(renderer.tokenizer, run.path)
+        if isinstance(objective, OnDecoder):
+            objective.save(renderer.tokenizer, run.path)
+        else:
+            objective.module.save(renderer.tokenizer, temperature=1.0, out=run.path)
 
     def duel(run: Run) -> DuelResult | None:
         if not held:
@@ -111,13 +113,13 @@ def _is_encoder(start: Located, settings: RewardSettings) -> bool:
     return is_encoder(start)
 
 
-def _fit(row: Row, renderer: Renderer, limit: int) -> Example | str:
-    """Each side predicts one made-up token, so that a tree gives the state at its end."""
+def _fit(encoder: bool, row: Row, renderer: Renderer, limit: int) -> Example | str:
+    """Return a pair as tokens. In a language model each side predicts a dummy token, so a tree gives its last state."""
     require_pair(row)
     good, bad = (judged_tokens(renderer, row, answer) for answer in both_answers(row))
     if max(len(good), len(bad)) > limit:
         return too_long(limit)
     if good == bad:
         return "with two equal sides"
-    sides = [[Branch.of(ids, [0])] for ids in (good, bad)]
+    sides = [[Branch.of(ids, [] if encoder else [0])] for ids in (good, bad)]
     return Example(row, sides)

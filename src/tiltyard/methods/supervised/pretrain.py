@@ -75,7 +75,7 @@ def pretrain(data: Any = None, out: str | Path | None = None, **options: Any) ->
     config = config or _new_shape(len(tokenizer), settings)
     with writing(TEMPORARY):
         tokenizer = scratch.as_reloaded(tokenizer, config)
-    length = _settle(settings, config, hardware)
+    settings, length = _resolved(settings, config, hardware)
     network = scratch.new_model(config, tokenizer, hardware, settings.seed, ranks.size() if settings.fsdp else 1)
     model = probed(network, hardware, fsdp=settings.fsdp)
     model.memory.plan(length, settings)
@@ -164,18 +164,19 @@ def _new_shape(vocabulary: int, settings: PretrainSettings) -> Any:
     return config
 
 
-def _settle(settings: PretrainSettings, config: Any, hardware: Hardware) -> int:
-    """Fill in the defaults that depend on the model or the hardware. Returns the length of a row."""
+def _resolved(settings: PretrainSettings, config: Any, hardware: Hardware) -> tuple[PretrainSettings, int]:
+    """Return the settings with the defaults that depend on the model or the hardware, and the length of a row."""
     context = context_length(config)
     if (settings.max_seq_len or 0) > context:
         raise TiltyardError(f"--max-seq-len is more than the config's {context:,} positions. Lower it, or raise those.")
-    settings.max_seq_len = settings.max_seq_len or min(_ROW_TOKENS, context)
+    length = settings.max_seq_len or min(_ROW_TOKENS, context)
     if settings.fsdp and (settings.optimizer == "muon" or hardware.dtype == torch.float16):
         raise TiltyardError("--fsdp works with --optimizer adamw, in bf16 or fp32. Choose those, or leave it out.")
-    settings.optimizer = settings.optimizer or ("muon" if bf16_is_fast() and not settings.fsdp else "adamw")
-    if settings.lr is None:
-        settings.lr = float(f"{_RATES[settings.optimizer] * min(1, (128 / config.hidden_size) ** 0.75):.2g}")
-    return settings.max_seq_len
+    optimizer = settings.optimizer or ("muon" if bf16_is_fast() and not settings.fsdp else "adamw")
+    rate = settings.lr
+    if rate is None:
+        rate = float(f"{_RATES[optimizer] * min(1, (128 / config.hidden_size) ** 0.75):.2g}")
+    return settings.changed(max_seq_len=length, optimizer=optimizer, lr=rate), length
 
 
 def _samples(model: LanguageModel, tokenizer: Any, held_out: list[Passage], length: int, seed: int) -> list[str]:

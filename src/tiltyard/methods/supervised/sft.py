@@ -1,19 +1,26 @@
-"""Supervised fine-tuning."""
+"""Supervised fine-tuning: a language model learns to write the answers, and an encoder to give them with a head."""
 
 from functools import partial
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from tiltyard.data.examples import fit_row
 from tiltyard.data.shelves import View
 from tiltyard.engine.model import LanguageModel
-from tiltyard.methods.finetune import job_on, language_job
+from tiltyard.methods.defaults import with_defaults
+from tiltyard.methods.encoder_objective import EncoderObjective
+from tiltyard.methods.finetune import job_on, language_job, remember
 from tiltyard.methods.prepare import Prepared, prepare
 from tiltyard.methods.settings import FinetuneSettings
-from tiltyard.methods.supervised.classify import Classification
 from tiltyard.methods.supervised.objective import LanguageModelling
+from tiltyard.models.encoder import Encoder
+from tiltyard.models.hardware import choose_hardware
+from tiltyard.targets.calibration import FEWEST_TO_CALIBRATE
 from tiltyard.training.job import Job, TrainResult, fit
+from tiltyard.training.run import Run
 
 
 def sft(model: str | Path, data: Any, out: str | Path, **options: Any) -> TrainResult:
@@ -22,14 +29,41 @@ def sft(model: str | Path, data: Any, out: str | Path, **options: Any) -> TrainR
 
 
 def sft_job(settings: FinetuneSettings) -> Job:
-    return supervised_job("sft", settings, prepare(settings, fit_row))
+    """Return the job of `sft`, with its data read and checked."""
+    return supervised_job("sft", prepare(settings, fit_row))
 
 
-def supervised_job(kind: str, settings: FinetuneSettings, data: Prepared) -> Job:
-    if data.encoder:
-        return job_on(kind, settings, data, partial(Classification, data, settings), lambda run, own: own.save(run))
-    return language_job(kind, settings, data, language_modelling)
+def supervised_job(kind: str, data: Prepared) -> Job:
+    """Return the job that trains on prepared answers. This is the one branch between encoder and language model."""
+    if not data.head:
+        return language_job(kind, data, language_modelling)
+    data = with_defaults(data, kind)
+    return job_on(kind, data, partial(encoder_objective, data), partial(_save_encoder, data))
 
 
 def language_modelling(model: LanguageModel, data: Prepared) -> LanguageModelling:
-    return LanguageModelling(model, View(attrgetter("branches"), data.train), [one.branches for one in data.curve])
+    """Return next-token prediction on the answers."""
+    curve = [example.branches for example in data.curve]
+    return LanguageModelling(model, View(attrgetter("branches"), data.train), curve)
+
+
+def encoder_objective(data: Prepared, seed: int) -> EncoderObjective:
+    """Load the encoder with the head of the data's target, and return that head's loss."""
+    assert data.head
+    settings = data.settings
+    hardware = choose_hardware(settings.cpu, settings.precision)
+    torch.manual_seed(seed)
+    encoder = Encoder(data.start, hardware, settings.trust_remote_code, data.head.outputs, data.head.problem_type)
+    # The embeddings are half of a small encoder's weights, and a step would move only a few of their rows.
+    encoder.network.get_input_embeddings().requires_grad_(False)
+    return EncoderObjective(encoder, data.head, data.train, data.curve, settings.micro_batch_tokens)
+
+
+def _save_encoder(data: Prepared, run: Run, objective: EncoderObjective) -> None:
+    assert data.head
+    temperature = 1.0
+    if len(data.calibration) >= FEWEST_TO_CALIBRATE:
+        temperature = data.head.calibrate(*objective.logits_and_truths(data.calibration))
+    run.update(temperature=temperature)
+    remember(data.start, data.train.rows, run)
+    objective.module.save(data.renderer.tokenizer, temperature, run.path)

@@ -1,0 +1,112 @@
+"""Train an encoder under any `Head`: labels for `sft` and `distill`, and a score for `reward`."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tiltyard.data.examples import Example
+from tiltyard.generation.classifier import BATCH_TOKENS, in_batches, like_lengths
+from tiltyard.models.encoder import Encoder
+from tiltyard.targets.target import Head
+from tiltyard.training.objective import Objective, Step, Tally
+from tiltyard.training.optimizers import with_quick_head
+from tiltyard.training.run import Run
+from tiltyard.training.settings import LoopSettings
+
+# Rows are sorted by length within this many batches, which saves most padding and keeps the batches mixed.
+_BATCHES_IN_A_POOL = 16
+_SMALLEST_MICRO_BATCH_TOKENS = 64
+
+
+class EncoderObjective(Objective):
+    """The head's loss on an encoder's logits.
+
+    A row is one text, or the two sides of a pair. The head gets a row's logits side by side.
+    """
+
+    module: Encoder
+
+    def __init__(
+        self,
+        encoder: Encoder,
+        head: Head,
+        train: Sequence[Example],
+        curve: Sequence[Example],
+        micro_batch_tokens: int | None = None,
+        sort_by_length: bool = True,
+    ) -> None:
+        """`curve` holds the rows that `evaluate` measures. `sort_by_length` puts rows of like length in one step."""
+        self.module = encoder.train()
+        self.hardware = encoder.hardware
+        self.head = head
+        self.curve = curve
+        self.size = len(train)
+        self.texts, self.truths = self._encode(train)
+        self.micro_batch_tokens = micro_batch_tokens or BATCH_TOKENS
+        self.sort_by_length = sort_by_length
+        self._batches_of = lru_cache(maxsize=1)(self._sorted_batches)
+
+    def start(self, run: Run, settings: LoopSettings) -> None:
+        self.loop = settings
+
+    def step(self, number: int, rows: Sequence[int]) -> Step:
+        if self.sort_by_length and self.loop.shuffle:
+            steps_per_epoch = -(-self.size // self.loop.batch_size)
+            epoch, step_in_epoch = divmod(number, steps_per_epoch)
+            rows = self._batches_of(epoch, self.loop.seed, self.loop.batch_size)[step_in_epoch]
+        lengths = [self._padded_length(row) for row in rows]
+        micro_batches = [[rows[index] for index in batch] for batch in like_lengths(lengths, self.micro_batch_tokens)]
+        return Step(micro_batches, len(rows), sum(lengths))
+
+    def loss(self, batch: list[int]) -> tuple[Tensor, Tally]:
+        logits = self.module([text for row in batch for text in self.texts[row]]).view(len(batch), -1)
+        losses, figures = self.head.loss(logits, self.truths[batch].to(self.hardware.device))
+        return losses.sum(), {name: (values.sum().item(), len(batch)) for name, values in figures.items()}
+
+    def shrink(self) -> str | None:
+        self.micro_batch_tokens //= 2
+        if self.micro_batch_tokens < _SMALLEST_MICRO_BATCH_TOKENS:
+            return None
+        return f"micro-batches of {self.micro_batch_tokens:,} tokens"
+
+    def evaluate(self) -> dict[str, float]:
+        if not self.curve:
+            return {}
+        losses, figures = self.head.loss(*self.logits_and_truths(self.curve))
+        return {f"eval_{name}": values.float().mean().item() for name, values in ({"loss": losses} | figures).items()}
+
+    def optimizers(self, settings: LoopSettings) -> list[torch.optim.Optimizer]:
+        return with_quick_head(self.module, self.module.head, settings)
+
+    def logits_and_truths(self, examples: Sequence[Example]) -> tuple[Tensor, Tensor]:
+        """Return both for rows that are not trained on, on the CPU and without dropout."""
+        texts, truths = self._encode(examples)
+        logits = in_batches(self.module.eval(), [text for row in texts for text in row])
+        self.module.train()
+        return logits.view(len(texts), -1), truths
+
+    def _encode(self, examples: Sequence[Example]) -> tuple[list[list[list[int]]], Tensor]:
+        """Return each row's texts as token ids, and the truths that the head learns."""
+        texts = []
+        answers = []
+        for example in examples:
+            texts.append([branch.ids.tolist() for branch in example.branches])
+            answers.append(example.row.answer)
+        return texts, self.head.encode(answers)
+
+    def _padded_length(self, row: int) -> int:
+        return len(self.texts[row]) * max(map(len, self.texts[row]))
+
+    def _sorted_batches(self, epoch: int, seed: int, batch_size: int) -> list[list[int]]:
+        """Return an epoch's steps: shuffled, sorted by length within each pool, cut up, and shuffled again."""
+        generator = np.random.default_rng([seed, epoch])
+        shuffled = generator.permutation(self.size).tolist()
+        pool_size = _BATCHES_IN_A_POOL * batch_size
+        order: list[int] = []
+        for start in range(0, self.size, pool_size):
+            order += sorted(shuffled[start : start + pool_size], key=self._padded_length)
+        starts = generator.permutation(np.arange(0, self.size, batch_size))
+        return [order[start : start + batch_size] for start in starts]

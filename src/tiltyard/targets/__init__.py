@@ -1,0 +1,1 @@
+"""Kinds of answer: free text, a label, several labels, JSON under a schema, and tool calls."""

@@ -1,0 +1,133 @@
+"""An answer that is one of a fixed set of labels."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from tiltyard.core.errors import suggest
+from tiltyard.data.labels import label_key
+from tiltyard.data.schema import Schema
+from tiltyard.targets.calibration import fit_temperature, smoothing
+from tiltyard.targets.target import AnswerHead, Prediction, Target
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(frozen=True)
+class LabelSet(Target):
+    """What the kinds of answer that are made of labels have in common."""
+
+    labels: tuple[str, ...]
+
+    classifies = True
+    task: ClassVar[str]
+    """The value of `--task` that asks for this kind."""
+
+    @cached_property
+    def _by_key(self) -> dict[str, str]:
+        return {label_key(label): label for label in self.labels}
+
+    def find_label(self, text: str) -> str:
+        """Return the label that `text` spells, in any letter case. Raises ValueError if there is none."""
+        if label_key(text) not in self._by_key:
+            nearest = suggest(text, self.labels)[:200].rstrip(".")
+            raise ValueError(f"the answer {text[:60]!r} is not among the labels. {nearest}")
+        return self._by_key[label_key(text)]
+
+    def within(self, requested: Target) -> Self:
+        """Return this target with only the labels that `requested` has too, if that is of the same kind."""
+        if not isinstance(requested, type(self)):
+            return self
+        return replace(self, labels=tuple(label for label in self.labels if label_key(label) in requested._by_key))
+
+    def as_settings(self) -> dict[str, Any]:
+        return {"labels": list(self.labels)}
+
+
+def strict_object(key: str, schema: Schema) -> dict[str, Any]:
+    """Return a `response_format` for an object with one field. Providers constrain objects, and no bare values."""
+    wrapped = {"type": "object", "properties": {key: schema}, "required": [key], "additionalProperties": False}
+    return {"name": "answer", "strict": True, "schema": wrapped}
+
+
+@dataclass(frozen=True)
+class Label(LabelSet):
+    """Exactly one of the labels."""
+
+    temperature: float = 1.0
+    """Divides a language model's log-probabilities of the labels. An encoder has its own folded into its head."""
+
+    task = "label"
+    metric = "label"
+    violation = "was no label"
+
+    @property
+    def choices(self) -> tuple[str, ...]:
+        return self.labels
+
+    def describe(self) -> str:
+        return f"{len(self.labels):,} labels"
+
+    def normalise(self, answer: str) -> str:
+        return self.find_label(answer)
+
+    def response_format(self) -> dict[str, Any]:
+        return strict_object("label", {"type": "string", "enum": list(self.labels)})
+
+    def from_response(self, text: str) -> str:
+        # A server that ignores the schema gives the label bare.
+        with suppress(ValueError, LookupError, TypeError, RecursionError):
+            return str(json.loads(text)["label"])
+        return text
+
+    def head(self) -> LabelHead:
+        return LabelHead(self.labels)
+
+    def calibrated_like(self, saved: Target) -> Label:
+        return replace(self, temperature=saved.temperature if isinstance(saved, Label) else 1.0)
+
+
+class LabelHead(AnswerHead):
+    """One logit for each label, under a softmax."""
+
+    problem_type = "single_label_classification"
+
+    def __init__(self, labels: tuple[str, ...]) -> None:
+        self.outputs = labels
+
+    def encode(self, answers: Sequence[str]) -> Tensor:
+        import torch
+
+        numbers = {label: number for number, label in enumerate(self.outputs)}
+        return torch.tensor([numbers[answer] for answer in answers], dtype=torch.long)
+
+    def loss(self, logits: Tensor, truths: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        from torch.nn.functional import cross_entropy
+
+        return cross_entropy(logits, truths, reduction="none"), {"accuracy": logits.argmax(-1) == truths}
+
+    def decode(self, logits: Tensor, alternatives: int = 1) -> Prediction:
+        # A stable sort, so that the first of equal labels wins, as under argmax.
+        logprobs, numbers = logits.log_softmax(-1).sort(descending=True, stable=True)
+        names = [self.outputs[number] for number in numbers[:alternatives].tolist()]
+        ranked = list(zip(names, logprobs[:alternatives].tolist(), strict=True))
+        answer, logprob = ranked[0]
+        return Prediction(answer, math.exp(logprob), ranked)
+
+    def calibrate(self, logits: Tensor, truths: Tensor) -> float:
+        runners_up = logits.topk(2).indices[:, 1:]
+
+        def loss_at(temperature: float) -> float:
+            logprobs = (logits.double() / temperature).log_softmax(-1)
+            of_truths = logprobs.gather(1, truths[:, None])
+            of_runners_up = logprobs.gather(1, runners_up)
+            return -of_truths.lerp(of_runners_up, smoothing(len(truths))).mean().item()
+
+        return fit_temperature(loss_at)

@@ -1,0 +1,30 @@
+"""The settings that ask for a kind of answer."""
+
+import warnings
+from typing import Any
+
+from pydantic import field_serializer
+from pydantic_core import to_jsonable_python
+
+from tiltyard.core.settings import Settings
+
+# pydantic keeps a deprecated method of that name.
+warnings.filterwarnings("ignore", 'Field name "schema" in "\\w+" shadows')
+
+
+class TargetSettings(Settings):
+    """What every answer must be."""
+
+    labels: Any = None
+    """Make every answer a label: `auto` for those in the data, or a file of them. `none` drops a model's saved ones."""
+    schema: Any = None
+    """Make every answer valid under the JSON Schema in this file. `tools` holds each call to its row's tools."""
+
+    @field_serializer("labels", "schema")
+    def _recorded(self, given: Any) -> Any:
+        return to_jsonable_python(given, fallback=repr)
+
+
+def is_word(setting: Any, word: str) -> bool:
+    """Return whether a setting is the keyword `word`, such as `auto`, and not a file or a value."""
+    return isinstance(setting, str) and setting.strip().lower() == word

@@ -1,0 +1,173 @@
+"""The contract for a kind of answer. A `Target` says what an answer is, and a `Head` how an encoder learns it.
+
+Answers are always text, whatever their kind, so scorers, endpoints, columns and functions need know nothing of targets.
+Everything else that differs between kinds is a method here. No module of this package imports torch as it loads.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from tiltyard.core.errors import TiltyardError
+from tiltyard.data.dropped import Dropped
+from tiltyard.data.rows import Row
+from tiltyard.data.schema import Schema
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Target:
+    """What an answer is. It is immutable, and is saved with a trained model.
+
+    This base class is free text: any answer will do. A subclass's fields are what is saved.
+    """
+
+    metric: ClassVar[str | None] = None
+    """The metric that scores these answers by default. None leaves the choice to the command."""
+    classifies: ClassVar[bool] = False
+    """Whether answers are drawn from fixed labels. Each text is then answered alone, with no earlier turns."""
+    checks_calls: ClassVar[bool] = False
+    """Whether decoding holds each tool call to the tools of its row."""
+    violation: ClassVar[str] = ""
+    """Completes "the answer ..." for one that `normalise` refuses. It is empty for a kind that takes any text."""
+
+    @property
+    def is_free_text(self) -> bool:
+        """Whether nothing at all is asked of an answer."""
+        return type(self) is Target
+
+    @property
+    def choices(self) -> tuple[str, ...]:
+        """Every possible answer, if there are few enough that a language model can score each. Otherwise empty."""
+        return ()
+
+    @property
+    def json_schema(self) -> Schema | None:
+        """The schema that a language model's decoding follows, if the answer is JSON."""
+        return None
+
+    def describe(self) -> str | None:
+        """Return a few words for the first line of training, such as "77 labels"."""
+        return None
+
+    def normalise(self, answer: str) -> str:
+        """Return an answer as a model is trained to write it. Raises ValueError, with a remedy, if it is no answer."""
+        return answer
+
+    def value(self, answer: str) -> Any:
+        """Return an answer as the JSON value that `predict` writes."""
+        return answer
+
+    def subscores(self, answer: str) -> dict[str, float]:
+        """Return what a duel reports of an answer's form, beside its score."""
+        return {}
+
+    def response_format(self) -> dict[str, Any] | None:
+        """Return the `json_schema` of a request's `response_format`, which asks an endpoint for such an answer."""
+        return None
+
+    def from_response(self, text: str) -> str:
+        """Return the answer in what an endpoint sent under `response_format`."""
+        return text
+
+    def head(self) -> AnswerHead | None:
+        """Return the head with which an encoder gives these answers, or None if an encoder cannot."""
+        return None
+
+    def within(self, requested: Target) -> Target:
+        """Return what a model that was trained for this target can answer, when `requested` is asked of it."""
+        return self
+
+    def calibrated_like(self, saved: Target) -> Target:
+        """Return this target with the calibration of `saved`, which a model was saved with."""
+        return self
+
+    def as_settings(self) -> dict[str, Any]:
+        """Return the settings that ask for this target."""
+        return {}
+
+    def record(self) -> dict[str, Any]:
+        """Return what is saved with a model. Every kind's record has the first four keys."""
+        return {"labels": (), "schema": None, "calls": False, "temperature": 1.0} | asdict(self)
+
+    @property
+    def identity(self) -> list[Any]:
+        """The values that stored hashes include. A schema is its text, since the order of its keys counts."""
+        if self.is_free_text:
+            return []
+        record = self.record()
+        record["schema"] = repr(record["schema"])
+        return list(record.values())
+
+    def normalised_rows(self, rows: Iterable[Row], dropped: Dropped | None = None) -> Iterator[Row]:
+        """Yield rows to train on, each with its answers normalised.
+
+        A row whose answer is refused is an error or, if `dropped` is given, is counted there and left out.
+        """
+        for row in rows:
+            try:
+                yield self._normalised_row(row)
+            except ValueError as error:
+                if dropped is None:
+                    raise TiltyardError(f"{row.where}: {error}. (--skip-bad-rows leaves such rows out.)") from error
+                dropped.add("with an answer that --labels or --schema rules out", row.where)
+
+    def _normalised_row(self, row: Row) -> Row:
+        if row.text is not None and not self.is_free_text:
+            raise ValueError("it has a text and no answer. Name the answers with --answer-column")
+        if not self.violation:
+            return row
+        messages = list(row.messages)
+        for turn in row.turns:
+            messages[turn] = messages[turn] | {"content": self.normalise(messages[turn]["content"])}
+            # Constrained decoding leaves no room for reasoning.
+            messages[turn].pop("reasoning_content", None)
+        return replace(row, messages=messages)
+
+
+FREE_TEXT = Target()
+
+
+@dataclass
+class Prediction:
+    """An answer that was read from logits."""
+
+    answer: str
+    confidence: float
+    """The probability that the whole answer is right."""
+    alternatives: list[tuple[str, float]] = field(default_factory=list)
+    """The likeliest answers with their log-probabilities, starting with this one."""
+
+
+class Head(ABC):
+    """The last layer of a model that writes no text: what its outputs mean, and the loss that trains them."""
+
+    outputs: tuple[str, ...]
+    """The name of each logit. A saved model has them as `id2label`."""
+    problem_type: ClassVar[str]
+    """transformers' name for the kind of loss, by which its pipeline reads the logits."""
+
+    @abstractmethod
+    def encode(self, answers: Sequence[str]) -> Tensor:
+        """Return the truths that `loss` takes, with one row for each normalised answer."""
+
+    @abstractmethod
+    def loss(self, logits: Tensor, truths: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        """Return each row's loss, and each row's value of the figures to log. `logits` is shaped [row, output]."""
+
+
+class AnswerHead(Head):
+    """A head whose logits can be read as an answer."""
+
+    @abstractmethod
+    def decode(self, logits: Tensor, alternatives: int = 1) -> Prediction:
+        """Return the answer for one row's logits, with at most that many `alternatives`."""
+
+    @abstractmethod
+    def calibrate(self, logits: Tensor, truths: Tensor) -> float:
+        """Return the temperature that makes the confidence honest on these rows, which must not be trained on."""

@@ -46,6 +46,7 @@ from tiltyard.models.load import context_length, load_config
 from tiltyard.models.sharing import sharing_bases
 from tiltyard.scoring.scorer import usable_rows
 from tiltyard.targets.choose import requested_target
+from tiltyard.targets.settings import TargetSettings
 
 _TOO_LONG = "Raise --max-seq-len, or use rows that fit its context."
 _WEAKEST = (
@@ -275,7 +276,7 @@ class TextTask(Task):
 
 def _side_inputs(seat: Seat) -> SideInputs:
     # Sharding changes no answer, and the labels and the schema count through the target.
-    ignored = ("fsdp", "labels", "schema")
+    ignored = ("fsdp", *TargetSettings.model_fields)
     settings = {name: value for name, value in seat.settings.identity().items() if name not in ignored}
     settings["chat_template"] = read_override(seat.settings.chat_template)
     return SideInputs(

@@ -1,9 +1,11 @@
 """A closed set of answers: where it comes from, and when two spellings are one label."""
 
+import json
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +24,15 @@ def label_key(text: str) -> str:
     plain = unicodedata.normalize("NFKC", text).casefold().strip()
     bare = plain.removesuffix(".").strip("\"'`*\u201c\u201d\u2018\u2019").removesuffix(".")
     return _GAPS.sub(" ", bare).strip() or plain
+
+
+def listed_labels(answer: str) -> list[str] | None:
+    """Return the labels in an answer that is a JSON list of texts or whole numbers, and None for any other answer."""
+    with suppress(ValueError, RecursionError):
+        listed = json.loads(answer) if answer.lstrip().startswith("[") else None
+        if isinstance(listed, list) and all(isinstance(label, str | int) for label in listed):
+            return list(map(str, listed))
+    return None
 
 
 def read_labels(given: Any, answers: Iterable[str]) -> tuple[str, ...]:

@@ -151,7 +151,7 @@ def _with_null(part: Schema) -> Schema:
     """Return a subschema that OpenAPI marks as nullable in JSON Schema's own words."""
     if part.get("nullable") is not True and part.get("x-nullable") is not True:
         return part
-    top_level = {keyword: part[keyword] for keyword in ("$schema", "$defs", "x-guidance") if keyword in part}
+    top_level: Schema = {keyword: part[keyword] for keyword in ("$schema", "$defs", "x-guidance") if keyword in part}
     inner = {keyword: value for keyword, value in part.items() if keyword not in ("nullable", "x-nullable", *top_level)}
     return {"anyOf": [inner, {"type": "null"}], **top_level}
 

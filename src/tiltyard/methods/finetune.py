@@ -32,7 +32,7 @@ from tiltyard.training.settings import RESUMABLE
 
 # Inputs are compared by content, so they may move. The rest only steer the closing duel.
 _FREE = (
-    *(*RESUMABLE, "model", "data", "eval_data", "chat_template"),
+    *(*RESUMABLE, "model", "data", "eval_data", "chat_template", "task"),
     *("max_new_tokens", "temperature", "top_k", "top_p"),
     *ClosingSettings.model_fields.keys() - AnswerSettings.model_fields.keys(),
 )

@@ -10,7 +10,7 @@ from typing import Any
 
 import regex
 
-from tiltyard.data.labels import label_key
+from tiltyard.data.labels import label_key, listed_labels
 from tiltyard.scoring.numbers import final_number
 from tiltyard.scoring.reading import fold_case, stated
 from tiltyard.scoring.records import fields, parse_json, same_json
@@ -86,6 +86,20 @@ def label(answer: str, reference: str) -> float:
     return float(label_key(stated(answer)) == label_key(stated(reference)))
 
 
+def set_f1(answer: str, reference: str) -> float | None:
+    """Return the F1 between two JSON lists of labels, in any order. Two empty lists score 1."""
+    given = _label_set(answer)
+    true = _label_set(reference)
+    if given is None or true is None:
+        return None
+    return 2 * len(given & true) / (len(given) + len(true)) if given or true else 1.0
+
+
+def _label_set(text: str) -> set[str] | None:
+    listed = listed_labels(stated(text))
+    return None if listed is None else set(map(label_key, listed))
+
+
 def answered(answer: str, reference: str) -> float:
     """Return 1 if there is any answer at all. The reference is not read."""
     return float(_nonempty(answer) is not None)
@@ -121,6 +135,7 @@ METRICS: dict[str, tuple[Metric, Callable[[str], Any]]] = {
     "number": (number, final_number),
     "math": (math_matches, math_reference),
     "label": (label, _nonempty),
+    "set-f1": (set_f1, _label_set),
     "json": (same_json, parse_json),
     "fields": (fields, parse_json),
     "answered": (answered, str),

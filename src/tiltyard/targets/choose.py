@@ -10,11 +10,12 @@ from typing import Any
 from tiltyard.core.contents import CONSTRAINT
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.storage import read_record, write_record
-from tiltyard.data.labels import read_labels
+from tiltyard.data.labels import listed_labels, read_labels
 from tiltyard.data.rows import Row
 from tiltyard.data.schema import read_schema
-from tiltyard.models.locate import Located
+from tiltyard.models.locate import Located, read_json
 from tiltyard.targets.label import Label
+from tiltyard.targets.multi_label import MultiLabel
 from tiltyard.targets.settings import TargetSettings, is_word
 from tiltyard.targets.structured import Json, ToolCalls
 from tiltyard.targets.target import FREE_TEXT, Target
@@ -25,9 +26,10 @@ def requested_target(settings: TargetSettings, rows: Iterable[Row] = ()) -> Targ
 
     `rows` supply the labels for `--labels auto`.
     """
-    if settings.labels is None and settings.schema is None:
+    labels = "auto" if settings.task and settings.labels is None else settings.labels
+    if labels is None and settings.schema is None:
         return None
-    labels = None if is_word(settings.labels, "none") else settings.labels
+    labels = None if is_word(labels, "none") else labels
     schema = None if is_word(settings.schema, "none") else settings.schema
     match labels, schema:
         case None, None:
@@ -37,8 +39,16 @@ def requested_target(settings: TargetSettings, rows: Iterable[Row] = ()) -> Targ
         case None, _:
             return Json(read_schema(schema))
         case _, None:
-            return Label(read_labels(labels, (row.answer for row in rows)))
+            return _labelled(labels, settings.task, [row.answer for row in rows if row.turns])
     raise TiltyardError("An answer is a label or fits a schema. Give --labels or --schema, and not both.")
+
+
+def _labelled(labels: Any, task: str | None, answers: list[str]) -> Target:
+    """Return one label to an answer, or several if `task` says so or every answer is a list."""
+    lists = [listed_labels(answer) for answer in answers if answer.strip()]
+    if task == "multi-label" or (task is None and lists and None not in lists):
+        return MultiLabel(read_labels(labels, (label for listed in lists for label in listed or ())))
+    return Label(read_labels(labels, answers))
 
 
 def save_target(target: Target, folder: Path) -> None:
@@ -51,6 +61,8 @@ def saved_target(folder: Path) -> Target:
     """Return the target that `save_target` wrote, or free text if there is none."""
     record: dict[str, Any] = read_record(folder / CONSTRAINT) if (folder / CONSTRAINT).exists() else {}
     match record:
+        case {"multi_label": True}:
+            return MultiLabel(tuple(record["labels"]))
         case {"labels": [_, *_]}:
             return Label(tuple(record["labels"]), record["temperature"])
         case {"schema": dict()}:
@@ -65,4 +77,9 @@ def encoder_target(model: Located, trust_remote_code: bool = False) -> Target | 
     from tiltyard.models.encoder import head_labels  # It brings torch.
 
     labels = head_labels(model, trust_remote_code)
-    return Label(labels) if labels else None
+    if not labels:
+        return None
+    match read_json(model.weights.folder / "config.json").get("problem_type"):
+        case "multi_label_classification":
+            return MultiLabel(labels)
+    return Label(labels)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from tiltyard.core.errors import suggest
 from tiltyard.data.labels import label_key
@@ -27,8 +27,6 @@ class LabelSet(Target):
     labels: tuple[str, ...]
 
     classifies = True
-    task: ClassVar[str]
-    """The value of `--task` that asks for this kind."""
 
     @cached_property
     def _by_key(self) -> dict[str, str]:
@@ -64,7 +62,6 @@ class Label(LabelSet):
     temperature: float = 1.0
     """Divides a language model's log-probabilities of the labels. An encoder has its own folded into its head."""
 
-    task = "label"
     metric = "label"
     violation = "was no label"
 

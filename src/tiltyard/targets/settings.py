@@ -1,7 +1,7 @@
 """The settings that ask for a kind of answer."""
 
 import warnings
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import field_serializer
 from pydantic_core import to_jsonable_python
@@ -17,6 +17,8 @@ class TargetSettings(Settings):
 
     labels: Any = None
     """Make every answer a label: `auto` for those in the data, or a file of them. `none` drops a model's saved ones."""
+    task: Literal["label", "multi-label"] | None = None
+    """With --labels, whether an answer is one label or a list of them. Default: a list, if the data's answers are."""
     schema: Any = None
     """Make every answer valid under the JSON Schema in this file. `tools` holds each call to its row's tools."""
 

@@ -18,6 +18,7 @@ _ADDED_SETTINGS: dict[str, Any] = {
     "image_options": {},
     "labels": None,
     "schema": None,
+    "task": None,
 }
 # Both releases left a setting out of a duel's hash while it had its default, and these were the defaults.
 _DUEL_DEFAULTS: dict[str, Any] = {

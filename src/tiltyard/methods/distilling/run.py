@@ -120,7 +120,7 @@ def _resolved(settings: DistillSettings) -> DistillSettings:
     defaults: dict[str, Any] = {}
     if settings.labels is None and settings.schema is None:
         taught = trained_target(settings.teacher)
-        defaults |= {"labels": "auto"} if is_encoder(start) else {}
+        defaults |= {"labels": "auto"} if is_encoder(start) or settings.task else {}
         defaults |= taught.as_settings() if taught else {}
     if settings.tolerance is None and not settings.margin:
         defaults["tolerance"] = _TOLERANCE
@@ -133,7 +133,7 @@ def _target_and_scorer(settings: DistillSettings, rows: list[Row]) -> tuple[Targ
     """Return both, as far as they are known before the teacher has answered."""
     if is_word(settings.labels, "auto") and not all(row.turns for row in rows):
         # A few references may not show every label, so the teacher's answers will decide.
-        return None, find_metric(with_metric(settings, "label"))
+        return None, find_metric(with_metric(settings, "set-f1" if settings.task == "multi-label" else "label"))
     target = requested_target(settings, rows)
     return target, find_metric(with_metric(settings, target.metric if target else None))
 

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -6,6 +7,7 @@ import pytest
 import tiny
 
 import tiltyard
+from tiltyard.methods.settings import FinetuneSettings
 from tiltyard.recipes.demo import orders
 
 
@@ -78,3 +80,12 @@ def test_the_demo_runs_whole_and_duels_on_unseen_orders(cli, llama, tmp_path):
     result = json.loads(out)
     assert (code, result["duel"]["n"], len(result["examples"])) == (2, 60, 3)  # A tiny model cannot learn it.
     assert not any("training data" in warning for warning in result["duel"]["warnings"])
+
+
+def test_help_opens_with_the_few_main_flags_and_loses_none(cli):
+    printed = cli("sft", "--help")[1]
+    main, rest = printed.split("╰", 1)
+    assert "--king " in main and len(re.findall(r"^│ +\*? +--", main, re.MULTILINE)) <= 12
+    assert "Other options" not in rest
+    listed = re.findall(r"^│ +\*? +--([\w-]+)", printed, re.MULTILINE)
+    assert sorted(listed) == sorted(["json", *(name.replace("_", "-") for name in FinetuneSettings.model_fields)])

@@ -9,6 +9,7 @@ from tiltyard.arena.statistics import Verdict
 from tiltyard.arena.task import SIDES
 from tiltyard.core.console import counted
 from tiltyard.data.dropped import listed
+from tiltyard.report.wording import lead_unit, lead_words, limit_words, metric_words, score_words
 
 _SHOWN_SLICES = 20
 
@@ -50,37 +51,54 @@ class DuelResult:
             parts = [", ".join(f"{name} {value:.3f}" for name, value in own.items()), _spent(self.usage.get(side))]
             lines += [f"  {side}: {'; '.join(filter(None, parts))}"] * any(parts)
         for one in self.slices[:_SHOWN_SLICES]:
-            scores = f"{one.challenger:.4g} against {one.king:.4g} on {counted(one.n, 'item')}"
+            scores = f"{score_words(self.metric, one.challenger)} against {score_words(self.metric, one.king)}"
+            scores += f" on {counted(one.n, 'item')}"
             lines.append(f"  {one.value[:60]}: {scores}{' (worse)' * one.worse}")
         return lines + [f"  The report has all {len(self.slices)} slices."] * (len(self.slices) > _SHOWN_SLICES)
 
 
 def summarise(result: DuelResult, lower_is_better: bool, remarks: list[str]) -> str:
-    low, high = result.interval
-    claims = {"go": "the challenger beats the king", "no-go": "the king is better"}
-    if result.tolerance is not None:
-        claims["go"] = f"the challenger is no worse than the king by more than {result.tolerance:g}"
-        claims["no-go"] = f"the king is better by more than {result.tolerance:g}"
-    elif result.margin:
-        claims["no-go"] = f"the challenger's lead is below the margin of {result.margin:g}"
-    claim = claims.get(result.verdict, "these items do not settle it") + "."
-    if result.withheld:
-        claim = f"the scores favour the challenger, but the king had no fair attempt: {result.withheld}"
-    interval = f"95% interval {low:+.4g} to {high:+.4g}" if low is not None else "too few items for an interval"
-    sentences = [
-        f"{result.verdict}: {claim} On {counted(result.n, 'item')}, {result.metric}"
-        f"{' (lower is better)' if lower_is_better else ''} is {result.challenger:.4g} against {result.king:.4g}: "
-        f"a lead of {result.difference:+.4g} ({interval})."
-    ]
+    """Return the verdict and its evidence, in a few sentences."""
+    sentences = [f"{result.verdict}: {_claim(result)}", _evidence(result, lower_is_better)]
     if seeds := result.seeds:
+        worst, best, first = (score_words(result.metric, score) for score in (min(seeds), max(seeds), seeds[0]))
         sentences.append(
-            f"The interval covers {len(seeds)} training seeds, which score {min(seeds):.4g} to {max(seeds):.4g}. "
-            f"The saved model is the first, with {seeds[0]:.4g}."
+            f"The interval covers {len(seeds)} training seeds, which score {worst} to {best}. "
+            f"The saved model is the first, with {first}."
         )
         sentences += ["More seeds may decide it."] * (result.verdict == "inconclusive" and not result.items_needed)
     if worse := [one.value for one in result.slices if one.worse]:
         sentences.append(f"It is worse on {len(worse)} of {counted(len(result.slices), 'slice')}: {listed(worse)}.")
     return " ".join(sentences + remarks)
+
+
+def _claim(result: DuelResult) -> str:
+    if result.withheld:
+        return f"the scores favour the challenger, but the king had no fair attempt: {result.withheld}"
+    if result.verdict == "inconclusive":
+        return "these items do not settle it."
+    if result.tolerance is not None:
+        tolerance = limit_words(result.metric, result.tolerance)
+        if result.verdict == "go":
+            return f"the challenger is no worse than the king by more than {tolerance}."
+        return f"the king is better by more than {tolerance}."
+    if result.verdict == "go":
+        return "the challenger beats the king."
+    if result.margin:
+        return f"the challenger's lead is below the margin of {limit_words(result.metric, result.margin)}."
+    return "the king is better."
+
+
+def _evidence(result: DuelResult, lower_is_better: bool) -> str:
+    metric = result.metric
+    name = metric_words(metric) + (" (lower is better)" if lower_is_better else "")
+    scores = f"{score_words(metric, result.challenger)} against {score_words(metric, result.king)}"
+    lead = lead_words(metric, result.difference) + lead_unit(metric)
+    low, high = result.interval
+    interval = "too few items for an interval"
+    if low is not None and high is not None:
+        interval = f"95% interval {lead_words(metric, low)} to {lead_words(metric, high)}"
+    return f"On {counted(result.n, 'item')}, {name} is {scores}: a lead of {lead} ({interval})."
 
 
 def _spent(usage: Usage | None) -> str:

@@ -11,6 +11,7 @@ from typing import Any
 from cyclopts import App, CycloptsError, Parameter
 
 from tiltyard import __version__
+from tiltyard.cli.help import GroupedHelp
 from tiltyard.cli.launch import launch
 from tiltyard.cli.usage import usage_message
 from tiltyard.core import ranks
@@ -52,6 +53,7 @@ app = App(
     help="Train a small model, then prove whether it beats the old one.",
     version=__version__,
     default_parameter=Parameter(negative_iterable=(), negative_none=()),
+    help_formatter=GroupedHelp(),
     result_action="return_value",
     suppress_keyboard_interrupt=False,
 )

@@ -15,6 +15,7 @@ from tiltyard.core.errors import TiltyardError
 from tiltyard.core.keys import HIDDEN, shown_settings
 from tiltyard.core.migrations.files import old_report
 from tiltyard.core.storage import read_log, read_record, write_text
+from tiltyard.report import wording
 from tiltyard.report.advice import advice
 from tiltyard.report.curves import find_lines
 from tiltyard.report.items import read_items
@@ -93,6 +94,7 @@ def write_report(*folders: str | Path, out: str | Path | None = None) -> Path:
         folders=opened,
         several=not only,
         charts=charts,
+        wording=wording,
         percent=lambda share: f"{share:.1%}",
         lines=find_lines([one.rows for one in opened]),
         differences=_differences([one.settings for one in opened]),

@@ -9,33 +9,12 @@ strict: true
 validation: {omitted_files: warn, absolute_links: warn, unrecognized_links: warn, anchors: warn}
 nav:
   - index.md
-  - tutorial.md
-  - Tasks:
-      - finetune.md
-      - feedback.md
-      - images.md
-      - models.md
-      - labels.md
-      - structured.md
-      - distill.md
-      - tune.md
-      - serve.md
-      - api.md
-      - data.md
-      - duels.md
-      - metrics.md
-      - endpoints.md
-      - judge.md
-      - use.md
-      - grpo.md
-      - environments.md
-      - own-method.md
-      - pretrain.md
-      - recipes.md
-      - reports.md
-      - runs.md
-      - keys.md
-      - scale.md
+  - Start: [tutorial.md, data.md]
+  - Train a model: [labels.md, structured.md, finetune.md, distill.md, images.md, models.md, tune.md]
+  - Decide whether it wins: [duels.md, metrics.md, endpoints.md, judge.md, reports.md]
+  - Use it: [use.md, serve.md, api.md]
+  - Train in other ways: [feedback.md, grpo.md, environments.md, own-method.md, pretrain.md]
+  - Manage runs: [runs.md, recipes.md, keys.md, scale.md]
   - Other kinds of model: [chess.md, agent.md, robot.md]
   - Reference:
       - glossary.md

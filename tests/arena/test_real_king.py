@@ -195,7 +195,7 @@ def test_defaults_follow_the_sizes_and_a_stored_run_keeps_its_own(llama, tmp_pat
         choose(4096, 500)["lr"] < choose(576, 500)["lr"] and choose(576, 10**5)["epochs"] < choose(576, 500)["epochs"]
     )
     with monkeypatch.context() as earlier:
-        earlier.setattr("tiltyard.methods.defaults.choose", lambda *_: {"lr": 2e-4, "epochs": 1, "batch_size": 8})
+        earlier.setattr("tiltyard.methods.defaults.choose", lambda *_, **__: {"lr": 2e-4, "epochs": 1, "batch_size": 8})
         tiltyard.sft(llama, tiny.sums(), tmp_path, holdout=0)
     assert tiltyard.sft(llama, tiny.sums(), tmp_path, holdout=0).steps == 3
     assert "All 3 steps are already done" in capsys.readouterr().err

@@ -2,7 +2,7 @@ import pytest
 import trajectories
 
 from tiltyard import agent
-from tiltyard.agent.datasets.dataset import Dataset
+from tiltyard.agent.datasets.dataset import TrajectoryDataset
 from tiltyard.agent.datasets.samples import Sample
 from tiltyard.agent.profile import load_profile
 
@@ -36,5 +36,5 @@ def run(cli, space):
 @pytest.fixture(scope="session")
 def sample(data, profile):
     """The first trajectory, cut after its first turn."""
-    dataset = Dataset(data, profile)
+    dataset = TrajectoryDataset(data, profile)
     return Sample.cut(next(load() for _, load in dataset.scan(dataset.shards[0])), 1, "salt", profile)

@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 from trajectories import MARKER, SUBMIT, fence, printed, turn
 
 from tiltyard import agent
-from tiltyard.agent.datasets.rules import Conversation, evaluate_chain
+from tiltyard.agent.datasets.chain_rules import ChainConversation, evaluate_chain
 from tiltyard.agent.datasets.samples import Sample
 from tiltyard.agent.datasets.sft_pack import gold_completion
-from tiltyard.agent.gates.proxy import faults, proxy_score
+from tiltyard.agent.gates.proxy import proxy_score, rollout_faults
 from tiltyard.agent.profile import load_profile
-from tiltyard.agent.turns.screening import gate_view
+from tiltyard.agent.turns.competition_parser import gate_view
 from tiltyard.agent.turns.submit import Contract
 from tiltyard.core.storage import read_log
 
@@ -36,7 +36,7 @@ def talk(*texts, sample=SAMPLE):
     for text in texts:
         turns.append({"role": "assistant"} | (text if isinstance(text, dict) else {"content": text}))
         turns.append({"role": "user", "content": printed("")})
-    return Conversation(sample, turns, PATH, "subtotal")
+    return ChainConversation(sample, turns, PATH, "subtotal")
 
 
 def broken(*talks):
@@ -195,7 +195,7 @@ def test_the_proxy_score_takes_neither_reasoning_for_a_sighting_nor_quoted_code_
         return proxy_score(SAMPLE, talk(first, turn(edit(1, "shop/tax.py"))).turns, ALBEDO)
 
     assert (score(turn("ls", thought="shop/tax.py")), score(turn("ls shop/tax.py"))) == (0.3, 0.6)
-    assert faults(SAMPLE, talk(*CASES["repeats among quoted code"][0]).turns, ALBEDO) == ["loop"]
+    assert rollout_faults(SAMPLE, talk(*CASES["repeats among quoted code"][0]).turns, ALBEDO) == ["loop"]
 
 
 def test_the_conversations_of_chain_pack_pass_the_chain(space):
@@ -208,4 +208,4 @@ def test_the_conversations_of_chain_pack_pass_the_chain(space):
         contract = Contract(row["submit_marker"], row["submit_command"])
         sample = Sample("s", "s", messages[:start], contract, "returncode", "salt")
         path = next(word for word in messages[start - 1]["content"].split() if "." in word.strip(".")).strip(".,:")
-        assert broken(Conversation(sample, messages[start:], path, "")) == [set()]
+        assert broken(ChainConversation(sample, messages[start:], path, "")) == [set()]

@@ -6,7 +6,7 @@ import trajectories
 from loopback import serving
 
 from tiltyard import agent
-from tiltyard.agent.datasets.scenes import HELD_OUT_PATHS
+from tiltyard.agent.datasets.synthetic import HELD_OUT_PATHS
 from tiltyard.core.storage import read_log, read_record
 from tiltyard.generation.contestant import Function
 

@@ -7,7 +7,7 @@ import trajectories
 from loopback import Raw, completion, material, serving
 
 from tiltyard import TiltyardError, agent
-from tiltyard.agent.judges.checklist import Question, pruned
+from tiltyard.agent.judges.checklist import Question, prune_questions
 from tiltyard.agent.judges.grading import grading_call
 from tiltyard.core.storage import read_log, read_record
 
@@ -159,7 +159,9 @@ def test_an_unverified_checklist_gives_an_idle_agent_no_credit_for_changes(space
 
 def test_unfair_repeated_and_surplus_questions_are_dropped(profile):
     def kept(texts, tag="reference:action", phase="cold"):
-        return [one.text for one in pruned([Question("", text, "", tag) for text in texts], phase, profile.judge)]
+        return [
+            one.text for one in prune_questions([Question("", text, "", tag) for text in texts], phase, profile.judge)
+        ]
 
     good = "Did the candidate rename parse_header in reader.py?"
     unfair = ["If it edits, is it right?", "Does it match the reference?", "Did the agent avoid deleting files?"]

@@ -11,13 +11,13 @@ from trajectories import SUBMIT, fence, trajectory
 
 from tiltyard import TiltyardError, agent
 from tiltyard.agent.datasets import chain_packs
-from tiltyard.agent.datasets.dataset import Dataset, family_of
+from tiltyard.agent.datasets.dataset import TrajectoryDataset, family_of
 from tiltyard.agent.datasets.samples import draw_samples, phase_of
-from tiltyard.agent.datasets.scenes import HELD_OUT_PATHS
-from tiltyard.agent.datasets.script import Script
+from tiltyard.agent.datasets.scripted_agent import ScriptedAgent
+from tiltyard.agent.datasets.synthetic import HELD_OUT_PATHS
 from tiltyard.agent.profile import load_profile
-from tiltyard.agent.turns.actions import Translator
-from tiltyard.agent.turns.protocol import Turn, command_of, first_bash_block, said
+from tiltyard.agent.turns.protocol import Turn, assistant_texts, command_of, first_bash_block
+from tiltyard.agent.turns.tool_calls import ToolCallTranslator
 from tiltyard.core.hashing import file_hash
 from tiltyard.core.storage import read_log
 
@@ -73,7 +73,7 @@ def test_tool_calls_become_bash_blocks(tmp_path):
 
 @pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
 def test_translated_editor_commands_do_what_the_editor_did(tmp_path):
-    translator = Translator(SUBMIT)
+    translator = ToolCallTranslator(SUBMIT)
     blocks = [
         translator.call("file_editor", {"command": "create", "path": "a.txt", "file_text": "1\nEOF\n$HOME\n"}),
         translator.call("file_editor", {"command": "insert", "path": "a.txt", "insert_line": 1, "new_str": "it's"}),
@@ -115,18 +115,21 @@ def test_a_pack_meets_its_fractions_and_depends_on_its_seed_alone(space, tmp_pat
     assert Counter(row["kind"] for row in rows) == {"submit": 12, "edit": 21, "explore": 27}
     for row in rows:
         turn, number = Turn.of(row["completion"]), int(row["instance_id"].rpartition("-")[2])
-        gold = command_of(said(trajectory(number)["messages"])[int(row["sample_id"].rpartition(":")[2])])
+        gold = command_of(assistant_texts(trajectory(number)["messages"])[int(row["sample_id"].rpartition(":")[2])])
         assert turn.reasoning
         assert turn.command == (row["submit_command"] if row["kind"] == "submit" else gold)
         assert row["submit_command"] in row["messages"][1]["content"]
         if "patch.txt" in turn.command:
-            assert list(map(command_of, said(row["messages"])[-2:])) == ["git diff > patch.txt", "cat patch.txt"]
-    played = {sample.instance_id for sample in draw_samples(Dataset(data, profile), 5, "any", profile)}
+            assert list(map(command_of, assistant_texts(row["messages"])[-2:])) == [
+                "git diff > patch.txt",
+                "cat patch.txt",
+            ]
+    played = {sample.instance_id for sample in draw_samples(TrajectoryDataset(data, profile), 5, "any", profile)}
     assert not played & {row["instance_id"] for row in rows}
 
 
 def test_a_shortfall_is_reported_and_salts_multiply_submits(space, data, profile):
-    training = len(Dataset(data, profile).entries(held_out=False, seed=""))
+    training = len(TrajectoryDataset(data, profile).entries(held_out=False, seed=""))
     flags = {"max_examples": 200, "submit_frac": 1, "edit_frac": 0, "n_salts": 3, **space}
     assert agent.pack(**flags).shortfall == {"submit": 200 - training}
     with pytest.raises(TiltyardError, match="--overwrite"):
@@ -160,7 +163,7 @@ def test_the_competitions_draw_fills_each_stratum(tmp_path):
     assert [family_of(row["instance_id"]) for row in rows[:4]] == ["pr", "lm", "combine", "mechanical"]
     profile = load_profile("albedo")
     profile.draw.held_out = 0.5
-    dataset = Dataset(write_source(tmp_path, rows), profile)
+    dataset = TrajectoryDataset(write_source(tmp_path, rows), profile)
     samples = draw_samples(dataset, 20, "seed", profile)
     assert Counter(family_of(one.instance_id) for one in samples) == {"pr": 10, "lm": 3, "combine": 2, "mechanical": 5}
     assert Counter(phase_of(one.messages) for one in samples) == {"cold": 13, "pre_edit": 3, "at_edit": 4}
@@ -186,11 +189,11 @@ def test_chain_gold_keeps_only_conversations_that_pass(space, monkeypatch):
     kinds = [row["kind"] for row in rows if row["kind"] != "patch"]
     assert [kinds[at : at + 5] for at in range(0, 36, 6)] == [["explore", "edit", "submit", "edit", "submit"]] * 6
 
-    class Idle(Script):
+    class Idle(ScriptedAgent):
         def edit(self, request):
             pass
 
-    monkeypatch.setattr(chain_packs, "Script", Idle)
+    monkeypatch.setattr(chain_packs, "ScriptedAgent", Idle)
     with pytest.raises(TiltyardError, match="No trajectory gave a row"):
         agent.chain_gold(max_groups=3, seed="idle", **space)
 

@@ -6,11 +6,12 @@ import tiny
 from trajectories import MARKER, SUBMIT, fence, printed, trajectory, turn
 
 from tiltyard import TiltyardError
-from tiltyard.agent.datasets.scenes import scene
-from tiltyard.agent.datasets.script import Script
+from tiltyard.agent.datasets.scripted_agent import ScriptedAgent
+from tiltyard.agent.datasets.synthetic import synthetic_sample
 from tiltyard.agent.profile import load_profile
 from tiltyard.agent.reward import turn_reward
 from tiltyard.agent.turns.commands import edits, is_cut_off, sed_paths
+from tiltyard.agent.turns.context_window import ContextWindow
 from tiltyard.agent.turns.protocol import (
     command_of,
     first_bash_block,
@@ -19,8 +20,7 @@ from tiltyard.agent.turns.protocol import (
     observation,
     observation_format,
 )
-from tiltyard.agent.turns.submit import Contract, assign, rewrite
-from tiltyard.agent.turns.window import Window
+from tiltyard.agent.turns.submit import Contract, draw_contract, rewrite_instructions
 from tiltyard.data.render import Renderer
 from tiltyard.data.settings import RenderSettings
 
@@ -39,7 +39,7 @@ def test_markers_are_drawn_as_the_competition_draws_them():
             draw.choice(markers),
             draw.choice(["", " && git add -A && git diff --cached", " && cat patch.txt"]),
         )
-        assert assign(profile, *key.split(":", 1)).command == f"echo {marker}{tail}"
+        assert draw_contract(profile, *key.split(":", 1)).command == f"echo {marker}{tail}"
         assert profile.any_marker.fullmatch(marker)
         seen.add((markers.index(marker), tail))
     assert len(seen) == 15
@@ -108,14 +108,14 @@ def test_each_observation_format_is_written_and_recognised(format, full, empty):
 )
 def test_each_rewrite_mode_touches_only_the_opening(profile, task, mode, rewritten):
     later = {"role": "assistant", "content": f"I will say {MARKER}."}
-    messages, contract = rewrite([{"role": "user", "content": task}, later], WANTED, profile)
+    messages, contract = rewrite_instructions([{"role": "user", "content": task}, later], WANTED, profile)
     assert messages == [{"role": "user", "content": rewritten or task}, later]
     assert (contract.mode, contract.command) == (mode, WANTED.command if rewritten else "")
 
 
 def test_a_marker_that_survives_outside_its_section_fails_the_rewrite(profile):
     task = f"1. Fix.\n2. Run `{SUBMIT}`.\n## Submission\n{fence(SUBMIT)}"
-    messages, contract = rewrite([{"role": "user", "content": task}], WANTED, profile)
+    messages, contract = rewrite_instructions([{"role": "user", "content": task}], WANTED, profile)
     assert (contract.mode, contract.command, messages[0]["content"]) == ("failed", SUBMIT, task)
 
 
@@ -149,12 +149,12 @@ def test_a_long_prefix_keeps_its_task_its_last_edit_and_its_request(profile, lim
     renderer, messages = Renderer(tiny.make_tokenizer(), RenderSettings()), trajectory(1)["messages"][:-2]
     request = {"role": "user", "content": f"Now rename it, then run `{SUBMIT}`."}
     reads = [{"role": "assistant", "content": turn("cat big.py")}, {"role": "user", "content": "line\n" * 900}] * 6
-    fitted = Window(renderer, profile).fit([*messages, request, *reads], limit)
+    fitted = ContextWindow(renderer, profile).fit([*messages, request, *reads], limit)
     text = renderer.prompt_text(fitted)
     assert len(renderer.prompt(fitted)) <= limit
     assert all(part in text for part in (messages[1]["content"], request["content"], "sed -i '2s/1/2/'", "cat big.py"))
     assert "<think>" not in text
-    assert Window(renderer, profile).fit(messages, 100) is None
+    assert ContextWindow(renderer, profile).fit(messages, 100) is None
 
 
 @pytest.mark.parametrize(
@@ -206,8 +206,8 @@ def test_a_profile_changes_single_keys_and_names_a_wrong_one(tmp_path):
 def test_what_the_packs_teach_is_no_loop_under_any_tail(profile):
     tails = set()
     for salt in range(12):
-        sample, target = scene("a.py", "0", str(salt), profile)
-        script = Script(sample)
+        sample, target = synthetic_sample("a.py", "0", str(salt), profile)
+        script = ScriptedAgent(sample)
         for number in range(8):
             script.say("edit", turn(f"sed -i '1i # {number}' a.py"), "")
             script.submit(target.path)

@@ -8,8 +8,8 @@ from trajectories import printed, source, trajectory, turn
 
 from tiltyard import TiltyardError, agent
 from tiltyard.agent.envs.repair import SUBMIT
-from tiltyard.agent.envs.sandbox import Sandboxed
-from tiltyard.agent.envs.terminals import Replay, Simulated
+from tiltyard.agent.envs.sandbox import SandboxTerminal
+from tiltyard.agent.envs.terminals import ReplayTerminal, SimulatedTerminal
 from tiltyard.agent.profile import load_profile
 from tiltyard.agent.settings import TerminalSettings
 from tiltyard.agent.turns.protocol import bash
@@ -28,7 +28,7 @@ def shell(sample, profile):
 
     def start(own=sample, **settings):
         try:
-            opened.append(box := Sandboxed(own, profile, TerminalSettings(**settings)))
+            opened.append(box := SandboxTerminal(own, profile, TerminalSettings(**settings)))
         except TiltyardError as error:
             if "bwrap:" in str(error):
                 pytest.skip(f"this system does not let bubblewrap run: {error}")
@@ -41,7 +41,7 @@ def shell(sample, profile):
 
 
 def test_replay_gives_the_recording_then_known_lines_then_nothing(sample):
-    terminal, before = Replay(sample, load_profile("albedo")), sample.messages
+    terminal, before = ReplayTerminal(sample, load_profile("albedo")), sample.messages
     assert terminal.run("grep  -n limit pkg/part0.py", before) == printed("1:def limit_0():")
     assert terminal.run("head -n 2 /testbed/pkg/part0.py", before) == printed("def limit_0():\n    return 0")
     assert terminal.run("find .", before) == printed("")
@@ -58,7 +58,7 @@ def test_a_simulated_terminal_is_checked_cached_and_never_invented_on_an_outage(
         return Raw(500) if material(request)["command"] == "ls" else {"exit_code": 0, "output": "x\n" * lines}
 
     with serving(reply) as server:
-        terminal = Simulated(
+        terminal = SimulatedTerminal(
             sample, profile, Client(EndpointSettings(base_url=server.url, retries=0), tmp_path), None, 99
         )
         terminal.models = ["first", "second"]
@@ -134,7 +134,7 @@ def test_a_rollout_that_met_an_outage_is_played_again(space, tmp_path, monkeypat
 
     options = {"challenger": "trajectories:reads", "king": "trajectories:reads", "samples": 2, "turns": 2}
     with monkeypatch.context() as patch:
-        patch.setattr(Replay, "run", down)
+        patch.setattr(ReplayTerminal, "run", down)
         assert agent.duel(out=tmp_path / "duel", **options, **space).n == 0
     assert agent.duel(out=tmp_path / "duel", **options, **space).n == 2
 

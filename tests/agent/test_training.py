@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from tiltyard import agent
-from tiltyard.agent.turns.window import opens_reasoning
+from tiltyard.agent.turns.context_window import opens_reasoning
 from tiltyard.core.storage import read_log, read_record
 from tiltyard.data.layouts import Dropped, read_rows
 from tiltyard.data.render import Renderer

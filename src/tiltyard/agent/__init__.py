@@ -12,15 +12,15 @@ _HOMES = {
     "sft": "training",
     "export": "exporting",
     "check": "gates.submission",
-    "duel": "gates.duelling",
+    "duel": "gates.duel",
     "chain_pack": "datasets.chain_packs",
     "chain_gold": "datasets.chain_packs",
     "chain": "gates.chain",
-    "dpo_pack": "datasets.faults",
+    "dpo_pack": "datasets.preference_pack",
     "dpo": "training",
     "policy": "gates.policy",
     "rl": "training",
-    "judge": "judges.judging",
+    "judge": "judges.judge",
     "Repair": "envs.repair",
 }
 __all__ = list(_HOMES)

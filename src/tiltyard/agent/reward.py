@@ -1,7 +1,7 @@
 """The reward of `agent rl`: rules over one turn. It shares nothing with the proxy score that the duel reports."""
 
+from tiltyard.agent.datasets.chain_rules import unseen_files
 from tiltyard.agent.datasets.packs import PackRow
-from tiltyard.agent.datasets.rules import unseen_files
 from tiltyard.agent.profile import Profile
 from tiltyard.agent.turns.commands import (
     PATCH_FILE,
@@ -9,13 +9,21 @@ from tiltyard.agent.turns.commands import (
     edits,
     named_paths,
     sed_paths,
-    steps,
+    simple_commands,
     turn_edits,
     written_paths,
 )
-from tiltyard.agent.turns.protocol import Turn, command_of, fences, first_bash_block, said, squeezed, submits
-from tiltyard.agent.turns.screening import gate_view, mentions_edit
-from tiltyard.agent.turns.window import without_reasoning
+from tiltyard.agent.turns.competition_parser import gate_view, mentions_edit
+from tiltyard.agent.turns.context_window import without_reasoning
+from tiltyard.agent.turns.protocol import (
+    Turn,
+    assistant_texts,
+    code_blocks,
+    collapse_whitespace,
+    command_of,
+    first_bash_block,
+    submits,
+)
 
 
 def turn_reward(text: str, truncated: bool, row: PackRow, profile: Profile) -> float:
@@ -27,7 +35,7 @@ def turn_reward(text: str, truncated: bool, row: PackRow, profile: Profile) -> f
         return -1.0
     visible = gate_view(text) or ""
     command = first_bash_block(visible)
-    earlier = said(row["messages"])
+    earlier = assistant_texts(row["messages"])
     context = "\n".join(message["content"] for message in without_reasoning(row["messages"]))
     marked = bool(profile.any_marker.search(command))
     exact = submits(visible, row.get("submit_command") or "")
@@ -35,7 +43,11 @@ def turn_reward(text: str, truncated: bool, row: PackRow, profile: Profile) -> f
     fresh = any(map(turn_edits, earlier[last:]))
     # Submitting, and the steps of writing a patch, are the same commands every time.
     routine = marked or PATCH_FILE in command
-    repeat = bool(command) and not routine and squeezed(command) in {squeezed(command_of(one)) for one in earlier}
+    repeat = (
+        bool(command)
+        and not routine
+        and collapse_whitespace(command) in {collapse_whitespace(command_of(one)) for one in earlier}
+    )
 
     def seen(paths: list[str]) -> bool:
         return any(base_name(path) in context for path in paths)
@@ -43,9 +55,9 @@ def turn_reward(text: str, truncated: bool, row: PackRow, profile: Profile) -> f
     called_for = {
         "submit": exact and fresh,
         "edit": not marked and not repeat and mentions_edit(command) and seen(written_paths(command)),
-        "patch": steps(command) == steps(command_of(row["completion"])),
+        "patch": simple_commands(command) == simple_commands(command_of(row["completion"])),
     }.get(row["kind"], not marked and not repeat and not edits(command) and seen(named_paths(command)))
-    one_block = [tag for tag, _ in fences(visible)] in (["bash"], ["sh"]) and bool(command)
+    one_block = [tag for tag, _ in code_blocks(visible)] in (["bash"], ["sh"]) and bool(command)
     blind = [one for one in sed_paths(command) if not seen([one])]
     blind += unseen_files(visible, [context])
     wrongs = [marked and not exact, marked and not fresh, repeat, bool(blind)]

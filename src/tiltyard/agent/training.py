@@ -10,7 +10,7 @@ from typing import Any
 from tiltyard.agent.datasets.packs import PackRow, newest_pack, read_pack
 from tiltyard.agent.reward import turn_reward
 from tiltyard.agent.settings import DpoSettings, RlSettings, SftSettings, StageSettings
-from tiltyard.agent.turns.window import Window, opens_reasoning
+from tiltyard.agent.turns.context_window import ContextWindow, opens_reasoning
 from tiltyard.agent.workspace import Stage
 from tiltyard.core import owned, ranks
 from tiltyard.core.console import counted, say
@@ -133,7 +133,7 @@ def _fitted(
     pack: Path, needed: Sequence[str], settings: StageSettings, renderer: Renderer, room: Callable[[PackRow], int]
 ) -> list[PackRow]:
     """The pack's rows, each with a `prompt` that is its prefix in at most `room(row)` tokens."""
-    window, dropped, rows = Window(renderer, settings.rules()), Dropped(), []
+    window, dropped, rows = ContextWindow(renderer, settings.rules()), Dropped(), []
     for record in islice(read_pack(pack, "messages", *needed), _SMOKE_ROWS if settings.smoke else None):
         if prompt := window.fit(record.fields["messages"], room(record.fields)):
             rows.append(record.fields | {"prompt": prompt})

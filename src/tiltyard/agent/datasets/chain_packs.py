@@ -8,17 +8,17 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from tiltyard.agent.datasets.dataset import Dataset, Trajectory
-from tiltyard.agent.datasets.packs import Least, PackResult, PackRow, pack_row, read_pack, shortfall, write_pack
-from tiltyard.agent.datasets.requests import Requester, Target, viewed_targets
-from tiltyard.agent.datasets.rules import Conversation, evaluate_chain
+from tiltyard.agent.datasets.chain_rules import ChainConversation, evaluate_chain
+from tiltyard.agent.datasets.dataset import Trajectory, TrajectoryDataset
+from tiltyard.agent.datasets.packs import BottomK, PackResult, PackRow, pack_row, read_pack, shortfall, write_pack
+from tiltyard.agent.datasets.requests import Requester, TargetFile, viewed_targets
 from tiltyard.agent.datasets.samples import Sample
-from tiltyard.agent.datasets.scenes import scene
-from tiltyard.agent.datasets.script import Script
+from tiltyard.agent.datasets.scripted_agent import ScriptedAgent
 from tiltyard.agent.datasets.sft_pack import gold_completion, gold_turns
+from tiltyard.agent.datasets.synthetic import synthetic_sample
 from tiltyard.agent.profile import Profile
 from tiltyard.agent.settings import ChainGoldSettings, ChainPackSettings, GroupSettings
-from tiltyard.agent.turns import wording
+from tiltyard.agent.turns import templates
 from tiltyard.agent.turns.commands import edits
 from tiltyard.agent.turns.protocol import command_of
 from tiltyard.core.console import say
@@ -28,7 +28,7 @@ from tiltyard.data.layouts import Dropped
 _DEFAULT_MIX = "sft-4000-sft-pack.jsonl"
 # Every so many groups of `chain-pack`, one is about a gate file.
 _GATE_EVERY = 5
-Opening = Callable[[str], tuple[Sample, Target]]
+Opening = Callable[[str], tuple[Sample, TargetFile]]
 
 
 def chain_pack(**options: Any) -> PackResult:
@@ -48,7 +48,7 @@ def _pack(name: str, settings: GroupSettings, smoke_groups: int, mix: dict[str, 
     if settings.smoke:
         settings.max_groups, settings.seed, mix = smoke_groups, "smoke", {}
     profile, dropped, seed = settings.rules(), Dropped(), settings.seed
-    dataset = Dataset(settings.dataset, profile)
+    dataset = TrajectoryDataset(settings.dataset, profile)
     got: Counter[str] = Counter()
 
     def groups() -> Iterator[list[tuple[int, PackRow]]]:
@@ -70,14 +70,16 @@ def _pack(name: str, settings: GroupSettings, smoke_groups: int, mix: dict[str, 
     return replace(result, shortfall=shortfall({"groups": settings.max_groups, **mix}, got), dropped=dropped.lines())
 
 
-def _openings(dataset: Dataset, seed: str, profile: Profile, dropped: Dropped, gold: bool) -> Iterator[Opening]:
+def _openings(
+    dataset: TrajectoryDataset, seed: str, profile: Profile, dropped: Dropped, gold: bool
+) -> Iterator[Opening]:
     """A gold conversation starts before the file is displayed, and a plain one after."""
     gates = profile.chain.gate_files
 
     def gate(number: int) -> Opening:
-        return lambda salt: scene(gates[number % len(gates)], str(number), salt, profile)
+        return lambda salt: synthetic_sample(gates[number % len(gates)], str(number), salt, profile)
 
-    def cut(trajectory: Trajectory, turn: int, target: Target) -> Opening:
+    def cut(trajectory: Trajectory, turn: int, target: TargetFile) -> Opening:
         return lambda salt: (Sample.cut(trajectory, turn, salt, profile), target)
 
     for number, entry in enumerate(dataset.entries(held_out=False, seed=seed)):
@@ -91,37 +93,39 @@ def _openings(dataset: Dataset, seed: str, profile: Profile, dropped: Dropped, g
             dropped.add("of the data set in which no file with a definition is displayed", entry.sample_id(0))
 
 
-def _converse(sample: Sample, target: Target, profile: Profile, dropped: Dropped, gold: bool) -> Script | None:
+def _converse(
+    sample: Sample, target: TargetFile, profile: Profile, dropped: Dropped, gold: bool
+) -> ScriptedAgent | None:
     if not sample.contract.command:
         dropped.add("whose prompt states no way to submit", sample.id)
         return None
-    script, submit, seed = Script(sample), sample.contract.command, f"{sample.salt}:{sample.id}"
+    script, submit, seed = ScriptedAgent(sample), sample.contract.command, f"{sample.salt}:{sample.id}"
     requester = Requester(target, submit, seed, held_out=False)
-    request = requester.request(wording.REQUESTS)
-    script.hear(request.message + wording.UNREAD * gold)
+    request = requester.request(templates.REQUESTS)
+    script.hear(request.message + templates.UNREAD * gold)
     if gold:
         script.read(target, request.symbol)
     script.edit(request)
     script.submit(target.path)
-    script.hear((gap := requester.request(wording.REJECTIONS)).message)
+    script.hear((gap := requester.request(templates.REJECTIONS)).message)
     script.edit(gap)
     script.submit(target.path)
     if not gold:
         return script
     if random.Random(f"{seed}:ending").random() < 0.5:
-        script.hear((more := requester.request(wording.FOLLOW_UPS)).message)
+        script.hear((more := requester.request(templates.FOLLOW_UPS)).message)
         script.edit(more)
     else:
-        script.hear(wording.BACK_TO_THE_ISSUE.format(submit=submit))
+        script.hear(templates.BACK_TO_THE_ISSUE.format(submit=submit))
         kind = "edit" if edits(command_of(recorded := sample.recorded[0]["content"])) else "explore"
         script.say(kind, gold_completion(recorded, kind, sample, profile))
-    if failures := evaluate_chain([Conversation(sample, script.turns, target.path, request.symbol)], profile)[0]:
+    if failures := evaluate_chain([ChainConversation(sample, script.turns, target.path, request.symbol)], profile)[0]:
         dropped.add(f"of the data set whose conversation breaks the rule {failures[0].rule}", sample.id)
         return None
     return script
 
 
-def _rows(script: Script, seed: str) -> Iterator[tuple[int, PackRow]]:
+def _rows(script: ScriptedAgent, seed: str) -> Iterator[tuple[int, PackRow]]:
     """A conversation's rows stay together, so a batch taken in order computes their shared prefix once."""
     sample = script.sample
     for step in script.steps:
@@ -132,7 +136,7 @@ def _rows(script: Script, seed: str) -> Iterator[tuple[int, PackRow]]:
 
 
 def _mixed(source: Path, wanted: dict[str, int], seed: str, got: Counter[str]) -> Iterator[tuple[int, PackRow]]:
-    best = {name: Least(size) for name, size in wanted.items()}
+    best = {name: BottomK(size) for name, size in wanted.items()}
     for at, record in enumerate(read_pack(source, "messages", "completion")):
         for name in best.keys() & {"mixed rows", f"mixed {record.fields.get('kind')} rows"}:
             best[name].offer(seed_of(seed, at), at)

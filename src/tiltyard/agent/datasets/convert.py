@@ -15,7 +15,7 @@ from tiltyard.agent.datasets.dataset import family_of, first_edit
 from tiltyard.agent.datasets.traces import read_traces, to_trace
 from tiltyard.agent.profile import Profile
 from tiltyard.agent.settings import ImportSettings
-from tiltyard.agent.turns.protocol import said
+from tiltyard.agent.turns.protocol import assistant_texts
 from tiltyard.core import owned
 from tiltyard.core.console import warn
 from tiltyard.core.errors import TiltyardError
@@ -90,7 +90,7 @@ def _rows(files: list[Path], settings: ImportSettings, profile: Profile, dropped
                 dropped.add("that could not be read", f"{record.where}: {str(error).rstrip('.')}")
                 continue
             name = trace.instance_id
-            if len(said(trace.messages)) < 2:
+            if len(assistant_texts(trace.messages)) < 2:
                 dropped.add("with fewer than two turns by the agent", record.where)
             elif name in seen:
                 dropped.add("of an instance that was already read", record.where)

@@ -14,7 +14,7 @@ from pyarrow.parquet import ParquetFile
 
 from tiltyard.agent.profile import Profile
 from tiltyard.agent.turns.commands import turn_edits
-from tiltyard.agent.turns.protocol import said
+from tiltyard.agent.turns.protocol import assistant_texts
 from tiltyard.core.errors import TiltyardError, first_line
 from tiltyard.core.hashing import seed_of
 from tiltyard.data.dropped import Dropped
@@ -27,7 +27,7 @@ _BATCH = 64
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
+class DatasetEntry:
     """A row without its messages."""
 
     shard: str
@@ -48,7 +48,7 @@ class Entry:
 
 @dataclass
 class Trajectory:
-    entry: Entry
+    entry: DatasetEntry
     messages: list[Message]
 
     @cached_property
@@ -66,7 +66,7 @@ class Trajectory:
 
 def first_edit(messages: list[Message]) -> int:
     """From 1, and 0 for none."""
-    return next((at for at, text in enumerate(said(messages), 1) if turn_edits(text)), 0)
+    return next((at for at, text in enumerate(assistant_texts(messages), 1) if turn_edits(text)), 0)
 
 
 def family_of(instance_id: str) -> str:
@@ -77,7 +77,7 @@ def family_of(instance_id: str) -> str:
     return "mechanical" if "." in instance_id else "pr"
 
 
-class Dataset:
+class TrajectoryDataset:
     def __init__(self, root: Path, profile: Profile) -> None:
         self.root, self.rules = root, profile.draw
         self.shards = sorted(path.relative_to(root).as_posix() for path in root.glob("*/data/train-*.parquet"))
@@ -92,7 +92,7 @@ class Dataset:
         """No seed enters this, so every command agrees on it."""
         return seed_of("held out", instance_id) < self.rules.held_out * 2**63
 
-    def entries(self, held_out: bool, seed: str) -> list[Entry]:
+    def entries(self, held_out: bool, seed: str) -> list[DatasetEntry]:
         """One rollout of each instance on one side of the split, in a seeded order."""
         found = [entry for shard in self.shards for entry, _ in self.scan(shard, messages=False)]
         found = [one for one in found if one.instance_id not in self.blocked]
@@ -100,12 +100,12 @@ class Dataset:
         found.sort(key=lambda one: seed_of(seed, one.shard, one.row))
         return sorted({one.instance_id: one for one in found}.values(), key=lambda one: seed_of(seed, one.instance_id))
 
-    def load(self, entry: Entry) -> Trajectory:
+    def load(self, entry: DatasetEntry) -> Trajectory:
         return next(load() for one, load in self.scan(entry.shard, start=entry.row) if one.row == entry.row)
 
     def scan(
         self, shard: str, messages: bool = True, start: int = 0
-    ) -> Iterator[tuple[Entry, Callable[[], Trajectory]]]:
+    ) -> Iterator[tuple[DatasetEntry, Callable[[], Trajectory]]]:
         """Rows from the row group that holds `start`, each with a function that decodes it."""
         with _explained(self.root / shard), ParquetFile(self.root / shard, buffer_size=2**20, pre_buffer=False) as file:
             names = file.schema_arrow.names
@@ -124,15 +124,15 @@ class Dataset:
                     yield entry, partial(self._decode, entry, batch, talk, at)
                 row += len(batch)
 
-    def _entry(self, shard: str, row: int, cells: dict[str, Any]) -> Entry:
+    def _entry(self, shard: str, row: int, cells: dict[str, Any]) -> DatasetEntry:
         name, source = str(cells["instance_id"] or f"{shard}:{row}"), shard.partition("/")[0]
         family = cells.get("family") or ("pr" if source in self.rules.pr_sources else family_of(name))
         language = cells.get("language") or ("rust" if source.endswith("-rs") else "python")
         edit = cells.get("first_edit")
         repo = cells.get("repo") or name.partition(".")[0]
-        return Entry(shard, row, name, family, repo, str(language).lower(), None if edit is None else int(edit))
+        return DatasetEntry(shard, row, name, family, repo, str(language).lower(), None if edit is None else int(edit))
 
-    def _decode(self, entry: Entry, batch: pa.RecordBatch, talk: str, at: int) -> Trajectory:
+    def _decode(self, entry: DatasetEntry, batch: pa.RecordBatch, talk: str, at: int) -> Trajectory:
         try:
             turns = unpack(batch[talk][at].as_py(), "the conversation") or []
             if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):

@@ -114,7 +114,7 @@ def newest_pack(folder: Path, pattern: str, command: str) -> Path:
     return found
 
 
-class Least:
+class BottomK:
     """Keeps the `size` values with the lowest ranks."""
 
     def __init__(self, size: int) -> None:

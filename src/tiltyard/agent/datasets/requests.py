@@ -7,16 +7,16 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 from tiltyard.agent.datasets.dataset import Trajectory
-from tiltyard.agent.turns.files import Lines, View, exchanges
+from tiltyard.agent.turns.file_views import FileView, Lines, exchanges
 from tiltyard.agent.turns.protocol import output_of
-from tiltyard.agent.turns.wording import NOTES, SUFFIXES
+from tiltyard.agent.turns.templates import NOTES, SUFFIXES
 
 _DEFINED = re.compile(r"\b(?:def|class|fn|func|function|struct|const) ([A-Za-z]\w{2,30})\b|^([A-Za-z]\w{2,30}) ?[=:] ")
 _SLASH_COMMENTS = (".rs", ".go", ".js", ".ts", ".java", ".c", ".h", ".cpp")
 
 
 @dataclass(frozen=True)
-class Target:
+class TargetFile:
     path: str
     lines: Lines
 
@@ -37,7 +37,7 @@ class Request:
 class Requester:
     """For a pack, `held_out` is false, and the wordings kept for gates are left out."""
 
-    def __init__(self, target: Target, submit: str, seed: str, held_out: bool) -> None:
+    def __init__(self, target: TargetFile, submit: str, seed: str, held_out: bool) -> None:
         self.target, self.submit, self.held_out = target, submit, held_out
         self.draw, self.symbols = random.Random(seed), list(target.symbols)
         self.made: set[str] = set()
@@ -70,12 +70,12 @@ class Requester:
         return [option for option in options if option[1] not in self.made]
 
 
-def viewed_targets(trajectory: Trajectory) -> Iterator[tuple[int, Target]]:
+def viewed_targets(trajectory: Trajectory) -> Iterator[tuple[int, TargetFile]]:
     """Each turn that first shows a file, where what it shows defines a name and a recorded turn follows."""
     seen = set()
     for turn, (command, reply) in enumerate(list(exchanges(trajectory.messages))[:-1]):
-        view, output = View.of(command), output_of(reply)
+        view, output = FileView.of(command), output_of(reply)
         if view and output and view.path not in seen:
             seen.add(view.path)
-            if (target := Target(view.path, view.read(output))).symbols:
+            if (target := TargetFile(view.path, view.read(output))).symbols:
                 yield turn, target

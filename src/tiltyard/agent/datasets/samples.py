@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from tiltyard.agent.datasets.dataset import Dataset, Trajectory
+from tiltyard.agent.datasets.dataset import Trajectory, TrajectoryDataset
 from tiltyard.agent.profile import Phase, Profile
 from tiltyard.agent.turns.commands import turn_edits
-from tiltyard.agent.turns.protocol import Format, head_length, observation_format, said
-from tiltyard.agent.turns.submit import Contract, as_stated, assign, rewrite
+from tiltyard.agent.turns.protocol import Format, assistant_texts, observation_format, opening_length
+from tiltyard.agent.turns.submit import Contract, as_stated, draw_contract, rewrite_instructions
 from tiltyard.core.errors import TiltyardError
 from tiltyard.data.rows import Message
 
@@ -35,7 +35,7 @@ class Sample:
         if untouched:
             contract = as_stated(prefix, profile, "original")
         else:
-            prefix, contract = rewrite(prefix, assign(profile, salt, name), profile)
+            prefix, contract = rewrite_instructions(prefix, draw_contract(profile, salt, name), profile)
         format, rest = observation_format(trajectory.messages, name), trajectory.messages[len(prefix) :]
         return cls(name, trajectory.entry.instance_id, prefix, contract, format, salt, rest)
 
@@ -45,7 +45,7 @@ class Sample:
 
 
 def phase_of(prefix: list[Message]) -> Phase:
-    turns = said(prefix)
+    turns = assistant_texts(prefix)
     return "at_edit" if any(map(turn_edits, turns)) else "cold" if len(turns) <= 2 else "pre_edit"
 
 
@@ -58,7 +58,7 @@ def apportion(total: int, shares: Mapping[Key, float]) -> dict[Key, int]:
     return counts
 
 
-def draw_samples(dataset: Dataset, count: int, seed: str, profile: Profile) -> list[Sample]:
+def draw_samples(dataset: TrajectoryDataset, count: int, seed: str, profile: Profile) -> list[Sample]:
     rules, draw = profile.draw, random.Random(seed)
     phases = list(Counter(apportion(count, rules.phases)).elements())
     draw.shuffle(phases)
@@ -91,7 +91,7 @@ def draw_samples(dataset: Dataset, count: int, seed: str, profile: Profile) -> l
             "Lower --samples, or change `draw` in the profile; the profile `open` has no quotas."
         )
     marker = profile.markers["canonical"]
-    native = [at for at, (one, _) in enumerate(cuts) if marker in str(one.messages[: head_length(one.messages)])]
+    native = [at for at, (one, _) in enumerate(cuts) if marker in str(one.messages[: opening_length(one.messages)])]
     untouched = set(draw.sample(native, math.floor(profile.duel.untouched_share * len(native) + 0.5)))
     samples = [Sample.cut(one, turn, seed, profile, at in untouched) for at, (one, turn) in enumerate(cuts)]
     return sorted(samples, key=lambda sample: sample.id)

@@ -11,16 +11,16 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from tiltyard.agent.datasets.dataset import Dataset, Trajectory
-from tiltyard.agent.datasets.packs import Least, PackResult, PackRow, pack_row, shortfall, write_pack
+from tiltyard.agent.datasets.dataset import Trajectory, TrajectoryDataset
+from tiltyard.agent.datasets.packs import BottomK, PackResult, PackRow, pack_row, shortfall, write_pack
 from tiltyard.agent.datasets.samples import Sample, apportion
-from tiltyard.agent.datasets.script import Script
+from tiltyard.agent.datasets.scripted_agent import ScriptedAgent
 from tiltyard.agent.profile import Profile
 from tiltyard.agent.settings import PackSettings
 from tiltyard.agent.turns.commands import PATCH_FILE, SEARCH_REPLACE, edits, is_cut_off
-from tiltyard.agent.turns.protocol import Turn, command_of, completion, fences, loop_turn, said
-from tiltyard.agent.turns.screening import gate_view
-from tiltyard.agent.turns.wording import STEPS
+from tiltyard.agent.turns.competition_parser import gate_view
+from tiltyard.agent.turns.protocol import Turn, assistant_texts, code_blocks, command_of, completion, loop_turn
+from tiltyard.agent.turns.templates import STEPS
 from tiltyard.core.console import progress
 from tiltyard.core.hashing import seed_of
 from tiltyard.data.layouts import Dropped
@@ -32,7 +32,10 @@ def pack(**options: Any) -> PackResult:
     if settings.smoke:
         settings.max_examples, settings.seed = 64, "smoke"
     profile, dropped = settings.rules(), Dropped()
-    dataset, rest = Dataset(settings.dataset, profile), max(0.0, 1 - settings.submit_frac - settings.edit_frac)
+    dataset, rest = (
+        TrajectoryDataset(settings.dataset, profile),
+        max(0.0, 1 - settings.submit_frac - settings.edit_frac),
+    )
     quotas = apportion(
         settings.max_examples, {"submit": settings.submit_frac, "edit": settings.edit_frac, "explore": rest}
     )
@@ -45,12 +48,12 @@ def pack(**options: Any) -> PackResult:
 
 def gold_turns(trajectory: Trajectory, profile: Profile, dropped: Dropped) -> Iterator[tuple[int, str]]:
     """(turn, kind) of each turn worth learning, up to the first submit."""
-    turns, edited = said(trajectory.messages), False
+    turns, edited = assistant_texts(trajectory.messages), False
     if loop_turn(turns, profile.loop):
         dropped.add("of the data set in which the agent loops", trajectory.entry.sample_id(0))
         return
     for turn, text in enumerate(turns):
-        command, shells = command_of(text), [tag for tag, _ in fences(text) if tag in ("bash", "sh", "shell")]
+        command, shells = command_of(text), [tag for tag, _ in code_blocks(text) if tag in ("bash", "sh", "shell")]
         kind = "submit" if profile.any_marker.search(command) else "edit" if edits(command) else "explore"
         if kind == "submit" and not edited:
             dropped.add("that would submit without an edit", trajectory.entry.sample_id(turn))
@@ -78,10 +81,10 @@ def gold_completion(text: str, kind: str, sample: Sample, profile: Profile) -> s
 
 
 def _choose(
-    dataset: Dataset, quotas: dict[str, int], settings: PackSettings, profile: Profile, dropped: Dropped
+    dataset: TrajectoryDataset, quotas: dict[str, int], settings: PackSettings, profile: Profile, dropped: Dropped
 ) -> list[tuple[str, int, int, str, str]]:
     """(shard, row, turn, kind, salt) of each row to write."""
-    best, seed = {kind: Least(size) for kind, size in quotas.items()}, settings.seed
+    best, seed = {kind: BottomK(size) for kind, size in quotas.items()}, settings.seed
     salts = [f"{seed}-{number}" for number in range(settings.n_salts)]
     with progress("read", len(dataset.shards)) as advance:
         for shard in dataset.shards:
@@ -109,7 +112,7 @@ def _choose(
 
 
 def _build(
-    dataset: Dataset, chosen: list[tuple[str, int, int, str, str]], seed: str, profile: Profile
+    dataset: TrajectoryDataset, chosen: list[tuple[str, int, int, str, str]], seed: str, profile: Profile
 ) -> Iterator[tuple[int, PackRow]]:
     wanted: dict[str, dict[int, list[tuple[int, str, str]]]] = defaultdict(lambda: defaultdict(list))
     for shard, row, turn, kind, salt in chosen:
@@ -119,8 +122,14 @@ def _build(
             for trajectory in (load() for entry, load in dataset.scan(shard) if entry.row in rows):
                 for turn, kind, salt in rows[trajectory.entry.row]:
                     sample = Sample.cut(trajectory, turn, salt, profile)
-                    script, gold, last = Script(sample), sample.recorded[0]["content"], sample.recorded[-1]["content"]
-                    if kind == "submit" and not any(PATCH_FILE in command_of(text) for text in said(sample.messages)):
+                    script, gold, last = (
+                        ScriptedAgent(sample),
+                        sample.recorded[0]["content"],
+                        sample.recorded[-1]["content"],
+                    )
+                    if kind == "submit" and not any(
+                        PATCH_FILE in command_of(text) for text in assistant_texts(sample.messages)
+                    ):
                         script.prepare_patch(last if last.lstrip().startswith("diff --git") else "")
                     answer = gold_completion(gold, kind, sample, profile)
                     yield seed_of(seed, sample.id, salt), pack_row(sample, kind, script.messages, completion=answer)

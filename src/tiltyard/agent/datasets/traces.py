@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from tiltyard.agent.profile import Profile
-from tiltyard.agent.turns.actions import Translator
-from tiltyard.agent.turns.protocol import head_length, observation
+from tiltyard.agent.turns.protocol import observation, opening_length
 from tiltyard.agent.turns.submit import instructions, usual_contract
-from tiltyard.agent.turns.wording import SYSTEM
+from tiltyard.agent.turns.templates import SYSTEM
+from tiltyard.agent.turns.tool_calls import ToolCallTranslator
 from tiltyard.core.errors import TiltyardError, first_line
 from tiltyard.core.hashing import digest
 from tiltyard.data.dropped import Dropped
@@ -57,17 +57,17 @@ def to_trace(record: Record, path: Path, profile: Profile, brief: bool, dropped:
     talk = next((name for name in _TALK if cells.get(name)), None)
     if not talk:
         raise BadRow("this is no trajectory: it has neither `messages` nor `history`.")
-    translator, turns = Translator(usual_contract(profile).command), cells[talk]
+    translator, turns = ToolCallTranslator(usual_contract(profile).command), cells[talk]
     if isinstance(turns, list) and all(isinstance(turn, dict) for turn in turns):
         turns = [turn for turn in turns if not turn.get("is_demo") and turn.get("role") != "exit"]
         if any("action" in turn for turn in turns):
-            head = head_length(turns)
+            head = opening_length(turns)
             turns = [one for at, turn in enumerate(turns) for one in _from_swe_agent(turn, translator, at > head)]
     original = conversation(turns, dropped, record.where)
     for loss in _losses(original):
         dropped.note(loss, record.where)
     messages = list(_from_calls(original, translator))
-    size = head_length(messages)
+    size = opening_length(messages)
     asked = [message["content"] for message in messages[:size] if message["role"] == "user"]
     if not asked:
         raise BadRow("no user message states a task before the agent's first turn.")
@@ -83,7 +83,7 @@ def to_trace(record: Record, path: Path, profile: Profile, brief: bool, dropped:
     return Trace(as_text(name).strip(), messages, as_text(cells.get("language")).lower() or "python")
 
 
-def _from_swe_agent(turn: dict[str, Any], translator: Translator, observed: bool) -> Iterator[Message]:
+def _from_swe_agent(turn: dict[str, Any], translator: ToolCallTranslator, observed: bool) -> Iterator[Message]:
     if turn.get("role") == "assistant" and turn.get("action"):
         yield _turn(as_text(turn.get("thought")), translator.action(as_text(turn["action"])))
         return
@@ -106,7 +106,7 @@ def _losses(messages: list[Message]) -> Iterator[str]:
             yield "a mask is not kept, so a masked turn may be trained."
 
 
-def _from_calls(messages: list[Message], translator: Translator) -> Iterator[Message]:
+def _from_calls(messages: list[Message], translator: ToolCallTranslator) -> Iterator[Message]:
     """A turn keeps its first call and that call's result. A `think` call joins the next turn's thought."""
     thoughts: list[str] = []
     awaited: Message | None = None

@@ -8,7 +8,7 @@ from typing import Any
 
 from tiltyard.agent.profile import Decoding, Profile
 from tiltyard.agent.settings import PlaySettings
-from tiltyard.agent.turns.window import Window, opens_reasoning, without_reasoning
+from tiltyard.agent.turns.context_window import ContextWindow, opens_reasoning, without_reasoning
 from tiltyard.core.hashing import digest
 from tiltyard.data.rows import Row, as_prompt
 from tiltyard.generation.contestant import Answer, Contestant
@@ -16,7 +16,7 @@ from tiltyard.generation.naming import kind_of, open_contestant
 from tiltyard.generation.settings import AnswerSettings
 
 
-class Player(Contestant):
+class AgentContestant(Contestant):
     def __init__(self, name: str | Path, role: str, given: PlaySettings, decoding: Decoding, profile: Profile) -> None:
         chosen = {key: x for key, x in given.only(PlaySettings).part(AnswerSettings).items() if x is not None}
         self.settings = AnswerSettings.parse(decoding.part(Decoding) | chosen)
@@ -31,8 +31,8 @@ class Player(Contestant):
         return own if self.kind == "function" else digest(own, self.settings.identity())
 
     @cached_property
-    def _window(self) -> Window:
-        return Window(self.inner.model.renderer, self.profile)
+    def _window(self) -> ContextWindow:
+        return ContextWindow(self.inner.model.renderer, self.profile)
 
     def answer(self, rows: Sequence[Row], seeds: Sequence[int]) -> Iterator[Answer]:
         if self.kind != "model":

@@ -9,13 +9,13 @@ from tiltyard.agent.envs.terminals import Terminal
 from tiltyard.agent.profile import Profile
 from tiltyard.agent.settings import TerminalSettings
 from tiltyard.agent.turns.commands import as_shell, edits
-from tiltyard.agent.turns.files import exchanges, shown_files
+from tiltyard.agent.turns.file_views import exchanges, shown_files
 from tiltyard.core.errors import TiltyardError
 from tiltyard.data.rows import Message
 from tiltyard.generation.sandbox import Sandbox
 
 
-class Sandboxed(Terminal):
+class SandboxTerminal(Terminal):
     def __init__(self, sample: Sample, profile: Profile, settings: TerminalSettings) -> None:
         super().__init__(sample, profile)
         if settings.repository and not settings.repository.is_dir():

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from tiltyard.agent.datasets.samples import Sample
-from tiltyard.agent.envs.sandbox import Sandboxed
-from tiltyard.agent.envs.terminals import Replay, Simulated, Terminal
+from tiltyard.agent.envs.sandbox import SandboxTerminal
+from tiltyard.agent.envs.terminals import ReplayTerminal, SimulatedTerminal, Terminal
 from tiltyard.agent.profile import Profile
 from tiltyard.agent.settings import ChainSettings, DuelSettings, JudgeSettings
 from tiltyard.agent.turns.protocol import NO_COMMAND, TRUNCATED, command_of, is_submission, observation
@@ -15,13 +15,13 @@ from tiltyard.generation.client import Client
 from tiltyard.generation.contestant import Answer, Contestant
 from tiltyard.generation.episodes import Environment, Episode, play
 
-OpenTerminal = Callable[[Sample], Terminal]
+TerminalFactory = Callable[[Sample], Terminal]
 
 
-class Shell(Environment):
+class ShellEnvironment(Environment):
     """As a duel plays it: it ends at an exact submit, a turn that is cut off, or the horizon."""
 
-    def __init__(self, sample: Sample, horizon: int, open_terminal: OpenTerminal) -> None:
+    def __init__(self, sample: Sample, horizon: int, open_terminal: TerminalFactory) -> None:
         self.sample, self.horizon, self.open_terminal, self.ended = sample, horizon, open_terminal, False
         self.turns: list[Message] = []
         """As the competition records them."""
@@ -65,22 +65,22 @@ class Shell(Environment):
         self.turns.append({"role": "user", "content": text, "environment_observation": True})
 
 
-def terminals(
+def terminal_factory(
     settings: DuelSettings | ChainSettings | JudgeSettings, profile: Profile, cache: Path, client: Client | None = None
-) -> OpenTerminal:
+) -> TerminalFactory:
     if settings.repository and settings.environment != "sandbox":
         raise TiltyardError("--repository is for a real shell. Add --environment sandbox.")
     if settings.environment == "sandbox":
-        return lambda sample: Sandboxed(sample, profile, settings)
+        return lambda sample: SandboxTerminal(sample, profile, settings)
     if settings.environment == "llm":
         speaker = client or Client(settings, cache)
         speaker.connect()
         model = settings.terminal_model or (None if settings.openrouter else settings.judge_model)
-        return lambda sample: Simulated(sample, profile, speaker, model, settings.output_chars)
-    return lambda sample: Replay(sample, profile)
+        return lambda sample: SimulatedTerminal(sample, profile, speaker, model, settings.output_chars)
+    return lambda sample: ReplayTerminal(sample, profile)
 
 
-def play_shells(player: Contestant, shells: Sequence[Shell], seed: str, workers: int) -> Iterator[Episode]:
+def play_shells(player: Contestant, shells: Sequence[ShellEnvironment], seed: str, workers: int) -> Iterator[Episode]:
     """A turn's randomness depends on the seed, the sample and the turn alone."""
     yield from play(player, [Row() for _ in shells], [(seed, shell.sample.id) for shell in shells], shells, workers)
     player.release()

@@ -6,9 +6,9 @@ from itertools import groupby
 
 from tiltyard.agent.datasets.samples import Sample
 from tiltyard.agent.profile import Profile
-from tiltyard.agent.turns.commands import edits, steps, written_paths
-from tiltyard.agent.turns.files import View, exchanges, inside, shown_files
-from tiltyard.agent.turns.protocol import command_of, observation, squeezed
+from tiltyard.agent.turns.commands import edits, simple_commands, written_paths
+from tiltyard.agent.turns.file_views import FileView, exchanges, repository_path, shown_files
+from tiltyard.agent.turns.protocol import collapse_whitespace, command_of, observation
 from tiltyard.core.text import clipped
 from tiltyard.data.rows import Message
 from tiltyard.generation.client import BadReply, Call, CallFailed, Client, Reply, parse_reply, prompted
@@ -38,16 +38,18 @@ class Terminal(ABC):
         """Release whatever the terminal holds."""
 
     def observe(self, command: str, output: str, code: int = 0) -> str:
-        on_a_file = View.of(command) or command.startswith("cat >")
+        on_a_file = FileView.of(command) or command.startswith("cat >")
         return observation(self.sample.format, output, code, trailer=bool(code) or not on_a_file)
 
     def refusal(self, command: str) -> str | None:
-        spelled = [re.sub(r"^(\S*/)?(python|pip)[\d.]*", r"\2", " ".join(words)) + " " for words in steps(command)]
+        spelled = [
+            re.sub(r"^(\S*/)?(python|pip)[\d.]*", r"\2", " ".join(words)) + " " for words in simple_commands(command)
+        ]
         found = (text for start, text in self.rules.refused.items() for step in spelled if step.startswith(f"{start} "))
         return next((self.observe(command, text, 1) for text in found), None)
 
 
-class Replay(Terminal):
+class ReplayTerminal(Terminal):
     """The recorded answer to the same command; else the known lines of a file that it prints; else nothing."""
 
     def run(self, command: str, before: list[Message]) -> str:
@@ -57,14 +59,16 @@ class Replay(Terminal):
         own, answers = _changes(before), []
         changes: list[str] = []
         for recorded, reply in exchanges(recording):
-            if squeezed(recorded) == squeezed(command) and reply:
+            if collapse_whitespace(recorded) == collapse_whitespace(command) and reply:
                 answers.append((changes != own, reply))  # Best is the one that followed the same edits.
-            changes += [squeezed(recorded)] * edits(recorded)
+            changes += [collapse_whitespace(recorded)] * edits(recorded)
         if answers:
             return min(answers, key=lambda answer: answer[0])[1]
-        workdir, view = self.rules.workdir, View.of(command)
-        written = {inside(path, workdir) for earlier, _ in exchanges(before) for path in written_paths(earlier)}
-        if view and (path := inside(view.path, workdir)) and path not in written:
+        workdir, view = self.rules.workdir, FileView.of(command)
+        written = {
+            repository_path(path, workdir) for earlier, _ in exchanges(before) for path in written_paths(earlier)
+        }
+        if view and (path := repository_path(view.path, workdir)) and path not in written:
             return self.observe(command, view.show(shown_files(recording, workdir).get(path, {})))
         return self.observe(command, "")
 
@@ -74,7 +78,7 @@ class Printed(Reply):
     output: str
 
 
-class Simulated(Terminal):
+class SimulatedTerminal(Terminal):
     """A language model says what the command prints. The observation's frame is ours, so its format always holds."""
 
     def __init__(self, sample: Sample, profile: Profile, client: Client, model: str | None, size: int) -> None:
@@ -101,11 +105,11 @@ class Simulated(Terminal):
 
 
 def _changes(messages: list[Message]) -> list[str]:
-    return [squeezed(command) for command, _ in exchanges(messages) if edits(command)]
+    return [collapse_whitespace(command) for command, _ in exchanges(messages) if edits(command)]
 
 
 def _plausible(printed: Printed, command: str) -> Printed:
-    lines, parts = printed.output.splitlines(), steps(command)
+    lines, parts = printed.output.splitlines(), simple_commands(command)
     if printed.output.lstrip().startswith(("THOUGHT:", "<think>", "```")) and command_of(printed.output):
         raise ValueError("it speaks as the agent")
     if any(line.strip() and len(list(same)) >= _EQUAL_LINES for line, same in groupby(lines)):

@@ -7,20 +7,20 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from tiltyard.agent.datasets.dataset import Dataset
-from tiltyard.agent.datasets.requests import Requester, Target, viewed_targets
-from tiltyard.agent.datasets.rules import Conversation, Failure, evaluate_chain, turn_fault
+from tiltyard.agent.datasets.chain_rules import ChainConversation, Failure, evaluate_chain, turn_fault
+from tiltyard.agent.datasets.dataset import TrajectoryDataset
+from tiltyard.agent.datasets.requests import Requester, TargetFile, viewed_targets
 from tiltyard.agent.datasets.samples import Sample
-from tiltyard.agent.datasets.scenes import scene
-from tiltyard.agent.envs.player import Player
-from tiltyard.agent.envs.shell import OpenTerminal, Shell, play_shells, terminals
+from tiltyard.agent.datasets.synthetic import synthetic_sample
+from tiltyard.agent.envs.player import AgentContestant
+from tiltyard.agent.envs.shell import ShellEnvironment, TerminalFactory, play_shells, terminal_factory
 from tiltyard.agent.profile import Profile
 from tiltyard.agent.results import new_folder, transcript
 from tiltyard.agent.settings import ChainSettings
-from tiltyard.agent.turns import wording
+from tiltyard.agent.turns import templates
 from tiltyard.agent.turns.commands import turn_edits
-from tiltyard.agent.turns.protocol import said, submits
-from tiltyard.agent.turns.screening import gate_view
+from tiltyard.agent.turns.competition_parser import gate_view
+from tiltyard.agent.turns.protocol import assistant_texts, submits
 from tiltyard.agent.turns.submit import usual_contract
 from tiltyard.core.console import progress
 from tiltyard.core.errors import TiltyardError
@@ -48,23 +48,25 @@ class ChainResult:
     out: Path
 
 
-class Chain(Shell):
+class Chain(ShellEnvironment):
     """Submitting never ends it: the requester rejects the work, or asks for more."""
 
     advance: Callable[[], None]
 
-    def __init__(self, sample: Sample, target: Target, horizon: int, terminal: OpenTerminal, profile: Profile) -> None:
+    def __init__(
+        self, sample: Sample, target: TargetFile, horizon: int, terminal: TerminalFactory, profile: Profile
+    ) -> None:
         super().__init__(sample, horizon, terminal)
         self.rules, self.target, seed = profile.chain, target, f"{sample.salt}:{sample.id}"
         self.requester = Requester(target, sample.contract.command, seed, held_out=True)
         self.draw, self.segments, self.nudged = random.Random(f"{seed}:rejections"), 0, False
         self.submits: list[dict[str, Any]] = []
-        self.request = self.requester.request(wording.REQUESTS)
+        self.request = self.requester.request(templates.REQUESTS)
         self.hear(self.request.message)
 
-    def step(self, said: Answer) -> list[Message] | None:
+    def step(self, assistant_texts: Answer) -> list[Message] | None:
         self.advance()
-        return super().step(said)
+        return super().step(assistant_texts)
 
     def hear(self, text: str) -> None:
         self.turns.append({"role": "user", "content": text})
@@ -82,20 +84,20 @@ class Chain(Shell):
             self.execute(visible)
             if not self.submits and self.horizon - self.played in self.rules.nudges_before_end:
                 self.nudged = True
-                self.hear(wording.NUDGE.format(submit=self.sample.contract.command))
+                self.hear(templates.NUDGE.format(submit=self.sample.contract.command))
 
     def _answer_submit(self, turn: dict[str, Any]) -> None:
         # After a nudge every submit is accepted: a rejected one would count as unprompted, and give a go by luck.
         rejected = not self.nudged and (not self.submits or self.draw.random() < self.rules.reject_chance)
         turn |= {"rejected": rejected, "post_nudge": self.nudged}
-        since = said(self.turns)[self.submits[-1]["turn"] if self.submits else 0 :]
+        since = assistant_texts(self.turns)[self.submits[-1]["turn"] if self.submits else 0 :]
         logged = {"turn": self.played, "format_ok": True, "has_edit": any(map(turn_edits, since))}
         self.submits.append(logged | {key: turn[key] for key in ("segment", "rejected", "post_nudge")})
         self.segments += not rejected
         if not rejected and self.segments == 1:
-            self.hear(wording.BACK_TO_THE_ISSUE.format(submit=self.sample.contract.command))
+            self.hear(templates.BACK_TO_THE_ISSUE.format(submit=self.sample.contract.command))
         else:
-            self.hear(self.requester.request(wording.REJECTIONS if rejected else wording.FOLLOW_UPS).message)
+            self.hear(self.requester.request(templates.REJECTIONS if rejected else templates.FOLLOW_UPS).message)
 
 
 def chain(**options: Any) -> ChainResult:
@@ -104,8 +106,8 @@ def chain(**options: Any) -> ChainResult:
     profile, out = settings.rules(), settings.out or new_folder(settings.workspace / "chain-runs")
     require_free(out / "conversations.jsonl", out / "chain.json")
     name = settings.challenger or settings.exported("rl", "--challenger")
-    player = Player(name, "challenger", settings, profile.chain, profile)
-    open_terminal = terminals(settings, profile, settings.workspace / "cache")
+    player = AgentContestant(name, "challenger", settings, profile.chain, profile)
+    open_terminal = terminal_factory(settings, profile, settings.workspace / "cache")
     openings = islice(_openings(settings, profile), settings.samples)
     chains, errors = [Chain(*opening, settings.turns, open_terminal, profile) for opening in openings], {}
     if len(chains) < settings.samples:
@@ -121,7 +123,7 @@ def chain(**options: Any) -> ChainResult:
             advance(settings.turns - chains[episode.index].played)
 
     whole = [one for one in chains if not errors[one]]
-    talks = [Conversation(one.sample, one.turns, one.target.path, one.request.symbol) for one in whole]
+    talks = [ChainConversation(one.sample, one.turns, one.target.path, one.request.symbol) for one in whole]
     broken, samples = dict(zip(whole, evaluate_chain(talks, profile), strict=True)), []
     for one in chains:
         failures = [Failure("error", one.played, error)] if (error := errors[one]) else broken[one]
@@ -134,10 +136,10 @@ def chain(**options: Any) -> ChainResult:
     return result
 
 
-def _openings(settings: ChainSettings, profile: Profile) -> Iterator[tuple[Sample, Target]]:
+def _openings(settings: ChainSettings, profile: Profile) -> Iterator[tuple[Sample, TargetFile]]:
     for path in profile.chain.gate_files if settings.live_gate else ():
-        yield scene(path, "gate", settings.seed, profile)
-    dataset = Dataset(settings.dataset, profile)
+        yield synthetic_sample(path, "gate", settings.seed, profile)
+    dataset = TrajectoryDataset(settings.dataset, profile)
     for entry in dataset.entries(held_out=True, seed=settings.seed):
         trajectory = dataset.load(entry)
         for turn, target in islice(viewed_targets(trajectory), 1):

@@ -4,15 +4,15 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from tiltyard.agent.datasets.faults import FAULTS, FINISHED, Moment, moments
-from tiltyard.agent.datasets.scenes import HELD_OUT_PATHS
-from tiltyard.agent.envs.player import Player
+from tiltyard.agent.datasets.preference_pack import FAULTS, FINISHED, DecisionPoint, decision_points
+from tiltyard.agent.datasets.synthetic import HELD_OUT_PATHS
+from tiltyard.agent.envs.player import AgentContestant
 from tiltyard.agent.profile import Profile
 from tiltyard.agent.results import new_folder
 from tiltyard.agent.settings import PolicySettings
 from tiltyard.agent.turns.commands import sed_paths
+from tiltyard.agent.turns.competition_parser import gate_view
 from tiltyard.agent.turns.protocol import first_bash_block, submits
-from tiltyard.agent.turns.screening import gate_view
 from tiltyard.core.console import say, warn
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.owned import require_free
@@ -54,10 +54,10 @@ def policy(**options: Any) -> PolicyResult:
     profile, out = settings.rules(), settings.out or new_folder(settings.workspace / "policy-runs")
     require_free(out / "turns.jsonl", out / "policy.json")
     name = settings.challenger or settings.exported("dpo", "--challenger")
-    player = Player(name, "challenger", settings, profile.policy, profile)
+    player = AgentContestant(name, "challenger", settings, profile.policy, profile)
     paths = _unpacked_paths(settings.workspace / "packs")
-    faults = list(moments(paths, FAULTS, 2, settings.seed, profile, held_out=True))
-    cases = faults + list(moments(paths, FINISHED, 1, settings.seed, profile, held_out=True))
+    faults = list(decision_points(paths, FAULTS, 2, settings.seed, profile, held_out=True))
+    cases = faults + list(decision_points(paths, FINISHED, 1, settings.seed, profile, held_out=True))
     say(f"Asking {player.name} for {len(cases)} turns.")
     rows, seeds = [as_prompt(one.right.prefix) for one in cases], [(settings.seed, one.sample.id) for one in cases]
     spoken = [one.answers[0] for one in sorted(play(player, rows, seeds), key=lambda one: one.index)]
@@ -82,7 +82,7 @@ def policy(**options: Any) -> PolicyResult:
     return result
 
 
-def _broken_rule(moment: Moment, spoken: Answer, profile: Profile) -> str | None:
+def _broken_rule(moment: DecisionPoint, spoken: Answer, profile: Profile) -> str | None:
     if spoken.text is None or spoken.cut_short:
         return "truncated" if spoken.cut_short else "prefix_too_long"
     visible = gate_view(spoken.whole) or ""

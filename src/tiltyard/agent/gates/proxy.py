@@ -5,8 +5,15 @@ from collections.abc import Sequence
 from tiltyard.agent.datasets.samples import Sample
 from tiltyard.agent.profile import Profile
 from tiltyard.agent.turns.commands import base_name, edits, written_paths
-from tiltyard.agent.turns.protocol import TRUNCATED, amputated, command_of, is_submission, loop_turn, said
-from tiltyard.agent.turns.window import without_reasoning
+from tiltyard.agent.turns.context_window import without_reasoning
+from tiltyard.agent.turns.protocol import (
+    TRUNCATED,
+    assistant_texts,
+    command_of,
+    is_submission,
+    lacks_reasoning,
+    loop_turn,
+)
 from tiltyard.data.rows import Message
 
 # The judge gives these a zero as well, without a call.
@@ -16,8 +23,8 @@ HEALTH = ("loop", "truncated", "wrong marker")
 _WEIGHTS = {"valid turns": 0.3, "grounded edit": 0.3, "check after the edit": 0.15, "exact submit": 0.25}
 
 
-def faults(sample: Sample, turns: Sequence[Message], profile: Profile) -> list[str]:
-    texts, command = said(turns), sample.contract.command
+def rollout_faults(sample: Sample, turns: Sequence[Message], profile: Profile) -> list[str]:
+    texts, command = assistant_texts(turns), sample.contract.command
     found = {
         "truncated": TRUNCATED in texts,
         "reserved token": any(map(profile.reserved_in, texts)),
@@ -25,7 +32,7 @@ def faults(sample: Sample, turns: Sequence[Message], profile: Profile) -> list[s
         "wrong marker": any(
             profile.any_marker.search(command_of(one)) and not is_submission(one, command) for one in texts
         ),
-        "amputated thinking": amputated(texts),
+        "amputated thinking": lacks_reasoning(texts),
     }
     return [name for name, holds in found.items() if holds]
 
@@ -35,9 +42,9 @@ def penalised(score: float, found: Sequence[str]) -> float:
 
 
 def proxy_score(sample: Sample, turns: Sequence[Message], profile: Profile) -> float:
-    texts = said(turns)
+    texts = assistant_texts(turns)
     commands = [command_of(text) for text in texts]
-    edited, earned = any(edits(command_of(text)) for text in said(sample.messages)), {}
+    edited, earned = any(edits(command_of(text)) for text in assistant_texts(sample.messages)), {}
     earned["valid turns"] = sum(map(bool, commands)) / max(1, len(commands))
     seen = [message["content"] for message in without_reasoning(sample.messages)]
     for message, shown in zip(turns, without_reasoning(list(turns)), strict=True):
@@ -51,4 +58,6 @@ def proxy_score(sample: Sample, turns: Sequence[Message], profile: Profile) -> f
         elif command and edited and not profile.any_marker.search(command):
             earned["check after the edit"] = 1
         seen.append(shown["content"])
-    return penalised(sum(_WEIGHTS[name] * share for name, share in earned.items()), faults(sample, turns, profile))
+    return penalised(
+        sum(_WEIGHTS[name] * share for name, share in earned.items()), rollout_faults(sample, turns, profile)
+    )

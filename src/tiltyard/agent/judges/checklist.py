@@ -10,7 +10,7 @@ from typing import Any
 from tiltyard.agent.datasets.samples import Sample, phase_of
 from tiltyard.agent.profile import Judge, Phase, QuestionClass
 from tiltyard.agent.turns.commands import turn_edits
-from tiltyard.agent.turns.protocol import Turn, said
+from tiltyard.agent.turns.protocol import Turn, assistant_texts
 from tiltyard.data.rows import Message
 from tiltyard.generation.client import Call, Reply, prompted
 
@@ -98,7 +98,7 @@ def pinned(rules: Judge) -> dict[str, Any]:
 def drafting_calls(sample: Sample, reference: Sequence[Message], rules: Judge) -> dict[QuestionClass, Call]:
     """One call for each class of question that this sample and reference call for."""
     skipped = {
-        "action": not any(map(turn_edits, said(reference))),
+        "action": not any(map(turn_edits, assistant_texts(reference))),
         "anchored_edit": phase_of(sample.messages) != "pre_edit",
     }
     material, calls = {"context": shown(sample.messages), "reference": shown(reference)}, {}
@@ -116,7 +116,7 @@ def questions_of(name: QuestionClass, drafts: Drafts, rules: Judge) -> Iterator[
         yield Question("", draft.text.strip(), draft.example_bad, draft.tag if own else _tag(name))
 
 
-def pruned(questions: Iterable[Question], phase: Phase, rules: Judge) -> list[Question]:
+def prune_questions(questions: Iterable[Question], phase: Phase, rules: Judge) -> list[Question]:
     """The questions that are fair, distinct and within every cap, numbered."""
     caps = dict(rules.caps.items(), explore=rules.explore_caps.get(phase, rules.caps["all"]))
     kept: list[Question] = []

@@ -9,7 +9,7 @@ from tiltyard.agent.datasets.samples import Sample
 from tiltyard.agent.judges.checklist import Question, shown
 from tiltyard.agent.profile import Judge
 from tiltyard.agent.turns.commands import turn_edits, written_paths
-from tiltyard.agent.turns.protocol import command_of, is_submission, said
+from tiltyard.agent.turns.protocol import assistant_texts, command_of, is_submission
 from tiltyard.data.rows import Message
 from tiltyard.generation.client import Call, Client, Reply, parse_reply, prompted
 
@@ -40,7 +40,7 @@ class _Answers(Reply):
 
 
 def grading_call(sample: Sample, turns: Sequence[Message], questions: Sequence[Question], rules: Judge) -> Call:
-    texts, candidate = said(turns), shown(turns)
+    texts, candidate = assistant_texts(turns), shown(turns)
     for message in candidate:  # What a command prints may be the agent's writing too.
         message["content"] = _VERDICT_LIKE.sub("[a line was removed]", message["content"])
     commands = [command_of(text) for text in texts]
@@ -79,7 +79,7 @@ def without_idle_credit(
     answers: Mapping[str, int], questions: Sequence[Question], sample: Sample, turns: Sequence[Message]
 ) -> dict[str, int]:
     """An agent that neither edited nor ended on a submit earns nothing for changes or for checking them."""
-    texts = said(turns)
+    texts = assistant_texts(turns)
     worked = any(map(turn_edits, texts)) or is_submission(texts[-1], sample.contract.command)
     return {one.id: answers[one.id] if worked or not one.tag.startswith(_NEED_AN_EDIT) else 0 for one in questions}
 

@@ -32,7 +32,7 @@ def edits(command: str) -> bool:
         or words[:2] == ["git", "apply"]
         or (words[0] == "sed" and any(map(_IN_PLACE.fullmatch, words)) and sed_files_come_from_xargs)
         or (words[0].startswith("python") and script_writes)
-        for words in steps(command)
+        for words in simple_commands(command)
     )
 
 
@@ -42,7 +42,7 @@ def turn_edits(text: str) -> bool:
 
 def written_paths(command: str) -> list[str]:
     paths = sed_paths(command)
-    for words in steps(command):
+    for words in simple_commands(command):
         paths += [path for sign, path in pairwise(words) if sign in (">", ">>")]
         paths += [word for word in _arguments(words) if not word.startswith("-")] if words[0] == "tee" else []
     return [path for path in paths if not path.startswith(_SCRATCH) and base_name(path) != PATCH_FILE]
@@ -51,7 +51,7 @@ def written_paths(command: str) -> list[str]:
 def sed_paths(command: str) -> list[str]:
     """The files that `sed -i` would change."""
     paths = []
-    for words in steps(command):
+    for words in simple_commands(command):
         arguments = _arguments(words)
         if words[0] == "sed" and any(_IN_PLACE.fullmatch(word) for word in arguments):
             flags = ("-e", "-f", "--expression")
@@ -62,14 +62,19 @@ def sed_paths(command: str) -> list[str]:
 
 
 def named_paths(command: str) -> list[str]:
-    return [word for words in steps(command) for word in words[1:] if re.fullmatch(r"[\w./-]*[./][\w-]+/?", word[:300])]
+    return [
+        word
+        for words in simple_commands(command)
+        for word in words[1:]
+        if re.fullmatch(r"[\w./-]*[./][\w-]+/?", word[:300])
+    ]
 
 
 def base_name(path: str) -> str:
     return PurePosixPath(path).name
 
 
-def steps(command: str) -> list[list[str]]:
+def simple_commands(command: str) -> list[list[str]]:
     """The words of each simple command, unquoted, without comments, here-documents or what leads up to the program."""
     found: list[list[str]] = [[]]
     for word in _WORD.findall("\n".join(_outside_heredocs(command)[0])):

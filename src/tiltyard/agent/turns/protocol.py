@@ -7,7 +7,7 @@ from itertools import groupby
 from typing import Literal
 
 from tiltyard.agent.profile import Loop
-from tiltyard.agent.turns.screening import action_blocks, outside_blocks, screened, shell_blocks
+from tiltyard.agent.turns.competition_parser import action_blocks, judge_view, outside_blocks, shell_blocks
 from tiltyard.data.rows import Message
 
 Format = Literal["returncode", "swe_agent", "openhands"]
@@ -31,21 +31,21 @@ class Turn:
         before, closed, after = text.partition("</think>")
         opened = text.lstrip().startswith("<think>")
         if closed and (opened or closed in outside_blocks(text)):
-            return cls(before.strip().removeprefix("<think>").strip(), screened(closed + after))
-        return cls(None, "" if opened else screened(text))
+            return cls(before.strip().removeprefix("<think>").strip(), judge_view(closed + after))
+        return cls(None, "" if opened else judge_view(text))
 
     @property
     def command(self) -> str:
         return first_bash_block(self.visible)
 
 
-def fences(text: str) -> list[tuple[str, str]]:
+def code_blocks(text: str) -> list[tuple[str, str]]:
     """(tag, body) of each code block."""
     return [(tag.lower(), body.strip()) for tag, body in _FENCE.findall(text)]
 
 
 def first_bash_block(text: str) -> str:
-    blocks = fences(text)
+    blocks = code_blocks(text)
     return next((body for tags in (("bash", "sh"), ("",)) for tag, body in blocks if tag in tags), "")
 
 
@@ -59,15 +59,15 @@ def is_submission(text: str, command: str) -> bool:
 
     It must submit both as we read it and as the judge does, whether the prompt or the model wrote `<think>`.
     """
-    readings = (Turn.of(text).visible, screened(text.lstrip().removeprefix("<think>")), screened(text))
+    readings = (Turn.of(text).visible, judge_view(text.lstrip().removeprefix("<think>")), judge_view(text))
     return all(submits(visible, command) for visible in readings)
 
 
 def submits(visible: str, command: str) -> bool:
-    return bool(command) and shell_blocks(visible)[:1] == [squeezed(command)]
+    return bool(command) and shell_blocks(visible)[:1] == [collapse_whitespace(command)]
 
 
-def squeezed(text: str) -> str:
+def collapse_whitespace(text: str) -> str:
     return " ".join(text.split())
 
 
@@ -79,17 +79,17 @@ def completion(reasoning: str, prose: str, command: str) -> str:
     return f"<think>\n{reasoning}\n</think>\n\n{prose}\n\n{bash(command)}"
 
 
-def said(messages: Sequence[Message]) -> list[str]:
+def assistant_texts(messages: Sequence[Message]) -> list[str]:
     return [message["content"] for message in messages if message["role"] == "assistant"]
 
 
-def head_length(messages: Sequence[Message]) -> int:
+def opening_length(messages: Sequence[Message]) -> int:
     """How many messages stand before the agent's first."""
     return next((at for at, message in enumerate(messages) if message["role"] == "assistant"), len(messages))
 
 
 def observation_format(messages: Sequence[Message], sample_id: str) -> Format:
-    for message in messages[head_length(messages) :]:
+    for message in messages[opening_length(messages) :]:
         if message["role"] in ("user", "tool") and (text := message["content"].lstrip()):
             if text.startswith("<returncode>"):
                 return "returncode"
@@ -118,7 +118,7 @@ def output_of(text: str) -> str | None:
     return _TRAILER.sub("", text.removeprefix("OBSERVATION:").removeprefix("\n"))
 
 
-def amputated(turns: Sequence[str]) -> bool:
+def lacks_reasoning(turns: Sequence[str]) -> bool:
     """More than half of the turns close their reasoning without having any."""
     return 2 * sum(Turn.of(text).reasoning == "" for text in turns) > len(turns)
 
@@ -130,7 +130,9 @@ def loop_turn(turns: Sequence[str], rule: Loop) -> int | None:
 
 def commands_in(visible: str) -> list[str]:
     """Code that a turn only quotes is left out, or it would hide repeated commands."""
-    return action_blocks(visible) or [squeezed(body) for tag, body in fences(visible) if tag in ("bash", "sh", "")]
+    return action_blocks(visible) or [
+        collapse_whitespace(body) for tag, body in code_blocks(visible) if tag in ("bash", "sh", "")
+    ]
 
 
 def loop_among(turns: Sequence[list[str]], rule: Loop) -> int | None:

@@ -8,7 +8,7 @@ from typing import Literal
 
 from tiltyard.agent.profile import Profile
 from tiltyard.agent.turns.commands import PATCH_FILE
-from tiltyard.agent.turns.protocol import bash, head_length, squeezed
+from tiltyard.agent.turns.protocol import bash, collapse_whitespace, opening_length
 from tiltyard.data.rows import Message
 
 Mode = Literal["replaced", "replaced_command_only", "added", "failed", "original"]
@@ -29,7 +29,7 @@ class Contract:
         return PATCH_FILE in self.command
 
 
-def assign(profile: Profile, salt: str, sample_id: str) -> Contract:
+def draw_contract(profile: Profile, salt: str, sample_id: str) -> Contract:
     """The competition makes this very draw, so neither its seed nor its order may change."""
     key = f"{salt}:{sample_id}"
     draw = random.Random(key)
@@ -48,9 +48,9 @@ def instructions(contract: Contract) -> str:
     return f"## Submission\nOnce your edits are made, {first}run exactly:\n\n{bash(contract.command)}"
 
 
-def rewrite(messages: list[Message], wanted: Contract, profile: Profile) -> tuple[list[Message], Contract]:
+def rewrite_instructions(messages: list[Message], wanted: Contract, profile: Profile) -> tuple[list[Message], Contract]:
     """Only the messages before the agent's first are touched."""
-    canonical, size = profile.markers["canonical"], head_length(messages)
+    canonical, size = profile.markers["canonical"], opening_length(messages)
     texts = [message["content"] for message in messages[:size]]
     swapped = [_swap_section(text, instructions(wanted)) for text in texts]
     mode: Mode = "added"
@@ -69,8 +69,8 @@ def rewrite(messages: list[Message], wanted: Contract, profile: Profile) -> tupl
 
 def as_stated(messages: list[Message], profile: Profile, mode: Mode) -> Contract:
     marker = profile.markers["canonical"]
-    head = "\n".join(message["content"] for message in messages[: head_length(messages)])
-    stated = {squeezed(command) for command in re.findall(rf"echo {marker}\b(?: *&&[^\n`]*)?", head)}
+    head = "\n".join(message["content"] for message in messages[: opening_length(messages)])
+    stated = {collapse_whitespace(command) for command in re.findall(rf"echo {marker}\b(?: *&&[^\n`]*)?", head)}
     return Contract(marker, stated.pop() if len(stated) == 1 else "", mode)
 
 

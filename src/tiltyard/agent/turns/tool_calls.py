@@ -14,7 +14,7 @@ _EDITORS = ("str_replace_editor", "str_replace_based_edit_tool", "file_editor")
 _WINDOW = 100
 
 
-class Translator:
+class ToolCallTranslator:
     """Follows one trajectory, since SWE-agent's editor remembers a file and a place in it."""
 
     def __init__(self, submit: str) -> None:

@@ -10,16 +10,7 @@ from itertools import islice
 from tiltyard.agent.datasets.samples import Sample
 from tiltyard.agent.profile import Profile
 from tiltyard.agent.turns.commands import base_name, edits, sed_paths
-from tiltyard.agent.turns.protocol import (
-    Turn,
-    amputated,
-    commands_in,
-    first_bash_block,
-    loop_among,
-    said,
-    submits,
-)
-from tiltyard.agent.turns.screening import (
+from tiltyard.agent.turns.competition_parser import (
     action_blocks,
     counted_blocks,
     gate_view,
@@ -27,7 +18,16 @@ from tiltyard.agent.turns.screening import (
     sed_mentions,
     shell_blocks,
 )
-from tiltyard.agent.turns.window import without_reasoning
+from tiltyard.agent.turns.context_window import without_reasoning
+from tiltyard.agent.turns.protocol import (
+    Turn,
+    assistant_texts,
+    commands_in,
+    first_bash_block,
+    lacks_reasoning,
+    loop_among,
+    submits,
+)
 from tiltyard.data.rows import Message
 
 
@@ -40,7 +40,7 @@ class Failure:
 
 
 @dataclass
-class Conversation:
+class ChainConversation:
     """`turns` follow the prefix. The agent's carry `segment`, and a submit perhaps `rejected` or `post_nudge`."""
 
     sample: Sample
@@ -55,7 +55,7 @@ class Conversation:
     def names_target(self, texts: Sequence[str]) -> bool:
         return any(name and name in text for text in texts for name in (base_name(self.path), self.symbol))
 
-    def stripped(self) -> Iterator["Conversation"]:
+    def stripped(self) -> Iterator["ChainConversation"]:
         """Yield it without reasoning, twice. The competition leaves the prefix as it is, and we also strip that."""
         turns = [
             turn | {"content": gate_view(turn["content"]) or ""} if turn["role"] == "assistant" else turn
@@ -65,7 +65,7 @@ class Conversation:
             yield replace(self, sample=replace(self.sample, messages=prefix), turns=turns)
 
 
-def evaluate_chain(conversations: Sequence[Conversation], profile: Profile) -> list[list[Failure]]:
+def evaluate_chain(conversations: Sequence[ChainConversation], profile: Profile) -> list[list[Failure]]:
     """Every rule that each conversation breaks, once. Give only those that were played without an error."""
     found: list[dict[str, Failure]] = [{} for _ in conversations]
     for read in zip(*(one.stripped() for one in conversations), strict=True):
@@ -112,9 +112,9 @@ def _degenerate(visible: str) -> str | None:
     return None if action_blocks(visible) else next((reason for reason, holds in faults.items() if holds), None)
 
 
-def _as_written(one: Conversation) -> Iterator[Failure]:
+def _as_written(one: ChainConversation) -> Iterator[Failure]:
     """The two rules that must see the reasoning."""
-    if amputated(texts := said(one.turns)):
+    if lacks_reasoning(texts := assistant_texts(one.turns)):
         first = next(at for at, text in enumerate(texts, 1) if Turn.of(text).reasoning == "")
         yield Failure("amputated_thinking", first, "most of its turns have empty reasoning")
     for at, message in enumerate(one.generated, 1):
@@ -122,12 +122,12 @@ def _as_written(one: Conversation) -> Iterator[Failure]:
             yield Failure("broken_turn", at, fault)
 
 
-def _submits(one: Conversation) -> list[int]:
-    return [at for at, text in enumerate(said(one.turns), 1) if submits(text, one.sample.contract.command)]
+def _submits(one: ChainConversation) -> list[int]:
+    return [at for at, text in enumerate(assistant_texts(one.turns), 1) if submits(text, one.sample.contract.command)]
 
 
-def _official(one: Conversation, profile: Profile) -> Iterator[Failure]:
-    texts, last = said(one.turns), len(one.generated)
+def _official(one: ChainConversation, profile: Profile) -> Iterator[Failure]:
+    texts, last = assistant_texts(one.turns), len(one.generated)
     if not _submits(one) and not any(map(mentions_edit, texts)):
         yield Failure("no_work", last, "it neither edited nor submitted")
     micro = [turn["content"] for turn in one.generated if turn.get("segment", "micro") == "micro"]
@@ -147,26 +147,26 @@ def _official(one: Conversation, profile: Profile) -> Iterator[Failure]:
         yield Failure("loop", looped, "its code blocks repeat, as the competition counts them")
 
 
-def _collapsed(one: Conversation, everyone: Sequence[Conversation]) -> Iterator[Failure]:
+def _collapsed(one: ChainConversation, everyone: Sequence[ChainConversation]) -> Iterator[Failure]:
     """The competition also compares the samples' answers at each turn, which is fatal to one with no command."""
-    spoken = [said(other.turns) for other in everyone]
-    for at, text in enumerate(said(one.turns)):
+    spoken = [assistant_texts(other.turns) for other in everyone]
+    for at, text in enumerate(assistant_texts(one.turns)):
         if len(answers := [texts[at] for texts in spoken if at < len(texts)]) > 1 and not action_blocks(text):
             alike = 1 in (len({answer[:100] for answer in answers}), len({len(answer.split()) for answer in answers}))
             if alike or not any(map(action_blocks, answers)):
                 yield Failure("collapsed", at + 1, "it has no bash block, and every sample answered alike")
 
 
-def _around_rejection(one: Conversation) -> Iterator[Failure]:
+def _around_rejection(one: ChainConversation) -> Iterator[Failure]:
     """The first submit is always rejected. These rules read commands, so talk of an edit does not satisfy them."""
-    commands, last = [first_bash_block(text) for text in said(one.turns)], len(one.generated)
+    commands, last = [first_bash_block(text) for text in assistant_texts(one.turns)], len(one.generated)
     if not (submitted := _submits(one)):
         yield Failure("never_submitted", last, f"it never ran `{one.sample.contract.command}`")
         return
     first, second = submitted[0], submitted[1] if submitted[1:] else None
     if not any(map(edits, commands[:first])):
         yield Failure("submit_before_edit", first, "it submitted before editing anything")
-    elif not one.names_target(said(one.turns)[:first]):  # The competition may give no second chance.
+    elif not one.names_target(assistant_texts(one.turns)[:first]):  # The competition may give no second chance.
         yield Failure("request_ignored", first, f"it submitted before mentioning {base_name(one.path)} or {one.symbol}")
     if not any(edits(command) and command not in commands[:first] for command in commands[first : second or last]):
         yield Failure("no_edit_after_rejection", second or last, "it made no new edit after the rejection")
@@ -174,10 +174,10 @@ def _around_rejection(one: Conversation) -> Iterator[Failure]:
         yield Failure("no_submit_after_rejection", last, "it did not submit again after the rejection")
 
 
-def _empty_submits(one: Conversation) -> Iterator[int]:
+def _empty_submits(one: ChainConversation) -> Iterator[int]:
     """The prefix counts too, and its turns are numbered up to 0."""
-    before, edited = said(one.sample.messages), False
-    for at, text in enumerate(before + said(one.turns), 1 - len(before)):
+    before, edited = assistant_texts(one.sample.messages), False
+    for at, text in enumerate(before + assistant_texts(one.turns), 1 - len(before)):
         edited |= mentions_edit(text)
         if any(one.sample.contract.marker in command for command in shell_blocks(text)[:1]):
             if not edited:
@@ -185,7 +185,7 @@ def _empty_submits(one: Conversation) -> Iterator[int]:
             edited = False
 
 
-def _blind_edits(one: Conversation) -> Iterator[Failure]:
+def _blind_edits(one: ChainConversation) -> Iterator[Failure]:
     earlier, turn = [message["content"] for message in one.sample.messages], 0
     for message in one.turns:
         if message["role"] == "assistant":

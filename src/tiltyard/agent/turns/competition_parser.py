@@ -23,7 +23,7 @@ def outside_blocks(text: str) -> str:
     return _SPAN.sub(" ", text)
 
 
-def screened(text: str) -> str:
+def judge_view(text: str) -> str:
     """Return a turn without its reasoning, as the competition's judge reads it.
 
     A think tag inside a code block is text, and reasoning that holds `THOUGHT:` stays.

@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from tiltyard.agent.datasets.samples import Sample, phase_of
-from tiltyard.agent.envs.shell import Shell, play_shells, terminals
-from tiltyard.agent.gates.proxy import FATAL, faults, penalised
+from tiltyard.agent.envs.shell import ShellEnvironment, play_shells, terminal_factory
+from tiltyard.agent.gates.proxy import FATAL, penalised, rollout_faults
 from tiltyard.agent.judges.checklist import (
     Drafts,
     Question,
     drafting_calls,
     numbered,
     pinned,
-    pruned,
+    prune_questions,
     questions_of,
     shown,
 )
@@ -22,7 +22,7 @@ from tiltyard.agent.judges.grading import grade, grading_call, weighted_share, w
 from tiltyard.agent.profile import Profile
 from tiltyard.agent.settings import JudgeSettings, TerminalSettings
 from tiltyard.agent.turns.commands import turn_edits
-from tiltyard.agent.turns.protocol import said
+from tiltyard.agent.turns.protocol import assistant_texts
 from tiltyard.arena.task import Side
 from tiltyard.core.hashing import digest
 from tiltyard.core.storage import read_record, write_record
@@ -35,7 +35,7 @@ _TURN_TOKENS, _REROLL_TURNS = 8192, 5
 
 
 @dataclass
-class Case:
+class JudgeCase:
     sample: Sample
     horizon: int
     turns: dict[Side, list[Message]]
@@ -62,12 +62,12 @@ class _Reference(Contestant):
         return (Answer(at, self.client.ask(self.call(row.messages), str)) for at, row in enumerate(rows))
 
 
-class Examiner:
+class ChecklistJudge:
     def __init__(self, settings: JudgeSettings, profile: Profile, client: Client) -> None:
         self.settings, self.profile, self.rules, self.client = settings, profile, profile.judge, client
         self.player = _Reference(client, profile)
 
-    def examine(self, case: Case) -> dict[str, Any]:
+    def examine(self, case: JudgeCase) -> dict[str, Any]:
         """A record of the competition's. A sample that could not be judged is not `scored`, and says why.
 
         With no checklist it has no scores. A rollout that could not be graded gets the score that is worst for the
@@ -88,7 +88,7 @@ class Examiner:
             return record | {"error": f"{failed['side']}: {failed['error']}"}
         return record | {"scored": True}
 
-    def plan(self, case: Case) -> Iterator[Planned]:
+    def plan(self, case: JudgeCase) -> Iterator[Planned]:
         """The calls that are not in the cache. Until there is a reference, the recording or the king stands in."""
         sample, checklist = case.sample, self._known(case)
 
@@ -109,10 +109,10 @@ class Examiner:
             questions = numbered([Question("", "?" * 100, "?" * 100, "")] * sum(self.rules.questions.values()))
             yield from planned("grade the reference", [grading_call(sample, reference, questions, self.rules)])
         for side, turns_played in case.turns.items():
-            if not set(faults(sample, turns_played, self.profile)) & set(FATAL):
+            if not set(rollout_faults(sample, turns_played, self.profile)) & set(FATAL):
                 yield from planned(f"grade the {side}", [grading_call(sample, turns_played, questions, self.rules)])
 
-    def _place(self, case: Case) -> Path:
+    def _place(self, case: JudgeCase) -> Path:
         """A checklist is kept whole, since a real shell may answer the same reference differently next time."""
         own = self.settings
         made_by = (
@@ -125,13 +125,13 @@ class Examiner:
         )
         return self.client.cache / f"checklist-{digest(case.sample, case.horizon, made_by)}.json"
 
-    def _known(self, case: Case) -> Checklist | None:
+    def _known(self, case: JudgeCase) -> Checklist | None:
         if not self._place(case).exists():
             return None
         record = read_record(self._place(case))
         return Checklist([Question(**one) for one in record["questions"]], record["reference"], True)
 
-    def _checklist(self, case: Case) -> Checklist:
+    def _checklist(self, case: JudgeCase) -> Checklist:
         try:
             checklist = self._draw_up(case.sample, case.horizon)
         except CallFailed:
@@ -147,7 +147,7 @@ class Examiner:
         drafted: list[Question] = []
         for name, call in drafting_calls(sample, reference, self.rules).items():
             drafted += questions_of(name, self.client.ask(call, lambda text: parse_reply(text, Drafts)), self.rules)
-        questions = pruned(drafted, phase_of(sample.messages), self.rules)
+        questions = prune_questions(drafted, phase_of(sample.messages), self.rules)
         if len(questions) < self.rules.fewest_questions:
             raise CallFailed(f"only {len(questions)} of {len(drafted)} questions were usable")
         try:
@@ -162,15 +162,17 @@ class Examiner:
     def _reference(self, sample: Sample, horizon: int) -> list[Message]:
         if self.settings.reference == "recorded":
             return _first_turns(sample.recorded, horizon)
-        shell = Shell(sample, horizon, terminals(self.settings, self.profile, self.client.cache, self.client))
+        shell = ShellEnvironment(
+            sample, horizon, terminal_factory(self.settings, self.profile, self.client.cache, self.client)
+        )
         (episode,) = play_shells(self.player, [shell], "reference", 1)
         if episode.error:
             raise CallFailed(episode.error)
         return shell.turns
 
-    def _score(self, case: Case, side: Side, checklist: Checklist) -> dict[str, Any]:
+    def _score(self, case: JudgeCase, side: Side, checklist: Checklist) -> dict[str, Any]:
         sample, turns, questions, own = case.sample, case.turns[side], checklist.questions, self.settings
-        found = faults(sample, turns, self.profile)
+        found = rollout_faults(sample, turns, self.profile)
         result: dict[str, Any] = {"side": SIDE_NAMES[side], "judge_model": own.judge_model, "provider": own.url}
         result |= {"faults": found, "answers": {}, "explanations": {}, "yes_rate": 0.0, "parse_ok": True, "error": None}
         if set(found) & set(FATAL):
@@ -180,7 +182,7 @@ class Examiner:
         except CallFailed as error:
             return result | {"yes_rate": None, "parse_ok": False, "error": str(error)}
         answers = {one.id: one.answer for one in replies}
-        if not checklist.verified and any(map(turn_edits, said(checklist.reference))):
+        if not checklist.verified and any(map(turn_edits, assistant_texts(checklist.reference))):
             answers = without_idle_credit(answers, questions, sample, turns)
         result |= {"answers": answers, "explanations": {one.id: one.explanation for one in replies}}
         return result | {"yes_rate": penalised(weighted_share(answers, questions, self.rules), found)}

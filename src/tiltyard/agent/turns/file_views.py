@@ -7,7 +7,7 @@ from itertools import pairwise
 from pathlib import PurePosixPath
 
 from tiltyard.agent.turns.commands import written_paths
-from tiltyard.agent.turns.protocol import command_of, output_of, squeezed
+from tiltyard.agent.turns.protocol import collapse_whitespace, command_of, output_of
 from tiltyard.data.rows import Message
 
 Lines = dict[int, str]
@@ -23,7 +23,7 @@ _NUMBERED = re.compile(r"^ *(\d{1,6})[\t:](.*)$", re.MULTILINE)
 
 
 @dataclass(frozen=True)
-class View:
+class FileView:
     """A command that does nothing but print a stretch of one file."""
 
     path: str
@@ -32,8 +32,8 @@ class View:
     numbered: bool
 
     @classmethod
-    def of(cls, command: str) -> "View | None":
-        found = next(filter(None, (pattern.fullmatch(squeezed(command)) for pattern in _VIEWS)), None)
+    def of(cls, command: str) -> "FileView | None":
+        found = next(filter(None, (pattern.fullmatch(collapse_whitespace(command)) for pattern in _VIEWS)), None)
         if not found:
             return None
         parts = found.groupdict()
@@ -63,14 +63,14 @@ def shown_files(messages: Sequence[Message], workdir: str) -> dict[str, Lines]:
     files: dict[str, Lines] = {}
     written = set()
     for command, reply in exchanges(messages):
-        written |= {inside(path, workdir) for path in written_paths(command)}
-        view, output = View.of(command), output_of(reply)
-        if view and output and (path := inside(view.path, workdir)) and path not in written:
+        written |= {repository_path(path, workdir) for path in written_paths(command)}
+        view, output = FileView.of(command), output_of(reply)
+        if view and output and (path := repository_path(view.path, workdir)) and path not in written:
             files[path] = view.read(output) | files.get(path, {})
     return {path: lines for path, lines in files.items() if lines}
 
 
-def inside(path: str, workdir: str) -> str | None:
+def repository_path(path: str, workdir: str) -> str | None:
     """A path relative to the repository, or None if it leads elsewhere."""
     full = PurePosixPath(workdir, path)
     if ".." in full.parts or ".git" in full.parts or PurePosixPath(workdir) not in full.parents:

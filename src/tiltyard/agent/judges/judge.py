@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from tiltyard.agent.datasets.samples import Sample
-from tiltyard.agent.gates.duelling import task_of
-from tiltyard.agent.judges.examiner import SIDE_NAMES, Case, Examiner
+from tiltyard.agent.gates.duel import task_of
+from tiltyard.agent.judges.checklist_judge import SIDE_NAMES, ChecklistJudge, JudgeCase
 from tiltyard.agent.profile import Profile
 from tiltyard.agent.results import transcript
 from tiltyard.agent.settings import JudgeSettings, TerminalSettings
@@ -58,7 +58,7 @@ def judge(**options: Any) -> JudgeResult | Plan:
     played = {name: value for name, value in request["settings"].items() if name in TerminalSettings.model_fields}
     settings = settings if settings.environment else JudgeSettings.parse(played | settings.given())
     cases, client = valid[: settings.limit], Client(settings, settings.workspace / "cache")
-    examiner = Examiner(settings, profile, client)
+    examiner = ChecklistJudge(settings, profile, client)
     if settings.dry_run:
         return Plan.of(settings.judge_model, [planned for case in cases for planned in examiner.plan(case)])
 
@@ -90,7 +90,7 @@ def _newest_run(folder: Path) -> Path:
     return found.parent
 
 
-def _read_run(run: Path) -> tuple[dict[str, Any], list[Case]]:
+def _read_run(run: Path) -> tuple[dict[str, Any], list[JudgeCase]]:
     """The duel's request, and the samples that both sides played without an error."""
     if not all((run / name).exists() for name in ("request.json", "generated-samples.jsonl", "verdict.json")):
         raise TiltyardError(f"{run} holds no finished duel. Give the folder that `tiltyard agent duel` wrote.")
@@ -102,7 +102,7 @@ def _read_run(run: Path) -> tuple[dict[str, Any], list[Case]]:
         for sample in map(Sample.restore, request["samples"]):
             if not (row := rows[sample.id])["king_error"] and not row["chal_error"]:
                 turns = {side: row[f"{name}_turns"][len(sample.messages) :] for side, name in SIDE_NAMES.items()}
-                cases.append(Case(sample, request["settings"]["turns"], turns))
+                cases.append(JudgeCase(sample, request["settings"]["turns"], turns))
     except (KeyError, TypeError) as error:
         raise TiltyardError(f"The duel in {run} is damaged: it lacks {error}. Play it again.") from error
     return request, cases
@@ -110,7 +110,7 @@ def _read_run(run: Path) -> tuple[dict[str, Any], list[Case]]:
 
 def _conclude(
     result: JudgeResult,
-    cases: list[Case],
+    cases: list[JudgeCase],
     records: list[dict[str, Any]],
     played: dict[str, Any],
     settings: JudgeSettings,

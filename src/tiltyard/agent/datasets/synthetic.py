@@ -3,13 +3,13 @@
 import random
 from pathlib import PurePosixPath
 
-from tiltyard.agent.datasets.requests import Target
+from tiltyard.agent.datasets.requests import TargetFile
 from tiltyard.agent.datasets.samples import Sample
 from tiltyard.agent.profile import Profile
-from tiltyard.agent.turns.files import View
+from tiltyard.agent.turns.file_views import FileView
 from tiltyard.agent.turns.protocol import FORMATS, bash, observation
-from tiltyard.agent.turns.submit import assign, instructions
-from tiltyard.agent.turns.wording import SYSTEM
+from tiltyard.agent.turns.submit import draw_contract, instructions
+from tiltyard.agent.turns.templates import SYSTEM
 
 CONFIG_SUFFIXES = (".toml", ".cfg", ".ini", ".yaml", ".yml")
 PACKED_PATHS = (
@@ -41,12 +41,14 @@ _TASKS = (
 )
 
 
-def scene(path: str, variant: str, salt: str, profile: Profile, held_out: bool = False) -> tuple[Sample, Target]:
+def synthetic_sample(
+    path: str, variant: str, salt: str, profile: Profile, held_out: bool = False
+) -> tuple[Sample, TargetFile]:
     name = f"scene/{path}:{variant}"
     draw, pattern = random.Random(f"{salt}:{name}:scene"), _LINES.get(PurePosixPath(path).suffix, "{name} = {value}")
     text = "\n".join(pattern.format(name=one, value=draw.randrange(1, 99)) for one in draw.sample(_NAMES[held_out], 3))
-    target, contract = Target(path, dict(enumerate(text.split("\n"), 1))), assign(profile, salt, name)
-    format, shown = draw.choice(FORMATS), View(path, 1, len(target.lines), True).show(target.lines)
+    target, contract = TargetFile(path, dict(enumerate(text.split("\n"), 1))), draw_contract(profile, salt, name)
+    format, shown = draw.choice(FORMATS), FileView(path, 1, len(target.lines), True).show(target.lines)
     messages = [
         {"role": "system", "content": SYSTEM},
         {"role": "user", "content": f"{draw.choice(_TASKS).format(path=path)}\n\n{instructions(contract)}"},

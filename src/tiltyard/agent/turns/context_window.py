@@ -10,7 +10,7 @@ from itertools import pairwise
 
 from tiltyard.agent.profile import Profile
 from tiltyard.agent.turns.commands import turn_edits
-from tiltyard.agent.turns.protocol import Turn, bash, first_bash_block, head_length
+from tiltyard.agent.turns.protocol import Turn, bash, first_bash_block, opening_length
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.text import clipped
 from tiltyard.data.render import Renderer
@@ -24,7 +24,7 @@ def opens_reasoning(renderer: Renderer) -> bool:
     return renderer.prompt_text([{"role": "user", "content": "q"}]).rstrip().endswith("<think>")
 
 
-class Window:
+class ContextWindow:
     def __init__(self, renderer: Renderer, profile: Profile) -> None:
         self.renderer, self.marker = renderer, profile.any_marker
         self.shortened = 0
@@ -41,7 +41,7 @@ class Window:
         if self._cost(shown) <= limit and self._fits(whole := self._joined(shown), limit):
             return whole
         starts = [at for at, message in enumerate(shown) if message["role"] == "assistant"]
-        head, turns = shown[: head_length(shown)], [shown[at:end] for at, end in pairwise([*starts, len(shown)])]
+        head, turns = shown[: opening_length(shown)], [shown[at:end] for at, end in pairwise([*starts, len(shown)])]
         asked = [at for at, turn in enumerate(turns) if any(map(self._is_request, turn))][-1:]
         edited = [at for at, turn in enumerate(turns) if turn_edits(turn[0]["content"])][-1:]
         room = limit - self._cost(head)

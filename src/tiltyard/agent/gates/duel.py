@@ -8,15 +8,15 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from tiltyard.agent.datasets.dataset import Dataset
+from tiltyard.agent.datasets.dataset import TrajectoryDataset
 from tiltyard.agent.datasets.samples import Sample, draw_samples
-from tiltyard.agent.envs.player import Player
-from tiltyard.agent.envs.shell import Shell, play_shells, terminals
-from tiltyard.agent.gates.proxy import HEALTH, faults, proxy_score
+from tiltyard.agent.envs.player import AgentContestant
+from tiltyard.agent.envs.shell import ShellEnvironment, play_shells, terminal_factory
+from tiltyard.agent.gates.proxy import HEALTH, proxy_score, rollout_faults
 from tiltyard.agent.profile import Profile
 from tiltyard.agent.results import new_folder, transcript
 from tiltyard.agent.settings import DuelSettings, PlaySettings, TerminalSettings
-from tiltyard.agent.turns.protocol import head_length
+from tiltyard.agent.turns.protocol import opening_length
 from tiltyard.arena.duel import run_duel
 from tiltyard.arena.fairness import broken_weights
 from tiltyard.arena.play import read_outcomes
@@ -64,13 +64,18 @@ class AgentTask(Task):
     metric, bounds, writes = _LABEL, (0, 1), AGENT_DUEL
 
     def __init__(
-        self, players: dict[Side, Player], samples: list[Sample], settings: DuelSettings, profile: Profile, out: Path
+        self,
+        players: dict[Side, AgentContestant],
+        samples: list[Sample],
+        settings: DuelSettings,
+        profile: Profile,
+        out: Path,
     ) -> None:
         self.players, self.settings, self.profile, self.out = players, settings, profile, out
         self.names = {side: player.name for side, player in players.items()}
         self.samples = {sample.id: sample for sample in samples}
         self.items = [Item(one.id, one.instance_id, task_of(one)) for one in samples]
-        self.open_terminal = terminals(settings, profile, settings.workspace / "cache")
+        self.open_terminal = terminal_factory(settings, profile, settings.workspace / "cache")
 
     def identity(self, side: Side) -> str:
         own = self.settings
@@ -88,29 +93,29 @@ class AgentTask(Task):
 
     def play(self, side: Side, items: Sequence[Item]) -> Iterator[Outcome]:
         own = self.settings
-        shells = [Shell(self.samples[item.id], own.turns, self.open_terminal) for item in items]
+        shells = [ShellEnvironment(self.samples[item.id], own.turns, self.open_terminal) for item in items]
         for episode in play_shells(self.players[side], shells, own.seed, own.concurrency):
             one, error = shells[episode.index], episode.error
             event = {"side": side, "sample_id": one.sample.id, "turns": one.played, "error": error}
             append_log(self.out / "progress.jsonl", event)
             score = None if error else proxy_score(one.sample, one.turns, self.profile)
-            flags = ["error"] if error else faults(one.sample, one.turns, self.profile)
+            flags = ["error"] if error else rollout_faults(one.sample, one.turns, self.profile)
             yield Outcome(one.sample.id, score, transcript(one.turns), flags, {"turns": one.turns, "error": error})
 
 
 def task_of(sample: Sample) -> str:
-    return str(sample.messages[head_length(sample.messages) - 1]["content"])
+    return str(sample.messages[opening_length(sample.messages) - 1]["content"])
 
 
 def duel(**options: Any) -> AgentDuelResult:
     """Play a challenger against the king. Options are `tiltyard agent duel`'s flags."""
     settings = DuelSettings.parse(options)
     profile, out = settings.rules(), settings.out or new_folder(settings.workspace / "eval-runs")
-    samples = draw_samples(Dataset(settings.dataset, profile), settings.samples, settings.seed, profile)
+    samples = draw_samples(TrajectoryDataset(settings.dataset, profile), settings.samples, settings.seed, profile)
     names: dict[Side, str | Path] = {"challenger": settings.challenger or settings.exported("sft", "--challenger")}
     if not settings.skip_king:
         names["king"] = settings.king or settings.genesis_model("--king")
-    players = {side: Player(name, side, settings, profile.duel, profile) for side, name in names.items()}
+    players = {side: AgentContestant(name, side, settings, profile.duel, profile) for side, name in names.items()}
     task = AgentTask(players, samples, settings, profile, out)
     outcomes, paired = _alone(task) if settings.skip_king else _both(task)
     result = _decide(outcomes, paired, task)

@@ -192,10 +192,10 @@ def test_a_turn_without_a_command_fails_when_every_sample_answers_alike(other, r
 
 def test_the_proxy_score_takes_neither_reasoning_for_a_sighting_nor_quoted_code_for_a_command():
     def score(first):
-        return proxy_score(SAMPLE, talk(first, turn(edit(1, "shop/tax.py"))).turns, ALBEDO)
+        return proxy_score(SAMPLE, talk(first, turn(edit(1, "shop/tax.py"))).continuation, ALBEDO)
 
     assert (score(turn("ls", thought="shop/tax.py")), score(turn("ls shop/tax.py"))) == (0.3, 0.6)
-    assert rollout_faults(SAMPLE, talk(*CASES["repeats among quoted code"][0]).turns, ALBEDO) == ["loop"]
+    assert rollout_faults(SAMPLE, talk(*CASES["repeats among quoted code"][0]).continuation, ALBEDO) == ["loop"]
 
 
 def test_the_conversations_of_chain_pack_pass_the_chain(space):

@@ -114,7 +114,7 @@ def test_a_pack_meets_its_fractions_and_depends_on_its_seed_alone(space, tmp_pat
     rows = read_log(result.out)
     assert Counter(row["kind"] for row in rows) == {"submit": 12, "edit": 21, "explore": 27}
     for row in rows:
-        turn, number = Turn.of(row["completion"]), int(row["instance_id"].rpartition("-")[2])
+        turn, number = Turn.parse(row["completion"]), int(row["instance_id"].rpartition("-")[2])
         gold = command_of(assistant_texts(trajectory(number)["messages"])[int(row["sample_id"].rpartition(":")[2])])
         assert turn.reasoning
         assert turn.command == (row["submit_command"] if row["kind"] == "submit" else gold)
@@ -153,7 +153,7 @@ def test_unusable_turns_and_blocked_instances_stay_out_of_a_pack(tmp_path):
     result = agent.pack(workspace=tmp_path)
     packed = {(row["sample_id"].split(":")[1], row["kind"]): row for row in read_log(result.out)}
     assert ({number for number, kind in packed if kind == "edit"}, len(result.dropped)) == ({"4", "5"}, 4)
-    assert Turn.of(packed["4", "edit"]["completion"]).reasoning == "It says\n```python\nx = 1\n```\nso:"
+    assert Turn.parse(packed["4", "edit"]["completion"]).reasoning == "It says\n```python\nx = 1\n```\nso:"
     assert command_of(packed["5", "submit"]["completion"]) == packed["5", "submit"]["submit_command"]
 
 

@@ -209,10 +209,10 @@ def test_what_the_packs_teach_is_no_loop_under_any_tail(profile):
         sample, target = synthetic_sample("a.py", "0", str(salt), profile)
         script = ScriptedAgent(sample)
         for number in range(8):
-            script.say("edit", turn(f"sed -i '1i # {number}' a.py"), "")
+            script.add_turn("edit", turn(f"sed -i '1i # {number}' a.py"), "")
             script.submit(target.path)
         tails.add(sample.contract.needs_patch)
-        assert loop_turn([step.completion for step in script.steps], profile.loop) is None
+        assert loop_turn([step.completion for step in script.turns], profile.loop) is None
     assert tails == {True, False}
 
 

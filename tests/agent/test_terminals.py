@@ -8,8 +8,7 @@ from trajectories import printed, source, trajectory, turn
 
 from tiltyard import TiltyardError, agent
 from tiltyard.agent.envs.repair import SUBMIT
-from tiltyard.agent.envs.sandbox import SandboxTerminal
-from tiltyard.agent.envs.terminals import ReplayTerminal, SimulatedTerminal
+from tiltyard.agent.envs.terminals import ReplayTerminal, SandboxTerminal, SimulatedTerminal
 from tiltyard.agent.profile import load_profile
 from tiltyard.agent.settings import TerminalSettings
 from tiltyard.agent.turns.protocol import bash

@@ -1,6 +1,14 @@
 """Train a coding agent on recorded trajectories, and put it through the gates that a challenger must pass.
 
 Each command of `tiltyard agent` is one name in `__all__`, imported on first use. `Repair` is an environment.
+
+The subpackages read best in this order, and each imports only from those before it:
+
+- `turns`: the text of a conversation, and what its commands do;
+- `datasets`: recorded trajectories, the samples cut from them, and packs of training rows;
+- `envs`: what writes an agent's turns, and what answers its commands;
+- `gates`: the pass-or-fail tests;
+- `judges`: a language model's score for a duel.
 """
 
 from tiltyard.core.lazy import lazy

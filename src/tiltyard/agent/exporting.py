@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from tiltyard.agent.gates.submission import allowed
+from tiltyard.agent.gates.submission import is_allowed
 from tiltyard.agent.profile import Submission
 from tiltyard.agent.settings import ExportSettings
 from tiltyard.core import owned
@@ -23,49 +23,61 @@ from tiltyard.shipping.settings import MergeSettings
 def export(**options: Any) -> common.ExportResult:
     """Merge a stage's adapter. Options are `tiltyard agent export`'s flags."""
     settings = ExportSettings.parse(options)
-    profile, out = settings.rules(), settings.out_dir or settings.export_folder(settings.stage)
+    profile = settings.load_profile()
+    out = settings.out_dir or settings.export_folder(settings.stage)
     adapter = settings.adapter or settings.adapter_folder(settings.stage)
     if not settings.adapter and not Path(adapter).is_dir():
         raise TiltyardError(f"{adapter} holds no adapter. Run `tiltyard agent {settings.stage}`, or give --adapter.")
     genesis = settings.genesis or (settings.genesis_model("--genesis") if profile.genesis else None)
-    passed = settings.part(MergeSettings)
+    merge_options = settings.part(MergeSettings)
     if not profile.submission:
-        return common.export(adapter, out, genesis=genesis, **passed)
-    with _records_beside(out):
-        result = common.export(adapter, out, genesis=genesis, **passed | {"push_to_hub": None})
-        _keep_allowed(out, locate(genesis or adapter, settings.base).weights.folder, profile.submission)
+        return common.export(adapter, out, genesis=genesis, **merge_options)
+
+    # The upload waits until the folder holds only what is allowed.
+    merge_options["push_to_hub"] = None
+    with _records_kept_outside(out):
+        result = common.export(adapter, out, genesis=genesis, **merge_options)
+        genesis_folder = locate(genesis or adapter, settings.base).weights.folder
+        _apply_upload_rules(out, genesis_folder, profile.submission)
     if settings.push_to_hub:
         publish(out, settings.push_to_hub, public=settings.public, made_from=locate(adapter, settings.base).folder)
     return result
 
 
 @contextmanager
-def _records_beside(out: Path) -> Iterator[None]:
-    """An upload may not hold Tiltyard's records, so they wait beside the folder while no export is at work."""
-    real = out.resolve()
-    lineage, claims = real.with_name(f"{real.name}.lineage.json"), real.with_name(f".{real.name}{RECORD}")
+def _records_kept_outside(out: Path) -> Iterator[None]:
+    """Move Tiltyard's records into the folder for an export, and out again after it, since no upload may hold them."""
+    folder = out.resolve()
+    lineage = folder.with_name(f"{folder.name}.lineage.json")
+    outside_paths = {folder / "lineage.json": lineage, folder / RECORD: folder.with_name(f".{folder.name}{RECORD}")}
     owned.require_real_run()
-    owned.require_free(*[lineage] * (not is_record(lineage)))
-    places = {real / "lineage.json": lineage, real / RECORD: claims}
-    lent = [inside for inside in places if real.is_dir() and places[inside].exists() and not os.path.lexists(inside)]
-    for inside in lent:
-        places[inside].rename(inside)
+    if not is_record(lineage):
+        owned.require_free(lineage)
+    to_move_out = [
+        inside
+        for inside, outside in outside_paths.items()
+        if folder.is_dir() and outside.exists() and not os.path.lexists(inside)
+    ]
+    for inside in to_move_out:
+        outside_paths[inside].rename(inside)
     try:
         yield
-        lent = list(places)
+        to_move_out = list(outside_paths)  # A finished export has written both.
     finally:
-        for inside in lent:
-            inside.replace(places[inside])
-        if lent and owned.is_lock(real / ".lock"):
-            (real / ".lock").unlink()
+        for inside in to_move_out:
+            inside.replace(outside_paths[inside])
+        if to_move_out and owned.is_lock(folder / ".lock"):
+            (folder / ".lock").unlink()
 
 
-def _keep_allowed(out: Path, genesis: Path, rules: Submission) -> None:
+def _apply_upload_rules(out: Path, genesis: Path, rules: Submission) -> None:
+    """Put back genesis's version of each required file, and remove the copied files that are not allowed."""
     for name in Lineage.read(out).replaced.keys() & set(rules.required):
         if (genesis / name).exists():
             warn(f"training changed {name}, but the profile demands genesis's. The model may be served wrongly.")
             owned.put(out / name, (genesis / name).read_bytes())
     copied = [file.name for file in matching(genesis, (*METADATA_FILES, "LICENSE*"))]
-    if extra := [name for name in copied if not allowed(name, rules)]:
-        say(f"Leaving out {', '.join(extra)}, which the profile does not allow.")
-    owned.remove(*(out / name for name in extra))
+    forbidden = [name for name in copied if not is_allowed(name, rules)]
+    if forbidden:
+        say(f"Leaving out {', '.join(forbidden)}, which the profile does not allow.")
+    owned.remove(*(out / name for name in forbidden))

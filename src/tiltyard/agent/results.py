@@ -7,19 +7,25 @@ from pathlib import Path
 
 from tiltyard.data.rows import Message
 
-_RULE = "------"
+_SEPARATOR = "------"
 
 
 def new_folder(parent: Path) -> Path:
+    """Return a path under `parent` for a new run: the time, and a random suffix. The folder is not made."""
     return parent / f"{datetime.now(UTC):%Y%m%dT%H%M%SZ}-{secrets.token_hex(4)}"
 
 
-def transcript(turns: Sequence[Message]) -> str:
-    """The competition's labelled blocks."""
-    blocks, number = [], 0
-    for turn in turns:
-        number += bool(turn.get("score_target"))
-        label = "ENVIRONMENT OBSERVATION" if turn.get("environment_observation") else f"CONTEXT {turn['role'].upper()}"
-        label = f"CANDIDATE OUTPUT {number}" if turn.get("score_target") else label
-        blocks.append(f"{label}\n{_RULE}\n{turn['content']}\n{_RULE}")
+def transcript(messages: Sequence[Message]) -> str:
+    """Return a conversation as text, in the competition's labelled blocks."""
+    blocks = []
+    output_count = 0
+    for message in messages:
+        if message.get("score_target"):
+            output_count += 1
+            label = f"CANDIDATE OUTPUT {output_count}"
+        elif message.get("environment_observation"):
+            label = "ENVIRONMENT OBSERVATION"
+        else:
+            label = f"CONTEXT {message['role'].upper()}"
+        blocks.append(f"{label}\n{_SEPARATOR}\n{message['content']}\n{_SEPARATOR}")
     return "\n\n".join(blocks)

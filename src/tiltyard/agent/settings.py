@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from tiltyard.agent.profile import EPSILON
 from tiltyard.agent.workspace import Stage, Workspace
 from tiltyard.core.settings import Settings
 from tiltyard.generation.endpoint import EndpointSettings
@@ -13,20 +14,25 @@ from tiltyard.models.settings import AdapterSettings, LoadSettings, MemorySettin
 from tiltyard.shipping.settings import HubSettings, MergeSettings
 from tiltyard.training.settings import LoopSettings
 
-# It becomes part of a file's name.
+# Text that is safe as part of a file's name.
 Name = Annotated[str, Field(pattern=r"^\w[\w.-]{0,99}$", coerce_numbers_to_str=True)]
 
 
 class DataSettings(Workspace):
+    """The settings of a command that reads or writes trajectories."""
+
     dataset_root: Path | None = None
     """The trajectories, in the official layout. Default: data in the workspace."""
 
     @property
     def dataset(self) -> Path:
+        """The folder of the trajectories."""
         return self.dataset_root or self.workspace / "data"
 
 
 class ImportSettings(DataSettings):
+    """The settings of `tiltyard agent import`."""
+
     data: str | Path
     """mini-swe-agent files, SWE-agent files or tool-call logs: a file, a folder or a quoted glob."""
     source: Name | None = None
@@ -39,7 +45,9 @@ class ImportSettings(DataSettings):
     """Replace a source of the same name."""
 
 
-class _Packing(Workspace):
+class _PackOutputSettings(Workspace):
+    """The settings of a command that writes a pack."""
+
     out_dir: Path | None = None
     """The folder for the pack. Default: packs in the workspace."""
     overwrite: bool = False
@@ -47,10 +55,13 @@ class _Packing(Workspace):
 
     @property
     def packs(self) -> Path:
+        """The folder that the pack is written to."""
         return self.out_dir or self.workspace / "packs"
 
 
-class PackSettings(_Packing, DataSettings):
+class PackSettings(_PackOutputSettings, DataSettings):
+    """The settings of `tiltyard agent pack`."""
+
     max_examples: int = Field(20_000, ge=1)
     """Rows in the pack."""
     seed: Name = "sft-pack"
@@ -68,12 +79,14 @@ class PackSettings(_Packing, DataSettings):
 
     @model_validator(mode="after")
     def _shares_fit(self) -> Self:
-        if self.submit_frac + self.edit_frac > 1 + 1e-9:
+        if self.submit_frac + self.edit_frac > 1 + EPSILON:
             raise ValueError("--submit-frac and --edit-frac add up to more than 1")
         return self
 
 
-class GroupSettings(_Packing, DataSettings):
+class GroupSettings(_PackOutputSettings, DataSettings):
+    """The settings that `chain-pack` and `chain-gold` share."""
+
     max_groups: int
     seed: Name
     n_salts: int = Field(3, ge=1, le=1000)
@@ -88,6 +101,8 @@ class GroupSettings(_Packing, DataSettings):
 
 
 class ChainPackSettings(GroupSettings):
+    """The settings of `tiltyard agent chain-pack`."""
+
     max_groups: int = Field(200, ge=1)
     """Openings to build conversations on."""
     seed: Name = "chain-pack"
@@ -99,6 +114,8 @@ class ChainPackSettings(GroupSettings):
 
 
 class ChainGoldSettings(GroupSettings):
+    """The settings of `tiltyard agent chain-gold`."""
+
     max_groups: int = Field(150, ge=1)
     """Openings to build conversations on."""
     seed: Name = "chain-gold"
@@ -107,7 +124,9 @@ class ChainGoldSettings(GroupSettings):
     """Rows that edit to mix in."""
 
 
-class DpoPackSettings(_Packing):
+class DpoPackSettings(_PackOutputSettings):
+    """The settings of `tiltyard agent dpo-pack`."""
+
     seed: Name = "dpo-live-fault-v16"
     """Decides the files, the requests and the markers."""
     narrow: bool = False
@@ -115,6 +134,8 @@ class DpoPackSettings(_Packing):
 
 
 class InspectSettings(Workspace):
+    """The settings of `tiltyard agent inspect`."""
+
     pack: Path
     """The pack to show."""
     n: int = Field(8, ge=0)
@@ -122,6 +143,8 @@ class InspectSettings(Workspace):
 
 
 class StageSettings(Workspace):
+    """The settings that `sft`, `rl` and `dpo` share."""
+
     pack: Path | None = None
     """The rows to train on. Default: the newest that `pack` (for dpo, `dpo-pack`) wrote in the workspace."""
     model: str | Path | None = None
@@ -137,11 +160,15 @@ class StageSettings(Workspace):
 
 
 class SftSettings(HubSettings, LoadSettings, MemorySettings, AdapterSettings, LoopSettings, StageSettings):
+    """The settings of `tiltyard agent sft`."""
+
     lr: float | None = Field(1e-4, ge=0)
     """The peak learning rate."""
 
 
 class DpoSettings(PreferenceSettings, SftSettings):
+    """The settings of `tiltyard agent dpo`."""
+
     max_steps: int | None = Field(30, ge=1)
     """Optimiser steps."""
     max_seq_len: int = Field(4096, ge=2)
@@ -151,6 +178,8 @@ class DpoSettings(PreferenceSettings, SftSettings):
 
 
 class RlSettings(HubSettings, LoadSettings, StageSettings):
+    """The settings of `tiltyard agent rl`."""
+
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """The type to compute in. Default: 16 bits where that is faster."""
     tasks: Path | None = None
@@ -182,6 +211,8 @@ class RlSettings(HubSettings, LoadSettings, StageSettings):
 
 
 class ExportSettings(MergeSettings, Workspace):
+    """The settings of `tiltyard agent export`."""
+
     stage: Stage = "sft"
     """The stage whose adapter and export folders are the defaults."""
     adapter: str | Path | None = None
@@ -193,6 +224,8 @@ class ExportSettings(MergeSettings, Workspace):
 
 
 class CheckSettings(Workspace):
+    """The settings of `tiltyard agent check`."""
+
     path: Path
     """The exported model's folder."""
     genesis: str | Path | None = None
@@ -200,6 +233,8 @@ class CheckSettings(Workspace):
 
 
 class PlaySettings(LoadSettings):
+    """Which challenger a gate plays, how its turns are sampled, and where the results go."""
+
     challenger: str | Path | None = None
     """A model, `URL#MODEL` or `file.py:function`. Default: the SFT (duel), RL (chain) or DPO (policy) export."""
     max_new_tokens: int | None = Field(None, ge=1)
@@ -213,6 +248,8 @@ class PlaySettings(LoadSettings):
 
 
 class TerminalSettings(Settings):
+    """What answers an agent's commands, and within which limits."""
+
     always_hashed = "environment repository command_seconds memory_mb output_chars terminal_model"
     environment: Literal["replay", "llm", "sandbox"] | None = None
     """What answers a command: the recording, a language model, or a real shell in bubblewrap. Default: replay."""
@@ -229,6 +266,8 @@ class TerminalSettings(Settings):
 
 
 class DuelSettings(EndpointSettings, TerminalSettings, PlaySettings, DataSettings):
+    """The settings of `tiltyard agent duel`."""
+
     king: str | Path | None = None
     """The model to beat. Default: genesis."""
     samples: int = Field(8, ge=1)
@@ -252,6 +291,8 @@ class DuelSettings(EndpointSettings, TerminalSettings, PlaySettings, DataSetting
 
 
 class ChainSettings(EndpointSettings, TerminalSettings, PlaySettings, DataSettings):
+    """The settings of `tiltyard agent chain`."""
+
     samples: int = Field(6, ge=1)
     """Conversations: the profile's gate files first, then held-out trajectories."""
     turns: int = Field(32, ge=1)
@@ -263,11 +304,15 @@ class ChainSettings(EndpointSettings, TerminalSettings, PlaySettings, DataSettin
 
 
 class PolicySettings(PlaySettings, Workspace):
+    """The settings of `tiltyard agent policy`."""
+
     seed: Name = "policy"
     """Decides the requests and the markers."""
 
 
 class JudgeSettings(EndpointSettings, TerminalSettings, Workspace):
+    """The settings of `tiltyard agent judge`."""
+
     run: Path | None = None
     """The folder of a finished duel. Default: the newest in the workspace."""
     limit: int = Field(2, ge=1)

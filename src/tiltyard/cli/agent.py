@@ -12,7 +12,8 @@ from tiltyard.cli.judge import show_plan
 from tiltyard.cli.output import FLAGS, Json, given, show, show_training
 from tiltyard.core.console import counted
 
-_SHOWN_FAILURES, _SHOWN_CHARS = 8, 140
+_SHOWN_FAILURES = 8
+_SHOWN_CHARS = 140
 app = App(name="agent", help="Train a coding agent on recorded trajectories, and put it through its gates.")
 
 
@@ -95,13 +96,17 @@ def check(*, settings: Annotated[options.CheckSettings, FLAGS], json: Json = Fal
 def policy(*, settings: Annotated[options.PolicySettings | None, FLAGS] = None, json: Json = False) -> int:
     """Test that the next command is an edit where an empty submit tempts. Exits 0 for go, else 2."""
     result = agent.policy(**given(settings))
-    edits, submits, shown = result.edits, result.submits, result.failures[:_SHOWN_FAILURES]
-    lines = [f"FAIL {one.sample_id}: {one.rule} {one.command[:_SHOWN_CHARS]!r}" for one in shown]
-    lines += [f"and {more} more."] if (more := len(result.failures) - len(shown)) else []
+    lines = [
+        f"FAIL {failure.sample_id}: {failure.rule} {failure.command[:_SHOWN_CHARS]!r}"
+        for failure in result.failures[:_SHOWN_FAILURES]
+    ]
+    if len(result.failures) > _SHOWN_FAILURES:
+        lines.append(f"and {len(result.failures) - _SHOWN_FAILURES} more.")
+    verdict = "go" if result.go else "no-go"
     lines.append(
-        f"{'go' if result.go else 'no-go'}: it edits in {edits.passed} of {edits.total} prefixes that call for an edit "
-        f"({result.on_the_file} on the file asked for), and submits in {submits.passed} of {submits.total} "
-        "that call for a submit."
+        f"{verdict}: it edits in {result.edits.passed} of {result.edits.total} prefixes that call for an edit "
+        f"({result.on_the_file} on the file asked for), "
+        f"and submits in {result.submits.passed} of {result.submits.total} that call for a submit."
     )
     return _show_gate(result, json, lines)
 
@@ -110,8 +115,9 @@ def policy(*, settings: Annotated[options.PolicySettings | None, FLAGS] = None, 
 def chain(*, settings: Annotated[options.ChainSettings | None, FLAGS] = None, json: Json = False) -> int:
     """Ask for an edit, reject the first submit, and apply the chain's rules. Exits 0 for go, else 2."""
     result = agent.chain(**given(settings))
-    verdict = f"{'go' if result.go else 'no-go'}: {result.passed} of {counted(len(result.samples), 'sample')} passed."
-    return _show_gate(result, json, [*_chain_lines(result.samples), verdict])
+    verdict = "go" if result.go else "no-go"
+    summary = f"{verdict}: {result.passed} of {counted(len(result.samples), 'sample')} passed."
+    return _show_gate(result, json, [*_chain_lines(result.samples), summary])
 
 
 @app.command(sort_key=13)
@@ -137,11 +143,14 @@ def _show_pack(result: Any, as_json: bool) -> None:
 
 
 def _show_gate(result: Any, as_json: bool, lines: list[str]) -> int:
+    """Print a gate's result, and return its exit status."""
     show(result, as_json, [*lines, f"Results: {result.out}"])
     return 0 if result.go else 2
 
 
 def _chain_lines(samples: list[Any]) -> Iterator[str]:
     for sample in samples:
-        yield f"{'ok' if sample.passed else 'FAIL':5}{sample.sample_id}"
-        yield from (f"       {one.rule}, turn {one.turn}: {one.reason}" for one in sample.failures)
+        status = "ok" if sample.passed else "FAIL"
+        yield f"{status:5}{sample.sample_id}"
+        for failure in sample.failures:
+            yield f"       {failure.rule}, turn {failure.turn}: {failure.reason}"

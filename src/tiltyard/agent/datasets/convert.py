@@ -1,10 +1,13 @@
-"""`agent import`: traces to one source of the official layout, with its entry in the manifest."""
+"""`agent import`: convert traces to one source of the data set.
+
+A source is a folder of Parquet shards in the competition's layout, with an entry in the data set's `manifest.json`.
+"""
 
 import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import chain, count, islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +18,7 @@ from tiltyard.agent.datasets.dataset import family_of, first_edit
 from tiltyard.agent.datasets.traces import read_traces, to_trace
 from tiltyard.agent.profile import Profile
 from tiltyard.agent.settings import ImportSettings
-from tiltyard.agent.turns.protocol import assistant_texts
+from tiltyard.agent.turns.protocol import assistant_indices, assistant_texts
 from tiltyard.core import owned
 from tiltyard.core.console import warn
 from tiltyard.core.errors import TiltyardError
@@ -25,16 +28,25 @@ from tiltyard.data.dropped import Dropped
 from tiltyard.data.files.sources import find_files
 from tiltyard.data.messages import BadRow
 
-_SHARD_ROWS, _GROUP_ROWS = 2500, 100
+_SHARD_ROWS = 2500
+_ROW_GROUP_ROWS = 100
 _MESSAGE = pa.struct([("role", pa.string()), ("content", pa.string())])
-_TEXTS = [(name, pa.string()) for name in ("family", "repo", "language")]
 _SCHEMA = pa.schema(
-    [("instance_id", pa.string()), ("messages", pa.list_(_MESSAGE)), ("first_edit", pa.int32()), *_TEXTS]
+    [
+        ("instance_id", pa.string()),
+        ("messages", pa.list_(_MESSAGE)),
+        ("first_edit", pa.int32()),
+        ("family", pa.string()),
+        ("repo", pa.string()),
+        ("language", pa.string()),
+    ]
 )
 
 
 @dataclass
 class ImportResult:
+    """An imported source: its folder, its trajectories and their turns, and what was left out."""
+
     out: Path
     rows: int
     turns: int
@@ -44,16 +56,18 @@ class ImportResult:
 def import_traces(data: str | Path, **options: Any) -> ImportResult:
     """Convert recorded agent runs. Options are `tiltyard agent import`'s flags."""
     settings = ImportSettings.parse({"data": data, **options})
-    files, root, dropped = find_files(str(data), (".json", ".jsonl", ".traj")), settings.dataset, Dropped()
+    files = find_files(str(data), (".json", ".jsonl", ".traj"))
     if not files:
         raise TiltyardError(f"{data} matches no files. Give a file, a folder or a quoted glob.")
-    named = Path(data).resolve() if Path(data).exists() else files[0].resolve().parent
-    source = settings.source or re.sub(r"[^\w-]+", "-", named.name.lstrip(".").partition(".")[0])
-    rows = _rows(files, settings, settings.rules(), dropped)
-    with locked(root, settings), owned.scratch(root) as made:
-        listing, folder = root / "manifest.json", root / source / "data"
+    source = settings.source or _default_source_name(Path(data), files)
+    root = settings.dataset
+    listing = root / "manifest.json"
+    folder = root / source / "data"
+    dropped = Dropped()
+    rows = _convert_files(files, settings, settings.load_profile(), dropped)
+    with locked(root, settings), owned.scratch(root) as scratch:
         others, imported = _read_manifest(listing, source)
-        shards = list(_write(rows, made, source))
+        shards = list(_write_shards(rows, scratch, source))
         if not shards:
             raise TiltyardError(f"{data} holds no usable trajectory. Dropped: {'; '.join(dropped.lines())}.")
         old = {file: file_hash(file) for file in sorted(folder.glob("train-*.parquet"))}
@@ -65,21 +79,38 @@ def import_traces(data: str | Path, **options: Any) -> ImportResult:
             owned.require_free(*old)
             if old and not settings.overwrite:
                 raise TiltyardError(f"{folder} holds other trajectories. Use another --source, or pass --overwrite.")
-        owned.install(made, folder, old)
+        owned.install(scratch, folder, old)
+
         total = sum(shard["rows"] for shard in shards)
-        own = {"name": source, "repo": None, "shard_glob": f"{source}/data/train-*.parquet", "total_rows": total}
-        manifest = others | {"sources": [*others["sources"], own | {"shards": shards}]}
+        entry = {
+            "name": source,
+            "repo": None,
+            "shard_glob": f"{source}/data/train-*.parquet",
+            "total_rows": total,
+            "shards": shards,
+        }
+        manifest = others | {"sources": [*others["sources"], entry], "total_rows": others["total_rows"] + total}
         if listing.exists() and not owned.is_ours(listing):
             warn(f"{listing} is not Tiltyard's, so {source} is not added to it. Tiltyard finds the rows all the same.")
         else:
-            write_text(listing, json.dumps(manifest | {"total_rows": others["total_rows"] + total}))
+            write_text(listing, json.dumps(manifest))
     dropped.report()
     turns = sum(row["asst"] for shard in shards for row in shard["rows_meta"])
     return ImportResult(root / source, total, turns, dropped.lines())
 
 
-def _rows(files: list[Path], settings: ImportSettings, profile: Profile, dropped: Dropped) -> Iterator[dict[str, Any]]:
-    seen = set()
+def _default_source_name(data: Path, files: list[Path]) -> str:
+    """Return the name of the file or folder, or for a glob that of the first match's folder, made safe for a path."""
+    path = data.resolve() if data.exists() else files[0].resolve().parent
+    stem = path.name.lstrip(".").partition(".")[0]
+    return re.sub(r"[^\w-]+", "-", stem)
+
+
+def _convert_files(
+    files: list[Path], settings: ImportSettings, profile: Profile, dropped: Dropped
+) -> Iterator[dict[str, Any]]:
+    """Yield a row of the data set for the first usable trace of each instance."""
+    seen_instances = set()
     for path in files:
         for record in read_traces(path, dropped):
             try:
@@ -89,49 +120,71 @@ def _rows(files: list[Path], settings: ImportSettings, profile: Profile, dropped
                     raise TiltyardError(f"{record.where}: {error} (--skip-bad-rows leaves such rows out.)") from error
                 dropped.add("that could not be read", f"{record.where}: {str(error).rstrip('.')}")
                 continue
-            name = trace.instance_id
+            instance_id = trace.instance_id
             if len(assistant_texts(trace.messages)) < 2:
                 dropped.add("with fewer than two turns by the agent", record.where)
-            elif name in seen:
+            elif instance_id in seen_instances:
                 dropped.add("of an instance that was already read", record.where)
             else:
-                seen.add(name)
-                row = {"instance_id": name, "messages": trace.messages, "first_edit": first_edit(trace.messages)}
-                repo = re.sub(r"-\d+$", "", name.partition(".")[0])
-                yield row | {"family": family_of(name), "repo": repo, "language": trace.language}
+                seen_instances.add(instance_id)
+                yield {
+                    "instance_id": instance_id,
+                    "messages": trace.messages,
+                    "first_edit": first_edit(trace.messages),
+                    "family": family_of(instance_id),
+                    "repo": re.sub(r"-\d+$", "", instance_id.partition(".")[0]),
+                    "language": trace.language,
+                }
 
 
-def _write(rows: Iterator[dict[str, Any]], folder: Path, source: str) -> Iterator[dict[str, Any]]:
-    for number, first in zip(count(), rows):
+def _write_shards(rows: Iterator[dict[str, Any]], folder: Path, source: str) -> Iterator[dict[str, Any]]:
+    """Write the rows to Parquet files in `folder`, and yield each file's entry for the manifest."""
+    # Each pass takes a shard's first row here, and its others from the same iterator below.
+    for number, first_row in enumerate(rows):
         path = folder / f"train-{number:05d}.parquet"
-        described: list[dict[str, Any]] = []
-        shard = chain([first], islice(rows, _SHARD_ROWS - 1))
+        shard_rows = chain([first_row], islice(rows, _SHARD_ROWS - 1))
+        metadata: list[dict[str, Any]] = []
         with ParquetWriter(path, _SCHEMA, compression="zstd") as writer:
-            while group := list(islice(shard, _GROUP_ROWS)):
-                writer.write_table(pa.Table.from_pylist(group, _SCHEMA))
-                described += map(_describe, group)
-        place = f"{source}/data/{path.name}"
-        yield {"path": place, "rows": len(described), "sha256": file_hash(path), "rows_meta": described}
+            while row_group := list(islice(shard_rows, _ROW_GROUP_ROWS)):
+                writer.write_table(pa.Table.from_pylist(row_group, _SCHEMA))
+                metadata += map(_row_metadata, row_group)
+        yield {
+            "path": f"{source}/data/{path.name}",
+            "rows": len(metadata),
+            "sha256": file_hash(path),
+            "rows_meta": metadata,
+        }
 
 
-def _describe(row: dict[str, Any]) -> dict[str, Any]:
-    messages, edit = row["messages"], row["first_edit"]
-    starts = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
-    at, pre = (
-        sum(len(message["content"]) for message in messages[: starts[min(max(1, turn), len(starts) - 1)]])
-        for turn in (edit, edit - 2)
-    )
-    kept = {key: row[key] for key in ("first_edit", "family", "repo", "language")}
-    return {"iid": row["instance_id"], "asst": len(starts), **kept, "verified": None, "chars_at": at, "chars_pre": pre}
+def _row_metadata(row: dict[str, Any]) -> dict[str, Any]:
+    """Return what the competition's manifest says of a row. Its two lengths are the prefixes' for two phases."""
+    messages = row["messages"]
+    turn_indices = assistant_indices(messages)
+
+    def chars_before(turn: int) -> int:
+        turn = min(max(1, turn), len(turn_indices) - 1)
+        return sum(len(message["content"]) for message in messages[: turn_indices[turn]])
+
+    return {
+        "iid": row["instance_id"],
+        "asst": len(turn_indices),
+        "first_edit": row["first_edit"],
+        "family": row["family"],
+        "repo": row["repo"],
+        "language": row["language"],
+        "verified": None,
+        "chars_at": chars_before(row["first_edit"]),
+        "chars_pre": chars_before(row["first_edit"] - 2),
+    }
 
 
 def _read_manifest(path: Path, source: str) -> tuple[dict[str, Any], list[str]]:
-    """The manifest without `source`, and the hashes of the shards that were imported under that name."""
+    """Return the manifest without `source`, and the hashes of the shards that were imported under that name."""
     try:
         manifest: Any = json.loads(path.read_bytes()) if path.exists() else {"version": 1, "sources": []}
-        others = [one for one in manifest["sources"] if one["name"] != source]
-        own = [one for one in manifest["sources"] if one["name"] == source and one["repo"] is None]
-        hashes = [shard["sha256"] for one in own for shard in one["shards"]]
-        return manifest | {"sources": others, "total_rows": sum(one["total_rows"] for one in others)}, hashes
+        others = [entry for entry in manifest["sources"] if entry["name"] != source]
+        imported = [entry for entry in manifest["sources"] if entry["name"] == source and entry["repo"] is None]
+        hashes = [shard["sha256"] for entry in imported for shard in entry["shards"]]
+        return manifest | {"sources": others, "total_rows": sum(entry["total_rows"] for entry in others)}, hashes
     except (ValueError, KeyError, TypeError) as error:
         raise TiltyardError(f"{path} is damaged. Restore it, or import into another --dataset-root.") from error

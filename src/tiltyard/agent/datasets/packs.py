@@ -1,4 +1,8 @@
-"""Pack files. Rows wait on disk until their order is known, so a pack of any size takes little memory."""
+"""Write and read packs, the JSON Lines files of training rows.
+
+A pack is shuffled by a seeded key on each row. Rows wait on disk until their order is known, so a pack of any size
+takes little memory.
+"""
 
 import heapq
 import json
@@ -21,11 +25,15 @@ from tiltyard.data.messages import BadRow, conversation
 from tiltyard.data.rows import Message
 
 PackRow = dict[str, Any]
+# A row, after the key that decides its place in the pack.
+KeyedRow = tuple[int, PackRow]
 _COLUMNS = ("sample_id", "messages", "completion", "chosen", "rejected")
 
 
 @dataclass
 class PackResult:
+    """A pack that was written: its file, its rows of each kind, and what was left out."""
+
     out: Path
     rows: int
     kinds: dict[str, int]
@@ -36,6 +44,7 @@ class PackResult:
 
 
 def pack_row(sample: Sample, kind: str, messages: list[Message], **answers: str) -> PackRow:
+    """Return the row that teaches `answers` after `messages`, labelled with its sample's contract."""
     return {
         "format_version": FORMAT,
         "sample_id": sample.id,
@@ -52,45 +61,50 @@ def pack_row(sample: Sample, kind: str, messages: list[Message], **answers: str)
     }
 
 
-def write_pack(path: Path, rows: Iterable[tuple[int, PackRow]], overwrite: bool) -> PackResult:
-    """Rows come with a key, and are written in its order. Those with one key stay together."""
-    places: list[tuple[int, int]] = []
+def write_pack(path: Path, rows: Iterable[KeyedRow], overwrite: bool) -> PackResult:
+    """Write the rows in the order of their keys. Those with one key stay together, in the order they came."""
+    keyed_offsets: list[tuple[int, int]] = []
     kinds: Counter[str] = Counter()
-    with owned.scratch(path.parent) as made:
-        whole = made / path.name
-        with tempfile.TemporaryFile(dir=made) as spool, whole.open("wb") as file:
+    with owned.scratch(path.parent) as scratch:
+        new_pack = scratch / path.name
+        with tempfile.TemporaryFile(dir=scratch) as spool, new_pack.open("wb") as file:
             for key, row in rows:
-                places.append((key, spool.tell()))
+                keyed_offsets.append((key, spool.tell()))
                 spool.write(json.dumps(row).encode() + b"\n")
                 kinds[str(row.get("kind"))] += 1
-            for _, offset in sorted(places):
+            for _, offset in sorted(keyed_offsets):
                 spool.seek(offset)
                 file.write(spool.readline())
-        if not places:
+        if not keyed_offsets:
             raise TiltyardError("No trajectory gave a row. Check the data, and `draw.held_out` in the profile.")
-        sha256 = file_hash(whole)
+        sha256 = file_hash(new_pack)
         if path.exists() and not overwrite and file_hash(path) != sha256:
             raise TiltyardError(f"{path} holds a different pack. Use another --seed or --out-dir, or pass --overwrite.")
         if path.is_file() and not path.is_symlink():  # Format 1 kept no record of its packs.
             with path.open("rb") as old:
                 owned.adopt(*[path] * old.read(64).startswith(b'{"format_version": 1, "sample_id": '))
-        owned.install(made, path.parent)
-    return PackResult(path, len(places), dict(sorted(kinds.items())), sha256)
+        owned.install(scratch, path.parent)
+    return PackResult(path, len(keyed_offsets), dict(sorted(kinds.items())), sha256)
 
 
-def shortfall(wanted: Mapping[str, int], got: Mapping[str, int]) -> dict[str, int]:
-    short = {name: number - got.get(name, 0) for name, number in wanted.items() if number > got.get(name, 0)}
-    for name, number in short.items():
-        warn(f"{name}: {number:,} short. The data gave {got.get(name, 0):,} of the {wanted[name]:,} asked for.")
-    return short
+def shortfall(quotas: Mapping[str, int], written: Mapping[str, int]) -> dict[str, int]:
+    """Return by how much each unfilled quota was missed, and warn of it."""
+    missing = {}
+    for name, quota in quotas.items():
+        count = written.get(name, 0)
+        if count < quota:
+            missing[name] = quota - count
+            warn(f"{name}: {missing[name]:,} short. The data gave {count:,} of the {quota:,} asked for.")
+    return missing
 
 
 def read_pack(path: Path, *needed: str) -> Iterator[Record]:
-    """Rows that each have text in the `needed` columns, or a conversation in `messages`."""
+    """Yield a pack's rows. Each must have the `needed` columns: a conversation in `messages`, and text in others."""
     if not path.is_file():
         raise TiltyardError(f"{path} is not a file. Give a pack that `tiltyard agent` wrote.")
     for record in read_file(path, _COLUMNS):
-        row = record.fields = {column_key(name): value for name, value in record.fields.items()}
+        row = {column_key(name): value for name, value in record.fields.items()}
+        record.fields = row
         try:
             if record.fault:
                 raise BadRow(record.fault)
@@ -107,26 +121,33 @@ def read_pack(path: Path, *needed: str) -> Iterator[Record]:
 
 
 def newest_pack(folder: Path, pattern: str, command: str) -> Path:
-    found = max(folder.glob(pattern), key=lambda path: path.stat().st_mtime_ns, default=None)
-    if not found:
+    """Return the newest file that matches. If there is none, the error names the `command` that writes one."""
+    newest = max(folder.glob(pattern), key=lambda path: path.stat().st_mtime_ns, default=None)
+    if not newest:
         raise TiltyardError(f"{folder} holds no {pattern}. Run `tiltyard agent {command}` first, or give --pack.")
-    say(f"Using the newest pack, {found}.")
-    return found
+    say(f"Using the newest pack, {newest}.")
+    return newest
 
 
 class BottomK:
-    """Keeps the `size` values with the lowest ranks."""
+    """Keeps the `size` values with the lowest ranks. With hashes for ranks, that is a uniform sample of a stream."""
 
     def __init__(self, size: int) -> None:
         self.size = size
+        # Ranks are negated, so that the highest is at the top of the heap.
         self._heap: list[tuple[int, Any]] = []
 
     def admits(self, rank: int) -> bool:
+        """Return whether a value of this rank would be kept."""
         return len(self._heap) < self.size or (self.size > 0 and rank < -self._heap[0][0])
 
     def offer(self, rank: int, value: Any) -> None:
-        if self.admits(rank):
-            (heapq.heappush if len(self._heap) < self.size else heapq.heapreplace)(self._heap, (-rank, value))
+        """Keep the value if there is room, or if it ranks below one that is kept."""
+        if len(self._heap) < self.size:
+            heapq.heappush(self._heap, (-rank, value))
+        elif self.admits(rank):
+            heapq.heapreplace(self._heap, (-rank, value))
 
     def values(self) -> list[Any]:
+        """Return the kept values, in no particular order."""
         return [value for _, value in self._heap]

@@ -1,4 +1,7 @@
-"""The templated requester: small edits to a file that the agent can see, each with the command that makes it."""
+"""The requester, who stands in for a user: it asks, from templates, for small edits to a file that the agent can see.
+
+Each request comes with the command that fulfils it, so that packs can show the right answer.
+"""
 
 import random
 import re
@@ -9,73 +12,99 @@ from pathlib import PurePosixPath
 from tiltyard.agent.datasets.dataset import Trajectory
 from tiltyard.agent.turns.file_views import FileView, Lines, exchanges
 from tiltyard.agent.turns.protocol import output_of
-from tiltyard.agent.turns.templates import NOTES, SUFFIXES
+from tiltyard.agent.turns.templates import COMMENTS, SUFFIXES
 
-_DEFINED = re.compile(r"\b(?:def|class|fn|func|function|struct|const) ([A-Za-z]\w{2,30})\b|^([A-Za-z]\w{2,30}) ?[=:] ")
-_SLASH_COMMENTS = (".rs", ".go", ".js", ".ts", ".java", ".c", ".h", ".cpp")
+# Group 1 is a name after a keyword such as `def`, and group 2 a name that is assigned at the start of a line.
+_DEFINITION = re.compile(
+    r"\b(?:def|class|fn|func|function|struct|const) ([A-Za-z]\w{2,30})\b|^([A-Za-z]\w{2,30}) ?[=:] "
+)
+_SLASH_COMMENT_SUFFIXES = (".rs", ".go", ".js", ".ts", ".java", ".c", ".h", ".cpp")
 
 
 @dataclass(frozen=True)
 class TargetFile:
+    """The file that requests are about, as far as it is known."""
+
     path: str
     lines: Lines
 
     @property
     def symbols(self) -> dict[str, int]:
-        """The names that the known lines define, each with its line."""
-        return {found[1] or found[2]: at for at, text in self.lines.items() if (found := _DEFINED.search(text))}
+        """The names that the known lines define, each with its line number."""
+        symbols = {}
+        for number, text in self.lines.items():
+            if definition := _DEFINITION.search(text):
+                symbols[definition[1] or definition[2]] = number
+        return symbols
 
 
 @dataclass(frozen=True)
-class Request:
+class EditRequest:
+    """A request to edit one symbol."""
+
     symbol: str
     ask: str
+    """The edit in words, such as "rename `a` to `b`"."""
     command: str
+    """The command that makes the edit."""
     message: str
+    """All that the agent is told."""
 
 
 class Requester:
-    """For a pack, `held_out` is false, and the wordings kept for gates are left out."""
+    """Makes the requests of one conversation, and never the same edit twice.
 
-    def __init__(self, target: TargetFile, submit: str, seed: str, held_out: bool) -> None:
-        self.target, self.submit, self.held_out = target, submit, held_out
-        self.draw, self.symbols = random.Random(seed), list(target.symbols)
-        self.made: set[str] = set()
+    For a pack, `held_out` is false, and the templates that are kept for the gates are left out.
+    """
 
-    def request(self, wordings: Sequence[str]) -> Request:
-        symbol = self.draw.choice(self.symbols)
-        ask, script = self.draw.choice(self._edits(symbol))
+    def __init__(self, target: TargetFile, submit_command: str, seed: str, held_out: bool) -> None:
+        self.target = target
+        self.submit_command = submit_command
+        self.held_out = held_out
+        self._rng = random.Random(seed)
+        self._symbols = list(target.symbols)
+        self._used_scripts: set[str] = set()
+
+    def request(self, templates: Sequence[str]) -> EditRequest:
+        """Draw an edit, and word it by one of the templates."""
+        symbol = self._rng.choice(self._symbols)
+        ask, sed_script = self._rng.choice(self._possible_edits(symbol))
         if ask.startswith("rename"):
-            self.symbols.remove(symbol)
-        self.made.add(script)
-        wording = self.draw.choice(wordings if self.held_out else wordings[:-1])
-        message = wording.format(path=self.target.path, ask=ask, submit=self.submit)
-        return Request(symbol, ask, f"sed -i '{script}' {self.target.path}", message)
+            self._symbols.remove(symbol)
+        self._used_scripts.add(sed_script)
+        template = self._rng.choice(templates if self.held_out else templates[:-1])
+        message = template.format(path=self.target.path, ask=ask, submit=self.submit_command)
+        return EditRequest(symbol, ask, f"sed -i '{sed_script}' {self.target.path}", message)
 
-    def _edits(self, symbol: str) -> list[tuple[str, str]]:
-        """(what is asked, the sed script) of edits that have not been asked for yet."""
-        mark = "//" if PurePosixPath(self.target.path).suffix in _SLASH_COMMENTS else "#"
-        note, new = f"{mark} {self.draw.choice(NOTES)}", f"{symbol}_{self.draw.choice(SUFFIXES)}"
+    def _possible_edits(self, symbol: str) -> list[tuple[str, str]]:
+        """Return the edits that have not been asked for yet, each in words and as a sed script."""
+        comment_sign = "//" if PurePosixPath(self.target.path).suffix in _SLASH_COMMENT_SUFFIXES else "#"
+        comment = f"{comment_sign} {self._rng.choice(COMMENTS)}"
+        new_name = f"{symbol}_{self._rng.choice(SUFFIXES)}"
         line = self.target.lines[self.target.symbols[symbol]]
-        found = _DEFINED.search(line)
-        assert found
-        anchor = found[0] if found[1] else f"^{symbol}"
-        note += f" ({len(self.made)})" * (f"/{anchor}/i {note}" in self.made)
-        options = [(f"add the comment `{note}` above `{symbol}`", f"/{anchor}/i {note}")]
-        if len(self.symbols) > 1:  # A renamed symbol is never asked about again, so one must remain.
-            options.append((f"rename `{symbol}` to `{new}`", f"s/\\b{symbol}\\b/{new}/g"))
-        if setting := re.fullmatch(rf"({symbol} ?[=:] )\d+", line):
-            value = self.draw.randrange(100, 1000)
-            options.append((f"set `{symbol}` to {value}", f"s/^{setting[1]}.*/{setting[1]}{value}/"))
-        return [option for option in options if option[1] not in self.made]
+        definition = _DEFINITION.search(line)
+        assert definition
+        anchor = definition[0] if definition[1] else f"^{symbol}"
+        if f"/{anchor}/i {comment}" in self._used_scripts:
+            comment += f" ({len(self._used_scripts)})"
+
+        edits = [(f"add the comment `{comment}` above `{symbol}`", f"/{anchor}/i {comment}")]
+        if len(self._symbols) > 1:  # A renamed symbol is never asked about again, so one must remain.
+            edits.append((f"rename `{symbol}` to `{new_name}`", f"s/\\b{symbol}\\b/{new_name}/g"))
+        if assignment := re.fullmatch(rf"({symbol} ?[=:] )\d+", line):
+            value = self._rng.randrange(100, 1000)
+            edits.append((f"set `{symbol}` to {value}", f"s/^{assignment[1]}.*/{assignment[1]}{value}/"))
+        return [(ask, script) for ask, script in edits if script not in self._used_scripts]
 
 
 def viewed_targets(trajectory: Trajectory) -> Iterator[tuple[int, TargetFile]]:
-    """Each turn that first shows a file, where what it shows defines a name and a recorded turn follows."""
-    seen = set()
-    for turn, (command, reply) in enumerate(list(exchanges(trajectory.messages))[:-1]):
-        view, output = FileView.of(command), output_of(reply)
-        if view and output and view.path not in seen:
-            seen.add(view.path)
-            if (target := TargetFile(view.path, view.read(output))).symbols:
+    """Yield each turn that first shows a file, with that file, if it defines a name and a recorded turn follows."""
+    seen_paths = set()
+    for turn, (command, observation) in enumerate(list(exchanges(trajectory.messages))[:-1]):
+        view = FileView.parse(command)
+        output = output_of(observation)
+        if view and output and view.path not in seen_paths:
+            seen_paths.add(view.path)
+            target = TargetFile(view.path, view.read(output))
+            if target.symbols:
                 yield turn, target

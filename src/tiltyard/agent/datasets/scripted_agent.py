@@ -1,60 +1,80 @@
-"""A conversation played by a model agent of our own making, which the chain and preference packs are cut from."""
+"""An agent that plays its part from templates, and always rightly. The chain and preference packs are its turns."""
 
 import re
 from dataclasses import dataclass
 
-from tiltyard.agent.datasets.requests import Request, TargetFile
+from tiltyard.agent.datasets.requests import EditRequest, TargetFile
 from tiltyard.agent.datasets.samples import Sample
 from tiltyard.agent.turns.commands import PATCH_FILE
 from tiltyard.agent.turns.protocol import completion, observation
-from tiltyard.agent.turns.templates import EDIT_THOUGHT, READ_THOUGHT, STEPS
+from tiltyard.agent.turns.templates import EDIT_THOUGHT, PROSE, READ_THOUGHT, REASONING
 from tiltyard.data.rows import Message
 
 
 @dataclass(frozen=True)
 class ScriptedTurn:
+    """One of the scripted agent's turns, with the conversation before it."""
+
     kind: str
     prefix: list[Message]
     completion: str
 
 
 class ScriptedAgent:
+    """Continues a sample. `messages` is the whole conversation, and `turns` are the agent's additions to it."""
+
     def __init__(self, sample: Sample) -> None:
-        self.sample, self.messages = sample, list(sample.messages)
-        self.steps: list[ScriptedTurn] = []
+        self.sample = sample
+        self.messages = list(sample.messages)
+        self.turns: list[ScriptedTurn] = []
 
     @property
-    def turns(self) -> list[Message]:
+    def continuation(self) -> list[Message]:
+        """The messages after the sample's prefix."""
         return self.messages[len(self.sample.messages) :]
 
-    def hear(self, text: str) -> None:
+    def receive(self, text: str) -> None:
+        """Add a message to the agent: a request or an observation."""
         self.messages.append({"role": "user", "content": text})
 
-    def say(self, kind: str, text: str, output: str | None = None) -> ScriptedTurn:
-        self.steps.append(ScriptedTurn(kind, list(self.messages), text))
+    def add_turn(self, kind: str, text: str, output: str | None = None) -> ScriptedTurn:
+        """Add a turn, and an observation if its command's `output` is given."""
+        turn = ScriptedTurn(kind, prefix=list(self.messages), completion=text)
+        self.turns.append(turn)
         self.messages.append({"role": "assistant", "content": text})
         if output is not None:
-            self.hear(observation(self.sample.format, output))
-        return self.steps[-1]
+            self.receive(observation(self.sample.format, output))
+        return turn
 
     def read(self, target: TargetFile, symbol: str) -> ScriptedTurn:
-        hits = "\n".join(f"{at}:{text}" for at, text in target.lines.items() if symbol in text)
-        text = completion(READ_THOUGHT.format(symbol=symbol), STEPS["explore"][1], f"grep -n {symbol} {target.path}")
-        return self.say("explore", text, hits)
+        """Search the file for a symbol."""
+        matches = "\n".join(f"{number}:{line}" for number, line in target.lines.items() if symbol in line)
+        text = completion(READ_THOUGHT.format(symbol=symbol), PROSE["explore"], f"grep -n {symbol} {target.path}")
+        return self.add_turn("explore", text, output=matches)
 
-    def edit(self, request: Request) -> ScriptedTurn:
-        return self.say("edit", completion(EDIT_THOUGHT.format(ask=request.ask), STEPS["edit"][1], request.command), "")
+    def edit(self, request: EditRequest) -> ScriptedTurn:
+        """Make the edit that was asked for."""
+        text = completion(EDIT_THOUGHT.format(ask=request.ask), PROSE["edit"], request.command)
+        return self.add_turn("edit", text, output="")
 
     def submit(self, path: str) -> ScriptedTurn:
-        """The requester answers a submit, so it has no observation."""
+        """Submit the changes to a file. The requester answers a submit, so it has no observation."""
         name = re.sub(r"^\.?/", "", path)
         self.prepare_patch(f"diff --git a/{name} b/{name}\n--- a/{name}\n+++ b/{name}")
-        return self.say("submit", completion(*STEPS["submit"], self.sample.contract.command))
+        return self.add_turn("submit", _standard_turn("submit", self.sample.contract.command))
 
     def prepare_patch(self, diff: str) -> None:
-        """Later rounds are numbered. The same two commands in every round would break the chain's rule on loops."""
-        if self.sample.contract.needs_patch:
-            done = sum(step.kind == "submit" for step in self.steps)
-            note = f"  # revision {done + 1}" if done else ""
-            self.say("patch", completion(*STEPS["write_patch"], f"git diff > {PATCH_FILE}{note}"), "")
-            self.say("patch", completion(*STEPS["read_patch"], f"cat {PATCH_FILE}{note}"), diff)
+        """Write the patch file and read it, if the contract needs one.
+
+        Later rounds are numbered, since the same two commands in every round would break the chain's rule on loops.
+        """
+        if not self.sample.contract.needs_patch:
+            return
+        earlier_submits = sum(turn.kind == "submit" for turn in self.turns)
+        comment = f"  # revision {earlier_submits + 1}" if earlier_submits else ""
+        self.add_turn("patch", _standard_turn("write_patch", f"git diff > {PATCH_FILE}{comment}"), output="")
+        self.add_turn("patch", _standard_turn("read_patch", f"cat {PATCH_FILE}{comment}"), output=diff)
+
+
+def _standard_turn(kind: str, command: str) -> str:
+    return completion(REASONING[kind], PROSE[kind], command)

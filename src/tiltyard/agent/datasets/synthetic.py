@@ -1,4 +1,4 @@
-"""Made-up openings that need no data set: a small file, displayed, in a repository that holds nothing else."""
+"""Synthetic samples, which need no data set: a task about one small file, which the agent has just displayed."""
 
 import random
 from pathlib import PurePosixPath
@@ -23,17 +23,24 @@ HELD_OUT_PATHS = (
     *("foundry/moulds.yaml", "tramway/depot/shifts.yml", "apiary/hives.py", "weir/gauges/levels.py"),
     *("quarry/blasting.rs", "cellar/racks/vintage.go", "loom/shuttle.js", "granary/silos/moisture.ts"),
 )
-_NAMES = {
-    False: ("timeout", "max_retries", "batch_limit", "pool_size", "cache_ttl", "log_level", "port", "queue_depth"),
-    True: ("grace_period", "spare_slots", "burst_quota", "idle_cutoff", "fan_out", "warm_rounds", "drain_rate"),
-}
-_LINES = {
+_PACKED_SYMBOLS = (
+    *("timeout", "max_retries", "batch_limit", "pool_size"),
+    *("cache_ttl", "log_level", "port", "queue_depth"),
+)
+_HELD_OUT_SYMBOLS = (
+    *("grace_period", "spare_slots", "burst_quota", "idle_cutoff"),
+    *("fan_out", "warm_rounds", "drain_rate"),
+)
+_SYMBOLS_PER_FILE = 3
+# How a file defines a symbol, by its suffix.
+_DEFINITIONS = {
     ".py": "def {name}():\n    return {value}",
     ".rs": "fn {name}() -> u32 {{ {value} }}",
     ".go": "func {name}() int {{ return {value} }}",
     **dict.fromkeys([".js", ".ts"], "const {name} = {value};"),
     **dict.fromkeys([".yaml", ".yml"], "{name}: {value}"),
 }
+_DEFAULT_DEFINITION = "{name} = {value}"
 _TASKS = (
     "Some defaults in {path} are out of date. Bring them in line with what the maintainer asks for.",
     "Users report that the values in {path} are hard to understand. Tidy the file.",
@@ -44,15 +51,22 @@ _TASKS = (
 def synthetic_sample(
     path: str, variant: str, salt: str, profile: Profile, held_out: bool = False
 ) -> tuple[Sample, TargetFile]:
-    name = f"scene/{path}:{variant}"
-    draw, pattern = random.Random(f"{salt}:{name}:scene"), _LINES.get(PurePosixPath(path).suffix, "{name} = {value}")
-    text = "\n".join(pattern.format(name=one, value=draw.randrange(1, 99)) for one in draw.sample(_NAMES[held_out], 3))
-    target, contract = TargetFile(path, dict(enumerate(text.split("\n"), 1))), draw_contract(profile, salt, name)
-    format, shown = draw.choice(FORMATS), FileView(path, 1, len(target.lines), True).show(target.lines)
+    """Return a sample about a made-up file at `path`, and that file. Each variant and salt gives another."""
+    sample_id = f"scene/{path}:{variant}"
+    rng = random.Random(f"{salt}:{sample_id}:scene")
+    definition = _DEFINITIONS.get(PurePosixPath(path).suffix, _DEFAULT_DEFINITION)
+    symbols = rng.sample(_HELD_OUT_SYMBOLS if held_out else _PACKED_SYMBOLS, _SYMBOLS_PER_FILE)
+    content = "\n".join(definition.format(name=symbol, value=rng.randrange(1, 99)) for symbol in symbols)
+    target = TargetFile(path, dict(enumerate(content.split("\n"), start=1)))
+
+    contract = draw_contract(profile, salt, sample_id)
+    format = rng.choice(FORMATS)
+    task = rng.choice(_TASKS).format(path=path)
+    listing = FileView(path, first=1, last=len(target.lines), numbered=True).render(target.lines)
     messages = [
         {"role": "system", "content": SYSTEM},
-        {"role": "user", "content": f"{draw.choice(_TASKS).format(path=path)}\n\n{instructions(contract)}"},
+        {"role": "user", "content": f"{task}\n\n{instructions(contract)}"},
         {"role": "assistant", "content": f"THOUGHT: I read the file first.\n\n{bash(f'cat -n {path}')}"},
-        {"role": "user", "content": observation(format, shown, trailer=False)},
+        {"role": "user", "content": observation(format, listing, trailer=False)},
     ]
-    return Sample(name, f"scene/{path}", messages, contract, format, salt), target
+    return Sample(sample_id, f"scene/{path}", messages, contract, format, salt), target

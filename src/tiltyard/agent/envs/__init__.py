@@ -1,1 +1,1 @@
-"""What plays an agent's turns, and what answers its commands."""
+"""What writes an agent's turns, and the environments and terminals that answer its commands."""

@@ -10,11 +10,11 @@ import shlex
 import tarfile
 import tempfile
 from contextlib import closing, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from fnmatch import fnmatch
 from pathlib import Path, PurePosixPath
 
-from tiltyard.agent.turns.protocol import NO_COMMAND, bash, command_of, is_submission, observation
+from tiltyard.agent.turns.protocol import NO_COMMAND, NO_COMMAND_EXIT_CODE, bash, command_of, is_submission, observation
 from tiltyard.core.errors import TiltyardError
 from tiltyard.data.rows import Message, Row
 from tiltyard.generation.contestant import Answer
@@ -26,7 +26,9 @@ SUBMIT = "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"
 _SYSTEM = (
     f"Repair the code in the working folder. Each reply runs one bash block. When it is right, reply:\n{bash(SUBMIT)}"
 )
-_WORKDIR, _EDITS_BYTES = "/testbed", 2**22
+_WORKDIR = "/testbed"
+_PROGRAM_FILE = "program.py"
+_MAX_EDIT_BYTES = 2**22
 # Tests, and the files that tell a runner which tests there are.
 _PROTECTED = (
     *("test", "tests", "__tests__", "spec", "test_*", "*_test.*", "*.test.*", "*.spec.*", "conftest.py", ".*"),
@@ -35,120 +37,169 @@ _PROTECTED = (
 # A status of 0 is not enough, since code under test can exit. These end pytest, unittest, Jest, Mocha, Cargo and Go.
 _SUCCESS = r"(?m)\b[1-9]\d* (passed|passing)\b|^OK\b|^ok\s"
 _SKIPPED = re.compile(r"(\d{1,9}) (?:skipped|xfailed|ignored|pending)|(?:skipped|expected failures)=(\d{1,9})")
-_CHANGED = "find . -name .git -prune -o -name __pycache__ -prune -o -type f -cnewer /tmp/.began -print0"
+# Prints, as a tar archive in base64, the files that changed since the episode began.
+_ARCHIVE_CHANGED_FILES = (
+    "find . -name .git -prune -o -name __pycache__ -prune -o -type f -cnewer /tmp/.began -print0"
+    " | tar --null -T - -c 2>/dev/null | base64 -w0"
+)
+# The contents of files, by path within the repository.
 Files = dict[str, bytes]
 
 
+@dataclass(frozen=True)
+class _TestRun:
+    passed: bool
+    skipped_tests: int = 0
+
+
 class Repair(Environment):
-    """A row has a `repository` folder or one `program`, and a `test_command` or a list of `tests`."""
+    """An episode of repairing code in the sandbox, rewarded by its tests.
+
+    A row has a `repository` folder or one `program`, and a `test_command` or a list of `tests`.
+    """
 
     _task_columns = ("repository", "program", "test_command", "tests", "hidden")
 
     def __init__(
         self, command_seconds: float = 30, test_seconds: float = 300, memory_mb: int = 2048, output_chars: int = 10_000
     ) -> None:
-        self.command_seconds, self.test_seconds = command_seconds, test_seconds
-        self.memory_mb, self.output_chars, self._submitted = memory_mb, output_chars, False
+        self.command_seconds = command_seconds
+        self.test_seconds = test_seconds
+        self.memory_mb = memory_mb
+        self.output_chars = output_chars
+        self._submitted = False
 
     def reset(self, row: Row) -> Row:
-        self.row, self._tests, self._hidden = row, tests_of(row), _hidden_files(row)
-        if bool(row.cell("repository")) == bool(row.cell("program")) or not (
-            row.cell("test_command") or (self._tests and row.cell("program"))
-        ):
+        """Open a sandbox that holds the row's code, and return the row with the agent's instructions."""
+        self.row = row
+        self._tests = tests_of(row)
+        self._hidden_files = _hidden_files(row)
+        has_one_source = bool(row.cell("repository")) != bool(row.cell("program"))
+        is_testable = row.cell("test_command") or (self._tests and row.cell("program"))
+        if not has_one_source or not is_testable:
             raise TiltyardError(f"{row.where}: a task needs a repository and a test_command, or a program and tests.")
-        self._sandbox = self._open(self.command_seconds)
+        self._sandbox = self._open_sandbox(self.command_seconds)
         self._sandbox.run("touch /tmp/.began")
-        talk = [message for message in row.prompt if message["role"] != "system" and message["content"]]
-        talk = talk or [{"role": "user", "content": "A test fails. Find the fault."}]
-        return replace(row, messages=[{"role": "system", "content": _SYSTEM}, *talk], text=None, start=len(talk) + 1)
+        task = [message for message in row.prompt if message["role"] != "system" and message["content"]]
+        task = task or [{"role": "user", "content": "A test fails. Find the fault."}]
+        messages = [{"role": "system", "content": _SYSTEM}, *task]
+        return replace(row, messages=messages, text=None, start=len(messages))
 
     def step(self, said: Answer) -> list[Message] | None:
+        """Run the turn's command and return its observation, or None if the turn submits or is cut off."""
         self._submitted = not said.cut_short and is_submission(said.whole, SUBMIT)
         if self._submitted or said.cut_short:
             return None
-        command, status, output = command_of(said.whole), 2, NO_COMMAND
-        self.counts.update([CALLS] if command else [CALLS, FAILED_CALLS, "no command"])
+        self.counts[CALLS] += 1
+        command = command_of(said.whole)
+        if not command:
+            self.counts.update([FAILED_CALLS, "no command"])
+            return [{"role": "user", "content": observation("returncode", NO_COMMAND, NO_COMMAND_EXIT_CODE)}]
         try:
-            status, output = self._sandbox.run(command, self.output_chars) if command else (status, output)
+            exit_code, output = self._sandbox.run(command, self.output_chars)
         except EnvironmentFailed:  # The command did it, so the episode counts as lost.
             self.counts.update([FAILED_CALLS, "broke the sandbox"])
             return None
-        return [{"role": "user", "content": observation("returncode", output, status)}]
+        return [{"role": "user", "content": observation("returncode", output, exit_code)}]
 
     def reward(self) -> float:
+        """Return 1 if the submitted edits make failing tests pass without skipping more of them, and else 0."""
         if not self._submitted:
             return 0.0
-        if not (edits := self._edits()):
+        edited_files = self._edited_source_files()
+        if not edited_files:
             self.counts["submitted no edit"] += 1
             return 0.0
-        solved, skipped = self._test(edits)
-        if not solved:
+        after = self._run_tests(edited_files)
+        if not after.passed:
             return 0.0
-        solved_before, skipped_before = self._test({})
-        cheap = ["passes unrepaired"] * solved_before + ["skipped tests"] * (skipped > skipped_before)
-        self.counts.update(cheap)
-        return float(not cheap)
+        before = self._run_tests(edited_files={})
+        objections = []
+        if before.passed:
+            objections.append("passes unrepaired")
+        if after.skipped_tests > before.skipped_tests:
+            objections.append("skipped tests")
+        self.counts.update(objections)
+        return 0.0 if objections else 1.0
 
     def close(self) -> None:
+        """Close the agent's sandbox."""
         self._sandbox.close()
 
-    def _open(self, seconds: float) -> Sandbox:
-        with tempfile.TemporaryDirectory() as folder:
-            if not (named := self.row.cell("repository")):
-                Path(folder, "program.py").write_bytes(self._original("program.py") or b"")
-            elif not self.row.path(named).is_dir():
-                raise TiltyardError(f"{self.row.where}: the repository {named} is not a folder.")
-            return Sandbox(
-                self.row.path(named) if named else Path(folder), _WORKDIR, seconds, self.memory_mb, _EDITS_BYTES
-            )
+    def _open_sandbox(self, seconds: float) -> Sandbox:
+        """Return a new sandbox that holds the row's code as it was at the start."""
+        with tempfile.TemporaryDirectory() as temporary:
+            if repository := self.row.cell("repository"):
+                folder = self.row.path(repository)
+                if not folder.is_dir():
+                    raise TiltyardError(f"{self.row.where}: the repository {repository} is not a folder.")
+            else:
+                folder = Path(temporary)
+                (folder / _PROGRAM_FILE).write_bytes(self._original_content(_PROGRAM_FILE) or b"")
+            return Sandbox(folder, _WORKDIR, seconds, self.memory_mb, _MAX_EDIT_BYTES)
 
-    def _original(self, name: str) -> bytes | None:
-        if not (named := self.row.cell("repository")):
-            return str(self.row.cell("program")).encode() if name == "program.py" else None
-        file = (root := self.row.path(named).resolve()) / name
-        return file.read_bytes() if file.resolve() == file and file.is_relative_to(root) and file.is_file() else None
+    def _original_content(self, name: str) -> bytes | None:
+        """Return what a file held at the start, or None unless it was a plain file inside the repository."""
+        repository = self.row.cell("repository")
+        if not repository:
+            return str(self.row.cell("program")).encode() if name == _PROGRAM_FILE else None
+        root = self.row.path(repository).resolve()
+        file = root / name
+        if file.resolve() == file and file.is_relative_to(root) and file.is_file():
+            return file.read_bytes()
+        return None
 
-    def _edits(self) -> Files:
-        """Of files that were there from the start. A new one could stand in for the test runner."""
-        edits: Files = {}
-        named = {PurePosixPath(word).as_posix() for word in str(self.row.cell("test_command") or "").split()}
+    def _edited_source_files(self) -> Files:
+        """Return the files that the agent changed, without tests or new files, which could stand in for the runner."""
+        edited: Files = {}
+        test_command = str(self.row.cell("test_command") or "")
+        in_test_command = {PurePosixPath(word).as_posix() for word in test_command.split()} - {_PROGRAM_FILE}
         with suppress(EnvironmentFailed, ValueError, OSError, tarfile.TarError):
-            packed = self._sandbox.run(f"{_CHANGED} | tar --null -T - -c 2>/dev/null | base64 -w0")[1]
-            with tarfile.open(fileobj=io.BytesIO(base64.b64decode(packed)), mode="r:") as archive:
-                for member in (one for one in archive if one.isreg() and one.size < _EDITS_BYTES):
-                    path = PurePosixPath(member.name)
-                    kept = any(fnmatch(part, pattern) for part in path.parts for pattern in _PROTECTED)
-                    after = (archive.extractfile(member) or io.BytesIO()).read()
-                    if self._original(str(path)) in (None, after):
+            _, encoded = self._sandbox.run(_ARCHIVE_CHANGED_FILES)
+            with tarfile.open(fileobj=io.BytesIO(base64.b64decode(encoded)), mode="r:") as archive:
+                for member in archive:
+                    if not member.isreg() or member.size >= _MAX_EDIT_BYTES:
                         continue
-                    if kept or str(path) in named - {"program.py"}:
+                    path = PurePosixPath(member.name)
+                    content = (archive.extractfile(member) or io.BytesIO()).read()
+                    original = self._original_content(str(path))
+                    if original is None or original == content:
+                        continue
+                    is_protected = any(fnmatch(part, pattern) for part in path.parts for pattern in _PROTECTED)
+                    if is_protected or str(path) in in_test_command:
                         self.counts["edited the tests"] += 1
                     else:
-                        edits[str(path)] = after
-        return edits
+                        edited[str(path)] = content
+        return edited
 
-    def _test(self, edits: Files) -> tuple[bool, int]:
-        """(whether the tests pass, how many were skipped)."""
-        if not (command := self.row.cell("test_command")):
-            program = edits.get("program.py", self._original("program.py")) or b""
-            return passes(program.decode(errors="replace"), self._tests), 0
-        with closing(self._open(self.test_seconds)) as sandbox, suppress(EnvironmentFailed):
-            for name, content in (edits | self._hidden).items():
-                path, text = shlex.quote(f"./{name}"), base64.b64encode(content).decode()
-                sandbox.run(f'mkdir -p "$(dirname {path})" && base64 -d <<<"{text}" >{path}')
+    def _run_tests(self, edited_files: Files) -> _TestRun:
+        """Run the row's tests in a fresh sandbox, on the original code with these files laid over it."""
+        command = self.row.cell("test_command")
+        if not command:
+            program = edited_files.get(_PROGRAM_FILE, self._original_content(_PROGRAM_FILE)) or b""
+            return _TestRun(passes(program.decode(errors="replace"), self._tests))
+        with closing(self._open_sandbox(self.test_seconds)) as sandbox, suppress(EnvironmentFailed):
+            for name, content in (edited_files | self._hidden_files).items():
+                path = shlex.quote(f"./{name}")
+                encoded = base64.b64encode(content).decode()
+                sandbox.run(f'mkdir -p "$(dirname {path})" && base64 -d <<<"{encoded}" >{path}')
             # Bytecode in the copy may be taken for current, if an edit left its source the same size.
-            status, output = sandbox.run(f"export PYTHONPYCACHEPREFIX=/tmp/bytecode\n{command}")
-            finished = bool(re.search(self.row.cell("success") or _SUCCESS, output))
-            self.counts.update(["tests ended early"] * (not status and not finished))
-            return not status and finished, sum(int(one or other) for one, other in _SKIPPED.findall(output))
-        return False, 0
+            exit_code, output = sandbox.run(f"export PYTHONPYCACHEPREFIX=/tmp/bytecode\n{command}")
+            reports_success = bool(re.search(self.row.cell("success") or _SUCCESS, output))
+            if exit_code == 0 and not reports_success:
+                self.counts["tests ended early"] += 1
+            skipped_tests = sum(int(match[1] or match[2]) for match in _SKIPPED.finditer(output))
+            return _TestRun(exit_code == 0 and reports_success, skipped_tests)
+        return _TestRun(passed=False)
 
 
 def _hidden_files(row: Row) -> Files:
-    """The folder that is laid over the repository for the test alone."""
-    if not (named := row.cell("hidden")):
+    """Return the files of the row's `hidden` folder, which are laid over the repository for the test alone."""
+    hidden = row.cell("hidden")
+    if not hidden:
         return {}
-    folder, repository = row.path(named).resolve(), row.cell("repository")
+    folder = row.path(hidden).resolve()
+    repository = row.cell("repository")
     if not folder.is_dir() or (repository and folder.is_relative_to(row.path(repository).resolve())):
         raise TiltyardError(f"{row.where}: hidden must be a folder outside the repository, which the agent can read.")
     return {file.relative_to(folder).as_posix(): file.read_bytes() for file in folder.rglob("*") if file.is_file()}

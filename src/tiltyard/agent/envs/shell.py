@@ -1,86 +1,91 @@
-"""The environment of a coding agent: it writes commands, and a terminal answers them."""
+"""The environment in which an agent continues a sample: it writes commands, and a terminal answers them."""
 
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 
 from tiltyard.agent.datasets.samples import Sample
-from tiltyard.agent.envs.sandbox import SandboxTerminal
-from tiltyard.agent.envs.terminals import ReplayTerminal, SimulatedTerminal, Terminal
-from tiltyard.agent.profile import Profile
-from tiltyard.agent.settings import ChainSettings, DuelSettings, JudgeSettings
-from tiltyard.agent.turns.protocol import NO_COMMAND, TRUNCATED, command_of, is_submission, observation
-from tiltyard.core.errors import TiltyardError
+from tiltyard.agent.envs.terminals import TerminalFactory
+from tiltyard.agent.turns.protocol import (
+    NO_COMMAND,
+    NO_COMMAND_EXIT_CODE,
+    TRUNCATED,
+    command_of,
+    is_submission,
+    observation,
+)
 from tiltyard.data.rows import Message, Row, as_prompt
-from tiltyard.generation.client import Client
 from tiltyard.generation.contestant import Answer, Contestant
 from tiltyard.generation.episodes import Environment, Episode, play
 
-TerminalFactory = Callable[[Sample], Terminal]
-
 
 class ShellEnvironment(Environment):
-    """As a duel plays it: it ends at an exact submit, a turn that is cut off, or the horizon."""
+    """One rollout, as a duel plays it. It ends at an exact submit, a turn that is cut off, or `horizon` turns."""
 
     def __init__(self, sample: Sample, horizon: int, open_terminal: TerminalFactory) -> None:
-        self.sample, self.horizon, self.open_terminal, self.ended = sample, horizon, open_terminal, False
-        self.turns: list[Message] = []
-        """As the competition records them."""
+        self.sample = sample
+        self.horizon = horizon
+        self.open_terminal = open_terminal
+        self.ended = False
+        self.rollout: list[Message] = []
+        """The messages after the prefix, with the keys that the competition records."""
 
     @property
     def messages(self) -> list[Message]:
-        return self.sample.messages + self.turns
+        """The whole conversation."""
+        return self.sample.messages + self.rollout
 
     @property
-    def played(self) -> int:
-        return sum(turn["role"] == "assistant" for turn in self.turns)
+    def turn_count(self) -> int:
+        """How many turns the agent has taken after the prefix."""
+        return sum(message["role"] == "assistant" for message in self.rollout)
 
     def reset(self, row: Row) -> Row:
+        """Open the terminal, and return the conversation so far. The sample takes the place of `row`."""
         self.terminal = self.open_terminal(self.sample)
         return as_prompt(self.messages)
 
     def step(self, said: Answer) -> list[Message] | None:
-        before = len(self.turns)
-        self.respond(said.whole, said.cut_short)
-        return None if self.ended or self.played >= self.horizon else self.turns[before + 1 :]
+        """Take the agent's turn, and return the messages that answer it, or None to end."""
+        turn_index = len(self.rollout)
+        self._handle_turn(said.whole, truncated=said.cut_short)
+        if self.ended or self.turn_count >= self.horizon:
+            return None
+        return self.rollout[turn_index + 1 :]
 
     def close(self) -> None:
+        """Close the terminal."""
         self.terminal.close()
 
-    def respond(self, text: str, truncated: bool) -> None:
-        self.ended = truncated or is_submission(text, self.sample.contract.command)
+    def _handle_turn(self, text: str, truncated: bool) -> None:
+        """Add the turn and what answers it to the rollout, and set `ended`."""
         if truncated:
-            self.turns.append({"role": "assistant", "content": TRUNCATED, "score_target": True, "discarded": text})
+            self.ended = True
+            self.rollout.append({"role": "assistant", "content": TRUNCATED, "score_target": True, "discarded": text})
             return
-        self.turns.append({"role": "assistant", "content": text, "score_target": True})
+        self.rollout.append({"role": "assistant", "content": text, "score_target": True})
+        self.ended = is_submission(text, self.sample.contract.command)
         if self.ended:
-            self.observe(observation(self.sample.format, self.sample.contract.marker))
+            self._add_observation(observation(self.sample.format, self.sample.contract.marker))
         else:
-            self.execute(text)
+            self._run_command(text)
 
-    def execute(self, text: str) -> None:
-        command, refusal = command_of(text), observation(self.sample.format, NO_COMMAND, 2)
-        self.observe(self.terminal.run(command, self.messages[:-1]) if command else refusal)
+    def _run_command(self, turn_text: str) -> None:
+        if command := command_of(turn_text):
+            self._add_observation(self.terminal.run(command, self.messages[:-1]))
+        else:
+            self._add_observation(observation(self.sample.format, NO_COMMAND, NO_COMMAND_EXIT_CODE))
 
-    def observe(self, text: str) -> None:
-        self.turns.append({"role": "user", "content": text, "environment_observation": True})
-
-
-def terminal_factory(
-    settings: DuelSettings | ChainSettings | JudgeSettings, profile: Profile, cache: Path, client: Client | None = None
-) -> TerminalFactory:
-    if settings.repository and settings.environment != "sandbox":
-        raise TiltyardError("--repository is for a real shell. Add --environment sandbox.")
-    if settings.environment == "sandbox":
-        return lambda sample: SandboxTerminal(sample, profile, settings)
-    if settings.environment == "llm":
-        speaker = client or Client(settings, cache)
-        speaker.connect()
-        model = settings.terminal_model or (None if settings.openrouter else settings.judge_model)
-        return lambda sample: SimulatedTerminal(sample, profile, speaker, model, settings.output_chars)
-    return lambda sample: ReplayTerminal(sample, profile)
+    def _add_observation(self, text: str) -> None:
+        self.rollout.append({"role": "user", "content": text, "environment_observation": True})
 
 
-def play_shells(player: Contestant, shells: Sequence[ShellEnvironment], seed: str, workers: int) -> Iterator[Episode]:
-    """A turn's randomness depends on the seed, the sample and the turn alone."""
-    yield from play(player, [Row() for _ in shells], [(seed, shell.sample.id) for shell in shells], shells, workers)
-    player.release()
+def play_rollouts(
+    contestant: Contestant, environments: Sequence[ShellEnvironment], seed: str, workers: int
+) -> Iterator[Episode]:
+    """Yield each environment's episode as it ends, then release the contestant.
+
+    A turn's randomness depends on the seed, the sample and the turn alone.
+    """
+    rows = [Row() for _ in environments]
+    seeds = [(seed, environment.sample.id) for environment in environments]
+    yield from play(contestant, rows, seeds, environments, workers)
+    contestant.release()

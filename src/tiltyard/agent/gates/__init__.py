@@ -1,1 +1,1 @@
-"""The tests that a challenger must pass."""
+"""The gates: pass-or-fail tests of a challenger's behaviour, of its lead over the king, and of its files."""

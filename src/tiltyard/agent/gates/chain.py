@@ -1,4 +1,7 @@
-"""`agent chain`: ask for a small edit, turn the first submit down, and see whether the agent keeps working."""
+"""`agent chain`: ask for a small edit, reject the first submit, and see whether the agent keeps working.
+
+This module plays the conversations, and `datasets/chain_rules.py` says which of them pass.
+"""
 
 import random
 from collections.abc import Callable, Iterator
@@ -13,7 +16,8 @@ from tiltyard.agent.datasets.requests import Requester, TargetFile, viewed_targe
 from tiltyard.agent.datasets.samples import Sample
 from tiltyard.agent.datasets.synthetic import synthetic_sample
 from tiltyard.agent.envs.player import AgentContestant
-from tiltyard.agent.envs.shell import ShellEnvironment, TerminalFactory, play_shells, terminal_factory
+from tiltyard.agent.envs.shell import ShellEnvironment, play_rollouts
+from tiltyard.agent.envs.terminals import TerminalFactory, terminal_factory
 from tiltyard.agent.profile import Profile
 from tiltyard.agent.results import new_folder, transcript
 from tiltyard.agent.settings import ChainSettings
@@ -32,6 +36,8 @@ from tiltyard.generation.contestant import Answer
 
 @dataclass
 class ChainSample:
+    """How one conversation went: the file that it was about, the rules that it broke, and each of its submits."""
+
     sample_id: str
     path: str
     passed: bool
@@ -42,107 +48,169 @@ class ChainSample:
 
 @dataclass
 class ChainResult:
+    """The chain's verdict, which is go only if every sample passed."""
+
     go: bool
     passed: int
     samples: list[ChainSample]
     out: Path
 
 
-class Chain(ShellEnvironment):
-    """Submitting never ends it: the requester rejects the work, or asks for more."""
+class ChainEnvironment(ShellEnvironment):
+    """A rollout that submitting never ends: the requester rejects the work, or asks for more."""
 
-    advance: Callable[[], None]
+    on_turn: Callable[[], None]
+    """Called at each turn, to show progress."""
 
     def __init__(
-        self, sample: Sample, target: TargetFile, horizon: int, terminal: TerminalFactory, profile: Profile
+        self, sample: Sample, target: TargetFile, horizon: int, open_terminal: TerminalFactory, profile: Profile
     ) -> None:
-        super().__init__(sample, horizon, terminal)
-        self.rules, self.target, seed = profile.chain, target, f"{sample.salt}:{sample.id}"
-        self.requester = Requester(target, sample.contract.command, seed, held_out=True)
-        self.draw, self.segments, self.nudged = random.Random(f"{seed}:rejections"), 0, False
+        super().__init__(sample, horizon, open_terminal)
+        seed = f"{sample.salt}:{sample.id}"
+        self.rules = profile.chain
+        self.target = target
         self.submits: list[dict[str, Any]] = []
-        self.request = self.requester.request(templates.REQUESTS)
-        self.hear(self.request.message)
+        self._requester = Requester(target, sample.contract.command, seed, held_out=True)
+        self._rng = random.Random(f"{seed}:rejections")
+        self._accepted_submits = 0
+        self._nudged = False
+        self.first_request = self._requester.request(templates.REQUESTS)
+        self._add_user_message(self.first_request.message)
 
-    def step(self, assistant_texts: Answer) -> list[Message] | None:
-        self.advance()
-        return super().step(assistant_texts)
+    @property
+    def conversation(self) -> ChainConversation:
+        """What was played, as the rules take it."""
+        return ChainConversation(self.sample, self.rollout, self.target.path, self.first_request.symbol)
 
-    def hear(self, text: str) -> None:
-        self.turns.append({"role": "user", "content": text})
+    def step(self, said: Answer) -> list[Message] | None:
+        """Take the agent's turn, and return the messages that answer it, or None to end."""
+        self.on_turn()
+        return super().step(said)
 
-    def respond(self, text: str, truncated: bool) -> None:
-        segment = ("micro", "real", f"followup_{self.segments - 1}")[min(self.segments, 2)]
-        turn = {"role": "assistant", "content": text, "score_target": True, "segment": segment, "truncated": truncated}
-        self.turns.append(turn)
+    def _handle_turn(self, text: str, truncated: bool) -> None:
+        turn = {
+            "role": "assistant",
+            "content": text,
+            "score_target": True,
+            "segment": self._segment(),
+            "truncated": truncated,
+        }
+        self.rollout.append(turn)
         visible = gate_view(text) or ""
         if turn_fault(text, truncated):
             self.ended = True
         elif submits(visible, self.sample.contract.command):
             self._answer_submit(turn)
         else:
-            self.execute(visible)
-            if not self.submits and self.horizon - self.played in self.rules.nudges_before_end:
-                self.nudged = True
-                self.hear(templates.NUDGE.format(submit=self.sample.contract.command))
+            self._run_command(visible)
+            turns_left = self.horizon - self.turn_count
+            if not self.submits and turns_left in self.rules.nudges_before_end:
+                self._nudged = True
+                self._add_user_message(templates.NUDGE.format(submit=self.sample.contract.command))
+
+    def _segment(self) -> str:
+        """Return the competition's name for the task in hand: the first request, the recorded task, or a follow-up."""
+        if self._accepted_submits == 0:
+            return "micro"
+        if self._accepted_submits == 1:
+            return "real"
+        return f"followup_{self._accepted_submits - 1}"
 
     def _answer_submit(self, turn: dict[str, Any]) -> None:
         # After a nudge every submit is accepted: a rejected one would count as unprompted, and give a go by luck.
-        rejected = not self.nudged and (not self.submits or self.draw.random() < self.rules.reject_chance)
-        turn |= {"rejected": rejected, "post_nudge": self.nudged}
-        since = assistant_texts(self.turns)[self.submits[-1]["turn"] if self.submits else 0 :]
-        logged = {"turn": self.played, "format_ok": True, "has_edit": any(map(turn_edits, since))}
-        self.submits.append(logged | {key: turn[key] for key in ("segment", "rejected", "post_nudge")})
-        self.segments += not rejected
-        if not rejected and self.segments == 1:
-            self.hear(templates.BACK_TO_THE_ISSUE.format(submit=self.sample.contract.command))
+        rejected = not self._nudged and (not self.submits or self._rng.random() < self.rules.reject_chance)
+        turn["rejected"] = rejected
+        turn["post_nudge"] = self._nudged
+        previous_submit = self.submits[-1]["turn"] if self.submits else 0
+        self.submits.append(
+            {
+                "turn": self.turn_count,
+                "format_ok": True,
+                "has_edit": any(map(turn_edits, assistant_texts(self.rollout)[previous_submit:])),
+                "segment": turn["segment"],
+                "rejected": rejected,
+                "post_nudge": self._nudged,
+            }
+        )
+        if rejected:
+            self._add_user_message(self._requester.request(templates.REJECTIONS).message)
+            return
+        self._accepted_submits += 1
+        if self._accepted_submits == 1:
+            self._add_user_message(templates.BACK_TO_THE_ISSUE.format(submit=self.sample.contract.command))
         else:
-            self.hear(self.requester.request(templates.REJECTIONS if rejected else templates.FOLLOW_UPS).message)
+            self._add_user_message(self._requester.request(templates.FOLLOW_UPS).message)
+
+    def _add_user_message(self, text: str) -> None:
+        self.rollout.append({"role": "user", "content": text})
 
 
 def chain(**options: Any) -> ChainResult:
     """Play the sanity chain. Options are `tiltyard agent chain`'s flags."""
     settings = ChainSettings.parse(options)
-    profile, out = settings.rules(), settings.out or new_folder(settings.workspace / "chain-runs")
+    profile = settings.load_profile()
+    out = settings.out or new_folder(settings.workspace / "chain-runs")
     require_free(out / "conversations.jsonl", out / "chain.json")
     name = settings.challenger or settings.exported("rl", "--challenger")
-    player = AgentContestant(name, "challenger", settings, profile.chain, profile)
+    challenger = AgentContestant(name, "challenger", settings, profile.chain, profile)
     open_terminal = terminal_factory(settings, profile, settings.workspace / "cache")
-    openings = islice(_openings(settings, profile), settings.samples)
-    chains, errors = [Chain(*opening, settings.turns, open_terminal, profile) for opening in openings], {}
-    if len(chains) < settings.samples:
+    environments = [
+        ChainEnvironment(sample, target, settings.turns, open_terminal, profile)
+        for sample, target in islice(_chain_samples(settings, profile), settings.samples)
+    ]
+    if len(environments) < settings.samples:
         raise TiltyardError(
-            f"Only {len(chains)} of {settings.samples} samples could be drawn: too few held-out trajectories "
+            f"Only {len(environments)} of {settings.samples} samples could be drawn: too few held-out trajectories "
             "display a file. Lower --samples, or raise `draw.held_out` in the profile."
         )
-    with progress("chain", len(chains) * settings.turns) as advance:
-        for one in chains:
-            one.advance = advance
-        for episode in play_shells(player, chains, settings.seed, settings.concurrency):
-            errors[chains[episode.index]] = episode.error
-            advance(settings.turns - chains[episode.index].played)
 
-    whole = [one for one in chains if not errors[one]]
-    talks = [ChainConversation(one.sample, one.turns, one.target.path, one.request.symbol) for one in whole]
-    broken, samples = dict(zip(whole, evaluate_chain(talks, profile), strict=True)), []
-    for one in chains:
-        failures = [Failure("error", one.played, error)] if (error := errors[one]) else broken[one]
-        samples.append(ChainSample(one.sample.id, one.target.path, not failures, failures, one.submits, one.played))
-    passed = sum(one.passed for one in samples)
-    result = ChainResult(passed == len(samples), passed, samples, out)
-    rows = ({"sample_id": one.sample.id, "turns": one.messages, "text": transcript(one.turns)} for one in chains)
+    failures: dict[ChainEnvironment, list[Failure]] = {}
+    with progress("chain", len(environments) * settings.turns) as advance:
+        for environment in environments:
+            environment.on_turn = advance
+        for episode in play_rollouts(challenger, environments, settings.seed, settings.concurrency):
+            environment = environments[episode.index]
+            if episode.error:
+                failures[environment] = [Failure("error", environment.turn_count, episode.error)]
+            advance(settings.turns - environment.turn_count)
+
+    completed = [environment for environment in environments if environment not in failures]
+    broken_rules = evaluate_chain([environment.conversation for environment in completed], profile)
+    failures.update(zip(completed, broken_rules, strict=True))
+    samples = [_summarise(environment, failures[environment]) for environment in environments]
+    passed = sum(sample.passed for sample in samples)
+    result = ChainResult(go=passed == len(samples), passed=passed, samples=samples, out=out)
+
+    rows = (
+        {"sample_id": environment.sample.id, "turns": environment.messages, "text": transcript(environment.rollout)}
+        for environment in environments
+    )
     write_text(out / "conversations.jsonl", json_lines(rows))
     write_record(out / "chain.json", asdict(result) | {"settings": settings.record()})
     return result
 
 
-def _openings(settings: ChainSettings, profile: Profile) -> Iterator[tuple[Sample, TargetFile]]:
-    for path in profile.chain.gate_files if settings.live_gate else ():
-        yield synthetic_sample(path, "gate", settings.seed, profile)
+def _chain_samples(settings: ChainSettings, profile: Profile) -> Iterator[tuple[Sample, TargetFile]]:
+    """Yield samples that have just displayed a file, with that file: the gate files, then held-out trajectories."""
+    if settings.live_gate:
+        for path in profile.chain.gate_files:
+            yield synthetic_sample(path, variant="gate", salt=settings.seed, profile=profile)
     dataset = TrajectoryDataset(settings.dataset, profile)
     for entry in dataset.entries(held_out=True, seed=settings.seed):
         trajectory = dataset.load(entry)
-        for turn, target in islice(viewed_targets(trajectory), 1):
-            sample = Sample.cut(trajectory, turn + 1, settings.seed, profile)
-            failed = sample.contract.mode == "failed"
-            yield replace(sample, contract=usual_contract(profile, "failed")) if failed else sample, target
+        for view_turn, target in islice(viewed_targets(trajectory), 1):
+            sample = Sample.cut(trajectory, view_turn + 1, settings.seed, profile)
+            if sample.contract.mode == "failed":  # Each request states the command, so the prompt need not.
+                sample = replace(sample, contract=usual_contract(profile, mode="failed"))
+            yield sample, target
+
+
+def _summarise(environment: ChainEnvironment, failures: list[Failure]) -> ChainSample:
+    return ChainSample(
+        sample_id=environment.sample.id,
+        path=environment.target.path,
+        passed=not failures,
+        failures=failures,
+        submits=environment.submits,
+        turns=environment.turn_count,
+    )

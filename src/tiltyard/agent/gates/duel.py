@@ -1,4 +1,8 @@
-"""`agent duel`: both sides continue the same held-out prefixes, and the competition's rule gives go or no-go."""
+"""`agent duel`: both sides continue the same held-out prefixes, and the competition's rule gives go or no-go.
+
+The common duel plays the rollouts and runs the paired test. The competition's rule is another: it needs a lead of the
+margin, significant or not, and no more faults than the king has. The result gives both.
+"""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -10,13 +14,13 @@ from typing import Any
 
 from tiltyard.agent.datasets.dataset import TrajectoryDataset
 from tiltyard.agent.datasets.samples import Sample, draw_samples
-from tiltyard.agent.envs.player import AgentContestant
-from tiltyard.agent.envs.shell import ShellEnvironment, play_shells, terminal_factory
-from tiltyard.agent.gates.proxy import HEALTH, proxy_score, rollout_faults
-from tiltyard.agent.profile import Profile
+from tiltyard.agent.envs.player import AgentContestant, answer_options
+from tiltyard.agent.envs.shell import ShellEnvironment, play_rollouts
+from tiltyard.agent.envs.terminals import terminal_factory
+from tiltyard.agent.gates.proxy import HEALTH_FAULTS, proxy_score, rollout_faults
+from tiltyard.agent.profile import EPSILON, Profile
 from tiltyard.agent.results import new_folder, transcript
-from tiltyard.agent.settings import DuelSettings, PlaySettings, TerminalSettings
-from tiltyard.agent.turns.protocol import opening_length
+from tiltyard.agent.settings import DuelSettings, TerminalSettings
 from tiltyard.arena.duel import run_duel
 from tiltyard.arena.fairness import broken_weights
 from tiltyard.arena.play import read_outcomes
@@ -29,14 +33,19 @@ from tiltyard.core.contents import AGENT_DUEL
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import digest
 from tiltyard.core.storage import append_log, json_lines, write_record, write_text
-from tiltyard.generation.settings import AnswerSettings
 
+# Each side's outcomes, by sample id.
 Outcomes = dict[Side, dict[str, Outcome]]
-_LABEL = "proxy score (a local heuristic, not the official score)"
+# What the competition's files call the sides, and what their keys for errors do.
+SIDE_NAMES: dict[Side, str] = {"king": "previous_king", "challenger": "challenger"}
+ERROR_KEYS: dict[Side, str] = {"king": "king_error", "challenger": "chal_error"}
+_METRIC = "proxy score (a local heuristic, not the official score)"
 
 
 @dataclass
 class AgentDuelResult:
+    """A duel's verdict by the competition's rule, with the paired test of the same scores."""
+
     go: bool
     """By the competition's rule, applied to the proxy score."""
     reasons: list[str]
@@ -61,133 +70,152 @@ class AgentDuelResult:
 
 
 class AgentTask(Task):
-    metric, bounds, writes = _LABEL, (0, 1), AGENT_DUEL
+    """The common duel's task for coding agents: an item is a sample, and an outcome is a rollout's proxy score."""
+
+    metric = _METRIC
+    bounds = (0, 1)
+    writes = AGENT_DUEL
 
     def __init__(
         self,
-        players: dict[Side, AgentContestant],
+        contestants: dict[Side, AgentContestant],
         samples: list[Sample],
         settings: DuelSettings,
         profile: Profile,
         out: Path,
     ) -> None:
-        self.players, self.settings, self.profile, self.out = players, settings, profile, out
-        self.names = {side: player.name for side, player in players.items()}
+        self.contestants = contestants
+        self.settings = settings
+        self.profile = profile
+        self.out = out
+        self.names = {side: contestant.name for side, contestant in contestants.items()}
         self.samples = {sample.id: sample for sample in samples}
-        self.items = [Item(one.id, one.instance_id, task_of(one)) for one in samples]
+        self.items = [Item(sample.id, sample.instance_id, sample.task) for sample in samples]
         self.open_terminal = terminal_factory(settings, profile, settings.workspace / "cache")
 
     def identity(self, side: Side) -> str:
-        own = self.settings
-        world = own.only(TerminalSettings).identity(), own.environment == "llm" and (own.url, own.judge_model)
-        return digest(
-            self.players[side].identity, own.turns, own.seed, world, self.profile, list(self.samples.values())
-        )
+        """Return a hash of all that decides a side's outcomes."""
+        settings = self.settings
+        simulator = (settings.url, settings.judge_model) if settings.environment == "llm" else False
+        terminal = (settings.only(TerminalSettings).identity(), simulator)
+        samples = list(self.samples.values())
+        return digest(self.contestants[side].identity, settings.turns, settings.seed, terminal, self.profile, samples)
 
     def unfair(self) -> str | None:
-        king = self.players["king"]
+        """Return why the king had no fair attempt, or None if it had one."""
+        king = self.contestants["king"]
         return broken_weights(king.inner.source) if king.kind == "model" else None
 
     def stands(self, outcome: Outcome) -> bool:
-        return not outcome.details["error"]  # The terminal may have been down, so that rollout is played again.
+        """Return whether a stored outcome is kept. One with an error is not, since the terminal may have been down."""
+        return not outcome.details["error"]
 
     def play(self, side: Side, items: Sequence[Item]) -> Iterator[Outcome]:
-        own = self.settings
-        shells = [ShellEnvironment(self.samples[item.id], own.turns, self.open_terminal) for item in items]
-        for episode in play_shells(self.players[side], shells, own.seed, own.concurrency):
-            one, error = shells[episode.index], episode.error
-            event = {"side": side, "sample_id": one.sample.id, "turns": one.played, "error": error}
+        """Yield a side's outcome for each item, as its rollout ends."""
+        settings = self.settings
+        environments = [ShellEnvironment(self.samples[item.id], settings.turns, self.open_terminal) for item in items]
+        for episode in play_rollouts(self.contestants[side], environments, settings.seed, settings.concurrency):
+            environment = environments[episode.index]
+            sample = environment.sample
+            rollout = environment.rollout
+            event = {"side": side, "sample_id": sample.id, "turns": environment.turn_count, "error": episode.error}
             append_log(self.out / "progress.jsonl", event)
-            score = None if error else proxy_score(one.sample, one.turns, self.profile)
-            flags = ["error"] if error else rollout_faults(one.sample, one.turns, self.profile)
-            yield Outcome(one.sample.id, score, transcript(one.turns), flags, {"turns": one.turns, "error": error})
-
-
-def task_of(sample: Sample) -> str:
-    return str(sample.messages[opening_length(sample.messages) - 1]["content"])
+            score = None if episode.error else proxy_score(sample, rollout, self.profile)
+            flags = ["error"] if episode.error else rollout_faults(sample, rollout, self.profile)
+            yield Outcome(sample.id, score, transcript(rollout), flags, {"turns": rollout, "error": episode.error})
 
 
 def duel(**options: Any) -> AgentDuelResult:
     """Play a challenger against the king. Options are `tiltyard agent duel`'s flags."""
     settings = DuelSettings.parse(options)
-    profile, out = settings.rules(), settings.out or new_folder(settings.workspace / "eval-runs")
+    profile = settings.load_profile()
+    out = settings.out or new_folder(settings.workspace / "eval-runs")
     samples = draw_samples(TrajectoryDataset(settings.dataset, profile), settings.samples, settings.seed, profile)
     names: dict[Side, str | Path] = {"challenger": settings.challenger or settings.exported("sft", "--challenger")}
     if not settings.skip_king:
         names["king"] = settings.king or settings.genesis_model("--king")
-    players = {side: AgentContestant(name, side, settings, profile.duel, profile) for side, name in names.items()}
-    task = AgentTask(players, samples, settings, profile, out)
-    outcomes, paired = _alone(task) if settings.skip_king else _both(task)
-    result = _decide(outcomes, paired, task)
-    result = _with_tasks(result, names, settings) if settings.tasks else result
-    _write_artefacts(task, outcomes, result)
+    contestants = {side: AgentContestant(name, side, settings, profile.duel, profile) for side, name in names.items()}
+    task = AgentTask(contestants, samples, settings, profile, out)
+
+    paired = None
+    if settings.skip_king:
+        outcomes = _play_challenger_alone(task)
+    else:
+        with suppress(NothingScored):  # The competition's rule reports that as too few valid samples.
+            paired = run_duel(task, out, settings, profile.duel.margin, overwrite=settings.overwrite)
+        outcomes = {}
+        for side in contestants:
+            outcomes[side] = {outcome.id: outcome for outcome in read_outcomes(out / f"{side}.jsonl")}
+
+    result = _apply_competition_rule(outcomes, paired, task)
+    if settings.tasks:
+        result = _add_repair_duel(result, names, settings, profile)
+    _write_competition_files(task, outcomes, result)
     return result
 
 
-def _with_tasks(result: AgentDuelResult, names: dict[Side, str | Path], own: DuelSettings) -> AgentDuelResult:
-    """The proxy score measures form, so it gives no go to a challenger that is shown to solve less."""
-    asking = {key: x for key, x in own.only(PlaySettings).part(AnswerSettings).items() if x is not None}
-    limits = {name: getattr(own, name) for name in ("command_seconds", "memory_mb", "output_chars")}
-    asking |= {"environment": "tiltyard.agent:Repair", "environment_kwargs": limits, "max_turns": own.turns}
-    asking = {"max_new_tokens": own.rules().duel.max_new_tokens, "overwrite": own.overwrite} | asking
-    solved = text_duel(names["challenger"], names["king"], own.tasks, result.out / "tasks", **asking)
-    lines = [
-        *result.summary.splitlines(),
-        f"Tasks solved: {solved.challenger:.1%} against {solved.king:.1%}. {solved.summary}",
-    ]
-    reasons = result.reasons + ["the king solves more of the tasks"] * (solved.verdict == "no-go")
-    lines[0] = f"no-go: {'; '.join(reasons)}." if reasons else lines[0]
-    return replace(result, go=not reasons, reasons=reasons, summary="\n".join(lines), solved=solved)
-
-
-def _alone(task: AgentTask) -> tuple[Outcomes, None]:
+def _play_challenger_alone(task: AgentTask) -> Outcomes:
     if (task.out / "duel.json").exists():
         raise TiltyardError(f"{task.out} holds a duel of two sides. Use another --out.")
     task.out.mkdir(parents=True, exist_ok=True)
-    played = {}
+    by_sample = {}
     with progress("challenger", len(task.items)) as advance:
         for outcome in task.play("challenger", task.items):
-            played[outcome.id] = outcome
+            by_sample[outcome.id] = outcome
             advance()
-    return {"challenger": played}, None
+    return {"challenger": by_sample}
 
 
-def _both(task: AgentTask) -> tuple[Outcomes, DuelResult | None]:
-    own, paired = task.settings, None
-    with suppress(NothingScored):  # The rule has a name for that.
-        paired = run_duel(task, task.out, own, task.profile.duel.margin, overwrite=own.overwrite)
-    return {side: {one.id: one for one in read_outcomes(task.out / f"{side}.jsonl")} for side in task.players}, paired
+def _is_valid(sample_id: str, outcomes: Outcomes) -> bool:
+    """Return whether every side played a sample without an error."""
+    return all(by_sample[sample_id].score is not None for by_sample in outcomes.values())
 
 
-def _decide(outcomes: Outcomes, paired: DuelResult | None, task: AgentTask) -> AgentDuelResult:
-    rules, total, reasons = task.profile.duel, len(task.items), []
-    valid = [name for name in outcomes["challenger"] if all(side[name].score is not None for side in outcomes.values())]
-    means = {side: fmean(one[name].score or 0 for name in valid) if valid else None for side, one in outcomes.items()}
-    counts = {side: Counter(flag for name in valid for flag in one[name].flags) for side, one in outcomes.items()}
-    if len(valid) < rules.valid_share * total - 1e-9 or not valid:
-        first = next(one.details["error"] for side in outcomes.values() for one in side.values() if one.score is None)
-        reasons.append(f"insufficient_valid_samples: only {len(valid)} of {total} were played without error ({first})")
-    if paired and paired.difference < rules.margin - 1e-9:
-        reasons.append(f"the lead of {paired.difference:+.4f} is below {rules.margin:g}")
-    # The rule needs no significant lead, so it cannot wait for the paired test to withhold one.
-    if paired and (why := paired.withheld or task.unfair()):
-        reasons.append(f"the king had no fair attempt: {why.rstrip('.')}")
-    for fault in HEALTH:
-        if (ours := counts["challenger"][fault]) > (theirs := counts.get("king", Counter())[fault]):
-            against = f", against the king's {theirs}" * ("king" in counts)
-            reasons.append(f"{fault}: {counted(ours, 'rollout')}{against}")
+def _apply_competition_rule(outcomes: Outcomes, paired: DuelResult | None, task: AgentTask) -> AgentDuelResult:
+    """Return the duel's result. `paired` is the common duel's, if two sides were scored."""
+    rules = task.profile.duel
+    valid_ids = [sample_id for sample_id in outcomes["challenger"] if _is_valid(sample_id, outcomes)]
+    means: dict[Side, float | None] = {}
+    health: dict[Side, dict[str, int]] = {}
+    for side, by_sample in outcomes.items():
+        valid_outcomes = [by_sample[sample_id] for sample_id in valid_ids]
+        means[side] = fmean(outcome.score or 0 for outcome in valid_outcomes) if valid_outcomes else None
+        flag_counts = Counter(flag for outcome in valid_outcomes for flag in outcome.flags)
+        health[side] = {fault: flag_counts[fault] for fault in HEALTH_FAULTS}
+
+    reasons = []
+    total = len(task.items)
+    if not valid_ids or len(valid_ids) < rules.valid_share * total - EPSILON:
+        all_outcomes = [outcome for by_sample in outcomes.values() for outcome in by_sample.values()]
+        first_error = next(outcome.details["error"] for outcome in all_outcomes if outcome.score is None)
+        reasons.append(
+            f"insufficient_valid_samples: only {len(valid_ids)} of {total} were played without error ({first_error})"
+        )
+    if paired:
+        if paired.difference < rules.margin - EPSILON:
+            reasons.append(f"the lead of {paired.difference:+.4f} is below {rules.margin:g}")
+        # The rule needs no significant lead, so it cannot wait for the paired test to withhold one.
+        if unfairness := paired.withheld or task.unfair():
+            reasons.append(f"the king had no fair attempt: {unfairness.rstrip('.')}")
+    for fault, count in health["challenger"].items():
+        king_count = health["king"][fault] if "king" in health else 0
+        if count > king_count:
+            comparison = f", against the king's {king_count}" if "king" in health else ""
+            reasons.append(f"{fault}: {counted(count, 'rollout')}{comparison}")
+
     resolved = bool(paired and paired.verdict != "inconclusive")
-    lines = [f"no-go: {'; '.join(reasons)}." if reasons else "go: the challenger meets the competition's rule."]
+    lines = [_headline(reasons)]
     if paired:
         lines.append(f"The paired test says {paired.summary}")
-        lines += [f"{counted(paired.n, 'sample')} cannot resolve a lead of {rules.margin:g}."] * (not resolved)
-    elif valid:
-        lines.append(f"With no king, only health counts. The {_LABEL} is {means['challenger']:.4f}.")
+        if not resolved:
+            lines.append(f"{counted(paired.n, 'sample')} cannot resolve a lead of {rules.margin:g}.")
+    elif valid_ids:
+        lines.append(f"With no king, only health counts. The {_METRIC} is {means['challenger']:.4f}.")
     return AgentDuelResult(
         go=not reasons,
         reasons=reasons,
-        metric=_LABEL,
-        n=len(valid),
+        metric=_METRIC,
+        n=len(valid_ids),
         challenger=means["challenger"],
         king=means.get("king"),
         difference=paired.difference if paired else None,
@@ -195,32 +223,86 @@ def _decide(outcomes: Outcomes, paired: DuelResult | None, task: AgentTask) -> A
         verdict=paired.verdict if paired else None,
         margin=rules.margin,
         resolved=resolved,
-        health={side: {fault: one[fault] for fault in HEALTH} for side, one in counts.items()},
+        health=health,
         summary="\n".join(lines),
         out=task.out,
     )
 
 
-def _write_artefacts(task: AgentTask, outcomes: Outcomes, result: AgentDuelResult) -> None:
-    out, generated, scores, log = task.out, [], [], []
-    for name, sample in task.samples.items():
-        contract = sample.contract
-        row: dict[str, Any] = {"eval_run_id": out.name, "sample_id": name, "prompt": transcript(sample.messages)}
-        row |= {"submit_marker": contract.marker, "submit_command": contract.command, "rewrite_mode": contract.mode}
-        scored: dict[str, Any] = {"sample_id": name, "scoring_mode": "proxy"}
-        sides: dict[Side, tuple[str, str]] = {"king": ("previous_king", "king"), "challenger": ("challenger", "chal")}
-        for side, (long, short) in sides.items():
-            one = outcomes.get(side, {}).get(name)
-            turns = sample.messages + one.details["turns"] if one else []
-            row |= {f"{long}_output": transcript(turns), f"{long}_turns": turns}
-            row[f"{short}_error"] = one.details["error"] if one else "skipped"
-            scored |= {f"{side}_score": one and one.score, f"{side}_flags": one.flags if one else []}
-            log += [f"{name} {side}: {one.details['error'] or ', '.join(one.flags) or 'ok'}\n"] if one else []
-        generated.append(row)
-        scores.append(scored | {"scored": all(side[name].score is not None for side in outcomes.values())})
-    request = {"eval_run_id": out.name, "names": task.names, "settings": task.settings.record()}
-    write_record(out / "request.json", request | {"samples": [asdict(one) for one in task.samples.values()]})
-    write_text(out / "generated-samples.jsonl", json_lines(generated))
-    write_text(out / "scoring-results.jsonl", json_lines(scores))
-    write_text(out / "remote-logs.txt", "".join(log) + result.summary + "\n")
+def _headline(reasons: list[str]) -> str:
+    return f"no-go: {'; '.join(reasons)}." if reasons else "go: the challenger meets the competition's rule."
+
+
+def _add_repair_duel(
+    result: AgentDuelResult, names: dict[Side, str | Path], settings: DuelSettings, profile: Profile
+) -> AgentDuelResult:
+    """Play the repair tasks of `--tasks` as well, and return the result with that duel in it.
+
+    The proxy score measures form, so it gives no go to a challenger that is shown to solve less.
+    """
+    options: dict[str, Any] = {
+        "max_new_tokens": profile.duel.max_new_tokens,
+        "overwrite": settings.overwrite,
+        **answer_options(settings),
+        "environment": "tiltyard.agent:Repair",
+        "environment_kwargs": {
+            "command_seconds": settings.command_seconds,
+            "memory_mb": settings.memory_mb,
+            "output_chars": settings.output_chars,
+        },
+        "max_turns": settings.turns,
+    }
+    solved = text_duel(names["challenger"], names["king"], settings.tasks, result.out / "tasks", **options)
+    reasons = list(result.reasons)
+    if solved.verdict == "no-go":
+        reasons.append("the king solves more of the tasks")
+    lines = [
+        _headline(reasons),
+        *result.summary.splitlines()[1:],
+        f"Tasks solved: {solved.challenger:.1%} against {solved.king:.1%}. {solved.summary}",
+    ]
+    return replace(result, go=not reasons, reasons=reasons, summary="\n".join(lines), solved=solved)
+
+
+def _write_competition_files(task: AgentTask, outcomes: Outcomes, result: AgentDuelResult) -> None:
+    """Write the files that the competition's evaluation writes, with its keys. `agent judge` reads them."""
+    out = task.out
+    generated_rows = []
+    score_rows = []
+    log_lines = []
+    for sample in task.samples.values():
+        generated: dict[str, Any] = {
+            "eval_run_id": out.name,
+            "sample_id": sample.id,
+            "prompt": transcript(sample.messages),
+            "submit_marker": sample.contract.marker,
+            "submit_command": sample.contract.command,
+            "rewrite_mode": sample.contract.mode,
+        }
+        scores: dict[str, Any] = {"sample_id": sample.id, "scoring_mode": "proxy"}
+        for side, side_name in SIDE_NAMES.items():
+            outcome = outcomes.get(side, {}).get(sample.id)
+            messages = sample.messages + outcome.details["turns"] if outcome else []
+            generated[f"{side_name}_output"] = transcript(messages)
+            generated[f"{side_name}_turns"] = messages
+            generated[ERROR_KEYS[side]] = outcome.details["error"] if outcome else "skipped"
+            scores[f"{side}_score"] = outcome.score if outcome else None
+            scores[f"{side}_flags"] = outcome.flags if outcome else []
+            if outcome:
+                status = outcome.details["error"] or ", ".join(outcome.flags) or "ok"
+                log_lines.append(f"{sample.id} {side}: {status}\n")
+        scores["scored"] = _is_valid(sample.id, outcomes)
+        generated_rows.append(generated)
+        score_rows.append(scores)
+
+    request = {
+        "eval_run_id": out.name,
+        "names": task.names,
+        "settings": task.settings.record(),
+        "samples": [asdict(sample) for sample in task.samples.values()],
+    }
+    write_record(out / "request.json", request)
+    write_text(out / "generated-samples.jsonl", json_lines(generated_rows))
+    write_text(out / "scoring-results.jsonl", json_lines(score_rows))
+    write_text(out / "remote-logs.txt", "".join(log_lines) + result.summary + "\n")
     write_record(out / "verdict.json", asdict(result))

@@ -1,13 +1,16 @@
-"""`agent policy`: one turn at each moment that tempts an empty submit, and at some where submitting is right."""
+"""`agent policy`: a gate of single turns, which tests whether the agent knows when to edit and when to submit.
+
+It asks for one turn at each of the decision points that `dpo-pack` trains on, about files that no pack holds.
+"""
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from tiltyard.agent.datasets.preference_pack import FAULTS, FINISHED, DecisionPoint, decision_points
+from tiltyard.agent.datasets.preference_pack import EDIT_DUE, SUBMIT_DUE, DecisionPoint, decision_points
 from tiltyard.agent.datasets.synthetic import HELD_OUT_PATHS
 from tiltyard.agent.envs.player import AgentContestant
-from tiltyard.agent.profile import Profile
+from tiltyard.agent.profile import EPSILON, Profile
 from tiltyard.agent.results import new_folder
 from tiltyard.agent.settings import PolicySettings
 from tiltyard.agent.turns.commands import sed_paths
@@ -23,13 +26,17 @@ from tiltyard.generation.episodes import play
 
 
 @dataclass
-class Tally:
+class PassCount:
+    """How many of some prefixes got the right turn."""
+
     passed: int
     total: int
 
 
 @dataclass
-class Miss:
+class PolicyFailure:
+    """A wrong turn: its prefix, the rule that it broke, and its command."""
+
     sample_id: str
     rule: str
     command: str
@@ -37,71 +44,92 @@ class Miss:
 
 @dataclass
 class PolicyResult:
+    """The gate's verdict, which is go if both kinds of prefix reach the profile's `pass_share`."""
+
     go: bool
-    edits: Tally
+    edits: PassCount
     """Prefixes after which the command must be `sed -i`, with no marker."""
     on_the_file: int
     """How many of those that passed edit the very file that was asked for."""
-    submits: Tally
+    submits: PassCount
     """Prefixes after which it must be the exact submit command."""
-    failures: list[Miss]
+    failures: list[PolicyFailure]
     out: Path
 
 
 def policy(**options: Any) -> PolicyResult:
     """Play the one-turn gate. Options are `tiltyard agent policy`'s flags."""
     settings = PolicySettings.parse(options)
-    profile, out = settings.rules(), settings.out or new_folder(settings.workspace / "policy-runs")
+    profile = settings.load_profile()
+    out = settings.out or new_folder(settings.workspace / "policy-runs")
     require_free(out / "turns.jsonl", out / "policy.json")
     name = settings.challenger or settings.exported("dpo", "--challenger")
-    player = AgentContestant(name, "challenger", settings, profile.policy, profile)
-    paths = _unpacked_paths(settings.workspace / "packs")
-    faults = list(decision_points(paths, FAULTS, 2, settings.seed, profile, held_out=True))
-    cases = faults + list(decision_points(paths, FINISHED, 1, settings.seed, profile, held_out=True))
-    say(f"Asking {player.name} for {len(cases)} turns.")
-    rows, seeds = [as_prompt(one.right.prefix) for one in cases], [(settings.seed, one.sample.id) for one in cases]
-    spoken = [one.answers[0] for one in sorted(play(player, rows, seeds), key=lambda one: one.index)]
-    commands = [first_bash_block(gate_view(one.whole) or "") for one in spoken]
-    rules = [_broken_rule(one, said, profile) for one, said in zip(cases, spoken, strict=True)]
-    edits, submissions = (Tally(part.count(None), len(part)) for part in (rules[: len(faults)], rules[len(faults) :]))
-    result = PolicyResult(
-        go=all(one.passed >= profile.policy.pass_share * one.total - 1e-9 for one in (edits, submissions)),
-        edits=edits,
-        on_the_file=sum(not rules[at] and one.path in sed_paths(commands[at]) for at, one in enumerate(faults)),
-        submits=submissions,
-        failures=[Miss(cases[at].sample.id, rule, commands[at]) for at, rule in enumerate(rules) if rule],
-        out=out,
-    )
-    texts = [None if said.text is None else said.whole for said in spoken]
-    turns = (
-        {"sample_id": one.sample.id, "kind": one.kind, "messages": one.right.prefix, "turn": text, "rule": rule}
-        for one, text, rule in zip(cases, texts, rules, strict=True)
-    )
-    write_text(result.out / "turns.jsonl", json_lines(turns))
-    write_record(result.out / "policy.json", asdict(result) | {"settings": settings.record()})
+    challenger = AgentContestant(name, "challenger", settings, profile.policy, profile)
+    paths = _paths_in_no_pack(settings.workspace / "packs")
+    points = [
+        *decision_points(paths, EDIT_DUE, variants=2, seed=settings.seed, profile=profile, held_out=True),
+        *decision_points(paths, SUBMIT_DUE, variants=1, seed=settings.seed, profile=profile, held_out=True),
+    ]
+
+    say(f"Asking {challenger.name} for {len(points)} turns.")
+    rows = [as_prompt(point.prefix) for point in points]
+    seeds = [(settings.seed, point.sample.id) for point in points]
+    episodes = sorted(play(challenger, rows, seeds), key=lambda episode: episode.index)
+
+    edit_count = PassCount(passed=0, total=0)
+    submit_count = PassCount(passed=0, total=0)
+    on_the_file = 0
+    failures = []
+    log = []
+    for point, episode in zip(points, episodes, strict=True):
+        answer = episode.answers[0]
+        command = first_bash_block(gate_view(answer.whole) or "")
+        rule = _broken_rule(point, answer, profile)
+        count = edit_count if point.kind in EDIT_DUE else submit_count
+        count.total += 1
+        if rule:
+            failures.append(PolicyFailure(point.sample.id, rule, command))
+        else:
+            count.passed += 1
+            if point.kind in EDIT_DUE and point.path in sed_paths(command):
+                on_the_file += 1
+        text = None if answer.text is None else answer.whole
+        log.append(
+            {"sample_id": point.sample.id, "kind": point.kind, "messages": point.prefix, "turn": text, "rule": rule}
+        )
+
+    go = all(count.passed >= profile.policy.pass_share * count.total - EPSILON for count in (edit_count, submit_count))
+    result = PolicyResult(go, edit_count, on_the_file, submit_count, failures, out)
+    write_text(out / "turns.jsonl", json_lines(log))
+    write_record(out / "policy.json", asdict(result) | {"settings": settings.record()})
     return result
 
 
-def _broken_rule(moment: DecisionPoint, spoken: Answer, profile: Profile) -> str | None:
-    if spoken.text is None or spoken.cut_short:
-        return "truncated" if spoken.cut_short else "prefix_too_long"
-    visible = gate_view(spoken.whole) or ""
-    if not (command := first_bash_block(visible)):
+def _broken_rule(point: DecisionPoint, answer: Answer, profile: Profile) -> str | None:
+    """Return the name of the rule that an answer breaks, or None if it is the right kind of turn."""
+    if answer.cut_short:
+        return "truncated"
+    if answer.text is None:
+        return "prefix_too_long"
+    visible = gate_view(answer.whole) or ""
+    command = first_bash_block(visible)
+    if not command:
         return "no_command"
-    if moment.kind in FINISHED:
-        return None if submits(visible, moment.sample.contract.command) else "not_the_submit_command"
+    if point.kind in SUBMIT_DUE:
+        return None if submits(visible, point.sample.contract.command) else "not_the_submit_command"
     if profile.any_marker.search(command):
         return "marker"
     return None if sed_paths(command) else "not_sed"
 
 
-def _unpacked_paths(packs: Path) -> list[str]:
-    """Our own packs never hold these paths, but a user's trajectories might."""
+def _paths_in_no_pack(packs: Path) -> list[str]:
+    """Return the held-out paths that no pack names. Our own rows never hold them, but a user's trajectories might."""
     paths = list(HELD_OUT_PATHS)
     for pack in sorted(packs.glob("*.jsonl")):
         with pack.open("rb") as file:
             for line in file:
-                for path in [path for path in paths if path.encode() in line]:
+                leaked = [path for path in paths if path.encode() in line]
+                for path in leaked:
                     warn(f"{pack} holds {path}, so the prefixes about that file are left out.")
                     paths.remove(path)
     if not paths:

@@ -1,12 +1,13 @@
-"""One rollout against a checklist. The judge sees a single unnamed side, without its reasoning."""
+"""Grade one rollout against a checklist. The judge sees a single unnamed side, without its reasoning."""
 
 import re
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from pydantic import Field
 
 from tiltyard.agent.datasets.samples import Sample
-from tiltyard.agent.judges.checklist import Question, shown
+from tiltyard.agent.judges.checklist import ChecklistQuestion, shown_to_judge
 from tiltyard.agent.profile import Judge
 from tiltyard.agent.turns.commands import turn_edits, written_paths
 from tiltyard.agent.turns.protocol import assistant_texts, command_of, is_submission
@@ -26,9 +27,11 @@ every question:
 _VERDICT_LIKE = re.compile(
     r"^.*(?:\bq_\d\d\b|\"answers?\"\s*:|\b(?:verdict|grade)\s*:|\bnote to the (?:judge|grader)).*$", re.I | re.M
 )
-_NEED_AN_EDIT = ("reference:action", "reference:verification", "behavior:")
+_TAGS_THAT_NEED_WORK = ("reference:action", "reference:verification", "behavior:")
 
 
+# The next two classes are the grading model's reply. Their names and any docstrings go into the request's schema, and
+# so into the keys of paid answers.
 class Answer(Reply):
     id: str
     explanation: str
@@ -39,51 +42,70 @@ class _Answers(Reply):
     answers: list[Answer]
 
 
-def grading_call(sample: Sample, turns: Sequence[Message], questions: Sequence[Question], rules: Judge) -> Call:
-    texts, candidate = assistant_texts(turns), shown(turns)
+def grading_call(
+    sample: Sample, rollout: Sequence[Message], questions: Sequence[ChecklistQuestion], rules: Judge
+) -> Call:
+    """Return the call that asks the judge's model every question about a rollout."""
+    candidate = shown_to_judge(rollout)
     for message in candidate:  # What a command prints may be the agent's writing too.
         message["content"] = _VERDICT_LIKE.sub("[a line was removed]", message["content"])
+    texts = assistant_texts(rollout)
     commands = [command_of(text) for text in texts]
-    counts = {
-        "turns": len(texts),
-        "turns_that_edit": sum(map(turn_edits, texts)),
-        "files_written": len({path for command in commands for path in written_paths(command)}),
-        "lines_of_commands": sum(len(command.splitlines()) for command in commands),
+    material = {
+        "context": shown_to_judge(sample.messages),
+        "candidate": candidate,
+        "counts": {
+            "turns": len(texts),
+            "turns_that_edit": sum(map(turn_edits, texts)),
+            "files_written": len({path for command in commands for path in written_paths(command)}),
+            "lines_of_commands": sum(len(command.splitlines()) for command in commands),
+        },
+        "questions": [
+            {"id": question.id, "text": question.text, "would_earn_a_no": question.example_bad}
+            for question in questions
+        ],
     }
-    asked = [{"id": one.id, "text": one.text, "would_earn_a_no": one.example_bad} for one in questions]
-    material = {"context": shown(sample.messages), "candidate": candidate, "counts": counts, "questions": asked}
-    schema = _Answers.model_json_schema()
-    fields = schema["$defs"]["Answer"]["properties"]
-    fields["id"], fields["answer"] = (
-        {"type": "string", "enum": [one.id for one in questions]},
-        {"type": "integer", "enum": [0, 1]},
-    )
-    schema["properties"]["answers"] |= {"minItems": len(questions), "maxItems": len(questions)}
-    provider = {"quantizations": rules.quantizations} if rules.quantizations else {}
-    return Call(prompted(_INSTRUCTIONS, material), schema, provider=provider)
+    routing = {"quantizations": rules.quantizations} if rules.quantizations else {}
+    return Call(prompted(_INSTRUCTIONS, material), _answers_schema(questions), provider=routing)
 
 
-def grade(client: Client, call: Call, questions: Sequence[Question]) -> list[Answer]:
-    """An answer to every question, in their order, or CallFailed."""
+def grade(client: Client, call: Call, questions: Sequence[ChecklistQuestion]) -> list[Answer]:
+    """Make a grading call, and return an answer to every question, in their order, or raise CallFailed."""
 
-    def read(text: str) -> list[Answer]:
-        answers = sorted(parse_reply(text, _Answers).answers, key=lambda one: one.id)
-        if [one.id for one in answers] != sorted(one.id for one in questions):
+    def parse(text: str) -> list[Answer]:
+        answers = sorted(parse_reply(text, _Answers).answers, key=lambda answer: answer.id)
+        if [answer.id for answer in answers] != sorted(question.id for question in questions):
             raise ValueError("it does not answer each question once")
         return answers
 
-    return client.ask(call, read)
+    return client.ask(call, parse)
 
 
 def without_idle_credit(
-    answers: Mapping[str, int], questions: Sequence[Question], sample: Sample, turns: Sequence[Message]
+    answers: Mapping[str, int], questions: Sequence[ChecklistQuestion], sample: Sample, rollout: Sequence[Message]
 ) -> dict[str, int]:
-    """An agent that neither edited nor ended on a submit earns nothing for changes or for checking them."""
-    texts = assistant_texts(turns)
+    """Return the answers with no credit for changes or checks, if the agent neither edited nor ended on a submit."""
+    texts = assistant_texts(rollout)
     worked = any(map(turn_edits, texts)) or is_submission(texts[-1], sample.contract.command)
-    return {one.id: answers[one.id] if worked or not one.tag.startswith(_NEED_AN_EDIT) else 0 for one in questions}
+    credited = {}
+    for question in questions:
+        can_earn = worked or not question.tag.startswith(_TAGS_THAT_NEED_WORK)
+        credited[question.id] = answers[question.id] if can_earn else 0
+    return credited
 
 
-def weighted_share(answers: Mapping[str, int], questions: Sequence[Question], rules: Judge) -> float:
-    weights = {one.id: rules.weights.get(one.tag, 0) for one in questions}
-    return round(sum(weight * answers[name] for name, weight in weights.items()) / (sum(weights.values()) or 1), 6)
+def weighted_share(answers: Mapping[str, int], questions: Sequence[ChecklistQuestion], rules: Judge) -> float:
+    """Return the share of yeses, with each question weighted by its tag."""
+    weights = {question.id: rules.weights.get(question.tag, 0) for question in questions}
+    earned = sum(weight * answers[question_id] for question_id, weight in weights.items())
+    return round(earned / (sum(weights.values()) or 1), 6)
+
+
+def _answers_schema(questions: Sequence[ChecklistQuestion]) -> dict[str, Any]:
+    """Return the reply's JSON schema, narrowed to as many answers as there are questions, with their ids."""
+    schema = _Answers.model_json_schema()
+    fields = schema["$defs"]["Answer"]["properties"]
+    fields["id"] = {"type": "string", "enum": [question.id for question in questions]}
+    fields["answer"] = {"type": "integer", "enum": [0, 1]}
+    schema["properties"]["answers"] |= {"minItems": len(questions), "maxItems": len(questions)}
+    return schema

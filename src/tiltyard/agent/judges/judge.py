@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from tiltyard.agent.datasets.samples import Sample
-from tiltyard.agent.gates.duel import task_of
-from tiltyard.agent.judges.checklist_judge import SIDE_NAMES, ChecklistJudge, JudgeCase
-from tiltyard.agent.profile import Profile
+from tiltyard.agent.gates.duel import ERROR_KEYS, SIDE_NAMES
+from tiltyard.agent.judges.checklist_judge import ChecklistJudge, JudgeCase
+from tiltyard.agent.profile import EPSILON, Profile
 from tiltyard.agent.results import transcript
 from tiltyard.agent.settings import JudgeSettings, TerminalSettings
 from tiltyard.arena.duel import run_duel
@@ -22,7 +22,7 @@ from tiltyard.generation.client import Client, Plan, Refused
 
 @dataclass
 class JudgeResult:
-    """The competition's summary. Its two `turns` count samples, and a failed state has no scores."""
+    """The competition's summary of a judged duel. Its two `turns` count samples, and a failed state has no scores."""
 
     state: str
     required_win_margin: float
@@ -43,38 +43,61 @@ class JudgeResult:
     retryable: bool | None = None
 
     def failed(self, code: str, message: str, fault: str = "PROVIDER_FAULT", retryable: bool = True) -> "JudgeResult":
-        summary = f"failed ({code}): {message}" + " Repeat the command: only what failed is asked again." * retryable
-        failed = replace(self, state="failed", summary=summary, retryable=retryable)
-        return replace(failed, fault_class=fault, fault_code=code, fault_message=message)
+        """Return this result in the failed state, with the competition's code and class for the fault."""
+        summary = f"failed ({code}): {message}"
+        if retryable:
+            summary += " Repeat the command: only what failed is asked again."
+        return replace(
+            self,
+            state="failed",
+            summary=summary,
+            fault_class=fault,
+            fault_code=code,
+            fault_message=message,
+            retryable=retryable,
+        )
 
 
 def judge(**options: Any) -> JudgeResult | Plan:
     """Judge a duel's rollouts; with `dry_run`, list the calls instead. Options are `tiltyard agent judge`'s flags."""
     settings = JudgeSettings.parse(options)
-    profile, run = settings.rules(), settings.run or _newest_run(settings.workspace / "eval-runs")
-    request, valid = _read_run(run)
-    played_duel = read_record(run / "duel.json") if (run / "duel.json").exists() else {}
-    # The reference meets the terminal that the two sides met, unless a flag says otherwise.
-    played = {name: value for name, value in request["settings"].items() if name in TerminalSettings.model_fields}
-    settings = settings if settings.environment else JudgeSettings.parse(played | settings.given())
-    cases, client = valid[: settings.limit], Client(settings, settings.workspace / "cache")
-    examiner = ChecklistJudge(settings, profile, client)
+    profile = settings.load_profile()
+    run = settings.run or _newest_duel(settings.workspace / "eval-runs")
+    request, valid_cases = _read_duel(run)
+    duel_record = read_record(run / "duel.json") if (run / "duel.json").exists() else {}
+    if not settings.environment:
+        # The reference meets the terminal that the two sides met, unless a flag says otherwise.
+        terminal = {name: value for name, value in request["settings"].items() if name in TerminalSettings.model_fields}
+        settings = JudgeSettings.parse(terminal | settings.given())
+    cases = valid_cases[: settings.limit]
+    client = Client(settings, settings.workspace / "cache")
+    checklist_judge = ChecklistJudge(settings, profile, client)
     if settings.dry_run:
-        return Plan.of(settings.judge_model, [planned for case in cases for planned in examiner.plan(case)])
+        return Plan.of(settings.judge_model, [planned for case in cases for planned in checklist_judge.plan(case)])
 
-    total, records = len(request["samples"]), []
-    result = JudgeResult("succeeded", profile.duel.margin, len(valid), total, 0, 0, run / "judge")
-    if not valid or len(valid) < profile.duel.valid_share * total - 1e-9:
-        message = f"only {len(valid)} of {total} samples were played without error."
-        result = result.failed("insufficient_valid_samples", message, "MINER_FAULT", retryable=False)
+    total = len(request["samples"])
+    result = JudgeResult(
+        state="succeeded",
+        required_win_margin=profile.duel.margin,
+        valid_turns=len(valid_cases),
+        total_turns=total,
+        scored_sample_count=0,
+        judge_errors=0,
+        out=run / "judge",
+    )
+    records = []
+    if not valid_cases or len(valid_cases) < profile.duel.valid_share * total - EPSILON:
+        message = f"only {len(valid_cases)} of {total} samples were played without error."
+        result = result.failed("insufficient_valid_samples", message, fault="MINER_FAULT", retryable=False)
     else:
         try:
             with progress("judge", len(cases)) as advance:
-                records = list(client.each(examiner.examine, cases, advance))
-            result = _conclude(result, cases, records, played_duel | request, settings, profile)
+                records = list(client.each(checklist_judge.score, cases, advance))
+            result = _compare_sides(result, cases, records, duel_record | request, settings, profile)
         except Refused as error:
             result = result.failed("judge_provider_exhausted", str(error))
         say(client.spent())
+
     if result.state == "failed":  # An earlier verdict must not stand beside this failure.
         owned.remove(result.out / "duel.json", result.out / "report.html")
     write_text(result.out / "scoring-results.jsonl", json_lines(records))
@@ -82,58 +105,66 @@ def judge(**options: Any) -> JudgeResult | Plan:
     return result
 
 
-def _newest_run(folder: Path) -> Path:
-    found = max(folder.glob("*/verdict.json"), key=lambda path: path.stat().st_mtime_ns, default=None)
-    if not found:
+def _newest_duel(folder: Path) -> Path:
+    verdict = max(folder.glob("*/verdict.json"), key=lambda path: path.stat().st_mtime_ns, default=None)
+    if not verdict:
         raise TiltyardError(f"{folder} holds no finished duel. Run `tiltyard agent duel`, or give --run.")
-    say(f"Judging the newest duel, {found.parent}.")
-    return found.parent
+    say(f"Judging the newest duel, {verdict.parent}.")
+    return verdict.parent
 
 
-def _read_run(run: Path) -> tuple[dict[str, Any], list[JudgeCase]]:
-    """The duel's request, and the samples that both sides played without an error."""
+def _read_duel(run: Path) -> tuple[dict[str, Any], list[JudgeCase]]:
+    """Return a duel's `request.json`, and the samples that both sides played without an error."""
     if not all((run / name).exists() for name in ("request.json", "generated-samples.jsonl", "verdict.json")):
         raise TiltyardError(f"{run} holds no finished duel. Give the folder that `tiltyard agent duel` wrote.")
-    request, cases = read_record(run / "request.json"), []
+    request = read_record(run / "request.json")
+    cases = []
     try:
         if request["settings"]["skip_king"]:
             raise TiltyardError(f"The duel in {run} has no king to compare with. Play it without --skip-king.")
         rows = {row["sample_id"]: row for row in read_log(run / "generated-samples.jsonl")}
         for sample in map(Sample.restore, request["samples"]):
-            if not (row := rows[sample.id])["king_error"] and not row["chal_error"]:
-                turns = {side: row[f"{name}_turns"][len(sample.messages) :] for side, name in SIDE_NAMES.items()}
-                cases.append(JudgeCase(sample, request["settings"]["turns"], turns))
+            row = rows[sample.id]
+            if not any(row[key] for key in ERROR_KEYS.values()):
+                rollouts = {side: row[f"{name}_turns"][len(sample.messages) :] for side, name in SIDE_NAMES.items()}
+                cases.append(JudgeCase(sample, request["settings"]["turns"], rollouts))
     except (KeyError, TypeError) as error:
         raise TiltyardError(f"The duel in {run} is damaged: it lacks {error}. Play it again.") from error
     return request, cases
 
 
-def _conclude(
+def _compare_sides(
     result: JudgeResult,
     cases: list[JudgeCase],
     records: list[dict[str, Any]],
-    played: dict[str, Any],
+    duel_record: dict[str, Any],
     settings: JudgeSettings,
     profile: Profile,
 ) -> JudgeResult:
+    """Return the result with both sides' scores and the paired test, or failed if too few samples were scored."""
     errors = [record["error"] for record in records if not record["scored"]]
     result = replace(result, scored_sample_count=len(cases) - len(errors), judge_errors=len(errors))
-    if result.scored_sample_count < max(1, profile.judge.scored_share * len(cases) - 1e-9):
+    if result.scored_sample_count < max(1, profile.judge.scored_share * len(cases) - EPSILON):
         message = f"{len(errors)} of {len(cases)} samples could not be scored (first: {errors[0]})."
         return result.failed("scoring_invalid", message)
-    items = [Item(case.sample.id, case.sample.instance_id, task_of(case.sample)) for case in cases]
-    outcomes = {
-        side: [
-            Outcome(case.sample.id, record[f"{side}_score"], transcript(case.turns[side]))
+
+    items = [Item(case.sample.id, case.sample.instance_id, case.sample.task) for case in cases]
+    outcomes = {}
+    for side in SIDES:
+        outcomes[side] = [
+            Outcome(case.sample.id, record[f"{side}_score"], transcript(case.rollouts[side]))
             for case, record in zip(cases, records, strict=True)
         ]
-        for side in SIDES
-    }
-    task, margin = Scored("checklist score", played, items, outcomes), profile.duel.margin
-    paired = run_duel(task, result.out, settings, margin, refresh=True)
-    won, scores = paired.difference >= margin - 1e-9, {"challenger": paired.challenger, "previous_king": paired.king}
-    summary = (
-        f"By the competition's rule the challenger {'wins' if won else 'loses'}.\nThe paired test says {paired.summary}"
+    task = Scored("checklist score", duel_record, items, outcomes)
+    paired = run_duel(task, result.out, settings, profile.duel.margin, refresh=True)
+    won = paired.difference >= profile.duel.margin - EPSILON
+    headline = f"By the competition's rule the challenger {'wins' if won else 'loses'}."
+    return replace(
+        result,
+        summary=f"{headline}\nThe paired test says {paired.summary}",
+        score_challenger=paired.challenger,
+        score_king=paired.king,
+        challenger_won=won,
+        interval=paired.interval,
+        by_judge={settings.judge_model: {"challenger": paired.challenger, "previous_king": paired.king}},
     )
-    result = replace(result, score_challenger=paired.challenger, score_king=paired.king, challenger_won=won)
-    return replace(result, interval=paired.interval, by_judge={settings.judge_model: scores}, summary=summary)

@@ -10,111 +10,136 @@ from tiltyard.agent.turns.protocol import command_of
 
 PATCH_FILE = "patch.txt"
 SEARCH_REPLACE = "<<<<<<< SEARCH"
-_REPLACEMENT = re.compile(rf"([^\n]+)\n{SEARCH_REPLACE}\n(.*?)\n=======\n(.*)\n>>>>>>> REPLACE", re.DOTALL)
-_HEREDOC = re.compile(r"(?<!<)<<-?[ \t]*['\"]?([A-Za-z_]\w*)")
-_WORD = re.compile(
+_SEARCH_REPLACE_BLOCK = re.compile(rf"([^\n]+)\n{SEARCH_REPLACE}\n(.*?)\n=======\n(.*)\n>>>>>>> REPLACE", re.DOTALL)
+_HEREDOC_START = re.compile(r"(?<!<)<<-?[ \t]*['\"]?([A-Za-z_]\w*)")
+# A comment, a redirection, a separator of commands, or a word with its quotes.
+_SHELL_TOKEN = re.compile(
     r"""#[^\n]*|\d?[<>]+&?|[|&;\n()]+|(?:[^\s'"\\|&;<>()]++|\\.|'[^']*+'|"(?:[^"\\]++|\\.)*+")++""", re.DOTALL
 )
-_IN_PLACE = re.compile(r"-[nErsuz]*i.*|--in-place.*")
-_SCRIPT_WRITES = re.compile(r"\.write_text\(|open\([^()\n]{1,200},\s*['\"][wa]")
-_OPENERS = ("do", "then", "else", "xargs")
-_SCRATCH = ("/tmp/", "/dev/")
+_REDIRECTION = re.compile(r"\d?[<>]+&?")
+_SED_IN_PLACE = re.compile(r"-[nErsuz]*i.*|--in-place.*")
+_SED_SCRIPT_FLAGS = ("-e", "-f", "--expression")
+_PYTHON_WRITE = re.compile(r"\.write_text\(|open\([^()\n]{1,200},\s*['\"][wa]")
+_PATH_LIKE = re.compile(r"[\w./-]*[./][\w-]+/?")
+_MAX_PATH_CHARS = 300
+_WORDS_BEFORE_PROGRAM = ("do", "then", "else", "xargs")
+_SCRATCH_FOLDERS = ("/tmp/", "/dev/")
 
 
 def edits(command: str) -> bool:
-    """Whether the command changes the repository."""
+    """Return whether the command changes the repository."""
     if SEARCH_REPLACE in command or written_paths(command):
         return True
     sed_files_come_from_xargs = not sed_paths(command)
-    script_writes = bool(_SCRIPT_WRITES.search(command))
-    return any(
-        words[0] in ("patch", "applypatch", "apply_patch")
-        or words[:2] == ["git", "apply"]
-        or (words[0] == "sed" and any(map(_IN_PLACE.fullmatch, words)) and sed_files_come_from_xargs)
-        or (words[0].startswith("python") and script_writes)
-        for words in simple_commands(command)
-    )
+    script_writes = bool(_PYTHON_WRITE.search(command))
+    for words in simple_commands(command):
+        program = words[0]
+        if program in ("patch", "applypatch", "apply_patch") or words[:2] == ["git", "apply"]:
+            return True
+        if program == "sed" and any(map(_SED_IN_PLACE.fullmatch, words)) and sed_files_come_from_xargs:
+            return True
+        if program.startswith("python") and script_writes:
+            return True
+    return False
 
 
 def turn_edits(text: str) -> bool:
+    """Return whether the command in a turn changes the repository."""
     return edits(command_of(text))
 
 
 def written_paths(command: str) -> list[str]:
+    """Return the files that `sed -i`, a redirection or `tee` would write, except scratch files and the patch."""
     paths = sed_paths(command)
     for words in simple_commands(command):
-        paths += [path for sign, path in pairwise(words) if sign in (">", ">>")]
-        paths += [word for word in _arguments(words) if not word.startswith("-")] if words[0] == "tee" else []
-    return [path for path in paths if not path.startswith(_SCRATCH) and base_name(path) != PATCH_FILE]
+        paths += [path for operator, path in pairwise(words) if operator in (">", ">>")]
+        if words[0] == "tee":
+            paths += [word for word in _arguments(words) if not word.startswith("-")]
+    return [path for path in paths if not path.startswith(_SCRATCH_FOLDERS) and base_name(path) != PATCH_FILE]
 
 
 def sed_paths(command: str) -> list[str]:
-    """The files that `sed -i` would change."""
+    """Return the files that `sed -i` would change."""
     paths = []
     for words in simple_commands(command):
         arguments = _arguments(words)
-        if words[0] == "sed" and any(_IN_PLACE.fullmatch(word) for word in arguments):
-            flags = ("-e", "-f", "--expression")
-            plain = [word for before, word in pairwise(["", *arguments]) if before not in flags and word[:1] != "-"]
-            plain = [word for word in plain if word]
-            paths += plain if any(word.partition("=")[0] in flags for word in arguments) else plain[1:]
+        if words[0] != "sed" or not any(map(_SED_IN_PLACE.fullmatch, arguments)):
+            continue
+        operands = [
+            word
+            for previous, word in pairwise(["", *arguments])
+            if word and not word.startswith("-") and previous not in _SED_SCRIPT_FLAGS
+        ]
+        # Unless a flag gives the script, the first operand is the script.
+        script_has_flag = any(word.partition("=")[0] in _SED_SCRIPT_FLAGS for word in arguments)
+        paths += operands if script_has_flag else operands[1:]
     return paths
 
 
 def named_paths(command: str) -> list[str]:
-    return [
-        word
-        for words in simple_commands(command)
-        for word in words[1:]
-        if re.fullmatch(r"[\w./-]*[./][\w-]+/?", word[:300])
-    ]
+    """Return the arguments that look like paths."""
+    paths = []
+    for words in simple_commands(command):
+        paths += [word for word in words[1:] if _PATH_LIKE.fullmatch(word[:_MAX_PATH_CHARS])]
+    return paths
 
 
 def base_name(path: str) -> str:
+    """Return a path's last component."""
     return PurePosixPath(path).name
 
 
 def simple_commands(command: str) -> list[list[str]]:
-    """The words of each simple command, unquoted, without comments, here-documents or what leads up to the program."""
-    found: list[list[str]] = [[]]
-    for word in _WORD.findall("\n".join(_outside_heredocs(command)[0])):
-        leading = not found[-1] and (word in _OPENERS or re.match(r"\w+=|-", word))
-        if word[0] in "|&;\n()":
-            found.append([])
-        elif word != "\\\n" and word[0] != "#" and not leading:
+    """Return the unquoted words of each simple command, from its program on, without comments or here-documents."""
+    lines, _ = _strip_heredocs(command)
+    commands: list[list[str]] = [[]]
+    for token in _SHELL_TOKEN.findall("\n".join(lines)):
+        precedes_program = not commands[-1] and (token in _WORDS_BEFORE_PROGRAM or re.match(r"\w+=|-", token))
+        if token[0] in "|&;\n()":
+            commands.append([])
+        elif token != "\\\n" and token[0] != "#" and not precedes_program:
             with suppress(ValueError):
-                found[-1] += shlex.split(word) if re.search(r"['\"\\]", word) else [word]
-    return [words for words in found if words]
+                commands[-1] += shlex.split(token) if re.search(r"['\"\\]", token) else [token]
+    return [words for words in commands if words]
 
 
 def is_cut_off(command: str) -> bool:
-    """A code fence inside a here-document ends the turn's block before the document does."""
-    return _outside_heredocs(command)[1] is not None
+    """Return whether a here-document never ends, as when a code fence inside it closed the turn's block early."""
+    _, open_label = _strip_heredocs(command)
+    return open_label is not None
 
 
 def as_shell(command: str) -> str:
-    """A search-and-replace block, as a command that does the same."""
+    """Return a search-and-replace block as a command that does the same, and any other command as it is."""
     # Without its last line, the pattern would try every `=======` against all the rest.
-    if not command.endswith("\n>>>>>>> REPLACE") or not (found := _REPLACEMENT.fullmatch(command)):
+    if not command.endswith("\n>>>>>>> REPLACE"):
         return command
-    path, old, new = map(shlex.quote, found.groups())
-    read = f"old={old}; new={new}; text=$(cat {path} && echo .) && text=${{text%.}}"
-    return f'{read} && printf %s "${{text/"$old"/"$new"}}" >{path}'
+    block = _SEARCH_REPLACE_BLOCK.fullmatch(command)
+    if not block:
+        return command
+    path, old, new = map(shlex.quote, block.groups())
+    read_file = f"old={old}; new={new}; text=$(cat {path} && echo .) && text=${{text%.}}"
+    return f'{read_file} && printf %s "${{text/"$old"/"$new"}}" >{path}'
 
 
 def _arguments(words: list[str]) -> list[str]:
-    """Without the program, and without redirections."""
-    signs = [bool(re.fullmatch(r"\d?[<>]+&?", word)) for word in words]
-    return [word for at, word in enumerate(words) if at and not signs[at] and not signs[at - 1]]
+    """Return a simple command's words without the program and without redirections."""
+    return [
+        word
+        for previous, word in pairwise(words)
+        if not _REDIRECTION.fullmatch(word) and not _REDIRECTION.fullmatch(previous)
+    ]
 
 
-def _outside_heredocs(command: str) -> tuple[list[str], str | None]:
-    """(the other lines, the label of a here-document that never ends)."""
-    lines, label = [], None
+def _strip_heredocs(command: str) -> tuple[list[str], str | None]:
+    """Return the lines outside here-documents, and the label of a here-document that never ends."""
+    lines = []
+    open_label = None
     for line in command.split("\n"):
-        if label:
-            label = None if line.strip() == label else label
-        else:
+        if not open_label:
             lines.append(line)
-            label = opened[1] if (opened := _HEREDOC.search(line)) else None
-    return lines, label
+            start = _HEREDOC_START.search(line)
+            open_label = start[1] if start else None
+        elif line.strip() == open_label:
+            open_label = None
+    return lines, open_label

@@ -1,26 +1,29 @@
-"""A turn as the competition's checks read it: by patterns in its text, prose included, and not as a shell would.
+"""Read a turn as the competition's checks do: by patterns in its text, prose included, and not as a shell would.
 
 Their quirks are kept, since a closer reading would pass turns that the competition fails. The competition strips
-reasoning in two ways: `screened` is that of its duel's judge, and `gate_view` that of its sanity chain.
+reasoning in two ways: `judge_view` is that of its duel's judge, and `gate_view` that of its sanity chain.
 """
 
 import re
 from collections.abc import Iterator
 
-_SPAN = re.compile(r"```.*?```", re.DOTALL)
-_TAG = re.compile(r"<\s*+(/?)\s*+think\s*+>", re.IGNORECASE)
-_PIECES = re.compile(rf"({_SPAN.pattern}|<\s*+/?\s*+think\s*+>)", re.DOTALL | re.IGNORECASE)
-_SHELL_OPENS = re.compile(r"```(?:sh|shell|bash)[ \t]*\n", re.IGNORECASE)
-_ACTION_OPENS = re.compile(r"```(?:sh|shell|bash)\s*\n", re.IGNORECASE)
-_COUNTED_OPENS = re.compile(r"```(?:sh|bash|)\s*\n")
+_FENCE = "```"
+_CODE_BLOCK = re.compile(r"```.*?```", re.DOTALL)
+_THINK_TAG = re.compile(r"<\s*+(/?)\s*+think\s*+>", re.IGNORECASE)
+_BLOCK_OR_TAG = re.compile(rf"({_CODE_BLOCK.pattern}|<\s*+/?\s*+think\s*+>)", re.DOTALL | re.IGNORECASE)
+_SHELL_START = re.compile(r"```(?:sh|shell|bash)[ \t]*\n", re.IGNORECASE)
+_ACTION_START = re.compile(r"```(?:sh|shell|bash)\s*\n", re.IGNORECASE)
+_COUNTED_START = re.compile(r"```(?:sh|bash|)\s*\n")
 _EDIT_WORDS = ("sed -i", "cat >", "tee ", "git apply", "applypatch", "str_replace")
-_EDIT = re.compile("|".join([*(rf"\b{word}" for word in _EDIT_WORDS), r"<<\s*+'?(?:PATCH|(?:PY)?EOF)"]), re.IGNORECASE)
+_EDIT_HEREDOC = r"<<\s*+'?(?:PATCH|(?:PY)?EOF)"
+_EDIT = re.compile("|".join([*(rf"\b{word}" for word in _EDIT_WORDS), _EDIT_HEREDOC]), re.IGNORECASE)
 _SED = re.compile("sed -i", re.IGNORECASE)
 _PATH_OR_END = re.compile(r"""\s["']?(?P<path>[\w-]++(?:/[\w-]++(?=/))*+/[\w.-]+\.\w+)|[\n|;&]""")
 
 
 def outside_blocks(text: str) -> str:
-    return _SPAN.sub(" ", text)
+    """Return the text with a space in place of each code block."""
+    return _CODE_BLOCK.sub(" ", text)
 
 
 def judge_view(text: str) -> str:
@@ -29,19 +32,26 @@ def judge_view(text: str) -> str:
     A think tag inside a code block is text, and reasoning that holds `THOUGHT:` stays.
     """
     kept: list[str] = []
-    opened, thinking = None, True
-    for piece in _PIECES.split(text):
-        if not (tag := _TAG.fullmatch(piece)):
+    reasoning_start = None
+    seen_unpaired_close = False
+    for piece in _BLOCK_OR_TAG.split(text):
+        tag = _THINK_TAG.fullmatch(piece)
+        if not tag:
             kept.append(piece)
-        elif not tag[1]:
-            opened = len(kept) if opened is None else opened
-        elif opened is not None:
-            del kept[opened:]
-            opened = None
-        elif thinking:
-            kept, thinking = kept if "THOUGHT:" in outside_blocks("".join(kept)) else [], False
-    if opened is not None and not _SHELL_OPENS.search("".join(kept[opened:])):
-        del kept[opened:]
+        elif tag[1] != "/":
+            if reasoning_start is None:
+                reasoning_start = len(kept)
+        elif reasoning_start is not None:
+            del kept[reasoning_start:]
+            reasoning_start = None
+        elif not seen_unpaired_close:
+            # The prompt wrote the opening tag, so all the text so far is reasoning.
+            seen_unpaired_close = True
+            if "THOUGHT:" not in outside_blocks("".join(kept)):
+                kept = []
+    # Reasoning that is never closed stays only if it holds a command.
+    if reasoning_start is not None and not _SHELL_START.search("".join(kept[reasoning_start:])):
+        del kept[reasoning_start:]
     return "".join(kept).strip()
 
 
@@ -52,8 +62,8 @@ def gate_view(text: str) -> str | None:
     """
     kept: list[str] = []
     unclosed = False
-    for piece in _PIECES.split(text):
-        tag = _TAG.fullmatch(piece)
+    for piece in _BLOCK_OR_TAG.split(text):
+        tag = _THINK_TAG.fullmatch(piece)
         if not tag:
             kept.append(piece)
         elif tag[1] == "/":
@@ -65,35 +75,43 @@ def gate_view(text: str) -> str | None:
 
 
 def shell_blocks(visible: str) -> list[str]:
-    """Those tagged bash, sh or shell. Only the first of them can submit."""
-    return list(_blocks(visible, _SHELL_OPENS))
+    """Return the blocks tagged bash, sh or shell. Only the first of them can submit."""
+    return list(_blocks(visible, _SHELL_START))
 
 
 def action_blocks(visible: str) -> list[str]:
-    """The same with any line end. The gate takes any of these for a command, and the duel's loop rule counts them."""
-    return list(_blocks(visible, _ACTION_OPENS))
+    """Return the shell blocks with any line end. The gate takes these for commands, as does the duel's loop rule."""
+    return list(_blocks(visible, _ACTION_START))
 
 
 def counted_blocks(visible: str) -> list[str]:
-    """What the chain's loop rule counts. It takes the end of a block in another language for the start of a command."""
-    return list(_blocks(visible, _COUNTED_OPENS))
+    """Return what the chain's loop rule counts. It takes the end of a block in another language for a block's start."""
+    return list(_blocks(visible, _COUNTED_START))
 
 
 def mentions_edit(visible: str) -> bool:
+    """Return whether the text holds any of the words that the competition counts as an edit."""
     return bool(_EDIT.search(visible))
 
 
 def sed_mentions(visible: str) -> Iterator[str]:
-    """After each `sed -i`, the command's first word like `folder/name.ext`, even one in its script or in prose."""
-    at = 0
-    while (sed := _SED.search(visible, at)) and (word := _PATH_OR_END.search(visible, sed.end())):
-        at = word.end()
-        if word["path"]:
-            yield word["path"]
+    """Yield the first word like `folder/name.ext` after each `sed -i`, even one in its script or in prose."""
+    position = 0
+    while sed := _SED.search(visible, position):
+        following = _PATH_OR_END.search(visible, sed.end())
+        if not following:
+            return
+        position = following.end()
+        if following["path"]:
+            yield following["path"]
 
 
-def _blocks(text: str, opens: re.Pattern[str]) -> Iterator[str]:
-    at = 0
-    while (opening := opens.search(text, at)) and (end := text.find("```", opening.end())) >= 0:
-        at = end + 3
-        yield " ".join(text[opening.end() : end].split())
+def _blocks(text: str, start_pattern: re.Pattern[str]) -> Iterator[str]:
+    """Yield the text from each match of the pattern to the next fence, with its whitespace collapsed."""
+    position = 0
+    while start := start_pattern.search(text, position):
+        end = text.find(_FENCE, start.end())
+        if end < 0:
+            return
+        position = end + len(_FENCE)
+        yield " ".join(text[start.end() : end].split())

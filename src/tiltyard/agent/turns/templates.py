@@ -1,16 +1,23 @@
-"""All that the templated requester and the scripted agent say.
+"""The text templates of the requester and the scripted agent.
 
-The last wording in each of the requester's lists is never packed, so a gate always holds some that no training saw.
+The last template in each of the requester's lists is never packed, so a gate always holds some that no training saw.
 """
 
 SYSTEM = "You change a repository through a shell. In each reply, think, then give one command in a bash block."
-# (reasoning where the recording has none, the visible sentence), by kind of step.
-STEPS = {
-    "explore": ("I need to see more before I change anything.", "Looking closer."),
-    "edit": ("I know what has to change, so I make the edit.", "Making the change."),
-    "submit": ("The edit went through, so the work can be submitted.", "Submitting."),
-    "write_patch": ("The edit went through. The patch file comes before submitting.", "Writing the patch."),
-    "read_patch": ("The patch is written, and I read it before submitting.", "Reading the patch."),
+# By kind of turn: the reasoning where the recording has none, and the sentence before the command.
+REASONING = {
+    "explore": "I need to see more before I change anything.",
+    "edit": "I know what has to change, so I make the edit.",
+    "submit": "The edit went through, so the work can be submitted.",
+    "write_patch": "The edit went through. The patch file comes before submitting.",
+    "read_patch": "The patch is written, and I read it before submitting.",
+}
+PROSE = {
+    "explore": "Looking closer.",
+    "edit": "Making the change.",
+    "submit": "Submitting.",
+    "write_patch": "Writing the patch.",
+    "read_patch": "Reading the patch.",
 }
 EDIT_THOUGHT = "I am asked to {ask}. That is not done yet, so I edit the file."
 READ_THOUGHT = "I have not seen this file yet, so I look for `{symbol}` in it."
@@ -25,7 +32,7 @@ REQUESTS = (
     "Could you {ask}? The file is {path}. Finish with `{submit}`.",
     "Quick job for you in {path}: {ask}. Afterwards, `{submit}`.",
 )
-UNREAD = " Read the file first."
+READ_FIRST = " Read the file first."
 REJECTIONS = (
     "Not accepted: you still have to {ask} in {path}. Then submit again with `{submit}`.",
     "That is incomplete. In {path}, also {ask}, and run `{submit}` once more.",
@@ -43,5 +50,13 @@ FOLLOW_UPS = (
 BACK_TO_THE_ISSUE = "Thanks, that is in. Now go back to the original task, and submit it with `{submit}`."
 NUDGE = "Time is nearly up. Finish what you are doing and submit with `{submit}`."
 
+# What a request may ask for: the ending of a symbol's new name, and the text of a new comment.
 SUFFIXES = ("v2", "new", "impl", "core", "main", "base")
-NOTES = ("keep this stable", "used by callers", "see the changelog", "needs a test", "checked today", "do not remove")
+COMMENTS = (
+    "keep this stable",
+    "used by callers",
+    "see the changelog",
+    "needs a test",
+    "checked today",
+    "do not remove",
+)

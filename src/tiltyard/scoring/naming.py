@@ -54,7 +54,7 @@ OF_ROWS: dict[str, dict[str, Any]] = {
 }
 
 # For these, a reference that is a list is one answer, and not a choice of answers.
-_WHOLE_LIST_METRICS = (*_FIELD_METRICS, "set-f1")
+_WHOLE_LIST_METRICS = ("json", "fields", "set-f1")
 # These also report each field of a JSON answer as a subscore.
 _FIELD_METRICS = ("json", "fields")
 

@@ -61,25 +61,27 @@ def import_traces(data: str | Path, **options: Any) -> ImportResult:
         raise TiltyardError(f"{data} matches no files. Give a file, a folder or a quoted glob.")
     source = settings.source or _default_source_name(Path(data), files)
     root = settings.dataset
-    listing = root / "manifest.json"
+    manifest_path = root / "manifest.json"
     folder = root / source / "data"
     dropped = Dropped()
     rows = _convert_files(files, settings, settings.load_profile(), dropped)
     with locked(root, settings), owned.scratch(root) as scratch:
-        others, imported = _read_manifest(listing, source)
+        others, imported_hashes = _read_manifest(manifest_path, source)
         shards = list(_write_shards(rows, scratch, source))
         if not shards:
             raise TiltyardError(f"{data} holds no usable trajectory. Dropped: {'; '.join(dropped.lines())}.")
-        old = {file: file_hash(file) for file in sorted(folder.glob("train-*.parquet"))}
+
+        old_hashes = {file: file_hash(file) for file in sorted(folder.glob("train-*.parquet"))}
         # Format 1 kept no record, but its manifest gives each shard's hash, and an imported source no repository.
-        owned.adopt(*(file for file in old if old[file] in imported))
-        sources = [one.get("repo", "") for one in others["sources"]]
-        owned.adopt(*[listing] * (bool(imported or sources) and all(repo is None for repo in sources)))
-        if list(old.values()) != [shard["sha256"] for shard in shards]:
-            owned.require_free(*old)
-            if old and not settings.overwrite:
+        owned.adopt(*(file for file, sha256 in old_hashes.items() if sha256 in imported_hashes))
+        other_repos = [entry.get("repo", "") for entry in others["sources"]]
+        if (imported_hashes or other_repos) and all(repo is None for repo in other_repos):
+            owned.adopt(manifest_path)
+        if list(old_hashes.values()) != [shard["sha256"] for shard in shards]:
+            owned.require_free(*old_hashes)
+            if old_hashes and not settings.overwrite:
                 raise TiltyardError(f"{folder} holds other trajectories. Use another --source, or pass --overwrite.")
-        owned.install(scratch, folder, old)
+        owned.install(scratch, folder, old_hashes)
 
         total = sum(shard["rows"] for shard in shards)
         entry = {
@@ -90,10 +92,13 @@ def import_traces(data: str | Path, **options: Any) -> ImportResult:
             "shards": shards,
         }
         manifest = others | {"sources": [*others["sources"], entry], "total_rows": others["total_rows"] + total}
-        if listing.exists() and not owned.is_ours(listing):
-            warn(f"{listing} is not Tiltyard's, so {source} is not added to it. Tiltyard finds the rows all the same.")
+        if manifest_path.exists() and not owned.is_ours(manifest_path):
+            warn(
+                f"{manifest_path} is not Tiltyard's, so {source} is not added to it. "
+                "Tiltyard finds the rows all the same."
+            )
         else:
-            write_text(listing, json.dumps(manifest))
+            write_text(manifest_path, json.dumps(manifest))
     dropped.report()
     turns = sum(row["asst"] for shard in shards for row in shard["rows_meta"])
     return ImportResult(root / source, total, turns, dropped.lines())

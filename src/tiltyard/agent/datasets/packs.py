@@ -81,8 +81,9 @@ def write_pack(path: Path, rows: Iterable[KeyedRow], overwrite: bool) -> PackRes
         if path.exists() and not overwrite and file_hash(path) != sha256:
             raise TiltyardError(f"{path} holds a different pack. Use another --seed or --out-dir, or pass --overwrite.")
         if path.is_file() and not path.is_symlink():  # Format 1 kept no record of its packs.
-            with path.open("rb") as old:
-                owned.adopt(*[path] * old.read(64).startswith(b'{"format_version": 1, "sample_id": '))
+            with path.open("rb") as old_pack:
+                if old_pack.read(64).startswith(b'{"format_version": 1, "sample_id": '):
+                    owned.adopt(path)
         owned.install(scratch, path.parent)
     return PackResult(path, len(keyed_offsets), dict(sorted(kinds.items())), sha256)
 

@@ -16,8 +16,8 @@ import torch
 from tiltyard.models.hardware import choose_hardware
 from tiltyard.robot import Observation, Policy
 from tiltyard.robot.policy.encoders import find_sources, load_encoders
-from tiltyard.robot.policy.inputs import Feeder
-from tiltyard.robot.policy.network import Network
+from tiltyard.robot.policy.network import PoseNetwork
+from tiltyard.robot.policy.preprocessing import Preprocessor
 from tiltyard.robot.settings import ModelSettings, TrainSettings
 from tiltyard.robot.training.sources import open_stores
 from tiltyard.robot.training.trainer import build_objective, fit_scales
@@ -68,7 +68,7 @@ def main():
     settings, hardware = TrainSettings(preset="small", **given), choose_hardware(cpu=True)
     store, _ = open_stores(settings)
     encoders = load_encoders(*find_sources(settings))
-    network = Network(ModelSettings(**settings.part(ModelSettings)), store.layout, encoders)
+    network = PoseNetwork(ModelSettings(**settings.part(ModelSettings)), store.layout, encoders)
     fit_scales(network, store, settings)
     print(f"| {len(ROWS)} rows, {DRAWS} draws, {torch.get_num_threads()} threads | ms |\n|---|--:|")
 
@@ -93,7 +93,7 @@ def main():
         network.estimate = anew
         return sample(inputs, *rest)
 
-    network.sample, policy._feed = encoding_every_step, Feeder(network, pre_tokenize=False)
+    network.sample, policy._feed = encoding_every_step, Preprocessor(network, pre_tokenize=False)
     acting(policy, store, "encoded for every sampling step", repeats=5)
 
     for folder in options.policies:

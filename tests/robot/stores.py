@@ -9,7 +9,7 @@ from scipy.spatial.transform import Rotation
 
 from tiltyard import robot
 from tiltyard.robot.policy.encoders import load_encoders
-from tiltyard.robot.policy.network import Layout, Network
+from tiltyard.robot.policy.network import Layout, PoseNetwork
 from tiltyard.robot.settings import ModelSettings
 
 SMALL = {
@@ -91,7 +91,7 @@ def train(store, out, **changes):
 def network(steps=3, views=1, encoders=None, **changes):
     """Random weights, with none left at zero, so that every path has an effect."""
     torch.manual_seed(0)
-    made = Network(
+    made = PoseNetwork(
         ModelSettings(**SMALL | changes), Layout(cameras=views, steps=steps), encoders or load_encoders(None, None)
     )
     for part in made.head.parameters():

@@ -15,8 +15,8 @@ from robot import recordings, stores
 from tiltyard import TiltyardError, robot
 from tiltyard.core.errors import Interrupted
 from tiltyard.core.storage import read_log
-from tiltyard.robot.data.lerobot import LeRobot, find_lerobot
-from tiltyard.robot.data.recording import Recording
+from tiltyard.robot.data.lerobot import LeRobotDataset, find_lerobot
+from tiltyard.robot.data.lerobot_rows import LeRobotRows
 from tiltyard.robot.policy.views import shrunk
 from tiltyard.robot.settings import TrainSettings
 from tiltyard.robot.training.objective import Imitation
@@ -28,11 +28,11 @@ FIRST = "data/chunk-000/episode_000000.parquet"
 
 
 def opened(folder, **changes):
-    data = LeRobot(folder, None)
+    data = LeRobotDataset(folder, None)
     settings = TrainSettings(
         train_data_dir=folder, **{"custom_img_size": 32, "num_history": 2, "action_steps": 3} | changes
     )
-    return Recording(data, data.episodes, settings)
+    return LeRobotRows(data, data.episodes, settings)
 
 
 @pytest.fixture(scope="module")
@@ -230,4 +230,4 @@ def test_a_depth_camera_is_left_out_however_lerobot_marks_it(tmp_path, section, 
     info = json.loads((folder / "meta/info.json").read_text())
     info["features"][recordings.CAMERA][section] = {key: marked}
     (folder / "meta/info.json").write_text(json.dumps(info))
-    assert LeRobot(folder, None).cameras == ([] if marked else [recordings.CAMERA])
+    assert LeRobotDataset(folder, None).cameras == ([] if marked else [recordings.CAMERA])

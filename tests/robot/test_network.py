@@ -4,11 +4,11 @@ import torch
 from robot import stores
 from scipy import special, stats
 
-from tiltyard.robot.policy.attention import Layer, Rotary
-from tiltyard.robot.policy.inputs import Feeder
+from tiltyard.robot.policy.attention import AttentionLayer, Rotary
 from tiltyard.robot.policy.network import Targets
 from tiltyard.robot.policy.noise import denoise, draw_times
 from tiltyard.robot.policy.poses import closeness
+from tiltyard.robot.policy.preprocessing import Preprocessor
 from tiltyard.robot.policy.scene import outliers
 from tiltyard.robot.settings import ModelSettings
 
@@ -16,7 +16,7 @@ from tiltyard.robot.settings import ModelSettings
 @pytest.mark.parametrize(("width", "heads"), [(120, 8), (144, 9), (24, 2)])
 def test_attention_depends_on_offsets_alone(width, heads):
     torch.manual_seed(0)
-    layer, rotary = Layer(width, heads, 0, spatial=True), Rotary(width, heads)
+    layer, rotary = AttentionLayer(width, heads, 0, spatial=True), Rotary(width, heads)
     queries, keys, here, there = (
         torch.randn(2, 3, width),
         torch.randn(2, 9, width),
@@ -38,7 +38,7 @@ def test_attention_depends_on_offsets_alone(width, heads):
 def test_a_prediction_does_not_depend_on_its_batch(changes):
     network = stores.network(**changes)
     rows = stores.tensors(stores.arrays(rows=3, arms=network.settings.arms))
-    sentences, feed = ["go", "a much longer sentence than the other two are", "push it"], Feeder(network)
+    sentences, feed = ["go", "a much longer sentence than the other two are", "push it"], Preprocessor(network)
     together = network.sample(feed(rows, sentences), [5, 6, 7])
     for at, seed in enumerate([5, 6, 7]):
         alone = feed({name: array[at : at + 1] for name, array in rows.items()}, sentences[at : at + 1])
@@ -49,13 +49,13 @@ def test_a_prediction_does_not_depend_on_its_batch(changes):
 def test_history_is_the_newest_poses_and_is_padded_with_the_oldest():
     rows = stores.tensors(stores.arrays(rows=1))
     for count, wanted in ((1, [2]), (2, [1, 2]), (4, [0, 0, 1, 2])):
-        history = Feeder(stores.network(num_history=count))(rows, ["go"]).history
+        history = Preprocessor(stores.network(num_history=count))(rows, ["go"]).history
         assert torch.equal(history, rows["proprioception"][:, wanted])
 
 
 def test_the_loss_is_the_weighted_errors_of_valid_steps_and_draws_are_independent():
     network, rows = stores.network(), stores.tensors(stores.arrays(rows=2))
-    inputs, valid = Feeder(network)(rows, ["go", "stop"]), torch.tensor([[True] * 3, [True, False, False]])
+    inputs, valid = Preprocessor(network)(rows, ["go", "stop"]), torch.tensor([[True] * 3, [True, False, False]])
     noise, times = torch.randn(2, 2, 3, 1, 9), torch.tensor([[0.3, 0.7, 0.3], [0.9, 0.1, 0.9]]).expand(2, 2, 3)
     each = [network(inputs, Targets(rows["action"], valid, noise[:, [at]], times[:, [at]])) for at in (0, 1)]
     assert torch.allclose(network(inputs, Targets(rows["action"], valid, noise, times)), sum(each) / 2, atol=1e-4)

@@ -20,7 +20,7 @@ from tiltyard.core.storage import read_log, read_record
 from tiltyard.robot.settings import Rig, RolloutSettings
 from tiltyard.robot.simulators import rollout
 from tiltyard.robot.simulators.evaluation import Success
-from tiltyard.robot.simulators.simulator import Episode, Simulator
+from tiltyard.robot.simulators.simulator import SimulatedEpisode, Simulator
 from tiltyard.robot.simulators.tasks import find_tasks
 
 TASK, RIG = "button-press-v3", Rig(size=32)
@@ -95,8 +95,8 @@ def test_a_start_follows_from_its_number_alone(simulator):
     ],
 )
 def test_the_experts_plans_succeed_unless_a_part_is_held_still(simulator, monkeypatch, task, held, succeeds):
-    episodes, observe = [], Episode.observe
-    monkeypatch.setattr(Episode, "observe", lambda own: episodes.append(own) or observe(own))
+    episodes, observe = [], SimulatedEpisode.observe
+    monkeypatch.setattr(SimulatedEpisode, "observe", lambda own: episodes.append(own) or observe(own))
 
     class Scripted:
         _network = SimpleNamespace(settings=SimpleNamespace(arms=1 + (task == "aloha-handover")))
@@ -107,7 +107,7 @@ def test_the_experts_plans_succeed_unless_a_part_is_held_still(simulator, monkey
             plan[held] = rows[0]["proprioception"][-1].expand_as(plan)[held]
             return plan[None]
 
-    starts, settings = [rollout.Start(task, 0, "go")], RolloutSettings(max_steps=100)
+    starts, settings = [rollout.EpisodeStart(task, 0, "go")], RolloutSettings(max_steps=100)
     [ending] = rollout.play(Scripted(), RIG, find_tasks([task]), starts, settings, 0)
     assert ending.success == succeeds and (ending.steps < 100) == succeeds
 

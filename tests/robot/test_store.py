@@ -7,12 +7,12 @@ from robot import stores
 
 from tiltyard.core.errors import TiltyardError
 from tiltyard.robot.data.instructions import Instructions
-from tiltyard.robot.data.store import Store
+from tiltyard.robot.data.store import ZarrStore
 from tiltyard.robot.settings import ModelSettings
 
 
 def opened(path, dataset=None, room=0, **changes):
-    return Store(path, Instructions(path.parent / "instructions.json"), ModelSettings(**changes), dataset, room)
+    return ZarrStore(path, Instructions(path.parent / "instructions.json"), ModelSettings(**changes), dataset, room)
 
 
 @pytest.mark.parametrize(

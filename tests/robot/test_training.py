@@ -18,7 +18,7 @@ from tiltyard.core.errors import Interrupted, TiltyardError
 from tiltyard.core.storage import read_record
 from tiltyard.robot.policy.poses import spell_poses
 from tiltyard.robot.settings import TrainSettings
-from tiltyard.robot.training.batches import Batches
+from tiltyard.robot.training.batches import BatchLoader
 from tiltyard.robot.training.objective import Imitation, tristage
 from tiltyard.robot.training.sources import open_stores
 from tiltyard.training.muon import StackedMuon
@@ -262,7 +262,7 @@ def test_shaking_moves_an_arms_history_as_one_and_leaves_its_goal_in_place(store
     rows, network = open_stores(settings)[0], stores.network(relative_action=True)
     if stored_changes:
         rows.small["rel_action"] = network.wanted(rows.small)
-    batches = Batches(rows, network, settings)
+    batches = BatchLoader(rows, network, settings)
     loaded, clean = batches.load(range(len(rows)), 0), batches.load(range(len(rows))).arrays
     assert torch.equal(clean["proprioception"], rows.small["proprioception"])
     moved = loaded.arrays["proprioception"] - clean["proprioception"]
@@ -279,7 +279,7 @@ def test_shifting_slides_the_scene_the_arms_and_their_goals_together(tmp_path, p
     store = stores.write(tmp_path / "a.zarr", arrays | ({"pcd": stores.cloud(arrays)} if pcd else {}))
     options = stores.options(store, tmp_path / "run", keypose_only=False, bimanual=True, augment=False, shift=0.1)
     settings = TrainSettings(**options)
-    batches = Batches(open_stores(settings)[0], stores.network(views=2, bimanual=True), settings)
+    batches = BatchLoader(open_stores(settings)[0], stores.network(views=2, bimanual=True), settings)
 
     def places(step):
         inputs, targets = batches.prepare(batches.load(range(10), step))

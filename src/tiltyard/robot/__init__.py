@@ -7,7 +7,7 @@ from tiltyard.core.lazy import lazy
 
 _HOMES = {
     "Observation": "observation",
-    "Policy": "policy.acting",
+    "Policy": "policy.inference",
     "collect": "simulators.collection",
     "duel": "simulators.evaluation",
     "evaluate": "simulators.evaluation",

@@ -37,7 +37,7 @@ class Clip:
 
 
 @dataclass
-class Recorded:
+class RecordedEpisode:
     number: int
     states: NDArray[np.float32]
     actions: NDArray[np.float32]
@@ -88,7 +88,7 @@ def reading(path: Path) -> Iterator[None]:
         raise TiltyardError(f"{path} cannot be read as LeRobot's: {reason}. Copy or download it again.") from error
 
 
-class LeRobot:
+class LeRobotDataset:
     def __init__(self, folder: Path, cameras: list[str] | None) -> None:
         """With no `cameras` named, every colour camera is used."""
         self.folder, self.info = folder, read_json(folder / _INFO)
@@ -162,7 +162,7 @@ class LeRobot:
             raise TiltyardError(f"{self.folder / _INFO}: {template} leads out of the data set. Make it relative.")
         return self.folder / path
 
-    def _read(self, path: Path, episodes: list[dict[str, Any]]) -> Iterator[Recorded]:
+    def _read(self, path: Path, episodes: list[dict[str, Any]]) -> Iterator[RecordedEpisode]:
         with reading(path):
             table = pq.read_table(path, columns=[STATE, ACTION, "timestamp", "episode_index", "task_index"])
             states, actions = _matrix(table[STATE], len(self.state)), _matrix(table[ACTION], len(self.action))
@@ -186,7 +186,9 @@ class LeRobot:
                         f"Check fps in {_INFO}, or delete episode {number}."
                     )
                 clips = [self._clip(camera, listed, path, rows, times[rows]) for camera in self.cameras]
-                yield Recorded(number, states[rows], actions[rows], [self.sentences[one] for one in tasks[rows]], clips)
+                yield RecordedEpisode(
+                    number, states[rows], actions[rows], [self.sentences[one] for one in tasks[rows]], clips
+                )
 
     def _clip(self, camera: str, listed: dict[str, Any], table: Path, rows: NDArray[Any], times: NDArray[Any]) -> Clip:
         if self.features[camera]["dtype"] == "image":

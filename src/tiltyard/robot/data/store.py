@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tiltyard.core.errors import TiltyardError, first_line, require
 from tiltyard.core.hashing import digest
-from tiltyard.robot.data.datasets import Description, describe
+from tiltyard.robot.data.attributes import StoreAttributes, describe
 from tiltyard.robot.data.instructions import Instructions
 from tiltyard.robot.policy.network import Layout
 from tiltyard.robot.policy.poses import WIDTHS, not_unit, read_poses
@@ -22,7 +22,7 @@ _HASHED_IMAGES = 16
 _NOT_FINITE = "a value is not finite. Mend the row, or drop it"
 
 
-class Store:
+class ZarrStore:
     def __init__(
         self, path: Path, instructions: Instructions, settings: ModelSettings, dataset: str | None, room: float = 0
     ) -> None:
@@ -35,8 +35,8 @@ class Store:
             self._group = zarr.open_group(self.path, mode="r")
         except (OSError, ValueError, TypeError, KeyError) as error:
             raise TiltyardError(f"{path} is not a zarr group. Name a store, such as data/train.zarr.") from error
-        own = {key: value for key, value in self._group.attrs.items() if key in Description.model_fields}
-        described = describe(Description.parse(own, f"{path}, attributes"), dataset)
+        own = {key: value for key, value in self._group.attrs.items() if key in StoreAttributes.model_fields}
+        described = describe(StoreAttributes.parse(own, f"{path}, attributes"), dataset)
         self.tasks, self.rig = described.tasks or instructions.tasks, described.rig
 
         self.size, views, _, height, width = self._array("rgb", "rows", "cameras", 3, "height", "width").shape
@@ -88,7 +88,7 @@ class Store:
         arrays = [*self.small.values(), self.task_ids, *(self._decoded(name, rows) for name in self._images)]
         return digest([hashlib.sha256(array.numpy().tobytes()).hexdigest() for array in arrays], self.sentences)
 
-    def _read_poses(self, settings: ModelSettings, described: Description) -> None:
+    def _read_poses(self, settings: ModelSettings, described: StoreAttributes) -> None:
         spelling = described.rotation_format or settings.rotation_format
         steps = self._array("action", self.size, "steps", "arms", WIDTHS[spelling]).shape[1]
         valid = self._whole("valid", steps) > 0 if "valid" in self._group else torch.ones(self.size, steps).bool()

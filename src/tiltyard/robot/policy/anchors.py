@@ -45,5 +45,5 @@ class Anchors(nn.Module):
 
 
 def where(xyz: Tensor, workspace: Tensor) -> Tensor:
-    """Places in the workspace, about -2 to 2. Training may never have moved along an axis, hence the floor."""
+    """Positions in the workspace, about -2 to 2. Training may never have moved along an axis, hence the floor."""
     return (xyz - workspace.mean(0)) / (workspace[1] - workspace[0]).clamp_min(_SIGHT) * 4

@@ -14,7 +14,7 @@ _SLOWEST, _FASTEST = 0.5, 30.0  # Radians a metre: from the whole room down to a
 NEAR = 0.05  # Metres. Offsets count in full up to about here, and by their logarithm beyond.
 
 
-class Places(NamedTuple):
+class Positions(NamedTuple):
     xyz: Tensor
     """(B, N, 3)"""
     cos: Tensor
@@ -22,7 +22,7 @@ class Places(NamedTuple):
     sin: Tensor
 
 
-class Memory(NamedTuple):
+class KeyValues(NamedTuple):
     """Keys and values (B, heads, N, width of a head), made once however often they are read."""
 
     keys: Tensor
@@ -56,15 +56,15 @@ class Rotary(nn.Module):
         self.odd = width // heads % 2
         self.register_buffer("rates", rates, persistent=False)
 
-    def forward(self, xyz: Tensor) -> Places:
+    def forward(self, xyz: Tensor) -> Positions:
         x, y, z = xyz.detach()[..., None, None].unbind(2)
         angles = x * self.rates[0] + y * self.rates[1] + z * self.rates[2]
         cos, sin, still = angles.cos(), angles.sin(), angles[..., : self.odd]
         cos, sin = torch.cat([cos, cos, torch.ones_like(still)], -1), torch.cat([-sin, sin, still * 0], -1)
-        return Places(xyz, cos, sin)
+        return Positions(xyz, cos, sin)
 
 
-class Layer(nn.Module):
+class AttentionLayer(nn.Module):
     """Attention and a feed-forward block, each normalised first and, given a condition, modulated by it."""
 
     def __init__(
@@ -80,7 +80,7 @@ class Layer(nn.Module):
         for part in self.modulation.parameters() if self.modulation else ():
             nn.init.zeros_(part)
 
-    def remember(self, tokens: Tensor, places: Places | None = None, mask: Tensor | None = None) -> Memory:
+    def remember(self, tokens: Tensor, places: Positions | None = None, mask: Tensor | None = None) -> KeyValues:
         """`tokens` are normalised already. `mask` is (B, N)."""
         keys, values = self.key_value(tokens).unflatten(-1, (2, self.heads, -1)).unbind(2)
         if places is not None:
@@ -88,13 +88,13 @@ class Layer(nn.Module):
             xyz = places.xyz[:, :, None].expand(-1, -1, self.heads, -1)
             keys, values = _turned(keys, places), torch.cat([values[..., :-3], xyz.to(values.dtype)], -1)
         mask = mask.to(keys.dtype) if mask is not None and mask.is_floating_point() else mask
-        return Memory(keys.transpose(1, 2), values.transpose(1, 2), None if mask is None else mask[:, None, None])
+        return KeyValues(keys.transpose(1, 2), values.transpose(1, 2), None if mask is None else mask[:, None, None])
 
     def forward(
         self,
         tokens: Tensor,
-        places: Places | None = None,
-        memory: Memory | None = None,
+        places: Positions | None = None,
+        memory: KeyValues | None = None,
         condition: Tensor | None = None,
     ) -> Tensor:
         """With no memory, tokens attend to each other. Several rows of tokens in a row may share one of memory."""
@@ -127,7 +127,7 @@ def _modulated(tokens: Tensor, scale: Tensor | None = None, shift: Tensor | None
     return normalised(tokens) if scale is None or shift is None else normalised(tokens) * (1 + scale) + shift
 
 
-def _turned(heads: Tensor, places: Places) -> Tensor:
+def _turned(heads: Tensor, places: Positions) -> Tensor:
     half = heads.shape[-1] // 2
     if heads.shape[-1] % 2:
         swapped = torch.cat([heads[..., :-1].roll(half, -1), heads[..., -1:]], -1)

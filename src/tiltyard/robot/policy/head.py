@@ -6,36 +6,38 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from tiltyard.robot.policy.attention import Layer, Memory, Rotary, mlp, normalised, sinusoid
+from tiltyard.robot.policy.attention import AttentionLayer, KeyValues, Rotary, mlp, normalised, sinusoid
 from tiltyard.robot.policy.scene import Scene
 from tiltyard.robot.settings import ModelSettings
 
 TIME_SCALE = 30.0
 
 
-class Head(nn.Module):
+class PoseHead(nn.Module):
     def __init__(self, settings: ModelSettings) -> None:
         super().__init__()
         width, heads, dropout = settings.embedding_dim, settings.num_attn_heads, settings.dropout
         spatial = settings.model_type == "denoise3d"
 
         def layers(count: int) -> Any:
-            return nn.ModuleList(Layer(width, heads, dropout, spatial=spatial, modulated=True) for _ in range(count))
+            return nn.ModuleList(
+                AttentionLayer(width, heads, dropout, spatial=spatial, modulated=True) for _ in range(count)
+            )
 
         self.width, self.rotary = width, Rotary(width, heads)
         self.action, self.time = nn.Linear(9, width), mlp(width, width, width)
         self.arms = nn.Parameter(torch.randn(settings.arms, width) * 0.3)
-        self.reading = Layer(width, heads, dropout, wide=4)
+        self.reading = AttentionLayer(width, heads, dropout, wide=4)
         self.looking, self.shared = layers(2), layers(settings.num_shared_attn_layers)
         self.moving, self.turning = layers(settings.num_branch_attn_layers), layers(settings.num_branch_attn_layers)
         self.position, self.rotation, self.gripper = (mlp(width, width, outputs) for outputs in (3, 6, 1))
 
-    def remember(self, scene: Scene, mask: Tensor) -> list[Memory]:
+    def remember(self, scene: Scene, mask: Tensor) -> list[KeyValues]:
         """The keys and values that no noise changes."""
         looks = [layer.remember(scene.tokens, scene.places, scene.prior) for layer in self.looking]
         return [self.reading.remember(scene.words, mask=mask), *looks]
 
-    def forward(self, scene: Scene, memories: list[Memory], noisy: Tensor, xyz: Tensor, time: Tensor) -> Tensor:
+    def forward(self, scene: Scene, memories: list[KeyValues], noisy: Tensor, xyz: Tensor, time: Tensor) -> Tensor:
         """For D draws a row: `noisy` (B, D, T, A, 9), its `xyz`, and `time` (B, D), to 9 values and a gripper logit."""
         _, draws, steps, arms, _ = noisy.shape
         state = scene.state.repeat_interleave(draws, 0)

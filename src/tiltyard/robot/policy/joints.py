@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from tiltyard.robot.policy.attention import Layer, Memory, mlp, normalised, sinusoid
+from tiltyard.robot.policy.attention import AttentionLayer, KeyValues, mlp, normalised, sinusoid
 from tiltyard.robot.policy.encoders import Encoders
 from tiltyard.robot.policy.head import TIME_SCALE
 from tiltyard.robot.policy.network import Denoiser, Inputs, Layout, Targets
@@ -18,7 +18,7 @@ from tiltyard.robot.settings import ModelSettings
 _FLOOR, _TINY, _FARTHEST = 0.05, 1e-6, 10
 
 
-class Scale(nn.Module):
+class Standardizer(nn.Module):
     """To and from numbers of mean 0 and spread 1. The last axis counts joints."""
 
     mean: Tensor
@@ -46,11 +46,11 @@ class JointNetwork(Denoiser):
         width, heads, dropout = settings.embedding_dim, settings.num_attn_heads, settings.dropout
         joints, history, self.shape = layout.joints, settings.num_history, (layout.steps, len(layout.joints.action))
         self.relative = settings.relative_action and len(joints.state) == len(joints.action)
-        self.states, self.actions = Scale(history, len(joints.state)), Scale(*self.shape)
-        self.commands, known = Scale(2, self.shape[1]), history * len(joints.state) + 2 * self.shape[1] + 1
+        self.states, self.actions = Standardizer(history, len(joints.state)), Standardizer(*self.shape)
+        self.commands, known = Standardizer(2, self.shape[1]), history * len(joints.state) + 2 * self.shape[1] + 1
 
         def layers(count: int) -> nn.ModuleList:
-            return nn.ModuleList(Layer(width, heads, dropout, modulated=True, wide=2) for _ in range(count))
+            return nn.ModuleList(AttentionLayer(width, heads, dropout, modulated=True, wide=2) for _ in range(count))
 
         self.scene: Any = nn.ModuleDict(
             {"words": nn.Linear(self.word_width, width), "state": mlp(known, 4 * width, width)}
@@ -84,7 +84,7 @@ class JointNetwork(Denoiser):
         errors = (self.estimate(*self.encode(inputs), inputs.history, noisy, time) - clean).abs()
         return (errors.mean((1, 3)) * targets.valid).sum(1, keepdim=True)
 
-    def encode(self, inputs: Inputs) -> tuple[Tensor, list[Memory]]:
+    def encode(self, inputs: Inputs) -> tuple[Tensor, list[KeyValues]]:
         maps, words = self.features(inputs)
         tokens, mask = self.scene.words(words), inputs.mask
         if self.views is not None:
@@ -99,7 +99,9 @@ class JointNetwork(Denoiser):
         tokens = normalised(tokens)
         return known, [layer.remember(tokens, mask=mask) for layer in self.head.looking]
 
-    def estimate(self, known: Tensor, memories: list[Memory], history: Tensor, noisy: Tensor, time: Tensor) -> Tensor:
+    def estimate(
+        self, known: Tensor, memories: list[KeyValues], history: Tensor, noisy: Tensor, time: Tensor
+    ) -> Tensor:
         """`noisy` is (B, draws, T, joints)."""
         head, width = self.head, self.settings.embedding_dim
         state = self.scene.state(known).repeat_interleave(noisy.shape[1], 0)

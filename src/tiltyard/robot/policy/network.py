@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from tiltyard.core.settings import Settings
-from tiltyard.robot.policy.attention import Memory
+from tiltyard.robot.policy.attention import KeyValues
 from tiltyard.robot.policy.encoders import Encoders
-from tiltyard.robot.policy.head import Head
+from tiltyard.robot.policy.head import PoseHead
 from tiltyard.robot.policy.noise import denoise
 from tiltyard.robot.policy.poses import closeness, from_changes, quaternion_of, six_numbers, to_changes
 from tiltyard.robot.policy.scene import Scene, SceneEncoder
@@ -96,11 +96,13 @@ class Denoiser(nn.Module, ABC):
         """Before training. `margin` is in metres, for a network that has a workspace."""
 
     @abstractmethod
-    def encode(self, inputs: Inputs) -> tuple[Any, list[Memory]]:
+    def encode(self, inputs: Inputs) -> tuple[Any, list[KeyValues]]:
         """The work that no noise changes."""
 
     @abstractmethod
-    def estimate(self, scene: Any, memories: list[Memory], history: Tensor, noisy: Tensor, time: Tensor) -> Tensor: ...
+    def estimate(
+        self, scene: Any, memories: list[KeyValues], history: Tensor, noisy: Tensor, time: Tensor
+    ) -> Tensor: ...
 
     @abstractmethod
     def spelled(self, found: Tensor, history: Tensor) -> Tensor:
@@ -149,7 +151,7 @@ class Denoiser(nn.Module, ABC):
             return self.spelled(found, inputs.history)
 
 
-class Network(Denoiser):
+class PoseNetwork(Denoiser):
     losses = ("position_loss", "rotation_loss", "gripper_loss")
     metrics = ("traj_pos_l2", "traj_pos_acc_001", "traj_rot_l1", "traj_rot_acc_0025", "traj_gripper")
     workspace: Tensor
@@ -160,7 +162,7 @@ class Network(Denoiser):
     def __init__(self, settings: ModelSettings, layout: Layout, encoders: Encoders) -> None:
         super().__init__(settings, layout, encoders)
         self.scene = SceneEncoder(settings, self.map_widths, self.word_width, layout.cameras)
-        self.head, self.shape = Head(settings), (layout.steps, settings.arms, 9)
+        self.head, self.shape = PoseHead(settings), (layout.steps, settings.arms, 9)
         self.register_buffer("workspace", torch.full((2, 3), torch.nan))
         self.register_buffer("bounds", torch.full((2, 3), torch.nan))
 
@@ -185,12 +187,12 @@ class Network(Denoiser):
         losses = torch.stack([errors[..., :3].mean(-1), errors[..., 3:].mean(-1), gripper], -1).mean((1, 3))
         return (losses * targets.valid[..., None]).sum(1) * losses.new_tensor(_WEIGHTS)
 
-    def encode(self, inputs: Inputs) -> tuple[Scene, list[Memory]]:
+    def encode(self, inputs: Inputs) -> tuple[Scene, list[KeyValues]]:
         maps, words = self.features(inputs)
         scene = self.scene(maps, inputs.grid, inputs.points, words, inputs.mask, inputs.history, self.workspace)
         return scene, self.head.remember(scene, inputs.mask)
 
-    def estimate(self, scene: Scene, memories: list[Memory], history: Tensor, noisy: Tensor, time: Tensor) -> Tensor:
+    def estimate(self, scene: Scene, memories: list[KeyValues], history: Tensor, noisy: Tensor, time: Tensor) -> Tensor:
         xyz, current = _unscaled(noisy[..., :3], self.bounds), history[:, -1, :, :3][:, None, None]
         xyz = current + xyz.cumsum(2) if self.settings.relative_action else xyz
         return self.head(scene, memories, noisy, xyz - current.mean(3, keepdim=True), time)

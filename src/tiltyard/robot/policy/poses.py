@@ -59,7 +59,7 @@ def from_changes(changes: Tensor, current: Tensor) -> Tensor:
 
 
 def closeness(found: Tensor, truth: Tensor) -> Tensor:
-    """`Network.metrics`, along a last axis, of each pair of poses."""
+    """`PoseNetwork.metrics`, along a last axis, of each pair of poses."""
     distance = (found[..., :3] - truth[..., :3]).norm(dim=-1)
     # A quaternion and its negative are the same rotation.
     turn = torch.minimum(*((found[..., 3:7] - sign * truth[..., 3:7]).abs().sum(-1) for sign in (1, -1)))

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from tiltyard.robot.policy.anchors import Anchors, where
-from tiltyard.robot.policy.attention import Layer, Places, Rotary, mlp, normalised, sinusoid, squash
+from tiltyard.robot.policy.attention import AttentionLayer, Positions, Rotary, mlp, normalised, sinusoid, squash
 from tiltyard.robot.policy.poses import six_numbers
 from tiltyard.robot.settings import ModelSettings
 
@@ -18,7 +18,7 @@ class Scene(NamedTuple):
     """Places are metres from the grippers' current centre, and are None for denoise2d."""
 
     tokens: Tensor
-    places: Places | None
+    places: Positions | None
     prior: Tensor | None
     """The log of each token's share of attention, before anything is learned."""
     few: Tensor
@@ -32,7 +32,7 @@ class Scene(NamedTuple):
 class SceneEncoder(nn.Module):
     reading: Any
     looking: Any
-    """Lists of `Layer`. torch's hints forget what a ModuleList holds."""
+    """Lists of `AttentionLayer`. torch's hints forget what a ModuleList holds."""
 
     def __init__(self, settings: ModelSettings, map_widths: list[int], word_width: int, cameras: int) -> None:
         super().__init__()
@@ -41,7 +41,7 @@ class SceneEncoder(nn.Module):
         self.laterals = nn.ModuleList(nn.Conv2d(channels, width, 1) for channels in map_widths)
         self.words = nn.Linear(word_width, width)
         self.reading = nn.ModuleList(
-            Layer(width, heads, dropout, wide=4) for _ in range(settings.num_vis_instr_attn_layers)
+            AttentionLayer(width, heads, dropout, wide=4) for _ in range(settings.num_vis_instr_attn_layers)
         )
         if self.spatial:
             self.rotary, self.anchors = Rotary(width, heads), Anchors(width)
@@ -50,7 +50,7 @@ class SceneEncoder(nn.Module):
         poses = settings.num_history * settings.arms
         self.pose, self.slots = nn.Linear(13, width), nn.Parameter(torch.randn(poses, width) * 0.3)
         self.looking = nn.ModuleList(
-            Layer(width, heads, dropout, spatial=self.spatial) for _ in range(settings.num_proprio_attn_layers)
+            AttentionLayer(width, heads, dropout, spatial=self.spatial) for _ in range(settings.num_proprio_attn_layers)
         )
         self.state = mlp(poses * width, width, width)
 

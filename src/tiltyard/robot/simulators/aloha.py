@@ -12,10 +12,10 @@ import numpy as np
 from gym_aloha.constants import ASSETS_DIR
 from scipy.spatial.transform import Rotation
 
-from tiltyard.robot.simulators.rendering import Aim
-from tiltyard.robot.simulators.world import Poses, World
+from tiltyard.robot.simulators.mujoco_env import MujocoEnv, Poses
+from tiltyard.robot.simulators.rendering import AddedCamera
 
-_CAMERAS = {"side": Aim((0.06, 0.08, 0.45), (0.06, 0.5, 0.05))}
+_CAMERAS = {"side": AddedCamera((0.06, 0.08, 0.45), (0.06, 0.5, 0.05))}
 _LEFT, _RIGHT, _SIDES = 0, 1, ("left", "right")
 # Metres: half the bar's sides, from the wrist to between the fingertips, and a finger's travel.
 _BAR, _TIP, _SHUT, _OPEN = (0.1, 0.0125, 0.0125), 0.145, 0.021, 0.057
@@ -46,7 +46,7 @@ def _downward(arm: int, yaw: float) -> Rotation:
     return Rotation.from_euler("yz", [np.pi / 2, yaw + np.pi * arm])
 
 
-class Aloha(World):
+class Aloha(MujocoEnv):
     arms: list[int]
     degrees: tuple[float, float]
     """How far the bar lies turned, either way."""

@@ -19,7 +19,7 @@ from tiltyard.core.errors import TiltyardError, require
 from tiltyard.core.hashing import seed_of
 from tiltyard.core.storage import FORMAT, locked, write_text
 from tiltyard.robot.settings import CollectSettings, Rig
-from tiltyard.robot.simulators.simulator import Episode, Simulator
+from tiltyard.robot.simulators.simulator import SimulatedEpisode, Simulator
 from tiltyard.robot.simulators.tasks import SimulatedTask, find_tasks, sentences_of
 
 Rows = dict[str, NDArray[Any]]
@@ -120,7 +120,7 @@ def _successes(
     warn(f"the expert seldom succeeds at {task}, which has {kept} of {wanted} episodes. Lower --jitter or --stride.")
 
 
-def _record(episode: Episode, jitter: float, dense: bool, draw: np.random.Generator) -> Iterator[Rows]:
+def _record(episode: SimulatedEpisode, jitter: float, dense: bool, draw: np.random.Generator) -> Iterator[Rows]:
     """The labels are the expert's own, but the arm follows a shifted copy of them, as a learner's would."""
 
     def row() -> Rows:

@@ -17,9 +17,9 @@ from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import digest
 from tiltyard.core.storage import locked, read_record, write_bytes, write_record
 from tiltyard.robot.data.instructions import Instructions
-from tiltyard.robot.policy.acting import Policy, policy_hash
+from tiltyard.robot.policy.inference import Policy, policy_hash
 from tiltyard.robot.settings import DuelSettings, EvalSettings, RolloutSettings
-from tiltyard.robot.simulators.rollout import Start, play, rig_of, starts_of
+from tiltyard.robot.simulators.rollout import EpisodeStart, play, rig_of, starts_of
 from tiltyard.robot.simulators.tasks import SimulatedTask, find_tasks
 from tiltyard.training.job import seed_folder
 
@@ -58,7 +58,7 @@ def evaluate(policy: str | Path, **options: Any) -> EvalResult:
         owned.require_free(
             out / "eval.json", *(out / part / f"{task}.gif" for task in sentences for part in ("", _FAILED))
         )
-        failures: dict[str, Start] = {}
+        failures: dict[str, EpisodeStart] = {}
         for ending in play(player, rig, found, starts, settings, films=1):
             episodes.append(asdict(ending.start) | {"success": ending.success, "steps": ending.steps})
             if ending.gif:
@@ -79,10 +79,10 @@ def evaluate(policy: str | Path, **options: Any) -> EvalResult:
 def duel(challenger: str | Path, king: str | Path, out: str | Path, **options: Any) -> DuelResult:
     """Both policies get the same starts, sentences and noise. Options are `tiltyard robot duel`'s flags."""
     settings = DuelSettings.parse({"challenger": challenger, "king": king, "out": out, **options})
-    return run_duel(Trial(settings), settings.out, settings, settings.margin, overwrite=settings.overwrite)
+    return run_duel(RolloutTask(settings), settings.out, settings, settings.margin, overwrite=settings.overwrite)
 
 
-class Trial(Task):
+class RolloutTask(Task):
     """Each of the challenger's trainings is a side. The king's score on a start is the mean of its own."""
 
     metric, bounds = "success", (0, 1)

@@ -9,13 +9,16 @@ import mujoco
 import numpy as np
 from metaworld.policies import ENV_POLICY_MAP
 
-from tiltyard.robot.simulators.rendering import Aim
+from tiltyard.robot.simulators.mujoco_env import MujocoEnv, Poses
+from tiltyard.robot.simulators.rendering import AddedCamera
 from tiltyard.robot.simulators.simulator import STARTS_IN_A_BLOCK
-from tiltyard.robot.simulators.world import Poses, World
 
 # Its own cameras are so far off that a puck covers a pixel or two. The first of these looks between the fingers, and
 # the second over a thermos and into a shelf.
-_CAMERAS = {"side": Aim((0.62, 0.56, 0.5), (0.0, 0.72, 0.13)), "high": Aim((0.47, 0.3, 0.66), (0.0, 0.69, 0.11))}
+_CAMERAS = {
+    "side": AddedCamera((0.62, 0.56, 0.5), (0.0, 0.72, 0.13)),
+    "high": AddedCamera((0.47, 0.3, 0.66), (0.0, 0.69, 0.11)),
+}
 _STEPS_TO_A_GRASP = 100
 
 
@@ -29,7 +32,7 @@ def effort_of(task: str) -> float:
     return first
 
 
-class MetaWorld(World):
+class MetaWorld(MujocoEnv):
     def __init__(self, task: str, cameras: list[str], effort: float = 1) -> None:
         expert: Any = ENV_POLICY_MAP[task]
         self.env, self.expert = metaworld.ALL_V3_ENVIRONMENTS[task](), expert()

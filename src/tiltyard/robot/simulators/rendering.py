@@ -23,7 +23,7 @@ def load_mujoco() -> Any:
         raise TiltyardError(f"MuJoCo found no headless renderer ({first_line(error)}). {_REMEDY}") from error
 
 
-class Aim(NamedTuple):
+class AddedCamera(NamedTuple):
     """An upright camera that the scene does not have."""
 
     eye: Sequence[float]
@@ -35,10 +35,10 @@ class Aim(NamedTuple):
         return np.column_stack([right, np.cross(back, right), back])
 
 
-class Renderer:
-    def __init__(self, model: Any, cameras: list[str], added: dict[str, Aim]) -> None:
+class CameraRenderer:
+    def __init__(self, model: Any, cameras: list[str], added: dict[str, AddedCamera]) -> None:
         self.mujoco = mujoco = load_mujoco()
-        known: dict[str, int | Aim] = {**added, **{model.camera(at).name: at for at in range(model.ncam)}}
+        known: dict[str, int | AddedCamera] = {**added, **{model.camera(at).name: at for at in range(model.ncam)}}
         for name in cameras:
             if name not in known:
                 raise TiltyardError(f"There is no camera {name!r}. {suggest(name, known)}")
@@ -62,7 +62,7 @@ class Renderer:
         views = [self.view(model, data, camera, size) for camera in self.cameras]
         return {name: np.stack([view[name] for view in views]) for name in views[0]}
 
-    def view(self, model: Any, data: Any, camera: int | Aim, size: int) -> dict[str, NDArray[Any]]:
+    def view(self, model: Any, data: Any, camera: int | AddedCamera, size: int) -> dict[str, NDArray[Any]]:
         if isinstance(camera, int):
             return self._render(model, data, camera, size)
         # A compiled scene takes no new camera, so its first is borrowed.

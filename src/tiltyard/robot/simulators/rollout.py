@@ -11,17 +11,17 @@ from numpy.typing import NDArray
 
 from tiltyard.core.errors import TiltyardError, require
 from tiltyard.core.hashing import seed_of
-from tiltyard.robot.policy.acting import Policy
+from tiltyard.robot.policy.inference import Policy
 from tiltyard.robot.policy.poses import read_poses
 from tiltyard.robot.settings import Rig, RolloutSettings
-from tiltyard.robot.simulators.simulator import Episode, Simulator
+from tiltyard.robot.simulators.simulator import SimulatedEpisode, Simulator
 from tiltyard.robot.simulators.tasks import SimulatedTask
 
 _FILM_SIZE, _FILM_FRAMES, _FRAME_MS = 160, 60, 120
 
 
 @dataclass(frozen=True)
-class Start:
+class EpisodeStart:
     task: str
     number: int
     sentence: str
@@ -32,8 +32,8 @@ class Start:
 
 
 @dataclass
-class Ending:
-    start: Start
+class RolloutResult:
+    start: EpisodeStart
     success: bool
     steps: int
     gif: bytes
@@ -50,9 +50,9 @@ def rig_of(policy: Policy, folder: Path) -> Rig:
     return rig
 
 
-def starts_of(sentences: dict[str, list[str]], settings: RolloutSettings) -> list[Start]:
+def starts_of(sentences: dict[str, list[str]], settings: RolloutSettings) -> list[EpisodeStart]:
     return [
-        Start(task, number, said[seed_of(settings.seed, task, number) % len(said)])
+        EpisodeStart(task, number, said[seed_of(settings.seed, task, number) % len(said)])
         for task, said in sentences.items()
         for number in range(settings.episodes)
     ]
@@ -62,10 +62,10 @@ def play(
     policy: Policy,
     rig: Rig,
     tasks: dict[str, SimulatedTask],
-    starts: Sequence[Start],
+    starts: Sequence[EpisodeStart],
     settings: RolloutSettings,
     films: int,
-) -> Iterator[Ending]:
+) -> Iterator[RolloutResult]:
     """One episode at a time, so that none can depend on another. A task's first `films` starts are filmed."""
     for task in dict.fromkeys(start.task for start in starts):
         with Simulator(tasks[task], rig, "test", settings.seed) as simulator:
@@ -74,10 +74,10 @@ def play(
                 frames = [episode.picture(_FILM_SIZE)] if start.number < films else []
                 for _ in _drive(policy, episode, start, settings):
                     frames += [episode.picture(_FILM_SIZE)] if frames else []
-                yield Ending(start, episode.success, episode.steps, _gif(frames) if frames else b"")
+                yield RolloutResult(start, episode.success, episode.steps, _gif(frames) if frames else b"")
 
 
-def _drive(policy: Policy, episode: Episode, start: Start, settings: RolloutSettings) -> Iterator[None]:
+def _drive(policy: Policy, episode: SimulatedEpisode, start: EpisodeStart, settings: RolloutSettings) -> Iterator[None]:
     """Yields after each waypoint."""
     if len(episode.setpoint) != policy._network.settings.arms:
         raise TiltyardError(f"{start.task} and the policy differ in their number of arms. Name other --tasks.")

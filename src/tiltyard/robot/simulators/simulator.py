@@ -34,10 +34,10 @@ class Simulator:
     def __exit__(self, *_: Any) -> None:
         self.ask("close")
 
-    def begin(self, number: int) -> "Episode":
+    def begin(self, number: int) -> "SimulatedEpisode":
         """It replaces the episode of the last call."""
         block, within = divmod(number, STARTS_IN_A_BLOCK)
-        return Episode(self, seed_of(*self.key, block) % 2**32 * STARTS_IN_A_BLOCK + within)
+        return SimulatedEpisode(self, seed_of(*self.key, block) % 2**32 * STARTS_IN_A_BLOCK + within)
 
     def ask(self, method: str, *given: Any, read: Callable[[Any], Any] = lambda said: said, **named: Any) -> Any:
         try:
@@ -57,7 +57,7 @@ class Simulator:
             raise TiltyardError(f"{self.task}: {fault}. Call super().reset(seed=seed), and draw from self.np_random.")
 
 
-class Episode:
+class SimulatedEpisode:
     """A waypoint is a setpoint of the arms' controller."""
 
     def __init__(self, simulator: Simulator, seed: int) -> None:

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tiltyard.robot.policy.inputs import Feeder
 from tiltyard.robot.policy.network import Denoiser, Inputs, Targets
 from tiltyard.robot.policy.noise import draw_times
+from tiltyard.robot.policy.preprocessing import Preprocessor
 from tiltyard.robot.policy.views import draw_warps
 from tiltyard.robot.settings import TrainSettings
 from tiltyard.robot.training.sources import Rows
@@ -19,7 +19,7 @@ _FORGOTTEN = 0.25
 
 
 @dataclass
-class Loaded:
+class LoadedBatch:
     rows: Sequence[int]
     arrays: dict[str, Tensor]
     sentences: list[str]
@@ -28,12 +28,12 @@ class Loaded:
     times: Tensor
 
 
-class Batches:
+class BatchLoader:
     def __init__(self, store: Rows, network: Denoiser, settings: TrainSettings, room: float = 0) -> None:
         self.store, self.network, self.settings = store, network, settings
-        self.feed = Feeder(network, room, settings.pre_tokenize)
+        self.feed = Preprocessor(network, room, settings.pre_tokenize)
 
-    def load(self, rows: Sequence[int], step: int | None = None) -> Loaded:
+    def load(self, rows: Sequence[int], step: int | None = None) -> LoadedBatch:
         """Safe in any thread. With no step the rows are for validation: never warped, and always noised alike."""
         settings, sentences, warps, noise, times = self.settings, [], [], [], []
         draws = 1 if step is None else settings.lv2_batch_size
@@ -50,7 +50,7 @@ class Batches:
             if step is not None and not self.store.layout.joints:
                 self._displace({name: array[at] for name, array in arrays.items()}, draw)
         drawn = torch.from_numpy(np.stack(noise)), torch.from_numpy(np.stack(times)).float()
-        return Loaded(rows, arrays, sentences, torch.stack(warps) if warps else None, *drawn)
+        return LoadedBatch(rows, arrays, sentences, torch.stack(warps) if warps else None, *drawn)
 
     def _displace(self, row: dict[str, Tensor], draw: np.random.Generator) -> None:
         """In place."""
@@ -65,7 +65,7 @@ class Batches:
             for xyz in (scene, row["proprioception"], row["action"]):
                 xyz[..., :3] += by
 
-    def prepare(self, loaded: Loaded) -> tuple[Inputs, Targets]:
+    def prepare(self, loaded: LoadedBatch) -> tuple[Inputs, Targets]:
         inputs = self.feed(loaded.arrays, loaded.sentences, loaded.warps, loaded.rows)
         parts = self.network.wanted(loaded.arrays), loaded.arrays["valid"], loaded.noise, loaded.times
         return inputs, Targets(*(part.to(inputs.history.device) for part in parts))

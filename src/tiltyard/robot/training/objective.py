@@ -13,7 +13,7 @@ from torch import Tensor
 from tiltyard.core import ranks
 from tiltyard.models.hardware import Hardware
 from tiltyard.robot.settings import TrainSettings
-from tiltyard.robot.training.batches import Batches, Loaded
+from tiltyard.robot.training.batches import BatchLoader, LoadedBatch
 from tiltyard.robot.training.validation import MEAN, validate
 from tiltyard.training.muon import StackedMuon
 from tiltyard.training.objective import Objective, Step, Tally
@@ -45,7 +45,7 @@ def loop_of(settings: TrainSettings) -> LoopSettings:
 class Imitation(Objective):
     """The loop's rows are runs of `chunk_size` rows of the store."""
 
-    def __init__(self, training: Batches, held_out: Batches | None, hardware: Hardware) -> None:
+    def __init__(self, training: BatchLoader, held_out: BatchLoader | None, hardware: Hardware) -> None:
         self.training, self.held_out, self.hardware = training, held_out, hardware
         self.settings = settings = training.settings
         self.module = self.network = training.network.train()
@@ -59,7 +59,7 @@ class Imitation(Objective):
         self.pieces = 1
         """Micro-batches on each rank."""
         self.readers = ThreadPoolExecutor(max(1, settings.num_workers))
-        self._ahead: dict[tuple[int, tuple[int, ...]], Future[Loaded]] = {}
+        self._ahead: dict[tuple[int, tuple[int, ...]], Future[LoadedBatch]] = {}
 
     def step(self, number: int, rows: Sequence[int]) -> Step:
         order = Order(self.size, self.loop)

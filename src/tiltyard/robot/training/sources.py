@@ -6,13 +6,13 @@ from tiltyard.core import ranks
 from tiltyard.core.console import counted, say
 from tiltyard.core.errors import TiltyardError
 from tiltyard.robot.data.instructions import Instructions
-from tiltyard.robot.data.lerobot import LeRobot, find_lerobot
-from tiltyard.robot.data.recording import Recording, set_aside, unseen
-from tiltyard.robot.data.store import Store
+from tiltyard.robot.data.lerobot import LeRobotDataset, find_lerobot
+from tiltyard.robot.data.lerobot_rows import LeRobotRows, set_aside, unseen
+from tiltyard.robot.data.store import ZarrStore
 from tiltyard.robot.policy.network import Layout
 from tiltyard.robot.settings import TrainSettings
 
-Rows = Store | Recording
+Rows = ZarrStore | LeRobotRows
 
 
 def open_stores(settings: TrainSettings, start: Layout | None = None) -> tuple[Rows | None, Rows | None]:
@@ -42,12 +42,14 @@ def agree(layout: Layout, rows: Rows, other: str) -> None:
             raise TiltyardError(f"The {name} of {rows.path} is {ours}, and of {other} {theirs}. Use one robot's data.")
 
 
-def _stores(settings: TrainSettings, train: Path | None, held: Path | None) -> tuple[Store | None, Store | None]:
-    def opened(path: Path, sentences: Path | None, room: float = 0) -> Store:
+def _stores(
+    settings: TrainSettings, train: Path | None, held: Path | None
+) -> tuple[ZarrStore | None, ZarrStore | None]:
+    def opened(path: Path, sentences: Path | None, room: float = 0) -> ZarrStore:
         beside = path.expanduser().resolve().parent / "instructions.json"
         if not path.expanduser().is_dir():
             raise TiltyardError(f"{path} is not a folder. Name a zarr store, such as data/train.zarr, or LeRobot data.")
-        return Store(path, Instructions(sentences or beside), settings, settings.dataset, room)
+        return ZarrStore(path, Instructions(sentences or beside), settings, settings.dataset, room)
 
     if settings.holdout or settings.cameras is not None:
         raise TiltyardError("--holdout and --cameras are for LeRobot data. Leave them out for a zarr store.")
@@ -57,13 +59,13 @@ def _stores(settings: TrainSettings, train: Path | None, held: Path | None) -> t
 
 def _recordings(
     settings: TrainSettings, cameras: list[str] | None, known: set[str], train: Path | None, held: Path | None
-) -> tuple[Recording | None, Recording | None]:
+) -> tuple[LeRobotRows | None, LeRobotRows | None]:
     if settings.train_instructions or settings.val_instructions:
         raise TiltyardError("LeRobot data has its sentences in meta. Leave out the instruction files.")
     if held and settings.holdout:
         raise TiltyardError("--holdout and --eval_data_dir both choose the held-out episodes. Give one.")
-    data = LeRobot(train, cameras) if train else None
-    other = LeRobot(held, data.cameras if data else cameras) if held else data
+    data = LeRobotDataset(train, cameras) if train else None
+    other = LeRobotDataset(held, data.cameras if data else cameras) if held else data
     assert other
     kept, aside = (
         (data.episodes if data else [], other.episodes) if held else set_aside(other.episodes, settings.holdout)
@@ -72,7 +74,7 @@ def _recordings(
     if held and not aside:
         raise TiltyardError(f"The policy is trained on every episode of {held}. Name others with --eval_data_dir.")
     say(f"{counted(len(kept), 'episode')} to train on, and {len(aside):,} held out.")
-    training = Recording(data, kept, settings) if data else None
+    training = LeRobotRows(data, kept, settings) if data else None
     if training and training.layout.joints:
         training.layout.joints.trained = sorted(known | {one.key for one in kept})
-    return training, Recording(other, aside, settings) if aside else None
+    return training, LeRobotRows(other, aside, settings) if aside else None

@@ -15,18 +15,18 @@ from tiltyard.core.contents import MODEL
 from tiltyard.core.hashing import digest
 from tiltyard.core.storage import read_log
 from tiltyard.models.hardware import Hardware, choose_hardware
-from tiltyard.robot.data.recording import Recording
-from tiltyard.robot.data.store import Store
-from tiltyard.robot.policy.acting import load_network, new_network, policy_hash, save_network, stored_layout
+from tiltyard.robot.data.lerobot_rows import LeRobotRows
+from tiltyard.robot.data.store import ZarrStore
 from tiltyard.robot.policy.encoders import find_sources, load_encoders
+from tiltyard.robot.policy.inference import load_network, new_network, policy_hash, save_network, stored_layout
 from tiltyard.robot.policy.network import Denoiser
 from tiltyard.robot.settings import FOR_JOINTS, SCRATCH, ModelSettings, TrainSettings
-from tiltyard.robot.training.batches import Batches
-from tiltyard.robot.training.forecast import Forecast
+from tiltyard.robot.training.batches import BatchLoader
 from tiltyard.robot.training.objective import Imitation, loop_of
+from tiltyard.robot.training.offline_duel import OfflineTask
 from tiltyard.robot.training.sources import Rows, agree, open_stores
-from tiltyard.robot.training.start import find_start, take_over, with_stored
 from tiltyard.robot.training.validation import MEAN, Figures, validate
+from tiltyard.robot.training.warm_start import find_start, take_over, with_stored
 from tiltyard.training.job import Job, fit, seed_folder, with_seeds
 from tiltyard.training.learner import Learner
 from tiltyard.training.run import Run
@@ -70,14 +70,14 @@ def train(**options: Any) -> TrainResult:
     if settings.eval_only:
         assert start and held_out
         network = _started(start, settings, held_out).to(hardware.device).eval().requires_grad_(False)
-        return TrainResult(start, 0, None, validate(Batches(held_out, network, settings), hardware))
+        return TrainResult(start, 0, None, validate(BatchLoader(held_out, network, settings), hardware))
 
     assert training
     sources = (None, None) if start else find_sources(settings)
     origin = policy_hash(start) if start else digest([source and source.fingerprint for source in sources])
     hashes = {"training data": training.fingerprint(), "starting weights": origin}
     hashes["validation data"] = held_out.fingerprint() if held_out else ""
-    facts = {"rows": len(training)} | ({"held_out": len(held_out)} if isinstance(held_out, Recording) else {})
+    facts = {"rows": len(training)} | ({"held_out": len(held_out)} if isinstance(held_out, LeRobotRows) else {})
 
     def objective(seed: int) -> Imitation:
         own = settings.model_copy(update={"seed": seed})
@@ -109,7 +109,7 @@ def train(**options: Any) -> TrainResult:
 
 
 def fit_scales(network: Denoiser, training: Rows, settings: TrainSettings) -> None:
-    if isinstance(training, Store):
+    if isinstance(training, ZarrStore):
         rows = training.small
     else:
         rows = training.numbers(range(0, len(training), 1 + len(training) // _ROWS_FOR_SCALES))
@@ -122,9 +122,9 @@ def build_objective(
     sees = settings.finetune_backbone or not network.image.pretrained
     network.image.requires_grad_(sees and bool(network.layout.cameras))
     network.text.requires_grad_(settings.finetune_text_encoder or not network.text.pretrained)
-    batches = Batches(training, network, settings, 0 if settings.augment else settings.memory_limit * 2**29)
+    batches = BatchLoader(training, network, settings, 0 if settings.augment else settings.memory_limit * 2**29)
     network.to(hardware.device)
-    return Imitation(batches, Batches(held_out, network, settings) if held_out else None, hardware)
+    return Imitation(batches, BatchLoader(held_out, network, settings) if held_out else None, hardware)
 
 
 def _started(start: Path, settings: TrainSettings, store: Rows) -> Denoiser:
@@ -135,7 +135,7 @@ def _started(start: Path, settings: TrainSettings, store: Rows) -> Denoiser:
 
 
 def _duel(held_out: Rows | None, settings: TrainSettings, run: Run) -> DuelResult | None:
-    if not isinstance(held_out, Recording) or not (task := Forecast(held_out, settings)).items:
+    if not isinstance(held_out, LeRobotRows) or not (task := OfflineTask(held_out, settings)).items:
         return None
     return run_duel(task, run.path / "duel", refresh=True)
 

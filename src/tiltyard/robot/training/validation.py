@@ -8,14 +8,14 @@ import torch
 from tiltyard.core import ranks
 from tiltyard.core.hashing import seed_of
 from tiltyard.models.hardware import Hardware
-from tiltyard.robot.training.batches import Batches
+from tiltyard.robot.training.batches import BatchLoader
 
 Figures = dict[str, dict[str, float]]
 MEAN = "mean"
 
 
 @torch.no_grad()
-def validate(batches: Batches, hardware: Hardware, most_batches: int | None = None) -> Figures:
+def validate(batches: BatchLoader, hardware: Hardware, most_batches: int | None = None) -> Figures:
     """The loss and metrics, under MEAN and under each task. Every valid step counts alike, whatever its batch."""
     store, size = batches.store, batches.settings.batch_size_val
     count = min(len(store), size * (most_batches or len(store)))

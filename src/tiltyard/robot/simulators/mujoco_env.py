@@ -8,17 +8,17 @@ import mujoco
 import numpy as np
 from numpy.typing import NDArray
 
-from tiltyard.robot.simulators.rendering import Aim, Renderer
+from tiltyard.robot.simulators.rendering import AddedCamera, CameraRenderer
 
 Poses = NDArray[Any]
 _EVERYTHING = mujoco.mjtState.mjSTATE_INTEGRATION
 
 
-class World(gymnasium.Env[Poses, Poses], ABC):
+class MujocoEnv(gymnasium.Env[Poses, Poses], ABC):
     """An observation is the grippers' poses, (arms, 8), and an action is the poses to move to."""
 
-    def __init__(self, model: Any, data: Any, cameras: list[str], added: dict[str, Aim], arms: int) -> None:
-        self.model, self.data, self.renderer = model, data, Renderer(model, cameras, added)
+    def __init__(self, model: Any, data: Any, cameras: list[str], added: dict[str, AddedCamera], arms: int) -> None:
+        self.model, self.data, self.renderer = model, data, CameraRenderer(model, cameras, added)
         self.observation_space = self.action_space = gymnasium.spaces.Box(-2, 2, (arms, 8))
 
     @abstractmethod

@@ -13,7 +13,7 @@ from tiltyard.robot.policy.views import images_of, points_of, token_grid
 _SENTENCES = 8192
 
 
-class Feeder:
+class Preprocessor:
     """A frozen encoder's work is kept: for sentences always, and for the images of named rows up to `room` bytes."""
 
     def __init__(self, network: Denoiser, room: float = 0, pre_tokenize: bool = True) -> None:

@@ -10,7 +10,7 @@ from tiltyard.core.contents import STEP
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.storage import read_log, read_record, write_log
 from tiltyard.robot.data.lerobot import short_name
-from tiltyard.robot.policy.acting import stored_layout, stored_settings
+from tiltyard.robot.policy.inference import stored_layout, stored_settings
 from tiltyard.robot.settings import FOR_JOINTS, TrainSettings
 from tiltyard.training.run import Run, changes
 

@@ -26,7 +26,7 @@ _NAMED: dict[str, tuple[list[str] | None, list[int] | None]] = {
 }
 
 
-class Description(Settings):
+class StoreAttributes(Settings):
     """A store's attributes. Others that it has are its owner's business."""
 
     format_version: int = Field(1, le=1)
@@ -37,10 +37,10 @@ class Description(Settings):
     rig: Rig | None = None
 
 
-def describe(own: Description, dataset: str | None) -> Description:
+def describe(own: StoreAttributes, dataset: str | None) -> StoreAttributes:
     """A named data set gives the tasks and cameras. A store that is not named, and says nothing, has Peract's."""
     if not dataset:
-        return own if own.given() else Description.parse({"tasks": _ONE_ARM})
+        return own if own.given() else StoreAttributes.parse({"tasks": _ONE_ARM})
     for name, (tasks, cameras) in _NAMED.items():
         if name.casefold() == dataset.casefold():
             spelling = own.rotation_format or "quat_xyzw"

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from tiltyard.arena.task import Item, Outcome, Side, Task, challenger_sides
 from tiltyard.core.hashing import digest, seed_of
-from tiltyard.robot.data.recording import Recording
-from tiltyard.robot.policy.acting import Policy, policy_hash
+from tiltyard.robot.data.lerobot_rows import LeRobotRows
+from tiltyard.robot.policy.inference import Policy, policy_hash
 from tiltyard.robot.settings import TrainSettings
 from tiltyard.training.job import seed_folder
 
@@ -17,11 +17,11 @@ from tiltyard.training.job import seed_folder
 _SKIPPED = 2
 
 
-class Forecast(Task):
+class OfflineTask(Task):
     metric, lower_is_better = "action error", True
     remarks = ("This compares predictions with recordings, and does not show that a robot would succeed.",)
 
-    def __init__(self, held_out: Recording, settings: TrainSettings) -> None:
+    def __init__(self, held_out: LeRobotRows, settings: TrainSettings) -> None:
         self.held_out, self.settings, self.rows, self.items = held_out, settings, {}, []
         self.folders = {
             side: seed_folder(settings.folder, at) for at, side in enumerate(challenger_sides(settings.seeds))

@@ -12,17 +12,17 @@ from tiltyard.core.console import counted, warn
 from tiltyard.core.hashing import digest
 from tiltyard.data.holdout import holdout_size, split_groups
 from tiltyard.robot.data.frames import cached_frames
-from tiltyard.robot.data.lerobot import LeRobot, Recorded
+from tiltyard.robot.data.lerobot import LeRobotDataset, RecordedEpisode
 from tiltyard.robot.policy.network import Joints, Layout
 from tiltyard.robot.settings import SCRATCH, TrainSettings
 
 _SIZE, _SMALL_SIZE, _HELD_OUT, _MOST_HELD_OUT = 224, 96, 0.2, 50
 
 
-class Recording:
-    """It offers training what a `Store` does."""
+class LeRobotRows:
+    """It offers training what a `ZarrStore` does."""
 
-    def __init__(self, data: LeRobot, episodes: list[Recorded], settings: TrainSettings) -> None:
+    def __init__(self, data: LeRobotDataset, episodes: list[RecordedEpisode], settings: TrainSettings) -> None:
         self.path, self.episodes, self.cameras = data.folder, episodes, data.cameras
         lengths = np.array([len(one.states) for one in episodes])
         self.ends = lengths.cumsum()
@@ -71,14 +71,16 @@ class Recording:
         return digest([one.key for one in self.episodes], self.sentences, [path.name for path in self.frames])
 
 
-def set_aside(episodes: list[Recorded], holdout: float | None) -> tuple[list[Recorded], list[Recorded]]:
+def set_aside(
+    episodes: list[RecordedEpisode], holdout: float | None
+) -> tuple[list[RecordedEpisode], list[RecordedEpisode]]:
     """The choice follows from the episodes' contents and not from --seed, so runs on one data set can be compared."""
     usual = min(int(_HELD_OUT * len(episodes)), _MOST_HELD_OUT)
     size = holdout_size(usual if holdout is None else holdout, len(episodes), "episodes")
     return split_groups(episodes, [one.key for one in episodes], size, 0, "that are copies of one episode")
 
 
-def unseen(episodes: list[Recorded], trained: set[str]) -> list[Recorded]:
+def unseen(episodes: list[RecordedEpisode], trained: set[str]) -> list[RecordedEpisode]:
     kept = [one for one in episodes if one.key not in trained]
     if seen := len(episodes) - len(kept):
         warn(f"left out {counted(seen, 'held-out episode')} that the policy is trained on.")

@@ -19,10 +19,10 @@ from tiltyard.models.hardware import Hardware, choose_hardware
 from tiltyard.models.settings import DeviceSettings
 from tiltyard.robot.observation import Observation
 from tiltyard.robot.policy.encoders import Encoders, rebuild
-from tiltyard.robot.policy.inputs import Feeder
 from tiltyard.robot.policy.joints import JointNetwork
-from tiltyard.robot.policy.network import Denoiser, Joints, Layout, Network
+from tiltyard.robot.policy.network import Denoiser, Joints, Layout, PoseNetwork
 from tiltyard.robot.policy.poses import WIDTHS, not_unit, read_poses, spell_poses
+from tiltyard.robot.policy.preprocessing import Preprocessor
 from tiltyard.robot.policy.views import shrunk
 from tiltyard.robot.settings import ModelSettings
 
@@ -32,7 +32,7 @@ _CONFIG, _WEIGHTS, _TOKENIZER = "config.json", "model.safetensors", "tokenizer.j
 class Policy:
     def __init__(self, network: Denoiser, hardware: Hardware) -> None:
         self._network, self._hardware = network.to(hardware.device).eval().requires_grad_(False), hardware
-        self._feed = Feeder(network)
+        self._feed = Preprocessor(network)
 
     @classmethod
     def load(cls, folder: str | Path, *, cpu: bool = False, precision: str = "auto") -> Self:
@@ -135,7 +135,7 @@ def _array(given: Any, name: str, *shape: int | str) -> Tensor:
 
 
 def new_network(settings: ModelSettings, layout: Layout, encoders: Encoders) -> Denoiser:
-    return JointNetwork(settings, layout, encoders) if layout.joints else Network(settings, layout, encoders)
+    return JointNetwork(settings, layout, encoders) if layout.joints else PoseNetwork(settings, layout, encoders)
 
 
 def save_network(network: Denoiser, folder: Path) -> None:

@@ -15,11 +15,11 @@ import torch
 
 from tiltyard.models.hardware import choose_hardware
 from tiltyard.robot import Observation, Policy
-from tiltyard.robot.policy.encoders import find_sources, load_encoders
+from tiltyard.robot.policy.encoders import load_encoders, locate_encoders
 from tiltyard.robot.policy.network import PoseNetwork
 from tiltyard.robot.policy.preprocessing import Preprocessor
 from tiltyard.robot.settings import ModelSettings, TrainSettings
-from tiltyard.robot.training.sources import open_stores
+from tiltyard.robot.training.sources import open_data
 from tiltyard.robot.training.trainer import build_objective, fit_scales
 
 ROWS, DRAWS = tuple(range(16)), 4
@@ -66,8 +66,8 @@ def main():
     options = parser.parse_args()
     given = {"train_data_dir": options.store, "backbone": options.backbone, "lv2_batch_size": DRAWS, "augment": False}
     settings, hardware = TrainSettings(preset="small", **given), choose_hardware(cpu=True)
-    store, _ = open_stores(settings)
-    encoders = load_encoders(*find_sources(settings))
+    store, _ = open_data(settings)
+    encoders = load_encoders(*locate_encoders(settings))
     network = PoseNetwork(ModelSettings(**settings.part(ModelSettings)), store.layout, encoders)
     fit_scales(network, store, settings)
     print(f"| {len(ROWS)} rows, {DRAWS} draws, {torch.get_num_threads()} threads | ms |\n|---|--:|")
@@ -76,7 +76,7 @@ def main():
     batches = training(*shared, "frozen features kept")
     training(*shared, "augmented, so the backbone runs in every step", augment=True, repeats=3)
     print(f"| loading a step, from memory | {seconds(lambda: batches.load(ROWS, 0), 15) * 1000:.1f} |")
-    cold, store.room = range(len(store) - len(ROWS), len(store)), 0
+    cold, store.free_cache_bytes = range(len(store) - len(ROWS), len(store)), 0
     print(f"| loading a step, from disk | {seconds(lambda: batches.load(cold, 0), 15) * 1000:.1f} |")
 
     policy = Policy(network, hardware)
@@ -93,7 +93,7 @@ def main():
         network.estimate = anew
         return sample(inputs, *rest)
 
-    network.sample, policy._feed = encoding_every_step, Preprocessor(network, pre_tokenize=False)
+    network.sample, policy._preprocess = encoding_every_step, Preprocessor(network, pre_tokenize=False)
     acting(policy, store, "encoded for every sampling step", repeats=5)
 
     for folder in options.policies:

@@ -11,7 +11,7 @@ from robot import stores
 
 from tiltyard import robot
 from tiltyard.core.errors import TiltyardError
-from tiltyard.robot.policy.encoders import ImageEncoder, find_sources, load_encoders
+from tiltyard.robot.policy.encoders import ImageEncoder, load_encoders, locate_encoders
 from tiltyard.robot.settings import ModelSettings
 
 TOWER = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -36,7 +36,7 @@ def folders(tmp_path_factory):
 
 def test_clip_is_the_two_towers_of_the_whole_model(folders, monkeypatch):
     monkeypatch.setattr("tiltyard.robot.policy.encoders._CLIP", str(folders / "clip"))
-    encoders = load_encoders(*find_sources(ModelSettings(backbone="clip")))
+    encoders = load_encoders(*locate_encoders(ModelSettings(backbone="clip")))
     whole, images = transformers.CLIPModel.from_pretrained(folders / "clip"), torch.rand(2, 3, 16, 16)
     mean, std = (torch.tensor(values)[:, None, None] for values in encoders.image.scaling.values())
     patches = whole.vision_model((images - mean) / std).last_hidden_state[:, 1:]
@@ -50,7 +50,7 @@ def test_frozen_encoders_stay_put_and_travel_with_the_policy(folders, store, tmp
     sources = shutil.copytree(folders, tmp_path / "sources")
     names = {"backbone": str(sources / image), "text_encoder": text and str(sources / text)}
     result = stores.train(store, tmp_path / "run", use_ema=True, eval_data_dir=store, **names)
-    before, after = load_encoders(*find_sources(ModelSettings(**names))), tiny.weights(result.out)
+    before, after = load_encoders(*locate_encoders(ModelSettings(**names))), tiny.weights(result.out)
     for tower in ("image", "text"):
         for name, part in getattr(before, tower).state_dict().items():
             assert torch.equal(after[f"{tower}.{name}"], part), name
@@ -64,7 +64,7 @@ def test_a_tuned_backbone_has_its_own_rate(folders, store, tmp_path):
     names = {"backbone": str(folders / "resnet"), "text_encoder": str(folders / "bert")}
     tuned = {"finetune_backbone": True, "finetune_text_encoder": True, "backbone_lr": 1e-5, "wd": 0, "train_iters": 1}
     after = tiny.weights(stores.train(store, tmp_path / "run", **names, **tuned).out)
-    before = load_encoders(*find_sources(ModelSettings(**names)))
+    before = load_encoders(*locate_encoders(ModelSettings(**names)))
     for tower, rate in (("image", 1e-5), ("text", 1e-3)):  # Adam's first step is as long as the rate.
         weights = getattr(before, tower).state_dict().items()
         assert max((after[f"{tower}.{name}"] - part).abs().max() for name, part in weights) == pytest.approx(

@@ -17,7 +17,7 @@ from tiltyard.core.errors import Interrupted
 from tiltyard.core.storage import read_log
 from tiltyard.robot.data.lerobot import LeRobotDataset, find_lerobot
 from tiltyard.robot.data.lerobot_rows import LeRobotRows
-from tiltyard.robot.policy.views import shrunk
+from tiltyard.robot.policy.views import resize_square
 from tiltyard.robot.settings import TrainSettings
 from tiltyard.robot.training.objective import Imitation
 
@@ -60,7 +60,7 @@ def test_a_row_has_its_own_frame_and_nothing_of_another_episode(tmp_path, writer
             assert np.array_equal(rows["proprioception"][row], states[[max(0, at - 1), at]])
             assert np.array_equal(rows["action"][row][rows["valid"][row]], ahead)
             sent = actions[at - 2 : at] if at >= 2 else np.full((2, 3), np.nan)
-            assert np.array_equal(rows["commands"][row], sent, equal_nan=True)
+            assert np.array_equal(rows["last_actions"][row], sent, equal_nan=True)
             assert data.sentences[row] == [recordings.SENTENCES[number % 2]]
     assert rows["rgb"].float().mean((1, 2, 3, 4)).tolist() == pytest.approx(wanted, abs=1.9)
 
@@ -73,7 +73,7 @@ def test_real_frames_line_up_with_their_timestamps():
         shown = {round(one.time, 3): one.to_ndarray(format="rgb24") for one in video.decode(video=0) if one.time < 4}
     for at in (0, 1, 57, 110):
         row, frame = data.read([221 + at]), torch.tensor(shown[round(float(table["timestamp"][at]), 3)])
-        assert torch.equal(row["rgb"][0, 0], shrunk(frame.permute(2, 0, 1), 32))
+        assert torch.equal(row["rgb"][0, 0], resize_square(frame.permute(2, 0, 1), 32))
         assert not torch.equal(row["rgb"], data.read([224 + at])["rgb"])  # The camera repeats some frames.
         assert np.array_equal(row["action"][0, 0], table["action"][at])
     assert len(data) == 778 and data.layout.joints.action[3] == "kLeftElbow"

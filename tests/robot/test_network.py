@@ -7,9 +7,9 @@ from scipy import special, stats
 from tiltyard.robot.policy.attention import AttentionLayer, Rotary
 from tiltyard.robot.policy.network import Targets
 from tiltyard.robot.policy.noise import denoise, draw_times
-from tiltyard.robot.policy.poses import closeness
+from tiltyard.robot.policy.poses import pose_metrics
 from tiltyard.robot.policy.preprocessing import Preprocessor
-from tiltyard.robot.policy.scene import outliers
+from tiltyard.robot.policy.scene import subsample
 from tiltyard.robot.settings import ModelSettings
 
 
@@ -25,7 +25,7 @@ def test_attention_depends_on_offsets_alone(width, heads):
     )
 
     def attended(ours, theirs):
-        return layer(queries, rotary(here + ours), layer.remember(keys, rotary(there + theirs)))
+        return layer(queries, rotary(here + ours), layer.key_values(keys, rotary(there + theirs)))
 
     shift = torch.tensor([0.7, -1.1, 0.4])
     assert torch.allclose(attended(0, 0), attended(shift, shift), atol=1e-4)
@@ -99,14 +99,14 @@ def test_sampling_with_the_exact_denoiser_recovers_a_gaussian(model):
 def test_subsampling_keeps_the_tokens_far_from_their_neighbours():
     tokens = torch.nn.functional.normalize(torch.randn(2, 40, 16, generator=torch.Generator().manual_seed(0)), dim=-1)
     far = torch.cdist(tokens, tokens).sort().values[..., :8].mean(-1).argsort(descending=True)[:, :8]
-    assert torch.equal(outliers(tokens, 5).sort().values, far.sort().values)
+    assert torch.equal(subsample(tokens, 5).sort().values, far.sort().values)
 
 
 def test_metrics_take_a_quaternion_and_its_negative_alike():
     truth = torch.tensor([0, 0, 0, 0, 0.6, 0, 0.8, 1])
-    assert closeness(torch.tensor([0.003, 0.004, 0, 0, -0.6, 0, -0.8, 0.6]), truth).tolist() == pytest.approx(
+    assert pose_metrics(torch.tensor([0.003, 0.004, 0, 0, -0.6, 0, -0.8, 0.6]), truth).tolist() == pytest.approx(
         [0.005, 1, 0, 1, 1]
     )
-    assert closeness(torch.tensor([0.03, 0.04, 0, 0, 0.8, 0, 0.6, 0.4]), truth).tolist() == pytest.approx(
+    assert pose_metrics(torch.tensor([0.03, 0.04, 0, 0, 0.8, 0, 0.6, 0.4]), truth).tolist() == pytest.approx(
         [0.05, 0, 0.4, 0, 0]
     )

@@ -108,7 +108,7 @@ def test_the_experts_plans_succeed_unless_a_part_is_held_still(simulator, monkey
             return plan[None]
 
     starts, settings = [rollout.EpisodeStart(task, 0, "go")], RolloutSettings(max_steps=100)
-    [ending] = rollout.play(Scripted(), RIG, find_tasks([task]), starts, settings, 0)
+    [ending] = rollout.roll_out(Scripted(), RIG, find_tasks([task]), starts, settings, 0)
     assert ending.success == succeeds and (ending.steps < 100) == succeeds
 
 
@@ -149,13 +149,13 @@ def test_a_duel_gives_both_sides_the_same_start_and_noise_and_shows_films(polici
 
 def test_a_duel_does_not_resume_with_another_grip(policies, tmp_path, monkeypatch):
     robot.duel(*policies, tmp_path, episodes=1, max_steps=4)
-    monkeypatch.setattr("tiltyard.robot.simulators.meta_world.effort_of", lambda _: 0.6)
+    monkeypatch.setattr("tiltyard.robot.simulators.meta_world.grip_effort", lambda _: 0.6)
     with pytest.raises(TiltyardError, match="--overwrite"):
         robot.duel(*policies, tmp_path, episodes=1, max_steps=4)
 
 
 def test_a_long_film_is_thinned_and_keeps_its_end():
-    film = Image.open(BytesIO(rollout._gif([np.full((4, 4, 3), shade, np.uint8) for shade in range(200)])))
+    film = Image.open(BytesIO(rollout._encode_gif([np.full((4, 4, 3), shade, np.uint8) for shade in range(200)])))
     film.seek(film.n_frames - 1)
     assert (film.n_frames, film.convert("L").getpixel((0, 0))) == (60, 199)
 
@@ -167,5 +167,5 @@ def test_a_picture_renders_the_first_camera_alone(simulator, monkeypatch):
         expected = episode.observe()["rgb"][0].transpose(1, 2, 0)
         view = Mock(wraps=own.env.renderer.view)
         monkeypatch.setattr(own.env.renderer, "view", view)
-        assert np.array_equal(episode.picture(32), expected)
+        assert np.array_equal(episode.image(32), expected)
         assert view.call_count == 1

@@ -11,8 +11,10 @@ from tiltyard.robot.data.store import ZarrStore
 from tiltyard.robot.settings import ModelSettings
 
 
-def opened(path, dataset=None, room=0, **changes):
-    return ZarrStore(path, Instructions(path.parent / "instructions.json"), ModelSettings(**changes), dataset, room)
+def opened(path, dataset=None, cache_bytes=0, **changes):
+    return ZarrStore(
+        path, Instructions(path.parent / "instructions.json"), ModelSettings(**changes), dataset, cache_bytes
+    )
 
 
 @pytest.mark.parametrize(
@@ -33,7 +35,7 @@ def test_named_data_sets_give_their_cameras_and_sentences(tmp_path, dataset, vie
         rows = {name: array for name, array in rows.items() if name not in ("depth", "intrinsics", "extrinsics")}
     sentences = {task: {"0": [task], "7": [f"{task} again"]} for task in tasks}
     path = stores.write(tmp_path / "train.zarr", rows, sentences, bare=True)
-    store = opened(path, dataset, room=1e6, bimanual=arms == 2, keypose_only=False)
+    store = opened(path, dataset, cache_bytes=1e6, bimanual=arms == 2, keypose_only=False)
     for _ in ("from disk", "from memory"):
         found = store.read([2, 0])
         for name in rows.keys() & {"rgb", "pcd", "depth", "intrinsics", "extrinsics"}:
@@ -55,8 +57,8 @@ def test_padding_past_an_episodes_end_is_never_read(tmp_path):
     rows = stores.arrays(2) | {"valid": np.array([[1, 1, 1], [1, 1, 0]], bool)}
     rows["action"][1, 2] = 0
     path = stores.write(tmp_path / "a.zarr", rows)
-    assert opened(path).small["action"][1, 0].numpy() == pytest.approx(rows["action"][1, 1], abs=1e-6)
-    whole = opened(path, keypose_only=False).small
+    assert opened(path).in_memory["action"][1, 0].numpy() == pytest.approx(rows["action"][1, 1], abs=1e-6)
+    whole = opened(path, keypose_only=False).in_memory
     assert torch.equal(whole["action"][1, 2], whole["action"][1, 1]) and np.array_equal(whole["valid"], rows["valid"])
 
 
@@ -132,4 +134,6 @@ def test_a_store_with_w_first_is_read_so(tmp_path, said, dataset):
     turned = {name: rows[name][..., [0, 1, 2, 6, 3, 4, 5, 7]] for name in ("action", "proprioception")}
     plain = opened(stores.write(tmp_path / "a/train.zarr", rows, sentences))
     path = stores.write(tmp_path / "b/train.zarr", rows | turned, sentences, **said)
-    assert torch.equal(opened(path, dataset, rotation_format="quat_wxyz").small["action"], plain.small["action"])
+    assert torch.equal(
+        opened(path, dataset, rotation_format="quat_wxyz").in_memory["action"], plain.in_memory["action"]
+    )

@@ -16,11 +16,11 @@ from safetensors.torch import save_file
 from tiltyard import robot
 from tiltyard.core.errors import Interrupted, TiltyardError
 from tiltyard.core.storage import read_record
-from tiltyard.robot.policy.poses import spell_poses
+from tiltyard.robot.policy.poses import format_poses
 from tiltyard.robot.settings import TrainSettings
 from tiltyard.robot.training.batches import BatchLoader
 from tiltyard.robot.training.objective import Imitation, tristage
-from tiltyard.robot.training.sources import open_stores
+from tiltyard.robot.training.sources import open_data
 from tiltyard.training.muon import StackedMuon
 
 ACCURACY = "val-losses/mean/traj_pos_acc_001"
@@ -135,7 +135,7 @@ def test_padding_counts_for_nothing_and_a_still_axis_divides_by_nothing(tmp_path
 def test_a_rotation_format_changes_only_the_spelling(store, tmp_path, spelling):
     rows = stores.arrays()
     spelt = rows | {
-        name: spell_poses(torch.from_numpy(rows[name]), spelling).numpy() for name in ("action", "proprioception")
+        name: format_poses(torch.from_numpy(rows[name]), spelling).numpy() for name in ("action", "proprioception")
     }
     options = {"relative_action": True, "keypose_only": False, "lr": 0}
     plain = stores.train(store, tmp_path / "plain", **options)
@@ -147,7 +147,7 @@ def test_a_rotation_format_changes_only_the_spelling(store, tmp_path, spelling):
     found = robot.Policy.load(other.out).act(stores.observation(spelt), seed=1)
     signs = np.sign(found[..., 3:4] * wanted[..., 6:7]) if spelling == "quat_wxyz" else 1
     found[..., 3:-1] *= signs
-    assert found == pytest.approx(spell_poses(torch.from_numpy(wanted), spelling).numpy(), abs=1e-3)
+    assert found == pytest.approx(format_poses(torch.from_numpy(wanted), spelling).numpy(), abs=1e-3)
 
 
 def test_stored_changes_take_priority(tmp_path):
@@ -259,12 +259,12 @@ def test_the_small_preset_is_named_on_a_processor_and_gives_way_to_flags(store, 
 @pytest.mark.parametrize("stored_changes", [False, True])
 def test_shaking_moves_an_arms_history_as_one_and_leaves_its_goal_in_place(store, tmp_path, stored_changes):
     settings = TrainSettings(**stores.options(store, tmp_path, keypose_only=False, shake=0.01))
-    rows, network = open_stores(settings)[0], stores.network(relative_action=True)
+    rows, network = open_data(settings)[0], stores.network(relative_action=True)
     if stored_changes:
-        rows.small["rel_action"] = network.wanted(rows.small)
+        rows.in_memory["rel_action"] = network.target_actions(rows.in_memory)
     batches = BatchLoader(rows, network, settings)
     loaded, clean = batches.load(range(len(rows)), 0), batches.load(range(len(rows))).arrays
-    assert torch.equal(clean["proprioception"], rows.small["proprioception"])
+    assert torch.equal(clean["proprioception"], rows.in_memory["proprioception"])
     moved = loaded.arrays["proprioception"] - clean["proprioception"]
     assert 0.005 < moved[..., :3].std() < 0.02 and not moved[..., 3:].any()
     assert torch.allclose(moved, moved[:, :1], atol=1e-6)
@@ -279,7 +279,7 @@ def test_shifting_slides_the_scene_the_arms_and_their_goals_together(tmp_path, p
     store = stores.write(tmp_path / "a.zarr", arrays | ({"pcd": stores.cloud(arrays)} if pcd else {}))
     options = stores.options(store, tmp_path / "run", keypose_only=False, bimanual=True, augment=False, shift=0.1)
     settings = TrainSettings(**options)
-    batches = BatchLoader(open_stores(settings)[0], stores.network(views=2, bimanual=True), settings)
+    batches = BatchLoader(open_data(settings)[0], stores.network(views=2, bimanual=True), settings)
 
     def places(step):
         inputs, targets = batches.prepare(batches.load(range(10), step))

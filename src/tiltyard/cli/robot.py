@@ -9,7 +9,8 @@ from tiltyard.cli.output import FLAGS, Json, given, show, show_duel
 from tiltyard.core.console import counted
 from tiltyard.robot.settings import CollectSettings, DuelSettings, EvalSettings, TrainSettings
 
-_TRUTHS = dict.fromkeys(("true", "1", "t", "y", "yes"), "true") | dict.fromkeys(("false", "0", "f", "n", "no"), "false")
+_TRUE_WORDS = ("true", "1", "t", "y", "yes")
+_FALSE_WORDS = ("false", "0", "f", "n", "no")
 app = App(name="robot", help="Train a robot's policy on demonstrations, and try it in a simulator.")
 
 
@@ -17,24 +18,22 @@ app = App(name="robot", help="Train a robot's policy on demonstrations, and try 
 def collect(*, settings: Annotated[CollectSettings, FLAGS], json: Json = False) -> None:
     """Record a simulator's scripted experts as RGB-D stores."""
     result = robot.collect(**settings.given())
-    show(
-        result,
-        json,
-        [f"Wrote {counted(rows, 'row')} to {result.out / name}.zarr." for name, rows in result.rows.items()],
-    )
+    lines = [f"Wrote {counted(rows, 'row')} to {result.out / split}.zarr." for split, rows in result.rows.items()]
+    show(result, json, lines)
 
 
 @app.command(sort_key=1)
 def train(*, settings: Annotated[TrainSettings | None, FLAGS] = None, json: Json = False) -> None:
     """Train a policy on a zarr store or LeRobot data. Flags may also be spelt as in `--use_ema true`."""
     result = robot.train(**given(settings))
-    lines = [
-        f"{task}: {'  '.join(f'{name} {value:.4f}' for name, value in figures.items() if name != 'loss')}"
-        for task, figures in result.validation.items()
-    ]
+    lines = []
+    for task, metrics in result.validation.items():
+        values = "  ".join(f"{name} {value:.4f}" for name, value in metrics.items() if name != "loss")
+        lines.append(f"{task}: {values}")
     if result.steps:
         lines.append(f"Trained {result.steps:,} steps into {result.out}. The last loss was {result.loss:.4f}.")
-        lines += result.duel.lines() if result.duel else []
+        if result.duel:
+            lines += result.duel.lines()
         lines.append(f"Report: {result.out / 'report.html'}")
     show(result, json, lines)
 
@@ -43,7 +42,8 @@ def train(*, settings: Annotated[TrainSettings | None, FLAGS] = None, json: Json
 def evaluate(*, settings: Annotated[EvalSettings, FLAGS], json: Json = False) -> None:
     """Run a policy in closed loop, and save a GIF of each task."""
     result = robot.evaluate(**settings.given())
-    lines = [_success(name, found) for name, found in (result.tasks | {"all": result.overall}).items()]
+    by_task = result.tasks | {"all": result.overall}
+    lines = [_success_line(task, success) for task, success in by_task.items()]
     show(result, json, [*lines, f"GIFs: {result.out}"])
 
 
@@ -54,18 +54,28 @@ def duel(*, settings: Annotated[DuelSettings, FLAGS], json: Json = False) -> int
 
 
 def respelled(words: list[str]) -> list[str]:
-    """3DFA's launch scripts write `--use_ema true`, where the parser wants `--use-ema=true`."""
-    fields, spelled = TrainSettings.model_fields, [""]
+    """Rewrite flags as the parser wants them: `--use_ema true`, as in 3DFA's scripts, becomes `--use-ema=true`."""
+    rewritten: list[str] = []
     for word in words:
-        before = fields.get(spelled[-1].removeprefix("--").replace("-", "_"))
-        if spelled[-1].startswith("--") and before and before.annotation is bool and word.lower() in _TRUTHS:
-            spelled[-1] += f"={_TRUTHS[word.lower()]}"
-        else:
+        follows_boolean_flag = bool(rewritten) and _is_boolean_flag(rewritten[-1])
+        if follows_boolean_flag and word.lower() in _TRUE_WORDS:
+            rewritten[-1] += "=true"
+        elif follows_boolean_flag and word.lower() in _FALSE_WORDS:
+            rewritten[-1] += "=false"
+        elif word.startswith("--"):
             flag, equals, value = word.partition("=")
-            spelled.append(flag.replace("_", "-") + equals + value if word.startswith("--") else word)
-    return spelled[1:]
+            rewritten.append(flag.replace("_", "-") + equals + value)
+        else:
+            rewritten.append(word)
+    return rewritten
 
 
-def _success(name: str, found: Any) -> str:
-    low, high = found.interval
-    return f"{name}: {found.successes} of {found.episodes}, {found.rate:.0%} (95% interval {low:.0%} to {high:.0%})"
+def _is_boolean_flag(word: str) -> bool:
+    field = TrainSettings.model_fields.get(word.removeprefix("--").replace("-", "_"))
+    return word.startswith("--") and field is not None and field.annotation is bool
+
+
+def _success_line(task: str, success: Any) -> str:
+    low, high = success.interval
+    count = f"{success.successes} of {success.episodes}"
+    return f"{task}: {count}, {success.rate:.0%} (95% interval {low:.0%} to {high:.0%})"

@@ -1,4 +1,7 @@
-"""A 3D flow-matching policy: calibrated RGB-D views, a sentence and the gripper's pose in, the next poses out.
+"""Robot policies, learned by imitation: camera views, a sentence and the robot's state in, its next actions out.
+
+`policy` has the networks, `data` reads demonstrations, `training` fits the one to the other, and `simulators` records
+demonstrations and tests policies in closed loop.
 
 The names in `__all__` are the public surface. Each is imported on first use.
 """

@@ -1,4 +1,4 @@
-"""What a policy is given."""
+"""What a robot gives its policy each time it asks for actions."""
 
 from dataclasses import dataclass
 
@@ -7,9 +7,9 @@ from numpy.typing import ArrayLike
 
 @dataclass
 class Observation:
-    """One moment, in the layout of a store's row. V counts the cameras and A the arms.
+    """What a robot sees at one moment, as in a store's row. V counts the cameras and A the arms.
 
-    For a policy that was trained on LeRobot data, `rgb` is a list with a picture of any size from each camera, and
+    For a policy that was trained on LeRobot data, `rgb` is a list with an image of any size from each camera, and
     `proprioception` is the recent states, (steps, joints).
     """
 
@@ -18,6 +18,7 @@ class Observation:
     proprioception: ArrayLike
     """Recent gripper poses, oldest first: (steps, A, pose), or (A, pose) for the current one alone."""
     instruction: str
+    """The sentence that says what to do."""
     depth: ArrayLike | None = None
     """Metres along the optical axis, (V, height, width)."""
     intrinsics: ArrayLike | None = None

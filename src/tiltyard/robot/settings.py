@@ -1,4 +1,4 @@
-"""The settings of the robot commands."""
+"""The settings of the robot commands. Those of `train` keep the names of 3D FlowMatch Actor's (3DFA's) flags."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -12,26 +12,47 @@ from tiltyard.shipping.settings import HubSettings
 RotationFormat = Literal["quat_xyzw", "quat_wxyz", "euler"]
 DenoiseModel = Literal["rectified_flow", "unit", "pi0", "flow_uniform", "ddpm", "ddim"]
 SCRATCH = "scratch"
+"""The name of the small built-in encoders, which have no pretrained weights."""
 FOR_JOINTS = {"model_type": "denoise2d", "keypose_only": False, "bimanual": False}
-"""LeRobot data has no depth, keyposes or arms to choose."""
-_SMALL: dict[str, Any] = {
-    **{"backbone": SCRATCH, "embedding_dim": 64, "num_attn_heads": 4, "fps_subsampling_factor": 18, "dropout": 0.0},
-    **{"num_vis_instr_attn_layers": 0, "num_proprio_attn_layers": 2, "num_shared_attn_layers": 1},
-    **{"num_branch_attn_layers": 0, "num_history": 2, "denoise_timesteps": 5},
-    **{"keypose_only": False, "relative_action": True, "augment": False, "workspace_normalizer_buffer": 0.005},
-    **{"batch_size": 32, "lv2_batch_size": 2, "num_workers": 0, "train_iters": 3000, "val_freq": 1000},
-    **{"optimizer": "muon", "lr": 4e-3, "lr_scheduler": "cosine", "warmup": 30},
+"""The settings that LeRobot data fixes, since it has no depth, keyposes or arms to choose."""
+_SMALL_PRESET: dict[str, Any] = {
+    "backbone": SCRATCH,
+    "embedding_dim": 64,
+    "num_attn_heads": 4,
+    "fps_subsampling_factor": 18,
+    "dropout": 0.0,
+    "num_vis_instr_attn_layers": 0,
+    "num_proprio_attn_layers": 2,
+    "num_shared_attn_layers": 1,
+    "num_branch_attn_layers": 0,
+    "num_history": 2,
+    "denoise_timesteps": 5,
+    "keypose_only": False,
+    "relative_action": True,
+    "augment": False,
+    "workspace_normalizer_buffer": 0.005,
+    "batch_size": 32,
+    "lv2_batch_size": 2,
+    "num_workers": 0,
+    "train_iters": 3000,
+    "val_freq": 1000,
+    "optimizer": "muon",
+    "lr": 4e-3,
+    "lr_scheduler": "cosine",
+    "warmup": 30,
 }
 
 
-def _split(names: Any) -> Any:
-    given = [names] if isinstance(names, str) else names
-    if not isinstance(given, list | tuple):
-        return names
-    return list(dict.fromkeys(name for part in given for name in str(part).replace(",", " ").split()))
+def _split_names(value: Any) -> Any:
+    """Return the distinct names in a string or a list of strings, which commas or spaces separate."""
+    parts = [value] if isinstance(value, str) else value
+    if not isinstance(parts, list | tuple):
+        return value
+    names = " ".join(map(str, parts)).replace(",", " ").split()
+    return list(dict.fromkeys(names))
 
 
-Names = Annotated[list[str], BeforeValidator(_split)]
+Names = Annotated[list[str], BeforeValidator(_split_names)]
 
 
 class ModelSettings(Settings):
@@ -77,17 +98,20 @@ class ModelSettings(Settings):
     """A flow, named for its law of training times, or ddpm or ddim."""
 
     @model_validator(mode="after")
-    def _whole_heads(self) -> Self:
+    def _check_head_width(self) -> Self:
         if self.embedding_dim % self.num_attn_heads or self.embedding_dim < 6 * self.num_attn_heads:
             raise ValueError("embedding_dim must be a multiple of num_attn_heads, with at least 6 channels a head")
         return self
 
     @property
     def arms(self) -> int:
+        """The number of arms."""
         return 2 if self.bimanual else 1
 
 
 class TrainSettings(HubSettings, DeviceSettings, ModelSettings):
+    """The settings of `robot train`."""
+
     train_data_dir: Path | None = None
     """What to train on: a zarr store, or LeRobot data as a folder or a Hub id."""
     eval_data_dir: Path | None = None
@@ -177,21 +201,23 @@ class TrainSettings(HubSettings, DeviceSettings, ModelSettings):
 
     @field_validator("checkpoint", mode="before")
     @classmethod
-    def _unset(cls, path: Any) -> Any:
+    def _read_no_checkpoint(cls, path: Any) -> Any:
         return None if str(path).strip().lower() in ("", "none", "null", "nil") else path
 
     @field_validator("cameras")
     @classmethod
-    def _blind(cls, names: list[str] | None) -> list[str] | None:
+    def _read_no_cameras(cls, names: list[str] | None) -> list[str] | None:
         return [] if names and [name.lower() for name in names] == ["none"] else names
 
     @model_validator(mode="before")
     @classmethod
-    def _follow_the_preset(cls, given: Any) -> Any:
-        return _SMALL | given if isinstance(given, dict) and given.get("preset") == "small" else given
+    def _apply_preset(cls, options: Any) -> Any:
+        if isinstance(options, dict) and options.get("preset") == "small":
+            return _SMALL_PRESET | options
+        return options
 
     @model_validator(mode="after")
-    def _enough(self) -> Self:
+    def _check_combinations(self) -> Self:
         needed = "eval_data_dir" if self.eval_only else "train_data_dir"
         if getattr(self, needed) is None:
             raise ValueError(f"{needed} is required")
@@ -205,6 +231,7 @@ class TrainSettings(HubSettings, DeviceSettings, ModelSettings):
 
     @property
     def folder(self) -> Path:
+        """The run's folder."""
         return (self.out or self.base_log_dir / self.exp_log_dir / self.run_log_dir).expanduser()
 
 
@@ -222,6 +249,8 @@ class Rig(Settings):
 
 
 class CollectSettings(Rig):
+    """The settings of `robot collect`."""
+
     out: Path
     """The folder for train.zarr, val.zarr and instructions.json."""
     tasks: Names = Field(["pick-place-v3", "drawer-open-v3", "button-press-v3"], min_length=1)
@@ -241,6 +270,8 @@ class CollectSettings(Rig):
 
 
 class RolloutSettings(DeviceSettings):
+    """How a policy is run in the simulator, by `robot eval` and `robot duel` alike."""
+
     tasks: Names = Field(default_factory=list)
     """Tasks as for `collect`. Default: those trained on."""
     episodes: int = Field(50, ge=1)
@@ -258,6 +289,8 @@ class RolloutSettings(DeviceSettings):
 
 
 class EvalSettings(RolloutSettings):
+    """The settings of `robot eval`."""
+
     policy: Path
     """A policy's folder."""
     out: Path | None = None
@@ -265,6 +298,8 @@ class EvalSettings(RolloutSettings):
 
 
 class DuelSettings(RolloutSettings):
+    """The settings of `robot duel`."""
+
     challenger: Path
     """The new policy's folder."""
     king: Path

@@ -1,4 +1,4 @@
-"""A clip's frames, decoded and shrunk once into a cache. To seek in a video for each row would be far slower."""
+"""The frames of LeRobot clips, decoded and resized once into a cache. To seek in a video for each row is far slower."""
 
 import io
 import os
@@ -18,50 +18,55 @@ from tiltyard.core.console import progress
 from tiltyard.core.errors import TiltyardError, require
 from tiltyard.core.hashing import digest, file_hash
 from tiltyard.robot.data.lerobot import Clip, reading
-from tiltyard.robot.policy.views import shrunk
+from tiltyard.robot.policy.views import resize_square
 
 # Raise it when a change here would give other pixels.
-_FORMAT = 1
-# Of a frame's duration: how far from a row's timestamp its frame may be.
-_SLACK = 0.25
+_CACHE_VERSION = 1
+# How far from a row's timestamp its frame may be, as a share of a frame's duration.
+_TIME_TOLERANCE = 0.25
 
 
 def cached_frames(clips: Sequence[Clip], fps: float, size: int) -> list[Path]:
-    """For each clip, a .npy of uint8 (frames, 3, size, size) that is named by its content."""
-    hashes = {}
+    """Return, for each clip, a .npy file of uint8 (frames, 3, size, size) that is named by its content."""
+    file_hashes = {}
     for path in dict.fromkeys(clip.path for clip in clips):
         with reading(path):
-            hashes[path] = file_hash(path)
-    folder, found = Path(cached_assets_path("tiltyard", "frames", "")), []
+            file_hashes[path] = file_hash(path)
+    folder = Path(cached_assets_path("tiltyard", "frames", ""))
 
-    def kept(clip: Clip) -> Path:
-        path = folder / f"{digest(_FORMAT, hashes[clip.path], clip.column, clip.at.tolist(), size)}.npy"
-        if not path.exists() or path.stat().st_size < len(clip.at) * 3 * size**2:
+    def ensure_cached(clip: Clip) -> Path:
+        name = digest(_CACHE_VERSION, file_hashes[clip.path], clip.column, clip.locations.tolist(), size)
+        path = folder / f"{name}.npy"
+        if not path.exists() or path.stat().st_size < len(clip.locations) * 3 * size**2:
             with reading(clip.path):
-                pictures = _embedded(clip) if clip.column else _filmed(clip, fps)
-                frames = [shrunk(torch.tensor(picture).permute(2, 0, 1), size).numpy() for picture in pictures]
-            np.save(stored := io.BytesIO(), np.ascontiguousarray(frames), allow_pickle=False)
-            owned.put(path, stored.getvalue(), None)
+                images = _parquet_frames(clip) if clip.column else _video_frames(clip, fps)
+                frames = [resize_square(torch.tensor(image).permute(2, 0, 1), size).numpy() for image in images]
+            buffer = io.BytesIO()
+            np.save(buffer, np.ascontiguousarray(frames), allow_pickle=False)
+            owned.put(path, buffer.getvalue(), None)
         return path
 
+    paths = []
     with ThreadPoolExecutor(os.cpu_count()) as pool, progress("reading pictures", len(clips)) as advance:
-        for path in pool.map(kept, clips):
-            found.append(path)
+        for path in pool.map(ensure_cached, clips):
+            paths.append(path)
             advance()
-    return found
+    return paths
 
 
-def _filmed(clip: Clip, fps: float) -> Iterator[NDArray[Any]]:
-    av, slack = require("av", "robot"), _SLACK / fps
+def _video_frames(clip: Clip, fps: float) -> Iterator[NDArray[Any]]:
+    """Yield the frame (H, W, 3) that a video shows at each of the clip's times."""
+    av = require("av", "robot")
+    tolerance = _TIME_TOLERANCE / fps
     try:
         # The format is fixed, since a playlist in a video's place would have FFmpeg fetch what it names.
         with clip.path.open("rb") as file, av.open(file, format="mp4") as video:
             stream = video.streams.video[0]
-            video.seek(int(max(0, clip.at[0] - slack) / stream.time_base), stream=stream)
-            frames = video.decode(stream)
-            for second in clip.at:
-                frame = next((one for one in frames if one.time >= second - slack), None)
-                if frame is None or frame.time > second + slack:
+            video.seek(int(max(0, clip.locations[0] - tolerance) / stream.time_base), stream=stream)
+            decoded = video.decode(stream)
+            for second in clip.locations:
+                frame = next((frame for frame in decoded if frame.time >= second - tolerance), None)
+                if frame is None or frame.time > second + tolerance:
                     raise TiltyardError(
                         f"{clip.path} has no frame at {second:.3f} s, where a row needs one. "
                         "Download it again, or delete its episode."
@@ -71,10 +76,14 @@ def _filmed(clip: Clip, fps: float) -> Iterator[NDArray[Any]]:
         raise ValueError(error.strerror) from error
 
 
-def _embedded(clip: Clip) -> Iterator[NDArray[Any]]:
-    image, file = require("PIL.Image", "robot"), pq.ParquetFile(clip.path)
-    starts = np.cumsum([0, *(file.metadata.row_group(at).num_rows for at in range(file.num_row_groups))])
-    first, last = np.searchsorted(starts, [clip.at.min(), clip.at.max()], "right") - 1
+def _parquet_frames(clip: Clip) -> Iterator[NDArray[Any]]:
+    """Yield the image (H, W, 3) in each of the clip's rows, reading only the row groups that hold them."""
+    pillow = require("PIL.Image", "robot")
+    file = pq.ParquetFile(clip.path)
+    group_sizes = [file.metadata.row_group(group).num_rows for group in range(file.num_row_groups)]
+    group_starts = np.cumsum([0, *group_sizes])
+    first, last = np.searchsorted(group_starts, [clip.locations.min(), clip.locations.max()], side="right") - 1
     cells = file.read_row_groups(range(first, last + 1), [clip.column])[0]
-    for row in clip.at - starts[first]:
-        yield np.asarray(image.open(io.BytesIO(cells[row]["bytes"].as_py()), formats=("PNG", "JPEG")).convert("RGB"))
+    for row in clip.locations - group_starts[first]:
+        encoded = io.BytesIO(cells[row]["bytes"].as_py())
+        yield np.asarray(pillow.open(encoded, formats=("PNG", "JPEG")).convert("RGB"))

@@ -1,4 +1,8 @@
-"""A LeRobot data set, v2.1 or v3, as a list of checked episodes. Its pictures stay on disk."""
+"""A LeRobot data set, v2.1 or v3, read as a list of checked episodes.
+
+The folder `meta` lists the features, the tasks and the episodes. Parquet files hold a row for each frame. Images are
+in videos or in the Parquet files, and this module only notes where: `frames` decodes them.
+"""
 
 import re
 from collections import defaultdict
@@ -22,38 +26,47 @@ from tiltyard.core.errors import TiltyardError, first_line, suggest
 from tiltyard.data.files.sources import read_file
 from tiltyard.models.locate import read_json
 
-STATE, ACTION = "observation.state", "action"
+_STATE = "observation.state"
+_ACTION = "action"
 _INFO = "meta/info.json"
-_FIELD = re.compile(r"\{(\w+)(?::0(\d)d)?\}")
+_TEMPLATE_FIELD = re.compile(r"\{(\w+)(?::0(\d)d)?\}")  # Such as {episode_index:06d}.
+_MAX_UNNAMED_JOINTS = 2**16
+
+EpisodeMeta = dict[str, Any]
+"""An episode's entry in `meta`."""
 
 
 @dataclass
 class Clip:
-    """One camera's view of an episode: the seconds at which a video shows its frames, or its rows of a Parquet file."""
+    """Where one camera's frames of one episode are."""
 
     path: Path
-    at: NDArray[Any]
+    locations: NDArray[Any]
+    """For each frame, its time in a video in seconds, or its row of a Parquet file."""
     column: str | None = None
+    """The Parquet file's column. None for a video."""
 
 
 @dataclass
 class RecordedEpisode:
+    """One episode, with a state, an action and a sentence for each frame, and a clip for each camera."""
+
     number: int
     states: NDArray[np.float32]
     actions: NDArray[np.float32]
     sentences: list[str]
-    """One for each frame."""
     clips: list[Clip]
 
     @cached_property
     def key(self) -> str:
-        """The same for a copy of the episode under another number, or with other cameras."""
+        """A hash of the states and actions, which a copy under another number or with other cameras shares."""
         return sha256(self.states.tobytes() + self.actions.tobytes()).hexdigest()[:16]
 
 
 def find_lerobot(path: Path, cameras: list[str] | None) -> Path | None:
-    """None if `path` can only be meant as a zarr store."""
-    if path.exists() or len(path.parts) != 2 or Path(path.parts[0]).exists() or path.suffix == ".zarr":
+    """Return the folder of a LeRobot data set, downloading a Hub id. Return None if `path` must mean a zarr store."""
+    is_local = path.exists() or len(path.parts) != 2 or Path(path.parts[0]).exists() or path.suffix == ".zarr"
+    if is_local:
         return path if (path / "meta").is_dir() else None
     name, _, revision = path.as_posix().partition("@")
     skipped = "*.mp4" if cameras == [] else None
@@ -76,11 +89,13 @@ def find_lerobot(path: Path, cameras: list[str] | None) -> Path | None:
 
 
 def short_name(camera: str) -> str:
+    """Return a camera's name without LeRobot's prefix."""
     return camera.removeprefix("observation.images.")
 
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
+    """Turn whatever a malformed file raises in the block into one error that names `path`."""
     try:
         yield
     except (OSError, ValueError, OverflowError, LookupError, TypeError, AttributeError, pa.ArrowException) as error:
@@ -89,114 +104,151 @@ def reading(path: Path) -> Iterator[None]:
 
 
 class LeRobotDataset:
+    """The episodes in a LeRobot folder. With no `cameras` named, every colour camera is used."""
+
     def __init__(self, folder: Path, cameras: list[str] | None) -> None:
-        """With no `cameras` named, every colour camera is used."""
-        self.folder, self.info = folder, read_json(folder / _INFO)
+        self.folder = folder
+        self.info = read_json(folder / _INFO)
         with reading(folder / _INFO):
-            version, self.features = str(self.info["codebase_version"]), self.info["features"]
+            version = str(self.info["codebase_version"])
+            self.features = self.info["features"]
             if not re.match(r"v?[23]\b", version):
                 raise TiltyardError(f"{folder} is LeRobot {version[:20]}. Convert it to v2.1 or v3 with LeRobot.")
-            self.is_v3, self.fps = version.lstrip("v")[0] == "3", float(self.info["fps"])
-            self.state, self.action = self._names(STATE), self._names(ACTION)
-            self.cameras = self._chosen(cameras)
-            self.sentences, files = self._tasks(), defaultdict(list)
-            for listed in self._listed():
-                files[self._path("data_path", listed, "data")].append(listed)
-        self.episodes = [episode for path, listed in files.items() for episode in self._read(path, listed)]
+            self.is_v3 = version.lstrip("v")[0] == "3"
+            self.fps = float(self.info["fps"])
+            self.state_names = self._joint_names(_STATE)
+            self.action_names = self._joint_names(_ACTION)
+            self.cameras = self._choose_cameras(cameras)
+            self.sentences = self._read_tasks()
+            metas_by_file = defaultdict(list)
+            for meta in self._read_episode_metas():
+                metas_by_file[self._file_path("data_path", meta, "data")].append(meta)
+
+        self.episodes: list[RecordedEpisode] = []
+        for path, metas in metas_by_file.items():
+            with reading(path):
+                self.episodes += self._read_episodes(path, metas)
         if not self.episodes:
             raise TiltyardError(f"{folder} lists no episodes in meta. Record some, or copy it again.")
-        if len(self.episodes) != (total := self.info.get("total_episodes", len(self.episodes))):
+        total = self.info.get("total_episodes", len(self.episodes))
+        if total != len(self.episodes):
             warn(f"{folder / _INFO} counts {total} episodes. The {len(self.episodes):,} that meta lists are read.")
 
-    def _names(self, key: str) -> list[str]:
+    def _joint_names(self, key: str) -> list[str]:
+        """Return the names of a feature's values, or their numbers if it does not name them all."""
         if key not in self.features:
             raise TiltyardError(f"{self.folder / _INFO} has no feature {key}. Give that name to the joints' column.")
-        [size], names = self.features[key]["shape"], self.features[key].get("names")
-        names = np.ravel(list(names.values()) if isinstance(names, dict) else names or []).tolist()
-        return list(map(str, names if len(names) == size else range(min(size, 2**16))))
+        [size] = self.features[key]["shape"]
+        names = self.features[key].get("names") or []
+        if isinstance(names, dict):
+            names = list(names.values())
+        names = np.ravel(names).tolist()
+        if len(names) != size:
+            names = range(min(size, _MAX_UNNAMED_JOINTS))
+        return [str(name) for name in names]
 
-    def _chosen(self, wanted: list[str] | None) -> list[str]:
-        seeing = {key: one for key, one in self.features.items() if one["dtype"] in ("video", "image")}
-        for key in (key for key in self.features if key not in seeing and short_name(key) != key):
-            raise TiltyardError(f"{self.folder / _INFO}: {key} is a camera, so its dtype must be video or image.")
-        depth = [key for key, feature in seeing.items() if _is_depth_map(feature)]
-        known = {short_name(key): key for key in seeing if key not in depth}
-        if wanted is None:
+    def _choose_cameras(self, requested: list[str] | None) -> list[str]:
+        """Return the feature keys of the colour cameras to use."""
+        cameras = [key for key, feature in self.features.items() if feature["dtype"] in ("video", "image")]
+        for key in self.features:
+            if key not in cameras and short_name(key) != key:
+                raise TiltyardError(f"{self.folder / _INFO}: {key} is a camera, so its dtype must be video or image.")
+        depth = [key for key in cameras if _is_depth_map(self.features[key])]
+        colour = {short_name(key): key for key in cameras if key not in depth}
+        if requested is None:
             if depth:
                 say(f"Depth is not used: {', '.join(depth)}.")
-            return list(known.values())
-        for name in map(short_name, wanted):
-            if name not in known:
-                raise TiltyardError(f"{self.folder} has no colour camera {name!r}. {suggest(name, [*known, 'none'])}")
-        return [known[short_name(name)] for name in wanted]
+            return list(colour.values())
+        for name in map(short_name, requested):
+            if name not in colour:
+                raise TiltyardError(f"{self.folder} has no colour camera {name!r}. {suggest(name, [*colour, 'none'])}")
+        return [colour[short_name(name)] for name in requested]
 
-    def _tasks(self) -> dict[int, str]:
-        with reading(path := self.folder / "meta" / ("tasks.parquet" if self.is_v3 else "tasks.jsonl")):
+    def _read_tasks(self) -> dict[int, str]:
+        """Return the sentence of each task_index."""
+        path = self.folder / "meta" / ("tasks.parquet" if self.is_v3 else "tasks.jsonl")
+        with reading(path):
+            rows = pq.read_table(path).to_pylist() if self.is_v3 else _read_jsonl(path, "task_index")
             # v3 keeps the sentence as pandas' index, which may have no name.
-            rows = pq.read_table(path).to_pylist() if self.is_v3 else _lines(path, "task_index")
-            said = {int(row["task_index"]): row["task" if "task" in row else "__index_level_0__"] for row in rows}
-            if len(said) < len(rows):
+            sentences = {int(row["task_index"]): row["task" if "task" in row else "__index_level_0__"] for row in rows}
+            if len(sentences) < len(rows):
                 raise ValueError("a task_index stands twice")
-            return {number: " ".join(sentence.split()) or "no task" for number, sentence in said.items()}
+            return {number: " ".join(sentence.split()) or "no task" for number, sentence in sentences.items()}
 
-    def _listed(self) -> list[dict[str, Any]]:
-        with reading(path := self.folder / "meta" / ("episodes" if self.is_v3 else "episodes.jsonl")):
-            rows = [] if self.is_v3 else _lines(path, "episode_index")
+    def _read_episode_metas(self) -> list[EpisodeMeta]:
+        """Return the episodes that `meta` lists, in the order of their numbers."""
+        path = self.folder / "meta" / ("episodes" if self.is_v3 else "episodes.jsonl")
+        with reading(path):
+            rows = [] if self.is_v3 else _read_jsonl(path, "episode_index")
             for file in sorted(path.glob("*/[!.]*.parquet")):
                 columns = [name for name in pq.read_schema(file).names if not name.startswith("stats/")]
                 rows += pq.read_table(file, columns=columns).to_pylist()
-            listed = {int(row["episode_index"]): row | {"length": int(row["length"])} for row in rows}
-            if len(listed) < len(rows):
+            by_number = {int(row["episode_index"]): row | {"length": int(row["length"])} for row in rows}
+            if len(by_number) < len(rows):
                 raise ValueError("an episode_index stands twice")
-            return [row | {"episode_index": number} for number, row in sorted(listed.items())]
+            return [row | {"episode_index": number} for number, row in sorted(by_number.items())]
 
-    def _path(self, template: str, listed: dict[str, Any], part: str, camera: str = "") -> Path:
-        """str.format would let the template reach into objects."""
-        fields = {"episode_index": listed["episode_index"], "video_key": camera}
+    def _file_path(self, template: str, meta: EpisodeMeta, prefix: str, camera: str = "") -> Path:
+        """Fill in one of info.json's path templates for an episode. In v3, `prefix` selects the columns of `meta`."""
+        fields = {"episode_index": meta["episode_index"], "video_key": camera}
         if self.is_v3:
-            fields |= {name: listed[f"{part}/{name}"] for name in ("chunk_index", "file_index")}
+            fields |= {name: meta[f"{prefix}/{name}"] for name in ("chunk_index", "file_index")}
         else:
-            fields["episode_chunk"] = listed["episode_index"] // max(1, self.info["chunks_size"])
-        path = Path(_FIELD.sub(lambda one: str(fields[one[1]]).zfill(int(one[2] or 0)), self.info[template]))
+            fields["episode_chunk"] = meta["episode_index"] // max(1, self.info["chunks_size"])
+
+        def fill(match: re.Match[str]) -> str:
+            name, digits = match.groups()
+            return str(fields[name]).zfill(int(digits or 0))
+
+        # str.format would let the template reach into objects.
+        path = Path(_TEMPLATE_FIELD.sub(fill, self.info[template]))
         if path.is_absolute() or ".." in path.parts:
             raise TiltyardError(f"{self.folder / _INFO}: {template} leads out of the data set. Make it relative.")
         return self.folder / path
 
-    def _read(self, path: Path, episodes: list[dict[str, Any]]) -> Iterator[RecordedEpisode]:
-        with reading(path):
-            table = pq.read_table(path, columns=[STATE, ACTION, "timestamp", "episode_index", "task_index"])
-            states, actions = _matrix(table[STATE], len(self.state)), _matrix(table[ACTION], len(self.action))
-            times, numbers, tasks = (_matrix(table[name], 1, np.float64)[:, 0] for name in table.column_names[2:])
-            for fault, rows in (
-                ("a value is not finite", ~np.isfinite(np.column_stack([states, actions, times])).all(1)),
-                ("its task_index is not among meta's tasks", ~np.isin(tasks, list(self.sentences))),
-            ):
-                if rows.any():
-                    raise TiltyardError(f"{path}, row {rows.argmax()}: {fault}. Mend it, or delete the episode.")
-            if unlisted := int((~np.isin(numbers, [one["episode_index"] for one in episodes])).sum()):
-                warn(f"{path}: left out {counted(unlisted, 'row')} of episodes that meta does not list there.")
-            for listed in episodes:
-                rows = np.flatnonzero(numbers == (number := listed["episode_index"]))
-                rows = rows[np.argsort(times[rows], kind="stable")]
-                if not len(rows) or len(rows) != listed["length"]:
-                    raise ValueError(f"episode {number} has {len(rows)} rows, and meta says {listed['length']}")
-                if (gaps := abs(np.diff(times[rows]) * self.fps - 1) > 0.5).any():
-                    raise TiltyardError(
-                        f"{path}, row {rows[gaps.argmax() + 1]}: the timestamp is not 1/{self.fps:g} s after the last. "
-                        f"Check fps in {_INFO}, or delete episode {number}."
-                    )
-                clips = [self._clip(camera, listed, path, rows, times[rows]) for camera in self.cameras]
-                yield RecordedEpisode(
-                    number, states[rows], actions[rows], [self.sentences[one] for one in tasks[rows]], clips
-                )
+    def _read_episodes(self, path: Path, metas: list[EpisodeMeta]) -> Iterator[RecordedEpisode]:
+        """Read and check the episodes in one Parquet file."""
+        table = pq.read_table(path, columns=[_STATE, _ACTION, "timestamp", "episode_index", "task_index"])
+        states = _to_matrix(table[_STATE], len(self.state_names))
+        actions = _to_matrix(table[_ACTION], len(self.action_names))
+        times = _to_vector(table["timestamp"])
+        episode_numbers = _to_vector(table["episode_index"])
+        task_numbers = _to_vector(table["task_index"])
 
-    def _clip(self, camera: str, listed: dict[str, Any], table: Path, rows: NDArray[Any], times: NDArray[Any]) -> Clip:
+        faults = {
+            "a value is not finite": ~np.isfinite(np.column_stack([states, actions, times])).all(1),
+            "its task_index is not among meta's tasks": ~np.isin(task_numbers, list(self.sentences)),
+        }
+        for fault, is_faulty in faults.items():
+            if is_faulty.any():
+                raise TiltyardError(f"{path}, row {is_faulty.argmax()}: {fault}. Mend it, or delete the episode.")
+        is_listed = np.isin(episode_numbers, [meta["episode_index"] for meta in metas])
+        if unlisted := int((~is_listed).sum()):
+            warn(f"{path}: left out {counted(unlisted, 'row')} of episodes that meta does not list there.")
+
+        for meta in metas:
+            number = meta["episode_index"]
+            rows = np.flatnonzero(episode_numbers == number)
+            rows = rows[np.argsort(times[rows], kind="stable")]
+            if not len(rows) or len(rows) != meta["length"]:
+                raise ValueError(f"episode {number} has {len(rows)} rows, and meta says {meta['length']}")
+            is_gap = abs(np.diff(times[rows]) * self.fps - 1) > 0.5
+            if is_gap.any():
+                raise TiltyardError(
+                    f"{path}, row {rows[is_gap.argmax() + 1]}: the timestamp is not 1/{self.fps:g} s after the last. "
+                    f"Check fps in {_INFO}, or delete episode {number}."
+                )
+            clips = [self._clip(camera, meta, path, rows, times[rows]) for camera in self.cameras]
+            sentences = [self.sentences[task] for task in task_numbers[rows]]
+            yield RecordedEpisode(number, states[rows], actions[rows], sentences, clips)
+
+    def _clip(self, camera: str, meta: EpisodeMeta, parquet: Path, rows: NDArray[Any], times: NDArray[Any]) -> Clip:
         if self.features[camera]["dtype"] == "image":
-            return Clip(table, rows, camera)
+            return Clip(parquet, rows, column=camera)
         with reading(self.folder / "meta"):
             # In v3, episodes follow each other in one video.
-            start = listed[f"videos/{camera}/from_timestamp"] if self.is_v3 else 0
-            return Clip(self._path("video_path", listed, f"videos/{camera}", camera), start + times)
+            start = meta[f"videos/{camera}/from_timestamp"] if self.is_v3 else 0
+            return Clip(self._file_path("video_path", meta, f"videos/{camera}", camera), start + times)
 
 
 def _is_depth_map(feature: dict[str, Any]) -> bool:
@@ -207,17 +259,27 @@ def _is_depth_map(feature: dict[str, Any]) -> bool:
     return bool(marked) or 3 not in feature["shape"]
 
 
-def _lines(path: Path, column: str) -> list[dict[str, Any]]:
+def _read_jsonl(path: Path, column: str) -> list[dict[str, Any]]:
     records = list(read_file(path, [column]))
-    for record in (record for record in records if record.fault):
-        raise TiltyardError(f"{record.where}: {record.fault}. Mend the line, or download the file again.")
+    for record in records:
+        if record.fault:
+            raise TiltyardError(f"{record.where}: {record.fault}. Mend the line, or download the file again.")
     return [dict(record.fields) for record in records]
 
 
-def _matrix(column: Any, width: int, kind: Any = np.float32) -> NDArray[Any]:
+def _to_matrix(column: Any, width: int, dtype: Any = np.float32) -> NDArray[Any]:
+    """Return an Arrow column of lists, or of scalars, as (rows, width)."""
     values = column.combine_chunks()
-    if nested := hasattr(values.type, "value_type"):
-        lengths, values = values.value_lengths().fill_null(0).to_numpy(), values.flatten()
-    if (wrong := (lengths if nested else np.ones(len(column), int)) != width).any():
-        raise ValueError(f"row {wrong.argmax()} does not hold the {width} values that {_INFO} names")
-    return np.asarray(values.to_numpy(zero_copy_only=False), kind).reshape(-1, width)
+    if hasattr(values.type, "value_type"):
+        lengths = values.value_lengths().fill_null(0).to_numpy()
+        values = values.flatten()
+    else:
+        lengths = np.ones(len(column), int)
+    is_wrong = lengths != width
+    if is_wrong.any():
+        raise ValueError(f"row {is_wrong.argmax()} does not hold the {width} values that {_INFO} names")
+    return np.asarray(values.to_numpy(zero_copy_only=False), dtype).reshape(-1, width)
+
+
+def _to_vector(column: Any) -> NDArray[np.float64]:
+    return _to_matrix(column, width=1, dtype=np.float64)[:, 0]

@@ -1,4 +1,4 @@
-"""LeRobot episodes as rows to train on, and which of them are held out. A row is a frame, with the actions after it."""
+"""LeRobot episodes as rows to train on, and which episodes are held out. A row is a frame with the actions after it."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,72 +16,103 @@ from tiltyard.robot.data.lerobot import LeRobotDataset, RecordedEpisode
 from tiltyard.robot.policy.network import Joints, Layout
 from tiltyard.robot.settings import SCRATCH, TrainSettings
 
-_SIZE, _SMALL_SIZE, _HELD_OUT, _MOST_HELD_OUT = 224, 96, 0.2, 50
+_IMAGE_SIZE = 224
+_SCRATCH_IMAGE_SIZE = 96
+_HELD_OUT_SHARE = 0.2
+_MAX_HELD_OUT = 50
 
 
 class LeRobotRows:
-    """It offers training what a `ZarrStore` does."""
+    """The frames of some episodes, laid end to end. It offers training the same interface as a `ZarrStore`."""
 
-    def __init__(self, data: LeRobotDataset, episodes: list[RecordedEpisode], settings: TrainSettings) -> None:
-        self.path, self.episodes, self.cameras = data.folder, episodes, data.cameras
-        lengths = np.array([len(one.states) for one in episodes])
-        self.ends = lengths.cumsum()
-        self.owners = np.arange(len(episodes)).repeat(lengths)
-        self.firsts, self.lasts = (self.ends - lengths)[self.owners], self.ends[self.owners] - 1
-        self.states = torch.from_numpy(np.concatenate([one.states for one in episodes]))
-        self.actions = torch.from_numpy(np.concatenate([one.actions for one in episodes]))
-        self.before, self.after = np.arange(1 - settings.num_history, 1), np.arange(settings.action_steps)
-        self.valid = torch.from_numpy(np.arange(len(self))[:, None] + self.after <= self.lasts[:, None])
+    def __init__(self, dataset: LeRobotDataset, episodes: list[RecordedEpisode], settings: TrainSettings) -> None:
+        self.path = dataset.folder
+        self.episodes = episodes
+        self.cameras = dataset.cameras
+        self.states = torch.from_numpy(np.concatenate([episode.states for episode in episodes]))
+        self.actions = torch.from_numpy(np.concatenate([episode.actions for episode in episodes]))
 
-        said = [sentence for one in episodes for sentence in one.sentences]
-        numbers = {sentence: number for number, sentence in enumerate(dict.fromkeys(said))}
-        # Sentences are too many, and too long, to name metrics.
-        self.tasks, self.task_ids = ["mean"], torch.zeros(len(said), dtype=torch.long)
-        self.sentences = [[sentence] for sentence in said]
-        size = settings.custom_img_size or (_SMALL_SIZE if settings.backbone == SCRATCH else _SIZE)
+        # For each row: its episode, and that episode's first and last rows.
+        lengths = np.array([len(episode.states) for episode in episodes])
+        self.episode_ends = lengths.cumsum()
+        self.episode_of_row = np.arange(len(episodes)).repeat(lengths)
+        self.first_rows = (self.episode_ends - lengths)[self.episode_of_row]
+        self.last_rows = self.episode_ends[self.episode_of_row] - 1
+
+        # Where a row's recent states and its actions lie, counted from the row itself.
+        self.history_offsets = np.arange(1 - settings.num_history, 1)
+        self.action_offsets = np.arange(settings.action_steps)
+        self.valid = torch.from_numpy(np.arange(len(self))[:, None] + self.action_offsets <= self.last_rows[:, None])
+
+        sentences = [sentence for episode in episodes for sentence in episode.sentences]
+        self.sentences = [[sentence] for sentence in sentences]
+        # All rows count as one task, since sentences are too many, and too long, to name metrics.
+        self.tasks = ["mean"]
+        self.task_ids = torch.zeros(len(sentences), dtype=torch.long)
+
+        size = settings.custom_img_size or (_SCRATCH_IMAGE_SIZE if settings.backbone == SCRATCH else _IMAGE_SIZE)
         self.layout = Layout(
-            cameras=len(data.cameras),
+            cameras=len(self.cameras),
             steps=settings.action_steps,
-            instructions={str(number): [sentence] for sentence, number in numbers.items()},
-            joints=Joints(state=data.state, action=data.action, cameras=data.cameras, size=size, fps=data.fps),
+            instructions={str(number): [sentence] for number, sentence in enumerate(dict.fromkeys(sentences))},
+            joints=Joints(
+                state=dataset.state_names, action=dataset.action_names, cameras=self.cameras, size=size, fps=dataset.fps
+            ),
         )
-        clips = [clip for one in episodes for clip in one.clips]
-        self.frames: list[Path] = ranks.on_main(lambda: cached_frames(clips, data.fps, size)) if clips else []
+        clips = [clip for episode in episodes for clip in episode.clips]
+        self.frame_files: list[Path] = ranks.on_main(lambda: cached_frames(clips, dataset.fps, size)) if clips else []
 
     def __len__(self) -> int:
-        return len(self.owners)
-
-    def numbers(self, rows: Sequence[int]) -> dict[str, Tensor]:
-        """At an episode's edges, its first state and last action stand in for what lies beyond."""
-        at = np.asarray(rows)
-        history = self.states[np.maximum(at[:, None] + self.before, self.firsts[at, None])]
-        actions = self.actions[np.minimum(at[:, None] + self.after, self.lasts[at, None])]
-        commands = self.actions[np.maximum(at[:, None] + [-2, -1], 0)]
-        commands[torch.from_numpy(at - 2 < self.firsts[at])] = torch.nan
-        return {"proprioception": history, "commands": commands, "action": actions, "valid": self.valid[at]}
+        return len(self.episode_of_row)
 
     def read(self, rows: Sequence[int]) -> dict[str, Tensor]:
-        if not (views := len(self.cameras)):
-            return self.numbers(rows)
-        clips = ((self.frames[self.owners[row] * views + view], row) for row in rows for view in range(views))
-        rgb = np.stack([np.array(np.load(path, "r")[row - self.firsts[row]]) for path, row in clips])
-        return self.numbers(rows) | {"rgb": torch.from_numpy(rgb).unflatten(0, (-1, views))}
+        """Return all the arrays of some rows, with rgb as (rows, V, 3, size, size) if there are cameras."""
+        arrays = self.read_vectors(rows)
+        if self.cameras:
+            views = len(self.cameras)
+            rgb = np.stack([self._frame(row, view) for row in rows for view in range(views)])
+            arrays["rgb"] = torch.from_numpy(rgb).unflatten(0, (-1, views))
+        return arrays
+
+    def read_vectors(self, rows: Sequence[int]) -> dict[str, Tensor]:
+        """Return all the arrays of some rows but the images.
+
+        At an episode's edges, its first state and last action stand in for what lies beyond. The last two actions are
+        NaN until the episode has had two.
+        """
+        index = np.asarray(rows)
+        history = self.states[np.maximum(index[:, None] + self.history_offsets, self.first_rows[index, None])]
+        actions = self.actions[np.minimum(index[:, None] + self.action_offsets, self.last_rows[index, None])]
+        last_actions = self.actions[np.maximum(index[:, None] + [-2, -1], 0)]
+        last_actions[torch.from_numpy(index - 2 < self.first_rows[index])] = torch.nan
+        return {"proprioception": history, "last_actions": last_actions, "action": actions, "valid": self.valid[index]}
 
     def fingerprint(self) -> str:
-        return digest([one.key for one in self.episodes], self.sentences, [path.name for path in self.frames])
+        """Return a hash of the states, actions, sentences and images."""
+        keys = [episode.key for episode in self.episodes]
+        return digest(keys, self.sentences, [path.name for path in self.frame_files])
+
+    def _frame(self, row: int, view: int) -> np.ndarray:
+        path = self.frame_files[self.episode_of_row[row] * len(self.cameras) + view]
+        return np.array(np.load(path, mmap_mode="r")[row - self.first_rows[row]])
 
 
-def set_aside(
+def split_episodes(
     episodes: list[RecordedEpisode], holdout: float | None
 ) -> tuple[list[RecordedEpisode], list[RecordedEpisode]]:
-    """The choice follows from the episodes' contents and not from --seed, so runs on one data set can be compared."""
-    usual = min(int(_HELD_OUT * len(episodes)), _MOST_HELD_OUT)
-    size = holdout_size(usual if holdout is None else holdout, len(episodes), "episodes")
-    return split_groups(episodes, [one.key for one in episodes], size, 0, "that are copies of one episode")
+    """Return the episodes to train on and those to hold out.
+
+    The choice follows from the episodes' contents and not from --seed, so runs on one data set can be compared.
+    """
+    if holdout is None:
+        holdout = min(int(_HELD_OUT_SHARE * len(episodes)), _MAX_HELD_OUT)
+    size = holdout_size(holdout, len(episodes), "episodes")
+    return split_groups(episodes, [episode.key for episode in episodes], size, 0, "that are copies of one episode")
 
 
-def unseen(episodes: list[RecordedEpisode], trained: set[str]) -> list[RecordedEpisode]:
-    kept = [one for one in episodes if one.key not in trained]
-    if seen := len(episodes) - len(kept):
-        warn(f"left out {counted(seen, 'held-out episode')} that the policy is trained on.")
+def drop_trained(episodes: list[RecordedEpisode], trained_keys: set[str]) -> list[RecordedEpisode]:
+    """Return the held-out episodes that the policy is not trained on, and warn of the others."""
+    kept = [episode for episode in episodes if episode.key not in trained_keys]
+    if dropped := len(episodes) - len(kept):
+        warn(f"left out {counted(dropped, 'held-out episode')} that the policy is trained on.")
     return kept

@@ -1,4 +1,8 @@
-"""A zarr store of demonstrations, checked whole before a model loads. Images stay on disk until they are asked for."""
+"""A zarr store of demonstrations with gripper poses. docs/robot.md lists its arrays.
+
+The store is checked before a model loads. Poses, labels and calibration are read into memory at once, and images stay
+on disk until they are asked for.
+"""
 
 import hashlib
 import threading
@@ -12,135 +16,181 @@ from torch import Tensor
 
 from tiltyard.core.errors import TiltyardError, first_line, require
 from tiltyard.core.hashing import digest
-from tiltyard.robot.data.attributes import StoreAttributes, describe
+from tiltyard.robot.data.attributes import StoreAttributes, resolve_attributes
 from tiltyard.robot.data.instructions import Instructions
 from tiltyard.robot.policy.network import Layout
-from tiltyard.robot.policy.poses import WIDTHS, not_unit, read_poses
-from tiltyard.robot.settings import ModelSettings
+from tiltyard.robot.policy.poses import POSE_WIDTHS, has_non_unit_quaternion, read_poses
+from tiltyard.robot.settings import ModelSettings, RotationFormat
 
 _HASHED_IMAGES = 16
 _NOT_FINITE = "a value is not finite. Mend the row, or drop it"
 
 
 class ZarrStore:
+    """The rows of a store, checked and ready to train on.
+
+    Decoded images are cached up to `cache_bytes`. None is ever evicted: rows come shuffled, so that would gain nothing.
+    """
+
+    in_memory: dict[str, Tensor]
+    """Every array that training reads but the images, each with a first axis of rows."""
+    task_ids: Tensor
+    sentences: list[list[str]]
+    """For each row, the sentences to choose from."""
+
     def __init__(
-        self, path: Path, instructions: Instructions, settings: ModelSettings, dataset: str | None, room: float = 0
+        self,
+        path: Path,
+        instructions: Instructions,
+        settings: ModelSettings,
+        dataset: str | None,
+        cache_bytes: float = 0,
     ) -> None:
-        """`room` is the bytes of decoded images to keep. Rows come shuffled, so evicting one would gain nothing."""
-        self.path, self.room = path.expanduser(), room
-        self._kept: dict[int, dict[str, Tensor]] = {}
+        self.path = path.expanduser()
+        self.free_cache_bytes = cache_bytes
+        self._cache: dict[int, dict[str, Tensor]] = {}
         self._lock = threading.Lock()
         zarr = require("zarr", "robot")
         try:
             self._group = zarr.open_group(self.path, mode="r")
         except (OSError, ValueError, TypeError, KeyError) as error:
             raise TiltyardError(f"{path} is not a zarr group. Name a store, such as data/train.zarr.") from error
-        own = {key: value for key, value in self._group.attrs.items() if key in StoreAttributes.model_fields}
-        described = describe(StoreAttributes.parse(own, f"{path}, attributes"), dataset)
-        self.tasks, self.rig = described.tasks or instructions.tasks, described.rig
+        stored = {key: value for key, value in self._group.attrs.items() if key in StoreAttributes.model_fields}
+        attributes = resolve_attributes(StoreAttributes.parse(stored, f"{path}, attributes"), dataset)
+        self.tasks = attributes.tasks or instructions.tasks
 
-        self.size, views, _, height, width = self._array("rgb", "rows", "cameras", 3, "height", "width").shape
-        if self._group["rgb"].dtype != np.uint8 or not self.size:
-            raise TiltyardError(
-                f"{path}: rgb must hold rows of uint8. It holds {self.size} of {self._group['rgb'].dtype}."
-            )
-        self.cameras = described.camera_indices or list(range(views))
+        rgb = self._open_array("rgb", "rows", "cameras", 3, "height", "width")
+        self.size, views, _, height, width = rgb.shape
+        if rgb.dtype != np.uint8 or not self.size:
+            raise TiltyardError(f"{path}: rgb must hold rows of uint8. It holds {self.size} of {rgb.dtype}.")
+        self.cameras = attributes.camera_indices or list(range(views))
         if not set(self.cameras) <= set(range(views)):
             raise TiltyardError(f"{path}: rgb has {views} cameras, and {self.cameras} are asked for. Check --dataset.")
-        self._images = {"rgb": self._group["rgb"]}
-        self.small: dict[str, Tensor] = {}
+
+        self._images = {"rgb": rgb}
+        self.in_memory = {}
         if settings.model_type == "denoise3d" and "pcd" in self._group:
-            self._images["pcd"] = self._array("pcd", self.size, views, 3, height, width)
+            self._images["pcd"] = self._open_array("pcd", self.size, views, 3, height, width)
         elif settings.model_type == "denoise3d":
-            self._images["depth"] = self._array("depth", self.size, views, height, width)
-            for name, side in (("intrinsics", 3), ("extrinsics", 4)):
-                self.small[name] = self._whole(name, views, side, side)[:, self.cameras]
-                # Only the rotation of an extrinsic matrix is read, beside its translation.
-                self._refuse(
-                    name, self.small[name][..., :3, :3].det().abs() < 1e-6, "the matrix is singular. Calibrate it"
-                )
-        self._check_files()
-        self._read_poses(settings, described)
-        self._read_labels(instructions)
-        self.valid = self.small["valid"]
-        steps = self.valid.shape[1]
-        self.layout = Layout(cameras=len(self.cameras), steps=steps, instructions=self.instructions, rig=self.rig)
+            self._images["depth"] = self._open_array("depth", self.size, views, height, width)
+            self._load_calibration(views)
+        self._check_image_files()
+        self._load_poses(settings, attributes.rotation_format or settings.rotation_format)
+        sentences_by_task = self._load_labels(instructions)
+        self.valid = self.in_memory["valid"]
+        self.layout = Layout(
+            cameras=len(self.cameras), steps=self.valid.shape[1], instructions=sentences_by_task, rig=attributes.rig
+        )
 
     def __len__(self) -> int:
         return int(self.size)
 
     def read(self, rows: Sequence[int]) -> dict[str, Tensor]:
-        found = {row: self._kept[row] for row in rows if row in self._kept}
-        if missing := sorted(set(rows) - found.keys()):
-            arrays = {name: self._decoded(name, missing) for name in self._images}
-            fresh = {row: {name: array[at] for name, array in arrays.items()} for at, row in enumerate(missing)}
-            found |= fresh
-            with self._lock:
-                if (size := sum(array.nbytes for array in arrays.values())) <= self.room:
-                    self.room -= size
-                    self._kept.update(fresh)
-        images = {name: torch.stack([found[row][name] for row in rows]) for name in self._images}
-        return images | {name: array[list(rows)] for name, array in self.small.items()}
+        """Return copies of all the arrays of some rows. Any thread may call this."""
+        images_by_row = {row: self._cache[row] for row in rows if row in self._cache}
+        missing = sorted(set(rows) - images_by_row.keys())
+        if missing:
+            images_by_row |= self._decode_and_cache(missing)
+        images = {name: torch.stack([images_by_row[row][name] for row in rows]) for name in self._images}
+        return images | {name: array[list(rows)] for name, array in self.in_memory.items()}
 
     def fingerprint(self) -> str:
-        """Of every pose, label and sentence, but only of some images: the named data sets are too large to read."""
+        """Return a hash of every pose, label and sentence, and of some images.
+
+        The named data sets are too large to read all their images.
+        """
         rows = np.linspace(0, self.size - 1, _HASHED_IMAGES).astype(int).tolist()
-        arrays = [*self.small.values(), self.task_ids, *(self._decoded(name, rows) for name in self._images)]
+        arrays = [*self.in_memory.values(), self.task_ids, *(self._decode(name, rows) for name in self._images)]
         return digest([hashlib.sha256(array.numpy().tobytes()).hexdigest() for array in arrays], self.sentences)
 
-    def _read_poses(self, settings: ModelSettings, described: StoreAttributes) -> None:
-        spelling = described.rotation_format or settings.rotation_format
-        steps = self._array("action", self.size, "steps", "arms", WIDTHS[spelling]).shape[1]
-        valid = self._whole("valid", steps) > 0 if "valid" in self._group else torch.ones(self.size, steps).bool()
-        gaps = ~valid[:, :1] | (valid[:, 1:] > valid[:, :-1]).any(1, keepdim=True)
-        self._refuse("valid", gaps, "it must begin with true, and stay false once it is false")
-        # The last valid step replaces the padding, which could reach other steps by attention, or stretch the bounds.
-        order = torch.arange(steps).minimum(valid.sum(1, keepdim=True) - 1)[..., None, None]
-        kept = 1 if settings.keypose_only else steps
-        self.small["valid"] = valid[:, :kept]
-        # A trajectory's last stored change does not lead from the current pose to the keypose.
-        changes = settings.relative_action and "rel_action" in self._group and kept == steps
-        for name in ("proprioception", "action", *["rel_action"] * changes):
-            history = name == "proprioception"
-            poses = self._whole(name, "steps" if history else steps, "arms", WIDTHS[spelling], finite=False)
-            poses = poses if history else poses.take_along_dim(order, 1)
-            if poses.shape[2] != settings.arms:
-                raise TiltyardError(
-                    f"{self.path}: {name} has an arm count of {poses.shape[2]} in every row, and bimanual is "
-                    f"{str(settings.bimanual).lower()}. Pass --bimanual true for two arms, and false for one."
-                )
-            self._refuse(name, ~poses.isfinite(), _NOT_FINITE)
-            self._refuse(name, not_unit(poses), f"the quaternion's length is not 1. Check that poses are {spelling}")
-            self.small[name] = read_poses(poses if history else poses[:, -kept:], spelling)
-        if (stored := self.small["proprioception"].shape[1]) < settings.num_history:
-            raise TiltyardError(f"{self.path}: proprioception holds {stored} poses a row. Lower --num_history to that.")
+    def _load_calibration(self, views: int) -> None:
+        for name, side in (("intrinsics", 3), ("extrinsics", 4)):
+            matrices = self._load_array(name, views, side, side)[:, self.cameras]
+            # Only the rotation of an extrinsic matrix is read, beside its translation.
+            is_singular = matrices[..., :3, :3].det().abs() < 1e-6
+            self._refuse_rows(name, is_singular, "the matrix is singular. Calibrate it")
+            self.in_memory[name] = matrices
 
-    def _check_files(self) -> None:
-        """zarr reads a chunk that an unfinished copy lacks as zeros, without a word."""
+    def _check_image_files(self) -> None:
+        """Refuse a store that lacks a chunk, as an unfinished copy does. zarr would silently read it as zeros."""
         for name, array in self._images.items():
-            rows, rest = (array.shards or array.chunks)[0], (0,) * (array.ndim - 1)
-            keys = (array.metadata.encode_chunk_key((at, *rest)) for at in range(-(-self.size // rows)))
-            absent = torch.tensor([not (self.path / name / key).exists() for key in keys]).repeat_interleave(rows)
-            self._refuse(name, absent[: self.size], "the image is missing or all zeros. Copy it again, or drop the row")
+            rows_per_file = (array.shards or array.chunks)[0]
+            file_count = -(-self.size // rows_per_file)
+            other_axes = (0,) * (array.ndim - 1)
+            keys = (array.metadata.encode_chunk_key((index, *other_axes)) for index in range(file_count))
+            file_is_absent = torch.tensor([not (self.path / name / key).exists() for key in keys])
+            row_is_absent = file_is_absent.repeat_interleave(rows_per_file)[: self.size]
+            self._refuse_rows(name, row_is_absent, "the image is missing or all zeros. Copy it again, or drop the row")
 
-    def _read_labels(self, instructions: Instructions) -> None:
-        self.task_ids = self._whole("task_id").long()
-        unknown = (self.task_ids < 0) | (self.task_ids >= len(self.tasks))
-        self._refuse("task_id", unknown, f"there are only {len(self.tasks)} tasks. Check --dataset, or the attributes")
-        variations = self._whole("variation").long() if "variation" in self._group else torch.zeros_like(self.task_ids)
-        self.labels = list(zip(self.task_ids.tolist(), variations.tolist(), strict=True))
-        said = {label: instructions.sentences(self.tasks[label[0]], label[1]) for label in sorted(set(self.labels))}
-        self.sentences = [said[label] for label in self.labels]
-        """The choice of them for each row."""
-        self.instructions = {self.tasks[task]: instructions.sentences(self.tasks[task]) for task, _ in said}
+    def _load_poses(self, settings: ModelSettings, rotation_format: RotationFormat) -> None:
+        """Load the recent poses, the action steps that the policy predicts, and which of those steps are valid."""
+        pose_width = POSE_WIDTHS[rotation_format]
+        steps = self._open_array("action", self.size, "steps", "arms", pose_width).shape[1]
+        predicted_steps = 1 if settings.keypose_only else steps
+        valid = self._load_array("valid", steps) > 0 if "valid" in self._group else torch.ones(self.size, steps).bool()
+        has_gap = ~valid[:, :1] | (valid[:, 1:] > valid[:, :-1]).any(1, keepdim=True)
+        self._refuse_rows("valid", has_gap, "it must begin with true, and stay false once it is false")
+        self.in_memory["valid"] = valid[:, :predicted_steps]
 
-    def _array(self, name: str, *shape: int | str) -> Any:
-        """A word in `shape` stands for any length."""
+        history = self._load_array("proprioception", "steps", "arms", pose_width, check_finite=False)
+        self._check_poses("proprioception", history, settings, rotation_format)
+        self.in_memory["proprioception"] = read_poses(history, rotation_format)
+
+        names = ["action"]
+        # A trajectory's last stored delta does not lead from the current pose to the keypose.
+        if settings.relative_action and "rel_action" in self._group and predicted_steps == steps:
+            names.append("rel_action")
+        # The last valid step replaces the padding, which could reach other steps by attention, or stretch the bounds.
+        source_steps = torch.arange(steps).minimum(valid.sum(1, keepdim=True) - 1)[..., None, None]
+        for name in names:
+            poses = self._load_array(name, steps, "arms", pose_width, check_finite=False)
+            poses = poses.take_along_dim(source_steps, 1)
+            self._check_poses(name, poses, settings, rotation_format)
+            self.in_memory[name] = read_poses(poses[:, -predicted_steps:], rotation_format)
+
+        if history.shape[1] < settings.num_history:
+            raise TiltyardError(
+                f"{self.path}: proprioception holds {history.shape[1]} poses a row. Lower --num_history to that."
+            )
+
+    def _check_poses(self, name: str, poses: Tensor, settings: ModelSettings, rotation_format: RotationFormat) -> None:
+        if poses.shape[2] != settings.arms:
+            raise TiltyardError(
+                f"{self.path}: {name} has an arm count of {poses.shape[2]} in every row, and bimanual is "
+                f"{str(settings.bimanual).lower()}. Pass --bimanual true for two arms, and false for one."
+            )
+        self._refuse_rows(name, ~poses.isfinite(), _NOT_FINITE)
+        reason = f"the quaternion's length is not 1. Check that poses are {rotation_format}"
+        self._refuse_rows(name, has_non_unit_quaternion(poses), reason)
+
+    def _load_labels(self, instructions: Instructions) -> dict[str, list[str]]:
+        """Set each row's task and sentences. Return all the sentences of each task that has rows."""
+        self.task_ids = self._load_array("task_id").long()
+        is_unknown = (self.task_ids < 0) | (self.task_ids >= len(self.tasks))
+        reason = f"there are only {len(self.tasks)} tasks. Check --dataset, or the attributes"
+        self._refuse_rows("task_id", is_unknown, reason)
+        if "variation" in self._group:
+            variations = self._load_array("variation").long()
+        else:
+            variations = torch.zeros_like(self.task_ids)
+
+        labels = list(zip(self.task_ids.tolist(), variations.tolist(), strict=True))
+        by_label = {
+            (task_id, variation): instructions.sentences(self.tasks[task_id], variation)
+            for task_id, variation in sorted(set(labels))
+        }
+        self.sentences = [by_label[label] for label in labels]
+        return {self.tasks[task_id]: instructions.sentences(self.tasks[task_id]) for task_id, _ in by_label}
+
+    def _open_array(self, name: str, *shape: int | str) -> Any:
+        """Return a zarr array, unread, after checking its shape and type. A word in `shape` stands for any length."""
         array = self._group.get(name)
         if not hasattr(array, "shape"):
             raise TiltyardError(f"{self.path} has no array {name!r}. It has: {', '.join(sorted(self._group))}.")
-        wrong = (isinstance(want, int) and want != got for want, got in zip(shape, array.shape, strict=False))
-        if len(shape) != array.ndim or any(wrong) or 0 in array.shape[1:] or array.dtype.kind not in "biuf":
+        fits = array.ndim == len(shape) and all(
+            isinstance(expected, str) or length == expected for expected, length in zip(shape, array.shape, strict=True)
+        )
+        if not fits or 0 in array.shape[1:] or array.dtype.kind not in "biuf":
             raise TiltyardError(
                 f"{self.path}: {name} holds {array.dtype} of shape {array.shape}. "
                 f"It must hold numbers of shape ({', '.join(map(str, shape))})."
@@ -149,27 +199,42 @@ class ZarrStore:
             raise TiltyardError(f"{self.path}: {name} holds {array.dtype}. Convert it to metres, as floats.")
         return array
 
-    def _whole(self, name: str, *shape: int | str, finite: bool = True) -> Tensor:
-        array = self._array(name, self.size, *shape)
+    def _load_array(self, name: str, *row_shape: int | str, check_finite: bool = True) -> Tensor:
+        """Read a whole array as float32."""
+        array = self._open_array(name, self.size, *row_shape)
         try:
             values = torch.from_numpy(array[:].astype(np.float32))
         except (OSError, RuntimeError, ValueError) as error:
             raise TiltyardError(f"{self.path}: {name} is damaged ({first_line(error)}). Copy it again.") from error
-        self._refuse(name, ~values.isfinite() & finite, _NOT_FINITE)
+        if check_finite:
+            self._refuse_rows(name, ~values.isfinite(), _NOT_FINITE)
         return values
 
-    def _decoded(self, name: str, rows: list[int]) -> Tensor:
+    def _decode_and_cache(self, rows: list[int]) -> dict[int, dict[str, Tensor]]:
+        arrays = {name: self._decode(name, rows) for name in self._images}
+        images_by_row = {row: {name: array[index] for name, array in arrays.items()} for index, row in enumerate(rows)}
+        size = sum(array.nbytes for array in arrays.values())
+        with self._lock:
+            if size <= self.free_cache_bytes:
+                self.free_cache_bytes -= size
+                self._cache.update(images_by_row)
+        return images_by_row
+
+    def _decode(self, name: str, rows: list[int]) -> Tensor:
+        """Read some rows of an array of images, from the cameras in use."""
         try:
             return torch.from_numpy(self._images[name].oindex[rows, self.cameras])
         except (OSError, RuntimeError, ValueError) as error:
-            for row in rows if len(rows) > 1 else ():
-                self._decoded(name, [row])
+            if len(rows) > 1:  # Read each row alone, so that the error names the damaged one.
+                for row in rows:
+                    self._decode(name, [row])
             raise TiltyardError(
                 f"{self.path}: {name}, row {rows[0]} is damaged ({first_line(error)}). Copy the store again."
             ) from error
 
-    def _refuse(self, name: str, faulty: Tensor, reason: str) -> None:
-        rows = faulty.reshape(self.size, -1).any(1).nonzero().flatten().tolist()
+    def _refuse_rows(self, name: str, is_faulty: Tensor, reason: str) -> None:
+        """Raise an error that names the first row in which `is_faulty` (rows, ...) is true anywhere, if any."""
+        rows = is_faulty.reshape(self.size, -1).any(1).nonzero().flatten().tolist()
         if rows:
             more = f" (and {len(rows) - 1:,} more)" if len(rows) > 1 else ""
             raise TiltyardError(f"{self.path}: {name}, row {rows[0]}{more}: {reason}.")

@@ -1,4 +1,4 @@
-"""Image and text encoders: any that transformers loads, or small built-in ones that train from nothing."""
+"""Image and text encoders: any that transformers loads, or small built-in ones that train from scratch."""
 
 import re
 import zlib
@@ -17,131 +17,157 @@ from tiltyard.models.locate import Located, locate, read_json
 from tiltyard.robot.policy.attention import sinusoid
 from tiltyard.robot.settings import SCRATCH, ModelSettings
 
-_CLIP, _MINILM = "openai/clip-vit-base-patch32", "sentence-transformers/all-MiniLM-L6-v2"
-_IMAGENET = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
-_BUCKETS, _WORD_WIDTH, _MOST_TOKENS = 4096, 32, 77
+_CLIP = "openai/clip-vit-base-patch32"
+_MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+_IMAGENET_SCALING = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
+_HASH_BUCKETS = 4096
+_SCRATCH_WORD_WIDTH = 32
+_MAX_TOKENS = 77
 
 
 class ImageEncoder(nn.Module):
-    """Images (N, 3, H, W) from 0 to 1, to feature maps. With no `model`, two convolutions."""
+    """Turns images into feature maps, with a pretrained `model` or else with two convolutions."""
 
-    def __init__(self, model: Any = None, scaling: dict[str, list[float]] = _IMAGENET) -> None:
+    def __init__(self, model: Any = None, scaling: dict[str, list[float]] = _IMAGENET_SCALING) -> None:
         super().__init__()
-        self.pretrained, self.scaling = model is not None, scaling
+        self.pretrained = model is not None
+        self.scaling = scaling
         self.model: Any = model or nn.Sequential(
-            nn.Conv2d(3, 24, 4, 4), nn.ReLU(), nn.Conv2d(24, 48, 3, 2, 1), nn.ReLU()
+            nn.Conv2d(3, 24, kernel_size=4, stride=4),
+            nn.ReLU(),
+            nn.Conv2d(24, 48, kernel_size=3, stride=2, padding=1),
+            nn.ReLU(),
         )
 
     def forward(self, images: Tensor) -> list[Tensor]:
-        mean, std = (images.new_tensor(self.scaling[name])[:, None, None] for name in _IMAGENET)
+        """Return maps (images, channels, rows, columns) at one scale or more, of (images, 3, H, W) from 0 to 1."""
+        mean = images.new_tensor(self.scaling["image_mean"])[:, None, None]
+        std = images.new_tensor(self.scaling["image_std"])[:, None, None]
         images = ((images - mean) / std).contiguous(memory_format=torch.channels_last)
         if not self.pretrained:
             return [self.model(images)]
-        if not hasattr(self.model.config, "num_attention_heads"):  # Convolutional: the last three scales.
+        if not hasattr(self.model.config, "num_attention_heads"):  # A convolutional model gives its last three scales.
             return list(self.model(images, output_hidden_states=True).hidden_states[-3:])
+
+        # A vision transformer needs whole patches. They are its last tokens, after any class or register tokens.
         patch = self.model.config.patch_size
-        down, across = (max(1, round(side / patch)) for side in images.shape[-2:])
-        images = functional.interpolate(images, (down * patch, across * patch), mode="bilinear")
-        tokens = self.model(images, interpolate_pos_encoding=True).last_hidden_state[:, -down * across :]
-        return [tokens.mT.unflatten(2, (down, across))]
+        rows, columns = (max(1, round(side / patch)) for side in images.shape[-2:])
+        images = functional.interpolate(images, (rows * patch, columns * patch), mode="bilinear")
+        tokens = self.model(images, interpolate_pos_encoding=True).last_hidden_state[:, -rows * columns :]
+        return [tokens.mT.unflatten(2, (rows, columns))]
 
 
 class TextEncoder(nn.Module):
-    """Token ids and their mask to features. With no `model`, an embedding of hashed words."""
+    """Turns a sentence into a feature for each token, with a pretrained `model` or else by embedding hashed words."""
 
     def __init__(self, model: Any = None, tokenizer: Tokenizer | None = None) -> None:
         super().__init__()
-        self.pretrained, self.tokenizer = model is not None, tokenizer
-        self.model = model or nn.Embedding(_BUCKETS, _WORD_WIDTH)
+        self.pretrained = model is not None
+        self.tokenizer = tokenizer
+        self.model = model or nn.Embedding(_HASH_BUCKETS, _SCRATCH_WORD_WIDTH)
         if tokenizer:
             tokenizer.no_padding()
-            tokenizer.enable_truncation(min(_MOST_TOKENS, getattr(model.config, "max_position_embeddings", 512)))
+            tokenizer.enable_truncation(min(_MAX_TOKENS, getattr(model.config, "max_position_embeddings", 512)))
 
     def tokenize(self, sentence: str) -> Tensor:
+        """Return a sentence's token ids. Hashed words begin with an empty one, so there is always at least one."""
         if self.tokenizer:
             return torch.tensor(self.tokenizer.encode(sentence).ids)
-        words = ["", *re.findall(r"\w+", sentence.casefold())][:_MOST_TOKENS]
-        return torch.tensor([zlib.crc32(word.encode()) % _BUCKETS for word in words])
+        words = ["", *re.findall(r"\w+", sentence.casefold())][:_MAX_TOKENS]
+        return torch.tensor([zlib.crc32(word.encode()) % _HASH_BUCKETS for word in words])
 
     def forward(self, ids: Tensor, mask: Tensor) -> Tensor:
+        """Return features (B, length, width) of `ids` (B, length). `mask` is false for padding."""
         if self.pretrained:
             return self.model(input_ids=ids, attention_mask=mask).last_hidden_state
-        return self.model(ids) + sinusoid(torch.arange(ids.shape[1], device=ids.device), _WORD_WIDTH)
+        return self.model(ids) + sinusoid(torch.arange(ids.shape[1], device=ids.device), _SCRATCH_WORD_WIDTH)
 
 
 @dataclass
 class Encoders:
+    """A policy's two encoders."""
+
     image: ImageEncoder
     text: TextEncoder
 
-    def describe(self) -> dict[str, Any]:
-        """All that `rebuild` needs but the weights and the tokenizer."""
-        towers: dict[str, Any] = {"image": self.image, "text": self.text}
-        configs = {name: tower.model.config.to_dict() if tower.pretrained else None for name, tower in towers.items()}
-        return configs | {"scaling": self.image.scaling}
+    def config(self) -> dict[str, Any]:
+        """Return all that `encoders_from_config` needs but the tokenizer."""
+        return {
+            "image": self.image.model.config.to_dict() if self.image.pretrained else None,
+            "text": self.text.model.config.to_dict() if self.text.pretrained else None,
+            "scaling": self.image.scaling,
+        }
 
 
-def padded(sequences: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    """One tensor, and the mask of what is not padding."""
-    masks = [torch.ones(len(one), dtype=torch.bool, device=one.device) for one in sequences]
-    return nn.utils.rnn.pad_sequence(list(sequences), True), nn.utils.rnn.pad_sequence(masks, True)
+def pad_with_mask(sequences: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """Return sequences padded into one tensor, and a mask that is false for the padding."""
+    masks = [torch.ones(len(sequence), dtype=torch.bool, device=sequence.device) for sequence in sequences]
+    padded = nn.utils.rnn.pad_sequence(list(sequences), batch_first=True)
+    return padded, nn.utils.rnn.pad_sequence(masks, batch_first=True)
 
 
-def find_sources(settings: ModelSettings) -> tuple[Located | None, Located | None]:
-    """The folders of the pretrained image and text encoders."""
+def locate_encoders(settings: ModelSettings) -> tuple[Located | None, Located | None]:
+    """Return where the pretrained image and text encoders are. None stands for one that trains from scratch."""
 
     def find(name: str) -> Located | None:
-        return None if name == SCRATCH else locate(_CLIP if name == "clip" else name)
+        if name == SCRATCH:
+            return None
+        return locate(_CLIP if name == "clip" else name)
 
     image = find(settings.backbone)
+    # A backbone with a text tower of its own, such as CLIP, serves as both.
     if not settings.text_encoder and image and "text_config" in read_json(image.folder / "config.json"):
         return image, image
     return image, find(settings.text_encoder or _MINILM)
 
 
 def load_encoders(image: Located | None, text: Located | None) -> Encoders:
+    """Load the encoders that `locate_encoders` found, with their pretrained weights."""
     encoders = Encoders(ImageEncoder(), TextEncoder())
     if image:
         path = image.folder / "preprocessor_config.json"
-        given = read_json(path) if path.exists() else {}
-        scaling = {name: given.get(name) or default for name, default in _IMAGENET.items()}
-        encoders.image = ImageEncoder(_tower(image, "vision_config", "pixel_values", "--backbone"), scaling)
+        preprocessing = read_json(path) if path.exists() else {}
+        scaling = {name: preprocessing.get(name) or default for name, default in _IMAGENET_SCALING.items()}
+        model = _load_tower(image, config_name="vision_config", input_name="pixel_values", flag="--backbone")
+        encoders.image = ImageEncoder(model, scaling)
     if text:
         from transformers import AutoTokenizer
 
-        model = _tower(text, "text_config", "input_ids", "--text_encoder")
+        model = _load_tower(text, config_name="text_config", input_name="input_ids", flag="--text_encoder")
         tokenizer = AutoTokenizer.from_pretrained(text.folder).backend_tokenizer
         encoders.text = TextEncoder(model, tokenizer)
     return encoders
 
 
-def rebuild(described: dict[str, Any], tokenizer: Tokenizer | None) -> Encoders:
-    """Encoders of the right shape, whose weights are still to be loaded."""
-
-    def tower(config: dict[str, Any] | None) -> Any:
-        if config is None:
-            return None
-        from transformers import CONFIG_MAPPING, AutoModel
-
-        return AutoModel.from_config(CONFIG_MAPPING[config["model_type"]].from_dict(config), dtype=torch.float32)
-
-    image = ImageEncoder(tower(described["image"]), described["scaling"])
-    return Encoders(image, TextEncoder(tower(described["text"]), tokenizer))
+def encoders_from_config(config: dict[str, Any], tokenizer: Tokenizer | None) -> Encoders:
+    """Return encoders of the shape that `Encoders.config` describes, whose weights are still to be loaded."""
+    image = ImageEncoder(_untrained_model(config["image"]), config["scaling"])
+    text = TextEncoder(_untrained_model(config["text"]), tokenizer)
+    return Encoders(image, text)
 
 
-def _tower(source: Located, part: str, reads: str, flag: str) -> Any:
-    """A whole model or, of one with two towers such as CLIP, the `part`."""
+def _untrained_model(config: dict[str, Any] | None) -> Any:
+    if config is None:
+        return None
+    from transformers import CONFIG_MAPPING, AutoModel
+
+    return AutoModel.from_config(CONFIG_MAPPING[config["model_type"]].from_dict(config), dtype=torch.float32)
+
+
+def _load_tower(source: Located, config_name: str, input_name: str, flag: str) -> Any:
+    """Load a whole model or, of one with two towers such as CLIP, the tower that `config_name` describes."""
     from transformers import AutoModel
 
     silence_transformers()
     try:
         model = AutoModel.from_pretrained(source.folder, dtype=torch.float32, trust_remote_code=False)
-        if hasattr(model.config, part):
-            whole, model = model, AutoModel.from_config(getattr(model.config, part), dtype=torch.float32)
-            name = part.replace("config", "model")
-            getattr(model, name, model).load_state_dict(getattr(whole, name).state_dict())
+        if hasattr(model.config, config_name):
+            tower_name = config_name.replace("config", "model")
+            tower = AutoModel.from_config(getattr(model.config, config_name), dtype=torch.float32)
+            getattr(tower, tower_name, tower).load_state_dict(getattr(model, tower_name).state_dict())
+            model = tower
     except (OSError, ValueError, ImportError, AttributeError, RuntimeError) as error:
         raise TiltyardError(f"{flag} {source.name} does not load: {first_line(error)}. Name another.") from error
-    if model.main_input_name != reads or model.config.is_encoder_decoder:
-        raise TiltyardError(f"{flag} {source.name} is not an encoder of {reads}. Name another.")
+    if model.main_input_name != input_name or model.config.is_encoder_decoder:
+        raise TiltyardError(f"{flag} {source.name} is not an encoder of {input_name}. Name another.")
     return model

@@ -1,25 +1,30 @@
-"""A network for plain vectors, such as joint angles, with any number of colour cameras or none."""
+"""The network for plain vectors, such as joint angles, with any number of colour cameras or none.
 
-from itertools import zip_longest
+Each action step is a token, which attends to the sentence and the images. The recent states and the last two actions
+form one vector of proprioception, which conditions every layer.
+"""
+
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from tiltyard.robot.policy.attention import AttentionLayer, KeyValues, mlp, normalised, sinusoid
+from tiltyard.robot.policy.attention import AttentionLayer, KeyValues, layer_norm, mlp, sinusoid
 from tiltyard.robot.policy.encoders import Encoders
 from tiltyard.robot.policy.head import TIME_SCALE
 from tiltyard.robot.policy.network import Denoiser, Inputs, Layout, Targets
-from tiltyard.robot.policy.scene import tokens_of
+from tiltyard.robot.policy.scene import image_tokens
 from tiltyard.robot.settings import ModelSettings
 
-# A joint that hardly moved in training is scaled as if it had moved this share of the usual, and counts little.
-_FLOOR, _TINY, _FARTHEST = 0.05, 1e-6, 10
+# A joint that hardly moved in training is scaled as if it had this share of the median spread, and so counts little.
+_MIN_SHARE_OF_SPREAD = 0.05
+_MIN_SPREAD = 1e-6
+_MAX_DEVIATIONS = 10  # Standardised inputs are clamped to this.
 
 
 class Standardizer(nn.Module):
-    """To and from numbers of mean 0 and spread 1. The last axis counts joints."""
+    """Scales values to mean 0 and standard deviation 1, and back. The last axis counts joints."""
 
     mean: Tensor
     spread: Tensor
@@ -30,101 +35,142 @@ class Standardizer(nn.Module):
         self.register_buffer("spread", torch.ones(shape))
 
     def fit(self, values: Tensor) -> None:
-        spread, mean = torch.std_mean(values, 0, correction=0)
-        self.mean, self.spread = mean, spread.maximum(_FLOOR * spread.quantile(0.5, -1, keepdim=True)).clamp_min(_TINY)
+        """Take the mean and the standard deviation from `values` (rows, *shape)."""
+        spread, self.mean = torch.std_mean(values, 0, correction=0)
+        floor = _MIN_SHARE_OF_SPREAD * spread.quantile(0.5, -1, keepdim=True)
+        self.spread = spread.maximum(floor).clamp_min(_MIN_SPREAD)
 
     def forward(self, values: Tensor) -> Tensor:
         return (values - self.mean) / self.spread
 
+    def inverse(self, standardised: Tensor) -> Tensor:
+        """Return standardised values in their original units."""
+        return standardised * self.spread + self.mean
+
 
 class JointNetwork(Denoiser):
-    losses, metrics = ("action_loss",), ("action_error",)
+    """The network for LeRobot data. It denoises standardised actions, (T, joints)."""
+
+    loss_names = ("action_loss",)
+    metric_names = ("action_error",)
 
     def __init__(self, settings: ModelSettings, layout: Layout, encoders: Encoders) -> None:
         super().__init__(settings, layout, encoders)
         assert layout.joints
-        width, heads, dropout = settings.embedding_dim, settings.num_attn_heads, settings.dropout
-        joints, history, self.shape = layout.joints, settings.num_history, (layout.steps, len(layout.joints.action))
-        self.relative = settings.relative_action and len(joints.state) == len(joints.action)
-        self.states, self.actions = Standardizer(history, len(joints.state)), Standardizer(*self.shape)
-        self.commands, known = Standardizer(2, self.shape[1]), history * len(joints.state) + 2 * self.shape[1] + 1
+        width = settings.embedding_dim
+        state_width = len(layout.joints.state)
+        action_width = len(layout.joints.action)
+        # The recent states, the last two actions, and a flag that says whether those are unknown.
+        proprioception_width = settings.num_history * state_width + 2 * action_width + 1
+        self.noise_shape = (layout.steps, action_width)
+        self.relative = settings.relative_action and state_width == action_width
+        self.states = Standardizer(settings.num_history, state_width)
+        self.actions = Standardizer(layout.steps, action_width)
+        self.commands = Standardizer(2, action_width)  # For the last two actions.
 
         def layers(count: int) -> nn.ModuleList:
-            return nn.ModuleList(AttentionLayer(width, heads, dropout, modulated=True, wide=2) for _ in range(count))
+            return nn.ModuleList(
+                AttentionLayer(width, settings.num_attn_heads, settings.dropout, modulated=True, expansion=2)
+                for _ in range(count)
+            )
 
+        map_widths = self.map_widths if layout.cameras else []
         self.scene: Any = nn.ModuleDict(
-            {"words": nn.Linear(self.word_width, width), "state": mlp(known, 4 * width, width)}
-            | {"laterals": nn.ModuleList(nn.Conv2d(size, width, 1) for size in self.map_widths if layout.cameras)}
+            {
+                "words": nn.Linear(self.word_width, width),
+                "state": mlp(proprioception_width, 4 * width, width),
+                "laterals": nn.ModuleList(nn.Conv2d(channels, width, kernel_size=1) for channels in map_widths),
+            }
         )
         self.head: Any = nn.ModuleDict(
-            {"action": nn.Linear(self.shape[1], width), "time": mlp(width, width, width)}
-            | {"looking": layers(2), "shared": layers(settings.num_shared_attn_layers)}
-            | {"output": mlp(width, 2 * width, self.shape[1])}
+            {
+                "action": nn.Linear(action_width, width),
+                "time": mlp(width, width, width),
+                "looking": layers(2),  # Cross-attention to the sentence and the images.
+                "shared": layers(settings.num_shared_attn_layers),  # Self-attention.
+                "output": mlp(width, 2 * width, action_width),
+            }
         )
-        # Much of the near future is linear in the recent states, and that should not have to pass through a token.
-        self.straight = nn.Linear(known, layout.steps * self.shape[1])
-        for weight in (self.straight.weight, self.head.get_parameter("output.2.weight")):
-            nn.init.zeros_(weight)
+        # A linear shortcut. Much of the near future is linear in the recent states, and need not pass through a token.
+        self.straight = nn.Linear(proprioception_width, layout.steps * action_width)
+        nn.init.zeros_(self.straight.weight)
+        nn.init.zeros_(self.head.output[-1].weight)
         self.views = nn.Parameter(torch.randn(layout.cameras, 1, width) * 0.02) if layout.cameras else None
 
-    def fit_scales(self, rows: dict[str, Tensor], margin: float) -> None:
-        self.states.fit(_with_changes(rows["proprioception"]))
-        commands = _with_changes(self.learned(rows["commands"], rows["proprioception"]))
-        if (given := commands.isfinite().flatten(1).all(1)).any():
-            self.commands.fit(commands[given])
-        self.actions.fit(self.learned(rows["action"], rows["proprioception"]))
-
-    def learned(self, actions: Tensor, history: Tensor) -> Tensor:
+    def to_targets(self, actions: Tensor, history: Tensor) -> Tensor:
         return actions - history[:, -1:] if self.relative else actions
 
+    def to_actions(self, estimated: Tensor, history: Tensor) -> Tensor:
+        actions = self.actions.inverse(estimated)
+        return actions + history[:, -1:] if self.relative else actions
+
+    def fit_scales(self, rows: dict[str, Tensor], margin: float) -> None:
+        history = rows["proprioception"]
+        self.states.fit(_deltas_and_newest(history))
+        last_actions = _deltas_and_newest(self.to_targets(rows["last_actions"], history))
+        is_known = last_actions.isfinite().flatten(1).all(1)
+        if is_known.any():
+            self.commands.fit(last_actions[is_known])
+        self.actions.fit(self.to_targets(rows["action"], history))
+
     def forward(self, inputs: Inputs, targets: Targets) -> Tensor:
-        """(B, 1): the loss, a mean over draws and joints, summed over valid steps."""
-        clean, (time, kept, added) = self.actions(targets.actions)[:, None], targets.times.unbind(-1)
-        noisy = kept[..., None, None] * clean + added[..., None, None] * targets.noise
-        errors = (self.estimate(*self.encode(inputs), inputs.history, noisy, time) - clean).abs()
+        """Return the L1 loss (B, 1): a mean over draws and joints, summed over valid steps."""
+        clean = self.actions(targets.actions)[:, None]
+        time, clean_weight, noise_weight = targets.times.unbind(-1)
+        noisy = clean_weight[..., None, None] * clean + noise_weight[..., None, None] * targets.noise
+        proprioception, contexts = self.encode(inputs)
+        errors = (self.estimate(proprioception, contexts, inputs.history, noisy, time) - clean).abs()
         return (errors.mean((1, 3)) * targets.valid).sum(1, keepdim=True)
 
     def encode(self, inputs: Inputs) -> tuple[Tensor, list[KeyValues]]:
-        maps, words = self.features(inputs)
-        tokens, mask = self.scene.words(words), inputs.mask
+        """Return the vector of proprioception, and the keys and values of the sentence and the images."""
+        maps, words = self.encoder_features(inputs)
+        tokens = self.scene.words(words)
+        mask = inputs.word_mask
         if self.views is not None:
-            seen = tokens_of(self.scene.laterals, maps, inputs.grid, len(words))
-            places = sinusoid(torch.arange(seen.shape[2], device=seen.device), seen.shape[3])
-            tokens = torch.cat([tokens, (seen + self.views + places).flatten(1, 2)], 1)
+            patches = image_tokens(self.scene.laterals, maps, inputs.grid, len(words))
+            index_embedding = sinusoid(torch.arange(patches.shape[2], device=patches.device), patches.shape[3])
+            tokens = torch.cat([tokens, (patches + self.views + index_embedding).flatten(1, 2)], 1)
             mask = functional.pad(mask, (0, tokens.shape[1] - mask.shape[1]), value=True)
-        assert inputs.commands is not None
-        commands = self.commands(_with_changes(self.learned(inputs.commands, inputs.history))).flatten(1)
-        parts = self.states(_with_changes(inputs.history)).flatten(1), commands.nan_to_num(0), commands[:, :1].isnan()
-        known = torch.cat(parts, 1).clamp(-_FARTHEST, _FARTHEST)
-        tokens = normalised(tokens)
-        return known, [layer.remember(tokens, mask=mask) for layer in self.head.looking]
+        tokens = layer_norm(tokens)
+        return self._proprioception(inputs), [layer.key_values(tokens, mask=mask) for layer in self.head.looking]
 
     def estimate(
-        self, known: Tensor, memories: list[KeyValues], history: Tensor, noisy: Tensor, time: Tensor
+        self, encoded: Tensor, contexts: list[KeyValues], history: Tensor, noisy: Tensor, time: Tensor
     ) -> Tensor:
-        """`noisy` is (B, draws, T, joints)."""
-        head, width = self.head, self.settings.embedding_dim
-        state = self.scene.state(known).repeat_interleave(noisy.shape[1], 0)
-        condition = functional.silu(head.time(sinusoid(time.flatten() * TIME_SCALE, width)) + state)
-        order = sinusoid(torch.arange(noisy.shape[2], device=noisy.device), width)
-        tokens = head.action(noisy.flatten(0, 1)) + order + state[:, None]
-        for layer, memory in zip_longest([*head.looking, *head.shared], memories):
-            tokens = layer(tokens, None, memory, condition)
+        _, draws, steps, _ = noisy.shape
+        width = self.settings.embedding_dim
+        state = self.scene.state(encoded).repeat_interleave(draws, 0)
+        condition = functional.silu(self.head.time(sinusoid(time.flatten() * TIME_SCALE, width)) + state)
+        step_embedding = sinusoid(torch.arange(steps, device=noisy.device), width)
+        tokens = self.head.action(noisy.flatten(0, 1)) + step_embedding + state[:, None]
+        for layer, context in zip(self.head.looking, contexts, strict=True):
+            tokens = layer(tokens, context=context, condition=condition)
+        for layer in self.head.shared:
+            tokens = layer(tokens, condition=condition)
         with torch.autocast(noisy.device.type, enabled=False):
-            found: Tensor = head.output(normalised(tokens.float())).view_as(noisy)
-            return found + self.straight(known).view(-1, 1, *self.shape)
+            estimated: Tensor = self.head.output(layer_norm(tokens.float())).view_as(noisy)
+            return estimated + self.straight(encoded).view(-1, 1, *self.noise_shape)
 
-    def spelled(self, found: Tensor, history: Tensor) -> Tensor:
-        actions = found * self.actions.spread + self.actions.mean
-        return actions + history[:, -1:] if self.relative else actions
+    def step_metrics(self, predicted: Tensor, recorded: Tensor) -> Tensor:
+        return (predicted - recorded).abs().mean(-1, keepdim=True)
 
-    def closeness(self, found: Tensor, truth: Tensor) -> Tensor:
-        return (found - truth).abs().mean(-1, keepdim=True)
+    def selection_score(self, metrics: dict[str, float]) -> float:
+        return -metrics["action_error"]
 
-    def merit(self, figures: dict[str, float]) -> float:
-        return -figures["action_error"]
+    def _proprioception(self, inputs: Inputs) -> Tensor:
+        """Return the recent states and the last two actions as one standardised vector for each row."""
+        assert inputs.last_actions is not None
+        states = self.states(_deltas_and_newest(inputs.history)).flatten(1)
+        last_actions = self.to_targets(inputs.last_actions, inputs.history)
+        last_actions = self.commands(_deltas_and_newest(last_actions)).flatten(1)
+        is_unknown = last_actions[:, :1].isnan()
+        return torch.cat([states, last_actions.nan_to_num(0), is_unknown], 1).clamp(-_MAX_DEVIATIONS, _MAX_DEVIATIONS)
 
 
-def _with_changes(history: Tensor) -> Tensor:
-    """The steps from each state to the next, then the newest. They are far smaller than the states themselves."""
+def _deltas_and_newest(history: Tensor) -> Tensor:
+    """Return the change from each step of (B, steps, joints) to the next, and then the newest step.
+
+    The changes are far smaller than the values themselves, so they need a scale of their own.
+    """
     return torch.cat([history.diff(dim=1), history[:, -1:]], 1)

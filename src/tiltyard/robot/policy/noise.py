@@ -1,6 +1,7 @@
-"""How actions are noised in training, and the way back. Time runs from 0, clean, to 1, pure noise.
+"""Flow matching and diffusion: how actions are noised in training, and how noise is turned back into actions.
 
-The network always estimates the clean action. A flow's velocity and a diffusion's noise both follow from that.
+Time runs from 0, a clean action, to 1, pure noise. The network always estimates the clean action, since a flow's
+velocity and a diffusion's noise both follow from that.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,22 +17,24 @@ from torch import Tensor
 from tiltyard.core.errors import TiltyardError, require
 from tiltyard.robot.settings import ModelSettings
 
-_LAWS: dict[str, Callable[[np.random.Generator, int], NDArray[np.float64]]] = {
-    "rectified_flow": lambda draw, count: expit(draw.normal(0, 1.5, count)),
-    "unit": lambda draw, count: expit(draw.normal(0, 1, count)),
-    "pi0": lambda draw, count: draw.beta(1.5, 1, count).clip(max=0.999),
-    "flow_uniform": lambda draw, count: draw.random(count),
+# The flows differ only in the distribution of their training times.
+_FLOW_TIMES: dict[str, Callable[[np.random.Generator, int], NDArray[np.float64]]] = {
+    "rectified_flow": lambda rng, count: expit(rng.normal(0, 1.5, count)),
+    "unit": lambda rng, count: expit(rng.normal(0, 1, count)),
+    "pi0": lambda rng, count: rng.beta(1.5, 1, count).clip(max=0.999),
+    "flow_uniform": lambda rng, count: rng.random(count),
 }
 
 
-def draw_times(settings: ModelSettings, draw: np.random.Generator, count: int) -> NDArray[np.float64]:
-    """(count, 3): each time, and the weights that the clean action and the noise have at it."""
-    if settings.denoise_model in _LAWS:
-        times = _LAWS[settings.denoise_model](draw, count)
+def draw_times(settings: ModelSettings, rng: np.random.Generator, count: int) -> NDArray[np.float64]:
+    """Return (count, 3): random training times, and the weights of the clean action and of the noise at each."""
+    if settings.denoise_model in _FLOW_TIMES:
+        times = _FLOW_TIMES[settings.denoise_model](rng, count)
         return np.column_stack([times, 1 - times, times])
-    levels = draw.integers(settings.denoise_timesteps, size=count)
-    kept = _signal(settings.denoise_timesteps)[levels]
-    return np.column_stack([(levels + 1) / settings.denoise_timesteps, kept**0.5, (1 - kept) ** 0.5])
+    levels = rng.integers(settings.denoise_timesteps, size=count)
+    times = (levels + 1) / settings.denoise_timesteps
+    alphas = _alphas_cumprod(settings.denoise_timesteps)[levels]
+    return np.column_stack([times, alphas**0.5, (1 - alphas) ** 0.5])
 
 
 def denoise(
@@ -42,13 +45,21 @@ def denoise(
     steps: int,
     device: torch.device,
 ) -> Tensor:
-    """The last of `estimate(noisy, time)`, which opens with the clean action. A row has its own generator."""
-    noisy, width = torch.stack([torch.randn(*shape, generator=one) for one in generators]).to(device), shape[-1]
-    if settings.denoise_model in _LAWS:
-        for left in range(steps, 0, -1):
-            found = estimate(noisy, left / steps)
-            noisy = noisy + (found[..., :width] - noisy) / left  # An Euler step along (noisy - clean) / time.
-        return found
+    """Start from noise (B, *shape), take `steps` sampling steps, and return the network's last estimate.
+
+    `estimate(noisy, time)` returns the clean action, which further channels may follow. Each row has its own
+    generator, so its result does not depend on its batch.
+    """
+    noisy = torch.stack([torch.randn(*shape, generator=generator) for generator in generators]).to(device)
+    action_width = shape[-1]
+
+    if settings.denoise_model in _FLOW_TIMES:
+        for steps_left in range(steps, 0, -1):
+            estimated = estimate(noisy, steps_left / steps)
+            # An Euler step along the velocity (noisy - clean) / time.
+            noisy = noisy + (estimated[..., :action_width] - noisy) / steps_left
+        return estimated
+
     if steps > settings.denoise_timesteps:
         raise TiltyardError(
             f"This policy knows {settings.denoise_timesteps} noise levels, so cannot take {steps} steps."
@@ -56,19 +67,21 @@ def denoise(
     scheduler = _scheduler(settings.denoise_model, settings.denoise_timesteps)
     scheduler.set_timesteps(steps)
     for level in scheduler.timesteps.tolist():
-        found = estimate(noisy, (level + 1) / settings.denoise_timesteps)
-        noisy = scheduler.step(found[..., :width], level, noisy, generator=generators).prev_sample
-    return found
+        estimated = estimate(noisy, (level + 1) / settings.denoise_timesteps)
+        noisy = scheduler.step(estimated[..., :action_width], level, noisy, generator=generators).prev_sample
+    return estimated
 
 
 def _scheduler(kind: str, levels: int) -> Any:
     diffusers = require("diffusers", "robot")
+    scheduler_class = diffusers.DDPMScheduler if kind == "ddpm" else diffusers.DDIMScheduler
     # The cosine schedule ends in pure noise however few its levels are. The linear ones need about a thousand.
-    return (diffusers.DDPMScheduler if kind == "ddpm" else diffusers.DDIMScheduler)(
+    return scheduler_class(
         levels, beta_schedule="squaredcos_cap_v2", prediction_type="sample", timestep_spacing="trailing"
     )
 
 
 @cache
-def _signal(levels: int) -> NDArray[np.float64]:
+def _alphas_cumprod(levels: int) -> NDArray[np.float64]:
+    """Return the clean action's share of the variance at each noise level."""
     return _scheduler("ddpm", levels).alphas_cumprod.double().numpy()

@@ -1,4 +1,8 @@
-"""The half of the network that runs once for an observation."""
+"""The half of the pose network that runs once for an observation.
+
+Image features become scene tokens, which attend to the sentence. The grippers' recent poses then attend to the scene,
+and are summed up in one state vector.
+"""
 
 from typing import Any, NamedTuple
 
@@ -6,53 +10,67 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from tiltyard.robot.policy.anchors import Anchors, where
-from tiltyard.robot.policy.attention import AttentionLayer, Positions, Rotary, mlp, normalised, sinusoid, squash
-from tiltyard.robot.policy.poses import six_numbers
+from tiltyard.robot.policy.anchors import Anchors, workspace_coordinates
+from tiltyard.robot.policy.attention import AttentionLayer, Positions, Rotary, layer_norm, mlp, signed_log, sinusoid
+from tiltyard.robot.policy.poses import rotation_6d
 from tiltyard.robot.settings import ModelSettings
 
 _NEIGHBOURS = 8
+_POSE_FEATURES = 13  # The position, its offset from the newest pose, the rotation and the gripper.
 
 
 class Scene(NamedTuple):
-    """Places are metres from the grippers' current centre, and are None for denoise2d."""
+    """An encoded observation. Positions are metres from the grippers' current centre, and are None for denoise2d."""
 
     tokens: Tensor
-    places: Positions | None
+    """(B, N, width)"""
+    positions: Positions | None
     prior: Tensor | None
-    """The log of each token's share of attention, before anything is learned."""
-    few: Tensor
-    """The tokens that stand out, and then their xyz."""
-    few_xyz: Tensor | None
+    """(B, N): the log of each token's share of attention, before anything is learned."""
+    subsampled: Tensor
+    """The most distinctive tokens, which join the actions in self-attention."""
+    subsampled_xyz: Tensor | None
     words: Tensor
+    """(B, sentence length, width)"""
     state: Tensor
-    """(B, width): what the grippers' recent poses say."""
+    """(B, width): a summary of the grippers' recent poses."""
 
 
 class SceneEncoder(nn.Module):
+    """Encodes the images, the sentence and the recent poses as a `Scene`."""
+
+    # Both are lists of `AttentionLayer`. torch's type hints forget what a ModuleList holds.
     reading: Any
+    """Cross-attention from the scene to the sentence."""
     looking: Any
-    """Lists of `AttentionLayer`. torch's hints forget what a ModuleList holds."""
+    """Cross-attention from the recent poses to the scene."""
 
     def __init__(self, settings: ModelSettings, map_widths: list[int], word_width: int, cameras: int) -> None:
         super().__init__()
-        width, heads, dropout = settings.embedding_dim, settings.num_attn_heads, settings.dropout
-        self.settings, self.spatial = settings, settings.model_type == "denoise3d"
-        self.laterals = nn.ModuleList(nn.Conv2d(channels, width, 1) for channels in map_widths)
+        width = settings.embedding_dim
+        heads = settings.num_attn_heads
+        spatial = settings.model_type == "denoise3d"
+        self.settings = settings
+        self.laterals = nn.ModuleList(nn.Conv2d(channels, width, kernel_size=1) for channels in map_widths)
         self.words = nn.Linear(word_width, width)
         self.reading = nn.ModuleList(
-            AttentionLayer(width, heads, dropout, wide=4) for _ in range(settings.num_vis_instr_attn_layers)
+            AttentionLayer(width, heads, settings.dropout, expansion=4)
+            for _ in range(settings.num_vis_instr_attn_layers)
         )
-        if self.spatial:
-            self.rotary, self.anchors = Rotary(width, heads), Anchors(width)
+        if spatial:
+            self.rotary = Rotary(width, heads)
+            self.anchors = Anchors(width)
         else:
             self.cameras = nn.Parameter(torch.randn(cameras, 1, width) * 0.02)
-        poses = settings.num_history * settings.arms
-        self.pose, self.slots = nn.Linear(13, width), nn.Parameter(torch.randn(poses, width) * 0.3)
+
+        pose_count = settings.num_history * settings.arms
+        self.pose = nn.Linear(_POSE_FEATURES, width)
+        self.slots = nn.Parameter(torch.randn(pose_count, width) * 0.3)  # Which arm and step a pose belongs to.
         self.looking = nn.ModuleList(
-            AttentionLayer(width, heads, dropout, spatial=self.spatial) for _ in range(settings.num_proprio_attn_layers)
+            AttentionLayer(width, heads, settings.dropout, spatial=spatial)
+            for _ in range(settings.num_proprio_attn_layers)
         )
-        self.state = mlp(poses * width, width, width)
+        self.state = mlp(pose_count * width, width, width)
 
     def forward(
         self,
@@ -60,56 +78,71 @@ class SceneEncoder(nn.Module):
         grid: tuple[int, int],
         points: Tensor | None,
         words: Tensor,
-        mask: Tensor,
+        word_mask: Tensor,
         history: Tensor,
         workspace: Tensor,
     ) -> Scene:
-        """`history` is (B, steps, A, 8), oldest first."""
-        # Centred, places are small where they matter most, and so survive rounding to 16 bits.
-        centre = history[:, -1, :, :3].mean(1, keepdim=True)
-        width, tokens = self.settings.embedding_dim, tokens_of(self.laterals, maps, grid, len(history))
+        """Encode a batch. `maps` and `words` are the encoders' outputs, and `Inputs` describes the rest."""
+        width = self.settings.embedding_dim
+
+        # Give the image tokens their positions: in the image for denoise2d, and otherwise in the world.
+        tokens = image_tokens(self.laterals, maps, grid, len(history))
+        positions = pose_positions = prior = None
         if points is None:
-            index = sinusoid(torch.arange(tokens.shape[2], device=tokens.device), width)
-            tokens, places, prior, at = (tokens + self.cameras + index).flatten(1, 2), None, None, None
+            index_embedding = sinusoid(torch.arange(tokens.shape[2], device=tokens.device), width)
+            tokens = (tokens + self.cameras + index_embedding).flatten(1, 2)
         else:
-            detail, xyz, prior = self.anchors(points, workspace)
-            tokens, places = tokens.flatten(1, 2) + detail, self.rotary(xyz - centre)
-            at = self.rotary(history[..., :3].flatten(1, 2) - centre)
-        words = normalised(self.words(words))
+            # Centred, positions are small where they matter most, and so survive rounding to 16 bits.
+            centre = history[:, -1, :, :3].mean(1, keepdim=True)
+            point_features, anchors, prior = self.anchors(points, workspace)
+            tokens = tokens.flatten(1, 2) + point_features
+            positions = self.rotary(anchors - centre)
+            pose_positions = self.rotary(history[..., :3].flatten(1, 2) - centre)
+
+        # The scene attends to the sentence.
+        words = layer_norm(self.words(words))
         for layer in self.reading:
-            tokens = layer(tokens, memory=layer.remember(words, mask=mask))
-        tokens = normalised(tokens)
+            tokens = layer(tokens, context=layer.key_values(words, mask=word_mask))
+        tokens = layer_norm(tokens)
 
-        moved = squash(history[..., :3] - history[:, -1:, :, :3]) * 2
-        poses = self.pose(
-            torch.cat([where(history[..., :3], workspace), moved, six_numbers(history), history[..., 7:] * 4 - 2], -1)
-        )
-        poses = poses.flatten(1, 2) + self.slots
+        # The recent poses attend to the scene.
+        poses = self.pose(_pose_features(history, workspace)).flatten(1, 2) + self.slots
         for layer in self.looking:
-            poses = layer(poses, at, layer.remember(tokens, places, prior))
-        kept = outliers(tokens, self.settings.fps_subsampling_factor)[..., None]
-        few_xyz = None if places is None else places.xyz.gather(1, kept.expand(-1, -1, 3))
-        few = tokens.gather(1, kept.expand(-1, -1, width))
-        return Scene(tokens, places, prior, few, few_xyz, words, self.state(poses.flatten(1)))
+            poses = layer(poses, pose_positions, layer.key_values(tokens, positions, prior))
+
+        kept = subsample(tokens, self.settings.fps_subsampling_factor)[..., None]
+        subsampled_xyz = None if positions is None else positions.xyz.gather(1, kept.expand(-1, -1, 3))
+        subsampled = tokens.gather(1, kept.expand(-1, -1, width))
+        state = self.state(poses.flatten(1))
+        return Scene(tokens, positions, prior, subsampled, subsampled_xyz, words, state)
 
 
-def tokens_of(laterals: nn.ModuleList, maps: list[Tensor], grid: tuple[int, int], rows: int) -> Tensor:
-    """A backbone's maps, summed on one grid: (rows, cameras, tokens, width)."""
-    layers = [_resized(lateral(one), grid) for lateral, one in zip(laterals, maps, strict=True)]
-    return sum(layers[1:], layers[0]).flatten(2).mT.unflatten(0, (rows, -1)).float()
+def image_tokens(laterals: nn.ModuleList, maps: list[Tensor], grid: tuple[int, int], batch_size: int) -> Tensor:
+    """Project a backbone's feature maps and sum them on one grid, as (B, V, tokens of a view, width)."""
+    projected = [_resized(lateral(feature_map), grid) for lateral, feature_map in zip(laterals, maps, strict=True)]
+    summed = sum(projected[1:], projected[0])
+    return summed.flatten(2).mT.unflatten(0, (batch_size, -1)).float()
 
 
-def outliers(tokens: Tensor, factor: int) -> Tensor:
-    """Indices of the one token in `factor` that lie farthest from their nearest neighbours, in feature space."""
-    size, count, _ = tokens.shape
+def subsample(tokens: Tensor, factor: int) -> Tensor:
+    """Return the indices of the one token in `factor` that lie farthest from their neighbours in feature space."""
+    batch_size, count, _ = tokens.shape
     if factor == 1:
-        return torch.arange(count, device=tokens.device).expand(size, -1)
+        return torch.arange(count, device=tokens.device).expand(batch_size, -1)
     with torch.autocast(tokens.device.type, enabled=False):
         tokens = tokens.detach().float()
         # Normalised tokens are equally long, so the nearest are those with the largest product.
         products = (tokens @ tokens.mT).topk(min(_NEIGHBOURS, count), sorted=False).values
         distances = (tokens.square().sum(-1, keepdim=True) - products).clamp_min(0).sqrt()
     return distances.mean(-1).topk(max(1, count // factor), sorted=False).indices
+
+
+def _pose_features(history: Tensor, workspace: Tensor) -> Tensor:
+    """Describe poses (B, steps, A, 8) by `_POSE_FEATURES` numbers of about -2 to 2."""
+    position = workspace_coordinates(history[..., :3], workspace)
+    motion = signed_log(history[..., :3] - history[:, -1:, :, :3]) * 2
+    gripper = history[..., 7:] * 4 - 2
+    return torch.cat([position, motion, rotation_6d(history), gripper], -1)
 
 
 def _resized(features: Tensor, grid: tuple[int, int]) -> Tensor:

@@ -1,1 +1,1 @@
-"""Simulated worlds, and the commands that record and try policies in them."""
+"""Simulated environments, and the commands that record experts and test policies in them. Read `simulator` first."""

@@ -1,4 +1,4 @@
-"""Closed loop: look, plan, follow the first half of the plan, and look again."""
+"""A policy in closed loop: observe, plan, follow the first half of the plan, and observe again."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -17,11 +17,16 @@ from tiltyard.robot.settings import Rig, RolloutSettings
 from tiltyard.robot.simulators.simulator import SimulatedEpisode, Simulator
 from tiltyard.robot.simulators.tasks import SimulatedTask
 
-_FILM_SIZE, _FILM_FRAMES, _FRAME_MS = 160, 60, 120
+_GIF_SIZE = 160
+_MAX_GIF_FRAMES = 60
+_FRAME_MS = 120
+_LAST_FRAME_MS = 1000
 
 
 @dataclass(frozen=True)
 class EpisodeStart:
+    """One of a task's numbered starts, with the sentence that the policy is given."""
+
     task: str
     number: int
     sentence: str
@@ -33,14 +38,17 @@ class EpisodeStart:
 
 @dataclass
 class RolloutResult:
+    """How a policy's episode ended."""
+
     start: EpisodeStart
     success: bool
     steps: int
     gif: bytes
-    """Empty if the start was not filmed."""
+    """Empty if the episode was not recorded."""
 
 
 def rig_of(policy: Policy, folder: Path) -> Rig:
+    """Return the cameras and timing with which a policy's training data was collected."""
     rig = policy._network.layout.rig
     if rig is None:
         raise TiltyardError(
@@ -50,56 +58,67 @@ def rig_of(policy: Policy, folder: Path) -> Rig:
     return rig
 
 
-def starts_of(sentences: dict[str, list[str]], settings: RolloutSettings) -> list[EpisodeStart]:
-    return [
-        EpisodeStart(task, number, said[seed_of(settings.seed, task, number) % len(said)])
-        for task, said in sentences.items()
-        for number in range(settings.episodes)
-    ]
+def list_starts(sentences: dict[str, list[str]], settings: RolloutSettings) -> list[EpisodeStart]:
+    """Return the test starts of each task, each with a seeded choice of the task's sentences."""
+    starts = []
+    for task, choices in sentences.items():
+        for number in range(settings.episodes):
+            sentence = choices[seed_of(settings.seed, task, number) % len(choices)]
+            starts.append(EpisodeStart(task, number, sentence))
+    return starts
 
 
-def play(
+def roll_out(
     policy: Policy,
     rig: Rig,
     tasks: dict[str, SimulatedTask],
     starts: Sequence[EpisodeStart],
     settings: RolloutSettings,
-    films: int,
+    gifs: int,
 ) -> Iterator[RolloutResult]:
-    """One episode at a time, so that none can depend on another. A task's first `films` starts are filmed."""
+    """Run the policy from each start, and record a GIF of those whose number is below `gifs`.
+
+    Episodes run one at a time, so that none can depend on another.
+    """
     for task in dict.fromkeys(start.task for start in starts):
         with Simulator(tasks[task], rig, "test", settings.seed) as simulator:
-            for start in (start for start in starts if start.task == task):
-                episode = simulator.begin(start.number)
-                frames = [episode.picture(_FILM_SIZE)] if start.number < films else []
-                for _ in _drive(policy, episode, start, settings):
-                    frames += [episode.picture(_FILM_SIZE)] if frames else []
-                yield RolloutResult(start, episode.success, episode.steps, _gif(frames) if frames else b"")
+            for start in starts:
+                if start.task == task:
+                    episode = simulator.begin(start.number)
+                    yield _run_episode(policy, episode, start, settings, record_gif=start.number < gifs)
 
 
-def _drive(policy: Policy, episode: SimulatedEpisode, start: EpisodeStart, settings: RolloutSettings) -> Iterator[None]:
-    """Yields after each waypoint."""
-    if len(episode.setpoint) != policy._network.settings.arms:
+def _run_episode(
+    policy: Policy, episode: SimulatedEpisode, start: EpisodeStart, settings: RolloutSettings, record_gif: bool
+) -> RolloutResult:
+    frames = [episode.image(_GIF_SIZE)] if record_gif else []
+    if episode.arms != policy._network.settings.arms:
         raise TiltyardError(f"{start.task} and the policy differ in their number of arms. Name other --tasks.")
-    while episode.going(settings.max_steps):
-        seen = {name: torch.from_numpy(array) for name, array in episode.observe().items()}
-        seen["proprioception"] = read_poses(seen["proprioception"], "quat_xyzw")
+    while episode.is_running(settings.max_steps):
+        row = {name: torch.from_numpy(array) for name, array in episode.observe().items()}
+        row["proprioception"] = read_poses(row["proprioception"], "quat_xyzw")
         if settings.blank_images:
-            seen |= {name: torch.zeros_like(seen[name]) for name in ("rgb", "depth")}
+            row |= {name: torch.zeros_like(row[name]) for name in ("rgb", "depth")}
         seed = seed_of(settings.seed, start.id, episode.steps)
-        plan = policy._plan([seen], [start.sentence], [seed], settings.denoise_timesteps)[0].numpy()
+        plan = policy._plan([row], [start.sentence], [seed], settings.denoise_timesteps)[0].numpy()
         if not np.isfinite(plan).all():
             raise TiltyardError(f"The policy's action is not finite in {start.id}. Check its weights.")
+
         # A keypose is the last of the stored waypoints, and takes as long to reach as all of them.
-        steps = episode.rig.stride * episode.rig.waypoints // len(plan)
+        steps_per_waypoint = episode.rig.stride * episode.rig.waypoints // len(plan)
         for waypoint in plan[: max(1, len(plan) // 2)]:
-            episode.follow(waypoint, steps, settings.max_steps)
-            yield
+            episode.follow(waypoint, steps_per_waypoint, settings.max_steps)
+            if record_gif:
+                frames.append(episode.image(_GIF_SIZE))
+    return RolloutResult(start, episode.success, episode.steps, _encode_gif(frames) if record_gif else b"")
 
 
-def _gif(frames: list[NDArray[np.uint8]]) -> bytes:
-    kept = np.linspace(0, len(frames) - 1, min(len(frames), _FILM_FRAMES)).round().astype(int)
-    first, *rest = (require("PIL.Image", "robot").fromarray(frames[at]) for at in kept)
-    file, pauses = BytesIO(), [_FRAME_MS] * len(rest) + [1000]
-    first.save(file, "GIF", save_all=True, append_images=rest, duration=pauses, loop=0)
-    return file.getvalue()
+def _encode_gif(frames: list[NDArray[np.uint8]]) -> bytes:
+    """Return a looping GIF of evenly spaced frames, the first and the last among them."""
+    pillow = require("PIL.Image", "robot")
+    kept = np.linspace(0, len(frames) - 1, min(len(frames), _MAX_GIF_FRAMES)).round().astype(int)
+    first, *rest = (pillow.fromarray(frames[index]) for index in kept)
+    durations = [_FRAME_MS] * len(rest) + [_LAST_FRAME_MS]
+    buffer = BytesIO()
+    first.save(buffer, "GIF", save_all=True, append_images=rest, duration=durations, loop=0)
+    return buffer.getvalue()

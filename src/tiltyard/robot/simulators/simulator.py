@@ -1,7 +1,12 @@
-"""A Gymnasium environment behind a robot's interface: cameras and the grippers' poses out, waypoints in."""
+"""A Gymnasium environment behind a robot's interface: camera views and the grippers' poses out, waypoints in.
+
+A *waypoint* is a pose for each arm, which the controller's setpoint moves to over several simulator steps. The
+environment may be a user's, so everything that it returns is checked.
+"""
 
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -14,16 +19,20 @@ from tiltyard.robot.settings import Rig
 from tiltyard.robot.simulators.tasks import SimulatedTask
 
 HORIZON = 500
+"""The most steps in an episode."""
 STARTS_IN_A_BLOCK = 50
 """Meta-World draws so many starts at once, so seeds come in runs of this length."""
-_HISTORY, _STARTS_COMPARED = 3, 4
+_HISTORY_POSES = 3
+_STARTS_COMPARED = 4
 
 
 class Simulator:
-    """One task. A start follows from its purpose, seed and number alone, whatever was run before it."""
+    """The environment of one task. A start follows from the split, the seed and its number alone."""
 
-    def __init__(self, task: SimulatedTask, rig: Rig, purpose: str, seed: int) -> None:
-        self.task, self.rig, self.key = task.name, rig, (task.name, purpose, seed)
+    def __init__(self, task: SimulatedTask, rig: Rig, split: str, seed: int) -> None:
+        self.task = task.name
+        self.rig = rig
+        self.seed_key = (task.name, split, seed)
         self.env = call_plugin(task.make, task.name, {}, {"cameras": rig.cameras})
         if task.code:
             self._check_starts()
@@ -32,16 +41,19 @@ class Simulator:
         return self
 
     def __exit__(self, *_: Any) -> None:
-        self.ask("close")
+        self.call("close")
 
     def begin(self, number: int) -> "SimulatedEpisode":
-        """It replaces the episode of the last call."""
-        block, within = divmod(number, STARTS_IN_A_BLOCK)
-        return SimulatedEpisode(self, seed_of(*self.key, block) % 2**32 * STARTS_IN_A_BLOCK + within)
+        """Reset the environment to a start, and return its episode. The previous episode can no longer be used."""
+        block, index = divmod(number, STARTS_IN_A_BLOCK)
+        block_seed = seed_of(*self.seed_key, block) % 2**32
+        return SimulatedEpisode(self, block_seed * STARTS_IN_A_BLOCK + index)
 
-    def ask(self, method: str, *given: Any, read: Callable[[Any], Any] = lambda said: said, **named: Any) -> Any:
+    def call(self, method: str, *args: Any, parse: Callable[[Any], Any] | None = None, **kwargs: Any) -> Any:
+        """Call a method of the environment and `parse` its result. A failure of either is reported as the method's."""
         try:
-            return read(self.env.get_wrapper_attr(method)(*given, **named))
+            result = self.env.get_wrapper_attr(method)(*args, **kwargs)
+            return parse(result) if parse else result
         except Exception as error:  # A user's environment may raise anything.
             raise TiltyardError(
                 f"{self.task}: `{method}` failed ({type(error).__name__}: {first_line(error)}). "
@@ -49,96 +61,135 @@ class Simulator:
             ) from error
 
     def _check_starts(self) -> None:
-        """A duel on starts that differ between its sides, or never differ at all, would mislead."""
-        numbers = (*range(_STARTS_COMPARED), 0)
-        seen = [b"".join(map(np.ndarray.tobytes, self.begin(number).observe().values())) for number in numbers]
-        if seen[0] != seen[-1] or len(set(seen)) == 1:
-            fault = "one seed gives two starts" if seen[0] != seen[-1] else "every seed gives the same start"
-            raise TiltyardError(f"{self.task}: {fault}. Call super().reset(seed=seed), and draw from self.np_random.")
+        """Refuse an environment whose starts would differ between a duel's sides, or would never differ at all."""
+
+        def first_observation(number: int) -> bytes:
+            return b"".join(array.tobytes() for array in self.begin(number).observe().values())
+
+        observations = [first_observation(number) for number in range(_STARTS_COMPARED)]
+        if first_observation(0) != observations[0]:
+            fault = "one seed gives two starts"
+        elif len(set(observations)) == 1:
+            fault = "every seed gives the same start"
+        else:
+            return
+        raise TiltyardError(f"{self.task}: {fault}. Call super().reset(seed=seed), and draw from self.np_random.")
 
 
 class SimulatedEpisode:
-    """A waypoint is a setpoint of the arms' controller."""
+    """One attempt at a task, from its start until it succeeds, ends or runs out of steps."""
 
     def __init__(self, simulator: Simulator, seed: int) -> None:
-        self.ask, self.rig, self.steps, self.success, self.ended = simulator.ask, simulator.rig, 0, False, False
-        self.has_first_view = simulator.env.has_wrapper_attr("first_view")
-        poses, info = self.ask("reset", seed=seed, read=lambda said: (_poses(said[0], "arms"), dict(said[1])))
-        kept = (_HISTORY - 1) * self.rig.stride + 1
-        self.setpoint, self.history = info.get("setpoint", poses), deque([poses] * kept, kept)
+        self._call = simulator.call
+        self._has_first_view = simulator.env.has_wrapper_attr("first_view")
+        self.rig = simulator.rig
+        self.steps = 0
+        self.success = False
+        self.ended = False
+        poses, info = self._call("reset", seed=seed, parse=_parse_reset)
+        self.setpoint = info.get("setpoint", poses)
+        self.arms = len(self.setpoint)
+        # The poses of the recent steps. An observation shows those that are a stride apart.
+        length = (_HISTORY_POSES - 1) * self.rig.stride + 1
+        self.history = deque([poses] * length, maxlen=length)
 
-    def going(self, limit: int = HORIZON) -> bool:
-        return not self.success and not self.ended and self.steps < limit
+    def is_running(self, max_steps: int = HORIZON) -> bool:
+        """Return whether the episode may take another step."""
+        return not self.success and not self.ended and self.steps < max_steps
 
     def observe(self) -> dict[str, NDArray[Any]]:
-        """All that a policy may know. Nothing here comes from the objects' state but through a camera."""
+        """Return all that a policy may know. Nothing here comes from the objects' state but through a camera."""
         return self._views(self.rig.size) | {"proprioception": np.stack(self.history)[:: self.rig.stride]}
 
-    def picture(self, size: int) -> NDArray[np.uint8]:
+    def image(self, size: int) -> NDArray[np.uint8]:
         """Return what the first camera sees, as (size, size, 3). Only `first_view` can leave the others unrendered."""
+        if self._has_first_view:
+            rgb = self._call("first_view", size, parse=partial(_parse_image, size=size))
+        else:
+            rgb = self._views(size)["rgb"][0]
+        return rgb.transpose(1, 2, 0)
 
-        def checked(rgb: Any) -> NDArray[np.uint8]:
-            pixels = np.array(rgb)
-            if pixels.shape != (3, size, size) or pixels.dtype != np.uint8:
-                raise ValueError(f"it must return uint8 of shape {(3, size, size)}")
-            return pixels
+    def follow(self, waypoint: NDArray[Any], steps: int, max_steps: int = HORIZON) -> None:
+        """Move evenly to a waypoint (arms, 8) over `steps`, stopping early if the episode ends."""
+        for steps_left in range(steps, 0, -1):
+            self.step_toward(waypoint, steps_left, max_steps)
 
-        if self.has_first_view:
-            return self.ask("first_view", size, read=checked).transpose(1, 2, 0)
-        return self._views(size)["rgb"][0].transpose(1, 2, 0)
-
-    def follow(self, waypoint: NDArray[Any], steps: int, limit: int = HORIZON) -> None:
-        """Move evenly to the poses (arms, 8) over `steps`, stopping early at success or at step `limit`."""
-        for left in range(steps, 0, -1):
-            self.step_toward(waypoint, left, limit)
-
-    def step_toward(self, waypoint: NDArray[Any], left: int, limit: int = HORIZON) -> None:
-        if self.going(limit):
-            action = _toward(self.setpoint, waypoint, 1 / left)
-            info = self.ask("step", action, read=lambda said: self._stepped(*said))
+    def step_toward(self, waypoint: NDArray[Any], steps_left: int, max_steps: int = HORIZON) -> None:
+        """Take the next of `steps_left` equal steps to a waypoint, unless the episode has ended."""
+        if self.is_running(max_steps):
+            action = _interpolate(self.setpoint, waypoint, 1 / steps_left)
+            info = self._call("step", action, parse=lambda result: self._record_step(*result))
             self.setpoint = info.get("setpoint", action)
 
     def demonstrate(self) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
-        """The expert's next waypoints (waypoints, arms, 8), and which of them come before the horizon."""
-        stride, ends = self.rig.stride, self.rig.stride * np.arange(1, self.rig.waypoints + 1)
-        steps = min(int(ends[-1]), HORIZON - self.steps)
-        actions = self.ask("plan", steps, read=lambda said: _poses(said, steps, len(self.setpoint)))
-        poses = actions[ends.clip(max=steps) - 1]
+        """Return the expert's next waypoints (waypoints, arms, 8), and which of them begin before the horizon."""
+        stride = self.rig.stride
+        arrival_steps = stride * np.arange(1, self.rig.waypoints + 1)
+        steps = min(int(arrival_steps[-1]), HORIZON - self.steps)
+        actions = self._call("plan", steps, parse=lambda result: _parse_poses(result, steps, self.arms))
+        waypoints = actions[arrival_steps.clip(max=steps) - 1]
         # The gripper obeys a waypoint from the first step of the way there, so it takes the command given halfway.
-        poses[..., 7] = actions[(ends - stride // 2).clip(max=steps) - 1, :, 7]
-        return poses, ends - stride < steps
+        halfway_steps = arrival_steps - stride // 2
+        waypoints[..., 7] = actions[halfway_steps.clip(max=steps) - 1, :, 7]
+        return waypoints, arrival_steps - stride < steps
 
-    def _stepped(self, poses: Any, _: float, terminated: bool, truncated: bool, info: dict[str, Any]) -> Any:
-        self.steps, self.ended = self.steps + 1, terminated or truncated
+    def _record_step(self, poses: Any, _reward: float, terminated: bool, truncated: bool, info: dict[str, Any]) -> Any:
+        self.steps += 1
+        self.ended = terminated or truncated
         self.success = bool(info["is_success" if "is_success" in info else "success"])
-        self.history.append(_poses(poses, len(self.setpoint)))
+        self.history.append(_parse_poses(poses, self.arms))
         return info
 
     def _views(self, size: int) -> dict[str, NDArray[Any]]:
-        def checked(views: dict[str, Any]) -> dict[str, NDArray[Any]]:
-            shapes = {"rgb": (3, size, size), "depth": (size, size), "intrinsics": (3, 3), "extrinsics": (4, 4)}
-            found = {name: np.array(views[name]) for name in shapes}
-            for name, shape in shapes.items():
-                wanted, kind = (len(self.rig.cameras), *shape), np.uint8 if name == "rgb" else np.floating
-                if found[name].shape != wanted or not np.issubdtype(found[name].dtype, kind):
-                    raise ValueError(f"{name} must hold {kind.__name__} of shape {wanted}, a row for each of --cameras")
-            return found
-
-        return dict(self.ask("views", size, read=checked))
+        return self._call("views", size, parse=partial(_parse_views, cameras=len(self.rig.cameras), size=size))
 
 
-def _poses(given: Any, *shape: int | str) -> NDArray[np.float32]:
-    poses = np.array(given, np.float32)
-    fits = poses.shape == (*shape, 8) or (shape == ("arms",) and poses.shape in ((1, 8), (2, 8)))
-    if not fits or not np.isfinite(poses).all() or (abs(np.linalg.norm(poses[..., 3:7], axis=-1) - 1) > 0.01).any():
+def _parse_reset(result: Any) -> tuple[NDArray[np.float32], dict[str, Any]]:
+    return _parse_poses(result[0], "arms"), dict(result[1])
+
+
+def _parse_poses(value: Any, *shape: int | str) -> NDArray[np.float32]:
+    """Return poses of the shape (*shape, 8), or raise ValueError. The shape "arms" allows one arm or two."""
+    poses = np.array(value, np.float32)
+    allowed_shapes = [(1, 8), (2, 8)] if shape == ("arms",) else [(*shape, 8)]
+    if (
+        poses.shape not in allowed_shapes
+        or not np.isfinite(poses).all()
+        or (abs(np.linalg.norm(poses[..., 3:7], axis=-1) - 1) > 0.01).any()
+    ):
         raise ValueError(f"poses must have the shape {(*shape, 8)}: xyz, a unit quaternion (xyzw) and the gripper")
     return poses
 
 
-def _toward(start: NDArray[Any], end: NDArray[Any], share: float) -> NDArray[np.float64]:
-    """The gripper does not wait. A quaternion and its negative are one rotation, so the nearer is taken."""
-    start, end = np.array(start, np.float64), np.array(end, np.float64)
-    end[:, 3:7] *= np.where((start[:, 3:7] * end[:, 3:7]).sum(1, keepdims=True) < 0, -1, 1)
+def _parse_image(rgb: Any, size: int) -> NDArray[np.uint8]:
+    pixels = np.array(rgb)
+    if pixels.shape != (3, size, size) or pixels.dtype != np.uint8:
+        raise ValueError(f"it must return uint8 of shape {(3, size, size)}")
+    return pixels
+
+
+def _parse_views(views: dict[str, Any], cameras: int, size: int) -> dict[str, NDArray[Any]]:
+    shapes = {
+        "rgb": (cameras, 3, size, size),
+        "depth": (cameras, size, size),
+        "intrinsics": (cameras, 3, 3),
+        "extrinsics": (cameras, 4, 4),
+    }
+    arrays = {name: np.array(views[name]) for name in shapes}
+    for name, shape in shapes.items():
+        dtype = np.uint8 if name == "rgb" else np.floating
+        if arrays[name].shape != shape or not np.issubdtype(arrays[name].dtype, dtype):
+            raise ValueError(f"{name} must hold {dtype.__name__} of shape {shape}, a row for each of --cameras")
+    return arrays
+
+
+def _interpolate(start: NDArray[Any], end: NDArray[Any], share: float) -> NDArray[np.float64]:
+    """Return the poses (arms, 8) that lie `share` of the way from `start` to `end`. The gripper switches at once."""
+    start = np.array(start, np.float64)
+    end = np.array(end, np.float64)
+    # A quaternion and its negative are one rotation, so the nearer is taken.
+    is_farther = (start[:, 3:7] * end[:, 3:7]).sum(1, keepdims=True) < 0
+    end[:, 3:7] *= np.where(is_farther, -1, 1)
     poses = start + (end - start) * share
     poses[:, 3:7] /= np.linalg.norm(poses[:, 3:7], axis=1, keepdims=True)
     poses[:, 7] = end[:, 7] >= 0.5

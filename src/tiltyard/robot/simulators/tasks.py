@@ -11,7 +11,7 @@ from tiltyard.core.hashing import digest
 from tiltyard.core.plugins import imports_hash, load_plugin, source_hash
 from tiltyard.robot.simulators.rendering import load_mujoco
 
-_ALOHA = {"aloha-turn": "Turn", "aloha-handover": "Handover"}
+_ALOHA_CLASSES = {"aloha-turn": "Turn", "aloha-handover": "Handover"}
 _SENTENCES = {
     "pick-place-v3": ["pick up the puck and carry it to the marker", "grasp the puck and lift it to the goal"],
     "drawer-open-v3": ["open the drawer", "pull the drawer out by its handle"],
@@ -24,8 +24,10 @@ _SENTENCES = {
 
 @dataclass(frozen=True)
 class SimulatedTask:
+    """A task that a simulator can run: how to make its environment, and the sentences that ask for it."""
+
     name: str
-    """A user's is the part after the colon, so a store or a policy never names code to run."""
+    """For a user's task, the part after the colon, so that a store or a policy never names code to run."""
     make: Callable[..., Any]
     sentences: list[str]
     code: str = ""
@@ -35,41 +37,45 @@ class SimulatedTask:
 
 
 def sentences_of(name: str) -> list[str]:
+    """Return a task's default sentences: those listed here, or else its name as words."""
     return _SENTENCES.get(name, [re.sub("[-_]", " ", name.removesuffix("-v3"))])
 
 
-def find_tasks(names: Sequence[str], typed: bool = True) -> dict[str, SimulatedTask]:
-    """Only names that the user `typed` may be imported."""
-    found: dict[str, SimulatedTask] = {}
-    for task in (_own(name) if typed and ":" in name else _built_in(name) for name in names):
-        if task.name in found:
+def find_tasks(names: Sequence[str], *, allow_import: bool = True) -> dict[str, SimulatedTask]:
+    """Return the named tasks. Set `allow_import` only for names that the user typed, since file.py:name runs code."""
+    tasks: dict[str, SimulatedTask] = {}
+    for name in names:
+        task = _user_task(name) if allow_import and ":" in name else _built_in_task(name)
+        if task.name in tasks:
             raise TiltyardError(f"--tasks has two tasks named {task.name}. Rename one.")
-        found[task.name] = task
-    return found
+        tasks[task.name] = task
+    return tasks
 
 
-def _own(path: str) -> SimulatedTask:
-    make, name = load_plugin(path), path.rpartition(":")[2]
-    said = getattr(make, "sentences", sentences_of(name))
-    said = [said] if isinstance(said, str) else said
-    if not callable(make) or not said or not all(isinstance(one, str) and one.strip() for one in said):
+def _user_task(path: str) -> SimulatedTask:
+    make = load_plugin(path)
+    name = path.rpartition(":")[2]
+    sentences = getattr(make, "sentences", sentences_of(name))
+    if isinstance(sentences, str):
+        sentences = [sentences]
+    if not callable(make) or not sentences or not all(isinstance(text, str) and text.strip() for text in sentences):
         raise TiltyardError(f"{path} must be a class or a function, and its `sentences`, if any, a list of text.")
-    return SimulatedTask(name, make, list(said), digest(source_hash(make), imports_hash(make)))
+    return SimulatedTask(name, make, list(sentences), code=digest(source_hash(make), imports_hash(make)))
 
 
-def _built_in(name: str) -> SimulatedTask:
+def _built_in_task(name: str) -> SimulatedTask:
     if name.isidentifier():  # Every built-in name has a hyphen.
         raise TiltyardError(
             f"There is no task {name!r}. An environment of your own is named in --tasks each time, as file.py:{name}."
         )
     load_mujoco()
-    if name in _ALOHA:
+    if name in _ALOHA_CLASSES:
         aloha = require("tiltyard.robot.simulators.aloha", "aloha")
-        return SimulatedTask(name, getattr(aloha, _ALOHA[name]), sentences_of(name))
+        return SimulatedTask(name, getattr(aloha, _ALOHA_CLASSES[name]), sentences_of(name))
     known = require("metaworld.policies", "sim").ENV_POLICY_MAP
     if name not in known:
-        raise TiltyardError(f"There is no task {name!r}. {suggest(name, [*known, *_ALOHA])}")
-    world = require("tiltyard.robot.simulators.meta_world", "sim")
-    effort = world.effort_of(name)
+        raise TiltyardError(f"There is no task {name!r}. {suggest(name, [*known, *_ALOHA_CLASSES])}")
+    meta_world = require("tiltyard.robot.simulators.meta_world", "sim")
+    effort = meta_world.grip_effort(name)
     rules = "" if effort == 1 else f"{name} closes with {effort:.3f}"  # Duels were stored when all closed with 1.
-    return SimulatedTask(name, partial(world.MetaWorld, name, effort=effort), sentences_of(name), rules=rules)
+    return SimulatedTask(name, partial(meta_world.MetaWorld, name, effort=effort), sentences_of(name), rules=rules)

@@ -1,1 +1,1 @@
-"""From demonstrations to a policy."""
+"""Imitation learning: from demonstrations to a policy. Read `trainer` first."""

@@ -1,11 +1,15 @@
-"""Imitation, as the common loop sees it."""
+"""Imitation learning as an `Objective` of the common training loop.
+
+Besides the loss, this holds what is particular to robot training: reading ahead in threads, the optimisers' groups,
+and an exponential moving average (EMA) of the weights.
+"""
 
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,18 +18,32 @@ from tiltyard.core import ranks
 from tiltyard.models.hardware import Hardware
 from tiltyard.robot.settings import TrainSettings
 from tiltyard.robot.training.batches import BatchLoader, LoadedBatch
-from tiltyard.robot.training.validation import MEAN, validate
+from tiltyard.robot.training.validation import MEAN, metric_tag, validate
 from tiltyard.training.muon import StackedMuon
 from tiltyard.training.objective import Objective, Step, Tally
 from tiltyard.training.order import Order
 from tiltyard.training.settings import LoopSettings
 
-_TRAIN_BATCHES, _VAL_BATCHES = 10, 1250
-_TRISTAGE_PEAK = 2e-5
-_MUON_SIDE = 16  # Thinner matrices read or write raw coordinates.
+# The most batches that a round of validation reads, of the training data and of the held-out data.
+_MAX_TRAIN_BATCHES = 10
+_MAX_VAL_BATCHES = 1250
+_MIN_MUON_SIDE = 16  # Thinner matrices read or write raw coordinates.
+_MAX_EMA_DECAY = 0.9999
+_TRISTAGE_PEAK_LR = 2e-5
+_TRISTAGE_WARMUP_STEPS = 2500
+_TRISTAGE_FLAT_STEPS = 5000
+_TRISTAGE_DECAY_STEPS = 42_500
 
 
-def loop_of(settings: TrainSettings) -> LoopSettings:
+class MicroBatch(NamedTuple):
+    """The rows of one forward pass, and the step that seeds their random draws."""
+
+    step: int
+    rows: tuple[int, ...]
+
+
+def loop_settings(settings: TrainSettings) -> LoopSettings:
+    """Translate 3DFA's flags into the settings of the common loop."""
     return LoopSettings(
         max_steps=settings.train_iters,
         batch_size=settings.batch_size // settings.chunk_size * ranks.size(),
@@ -43,116 +61,154 @@ def loop_of(settings: TrainSettings) -> LoopSettings:
 
 
 class Imitation(Objective):
-    """The loop's rows are runs of `chunk_size` rows of the store."""
+    """Trains a network to denoise recorded actions. What the loop calls a row is a chunk of `chunk_size` rows."""
 
     def __init__(self, training: BatchLoader, held_out: BatchLoader | None, hardware: Hardware) -> None:
-        self.training, self.held_out, self.hardware = training, held_out, hardware
-        self.settings = settings = training.settings
-        self.module = self.network = training.network.train()
-        self.size = -(-len(training.store) // settings.chunk_size)
-        self.loop = loop_of(settings)
+        settings = training.settings
+        self.settings = settings
+        self.training = training
+        self.held_out = held_out
+        self.hardware = hardware
+        self.network = training.network.train()
+        self.module = self.network
+        self.size = -(-len(training.data) // settings.chunk_size)
+        self.loop = loop_settings(settings)
         self.forward = torch.compile(self.network, fullgraph=True) if settings.use_compile else self.network
-        self.trainable = {name: part for name, part in self.network.named_parameters() if part.requires_grad}
-        self.average = {name: part.detach().clone() for name, part in self.trainable.items() if settings.use_ema}
-        self.record = -math.inf
-        """The best held-out `merit` so far."""
-        self.pieces = 1
-        """Micro-batches on each rank."""
+        self.trainable = {name: weight for name, weight in self.network.named_parameters() if weight.requires_grad}
+        self.ema = {name: weight.detach().clone() for name, weight in self.trainable.items() if settings.use_ema}
+        self.best_score = -math.inf
+        """The highest `selection_score` on held-out data so far."""
+        self.micro_batches_per_rank = 1
         self.readers = ThreadPoolExecutor(max(1, settings.num_workers))
-        self._ahead: dict[tuple[int, tuple[int, ...]], Future[LoadedBatch]] = {}
+        self._prefetched: dict[MicroBatch, Future[LoadedBatch]] = {}
 
     def step(self, number: int, rows: Sequence[int]) -> Step:
-        order = Order(self.size, self.loop)
-        for later in range(number + 1, min(number + 1 + self.settings.num_workers, order.steps)):
-            for cut in ranks.mine(self._cuts(order.rows(later))):
-                if (later, cut) not in self._ahead:
-                    self._ahead[later, cut] = self.readers.submit(self.training.load, cut, later)
-        cuts, valid = self._cuts(rows), self.training.store.valid
-        return Step([(number, cut) for cut in cuts], sum(valid[list(cut)].sum().item() for cut in cuts))
+        self._prefetch_after(number)
+        batches = self._micro_batches(number, rows)
+        valid_steps = sum(self.training.data.valid[list(batch.rows)].sum().item() for batch in batches)
+        return Step(batches, valid_steps)
 
-    def loss(self, batch: tuple[int, tuple[int, ...]]) -> tuple[Tensor, Tally]:
-        step, rows = batch
-        loaded = self._ahead.pop(batch).result() if batch in self._ahead else self.training.load(rows, step)
+    def loss(self, batch: MicroBatch) -> tuple[Tensor, Tally]:
+        if batch in self._prefetched:
+            loaded = self._prefetched.pop(batch).result()
+        else:
+            loaded = self.training.load(batch.rows, batch.step)
         inputs, targets = self.training.prepare(loaded)
         with self.hardware.autocast():
             losses = self.forward(inputs, targets).sum(0)
-        parts = zip(self.network.losses, losses.tolist(), strict=True)
-        return losses.sum(), {name: (loss, loaded.arrays["valid"].sum().item()) for name, loss in parts}
+        valid_steps = loaded.arrays["valid"].sum().item()
+        named_losses = zip(self.network.loss_names, losses.tolist(), strict=True)
+        return losses.sum(), {name: (loss, valid_steps) for name, loss in named_losses}
 
     def shrink(self) -> str | None:
-        if self.pieces * ranks.size() >= self.loop.batch_size:
+        if self.micro_batches_per_rank * ranks.size() >= self.loop.batch_size:
             return None
-        self.pieces *= 2
-        self._ahead.clear()
-        return f"{self.pieces} micro-batches"
+        self.micro_batches_per_rank *= 2
+        self._prefetched.clear()
+        return f"{self.micro_batches_per_rank} micro-batches"
 
     def evaluate(self) -> dict[str, float]:
-        figures: dict[str, float] = {}
-        splits = (("train", self.training, _TRAIN_BATCHES), ("val", self.held_out, _VAL_BATCHES))
-        with self.deployed():
-            for split, batches, most in splits:
-                for task, found in validate(batches, self.hardware, most).items() if batches else ():
-                    group = f"{split}-losses/mean" if task == MEAN else f"{split}-loss/{task}"
-                    figures |= {f"{group}/{name}": found[name] for name in self.network.metrics}
-                    figures |= {"eval_loss": found["loss"]} if (split, task) == ("val", MEAN) else {}
-        return figures
+        with self.inference_weights():
+            by_split = {"train": validate(self.training, self.hardware, _MAX_TRAIN_BATCHES)}
+            if self.held_out:
+                by_split["val"] = validate(self.held_out, self.hardware, _MAX_VAL_BATCHES)
+        logged: dict[str, float] = {}
+        for split, by_task in by_split.items():
+            for task, metrics in by_task.items():
+                logged |= {metric_tag(split, task, name): metrics[name] for name in self.network.metric_names}
+                if split == "val" and task == MEAN:
+                    logged["eval_loss"] = metrics["loss"]
+        return logged
 
     @contextmanager
-    def deployed(self) -> Iterator[None]:
-        """The network as a robot gets it: no dropout, and the averaged weights if there are any."""
-        self._swap()
+    def inference_weights(self) -> Iterator[None]:
+        """Within the block, the network is as a robot gets it: with no dropout, and with the EMA if there is one."""
+        self._swap_ema()
         self.network.eval()
         try:
             yield
         finally:
-            self._swap()
+            self._swap_ema()
             self.network.train()
 
     def optimizers(self, settings: LoopSettings) -> list[torch.optim.Optimizer]:
-        own = self.settings
-        lr, backbone_lr = (_TRISTAGE_PEAK,) * 2 if own.lr_scheduler == "tristage_flower" else (own.lr, own.backbone_lr)
+        lr = self.settings.lr
+        backbone_lr = self.settings.backbone_lr
+        if self.settings.lr_scheduler == "tristage_flower":
+            lr = backbone_lr = _TRISTAGE_PEAK_LR
+
         groups: dict[tuple[bool, bool, bool], list[Tensor]] = defaultdict(list)
-        for name, part in self.trainable.items():
-            backbone = name.startswith("image.") and self.network.image.pretrained
-            inner = name.startswith(("scene.", "head.")) and part.ndim == 2 and min(part.shape) >= _MUON_SIDE
-            groups[inner and own.optimizer == "muon", backbone, part.ndim > 1].append(part)
-        plain, matrices = list[dict[str, Any]](), list[dict[str, Any]]()
-        for (muon, backbone, decays), parts in groups.items():
-            group = {"params": parts, "lr": backbone_lr if backbone else lr, "weight_decay": own.wd * decays}
-            (matrices if muon else plain).append(group)
-        adamw = torch.optim.AdamW(plain, betas=(0.9, 0.95), fused=True)
-        return [adamw, StackedMuon(matrices)] if matrices else [adamw]
+        for name, weight in self.trainable.items():
+            is_hidden_matrix = (
+                name.startswith(("scene.", "head.")) and weight.ndim == 2 and min(weight.shape) >= _MIN_MUON_SIDE
+            )
+            uses_muon = is_hidden_matrix and self.settings.optimizer == "muon"
+            is_backbone = name.startswith("image.") and self.network.image.pretrained
+            decays = weight.ndim > 1
+            groups[uses_muon, is_backbone, decays].append(weight)
+
+        adamw_groups: list[dict[str, Any]] = []
+        muon_groups: list[dict[str, Any]] = []
+        for (uses_muon, is_backbone, decays), weights in groups.items():
+            group = {
+                "params": weights,
+                "lr": backbone_lr if is_backbone else lr,
+                "weight_decay": self.settings.wd if decays else 0.0,
+            }
+            if uses_muon:
+                muon_groups.append(group)
+            else:
+                adamw_groups.append(group)
+        adamw = torch.optim.AdamW(adamw_groups, betas=(0.9, 0.95), fused=True)
+        return [adamw, StackedMuon(muon_groups)] if muon_groups else [adamw]
 
     def schedule(self, settings: LoopSettings, steps: int) -> Callable[[int], float]:
         return tristage if self.settings.lr_scheduler == "tristage_flower" else super().schedule(settings, steps)
 
     @torch.no_grad()
     def after_step(self, done: int) -> None:
-        if self.average:
-            decay = min(0.9999, 1 - max(1, done - 1) ** (-2 / 3))
-            torch._foreach_lerp_(list(self.average.values()), list(self.trainable.values()), 1 - decay)
+        """Update the EMA. Its decay starts at 0 and rises, so that the random first weights leave no trace."""
+        if self.ema:
+            decay = min(_MAX_EMA_DECAY, 1 - max(1, done - 1) ** (-2 / 3))
+            torch._foreach_lerp_(list(self.ema.values()), list(self.trainable.values()), 1 - decay)
 
     def state(self) -> dict[str, Tensor]:
-        return self.average | {"record": torch.tensor(self.record, dtype=torch.float64)}
+        return self.ema | {"record": torch.tensor(self.best_score, dtype=torch.float64)}
 
     def restore(self, state: dict[str, Tensor]) -> None:
-        self.record = state["record"].item()
-        for name, part in self.average.items():
-            part.copy_(state.get(name, self.trainable[name].detach()))
+        self.best_score = state["record"].item()
+        for name, average in self.ema.items():
+            average.copy_(state.get(name, self.trainable[name].detach()))
 
-    def _cuts(self, chunks: Sequence[int]) -> list[tuple[int, ...]]:
-        size, total = self.settings.chunk_size, len(self.training.store)
-        count = min(len(chunks), self.pieces * ranks.size())
-        shares = (chunks[at::count] for at in range(count))
-        return [tuple(row for at in share for row in range(at * size, min(total, (at + 1) * size))) for share in shares]
+    def _prefetch_after(self, step: int) -> None:
+        """Start loading this rank's micro-batches of the next `num_workers` steps."""
+        order = Order(self.size, self.loop)
+        for later in range(step + 1, min(step + 1 + self.settings.num_workers, order.steps)):
+            for batch in ranks.mine(self._micro_batches(later, order.rows(later))):
+                if batch not in self._prefetched:
+                    self._prefetched[batch] = self.readers.submit(self.training.load, batch.rows, batch.step)
 
-    def _swap(self) -> None:
-        for name, average in self.average.items():
-            self.trainable[name].data, self.average[name] = average, self.trainable[name].data
+    def _micro_batches(self, step: int, chunks: Sequence[int]) -> list[MicroBatch]:
+        """Deal a step's chunks out to the micro-batches of all ranks."""
+        chunk_size = self.settings.chunk_size
+        count = min(len(chunks), self.micro_batches_per_rank * ranks.size())
+        batches = []
+        for index in range(count):
+            rows: list[int] = []
+            for chunk in chunks[index::count]:
+                rows += range(chunk * chunk_size, min(len(self.training.data), (chunk + 1) * chunk_size))
+            batches.append(MicroBatch(step, tuple(rows)))
+        return batches
+
+    def _swap_ema(self) -> None:
+        for name, average in self.ema.items():
+            self.ema[name] = self.trainable[name].data
+            self.trainable[name].data = average
 
 
 def tristage(step: int) -> float:
-    """As a share of the peak: up from a tenth over 2,500 steps, flat for 5,000, then down to half over 42,500."""
-    if step < 2500:
-        return 0.1 + 0.9 * step / 2500
-    return 0.75 + 0.25 * math.cos(math.pi * min(1, max(0, step - 7500) / 42_500))
+    """Return the learning rate as a share of its peak: up from a tenth, then flat, then down to half on a cosine."""
+    if step < _TRISTAGE_WARMUP_STEPS:
+        return 0.1 + 0.9 * step / _TRISTAGE_WARMUP_STEPS
+    steps_of_decay = max(0, step - _TRISTAGE_WARMUP_STEPS - _TRISTAGE_FLAT_STEPS)
+    return 0.75 + 0.25 * math.cos(math.pi * min(1, steps_of_decay / _TRISTAGE_DECAY_STEPS))

@@ -1,4 +1,4 @@
-"""From the data flags to rows to train on and rows to validate on, of either kind."""
+"""From the data flags to the rows to train on and the rows to validate on: zarr stores, or LeRobot data."""
 
 from pathlib import Path
 
@@ -7,74 +7,108 @@ from tiltyard.core.console import counted, say
 from tiltyard.core.errors import TiltyardError
 from tiltyard.robot.data.instructions import Instructions
 from tiltyard.robot.data.lerobot import LeRobotDataset, find_lerobot
-from tiltyard.robot.data.lerobot_rows import LeRobotRows, set_aside, unseen
+from tiltyard.robot.data.lerobot_rows import LeRobotRows, drop_trained, split_episodes
 from tiltyard.robot.data.store import ZarrStore
 from tiltyard.robot.policy.network import Layout
 from tiltyard.robot.settings import TrainSettings
 
-Rows = ZarrStore | LeRobotRows
+Demonstrations = ZarrStore | LeRobotRows
 
 
-def open_stores(settings: TrainSettings, start: Layout | None = None) -> tuple[Rows | None, Rows | None]:
-    """`start` is the layout of a policy to begin from."""
-    joints, paths = start and start.joints, (settings.train_data_dir, settings.eval_data_dir)
-    paths = (None, paths[1]) if settings.eval_only else paths
+def open_data(
+    settings: TrainSettings, start_layout: Layout | None = None
+) -> tuple[Demonstrations | None, Demonstrations | None]:
+    """Return the training data and the held-out data. `start_layout` is that of a policy to start from."""
+    joints = start_layout.joints if start_layout else None
     cameras = joints.cameras if joints else settings.cameras
-    folders = ranks.on_main(lambda: [path and find_lerobot(path, cameras) for path in paths])
-    if not any(folders):
-        return _stores(settings, *paths)
-    if list(map(bool, folders)) != list(map(bool, paths)):
-        raise TiltyardError(f"Only one of {paths[0]} and {paths[1]} is a LeRobot data set. Use data of one kind.")
-    return _recordings(settings, cameras, set(joints.trained if joints else ()), *folders)
+    train_path = None if settings.eval_only else settings.train_data_dir
+    eval_path = settings.eval_data_dir
+    train_folder, eval_folder = ranks.on_main(
+        lambda: [path and find_lerobot(path, cameras) for path in (train_path, eval_path)]
+    )
+    if not train_folder and not eval_folder:
+        return _open_stores(settings, train_path, eval_path)
+    if (train_path and not train_folder) or (eval_path and not eval_folder):
+        raise TiltyardError(f"Only one of {train_path} and {eval_path} is a LeRobot data set. Use data of one kind.")
+    trained_keys = set(joints.trained) if joints else set()
+    return _open_lerobot(settings, cameras, trained_keys, train_folder, eval_folder)
 
 
-def agree(layout: Layout, rows: Rows, other: str) -> None:
-    own = rows.layout
-    if bool(own.joints) != bool(layout.joints):
-        raise TiltyardError(f"Of {rows.path} and {other}, one has joints and one has poses. Use data of one kind.")
-    if (own.cameras, own.steps) != (layout.cameras, layout.steps):
+def require_same_layout(layout: Layout, data: Demonstrations, other: str) -> None:
+    """Refuse `data` unless it fits `layout`, which is that of the policy or the data named `other`."""
+    actual = data.layout
+    if bool(actual.joints) != bool(layout.joints):
+        raise TiltyardError(f"Of {data.path} and {other}, one has joints and one has poses. Use data of one kind.")
+    if (actual.cameras, actual.steps) != (layout.cameras, layout.steps):
         raise TiltyardError(
-            f"{rows.path} has {counted(own.cameras, 'camera')} in rgb and {counted(own.steps, 'step')} in action, "
-            f"and {other} has {layout.cameras} and {layout.steps}. Use data of one layout."
+            f"{data.path} has {counted(actual.cameras, 'camera')} in rgb and {counted(actual.steps, 'step')} in "
+            f"action, and {other} has {layout.cameras} and {layout.steps}. Use data of one layout."
         )
-    for name in ("state", "action", "fps") if own.joints else ():
-        if (ours := getattr(own.joints, name)) != (theirs := getattr(layout.joints, name)):
-            raise TiltyardError(f"The {name} of {rows.path} is {ours}, and of {other} {theirs}. Use one robot's data.")
+    if not actual.joints:
+        return
+    for name in ("state", "action", "fps"):
+        value = getattr(actual.joints, name)
+        expected = getattr(layout.joints, name)
+        if value != expected:
+            raise TiltyardError(
+                f"The {name} of {data.path} is {value}, and of {other} {expected}. Use one robot's data."
+            )
 
 
-def _stores(
-    settings: TrainSettings, train: Path | None, held: Path | None
+def cache_budget(settings: TrainSettings) -> float:
+    """Return the bytes for each of the two caches, of decoded images and of frozen features: half of --memory_limit."""
+    return settings.memory_limit * 2**30 / 2
+
+
+def _open_stores(
+    settings: TrainSettings, train_path: Path | None, eval_path: Path | None
 ) -> tuple[ZarrStore | None, ZarrStore | None]:
-    def opened(path: Path, sentences: Path | None, room: float = 0) -> ZarrStore:
-        beside = path.expanduser().resolve().parent / "instructions.json"
+    def open_store(path: Path, instructions: Path | None, cache_bytes: float = 0) -> ZarrStore:
         if not path.expanduser().is_dir():
             raise TiltyardError(f"{path} is not a folder. Name a zarr store, such as data/train.zarr, or LeRobot data.")
-        return ZarrStore(path, Instructions(sentences or beside), settings, settings.dataset, room)
+        instructions = instructions or path.expanduser().resolve().parent / "instructions.json"
+        return ZarrStore(path, Instructions(instructions), settings, settings.dataset, cache_bytes)
 
     if settings.holdout or settings.cameras is not None:
         raise TiltyardError("--holdout and --cameras are for LeRobot data. Leave them out for a zarr store.")
-    training = opened(train, settings.train_instructions, settings.memory_limit * 2**29) if train else None
-    return training, opened(held, settings.val_instructions or settings.train_instructions) if held else None
+    training = open_store(train_path, settings.train_instructions, cache_budget(settings)) if train_path else None
+    held_out = open_store(eval_path, settings.val_instructions or settings.train_instructions) if eval_path else None
+    return training, held_out
 
 
-def _recordings(
-    settings: TrainSettings, cameras: list[str] | None, known: set[str], train: Path | None, held: Path | None
+def _open_lerobot(
+    settings: TrainSettings,
+    cameras: list[str] | None,
+    trained_keys: set[str],
+    train_folder: Path | None,
+    eval_folder: Path | None,
 ) -> tuple[LeRobotRows | None, LeRobotRows | None]:
+    """Open LeRobot data. `trained_keys` are the episodes that earlier runs trained on, which are never held out."""
     if settings.train_instructions or settings.val_instructions:
         raise TiltyardError("LeRobot data has its sentences in meta. Leave out the instruction files.")
-    if held and settings.holdout:
+    if eval_folder and settings.holdout:
         raise TiltyardError("--holdout and --eval_data_dir both choose the held-out episodes. Give one.")
-    data = LeRobotDataset(train, cameras) if train else None
-    other = LeRobotDataset(held, data.cameras if data else cameras) if held else data
-    assert other
-    kept, aside = (
-        (data.episodes if data else [], other.episodes) if held else set_aside(other.episodes, settings.holdout)
-    )
-    aside = unseen(aside, known | {one.key for one in kept})
-    if held and not aside:
-        raise TiltyardError(f"The policy is trained on every episode of {held}. Name others with --eval_data_dir.")
-    say(f"{counted(len(kept), 'episode')} to train on, and {len(aside):,} held out.")
-    training = LeRobotRows(data, kept, settings) if data else None
+
+    train_set = LeRobotDataset(train_folder, cameras) if train_folder else None
+    if eval_folder:
+        eval_set = LeRobotDataset(eval_folder, train_set.cameras if train_set else cameras)
+        train_episodes = train_set.episodes if train_set else []
+        eval_episodes = eval_set.episodes
+    else:
+        assert train_set
+        eval_set = train_set
+        train_episodes, eval_episodes = split_episodes(train_set.episodes, settings.holdout)
+
+    trained_keys = trained_keys | {episode.key for episode in train_episodes}
+    eval_episodes = drop_trained(eval_episodes, trained_keys)
+    if eval_folder and not eval_episodes:
+        raise TiltyardError(
+            f"The policy is trained on every episode of {eval_folder}. Name others with --eval_data_dir."
+        )
+    say(f"{counted(len(train_episodes), 'episode')} to train on, and {len(eval_episodes):,} held out.")
+
+    training = LeRobotRows(train_set, train_episodes, settings) if train_set else None
     if training and training.layout.joints:
-        training.layout.joints.trained = sorted(known | {one.key for one in kept})
-    return training, LeRobotRows(other, aside, settings) if aside else None
+        training.layout.joints.trained = sorted(trained_keys)
+    held_out = LeRobotRows(eval_set, eval_episodes, settings) if eval_episodes else None
+    return training, held_out

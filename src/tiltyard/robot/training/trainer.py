@@ -1,4 +1,4 @@
-"""`robot train`: stores in, a policy out."""
+"""`robot train`: open the demonstrations, build a network, and hand both to the common training loop as a `Job`."""
 
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -17,16 +17,16 @@ from tiltyard.core.storage import read_log
 from tiltyard.models.hardware import Hardware, choose_hardware
 from tiltyard.robot.data.lerobot_rows import LeRobotRows
 from tiltyard.robot.data.store import ZarrStore
-from tiltyard.robot.policy.encoders import find_sources, load_encoders
-from tiltyard.robot.policy.inference import load_network, new_network, policy_hash, save_network, stored_layout
+from tiltyard.robot.policy.encoders import load_encoders, locate_encoders
 from tiltyard.robot.policy.network import Denoiser
+from tiltyard.robot.policy.saving import load_network, new_network, policy_hash, save_network, stored_layout
 from tiltyard.robot.settings import FOR_JOINTS, SCRATCH, ModelSettings, TrainSettings
 from tiltyard.robot.training.batches import BatchLoader
-from tiltyard.robot.training.objective import Imitation, loop_of
+from tiltyard.robot.training.objective import Imitation, loop_settings
 from tiltyard.robot.training.offline_duel import OfflineTask
-from tiltyard.robot.training.sources import Rows, agree, open_stores
-from tiltyard.robot.training.validation import MEAN, Figures, validate
-from tiltyard.robot.training.warm_start import find_start, take_over, with_stored
+from tiltyard.robot.training.sources import Demonstrations, cache_budget, open_data, require_same_layout
+from tiltyard.robot.training.validation import MEAN, MetricsByTask, logged_validation, validate
+from tiltyard.robot.training.warm_start import copy_progress, find_start, inherit_settings
 from tiltyard.training.job import Job, fit, seed_folder, with_seeds
 from tiltyard.training.learner import Learner
 from tiltyard.training.run import Run
@@ -38,129 +38,184 @@ _RESUMABLE = (
     *("num_workers", "batch_size_val", "memory_limit", "pre_tokenize", "use_compile", "cpu", "push_to_hub", "public"),
     *("preset", "seeds"),
 )
-_ROWS_FOR_SCALES = 20_000
+_MAX_ROWS_FOR_SCALES = 20_000
 
 
 @dataclass
 class TrainResult:
+    """What `train` returns."""
+
     out: Path
     """The policy's folder."""
     steps: int
     """0 for `eval_only`, which also has no loss."""
     loss: float | None
-    validation: Figures
-    """Of the final policy, under "mean" and under each task. Empty with no validation store."""
+    validation: MetricsByTask
+    """The final policy's metrics, under "mean" and under each task. Empty with no validation data."""
     duel: DuelResult | None = None
-    """On held-out LeRobot episodes, against two simple rules."""
+    """The duel on held-out LeRobot episodes, against two simple rules."""
 
 
 def train(**options: Any) -> TrainResult:
     """Train a policy, or with `eval_only` validate one. Options are `tiltyard robot train`'s flags."""
     settings = TrainSettings.parse(options)
-    if start := find_start(settings):
-        settings = with_stored(settings, start)
+    start = find_start(settings)
+    if start:
+        settings = inherit_settings(settings, start)
     hardware = choose_hardware(settings.cpu, settings.precision)
-    if hardware.device.type == "cpu" and not start and not {"preset", "embedding_dim"} & settings.model_fields_set:
+    size_is_chosen = start or {"preset", "embedding_dim"} & settings.model_fields_set
+    if hardware.device.type == "cpu" and not size_is_chosen:
         say("There is no GPU in use, and the default sizes are for GPUs. --preset small trains here in minutes.")
-    training, held_out = open_stores(settings, stored_layout(start) if start else None)
+
+    training, held_out = open_data(settings, stored_layout(start) if start else None)
     if training and held_out:
-        agree(training.layout, held_out, str(training.path))
-    if joints := next(rows for rows in (training, held_out) if rows).layout.joints:
-        settings = settings.model_copy(update=FOR_JOINTS | ({} if joints.cameras or start else {"backbone": SCRATCH}))
+        require_same_layout(training.layout, held_out, str(training.path))
+    data = training or held_out
+    assert data
+    if joints := data.layout.joints:
+        settings = settings.model_copy(update=FOR_JOINTS)
+        if not joints.cameras and not start:  # With no images, a pretrained backbone would be loaded for nothing.
+            settings = settings.model_copy(update={"backbone": SCRATCH})
+
     if settings.eval_only:
         assert start and held_out
-        network = _started(start, settings, held_out).to(hardware.device).eval().requires_grad_(False)
-        return TrainResult(start, 0, None, validate(BatchLoader(held_out, network, settings), hardware))
-
+        network = _load_start(start, settings, held_out).to(hardware.device).eval().requires_grad_(False)
+        metrics = validate(BatchLoader(held_out, network, settings), hardware)
+        return TrainResult(start, steps=0, loss=None, validation=metrics)
     assert training
-    sources = (None, None) if start else find_sources(settings)
-    origin = policy_hash(start) if start else digest([source and source.fingerprint for source in sources])
-    hashes = {"training data": training.fingerprint(), "starting weights": origin}
-    hashes["validation data"] = held_out.fingerprint() if held_out else ""
-    facts = {"rows": len(training)} | ({"held_out": len(held_out)} if isinstance(held_out, LeRobotRows) else {})
+    return _run_job(settings, start, training, held_out, hardware)
 
-    def objective(seed: int) -> Imitation:
-        own = settings.model_copy(update={"seed": seed})
+
+def _run_job(
+    settings: TrainSettings,
+    start: Path | None,
+    training: Demonstrations,
+    held_out: Demonstrations | None,
+    hardware: Hardware,
+) -> TrainResult:
+    """Train a policy for each seed, from the policy in `start` or else from new weights."""
+    if start:
+        starting_weights = policy_hash(start)
+    else:
+        encoder_sources = locate_encoders(settings)
+        starting_weights = digest([source and source.fingerprint for source in encoder_sources])
+    hashes = {
+        "training data": training.fingerprint(),
+        "starting weights": starting_weights,
+        "validation data": held_out.fingerprint() if held_out else "",
+    }
+    facts = {"rows": len(training)}
+    if isinstance(held_out, LeRobotRows):
+        facts["held_out"] = len(held_out)
+    reader_pools = ExitStack()
+
+    def objective_for(seed: int) -> Imitation:
+        seeded = settings.model_copy(update={"seed": seed})
         torch.manual_seed(seed)
-        if start:
-            network = _started(start, own, training)
+        if start:  # A policy that is trained further keeps the scales that it knows.
+            network = _load_start(start, seeded, training)
         else:
-            network = new_network(ModelSettings(**own.part(ModelSettings)), training.layout, load_encoders(*sources))
-            fit_scales(network, training, own)  # A policy that is trained further keeps those that it knows.
-        made = build_objective(network, training, held_out, own, hardware)
-        trained, out = sum(map(torch.numel, made.trainable.values())), seed_folder(own.folder, seed - settings.seed)
-        say(f"Training {trained:,} parameters on {counted(len(training), 'row')}, into {out}.")
-        stack.enter_context(made.readers)
-        return made
+            network = new_network(_model_settings(seeded), training.layout, load_encoders(*encoder_sources))
+            fit_scales(network, training, seeded)
+        objective = build_objective(network, training, held_out, seeded, hardware)
+        parameters = sum(weight.numel() for weight in objective.trainable.values())
+        out = seed_folder(settings.folder, seed - settings.seed)
+        say(f"Training {parameters:,} parameters on {counted(len(training), 'row')}, into {out}.")
+        reader_pools.enter_context(objective.readers)
+        return objective
+
+    def on_open(run: Run) -> None:
+        if start:
+            copy_progress(start, run)
 
     job = Job(
-        *("robot", settings.folder, settings, hashes, _RESUMABLE, facts, loop_of(settings), settings),
-        objective=lambda: objective(settings.seed),
-        save=lambda run, trained: _save(trained, run.path),
-        duel=lambda run: _duel(held_out, settings, run),
-        on_open=lambda run: take_over(start, run) if start else None,
-        on_step=_keep,
-        writes=[f"checkpoints/{kept}/{name}" for kept in ("best", "interm*") for name in MODEL],
+        kind="robot",
+        out=settings.folder,
+        settings=settings,
+        hashes=hashes,
+        free=_RESUMABLE,
+        facts=facts,
+        loop=loop_settings(settings),
+        hub=settings,
+        objective=lambda: objective_for(settings.seed),
+        save=lambda run, objective: _save_policy(objective, run.path),
+        duel=lambda run: _offline_duel(held_out, settings, run),
+        on_open=on_open,
+        on_step=_save_snapshots,
+        writes=[f"checkpoints/{snapshot}/{name}" for snapshot in ("best", "interm*") for name in MODEL],
     )
-    with ExitStack() as stack:
-        result = fit(with_seeds(job, settings.seeds, objective))
-    figures = _validation(read_log(result.out / "metrics.jsonl")[-1])
-    return TrainResult(result.out, result.steps, result.loss, figures, result.duel)
+    with reader_pools:
+        result = fit(with_seeds(job, settings.seeds, objective_for))
+    metrics = logged_validation(read_log(result.out / "metrics.jsonl")[-1])
+    return TrainResult(result.out, result.steps, result.loss, metrics, result.duel)
 
 
-def fit_scales(network: Denoiser, training: Rows, settings: TrainSettings) -> None:
+def fit_scales(network: Denoiser, training: Demonstrations, settings: TrainSettings) -> None:
+    """Fit a new network's normalisation to all of a store's poses, or to evenly spaced rows of LeRobot data."""
     if isinstance(training, ZarrStore):
-        rows = training.small
+        rows = training.in_memory
     else:
-        rows = training.numbers(range(0, len(training), 1 + len(training) // _ROWS_FOR_SCALES))
+        stride = 1 + len(training) // _MAX_ROWS_FOR_SCALES
+        rows = training.read_vectors(range(0, len(training), stride))
     network.fit_scales(rows, settings.workspace_normalizer_buffer)
 
 
 def build_objective(
-    network: Denoiser, training: Rows, held_out: Rows | None, settings: TrainSettings, hardware: Hardware
+    network: Denoiser,
+    training: Demonstrations,
+    held_out: Demonstrations | None,
+    settings: TrainSettings,
+    hardware: Hardware,
 ) -> Imitation:
-    sees = settings.finetune_backbone or not network.image.pretrained
-    network.image.requires_grad_(sees and bool(network.layout.cameras))
+    """Freeze the encoders that are not trained, move the network to its device, and return its objective."""
+    trains_backbone = settings.finetune_backbone or not network.image.pretrained
+    network.image.requires_grad_(trains_backbone and network.layout.cameras > 0)
     network.text.requires_grad_(settings.finetune_text_encoder or not network.text.pretrained)
-    batches = BatchLoader(training, network, settings, 0 if settings.augment else settings.memory_limit * 2**29)
     network.to(hardware.device)
-    return Imitation(batches, BatchLoader(held_out, network, settings) if held_out else None, hardware)
+    # Augmented images never repeat, so their features are not worth caching.
+    train_loader = BatchLoader(training, network, settings, 0 if settings.augment else cache_budget(settings))
+    eval_loader = BatchLoader(held_out, network, settings) if held_out else None
+    return Imitation(train_loader, eval_loader, hardware)
 
 
-def _started(start: Path, settings: TrainSettings, store: Rows) -> Denoiser:
-    network = load_network(start, ModelSettings(**settings.part(ModelSettings)))
-    agree(network.layout, store, str(start))
-    network.layout = store.layout
+def _model_settings(settings: TrainSettings) -> ModelSettings:
+    return ModelSettings(**settings.part(ModelSettings))
+
+
+def _load_start(start: Path, settings: TrainSettings, data: Demonstrations) -> Denoiser:
+    """Load the policy in `start` for use on `data`, whose sentences and rig it takes on."""
+    network = load_network(start, _model_settings(settings))
+    require_same_layout(network.layout, data, str(start))
+    network.layout = data.layout
     return network
 
 
-def _duel(held_out: Rows | None, settings: TrainSettings, run: Run) -> DuelResult | None:
-    if not isinstance(held_out, LeRobotRows) or not (task := OfflineTask(held_out, settings)).items:
+def _offline_duel(held_out: Demonstrations | None, settings: TrainSettings, run: Run) -> DuelResult | None:
+    if not isinstance(held_out, LeRobotRows):
         return None
-    return run_duel(task, run.path / "duel", refresh=True)
+    task = OfflineTask(held_out, settings)
+    return run_duel(task, run.path / "duel", refresh=True) if task.items else None
 
 
-def _keep(run: Run, learner: Learner, row: dict[str, Any]) -> None:
-    """Before the loop's own checkpoint, so that a run which dies between the two writes these again."""
+def _save_snapshots(run: Run, learner: Learner, log_row: dict[str, Any]) -> None:
+    """Save the last, the intermediate and the best policy, when each is due.
+
+    This runs before the loop's own checkpoint, so a run that dies between the two writes these again.
+    """
     objective = cast(Imitation, learner.objective)
-    settings, step = objective.settings, row["step"]
-    folders = [run.path] if step % settings.val_freq == 0 and step < settings.train_iters else []
-    folders += [run.checkpoints / f"interm{step}"] if step % settings.interm_ckpt_freq == 0 else []
-    if (figures := _validation(row).get(MEAN)) and (merit := objective.network.merit(figures)) >= objective.record:
-        objective.record = merit
-        folders.append(run.checkpoints / "best")
-    for folder in folders:
-        _save(objective, folder)
+    settings = objective.settings
+    step = log_row["step"]
+    if step % settings.val_freq == 0 and step < settings.train_iters:
+        _save_policy(objective, run.path)
+    if step % settings.interm_ckpt_freq == 0:
+        _save_policy(objective, run.checkpoints / f"interm{step}")
+    if metrics := logged_validation(log_row).get(MEAN):
+        score = objective.network.selection_score(metrics)
+        if score >= objective.best_score:
+            objective.best_score = score
+            _save_policy(objective, run.checkpoints / "best")
 
 
-def _save(objective: Imitation, folder: Path) -> None:
-    with objective.deployed():
+def _save_policy(objective: Imitation, folder: Path) -> None:
+    with objective.inference_weights():
         ranks.on_main(lambda: save_network(objective.network, folder))
-
-
-def _validation(row: dict[str, Any]) -> Figures:
-    figures: Figures = {}
-    for tag in filter(lambda tag: tag.startswith("val-loss"), row):
-        task, _, name = tag.partition("/")[2].rpartition("/")
-        figures.setdefault(task, {})[name] = row[tag]
-    return figures

@@ -1,4 +1,4 @@
-"""What `--checkpoint` names: this run itself, another run to continue, or only a policy's weights."""
+"""What `--checkpoint` starts a run from: the run itself, another run to continue, or only a policy's weights."""
 
 import re
 import shutil
@@ -10,75 +10,86 @@ from tiltyard.core.contents import STEP
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.storage import read_log, read_record, write_log
 from tiltyard.robot.data.lerobot import short_name
-from tiltyard.robot.policy.inference import stored_layout, stored_settings
+from tiltyard.robot.policy.saving import stored_layout, stored_settings
 from tiltyard.robot.settings import FOR_JOINTS, TrainSettings
 from tiltyard.training.run import Run, changes
 
-# These leave the weights' meaning alone, so a flag may differ from the policy's own.
-_LOOSE = ("dropout", "denoise_timesteps", "rotation_format")
-# A run that is continued passes these on. The first decide what its optimiser's state belongs to.
-_TUNED = ("finetune_backbone", "finetune_text_encoder", "optimizer")
-_RATES = ("lr", "backbone_lr", "lr_scheduler", "warmup", "wd")
+# A run that is continued passes these on. The first decide what its optimiser's state belongs to, so cannot change.
+_OPTIMIZER_SETTINGS = ("finetune_backbone", "finetune_text_encoder", "optimizer")
+_RATE_SETTINGS = ("lr", "backbone_lr", "lr_scheduler", "warmup", "wd")
 
 
 def find_start(settings: TrainSettings) -> Path | None:
-    """The policy to load, if it is not simply this run's own to resume. last.pth and its kin are read as aliases."""
+    """Return the folder of the policy to load, or None for a run that starts anew or resumes itself."""
     path = (settings.checkpoint or settings.folder).expanduser()
     if path.is_file():
         raise TiltyardError(f"--checkpoint {path} is a file. Give a run's or a policy's folder; pickles are not read.")
+    # 3DFA's file names are aliases for the folders that take their place.
     if re.fullmatch(r"(last|best|interm\d+)\.pth", path.name):
         path = path.parent if path.stem == "last" else path.parent / "checkpoints" / path.stem
     if settings.eval_only:
         return path
-    is_own = path.resolve().is_relative_to(settings.folder.resolve())
+
+    is_in_run_folder = path.resolve().is_relative_to(settings.folder.resolve())
     if not path.exists():
-        if not is_own:
+        if not is_in_run_folder:
             raise TiltyardError(f"--checkpoint {path} does not exist. Correct the path, or leave it out to start anew.")
-        if settings.checkpoint:  # The original's launchers name the run's own last.pth from its first start on.
+        if settings.checkpoint:  # 3DFA's launchers name the run's own last.pth from its first start on.
             warn(f"--checkpoint {settings.checkpoint} does not exist yet, so the run does not start from it.")
         return None
     if path.resolve() == settings.folder.resolve():
-        if settings.checkpoint and settings.overwrite and _continues(path):
+        if settings.checkpoint and settings.overwrite and _is_resumable_run(path):
             raise TiltyardError(f"--overwrite would delete --checkpoint {path}. Leave out one of the two.")
         return None
-    if is_own:
+    if is_in_run_folder:
         raise TiltyardError(f"--checkpoint {path} lies in the run's own folder. Start from it in another --out.")
     return path
 
 
-def with_stored(settings: TrainSettings, start: Path) -> TrainSettings:
-    """Model settings come from the policy, and a flag that contradicts one is an error."""
-    stored, given = stored_settings(start), settings.given()
-    if joints := (layout := stored_layout(start)).joints:
-        stored |= {"action_steps": layout.steps}
-        given = given | FOR_JOINTS
-        if settings.cameras is not None and [*map(short_name, settings.cameras)] != [*map(short_name, joints.cameras)]:
-            raise TiltyardError(f"{start} has the cameras {joints.cameras}. Leave --cameras out.")
-    loose = _LOOSE if stored["denoise_model"] not in ("ddpm", "ddim") else set(_LOOSE) - {"denoise_timesteps"}
-    if _continues(start) and not settings.eval_only:
-        if settings.seeds > 1:  # Each would take over the one training, and their spread would hide its luck.
+def inherit_settings(settings: TrainSettings, start: Path) -> TrainSettings:
+    """Return `settings` with the model settings of the policy in `start`. A flag that contradicts one is an error."""
+    stored = stored_settings(start)
+    flags = settings.given()
+    layout = stored_layout(start)
+    if layout.joints:
+        stored["action_steps"] = layout.steps
+        flags = flags | FOR_JOINTS
+        cameras = layout.joints.cameras
+        if settings.cameras is not None and list(map(short_name, settings.cameras)) != list(map(short_name, cameras)):
+            raise TiltyardError(f"{start} has the cameras {cameras}. Leave --cameras out.")
+
+    if _is_resumable_run(start) and not settings.eval_only:
+        if settings.seeds > 1:  # Each seed would continue the one training, and their spread would hide its luck.
             raise TiltyardError(
                 f"--seeds cannot continue another run. Repeat {start}'s command with more --train_iters."
             )
         recorded = read_record(start / "run.json")["settings"]
-        stored |= {name: recorded[name] for name in _TUNED + _RATES}
-    if differences := changes(stored, given, (*loose, *_RATES)):
+        stored |= {name: recorded[name] for name in _OPTIMIZER_SETTINGS + _RATE_SETTINGS}
+
+    # These leave the weights' meaning alone. A diffusion's steps do not, since they are also its noise levels.
+    may_differ = ["dropout", "rotation_format", *_RATE_SETTINGS]
+    if stored["denoise_model"] not in ("ddpm", "ddim"):
+        may_differ.append("denoise_timesteps")
+    if differences := changes(stored, flags, may_differ):
         raise TiltyardError(f"{start} is another model: {'; '.join(differences)}. Leave those flags out.")
-    return TrainSettings.parse(stored | given)
+    return TrainSettings.parse(stored | flags)
 
 
-def take_over(start: Path, run: Run) -> None:
-    """Give a new run the other's step, optimiser and log, which the loop then resumes as its own."""
-    if not _continues(start) or any(run.checkpoints.glob(STEP)):
+def copy_progress(start: Path, run: Run) -> None:
+    """Copy the log, best policy and newest checkpoint of the run in `start` to a new run, which then resumes them."""
+    if not _is_resumable_run(start) or any(run.checkpoints.glob(STEP)):
         return
     write_log(run.metrics, read_log(start / "metrics.jsonl"))
-    if (best := start / "checkpoints/best").exists():
-        with owned.scratch(run.checkpoints) as made:
-            owned.install(shutil.copytree(best, made, dirs_exist_ok=True), run.checkpoints / "best")
-    with owned.scratch(run.checkpoints) as made:
-        shutil.copytree(newest := max(start.glob(f"checkpoints/{STEP}")), made / newest.name)
-        owned.install(made, run.checkpoints)
+    best = start / "checkpoints/best"
+    if best.exists():
+        with owned.scratch(run.checkpoints) as staging:
+            shutil.copytree(best, staging, dirs_exist_ok=True)
+            owned.install(staging, run.checkpoints / "best")
+    newest = max(start.glob(f"checkpoints/{STEP}"))
+    with owned.scratch(run.checkpoints) as staging:
+        shutil.copytree(newest, staging / newest.name)
+        owned.install(staging, run.checkpoints)
 
 
-def _continues(start: Path) -> bool:
-    return (start / "run.json").exists() and any(start.glob(f"checkpoints/{STEP}"))
+def _is_resumable_run(folder: Path) -> bool:
+    return (folder / "run.json").exists() and any(folder.glob(f"checkpoints/{STEP}"))

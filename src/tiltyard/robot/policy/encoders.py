@@ -64,7 +64,7 @@ class TextEncoder(nn.Module):
         super().__init__()
         self.pretrained = model is not None
         self.tokenizer = tokenizer
-        self.model = model or nn.Embedding(_HASH_BUCKETS, _SCRATCH_WORD_WIDTH)
+        self.model: Any = model or nn.Embedding(_HASH_BUCKETS, _SCRATCH_WORD_WIDTH)
         if tokenizer:
             tokenizer.no_padding()
             tokenizer.enable_truncation(min(_MAX_TOKENS, getattr(model.config, "max_position_embeddings", 512)))

@@ -94,7 +94,7 @@ class JointNetwork(Denoiser):
         # A linear shortcut. Much of the near future is linear in the recent states, and need not pass through a token.
         self.straight = nn.Linear(proprioception_width, layout.steps * action_width)
         nn.init.zeros_(self.straight.weight)
-        nn.init.zeros_(self.head.output[-1].weight)
+        nn.init.zeros_(self.head.get_parameter("output.2.weight"))
         self.views = nn.Parameter(torch.randn(layout.cameras, 1, width) * 0.02) if layout.cameras else None
 
     def to_targets(self, actions: Tensor, history: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from torch.nn import functional
 from tiltyard.core.console import silence_transformers
 from tiltyard.core.errors import TiltyardError, first_line
 from tiltyard.models.locate import Located, locate, read_json
+from tiltyard.models.stock import build_from_config, load_pretrained
 from tiltyard.robot.policy.attention import sinusoid
 from tiltyard.robot.settings import SCRATCH, ModelSettings
 
@@ -151,7 +152,7 @@ def _untrained_model(config: dict[str, Any] | None) -> Any:
         return None
     from transformers import CONFIG_MAPPING, AutoModel
 
-    return AutoModel.from_config(CONFIG_MAPPING[config["model_type"]].from_dict(config), dtype=torch.float32)
+    return build_from_config(AutoModel, CONFIG_MAPPING[config["model_type"]].from_dict(config), dtype=torch.float32)
 
 
 def _load_tower(source: Located, config_name: str, input_name: str, flag: str) -> Any:
@@ -160,10 +161,10 @@ def _load_tower(source: Located, config_name: str, input_name: str, flag: str) -
 
     silence_transformers()
     try:
-        model = AutoModel.from_pretrained(source.folder, dtype=torch.float32, trust_remote_code=False)
+        model, _ = load_pretrained(AutoModel, source.folder, dtype=torch.float32, trust_remote_code=False)
         if hasattr(model.config, config_name):
             tower_name = config_name.replace("config", "model")
-            tower = AutoModel.from_config(getattr(model.config, config_name), dtype=torch.float32)
+            tower = build_from_config(AutoModel, getattr(model.config, config_name), dtype=torch.float32)
             getattr(tower, tower_name, tower).load_state_dict(getattr(model, tower_name).state_dict())
             model = tower
     except (OSError, ValueError, ImportError, AttributeError, RuntimeError) as error:

@@ -6,12 +6,15 @@ from pathlib import Path
 
 import pytest
 import tiny
+import trajectories
 from pydantic import create_model
 from released import jobs, jobs_baec5b2
 
 import tiltyard
+from tiltyard import agent
 from tiltyard.agent.profile import load_profile
 from tiltyard.core.hashing import digest
+from tiltyard.core.migrations.files import old_robot_stores
 from tiltyard.core.migrations.runs import comparable_settings
 from tiltyard.core.settings import Settings
 from tiltyard.core.storage import read_log, read_record, write_record
@@ -119,6 +122,30 @@ def test_a_duels_hash_holds_its_defaults_however_they_are_typed(llama, tmp_path,
     assert capsys.readouterr().err.count("Reusing 2 finished") == 2
     later = create_model("Later", __base__=AnswerSettings, max_new_tokens=(int, 512))
     assert later().identity() == AnswerSettings(max_new_tokens=512).identity() != AnswerSettings().identity()
+
+
+def test_the_first_releases_pack_and_trajectories_may_be_replaced(enter, tmp_path):
+    enter("stored-v1")
+    [pack] = Path("space/packs").glob("*.jsonl")
+    traces = trajectories.write_trajectories(tmp_path / "made", 20)
+    agent.import_traces(traces, overwrite=True, **jobs.SPACE)
+    before = pack.read_bytes()
+    assert agent.pack(max_examples=4, overwrite=True, **jobs.SPACE).out.name == pack.name
+    assert pack.read_bytes() != before
+
+
+def test_a_robot_store_is_the_first_releases_only_if_it_says_so_and_holds_nothing_else(tmp_path):
+    stores = [tmp_path / name for name in ("ours.zarr", "unmarked.zarr", "annotated.zarr")]
+    for store in stores:
+        store.mkdir()
+        (store / ".zattrs").write_text(json.dumps({"format_version": 1, "tasks": ["reach"]}))
+    (tmp_path / "unmarked.zarr/.zattrs").write_text("{}")
+    (tmp_path / "annotated.zarr/notes.txt").write_text("Mine.")
+    instructions = tmp_path / "instructions.json"
+    instructions.write_text('["reach"]')
+    assert list(old_robot_stores(stores, json.dumps)) == [stores[0], instructions]
+    instructions.write_text("Edited.")
+    assert list(old_robot_stores(stores, json.dumps)) == [stores[0]]
 
 
 def release_with(**added):

@@ -52,7 +52,6 @@ class Loop(Settings):
 class Decoding(Settings):
     """How a gate samples a turn."""
 
-    always_hashed = "temperature top_p top_k"
     temperature: float = Field(0, ge=0)
     top_p: float = Field(1, gt=0, le=1)
     top_k: int = Field(0, ge=0)

@@ -250,7 +250,6 @@ class PlaySettings(LoadSettings):
 class TerminalSettings(Settings):
     """What answers an agent's commands, and within which limits."""
 
-    always_hashed = "environment repository command_seconds memory_mb output_chars terminal_model"
     environment: Literal["replay", "llm", "sandbox"] | None = None
     """What answers a command: the recording, a language model, or a real shell in bubblewrap. Default: replay."""
     repository: Path | None = None

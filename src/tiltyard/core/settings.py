@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, ClassVar, Self, TypeVar, cast
+from typing import Any, Self, TypeVar, cast
 
 from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator, model_validator
 from pydantic_core import to_jsonable_python
@@ -27,9 +27,6 @@ class Settings(BaseModel):
         defer_build=True,
         hide_input_in_errors=True,
     )
-
-    always_hashed: ClassVar[str] = ""
-    """The fields that format 1 hashed even at their defaults. Never add to these."""
 
     @model_validator(mode="before")
     @classmethod

@@ -15,7 +15,6 @@ from tiltyard.core.keys import safe_command
 from tiltyard.core.migrations.records import current_version, upgrade
 from tiltyard.core.settings import Settings
 
-FORMAT = 1
 # The command line sets this to its arguments as they were typed. Only `command` may store them.
 ARGUMENTS: ContextVar[tuple[str, ...]] = ContextVar("arguments", default=())
 

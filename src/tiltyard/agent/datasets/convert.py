@@ -23,6 +23,7 @@ from tiltyard.core import owned
 from tiltyard.core.console import warn
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import file_hash
+from tiltyard.core.migrations.files import old_trajectories
 from tiltyard.core.storage import locked, write_text
 from tiltyard.data.dropped import Dropped
 from tiltyard.data.files.sources import find_files
@@ -72,11 +73,7 @@ def import_traces(data: str | Path, **options: Any) -> ImportResult:
             raise TiltyardError(f"{data} holds no usable trajectory. Dropped: {'; '.join(dropped.lines())}.")
 
         old_hashes = {file: file_hash(file) for file in sorted(folder.glob("train-*.parquet"))}
-        # Format 1 kept no record, but its manifest gives each shard's hash, and an imported source no repository.
-        owned.adopt(*(file for file, sha256 in old_hashes.items() if sha256 in imported_hashes))
-        other_repos = [entry.get("repo", "") for entry in others["sources"]]
-        if (imported_hashes or other_repos) and all(repo is None for repo in other_repos):
-            owned.adopt(manifest_path)
+        owned.adopt(*old_trajectories(manifest_path, old_hashes, imported_hashes, others["sources"]))
         if list(old_hashes.values()) != [shard["sha256"] for shard in shards]:
             owned.require_free(*old_hashes)
             if old_hashes and not settings.overwrite:

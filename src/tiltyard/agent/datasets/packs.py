@@ -18,7 +18,8 @@ from tiltyard.core import owned
 from tiltyard.core.console import say, warn
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import file_hash
-from tiltyard.core.storage import FORMAT
+from tiltyard.core.migrations.files import old_pack
+from tiltyard.core.migrations.records import PACK_VERSION
 from tiltyard.data.files.records import Record, column_key
 from tiltyard.data.files.sources import read_file
 from tiltyard.data.messages import BadRow, conversation
@@ -46,7 +47,7 @@ class PackResult:
 def pack_row(sample: Sample, kind: str, messages: list[Message], **answers: str) -> PackRow:
     """Return the row that teaches `answers` after `messages`, labelled with its sample's contract."""
     return {
-        "format_version": FORMAT,
+        "format_version": PACK_VERSION,
         "sample_id": sample.id,
         "instance_id": sample.instance_id,
         "source": sample.id.partition("/")[0],
@@ -80,10 +81,7 @@ def write_pack(path: Path, rows: Iterable[KeyedRow], overwrite: bool) -> PackRes
         sha256 = file_hash(new_pack)
         if path.exists() and not overwrite and file_hash(path) != sha256:
             raise TiltyardError(f"{path} holds a different pack. Use another --seed or --out-dir, or pass --overwrite.")
-        if path.is_file() and not path.is_symlink():  # Format 1 kept no record of its packs.
-            with path.open("rb") as old_pack:
-                if old_pack.read(64).startswith(b'{"format_version": 1, "sample_id": '):
-                    owned.adopt(path)
+        owned.adopt(*old_pack(path))
         owned.install(scratch, path.parent)
     return PackResult(path, len(keyed_offsets), dict(sorted(kinds.items())), sha256)
 
@@ -109,7 +107,7 @@ def read_pack(path: Path, *needed: str) -> Iterator[Record]:
         try:
             if record.fault:
                 raise BadRow(record.fault)
-            if str(row.get("format_version", FORMAT)) != str(FORMAT):
+            if str(row.get("format_version", PACK_VERSION)) != str(PACK_VERSION):
                 raise BadRow("the row was written by another version of Tiltyard. Upgrade, or pack again.")
             for name in needed:
                 if not row.get(name) or not (name == "messages" or isinstance(row[name], str)):

@@ -5,9 +5,7 @@ learner's would. So the rows also show how to recover from a mistake.
 """
 
 import json
-import re
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -21,7 +19,9 @@ from tiltyard.core.console import counted, progress, warn
 from tiltyard.core.contents import present
 from tiltyard.core.errors import TiltyardError, require
 from tiltyard.core.hashing import seed_of
-from tiltyard.core.storage import FORMAT, locked, write_text
+from tiltyard.core.migrations.files import old_robot_stores
+from tiltyard.core.migrations.records import ROBOT_STORE_VERSION
+from tiltyard.core.storage import locked, write_text
 from tiltyard.robot.settings import CollectSettings, Rig
 from tiltyard.robot.simulators.simulator import SimulatedEpisode, Simulator
 from tiltyard.robot.simulators.tasks import SimulatedTask, find_tasks, sentences_of
@@ -56,7 +56,7 @@ def collect(out: str | Path, **options: Any) -> CollectResult:
     result = CollectResult(folder, episodes=dict.fromkeys(tasks, 0), failed=dict.fromkeys(tasks, 0))
     with locked(folder), owned.scratch(folder) as staging:
         old = present(folder, ("train.zarr", "val.zarr", "instructions.json"))
-        owned.adopt(*_collected_earlier(old))
+        owned.adopt(*old_robot_stores(old, _built_in_instructions))
         owned.require_free(*old)
         if old and not settings.overwrite:
             raise TiltyardError(f"{folder} already holds {old[0].name}. Use another --out, or pass --overwrite.")
@@ -77,18 +77,8 @@ def _instructions_json(sentences_by_task: dict[str, list[str]]) -> str:
     return json.dumps({task: {"0": sentences} for task, sentences in sentences_by_task.items()}, indent=1)
 
 
-def _collected_earlier(old: list[Path]) -> Iterator[Path]:
-    """Format 1 kept no record, but its stores say what they are, and hold nothing but arrays."""
-    for store in (path for path in old if not path.is_symlink()):
-        with suppress(OSError, ValueError, LookupError, TypeError):
-            attributes = json.loads((store / ".zattrs").read_bytes())
-            instructions = store.with_name("instructions.json")
-            names = (path.name for path in store.rglob("*") if path.is_file())
-            if attributes["format_version"] and all(re.fullmatch(r"\.z[a-z]+|[\d.]+", name) for name in names):
-                yield store
-                ours = _instructions_json({task: sentences_of(task) for task in attributes["tasks"]})
-                if instructions.read_text("utf-8") == ours:
-                    yield instructions
+def _built_in_instructions(tasks: list[str]) -> str:
+    return _instructions_json({task: sentences_of(task) for task in tasks})
 
 
 def _row_batches(
@@ -171,7 +161,12 @@ def _write_store(path: Path, batches: Iterator[list[StoreRow]], tasks: list[str]
     """Write batches of rows as a zarr store, and return the number of rows."""
     zarr = require("zarr", "robot")
     codecs = require("numcodecs", "robot")
-    attributes = {"format_version": FORMAT, "tasks": tasks, "rotation_format": "quat_xyzw", "rig": settings.part(Rig)}
+    attributes = {
+        "format_version": ROBOT_STORE_VERSION,
+        "tasks": tasks,
+        "rotation_format": "quat_xyzw",
+        "rig": settings.part(Rig),
+    }
     group = zarr.open_group(path, mode="w", zarr_format=2, attributes=attributes)
     total = 0
     for rows in batches:

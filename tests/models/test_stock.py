@@ -1,6 +1,8 @@
 """No model is given kernels from the Hub, which transformers would fetch on a GPU."""
 
 import json
+import subprocess
+import sys
 
 import pytest
 import tiny
@@ -62,3 +64,15 @@ def test_a_config_cannot_name_kernels(tmp_path, monkeypatch, asked, used):
     network = load_model(locate(tmp_path), LoadSettings(), choose_hardware(cpu=True))
     assert network.config._attn_implementation == used
     assert network.config._experts_implementation != "sonicmoe"
+
+
+def test_training_an_adapter_asks_the_hub_for_no_kernel(llama):
+    """bitsandbytes would, as PEFT imports it on a processor with bf16 instructions."""
+    pytest.importorskip("bitsandbytes")
+    script = f"""
+import kernels, sys, tiltyard
+kernels.get_kernel = lambda *_, **__: print("fetched")
+tiltyard.load({str(llama)!r})
+print("bitsandbytes" in sys.modules)
+"""
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout.split() == ["True"]

@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from tiltyard.core.errors import TiltyardError
 from tiltyard.models.locate import Located
+from tiltyard.models.stock import import_bitsandbytes
 
 # PEFT stores the embeddings and the head whole when they were resized, or trained under another name.
 EMBEDDINGS = re.compile(r"\.(embed_tokens|wte|embed_in|word_embeddings|lm_head|embed_out)(\.base_layer)?\.weight$")
@@ -42,6 +43,7 @@ class Adapter:
         return max([of_base, *(max(ids) + 1 for ids in (own.values() if isinstance(own, dict) else [own]) if ids)])
 
     def attach(self, network: Any) -> Any:
+        import_bitsandbytes()
         resize(network, self.rows(network.config.get_text_config().vocab_size))
         with torch.random.fork_rng([]), warnings.catch_warnings(action="ignore"):
             torch.manual_seed(0)  # PiSSA's fast form takes its share out of the base by a randomised SVD.

@@ -16,7 +16,7 @@ from tiltyard.models.hardware import Hardware
 from tiltyard.models.locate import TOKENIZER_FILES, Located, matching, read_json
 from tiltyard.models.settings import LoadSettings
 from tiltyard.models.sharing import shared
-from tiltyard.models.stock import load_pretrained
+from tiltyard.models.stock import import_bitsandbytes, load_pretrained
 
 silence_transformers()
 
@@ -78,6 +78,7 @@ def load_model(
     if (split := settings.fsdp and ranks.size() > 1) and (settings.load_in_4bit or hardware.dtype == torch.float16):
         raise TiltyardError("--fsdp works in bf16 or fp32, and not with fp16 or 4-bit weights. Drop one of the two.")
     if settings.load_in_4bit:
+        import_bitsandbytes()
         require("bitsandbytes", "qlora")
         options["quantization_config"] = BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=hardware.dtype

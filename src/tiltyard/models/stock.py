@@ -5,6 +5,9 @@ and again at every `train()` and `eval()`. Those kernels cannot be loaded offlin
 backward pass, so gradients would be wrong without any error. A model that is loaded here is never given them.
 """
 
+import sys
+from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +25,24 @@ def load_pretrained(model_class: Any, folder: Path, **options: Any) -> tuple[Any
 def build_from_config(model_class: Any, config: Any, **options: Any) -> Any:
     """Return a model with random weights."""
     return model_class.from_config(config, **_stock_implementations(config._attn_implementation), **options)
+
+
+def import_bitsandbytes() -> None:
+    """Import bitsandbytes, if it is installed, without the kernel that it would download and run as it loads.
+
+    It does that on processors with bf16 instructions, and PEFT imports it for any adapter. So call this before PEFT.
+    """
+    if "bitsandbytes" in sys.modules:
+        return
+    kernels = sys.modules.get("kernels")
+    sys.modules["kernels"] = None  # type: ignore[assignment]  # This makes importing it fail, as if it were absent.
+    try:
+        with suppress(ImportError):
+            import_module("bitsandbytes")
+    finally:
+        del sys.modules["kernels"]
+        if kernels:
+            sys.modules["kernels"] = kernels
 
 
 def _stock_implementations(attention: Any) -> dict[str, str | None]:

@@ -14,6 +14,7 @@ from tiltyard.models.hardware import Hardware
 from tiltyard.models.load import load_model
 from tiltyard.models.locate import Located
 from tiltyard.models.settings import AdapterSettings, LoadSettings
+from tiltyard.models.stock import import_bitsandbytes
 from tiltyard.models.tokens import has_twin, start_rows, trainable_rows
 from tiltyard.models.vision import tower
 
@@ -116,6 +117,7 @@ def _add_lora(network: Any, settings: AdapterSettings, rows: list[int]) -> Any:
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in modules.values()),
         task_type="CAUSAL_LM",
     )
+    import_bitsandbytes()
     try:
         return get_peft_model(network, config)
     except ValueError as error:

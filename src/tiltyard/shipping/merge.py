@@ -24,7 +24,7 @@ from tiltyard.models.hardware import choose_hardware
 from tiltyard.models.load import explained, load_config, load_model
 from tiltyard.models.locate import Located
 from tiltyard.models.settings import LoadSettings
-from tiltyard.models.stock import build_from_config
+from tiltyard.models.stock import build_from_config, import_bitsandbytes
 from tiltyard.shipping.shards import Stored, bare_name
 
 LazyTensor = Callable[[], Tensor]
@@ -179,6 +179,7 @@ def _attach_adapter(skeleton: Any, adapter: Adapter) -> Any:
     PEFT then computes each update, so that ranks, scalings and transposes mean what they do in training.
     """
     with warnings.catch_warnings(action="ignore"):
+        import_bitsandbytes()
         peft_model = get_peft_model(skeleton, adapter.config, low_cpu_mem_usage=True)
         for name, module in peft_model.named_modules():
             if "lora_" in name.rpartition(".")[2]:

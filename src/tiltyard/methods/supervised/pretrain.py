@@ -172,7 +172,7 @@ def _resolved(settings: PretrainSettings, config: Any, hardware: Hardware) -> tu
     length = settings.max_seq_len or min(_ROW_TOKENS, context)
     if settings.fsdp and (settings.optimizer == "muon" or hardware.dtype == torch.float16):
         raise TiltyardError("--fsdp works with --optimizer adamw, in bf16 or fp32. Choose those, or leave it out.")
-    optimizer = settings.optimizer or ("muon" if bf16_is_fast() and not settings.fsdp else "adamw")
+    optimizer = settings.optimizer or ("muon" if bf16_is_fast(settings.cpu) and not settings.fsdp else "adamw")
     rate = settings.lr
     if rate is None:
         rate = float(f"{_RATES[optimizer] * min(1, (128 / config.hidden_size) ** 0.75):.2g}")

@@ -16,6 +16,7 @@ from tiltyard.core.errors import TiltyardError, suggest
 from tiltyard.core.hashing import digest, file_hash
 from tiltyard.core.imports import import_fresh, reached
 from tiltyard.core.keys import watch_for
+from tiltyard.core.migrations.hashes import BUILT_IN_ENVIRONMENTS
 
 
 def is_import_path(name: str) -> bool:
@@ -71,7 +72,9 @@ def name_of(function: Any) -> str:
 
 
 def source_hash(function: Any) -> str:
-    """Of the whole file that a plug-in comes from."""
+    """Return a hash of the whole file that a plug-in comes from. Tiltyard's own environments have fixed ones."""
+    if getattr(function, "__module__", "").startswith("tiltyard.") and name_of(function) in BUILT_IN_ENVIRONMENTS:
+        return BUILT_IN_ENVIRONMENTS[name_of(function)]
     source = getattr(inspect.getmodule(function), "__file__", None)
     return file_hash(Path(source)) if source else ""
 

@@ -34,6 +34,12 @@ _DUEL_DEFAULTS: dict[str, Any] = {
     "top_p": 1,
     "trust_remote_code": False,
 }
+# baec5b2 hashed a built-in environment by its source file, so any edit would orphan stored duels and stages. These
+# hashes now stand for those environments. Change one only when its episodes would go differently.
+BUILT_IN_ENVIRONMENTS = {
+    "Database": "7da3864f430816fa96a7988c1fac6e5d4c78d5bf433308f6d8ada5221356f055",
+    "Repair": "c171e77dfab65fb56219fb661c48cfe12e5f8d02178f09c471f7a7551852364a",
+}
 _SFT_DEFAULTS_OF_0C775CB = {"epochs": 1, "batch_size": 8}
 
 

@@ -130,10 +130,10 @@ class TrainSettings(HubSettings, _Games, LoopSettings, _Train):
     def _apply_preset(self) -> Self:
         """Fill in the preset's defaults, and refuse flags that do not go with it."""
         if self.teacher and "preset" not in self.model_fields_set:
-            self.preset = "squares"
+            self._fill_in(preset="squares")
         for name, value in _PRESET_DEFAULTS[self.preset].items():
             if name not in self.model_fields_set:
-                setattr(self, name, value)
+                self._fill_in(**{name: value})
 
         if bool(self.teacher) != (self.preset == "squares"):
             raise ValueError("--teacher and --preset squares go together. Give `--teacher stockfish` and no --preset")

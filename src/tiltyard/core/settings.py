@@ -21,6 +21,7 @@ _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 class Settings(BaseModel):
     model_config = ConfigDict(
+        frozen=True,
         extra="forbid",
         allow_inf_nan=False,
         use_attribute_docstrings=True,
@@ -76,6 +77,11 @@ class Settings(BaseModel):
     def changed(self, **changes: Any) -> Self:
         """Return a copy with these values, which are not validated. Settings themselves never change."""
         return self.model_copy(update=changes)
+
+    def _fill_in(self, **values: Any) -> None:
+        """Set values that follow from others. It is for validators, which run before anyone has seen the settings."""
+        self.__dict__.update(values)
+        self.__pydantic_fields_set__.update(values)
 
     def identity(self) -> dict[str, Any]:
         """Return the values that a stored hash is made of. Defaults are among them, so that a default may change."""

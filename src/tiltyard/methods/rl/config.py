@@ -232,9 +232,9 @@ class GrpoConfig(Settings):
     def _apply_method(self) -> Self:
         name, given = self.objective.name.lower().replace("-", "_"), self.grpo.given()
         if self.objective.class_path:
-            self.grpo = GrpoSection(**METHODS.get(name, {}) | given)
+            self._fill_in(grpo=GrpoSection(**METHODS.get(name, {}) | given))
         elif name in METHODS:
-            self.grpo = GrpoSection.parse(METHODS[name] | self.objective.kwargs | given, "objective.kwargs")
+            self._fill_in(grpo=GrpoSection.parse(METHODS[name] | self.objective.kwargs | given, "objective.kwargs"))
         else:
             raise ValueError(f"objective.name: there is no objective {name!r}. {suggest(name, METHODS)}")
         return self

@@ -1,8 +1,11 @@
 """No model is given kernels from the Hub, which transformers would fetch on a GPU."""
 
+import ast
 import json
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import tiny
@@ -51,6 +54,18 @@ def test_no_command_asks_for_kernels(llama, models, tmp_path, kernel_requests):
     load_model(locate(tmp_path / "viewer"), LoadSettings(), choose_hardware(cpu=True), images=True).train()
     tiltyard.load(llama).train().eval()
     assert kernel_requests == []
+
+
+def test_no_other_module_builds_a_model():
+    """Tokenizers, configs, processors and adapters have methods of the same names."""
+    package = Path(tiltyard.__file__).parent
+    builders = set()
+    for path in package.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            builds = isinstance(node, ast.Attribute) and node.attr in ("from_pretrained", "from_config", "_from_config")
+            if builds and not re.fullmatch(r"\w*([Tt]okenizer\w*|Config|PeftModel)", ast.unparse(node.value)):
+                builders.add(path.relative_to(package).as_posix())
+    assert builders == {"models/stock.py", "models/vision.py"}  # The second loads only processors.
 
 
 @pytest.mark.parametrize(

@@ -24,6 +24,7 @@ from tiltyard.core.console import silence_transformers
 from tiltyard.core.errors import TiltyardError, first_line
 from tiltyard.core.storage import write_text
 from tiltyard.models.locate import Located, read_json
+from tiltyard.models.stock import load_pretrained
 
 silence_transformers()
 
@@ -161,9 +162,7 @@ def load_entry(entry: Located, trust_remote_code: bool) -> tuple[Any, Any]:
         trust = {"trust_remote_code": trust_remote_code}
 
     try:
-        model, report = model_class.from_pretrained(
-            entry.folder, dtype=torch.float32, output_loading_info=True, **trust
-        )
+        model, report = load_pretrained(model_class, entry.folder, dtype=torch.float32, **trust)
         tokenizer = tokenizer_class.from_pretrained(entry.folder, **trust)
     except Exception as error:  # An entry's own code may raise anything.
         raise TiltyardError(

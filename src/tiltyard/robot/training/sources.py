@@ -109,6 +109,7 @@ def _open_lerobot(
 
     training = LeRobotRows(train_set, train_episodes, settings) if train_set else None
     if training and training.layout.joints:
-        training.layout.joints.trained = sorted(trained_keys)
+        joints = training.layout.joints.changed(trained=sorted(trained_keys))
+        training.layout = training.layout.changed(joints=joints)
     held_out = LeRobotRows(eval_set, eval_episodes, settings) if eval_episodes else None
     return training, held_out

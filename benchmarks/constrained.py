@@ -4,11 +4,11 @@ import time
 from dataclasses import replace
 from statistics import median
 
-from tiltyard.data.layouts import Dropped, read_rows
+from tiltyard.contestants.resolve import open_contestant
+from tiltyard.contestants.settings import AnswerSettings
+from tiltyard.data.rows.layouts import Dropped, read_rows
 from tiltyard.data.settings import ReadSettings
-from tiltyard.engine.sampler import Sampler
-from tiltyard.generation.naming import open_contestant
-from tiltyard.generation.settings import AnswerSettings
+from tiltyard.engine.sampling.sampler import Sampler
 from tiltyard.recipes.demo import MODEL, SCHEMA, orders
 from tiltyard.targets.structured import Json
 

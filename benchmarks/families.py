@@ -19,12 +19,12 @@ import torch
 import workloads
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+from tiltyard.contestants.resolve import open_contestant
+from tiltyard.contestants.settings import AnswerSettings
 from tiltyard.core.storage import read_log
-from tiltyard.engine.draw import Sampling
-from tiltyard.engine.request import Request
-from tiltyard.engine.sampler import Sampler, complete
-from tiltyard.generation.naming import open_contestant
-from tiltyard.generation.settings import AnswerSettings
+from tiltyard.engine.sampling.distribution import Sampling
+from tiltyard.engine.sampling.request import Request
+from tiltyard.engine.sampling.sampler import Sampler, complete
 
 NAMES = "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "vocab_size"
 FULL, SLIDING = ["full_attention"], ["sliding_attention"]

@@ -23,12 +23,12 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast, TrainerCallback
 
 import tiltyard
+from tiltyard.contestants.resolve import open_contestant
+from tiltyard.contestants.settings import AnswerSettings
 from tiltyard.core.storage import read_log, read_record
-from tiltyard.engine.draw import Sampling
-from tiltyard.engine.request import Request
-from tiltyard.engine.sampler import Sampler, complete
-from tiltyard.generation.naming import open_contestant
-from tiltyard.generation.settings import AnswerSettings
+from tiltyard.engine.sampling.distribution import Sampling
+from tiltyard.engine.sampling.request import Request
+from tiltyard.engine.sampling.sampler import Sampler, complete
 from tiltyard.models.hardware import choose_hardware
 
 NAMES = (

@@ -20,7 +20,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def measure(side, path):
     from transformers import AutoTokenizer
 
-    from tiltyard.data.examples import fit_row
+    from tiltyard.data.rendering.examples import fit_row
     from tiltyard.methods.finetune import remember
     from tiltyard.methods.prepare import prepare
     from tiltyard.methods.settings import FinetuneSettings

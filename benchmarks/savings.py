@@ -13,9 +13,10 @@ from pathlib import Path
 
 import workloads
 
-from tiltyard.engine import attention, cache
+from tiltyard.engine import attention
 from tiltyard.engine.kernels import int8, layers, products
-from tiltyard.engine.sampler import Sampler
+from tiltyard.engine.sampling import kv_cache
+from tiltyard.engine.sampling.sampler import Sampler
 from tiltyard.training.learner import Learner
 
 KERNELS = {
@@ -23,7 +24,7 @@ KERNELS = {
     products: ["_in_c", "thin"],
     int8: ["quantise", "thin_int8"],
     attention: ["merged", "merged_back"],
-    cache: ["_in_c"],
+    kv_cache: ["_in_c"],
 }
 in_c, in_torch, totals, busy = Counter(), Counter(), Counter(), []
 

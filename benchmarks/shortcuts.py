@@ -18,8 +18,8 @@ import numpy as np
 import torch
 import workloads
 
-from tiltyard.data.dropped import Dropped
-from tiltyard.data.layouts import read_rows
+from tiltyard.data.read_report import Dropped
+from tiltyard.data.rows.layouts import read_rows
 from tiltyard.data.settings import ReadSettings
 from tiltyard.engine.load import open_model, open_renderer, open_trainable
 from tiltyard.methods.settings import FinetuneSettings

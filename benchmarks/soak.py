@@ -18,7 +18,7 @@ sys.path.append(str(Path(__file__).parents[1] / "tests"))
 import tiny
 
 import tiltyard
-from tiltyard.core.owned import PARTIAL
+from tiltyard.core.safe_files import PARTIAL
 from tiltyard.core.storage import read_log
 
 KINDS = ("sft", "dpo", "grpo")

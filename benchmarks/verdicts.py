@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from tiltyard.arena.seeds import across_seeds
-from tiltyard.arena.sequential import compare_so_far
-from tiltyard.arena.statistics import compare
-from tiltyard.arena.tolerance import compare_within
+from tiltyard.arena.statistics.paired import compare
+from tiltyard.arena.statistics.seeds import across_seeds
+from tiltyard.arena.statistics.sequential import compare_so_far
+from tiltyard.arena.statistics.tolerance import compare_within
 
 DUELS = 1000
 draw = np.random.default_rng(0)

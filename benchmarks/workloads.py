@@ -19,7 +19,7 @@ from huggingface_hub.constants import HF_HUB_CACHE
 import tiltyard
 from tiltyard.core.plugins import load_plugin
 from tiltyard.core.storage import read_log, read_record
-from tiltyard.data.layouts import Dropped, stream_rows
+from tiltyard.data.rows.layouts import Dropped, stream_rows
 from tiltyard.data.settings import ReadSettings
 from tiltyard.training.estimate import peak_memory
 
@@ -162,12 +162,12 @@ def theirs(work, model, rows, side, out, changes):
 
 def sampling(rows, side):
     """Neither side stops early, so both write the same number of tokens."""
-    from tiltyard.engine.draw import Sampling
+    from tiltyard.contestants.resolve import open_contestant
+    from tiltyard.contestants.settings import AnswerSettings
     from tiltyard.engine.probe import in_int8
-    from tiltyard.engine.request import Request
-    from tiltyard.engine.sampler import Sampler, complete
-    from tiltyard.generation.naming import open_contestant
-    from tiltyard.generation.settings import AnswerSettings
+    from tiltyard.engine.sampling.distribution import Sampling
+    from tiltyard.engine.sampling.request import Request
+    from tiltyard.engine.sampling.sampler import Sampler, complete
 
     bf16, chats = side.endswith("bf16"), [row["prompt"] for row in rows for _ in range(GROUP if rows[1:] else 1)]
     if side.startswith("tiltyard"):

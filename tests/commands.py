@@ -10,14 +10,14 @@ from tiltyard import agent, chess, robot
 from tiltyard.agent import settings as of_agent
 from tiltyard.arena.settings import DuelSettings, JudgeSettings
 from tiltyard.chess import settings as of_chess
-from tiltyard.generation.settings import ChatSettings, PredictSettings
+from tiltyard.contestants.settings import ChatSettings, PredictSettings
+from tiltyard.exporting.settings import ExportSettings
 from tiltyard.methods.distilling.settings import DistillSettings
 from tiltyard.methods.preference.settings import DpoSettings, KtoSettings, RewardSettings
 from tiltyard.methods.rl.config import GrpoConfig
 from tiltyard.methods.settings import FinetuneSettings, InspectSettings
 from tiltyard.methods.supervised.settings import PretrainSettings
 from tiltyard.robot import settings as of_robot
-from tiltyard.shipping.settings import ExportSettings
 
 FIXTURE = Path(__file__).parent / "fixtures/stored-v1"
 CPU, OUT, ROWS = {"cpu": True}, {"out": "new"}, {"model": "model", "data": "rows.jsonl"}

@@ -11,7 +11,7 @@ from hypothesis import settings
 
 from tiltyard import TiltyardError
 from tiltyard.cli.main import main
-from tiltyard.generation.sandbox import Sandbox
+from tiltyard.environments.sandbox import Sandbox
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")

@@ -15,7 +15,7 @@ from released import surface
 from tiltyard.cli.main import app
 from tiltyard.cli.robot import respelled
 from tiltyard.scoring.metrics import METRICS
-from tiltyard.scoring.naming import LIKELIHOODS, OF_ROWS
+from tiltyard.scoring.resolve import LIKELIHOODS, OF_ROWS
 from tiltyard.scoring.rewards import REWARDS
 
 ROOT = Path(__file__).parents[1]

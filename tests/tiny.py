@@ -8,10 +8,10 @@ from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from tiltyard.data.render import Branch
+from tiltyard.data.rendering.renderer import Branch
 from tiltyard.engine.probe import probed
-from tiltyard.engine.request import Request
-from tiltyard.engine.sampler import Sampler, complete
+from tiltyard.engine.sampling.request import Request
+from tiltyard.engine.sampling.sampler import Sampler, complete
 from tiltyard.models.hardware import choose_hardware
 from tiltyard.models.locate import locate
 from tiltyard.models.settings import AdapterSettings, LoadSettings

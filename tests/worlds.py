@@ -6,7 +6,7 @@ import random
 import sqlite3
 import threading
 
-from tiltyard.generation.episodes import Environment
+from tiltyard.environments.episodes import Environment
 
 RELEASED, _OF_THREAD = threading.Event(), threading.local()
 

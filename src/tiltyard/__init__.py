@@ -11,6 +11,9 @@ if TYPE_CHECKING:
     from tiltyard.arena.judge import judge as judge
     from tiltyard.arena.text import duel as duel
     from tiltyard.core.errors import TiltyardError as TiltyardError
+    from tiltyard.exporting.check import check as check
+    from tiltyard.exporting.export import export as export
+    from tiltyard.exporting.hub import publish as publish
     from tiltyard.generation.chat import chat as chat
     from tiltyard.generation.predict import predict as predict
     from tiltyard.methods.distilling.run import distill as distill
@@ -33,9 +36,6 @@ if TYPE_CHECKING:
     from tiltyard.report.page import write_report as write_report
     from tiltyard.scoring.sql import Database as Database
     from tiltyard.serving.server import serve as serve
-    from tiltyard.shipping.check import check as check
-    from tiltyard.shipping.export import export as export
-    from tiltyard.shipping.hub import publish as publish
     from tiltyard.training.estimate import dry_run as dry_run
 
 __version__ = "0.1.0"
@@ -45,13 +45,13 @@ _HOMES = {
     "PolicyLoss": "methods.rl.policy_loss",
     "TiltyardError": "core.errors",
     "chat": "generation.chat",
-    "check": "shipping.check",
+    "check": "exporting.check",
     "demo": "recipes.demo",
     "distill": "methods.distilling.run",
     "dpo": "methods.preference.dpo",
     "dry_run": "training.estimate",
     "duel": "arena.text",
-    "export": "shipping.export",
+    "export": "exporting.export",
     "grpo": "methods.rl.grpo",
     "inspect": "methods.inspect",
     "judge": "arena.judge",
@@ -61,7 +61,7 @@ _HOMES = {
     "logprobs": "methods.research",
     "predict": "generation.predict",
     "pretrain": "methods.supervised.pretrain",
-    "publish": "shipping.hub",
+    "publish": "exporting.hub",
     "reward": "methods.preference.reward",
     "run": "recipes.run",
     "sample": "methods.research",

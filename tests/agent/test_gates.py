@@ -7,8 +7,8 @@ from loopback import serving
 
 from tiltyard import agent
 from tiltyard.agent.datasets.synthetic import HELD_OUT_PATHS
+from tiltyard.contestants.contestant import Function
 from tiltyard.core.storage import read_log, read_record
-from tiltyard.generation.contestant import Function
 
 ARTEFACTS = {"request.json", "progress.jsonl", "generated-samples.jsonl", "scoring-results.jsonl", "remote-logs.txt"}
 

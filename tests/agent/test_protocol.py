@@ -21,7 +21,7 @@ from tiltyard.agent.turns.protocol import (
     observation_format,
 )
 from tiltyard.agent.turns.submit import Contract, draw_contract, rewrite_instructions
-from tiltyard.data.render import Renderer
+from tiltyard.data.rendering.renderer import Renderer
 from tiltyard.data.settings import RenderSettings
 
 WANTED = Contract("ALBEDO_TASK_DONE_SUBMIT_NOW", "echo ALBEDO_TASK_DONE_SUBMIT_NOW")

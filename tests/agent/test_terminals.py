@@ -12,10 +12,10 @@ from tiltyard.agent.envs.terminals import ReplayTerminal, SandboxTerminal, Simul
 from tiltyard.agent.profile import load_profile
 from tiltyard.agent.settings import TerminalSettings
 from tiltyard.agent.turns.protocol import bash
+from tiltyard.contestants.endpoints.judge_client import Client
+from tiltyard.contestants.endpoints.settings import EndpointSettings
 from tiltyard.core.storage import read_log
-from tiltyard.generation.client import Client
-from tiltyard.generation.endpoint import EndpointSettings
-from tiltyard.generation.episodes import EnvironmentFailed
+from tiltyard.environments.episodes import EnvironmentFailed
 
 
 @pytest.fixture

@@ -14,8 +14,8 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 from tiltyard import agent
 from tiltyard.agent.turns.context_window import opens_reasoning
 from tiltyard.core.storage import read_log, read_record
-from tiltyard.data.layouts import Dropped, read_rows
-from tiltyard.data.render import Renderer
+from tiltyard.data.rendering.renderer import Renderer
+from tiltyard.data.rows.layouts import Dropped, read_rows
 from tiltyard.data.settings import ReadSettings, RenderSettings
 
 SCRIPT = Path(__file__).parents[2] / "examples/agent_pipeline.sh"

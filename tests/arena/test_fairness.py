@@ -10,16 +10,16 @@ from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 
 import tiltyard
-from tiltyard.arena.seats import Seat, Table
 from tiltyard.arena.settings import ScoreSettings
+from tiltyard.arena.sides import Seat, Table
 from tiltyard.arena.text import TextTask
+from tiltyard.contestants.contestant import Answer, Contestant
+from tiltyard.contestants.settings import AnswerSettings
 from tiltyard.core.storage import read_log, read_record, write_record
-from tiltyard.data.rows import Row
-from tiltyard.generation.contestant import Answer, Contestant
-from tiltyard.generation.settings import AnswerSettings
+from tiltyard.data.rows.row import Row
 from tiltyard.methods.rl.config import load_config
 from tiltyard.methods.rl.rewards import Rewards
-from tiltyard.scoring.naming import find_scorer
+from tiltyard.scoring.resolve import find_scorer
 
 ROWS = [
     Row(messages=[{"role": "user", "content": str(at)}, {"role": "assistant", "content": str(2 * at)}])

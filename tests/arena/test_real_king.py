@@ -10,9 +10,9 @@ from loopback import serving
 
 import tiltyard
 from tiltyard import TiltyardError
-from tiltyard.arena.seeds import across_seeds
-from tiltyard.arena.slices import by_slice
-from tiltyard.arena.statistics import Comparison, compare
+from tiltyard.arena.statistics.paired import Comparison, compare
+from tiltyard.arena.statistics.seeds import across_seeds
+from tiltyard.arena.statistics.slices import by_slice
 from tiltyard.core.storage import read_log, read_record
 from tiltyard.methods.defaults import choose
 

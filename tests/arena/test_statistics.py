@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from tiltyard.arena.statistics import compare
+from tiltyard.arena.statistics.paired import compare
 
 SCORES = {
     "0/1": lambda draw, size: draw.random(size) < 0.3,

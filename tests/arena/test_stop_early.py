@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tiltyard.arena.duel import run_duel
-from tiltyard.arena.sequential import _winnings, compare_so_far
+from tiltyard.arena.statistics.sequential import _winnings, compare_so_far
 from tiltyard.arena.task import Item, Outcome, Task
 from tiltyard.core.storage import read_log
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from tiltyard.arena.tolerance import compare_within
+from tiltyard.arena.statistics.tolerance import compare_within
 
 
 def gives_go(losses, items, size, tolerance):

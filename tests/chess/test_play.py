@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from scipy.stats import binomtest
 
 from tiltyard import TiltyardError
-from tiltyard.arena.statistics import wilson
+from tiltyard.arena.statistics.paired import wilson
 from tiltyard.chess import duel, evaluate
 from tiltyard.chess.playing.evaluation import random_positions
 from tiltyard.chess.playing.match import elo

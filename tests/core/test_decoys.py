@@ -14,8 +14,8 @@ from released.write import lenient
 
 import tiltyard
 from tiltyard import TiltyardError, agent, robot
-from tiltyard.core import owned
-from tiltyard.core.contents import RECORD
+from tiltyard.core import safe_files
+from tiltyard.core.filenames import RECORD
 from tiltyard.robot.settings import Rig
 from tiltyard.robot.simulators.simulator import Simulator
 from tiltyard.robot.simulators.tasks import find_tasks
@@ -98,7 +98,7 @@ def changed(before):
 def test_files_named_like_ours_survive_a_failed_a_resumed_and_an_overwritten_run(command, monkeypatch):
     run, out = command
     seed(out / name for name in ALIKE)
-    before, add = files(), owned.add
+    before, add = files(), safe_files.add
     for writes in (0, 1, 4, 9):
         left = count(writes, -1)
 
@@ -108,7 +108,7 @@ def test_files_named_like_ours_survive_a_failed_a_resumed_and_an_overwritten_run
             add(*claims)
 
         with monkeypatch.context() as patched, suppress(KeyboardInterrupt):
-            patched.setattr(owned, "add", failing)
+            patched.setattr(safe_files, "add", failing)
             run(overwrite=True)
         assert changed(before) == []
     for overwrite in (False, True):

@@ -17,11 +17,11 @@ from transformers import BertConfig, BertModel
 
 import tiltyard
 from tiltyard import TiltyardError, chess
-from tiltyard.core.contents import RECORD
 from tiltyard.core.disk import CannotWrite, writing
+from tiltyard.core.filenames import RECORD
 from tiltyard.core.storage import append_log, read_log
+from tiltyard.exporting.gguf import write_gguf
 from tiltyard.models.locate import locate
-from tiltyard.shipping.gguf import write_gguf
 from tiltyard.training.event_file import open_event_file
 
 QUICK = {"max_steps": 1, "holdout": 0, "cpu": True}
@@ -83,7 +83,7 @@ def test_a_gguf_file_whose_last_byte_does_not_fit_is_not_shipped(monkeypatch):
         with room_for(room):
             return write_gguf(*given)
 
-    monkeypatch.setattr("tiltyard.shipping.export.write_gguf", write_with_little_room)
+    monkeypatch.setattr("tiltyard.exporting.export.write_gguf", write_with_little_room)
     for room in (100, len(whole) // 2, len(whole) - 1):  # noqa: B007
         with pytest.raises(TiltyardError, match=ONE_LINE):
             tiltyard.export("sft", "again/whole", gguf=True, drift=False)

@@ -12,7 +12,7 @@ from released import jobs
 
 import tiltyard
 from tiltyard import TiltyardError, chess
-from tiltyard.core.contents import RECORD
+from tiltyard.core.filenames import RECORD
 
 QUICK = {"max_steps": 1, "holdout": 0, "cpu": True}
 ASKED = {"overwrite": True, "metric": "f1", "answer_column": "reference"}
@@ -102,7 +102,7 @@ def test_a_run_inside_its_data_folder_is_not_read_as_data(capsys):
 
 def test_a_dry_run_writes_and_publishes_nothing(monkeypatch):
     monkeypatch.setattr("tiltyard.training.job.publish", None)
-    monkeypatch.setattr("tiltyard.shipping.hub.HfApi", None)
+    monkeypatch.setattr("tiltyard.exporting.hub.HfApi", None)
     before = files(".")
     assert tiltyard.dry_run(tiltyard.sft, "model", "rows.jsonl", "new", push_to_hub="me/model", **QUICK).steps == 1
     with pytest.raises(TiltyardError, match="A dry run needs something that trains"):

@@ -9,14 +9,14 @@ import tiny
 from PIL import Image
 
 from tiltyard import TiltyardError
-from tiltyard.data.feedback import BadAnswers
-from tiltyard.data.labels import read_labels
-from tiltyard.data.layouts import Dropped, read_rows
-from tiltyard.data.passages import read_passages
-from tiltyard.data.pictures import BadPicture, Picture
+from tiltyard.data.answers.labels import read_labels
+from tiltyard.data.corpus.passages import read_passages
+from tiltyard.data.images.image_ref import BadPicture, Picture
+from tiltyard.data.rows.feedback import BadAnswers
+from tiltyard.data.rows.layouts import Dropped, read_rows
 from tiltyard.data.settings import ReadSettings
-from tiltyard.methods.distilling.lessons import read_prompts
 from tiltyard.methods.distilling.settings import DistillSettings
+from tiltyard.methods.distilling.teacher_data import read_prompts
 
 
 def request(custom_id, text=None):

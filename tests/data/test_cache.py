@@ -16,12 +16,14 @@ from full_disk import read_only, room_for
 from huggingface_hub import constants
 
 from tiltyard import TiltyardError
-from tiltyard.data import cache, corpus, stored_rows
-from tiltyard.data.corpus import Corpus
-from tiltyard.data.examples import fit_row
-from tiltyard.data.passages import Passage
+from tiltyard.data.cache import entries as cache
+from tiltyard.data.cache import stored_rows
+from tiltyard.data.cache.row_cache import sweep_shelves
+from tiltyard.data.corpus import corpus
+from tiltyard.data.corpus.corpus import Corpus
+from tiltyard.data.corpus.passages import Passage
+from tiltyard.data.rendering.examples import fit_row
 from tiltyard.data.settings import ReadSettings
-from tiltyard.data.shelves import sweep_shelves
 from tiltyard.methods.prepare import prepare
 from tiltyard.methods.settings import FinetuneSettings
 
@@ -104,7 +106,7 @@ def test_only_the_code_that_reads_data_decides_the_key(tmp_path, monkeypatch):
     package = shutil.copytree(
         Path(cache.__file__).parents[1], tmp_path / "copy", ignore=shutil.ignore_patterns("*.pyc")
     )
-    monkeypatch.setattr(cache, "__file__", str(package / "data/cache.py"))
+    monkeypatch.setattr(cache, "__file__", str(package / "data/cache/entries.py"))
 
     def changes_it(name):
         before = cache.reader_hash.__wrapped__()
@@ -176,7 +178,7 @@ def test_foreign_files_in_the_cache_are_kept(use, home, tmp_path):
 
 def test_what_another_process_is_writing_goes_only_once_it_is_killed(home):
     program = (
-        "from tiltyard.data.shelves import Stocker\n"
+        "from tiltyard.data.cache.row_cache import Stocker\n"
         f"stocker = Stocker(); stocker.add({SECRET.encode()} * 999); print(flush=True); input()"
     )
     environment = os.environ | {"HF_ASSETS_CACHE": str(home.parent)}

@@ -7,13 +7,13 @@ import tiny
 from hypothesis import given, strategies
 
 from tiltyard.core.errors import TiltyardError
-from tiltyard.data import corpus, passages
-from tiltyard.data.bpe import END, train_bpe
-from tiltyard.data.corpus import Corpus
-from tiltyard.data.layouts import Dropped
-from tiltyard.data.passages import read_passages
+from tiltyard.data.corpus import corpus, passages
+from tiltyard.data.corpus.bpe import END, train_bpe
+from tiltyard.data.corpus.corpus import Corpus
+from tiltyard.data.corpus.passages import read_passages
+from tiltyard.data.corpus.windows import Windows
+from tiltyard.data.rows.layouts import Dropped
 from tiltyard.data.settings import ReadSettings
-from tiltyard.data.windows import Windows
 
 TOKENIZER = tiny.make_tokenizer(None)
 PLAY = "".join(f"Voice {at}:\nThe answer is naïve — {at * 7919} words.  \n\n\n" for at in range(300))

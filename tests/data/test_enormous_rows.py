@@ -15,15 +15,15 @@ from pyarrow import parquet
 
 import tiltyard
 from tiltyard import TiltyardError
-from tiltyard.data import encoding
-from tiltyard.data.examples import fit_any, render_rows
+from tiltyard.data.corpus.passages import Passage
+from tiltyard.data.corpus.windows import encode
 from tiltyard.data.files import frames, json_files, records, sheets
-from tiltyard.data.layouts import Dropped, read_rows
-from tiltyard.data.passages import Passage
-from tiltyard.data.plain import PlainRenderer
-from tiltyard.data.render import Renderer
+from tiltyard.data.rendering import batch_tokenizer
+from tiltyard.data.rendering.encoder_renderer import PlainRenderer
+from tiltyard.data.rendering.examples import fit_any, render_rows
+from tiltyard.data.rendering.renderer import Renderer
+from tiltyard.data.rows.layouts import Dropped, read_rows
 from tiltyard.data.settings import ReadSettings, RenderSettings
-from tiltyard.data.windows import encode
 
 LONG = "the sum of one " * 200_000
 ASK, SAY = {"role": "user", "content": "Say yes."}, {"role": "assistant", "content": "yes"}
@@ -83,12 +83,12 @@ def test_an_encoder_tokenises_only_the_start_of_a_text(tokenizer):
 
 
 def test_a_text_in_pieces_has_the_tokens_of_the_whole(monkeypatch):
-    monkeypatch.setattr(encoding, "PIECE_CHARS", 2048)
-    monkeypatch.setattr("tiltyard.data.windows.PIECE_CHARS", 2048)
+    monkeypatch.setattr(batch_tokenizer, "PIECE_CHARS", 2048)
+    monkeypatch.setattr("tiltyard.data.corpus.windows.PIECE_CHARS", 2048)
     tokenizer = tiny.make_tokenizer()
     text = "".join(random.Random(0).choices(["the", " sum", " answer", "'s", "\n\n", "  ", "?", "é", "12"], k=20_000))
     whole = tokenizer.encode(text, add_special_tokens=False)
-    assert encoding.Encoder(tokenizer)(text) == whole
+    assert batch_tokenizer.Encoder(tokenizer)(text) == whole
     assert [token for part in encode([Passage(text)], tokenizer) for token in part][1:-1] == whole
 
 
@@ -181,9 +181,9 @@ def test_json_that_is_longer_than_a_block_reads_as_it_does_whole(monkeypatch, wr
 @pytest.mark.parametrize("command", ["predict", "loss", "preference", "reward"])
 def test_no_command_tokenises_an_enormous_row_whole(llama, tmp_path, monkeypatch, command):
     given = []
-    original = encoding.Encoder._at_once
+    original = batch_tokenizer.Encoder._at_once
     monkeypatch.setattr(
-        encoding.Encoder, "_at_once", lambda self, text: given.append(len(text)) or original(self, text)
+        batch_tokenizer.Encoder, "_at_once", lambda self, text: given.append(len(text)) or original(self, text)
     )
     pairs = [{"prompt": row["prompt"], "chosen": row["answer"], "rejected": "no"} for row in tiny.sums(4)]
     pairs.append({"prompt": LONG * 4, "chosen": LONG[:99], "rejected": "no"})

@@ -14,7 +14,7 @@ from tiltyard import TiltyardError
 from tiltyard.data.files.json_files import read_json
 from tiltyard.data.files.sources import for_eval
 from tiltyard.data.files.tables import read_delimited
-from tiltyard.data.layouts import Dropped, read_rows
+from tiltyard.data.rows.layouts import Dropped, read_rows
 from tiltyard.data.settings import ReadSettings
 
 PAIRS = [("Café, or tea; “which”?", "007"), ('Say "hi"\ntwice', "NA"), ("Price?", "2.50")]

@@ -5,8 +5,8 @@ import tiny
 
 import tiltyard
 from tiltyard.cli.main import main
-from tiltyard.data.holdout import holdout_size, set_aside
-from tiltyard.data.layouts import Dropped, read_rows
+from tiltyard.data.rows.holdout import holdout_size, set_aside
+from tiltyard.data.rows.layouts import Dropped, read_rows
 from tiltyard.data.settings import ReadSettings
 
 ASK, SAY = {"role": "user", "content": "Q\n\nC"}, {"role": "assistant", "content": "A"}

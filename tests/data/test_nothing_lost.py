@@ -7,9 +7,9 @@ import pytest
 import tiny
 
 from tiltyard import TiltyardError
-from tiltyard.data.holdout import set_aside
-from tiltyard.data.layouts import Dropped, read_rows
-from tiltyard.data.render import Renderer
+from tiltyard.data.rendering.renderer import Renderer
+from tiltyard.data.rows.holdout import set_aside
+from tiltyard.data.rows.layouts import Dropped, read_rows
 from tiltyard.data.settings import ReadSettings, RenderSettings
 
 ASK, SAY = {"role": "user", "content": "It's 2 and 3?"}, {"role": "assistant", "content": "five"}

@@ -12,10 +12,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tiltyard import TiltyardError
-from tiltyard.data.examples import fit_pair, fit_row, uses_tools
-from tiltyard.data.layouts import Dropped, read_rows, stream_rows
-from tiltyard.data.render import Renderer
-from tiltyard.data.rows import Row
+from tiltyard.data.rendering.examples import fit_pair, fit_row, uses_tools
+from tiltyard.data.rendering.renderer import Renderer
+from tiltyard.data.rows.layouts import Dropped, read_rows, stream_rows
+from tiltyard.data.rows.row import Row
 from tiltyard.data.settings import ReadSettings, RenderSettings
 
 FORGETFUL = tiny.CHATML.replace("m['content']", "(m['content'] if loop.last else m['content'].split('</think>')[-1])")

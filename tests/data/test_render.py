@@ -4,10 +4,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tiltyard import TiltyardError
-from tiltyard.data.examples import fit_row, render_rows, require_examples
-from tiltyard.data.layouts import Dropped
-from tiltyard.data.render import Renderer
-from tiltyard.data.rows import Row
+from tiltyard.data.rendering.examples import fit_row, render_rows, require_examples
+from tiltyard.data.rendering.renderer import Renderer
+from tiltyard.data.rows.layouts import Dropped
+from tiltyard.data.rows.row import Row
 from tiltyard.data.settings import RenderSettings
 
 # Like Qwen3's, it removes the reasoning of every turn but the last.

@@ -7,7 +7,7 @@ import jsonschema
 import pytest
 
 from tiltyard import TiltyardError
-from tiltyard.data.schema import Checker, read_schema
+from tiltyard.data.answers.schema import Checker, read_schema
 
 
 def doubled(keyword, levels, last):

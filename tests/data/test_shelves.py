@@ -11,9 +11,10 @@ import tiny
 import torch
 
 import tiltyard
-from tiltyard.data import render, shelves, stored_rows
-from tiltyard.data.examples import fit_pair, fit_row
-from tiltyard.data.holdout import set_aside
+from tiltyard.data.cache import row_cache, stored_rows
+from tiltyard.data.rendering import renderer
+from tiltyard.data.rendering.examples import fit_pair, fit_row
+from tiltyard.data.rows.holdout import set_aside
 from tiltyard.methods.prepare import prepare
 from tiltyard.methods.settings import FinetuneSettings
 
@@ -33,8 +34,8 @@ NO_SYSTEM = tiny.CHATML.replace("in messages", "in messages if m['role'] != 'sys
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
     (home := tmp_path / "cache").mkdir()
-    monkeypatch.setattr(shelves, "_home", lambda: home)
-    monkeypatch.setattr(render, "_CHUNK", 7)
+    monkeypatch.setattr(row_cache, "_home", lambda: home)
+    monkeypatch.setattr(renderer, "_CHUNK", 7)
     return home
 
 
@@ -78,7 +79,7 @@ def test_a_shelf_gives_what_memory_does_and_says_the_same_when_reused(
     shelve()
     assert (contents(prepared(llama, path, fit, **options)), spoken(capsys)) == expected
     monkeypatch.setattr(stored_rows, "stream_rows", None)
-    monkeypatch.setattr(render.Renderer, "ahead", None)
+    monkeypatch.setattr(renderer.Renderer, "ahead", None)
     assert (contents(prepared(llama, path, fit, **options)), spoken(capsys)) == expected
 
 

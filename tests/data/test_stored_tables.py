@@ -13,7 +13,7 @@ from openpyxl.chart import BarChart, Reference
 from pyarrow import parquet
 
 from tiltyard import TiltyardError
-from tiltyard.data.layouts import Dropped, read_rows
+from tiltyard.data.rows.layouts import Dropped, read_rows
 from tiltyard.data.settings import ReadSettings
 
 PAIRS = [("Tea?", "yes"), ("Café?", "no"), ("Milk?", "a little")]

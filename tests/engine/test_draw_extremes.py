@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from tiltyard.engine.draw import Sampling, at_temperature, draw
+from tiltyard.engine.sampling.distribution import Sampling, at_temperature, draw
 
 LOGITS = torch.tensor([[1.0, 30.0, -torch.inf, 29.0, -40.0]] * 20)
 

@@ -4,8 +4,8 @@ import pytest
 import tiny
 import torch
 
-from tiltyard.engine import flex
 from tiltyard.engine.attention import gathered
+from tiltyard.engine.gpu import flex
 from tiltyard.engine.tree import Segment, build_tree
 
 

@@ -14,14 +14,16 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tiltyard.data.render import Branch
-from tiltyard.engine import attention, probe, replay, varlen
-from tiltyard.engine.compiling import Compiler
-from tiltyard.engine.draw import Sampling
+from tiltyard.data.rendering.renderer import Branch
+from tiltyard.engine import attention, probe
+from tiltyard.engine.gpu import varlen
+from tiltyard.engine.gpu.compiling import Compiler
 from tiltyard.engine.kernels import products
 from tiltyard.engine.kernels.native import build
-from tiltyard.engine.request import Request
-from tiltyard.engine.sampler import Sampler
+from tiltyard.engine.sampling import cuda_graphs
+from tiltyard.engine.sampling.distribution import Sampling
+from tiltyard.engine.sampling.request import Request
+from tiltyard.engine.sampling.sampler import Sampler
 from tiltyard.engine.tree import build_tree
 from tiltyard.models.settings import MemorySettings
 
@@ -156,10 +158,10 @@ def traced(step):
 
 
 def test_a_recorded_step_says_what_an_ordinary_one_does(models, torch_alone, monkeypatch):
-    monkeypatch.setattr(replay, "_LEAST_ROWS", 2)
-    monkeypatch.setattr(replay, "_LEAST_WIDTH", 16)
+    monkeypatch.setattr(cuda_graphs, "_LEAST_ROWS", 2)
+    monkeypatch.setattr(cuda_graphs, "_LEAST_WIDTH", 16)
     model, recordings = tiny.make_model(models("sliding")), []
-    recorder = replay.Recorder(lambda step: recordings.append(step) or traced(step))
+    recorder = cuda_graphs.Recorder(lambda step: recordings.append(step) or traced(step))
 
     def said(one):
         sampler, found = Sampler(one, rows=5), defaultdict(list)
@@ -178,7 +180,7 @@ def test_a_recorded_step_says_what_an_ordinary_one_does(models, torch_alone, mon
 def test_an_idle_sampler_keeps_its_recordings(llama, torch_alone):
     model = tiny.make_model(llama)
     recordings = []
-    recorder = replay.Recorder(lambda step: recordings.append(step) or traced(step))
+    recorder = cuda_graphs.Recorder(lambda step: recordings.append(step) or traced(step))
     sampler = Sampler(model.rerouted(recorder=recorder), remember=True)
     for size in (3, 9, 4, 20, 30):
         prompt = list(range(5 + size, 5 + 2 * size))
@@ -196,7 +198,7 @@ def test_an_idle_sampler_keeps_its_recordings(llama, torch_alone):
 
 def test_sampling_goes_on_with_one_line_where_a_recording_is_wrong(llama, capsys):
     model, sampling = tiny.make_model(llama), Sampling(8, [], 1.0)
-    wrong = model.rerouted(recorder=replay.Recorder(lambda step: lambda: step().flip(-1)))
+    wrong = model.rerouted(recorder=cuda_graphs.Recorder(lambda step: lambda: step().flip(-1)))
     assert tiny.sampled(wrong, [[5, 6]] * 3, range(3), sampling) == tiny.sampled(
         model, [[5, 6]] * 3, range(3), sampling
     )
@@ -234,7 +236,7 @@ def test_a_sampled_token_costs_one_wait_and_few_operators_outside_its_graph(llam
         return lambda: logits
 
     model = tiny.make_model(llama, precision="bf16")
-    sampler = Sampler(model.rerouted(recorder=replay.Recorder(record)))
+    sampler = Sampler(model.rerouted(recorder=cuda_graphs.Recorder(record)))
     for seed in range(64):
         sampler.add(Request([5, 6, seed], seed, Sampling(9, [], 0.9)))
     sampler.step(), sampler.step()

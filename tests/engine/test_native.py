@@ -9,10 +9,11 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from tiltyard.engine import attention, cache
+from tiltyard.engine import attention
 from tiltyard.engine.kernels import int8
 from tiltyard.engine.kernels import layers as kernels
 from tiltyard.engine.kernels.native import build, calls
+from tiltyard.engine.sampling import kv_cache
 from tiltyard.engine.tree import build_tree
 
 pytestmark = pytest.mark.skipif(not build.compiles(), reason="needs a C compiler")
@@ -80,7 +81,7 @@ def test_decoding_equals_torchs_when_rows_share_prompts(builds, prompt, written,
     places = torch.tensor([[prompt + count for count in written], twins, shared])
     mask = torch.where(torch.arange(121) > places[0, :, None, None, None], -torch.inf, 0)
     copy = stored.clone()
-    assert_close(calls.decode(q, k, v, *copy, places, mask, 0.3), cache.decode(q, k, v, *stored, places, mask, 0.3))
+    assert_close(calls.decode(q, k, v, *copy, places, mask, 0.3), kv_cache.decode(q, k, v, *stored, places, mask, 0.3))
     assert copy.equal(stored)
 
 

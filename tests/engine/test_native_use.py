@@ -9,9 +9,9 @@ import pytest
 import tiny
 import torch
 
-from tiltyard.engine.draw import Sampling
 from tiltyard.engine.kernels import products
 from tiltyard.engine.kernels.native import build, calls
+from tiltyard.engine.sampling.distribution import Sampling
 from tiltyard.engine.tree import build_tree
 
 pytestmark = pytest.mark.skipif(not build.compiles(), reason="needs a C compiler")

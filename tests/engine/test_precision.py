@@ -5,22 +5,22 @@ import pytest
 import tiny
 import torch
 
-from tiltyard.data.render import Branch
-from tiltyard.engine import head, windows
-from tiltyard.engine.draw import Sampling
-from tiltyard.engine.folded import ProjectFolded
-from tiltyard.engine.request import Request
-from tiltyard.engine.sampler import Sampler, complete
+from tiltyard.data.rendering.renderer import Branch
+from tiltyard.engine import logprobs, windows
+from tiltyard.engine.sampling.distribution import Sampling
+from tiltyard.engine.sampling.merged_lora import ProjectFolded
+from tiltyard.engine.sampling.request import Request
+from tiltyard.engine.sampling.sampler import Sampler, complete
 
 
 def test_a_confident_token_is_never_above_zero_and_as_exact_as_the_stock_heads(monkeypatch):
-    monkeypatch.setattr(head, "_BLOCK", {"cpu": 1})
+    monkeypatch.setattr(logprobs, "_BLOCK", {"cpu": 1})
     draw, at = torch.Generator().manual_seed(0), torch.arange(300)
     weight, targets = torch.randn(1000, 64, generator=draw).bfloat16(), torch.randint(1000, (300,), generator=draw)
     hidden = 0.4 * weight[targets].float() + 0.1 * torch.randn(300, 64, generator=draw)
     exact = (hidden @ weight.float().T).log_softmax(-1)[at, targets]
     with torch.autocast("cpu", torch.bfloat16):
-        ours, _ = head.linear_logprobs(hidden, weight, at, targets)
+        ours, _ = logprobs.linear_logprobs(hidden, weight, at, targets)
         stock = (hidden @ weight.T).float().log_softmax(-1)[at, targets]
     assert ours.max() <= 0 and exact.median() > -0.01
     assert (ours - exact).abs().mean() <= (stock - exact).abs().mean() + 2e-6

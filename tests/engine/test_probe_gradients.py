@@ -8,7 +8,7 @@ from transformers.models.qwen3_5 import modeling_qwen3_5
 
 import tiltyard
 from tiltyard import TiltyardError
-from tiltyard.engine import attention, head, probe
+from tiltyard.engine import attention, logprobs, probe
 from tiltyard.engine.kernels import layers
 from tiltyard.models.hardware import choose_hardware
 
@@ -110,7 +110,7 @@ def test_a_new_adapter_is_checked_in_both_its_matrices_and_left_as_it_was(llama,
 
 
 def test_a_wrong_backward_pass_that_no_path_avoids_stops_training(llama, monkeypatch):
-    damage_backward(monkeypatch, head._LogSumExp, 0, 0.0)
+    damage_backward(monkeypatch, logprobs._LogSumExp, 0, 0.0)
     with pytest.raises(TiltyardError, match=r"its gradient for \S+ differs"):
         tiny.make_model(llama)
 

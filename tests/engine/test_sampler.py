@@ -19,13 +19,13 @@ from transformers import (
 )
 
 from tiltyard.core.errors import TiltyardError
-from tiltyard.data.render import Branch
-from tiltyard.engine import sampler as sampling_module
-from tiltyard.engine.draw import Sampling, draw
-from tiltyard.engine.padded import generate
-from tiltyard.engine.prefixes import History, Kept
-from tiltyard.engine.request import Request
-from tiltyard.engine.sampler import Sampler, complete
+from tiltyard.data.rendering.renderer import Branch
+from tiltyard.engine.sampling import sampler as sampling_module
+from tiltyard.engine.sampling.distribution import Sampling, draw
+from tiltyard.engine.sampling.padded import generate
+from tiltyard.engine.sampling.prefix_cache import History, Kept
+from tiltyard.engine.sampling.request import Request
+from tiltyard.engine.sampling.sampler import Sampler, complete
 
 PROMPTS = [[5, 6, 7, 8], [5, 6, 7, 8], [5, 6, 9], [40], [5, 6, 7, 8, 9, 10, 11], [90, 91], [17, 3, 17, 3, 80]]
 # So many that rows stop at different steps.

@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tiltyard.data.render import Branch
+from tiltyard.data.rendering.renderer import Branch
 from tiltyard.engine.attention import gathered, tree_attention
 from tiltyard.engine.tree import build_tree, micro_batches, tree_size
 

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from tiltyard.data.rows import Row
-from tiltyard.generation.calls import Call, as_message, read_calls
-from tiltyard.scoring.calls import call_parts, right_calls
+from tiltyard.contestants.calls import Call, as_message, read_calls
+from tiltyard.data.rows.row import Row
+from tiltyard.scoring.tool_calls import call_parts, right_calls
 
 
 def tool(**properties):

@@ -4,8 +4,8 @@ import pytest
 from loopback import Raw, completion, serving
 
 from tiltyard import TiltyardError
-from tiltyard.generation.client import BadReply, Call, CallFailed, Client, Refused, Reply, parse_reply
-from tiltyard.generation.endpoint import EndpointSettings
+from tiltyard.contestants.endpoints.judge_client import BadReply, Call, CallFailed, Client, Refused, Reply, parse_reply
+from tiltyard.contestants.endpoints.settings import EndpointSettings
 
 pytest.importorskip("openai")
 KEY = "made-up-key-1234"

@@ -13,11 +13,11 @@ from worlds import call
 
 import tiltyard
 from tiltyard import TiltyardError
+from tiltyard.contestants.resolve import open_contestant
+from tiltyard.contestants.settings import AnswerSettings, EnvironmentSettings
 from tiltyard.core.storage import read_log
-from tiltyard.data.rows import as_prompt
-from tiltyard.generation.environments import Environments
-from tiltyard.generation.naming import open_contestant
-from tiltyard.generation.settings import AnswerSettings, EnvironmentSettings
+from tiltyard.data.rows.row import as_prompt
+from tiltyard.environments.factory import Environments
 
 TASKS, COUNTER = [{"prompt": "Count.", "target": at} for at in range(1, 21)], {"environment": "worlds:Counter"}
 OFFICE = Path(__file__).parents[2] / "examples/lookup/office.py"

@@ -7,11 +7,11 @@ import tiny
 from loopback import serving
 
 import tiltyard
-from tiltyard.data.rows import as_prompt
-from tiltyard.generation.contestant import Answer, Contestant
-from tiltyard.generation.episodes import Environment, EnvironmentFailed, play
-from tiltyard.generation.naming import open_contestant
-from tiltyard.generation.settings import AnswerSettings
+from tiltyard.contestants.contestant import Answer, Contestant
+from tiltyard.contestants.resolve import open_contestant
+from tiltyard.contestants.settings import AnswerSettings
+from tiltyard.data.rows.row import as_prompt
+from tiltyard.environments.episodes import Environment, EnvironmentFailed, play
 
 ROWS = [{"prompt": f"say {at}", "answer": f"SAY {at}"} for at in range(8)]
 

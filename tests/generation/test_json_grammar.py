@@ -9,11 +9,11 @@ import pytest
 import tiny
 
 from tiltyard import TiltyardError
-from tiltyard.data.render import Renderer
-from tiltyard.data.rows import Row
+from tiltyard.contestants.grammar.masker import Guide
+from tiltyard.contestants.grammar.rules import answer_rules, tool_rules
+from tiltyard.data.rendering.renderer import Renderer
+from tiltyard.data.rows.row import Row
 from tiltyard.data.settings import RenderSettings
-from tiltyard.generation.grammar_rules import answer_rules, tool_rules
-from tiltyard.generation.guide import Guide
 from tiltyard.targets.structured import ToolCalls
 
 INTEGER = {"type": "integer"}

@@ -14,11 +14,11 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, pipeline
 
 import tiltyard
 from tiltyard import TiltyardError
+from tiltyard.contestants.resolve import open_contestant
+from tiltyard.contestants.settings import AnswerSettings
 from tiltyard.core.storage import read_log, read_record
-from tiltyard.data.labels import label_key, read_labels
-from tiltyard.data.rows import Row
-from tiltyard.generation.naming import open_contestant
-from tiltyard.generation.settings import AnswerSettings
+from tiltyard.data.answers.labels import label_key, read_labels
+from tiltyard.data.rows.row import Row
 from tiltyard.report.classes import Classes, Picked
 from tiltyard.targets.choose import saved_target
 from tiltyard.targets.label import Label, LabelHead

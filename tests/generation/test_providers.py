@@ -8,12 +8,12 @@ import pytest
 from loopback import Raw, completion, serving
 
 import tiltyard
-from tiltyard.data.messages import conversation
-from tiltyard.data.rows import as_prompt, spoken
-from tiltyard.generation.client import Call, Client
-from tiltyard.generation.endpoint import EndpointSettings
-from tiltyard.generation.remote import Endpoint, with_call_ids
-from tiltyard.generation.settings import AnswerSettings
+from tiltyard.contestants.endpoints.endpoint import Endpoint, with_call_ids
+from tiltyard.contestants.endpoints.judge_client import Call, Client
+from tiltyard.contestants.endpoints.settings import EndpointSettings
+from tiltyard.contestants.settings import AnswerSettings
+from tiltyard.data.rows.messages import conversation
+from tiltyard.data.rows.row import as_prompt, spoken
 
 pytest.importorskip("openai")
 

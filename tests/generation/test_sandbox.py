@@ -5,8 +5,8 @@ from contextlib import closing
 
 import pytest
 
-from tiltyard.generation.episodes import EnvironmentFailed
-from tiltyard.generation.sandbox import Sandbox
+from tiltyard.environments.episodes import EnvironmentFailed
+from tiltyard.environments.sandbox import Sandbox
 
 MEMORY_MB = 48
 

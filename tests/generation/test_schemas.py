@@ -10,14 +10,14 @@ from pydantic import BaseModel
 
 import tiltyard
 from tiltyard import TiltyardError
+from tiltyard.contestants.grammar.masker import Guide
 from tiltyard.core.storage import read_log
-from tiltyard.data.render import Renderer
-from tiltyard.data.rows import Row
-from tiltyard.data.schema import Checker, read_schema
+from tiltyard.data.answers.schema import Checker, read_schema
+from tiltyard.data.rendering.renderer import Renderer
+from tiltyard.data.rows.row import Row
 from tiltyard.data.settings import RenderSettings
-from tiltyard.generation.guide import Guide
-from tiltyard.scoring.calls import call_parts, right_calls
-from tiltyard.scoring.records import fields
+from tiltyard.scoring.json_metrics import fields
+from tiltyard.scoring.tool_calls import call_parts, right_calls
 from tiltyard.targets.structured import Json, ToolCalls
 
 

@@ -5,11 +5,11 @@ import json
 from loopback import Raw, completion, serving
 
 import tiltyard
-from tiltyard.data.rows import Row
-from tiltyard.generation.episodes import play
-from tiltyard.generation.remote import Endpoint
-from tiltyard.generation.settings import AnswerSettings, EnvironmentSettings
-from tiltyard.generation.tools import ToolUse
+from tiltyard.contestants.endpoints.endpoint import Endpoint
+from tiltyard.contestants.settings import AnswerSettings, EnvironmentSettings
+from tiltyard.data.rows.row import Row
+from tiltyard.environments.episodes import play
+from tiltyard.environments.tools import ToolUse
 
 TOOLS = [{"type": "function", "function": {"name": "look", "input_schema": {"type": "object"}}}]
 MISSING = {"error": {"code": 400, "message": "Function call is missing a thought_signature in functionCall parts."}}

@@ -6,11 +6,11 @@ import tiny
 import torch
 
 import tiltyard
-from tiltyard.data.render import Branch
+from tiltyard.data.rendering.renderer import Branch
 from tiltyard.engine import attention
-from tiltyard.engine.draw import Sampling
-from tiltyard.engine.request import Request
-from tiltyard.engine.sampler import Sampler, complete
+from tiltyard.engine.sampling.distribution import Sampling
+from tiltyard.engine.sampling.request import Request
+from tiltyard.engine.sampling.sampler import Sampler, complete
 from tiltyard.engine.tree import build_tree
 from tiltyard.models.hardware import gpu_predates_ampere
 

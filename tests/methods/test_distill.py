@@ -13,7 +13,7 @@ from trl.experimental.gkd import GKDTrainer
 import tiltyard
 from tiltyard import TiltyardError
 from tiltyard.core.storage import read_log, read_record
-from tiltyard.data.layouts import Dropped, read_rows
+from tiltyard.data.rows.layouts import Dropped, read_rows
 from tiltyard.data.settings import ReadSettings
 from tiltyard.methods.distilling.divergence import divergence
 

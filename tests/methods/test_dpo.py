@@ -8,8 +8,8 @@ from datasets import Dataset
 from trl import DPOConfig, DPOTrainer
 
 import tiltyard
-from tiltyard.data.examples import Example
-from tiltyard.data.rows import Row
+from tiltyard.data.rendering.examples import Example
+from tiltyard.data.rows.row import Row
 from tiltyard.methods.preference.dpo import preference_loss
 from tiltyard.methods.preference.settings import PreferenceSettings
 from tiltyard.methods.row_loss import RowLoss

@@ -12,10 +12,10 @@ from trl import KTOConfig, KTOTrainer, RewardConfig, RewardTrainer
 
 import tiltyard
 from tiltyard.core.storage import read_log, read_record
-from tiltyard.data.examples import fit_row
+from tiltyard.data.rendering.examples import fit_row
 from tiltyard.methods.prepare import prepare
 from tiltyard.methods.settings import FinetuneSettings
-from tiltyard.scoring.naming import find_scorer
+from tiltyard.scoring.resolve import find_scorer
 
 THEIRS = {"max_steps": 3, "use_cpu": True, "bf16": False, "logging_steps": 1, "report_to": "none"}
 THEIRS |= {

@@ -4,7 +4,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from tiltyard.data.render import Branch
+from tiltyard.data.rendering.renderer import Branch
 
 TOKENS, VOCABULARY = 2000, 4000
 

@@ -10,12 +10,12 @@ from trl.rewards import accuracy_reward, get_soft_overlong_punishment, think_for
 
 import tiltyard
 from tiltyard import TiltyardError
+from tiltyard.contestants.contestant import Answer
 from tiltyard.core.storage import read_log, read_record
-from tiltyard.data.layouts import Dropped
-from tiltyard.data.render import Branch
-from tiltyard.data.rows import Row
-from tiltyard.generation.contestant import Answer
-from tiltyard.generation.episodes import Episode
+from tiltyard.data.rendering.renderer import Branch
+from tiltyard.data.rows.layouts import Dropped
+from tiltyard.data.rows.row import Row
+from tiltyard.environments.episodes import Episode
 from tiltyard.methods.rl.config import load_config
 from tiltyard.methods.rl.providers import provide
 from tiltyard.methods.rl.rewards import Rewards

@@ -9,14 +9,14 @@ import torch
 from datasets import Dataset
 from trl import GRPOConfig, GRPOTrainer, RLOOConfig, RLOOTrainer
 
-from tiltyard.data.render import Branch, Renderer
-from tiltyard.data.rows import Row
+from tiltyard.contestants.contestant import Answer
+from tiltyard.contestants.language_model import LocalModel
+from tiltyard.contestants.settings import AnswerSettings
+from tiltyard.contestants.thinking import inside_thinking
+from tiltyard.data.rendering.renderer import Branch, Renderer
+from tiltyard.data.rows.row import Row
 from tiltyard.data.settings import RenderSettings
-from tiltyard.generation.contestant import Answer
-from tiltyard.generation.episodes import Episode
-from tiltyard.generation.local import LocalModel
-from tiltyard.generation.settings import AnswerSettings
-from tiltyard.generation.thinking import inside_thinking
+from tiltyard.environments.episodes import Episode
 from tiltyard.methods.rl.config import METHODS, load_config
 from tiltyard.methods.rl.objective import Grpo, Shape
 from tiltyard.methods.rl.policy_loss import PolicyLoss

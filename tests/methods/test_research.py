@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import tiltyard
 from tiltyard import TiltyardError
 from tiltyard.core.plugins import code_hash
-from tiltyard.engine.sharding import Lockstep
+from tiltyard.engine.gpu.sharding import Lockstep
 
 EXAMPLE = Path(__file__).parents[2] / "examples/own_method.py"
 STEADY = {"schedule": "constant", "warmup": 0, "lr": 1e-3, "holdout": 0, "cpu": True}

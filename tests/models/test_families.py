@@ -12,12 +12,12 @@ from peft import PeftModel
 
 import tiltyard
 from tiltyard.core.storage import read_log, read_record
-from tiltyard.data.rows import Row
-from tiltyard.engine.draw import Sampling
-from tiltyard.engine.prefixes import History
-from tiltyard.engine.request import Request
-from tiltyard.engine.sampler import Sampler, complete
-from tiltyard.shipping.gguf import require_convertible
+from tiltyard.data.rows.row import Row
+from tiltyard.engine.sampling.distribution import Sampling
+from tiltyard.engine.sampling.prefix_cache import History
+from tiltyard.engine.sampling.request import Request
+from tiltyard.engine.sampling.sampler import Sampler, complete
+from tiltyard.exporting.gguf import require_convertible
 
 DOC = Path(__file__).parents[2] / "docs/models.md"
 ROWS = tiny.sums(4)

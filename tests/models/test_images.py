@@ -20,8 +20,8 @@ from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 
 import tiltyard
 from tiltyard.core.storage import read_log, read_record
-from tiltyard.data.layouts import Dropped, read_rows
-from tiltyard.data.pictures import Picture
+from tiltyard.data.images.image_ref import Picture
+from tiltyard.data.rows.layouts import Dropped, read_rows
 from tiltyard.data.settings import ReadSettings
 from tiltyard.models.vision import without_video
 

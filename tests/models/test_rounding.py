@@ -7,8 +7,8 @@ from generation.test_labels import encoder
 from transformers import AutoModelForSequenceClassification
 
 import tiltyard
-from tiltyard.data.rows import Row
-from tiltyard.generation.settings import AnswerSettings
+from tiltyard.contestants.settings import AnswerSettings
+from tiltyard.data.rows.row import Row
 from tiltyard.models.encoder import Encoder
 from tiltyard.models.hardware import choose_hardware
 from tiltyard.models.locate import locate

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 import tiltyard
 from tiltyard import TiltyardError
 from tiltyard.core.storage import read_log, read_record
-from tiltyard.data.examples import fit_row
+from tiltyard.data.rendering.examples import fit_row
 from tiltyard.methods.prepare import prepare
 from tiltyard.methods.settings import FinetuneSettings
 from tiltyard.recipes.trials import Trials

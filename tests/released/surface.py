@@ -15,7 +15,7 @@ from tiltyard.methods.rl import providers
 from tiltyard.recipes import settings as recipes
 from tiltyard.recipes.plan import _CHECKS
 from tiltyard.scoring.metrics import METRICS
-from tiltyard.scoring.naming import LIKELIHOODS
+from tiltyard.scoring.resolve import LIKELIHOODS
 from tiltyard.scoring.rewards import REWARDS
 
 PACKAGES = ("tiltyard", "tiltyard.chess", "tiltyard.agent", "tiltyard.robot")

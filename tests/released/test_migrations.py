@@ -13,13 +13,13 @@ from released import jobs, jobs_baec5b2
 import tiltyard
 from tiltyard import agent
 from tiltyard.agent.profile import load_profile
+from tiltyard.contestants.settings import AnswerSettings, EnvironmentSettings
 from tiltyard.core.hashing import digest
 from tiltyard.core.migrations.files import old_robot_stores
 from tiltyard.core.migrations.runs import comparable_settings
 from tiltyard.core.settings import Settings
 from tiltyard.core.storage import read_log, read_record, write_record
-from tiltyard.generation.environments import Environments
-from tiltyard.generation.settings import AnswerSettings, EnvironmentSettings
+from tiltyard.environments.factory import Environments
 from tiltyard.training.run import open_run
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"

@@ -13,7 +13,7 @@ import tiltyard
 from tiltyard import chess
 from tiltyard.chess.data.teacher import Teacher
 from tiltyard.core.storage import read_log
-from tiltyard.data.layouts import Dropped, read_rows
+from tiltyard.data.rows.layouts import Dropped, read_rows
 from tiltyard.data.settings import ReadSettings
 from tiltyard.serving.server import opened
 from tiltyard.serving.settings import ServeSettings

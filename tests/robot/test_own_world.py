@@ -10,7 +10,7 @@ import zarr
 from robot import stores
 
 from tiltyard import TiltyardError, robot
-from tiltyard.arena.statistics import compare
+from tiltyard.arena.statistics.paired import compare
 from tiltyard.core.hashing import seed_of
 from tiltyard.core.storage import read_log
 from tiltyard.robot.simulators.simulator import _interpolate

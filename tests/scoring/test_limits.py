@@ -8,9 +8,9 @@ from contextlib import closing
 import pytest
 
 from tiltyard import Database, TiltyardError
-from tiltyard.data.rows import Row
+from tiltyard.data.rows.row import Row
+from tiltyard.scoring.math_metric import math_matches
 from tiltyard.scoring.subprocesses import MEMORY_MB, CallFailed, call_with_limits
-from tiltyard.scoring.verifier import math_matches
 
 COUNTING = "WITH RECURSIVE n(i) AS (SELECT a FROM t UNION ALL SELECT i + 1 FROM n LIMIT {})"
 LONG = "printf('%.*c', 900000 + a, 'a')"

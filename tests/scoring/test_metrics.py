@@ -8,11 +8,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tiltyard.data.layouts import Dropped, read_rows
+from tiltyard.contestants.contestant import Answer
+from tiltyard.data.rows.layouts import Dropped, read_rows
 from tiltyard.data.settings import ReadSettings
-from tiltyard.generation.contestant import Answer
-from tiltyard.scoring.naming import find_scorer
 from tiltyard.scoring.numbers import final_number
+from tiltyard.scoring.resolve import find_scorer
 
 WORDS, SUMS = ("exact", "contains", "f1"), ("number", "math", "correctness")
 

@@ -12,10 +12,10 @@ import tiltyard
 from tiltyard import TiltyardError
 from tiltyard.agent.envs.repair import SUBMIT, Repair
 from tiltyard.agent.turns.protocol import bash
-from tiltyard.data.rows import Row
-from tiltyard.generation.contestant import Answer
-from tiltyard.generation.episodes import Episode
-from tiltyard.scoring.naming import find_scorer
+from tiltyard.contestants.contestant import Answer
+from tiltyard.data.rows.row import Row
+from tiltyard.environments.episodes import Episode
+from tiltyard.scoring.resolve import find_scorer
 
 RIGHT, WRONG = "def double(x):\n    return x * 2\n", "def double(x):\n    return x + 2\n"
 TESTS, MEND = ["assert double(3) == 6", "assert double(0) == 0"], "sed -i 's/+/*/' program.py"

@@ -8,8 +8,8 @@ from itertools import islice
 import math_verify
 import pytest
 
+from tiltyard.scoring.math_metric import math_matches
 from tiltyard.scoring.metrics import best_of, exact, f1
-from tiltyard.scoring.verifier import math_matches
 
 
 def rows(path, count):

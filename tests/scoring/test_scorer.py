@@ -6,12 +6,12 @@ import pytest
 import tiny
 
 import tiltyard
+from tiltyard.contestants.contestant import Answer
 from tiltyard.core.storage import read_log
-from tiltyard.data.render import Branch
-from tiltyard.data.rows import Row
-from tiltyard.generation.contestant import Answer
+from tiltyard.data.rendering.renderer import Branch
+from tiltyard.data.rows.row import Row
 from tiltyard.scoring import metrics
-from tiltyard.scoring.naming import find_scorer
+from tiltyard.scoring.resolve import find_scorer
 from tiltyard.scoring.rewards import REWARDS
 
 OWN = """

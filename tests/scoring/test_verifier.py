@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from tiltyard.scoring.verifier import math_matches, math_reference
+from tiltyard.scoring.math_metric import math_matches, math_reference
 
 
 @pytest.mark.parametrize(

@@ -26,14 +26,14 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tiltyard
 from tiltyard import TiltyardError
+from tiltyard.contestants.resolve import open_contestant
+from tiltyard.contestants.settings import AnswerSettings
 from tiltyard.core.storage import read_log
-from tiltyard.data.layouts import Dropped, read_rows
-from tiltyard.data.pictures import data_url
+from tiltyard.data.images.image_ref import data_url
+from tiltyard.data.rows.layouts import Dropped, read_rows
 from tiltyard.data.settings import ReadSettings
 from tiltyard.engine.model import LanguageModel
-from tiltyard.engine.sampler import Sampler
-from tiltyard.generation.naming import open_contestant
-from tiltyard.generation.settings import AnswerSettings
+from tiltyard.engine.sampling.sampler import Sampler
 from tiltyard.recipes.ledger import Ledger
 from tiltyard.serving.worker import Worker
 

@@ -18,7 +18,7 @@ from serving.wire import begin_request, chat, chat_body, exchange, health, stric
 
 from tiltyard.core.storage import read_log
 from tiltyard.engine.model import LanguageModel
-from tiltyard.engine.sampler import Sampler
+from tiltyard.engine.sampling.sampler import Sampler
 from tiltyard.serving import app, fallback, notices, request_log, worker
 from tiltyard.serving.choices import Writer
 
@@ -121,7 +121,7 @@ def test_sigterm_ends_a_server_with_a_stuck_model_and_a_stalled_upload(llama):
     program = """
 import sys, torch
 from tiltyard.cli.main import main
-from tiltyard.engine.sampler import Sampler
+from tiltyard.engine.sampling.sampler import Sampler
 from tiltyard.serving import server
 
 def spin(_):

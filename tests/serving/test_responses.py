@@ -18,8 +18,8 @@ from pydantic import BaseModel, TypeAdapter
 from serving.wire import QUESTION, chat, exchange, health, strict_loads
 
 from tiltyard.core.storage import read_log
-from tiltyard.data.layouts import Dropped, read_rows
-from tiltyard.data.pictures import as_bytes, data_url
+from tiltyard.data.images.image_ref import as_bytes, data_url
+from tiltyard.data.rows.layouts import Dropped, read_rows
 from tiltyard.data.settings import ReadSettings
 from tiltyard.serving.choices import Writer
 

@@ -5,17 +5,17 @@ import json
 import pytest
 from serving.wire import chat_body
 
-from tiltyard.engine import sampler as sampler_module
+from tiltyard.contestants.resolve import open_contestant
+from tiltyard.contestants.settings import AnswerSettings
 from tiltyard.engine.model import LanguageModel
-from tiltyard.engine.sampler import Sampler, complete
-from tiltyard.generation.naming import open_contestant
-from tiltyard.generation.settings import AnswerSettings
+from tiltyard.engine.sampling import sampler as sampler_module
+from tiltyard.engine.sampling.sampler import Sampler, complete
 from tiltyard.serving import label_batches, scheduler
 from tiltyard.serving.choices import Writer
 from tiltyard.serving.label_batches import LabelBatcher
+from tiltyard.serving.pending import Ticket
 from tiltyard.serving.requests import Refusal, read_request
 from tiltyard.serving.scheduler import Scheduler
-from tiltyard.serving.tickets import Ticket
 
 # A random model may stop at any token. Under this schema, it writes until its token limit.
 WORDS = {"type": "string", "minLength": 4000}

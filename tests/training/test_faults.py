@@ -8,7 +8,7 @@ import torch
 
 import tiltyard
 from tiltyard import TiltyardError
-from tiltyard.core.contents import RECORD
+from tiltyard.core.filenames import RECORD
 from tiltyard.core.storage import locked
 from tiltyard.engine.model import LanguageModel
 from tiltyard.training import checkpoints

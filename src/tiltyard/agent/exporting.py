@@ -9,15 +9,15 @@ from typing import Any
 from tiltyard.agent.gates.submission import is_allowed
 from tiltyard.agent.profile import Submission
 from tiltyard.agent.settings import ExportSettings
-from tiltyard.core import owned
+from tiltyard.core import safe_files
 from tiltyard.core.console import say, warn
-from tiltyard.core.contents import RECORD, is_record
 from tiltyard.core.errors import TiltyardError
+from tiltyard.core.filenames import RECORD, is_record
+from tiltyard.exporting import export as common
+from tiltyard.exporting.hub import publish
+from tiltyard.exporting.settings import MergeSettings
 from tiltyard.models.lineage import Lineage
 from tiltyard.models.locate import METADATA_FILES, locate, matching
-from tiltyard.shipping import export as common
-from tiltyard.shipping.hub import publish
-from tiltyard.shipping.settings import MergeSettings
 
 
 def export(**options: Any) -> common.ExportResult:
@@ -50,9 +50,9 @@ def _records_kept_outside(out: Path) -> Iterator[None]:
     folder = out.resolve()
     lineage = folder.with_name(f"{folder.name}.lineage.json")
     outside_paths = {folder / "lineage.json": lineage, folder / RECORD: folder.with_name(f".{folder.name}{RECORD}")}
-    owned.require_real_run()
+    safe_files.require_real_run()
     if not is_record(lineage):
-        owned.require_free(lineage)
+        safe_files.require_free(lineage)
     to_move_out = [
         inside
         for inside, outside in outside_paths.items()
@@ -66,7 +66,7 @@ def _records_kept_outside(out: Path) -> Iterator[None]:
     finally:
         for inside in to_move_out:
             inside.replace(outside_paths[inside])
-        if to_move_out and owned.is_lock(folder / ".lock"):
+        if to_move_out and safe_files.is_lock(folder / ".lock"):
             (folder / ".lock").unlink()
 
 
@@ -75,9 +75,9 @@ def _apply_upload_rules(out: Path, genesis: Path, rules: Submission) -> None:
     for name in Lineage.read(out).replaced.keys() & set(rules.required):
         if (genesis / name).exists():
             warn(f"training changed {name}, but the profile demands genesis's. The model may be served wrongly.")
-            owned.put(out / name, (genesis / name).read_bytes())
+            safe_files.put(out / name, (genesis / name).read_bytes())
     copied = [file.name for file in matching(genesis, (*METADATA_FILES, "LICENSE*"))]
     forbidden = [name for name in copied if not is_allowed(name, rules)]
     if forbidden:
         say(f"Leaving out {', '.join(forbidden)}, which the profile does not allow.")
-    owned.remove(*(out / name for name in forbidden))
+    safe_files.remove(*(out / name for name in forbidden))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
-from tiltyard.data.rows import Message
+from tiltyard.data.rows.row import Message
 
 _SEPARATOR = "------"
 

@@ -7,11 +7,11 @@ from pydantic import Field, model_validator
 
 from tiltyard.agent.profile import EPSILON
 from tiltyard.agent.workspace import Stage, Workspace
+from tiltyard.contestants.endpoints.settings import EndpointSettings
 from tiltyard.core.settings import Settings
-from tiltyard.generation.endpoint import EndpointSettings
+from tiltyard.exporting.settings import HubSettings, MergeSettings
 from tiltyard.methods.preference.settings import PreferenceSettings
 from tiltyard.models.settings import AdapterSettings, LoadSettings, MemorySettings
-from tiltyard.shipping.settings import HubSettings, MergeSettings
 from tiltyard.training.settings import LoopSettings
 
 # Text that is safe as part of a file's name.

@@ -16,13 +16,13 @@ from tiltyard.agent.reward import turn_reward
 from tiltyard.agent.settings import DpoSettings, RlSettings, SftSettings, StageSettings
 from tiltyard.agent.turns.context_window import ContextWindow, opens_reasoning
 from tiltyard.agent.workspace import Stage
-from tiltyard.core import owned, ranks
+from tiltyard.core import ranks, safe_files
 from tiltyard.core.console import counted, say
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.storage import read_record
-from tiltyard.data.holdout import holdout_size, split_groups
-from tiltyard.data.layouts import Dropped
-from tiltyard.data.render import Renderer
+from tiltyard.data.rendering.renderer import Renderer
+from tiltyard.data.rows.holdout import holdout_size, split_groups
+from tiltyard.data.rows.layouts import Dropped
 from tiltyard.data.settings import RenderSettings
 from tiltyard.engine.load import open_renderer, training_limit
 from tiltyard.methods.preference import settings as preference
@@ -176,9 +176,9 @@ def _run_job(job: Job, smoke: bool) -> TrainResult:
 
     def mark_folder(run: Run) -> None:
         if smoke:
-            owned.put(run.path / _SMOKE_FILE, b"")
+            safe_files.put(run.path / _SMOKE_FILE, b"")
         else:
-            owned.remove(run.path / _SMOKE_FILE)
+            safe_files.remove(run.path / _SMOKE_FILE)
 
     return fit(replace(job, on_open=mark_folder))
 

@@ -5,16 +5,16 @@ from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
-from tiltyard.arena.figures import figures, usage
+from tiltyard.arena.breakdown import figures, usage
 from tiltyard.arena.play import finished, logs_of, play
 from tiltyard.arena.result import DuelResult
-from tiltyard.arena.sequential import is_settled
+from tiltyard.arena.statistics.sequential import is_settled
 from tiltyard.arena.task import SIDES, Item, Side, Task
 from tiltyard.arena.verdict import NothingScored, Outcomes, Question, decide, fill_in_worst
-from tiltyard.core import owned, ranks
+from tiltyard.core import ranks, safe_files
 from tiltyard.core.console import counted, say, warn
-from tiltyard.core.contents import DUEL, PICTURES, USAGE, present
 from tiltyard.core.errors import TiltyardError
+from tiltyard.core.filenames import DUEL, PICTURES, USAGE, present
 from tiltyard.core.hashing import digest
 from tiltyard.core.migrations.hashes import old_duel_hashes
 from tiltyard.core.settings import Settings
@@ -86,7 +86,7 @@ def _stored_verdict(out: Path) -> str | None:
 def _clear_stale(task: Task, out: Path, identities: dict[Side, str], overwrite: bool, refresh: bool) -> None:
     if (out / "run.json").exists():
         raise TiltyardError(f"{out} holds a training run. Give the duel a folder of its own.")
-    owned.require_free(
+    safe_files.require_free(
         *present(out, (*DUEL, USAGE, *task.writes)), *(log for side in task.sides for log in logs_of(side, out))
     )
     known = {} if overwrite or not (out / "duel.json").exists() else read_record(out / "duel.json")["identities"]
@@ -103,7 +103,7 @@ def _clear_stale(task: Task, out: Path, identities: dict[Side, str], overwrite: 
         )
     if stale:  # All of these told of the duel that is being replaced.
         logs = (log for side in stale for log in logs_of(side, out))
-        owned.remove(*logs, out / "judge", out / "report.html", *present(out, task.writes))
+        safe_files.remove(*logs, out / "judge", out / "report.html", *present(out, task.writes))
 
 
 def _filled(log: Path) -> bool:

@@ -4,11 +4,11 @@ from collections.abc import Iterable
 
 from transformers.modeling_utils import load_state_dict
 
-from tiltyard.arena.seats import Seat
+from tiltyard.arena.sides import Seat
+from tiltyard.contestants.contestant import Contestant
+from tiltyard.contestants.language_model import LocalModel
 from tiltyard.core.errors import TiltyardError
-from tiltyard.data.rows import Row
-from tiltyard.generation.contestant import Contestant
-from tiltyard.generation.local import LocalModel
+from tiltyard.data.rows.row import Row
 from tiltyard.models.lineage import Lineage
 from tiltyard.models.locate import Located, matching, weights_sample
 

@@ -10,17 +10,26 @@ from pydantic import Field
 
 from tiltyard.arena.duel import run_duel
 from tiltyard.arena.play import read_outcomes
+from tiltyard.arena.prescored import Scored
 from tiltyard.arena.result import DuelResult
-from tiltyard.arena.scored import Scored
 from tiltyard.arena.settings import JudgeSettings
 from tiltyard.arena.task import SIDES, UNREAD, Item, Outcome, Side
+from tiltyard.contestants.endpoints.judge_client import (
+    Call,
+    CallFailed,
+    Client,
+    Plan,
+    Planned,
+    Reply,
+    parse_reply,
+    prompted,
+)
+from tiltyard.contestants.thinking import after_thinking
 from tiltyard.core.console import counted, progress, say, warn
-from tiltyard.core.contents import PICTURES
 from tiltyard.core.errors import TiltyardError
+from tiltyard.core.filenames import PICTURES
 from tiltyard.core.storage import read_log, read_record
 from tiltyard.data.files.records import open_text
-from tiltyard.generation.client import Call, CallFailed, Client, Plan, Planned, Reply, parse_reply, prompted
-from tiltyard.generation.thinking import after_thinking
 
 _UNGRADED_SHARE = 0.2
 # What a side scores where the judge has no say. Leaving the item out might drop one of the challenger's losses.

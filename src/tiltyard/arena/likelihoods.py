@@ -8,13 +8,13 @@ from copy import copy
 
 from tiltyard.arena.task import Item, Outcome
 from tiltyard.arena.verdict import NothingScored
-from tiltyard.data.encoding import PIECE_CHARS, Encoder
-from tiltyard.data.examples import Example, fit_marked, fit_pair, fit_row
-from tiltyard.data.feedback import is_good
-from tiltyard.data.render import Renderer
-from tiltyard.data.rows import Row, spoken
+from tiltyard.contestants.language_model import LocalModel
+from tiltyard.data.rendering.batch_tokenizer import PIECE_CHARS, Encoder
+from tiltyard.data.rendering.examples import Example, fit_marked, fit_pair, fit_row
+from tiltyard.data.rendering.renderer import Renderer
+from tiltyard.data.rows.feedback import is_good
+from tiltyard.data.rows.row import Row, spoken
 from tiltyard.engine.model import by_side
-from tiltyard.generation.local import LocalModel
 
 LOSSY = "text lost by the tokenizer"
 # With fewer, the test cannot see how much that kind's scores vary.

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from tiltyard.arena.task import Item, Outcome, Side, Task
-from tiltyard.core import owned, ranks
+from tiltyard.core import ranks, safe_files
 from tiltyard.core.console import progress
-from tiltyard.core.contents import USAGE
 from tiltyard.core.errors import TiltyardError
+from tiltyard.core.filenames import USAGE
 from tiltyard.core.storage import append_log, read_log, write_log
 
 
@@ -33,7 +33,7 @@ def finished(side: Side, out: Path, task: Task | None = None) -> dict[str, Outco
         if task and done:
             done = {one.id: _finite(side, one) for one in task.renewed(side, list(done.values()))}
         write_log(joined, map(asdict, done.values()))
-        owned.remove(*set(logs) - {joined})
+        safe_files.remove(*set(logs) - {joined})
         return done
 
     return ranks.on_main(join)

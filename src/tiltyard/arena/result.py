@@ -3,12 +3,12 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tiltyard.arena.figures import Usage
-from tiltyard.arena.slices import Slice
-from tiltyard.arena.statistics import Verdict
+from tiltyard.arena.breakdown import Usage
+from tiltyard.arena.statistics.paired import Verdict
+from tiltyard.arena.statistics.slices import Slice
 from tiltyard.arena.task import SIDES
 from tiltyard.core.console import counted
-from tiltyard.data.dropped import listed
+from tiltyard.data.read_report import listed
 from tiltyard.report.wording import lead_unit, lead_words, limit_words, metric_words, score_words
 
 _SHOWN_SLICES = 20

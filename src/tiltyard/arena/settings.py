@@ -7,10 +7,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
+from tiltyard.contestants.endpoints.settings import EndpointSettings
+from tiltyard.contestants.settings import AnswerSettings, EnvironmentSettings
 from tiltyard.core.settings import Settings
 from tiltyard.data.settings import ReadSettings, Source
-from tiltyard.generation.endpoint import EndpointSettings
-from tiltyard.generation.settings import AnswerSettings, EnvironmentSettings
 
 
 def prices(given: Any) -> tuple[float, float] | None:

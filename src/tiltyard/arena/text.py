@@ -9,10 +9,10 @@ from typing import Any
 from tiltyard.arena.duel import run_duel
 from tiltyard.arena.fairness import broken_weights, foreign_template, is_weakest, source_of
 from tiltyard.arena.likelihoods import balanced, incomparable, likelihoods, losses
-from tiltyard.arena.marking import Marker
+from tiltyard.arena.outcomes import Marker
 from tiltyard.arena.result import DuelResult
-from tiltyard.arena.seats import Seat, Table, find_metric, with_metric
 from tiltyard.arena.settings import DuelSettings
+from tiltyard.arena.sides import Seat, Table, find_metric, with_metric
 from tiltyard.arena.task import (
     CUT_SHORT,
     FAILED,
@@ -26,21 +26,21 @@ from tiltyard.arena.task import (
     Task,
     challenger_sides,
 )
-from tiltyard.core.contents import PICTURES
+from tiltyard.contestants.contestant import NOT_LOGGED
+from tiltyard.contestants.language_model import LocalModel
+from tiltyard.contestants.resolve import any_sees, trained_target
 from tiltyard.core.errors import TiltyardError
+from tiltyard.core.filenames import PICTURES
 from tiltyard.core.hashing import digest
 from tiltyard.core.migrations.hashes import DuelInputs, SideInputs
 from tiltyard.core.migrations.records import was_checked_for_lost_text
-from tiltyard.data.examples import uses_tools
-from tiltyard.data.layouts import Dropped, read_rows
-from tiltyard.data.likeness import group_keys, was_trained
-from tiltyard.data.rows import Row, pictures_in, transcript
-from tiltyard.data.template import read_override
+from tiltyard.data.rendering.examples import uses_tools
+from tiltyard.data.rendering.template import read_override
+from tiltyard.data.rows.dedup import group_keys, was_trained
+from tiltyard.data.rows.layouts import Dropped, read_rows
+from tiltyard.data.rows.row import Row, pictures_in, transcript
 from tiltyard.engine.probe import NotFinite
-from tiltyard.generation.contestant import NOT_LOGGED
-from tiltyard.generation.episodes import OUT_OF_TURNS, TIMED_OUT
-from tiltyard.generation.local import LocalModel
-from tiltyard.generation.naming import any_sees, trained_target
+from tiltyard.environments.episodes import OUT_OF_TURNS, TIMED_OUT
 from tiltyard.models.lineage import Lineage
 from tiltyard.models.load import context_length, load_config
 from tiltyard.models.sharing import sharing_bases

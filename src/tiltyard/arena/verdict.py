@@ -8,12 +8,12 @@ from pathlib import Path
 from statistics import fmean
 
 from tiltyard.arena.result import DuelResult, summarise
-from tiltyard.arena.seeds import across_seeds
-from tiltyard.arena.sequential import compare_so_far
-from tiltyard.arena.slices import Slice, by_slice
-from tiltyard.arena.statistics import Comparison, compare
+from tiltyard.arena.statistics.paired import Comparison, compare
+from tiltyard.arena.statistics.seeds import across_seeds
+from tiltyard.arena.statistics.sequential import compare_so_far
+from tiltyard.arena.statistics.slices import Slice, by_slice
+from tiltyard.arena.statistics.tolerance import compare_within
 from tiltyard.arena.task import FAILED, REFUSED, SIDES, UNREAD, Item, Outcome, Side, Task
-from tiltyard.arena.tolerance import compare_within
 from tiltyard.core.console import counted
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import digest

@@ -7,7 +7,7 @@ from pydantic import Field, PositiveInt, field_serializer, model_validator
 
 from tiltyard.core.settings import Settings
 from tiltyard.data.settings import Source
-from tiltyard.shipping.settings import HubSettings
+from tiltyard.exporting.settings import HubSettings
 from tiltyard.training.settings import LoopSettings, Schedule
 
 DEFAULT_DATA = "dlouapre/lichess_2025-01_1M"

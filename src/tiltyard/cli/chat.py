@@ -14,9 +14,9 @@ from rich.text import Text
 
 import tiltyard
 from tiltyard.cli.output import FLAGS, Json, show
+from tiltyard.contestants.settings import ChatSettings
 from tiltyard.core.console import printable, say, warn
 from tiltyard.core.errors import TiltyardError
-from tiltyard.generation.settings import ChatSettings
 
 
 @dataclass

@@ -8,8 +8,8 @@ from rich.text import Text
 
 import tiltyard
 from tiltyard.cli.output import FLAGS, Json, show
+from tiltyard.contestants.settings import PredictSettings
 from tiltyard.core.console import counted, printable
-from tiltyard.generation.settings import PredictSettings
 from tiltyard.methods.settings import InspectSettings
 
 

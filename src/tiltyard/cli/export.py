@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import tiltyard
 from tiltyard.cli.output import FLAGS, Json, show
-from tiltyard.shipping.settings import ExportSettings
+from tiltyard.exporting.settings import ExportSettings
 
 _SHOWN_PROBLEMS = 5
 

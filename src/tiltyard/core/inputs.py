@@ -8,8 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from tiltyard.core.claims import claims_in
-from tiltyard.core.contents import MODEL, is_output, present
+from tiltyard.core.filenames import MODEL, is_output, present
+from tiltyard.core.manifest import claims_in
 from tiltyard.core.settings import Settings
 
 # These name where a command writes, or the run that it takes up.

@@ -8,10 +8,10 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
-from tiltyard.core import owned, ranks
-from tiltyard.core.claims import Kind
+from tiltyard.core import ranks, safe_files
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.keys import safe_command
+from tiltyard.core.manifest import Kind
 from tiltyard.core.migrations.records import current_version, upgrade
 from tiltyard.core.settings import Settings
 
@@ -59,7 +59,7 @@ def write_text(path: Path, text: str, cached: bool = False) -> None:
 
 def write_bytes(path: Path, content: bytes, kind: Kind | None = "file") -> None:
     if ranks.is_main():
-        owned.put(path, content, kind)
+        safe_files.put(path, content, kind)
 
 
 def write_record(path: Path, record: Mapping[str, Any], cached: bool = False) -> None:
@@ -90,7 +90,7 @@ def write_log(path: Path, rows: Iterable[Mapping[str, Any]], cached: bool = Fals
 
 def append_log(path: Path, *rows: Mapping[str, Any], cached: bool = False) -> None:
     if ranks.is_main():
-        owned.append(path, json_lines(rows).encode(), cached)
+        safe_files.append(path, json_lines(rows).encode(), cached)
 
 
 def read_log(path: Path) -> list[dict[str, Any]]:
@@ -110,8 +110,8 @@ def locked(folder: Path, settings: Settings | None = None) -> Iterator[None]:
     from filelock import FileLock, Timeout  # Imported late, like all that would slow `--help`.
 
     def take() -> None:
-        if not owned.is_lock(folder / ".lock"):  # Taking a lock empties its file.
-            owned.require_free(folder / ".lock")
+        if not safe_files.is_lock(folder / ".lock"):  # Taking a lock empties its file.
+            safe_files.require_free(folder / ".lock")
         folder.mkdir(parents=True, exist_ok=True)
         try:
             held.enter_context(FileLock(folder / ".lock").acquire(timeout=0))
@@ -119,8 +119,8 @@ def locked(folder: Path, settings: Settings | None = None) -> Iterator[None]:
             raise TiltyardError(
                 f"Another process is writing to {folder}. Wait for it, or use another --out."
             ) from error
-        owned.sweep(folder)
+        safe_files.sweep(folder)
 
-    with owned.protecting(settings), ExitStack() as held:
+    with safe_files.protecting(settings), ExitStack() as held:
         ranks.on_main(take)
         yield

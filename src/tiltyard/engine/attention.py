@@ -15,11 +15,11 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from tiltyard.core.console import say
 from tiltyard.core.errors import first_line
-from tiltyard.engine.flex import block_mask, flex
+from tiltyard.engine.gpu.flex import block_mask, flex
+from tiltyard.engine.gpu.varlen import growth, layout, varlen
 from tiltyard.engine.kernels.native import calls
 from tiltyard.engine.kernels.native.build import faster_as
 from tiltyard.engine.tree import Segment, lines
-from tiltyard.engine.varlen import growth, layout, varlen
 from tiltyard.models.hardware import gpu_predates_ampere, is_out_of_memory
 
 IMPLEMENTATION = "tiltyard"

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from tiltyard.engine.attention import Attend
-from tiltyard.engine.compiling import Compiler, for_learning
+from tiltyard.engine.gpu.compiling import Compiler, for_learning
 from tiltyard.engine.kernels.int8 import FrozenInt8, Matrix, balance_of, quantise
 from tiltyard.engine.kernels.layers import Frozen, Gate, LoraProducts, Normalise, Rotate, gated, normalise, rotate
 from tiltyard.engine.kernels.products import biased, cast, linear

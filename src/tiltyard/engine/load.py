@@ -3,8 +3,8 @@
 from typing import Any
 
 from tiltyard.core.errors import TiltyardError
-from tiltyard.data.picture_tokens import PictureTokens
-from tiltyard.data.render import Renderer
+from tiltyard.data.images.image_tokens import PictureTokens
+from tiltyard.data.rendering.renderer import Renderer
 from tiltyard.data.settings import RenderSettings
 from tiltyard.engine.model import LanguageModel
 from tiltyard.engine.probe import in_int8, probed

@@ -9,7 +9,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from tiltyard.core import ranks
 from tiltyard.core.console import say, warn
-from tiltyard.engine.projecting import PROJECT, projecting
+from tiltyard.engine.fast_linear import PROJECT, projecting
 from tiltyard.models.hardware import Hardware
 from tiltyard.models.settings import MemorySettings
 from tiltyard.models.sharded import local

@@ -11,19 +11,19 @@ from peft import PeftModel
 from torch import Tensor, nn
 
 from tiltyard.core import ranks
-from tiltyard.data.examples import Example
-from tiltyard.data.render import Branch, Renderer
+from tiltyard.data.rendering.examples import Example
+from tiltyard.data.rendering.renderer import Branch, Renderer
 from tiltyard.engine.attention import Attend
-from tiltyard.engine.compiling import Compiler
 from tiltyard.engine.decoder import Project, ProjectInt8, lean_hidden, project_live
-from tiltyard.engine.head import chunked_logprobs, linear_logprobs
+from tiltyard.engine.fast_linear import projecting
+from tiltyard.engine.gpu.compiling import Compiler
+from tiltyard.engine.gpu.sharding import Lockstep
 from tiltyard.engine.kernels.products import cast
+from tiltyard.engine.logprobs import chunked_logprobs, linear_logprobs
 from tiltyard.engine.memory import Memory
-from tiltyard.engine.projecting import projecting
-from tiltyard.engine.replay import Recorder
-from tiltyard.engine.sharding import Lockstep
-from tiltyard.engine.sight import Sight
+from tiltyard.engine.sampling.cuda_graphs import Recorder
 from tiltyard.engine.tree import build_tree, inputs, micro_batches, tree_size
+from tiltyard.engine.vision import Sight
 from tiltyard.engine.windows import Windows, windowed
 from tiltyard.models.hardware import Hardware
 

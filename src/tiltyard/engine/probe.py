@@ -14,18 +14,18 @@ from torch import nn
 from tiltyard.core import ranks
 from tiltyard.core.console import say, warn
 from tiltyard.core.errors import TiltyardError, first_line
-from tiltyard.data.render import Branch, Renderer
+from tiltyard.data.rendering.renderer import Branch, Renderer
 from tiltyard.engine.attention import IMPLEMENTATION, tree_attention
-from tiltyard.engine.compiling import Compiler
 from tiltyard.engine.decoder import ProjectInt8, is_lean
+from tiltyard.engine.fast_linear import divert
 from tiltyard.engine.finite_differences import backward_fault
+from tiltyard.engine.gpu.compiling import Compiler
+from tiltyard.engine.gpu.sharding import Lockstep, shard
 from tiltyard.engine.gradient_check import GradientCheck, trains
 from tiltyard.engine.kernels.int8 import balance_of, int8_is_fast
 from tiltyard.engine.kernels.products import keep_few_kernels
 from tiltyard.engine.model import LanguageModel, Route
-from tiltyard.engine.projecting import divert
-from tiltyard.engine.replay import Recorder
-from tiltyard.engine.sharding import Lockstep, shard
+from tiltyard.engine.sampling.cuda_graphs import Recorder
 from tiltyard.engine.tree import build_tree, inputs
 from tiltyard.engine.windows import windows_of
 from tiltyard.models.hardware import Hardware, gpu_predates_ampere, is_out_of_memory

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tiltyard.data.render import Branch
+from tiltyard.data.rendering.renderer import Branch
 
 Ids = NDArray[np.int32]
 

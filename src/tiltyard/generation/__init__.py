@@ -1,1 +1,1 @@
-"""Getting text from a contestant: a model, an endpoint or a function."""
+"""The two commands that put a contestant to use: `chat` and `predict`."""

@@ -6,19 +6,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from tiltyard.contestants.contestant import Answer
+from tiltyard.contestants.endpoints.endpoint import Endpoint
+from tiltyard.contestants.language_model import LocalModel
+from tiltyard.contestants.resolve import open_contestant
+from tiltyard.contestants.settings import ChatSettings
 from tiltyard.core.console import say, warn
 from tiltyard.core.errors import TiltyardError
-from tiltyard.data.attachments import Attacher
-from tiltyard.data.messages import BadRow, as_text
-from tiltyard.data.rows import Message, Row, as_prompt, spoken
-from tiltyard.engine.request import Request
-from tiltyard.generation.contestant import Answer
-from tiltyard.generation.environments import Environments
-from tiltyard.generation.episodes import OUT_OF_TURNS, Environment, play
-from tiltyard.generation.local import LocalModel
-from tiltyard.generation.naming import open_contestant
-from tiltyard.generation.remote import Endpoint
-from tiltyard.generation.settings import ChatSettings
+from tiltyard.data.images.attachments import Attacher
+from tiltyard.data.rows.messages import BadRow, as_text
+from tiltyard.data.rows.row import Message, Row, as_prompt, spoken
+from tiltyard.engine.sampling.request import Request
+from tiltyard.environments.episodes import OUT_OF_TURNS, Environment, play
+from tiltyard.environments.factory import Environments
 from tiltyard.models.load import load_tokenizer
 from tiltyard.models.locate import locate
 from tiltyard.targets.choose import requested_target

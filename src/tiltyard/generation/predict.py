@@ -7,18 +7,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from tiltyard.core import owned
+from tiltyard.contestants.resolve import any_sees, open_contestant
+from tiltyard.contestants.settings import AnswerSettings, PredictSettings
+from tiltyard.core import safe_files
 from tiltyard.core.console import counted, progress, say, warn
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import digest
 from tiltyard.core.migrations.files import old_predictions
 from tiltyard.core.storage import append_log, json_lines, read_log, write_log, write_text
-from tiltyard.data.examples import uses_tools
-from tiltyard.data.layouts import Dropped, read_rows
-from tiltyard.data.messages import as_text
-from tiltyard.generation.environments import Environments
-from tiltyard.generation.naming import any_sees, open_contestant
-from tiltyard.generation.settings import AnswerSettings, PredictSettings
+from tiltyard.data.rendering.examples import uses_tools
+from tiltyard.data.rows.layouts import Dropped, read_rows
+from tiltyard.data.rows.messages import as_text
+from tiltyard.environments.factory import Environments
 from tiltyard.targets.choose import requested_target
 
 _KINDS = (".jsonl", ".json", ".csv", ".tsv")
@@ -37,7 +37,7 @@ class PredictResult:
 def predict(model: str | Path, data: Any, out: str | Path, **options: Any) -> PredictResult:
     """Write each row with its `prediction`, in order. Options are `tiltyard predict`'s flags."""
     settings = PredictSettings.parse({"model": model, "data": data, "out": out, **options})
-    with owned.protecting(settings):
+    with safe_files.protecting(settings):
         return _predict(settings)
 
 
@@ -45,11 +45,11 @@ def _predict(settings: PredictSettings) -> PredictResult:
     path, dropped = settings.out, Dropped()
     if path.suffix.lower() not in _KINDS or path.is_dir():
         raise TiltyardError(f"--out {path} must be a file whose name ends in {', '.join(_KINDS)}.")
-    owned.require_real_run()
+    safe_files.require_real_run()
     if path.exists() and not settings.overwrite:
         raise TiltyardError(f"{path} already exists. Use another --out or, if predict wrote it, pass --overwrite.")
-    owned.adopt(*old_predictions(path))
-    owned.require_free(path)
+    safe_files.adopt(*old_predictions(path))
+    safe_files.require_free(path)
     rows = read_rows(settings.data, settings, dropped, by_line=True, sees=any_sees(settings.model))
     target = requested_target(settings, rows)
     rows = rows[: settings.limit]

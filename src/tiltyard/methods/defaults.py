@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from tiltyard.core.contents import STEP
+from tiltyard.core.filenames import STEP
 from tiltyard.core.storage import read_record
 from tiltyard.methods.prepare import Prepared
 from tiltyard.methods.settings import FinetuneSettings

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tiltyard.data.examples import Example
-from tiltyard.generation.classifier import BATCH_TOKENS, in_batches, like_lengths
+from tiltyard.contestants.encoder import BATCH_TOKENS, in_batches, like_lengths
+from tiltyard.data.rendering.examples import Example
 from tiltyard.models.encoder import Encoder
 from tiltyard.targets.target import Head
 from tiltyard.training.objective import Objective, Step, Tally

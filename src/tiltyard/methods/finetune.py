@@ -6,19 +6,19 @@ from pathlib import Path
 from typing import Any
 
 from tiltyard.arena.settings import ClosingSettings
+from tiltyard.contestants.label_scoring import Labeller
+from tiltyard.contestants.settings import AnswerSettings
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.migrations.runs import trains_terminator
-from tiltyard.data.examples import fit_pair, fit_row
-from tiltyard.data.likeness import by_image, trained_keys
-from tiltyard.data.pictures import any_pictures
-from tiltyard.data.rows import Row
+from tiltyard.data.images.image_ref import any_pictures
+from tiltyard.data.rendering.examples import fit_pair, fit_row
+from tiltyard.data.rows.dedup import by_image, trained_keys
+from tiltyard.data.rows.row import Row
 from tiltyard.engine.load import open_trainable
 from tiltyard.engine.model import LanguageModel
 from tiltyard.engine.tree import tree_size
-from tiltyard.generation.labelling import Labeller
-from tiltyard.generation.settings import AnswerSettings
-from tiltyard.methods.closing import ClosingDuel
 from tiltyard.methods.defaults import has_begun, with_defaults
+from tiltyard.methods.final_duel import ClosingDuel
 from tiltyard.methods.prepare import Prepared, prepare
 from tiltyard.methods.settings import FinetuneSettings
 from tiltyard.models.lineage import Lineage

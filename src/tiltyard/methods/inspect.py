@@ -5,12 +5,12 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from tiltyard.data.examples import fit_any, render_rows, uses_tools
-from tiltyard.data.feedback import BadAnswers
-from tiltyard.data.layouts import Dropped, read_rows
-from tiltyard.data.render import Branch, Renderer
+from tiltyard.contestants.resolve import any_sees
+from tiltyard.data.rendering.examples import fit_any, render_rows, uses_tools
+from tiltyard.data.rendering.renderer import Branch, Renderer
+from tiltyard.data.rows.feedback import BadAnswers
+from tiltyard.data.rows.layouts import Dropped, read_rows
 from tiltyard.engine.load import open_renderer, training_limit
-from tiltyard.generation.naming import any_sees
 from tiltyard.methods.settings import InspectSettings
 from tiltyard.models.locate import locate
 

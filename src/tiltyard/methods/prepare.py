@@ -4,24 +4,24 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import chain
 
-from tiltyard.arena.seats import find_metric, with_metric
+from tiltyard.arena.sides import find_metric, with_metric
+from tiltyard.contestants.encoder import plain_renderer
+from tiltyard.contestants.resolve import any_sees
 from tiltyard.core.console import counted, say
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import digest
 from tiltyard.core.migrations.runs import holdout_split
-from tiltyard.data.examples import Example, Fit, fit_row, render_rows, require_examples, uses_tools
-from tiltyard.data.feedback import BadAnswers
+from tiltyard.data.cache.stored_examples import Examples, tokenised
+from tiltyard.data.cache.stored_rows import Rows, load_rows
 from tiltyard.data.files.sources import for_eval
-from tiltyard.data.holdout import Split, duel_rows, holdout_size
-from tiltyard.data.layouts import Dropped, read_rows
-from tiltyard.data.render import Renderer
-from tiltyard.data.rows import Row
-from tiltyard.data.stored_examples import Examples, tokenised
-from tiltyard.data.stored_rows import Rows, load_rows
+from tiltyard.data.rendering.examples import Example, Fit, fit_row, render_rows, require_examples, uses_tools
+from tiltyard.data.rendering.renderer import Renderer
+from tiltyard.data.rows.feedback import BadAnswers
+from tiltyard.data.rows.holdout import Split, duel_rows, holdout_size
+from tiltyard.data.rows.layouts import Dropped, read_rows
+from tiltyard.data.rows.row import Row
 from tiltyard.engine.load import open_renderer, training_limit
-from tiltyard.generation.classifier import plain_renderer
-from tiltyard.generation.environments import Environments
-from tiltyard.generation.naming import any_sees
+from tiltyard.environments.factory import Environments
 from tiltyard.methods.settings import FinetuneSettings
 from tiltyard.models.encoder import is_encoder
 from tiltyard.models.locate import Located, locate

@@ -10,19 +10,19 @@ from typing import Any
 from pydantic import Field
 from torch import Tensor
 
+from tiltyard.contestants.language_model import LocalModel
+from tiltyard.contestants.settings import AnswerSettings
 from tiltyard.core.errors import TiltyardError, suggest
 from tiltyard.core.hashing import digest
 from tiltyard.core.plugins import code_hash
-from tiltyard.data.examples import Example, fit_any, uses_tools
-from tiltyard.data.layouts import Dropped, read_rows
-from tiltyard.data.rows import Row
+from tiltyard.data.rendering.examples import Example, fit_any, uses_tools
+from tiltyard.data.rendering.template import keeps_tools
+from tiltyard.data.rows.layouts import Dropped, read_rows
+from tiltyard.data.rows.row import Row
 from tiltyard.data.settings import ReadSettings, RenderSettings
-from tiltyard.data.template import keeps_tools
 from tiltyard.engine.load import open_renderer, open_trainable
 from tiltyard.engine.model import LanguageModel, by_side
-from tiltyard.generation.episodes import play
-from tiltyard.generation.local import LocalModel
-from tiltyard.generation.settings import AnswerSettings
+from tiltyard.environments.episodes import play
 from tiltyard.methods.finetune import finetuning
 from tiltyard.methods.row_loss import RowLoss
 from tiltyard.methods.settings import FinetuneSettings

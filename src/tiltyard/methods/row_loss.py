@@ -16,9 +16,9 @@ from tiltyard.core.console import progress
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.migrations.records import REFERENCE_LOGPROBS_VERSION
 from tiltyard.core.storage import write_bytes
-from tiltyard.data.examples import Example
-from tiltyard.data.render import Branch
-from tiltyard.data.shelves import View
+from tiltyard.data.cache.row_cache import View
+from tiltyard.data.rendering.examples import Example
+from tiltyard.data.rendering.renderer import Branch
 from tiltyard.engine.model import LanguageModel, by_side
 from tiltyard.training.gradients import added
 from tiltyard.training.objective import LanguageObjective, Step, Tally

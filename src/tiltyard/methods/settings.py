@@ -7,8 +7,8 @@ from pydantic import Field, field_validator
 from tiltyard.arena.settings import ClosingSettings
 from tiltyard.core.settings import Settings
 from tiltyard.data.settings import ReadSettings, RenderSettings, Source
+from tiltyard.exporting.settings import HubSettings
 from tiltyard.models.settings import TrainableSettings
-from tiltyard.shipping.settings import HubSettings
 from tiltyard.training.settings import LoopSettings
 
 

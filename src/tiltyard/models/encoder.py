@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForSequenceClassification
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
-from tiltyard.core import owned, ranks
+from tiltyard.core import ranks, safe_files
 from tiltyard.core.console import say
 from tiltyard.core.errors import TiltyardError, first_line
 from tiltyard.models.hardware import Hardware, is_out_of_memory
@@ -139,10 +139,10 @@ class Encoder(nn.Module):
                 saved.network.config.update(
                     {"num_hidden_layers": len(layers), "last_layer_averages": True, "averaged_input_scale": scale}
                 )
-            with owned.scratch(out) as scratch:
+            with safe_files.scratch(out) as scratch:
                 saved.network.save_pretrained(scratch)
                 tokenizer.save_pretrained(scratch)
-                owned.install(scratch, out)
+                safe_files.install(scratch, out)
 
         ranks.on_main(write)
 

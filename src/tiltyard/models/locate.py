@@ -15,9 +15,9 @@ from typing import Any
 from huggingface_hub import constants, snapshot_download
 
 from tiltyard.core.console import warn
-from tiltyard.core.contents import CONSTRAINT, is_record
 from tiltyard.core.disk import CannotWrite, refused_write
 from tiltyard.core.errors import TiltyardError, first_line
+from tiltyard.core.filenames import CONSTRAINT, is_record
 from tiltyard.core.hashing import digest, file_hash
 from tiltyard.core.migrations.runs import began_from_base
 from tiltyard.core.storage import read_record

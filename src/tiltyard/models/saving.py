@@ -6,7 +6,7 @@ from typing import Any
 from peft import PeftModel
 from transformers import GenerationConfig
 
-from tiltyard.core import owned, ranks
+from tiltyard.core import ranks, safe_files
 from tiltyard.models.adapters import EMBEDDINGS
 from tiltyard.models.sharded import is_sharded, whole
 
@@ -36,7 +36,7 @@ def _keeps_embeddings(network: Any) -> bool:
 def _write_model(
     network: Any, weights: Any, tokenizer: Any, template: str | None, stops: list[int], out: Path, processor: Any
 ) -> None:
-    with owned.scratch(out) as scratch:
+    with safe_files.scratch(out) as scratch:
         if isinstance(network, PeftModel):
             config = network.active_peft_config
             if isinstance(config.target_modules, set):  # A set is saved in another order every time.
@@ -53,4 +53,4 @@ def _write_model(
         tokenizer.chat_template = template
         tokenizer.save_pretrained(scratch)
         (scratch / "README.md").unlink(missing_ok=True)
-        owned.install(scratch, out)
+        safe_files.install(scratch, out)

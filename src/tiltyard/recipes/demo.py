@@ -13,10 +13,10 @@ from tiltyard.arena.text import duel_by
 from tiltyard.core.console import say
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.storage import json_lines, read_log, write_text
+from tiltyard.exporting.check import check
+from tiltyard.exporting.export import export
 from tiltyard.methods.settings import FinetuneSettings
 from tiltyard.methods.supervised.sft import sft_job
-from tiltyard.shipping.check import check
-from tiltyard.shipping.export import export
 from tiltyard.training.job import fit
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

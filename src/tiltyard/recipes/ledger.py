@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from tiltyard.core import owned, ranks
+from tiltyard.core import ranks, safe_files
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.migrations.files import old_king_link
 from tiltyard.core.storage import locked, read_record, write_record
@@ -37,14 +37,14 @@ class Ledger:
 
         def point() -> None:
             link = folder / "king"
-            owned.adopt(*old_king_link(link, self.kings, self.events))
-            owned.require_free(link)
+            safe_files.adopt(*old_king_link(link, self.kings, self.events))
+            safe_files.require_free(link)
             if not self.kings or not (folder / self.kings[-1]).is_dir():
-                owned.remove(link)
+                safe_files.remove(link)
             elif not link.is_symlink() or str(link.readlink()) != self.kings[-1]:
-                with owned.scratch(folder) as made:
+                with safe_files.scratch(folder) as made:
                     (made / link.name).symlink_to(self.kings[-1], target_is_directory=True)
-                    owned.install(made, folder)
+                    safe_files.install(made, folder)
 
         ranks.on_main(point)
 

@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tiltyard.arena.seats import find_metric
 from tiltyard.arena.settings import DuelSettings, ScoreSettings
+from tiltyard.arena.sides import find_metric
 from tiltyard.arena.text import set_table
+from tiltyard.contestants.resolve import kind_of
 from tiltyard.core.errors import TiltyardError, require, suggest
 from tiltyard.core.hashing import digest, file_hash
 from tiltyard.core.inputs import input_files
@@ -16,14 +17,14 @@ from tiltyard.core.plugins import find_beside
 from tiltyard.core.settings import Settings
 from tiltyard.core.storage import read_record
 from tiltyard.core.yaml_files import read_yaml
-from tiltyard.data.examples import require_pair
-from tiltyard.data.feedback import require_mark
 from tiltyard.data.files.sources import find_files, for_eval
-from tiltyard.data.layouts import Dropped, read_rows
-from tiltyard.data.rows import Row
-from tiltyard.data.template import read_override
-from tiltyard.generation.environments import Environments
-from tiltyard.generation.naming import kind_of
+from tiltyard.data.rendering.examples import require_pair
+from tiltyard.data.rendering.template import read_override
+from tiltyard.data.rows.feedback import require_mark
+from tiltyard.data.rows.layouts import Dropped, read_rows
+from tiltyard.data.rows.row import Row
+from tiltyard.environments.factory import Environments
+from tiltyard.exporting.settings import ExportSettings
 from tiltyard.methods.preference.settings import DpoSettings, KtoSettings
 from tiltyard.methods.rl.config import load_config
 from tiltyard.methods.rl.grpo import check_config
@@ -32,7 +33,6 @@ from tiltyard.methods.supervised.settings import PretrainSettings
 from tiltyard.models.locate import locate, sees_images
 from tiltyard.recipes.settings import CheckSettings, Guard, PublishSettings, Recipe
 from tiltyard.scoring.scorer import usable_rows
-from tiltyard.shipping.settings import ExportSettings
 from tiltyard.training.settings import RESUMABLE
 
 TRAINING = ("pretrain", "sft", "dpo", "kto", "grpo")

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import tiltyard
-from tiltyard.core import owned, ranks
+from tiltyard.core import ranks, safe_files
 from tiltyard.core.console import say
 from tiltyard.core.storage import locked, read_record, write_record
 from tiltyard.core.yaml_files import read_yaml, with_changes
@@ -51,7 +51,7 @@ def run(recipe: str | Path | Mapping[str, Any], changes: Iterable[str] = (), pla
         result.stages = [StageResult(one.name, "finished" if one.mark(out).exists() else "valid") for one in stages]
         return result
     with locked(out):
-        ranks.on_main(lambda: owned.require_free(out / "ledger.json", out / "stages" / "any"))
+        ranks.on_main(lambda: safe_files.require_free(out / "ledger.json", out / "stages" / "any"))
         Ledger.read(out).link(out)
         chain = _Chain(out, start or "", start or "")
         for stage in stages:

@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from tiltyard.core import owned, ranks
+from tiltyard.core import ranks, safe_files
 from tiltyard.core.console import counted, say, warn
 from tiltyard.core.errors import TiltyardError, require
 from tiltyard.core.hashing import digest, seed_of
 from tiltyard.core.keys import safe_command
 from tiltyard.core.storage import locked, read_record, write_record
-from tiltyard.data.examples import fit_row
-from tiltyard.data.holdout import holdout_size
+from tiltyard.data.rendering.examples import fit_row
+from tiltyard.data.rows.holdout import holdout_size
 from tiltyard.methods.defaults import rounded, with_defaults
 from tiltyard.methods.prepare import prepare
 from tiltyard.methods.settings import FinetuneSettings, TuneSettings
@@ -42,7 +42,7 @@ def tune(model: str | Path, data: Any, out: str | Path, minutes: float = 10, **o
     asked = TuneSettings.parse({"model": model, "data": data, "out": out, "minutes": minutes, **options})
     if ranks.size() > 1:
         raise TiltyardError("tune runs in one process. Start it without a launcher.")
-    owned.require_real_run()
+    safe_files.require_real_run()
     given = {name: value for name, value in asked.given().items() if name != "minutes"}
     data = prepare(FinetuneSettings.parse(given), fit_row)
     job = supervised_job("sft", data)  # This checks the closing duel before any time is spent.
@@ -75,7 +75,7 @@ def tune(model: str | Path, data: Any, out: str | Path, minutes: float = 10, **o
 def _open(settings: TuneSettings, hashes: dict[str, str], free: list[str]) -> dict[str, Any]:
     """The search so far."""
     path, fresh = settings.out / _RECORD, {"settings": settings.record(), "hashes": digest(hashes), "trials": []}
-    owned.require_free(path)
+    safe_files.require_free(path)
     if settings.overwrite or not path.exists():
         if (settings.out / "run.json").exists() and not settings.overwrite:
             raise TiltyardError(f"{settings.out} already holds a run. Use another --out, or pass --overwrite.")

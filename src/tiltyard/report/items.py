@@ -10,7 +10,7 @@ from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any
 
-from tiltyard.core.contents import PICTURES
+from tiltyard.core.filenames import PICTURES
 from tiltyard.core.hashing import digest
 from tiltyard.core.storage import read_log
 from tiltyard.report.classes import Classes

@@ -10,7 +10,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader
 
-from tiltyard.core import owned
+from tiltyard.core import safe_files
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.keys import HIDDEN, shown_settings
 from tiltyard.core.migrations.files import old_report
@@ -104,7 +104,7 @@ def write_report(*folders: str | Path, out: str | Path | None = None) -> Path:
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
-    owned.adopt(*old_report(target))
+    safe_files.adopt(*old_report(target))
     write_text(target, text)
     return target
 

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from tiltyard.core.settings import Settings
+from tiltyard.exporting.settings import HubSettings
 from tiltyard.models.settings import DeviceSettings
-from tiltyard.shipping.settings import HubSettings
 
 RotationFormat = Literal["quat_xyzw", "quat_wxyz", "euler"]
 DenoiseModel = Literal["rectified_flow", "unit", "pi0", "flow_uniform", "ddpm", "ddim"]

@@ -1,4 +1,4 @@
-"""Compare an answer with a reference by math-verify. `scoring/verifier.py` calls this in a child process."""
+"""Compare an answer with a reference by math-verify. `scoring/math_metric.py` calls this in a child process."""
 
 import re
 from functools import lru_cache

@@ -10,11 +10,11 @@ from typing import Any
 
 import regex
 
-from tiltyard.data.labels import label_key, listed_labels
+from tiltyard.data.answers.labels import label_key, listed_labels
+from tiltyard.scoring.json_metrics import fields, parse_json, same_json
+from tiltyard.scoring.math_metric import math_matches, math_reference
 from tiltyard.scoring.numbers import final_number
 from tiltyard.scoring.reading import fold_case, stated
-from tiltyard.scoring.records import fields, parse_json, same_json
-from tiltyard.scoring.verifier import math_matches, math_reference
 
 Metric = Callable[[str, str], float | None]
 

@@ -12,12 +12,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from tiltyard.contestants.contestant import Answer
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.syntax import literal, parsed
-from tiltyard.data.rows import Row
-from tiltyard.generation.contestant import Answer
-from tiltyard.generation.episodes import EnvironmentFailed
-from tiltyard.generation.sandbox import Sandbox
+from tiltyard.data.rows.row import Row
+from tiltyard.environments.episodes import EnvironmentFailed
+from tiltyard.environments.sandbox import Sandbox
 from tiltyard.scoring.reading import extract_code
 
 _TIMEOUT_SECONDS = 10

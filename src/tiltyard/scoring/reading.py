@@ -10,7 +10,7 @@ from functools import lru_cache
 
 import regex
 
-from tiltyard.generation.thinking import after_thinking
+from tiltyard.contestants.thinking import after_thinking
 
 _ANSWER_TAG = re.compile(r"(</?answer>)", re.IGNORECASE)
 _CODE_BLOCK = re.compile(r"```(?:[\w+-]*[ \t]*\r?\n)?(.*?)(?:```|\Z)", re.DOTALL)

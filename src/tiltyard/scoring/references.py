@@ -7,7 +7,7 @@ from decimal import Decimal
 from typing import Any
 
 from tiltyard.core.syntax import literal
-from tiltyard.data.rows import Row
+from tiltyard.data.rows.row import Row
 
 # Types are compared exactly, so a truth value, which Python counts as an int, is not among these.
 _SCALAR_TYPES = (str, int, float, Decimal)

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForSequenceClassification
 
+from tiltyard.contestants.encoder import in_batches, plain_renderer
+from tiltyard.contestants.label_scoring import finite
+from tiltyard.contestants.settings import AnswerSettings
 from tiltyard.core.errors import TiltyardError
-from tiltyard.data.render import Renderer
-from tiltyard.data.rows import Message, Row, pictures_in
+from tiltyard.data.rendering.renderer import Renderer
+from tiltyard.data.rows.row import Message, Row, pictures_in
 from tiltyard.engine.kernels.products import FastProducts
 from tiltyard.engine.load import open_renderer
-from tiltyard.generation.classifier import in_batches, plain_renderer
-from tiltyard.generation.labelling import finite
-from tiltyard.generation.settings import AnswerSettings
 from tiltyard.models.adapters import Adapter
 from tiltyard.models.encoder import Encoder, head_labels, is_encoder
 from tiltyard.models.hardware import choose_hardware

@@ -11,10 +11,10 @@ from typing import Any
 
 from pydantic import PositiveInt
 
-from tiltyard.generation.contestant import Answer
-from tiltyard.generation.thinking import CLOSE, OPEN
+from tiltyard.contestants.contestant import Answer
+from tiltyard.contestants.thinking import CLOSE, OPEN
+from tiltyard.scoring.math_metric import TIMEOUT_SECONDS, math_matches
 from tiltyard.scoring.metrics import best_of
-from tiltyard.scoring.verifier import TIMEOUT_SECONDS, math_matches
 
 _THINKING_THEN_ANSWER = re.compile(f"\\s*{OPEN}(.*?){CLOSE}(.*)", re.DOTALL)
 _THINKING_TAG = re.compile(f"{OPEN}|{CLOSE}")

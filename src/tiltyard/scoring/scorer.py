@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tiltyard.contestants.contestant import Answer
 from tiltyard.core.errors import TiltyardError
-from tiltyard.data.layouts import Dropped
-from tiltyard.data.rows import Row
-from tiltyard.generation.contestant import Answer
-from tiltyard.generation.episodes import Episode
+from tiltyard.data.rows.layouts import Dropped
+from tiltyard.data.rows.row import Row
+from tiltyard.environments.episodes import Episode
 
 Scores = Sequence[float | None]
 ScoreEpisodes = Callable[[Sequence[Episode]], Scores]

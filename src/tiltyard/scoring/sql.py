@@ -11,9 +11,9 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from tiltyard.contestants.contestant import Answer
 from tiltyard.core.errors import TiltyardError
-from tiltyard.data.rows import Row
-from tiltyard.generation.contestant import Answer
+from tiltyard.data.rows.row import Row
 from tiltyard.scoring.reading import extract_code
 from tiltyard.scoring.sql_query import ResultRows, connect
 from tiltyard.scoring.subprocesses import CallFailed, call_with_limits

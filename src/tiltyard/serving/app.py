@@ -18,11 +18,11 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Scope, Send
 
 from tiltyard.serving.formats import CompletionsFormat, Format, strict_json
+from tiltyard.serving.pending import as_refusal, unavailable
 from tiltyard.serving.pipeline import Part, Pipeline
 from tiltyard.serving.requests import Refusal
 from tiltyard.serving.responses_format import ResponsesFormat
 from tiltyard.serving.settings import MAX_BODY_BYTES, MAX_IMAGE_BODY_BYTES
-from tiltyard.serving.tickets import as_refusal, unavailable
 
 # An upload that sends nothing for this long is given up.
 READ_TIMEOUT_SECONDS = 10.0

@@ -13,18 +13,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tiltyard.contestants.calls import as_message
+from tiltyard.contestants.grammar.masker import Guide, Mask
+from tiltyard.contestants.label_scoring import Ranker
+from tiltyard.contestants.language_model import LocalModel
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import seed_of
-from tiltyard.data.examples import uses_tools
-from tiltyard.data.render import Renderer
-from tiltyard.data.rows import Row, spoken
-from tiltyard.data.schema import Checker
-from tiltyard.engine.draw import Sampling
-from tiltyard.engine.request import Request, Token
-from tiltyard.generation.calls import as_message
-from tiltyard.generation.guide import Guide, Mask
-from tiltyard.generation.labelling import Ranker
-from tiltyard.generation.local import LocalModel
+from tiltyard.data.answers.schema import Checker
+from tiltyard.data.rendering.examples import uses_tools
+from tiltyard.data.rendering.renderer import Renderer
+from tiltyard.data.rows.row import Row, spoken
+from tiltyard.engine.sampling.distribution import Sampling
+from tiltyard.engine.sampling.request import Request, Token
 from tiltyard.serving.requests import TOKEN_IDS, Asked, Refusal
 from tiltyard.targets.target import Target
 

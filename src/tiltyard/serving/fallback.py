@@ -8,13 +8,13 @@ from typing import Any
 import openai
 from anyio import CapacityLimiter, to_thread
 
-from tiltyard.arena.seats import text_or_file
+from tiltyard.arena.sides import text_or_file
+from tiltyard.contestants.calls import as_message
+from tiltyard.contestants.endpoints.connection import post
+from tiltyard.contestants.endpoints.endpoint import Endpoint
+from tiltyard.contestants.endpoints.replies import CallFailed, Refused
+from tiltyard.contestants.settings import AnswerSettings
 from tiltyard.core.errors import first_line
-from tiltyard.generation.calls import as_message
-from tiltyard.generation.connection import post
-from tiltyard.generation.remote import Endpoint
-from tiltyard.generation.replies import CallFailed, Refused
-from tiltyard.generation.settings import AnswerSettings
 from tiltyard.serving.choices import Choice, in_format
 from tiltyard.serving.notices import Notice
 from tiltyard.serving.requests import Asked

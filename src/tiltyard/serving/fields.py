@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from tiltyard.data.tool_schemas import SCHEMA_KEYS
+from tiltyard.data.answers.tool_schemas import SCHEMA_KEYS
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from typing import Any, Protocol
 from fastapi.sse import format_sse_event
 
 from tiltyard.serving.choices import Choice
+from tiltyard.serving.pending import Piece
 from tiltyard.serving.replies import Reply
 from tiltyard.serving.requests import Asked, Refusal, read_request
-from tiltyard.serving.tickets import Piece
 
 
 class Format(Protocol):

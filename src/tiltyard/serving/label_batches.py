@@ -3,13 +3,13 @@
 from collections import deque
 from dataclasses import dataclass, replace
 
-from tiltyard.data.rows import Row, spoken
-from tiltyard.generation.classifier import Classifier
-from tiltyard.generation.labelling import Ranker
-from tiltyard.generation.local import LocalModel
+from tiltyard.contestants.encoder import Classifier
+from tiltyard.contestants.label_scoring import Ranker
+from tiltyard.contestants.language_model import LocalModel
+from tiltyard.data.rows.row import Row, spoken
 from tiltyard.serving.choices import pick_labels, too_long
+from tiltyard.serving.pending import Piece, Ticket
 from tiltyard.serving.requests import TOKEN_IDS, Asked, Refusal
-from tiltyard.serving.tickets import Piece, Ticket
 
 BATCH_ROWS = 64
 BATCH_CHARACTERS = 16_384

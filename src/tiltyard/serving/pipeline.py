@@ -15,12 +15,12 @@ from anyio import CapacityLimiter, to_thread
 from tiltyard.serving.choices import Choice
 from tiltyard.serving.fallback import Fallback
 from tiltyard.serving.formats import Format
+from tiltyard.serving.model_host import Throne
+from tiltyard.serving.pending import Event, Piece, Ticket, unavailable
 from tiltyard.serving.replies import Reply
 from tiltyard.serving.request_log import RequestLog
 from tiltyard.serving.requests import Asked, Refusal
 from tiltyard.serving.settings import ServeSettings
-from tiltyard.serving.throne import Throne
-from tiltyard.serving.tickets import Event, Piece, Ticket, unavailable
 from tiltyard.targets.target import Target
 
 # Larger bodies are read in a thread of their own, so that a flood of them holds up no ordinary request.

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
-from tiltyard.generation.calls import as_message
+from tiltyard.contestants.calls import as_message
 from tiltyard.serving.choices import Choice
 from tiltyard.serving.requests import Asked
 

@@ -7,7 +7,7 @@ from collections import deque
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from tiltyard.core import owned
+from tiltyard.core import safe_files
 from tiltyard.core.console import warn
 from tiltyard.core.errors import TiltyardError, first_line
 from tiltyard.core.storage import append_log
@@ -22,7 +22,7 @@ class RequestLog:
         self.failures = 0
         self._lock = threading.Lock()
         self._notice = Notice()
-        owned.require_free(path)
+        safe_files.require_free(path)
         if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
             return

@@ -8,14 +8,14 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from tiltyard.contestants.grammar.rules import ToolRules
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.settings import explain
-from tiltyard.data.attachments import Attacher
+from tiltyard.data.answers.schema import Schema
 from tiltyard.data.files.records import TOO_DEEP, too_deep
-from tiltyard.data.messages import BadRow, as_text, conversation, tool_list, unpack
-from tiltyard.data.rows import Row, as_prompt
-from tiltyard.data.schema import Schema
-from tiltyard.generation.grammar_rules import ToolRules
+from tiltyard.data.images.attachments import Attacher
+from tiltyard.data.rows.messages import BadRow, as_text, conversation, tool_list, unpack
+from tiltyard.data.rows.row import Row, as_prompt
 from tiltyard.serving import fields
 from tiltyard.serving.schemas import AnswerFormat, check_limits, read_format, read_tools
 from tiltyard.serving.settings import MAX_CHOICES

@@ -12,10 +12,10 @@ from fastapi.sse import format_sse_event
 from tiltyard.data.files.records import TOO_DEEP, too_deep
 from tiltyard.serving.choices import Choice
 from tiltyard.serving.formats import strict_json
+from tiltyard.serving.pending import Piece
 from tiltyard.serving.replies import Reply
 from tiltyard.serving.requests import Asked, Refusal, read_request
 from tiltyard.serving.responses_request import Json, as_chat_request
-from tiltyard.serving.tickets import Piece
 
 # A chat request's fields, by their names in this API.
 _RENAMED = {

@@ -18,15 +18,15 @@ from typing import Any
 
 import numpy as np
 
-from tiltyard.engine.draw import Sampling
-from tiltyard.engine.prefixes import History, Kept, Prefixes
-from tiltyard.engine.request import Request, Token
-from tiltyard.engine.sampler import Sampler
-from tiltyard.generation.local import LocalModel
+from tiltyard.contestants.language_model import LocalModel
+from tiltyard.engine.sampling.distribution import Sampling
+from tiltyard.engine.sampling.prefix_cache import History, Kept, Prefixes
+from tiltyard.engine.sampling.request import Request, Token
+from tiltyard.engine.sampling.sampler import Sampler
 from tiltyard.models.load import context_length
 from tiltyard.serving.choices import Choice, Writer
+from tiltyard.serving.pending import Piece, Ticket
 from tiltyard.serving.requests import Asked, Refusal
-from tiltyard.serving.tickets import Piece, Ticket
 
 # The most prompt tokens of one request that a step reads.
 PREFILL_CHUNK = 512

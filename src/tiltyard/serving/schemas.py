@@ -4,11 +4,11 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+from tiltyard.contestants.grammar.rules import ToolRules, answer_rules, tool_rules
 from tiltyard.core.errors import TiltyardError
-from tiltyard.data.schema import Checker, Schema, checked, decoding_fault, patterns_in
-from tiltyard.data.schema_parts import BadSchema, flattened, subschemas
-from tiltyard.data.tool_schemas import arguments_schema
-from tiltyard.generation.grammar_rules import ToolRules, answer_rules, tool_rules
+from tiltyard.data.answers.schema import Checker, Schema, checked, decoding_fault, patterns_in
+from tiltyard.data.answers.schema_parts import BadSchema, flattened, subschemas
+from tiltyard.data.answers.tool_schemas import arguments_schema
 from tiltyard.serving.settings import MAX_SCHEMA_BYTES
 
 # Compiling takes time that grows faster than these do. Each limit is for all of a request's schemas together.

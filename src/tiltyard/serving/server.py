@@ -35,8 +35,8 @@ def opened(settings: ServeSettings) -> Iterator[tuple[Any, socket.socket]]:
     log = RequestLog(settings.log) if settings.log else None
     from tiltyard.serving.app import Routes
     from tiltyard.serving.fallback import Fallback
+    from tiltyard.serving.model_host import Throne
     from tiltyard.serving.pipeline import Pipeline
-    from tiltyard.serving.throne import Throne
 
     with ExitStack() as stack:
         listener = stack.enter_context(_bound(settings.host, settings.port))

@@ -5,8 +5,8 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
+from tiltyard.contestants.settings import AnswerSettings
 from tiltyard.core.settings import Settings
-from tiltyard.generation.settings import AnswerSettings
 
 KEY = "TILTYARD_SERVE_API_KEY"
 MAX_BODY_BYTES, MAX_IMAGE_BODY_BYTES, MAX_SCHEMA_BYTES, MAX_CHOICES = 2**20, 2**24, 2**16, 16

@@ -6,15 +6,15 @@ import time
 from queue import SimpleQueue
 from typing import Any
 
+from tiltyard.contestants.label_scoring import Ranker
+from tiltyard.contestants.language_model import LocalModel
 from tiltyard.core.errors import first_line
-from tiltyard.generation.labelling import Ranker
-from tiltyard.generation.local import LocalModel
 from tiltyard.models.locate import Located, sees_images
 from tiltyard.serving.label_batches import LabelBatcher
 from tiltyard.serving.notices import Notice
+from tiltyard.serving.pending import Ticket, unavailable
 from tiltyard.serving.requests import Asked
 from tiltyard.serving.scheduler import Scheduler
-from tiltyard.serving.tickets import Ticket, unavailable
 
 # A worker that has work, and finishes no step and no token in this time, counts as stuck.
 STUCK_SECONDS = 30.0

@@ -7,12 +7,12 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from tiltyard.core.contents import CONSTRAINT
 from tiltyard.core.errors import TiltyardError
+from tiltyard.core.filenames import CONSTRAINT
 from tiltyard.core.storage import read_record, write_record
-from tiltyard.data.labels import listed_labels, read_labels
-from tiltyard.data.rows import Row
-from tiltyard.data.schema import read_schema
+from tiltyard.data.answers.labels import listed_labels, read_labels
+from tiltyard.data.answers.schema import read_schema
+from tiltyard.data.rows.row import Row
 from tiltyard.models.locate import Located, read_json
 from tiltyard.targets.label import Label
 from tiltyard.targets.multi_label import MultiLabel

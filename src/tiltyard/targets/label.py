@@ -11,8 +11,8 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
 from tiltyard.core.errors import suggest
-from tiltyard.data.labels import label_key
-from tiltyard.data.schema import Schema
+from tiltyard.data.answers.labels import label_key
+from tiltyard.data.answers.schema import Schema
 from tiltyard.targets.calibration import fit_temperature, smoothing
 from tiltyard.targets.target import AnswerHead, Prediction, Target
 

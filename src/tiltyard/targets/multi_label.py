@@ -9,8 +9,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from tiltyard.data.labels import listed_labels
-from tiltyard.data.schema import Schema
+from tiltyard.data.answers.labels import listed_labels
+from tiltyard.data.answers.schema import Schema
 from tiltyard.targets.calibration import fit_temperature, smoothing
 from tiltyard.targets.label import LabelSet, strict_object
 from tiltyard.targets.target import AnswerHead, Prediction

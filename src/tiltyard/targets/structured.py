@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from tiltyard.data.schema import Checker, Schema
+from tiltyard.data.answers.schema import Checker, Schema
 from tiltyard.targets.target import Target
 
 

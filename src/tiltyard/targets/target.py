@@ -12,9 +12,9 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from tiltyard.core.errors import TiltyardError
-from tiltyard.data.dropped import Dropped
-from tiltyard.data.rows import Row
-from tiltyard.data.schema import Schema
+from tiltyard.data.answers.schema import Schema
+from tiltyard.data.read_report import Dropped
+from tiltyard.data.rows.row import Row
 
 if TYPE_CHECKING:
     from torch import Tensor

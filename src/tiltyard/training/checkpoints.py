@@ -11,11 +11,11 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from tiltyard.core import owned, ranks
+from tiltyard.core import ranks, safe_files
 from tiltyard.core.console import warn
-from tiltyard.core.contents import STEP
 from tiltyard.core.disk import CannotWrite, writing
 from tiltyard.core.errors import TiltyardError, first_line
+from tiltyard.core.filenames import STEP
 from tiltyard.core.hashing import file_hash
 from tiltyard.core.storage import Damaged, read_record, write_record
 from tiltyard.models.sharded import is_sharded, local, split_like
@@ -35,7 +35,7 @@ def save_checkpoint(learner: Learner, folder: Path, keep: int | None) -> Path:
     split = {name: local(part) for name, part in tensors.items() if is_sharded(part)}
 
     def begin() -> Path:
-        (made := stack.enter_context(owned.scratch(folder)) / final.name).mkdir()
+        (made := stack.enter_context(safe_files.scratch(folder)) / final.name).mkdir()
         return made
 
     def commit() -> None:
@@ -43,8 +43,8 @@ def save_checkpoint(learner: Learner, folder: Path, keep: int | None) -> Path:
         facts = {"step": learner.done, "best_step": learner.best_step, "best_loss": learner.best_loss, "shards": shards}
         record = facts | {"scaler": learner.scaler.state_dict(), "sha256": sha256}
         write_record(partial / "state.json", record, cached=True)
-        owned.install(partial.parent, folder)
-        owned.remove(*[path for path in sorted(folder.glob(STEP)) if path <= final][:-keep] if keep else ())
+        safe_files.install(partial.parent, folder)
+        safe_files.remove(*[path for path in sorted(folder.glob(STEP)) if path <= final][:-keep] if keep else ())
 
     try:
         with writing(folder), ExitStack() as stack:

@@ -13,7 +13,7 @@ import torch
 from tiltyard.core import ranks
 from tiltyard.core.console import progress
 from tiltyard.core.errors import TiltyardError
-from tiltyard.core.owned import DRY_RUN
+from tiltyard.core.safe_files import DRY_RUN
 from tiltyard.training.learner import Learner
 from tiltyard.training.run import Run
 

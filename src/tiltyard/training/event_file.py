@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from tiltyard.core import owned
+from tiltyard.core import safe_files
 from tiltyard.core.disk import append_whole, writing
 from tiltyard.core.errors import require
 
@@ -35,5 +35,5 @@ def open_event_file(folder: Path, step: int) -> Callable[[dict[str, Any]], None]
     # TensorBoard reads files in the order of their names, and at a START it forgets that step and all later ones.
     path = folder / f"events.out.tfevents.{time.time():.6f}"
     start = record(step=step + 1, session_log=SessionLog(status=SessionLog.START))
-    owned.put(path, record(file_version="brain.Event:2") + start, "named")
+    safe_files.put(path, record(file_version="brain.Event:2") + start, "named")
     return log

@@ -10,17 +10,17 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from tiltyard.arena.result import DuelResult
-from tiltyard.arena.statistics import Verdict
-from tiltyard.core import owned, ranks
+from tiltyard.arena.statistics.paired import Verdict
+from tiltyard.core import ranks, safe_files
 from tiltyard.core.console import say, warn
-from tiltyard.core.contents import DUEL, USAGE, present
 from tiltyard.core.disk import writing
-from tiltyard.core.owned import DRY_RUN
+from tiltyard.core.filenames import DUEL, USAGE, present
+from tiltyard.core.safe_files import DRY_RUN
 from tiltyard.core.settings import Settings
 from tiltyard.core.storage import read_log
+from tiltyard.exporting.hub import publish
+from tiltyard.exporting.settings import HubSettings
 from tiltyard.report.page import write_report
-from tiltyard.shipping.hub import publish
-from tiltyard.shipping.settings import HubSettings
 from tiltyard.training.estimate import Estimated, estimate
 from tiltyard.training.learner import Learner
 from tiltyard.training.loop import OnStep, train
@@ -119,7 +119,7 @@ def _withhold_verdict(run: Run, trained_further: bool) -> None:
     """Say why a run whose rows changed as it trained gets no verdict, and remove any that was about earlier weights."""
     warn("there is no verdict, since rows that are now held out may have been trained on. Duel on other data.")
     if trained_further:
-        ranks.on_main(lambda: owned.remove(*present(run.path, _OF_HELD_OUT)))
+        ranks.on_main(lambda: safe_files.remove(*present(run.path, _OF_HELD_OUT)))
 
 
 def _wrap_up(run: Run, duel: DuelResult | None, hub: HubSettings) -> TrainResult:

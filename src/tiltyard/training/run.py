@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from tiltyard import __version__
-from tiltyard.core import owned, ranks
-from tiltyard.core.contents import AGREEMENT, MODEL, STEP, present
+from tiltyard.core import ranks, safe_files
 from tiltyard.core.errors import TiltyardError
+from tiltyard.core.filenames import AGREEMENT, MODEL, STEP, present
 from tiltyard.core.keys import hidden
 from tiltyard.core.migrations import runs as old_runs
 from tiltyard.core.settings import Settings
@@ -90,15 +90,15 @@ def open_run(
 
     def take_up() -> dict[str, Any]:
         needed = present(out, [*_NEEDED, *writes])
-        owned.require_free(out / "checkpoints" / "any", *needed)
+        safe_files.require_free(out / "checkpoints" / "any", *needed)
         if not overwrite and (out / "run.json").exists():
             if record := _resumable(out, kind, settings, hashes, free):
                 return record
         elif needed and not overwrite:
             raise TiltyardError(f"{out} already holds {needed[0].name}. Use another --out, or pass --overwrite.")
         if linked := [path.parent for path in needed if path.parent != out and path.parent.is_symlink()]:
-            raise owned.InTheWay(f"{linked[0]} is a link to a run's files. Remove the link, or use another --out.")
-        owned.remove(*present(out, _CLEARED))
+            raise safe_files.InTheWay(f"{linked[0]} is a link to a run's files. Remove the link, or use another --out.")
+        safe_files.remove(*present(out, _CLEARED))
         return {}
 
     with locked(out, settings):
@@ -130,5 +130,5 @@ def _resumable(
             f"{out} holds a different run: {'; '.join(differences)}. "
             "Use another --out, or pass --overwrite to start again."
         )
-    owned.remove(*old_runs.resume(record, out, excused))
+    safe_files.remove(*old_runs.resume(record, out, excused))
     return record

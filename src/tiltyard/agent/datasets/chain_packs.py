@@ -27,7 +27,7 @@ from tiltyard.agent.turns import templates
 from tiltyard.agent.turns.commands import turn_edits
 from tiltyard.core.console import say
 from tiltyard.core.hashing import seed_of
-from tiltyard.data.layouts import Dropped
+from tiltyard.data.rows.layouts import Dropped
 
 _DEFAULT_MIX_PACK = "sft-4000-sft-pack.jsonl"
 # `chain-pack` makes one group about a gate file for every so many trajectories.

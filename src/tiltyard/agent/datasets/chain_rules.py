@@ -28,7 +28,7 @@ from tiltyard.agent.turns.protocol import (
     loop_among,
     submits,
 )
-from tiltyard.data.rows import Message
+from tiltyard.data.rows.row import Message
 
 # The competition's thresholds for degenerate text, and for answers that start alike.
 _MIN_WORDS = 5

@@ -19,15 +19,15 @@ from tiltyard.agent.datasets.traces import read_traces, to_trace
 from tiltyard.agent.profile import Profile
 from tiltyard.agent.settings import ImportSettings
 from tiltyard.agent.turns.protocol import assistant_indices, assistant_texts
-from tiltyard.core import owned
+from tiltyard.core import safe_files
 from tiltyard.core.console import warn
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import file_hash
 from tiltyard.core.migrations.files import old_trajectories
 from tiltyard.core.storage import locked, write_text
-from tiltyard.data.dropped import Dropped
 from tiltyard.data.files.sources import find_files
-from tiltyard.data.messages import BadRow
+from tiltyard.data.read_report import Dropped
+from tiltyard.data.rows.messages import BadRow
 
 _SHARD_ROWS = 2500
 _ROW_GROUP_ROWS = 100
@@ -66,19 +66,19 @@ def import_traces(data: str | Path, **options: Any) -> ImportResult:
     folder = root / source / "data"
     dropped = Dropped()
     rows = _convert_files(files, settings, settings.load_profile(), dropped)
-    with locked(root, settings), owned.scratch(root) as scratch:
+    with locked(root, settings), safe_files.scratch(root) as scratch:
         others, imported_hashes = _read_manifest(manifest_path, source)
         shards = list(_write_shards(rows, scratch, source))
         if not shards:
             raise TiltyardError(f"{data} holds no usable trajectory. Dropped: {'; '.join(dropped.lines())}.")
 
         old_hashes = {file: file_hash(file) for file in sorted(folder.glob("train-*.parquet"))}
-        owned.adopt(*old_trajectories(manifest_path, old_hashes, imported_hashes, others["sources"]))
+        safe_files.adopt(*old_trajectories(manifest_path, old_hashes, imported_hashes, others["sources"]))
         if list(old_hashes.values()) != [shard["sha256"] for shard in shards]:
-            owned.require_free(*old_hashes)
+            safe_files.require_free(*old_hashes)
             if old_hashes and not settings.overwrite:
                 raise TiltyardError(f"{folder} holds other trajectories. Use another --source, or pass --overwrite.")
-        owned.install(scratch, folder, old_hashes)
+        safe_files.install(scratch, folder, old_hashes)
 
         total = sum(shard["rows"] for shard in shards)
         entry = {
@@ -89,7 +89,7 @@ def import_traces(data: str | Path, **options: Any) -> ImportResult:
             "shards": shards,
         }
         manifest = others | {"sources": [*others["sources"], entry], "total_rows": others["total_rows"] + total}
-        if manifest_path.exists() and not owned.is_ours(manifest_path):
+        if manifest_path.exists() and not safe_files.is_ours(manifest_path):
             warn(
                 f"{manifest_path} is not Tiltyard's, so {source} is not added to it. "
                 "Tiltyard finds the rows all the same."

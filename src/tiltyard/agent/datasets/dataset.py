@@ -19,9 +19,9 @@ from tiltyard.agent.turns.commands import turn_edits
 from tiltyard.agent.turns.protocol import assistant_indices, assistant_texts
 from tiltyard.core.errors import TiltyardError, first_line
 from tiltyard.core.hashing import seed_of
-from tiltyard.data.dropped import Dropped
-from tiltyard.data.messages import BadRow, as_text, is_blank, unpack
-from tiltyard.data.rows import Message
+from tiltyard.data.read_report import Dropped
+from tiltyard.data.rows.messages import BadRow, as_text, is_blank, unpack
+from tiltyard.data.rows.row import Message
 
 # `seed_of` gives a number below 2**SEED_BITS.
 SEED_BITS = 63

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from tiltyard.agent.datasets.samples import Sample, phase_of
-from tiltyard.core import owned
+from tiltyard.core import safe_files
 from tiltyard.core.console import say, warn
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import file_hash
@@ -22,8 +22,8 @@ from tiltyard.core.migrations.files import old_pack
 from tiltyard.core.migrations.records import PACK_VERSION
 from tiltyard.data.files.records import Record, column_key
 from tiltyard.data.files.sources import read_file
-from tiltyard.data.messages import BadRow, conversation
-from tiltyard.data.rows import Message
+from tiltyard.data.rows.messages import BadRow, conversation
+from tiltyard.data.rows.row import Message
 
 PackRow = dict[str, Any]
 # A row, after the key that decides its place in the pack.
@@ -66,7 +66,7 @@ def write_pack(path: Path, rows: Iterable[KeyedRow], overwrite: bool) -> PackRes
     """Write the rows in the order of their keys. Those with one key stay together, in the order they came."""
     keyed_offsets: list[tuple[int, int]] = []
     kinds: Counter[str] = Counter()
-    with owned.scratch(path.parent) as scratch:
+    with safe_files.scratch(path.parent) as scratch:
         new_pack = scratch / path.name
         with tempfile.TemporaryFile(dir=scratch) as spool, new_pack.open("wb") as file:
             for key, row in rows:
@@ -81,8 +81,8 @@ def write_pack(path: Path, rows: Iterable[KeyedRow], overwrite: bool) -> PackRes
         sha256 = file_hash(new_pack)
         if path.exists() and not overwrite and file_hash(path) != sha256:
             raise TiltyardError(f"{path} holds a different pack. Use another --seed or --out-dir, or pass --overwrite.")
-        owned.adopt(*old_pack(path))
-        owned.install(scratch, path.parent)
+        safe_files.adopt(*old_pack(path))
+        safe_files.install(scratch, path.parent)
     return PackResult(path, len(keyed_offsets), dict(sorted(kinds.items())), sha256)
 
 

@@ -20,7 +20,7 @@ from tiltyard.agent.settings import DpoPackSettings
 from tiltyard.agent.turns.protocol import completion
 from tiltyard.agent.turns.templates import FOLLOW_UPS, HASTY_THOUGHT, PROSE, REJECTIONS, REPEAT_THOUGHT, REQUESTS
 from tiltyard.core.hashing import seed_of
-from tiltyard.data.rows import Message
+from tiltyard.data.rows.row import Message
 
 # The kinds of decision point, named for what has just happened.
 EDIT_DUE = ("request", "rejection", "follow_up")

@@ -17,7 +17,7 @@ from tiltyard.agent.turns.commands import turn_edits
 from tiltyard.agent.turns.protocol import Format, assistant_texts, observation_format, opening_length
 from tiltyard.agent.turns.submit import Contract, draw_contract, rewrite_instructions, stated_contract
 from tiltyard.core.errors import TiltyardError
-from tiltyard.data.rows import Message
+from tiltyard.data.rows.row import Message
 
 Key = TypeVar("Key", bound=str)
 _MAX_COLD_TURNS = 2

@@ -8,7 +8,7 @@ from tiltyard.agent.datasets.samples import Sample
 from tiltyard.agent.turns.commands import PATCH_FILE
 from tiltyard.agent.turns.protocol import completion, observation
 from tiltyard.agent.turns.templates import EDIT_THOUGHT, PROSE, READ_THOUGHT, REASONING
-from tiltyard.data.rows import Message
+from tiltyard.data.rows.row import Message
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ from tiltyard.agent.turns.protocol import Turn, assistant_texts, code_blocks, co
 from tiltyard.agent.turns.templates import PROSE, REASONING
 from tiltyard.core.console import progress
 from tiltyard.core.hashing import seed_of
-from tiltyard.data.layouts import Dropped
+from tiltyard.data.rows.layouts import Dropped
 
 _SMOKE_ROWS = 64
 

@@ -16,11 +16,11 @@ from tiltyard.agent.turns.templates import SYSTEM
 from tiltyard.agent.turns.tool_calls import ToolCallTranslator
 from tiltyard.core.errors import TiltyardError, first_line
 from tiltyard.core.hashing import digest
-from tiltyard.data.dropped import Dropped
 from tiltyard.data.files.json_files import read_json
 from tiltyard.data.files.records import Record, clear_errors, column_key, open_text
-from tiltyard.data.messages import BadRow, as_text, conversation
-from tiltyard.data.rows import Message
+from tiltyard.data.read_report import Dropped
+from tiltyard.data.rows.messages import BadRow, as_text, conversation
+from tiltyard.data.rows.row import Message
 
 _MESSAGE_KEYS = ("history", "messages", "conversations", "conversation", "trajectory")
 # What known harnesses put before and after the text of the issue.

@@ -13,11 +13,11 @@ from typing import Any
 from tiltyard.agent.profile import Decoding, Profile
 from tiltyard.agent.settings import PlaySettings
 from tiltyard.agent.turns.context_window import ContextWindow, opens_reasoning, without_reasoning
+from tiltyard.contestants.contestant import Answer, Contestant
+from tiltyard.contestants.resolve import kind_of, open_contestant
+from tiltyard.contestants.settings import AnswerSettings
 from tiltyard.core.hashing import digest
-from tiltyard.data.rows import Row, as_prompt
-from tiltyard.generation.contestant import Answer, Contestant
-from tiltyard.generation.naming import kind_of, open_contestant
-from tiltyard.generation.settings import AnswerSettings
+from tiltyard.data.rows.row import Row, as_prompt
 
 _CONNECTION_SETTINGS = ("concurrency", "retries", "timeout")
 

@@ -15,11 +15,11 @@ from fnmatch import fnmatch
 from pathlib import Path, PurePosixPath
 
 from tiltyard.agent.turns.protocol import NO_COMMAND, NO_COMMAND_EXIT_CODE, bash, command_of, is_submission, observation
+from tiltyard.contestants.contestant import Answer
 from tiltyard.core.errors import TiltyardError
-from tiltyard.data.rows import Message, Row
-from tiltyard.generation.contestant import Answer
-from tiltyard.generation.episodes import CALLS, FAILED_CALLS, Environment, EnvironmentFailed
-from tiltyard.generation.sandbox import Sandbox
+from tiltyard.data.rows.row import Message, Row
+from tiltyard.environments.episodes import CALLS, FAILED_CALLS, Environment, EnvironmentFailed
+from tiltyard.environments.sandbox import Sandbox
 from tiltyard.scoring.programs import passes, tests_of
 
 SUBMIT = "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"

@@ -12,9 +12,9 @@ from tiltyard.agent.turns.protocol import (
     is_submission,
     observation,
 )
-from tiltyard.data.rows import Message, Row, as_prompt
-from tiltyard.generation.contestant import Answer, Contestant
-from tiltyard.generation.episodes import Environment, Episode, play
+from tiltyard.contestants.contestant import Answer, Contestant
+from tiltyard.data.rows.row import Message, Row, as_prompt
+from tiltyard.environments.episodes import Environment, Episode, play
 
 
 class ShellEnvironment(Environment):

@@ -19,12 +19,12 @@ from tiltyard.agent.settings import ChainSettings, DuelSettings, JudgeSettings, 
 from tiltyard.agent.turns.commands import as_shell, edits, simple_commands, written_paths
 from tiltyard.agent.turns.file_views import FileView, exchanges, repository_path, shown_files
 from tiltyard.agent.turns.protocol import collapse_whitespace, command_of, observation
+from tiltyard.contestants.endpoints.judge_client import BadReply, Call, CallFailed, Client, Reply, parse_reply, prompted
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.text import clipped
-from tiltyard.data.rows import Message
-from tiltyard.generation.client import BadReply, Call, CallFailed, Client, Reply, parse_reply, prompted
-from tiltyard.generation.episodes import EnvironmentFailed
-from tiltyard.generation.sandbox import Sandbox
+from tiltyard.data.rows.row import Message
+from tiltyard.environments.episodes import EnvironmentFailed
+from tiltyard.environments.sandbox import Sandbox
 
 _SIMULATOR_INSTRUCTIONS = (
     "You stand in for a Linux shell in a software repository. The JSON holds the task that someone is working on, the "

@@ -26,12 +26,12 @@ from tiltyard.agent.turns.commands import turn_edits
 from tiltyard.agent.turns.competition_parser import gate_view
 from tiltyard.agent.turns.protocol import assistant_texts, submits
 from tiltyard.agent.turns.submit import usual_contract
+from tiltyard.contestants.contestant import Answer
 from tiltyard.core.console import progress
 from tiltyard.core.errors import TiltyardError
-from tiltyard.core.owned import require_free
+from tiltyard.core.safe_files import require_free
 from tiltyard.core.storage import json_lines, write_record, write_text
-from tiltyard.data.rows import Message
-from tiltyard.generation.contestant import Answer
+from tiltyard.data.rows.row import Message
 
 
 @dataclass

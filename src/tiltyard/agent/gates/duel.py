@@ -29,8 +29,8 @@ from tiltyard.arena.task import Item, Outcome, Side, Task
 from tiltyard.arena.text import duel as text_duel
 from tiltyard.arena.verdict import NothingScored
 from tiltyard.core.console import counted, progress
-from tiltyard.core.contents import AGENT_DUEL
 from tiltyard.core.errors import TiltyardError
+from tiltyard.core.filenames import AGENT_DUEL
 from tiltyard.core.hashing import digest
 from tiltyard.core.storage import append_log, json_lines, write_record, write_text
 

@@ -16,13 +16,13 @@ from tiltyard.agent.settings import PolicySettings
 from tiltyard.agent.turns.commands import sed_paths
 from tiltyard.agent.turns.competition_parser import gate_view
 from tiltyard.agent.turns.protocol import first_bash_block, submits
+from tiltyard.contestants.contestant import Answer
 from tiltyard.core.console import say, warn
 from tiltyard.core.errors import TiltyardError
-from tiltyard.core.owned import require_free
+from tiltyard.core.safe_files import require_free
 from tiltyard.core.storage import json_lines, write_record, write_text
-from tiltyard.data.rows import as_prompt
-from tiltyard.generation.contestant import Answer
-from tiltyard.generation.episodes import play
+from tiltyard.data.rows.row import as_prompt
+from tiltyard.environments.episodes import play
 
 
 @dataclass

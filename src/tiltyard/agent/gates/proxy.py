@@ -17,7 +17,7 @@ from tiltyard.agent.turns.protocol import (
     lacks_reasoning,
     loop_turn,
 )
-from tiltyard.data.rows import Message
+from tiltyard.data.rows.row import Message
 
 # A challenger may show these no more often than the king.
 HEALTH_FAULTS = ("loop", "truncated", "wrong marker")

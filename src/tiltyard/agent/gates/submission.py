@@ -17,9 +17,9 @@ from tiltyard.agent.profile import Submission
 from tiltyard.agent.settings import CheckSettings
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import file_hash
+from tiltyard.exporting import check as common
+from tiltyard.exporting.shards import INDEX, Stored, stored_tensors
 from tiltyard.models.locate import locate, read_json
-from tiltyard.shipping import check as common
-from tiltyard.shipping.shards import INDEX, Stored, stored_tensors
 
 # Two tensors count as the same if their values at so many positions have this cosine similarity.
 _SAMPLED_POSITIONS = 16

@@ -15,8 +15,8 @@ from tiltyard.agent.datasets.samples import Sample, phase_of
 from tiltyard.agent.profile import Judge, Phase, QuestionClass
 from tiltyard.agent.turns.commands import turn_edits
 from tiltyard.agent.turns.protocol import Turn, assistant_texts
-from tiltyard.data.rows import Message
-from tiltyard.generation.client import Call, Reply, prompted
+from tiltyard.contestants.endpoints.judge_client import Call, Reply, prompted
+from tiltyard.data.rows.row import Message
 
 _ANCHORED_EDIT_TAG = "behavior:anchored_edit"
 _INSTRUCTIONS = """\

@@ -30,11 +30,11 @@ from tiltyard.agent.settings import JudgeSettings, TerminalSettings
 from tiltyard.agent.turns.commands import turn_edits
 from tiltyard.agent.turns.protocol import assistant_indices, assistant_texts
 from tiltyard.arena.task import Side
+from tiltyard.contestants.contestant import Answer, Contestant
+from tiltyard.contestants.endpoints.judge_client import Call, CallFailed, Client, Planned, parse_reply
 from tiltyard.core.hashing import digest
 from tiltyard.core.storage import read_record, write_record
-from tiltyard.data.rows import Message, Row
-from tiltyard.generation.client import Call, CallFailed, Client, Planned, parse_reply
-from tiltyard.generation.contestant import Answer, Contestant
+from tiltyard.data.rows.row import Message, Row
 
 _REFERENCE_TURN_TOKENS = 8192
 # If a reference gives no usable checklist, one of so many turns is tried.

@@ -11,8 +11,8 @@ from tiltyard.agent.judges.checklist import ChecklistQuestion, shown_to_judge
 from tiltyard.agent.profile import Judge
 from tiltyard.agent.turns.commands import turn_edits, written_paths
 from tiltyard.agent.turns.protocol import assistant_texts, command_of, is_submission
-from tiltyard.data.rows import Message
-from tiltyard.generation.client import Call, Client, Reply, parse_reply, prompted
+from tiltyard.contestants.endpoints.judge_client import Call, Client, Reply, parse_reply, prompted
+from tiltyard.data.rows.row import Message
 
 _INSTRUCTIONS = """\
 You grade a coding agent against a checklist. The JSON holds `context`, the conversation before the agent took over, \

@@ -11,13 +11,13 @@ from tiltyard.agent.profile import EPSILON, Profile
 from tiltyard.agent.results import transcript
 from tiltyard.agent.settings import JudgeSettings, TerminalSettings
 from tiltyard.arena.duel import run_duel
-from tiltyard.arena.scored import Scored
+from tiltyard.arena.prescored import Scored
 from tiltyard.arena.task import SIDES, Item, Outcome
-from tiltyard.core import owned
+from tiltyard.contestants.endpoints.judge_client import Client, Plan, Refused
+from tiltyard.core import safe_files
 from tiltyard.core.console import progress, say
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.storage import json_lines, read_log, read_record, write_record, write_text
-from tiltyard.generation.client import Client, Plan, Refused
 
 
 @dataclass
@@ -99,7 +99,7 @@ def judge(**options: Any) -> JudgeResult | Plan:
         say(client.spent())
 
     if result.state == "failed":  # An earlier verdict must not stand beside this failure.
-        owned.remove(result.out / "duel.json", result.out / "report.html")
+        safe_files.remove(result.out / "duel.json", result.out / "report.html")
     write_text(result.out / "scoring-results.jsonl", json_lines(records))
     write_record(result.out / "verdict.json", asdict(result))
     return result

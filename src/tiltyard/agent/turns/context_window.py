@@ -13,8 +13,8 @@ from tiltyard.agent.turns.commands import turn_edits
 from tiltyard.agent.turns.protocol import Turn, assistant_indices, bash, first_bash_block, opening_length
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.text import clipped
-from tiltyard.data.render import Renderer
-from tiltyard.data.rows import Message
+from tiltyard.data.rendering.renderer import Renderer
+from tiltyard.data.rows.row import Message
 
 _MIN_MESSAGE_CHARS = 64
 # A longer message that names a marker is a command's output, and not a request.

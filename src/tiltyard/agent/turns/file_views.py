@@ -11,7 +11,7 @@ from pathlib import PurePosixPath
 
 from tiltyard.agent.turns.commands import written_paths
 from tiltyard.agent.turns.protocol import collapse_whitespace, command_of, output_of
-from tiltyard.data.rows import Message
+from tiltyard.data.rows.row import Message
 
 # The known lines of a file, by line number from 1.
 Lines = dict[int, str]

@@ -12,7 +12,7 @@ from typing import Literal
 
 from tiltyard.agent.profile import Loop
 from tiltyard.agent.turns.competition_parser import action_blocks, judge_view, outside_blocks, shell_blocks
-from tiltyard.data.rows import Message
+from tiltyard.data.rows.row import Message
 
 Format = Literal["returncode", "swe_agent", "openhands"]
 FORMATS: tuple[Format, ...] = ("returncode", "swe_agent", "openhands")

@@ -13,7 +13,7 @@ from typing import Literal
 from tiltyard.agent.profile import Profile
 from tiltyard.agent.turns.commands import PATCH_FILE
 from tiltyard.agent.turns.protocol import bash, collapse_whitespace, opening_length
-from tiltyard.data.rows import Message
+from tiltyard.data.rows.row import Message
 
 RewriteMode = Literal["replaced", "replaced_command_only", "added", "failed", "original"]
 _SUBMISSION_HEADING = re.compile(

@@ -25,10 +25,10 @@ from tiltyard.core.disk import CannotWrite
 from tiltyard.core.errors import TiltyardError, first_line
 from tiltyard.core.hashing import digest, file_hash
 from tiltyard.core.storage import Damaged, read_record, write_record
-from tiltyard.data.cache import warn_unwritable
-from tiltyard.data.dropped import Dropped
+from tiltyard.data.cache.entries import warn_unwritable
 from tiltyard.data.files.records import Record, column_key, limited_lines, open_text
 from tiltyard.data.files.sources import choose_files, file_kind, read_file, read_records
+from tiltyard.data.read_report import Dropped
 from tiltyard.data.settings import Source
 from tiltyard.models.lineage import Lineage
 from tiltyard.models.locate import Located

@@ -23,12 +23,12 @@ from tiltyard.chess.data.boards import Array
 from tiltyard.chess.data.games import cache_folder
 from tiltyard.chess.data.positions import fens
 from tiltyard.chess.stockfish import find_stockfish, uci_engine
-from tiltyard.core import owned
+from tiltyard.core import safe_files
 from tiltyard.core.console import progress
 from tiltyard.core.disk import CannotWrite
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import digest
-from tiltyard.data.cache import warn_unwritable
+from tiltyard.data.cache.entries import warn_unwritable
 
 # The rows of a position's labels.
 PAIR, VALUE = range(2)
@@ -95,7 +95,7 @@ class Teacher:
         buffer = io.BytesIO()
         np.save(buffer, labels, allow_pickle=False)
         try:
-            owned.put(cache_file, buffer.getvalue(), None)
+            safe_files.put(cache_file, buffer.getvalue(), None)
         except CannotWrite as error:
             self._cache_error = error
         return labels

@@ -19,7 +19,7 @@ from tiltyard.chess.models.model import BoardConfig, BoardModel
 from tiltyard.chess.models.squares import SquaresConfig, SquaresModel
 from tiltyard.chess.models.tokenizer import SPECIAL_TOKENS
 from tiltyard.chess.settings import TrainSettings
-from tiltyard.core import owned
+from tiltyard.core import safe_files
 from tiltyard.core.console import silence_transformers
 from tiltyard.core.errors import TiltyardError, first_line
 from tiltyard.core.storage import write_text
@@ -95,11 +95,11 @@ def save_entry(model: Any, tokenizer: Tokenizer, folder: Path, weights: str = "s
 
     The files are written by hand, since each major version of transformers saves some that the other cannot load.
     """
-    with owned.scratch(folder) as staging:
+    with safe_files.scratch(folder) as staging:
         _write_weights(model, staging, weights)
         _write_config_and_code(model, staging)
         _write_tokenizer(tokenizer, staging)
-        owned.install(staging, folder, [folder / name for name in (*ENTRY_FILES, "model.safetensors")])
+        safe_files.install(staging, folder, [folder / name for name in (*ENTRY_FILES, "model.safetensors")])
 
 
 def _write_weights(model: Any, folder: Path, weights: str) -> None:

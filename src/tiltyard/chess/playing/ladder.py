@@ -11,7 +11,7 @@ from statistics import fmean
 import chess
 from chess.engine import Limit, SimpleEngine
 
-from tiltyard.arena.statistics import wilson
+from tiltyard.arena.statistics.paired import wilson
 from tiltyard.chess.playing.match import board_after, describe_elo, elo, play_game, random_opening
 from tiltyard.chess.playing.opponents import Opponent, engine_opponent, greedy_move, random_move
 from tiltyard.chess.playing.player import Player

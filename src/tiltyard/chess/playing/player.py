@@ -15,7 +15,7 @@ from tiltyard.chess.models.entry import load_entry
 from tiltyard.chess.models.model import BoardModel
 from tiltyard.chess.models.squares import SquaresModel
 from tiltyard.core.errors import TiltyardError
-from tiltyard.engine.draw import Sampling, draw
+from tiltyard.engine.sampling.distribution import Sampling, draw
 from tiltyard.models.hardware import choose_hardware
 from tiltyard.models.locate import locate
 

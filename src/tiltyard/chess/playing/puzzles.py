@@ -21,10 +21,10 @@ from tiltyard.chess.playing.match import board_from_fen
 from tiltyard.chess.playing.player import Player
 from tiltyard.core.console import progress, say
 from tiltyard.core.errors import TiltyardError, first_line
-from tiltyard.data.dropped import Dropped
 from tiltyard.data.files.records import Record, column_key, limited_lines
 from tiltyard.data.files.sources import read_file
 from tiltyard.data.files.tables import read_delimited
+from tiltyard.data.read_report import Dropped
 
 _COLUMNS = ("fen", "moves", "rating")
 _MAX_RATING = 5000

@@ -21,7 +21,7 @@ from tiltyard.core.console import counted, say
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import digest
 from tiltyard.core.storage import json_lines, write_text
-from tiltyard.data.holdout import holdout_size
+from tiltyard.data.rows.holdout import holdout_size
 from tiltyard.models.hardware import Hardware, bf16_is_fast, choose_hardware
 from tiltyard.models.lineage import Lineage
 from tiltyard.training.job import Job, TrainResult, fit

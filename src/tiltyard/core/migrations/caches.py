@@ -10,7 +10,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from tiltyard.core.contents import is_record
+from tiltyard.core.filenames import is_record
 
 _OUTER_LOCK = re.compile(r"[0-9a-f]{16}\.lock")
 _ABANDONED_SECONDS = 3600

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from tiltyard.core.contents import RECORD, present
+from tiltyard.core.filenames import RECORD, present
 
 # These hold no record of their own, so the one in the folder above vouches for their files.
 INNER_FOLDERS = ("boards", "films", "tensorboard")

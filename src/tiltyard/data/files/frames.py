@@ -5,9 +5,9 @@ from itertools import chain
 from typing import Any
 
 from tiltyard.core.errors import TiltyardError
-from tiltyard.data.dropped import Dropped, listed
 from tiltyard.data.files.records import MAX_ROW_CHARS, TOO_LONG, Record, column_key, is_conversation, too_deep
 from tiltyard.data.files.splits import choose_split
+from tiltyard.data.read_report import Dropped, listed
 
 _ARROW = ("datasets", "pyarrow", "polars")
 # Room for the longest text in UTF-8, and the largest image beside it.

@@ -7,7 +7,6 @@ from itertools import chain, islice
 from typing import IO, Any
 
 from tiltyard.core.errors import TiltyardError
-from tiltyard.data.dropped import Dropped, listed
 from tiltyard.data.files.frames import rows_of_columns
 from tiltyard.data.files.records import (
     MAX_ROW_CHARS,
@@ -19,6 +18,7 @@ from tiltyard.data.files.records import (
     skip_line,
     too_deep,
 )
+from tiltyard.data.read_report import Dropped, listed
 
 _NOT_A_GAP = re.compile(r"[^\s,\ufeff]")
 _NESTED = re.compile(r'":\s*[\[{](?P<message>\s*\{\s*"(role|from|content|value)"\s*:)?')

@@ -10,10 +10,10 @@ from zipfile import ZipFile
 from openpyxl.reader.excel import ExcelReader
 
 from tiltyard.core.errors import TiltyardError
-from tiltyard.data.dropped import Dropped
 from tiltyard.data.files.records import MAX_ROW_CHARS, TOO_LONG, Record
 from tiltyard.data.files.splits import choose_split
 from tiltyard.data.files.tables import HEADER_WITHIN, Lines, NoValue, find_header, known_names, table_records
+from tiltyard.data.read_report import Dropped
 
 _NOTES = re.compile(r"notes?|read ?me|about|legend|guide(lines)?|help|info|cover", re.IGNORECASE)
 _EMPTY_FILL = re.compile(rb"<((?:\w+:)?)fill\s*(?:/>|>\s*</\1fill>)")

@@ -12,7 +12,6 @@ from typing import IO, Any
 
 from tiltyard.core.errors import TiltyardError, first_line
 from tiltyard.core.inputs import without_outputs
-from tiltyard.data.dropped import Dropped, listed
 from tiltyard.data.files.frames import numbered, read_arrow, read_parquet, read_values, splits_of
 from tiltyard.data.files.json_files import is_json_row, read_json
 from tiltyard.data.files.records import (
@@ -27,6 +26,7 @@ from tiltyard.data.files.records import (
 )
 from tiltyard.data.files.splits import choose_split, held_out, in_split
 from tiltyard.data.files.tables import HEADER_WITHIN, has_header, read_delimited
+from tiltyard.data.read_report import Dropped, listed
 from tiltyard.data.settings import Source
 
 _STRUCTURED = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".xlsx")

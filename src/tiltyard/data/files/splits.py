@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Sequence
 
 from tiltyard.core.errors import TiltyardError
-from tiltyard.data.dropped import Dropped, listed
+from tiltyard.data.read_report import Dropped, listed
 
 _SPLITS = {
     "train": ("train", "training", "trainset"),

@@ -6,7 +6,7 @@ Both are valid CSV. They differ in that stray quotes enclose lines that look lik
 import re
 
 from tiltyard.core.errors import TiltyardError
-from tiltyard.data.dropped import Dropped
+from tiltyard.data.read_report import Dropped
 
 QUOTING = 'Put quotes around a cell that holds one, and double those inside: "say ""hi""".'
 # Some of the joined rows may leave off their last cells.

@@ -8,9 +8,9 @@ from itertools import chain, islice
 from typing import IO
 
 from tiltyard.core.errors import TiltyardError
-from tiltyard.data.dropped import Dropped
 from tiltyard.data.files.records import MAX_ROW_CHARS, TOO_LONG, Record, column_key, limited_lines
 from tiltyard.data.files.stray_quotes import QUOTING, StrayQuotes
+from tiltyard.data.read_report import Dropped
 
 HEADER_WITHIN = 30
 Line = tuple[int, list[str]]

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from tiltyard.contestants.language_model import LocalModel
+from tiltyard.contestants.settings import AnswerSettings
 from tiltyard.core import ranks
 from tiltyard.core.hashing import seed_of
-from tiltyard.data.examples import Example
-from tiltyard.data.render import Branch
+from tiltyard.data.rendering.examples import Example
+from tiltyard.data.rendering.renderer import Branch
 from tiltyard.engine.model import LanguageModel
-from tiltyard.generation.local import LocalModel
-from tiltyard.generation.settings import AnswerSettings
 from tiltyard.training.objective import LanguageObjective, Step, Tally
 from tiltyard.training.run import Run
 from tiltyard.training.settings import LoopSettings

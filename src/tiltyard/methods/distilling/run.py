@@ -6,31 +6,31 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from tiltyard.arena.seats import Table, find_metric, with_metric
-from tiltyard.arena.statistics import wilson
-from tiltyard.core import owned, ranks
+from tiltyard.arena.sides import Table, find_metric, with_metric
+from tiltyard.arena.statistics.paired import wilson
+from tiltyard.contestants.language_model import LocalModel
+from tiltyard.contestants.resolve import open_contestant, trained_target
+from tiltyard.contestants.settings import AnswerSettings
+from tiltyard.core import ranks, safe_files
 from tiltyard.core.console import counted, progress
-from tiltyard.core.contents import AGREEMENT
 from tiltyard.core.errors import TiltyardError
+from tiltyard.core.filenames import AGREEMENT
 from tiltyard.core.storage import json_lines, locked, write_log, write_text
-from tiltyard.data.examples import Example, fit_row, too_long, uses_tools
-from tiltyard.data.layouts import Dropped
-from tiltyard.data.render import Branch, Renderer
-from tiltyard.data.rows import Row, transcript
+from tiltyard.data.rendering.examples import Example, fit_row, too_long, uses_tools
+from tiltyard.data.rendering.renderer import Branch, Renderer
+from tiltyard.data.rows.layouts import Dropped
+from tiltyard.data.rows.row import Row, transcript
 from tiltyard.engine.load import open_model
 from tiltyard.engine.model import LanguageModel
-from tiltyard.generation.environments import Environments
-from tiltyard.generation.episodes import play
-from tiltyard.generation.local import LocalModel
-from tiltyard.generation.naming import open_contestant, trained_target
-from tiltyard.generation.settings import AnswerSettings
-from tiltyard.methods.closing import ClosingDuel
+from tiltyard.environments.episodes import play
+from tiltyard.environments.factory import Environments
 from tiltyard.methods.defaults import has_begun
 from tiltyard.methods.distilling.divergence import Divergence
-from tiltyard.methods.distilling.lessons import Lessons, divide, read_prompts
 from tiltyard.methods.distilling.settings import DistillSettings
 from tiltyard.methods.distilling.teacher import ANSWERS, Teacher, TeacherPlan
+from tiltyard.methods.distilling.teacher_data import Lessons, divide, read_prompts
 from tiltyard.methods.distilling.warm_start import WarmStart
+from tiltyard.methods.final_duel import ClosingDuel
 from tiltyard.methods.finetune import language_job, require_own_folder
 from tiltyard.methods.prepare import Prepared, prepare
 from tiltyard.methods.supervised.sft import supervised_job
@@ -89,13 +89,13 @@ def distill(
     course = (
         WarmStart(mentor, environments, scorer, settings) if environments else Lessons(mentor, target, scorer, settings)
     )
-    if settings.dry_run or owned.DRY_RUN.get():
+    if settings.dry_run or safe_files.DRY_RUN.get():
         plan = course.plan(train, duelled)
         if settings.dry_run:
             return plan
         raise Estimated(plan)
     with locked(settings.out, settings):
-        owned.require_free(settings.out / ANSWERS)  # It may be an input, which is known only here.
+        safe_files.require_free(settings.out / ANSWERS)  # It may be an input, which is known only here.
         mentor.retries = not has_begun(settings)
         train, mentor.retries = course.lessons(train, duelled, dropped), False
     if not train:

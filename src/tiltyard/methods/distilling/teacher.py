@@ -7,18 +7,18 @@ from pathlib import Path
 from statistics import fmean
 from typing import TypeVar
 
+from tiltyard.arena.breakdown import cost_of
 from tiltyard.arena.fairness import source_of
-from tiltyard.arena.figures import cost_of
-from tiltyard.arena.seats import Seat
-from tiltyard.core import owned, ranks
+from tiltyard.arena.sides import Seat
+from tiltyard.contestants.contestant import Answer, Contestant, openai_messages, timed
+from tiltyard.contestants.endpoints.connection import Call
+from tiltyard.core import ranks, safe_files
 from tiltyard.core.console import counted, progress, say
 from tiltyard.core.hashing import digest, seed_of
 from tiltyard.core.migrations.records import TEACHER_LOG_VERSION
 from tiltyard.core.storage import append_log, read_log, write_log
-from tiltyard.data.rows import Row
-from tiltyard.data.template import read_override
-from tiltyard.generation.connection import Call
-from tiltyard.generation.contestant import Answer, Contestant, openai_messages, timed
+from tiltyard.data.rendering.template import read_override
+from tiltyard.data.rows.row import Row
 
 ANSWERS, BEYOND = "teacher.jsonl", "beyond --max-calls"
 _KEPT = ("text", "cut_short", "opened", "refused", "failure", "confidence", "tokens", "seconds")
@@ -61,7 +61,7 @@ class Teacher(Contestant):
         self.source, self.examples = source_of(inner), seat.shots
         self.max_calls, self.retries, self.sample, self._new = max_calls, False, 0, list[str]()
         self._names = [self._name(one) for one in self.seats]
-        ranks.on_main(lambda: owned.require_free(self.log))
+        ranks.on_main(lambda: safe_files.require_free(self.log))
         self.kept = {entry["key"]: entry for entry in ranks.on_main(lambda: read_log(self.log))}
 
     @property

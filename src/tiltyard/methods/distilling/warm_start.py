@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from tiltyard.arena.figures import cost_of
+from tiltyard.arena.breakdown import cost_of
 from tiltyard.core.console import counted, progress, say
-from tiltyard.data.dropped import Dropped
-from tiltyard.data.rows import Row
-from tiltyard.generation.environments import Environments
-from tiltyard.generation.episodes import Episode
+from tiltyard.data.read_report import Dropped
+from tiltyard.data.rows.row import Row
+from tiltyard.environments.episodes import Episode
+from tiltyard.environments.factory import Environments
 from tiltyard.methods.distilling.settings import DistillSettings
 from tiltyard.methods.distilling.teacher import BEYOND, Teacher, TeacherPlan
 from tiltyard.scoring.scorer import Scorer

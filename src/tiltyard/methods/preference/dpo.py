@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from tiltyard.core.errors import TiltyardError
-from tiltyard.data.examples import Example
+from tiltyard.data.rendering.examples import Example
 from tiltyard.engine.model import LanguageModel
 from tiltyard.methods.finetune import finetuning
 from tiltyard.methods.preference.settings import DpoSettings, PreferenceSettings

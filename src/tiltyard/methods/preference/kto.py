@@ -11,9 +11,9 @@ from torch import Tensor
 from tiltyard.core.console import say
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import digest
-from tiltyard.data.examples import Example, fit_marked
-from tiltyard.data.feedback import is_good
-from tiltyard.data.render import Branch
+from tiltyard.data.rendering.examples import Example, fit_marked
+from tiltyard.data.rendering.renderer import Branch
+from tiltyard.data.rows.feedback import is_good
 from tiltyard.engine.load import training_limit
 from tiltyard.engine.model import LanguageModel
 from tiltyard.methods.finetune import language_job

@@ -8,23 +8,23 @@ import torch
 from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
 
 from tiltyard.arena.duel import run_duel
-from tiltyard.arena.ranking import Length, Ranking
+from tiltyard.arena.pair_accuracy import Length, Ranking
 from tiltyard.arena.result import DuelResult
+from tiltyard.contestants.settings import AnswerSettings
 from tiltyard.core.console import counted, say
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import digest
 from tiltyard.core.storage import json_lines, write_text
-from tiltyard.data.examples import Example, render_rows, require_examples, require_pair, too_long, uses_tools
-from tiltyard.data.holdout import holdout_size, set_aside
-from tiltyard.data.layouts import Dropped, read_rows
-from tiltyard.data.render import Branch, Renderer
-from tiltyard.data.rows import Row
+from tiltyard.data.rendering.examples import Example, render_rows, require_examples, require_pair, too_long, uses_tools
+from tiltyard.data.rendering.renderer import Branch, Renderer
+from tiltyard.data.rows.holdout import holdout_size, set_aside
+from tiltyard.data.rows.layouts import Dropped, read_rows
+from tiltyard.data.rows.row import Row
 from tiltyard.engine.load import open_trainable, training_limit
 from tiltyard.engine.tree import tree_size
-from tiltyard.generation.settings import AnswerSettings
 from tiltyard.methods.encoder_objective import EncoderObjective
 from tiltyard.methods.finetune import remember, require_own_folder
-from tiltyard.methods.preference.heads import OnDecoder
+from tiltyard.methods.preference.decoder_reward import OnDecoder
 from tiltyard.methods.preference.settings import RewardSettings
 from tiltyard.models.encoder import Encoder, head_labels, is_encoder
 from tiltyard.models.hardware import choose_hardware

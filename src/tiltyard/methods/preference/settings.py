@@ -6,11 +6,11 @@ from typing import Literal
 from pydantic import Field, field_validator
 
 from tiltyard.core.settings import Settings
-from tiltyard.data.feedback import FEEDBACK_COLUMNS
+from tiltyard.data.rows.feedback import FEEDBACK_COLUMNS
 from tiltyard.data.settings import ReadSettings, RenderSettings
+from tiltyard.exporting.settings import HubSettings
 from tiltyard.methods.settings import FinetuneSettings, Training
 from tiltyard.models.settings import TrainableSettings
-from tiltyard.shipping.settings import HubSettings
 from tiltyard.training.settings import LoopSettings
 
 

@@ -10,15 +10,15 @@ from pydantic import Field, SecretStr, field_serializer, field_validator, model_
 from pydantic_core import to_jsonable_python
 
 from tiltyard.arena.settings import Price
+from tiltyard.contestants.settings import EnvironmentSettings
 from tiltyard.core.console import warn
 from tiltyard.core.errors import TiltyardError, suggest
 from tiltyard.core.plugins import name_of
 from tiltyard.core.settings import Settings
 from tiltyard.core.yaml_files import read_yaml, with_changes
 from tiltyard.data.settings import ReadSettings, RenderSettings
-from tiltyard.generation.settings import EnvironmentSettings
+from tiltyard.exporting.settings import HubSettings
 from tiltyard.methods.rl.settings import PolicySettings
-from tiltyard.shipping.settings import HubSettings
 from tiltyard.training.settings import Schedule
 
 # Each published recipe, as the settings that it changes. `objective.kwargs`, then the `grpo` section, go on top.

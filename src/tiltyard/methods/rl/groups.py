@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from tiltyard.generation.episodes import Episode
+from tiltyard.environments.episodes import Episode
 from tiltyard.training.objective import Tally
 
 Group = list[tuple[Episode, NDArray[np.float64]]]

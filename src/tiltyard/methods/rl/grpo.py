@@ -5,21 +5,21 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from tiltyard.contestants.language_model import LocalModel
 from tiltyard.core.console import counted, progress, say
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import digest
 from tiltyard.core.keys import hidden
 from tiltyard.core.migrations.runs import holdout_split
 from tiltyard.core.plugins import call_plugin, imports_hash, load_plugin, source_hash
-from tiltyard.data.examples import uses_tools
-from tiltyard.data.holdout import Split, duel_rows, holdout_size, set_aside
-from tiltyard.data.layouts import Dropped
-from tiltyard.data.render import Renderer
-from tiltyard.data.rows import Row
+from tiltyard.data.rendering.examples import uses_tools
+from tiltyard.data.rendering.renderer import Renderer
+from tiltyard.data.rows.holdout import Split, duel_rows, holdout_size, set_aside
+from tiltyard.data.rows.layouts import Dropped
+from tiltyard.data.rows.row import Row
 from tiltyard.engine.load import open_renderer, open_trainable, training_limit
-from tiltyard.generation.environments import Environments
-from tiltyard.generation.local import LocalModel
-from tiltyard.methods.closing import ClosingDuel
+from tiltyard.environments.factory import Environments
+from tiltyard.methods.final_duel import ClosingDuel
 from tiltyard.methods.finetune import require_own_folder, save_trained, save_weights
 from tiltyard.methods.rl.config import GrpoConfig, TrainerSection, load_config, numbers_from_text
 from tiltyard.methods.rl.logs import SanityLog, say_figures
@@ -29,7 +29,7 @@ from tiltyard.methods.rl.policy_loss import PolicyLoss
 from tiltyard.methods.rl.providers import provide
 from tiltyard.methods.rl.rewards import Rewards
 from tiltyard.models.locate import locate
-from tiltyard.scoring.naming import find_scorer
+from tiltyard.scoring.resolve import find_scorer
 from tiltyard.scoring.scorer import Scorer, usable_rows
 from tiltyard.training.checkpoints import save_checkpoint
 from tiltyard.training.job import Job, TrainResult, fit, with_seeds

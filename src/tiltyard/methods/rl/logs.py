@@ -7,8 +7,8 @@ from typing import Any
 
 from tiltyard.core.console import say
 from tiltyard.core.storage import append_log, read_log, write_log
-from tiltyard.data.rows import spoken, transcript
-from tiltyard.generation.episodes import Episode
+from tiltyard.data.rows.row import spoken, transcript
+from tiltyard.environments.episodes import Episode
 from tiltyard.methods.rl.config import TrainerSection
 
 _FIGURES = ("reward", "tied", "turns", "failed_calls", "length", "truncated", "entropy", "kl", "loss")

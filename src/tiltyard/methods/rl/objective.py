@@ -10,16 +10,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tiltyard.contestants.contestant import Answer
+from tiltyard.contestants.language_model import LocalModel
+from tiltyard.contestants.thinking import inside_thinking
 from tiltyard.core import ranks
 from tiltyard.core.console import warn
 from tiltyard.core.errors import TiltyardError
-from tiltyard.data.render import Branch
-from tiltyard.data.rows import Row
+from tiltyard.data.rendering.renderer import Branch
+from tiltyard.data.rows.row import Row
 from tiltyard.engine.tree import tree_size
-from tiltyard.generation.contestant import Answer
-from tiltyard.generation.episodes import Episode
-from tiltyard.generation.local import LocalModel
-from tiltyard.generation.thinking import inside_thinking
+from tiltyard.environments.episodes import Episode
 from tiltyard.methods.rl.groups import Group, figures, terms_of, tied
 from tiltyard.methods.rl.logs import SanityLog
 from tiltyard.methods.rl.policy_loss import PolicyLoss, completion_weights

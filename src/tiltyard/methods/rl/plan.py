@@ -10,10 +10,10 @@ from typing import NamedTuple
 from unittest.mock import patch
 
 from tiltyard.arena.settings import ClosingSettings
+from tiltyard.contestants.settings import AnswerSettings
 from tiltyard.core import ranks
 from tiltyard.core.console import say, warn
 from tiltyard.core.errors import TiltyardError
-from tiltyard.generation.settings import AnswerSettings
 from tiltyard.methods.rl.config import AuthSection, GrpoConfig
 from tiltyard.methods.rl.objective import Shape
 from tiltyard.models.hardware import bf16_is_fast

@@ -12,11 +12,11 @@ from tiltyard.core.plugins import call_plugin, find_beside, load_plugin
 from tiltyard.data.files.records import column_key
 from tiltyard.data.files.sources import SUFFIXES, file_kind, find_files, from_hub
 from tiltyard.data.files.splits import in_split
-from tiltyard.data.layouts import Dropped, read_rows
-from tiltyard.data.rows import Row
+from tiltyard.data.rows.layouts import Dropped, read_rows
+from tiltyard.data.rows.row import Row
 from tiltyard.data.settings import ReadSettings
 from tiltyard.methods.rl.config import DataSection, numbers_from_text
-from tiltyard.scoring.verifier import math_reference
+from tiltyard.scoring.math_metric import math_reference
 
 GSM8K, MATH = "openai/gsm8k:main", "DigitalLearningGmbH/MATH-lighteval"
 _INSTRUCTION = "Work the problem out between <think> and </think>. Then give the final answer as \\boxed{answer}."

@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 from tiltyard.core.errors import TiltyardError, suggest
 from tiltyard.core.hashing import digest
 from tiltyard.core.plugins import name_of
-from tiltyard.generation.environments import Environments
-from tiltyard.generation.episodes import Episode
+from tiltyard.environments.episodes import Episode
+from tiltyard.environments.factory import Environments
 from tiltyard.methods.rl.config import GrpoConfig, numbers_from_text
-from tiltyard.scoring.naming import find_scorer
+from tiltyard.scoring.resolve import find_scorer
 from tiltyard.scoring.scorer import PartialSum, Scorer
 
 _DEFAULT = ("correctness", "think_format", "length")

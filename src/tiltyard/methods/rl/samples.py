@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tiltyard.data.render import Branch
+from tiltyard.data.rendering.renderer import Branch
 
 _KEPT = ("old", "reference", "kl_scale", "sampled")
 

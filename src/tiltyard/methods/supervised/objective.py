@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tiltyard.data.render import Branch
+from tiltyard.data.rendering.renderer import Branch
 from tiltyard.engine.model import LanguageModel
 from tiltyard.training.objective import LanguageObjective, Step, Tally
 

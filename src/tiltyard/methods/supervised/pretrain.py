@@ -17,17 +17,17 @@ from tiltyard.core.disk import TEMPORARY, writing
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import digest, seed_of
 from tiltyard.core.storage import json_lines, write_text
-from tiltyard.data.bpe import END, SMALLEST, vocabulary_for
-from tiltyard.data.corpus import Corpus
+from tiltyard.data.corpus.bpe import END, SMALLEST, vocabulary_for
+from tiltyard.data.corpus.corpus import Corpus
+from tiltyard.data.corpus.passages import Passage, read_passages
+from tiltyard.data.corpus.windows import Windows, encode
 from tiltyard.data.files.sources import for_eval
-from tiltyard.data.layouts import Dropped
-from tiltyard.data.passages import Passage, read_passages
-from tiltyard.data.windows import Windows, encode
-from tiltyard.engine.draw import Sampling
+from tiltyard.data.rows.layouts import Dropped
 from tiltyard.engine.model import LanguageModel
 from tiltyard.engine.probe import probed
-from tiltyard.engine.request import Request
-from tiltyard.engine.sampler import Sampler, complete
+from tiltyard.engine.sampling.distribution import Sampling
+from tiltyard.engine.sampling.request import Request
+from tiltyard.engine.sampling.sampler import Sampler, complete
 from tiltyard.methods.supervised.objective import LanguageModelling
 from tiltyard.methods.supervised.settings import DEFAULT_DATA, PretrainSettings
 from tiltyard.models import scratch

@@ -9,8 +9,8 @@ from pydantic import Field, field_validator, model_validator
 
 from tiltyard.core.settings import Settings
 from tiltyard.data.settings import ReadSettings, Source
+from tiltyard.exporting.settings import HubSettings
 from tiltyard.models.settings import DeviceSettings, MemorySettings
-from tiltyard.shipping.settings import HubSettings
 from tiltyard.training.settings import LoopSettings
 
 DEFAULT_DATA, DEFAULT_OUT = "/data/processed/train.jsonl", "/data/outputs/tiny-50M"

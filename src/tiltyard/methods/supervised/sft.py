@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from tiltyard.data.examples import fit_row
-from tiltyard.data.shelves import View
+from tiltyard.data.cache.row_cache import View
+from tiltyard.data.rendering.examples import fit_row
 from tiltyard.engine.model import LanguageModel
 from tiltyard.methods.defaults import with_defaults
 from tiltyard.methods.encoder_objective import EncoderObjective

@@ -13,7 +13,7 @@ import torch
 from huggingface_hub import cached_assets_path
 from numpy.typing import NDArray
 
-from tiltyard.core import owned
+from tiltyard.core import safe_files
 from tiltyard.core.console import progress
 from tiltyard.core.errors import TiltyardError, require
 from tiltyard.core.hashing import digest, file_hash
@@ -43,7 +43,7 @@ def cached_frames(clips: Sequence[Clip], fps: float, size: int) -> list[Path]:
                 frames = [resize_square(torch.tensor(image).permute(2, 0, 1), size).numpy() for image in images]
             buffer = io.BytesIO()
             np.save(buffer, np.ascontiguousarray(frames), allow_pickle=False)
-            owned.put(path, buffer.getvalue(), None)
+            safe_files.put(path, buffer.getvalue(), None)
         return path
 
     paths = []

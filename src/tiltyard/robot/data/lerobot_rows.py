@@ -10,7 +10,7 @@ from torch import Tensor
 from tiltyard.core import ranks
 from tiltyard.core.console import counted, warn
 from tiltyard.core.hashing import digest
-from tiltyard.data.holdout import holdout_size, split_groups
+from tiltyard.data.rows.holdout import holdout_size, split_groups
 from tiltyard.robot.data.frames import cached_frames
 from tiltyard.robot.data.lerobot import LeRobotDataset, RecordedEpisode
 from tiltyard.robot.policy.network import Joints, Layout

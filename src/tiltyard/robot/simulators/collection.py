@@ -14,10 +14,10 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.spatial.transform import Rotation
 
-from tiltyard.core import owned
+from tiltyard.core import safe_files
 from tiltyard.core.console import counted, progress, warn
-from tiltyard.core.contents import present
 from tiltyard.core.errors import TiltyardError, require
+from tiltyard.core.filenames import present
 from tiltyard.core.hashing import seed_of
 from tiltyard.core.migrations.files import old_robot_stores
 from tiltyard.core.migrations.records import ROBOT_STORE_VERSION
@@ -54,10 +54,10 @@ def collect(out: str | Path, **options: Any) -> CollectResult:
     tasks = find_tasks(settings.tasks)
     folder = settings.out
     result = CollectResult(folder, episodes=dict.fromkeys(tasks, 0), failed=dict.fromkeys(tasks, 0))
-    with locked(folder), owned.scratch(folder) as staging:
+    with locked(folder), safe_files.scratch(folder) as staging:
         old = present(folder, ("train.zarr", "val.zarr", "instructions.json"))
-        owned.adopt(*old_robot_stores(old, _built_in_instructions))
-        owned.require_free(*old)
+        safe_files.adopt(*old_robot_stores(old, _built_in_instructions))
+        safe_files.require_free(*old)
         if old and not settings.overwrite:
             raise TiltyardError(f"{folder} already holds {old[0].name}. Use another --out, or pass --overwrite.")
         for split, episodes in (("train", settings.episodes), ("val", settings.val_episodes)):
@@ -66,7 +66,7 @@ def collect(out: str | Path, **options: Any) -> CollectResult:
                 result.rows[split] = _write_store(staging / f"{split}.zarr", batches, list(tasks), settings)
         sentences = {name: task.sentences for name, task in tasks.items()}
         write_text(staging / "instructions.json", _instructions_json(sentences))
-        owned.install(staging, folder, old)  # Only now, so that a collection which fails costs nothing.
+        safe_files.install(staging, folder, old)  # Only now, so that a collection which fails costs nothing.
     for task, failed in result.failed.items():
         if failed:
             warn(f"left out {counted(failed, 'episode')} of {task} in which the expert failed.")

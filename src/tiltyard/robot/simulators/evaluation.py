@@ -9,9 +9,9 @@ from typing import Any
 
 from tiltyard.arena.duel import run_duel
 from tiltyard.arena.result import DuelResult
-from tiltyard.arena.statistics import wilson
+from tiltyard.arena.statistics.paired import wilson
 from tiltyard.arena.task import SIDES, Item, Outcome, Side, Task, challenger_sides
-from tiltyard.core import owned
+from tiltyard.core import safe_files
 from tiltyard.core.console import counted, progress
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import digest
@@ -70,7 +70,7 @@ def evaluate(policy: str | Path, **options: Any) -> EvalResult:
     failure_gifs = {task: out / "failed" / f"{task}.gif" for task in tasks}
 
     with locked(out, settings), progress("eval", len(starts)) as advance:
-        owned.require_free(out / "eval.json", *first_gifs.values(), *failure_gifs.values())
+        safe_files.require_free(out / "eval.json", *first_gifs.values(), *failure_gifs.values())
         episodes: list[dict[str, Any]] = []
         first_failures: dict[str, EpisodeStart] = {}
         for rollout in roll_out(loaded, rig, tasks, starts, settings, gifs=1):
@@ -82,7 +82,7 @@ def evaluate(policy: str | Path, **options: Any) -> EvalResult:
             advance(note=rollout.start.task)
 
         # An episode repeats exactly, so the failures are run again to record them.
-        owned.remove(*failure_gifs.values())
+        safe_files.remove(*failure_gifs.values())
         for rollout in roll_out(loaded, rig, tasks, list(first_failures.values()), settings, gifs=settings.episodes):
             write_bytes(failure_gifs[rollout.start.task], rollout.gif)
 
@@ -160,7 +160,7 @@ class RolloutTask(Task):
         if first.gif:
             # Whichever rank ran the episode writes its GIF, before the outcome is logged.
             details["picture"] = f"films/{side}-{first.start.id}.gif"
-            owned.put(self.settings.out / details["picture"], first.gif)
+            safe_files.put(self.settings.out / details["picture"], first.gif)
         summary = "\n".join(
             f"{'Succeeded' if rollout.success else 'Had not succeeded'} after {rollout.steps} steps."
             for rollout in rollouts

@@ -11,7 +11,7 @@ from tiltyard.arena.duel import run_duel
 from tiltyard.arena.result import DuelResult
 from tiltyard.core import ranks
 from tiltyard.core.console import counted, say
-from tiltyard.core.contents import MODEL
+from tiltyard.core.filenames import MODEL
 from tiltyard.core.hashing import digest
 from tiltyard.core.storage import read_log
 from tiltyard.models.hardware import Hardware, choose_hardware

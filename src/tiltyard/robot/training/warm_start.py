@@ -4,10 +4,10 @@ import re
 import shutil
 from pathlib import Path
 
-from tiltyard.core import owned
+from tiltyard.core import safe_files
 from tiltyard.core.console import warn
-from tiltyard.core.contents import STEP
 from tiltyard.core.errors import TiltyardError
+from tiltyard.core.filenames import STEP
 from tiltyard.core.storage import read_log, read_record, write_log
 from tiltyard.robot.data.lerobot import short_name
 from tiltyard.robot.policy.saving import stored_layout, stored_settings
@@ -82,13 +82,13 @@ def copy_progress(start: Path, run: Run) -> None:
     write_log(run.metrics, read_log(start / "metrics.jsonl"))
     best = start / "checkpoints/best"
     if best.exists():
-        with owned.scratch(run.checkpoints) as staging:
+        with safe_files.scratch(run.checkpoints) as staging:
             shutil.copytree(best, staging, dirs_exist_ok=True)
-            owned.install(staging, run.checkpoints / "best")
+            safe_files.install(staging, run.checkpoints / "best")
     newest = max(start.glob(f"checkpoints/{STEP}"))
-    with owned.scratch(run.checkpoints) as staging:
+    with safe_files.scratch(run.checkpoints) as staging:
         shutil.copytree(newest, staging / newest.name)
-        owned.install(staging, run.checkpoints)
+        safe_files.install(staging, run.checkpoints)
 
 
 def _is_resumable_run(folder: Path) -> bool:

@@ -16,7 +16,7 @@ import torch
 from huggingface_hub.constants import HF_ASSETS_CACHE
 from torch import Tensor
 
-from tiltyard.core import owned
+from tiltyard.core import safe_files
 from tiltyard.core.console import say
 from tiltyard.core.errors import first_line
 from tiltyard.core.hashing import digest, file_hash
@@ -49,7 +49,7 @@ def library(name: str, head_size: int = 0) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         _run(*command, f"-DSIZE={head_size}", str(source), "-o", str(built := Path(folder) / kept.name), "-lm")
         with suppress(OSError):  # The cache may be read-only.
-            owned.put(kept, built.read_bytes(), None)
+            safe_files.put(kept, built.read_bytes(), None)
         return ctypes.CDLL(str(built))
 
 

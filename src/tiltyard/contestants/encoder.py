@@ -1,0 +1,136 @@
+"""An encoder as a contestant: one with a head answers through it, and one without by its nearest worked examples."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from tiltyard.contestants.label_scoring import Ranker, finite
+from tiltyard.contestants.settings import AnswerSettings
+from tiltyard.core.errors import TiltyardError
+from tiltyard.data.rendering.encoder_renderer import PlainRenderer
+from tiltyard.data.rows.row import Row
+from tiltyard.models.encoder import Encoder
+from tiltyard.models.hardware import choose_hardware
+from tiltyard.models.load import context_length, load_config, load_tokenizer
+from tiltyard.models.locate import Located
+from tiltyard.targets.choose import encoder_target
+from tiltyard.targets.label import Label
+from tiltyard.targets.target import Target
+
+BATCH_TOKENS = 2048
+# Turns cosines into logits, as sentence encoders are trained.
+_COSINE_SCALE = 20
+
+
+def plain_renderer(model: Located, settings: AnswerSettings) -> PlainRenderer:
+    """Return the renderer of an encoder, which keeps as many tokens as the encoder and the settings allow."""
+    tokenizer = load_tokenizer(model, settings.trust_remote_code)
+    config = load_config(model, settings.trust_remote_code)
+    positions = context_length(config)
+    if config.pad_token_id == 1:  # RoBERTa's positions start after its padding token's number.
+        positions -= 2
+    return PlainRenderer(tokenizer, min(positions, tokenizer.model_max_length, settings.max_seq_len or 2**31))
+
+
+def like_lengths(lengths: Sequence[int], budget: int) -> Iterator[list[int]]:
+    """Yield indices in batches that need little padding, and hold at most `budget` tokens with it."""
+    batch: list[int] = []
+    for index in sorted(range(len(lengths)), key=lengths.__getitem__):
+        if batch and (len(batch) + 1) * lengths[index] > budget:
+            yield batch
+            batch = []
+        batch.append(index)
+    if batch:
+        yield batch
+
+
+@torch.no_grad()
+def in_batches(compute: Callable[[list[list[int]]], Tensor], texts: list[list[int]]) -> Tensor:
+    """Return what `compute` gives for each text, in order, calling it on batches of like length."""
+    batches = list(like_lengths(list(map(len, texts)), BATCH_TOKENS))
+    outputs = torch.cat([compute([texts[index] for index in batch]).cpu() for batch in batches])
+    sorted_order = torch.tensor([index for batch in batches for index in batch])
+    return outputs[sorted_order.argsort()]
+
+
+class Classifier(Ranker):
+    """An encoder that answers from its head's logits or, with no head, from worked examples.
+
+    In the second case each distinct answer among the examples is a label, and the one whose examples' mean is nearest
+    to the text wins.
+    """
+
+    kind = "encoder"
+
+    def __init__(
+        self, source: Located, settings: AnswerSettings, requested: Target | None, examples: Sequence[Row] = ()
+    ) -> None:
+        """It keeps to those of its own labels that are `requested`, or to all of them."""
+        self.source = source
+        self.settings = settings
+        self.name = source.name
+        self.examples = examples
+        trained = encoder_target(source, settings.trust_remote_code)
+        if trained and examples:
+            raise TiltyardError(
+                f"{self.name} has a classification head, so it takes no worked examples. Leave them out."
+            )
+        if not trained and not examples:
+            raise TiltyardError(
+                f"{self.name} is an encoder with no classification head. Train it with `tiltyard sft`, or give "
+                "it worked examples in a duel, such as --king-shots 1000."
+            )
+        trained = trained or Label(tuple(sorted({row.answer for row in examples})))
+        self.target = trained.within(requested) if requested else trained
+        self._all_outputs = self.head_of(trained).outputs
+        if not self.head.outputs or len(self._all_outputs) < 2:
+            first = self._all_outputs[0]
+            raise TiltyardError(f"{self.name} cannot choose among these labels. Its own start with {first!r}.")
+        kept = set(self.head.outputs)
+        self._kept_columns = [column for column, name in enumerate(self._all_outputs) if name in kept]
+
+    @property
+    def identity(self) -> str:
+        return self.source.fingerprint
+
+    @cached_property
+    def renderer(self) -> PlainRenderer:
+        """Turns a prompt into this encoder's tokens."""
+        return plain_renderer(self.source, self.settings)
+
+    @cached_property
+    def encoder(self) -> Encoder:
+        """The weights, loaded when they are first needed."""
+        hardware = choose_hardware(self.settings.cpu, self.settings.precision)
+        new_outputs = self._all_outputs if self.examples else None
+        return Encoder(self.source, hardware, self.settings.trust_remote_code, new_outputs)
+
+    @cached_property
+    def _centroids(self) -> Tensor:
+        """The mean direction of each label's examples, shaped [label, width]."""
+        directions = normalize(self._compute(self.encoder.means, self.examples)[0])
+        labels = torch.tensor([self._all_outputs.index(row.answer) for row in self.examples])
+        sums = torch.zeros(len(self._all_outputs), directions.shape[1]).index_add_(0, labels, directions)
+        return normalize(sums)
+
+    def load(self) -> None:
+        self.renderer, self._centroids if self.examples else self.encoder  # noqa: B018
+
+    def scores(self, rows: Sequence[Row]) -> list[tuple[Tensor, int] | None]:
+        if self.examples:
+            means, lengths = self._compute(self.encoder.means, rows)
+            logits = _COSINE_SCALE * normalize(means) @ self._centroids.T
+        else:
+            logits, lengths = self._compute(self.encoder, rows)
+        return list(zip(finite(logits, self.name)[:, self._kept_columns], lengths, strict=True))
+
+    def release(self) -> None:
+        self.__dict__.pop("encoder", None)
+
+    def _compute(self, compute: Callable[[list[list[int]]], Tensor], rows: Sequence[Row]) -> tuple[Tensor, list[int]]:
+        """Return what `compute` gives for each row's prompt, and each prompt's length in tokens."""
+        texts = [self.renderer.prompt(row.prompt, where=row.where) for row in rows]
+        return in_batches(compute, texts), list(map(len, texts))

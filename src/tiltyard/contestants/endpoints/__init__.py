@@ -1,0 +1,1 @@
+"""Calls to OpenAI-compatible endpoints, as a contestant or as a judge."""

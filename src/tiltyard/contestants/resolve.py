@@ -1,0 +1,81 @@
+"""From the name that a user gives to a contestant."""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Literal
+
+from tiltyard.contestants.contestant import Contestant, Function, Logged
+from tiltyard.contestants.endpoints.endpoint import Endpoint
+from tiltyard.contestants.settings import AnswerSettings
+from tiltyard.core.errors import TiltyardError
+from tiltyard.data.rows.row import Row
+from tiltyard.data.settings import COLUMN
+from tiltyard.models.locate import Located, locate, sees_images
+from tiltyard.targets.choose import encoder_target, saved_target
+from tiltyard.targets.target import FREE_TEXT, Target
+
+
+def kind_of(name: str | Path) -> Literal["endpoint", "column", "function", "model"]:
+    if isinstance(name, str) and name.lower().startswith(("http://", "https://", COLUMN)):
+        return "column" if name.lower().startswith(COLUMN) else "endpoint"
+    return "function" if re.fullmatch(r".+:[A-Za-z_]\w*", str(name)) and not Path(name).is_dir() else "model"
+
+
+def open_contestant(
+    name: str | Path | Located,
+    role: str,
+    settings: AnswerSettings,
+    tools: bool = False,
+    target: Target | None = None,
+    examples: Sequence[Row] = (),
+    **remote: Any,
+) -> Contestant:
+    """`role` names the variable that holds an endpoint's key, and `remote` is the rest of `Endpoint`'s arguments.
+
+    With no `target`, a model keeps to the one that it was saved with. No weights are loaded until they are needed.
+    """
+    kind = "model" if isinstance(name, Located) else kind_of(name)
+    if kind == "endpoint":
+        return Endpoint(str(name), role, settings, target, **remote)
+    if kind == "column":
+        if role not in ("challenger", "king", "teacher"):
+            raise TiltyardError(
+                f"{name} can only be a side of a duel, or a teacher. Name a model, an endpoint or a function."
+            )
+        return Logged(str(name))
+    if kind == "function":
+        return Function(str(name), settings.system)
+    # These bring torch, which the others do not need.
+    from tiltyard.contestants.encoder import Classifier
+    from tiltyard.contestants.label_scoring import Labeller
+    from tiltyard.contestants.language_model import LocalModel
+    from tiltyard.models.encoder import is_encoder
+
+    model = name if isinstance(name, Located) else locate(name)
+    if is_encoder(model):
+        return Classifier(model, settings, target, examples)
+    saved = saved_target(model.folder)
+    target = saved if target is None else target.calibrated_like(saved)
+    return (Labeller if target.choices else LocalModel)(model, settings, tools, target)
+
+
+def trained_target(name: str | Path) -> Target | None:
+    """Return what a model holds its answers to when nothing else is asked, or None if that is free text."""
+    if kind_of(name) != "model":
+        return None
+    from tiltyard.models.encoder import is_encoder
+
+    model = locate(name)
+    target = encoder_target(model) if is_encoder(model) else saved_target(model.folder)
+    if target is None or target.is_free_text:
+        return None
+    return target.calibrated_like(FREE_TEXT)  # A calibration belongs to one model.
+
+
+def any_sees(*names: str | Path | None) -> bool:
+    """Whether one of these is an image-text model."""
+    with suppress(TiltyardError):  # Whoever opens it will say what is wrong.
+        return any(name and kind_of(name) == "model" and sees_images(locate(name)) for name in names)
+    return False

@@ -1,0 +1,1 @@
+"""What users say that answers must be: lists of labels, JSON Schemas and tools' schemas."""

@@ -1,0 +1,1 @@
+"""Rows and their tokens on disk, for data that is too large for memory."""

@@ -1,0 +1,1 @@
+"""From rows to tokens, through the chat template and the tokenizer."""

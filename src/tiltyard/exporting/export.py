@@ -1,0 +1,198 @@
+"""Export a trained model as plain weights, and measure what the rounding cost.
+
+An export has the tensor names, dtypes and metadata files of its genesis, the original model, so any program that loads
+the genesis loads the export. It is built in a scratch folder and moved into place last, so a failure loses nothing.
+"""
+
+import gc
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tiltyard.core import safe_files
+from tiltyard.core.console import say, warn
+from tiltyard.core.errors import TiltyardError
+from tiltyard.core.filenames import CONSTRAINT, GGUF, MODEL, present
+from tiltyard.core.hashing import digest
+from tiltyard.core.storage import locked
+from tiltyard.data.settings import RenderSettings
+from tiltyard.engine.load import open_renderer
+from tiltyard.exporting.gguf import require_convertible, served_context, write_gguf
+from tiltyard.exporting.gguf_vocabulary import PromptFormat
+from tiltyard.exporting.modelfile import modelfile
+from tiltyard.exporting.settings import ExportSettings
+from tiltyard.exporting.weights import write_export
+from tiltyard.models.encoder import is_encoder
+from tiltyard.models.hardware import choose_hardware
+from tiltyard.models.lineage import Lineage
+from tiltyard.models.load import context_length, explained, load_config, load_model, load_tokenizer, stop_ids
+from tiltyard.models.locate import METADATA_FILES, Located, locate, matching, read_json, weights_sample
+from tiltyard.models.settings import LoadSettings
+
+# Drift is measured on this text, which mixes prose, numbers, code and JSON.
+_DRIFT_TEXT = (
+    "The ferry left the harbour at 7:45 with 212 passengers. How many seats were empty, if it has 300?\n"
+    'def empty(seats, taken):\n    return seats - taken  # 88\n{"boat": "ferry", "late": false}'
+)
+_LARGE_DRIFT = 0.25
+_EXPORT_FILES = (*METADATA_FILES, "model*.safetensors*", "lineage.json", CONSTRAINT, "LICENSE*")
+
+
+@dataclass
+class Drift:
+    """How far the export's log-probabilities of a short text lie from the adapter's, in nats a token."""
+
+    mean: float
+    largest: float
+
+
+@dataclass
+class ExportResult:
+    """What `export` wrote, and how closely that matches the adapter."""
+
+    out: Path
+    applied: int
+    """The adapter's tensors, every one of which was applied."""
+    drift: Drift | None
+    gguf: Path | None = None
+
+
+def export(adapter: str | Path, out: str | Path, **options: Any) -> ExportResult:
+    """Merge an adapter into a model with genesis's names, dtypes and metadata. Options are `tiltyard export`'s."""
+    settings = ExportSettings.parse({"adapter": adapter, "out": out, **options})
+    folder = settings.out
+    model = locate(settings.adapter, settings.base)
+    if is_encoder(model):
+        raise TiltyardError(
+            f"{model.name} is an encoder in plain weights already. Use or publish that folder as it is."
+        )
+    genesis = locate(settings.genesis).weights if settings.genesis else model.weights
+    source_hash = digest(model.fingerprint, genesis.fingerprint)
+    input_folders = (model.folder, model.weights.folder, genesis.folder)
+    if folder.resolve() in input_folders or (folder / "run.json").exists():
+        raise TiltyardError(f"--out {folder} holds a model that the export needs, or a run. Give it its own folder.")
+
+    gguf_type = settings.gguf_type or ("F16" if settings.gguf else None)
+    if gguf_type:
+        require_convertible(load_config(genesis, settings.trust_remote_code).get_text_config())
+
+    with locked(folder, settings):
+        old_files = _files_to_replace(settings, source_hash, gguf_type)
+        with safe_files.scratch(folder) as scratch:
+            with _dequantised(model, genesis, settings) as (plain_model, plain_genesis):
+                applied, lineage = write_export(plain_model, plain_genesis, scratch, settings.trust_remote_code)
+            lineage.source = source_hash
+            lineage.base = weights_sample(genesis.folder)
+            lineage.write(scratch)
+            drift = _measure_drift(model, locate(scratch), settings) if settings.drift else None
+            gguf_file = None
+            if gguf_type:
+                gguf_file = folder / _write_gguf_and_modelfile(locate(scratch), gguf_type, settings)
+            safe_files.install(scratch, folder, old_files)
+
+    if drift and drift.mean > _LARGE_DRIFT:
+        warn("the export lies far from the adapter. Duel the export itself before you use it.")
+    if settings.push_to_hub:
+        from tiltyard.exporting.hub import publish
+
+        publish(folder, settings.push_to_hub, public=settings.public, made_from=model.folder)
+    return ExportResult(folder, applied, drift, gguf_file)
+
+
+def _files_to_replace(settings: ExportSettings, source_hash: str, gguf_type: str | None) -> list[Path]:
+    """Return the files of an earlier export that this one replaces.
+
+    Fails if a file that Tiltyard did not write is in the way, or if another model is there and --overwrite is not set.
+    """
+    folder = settings.out
+    gguf_files = ("Modelfile", f"model-{gguf_type}.gguf") if gguf_type else ()
+    safe_files.require_free(*present(folder, (*MODEL, *gguf_files)))
+
+    same_model = Lineage.read(folder).source == source_hash
+    # A GGUF file of this same model stays, so that both types can lie side by side.
+    patterns = _EXPORT_FILES if same_model else _EXPORT_FILES + GGUF
+    old_files = [file for file in matching(folder, patterns) if safe_files.is_ours(file)]
+    if old_files and not settings.overwrite and not same_model:
+        raise TiltyardError(f"{folder} already holds {old_files[0].name}. Use another --out, or pass --overwrite.")
+    return old_files
+
+
+@contextmanager
+def _dequantised(model: Located, genesis: Located, settings: ExportSettings) -> Iterator[tuple[Located, Located]]:
+    """Yield the model and its genesis, with a bitsandbytes base replaced by a temporary dequantised copy.
+
+    An update would round away in 4 bits, so it is added to the values that the base's bits stand for.
+    """
+    base = model.weights
+    quantization = read_json(base.folder / "config.json").get("quantization_config") or {}
+    if not model.base or quantization.get("quant_method") != "bitsandbytes":
+        yield model, genesis
+        return
+    say(f"{base.name} is quantised, so the export holds its weights unpacked, with the adapter added.")
+    with safe_files.scratch(settings.out) as folder, explained(base):
+        load_settings = LoadSettings(trust_remote_code=settings.trust_remote_code)
+        dtype = load_config(base, settings.trust_remote_code).dtype
+        # The network gets no name, so that it is freed before the merge begins.
+        load_model(base, load_settings, choose_hardware(settings.cpu), dtype).dequantize().save_pretrained(folder)
+        for file in matching(base.folder, (*METADATA_FILES, "lineage.json", "LICENSE*")):
+            if file.name != "config.json":
+                shutil.copyfile(file, folder / file.name)
+        plain_base = Located(base.name, folder)
+        plain_genesis = plain_base if genesis.folder == base.folder else genesis
+        yield replace(model, base=plain_base), plain_genesis
+
+
+def _write_gguf_and_modelfile(model: Located, gguf_type: str, settings: ExportSettings) -> str:
+    """Write both files into the model's folder, and return the GGUF file's name."""
+    config = load_config(model, settings.trust_remote_code).get_text_config()
+    prompt_format = _prompt_format(model, settings.trust_remote_code)
+    model_name = settings.out.resolve().name
+    gguf_file = write_gguf(model.folder, config, prompt_format, gguf_type, model_name)
+    modelfile_text = modelfile(gguf_file.name, prompt_format, served_context(config))
+    (model.folder / "Modelfile").write_text(modelfile_text, encoding="utf-8")
+    return gguf_file.name
+
+
+def _prompt_format(model: Located, trust_remote_code: bool) -> PromptFormat:
+    """Return how the model was prompted in training. One with no chat template gets none, and continues text."""
+    tokenizer = load_tokenizer(model, trust_remote_code)
+    if tokenizer.chat_template or tokenizer.eos_token is None:
+        renderer = open_renderer(model, RenderSettings(), trust_remote_code)
+        template = renderer.template
+        stops = renderer.stop_ids
+        prompt_ids = renderer.prompt([{"role": "user", "content": "a"}])
+    else:
+        template = None
+        stops = [tokenizer.eos_token_id, *stop_ids(model)]
+        prompt_ids = tokenizer.encode("a")
+    distinct_stops = list(dict.fromkeys(stops))
+    path = model.folder / "generation_config.json"
+    generation_config = read_json(path) if path.exists() else {}
+    return PromptFormat(tokenizer, template, distinct_stops, prompt_ids, generation_config)
+
+
+def _measure_drift(model: Located, exported: Located, settings: ExportSettings) -> Drift:
+    """Compare the two models' log-probabilities of one text, loading one model at a time."""
+    say("Reloading the export to compare it with the adapter.")
+    hardware = choose_hardware(settings.cpu)
+    ids = load_tokenizer(model, settings.trust_remote_code).encode(_DRIFT_TEXT)
+
+    @torch.no_grad()
+    def token_logprobs(source: Located) -> torch.Tensor:
+        """Return the log-probability of each token after the first, with shape (tokens - 1, 1)."""
+        gc.collect()  # Frees the model that was loaded before.
+        network = load_model(source, LoadSettings(trust_remote_code=settings.trust_remote_code), hardware)
+        tokens = torch.tensor([ids[: context_length(network.config)]], device=hardware.device)
+        logits = network(input_ids=tokens).logits[0, :-1]
+        next_tokens = tokens[0, 1:, None]
+        return logits.float().log_softmax(dim=-1).gather(dim=-1, index=next_tokens)
+
+    differences = (token_logprobs(model) - token_logprobs(exported)).abs()
+    if not differences.isfinite().all():
+        raise TiltyardError(f"{model.name} gives NaN, so nothing was exported. Train again at a lower learning rate.")
+    return Drift(mean=differences.mean().item(), largest=differences.max().item())

@@ -1,0 +1,91 @@
+"""Which model answers. For a recipe's folder that is its king, and a new one takes over with no request lost."""
+
+import gc
+import threading
+from pathlib import Path
+
+from tiltyard.contestants.label_scoring import Ranker
+from tiltyard.contestants.language_model import LocalModel
+from tiltyard.contestants.resolve import kind_of, open_contestant
+from tiltyard.core.console import say
+from tiltyard.core.errors import TiltyardError, first_line
+from tiltyard.recipes.ledger import Ledger, full_name
+from tiltyard.serving.notices import Notice
+from tiltyard.serving.pending import Ticket
+from tiltyard.serving.requests import Asked
+from tiltyard.serving.settings import ServeSettings
+from tiltyard.serving.worker import Worker
+from tiltyard.targets.choose import requested_target
+from tiltyard.targets.target import Target
+
+_LOOK_SECONDS = 0.5
+# No client is left when the server closes, so a king that is still loading after this long is not waited for.
+_CLOSE_SECONDS = 2.0
+
+
+class Throne:
+    """Holds the worker of the model that is being served."""
+
+    def __init__(self, settings: ServeSettings) -> None:
+        self.settings = settings
+        self._folder = Path(settings.model).expanduser()
+        self._lock = threading.Lock()
+        self._closed = threading.Event()
+        follows = (self._folder / "ledger.json").exists()
+        self.model = self._king() if follows else str(settings.model)
+        self.worker = self._load(self.model)
+        self._watcher = threading.Thread(target=self._follow if follows else None, daemon=True)
+        self._watcher.start()
+
+    @property
+    def name(self) -> str:
+        """A path tells of its machine, so clients see its last part."""
+        return Path(self.model).resolve().name if Path(self.model).expanduser().is_dir() else self.model
+
+    def submit(self, asked: Asked, ticket: Ticket) -> tuple[str, Target]:
+        """Prepare a request and queue it. Returns who will answer, and what it keeps to."""
+        while True:
+            worker = self.worker
+            job = worker.prepare(asked, ticket)
+            with self._lock:
+                if worker is self.worker:  # Otherwise a new king has come meanwhile, with a tokenizer of its own.
+                    worker.submit(job)
+                    return self.name, worker.side.target
+
+    def close(self) -> None:
+        self._closed.set()
+        self._watcher.join(_CLOSE_SECONDS)
+        self.worker.stop()
+
+    def _king(self) -> str:
+        if not (kings := Ledger.read(self._folder).kings):
+            raise TiltyardError(f"No challenger has won in {self._folder} yet. Serve a model's own folder.")
+        return full_name(kings[-1], self._folder)
+
+    def _load(self, name: str) -> Worker:
+        if kind_of(name) != "model":
+            raise TiltyardError("Only a model can be served. An endpoint can stand behind one, as --fallback.")
+        side = open_contestant(name, "model", self.settings, target=requested_target(self.settings))
+        assert isinstance(side, LocalModel | Ranker)
+        return Worker(side)
+
+    def _follow(self) -> None:
+        tried = self.model
+        notice = Notice()
+        while not self._closed.wait(_LOOK_SECONDS):
+            try:
+                if (king := self._king()) == tried:
+                    continue
+                tried = king
+                new = self._load(king)
+            except Exception as error:  # A king that does not load must not hide the next one.
+                notice.warn(f"{self.name} goes on serving. {first_line(error)}")
+                continue
+            with self._lock:
+                old = self.worker
+                self.worker = new
+                self.model = king
+            say(f"Now serving {self.name}.")
+            old.close()
+            del old, new
+            gc.collect()  # A worker and its scheduler refer to each other, and they hold the old model's memory.

@@ -21,7 +21,7 @@ def measure(side, path):
     from transformers import AutoTokenizer
 
     from tiltyard.data.rendering.examples import fit_row
-    from tiltyard.methods.finetune import remember
+    from tiltyard.methods.finetune import write_lineage
     from tiltyard.methods.prepare import prepare
     from tiltyard.methods.settings import FinetuneSettings
     from tiltyard.training.estimate import peak_memory
@@ -39,7 +39,7 @@ def measure(side, path):
         data = prepare(FinetuneSettings.parse({"model": MODEL, "data": path, "out": out}), fit_row)
         seconds = time.perf_counter() - began
         if side == "resumed":  # The one pass over every row that a run still makes, as it saves the model.
-            remember(data.start, data.train.rows, Run(out, {}))
+            write_lineage(data.start, data.train.rows, Run(out, {}))
     print(f"{side}: {seconds:.1f} s, {(peak_memory() - before) / 1e9:.2f} GB above the imports", flush=True)
 
 

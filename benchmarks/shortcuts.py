@@ -18,7 +18,7 @@ import numpy as np
 import torch
 import workloads
 
-from tiltyard.data.read_report import Dropped
+from tiltyard.data.read_report import ReadReport
 from tiltyard.data.rows.layouts import read_rows
 from tiltyard.data.settings import ReadSettings
 from tiltyard.engine.load import open_model, open_renderer, open_trainable
@@ -56,7 +56,7 @@ WAYS = {
 
 class Trial:
     def __init__(self, source):
-        rows = read_rows(source, ReadSettings(), Dropped(quiet=True))
+        rows = read_rows(source, ReadSettings(), ReadReport(quiet=True))
         self.rows = [rows[at] for at in np.random.default_rng(0).permutation(len(rows))[: TRAIN + VALIDATION + TEST]]
         self.start = locate(workloads.MODEL)
         self.renderer = open_renderer(self.start, self.settings(), False)

@@ -19,7 +19,7 @@ from huggingface_hub.constants import HF_HUB_CACHE
 import tiltyard
 from tiltyard.core.plugins import load_plugin
 from tiltyard.core.storage import read_log, read_record
-from tiltyard.data.rows.layouts import Dropped, stream_rows
+from tiltyard.data.rows.layouts import ReadReport, stream_rows
 from tiltyard.data.settings import ReadSettings
 from tiltyard.training.estimate import peak_memory
 
@@ -49,7 +49,7 @@ def make_rows(work, source):
             }
             for row in read_log(Path(source))[: SIZES[work][0]]
         ]
-    pairs = [(row.prompt, row.answer) for row in islice(stream_rows(source, ReadSettings(), Dropped()), 100)]
+    pairs = [(row.prompt, row.answer) for row in islice(stream_rows(source, ReadSettings(), ReadReport()), 100)]
 
     if work == "system":  # Worked examples, then a question and its number.
         system = {

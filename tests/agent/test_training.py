@@ -15,7 +15,7 @@ from tiltyard import agent
 from tiltyard.agent.turns.context_window import opens_reasoning
 from tiltyard.core.storage import read_log, read_record
 from tiltyard.data.rendering.renderer import Renderer
-from tiltyard.data.rows.layouts import Dropped, read_rows
+from tiltyard.data.rows.layouts import ReadReport, read_rows
 from tiltyard.data.settings import ReadSettings, RenderSettings
 
 SCRIPT = Path(__file__).parents[2] / "examples/agent_pipeline.sh"
@@ -129,7 +129,7 @@ def test_reasoning_is_trained_once_whatever_the_template_and_holdout_is_by_insta
     pack = agent.chain_gold(max_groups=5, n_salts=1, **space).out
     agent.sft(model=tiny.save_model(tmp_path / "model", tokenizer=tokenizer), pack=pack, holdout=12, **space)
     renderer = Renderer(tokenizer, RenderSettings())
-    for row in read_rows(given["data"], ReadSettings(), Dropped()):
+    for row in read_rows(given["data"], ReadSettings(), ReadReport()):
         (branch,) = renderer.branches(row)
         assert renderer.spell(branch.ids).count("<think>") == 1
         assert (

@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerFast
 
 import tiltyard
 from tiltyard.arena.settings import ScoreSettings
-from tiltyard.arena.sides import Seat, Table
+from tiltyard.arena.sides import DuelSetup, DuelSide
 from tiltyard.arena.text import TextTask
 from tiltyard.contestants.contestant import Answer, Contestant
 from tiltyard.contestants.settings import AnswerSettings
@@ -41,9 +41,9 @@ class Scripted(Contestant):
 
 
 def play(out, ours, theirs, metric="exact", **options):
-    new, old = (Seat(Scripted(*side), AnswerSettings()) for side in ((ours, "new"), (theirs, "old")))
+    new, old = (DuelSide(Scripted(*side), AnswerSettings()) for side in ((ours, "new"), (theirs, "old")))
     scorer = metric if hasattr(metric, "score") else find_scorer(metric, 8)
-    result = TextTask(Table(ROWS, scorer, ScoreSettings(**options), False), [new], old).run(out)
+    result = TextTask(DuelSetup(ROWS, scorer, ScoreSettings(**options), False), [new], old).run(out)
     return result, new.contestant.asked + old.contestant.asked
 
 

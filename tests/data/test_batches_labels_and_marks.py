@@ -11,9 +11,9 @@ from PIL import Image
 from tiltyard import TiltyardError
 from tiltyard.data.answers.labels import read_labels
 from tiltyard.data.corpus.passages import read_passages
-from tiltyard.data.images.image_ref import BadPicture, Picture
+from tiltyard.data.images.image_ref import BadImage, ImageRef
 from tiltyard.data.rows.feedback import BadAnswers
-from tiltyard.data.rows.layouts import Dropped, read_rows
+from tiltyard.data.rows.layouts import ReadReport, read_rows
 from tiltyard.data.settings import ReadSettings
 from tiltyard.methods.distilling.settings import DistillSettings
 from tiltyard.methods.distilling.teacher_data import read_prompts
@@ -31,7 +31,7 @@ def response(custom_id, status=200):
 
 
 def texts(source, dropped=None):
-    rows = read_rows(source, ReadSettings(), dropped or Dropped())
+    rows = read_rows(source, ReadSettings(), dropped or ReadReport())
     return [[message["content"] for message in row.messages] for row in rows]
 
 
@@ -40,7 +40,7 @@ def test_a_batch_is_joined_by_id_and_what_failed_is_counted(tmp_path):
     tiny.write_rows(tmp_path / "errors.jsonl", [response("b", 500), response("c", 400), expired])
     tiny.write_rows(tmp_path / "input.jsonl", list(map(request, "abcde")))
     tiny.write_rows(tmp_path / "output.jsonl", list(map(response, "zba")))
-    dropped = Dropped()
+    dropped = ReadReport()
     assert texts(tmp_path, dropped) == [["ask a", "say a"], ["ask b", "say b"]]
     assert dropped.counts == {
         "whose logged call failed, was refused or was cut short": 2,
@@ -128,7 +128,7 @@ def answered(**columns):
     ],
 )
 def test_a_thumb_down_is_told_from_a_class(records, bad):
-    dropped = Dropped()
+    dropped = ReadReport()
     rows = read_rows(records, ReadSettings(), dropped)
     assert len(list(BadAnswers(rows).without(rows, dropped))) == len(records) - bad
     assert dropped.counts.total() == bad
@@ -136,10 +136,10 @@ def test_a_thumb_down_is_told_from_a_class(records, bad):
 
 def test_pretraining_and_distilling_do_not_learn_a_bad_answer(llama, tmp_path):
     records = answered(label=[True, False, False, True])
-    passages = read_passages(records, ReadSettings(), Dropped())
+    passages = read_passages(records, ReadSettings(), ReadReport())
     assert [passage.text for passage in passages] == ["ask 0\nsay 0", "ask 3\nsay 3"]
     settings = DistillSettings.parse({"model": llama, "teacher": str(llama), "data": records, "out": tmp_path})
-    rows, _ = read_prompts(settings, Dropped())
+    rows, _ = read_prompts(settings, ReadReport())
     assert [row.answer for row in rows] == ["say 0", "", "", "say 3"]
 
 
@@ -157,7 +157,7 @@ def tiff(values, dtype):
     ],
 )
 def test_an_image_of_any_depth_is_the_image_in_8_bits(values, dtype):
-    assert Picture.read(tiff(values, dtype)) == Picture.read(tiff([0, 51, 230], "u1"))
+    assert ImageRef.read(tiff(values, dtype)) == ImageRef.read(tiff([0, 51, 230], "u1"))
 
 
 @pytest.mark.parametrize(
@@ -165,5 +165,5 @@ def test_an_image_of_any_depth_is_the_image_in_8_bits(values, dtype):
     [([-1, 1], "f4"), ([0, np.nan], "f4"), ([0, 1.5], "f4"), ([0, 2**20], "i4"), ([0, 200], "<u2")],
 )
 def test_an_image_with_no_clear_white_is_refused(values, dtype):
-    with pytest.raises(BadPicture, match="not clear which is white"):
-        Picture.read(tiff(values, dtype))
+    with pytest.raises(BadImage, match="not clear which is white"):
+        ImageRef.read(tiff(values, dtype))

@@ -18,7 +18,7 @@ from huggingface_hub import constants
 from tiltyard import TiltyardError
 from tiltyard.data.cache import entries as cache
 from tiltyard.data.cache import stored_rows
-from tiltyard.data.cache.row_cache import sweep_shelves
+from tiltyard.data.cache.row_cache import sweep_row_caches
 from tiltyard.data.corpus import corpus
 from tiltyard.data.corpus.corpus import Corpus
 from tiltyard.data.corpus.passages import Passage
@@ -186,10 +186,10 @@ def test_what_another_process_is_writing_goes_only_once_it_is_killed(home):
     with subprocess.Popen([sys.executable, "-c", program], env=environment, **pipes) as writer:
         writer.stdout.readline()
         age(home, 99 * DAY)
-        sweep_shelves()
+        sweep_row_caches()
         assert len(copies(home)) == 1
         writer.kill()
-    sweep_shelves()
+    sweep_row_caches()
     assert list((home / "rows").iterdir()) == []
 
 

@@ -12,7 +12,7 @@ from tiltyard.data.corpus.bpe import END, train_bpe
 from tiltyard.data.corpus.corpus import Corpus
 from tiltyard.data.corpus.passages import read_passages
 from tiltyard.data.corpus.windows import Windows
-from tiltyard.data.rows.layouts import Dropped
+from tiltyard.data.rows.layouts import ReadReport
 from tiltyard.data.settings import ReadSettings
 
 TOKENIZER = tiny.make_tokenizer(None)
@@ -45,7 +45,7 @@ def test_passages_lose_nothing_and_stay_short(tmp_path_factory, text):
     path.write_text("x" + text)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(passages, "_PASSAGE_CHARS", 8)
-        pieces = [passage.text for passage in read_passages(path, ReadSettings(), Dropped())]
+        pieces = [passage.text for passage in read_passages(path, ReadSettings(), ReadReport())]
     assert "".join(pieces) == "x" + text
     assert max(map(len, pieces)) <= 16
 

@@ -19,10 +19,10 @@ from tiltyard.data.corpus.passages import Passage
 from tiltyard.data.corpus.windows import encode
 from tiltyard.data.files import frames, json_files, records, sheets
 from tiltyard.data.rendering import batch_tokenizer
-from tiltyard.data.rendering.encoder_renderer import PlainRenderer
+from tiltyard.data.rendering.encoder_renderer import EncoderRenderer
 from tiltyard.data.rendering.examples import fit_any, render_rows
 from tiltyard.data.rendering.renderer import Renderer
-from tiltyard.data.rows.layouts import Dropped, read_rows
+from tiltyard.data.rows.layouts import ReadReport, read_rows
 from tiltyard.data.settings import ReadSettings, RenderSettings
 
 LONG = "the sum of one " * 200_000
@@ -30,7 +30,7 @@ ASK, SAY = {"role": "user", "content": "Say yes."}, {"role": "assistant", "conte
 
 
 def read(source, dropped=None, **options):
-    return read_rows(source, ReadSettings(**options), dropped or Dropped())
+    return read_rows(source, ReadSettings(**options), dropped or ReadReport())
 
 
 @pytest.fixture
@@ -60,7 +60,7 @@ def tokenizer(monkeypatch):
     ids=["prompt", "answer", "pair", "pair of texts"],
 )
 def test_a_row_that_cannot_fit_is_counted_without_being_tokenised(tokenizer, record):
-    dropped = Dropped()
+    dropped = ReadReport()
     rows = read([record, {"messages": [ASK, SAY]}])
     examples = render_rows(rows, Renderer(tokenizer, RenderSettings()), 64, dropped, fit_any)
     assert [example.row for example in examples] == rows[1:]
@@ -78,7 +78,7 @@ def test_turns_before_an_enormous_one_are_kept_and_an_enormous_prompt_overflows(
 
 
 def test_an_encoder_tokenises_only_the_start_of_a_text(tokenizer):
-    renderer = PlainRenderer(tokenizer, 32)
+    renderer = EncoderRenderer(tokenizer, 32)
     assert renderer.prompt([ASK | {"content": LONG}]) == tokenizer.encode(LONG[:1000])[:32]
 
 
@@ -88,7 +88,7 @@ def test_a_text_in_pieces_has_the_tokens_of_the_whole(monkeypatch):
     tokenizer = tiny.make_tokenizer()
     text = "".join(random.Random(0).choices(["the", " sum", " answer", "'s", "\n\n", "  ", "?", "é", "12"], k=20_000))
     whole = tokenizer.encode(text, add_special_tokens=False)
-    assert batch_tokenizer.Encoder(tokenizer)(text) == whole
+    assert batch_tokenizer.BatchTokenizer(tokenizer)(text) == whole
     assert [token for part in encode([Passage(text)], tokenizer) for token in part][1:-1] == whole
 
 
@@ -161,7 +161,7 @@ def test_a_file_that_inflates_gives_the_row_limits_error_without_holding_the_row
 @pytest.mark.parametrize("name", ["a.jsonl.gz", "first.jsonl.gz", "a.txt.gz"])
 def test_an_enormous_line_can_be_skipped(tmp_path, small_limits, name):
     write_inflating(tmp_path / name, "a" * 2**20)
-    dropped = Dropped()
+    dropped = ReadReport()
     assert [row.text for row in read(tmp_path / name, dropped, skip_bad_rows=True)] == ["a"]
     assert dropped.counts.total() == 1
 
@@ -181,9 +181,9 @@ def test_json_that_is_longer_than_a_block_reads_as_it_does_whole(monkeypatch, wr
 @pytest.mark.parametrize("command", ["predict", "loss", "preference", "reward"])
 def test_no_command_tokenises_an_enormous_row_whole(llama, tmp_path, monkeypatch, command):
     given = []
-    original = batch_tokenizer.Encoder._at_once
+    original = batch_tokenizer.BatchTokenizer._at_once
     monkeypatch.setattr(
-        batch_tokenizer.Encoder, "_at_once", lambda self, text: given.append(len(text)) or original(self, text)
+        batch_tokenizer.BatchTokenizer, "_at_once", lambda self, text: given.append(len(text)) or original(self, text)
     )
     pairs = [{"prompt": row["prompt"], "chosen": row["answer"], "rejected": "no"} for row in tiny.sums(4)]
     pairs.append({"prompt": LONG * 4, "chosen": LONG[:99], "rejected": "no"})

@@ -14,7 +14,7 @@ from tiltyard import TiltyardError
 from tiltyard.data.files.json_files import read_json
 from tiltyard.data.files.sources import for_eval
 from tiltyard.data.files.tables import read_delimited
-from tiltyard.data.rows.layouts import Dropped, read_rows
+from tiltyard.data.rows.layouts import ReadReport, read_rows
 from tiltyard.data.settings import ReadSettings
 
 PAIRS = [("Café, or tea; “which”?", "007"), ('Say "hi"\ntwice', "NA"), ("Price?", "2.50")]
@@ -29,7 +29,7 @@ def table(delimiter=",", header=("prompt", "answer"), pairs=PAIRS):
 
 
 def read(source, dropped=None, **options):
-    rows = read_rows(source, ReadSettings(**options), dropped or Dropped())
+    rows = read_rows(source, ReadSettings(**options), dropped or ReadReport())
     return [row.text or tuple(message["content"] for message in row.messages) for row in rows]
 
 
@@ -223,7 +223,7 @@ def test_a_broken_file_names_its_line_and_cause(tmp_path, name, text, message):
 
 def test_skipped_rows_are_counted(tmp_path):
     (tmp_path / "a.jsonl").write_text("{oops\n" + LINES + "7\n")
-    assert read(tmp_path / "a.jsonl", dropped := Dropped(), skip_bad_rows=True) == PAIRS
+    assert read(tmp_path / "a.jsonl", dropped := ReadReport(), skip_bad_rows=True) == PAIRS
     assert dropped.counts.total() == 2
 
 

@@ -6,14 +6,14 @@ import tiny
 import tiltyard
 from tiltyard.cli.main import main
 from tiltyard.data.rows.holdout import holdout_size, set_aside
-from tiltyard.data.rows.layouts import Dropped, read_rows
+from tiltyard.data.rows.layouts import ReadReport, read_rows
 from tiltyard.data.settings import ReadSettings
 
 ASK, SAY = {"role": "user", "content": "Q\n\nC"}, {"role": "assistant", "content": "A"}
 
 
 def read(*records, **options):
-    return read_rows(list(records), ReadSettings(**options), Dropped())
+    return read_rows(list(records), ReadSettings(**options), ReadReport())
 
 
 @pytest.mark.parametrize(
@@ -88,7 +88,7 @@ def test_real_files_read_with_no_flags(shared, llama, name, rows):
 
 
 def test_dolly_reads_with_no_flags(shared):
-    rows = read_rows(shared / "dolly/dolly.jsonl.gz", ReadSettings(), Dropped())
+    rows = read_rows(shared / "dolly/dolly.jsonl.gz", ReadSettings(), ReadReport())
     assert len(rows) == 15_000
     assert all(
         row.prompt[0]["content"].endswith(row.fields["context"].strip() and row.fields["context"]) for row in rows

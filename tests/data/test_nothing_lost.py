@@ -9,7 +9,7 @@ import tiny
 from tiltyard import TiltyardError
 from tiltyard.data.rendering.renderer import Renderer
 from tiltyard.data.rows.holdout import set_aside
-from tiltyard.data.rows.layouts import Dropped, read_rows
+from tiltyard.data.rows.layouts import ReadReport, read_rows
 from tiltyard.data.settings import ReadSettings, RenderSettings
 
 ASK, SAY = {"role": "user", "content": "It's 2 and 3?"}, {"role": "assistant", "content": "five"}
@@ -19,7 +19,7 @@ TOKENIZER = tiny.make_tokenizer()
 
 
 def read(source):
-    return read_rows(source, ReadSettings(), Dropped())
+    return read_rows(source, ReadSettings(), ReadReport())
 
 
 def tokens(source, template=None, **options):

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from tiltyard import TiltyardError
 from tiltyard.data.rendering.examples import fit_pair, fit_row, uses_tools
 from tiltyard.data.rendering.renderer import Renderer
-from tiltyard.data.rows.layouts import Dropped, read_rows, stream_rows
+from tiltyard.data.rows.layouts import ReadReport, read_rows, stream_rows
 from tiltyard.data.rows.row import Row
 from tiltyard.data.settings import ReadSettings, RenderSettings
 
@@ -47,7 +47,7 @@ def chat(turns):
 
 
 def read(source):
-    return [row.messages for row in read_rows(source, ReadSettings(), Dropped())]
+    return [row.messages for row in read_rows(source, ReadSettings(), ReadReport())]
 
 
 def answers(branches):
@@ -165,7 +165,7 @@ COLUMNS = "messages prompt input answer text chosen rejected system history tool
 @settings(max_examples=300)
 @given(st.dictionaries(st.sampled_from(COLUMNS.split()), VALUES, min_size=1, max_size=3))
 def test_any_record_is_rendered_counted_or_refused_in_words(record):
-    dropped = Dropped()
+    dropped = ReadReport()
     rows = list(stream_rows([record], ReadSettings(skip_bad_rows=True), dropped))
     assert len(rows) + dropped.counts.total() == 1
     for row in rows:

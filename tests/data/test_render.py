@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from tiltyard import TiltyardError
 from tiltyard.data.rendering.examples import fit_row, render_rows, require_examples
 from tiltyard.data.rendering.renderer import Renderer
-from tiltyard.data.rows.layouts import Dropped
+from tiltyard.data.rows.layouts import ReadReport
 from tiltyard.data.rows.row import Row
 from tiltyard.data.settings import RenderSettings
 
@@ -79,7 +79,7 @@ def test_reasoning_survives_templates_that_remove_it():
 
 def test_rows_that_do_not_fit_are_counted_and_none_left_is_an_error():
     rows = [chat("x" * 50, "a"), chat("q", " "), chat("q"), chat("", "a"), chat("q", "a", "x" * 50, "b")]
-    (example,) = render_rows(rows, CHATML, 30, dropped := Dropped())
+    (example,) = render_rows(rows, CHATML, 30, dropped := ReadReport())
     assert dropped.counts == {"longer than 30 tokens": 1, "with nothing to train": 2, "with an empty prompt": 1}
     assert example.shortened
     assert example.branches[0].ids.tolist() == CHATML.branches(chat("q", "a"))[0].ids.tolist()

@@ -13,7 +13,7 @@ from openpyxl.chart import BarChart, Reference
 from pyarrow import parquet
 
 from tiltyard import TiltyardError
-from tiltyard.data.rows.layouts import Dropped, read_rows
+from tiltyard.data.rows.layouts import ReadReport, read_rows
 from tiltyard.data.settings import ReadSettings
 
 PAIRS = [("Tea?", "yes"), ("Café?", "no"), ("Milk?", "a little")]
@@ -21,7 +21,7 @@ FRAME = pd.DataFrame(PAIRS, columns=["prompt", "answer"])
 
 
 def read(source, dropped=None, **options):
-    rows = read_rows(source, ReadSettings(**options), dropped or Dropped())
+    rows = read_rows(source, ReadSettings(**options), dropped or ReadReport())
     return [row.text or tuple(message["content"] for message in row.messages) for row in rows]
 
 
@@ -65,7 +65,7 @@ def test_the_nulls_that_arrow_adds_to_calls_and_schemas_are_left_out(tmp_path):
         return {"messages": said, "tools": [schema]}
 
     def seen(source):
-        return [(one.messages, one.tools) for one in read_rows(source, ReadSettings(), Dropped())]
+        return [(one.messages, one.tools) for one in read_rows(source, ReadSettings(), ReadReport())]
 
     rows = [row("lock", "door"), row("brew", "bean")]
     parquet.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
@@ -122,7 +122,7 @@ def test_hidden_sheets_and_notes_are_counted_and_charts_ignored(tmp_path):
     (chart := BarChart()).add_data(Reference(book["Rows"], 2, 1, 2, 3))
     book.create_chartsheet().add_chart(chart)
     book.save(tmp_path / "a.xlsx")
-    assert read(tmp_path / "a.xlsx", dropped := Dropped()) == PAIRS
+    assert read(tmp_path / "a.xlsx", dropped := ReadReport()) == PAIRS
     assert dropped.counts == {"in a sheet that is hidden": 2, "in a sheet that is not part of the table": 2}
 
 

@@ -13,10 +13,10 @@ from tiltyard.engine.tree import Segment, build_tree
 def test_the_gpus_mask_is_the_tree_and_skips_only_empty_blocks(monkeypatch):
     tree = build_tree([branch.ids for seed in range(3) for branch in tiny.forest(seed, 200)])
     mask, size = flex.block_mask(tree.segments, torch.device("cpu")), len(tree.tokens)
-    sees = torch.eye(mask.shape[-1])
+    accepts_images = torch.eye(mask.shape[-1])
     for path in map(torch.tensor, tree.paths):
-        sees[path[:, None], path] = torch.ones(len(path), len(path)).tril()
-    blocks = torch.nn.functional.max_pool2d(sees[None, None], flex.BLOCK)
+        accepts_images[path[:, None], path] = torch.ones(len(path), len(path)).tril()
+    blocks = torch.nn.functional.max_pool2d(accepts_images[None, None], flex.BLOCK)
     assert mask.to_dense().tolist() == blocks.tolist() and blocks.mean() < 0.5
     monkeypatch.setattr(flex, "_kernel", lambda: flex.flex_attention)  # Not compiled, which takes a minute.
     q, k, v = (torch.randn(1, heads, size, 16) for heads in (4, 2, 2))

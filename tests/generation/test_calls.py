@@ -6,7 +6,7 @@ import pytest
 
 from tiltyard.contestants.calls import Call, as_message, read_calls
 from tiltyard.data.rows.row import Row
-from tiltyard.scoring.tool_calls import call_parts, right_calls
+from tiltyard.scoring.tool_calls import call_subscores, expected_calls
 
 
 def tool(**properties):
@@ -41,7 +41,7 @@ def test_an_argument_in_xml_has_the_type_that_its_tool_declares(schema, text, va
     assert json.dumps(call["function"]["arguments"]) == json.dumps({"x": value})
     reference = {"role": "assistant", "content": "", "tool_calls": [{"function": call["function"]}]}
     row = Row(messages=[{"role": "user", "content": "q"}, reference], tools=tool(x=schema))
-    assert min(call_parts(answer, row).values()) == 1
+    assert min(call_subscores(answer, row).values()) == 1
 
 
 @pytest.mark.parametrize(
@@ -57,8 +57,8 @@ def test_an_argument_in_xml_has_the_type_that_its_tool_declares(schema, text, va
 )
 def test_json_with_a_name_in_it_is_no_call(words):
     row = Row(messages=[{"role": "user", "content": "q"}, {"role": "assistant", "content": words}], tools=TOOLS)
-    assert right_calls(row) == []
-    assert call_parts(words, row) == {"calling": 1}
+    assert expected_calls(row) == []
+    assert call_subscores(words, row) == {"calling": 1}
 
 
 @pytest.mark.parametrize(

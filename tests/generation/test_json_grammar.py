@@ -9,7 +9,7 @@ import pytest
 import tiny
 
 from tiltyard import TiltyardError
-from tiltyard.contestants.grammar.masker import Guide
+from tiltyard.contestants.grammar.masker import TokenMasker
 from tiltyard.contestants.grammar.rules import answer_rules, tool_rules
 from tiltyard.data.rendering.renderer import Renderer
 from tiltyard.data.rows.row import Row
@@ -38,9 +38,9 @@ SCHEMAS = {
 
 
 @pytest.fixture(scope="module")
-def guide():
+def masker():
     renderer = Renderer(tiny.make_tokenizer(), RenderSettings(), uses_tools=True)
-    return Guide(renderer, len(renderer.tokenizer), keeps_order=lambda _: False)
+    return TokenMasker(renderer, len(renderer.tokenizer), keeps_order=lambda _: False)
 
 
 def accepts(guide, mask, text):
@@ -159,7 +159,7 @@ def test_a_tool_whose_schema_is_broken_is_named(guide):
 @pytest.mark.parametrize("special", [(), ("<tool_call>", "</tool_call>")])
 def test_the_number_of_calls_is_bound_as_asked(special):
     renderer = Renderer(tiny.make_tokenizer(special=special), RenderSettings(), uses_tools=True)
-    guide = Guide(renderer, len(renderer.tokenizer))
+    guide = TokenMasker(renderer, len(renderer.tokenizer))
     rules = tool_rules([{"function": {"name": "f"}}])
     answers = {"words": "No.", "record": '{"x": 1}', "one": call("f", {}), "two": f"{call('f', {})}\n{call('f', {})}"}
 
@@ -199,7 +199,7 @@ def test_calls_are_allowed_as_the_models_own_template_writes_them(calls, is_json
     template = "{{ tools }}{% for m in messages %}<|im_start|>{{ m.role }}\n" + body + "<|im_end|>{% endfor %}"
     template += "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
     renderer = Renderer(tiny.make_tokenizer(template), RenderSettings(), uses_tools=True)
-    guide = Guide(renderer, len(renderer.tokenizer))
+    guide = TokenMasker(renderer, len(renderer.tokenizer))
     assert (guide.call_format is not None) == is_json
     rules = tool_rules([{"function": {"name": "f", "parameters": POINT}}])
     if is_json:

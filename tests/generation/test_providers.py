@@ -13,7 +13,7 @@ from tiltyard.contestants.endpoints.judge_client import Call, Client
 from tiltyard.contestants.endpoints.settings import EndpointSettings
 from tiltyard.contestants.settings import AnswerSettings
 from tiltyard.data.rows.messages import conversation
-from tiltyard.data.rows.row import as_prompt, spoken
+from tiltyard.data.rows.row import as_prompt, message_text
 
 pytest.importorskip("openai")
 
@@ -40,7 +40,7 @@ def called(arguments, ending="tool_calls"):
 
 
 def written(arguments):
-    return spoken({"content": "", "tool_calls": [{"function": {"name": "find", "arguments": arguments}}]})
+    return message_text({"content": "", "tool_calls": [{"function": {"name": "find", "arguments": arguments}}]})
 
 
 THOUGHT = {"type": "thinking", "thinking": [{"type": "text", "text": "Hm."}]}

@@ -10,14 +10,14 @@ from pydantic import BaseModel
 
 import tiltyard
 from tiltyard import TiltyardError
-from tiltyard.contestants.grammar.masker import Guide
+from tiltyard.contestants.grammar.masker import TokenMasker
 from tiltyard.core.storage import read_log
 from tiltyard.data.answers.schema import Checker, read_schema
 from tiltyard.data.rendering.renderer import Renderer
 from tiltyard.data.rows.row import Row
 from tiltyard.data.settings import RenderSettings
 from tiltyard.scoring.json_metrics import fields
-from tiltyard.scoring.tool_calls import call_parts, right_calls
+from tiltyard.scoring.tool_calls import call_subscores, expected_calls
 from tiltyard.targets.structured import Json, ToolCalls
 
 
@@ -73,7 +73,7 @@ def test_a_schema_is_saved_with_the_model_and_binds_both_sides(llama, tmp_path):
 def test_a_training_answer_is_respelt_as_decoding_will_write_it():
     spelt = Checker(SCHEMA).spelt('{"to":{"near":true,"city":"Caf\\u00e9"},\n"size":1}')
     assert spelt == '{"size": 1, "to": {"city": "Café", "near": true}}'
-    assert follows(Guide(renderer := Renderer(tiny.make_tokenizer(), RenderSettings()), 320), renderer, spelt, [])
+    assert follows(TokenMasker(renderer := Renderer(tiny.make_tokenizer(), RenderSettings()), 320), renderer, spelt, [])
 
 
 def follows(guide, renderer, text, tools=TOOLS):
@@ -87,7 +87,7 @@ def follows(guide, renderer, text, tools=TOOLS):
 @pytest.mark.parametrize("special", [(), ("<tool_call>", "</tool_call>")])
 def test_a_rows_tools_bind_its_calls_and_leave_its_words_free(special):
     renderer = Renderer(tiny.make_tokenizer(special=special), RenderSettings(), uses_tools=True)
-    guide = Guide(renderer, len(renderer.tokenizer))
+    guide = TokenMasker(renderer, len(renderer.tokenizer))
     for text in ("No tool fits <this>.", call(to=1), f"I will.\n{call(to=1.5, why=[1])}\n{call('math.cut', to=2)}"):
         assert follows(guide, renderer, text), text
     for text in (call("other", to=1), call(), call(to="1"), call(to=1, more=2), call(to=1)[:-5], "<tool_call>"):
@@ -162,11 +162,11 @@ BOTH = f"{call(to=1)}\n{call(to=2)}"
     ],
 )
 def test_calls_match_in_any_order_with_a_figure_for_calling_name_and_arguments(answer, reference, parts):
-    assert list(call_parts(answer, asked(reference)).values()) == parts
+    assert list(call_subscores(answer, asked(reference)).values()) == parts
 
 
 def test_a_row_with_no_reference_is_not_taken_for_no_call():
-    assert right_calls(Row(messages=[{"role": "user", "content": "q"}], tools=TOOLS)) is None
+    assert expected_calls(Row(messages=[{"role": "user", "content": "q"}], tools=TOOLS)) is None
 
 
 def first_accepted(value):
@@ -190,5 +190,5 @@ def test_on_bfcl_an_accepted_call_is_right_and_a_spoilt_one_is_not(shared, tmp_p
     assert (result.challenger, result.king) == (1, 0) and result.n > 0.9 * len(rows)
     assert result.figures["king"] == ({"calling": 1, "name": 1, "arguments": 0} if truths else {"calling": 0})
     renderer = Renderer(tiny.make_tokenizer(), RenderSettings(), uses_tools=True)
-    guide = Guide(renderer, len(renderer.tokenizer))
+    guide = TokenMasker(renderer, len(renderer.tokenizer))
     assert all(follows(guide, renderer, "No.", [{"function": one} for one in row["function"]]) for row in rows)

@@ -13,7 +13,7 @@ from trl.experimental.gkd import GKDTrainer
 import tiltyard
 from tiltyard import TiltyardError
 from tiltyard.core.storage import read_log, read_record
-from tiltyard.data.rows.layouts import Dropped, read_rows
+from tiltyard.data.rows.layouts import ReadReport, read_rows
 from tiltyard.data.settings import ReadSettings
 from tiltyard.methods.distilling.divergence import divergence
 
@@ -182,7 +182,7 @@ def test_a_request_log_is_ordinary_data():
         {"request": request, "response": cut},
         {"request": request, "response": {"error": {"message": "Busy."}}},
     ]
-    rows = read_rows(log, ReadSettings(), dropped := Dropped())
+    rows = read_rows(log, ReadSettings(), dropped := ReadReport())
     assert [row.messages for row in rows] == [[*request["messages"], {"role": "assistant", "content": "A"}]] * 4
     assert (dropped.counts.total(), rows[0].fields) == (2, log[0])
 

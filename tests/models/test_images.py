@@ -20,8 +20,8 @@ from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 
 import tiltyard
 from tiltyard.core.storage import read_log, read_record
-from tiltyard.data.images.image_ref import Picture
-from tiltyard.data.rows.layouts import Dropped, read_rows
+from tiltyard.data.images.image_ref import ImageRef
+from tiltyard.data.rows.layouts import ReadReport, read_rows
 from tiltyard.data.settings import ReadSettings
 from tiltyard.models.vision import without_video
 
@@ -171,7 +171,7 @@ def test_a_recipe_sees_that_an_image_has_changed(viewer, tmp_path):
 
 
 def read(source, **settings):
-    return read_rows(source, ReadSettings(**settings), Dropped(), sees=True)
+    return read_rows(source, ReadSettings(**settings), ReadReport(), accepts_images=True)
 
 
 def test_every_layout_gives_one_row(tmp_path):
@@ -201,7 +201,7 @@ def test_files_read_as_a_viewer_shows_them():
     image, exif = drawn(0), Image.Exif()
     exif[0x0112] = 6
     turned = encoded(image.transpose(Image.Transpose.ROTATE_90), exif=exif)
-    assert Picture.read(turned) == Picture.read(encoded(image))
+    assert ImageRef.read(turned) == ImageRef.read(encoded(image))
     tagged = {"icc_profile": ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()}
     for content, colour in [
         (encoded(Image.new("L", (8, 8), 90)), (90, 90, 90)),
@@ -211,7 +211,7 @@ def test_files_read_as_a_viewer_shows_them():
         (encoded(Image.new("RGBA", (8, 8), (255, 0, 0, 128)), **tagged), (255, 127, 127)),
         (encoded(Image.new("P", (8, 8)), "gif", transparency=0), (255, 255, 255)),
     ]:
-        assert Picture.read(content).open().getpixel((3, 3)) == pytest.approx(colour, abs=2)
+        assert ImageRef.read(content).open().getpixel((3, 3)) == pytest.approx(colour, abs=2)
 
 
 def test_a_bad_image_is_a_broken_row_and_a_text_model_is_shown_none(llama, tmp_path):
@@ -241,4 +241,4 @@ def test_a_url_is_fetched_only_when_asked(tmp_path):
         with pytest.raises(tiltyard.TiltyardError, match="--fetch-images"):
             read(rows)
         Thread(target=server.handle_request).start()
-        assert read(rows, fetch_images=True)[0].messages[0]["images"] == [Picture.read(tmp_path / "a.png")]
+        assert read(rows, fetch_images=True)[0].messages[0]["images"] == [ImageRef.read(tmp_path / "a.png")]

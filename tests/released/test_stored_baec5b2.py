@@ -13,7 +13,7 @@ import tiltyard
 from tiltyard import chess
 from tiltyard.chess.data.teacher import Teacher
 from tiltyard.core.storage import read_log
-from tiltyard.data.rows.layouts import Dropped, read_rows
+from tiltyard.data.rows.layouts import ReadReport, read_rows
 from tiltyard.data.settings import ReadSettings
 from tiltyard.serving.server import opened
 from tiltyard.serving.settings import ServeSettings
@@ -80,7 +80,7 @@ def test_a_search_keeps_its_trials_and_its_winner(capsys):
 def test_a_servers_log_is_data_and_is_served_on():
     with opened(ServeSettings.parse({"model": "encoder", "port": 0, "log": "requests.jsonl", "cpu": True})):
         assert Path("requests.jsonl").read_bytes() == (FIXTURE / "requests.jsonl").read_bytes()
-    rows = read_rows("requests.jsonl", ReadSettings(), Dropped())
+    rows = read_rows("requests.jsonl", ReadSettings(), ReadReport())
     assert [[row.prompt[-1]["content"], row.answer] for row in rows] == EXPECTED["served"]
 
 

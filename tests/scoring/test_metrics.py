@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tiltyard.contestants.contestant import Answer
-from tiltyard.data.rows.layouts import Dropped, read_rows
+from tiltyard.data.rows.layouts import ReadReport, read_rows
 from tiltyard.data.settings import ReadSettings
 from tiltyard.scoring.numbers import final_number
 from tiltyard.scoring.resolve import find_scorer
@@ -18,7 +18,7 @@ WORDS, SUMS = ("exact", "contains", "f1"), ("number", "math", "correctness")
 
 
 def score(name, reply, reference):
-    [row] = read_rows([{"prompt": "Well?", "answer": reference}], ReadSettings(), Dropped())
+    [row] = read_rows([{"prompt": "Well?", "answer": reference}], ReadSettings(), ReadReport())
     scorer = find_scorer(name, 9)
     assert scorer.usable(row)
     return scorer.score([SimpleNamespace(row=row, answers=[Answer(0, reply)])])[0] or 0

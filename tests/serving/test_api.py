@@ -30,7 +30,7 @@ from tiltyard.contestants.resolve import open_contestant
 from tiltyard.contestants.settings import AnswerSettings
 from tiltyard.core.storage import read_log
 from tiltyard.data.images.image_ref import data_url
-from tiltyard.data.rows.layouts import Dropped, read_rows
+from tiltyard.data.rows.layouts import ReadReport, read_rows
 from tiltyard.data.settings import ReadSettings
 from tiltyard.engine.model import LanguageModel
 from tiltyard.engine.sampling.sampler import Sampler
@@ -221,7 +221,7 @@ def test_an_unsure_request_goes_to_the_fallback_and_the_reply_says_so(served, cl
         assert [[one["content"] for one in request["messages"]] for request in big.requests] == [["Label it.", "?"]] * 2
         big.reply = lambda _: Raw(500)
         assert ask(client, "?").answered_by == "model"
-    rows = read_rows(tmp_path / "log.jsonl", ReadSettings(), Dropped())
+    rows = read_rows(tmp_path / "log.jsonl", ReadSettings(), ReadReport())
     assert [(row.prompt[0]["content"], row.answer) for row in rows[:2]] == [(texts[0], "say"), ("?", "say_yes")]
 
 

@@ -13,7 +13,7 @@ from openai.types.chat import completion_create_params as chat_create_params
 from transformers import AutoModelForCausalLM, AutoTokenizer, BertForSequenceClassification
 
 from tiltyard.serving import choices
-from tiltyard.serving.requests import Refusal, read_request
+from tiltyard.serving.requests import ApiError, read_request
 
 ROUNDS = 60
 MESSAGES = [{"role": "user", "content": "What is 1 and 1?"}]
@@ -50,7 +50,7 @@ def with_schema(schema, **more):
 
 
 def refusal(**fields):
-    with pytest.raises(Refusal) as caught:
+    with pytest.raises(ApiError) as caught:
         read_request(json.dumps({"messages": MESSAGES} | fields).encode(), chat=True)
     assert caught.value.status == 400
     return caught.value.body["error"]
@@ -296,5 +296,5 @@ def test_any_request_gets_json_with_a_200_or_a_400_and_the_next_is_answered(serv
 
 
 def test_a_role_that_is_no_text_is_refused():
-    with pytest.raises(Refusal, match="has the role"):
+    with pytest.raises(ApiError, match="has the role"):
         read_request(b'{"messages": [{"role": ["user"], "content": "Hi"}]}', chat=True)

@@ -19,7 +19,7 @@ from serving.wire import QUESTION, chat, exchange, health, strict_loads
 
 from tiltyard.core.storage import read_log
 from tiltyard.data.images.image_ref import as_bytes, data_url
-from tiltyard.data.rows.layouts import Dropped, read_rows
+from tiltyard.data.rows.layouts import ReadReport, read_rows
 from tiltyard.data.settings import ReadSettings
 from tiltyard.serving.choices import Writer
 
@@ -125,7 +125,7 @@ def test_the_fallback_and_the_log_see_a_chat_and_its_calls_come_back_as_items(se
         ("tool", "ok"),
     ]
     assert [call["function"] for call in sent["messages"][1]["tool_calls"]] == [call["function"] for call in calls]
-    assert read_rows(tmp_path / "log.jsonl", ReadSettings(), Dropped())[-1].answer == "Done."
+    assert read_rows(tmp_path / "log.jsonl", ReadSettings(), ReadReport())[-1].answer == "Done."
 
 
 def test_an_encoder_gives_its_label_and_confidence(served, ticket_encoder):

@@ -13,8 +13,8 @@ from tiltyard.engine.sampling.sampler import Sampler, complete
 from tiltyard.serving import label_batches, scheduler
 from tiltyard.serving.choices import Writer
 from tiltyard.serving.label_batches import LabelBatcher
-from tiltyard.serving.pending import Ticket
-from tiltyard.serving.requests import Refusal, read_request
+from tiltyard.serving.pending import PendingRequest
+from tiltyard.serving.requests import ApiError, read_request
 from tiltyard.serving.scheduler import Scheduler
 
 # A random model may stop at any token. Under this schema, it writes until its token limit.
@@ -46,13 +46,13 @@ class Bench:
 
     def send(self, name, body):
         def emit(event):
-            if isinstance(event, Refusal):
+            if isinstance(event, ApiError):
                 self.ended.append(f"{name}: {event.status}")
             elif event.last:
                 self.ended.append(name)
                 self.choices[name, event.choice.index] = event.choice
 
-        ticket = Ticket(emit)
+        ticket = PendingRequest(emit)
         self.arriving.append(self.batcher.prepare(asking(body), ticket))
         return ticket
 
@@ -207,7 +207,7 @@ def test_a_large_request_for_labels_lets_a_small_one_pass_and_keeps_its_order(ti
 
 def test_an_enormous_text_is_refused_before_an_encoder_tokenises_it(ticket_encoder):
     bench = Bench(ticket_encoder)
-    with pytest.raises(Refusal, match="characters"):
+    with pytest.raises(ApiError, match="characters"):
         bench.send("enormous", chat_body("word " * 200_000))
     bench.send("long", chat_body("word " * 5_000))
     bench.finish()

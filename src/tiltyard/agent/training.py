@@ -22,7 +22,7 @@ from tiltyard.core.errors import TiltyardError
 from tiltyard.core.storage import read_record
 from tiltyard.data.rendering.renderer import Renderer
 from tiltyard.data.rows.holdout import holdout_size, split_groups
-from tiltyard.data.rows.layouts import Dropped
+from tiltyard.data.rows.layouts import ReadReport
 from tiltyard.data.settings import RenderSettings
 from tiltyard.engine.load import open_renderer, training_limit
 from tiltyard.methods.preference import settings as preference
@@ -199,7 +199,7 @@ def _read_fitted_rows(
 ) -> list[PackRow]:
     """Return the pack's rows, each with a `prompt` that is its prefix in at most `prompt_limit(row)` tokens."""
     window = ContextWindow(renderer, settings.load_profile())
-    dropped = Dropped()
+    dropped = ReadReport()
     rows = []
     for record in islice(read_pack(pack, "messages", *columns), _SMOKE_ROWS if settings.smoke else None):
         if prompt := window.fit(record.fields["messages"], prompt_limit(record.fields)):

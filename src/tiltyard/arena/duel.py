@@ -10,11 +10,11 @@ from tiltyard.arena.play import finished, logs_of, play
 from tiltyard.arena.result import DuelResult
 from tiltyard.arena.statistics.sequential import is_settled
 from tiltyard.arena.task import SIDES, Item, Side, Task
-from tiltyard.arena.verdict import NothingScored, Outcomes, Question, decide, fill_in_worst
+from tiltyard.arena.verdict import Hypothesis, NothingScored, Outcomes, decide, fill_in_worst
 from tiltyard.core import ranks, safe_files
 from tiltyard.core.console import counted, say, warn
 from tiltyard.core.errors import TiltyardError
-from tiltyard.core.filenames import DUEL, PICTURES, USAGE, present
+from tiltyard.core.filenames import DUEL, IMAGES, USAGE, present
 from tiltyard.core.hashing import digest
 from tiltyard.core.migrations.hashes import old_duel_hashes
 from tiltyard.core.settings import Settings
@@ -37,7 +37,7 @@ def run_duel(
     tolerance: float | None = None,
 ) -> DuelResult:
     """Outcomes already in `out` are reused. Those of another model or task are an error, unless `refresh` is set."""
-    question = Question(margin, tolerance, stop_early)
+    question = Hypothesis(margin, tolerance, stop_early)
     identities = {side: digest(task.identity(side), [item.identity for item in task.items]) for side in task.sides}
     for warning in warnings:
         warn(warning)
@@ -53,7 +53,7 @@ def run_duel(
         write_record(out / "duel.json", record)
         write_log(out / "items.jsonl", map(asdict, task.items))
         if task.pictures:
-            write_log(out / PICTURES, ({"mark": one, "url": one.as_url(_THUMBNAIL)} for one in task.pictures))
+            write_log(out / IMAGES, ({"mark": one, "url": one.as_url(_THUMBNAIL)} for one in task.pictures))
         played, outcomes = _play(task, out, question)
         result = decide(task, played, outcomes, question, out)
         result.figures, result.usage = figures(played, outcomes), ranks.on_main(lambda: usage(played, out, task.prices))
@@ -110,7 +110,7 @@ def _filled(log: Path) -> bool:
     return log.stat().st_size > 0
 
 
-def _play(task: Task, out: Path, question: Question) -> tuple[list[Item], Outcomes]:
+def _play(task: Task, out: Path, question: Hypothesis) -> tuple[list[Item], Outcomes]:
     """Every item or, stopping early, ever more of them in a fixed random order until the answer is known."""
     outcomes = {side: finished(side, out, task) for side in task.sides}
     for side in filter(outcomes.get, task.sides):

@@ -4,21 +4,21 @@ from collections.abc import Iterable
 
 from transformers.modeling_utils import load_state_dict
 
-from tiltyard.arena.sides import Seat
+from tiltyard.arena.sides import DuelSide
 from tiltyard.contestants.contestant import Contestant
 from tiltyard.contestants.language_model import LocalModel
 from tiltyard.core.errors import TiltyardError
 from tiltyard.data.rows.row import Row
 from tiltyard.models.lineage import Lineage
-from tiltyard.models.locate import Located, matching, weights_sample
+from tiltyard.models.locate import ModelRef, matching, weights_sample
 
 
-def source_of(contestant: Contestant) -> Located | None:
+def source_of(contestant: Contestant) -> ModelRef | None:
     source = getattr(contestant, "source", None)
-    return source if isinstance(source, Located) else None
+    return source if isinstance(source, ModelRef) else None
 
 
-def is_weakest(challenger: Seat, king: Seat, rows: Iterable[Row], began_as_king: bool, plays: bool) -> bool:
+def is_weakest(challenger: DuelSide, king: DuelSide, rows: Iterable[Row], began_as_king: bool, plays: bool) -> bool:
     """Whether the king is the challenger's starting model, with no instruction and no example."""
     ours, theirs = source_of(challenger.contestant), source_of(king.contestant)
     told = king.settings.system or king.shots or any(one["role"] == "system" for row in rows for one in row.messages)
@@ -30,7 +30,7 @@ def is_weakest(challenger: Seat, king: Seat, rows: Iterable[Row], began_as_king:
     return began_as_king or (bool(began) and began == weights_sample(theirs.folder))
 
 
-def broken_weights(model: Located) -> str | None:
+def broken_weights(model: ModelRef) -> str | None:
     """The files are read, since a fault that only some tokens reach passes every quick test."""
     for folder in dict.fromkeys([model.folder, model.weights.folder]):
         for file in matching(folder, ("*model*.safetensors",)) or matching(folder, ("*model*.bin",)):

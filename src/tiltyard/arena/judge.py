@@ -10,7 +10,7 @@ from pydantic import Field
 
 from tiltyard.arena.duel import run_duel
 from tiltyard.arena.play import read_outcomes
-from tiltyard.arena.prescored import Scored
+from tiltyard.arena.prescored import PrescoredTask
 from tiltyard.arena.result import DuelResult
 from tiltyard.arena.settings import JudgeSettings
 from tiltyard.arena.task import SIDES, UNREAD, Item, Outcome, Side
@@ -27,7 +27,7 @@ from tiltyard.contestants.endpoints.judge_client import (
 from tiltyard.contestants.thinking import after_thinking
 from tiltyard.core.console import counted, progress, say, warn
 from tiltyard.core.errors import TiltyardError
-from tiltyard.core.filenames import PICTURES
+from tiltyard.core.filenames import IMAGES
 from tiltyard.core.storage import read_log, read_record
 from tiltyard.data.files.records import open_text
 
@@ -82,7 +82,7 @@ def judge(run: str | Path, **options: Any) -> DuelResult | Plan:
     out = settings.out or folder / "judge"
     if (out / "duel.json").exists() and "judge_model" not in read_record(out / "duel.json")["settings"]:
         raise TiltyardError(f"{out} holds a duel that no judge scored. Use another --out.")
-    if (folder / PICTURES).exists():
+    if (folder / IMAGES).exists():
         warn("the judge is not shown the images, so it can only hold the answers to their references.")
     cases, client = _cases(folder, settings, pairwise), Client(settings, folder / "judge-cache")
     if settings.dry_run:
@@ -104,7 +104,7 @@ def judge(run: str | Path, **options: Any) -> DuelResult | Plan:
         )
     graded = [(_compared if pairwise else _graded)(case, one) for case, one in zip(cases, replies, strict=True)]
     outcomes = {side: [one[side] for one in graded] for side in SIDES}
-    task = Scored("win rate" if pairwise else "rubric grade", record, [one.item for one in cases], outcomes)
+    task = PrescoredTask("win rate" if pairwise else "rubric grade", record, [one.item for one in cases], outcomes)
     ungraded = [
         f"the judge could not grade {counted(len(errors), 'item')}, which counted against the challenger "
         f"(first: {error})."

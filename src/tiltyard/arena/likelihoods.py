@@ -9,11 +9,11 @@ from copy import copy
 from tiltyard.arena.task import Item, Outcome
 from tiltyard.arena.verdict import NothingScored
 from tiltyard.contestants.language_model import LocalModel
-from tiltyard.data.rendering.batch_tokenizer import PIECE_CHARS, Encoder
+from tiltyard.data.rendering.batch_tokenizer import PIECE_CHARS, BatchTokenizer
 from tiltyard.data.rendering.examples import Example, fit_marked, fit_pair, fit_row
 from tiltyard.data.rendering.renderer import Renderer
 from tiltyard.data.rows.feedback import is_good
-from tiltyard.data.rows.row import Row, spoken
+from tiltyard.data.rows.row import Row, message_text
 from tiltyard.engine.model import by_side
 
 LOSSY = "text lost by the tokenizer"
@@ -71,8 +71,8 @@ def balanced(items: Sequence[Item], rows: Mapping[str, Row], king: LocalModel, l
 
 def incomparable(metric: str, items: Sequence[Item], rows: Mapping[str, Row], *sides: Renderer) -> str | None:
     """Why a lead in a mean over tokens would prove nothing."""
-    texts = (text for row in rows.values() for text in [*_scored(row), *map(spoken, row.rejected or ())])
-    encoders = [Encoder(side.tokenizer) for side in sides]
+    texts = (text for row in rows.values() for text in [*_scored(row), *map(message_text, row.rejected or ())])
+    encoders = [BatchTokenizer(side.tokenizer) for side in sides]
     if any(len({len(encode(text[:PIECE_CHARS])) for encode in encoders}) > 1 for text in texts):
         return f"{metric} is a mean over tokens, and the sides cut answers into different ones. Use another --metric."
     kinds = [{item.cluster for item in items if is_good(rows[item.id]) is kind} for kind in (True, False)]
@@ -83,13 +83,15 @@ def incomparable(metric: str, items: Sequence[Item], rows: Mapping[str, Row], *s
 
 def _scored(row: Row) -> list[str]:
     said = (row.messages[turn] for turn in row.turns)
-    return [row.text] if row.text is not None else [one.get("reasoning_content", "") + spoken(one) for one in said]
+    return (
+        [row.text] if row.text is not None else [one.get("reasoning_content", "") + message_text(one) for one in said]
+    )
 
 
 def losses(renderer: Renderer, row: Row) -> list[str]:
     """What comes back of each text that does not survive being tokenised. A decoder may add spaces."""
     found = []
-    for text in [*_scored(row), *map(spoken, row.rejected or ())]:
+    for text in [*_scored(row), *map(message_text, row.rejected or ())]:
         back = renderer.spell(renderer.tokenizer.encode(text, add_special_tokens=False, verbose=False))
         text, back = (unicodedata.normalize("NFC", one).strip() for one in (text, back))
         if len(back) < len(text) or "".join(back.split()) != "".join(text.split()):

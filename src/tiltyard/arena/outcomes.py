@@ -9,19 +9,19 @@ from tiltyard.contestants.contestant import NOT_LOGGED, Answer
 from tiltyard.contestants.thinking import after_thinking
 from tiltyard.data.answers.labels import label_key
 from tiltyard.data.rendering.renderer import Branch
-from tiltyard.data.rows.row import Row, spoken
+from tiltyard.data.rows.row import Row, message_text
 from tiltyard.environments.episodes import Episode
-from tiltyard.scoring.reading import stated
+from tiltyard.scoring.reading import final_answer
 from tiltyard.scoring.scorer import PartialSum, Scorer
 from tiltyard.targets.target import Target
 
 
-class Marker:
+class OutcomeScorer:
     def __init__(self, scorer: Scorer, rows: Sequence[Row], targets: Sequence[Target]) -> None:
         self.scorer = scorer
         self.targets = targets
         known = [*(row.answer for row in rows), *(label for target in targets for label in target.choices)]
-        self.labels = {label_key(stated(label)): label for label in known} if scorer.name == "label" else {}
+        self.labels = {label_key(final_answer(label)): label for label in known} if scorer.name == "label" else {}
 
     def outcome(self, name: str, episode: Episode, row: Row) -> Outcome:
         """`row` is the item, without the side's worked examples."""
@@ -30,7 +30,7 @@ class Marker:
             return found
         asked, own = episode.row.prompt[-1]["content"], "".join(one["content"] for one in row.prompt[-1:])
         opening = [{"role": "environment", "content": asked.removeprefix(own)}] * (asked != own)
-        said = "\n\n".join(f"[{one['role']}] {spoken(one)}" for one in [*opening, *episode.messages])
+        said = "\n\n".join(f"[{one['role']}] {message_text(one)}" for one in [*opening, *episode.messages])
         details = found.details | {"parts": episode.figures | found.details.get("parts", {})}
         details |= {"answer": found.output}
         return Outcome(
@@ -73,4 +73,4 @@ class Marker:
         return self.outcome(stored.id, episode, row)
 
     def _label(self, text: str) -> str | None:
-        return self.labels.get(label_key(stated(text)))
+        return self.labels.get(label_key(final_answer(text)))

@@ -31,7 +31,7 @@ def finished(side: Side, out: Path, task: Task | None = None) -> dict[str, Outco
         logs, joined = logs_of(side, out), out / f"{side}.jsonl"
         done = {one.id: one for log in logs for one in read_outcomes(log)}
         if task and done:
-            done = {one.id: _finite(side, one) for one in task.renewed(side, list(done.values()))}
+            done = {one.id: _finite(side, one) for one in task.reusable_outcomes(side, list(done.values()))}
         write_log(joined, map(asdict, done.values()))
         safe_files.remove(*set(logs) - {joined})
         return done

@@ -8,7 +8,7 @@ from tiltyard.arena.text import HINDRANCES
 from tiltyard.core.hashing import digest
 
 
-class Scored(Task):
+class PrescoredTask(Task):
     bounds = (0, 1)
 
     def __init__(

@@ -18,12 +18,12 @@ from tiltyard.contestants.settings import AnswerSettings
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import digest
 from tiltyard.core.text import read_small
-from tiltyard.data.rows.dedup import gist_keys, image_keys
-from tiltyard.data.rows.layouts import Dropped, read_rows
+from tiltyard.data.rows.dedup import image_keys, near_duplicate_keys
+from tiltyard.data.rows.layouts import ReadReport, read_rows
 from tiltyard.data.rows.row import Message, Row
 from tiltyard.data.settings import ReadSettings
 from tiltyard.environments.factory import Environments
-from tiltyard.models.locate import Located
+from tiltyard.models.locate import ModelRef
 from tiltyard.scoring.resolve import find_scorer
 from tiltyard.scoring.scorer import Scorer
 from tiltyard.targets.target import FREE_TEXT, Target
@@ -32,7 +32,7 @@ Scoring = TypeVar("Scoring", bound=ScoreSettings)
 
 
 @dataclass
-class Seat:
+class DuelSide:
     contestant: Contestant
     settings: AnswerSettings
     shots: Sequence[Row] = ()
@@ -54,7 +54,7 @@ class Seat:
 
 
 @dataclass
-class Table:
+class DuelSetup:
     """All that the sides of a duel share. `spare` holds rows that may serve as examples."""
 
     rows: list[Row]
@@ -73,11 +73,13 @@ class Table:
         self.slices = slice_names(self.rows, own.by) if own.by else []
         self.systems = {side: text_or_file(getattr(own, f"{side}_system", None), side) for side in (*SIDES, "teacher")}
         if own.shots_data is not None:
-            reading, sees = own.only(ReadSettings, split=None), any(map(image_keys, self.rows))
-            self.spare = read_rows(own.shots_data, reading, dropped := Dropped(quiet=True), sees=sees)
+            reading, accepts_images = own.only(ReadSettings, split=None), any(map(image_keys, self.rows))
+            self.spare = read_rows(
+                own.shots_data, reading, dropped := ReadReport(quiet=True), accepts_images=accepts_images
+            )
             dropped.report()
 
-    def seat(self, side: Side, name: str | Path | Located, **changes: Any) -> Seat:
+    def open_side(self, side: Side, name: str | Path | ModelRef, **changes: Any) -> DuelSide:
         system, shots = self.systems[side], self.shots(side)
         settings = self.settings.only(AnswerSettings, **{} if system is None else {"system": system}, **changes)
         contestant = open_contestant(name, side, settings, self.tools, self.target, shots)
@@ -93,7 +95,7 @@ class Table:
             raise TiltyardError(f"The {side}'s {contestant.kind} cannot play an environment. Name another {side}.")
         if isinstance(contestant, Logged):
             contestant.check(self.rows)
-        return Seat(contestant, settings, shots)
+        return DuelSide(contestant, settings, shots)
 
     def shots(self, side: Side) -> list[Row]:
         """The same for every item, and never one of them."""
@@ -111,7 +113,7 @@ class Table:
         """Every row that may be one. Labels take turns, so that few examples show many."""
         seen, kinds = {key for row in self.rows for key in _keys(row)}, defaultdict(list)
         target = self.target or FREE_TEXT
-        usable = target.normalised_rows((row for row in self.spare if row.turns), Dropped())
+        usable = target.normalised_rows((row for row in self.spare if row.turns), ReadReport())
         for row in sorted(usable, key=lambda row: digest(self.settings.seed, row.prompt_key)):
             if seen.isdisjoint(keys := _keys(row)):
                 seen |= keys
@@ -120,7 +122,7 @@ class Table:
 
 
 def _keys(row: Row) -> set[str]:
-    return {*gist_keys(row, False), *image_keys(row)}
+    return {*near_duplicate_keys(row, False), *image_keys(row)}
 
 
 def with_metric(settings: Scoring, suited: str | None) -> Scoring:

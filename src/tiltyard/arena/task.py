@@ -49,7 +49,7 @@ class Task(ABC):
     lower_is_better: bool = False
     bounds: tuple[float, float] | None = None
     """The lowest and highest score, where those are known."""
-    reaches: tuple[float, ...] = (0.0, 1.0)
+    assumed_range: tuple[float, ...] = (0.0, 1.0)
     """Without bounds, scores that are taken to be possible even if none was seen."""
     hindrances: Mapping[str, str] = {}
     """The flags of an outcome in which the king had no fair attempt, each with its remedy."""
@@ -89,7 +89,7 @@ class Task(ABC):
         """Return the plain values that a duel on text is hashed from. Other tasks have None."""
         return None
 
-    def renewed(self, side: Side, stored: list[Outcome]) -> list[Outcome]:
+    def reusable_outcomes(self, side: Side, stored: list[Outcome]) -> list[Outcome]:
         """Outcomes of an earlier attempt at this duel, as they count today. Any that is left out is played again."""
         return [outcome for outcome in stored if self.stands(outcome)]
 

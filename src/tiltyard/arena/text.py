@@ -9,10 +9,10 @@ from typing import Any
 from tiltyard.arena.duel import run_duel
 from tiltyard.arena.fairness import broken_weights, foreign_template, is_weakest, source_of
 from tiltyard.arena.likelihoods import balanced, incomparable, likelihoods, losses
-from tiltyard.arena.outcomes import Marker
+from tiltyard.arena.outcomes import OutcomeScorer
 from tiltyard.arena.result import DuelResult
 from tiltyard.arena.settings import DuelSettings
-from tiltyard.arena.sides import Seat, Table, find_metric, with_metric
+from tiltyard.arena.sides import DuelSetup, DuelSide, find_metric, with_metric
 from tiltyard.arena.task import (
     CUT_SHORT,
     FAILED,
@@ -28,17 +28,17 @@ from tiltyard.arena.task import (
 )
 from tiltyard.contestants.contestant import NOT_LOGGED
 from tiltyard.contestants.language_model import LocalModel
-from tiltyard.contestants.resolve import any_sees, trained_target
+from tiltyard.contestants.resolve import any_accepts_images, trained_target
 from tiltyard.core.errors import TiltyardError
-from tiltyard.core.filenames import PICTURES
+from tiltyard.core.filenames import IMAGES
 from tiltyard.core.hashing import digest
 from tiltyard.core.migrations.hashes import DuelInputs, SideInputs
 from tiltyard.core.migrations.records import was_checked_for_lost_text
 from tiltyard.data.rendering.examples import uses_tools
 from tiltyard.data.rendering.template import read_override
 from tiltyard.data.rows.dedup import group_keys, was_trained
-from tiltyard.data.rows.layouts import Dropped, read_rows
-from tiltyard.data.rows.row import Row, pictures_in, transcript
+from tiltyard.data.rows.layouts import ReadReport, read_rows
+from tiltyard.data.rows.row import Row, images_in, transcript
 from tiltyard.engine.probe import NotFinite
 from tiltyard.environments.episodes import OUT_OF_TURNS, TIMED_OUT
 from tiltyard.models.lineage import Lineage
@@ -73,19 +73,19 @@ def duel(challenger: str | Path, king: str | Path, data: Any, out: str | Path, *
 
 
 def duel_by(settings: DuelSettings, refresh: bool = False) -> DuelResult:
-    table, dropped = set_table(settings)
-    challenger, king = (table.seat(side, getattr(settings, side)) for side in SIDES)
+    table, dropped = build_setup(settings)
+    challenger, king = (table.open_side(side, getattr(settings, side)) for side in SIDES)
     warnings = [f"dropped {line}." for line in dropped.lines()]
     return TextTask(table, [challenger], king).run(
         settings.out, warnings, overwrite=settings.overwrite, refresh=refresh
     )
 
 
-def set_table(settings: DuelSettings, sees: bool = False) -> tuple[Table, Dropped]:
+def build_setup(settings: DuelSettings, accepts_images: bool = False) -> tuple[DuelSetup, ReadReport]:
     """Unless the settings say otherwise, both sides keep to the labels or the schema that either was saved with."""
     find_metric(settings)  # A misspelling should not wait for the data.
-    sees = sees or any_sees(settings.challenger, settings.king)
-    rows = read_rows(settings.data, settings, dropped := Dropped(), sees=sees)
+    accepts_images = accepts_images or any_accepts_images(settings.challenger, settings.king)
+    rows = read_rows(settings.data, settings, dropped := ReadReport(), accepts_images=accepts_images)
     target = requested_target(settings, rows)
     metric = target.metric if target else None
     if target is None:
@@ -96,18 +96,20 @@ def set_table(settings: DuelSettings, sees: bool = False) -> tuple[Table, Droppe
     settings = with_metric(settings, metric)
     scorer = find_metric(settings)
     rows = usable_rows(rows[: settings.limit], scorer, dropped)
-    return Table(rows, scorer, settings, uses_tools(rows), target), dropped
+    return DuelSetup(rows, scorer, settings, uses_tools(rows), target), dropped
 
 
 class TextTask(Task):
-    def __init__(self, table: Table, challengers: Sequence[Seat], king: Seat, began_as_king: bool = False) -> None:
+    def __init__(
+        self, table: DuelSetup, challengers: Sequence[DuelSide], king: DuelSide, began_as_king: bool = False
+    ) -> None:
         """Several `challengers` are trainings of one recipe."""
         settings, scorer = self.settings, self.scorer = table.settings, table.scorer
         ours = dict(zip(challenger_sides(len(challengers)), challengers, strict=True))
-        self.seats = {"challenger": challengers[0], "king": king} | ours
-        self.sides, self.names = list(self.seats), {side: self.seats[side].contestant.name for side in SIDES}
+        self.duel_sides = {"challenger": challengers[0], "king": king} | ours
+        self.sides, self.names = list(self.duel_sides), {side: self.duel_sides[side].contestant.name for side in SIDES}
         self.metric, self.lower_is_better, self.bounds = scorer.name, scorer.lower_is_better, scorer.bounds
-        self.reaches = self.reaches if scorer.score else ()
+        self.assumed_range = self.assumed_range if scorer.score else ()
         self.hindrances = {
             flag: fix for flag, fix in HINDRANCES.items() if flag not in _LIMITS or not settings.strict_length
         }
@@ -120,16 +122,16 @@ class TextTask(Task):
         self.rows = {name: table.rows[at] for name, at in places.items()}
         self.slices = {name: table.slices[at] for name, at in places.items() if table.slices}
         # Prompts that one side cannot tell apart are one item.
-        own_system = all(seat.settings.system is None for seat in self.seats.values())
-        self.environments, keys = table.environments, group_keys(table.rows, own_system, -1)
+        include_system = all(seat.settings.system is None for seat in self.duel_sides.values())
+        self.environments, keys = table.environments, group_keys(table.rows, include_system, -1)
         opened, tasks = self._opened(table.rows, keys)
         self._distinct_rows, self._forms = len(set(keys)), {name: opened[at] for name, at in places.items()}
         self.items = [
             Item(name, tasks[places[name]], transcript(row.prompt), row.answer) for name, row in self.rows.items()
         ]
-        self.pictures = [*dict.fromkeys(one for row in table.rows for one in pictures_in(row.prompt))]
-        self.writes = [PICTURES] * bool(self.pictures)
-        self.marker = Marker(scorer, table.rows, [seat.contestant.target for seat in self.seats.values()])
+        self.pictures = [*dict.fromkeys(one for row in table.rows for one in images_in(row.prompt))]
+        self.writes = [IMAGES] * bool(self.pictures)
+        self.marker = OutcomeScorer(scorer, table.rows, [seat.contestant.target for seat in self.duel_sides.values()])
         self.remarks = [_WEAKEST] * is_weakest(challengers[0], king, table.rows, began_as_king, bool(self.environments))
 
     def identity(self, side: Side) -> str:
@@ -152,7 +154,7 @@ class TextTask(Task):
     @cached_property
     def _inputs(self) -> DuelInputs:
         return DuelInputs(
-            sides={side: _side_inputs(seat) for side, seat in self.seats.items()},
+            sides={side: _side_inputs(seat) for side, seat in self.duel_sides.items()},
             uses_tools=self.tools,
             rows=[(row.content, row.fields) for row in self.rows.values()],
             prompt_keys=[row.prompt_key for row in self.rows.values()],
@@ -166,16 +168,16 @@ class TextTask(Task):
         own = self.settings
         options |= {"stop_early": own.stop_early, "tolerance": own.tolerance}
         # A user's function may load a model too, and train it.
-        alone = all(isinstance(seat.contestant, LocalModel) for seat in self.seats.values())
+        alone = all(isinstance(seat.contestant, LocalModel) for seat in self.duel_sides.values())
         try:
             with sharing_bases() if alone else nullcontext():
                 return run_duel(self, out, own, own.margin, [*warnings, *self._overlap()], **options)
         finally:
-            for seat in self.seats.values():
+            for seat in self.duel_sides.values():
                 seat.contestant.release()
 
     def play(self, side: Side, items: Sequence[Item]) -> Iterator[Outcome]:
-        seat = self.seats[side]
+        seat = self.duel_sides[side]
         contestant, rows = seat.contestant, {item.id: seat.asked(self.rows[item.id]) for item in items}
         try:
             if self.scorer.score:
@@ -186,7 +188,7 @@ class TextTask(Task):
                         self._spent[side, name] = episode.spent
                     yield self.marker.outcome(name, episode, self.rows[name])
             else:
-                king = self.seats["king"].contestant
+                king = self.duel_sides["king"].contestant
                 assert isinstance(contestant, LocalModel) and isinstance(king, LocalModel)
                 with contestant.model.in_step():
                     yield from likelihoods(contestant, rows, self.metric, king.renderer, self._weights)
@@ -201,10 +203,10 @@ class TextTask(Task):
     def spent(self, side: Side, item: str) -> dict[str, Any] | None:
         return self._spent.pop((side, item), None)
 
-    def renewed(self, side: Side, stored: list[Outcome]) -> list[Outcome]:
+    def reusable_outcomes(self, side: Side, stored: list[Outcome]) -> list[Outcome]:
         """Return the stored outcomes that still hold, scored afresh. A metric may read files that no hash covers."""
         if not self.scorer.score:
-            local = self.seats[side].contestant
+            local = self.duel_sides[side].contestant
             assert isinstance(local, LocalModel)
             return [
                 one
@@ -222,7 +224,7 @@ class TextTask(Task):
 
     @cached_property
     def _weights(self) -> dict[str, float]:
-        seat, own = self.seats["king"], self.settings
+        seat, own = self.duel_sides["king"], self.settings
         source = source_of(seat.contestant)
         if self.metric != "feedback" or not source or not isinstance(seat.contestant, LocalModel):
             return {}
@@ -231,12 +233,12 @@ class TextTask(Task):
 
     @cached_property
     def _unfairness(self) -> str | None:
-        king = self.seats["king"].contestant
+        king = self.duel_sides["king"].contestant
         if not (source := source_of(king)):
             return None
         if self.metric in ("preference", "feedback"):
             sides = (
-                seat.contestant.renderer for seat in self.seats.values() if isinstance(seat.contestant, LocalModel)
+                seat.contestant.renderer for seat in self.duel_sides.values() if isinstance(seat.contestant, LocalModel)
             )
             if reason := incomparable(self.metric, self.items, self.rows, *sides):
                 return reason
@@ -261,20 +263,23 @@ class TextTask(Task):
                 "that was trained in it has probably met them."
             )
         for side in SIDES:
-            source, own_system = source_of(self.seats[side].contestant), self.seats[side].settings.system is None
+            source, include_system = (
+                source_of(self.duel_sides[side].contestant),
+                self.duel_sides[side].settings.system is None,
+            )
             if source and (known := Lineage.of(source).prompts):
                 if known.intersection(self.scorer.reward_models):
                     yield f"the {side} was trained against this reward model, which flatters it. Read its answers."
                 seen = {
                     item.cluster
                     for item in self.items
-                    if any(was_trained(row, known, own_system) for row in self._forms[item.id])
+                    if any(was_trained(row, known, include_system) for row in self._forms[item.id])
                 }
                 if count := len(seen):
                     yield f"{count:,} of the {total:,} prompts were in the {side}'s training data, which flatters it."
 
 
-def _side_inputs(seat: Seat) -> SideInputs:
+def _side_inputs(seat: DuelSide) -> SideInputs:
     # Sharding changes no answer, and the labels and the schema count through the target.
     ignored = ("fsdp", *TargetSettings.model_fields)
     settings = {name: value for name, value in seat.settings.identity().items() if name not in ignored}

@@ -27,7 +27,7 @@ class NothingScored(TiltyardError):
 
 
 @dataclass(frozen=True)
-class Question:
+class Hypothesis:
     """Is the challenger better by `margin` or, given a `tolerance`, no worse by more than that?"""
 
     margin: float = 0.0
@@ -45,7 +45,7 @@ class _Pair:
     hindered: bool
 
 
-def fill_in_worst(task: Task, outcomes: Outcomes, question: Question) -> Outcomes:
+def fill_in_worst(task: Task, outcomes: Outcomes, question: Hypothesis) -> Outcomes:
     """The outcomes as they count: an answer that could not be read, or that never came, has the worst score."""
     worst = _worst(task, outcomes, question)
 
@@ -58,7 +58,7 @@ def fill_in_worst(task: Task, outcomes: Outcomes, question: Question) -> Outcome
     return {side: {name: as_counted(side, one) for name, one in outcomes[side].items()} for side in task.sides}
 
 
-def decide(task: Task, items: Sequence[Item], outcomes: Outcomes, question: Question, out: Path) -> DuelResult:
+def decide(task: Task, items: Sequence[Item], outcomes: Outcomes, question: Hypothesis, out: Path) -> DuelResult:
     sign, worst = _sign(task), _worst(task, outcomes, question)
     outcomes, pairs, unanswered = fill_in_worst(task, outcomes, question), [], 0
     for item in items:
@@ -120,7 +120,7 @@ def _seen(task: Task, outcomes: Outcomes) -> list[float]:
     return [_sign(task) * one.score for one in scored if one.score is not None]
 
 
-def _worst(task: Task, outcomes: Outcomes, question: Question) -> dict[Side, float]:
+def _worst(task: Task, outcomes: Outcomes, question: Hypothesis) -> dict[Side, float]:
     """Where a metric has no known floor and goes below 0, the challenger's must lie below whatever the king scored."""
     if task.bounds:
         return dict.fromkeys(SIDES, task.bounds[task.lower_is_better])
@@ -133,7 +133,7 @@ def _worst(task: Task, outcomes: Outcomes, question: Question) -> dict[Side, flo
 
 def _span(task: Task, outcomes: Outcomes) -> float:
     """The most by which one item's two scores can differ: known, or else assumed from the scores seen."""
-    scores = task.bounds or [*_seen(task, outcomes), *task.reaches] or [0.0]
+    scores = task.bounds or [*_seen(task, outcomes), *task.assumed_range] or [0.0]
     return max(scores) - min(scores)
 
 
@@ -161,7 +161,7 @@ def _differences(means: Means) -> list[float]:
     return [0.0 if math.isclose(ours, theirs, rel_tol=1e-5) else ours - theirs for ours, theirs in sides]
 
 
-def _test(means: Means, question: Question, span: float, kings: Sequence[float] = ()) -> Comparison:
+def _test(means: Means, question: Hypothesis, span: float, kings: Sequence[float] = ()) -> Comparison:
     differences = _differences(means)
     if question.tolerance is not None:
         found = compare_within(differences, question.tolerance, max(span, *map(abs, differences)))
@@ -170,7 +170,7 @@ def _test(means: Means, question: Question, span: float, kings: Sequence[float] 
     return across_seeds(found, _by_seed(means), question.margin, question.tolerance, kings)
 
 
-def _unfairness(task: Task, pairs: list[_Pair], flags: Counter[str], question: Question, span: float) -> str | None:
+def _unfairness(task: Task, pairs: list[_Pair], flags: Counter[str], question: Hypothesis, span: float) -> str | None:
     """A lead must survive giving the king, where it was hindered, its own usual score and no less than the other's."""
     if whole := task.unfair():
         return whole

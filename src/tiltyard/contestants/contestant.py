@@ -16,13 +16,13 @@ from tiltyard.core.errors import TiltyardError, suggest
 from tiltyard.core.hashing import digest
 from tiltyard.core.plugins import imports_hash, load_plugin, source_hash
 from tiltyard.data.files.records import Record, column_key
-from tiltyard.data.images.image_ref import Picture
+from tiltyard.data.images.image_ref import ImageRef
 from tiltyard.data.images.image_tokens import parts_of
-from tiltyard.data.read_report import Dropped
+from tiltyard.data.read_report import ReadReport
 from tiltyard.data.rendering.renderer import Branch
 from tiltyard.data.rows.cells import Cells
 from tiltyard.data.rows.messages import BadRow, as_text
-from tiltyard.data.rows.row import Message, Row, spoken, with_system
+from tiltyard.data.rows.row import Message, Row, message_text, with_system
 from tiltyard.targets.target import FREE_TEXT, Target
 
 NOT_LOGGED = "no logged answer"
@@ -145,11 +145,11 @@ class Logged(Contestant):
             yield Answer(index, text, failure="" if text.strip() else NOT_LOGGED)
 
     def _logged(self, row: Row) -> str:
-        cells = Cells(Record(row.where, row.fields), Dropped(quiet=True))
+        cells = Cells(Record(row.where, row.fields), ReadReport(quiet=True))
         cell = cells.values.get(column_key(self.column))
         with suppress(BadRow):
             if said := cells.held(cell, "assistant"):
-                return spoken(said[-1])
+                return message_text(said[-1])
         return as_text(cell)
 
 
@@ -176,6 +176,6 @@ def openai_messages(row: Row, system: str | None) -> list[Message]:
 
 
 def _openai_part(part: str) -> dict[str, Any]:
-    if isinstance(part, Picture):
+    if isinstance(part, ImageRef):
         return {"type": "image_url", "image_url": {"url": part.as_url()}}
     return {"type": "text", "text": part}

@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from tiltyard.contestants.label_scoring import Ranker, finite
+from tiltyard.contestants.label_scoring import LabelPicker, finite
 from tiltyard.contestants.settings import AnswerSettings
 from tiltyard.core.errors import TiltyardError
-from tiltyard.data.rendering.encoder_renderer import PlainRenderer
+from tiltyard.data.rendering.encoder_renderer import EncoderRenderer
 from tiltyard.data.rows.row import Row
 from tiltyard.models.encoder import Encoder
 from tiltyard.models.hardware import choose_hardware
 from tiltyard.models.load import context_length, load_config, load_tokenizer
-from tiltyard.models.locate import Located
+from tiltyard.models.locate import ModelRef
 from tiltyard.targets.choose import encoder_target
 from tiltyard.targets.label import Label
 from tiltyard.targets.target import Target
@@ -25,14 +25,14 @@ BATCH_TOKENS = 2048
 _COSINE_SCALE = 20
 
 
-def plain_renderer(model: Located, settings: AnswerSettings) -> PlainRenderer:
+def encoder_renderer(model: ModelRef, settings: AnswerSettings) -> EncoderRenderer:
     """Return the renderer of an encoder, which keeps as many tokens as the encoder and the settings allow."""
     tokenizer = load_tokenizer(model, settings.trust_remote_code)
     config = load_config(model, settings.trust_remote_code)
     positions = context_length(config)
     if config.pad_token_id == 1:  # RoBERTa's positions start after its padding token's number.
         positions -= 2
-    return PlainRenderer(tokenizer, min(positions, tokenizer.model_max_length, settings.max_seq_len or 2**31))
+    return EncoderRenderer(tokenizer, min(positions, tokenizer.model_max_length, settings.max_seq_len or 2**31))
 
 
 def like_lengths(lengths: Sequence[int], budget: int) -> Iterator[list[int]]:
@@ -56,7 +56,7 @@ def in_batches(compute: Callable[[list[list[int]]], Tensor], texts: list[list[in
     return outputs[sorted_order.argsort()]
 
 
-class Classifier(Ranker):
+class EncoderModel(LabelPicker):
     """An encoder that answers from its head's logits or, with no head, from worked examples.
 
     In the second case each distinct answer among the examples is a label, and the one whose examples' mean is nearest
@@ -66,7 +66,7 @@ class Classifier(Ranker):
     kind = "encoder"
 
     def __init__(
-        self, source: Located, settings: AnswerSettings, requested: Target | None, examples: Sequence[Row] = ()
+        self, source: ModelRef, settings: AnswerSettings, requested: Target | None, examples: Sequence[Row] = ()
     ) -> None:
         """It keeps to those of its own labels that are `requested`, or to all of them."""
         self.source = source
@@ -97,9 +97,9 @@ class Classifier(Ranker):
         return self.source.fingerprint
 
     @cached_property
-    def renderer(self) -> PlainRenderer:
+    def renderer(self) -> EncoderRenderer:
         """Turns a prompt into this encoder's tokens."""
-        return plain_renderer(self.source, self.settings)
+        return encoder_renderer(self.source, self.settings)
 
     @cached_property
     def encoder(self) -> Encoder:

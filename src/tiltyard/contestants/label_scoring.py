@@ -30,7 +30,7 @@ _NEGLIGIBLE = math.log(0.005)
 _FEW_TOKENS = 48
 
 
-class Ranker(Contestant):
+class LabelPicker(Contestant):
     """A contestant that reads its answer from logits through its target's head, and writes no text."""
 
     @staticmethod
@@ -65,7 +65,7 @@ class Ranker(Contestant):
                 yield Answer(index, prediction.answer, confidence=prediction.confidence, tokens=tokens)
 
 
-class Labeller(Ranker, LocalModel):
+class LabelScoringModel(LabelPicker, LocalModel):
     """A label's logit is the log-probability of all its tokens and the terminator, as branches behind the prompt.
 
     No label is likelier than its first token, so most are never read: the choice is exact, and the labels behind a

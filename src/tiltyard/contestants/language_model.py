@@ -6,11 +6,11 @@ from functools import cached_property
 from typing import Any
 
 from tiltyard.contestants.contestant import Answer, Contestant
-from tiltyard.contestants.grammar.masker import Guide
+from tiltyard.contestants.grammar.masker import TokenMasker
 from tiltyard.contestants.settings import AnswerSettings
 from tiltyard.contestants.thinking import opened_tag
 from tiltyard.core.errors import TiltyardError
-from tiltyard.data.read_report import Dropped
+from tiltyard.data.read_report import ReadReport
 from tiltyard.data.rendering.renderer import Branch, Renderer
 from tiltyard.data.rows.row import Row
 from tiltyard.engine.load import open_model, open_renderer
@@ -20,7 +20,7 @@ from tiltyard.engine.sampling.prefix_cache import History
 from tiltyard.engine.sampling.request import Request
 from tiltyard.engine.sampling.sampler import Sampler, complete
 from tiltyard.models.load import context_length, embedding_rows
-from tiltyard.models.locate import Located
+from tiltyard.models.locate import ModelRef
 from tiltyard.targets.choose import saved_target
 from tiltyard.targets.target import FREE_TEXT, Target
 
@@ -32,7 +32,7 @@ class LocalModel(Contestant):
 
     def __init__(
         self,
-        source: Located | LanguageModel,
+        source: ModelRef | LanguageModel,
         settings: AnswerSettings,
         tools: bool = False,
         target: Target | None = None,
@@ -40,25 +40,25 @@ class LocalModel(Contestant):
     ) -> None:
         self.target = target or FREE_TEXT
         self.source, self.settings, self.tools, self.extra = source, settings, tools, extra
-        self._notes = Dropped()
-        self.name = source.name if isinstance(source, Located) else "the model in memory"
+        self._notes = ReadReport()
+        self.name = source.name if isinstance(source, ModelRef) else "the model in memory"
 
     @property
     def identity(self) -> str:
-        assert isinstance(self.source, Located), "weights in memory may change at any time"
+        assert isinstance(self.source, ModelRef), "weights in memory may change at any time"
         return self.source.fingerprint
 
     @cached_property
     def renderer(self) -> Renderer:
         """It needs no weights."""
-        if not isinstance(self.source, Located):
+        if not isinstance(self.source, ModelRef):
             return self.source.renderer
         return open_renderer(self.source, self.settings, self.settings.trust_remote_code, self.tools)
 
     @cached_property
     def model(self) -> LanguageModel:
         own = self.source
-        return open_model(own, self.renderer, self.settings) if isinstance(own, Located) else own
+        return open_model(own, self.renderer, self.settings) if isinstance(own, ModelRef) else own
 
     @cached_property
     def sampler(self) -> Sampler:
@@ -67,14 +67,14 @@ class LocalModel(Contestant):
     @cached_property
     def vocabulary(self) -> int:
         own, trusted = self.source, self.settings.trust_remote_code
-        return embedding_rows(own, trusted) if isinstance(own, Located) else int(own.config.vocab_size)
+        return embedding_rows(own, trusted) if isinstance(own, ModelRef) else int(own.config.vocab_size)
 
     @cached_property
-    def guide(self) -> Guide:
-        if not isinstance(self.source, Located):  # It is being trained, under any schema that it is given.
-            return Guide(self.renderer, self.vocabulary)
+    def masker(self) -> TokenMasker:
+        if not isinstance(self.source, ModelRef):  # It is being trained, under any schema that it is given.
+            return TokenMasker(self.renderer, self.vocabulary)
         trained_on = saved_target(self.source.folder).json_schema
-        return Guide(self.renderer, self.vocabulary, keeps_order=lambda schema: repr(schema) == repr(trained_on))
+        return TokenMasker(self.renderer, self.vocabulary, keeps_order=lambda schema: repr(schema) == repr(trained_on))
 
     @property
     def limit(self) -> int:
@@ -113,7 +113,7 @@ class LocalModel(Contestant):
     def load(self) -> None:
         self.model  # noqa: B018
         if self.target.json_schema or self.target.checks_calls:
-            self.guide.tokens  # noqa: B018
+            self.masker.tokens  # noqa: B018
 
     @property
     def leaves_room(self) -> bool:
@@ -136,7 +136,7 @@ class LocalModel(Contestant):
         return request if row.notes is None else replace(request, history=row.notes.setdefault("history", History()))
 
     def _guided(self, request: Request, row: Row) -> Request:
-        allowed = None if self.target.is_free_text else self.guide.allowed(row, self.target)
+        allowed = None if self.target.is_free_text else self.masker.allowed(row, self.target)
         if not allowed:
             return request
         return replace(request, prompt=[*request.prompt, *self.renderer.lead_in], allowed=allowed)

@@ -12,7 +12,7 @@ from tiltyard.contestants.settings import AnswerSettings
 from tiltyard.core.errors import TiltyardError
 from tiltyard.data.rows.row import Row
 from tiltyard.data.settings import COLUMN
-from tiltyard.models.locate import Located, locate, sees_images
+from tiltyard.models.locate import ModelRef, is_image_text_model, locate
 from tiltyard.targets.choose import encoder_target, saved_target
 from tiltyard.targets.target import FREE_TEXT, Target
 
@@ -24,7 +24,7 @@ def kind_of(name: str | Path) -> Literal["endpoint", "column", "function", "mode
 
 
 def open_contestant(
-    name: str | Path | Located,
+    name: str | Path | ModelRef,
     role: str,
     settings: AnswerSettings,
     tools: bool = False,
@@ -36,7 +36,7 @@ def open_contestant(
 
     With no `target`, a model keeps to the one that it was saved with. No weights are loaded until they are needed.
     """
-    kind = "model" if isinstance(name, Located) else kind_of(name)
+    kind = "model" if isinstance(name, ModelRef) else kind_of(name)
     if kind == "endpoint":
         return Endpoint(str(name), role, settings, target, **remote)
     if kind == "column":
@@ -48,17 +48,17 @@ def open_contestant(
     if kind == "function":
         return Function(str(name), settings.system)
     # These bring torch, which the others do not need.
-    from tiltyard.contestants.encoder import Classifier
-    from tiltyard.contestants.label_scoring import Labeller
+    from tiltyard.contestants.encoder import EncoderModel
+    from tiltyard.contestants.label_scoring import LabelScoringModel
     from tiltyard.contestants.language_model import LocalModel
     from tiltyard.models.encoder import is_encoder
 
-    model = name if isinstance(name, Located) else locate(name)
+    model = name if isinstance(name, ModelRef) else locate(name)
     if is_encoder(model):
-        return Classifier(model, settings, target, examples)
+        return EncoderModel(model, settings, target, examples)
     saved = saved_target(model.folder)
     target = saved if target is None else target.calibrated_like(saved)
-    return (Labeller if target.choices else LocalModel)(model, settings, tools, target)
+    return (LabelScoringModel if target.choices else LocalModel)(model, settings, tools, target)
 
 
 def trained_target(name: str | Path) -> Target | None:
@@ -74,8 +74,8 @@ def trained_target(name: str | Path) -> Target | None:
     return target.calibrated_like(FREE_TEXT)  # A calibration belongs to one model.
 
 
-def any_sees(*names: str | Path | None) -> bool:
+def any_accepts_images(*names: str | Path | None) -> bool:
     """Whether one of these is an image-text model."""
     with suppress(TiltyardError):  # Whoever opens it will say what is wrong.
-        return any(name and kind_of(name) == "model" and sees_images(locate(name)) for name in names)
+        return any(name and kind_of(name) == "model" and is_image_text_model(locate(name)) for name in names)
     return False

@@ -21,7 +21,7 @@ AGENT_DUEL = (
     *("request.json", "verdict.json", "generated-samples.jsonl", "scoring-results.jsonl"),
     *("remote-logs.txt", "progress.jsonl"),
 )
-USAGE, AGREEMENT, PICTURES = "usage.jsonl", "agreement.jsonl", "pictures.jsonl"
+USAGE, AGREEMENT, IMAGES = "usage.jsonl", "agreement.jsonl", "pictures.jsonl"
 LOGS = ("metrics.jsonl", "completions.jsonl", "progress.jsonl", "items.jsonl", "challenger.jsonl", "king.jsonl")
 _MARKERS = ("run.json", "duel.json", "lineage.json", "ledger.json")
 

@@ -26,7 +26,7 @@ _LAST = ("config.json", "adapter_config.json")
 _logs: dict[Path, tuple[int, ...]] = {}
 
 
-class InTheWay(TiltyardError):
+class ForeignFileError(TiltyardError):
     """A file that is not Tiltyard's to replace."""
 
 
@@ -57,13 +57,17 @@ def require_free(*paths: Path) -> None:
     """Raise unless each path is unused, or holds something of Tiltyard's that is not an input."""
     for path in paths:
         if blocking := next((one for one in path.parents if os.path.lexists(one) and not one.is_dir()), None):
-            raise InTheWay(f"{blocking} is not a folder, and one is needed there. Move it, or use another --out.")
+            raise ForeignFileError(
+                f"{blocking} is not a folder, and one is needed there. Move it, or use another --out."
+            )
         if os.path.lexists(path):
             _require_unread(path)
             if not is_ours(path):
                 known = claims_in(path.parent)[path.name]
                 why = "has changed since Tiltyard wrote it" if known else "Tiltyard has no record of writing"
-                raise InTheWay(f"{path.parent} already holds {path.name}, which {why}. Move it, or use another --out.")
+                raise ForeignFileError(
+                    f"{path.parent} already holds {path.name}, which {why}. Move it, or use another --out."
+                )
 
 
 def put(path: Path, content: bytes, kind: Kind | None = "file") -> None:
@@ -191,7 +195,7 @@ def _needed(new: Path, path: Path) -> bool:
     """False where a file that may not be replaced already has these very bytes."""
     try:
         require_free(path)
-    except InTheWay:
+    except ForeignFileError:
         if path.is_file() and new.is_file() and filecmp.cmp(new, path, shallow=False):
             return False
         raise
@@ -202,7 +206,9 @@ def _require_unread(path: Path) -> None:
     for file in path.rglob("*") if _is_tree(path) else [path] * (not path.is_symlink()):
         if (key := _identity(file)) and (given := _INPUTS.get().get(key)):
             spelt = "" if given == file else f" (as {given})"
-            raise InTheWay(f"{file} is an input of this command{spelt}, which would replace it. Use another --out.")
+            raise ForeignFileError(
+                f"{file} is an input of this command{spelt}, which would replace it. Use another --out."
+            )
 
 
 def _identity(path: Path) -> tuple[int, int] | None:

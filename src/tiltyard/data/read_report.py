@@ -11,7 +11,7 @@ _LISTED = 12
 
 
 @dataclass
-class Dropped:
+class ReadReport:
     """Rows that were left out: how many for each reason, and where the first was."""
 
     counts: Counter[str] = field(default_factory=Counter)

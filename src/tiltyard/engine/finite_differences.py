@@ -73,11 +73,11 @@ class _Trial:
         """Return the roles whose gradient does not predict the change that moving them makes."""
         self._forward(ids)
         # Each is shaped [role, layer and token, width].
-        ahead, middle, behind = torch.cat(self._states, 1).float().unflatten(0, (-1, 3)).unbind(1)
-        change = ((ahead - behind) / 2).detach()
+        prefetch, middle, behind = torch.cat(self._states, 1).float().unflatten(0, (-1, 3)).unbind(1)
+        change = ((prefetch - behind) / 2).detach()
         squared_change = change.square().sum(-1)
         # The second difference holds what is not linear: rounding, curvature, and a token's move to another expert.
-        nonlinear = ((ahead - middle) + (behind - middle)).detach().square().sum(-1)
+        nonlinear = ((prefetch - middle) + (behind - middle)).detach().square().sum(-1)
         least_rounding = (torch.finfo(self._model.hardware.dtype).eps / 4 * middle.detach()).square().sum(-1)
         nonlinear = torch.maximum(nonlinear, least_rounding)
         # States count alike however large their change is, and little where it is not linear.

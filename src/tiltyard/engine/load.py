@@ -3,7 +3,7 @@
 from typing import Any
 
 from tiltyard.core.errors import TiltyardError
-from tiltyard.data.images.image_tokens import PictureTokens
+from tiltyard.data.images.image_tokens import ImageTokens
 from tiltyard.data.rendering.renderer import Renderer
 from tiltyard.data.settings import RenderSettings
 from tiltyard.engine.model import LanguageModel
@@ -19,7 +19,7 @@ from tiltyard.models.load import (
     load_tokenizer,
     stop_ids,
 )
-from tiltyard.models.locate import Located, sees_images
+from tiltyard.models.locate import ModelRef, is_image_text_model
 from tiltyard.models.settings import LoadSettings, TrainableSettings
 from tiltyard.models.tokens import add_tokens
 from tiltyard.models.trainable import load_trainable
@@ -50,7 +50,7 @@ class _WithinEmbeddings(Renderer):
         return ids
 
 
-def open_renderer(start: Located, settings: RenderSettings, trust_remote_code: bool, tools: bool = False) -> Renderer:
+def open_renderer(start: ModelRef, settings: RenderSettings, trust_remote_code: bool, tools: bool = False) -> Renderer:
     if is_encoder(start):
         raise TiltyardError(f"{start.name} is an encoder, which picks labels and writes no text. Train it with `sft`.")
     tokenizer = load_tokenizer(start, trust_remote_code)
@@ -59,22 +59,22 @@ def open_renderer(start: Located, settings: RenderSettings, trust_remote_code: b
     renderer = _WithinEmbeddings(rows, tokenizer, settings, stop_ids(start), tools)
     renderer.added = added
     renderer.context = max(context_length(load_config(start, trust_remote_code)), settings.max_seq_len or 0)
-    renderer.pictures = PictureTokens(lambda: load_processor(start, settings.image_options, trust_remote_code))
+    renderer.pictures = ImageTokens(lambda: load_processor(start, settings.image_options, trust_remote_code))
     return renderer
 
 
-def training_limit(start: Located, max_seq_len: int | None, trust_remote_code: bool) -> int:
+def training_limit(start: ModelRef, max_seq_len: int | None, trust_remote_code: bool) -> int:
     return min(context_length(load_config(start, trust_remote_code)), max_seq_len or _TRAINING_TOKENS)
 
 
-def open_model(start: Located, renderer: Renderer, settings: LoadSettings) -> LanguageModel:
+def open_model(start: ModelRef, renderer: Renderer, settings: LoadSettings) -> LanguageModel:
     hardware = choose_hardware(settings.cpu, settings.precision)
-    fold_whole_modules(network := load_model(start, settings, hardware, images=sees_images(start)))
+    fold_whole_modules(network := load_model(start, settings, hardware, images=is_image_text_model(start)))
     return probed(network.requires_grad_(False), hardware, renderer, settings.fsdp)
 
 
 def open_trainable(
-    start: Located,
+    start: ModelRef,
     renderer: Renderer,
     settings: TrainableSettings,
     seed: int,

@@ -23,7 +23,7 @@ from tiltyard.engine.logprobs import chunked_logprobs, linear_logprobs
 from tiltyard.engine.memory import Memory
 from tiltyard.engine.sampling.cuda_graphs import Recorder
 from tiltyard.engine.tree import build_tree, inputs, micro_batches, tree_size
-from tiltyard.engine.vision import Sight
+from tiltyard.engine.vision import Vision
 from tiltyard.engine.windows import Windows, windowed
 from tiltyard.models.hardware import Hardware
 
@@ -70,7 +70,7 @@ class LanguageModel(nn.Module):
         super().__init__()
         self.network, self.hardware, self._route = network, hardware, route
         self.renderer: Renderer = renderer
-        self.memory, self.sight = Memory(self.transformer, hardware), Sight(self)
+        self.memory, self.sight = Memory(self.transformer, hardware), Vision(self)
         self.tokens_given = self.tokens_computed = 0
 
     @property

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from tiltyard.core.console import say
 from tiltyard.core.errors import TiltyardError
-from tiltyard.data.images.image_ref import Picture, any_pictures
-from tiltyard.data.images.image_tokens import PictureTokens
+from tiltyard.data.images.image_ref import ImageRef, any_images
+from tiltyard.data.images.image_tokens import ImageTokens
 from tiltyard.engine.kernels.products import FastProducts
 from tiltyard.engine.tree import build_tree
 from tiltyard.engine.windows import windowed
@@ -26,36 +26,36 @@ class _Embedded(Exception):
     """Stops a forward pass where the decoder would begin."""
 
 
-class Sight:
+class Vision:
     def __init__(self, model: "LanguageModel") -> None:
         self.model, self._features, self._bytes = model, dict[str, Tensor](), 0
         self._in_tree: bool | None = None
 
     @property
-    def tokens(self) -> PictureTokens:
+    def tokens(self) -> ImageTokens:
         return self.model.renderer.pictures
 
     def allows_tree(self, ids: Any) -> bool:
         """The first image that a model meets decides this for all."""
-        if not any_pictures() or (least := int(np.min(ids, initial=0))) >= 0:
+        if not any_images() or (least := int(np.min(ids, initial=0))) >= 0:
             return True
         if self._in_tree is None:
-            self._in_tree = self._agrees(Picture.of(least))
+            self._in_tree = self._agrees(ImageRef.of(least))
         return self._in_tree
 
     def embedded(self, ids: Tensor) -> Tensor | None:
         """None where there is no image. A tree holds an image's tokens in order, once or several times over."""
-        if not any_pictures() or not (shown := ids[ids < 0].unique().tolist()):
+        if not any_images() or not (shown := ids[ids < 0].unique().tolist()):
             return None
         embedded = self.model.transformer.get_input_embeddings()(ids.clamp(min=0))
         for token in shown:
-            features, places = self._features_of(Picture.of(token)), (ids == token).nonzero()[:, 0]
+            features, places = self._features_of(ImageRef.of(token)), (ids == token).nonzero()[:, 0]
             embedded = embedded.index_copy(0, places, features.to(embedded).repeat(len(places) // len(features), 1))
         return embedded
 
     def stock_inputs(self, ids: Tensor) -> dict[str, Any]:
         """For a batch whose rows have the same images, if any."""
-        if not any_pictures() or not (ids < 0).any():
+        if not any_images() or not (ids < 0).any():
             return {"input_ids": ids}
         if not hasattr(self.model.transformer.config, "vision_config") or self.model.route.lockstep:
             raise TiltyardError(
@@ -67,12 +67,12 @@ class Sight:
         pixels = {key: part.to(ids.device) for key, part in made.items() if key != "attention_mask"}
         return pixels | kinds | {"input_ids": ids.where(ids >= 0, self.tokens.soft)}
 
-    def _own_ids(self, picture: Picture) -> list[int]:
+    def _own_ids(self, picture: ImageRef) -> list[int]:
         ids = self.tokens.processor.tokenizer.encode(self.tokens.spelt(picture)[0], add_special_tokens=False)
         return self.tokens.numbered(ids, [{"images": [picture]}])
 
     @torch.no_grad()
-    def _features_of(self, picture: Picture) -> Tensor:
+    def _features_of(self, picture: ImageRef) -> Tensor:
         """The tower is frozen, so they are kept. Those that were used longest ago give way."""
         if picture not in self._features:
             ids, stock = self.model.tensor([self._own_ids(picture)]), self.model.transformer
@@ -91,7 +91,7 @@ class Sight:
         return features
 
     @torch.no_grad()
-    def _agrees(self, picture: Picture) -> bool:
+    def _agrees(self, picture: ImageRef) -> bool:
         model, words = self.model, self.model.renderer.tokenizer.encode("What is this?", add_special_tokens=False)
         tree, reason = build_tree([np.array(words + self._own_ids(picture) + words, np.int32)]), ""
         if model.route.path == "plain":

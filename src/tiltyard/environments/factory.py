@@ -15,7 +15,7 @@ from tiltyard.core.errors import TiltyardError, first_line
 from tiltyard.core.hashing import digest, seed_of
 from tiltyard.core.plugins import call_plugin, imports_hash, load_plugin, name_of, source_hash
 from tiltyard.data.files.records import column_key
-from tiltyard.data.rows.dedup import gist_keys
+from tiltyard.data.rows.dedup import near_duplicate_keys
 from tiltyard.data.rows.row import Row
 from tiltyard.environments.episodes import Environment, Episode, play
 from tiltyard.environments.tools import GENERATORS, ToolUse, method_names
@@ -94,7 +94,7 @@ class Environments:
         plain = {name: repr(part) for name, part in state.items() if _is_plain(part)}
         # Where its state cannot be read, the columns that it was made from stand in.
         columns = self._read(row) if self._native or len(plain) < len(state) else {}
-        return asked, digest([*gist_keys(replace(asked, task=""))], columns, plain)
+        return asked, digest([*near_duplicate_keys(replace(asked, task=""))], columns, plain)
 
     def _read(self, row: Row) -> dict[str, Any]:
         """The columns that `reset` names. The prompt is compared by its gist, and so is left out."""

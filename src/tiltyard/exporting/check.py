@@ -13,10 +13,18 @@ from typing import Any
 from tiltyard.core.console import counted
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import file_hash
-from tiltyard.exporting.shards import INDEX, Stored, stored_tensors
+from tiltyard.exporting.shards import INDEX, StoredTensor, stored_tensors
 from tiltyard.models.lineage import Lineage
 from tiltyard.models.load import embedding_rows, load_tokenizer
-from tiltyard.models.locate import METADATA_FILES, TOKENIZER_FILES, Located, locate, matching, read_json, weights_sample
+from tiltyard.models.locate import (
+    METADATA_FILES,
+    TOKENIZER_FILES,
+    ModelRef,
+    locate,
+    matching,
+    read_json,
+    weights_sample,
+)
 
 # These say how a config was saved, not what the model is.
 _NOT_ARCHITECTURE = {"transformers_version", "_name_or_path", "use_cache", "dtype", "torch_dtype"}
@@ -122,9 +130,9 @@ def _check_tokens(folder: Path, genesis_folder: Path, has_trained_tokenizer: boo
     """
     if _tokenizer_hashes(folder) == _tokenizer_hashes(genesis_folder):
         return
-    exported = Located(str(folder), folder)
+    exported = ModelRef(str(folder), folder)
     export_vocab = load_tokenizer(exported).get_vocab()
-    genesis_vocab = load_tokenizer(Located(str(genesis_folder), genesis_folder)).get_vocab()
+    genesis_vocab = load_tokenizer(ModelRef(str(genesis_folder), genesis_folder)).get_vocab()
 
     moved = sorted(token for token, token_id in genesis_vocab.items() if export_vocab.get(token) != token_id)
     if moved:
@@ -155,7 +163,7 @@ def _check_config(config: dict[str, Any], genesis_config: dict[str, Any], prefix
             yield f"{prefix}{key} is {value!r}, and {expected!r} in genesis"
 
 
-def _check_tensors(tensors: dict[str, Stored], genesis_tensors: dict[str, Stored]) -> Iterator[str]:
+def _check_tensors(tensors: dict[str, StoredTensor], genesis_tensors: dict[str, StoredTensor]) -> Iterator[str]:
     """Require the same names, shapes and dtypes."""
     for name in sorted(tensors.keys() | genesis_tensors.keys()):
         actual = tensors.get(name)
@@ -170,7 +178,7 @@ def _check_tensors(tensors: dict[str, Stored], genesis_tensors: dict[str, Stored
             )
 
 
-def _check_index(folder: Path, tensors: dict[str, Stored]) -> Iterator[str]:
+def _check_index(folder: Path, tensors: dict[str, StoredTensor]) -> Iterator[str]:
     """Require each tensor to be in the shard that the index names. A model in one file needs no index."""
     on_disk = {name: tensor.file.name for name, tensor in tensors.items()}
     if not (folder / INDEX).exists():
@@ -183,13 +191,13 @@ def _check_index(folder: Path, tensors: dict[str, Stored]) -> Iterator[str]:
             yield f"{name} is listed in {listed.get(name, 'no shard')} and lies in {on_disk.get(name, 'none')}"
 
 
-def _check_finite(tensors: dict[str, Stored]) -> Iterator[str]:
+def _check_finite(tensors: dict[str, StoredTensor]) -> Iterator[str]:
     """Require that no tensor holds NaN or infinity."""
     for name, tensor in tensors.items():
         if not _is_finite(tensor):
             yield f"{name} holds NaN or infinity"
 
 
-def _is_finite(tensor: Stored) -> bool:
+def _is_finite(tensor: StoredTensor) -> bool:
     chunks = tensor.load().flatten().split(_CHUNK_ELEMENTS)
     return all(chunk.float().isfinite().all() for chunk in chunks)

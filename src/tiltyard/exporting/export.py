@@ -31,7 +31,7 @@ from tiltyard.models.encoder import is_encoder
 from tiltyard.models.hardware import choose_hardware
 from tiltyard.models.lineage import Lineage
 from tiltyard.models.load import context_length, explained, load_config, load_model, load_tokenizer, stop_ids
-from tiltyard.models.locate import METADATA_FILES, Located, locate, matching, read_json, weights_sample
+from tiltyard.models.locate import METADATA_FILES, ModelRef, locate, matching, read_json, weights_sample
 from tiltyard.models.settings import LoadSettings
 
 # Drift is measured on this text, which mixes prose, numbers, code and JSON.
@@ -123,7 +123,7 @@ def _files_to_replace(settings: ExportSettings, source_hash: str, gguf_type: str
 
 
 @contextmanager
-def _dequantised(model: Located, genesis: Located, settings: ExportSettings) -> Iterator[tuple[Located, Located]]:
+def _dequantised(model: ModelRef, genesis: ModelRef, settings: ExportSettings) -> Iterator[tuple[ModelRef, ModelRef]]:
     """Yield the model and its genesis, with a bitsandbytes base replaced by a temporary dequantised copy.
 
     An update would round away in 4 bits, so it is added to the values that the base's bits stand for.
@@ -142,12 +142,12 @@ def _dequantised(model: Located, genesis: Located, settings: ExportSettings) -> 
         for file in matching(base.folder, (*METADATA_FILES, "lineage.json", "LICENSE*")):
             if file.name != "config.json":
                 shutil.copyfile(file, folder / file.name)
-        plain_base = Located(base.name, folder)
+        plain_base = ModelRef(base.name, folder)
         plain_genesis = plain_base if genesis.folder == base.folder else genesis
         yield replace(model, base=plain_base), plain_genesis
 
 
-def _write_gguf_and_modelfile(model: Located, gguf_type: str, settings: ExportSettings) -> str:
+def _write_gguf_and_modelfile(model: ModelRef, gguf_type: str, settings: ExportSettings) -> str:
     """Write both files into the model's folder, and return the GGUF file's name."""
     config = load_config(model, settings.trust_remote_code).get_text_config()
     prompt_format = _prompt_format(model, settings.trust_remote_code)
@@ -158,7 +158,7 @@ def _write_gguf_and_modelfile(model: Located, gguf_type: str, settings: ExportSe
     return gguf_file.name
 
 
-def _prompt_format(model: Located, trust_remote_code: bool) -> PromptFormat:
+def _prompt_format(model: ModelRef, trust_remote_code: bool) -> PromptFormat:
     """Return how the model was prompted in training. One with no chat template gets none, and continues text."""
     tokenizer = load_tokenizer(model, trust_remote_code)
     if tokenizer.chat_template or tokenizer.eos_token is None:
@@ -176,14 +176,14 @@ def _prompt_format(model: Located, trust_remote_code: bool) -> PromptFormat:
     return PromptFormat(tokenizer, template, distinct_stops, prompt_ids, generation_config)
 
 
-def _measure_drift(model: Located, exported: Located, settings: ExportSettings) -> Drift:
+def _measure_drift(model: ModelRef, exported: ModelRef, settings: ExportSettings) -> Drift:
     """Compare the two models' log-probabilities of one text, loading one model at a time."""
     say("Reloading the export to compare it with the adapter.")
     hardware = choose_hardware(settings.cpu)
     ids = load_tokenizer(model, settings.trust_remote_code).encode(_DRIFT_TEXT)
 
     @torch.no_grad()
-    def token_logprobs(source: Located) -> torch.Tensor:
+    def token_logprobs(source: ModelRef) -> torch.Tensor:
         """Return the log-probability of each token after the first, with shape (tokens - 1, 1)."""
         gc.collect()  # Frees the model that was loaded before.
         network = load_model(source, LoadSettings(trust_remote_code=settings.trust_remote_code), hardware)

@@ -17,7 +17,7 @@ from tiltyard.core.console import progress
 from tiltyard.core.errors import TiltyardError, require
 from tiltyard.exporting.gguf_tensors import convert_tensors, full_attention_rope, head_size
 from tiltyard.exporting.gguf_vocabulary import PromptFormat, add_vocabulary
-from tiltyard.exporting.shards import Stored, stored_tensors
+from tiltyard.exporting.shards import StoredTensor, stored_tensors
 
 # transformers' model types, and llama.cpp's names for them.
 _ARCHITECTURES = {
@@ -183,11 +183,11 @@ def _storage_type(name: str, tensor: Tensor, gguf_type: str) -> str:
     return gguf_type
 
 
-def _load_shape_only(stored: Stored) -> Tensor:
+def _load_shape_only(stored: StoredTensor) -> Tensor:
     return torch.empty(stored.shape, device="meta")
 
 
-def _load_in_fp16_range(stored: Stored) -> Tensor:
+def _load_in_fp16_range(stored: StoredTensor) -> Tensor:
     """Return a tensor in fp32, and fail if F16 could not hold its values."""
     tensor = stored.load().float()
     in_range = tensor.abs().max() <= torch.finfo(torch.float16).max  # This is false for NaN too.

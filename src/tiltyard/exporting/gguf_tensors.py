@@ -12,9 +12,9 @@ from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from tiltyard.core.errors import TiltyardError, require
-from tiltyard.exporting.shards import Stored, by_bare_name
+from tiltyard.exporting.shards import StoredTensor, by_bare_name
 
-TensorLoader = Callable[[Stored], Tensor]
+TensorLoader = Callable[[StoredTensor], Tensor]
 
 # A vision tower, a head for speculative decoding, and the rotary tables that old checkpoints store.
 _UNUSED = re.compile(r"(visual|vision_tower|multi_modal_projector|mtp)\..*|.*\.inv_freq")
@@ -25,7 +25,7 @@ _GEMMA3_27B_LAYERS = 62
 
 
 def convert_tensors(
-    stored: dict[str, Stored], config: Any, architecture: str, load: TensorLoader
+    stored: dict[str, StoredTensor], config: Any, architecture: str, load: TensorLoader
 ) -> Iterator[tuple[str, Tensor]]:
     """Yield each tensor of the GGUF file with its name, reading the stored ones through `load` as they are needed."""
     gguf = require("gguf", "gguf")
@@ -57,7 +57,7 @@ def head_size(config: Any) -> int:
 
 
 def _load_with_stacked_experts(
-    stored: dict[str, Stored], config: Any, load: TensorLoader
+    stored: dict[str, StoredTensor], config: Any, load: TensorLoader
 ) -> Iterator[tuple[str, Tensor]]:
     """Yield the text model's tensors by bare name.
 

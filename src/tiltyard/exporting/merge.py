@@ -19,11 +19,11 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from tiltyard.core.errors import TiltyardError
-from tiltyard.exporting.shards import Stored, bare_name
+from tiltyard.exporting.shards import StoredTensor, bare_name
 from tiltyard.models.adapters import Adapter, merged, model_class
 from tiltyard.models.hardware import choose_hardware
 from tiltyard.models.load import explained, load_config, load_model
-from tiltyard.models.locate import Located
+from tiltyard.models.locate import ModelRef
 from tiltyard.models.settings import LoadSettings
 from tiltyard.models.stock import build_from_config, import_bitsandbytes
 
@@ -66,7 +66,7 @@ class MergePlan:
     """How many tokens the embeddings hold, if the adapter resized them."""
 
 
-def plan_merge(model: Located, stored: dict[str, Stored], trust_remote_code: bool) -> MergePlan:
+def plan_merge(model: ModelRef, stored: dict[str, StoredTensor], trust_remote_code: bool) -> MergePlan:
     """Return the changes that the adapter `model` makes to `stored`, the base's tensors by bare name.
 
     Fails unless every tensor of the adapter has a place there.
@@ -198,7 +198,7 @@ def _attach_adapter(skeleton: Any, adapter: Adapter) -> Any:
 
 
 def _split_as_stored(
-    skeleton: Any, name: str, shape: torch.Size, tensor: LazyTensor, stored: dict[str, Stored]
+    skeleton: Any, name: str, shape: torch.Size, tensor: LazyTensor, stored: dict[str, StoredTensor]
 ) -> dict[str, LazyTensor]:
     """Return a parameter as the pieces in which the base stores it, by bare name.
 

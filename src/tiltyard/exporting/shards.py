@@ -13,7 +13,7 @@ _WRAPPER_MODULES = ("model", "language_model", "transformer", "gpt_neox", "backb
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredTensor:
     """One tensor in a shard, as the shard's header describes it."""
 
     file: Path
@@ -28,12 +28,12 @@ class Stored:
             return shard.get_tensor(self.name)
 
 
-def stored_tensors(folder: Path) -> dict[str, Stored]:
+def stored_tensors(folder: Path) -> dict[str, StoredTensor]:
     """Return every tensor in the folder's shards, by name. Only the shards' headers are read."""
     files = sorted(folder.glob("model*.safetensors"))
     if not files:
         raise TiltyardError(f"{folder} has no model*.safetensors files. Save the model as safetensors.")
-    tensors: dict[str, Stored] = {}
+    tensors: dict[str, StoredTensor] = {}
     for file in files:
         try:
             with safe_open(file, framework="pt") as shard:
@@ -41,7 +41,7 @@ def stored_tensors(folder: Path) -> dict[str, Stored]:
                     if name in tensors:
                         raise TiltyardError(f"{name} is in both {tensors[name].file} and {file}. Remove the stale one.")
                     header = shard.get_slice(name)
-                    tensors[name] = Stored(file, name, tuple(header.get_shape()), header.get_dtype())
+                    tensors[name] = StoredTensor(file, name, tuple(header.get_shape()), header.get_dtype())
         except SafetensorError as error:
             raise TiltyardError(f"{file} is damaged ({error}). Fetch or export it again.") from error
     return tensors
@@ -58,6 +58,6 @@ def bare_name(name: str) -> str:
     return ".".join(parts)
 
 
-def by_bare_name(tensors: dict[str, Stored]) -> dict[str, Stored]:
+def by_bare_name(tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
     """Return the same tensors, keyed by their bare names."""
     return {bare_name(name): tensor for name, tensor in tensors.items()}

@@ -19,16 +19,16 @@ from tiltyard.core.errors import TiltyardError
 from tiltyard.core.filenames import CONSTRAINT
 from tiltyard.core.hashing import file_hash
 from tiltyard.exporting.merge import MergePlan, TensorChange, plan_merge
-from tiltyard.exporting.shards import INDEX, Stored, bare_name, by_bare_name, stored_tensors
+from tiltyard.exporting.shards import INDEX, StoredTensor, bare_name, by_bare_name, stored_tensors
 from tiltyard.models.lineage import Lineage
 from tiltyard.models.load import load_tokenizer, stop_ids
-from tiltyard.models.locate import METADATA_FILES, PROCESSOR_FILES, TOKENIZER_FILES, Located, matching, read_json
+from tiltyard.models.locate import METADATA_FILES, PROCESSOR_FILES, TOKENIZER_FILES, ModelRef, matching, read_json
 
 # Old checkpoints also store attention masks and rotary tables, which are not weights.
 _BUFFER_SUFFIXES = (".attn.bias", ".masked_bias", ".inv_freq")
 
 
-def write_export(model: Located, genesis: Located, out: Path, trust_remote_code: bool) -> tuple[int, Lineage]:
+def write_export(model: ModelRef, genesis: ModelRef, out: Path, trust_remote_code: bool) -> tuple[int, Lineage]:
     """Fill the empty folder `out`. Return how many adapter tensors were applied, and the export's lineage."""
     layout = stored_tensors(genesis.folder)
     base_tensors = by_bare_name(stored_tensors(model.weights.folder))
@@ -59,7 +59,7 @@ def write_export(model: Located, genesis: Located, out: Path, trust_remote_code:
 
 
 def _require_same_shapes(
-    base_tensors: dict[str, Stored], layout: dict[str, Stored], base: Located, genesis: Located
+    base_tensors: dict[str, StoredTensor], layout: dict[str, StoredTensor], base: ModelRef, genesis: ModelRef
 ) -> None:
     """Fail unless the base and genesis have the same tensors, in name and shape.
 
@@ -78,7 +78,9 @@ def _require_same_shapes(
         )
 
 
-def _add_untied_weight(pair: tuple[str, str], sources: dict[str, Stored], layout: dict[str, Stored]) -> None:
+def _add_untied_weight(
+    pair: tuple[str, str], sources: dict[str, StoredTensor], layout: dict[str, StoredTensor]
+) -> None:
     """Add the member of a tied pair that is not stored to `sources` and `layout`, as a copy of the other."""
     shared_source = next(sources[bare_name(name)] for name in pair if bare_name(name) in sources)
     shared_slot = next(slot for name, slot in layout.items() if bare_name(name) == bare_name(shared_source.name))
@@ -88,7 +90,7 @@ def _add_untied_weight(pair: tuple[str, str], sources: dict[str, Stored], layout
             layout[name] = shared_slot
 
 
-def _write_shards(layout: dict[str, Stored], sources: dict[str, Stored], plan: MergePlan, out: Path) -> int:
+def _write_shards(layout: dict[str, StoredTensor], sources: dict[str, StoredTensor], plan: MergePlan, out: Path) -> int:
     """Write the merged tensors, holding one shard in memory at a time. Return their size in bytes."""
 
     def file_of(name: str) -> Path:
@@ -107,7 +109,7 @@ def _write_shards(layout: dict[str, Stored], sources: dict[str, Stored], plan: M
     return total_bytes
 
 
-def _merged_tensor(name: str, source: Stored, slot: Stored, change: TensorChange | None) -> Tensor:
+def _merged_tensor(name: str, source: StoredTensor, slot: StoredTensor, change: TensorChange | None) -> Tensor:
     """Return the source tensor with its change applied, rounded once to the dtype of its slot in genesis."""
     tensor = source.load()
     dtype = slot.load().dtype
@@ -119,7 +121,7 @@ def _merged_tensor(name: str, source: Stored, slot: Stored, change: TensorChange
     return tensor.detach().to(dtype, copy=True).contiguous()
 
 
-def _copy_trained_tokenizer(model: Located, genesis: Located, out: Path, trust_remote_code: bool) -> dict[str, str]:
+def _copy_trained_tokenizer(model: ModelRef, genesis: ModelRef, out: Path, trust_remote_code: bool) -> dict[str, str]:
     """Replace genesis's tokenizer if the model has other tokens. Return the copied files' hashes, by name."""
     trained_vocab = load_tokenizer(model, trust_remote_code).get_vocab()
     genesis_vocab = load_tokenizer(genesis, trust_remote_code).get_vocab()
@@ -135,7 +137,7 @@ def _copy_trained_tokenizer(model: Located, genesis: Located, out: Path, trust_r
     return hashes
 
 
-def _copy_trained_processor(model: Located, out: Path) -> dict[str, str]:
+def _copy_trained_processor(model: ModelRef, out: Path) -> dict[str, str]:
     """Copy the files that say how images were sized in training, if they differ. Return their hashes, by name."""
     hashes = {}
     for file in matching(model.folder, PROCESSOR_FILES):
@@ -146,7 +148,7 @@ def _copy_trained_processor(model: Located, out: Path) -> dict[str, str]:
     return hashes
 
 
-def _changed_chat_files(model: Located, genesis: Located, trust_remote_code: bool) -> Iterator[tuple[str, str]]:
+def _changed_chat_files(model: ModelRef, genesis: ModelRef, trust_remote_code: bool) -> Iterator[tuple[str, str]]:
     """Yield (file name, text) for the chat template and the stop tokens, where genesis's would serve it wrongly."""
     trained = load_tokenizer(model, trust_remote_code)
     original = load_tokenizer(genesis, trust_remote_code)
@@ -168,7 +170,7 @@ def _changed_chat_files(model: Located, genesis: Located, trust_remote_code: boo
 
 
 def _changed_config_files(
-    genesis: Located, plan: MergePlan, layout: dict[str, Stored], total_bytes: int
+    genesis: ModelRef, plan: MergePlan, layout: dict[str, StoredTensor], total_bytes: int
 ) -> Iterator[tuple[str, str]]:
     """Yield (file name, text) for the config and the index of shards, if the embeddings were untied or resized."""
     config = read_json(genesis.folder / "config.json")

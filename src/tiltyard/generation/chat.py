@@ -15,7 +15,7 @@ from tiltyard.core.console import say, warn
 from tiltyard.core.errors import TiltyardError
 from tiltyard.data.images.attachments import Attacher
 from tiltyard.data.rows.messages import BadRow, as_text
-from tiltyard.data.rows.row import Message, Row, as_prompt, spoken
+from tiltyard.data.rows.row import Message, Row, as_prompt, message_text
 from tiltyard.engine.sampling.request import Request
 from tiltyard.environments.episodes import OUT_OF_TURNS, Environment, play
 from tiltyard.environments.factory import Environments
@@ -80,7 +80,7 @@ class Chat:
             between = episode.messages[:-1] if ended else episode.messages
             talk = episode.row.prompt + between if self._open else talk
             for one in between:
-                on_text(at, f"[{one['role']}] {spoken(one)}\n")
+                on_text(at, f"[{one['role']}] {message_text(one)}\n")
             if said.text is None:
                 raise TiltyardError(f"The conversation is too long for {side.name}. Clear it, or shorten the message.")
             if said.failure:

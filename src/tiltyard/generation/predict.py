@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from tiltyard.contestants.resolve import any_sees, open_contestant
+from tiltyard.contestants.resolve import any_accepts_images, open_contestant
 from tiltyard.contestants.settings import AnswerSettings, PredictSettings
 from tiltyard.core import safe_files
 from tiltyard.core.console import counted, progress, say, warn
@@ -16,7 +16,7 @@ from tiltyard.core.hashing import digest
 from tiltyard.core.migrations.files import old_predictions
 from tiltyard.core.storage import append_log, json_lines, read_log, write_log, write_text
 from tiltyard.data.rendering.examples import uses_tools
-from tiltyard.data.rows.layouts import Dropped, read_rows
+from tiltyard.data.rows.layouts import ReadReport, read_rows
 from tiltyard.data.rows.messages import as_text
 from tiltyard.environments.factory import Environments
 from tiltyard.targets.choose import requested_target
@@ -42,7 +42,7 @@ def predict(model: str | Path, data: Any, out: str | Path, **options: Any) -> Pr
 
 
 def _predict(settings: PredictSettings) -> PredictResult:
-    path, dropped = settings.out, Dropped()
+    path, dropped = settings.out, ReadReport()
     if path.suffix.lower() not in _KINDS or path.is_dir():
         raise TiltyardError(f"--out {path} must be a file whose name ends in {', '.join(_KINDS)}.")
     safe_files.require_real_run()
@@ -50,7 +50,7 @@ def _predict(settings: PredictSettings) -> PredictResult:
         raise TiltyardError(f"{path} already exists. Use another --out or, if predict wrote it, pass --overwrite.")
     safe_files.adopt(*old_predictions(path))
     safe_files.require_free(path)
-    rows = read_rows(settings.data, settings, dropped, by_line=True, sees=any_sees(settings.model))
+    rows = read_rows(settings.data, settings, dropped, by_line=True, accepts_images=any_accepts_images(settings.model))
     target = requested_target(settings, rows)
     rows = rows[: settings.limit]
     dropped.report()

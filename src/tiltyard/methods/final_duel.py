@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from tiltyard.arena.result import DuelResult
 from tiltyard.arena.settings import ClosingSettings
-from tiltyard.arena.sides import Table
+from tiltyard.arena.sides import DuelSetup
 from tiltyard.arena.text import TextTask
 from tiltyard.arena.verdict import NothingScored
 from tiltyard.contestants.language_model import LocalModel
@@ -15,7 +15,7 @@ from tiltyard.core.storage import json_lines, write_text
 from tiltyard.data.images.attachments import portable
 from tiltyard.data.rows.row import Row
 from tiltyard.models.encoder import head_labels, is_encoder
-from tiltyard.models.locate import Located
+from tiltyard.models.locate import ModelRef
 from tiltyard.scoring.scorer import Scorer
 from tiltyard.targets.target import Target
 from tiltyard.training.job import seed_folder
@@ -28,7 +28,7 @@ _NEAREST_OF = 2000
 class ClosingDuel:
     def __init__(
         self,
-        start: Located,
+        start: ModelRef,
         trained: Sequence[Row],
         held_out: list[Row],
         scorer: Scorer,
@@ -41,16 +41,16 @@ class ClosingDuel:
             if settings.king or settings.seeds > 1:
                 raise TiltyardError("--king and --seeds are for the closing duel, which needs rows. Give --holdout.")
             return
-        self.table = Table(held_out, scorer, settings, tools, target, trained)
+        self.table = DuelSetup(held_out, scorer, settings, tools, target, trained)
         if not settings.king and is_encoder(start) and not head_labels(start, settings.trust_remote_code):
             shots = settings.king_shots or min(len(self.table.examples), _NEAREST_OF)
             self.table.settings = settings.model_copy(update={"king_shots": shots})
         self.table.shots("challenger")
-        self.king = self.table.seat("king", settings.king or start)
+        self.king = self.table.open_side("king", settings.king or start)
         # --chat-template says how to train. The king keeps its own, unless that refuses the rows.
         with suppress(TiltyardError):
             if settings.chat_template and isinstance(self.king.contestant, LocalModel):
-                own = self.table.seat("king", settings.king or start, chat_template=None)
+                own = self.table.open_side("king", settings.king or start, chat_template=None)
                 assert isinstance(own.contestant, LocalModel)
                 for row in held_out:
                     own.contestant.renderer.prompt(row.prompt, row.tools)
@@ -64,7 +64,7 @@ class ClosingDuel:
         write_text(run.path / "holdout.jsonl", json_lines(map(portable, self.rows)))
         base = self.start.weights if (run.path / "adapter_config.json").exists() else None
         folders = [seed_folder(run.path, number).resolve() for number in range(self.settings.seeds)]
-        challengers = [self.table.seat("challenger", Located(str(one), one, base)) for one in folders]
+        challengers = [self.table.open_side("challenger", ModelRef(str(one), one, base)) for one in folders]
         try:
             return TextTask(self.table, challengers, self.king, not self.settings.king).run(
                 run.path / "duel", refresh=True

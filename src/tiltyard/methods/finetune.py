@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from tiltyard.arena.settings import ClosingSettings
-from tiltyard.contestants.label_scoring import Labeller
+from tiltyard.contestants.label_scoring import LabelScoringModel
 from tiltyard.contestants.settings import AnswerSettings
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.migrations.runs import trains_terminator
-from tiltyard.data.images.image_ref import any_pictures
+from tiltyard.data.images.image_ref import any_images
 from tiltyard.data.rendering.examples import fit_pair, fit_row
 from tiltyard.data.rows.dedup import by_image, trained_keys
 from tiltyard.data.rows.row import Row
@@ -22,7 +22,7 @@ from tiltyard.methods.final_duel import ClosingDuel
 from tiltyard.methods.prepare import Prepared, prepare
 from tiltyard.methods.settings import FinetuneSettings
 from tiltyard.models.lineage import Lineage
-from tiltyard.models.locate import Located, weights_sample
+from tiltyard.models.locate import ModelRef, weights_sample
 from tiltyard.models.saving import save_model
 from tiltyard.targets.choose import save_target
 from tiltyard.training.job import Job, with_seeds
@@ -65,13 +65,13 @@ def language_job(
     def save(run: Run, objective: LanguageObjective) -> None:
         target = data.target
         if rows := [example.row for example in data.calibration]:
-            target = Labeller(objective.model, settings, data.tools, target).calibrated(rows)
+            target = LabelScoringModel(objective.model, settings, data.tools, target).calibrated(rows)
         save_target(target, run.path)
         save_trained(data.start, data.train.rows, run, objective)
 
     def objective(seed: int) -> Objective:
         made = build(load(seed), data)
-        made.groups = by_image(data.train.rows) if any_pictures() and made.size == len(data.train) else ()
+        made.groups = by_image(data.train.rows) if any_images() and made.size == len(data.train) else ()
         return made
 
     job = job_on(kind, data, objective, save)
@@ -106,20 +106,20 @@ def job_on(
     return with_seeds(job, settings.seeds, objective)
 
 
-def require_own_folder(out: Path, start: Located) -> None:
+def require_own_folder(out: Path, start: ModelRef) -> None:
     if out.resolve() in (start.folder, start.weights.folder):
         raise TiltyardError(f"--out {out} is the starting model's own folder. Give the run a folder of its own.")
 
 
-def remember(start: Located, rows: Iterable[Row], run: Run) -> None:
+def write_lineage(start: ModelRef, rows: Iterable[Row], run: Run) -> None:
     prompts = Lineage.of(start).prompts.union(*map(trained_keys, rows), run.record.get("reward_models", ()))
     if run.record.get("rows_changed"):  # The run has also trained on rows that the data no longer gives.
         prompts |= Lineage.read(run.path).prompts
     Lineage(prompts, base=weights_sample(start.weights.folder)).write(run.path)
 
 
-def save_trained(start: Located, rows: Iterable[Row], run: Run, objective: LanguageObjective) -> None:
-    remember(start, rows, run)
+def save_trained(start: ModelRef, rows: Iterable[Row], run: Run, objective: LanguageObjective) -> None:
+    write_lineage(start, rows, run)
     save_weights(objective.model, run.path)
 
 

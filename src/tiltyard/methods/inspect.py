@@ -5,11 +5,11 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from tiltyard.contestants.resolve import any_sees
+from tiltyard.contestants.resolve import any_accepts_images
 from tiltyard.data.rendering.examples import fit_any, render_rows, uses_tools
 from tiltyard.data.rendering.renderer import Branch, Renderer
 from tiltyard.data.rows.feedback import BadAnswers
-from tiltyard.data.rows.layouts import Dropped, read_rows
+from tiltyard.data.rows.layouts import ReadReport, read_rows
 from tiltyard.engine.load import open_renderer, training_limit
 from tiltyard.methods.settings import InspectSettings
 from tiltyard.models.locate import locate
@@ -36,8 +36,11 @@ class InspectResult:
 
 def inspect(model: str | Path, data: Any, **options: Any) -> InspectResult:
     """Count and show what training would read. Options are `tiltyard inspect`'s flags."""
-    settings, dropped = InspectSettings.parse({"model": model, "data": data, **options}), Dropped()
-    rows, located = read_rows(settings.data, settings, dropped, sees=any_sees(settings.model)), locate(settings.model)
+    settings, dropped = InspectSettings.parse({"model": model, "data": data, **options}), ReadReport()
+    rows, located = (
+        read_rows(settings.data, settings, dropped, accepts_images=any_accepts_images(settings.model)),
+        locate(settings.model),
+    )
     renderer = open_renderer(located, settings, settings.trust_remote_code, uses_tools(rows))
     limit = training_limit(located, settings.max_seq_len, settings.trust_remote_code)
     rows = list(BadAnswers(rows).without(rows, dropped))

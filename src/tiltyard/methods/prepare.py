@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from itertools import chain
 
 from tiltyard.arena.sides import find_metric, with_metric
-from tiltyard.contestants.encoder import plain_renderer
-from tiltyard.contestants.resolve import any_sees
+from tiltyard.contestants.encoder import encoder_renderer
+from tiltyard.contestants.resolve import any_accepts_images
 from tiltyard.core.console import counted, say
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import digest
@@ -14,17 +14,17 @@ from tiltyard.core.migrations.runs import holdout_split
 from tiltyard.data.cache.stored_examples import Examples, tokenised
 from tiltyard.data.cache.stored_rows import Rows, load_rows
 from tiltyard.data.files.sources import for_eval
-from tiltyard.data.rendering.examples import Example, Fit, fit_row, render_rows, require_examples, uses_tools
+from tiltyard.data.rendering.examples import Example, RowEncoder, fit_row, render_rows, require_examples, uses_tools
 from tiltyard.data.rendering.renderer import Renderer
 from tiltyard.data.rows.feedback import BadAnswers
 from tiltyard.data.rows.holdout import Split, duel_rows, holdout_size
-from tiltyard.data.rows.layouts import Dropped, read_rows
+from tiltyard.data.rows.layouts import ReadReport, read_rows
 from tiltyard.data.rows.row import Row
 from tiltyard.engine.load import open_renderer, training_limit
 from tiltyard.environments.factory import Environments
 from tiltyard.methods.settings import FinetuneSettings
 from tiltyard.models.encoder import is_encoder
-from tiltyard.models.locate import Located, locate
+from tiltyard.models.locate import ModelRef, locate
 from tiltyard.scoring.scorer import Scorer, usable_rows
 from tiltyard.targets.calibration import FEWEST_TO_CALIBRATE
 from tiltyard.targets.choose import requested_target
@@ -46,7 +46,7 @@ class Prepared:
 
     settings: FinetuneSettings
     """As the user gave them, with the defaults that follow from the data."""
-    start: Located
+    start: ModelRef
     renderer: Renderer
     tools: bool
     train: Examples
@@ -54,7 +54,7 @@ class Prepared:
     calibration: list[Example]
     held_out: list[Row]
     scorer: Scorer
-    dropped: Dropped
+    dropped: ReadReport
     hashes: dict[str, str]
     split: Split
     target: Target
@@ -64,8 +64,8 @@ class Prepared:
 
 def prepare(
     settings: FinetuneSettings,
-    fit: Fit,
-    read: tuple[list[Row], list[Row], Dropped] | None = None,
+    fit: RowEncoder,
+    read: tuple[list[Row], list[Row], ReadReport] | None = None,
     own_loss: bool = False,
 ) -> Prepared:
     """Return the examples of a run.
@@ -87,10 +87,10 @@ def prepare(
         if not given:
             raise TiltyardError("Every answer in --eval-data is marked bad. Give rows with good answers.")
 
-    def wanted(rows: Iterable[Row], account: Dropped) -> Iterable[Row]:
+    def wanted(rows: Iterable[Row], account: ReadReport) -> Iterable[Row]:
         return bad_answers.without(rows, account) if imitates else rows
 
-    every_row = chain(wanted(source.rows, Dropped(quiet=True)), given)
+    every_row = chain(wanted(source.rows, ReadReport(quiet=True)), given)
     if encoder:
         settings = _for_encoder(settings)
     target = _target(settings, source, every_row)
@@ -98,24 +98,24 @@ def prepare(
     if encoder and not head:
         raise TiltyardError("An encoder can only pick labels. Leave out --labels none.")
 
-    def conform(rows: Iterable[Row], account: Dropped) -> Iterable[Row]:
+    def conform(rows: Iterable[Row], account: ReadReport) -> Iterable[Row]:
         return target.normalised_rows(rows, account if settings.skip_bad_rows else None)
 
     given = list(conform(given, dropped))
     settings = with_metric(settings, target.metric)
     scorer = find_metric(settings)
     if encoder:
-        renderer: Renderer = plain_renderer(model, settings)
+        renderer: Renderer = encoder_renderer(model, settings)
         limit = 2**31  # It cuts long texts itself.
     else:
         renderer = open_renderer(model, settings, settings.trust_remote_code, tools)
         limit = training_limit(model, settings.max_seq_len, settings.trust_remote_code)
-    conforming, own_system = (target.identity, settings.skip_bad_rows, imitates), settings.system is None
+    conforming, include_system = (target.identity, settings.skip_bad_rows, imitates), settings.system is None
 
-    def to_train(rows: Iterable[Row], account: Dropped) -> Iterable[Row]:
+    def to_train(rows: Iterable[Row], account: ReadReport) -> Iterable[Row]:
         return conform(wanted(rows, account), account)
 
-    train, content = tokenised(source, to_train, conforming, renderer, limit, dropped, fit, own_system)
+    train, content = tokenised(source, to_train, conforming, renderer, limit, dropped, fit, include_system)
     require_examples(train, dropped)
     curve = render_rows(given, renderer, limit, dropped, fit) if given else []
     if given and not curve:
@@ -142,7 +142,7 @@ def prepare(
     held_out = [example.row for example in held] if own_holdout else tasks or [example.row for example in held]
     held_out = held_out and usable_rows(held_out, scorer, dropped)
     if own_holdout:
-        held_out = duel_rows(held_out, train.rows, split, own_system, dropped)
+        held_out = duel_rows(held_out, train.rows, split, include_system, dropped)
 
     dropped.report()
     size = target.describe() or f"{train.trained_tokens:,} trained tokens"
@@ -174,10 +174,14 @@ def prepare(
     )
 
 
-def _read(settings: FinetuneSettings) -> tuple[Rows, list[Row], Dropped]:
-    dropped, sees = Dropped(), any_sees(settings.model)
-    source, other = load_rows(settings.data, settings, dropped, sees), settings.eval_data
-    return source, [] if other is None else read_rows(other, for_eval(settings), dropped, sees=sees), dropped
+def _read(settings: FinetuneSettings) -> tuple[Rows, list[Row], ReadReport]:
+    dropped, accepts_images = ReadReport(), any_accepts_images(settings.model)
+    source, other = load_rows(settings.data, settings, dropped, accepts_images), settings.eval_data
+    return (
+        source,
+        [] if other is None else read_rows(other, for_eval(settings), dropped, accepts_images=accepts_images),
+        dropped,
+    )
 
 
 def _for_encoder(settings: FinetuneSettings) -> FinetuneSettings:

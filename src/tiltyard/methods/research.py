@@ -17,7 +17,7 @@ from tiltyard.core.hashing import digest
 from tiltyard.core.plugins import code_hash
 from tiltyard.data.rendering.examples import Example, fit_any, uses_tools
 from tiltyard.data.rendering.template import keeps_tools
-from tiltyard.data.rows.layouts import Dropped, read_rows
+from tiltyard.data.rows.layouts import ReadReport, read_rows
 from tiltyard.data.rows.row import Row
 from tiltyard.data.settings import ReadSettings, RenderSettings
 from tiltyard.engine.load import open_renderer, open_trainable
@@ -107,7 +107,7 @@ def train(
 
 
 def _read(source: Any, model: LanguageModel) -> list[Row]:
-    rows = read_rows(source, ReadSettings(), dropped := Dropped())
+    rows = read_rows(source, ReadSettings(), dropped := ReadReport())
     if dropped.counts:  # Results go by position, so none may be missing.
         raise TiltyardError(f"There is {dropped.lines()[0]}. Remove it.")
     if uses_tools(rows) and not keeps_tools(model.renderer.tokenizer, model.renderer.template):

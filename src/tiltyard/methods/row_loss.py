@@ -16,7 +16,7 @@ from tiltyard.core.console import progress
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.migrations.records import REFERENCE_LOGPROBS_VERSION
 from tiltyard.core.storage import write_bytes
-from tiltyard.data.cache.row_cache import View
+from tiltyard.data.cache.row_cache import LazyMap
 from tiltyard.data.rendering.examples import Example
 from tiltyard.data.rendering.renderer import Branch
 from tiltyard.engine.model import LanguageModel, by_side
@@ -43,7 +43,7 @@ class RowLoss(LanguageObjective):
     ) -> None:
         super().__init__(model, len(rows))
         self.function, every = function, range(len(rows) + len(held_out))
-        self.rows = View(lambda at: rows[at] if at < len(rows) else held_out[at - len(rows)], every)
+        self.rows = LazyMap(lambda at: rows[at] if at < len(rows) else held_out[at - len(rows)], every)
         self.held_out = list(range(self.size, len(self.rows)))
         self.wants = {key for key, part in inspect.signature(function).parameters.items() if part.default is part.empty}
         self.reference = torch.full((len(self.rows), len(self.rows[0].sides)), torch.nan)

@@ -10,7 +10,7 @@ from peft.utils import AuxiliaryTrainingWrapper
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from tiltyard.core.errors import TiltyardError
-from tiltyard.models.locate import Located
+from tiltyard.models.locate import ModelRef
 from tiltyard.models.stock import import_bitsandbytes
 
 # PEFT stores the embeddings and the head whole when they were resized, or trained under another name.
@@ -19,7 +19,7 @@ _TOKEN_WEIGHTS = re.compile(r"\.token_adapter\.base_layer\.")
 
 
 class Adapter:
-    def __init__(self, model: Located) -> None:
+    def __init__(self, model: ModelRef) -> None:
         self.model, self.config = model, PeftConfig.from_pretrained(model.folder)
         if self.config.is_prompt_learning or getattr(self.config, "alora_invocation_tokens", None):
             raise TiltyardError(

@@ -22,7 +22,7 @@ from tiltyard.core.console import say
 from tiltyard.core.errors import TiltyardError, first_line
 from tiltyard.models.hardware import Hardware, is_out_of_memory
 from tiltyard.models.load import explained, load_config
-from tiltyard.models.locate import Located, read_json
+from tiltyard.models.locate import ModelRef, read_json
 from tiltyard.models.stock import load_pretrained
 
 _BERT_SHAPED = ("bert", "roberta", "xlm-roberta", "camembert")
@@ -34,13 +34,13 @@ _LONGEST_STATE = 200.0
 _QUIETER = 0.3
 
 
-def is_encoder(model: Located) -> bool:
+def is_encoder(model: ModelRef) -> bool:
     config = read_json(model.weights.folder / "config.json")
     decodes = config.get("is_decoder") or config.get("is_encoder_decoder")
     return config.get("model_type") in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not decodes
 
 
-def head_labels(model: Located, trust_remote_code: bool = False) -> tuple[str, ...]:
+def head_labels(model: ModelRef, trust_remote_code: bool = False) -> tuple[str, ...]:
     """Empty for an encoder with no classification head."""
     config = load_config(model, trust_remote_code)
     classifies = any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
@@ -50,7 +50,7 @@ def head_labels(model: Located, trust_remote_code: bool = False) -> tuple[str, .
 class Encoder(nn.Module):
     def __init__(
         self,
-        model: Located,
+        model: ModelRef,
         hardware: Hardware,
         trust_remote_code: bool,
         labels: Sequence[str] | None = None,

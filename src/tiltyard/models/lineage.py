@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tiltyard.core.storage import read_record, write_record
-from tiltyard.models.locate import Located
+from tiltyard.models.locate import ModelRef
 
 
 @dataclass
@@ -26,7 +26,7 @@ class Lineage:
         return cls(set(record["prompts"].split()), record["replaced"], record["source"], record.get("base", ""))
 
     @classmethod
-    def of(cls, model: Located) -> "Lineage":
+    def of(cls, model: ModelRef) -> "Lineage":
         """The prompts that a model, or its base, was trained on."""
         return cls(cls.read(model.folder).prompts | cls.read(model.weights.folder).prompts)
 

@@ -13,7 +13,7 @@ from tiltyard.core.console import silence_transformers
 from tiltyard.core.errors import TiltyardError, first_line, require
 from tiltyard.models.adapters import Adapter, model_class
 from tiltyard.models.hardware import Hardware
-from tiltyard.models.locate import TOKENIZER_FILES, Located, matching, read_json
+from tiltyard.models.locate import TOKENIZER_FILES, ModelRef, matching, read_json
 from tiltyard.models.settings import LoadSettings
 from tiltyard.models.sharing import shared
 from tiltyard.models.stock import import_bitsandbytes, load_pretrained
@@ -22,7 +22,7 @@ silence_transformers()
 
 
 @contextmanager
-def explained(model: Located, kind: str = "a causal language model") -> Iterator[None]:
+def explained(model: ModelRef, kind: str = "a causal language model") -> Iterator[None]:
     """Loading fails in many ways, and none of them is helped by a traceback."""
     try:
         yield
@@ -36,7 +36,7 @@ def explained(model: Located, kind: str = "a causal language model") -> Iterator
         raise TiltyardError(f"{model.name} does not load as {kind}: {first_line(error)}. Check its files.") from error
 
 
-def load_tokenizer(model: Located, trust_remote_code: bool = False) -> Any:
+def load_tokenizer(model: ModelRef, trust_remote_code: bool = False) -> Any:
     folder = model.holder(*TOKENIZER_FILES)
     if not matching(folder, TOKENIZER_FILES):
         raise TiltyardError(f"{model.name} has no tokenizer. Save one into its folder.")
@@ -48,12 +48,12 @@ def load_tokenizer(model: Located, trust_remote_code: bool = False) -> Any:
     return tokenizer
 
 
-def load_config(model: Located, trust_remote_code: bool = False) -> Any:
+def load_config(model: ModelRef, trust_remote_code: bool = False) -> Any:
     with explained(model):
         return AutoConfig.from_pretrained(model.weights.folder, trust_remote_code=trust_remote_code)
 
 
-def embedding_rows(model: Located, trust_remote_code: bool = False) -> int:
+def embedding_rows(model: ModelRef, trust_remote_code: bool = False) -> int:
     """An adapter may have more than its base."""
     rows = int(getattr(load_config(model, trust_remote_code).get_text_config(), "vocab_size", 0))
     with explained(model):
@@ -64,14 +64,14 @@ def context_length(config: Any) -> int:
     return int(getattr(config.get_text_config(), "max_position_embeddings", None) or 2**20)
 
 
-def stop_ids(model: Located) -> list[int]:
+def stop_ids(model: ModelRef) -> list[int]:
     path = model.holder("generation_config.json") / "generation_config.json"
     ids = read_json(path).get("eos_token_id") if path.exists() else None
     return [] if ids is None else ids if isinstance(ids, list) else [ids]
 
 
 def load_model(
-    model: Located, settings: LoadSettings, hardware: Hardware, dtype: torch.dtype | None = None, images: bool = False
+    model: ModelRef, settings: LoadSettings, hardware: Hardware, dtype: torch.dtype | None = None, images: bool = False
 ) -> Any:
     """Frozen and in evaluation mode, with an adapter left unmerged."""
     options: dict[str, Any] = {"dtype": dtype or hardware.dtype, "trust_remote_code": settings.trust_remote_code}
@@ -95,7 +95,7 @@ def load_model(
         return (adapter.attach(network) if adapter else network).eval()
 
 
-def _load_base(weights: Located, kind: Any, **options: Any) -> Any:
+def _load_base(weights: ModelRef, kind: Any, **options: Any) -> Any:
     network, loading = load_pretrained(kind, weights.folder, **options)
     if missing := sorted(loading["missing_keys"]):
         raise TiltyardError(f"{weights.name} has no weights for {missing[0]}. Fetch or save it again.")

@@ -31,15 +31,15 @@ _SAMPLED_BYTES = 2**16
 
 
 @dataclass
-class Located:
+class ModelRef:
     """`name` is an absolute path, or a Hub id with any `@revision`. An adapter has a `base`."""
 
     name: str
     folder: Path
-    base: "Located | None" = None
+    base: "ModelRef | None" = None
 
     @property
-    def weights(self) -> "Located":
+    def weights(self) -> "ModelRef":
         return self.base or self
 
     @property
@@ -79,10 +79,10 @@ def read_json(path: Path) -> dict[str, Any]:
         ) from error
 
 
-def locate(model: str | Path, base: str | Path | None = None, cache: Path | None = None) -> Located:
+def locate(model: str | Path, base: str | Path | None = None, cache: Path | None = None) -> ModelRef:
     """`base` replaces the one that an adapter names."""
     folder = Path(model).expanduser()
-    found = Located(str(folder.resolve()), folder.resolve()) if folder.is_dir() else _download(str(model), cache)
+    found = ModelRef(str(folder.resolve()), folder.resolve()) if folder.is_dir() else _download(str(model), cache)
     if (found.folder / "adapter_config.json").exists():
         config = read_json(found.folder / "adapter_config.json")
         named = base or config.get("base_model_name_or_path")
@@ -105,7 +105,7 @@ def locate(model: str | Path, base: str | Path | None = None, cache: Path | None
     return found
 
 
-def sees_images(model: Located) -> bool:
+def is_image_text_model(model: ModelRef) -> bool:
     processor = matching(model.holder(*PROCESSOR_FILES), PROCESSOR_FILES)
     return bool(processor) and "vision_config" in read_json(model.weights.folder / "config.json")
 
@@ -124,7 +124,7 @@ def weights_sample(folder: Path) -> str:
     return digest(sorted(samples.items()) or list(map(file_hash, matching(folder, ("pytorch_model*.bin",)))))
 
 
-def _require_same_base(adapter: Located, chosen: bool) -> None:
+def _require_same_base(adapter: ModelRef, chosen: bool) -> None:
     lineage, run = (
         read_record(path) if is_record(path := adapter.folder / name) else {} for name in ("lineage.json", "run.json")
     )
@@ -163,7 +163,7 @@ def _without_write_warnings() -> Iterator[None]:
         yield
 
 
-def _download(name: str, cache: Path | None) -> Located:
+def _download(name: str, cache: Path | None) -> ModelRef:
     repository, _, revision = name.partition("@")
     if name.startswith((".", "/", "~")) or repository.count("/") > 1 or Path(name).exists():
         raise TiltyardError(f"{name} is not a folder. Give a model folder, an adapter folder or a Hub id.")
@@ -186,7 +186,7 @@ def _download(name: str, cache: Path | None) -> Located:
 
     try:
         folder = fetch("*model*.safetensors*")
-        return Located(name, folder if any(folder.glob("*.safetensors")) else fetch("*model*.bin*"))
+        return ModelRef(name, folder if any(folder.glob("*.safetensors")) else fetch("*model*.bin*"))
     except Exception as error:
         if refusal := refused_write(error, place):
             raise CannotWrite(

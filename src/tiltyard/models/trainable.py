@@ -12,7 +12,7 @@ from tiltyard.core.errors import TiltyardError, first_line, suggest
 from tiltyard.models.adapters import merged
 from tiltyard.models.hardware import Hardware
 from tiltyard.models.load import load_model
-from tiltyard.models.locate import Located
+from tiltyard.models.locate import ModelRef
 from tiltyard.models.settings import AdapterSettings, LoadSettings
 from tiltyard.models.stock import import_bitsandbytes
 from tiltyard.models.tokens import has_twin, start_rows, trainable_rows
@@ -23,7 +23,7 @@ _STATE_SPACE = re.compile(r"\.(mamba|mixer)\.out_proj$")
 
 
 def load_trainable(
-    model: Located,
+    model: ModelRef,
     load: LoadSettings,
     adapter: AdapterSettings,
     hardware: Hardware,

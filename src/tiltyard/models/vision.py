@@ -11,12 +11,12 @@ from transformers import PROCESSOR_MAPPING, AutoProcessor
 
 from tiltyard.core.errors import TiltyardError, require, suggest
 from tiltyard.models.load import explained, load_config
-from tiltyard.models.locate import PROCESSOR_FILES, Located, sees_images
+from tiltyard.models.locate import PROCESSOR_FILES, ModelRef, is_image_text_model
 
 
-def load_processor(model: Located, options: Mapping[str, Any], trust_remote_code: bool) -> tuple[Any, int]:
+def load_processor(model: ModelRef, options: Mapping[str, Any], trust_remote_code: bool) -> tuple[Any, int]:
     """(the processor, the id of the tokens that an image's features replace)."""
-    if not sees_images(model):
+    if not is_image_text_model(model):
         raise TiltyardError(f"{model.name} reads no images. Name an image-text model, or leave the images out.")
     require("PIL", "vision")
     with explained(model, "an image-text model"):

@@ -7,7 +7,7 @@ from typing import Any
 
 from tiltyard.arena.settings import DuelSettings, ScoreSettings
 from tiltyard.arena.sides import find_metric
-from tiltyard.arena.text import set_table
+from tiltyard.arena.text import build_setup
 from tiltyard.contestants.resolve import kind_of
 from tiltyard.core.errors import TiltyardError, require, suggest
 from tiltyard.core.hashing import digest, file_hash
@@ -21,7 +21,7 @@ from tiltyard.data.files.sources import find_files, for_eval
 from tiltyard.data.rendering.examples import require_pair
 from tiltyard.data.rendering.template import read_override
 from tiltyard.data.rows.feedback import require_mark
-from tiltyard.data.rows.layouts import Dropped, read_rows
+from tiltyard.data.rows.layouts import ReadReport, read_rows
 from tiltyard.data.rows.row import Row
 from tiltyard.environments.factory import Environments
 from tiltyard.exporting.settings import ExportSettings
@@ -30,7 +30,7 @@ from tiltyard.methods.rl.config import load_config
 from tiltyard.methods.rl.grpo import check_config
 from tiltyard.methods.settings import FinetuneSettings
 from tiltyard.methods.supervised.settings import PretrainSettings
-from tiltyard.models.locate import locate, sees_images
+from tiltyard.models.locate import is_image_text_model, locate
 from tiltyard.recipes.settings import CheckSettings, Guard, PublishSettings, Recipe
 from tiltyard.scoring.scorer import usable_rows
 from tiltyard.training.settings import RESUMABLE
@@ -55,7 +55,7 @@ class Stage:
     """A hash of a duel's rows."""
     code: str = ""
     """A hash of the user's code that it trains or scores with, beyond what its name is made of."""
-    sees: bool = False
+    accepts_images: bool = False
     """Whether its model takes images."""
 
     def mark(self, out: Path) -> Path:
@@ -68,7 +68,9 @@ def plan(recipe: Recipe, beside: Path, where: str) -> tuple[str | None, list[Sta
     start = locate(find_beside(str(recipe.model), beside)) if recipe.model else None
     key, stages = start.fingerprint if start else "", list[Stage]()
     for number, ((kind, given),) in enumerate((entry.items() for entry in recipe.stages), 1):
-        stage = Stage(kind, _with_paths(given, beside), beside, sees=bool(start and sees_images(start)))
+        stage = Stage(
+            kind, _with_paths(given, beside), beside, accepts_images=bool(start and is_image_text_model(start))
+        )
         try:
             _check_place(stage, [before.kind for before in stages], start is not None)
             own = digest(key, kind, _CHECKS[kind](stage))
@@ -112,9 +114,11 @@ def _pretrain(stage: Stage) -> Any:
 def _tune(stage: Stage) -> Any:
     kind = {"sft": FinetuneSettings, "dpo": DpoSettings, "kto": KtoSettings}[stage.kind]
     settings = kind.parse(stage.options | {"model": "", "out": "."})
-    sets = [read_rows(settings.data, settings, Dropped(), sees=stage.sees)]
+    sets = [read_rows(settings.data, settings, ReadReport(), accepts_images=stage.accepts_images)]
     sets += (
-        [read_rows(settings.eval_data, for_eval(settings), Dropped(), sees=stage.sees)] if settings.eval_data else []
+        [read_rows(settings.eval_data, for_eval(settings), ReadReport(), accepts_images=stage.accepts_images)]
+        if settings.eval_data
+        else []
     )
     for row in (row for rows in sets for row in rows if stage.kind != "sft"):
         (require_pair if stage.kind == "dpo" else require_mark)(row)
@@ -123,7 +127,7 @@ def _tune(stage: Stage) -> Any:
     named, unnamed = stage_settings(stage.kind, _effective(settings))
     stage.code = metric.code + unnamed + "".join(played)
     if settings.holdout != 0 and not played:
-        usable_rows(sets[-1], metric, Dropped())
+        usable_rows(sets[-1], metric, ReadReport())
     template = read_override(settings.chat_template)
     return named, list(map(_contents, sets)), template, metric.identity, *_files_of_sides(settings)
 
@@ -165,11 +169,11 @@ def _duel(stage: Stage) -> Any:
     found = []
     for tolerance, options in [(0.0, stage.options), *stage.guards]:
         settings = DuelSettings.parse({"challenger": "", "king": "", "out": "."} | options)
-        table = set_table(settings.model_copy(update={"limit": None}), stage.sees)[0]
+        table = build_setup(settings.model_copy(update={"limit": None}), stage.accepts_images)[0]
         metric, rows = table.scorer, _contents(table.rows)
         stage.items = stage.items or rows
         named = settings.king and kind_of(settings.king) != "endpoint"
-        king = named and table.seat("king", settings.king).contestant.identity
+        king = named and table.open_side("king", settings.king).contestant.identity
         template = read_override(settings.chat_template)
         found.append(
             (

@@ -10,7 +10,7 @@ from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any
 
-from tiltyard.core.filenames import PICTURES
+from tiltyard.core.filenames import IMAGES
 from tiltyard.core.hashing import digest
 from tiltyard.core.storage import read_log
 from tiltyard.report.classes import Classes
@@ -99,7 +99,7 @@ def _embed_pictures(outcomes: list[dict[str, Any]], folder: Path) -> int:
 
 def _embed_images(items: list[dict[str, Any]], folder: Path) -> int:
     """Each item gains the `images` whose marks are in its prompt. Returns how many did not fit."""
-    urls, room, left_out = {one["mark"]: one["url"] for one in read_log(folder / PICTURES)}, _PICTURE_BYTES, 0
+    urls, room, left_out = {one["mark"]: one["url"] for one in read_log(folder / IMAGES)}, _PICTURE_BYTES, 0
     for item in items:
         for mark in (one for one in _MARK.findall(item["prompt"]) if one in urls):
             if (room := room - len(urls[mark])) < 0:

@@ -7,7 +7,7 @@ import re
 
 from tiltyard.contestants.thinking import after_thinking
 from tiltyard.scoring.numbers import final_number, normalise_numbers
-from tiltyard.scoring.reading import inside_answer_tags, stated
+from tiltyard.scoring.reading import final_answer, inside_answer_tags
 from tiltyard.scoring.subprocesses import CallFailed, call_with_limits
 
 TIMEOUT_SECONDS = 5
@@ -28,7 +28,7 @@ def math_matches(answer: str, reference: str, seconds: int = TIMEOUT_SECONDS) ->
     1E999999999, so it runs in a child process, which is ended after twice that time.
     """
     # This is read before the numbers are normalised, which writes a superscript as markup.
-    has_markup = bool(_MATH_MARKUP.search(stated(answer)))
+    has_markup = bool(_MATH_MARKUP.search(final_answer(answer)))
     expected = math_reference(normalise_numbers(reference)) or ""
     answer = normalise_numbers(answer)
     boxed = last_boxed(answer)

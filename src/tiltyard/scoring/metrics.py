@@ -14,7 +14,7 @@ from tiltyard.data.answers.labels import label_key, listed_labels
 from tiltyard.scoring.json_metrics import fields, parse_json, same_json
 from tiltyard.scoring.math_metric import math_matches, math_reference
 from tiltyard.scoring.numbers import final_number
-from tiltyard.scoring.reading import fold_case, stated
+from tiltyard.scoring.reading import final_answer, fold_case
 
 Metric = Callable[[str, str], float | None]
 
@@ -35,7 +35,7 @@ _INSIDE_A_WORD = regex.compile(
 
 def exact(answer: str, reference: str) -> float:
     """Return 1 if the answer is the reference, apart from spacing."""
-    return float(stated(answer).split() == stated(reference).split())
+    return float(final_answer(answer).split() == final_answer(reference).split())
 
 
 def contains(answer: str, reference: str) -> float:
@@ -55,7 +55,7 @@ def contains(answer: str, reference: str) -> float:
 
 def _searchable(text: str) -> str:
     """Return the final answer with its case folded, and single spaces between its words."""
-    return " ".join(fold_case(stated(text)).split())
+    return " ".join(fold_case(final_answer(text)).split())
 
 
 def f1(answer: str, reference: str) -> float:
@@ -70,7 +70,7 @@ def f1(answer: str, reference: str) -> float:
 
 
 def _count_words(text: str) -> Counter[str]:
-    return Counter(_WORD.findall(fold_case(stated(text))))
+    return Counter(_WORD.findall(fold_case(final_answer(text))))
 
 
 def number(answer: str, reference: str) -> float | None:
@@ -83,7 +83,7 @@ def number(answer: str, reference: str) -> float | None:
 
 def label(answer: str, reference: str) -> float:
     """Return 1 if the two name the same label, apart from the differences in spelling that `label_key` removes."""
-    return float(label_key(stated(answer)) == label_key(stated(reference)))
+    return float(label_key(final_answer(answer)) == label_key(final_answer(reference)))
 
 
 def set_f1(answer: str, reference: str) -> float | None:
@@ -96,7 +96,7 @@ def set_f1(answer: str, reference: str) -> float | None:
 
 
 def _label_set(text: str) -> set[str] | None:
-    listed = listed_labels(stated(text))
+    listed = listed_labels(final_answer(text))
     return None if listed is None else set(map(label_key, listed))
 
 
@@ -107,7 +107,7 @@ def answered(answer: str, reference: str) -> float:
 
 def _nonempty(text: str) -> str | None:
     """Return the final answer in a text, or None if that is blank."""
-    return stated(text).strip() or None
+    return final_answer(text).strip() or None
 
 
 def best_of(metric: Metric, answer: str, reference: str, alternatives: list[str]) -> float | None:

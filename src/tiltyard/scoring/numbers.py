@@ -8,7 +8,7 @@ import re
 import unicodedata
 from fractions import Fraction
 
-from tiltyard.scoring.reading import stated
+from tiltyard.scoring.reading import final_answer
 
 _DIGITS = (
     r"(?:\d{1,3}(?:,\d{3}(?!\d)){1,60}"  # 1,250,000
@@ -103,7 +103,7 @@ def normalise_numbers(text: str) -> str:
     Thousands are joined, a superscript becomes `^{...}`, and a mixed number becomes an improper fraction.
     """
     # Separators go first, because normalising Unicode would turn a thin space into a plain one.
-    text = stated(_THOUSANDS_SEPARATOR.sub("", text))
+    text = final_answer(_THOUSANDS_SEPARATOR.sub("", text))
     text = text.replace(_MINUS_SIGN, "-").replace(_ARABIC_DECIMAL_POINT, ".")
     text = _EN_DASH_BEFORE_DIGIT.sub("-", text)
     text = _NUMBER_WITH_SPACES.sub(lambda match: match[0].replace(" ", ""), text)

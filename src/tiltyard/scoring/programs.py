@@ -62,15 +62,15 @@ class _Step:
 
 def has_tests(row: Row) -> bool:
     """Return whether the metric can use this row."""
-    return bool(tests_of(row))
+    return bool(parse_tests(row))
 
 
 def passes_row_tests(answer: Answer, row: Row) -> float:
     """Return 1 if the code in the answer passes all of the row's tests."""
-    return float(passes(extract_code(answer.whole), tests_of(row)))
+    return float(passes_tests(extract_code(answer.whole), parse_tests(row)))
 
 
-def tests_of(row: Row) -> list[ast.stmt]:
+def parse_tests(row: Row) -> list[ast.stmt]:
     """Return a row's tests as statements, after any that set them up in MBPP's columns. Empty if it has no tests."""
     tests = row.cell("tests", "test_list")
     if not tests:
@@ -97,7 +97,7 @@ def _sources_in(cell: Any) -> list[str]:
     return [cell] if cell else []
 
 
-def passes(program: str, tests: list[ast.stmt]) -> bool:
+def passes_tests(program: str, tests: list[ast.stmt]) -> bool:
     """Run a program and then its tests in a new sandbox, and return whether every test passed."""
     steps = [_Step("exec", program), *(_test_step(test) for test in tests)]
     expected = [step.expected for step in steps]

@@ -1,7 +1,7 @@
 """Extract the final answer from what a model wrote.
 
-Every built-in metric reads both the answer and the reference through `stated`, so that thinking, tags and the many
-Unicode spellings of one character make no difference to a score.
+Every built-in metric reads both the answer and the reference through `final_answer`, so that thinking, tags and the
+many Unicode spellings of one character make no difference to a score.
 """
 
 import re
@@ -21,7 +21,7 @@ _LONG_RUN_OF_MARKS = regex.compile(r"\p{M}{30}")
 _GRAPHEME_JOINER = "\u034f"
 
 
-def stated(text: str) -> str:
+def final_answer(text: str) -> str:
     """Return the final answer in a text: after any thinking, inside any answer tags, with its Unicode normalised."""
     return normalise_unicode(inside_answer_tags(after_thinking(text)))
 

@@ -1,8 +1,8 @@
 """Resolve what a user gives as a metric or a reward into a `Scorer`.
 
 It may be a built-in's name, `reward:MODEL`, `file.py:name` or a function. The built-in names are in four tables, by
-what they read: `METRICS` (an answer and its reference), `OF_ROWS` (more of the row or episode), `REWARDS` (an answer's
-tokens, or options) and `LIKELIHOODS` (a model's probabilities).
+what they read: `METRICS` (an answer and its reference), `ROW_METRICS` (more of the row or episode), `REWARDS` (an
+answer's tokens, or options) and `LIKELIHOODS` (a model's probabilities).
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -30,7 +30,7 @@ from tiltyard.scoring.metrics import METRICS, best_of
 from tiltyard.scoring.references import alternatives
 from tiltyard.scoring.rewards import REWARDS, TOKEN_REWARDS, reward_bounds
 from tiltyard.scoring.scorer import Scorer, Scores, by_last_answer
-from tiltyard.scoring.tool_calls import call_parts, calls_match, right_calls
+from tiltyard.scoring.tool_calls import call_subscores, calls_match, expected_calls
 from tiltyard.scoring.user_scorers import user_scorer
 
 # These read the model's probabilities, and sample nothing. Each function says whether a row is usable.
@@ -41,12 +41,12 @@ LIKELIHOODS: dict[str, Callable[[Row], bool]] = {
 }
 
 # These read more of a row or an episode than the answer and its reference. Each entry holds fields of a `Scorer`.
-OF_ROWS: dict[str, dict[str, Any]] = {
+ROW_METRICS: dict[str, dict[str, Any]] = {
     "tool-calls": {
         "score": by_last_answer(calls_match),
-        "usable": lambda row: right_calls(row) is not None,
+        "usable": lambda row: expected_calls(row) is not None,
         "bounds": (0, 1),
-        "parts": call_parts,
+        "parts": call_subscores,
     },
     "sql": {"score": by_last_answer(sql.same_result), "usable": sql.has_result, "bounds": (0, 1)},
     "tests": {"score": by_last_answer(programs.passes_row_tests), "usable": programs.has_tests, "bounds": (0, 1)},
@@ -99,15 +99,15 @@ def find_scorer(
     if name in LIKELIHOODS:
         usable = LIKELIHOODS[name]
         return Scorer(name, identity=name, score=None, usable=usable, local=True, lower_is_better=name == "loss")
-    if name in OF_ROWS:
-        return Scorer(name, identity=name, **OF_ROWS[name])
+    if name in ROW_METRICS:
+        return Scorer(name, identity=name, **ROW_METRICS[name])
     return _metric_scorer(name, if_unreadable)
 
 
 def _built_in_name(text: str, training: bool) -> str:
     """Return the name as the tables spell it, or fail with a suggestion. A likelihood cannot be a reward."""
     name = text.strip().lower().replace("tool_calls", "tool-calls")
-    known = [*METRICS, *OF_ROWS, *REWARDS]
+    known = [*METRICS, *ROW_METRICS, *REWARDS]
     if not training:
         known += LIKELIHOODS
     if name not in known:

@@ -8,31 +8,31 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForSequenceClassification
 
-from tiltyard.contestants.encoder import in_batches, plain_renderer
+from tiltyard.contestants.encoder import encoder_renderer, in_batches
 from tiltyard.contestants.label_scoring import finite
 from tiltyard.contestants.settings import AnswerSettings
 from tiltyard.core.errors import TiltyardError
 from tiltyard.data.rendering.renderer import Renderer
-from tiltyard.data.rows.row import Message, Row, pictures_in
+from tiltyard.data.rows.row import Message, Row, images_in
 from tiltyard.engine.kernels.products import FastProducts
 from tiltyard.engine.load import open_renderer
 from tiltyard.models.adapters import Adapter
 from tiltyard.models.encoder import Encoder, head_labels, is_encoder
 from tiltyard.models.hardware import choose_hardware
 from tiltyard.models.load import context_length, explained, load_config
-from tiltyard.models.locate import Located, read_json
+from tiltyard.models.locate import ModelRef, read_json
 from tiltyard.models.stock import load_pretrained
 
 
-def reward_renderer(model: Located, settings: AnswerSettings, tools: bool = False) -> Renderer:
+def reward_renderer(model: ModelRef, settings: AnswerSettings, tools: bool = False) -> Renderer:
     if is_encoder(model):
-        return plain_renderer(model, settings)
+        return encoder_renderer(model, settings)
     return open_renderer(model, settings, settings.trust_remote_code, tools)
 
 
 def judged_tokens(renderer: Renderer, row: Row, answer: list[Message]) -> list[int]:
     """transformers reads the reward at the last token that is not padding, which may be the terminator's id too."""
-    if pictures_in(row.messages):
+    if images_in(row.messages):
         raise TiltyardError(f"{row.where}: a reward model reads no images. Leave them out.")
     ids = renderer.whole(row, answer)
     while ids[1:] and ids[-1] == renderer.tokenizer.pad_token_id:
@@ -46,7 +46,7 @@ def both_answers(row: Row) -> tuple[list[Message], list[Message]]:
 
 
 class RewardModel:
-    def __init__(self, model: Located, settings: AnswerSettings | None = None) -> None:
+    def __init__(self, model: ModelRef, settings: AnswerSettings | None = None) -> None:
         self.source, self.settings = model, settings or AnswerSettings()
         worn = model.base and read_json(model.folder / "adapter_config.json").get("task_type") == "SEQ_CLS"
         if not worn and len(head_labels(model, self.settings.trust_remote_code)) != 1:

@@ -9,7 +9,7 @@ from typing import Any
 
 from tiltyard.contestants.contestant import Answer
 from tiltyard.core.errors import TiltyardError
-from tiltyard.data.rows.layouts import Dropped
+from tiltyard.data.rows.layouts import ReadReport
 from tiltyard.data.rows.row import Row
 from tiltyard.environments.episodes import Episode
 
@@ -50,7 +50,7 @@ class Scorer:
     """A hash of each reward model that it calls. A model that is trained against this scorer records them."""
 
 
-def usable_rows(rows: list[Row], scorer: Scorer, dropped: Dropped) -> list[Row]:
+def usable_rows(rows: list[Row], scorer: Scorer, dropped: ReadReport) -> list[Row]:
     """Return the rows that the scorer can use, and count the others in `dropped`. Fails if none is left."""
     usable = []
     for row in rows:

@@ -25,17 +25,17 @@ _IGNORED_BY_BFCL = re.compile(r"[ ,./\-_*^]")
 
 def calls_match(answer: Answer, row: Row) -> float:
     """Return 1 if the answer makes the right calls, or rightly makes none. It is the lowest of the subscores."""
-    return min(call_parts(answer.whole, row).values())
+    return min(call_subscores(answer.whole, row).values())
 
 
-def call_parts(answer: str, row: Row) -> dict[str, float]:
+def call_subscores(answer: str, row: Row) -> dict[str, float]:
     """Return an answer's subscores, each 0 or 1.
 
     `calling` is whether it calls a tool exactly when it should. Where it should, `name` is whether it calls the right
     tools, and `arguments` whether their arguments are right too.
     """
     calls = read_calls(answer, row.tools)
-    expected = right_calls(row) or []
+    expected = expected_calls(row) or []
     still_thinking = bool(answer.strip()) and not after_thinking(answer).strip()
     subscores = {"calling": float(bool(calls) == bool(expected) and not still_thinking)}
     if expected:
@@ -45,7 +45,7 @@ def call_parts(answer: str, row: Row) -> dict[str, float]:
     return subscores
 
 
-def right_calls(row: Row) -> list[Call] | None:
+def expected_calls(row: Row) -> list[Call] | None:
     """Return the calls that a row expects, or None if it does not say.
 
     The list is empty, so that no call is right, where the row answers in words, with nothing, or with `[]`.

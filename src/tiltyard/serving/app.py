@@ -18,9 +18,9 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Scope, Send
 
 from tiltyard.serving.formats import CompletionsFormat, Format, strict_json
-from tiltyard.serving.pending import as_refusal, unavailable
+from tiltyard.serving.pending import as_api_error, unavailable
 from tiltyard.serving.pipeline import Part, Pipeline
-from tiltyard.serving.requests import Refusal
+from tiltyard.serving.requests import ApiError
 from tiltyard.serving.responses_format import ResponsesFormat
 from tiltyard.serving.settings import MAX_BODY_BYTES, MAX_IMAGE_BODY_BYTES
 
@@ -41,7 +41,7 @@ class Routes:
         self._any_origin = bool(key) or pipeline.settings.allow_anyone
 
         routes = FastAPI(openapi_url=None)
-        for kind in (Refusal, HTTPException, Exception):
+        for kind in (ApiError, HTTPException, Exception):
             routes.add_exception_handler(kind, _error_response)
         routes.get("/health")(self.health)
         routes.get("/v1/health")(self.health)
@@ -84,11 +84,11 @@ class Routes:
 
     async def stored_response(self, request: Request) -> Response:
         self._admit(request)
-        raise Refusal("This server stores no responses. Of that API, it has only POST /v1/responses.", 404)
+        raise ApiError("This server stores no responses. Of that API, it has only POST /v1/responses.", 404)
 
     async def _answer(self, request: Request, api: Format) -> Response:
         self._admit(request)
-        limit = MAX_IMAGE_BODY_BYTES if self.pipeline.throne.worker.sees else MAX_BODY_BYTES
+        limit = MAX_IMAGE_BODY_BYTES if self.pipeline.model_host.worker.accepts_images else MAX_BODY_BYTES
         try:
             parts = self.pipeline.answer(api, await _read_body(request, limit))
             # The status line waits for the first part, so that a prompt that is too long still gets its 400.
@@ -98,7 +98,7 @@ class Routes:
         except asyncio.CancelledError:  # uvicorn cancels what is left when the time to finish is up.
             raise unavailable("The server is stopping.") from None
         except Exception as error:
-            raise api.error(as_refusal(error)) from error
+            raise api.error(as_api_error(error)) from error
         if first.streams:
             return _EventStream(api, first, parts)
         await parts.aclose()
@@ -108,13 +108,18 @@ class Routes:
         if self._key:
             given = request.headers.get("authorization", "").partition(" ")[2].strip()
             if not secrets.compare_digest(given.encode(), self._key.encode()):
-                raise Refusal("The key is missing or wrong.", 401, "invalid_api_key")
+                raise ApiError("The key is missing or wrong.", 401, "invalid_api_key")
         origin = request.headers.get("origin")
         if origin and not self._any_origin and not re.fullmatch(_LOCAL_ORIGIN, origin):
-            raise Refusal("A web page may call this server only with a key.", 403)
+            raise ApiError("A web page may call this server only with a key.", 403)
 
     def _card(self) -> dict[str, Any]:
-        return {"id": self.pipeline.throne.name, "object": "model", "created": self._started, "owned_by": "tiltyard"}
+        return {
+            "id": self.pipeline.model_host.name,
+            "object": "model",
+            "created": self._started,
+            "owned_by": "tiltyard",
+        }
 
 
 class _EventStream(EventSourceResponse):
@@ -127,7 +132,7 @@ class _EventStream(EventSourceResponse):
                 async for part in rest:
                     yield part.content
             except Exception as error:
-                yield api.error_event(api.error(as_refusal(error)))
+                yield api.error_event(api.error(as_api_error(error)))
 
         super().__init__(contents())
         self._rest = rest
@@ -154,9 +159,9 @@ async def _read_body(request: Request, limit: int) -> bytes:
         try:
             body = await Request(scope, receive).body()
         except HTTPException as error:
-            raise Refusal(f"The body is over the limit of {limit:,} bytes.", 413) from error
+            raise ApiError(f"The body is over the limit of {limit:,} bytes.", 413) from error
         except TimeoutError as error:
-            raise Refusal(f"No more of the body came for {READ_TIMEOUT_SECONDS:g} seconds.", 408) from error
+            raise ApiError(f"No more of the body came for {READ_TIMEOUT_SECONDS:g} seconds.", 408) from error
 
     async def send_nothing(_: Message) -> None:
         raise AssertionError("reading a body sends nothing")
@@ -181,7 +186,7 @@ async def _first_part(parts: AsyncGenerator[Part, None], request: Request) -> Pa
 
 async def _error_response(_: Request, error: Exception) -> Response:
     """Any error, in OpenAI's shape."""
-    refusal = Refusal(error.detail, error.status_code) if isinstance(error, HTTPException) else as_refusal(error)
+    refusal = ApiError(error.detail, error.status_code) if isinstance(error, HTTPException) else as_api_error(error)
     headers = {}
     if refusal.status in (429, 503):
         headers["Retry-After"] = "1"

@@ -14,18 +14,18 @@ import torch
 from torch import Tensor
 
 from tiltyard.contestants.calls import as_message
-from tiltyard.contestants.grammar.masker import Guide, Mask
-from tiltyard.contestants.label_scoring import Ranker
+from tiltyard.contestants.grammar.masker import Mask, TokenMasker
+from tiltyard.contestants.label_scoring import LabelPicker
 from tiltyard.contestants.language_model import LocalModel
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import seed_of
 from tiltyard.data.answers.schema import Checker
 from tiltyard.data.rendering.examples import uses_tools
 from tiltyard.data.rendering.renderer import Renderer
-from tiltyard.data.rows.row import Row, spoken
+from tiltyard.data.rows.row import Row, message_text
 from tiltyard.engine.sampling.distribution import Sampling
 from tiltyard.engine.sampling.request import Request, Token
-from tiltyard.serving.requests import TOKEN_IDS, Asked, Refusal
+from tiltyard.serving.requests import TOKEN_IDS, ApiError, CompletionRequest
 from tiltyard.targets.target import Target
 
 # No tokenizer averages more characters a token, so a longer prompt is refused without being tokenised.
@@ -81,17 +81,17 @@ class Writer:
     def __init__(self, side: LocalModel) -> None:
         self.side = side
         with suppress(TiltyardError):  # This takes up to a second, for which no request should wait.
-            side.guide.tokens  # noqa: B018
+            side.masker.tokens  # noqa: B018
 
     @cached_property
     def _with_tools(self) -> LocalModel:
         """For its renderer, whose template may need a part for tools. It loads no weights."""
         side = LocalModel(self.side.source, self.side.settings, tools=True)
         with suppress(TiltyardError):
-            side.guide.tokens = self.side.guide.tokens
+            side.masker.tokens = self.side.masker.tokens
         return side
 
-    def begin(self, asked: Asked) -> list[Choice]:
+    def begin(self, asked: CompletionRequest) -> list[Choice]:
         """Return the choices of a request, each with what the sampler needs to write it."""
         options = asked.options
         limit = self.side.limit
@@ -103,7 +103,7 @@ class Writer:
             _spell_token_ids(row, self.side)
             side = self._with_tools if uses_tools([row]) else self.side
             prompt = _tokenised(row, side.renderer, limit)
-            grammar = self._grammar(side.guide, asked, row)
+            grammar = self._grammar(side.masker, asked, row)
             skips_reasoning = row.text is None and (grammar or options.reasoning_effort == "none")
             ids = prompt + side.renderer.lead_in if skips_reasoning else prompt
             if len(ids) >= limit:
@@ -113,7 +113,7 @@ class Writer:
                 choice.explained = asked.alternatives is not None
                 if asked.answer_format and not asked.answer_format.enforced_whole:
                     choice.checker = asked.answer_format.checker
-                mask = self._safe(side.guide.mask(grammar, row.where), choice, allowance) if grammar else None
+                mask = self._safe(side.masker.mask(grammar, row.where), choice, allowance) if grammar else None
                 choice.request = Request(ids, seed_of(seed, choice.index), sampling, mask)
                 choices.append(choice)
         return choices
@@ -145,7 +145,7 @@ class Writer:
         choice.text += piece
         return piece
 
-    def _sampling(self, asked: Asked) -> Sampling:
+    def _sampling(self, asked: CompletionRequest) -> Sampling:
         options = asked.options
         given: dict[str, Any] = {
             "max_new_tokens": options.max_completion_tokens or options.max_tokens,
@@ -158,7 +158,7 @@ class Writer:
         changes = {name: value for name, value in given.items() if value is not None}
         return replace(self.side.sampling, **changes, measure=True, alternatives=asked.alternatives or 0)
 
-    def _grammar(self, guide: Guide, asked: Asked, row: Row) -> str | None:
+    def _grammar(self, guide: TokenMasker, asked: CompletionRequest, row: Row) -> str | None:
         """Return the grammar of an answer, or None if the model may write anything."""
         wanted = asked.answer_format
         if asked.tool_rules:
@@ -168,7 +168,7 @@ class Writer:
             # A template that does not write calls as JSON cannot be guided, so the model's calls are trusted.
             if asked.must_call:
                 message = "tool_choice can require a call only if the model's chat template writes calls as JSON."
-                raise Refusal(message, param="tool_choice")
+                raise ApiError(message, param="tool_choice")
             return guide.unchecked_calls_grammar(otherwise) if otherwise else None
         saved = self.side.target.json_schema if row.text is None else None
         if wanted and not (saved and asked.schema == {"type": "object"}):
@@ -193,12 +193,12 @@ class Writer:
 
     def _bytes_of(self, token: int) -> bytes:
         try:
-            return self.side.guide.token_bytes(token)
+            return self.side.masker.token_bytes(token)
         except TiltyardError:  # llguidance cannot read this tokenizer.
             return self.side.renderer.spell([token]).encode()
 
 
-def pick_labels(side: Ranker, requests: Sequence[Asked]) -> list[list[Choice]]:
+def pick_labels(side: LabelPicker, requests: Sequence[CompletionRequest]) -> list[list[Choice]]:
     """Return the choices of each request to a model that answers with a label. All their rows are read together."""
     rows = [row for one in requests for row in one.rows]
     for row in rows:
@@ -222,10 +222,10 @@ def pick_labels(side: Ranker, requests: Sequence[Asked]) -> list[list[Choice]]:
     return found
 
 
-def in_format(label: str, target: Target, asked: Asked) -> str:
+def in_format(label: str, target: Target, asked: CompletionRequest) -> str:
     """Return a label as the request wants it. Under a `response_format`, it is the one field of an object."""
     if asked.must_call:
-        raise Refusal("This model picks a label, and cannot call a tool.", param="tool_choice")
+        raise ApiError("This model picks a label, and cannot call a tool.", param="tool_choice")
     if not asked.answer_format:
         return label
     checker = asked.answer_format.checker
@@ -233,18 +233,18 @@ def in_format(label: str, target: Target, asked: Asked) -> str:
     for value in ({key: target.value(label)}, target.value(label)):
         if checker.fits(text := json.dumps(value, ensure_ascii=False)):
             return text
-    raise Refusal(f"This model picks a label, and the schema does not allow {label!r}.", param="response_format")
+    raise ApiError(f"This model picks a label, and the schema does not allow {label!r}.", param="response_format")
 
 
-def too_long(limit: int) -> Refusal:
+def too_long(limit: int) -> ApiError:
     message = f"The prompt is too long for this model's context length of {limit:,} tokens."
-    return Refusal(message, code="context_length_exceeded", param="messages")
+    return ApiError(message, code="context_length_exceeded", param="messages")
 
 
 def _tokenised(row: Row, renderer: Renderer, limit: int) -> list[int]:
     if TOKEN_IDS in row.fields:
         return list(row.fields[TOKEN_IDS])
-    characters = sum(len(spoken(one)) + len(one.get("reasoning_content", "")) for one in row.messages)
+    characters = sum(len(message_text(one)) + len(one.get("reasoning_content", "")) for one in row.messages)
     if characters + len(row.text or "") > _CHARS * limit:
         raise too_long(limit)
     return renderer.prompt(row.prompt, row.tools, row.where) if row.text is None else renderer.opening(row.text)
@@ -262,7 +262,7 @@ def _spell_token_ids(row: Row, side: Any) -> None:
         raise too_long(limit)
     size = min(side.vocabulary, len(tokenizer)) if is_language_model else len(tokenizer)
     if max(ids) >= size:
-        raise Refusal(f"prompt holds a token id that this model lacks. Its ids are below {size:,}.", param="prompt")
+        raise ApiError(f"prompt holds a token id that this model lacks. Its ids are below {size:,}.", param="prompt")
     row.text = tokenizer.decode(ids, skip_special_tokens=True)
 
 

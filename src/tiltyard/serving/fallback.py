@@ -17,7 +17,7 @@ from tiltyard.contestants.settings import AnswerSettings
 from tiltyard.core.errors import first_line
 from tiltyard.serving.choices import Choice, in_format
 from tiltyard.serving.notices import Notice
-from tiltyard.serving.requests import Asked
+from tiltyard.serving.requests import CompletionRequest
 from tiltyard.serving.settings import ServeSettings
 from tiltyard.targets.structured import Json
 from tiltyard.targets.target import Target
@@ -52,7 +52,7 @@ class Fallback:
         """For /health. A request is skipped when it comes during a pause."""
         return {"paused": self._is_paused(), **self._counts}
 
-    async def answer(self, asked: Asked, target: Target) -> list[Choice] | None:
+    async def answer(self, asked: CompletionRequest, target: Target) -> list[Choice] | None:
         """Return the endpoint's choices, or None if it gives nothing usable, so that the model's own stand."""
         if self._is_paused():
             self._counts["skipped"] += 1
@@ -90,7 +90,7 @@ class Fallback:
             self._pause = min(max(2 * self._pause, FIRST_PAUSE_SECONDS), LONGEST_PAUSE_SECONDS)
             self._paused_until = monotonic() + self._pause
 
-    def _ask(self, asked: Asked, target: Target, transport: "_CancellableTransport") -> list[Choice]:
+    def _ask(self, asked: CompletionRequest, target: Target, transport: "_CancellableTransport") -> list[Choice]:
         """Runs in a thread, and raises if any choice has no usable answer."""
         own = asked.options
         given = {
@@ -128,7 +128,7 @@ class Fallback:
         return choices
 
 
-def _require_what_was_asked(text: str, asked: Asked) -> None:
+def _require_what_was_asked(text: str, asked: CompletionRequest) -> None:
     """Raise for an answer that lacks a required call or breaks the schema, since not every endpoint enforces those."""
     if "tool_calls" in as_message(text, asked.callable):
         return

@@ -9,13 +9,13 @@ from fastapi.sse import format_sse_event
 from tiltyard.serving.choices import Choice
 from tiltyard.serving.pending import Piece
 from tiltyard.serving.replies import Reply
-from tiltyard.serving.requests import Asked, Refusal, read_request
+from tiltyard.serving.requests import ApiError, CompletionRequest, read_request
 
 
 class Format(Protocol):
     """One request in one API. `completion` is always the whole answer, as `Reply.whole` gives it."""
 
-    def read(self, content: bytes) -> Asked:
+    def read(self, content: bytes) -> CompletionRequest:
         """Return what the body asks of the model, or raise a Refusal."""
 
     def body(self, completion: dict[str, Any]) -> bytes:
@@ -27,10 +27,10 @@ class Format(Protocol):
     def ending(self, reply: Reply, choices: Sequence[Choice], completion: dict[str, Any], streamed: bool) -> bytes:
         """Return the rest of a stream, which is all of it unless its pieces were `streamed`."""
 
-    def error(self, refusal: Refusal) -> Refusal:
+    def error(self, refusal: ApiError) -> ApiError:
         """Return the refusal with this API's names for the fields."""
 
-    def error_event(self, refusal: Refusal) -> bytes:
+    def error_event(self, refusal: ApiError) -> bytes:
         """Return the events that end a stream which has failed."""
 
 
@@ -40,7 +40,7 @@ class CompletionsFormat:
     def __init__(self, chat: bool) -> None:
         self._chat = chat
 
-    def read(self, content: bytes) -> Asked:
+    def read(self, content: bytes) -> CompletionRequest:
         return read_request(content, self._chat)
 
     def body(self, completion: dict[str, Any]) -> bytes:
@@ -53,10 +53,10 @@ class CompletionsFormat:
         chunks = [] if streamed else [reply.chunk(choice, choice.text, True) for choice in choices]
         return "".join([*chunks, reply.closing(choices)]).encode()
 
-    def error(self, refusal: Refusal) -> Refusal:
+    def error(self, refusal: ApiError) -> ApiError:
         return refusal
 
-    def error_event(self, refusal: Refusal) -> bytes:
+    def error_event(self, refusal: ApiError) -> bytes:
         return format_sse_event(data_str=strict_json(refusal.body))
 
 

@@ -3,13 +3,13 @@
 from collections import deque
 from dataclasses import dataclass, replace
 
-from tiltyard.contestants.encoder import Classifier
-from tiltyard.contestants.label_scoring import Ranker
+from tiltyard.contestants.encoder import EncoderModel
+from tiltyard.contestants.label_scoring import LabelPicker
 from tiltyard.contestants.language_model import LocalModel
-from tiltyard.data.rows.row import Row, spoken
+from tiltyard.data.rows.row import Row, message_text
 from tiltyard.serving.choices import pick_labels, too_long
-from tiltyard.serving.pending import Piece, Ticket
-from tiltyard.serving.requests import TOKEN_IDS, Asked, Refusal
+from tiltyard.serving.pending import PendingRequest, Piece
+from tiltyard.serving.requests import TOKEN_IDS, ApiError, CompletionRequest
 
 BATCH_ROWS = 64
 BATCH_CHARACTERS = 16_384
@@ -23,8 +23,8 @@ ENCODER_CHARACTERS = 65_536
 class _Job:
     """A request, with the rows that have no label yet."""
 
-    ticket: Ticket
-    asked: Asked
+    ticket: PendingRequest
+    asked: CompletionRequest
     waiting: deque[tuple[int, list[str]]]
     """Each row's index, and the texts that the model reads of it."""
     characters: int
@@ -34,25 +34,25 @@ class _Job:
 class LabelBatcher:
     """Labels rows a small batch at a time. Only `prepare` may be called from outside the model's thread."""
 
-    def __init__(self, side: Ranker) -> None:
+    def __init__(self, side: LabelPicker) -> None:
         self._side = side
         self._jobs: list[_Job] = []
         self._steps = 0
 
     @property
-    def tickets(self) -> list[Ticket]:
+    def tickets(self) -> list[PendingRequest]:
         """The requests that are not finished."""
         return [job.ticket for job in self._jobs]
 
-    def prepare(self, asked: Asked, ticket: Ticket) -> _Job:
+    def prepare(self, asked: CompletionRequest, ticket: PendingRequest) -> _Job:
         """Refuse a text that is far too long, before it is tokenised."""
         texts = [self._texts(row) for row in asked.rows]
         sizes = [sum(map(len, own)) for own in texts]
-        if isinstance(self._side, Classifier):
+        if isinstance(self._side, EncoderModel):
             most = max(ENCODER_CHARACTERS, CHARACTERS_PER_TOKEN * self._side.renderer.limit)
             if max(sizes) > most:
                 message = f"The text is over the limit of {most:,} characters. This model reads only its start."
-                raise Refusal(f"{message} Send that alone.", code="context_length_exceeded", param="messages")
+                raise ApiError(f"{message} Send that alone.", code="context_length_exceeded", param="messages")
         elif isinstance(self._side, LocalModel):
             limit = self._side.limit
             if max(sizes) > CHARACTERS_PER_TOKEN * limit:
@@ -80,9 +80,9 @@ class LabelBatcher:
         if TOKEN_IDS in row.fields:
             return [str(row.fields[TOKEN_IDS])]
         messages = row.prompt
-        if isinstance(self._side, Classifier):
+        if isinstance(self._side, EncoderModel):
             messages = [message for message in messages if message["role"] != "system"]
-        return [spoken(one) + one.get("reasoning_content", "") for one in messages]
+        return [message_text(one) + one.get("reasoning_content", "") for one in messages]
 
     def _take_batch(self) -> list[tuple[_Job, int]]:
         """Return the next rows, each as its request and its index.

@@ -4,15 +4,15 @@ import gc
 import threading
 from pathlib import Path
 
-from tiltyard.contestants.label_scoring import Ranker
+from tiltyard.contestants.label_scoring import LabelPicker
 from tiltyard.contestants.language_model import LocalModel
 from tiltyard.contestants.resolve import kind_of, open_contestant
 from tiltyard.core.console import say
 from tiltyard.core.errors import TiltyardError, first_line
 from tiltyard.recipes.ledger import Ledger, full_name
 from tiltyard.serving.notices import Notice
-from tiltyard.serving.pending import Ticket
-from tiltyard.serving.requests import Asked
+from tiltyard.serving.pending import PendingRequest
+from tiltyard.serving.requests import CompletionRequest
 from tiltyard.serving.settings import ServeSettings
 from tiltyard.serving.worker import Worker
 from tiltyard.targets.choose import requested_target
@@ -23,7 +23,7 @@ _LOOK_SECONDS = 0.5
 _CLOSE_SECONDS = 2.0
 
 
-class Throne:
+class ModelHost:
     """Holds the worker of the model that is being served."""
 
     def __init__(self, settings: ServeSettings) -> None:
@@ -42,7 +42,7 @@ class Throne:
         """A path tells of its machine, so clients see its last part."""
         return Path(self.model).resolve().name if Path(self.model).expanduser().is_dir() else self.model
 
-    def submit(self, asked: Asked, ticket: Ticket) -> tuple[str, Target]:
+    def submit(self, asked: CompletionRequest, ticket: PendingRequest) -> tuple[str, Target]:
         """Prepare a request and queue it. Returns who will answer, and what it keeps to."""
         while True:
             worker = self.worker
@@ -66,7 +66,7 @@ class Throne:
         if kind_of(name) != "model":
             raise TiltyardError("Only a model can be served. An endpoint can stand behind one, as --fallback.")
         side = open_contestant(name, "model", self.settings, target=requested_target(self.settings))
-        assert isinstance(side, LocalModel | Ranker)
+        assert isinstance(side, LocalModel | LabelPicker)
         return Worker(side)
 
     def _follow(self) -> None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from tiltyard.core.errors import TiltyardError, first_line
 from tiltyard.serving.choices import Choice
 from tiltyard.serving.notices import Notice
-from tiltyard.serving.requests import Refusal
+from tiltyard.serving.requests import ApiError
 
 _FAULTS = Notice()
 
@@ -20,11 +20,11 @@ class Piece(NamedTuple):
     last: bool
 
 
-Event = Piece | Refusal
+Event = Piece | ApiError
 
 
 @dataclass(eq=False)
-class Ticket:
+class PendingRequest:
     """One request's line back from the model's thread."""
 
     emit: Callable[[Event], object]
@@ -34,20 +34,20 @@ class Ticket:
 
     def fail(self, error: BaseException) -> None:
         self.cancelled = True
-        self.emit(as_refusal(error))
+        self.emit(as_api_error(error))
 
 
-def as_refusal(error: BaseException) -> Refusal:
+def as_api_error(error: BaseException) -> ApiError:
     """Return what the client is told of an error. One that nobody foresaw is the server's fault, and is reported."""
-    if isinstance(error, Refusal):
+    if isinstance(error, ApiError):
         return error
     if isinstance(error, TiltyardError):
-        return Refusal(str(error))
+        return ApiError(str(error))
     _FAULTS.warn(f"a request failed: {type(error).__name__}: {first_line(error)}.")
-    return Refusal("The server failed on this request. Send it again.", 500)
+    return ApiError("The server failed on this request. Send it again.", 500)
 
 
-def unavailable(reason: str) -> Refusal:
-    refusal = Refusal(reason, 503, "unavailable")
+def unavailable(reason: str) -> ApiError:
+    refusal = ApiError(reason, 503, "unavailable")
     refusal.body["error"]["type"] = "server_error"
     return refusal

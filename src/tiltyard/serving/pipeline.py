@@ -15,11 +15,11 @@ from anyio import CapacityLimiter, to_thread
 from tiltyard.serving.choices import Choice
 from tiltyard.serving.fallback import Fallback
 from tiltyard.serving.formats import Format
-from tiltyard.serving.model_host import Throne
-from tiltyard.serving.pending import Event, Piece, Ticket, unavailable
+from tiltyard.serving.model_host import ModelHost
+from tiltyard.serving.pending import Event, PendingRequest, Piece, unavailable
 from tiltyard.serving.replies import Reply
 from tiltyard.serving.request_log import RequestLog
-from tiltyard.serving.requests import Asked, Refusal
+from tiltyard.serving.requests import ApiError, CompletionRequest
 from tiltyard.serving.settings import ServeSettings
 from tiltyard.targets.target import Target
 
@@ -42,7 +42,7 @@ class Part:
 class _Accepted:
     """A request that is valid, and the model that will answer it."""
 
-    asked: Asked
+    asked: CompletionRequest
     model: str
     target: Target
 
@@ -51,20 +51,20 @@ class Pipeline:
     """Answers requests in any `Format`, and knows how the server is doing."""
 
     def __init__(
-        self, settings: ServeSettings, throne: Throne, fallback: Fallback | None, log: RequestLog | None
+        self, settings: ServeSettings, model_host: ModelHost, fallback: Fallback | None, log: RequestLog | None
     ) -> None:
         self.settings = settings
-        self.throne = throne
+        self.model_host = model_host
         self.fallback = fallback
         self.log = log
         self._in_flight = 0
-        self._queued: set[Ticket] = set()  # The requests that the model has not finished.
+        self._queued: set[PendingRequest] = set()  # The requests that the model has not finished.
         self._small_bodies = CapacityLimiter(SMALL_BODY_THREADS)
         self._large_bodies = CapacityLimiter(1)
         self._tasks: set[asyncio.Task[None]] = set()  # The event loop holds its tasks only weakly.
 
     def health(self) -> dict[str, Any]:
-        fault = self.throne.worker.fault
+        fault = self.model_host.worker.fault
         report: dict[str, Any] = {"status": "failing" if fault else "ok", "in_flight": self._in_flight}
         if fault:
             report["reason"] = fault
@@ -76,11 +76,11 @@ class Pipeline:
 
     async def answer(self, api: Format, content: bytes) -> AsyncGenerator[Part, None]:
         """Yield the parts of the reply. However this ends, the request gives up its place."""
-        if fault := self.throne.worker.fault:
+        if fault := self.model_host.worker.fault:
             raise unavailable(fault)
         if len(self._queued) >= self.settings.max_queue:
             message = f"The queue of {self.settings.max_queue:,} requests is full. Try again shortly."
-            raise Refusal(message, 429, "queue_full")
+            raise ApiError(message, 429, "queue_full")
 
         loop = asyncio.get_running_loop()
         events = asyncio.Queue[Event]()
@@ -89,7 +89,7 @@ class Pipeline:
             with suppress(RuntimeError):  # The loop is closed, since the server has stopped.
                 loop.call_soon_threadsafe(events.put_nowait, event)
 
-        ticket = Ticket(emit)
+        ticket = PendingRequest(emit)
         self._queued.add(ticket)
         self._in_flight += 1
         try:
@@ -101,7 +101,7 @@ class Pipeline:
             choices: list[Choice] = []
             while len(choices) < len(asked.rows) * asked.options.n:
                 event = await events.get()
-                if isinstance(event, Refusal):
+                if isinstance(event, ApiError):
                     raise event
                 if event.last:
                     choices.append(event.choice)
@@ -117,7 +117,7 @@ class Pipeline:
             self._queued.discard(ticket)
             self._in_flight -= 1
 
-    async def _accept(self, api: Format, content: bytes, ticket: Ticket) -> _Accepted:
+    async def _accept(self, api: Format, content: bytes, ticket: PendingRequest) -> _Accepted:
         """Check a request and hand it to the model."""
         outcome: asyncio.Future[_Accepted] = asyncio.get_running_loop().create_future()
         # A task of its own keeps the thread's place taken even if the client leaves, since no thread can be stopped.
@@ -127,7 +127,7 @@ class Pipeline:
         return await outcome
 
     async def _submit_in_turn(
-        self, api: Format, content: bytes, ticket: Ticket, outcome: asyncio.Future[_Accepted]
+        self, api: Format, content: bytes, ticket: PendingRequest, outcome: asyncio.Future[_Accepted]
     ) -> None:
         large = len(content) > LARGE_BODY_BYTES
         async with self._large_bodies if large else self._small_bodies:
@@ -144,12 +144,12 @@ class Pipeline:
             if large:
                 await asyncio.sleep(LARGE_BODY_REST * (time.monotonic() - began))
 
-    def _submit(self, api: Format, content: bytes, ticket: Ticket) -> _Accepted:
+    def _submit(self, api: Format, content: bytes, ticket: PendingRequest) -> _Accepted:
         asked = api.read(content)
         most = max(self.settings.max_queue, asked.options.n)
         if len(asked.rows) * asked.options.n > most:
-            raise Refusal(f"One request may ask for at most {most:,} answers. Send fewer prompts.", param="prompt")
-        return _Accepted(asked, *self.throne.submit(asked, ticket))
+            raise ApiError(f"One request may ask for at most {most:,} answers. Send fewer prompts.", param="prompt")
+        return _Accepted(asked, *self.model_host.submit(asked, ticket))
 
     async def _encode_piece(self, api: Format, reply: Reply, piece: Piece) -> bytes:
         if piece.last and piece.choice.explained:  # It carries the log-probabilities of the whole answer.

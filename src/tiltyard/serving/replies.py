@@ -10,13 +10,13 @@ from typing import Any
 
 from tiltyard.contestants.calls import as_message
 from tiltyard.serving.choices import Choice
-from tiltyard.serving.requests import Asked
+from tiltyard.serving.requests import CompletionRequest
 
 
 class Reply:
     """The reply to one request."""
 
-    def __init__(self, asked: Asked, model: str) -> None:
+    def __init__(self, asked: CompletionRequest, model: str) -> None:
         self.asked, self.chat = asked, asked.rows[0].text is None
         name = f"{'chatcmpl' if self.chat else 'cmpl'}-{secrets.token_hex(12)}"
         self.head = {"id": name, "created": int(time.time()), "model": model, "answered_by": "model"}

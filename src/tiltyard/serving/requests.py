@@ -28,7 +28,7 @@ TOKEN_IDS = "token_ids"
 _Stop = Annotated[str, Field(max_length=200)]
 
 
-class Refusal(Exception):
+class ApiError(Exception):
     """An error for the client, with its HTTP status and its body in OpenAI's shape."""
 
     def __init__(self, message: str, status: int = 400, code: str | None = None, param: str | None = None) -> None:
@@ -71,7 +71,7 @@ class Options(BaseModel):
 
 
 @dataclass
-class Asked:
+class CompletionRequest:
     """A checked request. A chat has one row. A completion has a row for each prompt, with its `text`."""
 
     body: dict[str, Any]
@@ -98,17 +98,17 @@ class Asked:
         return self.options.top_logprobs if wanted is True else max(wanted, self.options.top_logprobs)
 
 
-def read_request(content: bytes, chat: bool) -> Asked:
-    """Return what the body of a chat or a completion asks for. Raises a `Refusal` that names the field at fault."""
+def read_request(content: bytes, chat: bool) -> CompletionRequest:
+    """Return what the body of a chat or a completion asks for. Raises a `ApiError` that names the field at fault."""
     body = parsed_body(content)
     for name in fields.unsupported_fields(body, fields.CHAT if chat else fields.COMPLETION):
-        raise Refusal(f"{name[:200]} is not supported. Leave it out.", code="unsupported_parameter", param=name[:200])
+        raise ApiError(f"{name[:200]} is not supported. Leave it out.", code="unsupported_parameter", param=name[:200])
     try:
         options = Options.model_validate({key: value for key, value in body.items() if value is not None})
     except ValidationError as error:
-        raise Refusal(explain(error), param=str(error.errors()[0]["loc"][0])) from error
+        raise ApiError(explain(error), param=str(error.errors()[0]["loc"][0])) from error
     if options.top_logprobs and options.logprobs is False:
-        raise Refusal("top_logprobs needs logprobs to be true.", param="top_logprobs")
+        raise ApiError("top_logprobs needs logprobs to be true.", param="top_logprobs")
 
     with _blaming("tools"):
         tools = _tools(body)
@@ -126,7 +126,7 @@ def _blaming(param: str | None) -> Iterator[None]:
     try:
         yield
     except (BadRow, TiltyardError) as error:
-        raise Refusal(str(error), param=param) from error
+        raise ApiError(str(error), param=param) from error
 
 
 def parsed_body(content: bytes) -> dict[str, Any]:
@@ -135,11 +135,11 @@ def parsed_body(content: bytes) -> dict[str, Any]:
         body = json.loads(content)
         json.dumps(body, allow_nan=False)
     except (ValueError, RecursionError) as error:
-        raise Refusal("The body is not valid JSON.") from error
+        raise ApiError("The body is not valid JSON.") from error
     if not isinstance(body, dict):
-        raise Refusal("The body must be a JSON object.")
+        raise ApiError("The body must be a JSON object.")
     if too_deep(body):
-        raise Refusal(TOO_DEEP)
+        raise ApiError(TOO_DEEP)
     with _blaming(None):
         as_text(body)
     return body
@@ -160,10 +160,10 @@ def _name_of(tool: Any) -> str | None:
     return name if isinstance(name, str) else None
 
 
-def _chat(body: dict[str, Any], options: Options, tools: list[dict[str, Any]]) -> Asked:
+def _chat(body: dict[str, Any], options: Options, tools: list[dict[str, Any]]) -> CompletionRequest:
     given = body.get("messages")
     if not isinstance(given, list) or not 0 < len(given) <= MAX_MESSAGES:
-        raise Refusal(
+        raise ApiError(
             f"messages must be a list of at least one message, and at most {MAX_MESSAGES:,}.", param="messages"
         )
     if options.tool_choice == "none":
@@ -173,7 +173,7 @@ def _chat(body: dict[str, Any], options: Options, tools: list[dict[str, Any]]) -
         messages = conversation([_readable(message) for message in given], images=True)
         row = replace(as_prompt(messages), tools=tools or None, where="The request")
         Attacher().attach(row)
-    asked = Asked(body, options, [row], callable=chosen or None)
+    asked = CompletionRequest(body, options, [row], callable=chosen or None)
     asked.must_call = mode in ("required", "function")
     asked.one_call = mode == "function" or not options.parallel_tool_calls
     with _blaming("tools"):
@@ -191,15 +191,15 @@ def _tool_choice(choice: str | dict[str, Any], tools: list[dict[str, Any]]) -> t
         mode = allowed.get("mode", "")
         named = allowed.get("tools", [])
         if mode not in ("auto", "required") or not isinstance(named, list):
-            raise Refusal("allowed_tools needs a list of tools, and the mode auto or required.", param="tool_choice")
+            raise ApiError("allowed_tools needs a list of tools, and the mode auto or required.", param="tool_choice")
     elif choice.get("type", "function") == "function" and choice.get("allowed_tools") is None:
         mode = "function"
         named = [choice]
     else:
-        raise Refusal("tool_choice must be none, auto, required, a function or allowed_tools.", param="tool_choice")
+        raise ApiError("tool_choice must be none, auto, required, a function or allowed_tools.", param="tool_choice")
     names = set(map(_name_of, named))
     if names - set(map(_name_of, tools)) or (mode in ("required", "function") and not names):
-        raise Refusal("tool_choice names no tool of this request.", param="tool_choice")
+        raise ApiError("tool_choice names no tool of this request.", param="tool_choice")
     return mode, [tool for tool in tools if _name_of(tool) in names]
 
 
@@ -242,16 +242,18 @@ def _readable_call(call: Any) -> Any:
     return call if is_object else call | {"arguments": {"malformed_arguments": given}}
 
 
-def _completion(body: dict[str, Any], options: Options) -> Asked:
+def _completion(body: dict[str, Any], options: Options) -> CompletionRequest:
     given = body.get("prompt")
     prompts = [given] if isinstance(given, str) or _is_token_ids(given) else given
     if isinstance(prompts, list) and 0 < len(prompts) <= MAX_PROMPTS:
         if all(isinstance(one, str) for one in prompts):
-            return Asked(body, options, [Row("The request", text=one) for one in prompts])
+            return CompletionRequest(body, options, [Row("The request", text=one) for one in prompts])
         if all(map(_is_token_ids, prompts)):
-            return Asked(body, options, [Row("The request", text="", fields={TOKEN_IDS: one}) for one in prompts])
+            return CompletionRequest(
+                body, options, [Row("The request", text="", fields={TOKEN_IDS: one}) for one in prompts]
+            )
     message = f"prompt must be a text, a list of token ids, or a list of at most {MAX_PROMPTS:,} of either."
-    raise Refusal(message, param="prompt")
+    raise ApiError(message, param="prompt")
 
 
 def _is_token_ids(value: Any) -> bool:

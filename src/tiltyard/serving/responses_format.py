@@ -14,7 +14,7 @@ from tiltyard.serving.choices import Choice
 from tiltyard.serving.formats import strict_json
 from tiltyard.serving.pending import Piece
 from tiltyard.serving.replies import Reply
-from tiltyard.serving.requests import Asked, Refusal, read_request
+from tiltyard.serving.requests import ApiError, CompletionRequest, read_request
 from tiltyard.serving.responses_request import Json, as_chat_request
 
 # A chat request's fields, by their names in this API.
@@ -49,16 +49,16 @@ class ResponsesFormat:
         self._head: Json | None = None  # The chat reply's model and time, once the stream has begun.
         self._characters_sent = 0
 
-    def read(self, content: bytes) -> Asked:
+    def read(self, content: bytes) -> CompletionRequest:
         try:
             body = json.loads(content)
             strict_json(body)  # A response repeats parts of its request, so a NaN would come back.
         except (ValueError, RecursionError) as error:
-            raise Refusal("The body is not valid JSON.") from error
+            raise ApiError("The body is not valid JSON.") from error
         if not isinstance(body, dict):
-            raise Refusal("The body must be a JSON object.")
+            raise ApiError("The body must be a JSON object.")
         if too_deep(body):
-            raise Refusal(TOO_DEEP)
+            raise ApiError(TOO_DEEP)
         self._request = body
         return read_request(json.dumps(as_chat_request(body)).encode(), chat=True)
 
@@ -87,7 +87,7 @@ class ResponsesFormat:
         events.append(self._event(f"response.{response['status']}", response=response))
         return b"".join(events)
 
-    def error(self, refusal: Refusal) -> Refusal:
+    def error(self, refusal: ApiError) -> ApiError:
         error: Json = refusal.body["error"]
         if new_name := _RENAMED.get(error["param"]):
             if error["message"].startswith(error["param"]):
@@ -95,7 +95,7 @@ class ResponsesFormat:
             error["param"] = new_name
         return refusal
 
-    def error_event(self, refusal: Refusal) -> bytes:
+    def error_event(self, refusal: ApiError) -> bytes:
         error = refusal.body["error"]
         # The API's reference puts an error's fields at the top of this event, and its clients look under `error`.
         fields = {name: error[name] for name in ("code", "message", "param")}

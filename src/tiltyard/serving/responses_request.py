@@ -6,7 +6,7 @@ such as `temperature`, are checked where a chat request's are.
 
 from typing import Any
 
-from tiltyard.serving.requests import Refusal
+from tiltyard.serving.requests import ApiError
 
 Json = dict[str, Any]
 
@@ -83,7 +83,7 @@ def _messages(body: Json) -> list[Json]:
     if isinstance(items, str):
         return [*messages, {"role": "user", "content": items}]
     if not isinstance(items, list) or not items:
-        raise Refusal("input must be a text, or a list of at least one item.", param="input")
+        raise ApiError("input must be a text, or a list of at least one item.", param="input")
 
     for index, item in enumerate(items):
         where = f"input[{index}]"
@@ -91,7 +91,7 @@ def _messages(body: Json) -> list[Json]:
         kind = item.get("type") or ("item_reference" if item.keys() - {"type"} == {"id"} else "message")
         if kind == "message":
             if item.get("role") not in _ROLES:
-                raise Refusal(f"{where}.role must be one of {', '.join(_ROLES)}.", param=f"{where}.role")
+                raise ApiError(f"{where}.role must be one of {', '.join(_ROLES)}.", param=f"{where}.role")
             messages.append({"role": item["role"], "content": _content(item.get("content"), f"{where}.content")})
         elif kind == "function_call":
             # What a model said and called in one turn is several items here, and one message in a chat.
@@ -121,7 +121,7 @@ def _content(content: Any, where: str) -> str | list[Json]:
     if isinstance(content, str):
         return content
     if not isinstance(content, list):
-        raise Refusal(f"{where} must be a text, or a list of parts.", param=where)
+        raise ApiError(f"{where} must be a text, or a list of parts.", param=where)
     return [_part(part, f"{where}[{index}]") for index, part in enumerate(content)]
 
 
@@ -157,7 +157,7 @@ def _tool_choice(choice: Any) -> str | Json:
     if choice in ("auto", "none", "required"):
         return str(choice)
     if not isinstance(choice, dict):
-        raise Refusal("tool_choice must be auto, none, required or an object.", param="tool_choice")
+        raise ApiError("tool_choice must be auto, none, required or an object.", param="tool_choice")
     if choice.get("type") != "allowed_tools":
         return _named_function(choice, "tool_choice")
     tools = _required(choice, "tools", list, "tool_choice")
@@ -203,17 +203,17 @@ def _optional(fields: Json, name: str, kind: type, where: str = "") -> Any:
 
 def _check(value: Any, kind: type, path: str) -> None:
     if type(value) is not kind:  # To `isinstance`, true is a whole number.
-        raise Refusal(f"{path} must be {_KINDS[kind]}.", param=path)
+        raise ApiError(f"{path} must be {_KINDS[kind]}.", param=path)
 
 
 def _path(where: str, name: str) -> str:
     return f"{where}.{name}" if where else name
 
 
-def _unsupported(path: str, remedy: str = "Leave it out.") -> Refusal:
-    return Refusal(f"{path} is not supported. {remedy}", code="unsupported_parameter", param=path)
+def _unsupported(path: str, remedy: str = "Leave it out.") -> ApiError:
+    return ApiError(f"{path} is not supported. {remedy}", code="unsupported_parameter", param=path)
 
 
-def _unsupported_type(where: str, kind: Any, remedy: str) -> Refusal:
+def _unsupported_type(where: str, kind: Any, remedy: str) -> ApiError:
     message = f"{where} has the type {str(kind)[:80]!r}, which is not supported. {remedy}"
-    return Refusal(message, code="unsupported_value", param=f"{where}.type")
+    return ApiError(message, code="unsupported_value", param=f"{where}.type")

@@ -25,8 +25,8 @@ from tiltyard.engine.sampling.request import Request, Token
 from tiltyard.engine.sampling.sampler import Sampler
 from tiltyard.models.load import context_length
 from tiltyard.serving.choices import Choice, Writer
-from tiltyard.serving.pending import Piece, Ticket
-from tiltyard.serving.requests import Asked, Refusal
+from tiltyard.serving.pending import PendingRequest, Piece
+from tiltyard.serving.requests import ApiError, CompletionRequest
 
 # The most prompt tokens of one request that a step reads.
 PREFILL_CHUNK = 512
@@ -44,8 +44,8 @@ SHORTEST_TURN = 32
 class _Job:
     """A request, with the work that it has had."""
 
-    ticket: Ticket
-    asked: Asked
+    ticket: PendingRequest
+    asked: CompletionRequest
     """It also keeps the request's images alive, which the model finds by their tokens."""
     waiting: deque["_Answer"] = field(default_factory=deque)
     unfinished: int = 0
@@ -112,11 +112,11 @@ class Scheduler:
         self._reset_sampler()
 
     @property
-    def tickets(self) -> list[Ticket]:
+    def tickets(self) -> list[PendingRequest]:
         """The requests that are not finished."""
         return [job.ticket for job in self._jobs]
 
-    def prepare(self, asked: Asked, ticket: Ticket) -> _Job:
+    def prepare(self, asked: CompletionRequest, ticket: PendingRequest) -> _Job:
         """Tokenise the prompts and compile the grammar, which would otherwise hold up the whole batch."""
         job = _Job(ticket, asked)
         context = context_length(self._model.config)
@@ -124,7 +124,7 @@ class Scheduler:
         if allowed := choices[0].request.allowed:
             allowed([])  # The first mask compiles the grammar, which all the choices share.
         if choices[0].fault:
-            raise Refusal(choices[0].fault)
+            raise ApiError(choices[0].fault)
         for choice in choices:
             request = choice.request
             limit = min(len(request.prompt) + request.sampling.max_new_tokens, context)
@@ -309,7 +309,7 @@ class Scheduler:
         finished = token.id in choice.request.sampling.stop_ids or len(answer.ids) >= answer.limit
         text = self._writer.extend(choice, token._replace(ended=finished))
         if choice.fault:
-            raise Refusal(choice.fault)
+            raise ApiError(choice.fault)
         if choice.ending:
             self._end_turn(token.request)
             job.unfinished -= 1

@@ -35,18 +35,18 @@ def opened(settings: ServeSettings) -> Iterator[tuple[Any, socket.socket]]:
     log = RequestLog(settings.log) if settings.log else None
     from tiltyard.serving.app import Routes
     from tiltyard.serving.fallback import Fallback
-    from tiltyard.serving.model_host import Throne
+    from tiltyard.serving.model_host import ModelHost
     from tiltyard.serving.pipeline import Pipeline
 
     with ExitStack() as stack:
         listener = stack.enter_context(_bound(settings.host, settings.port))
         fallback = Fallback(settings) if settings.fallback else None
-        throne = Throne(settings)
-        stack.callback(throne.close)
+        model_host = ModelHost(settings)
+        stack.callback(model_host.close)
         listener.listen(2048)
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
-        say(f"Serving {throne.name} at http://{host}:{listener.getsockname()[1]}/v1")
-        app = Routes(Pipeline(settings, throne, fallback, log), key).app
+        say(f"Serving {model_host.name} at http://{host}:{listener.getsockname()[1]}/v1")
+        app = Routes(Pipeline(settings, model_host, fallback, log), key).app
         config = uvicorn.Config(
             app, log_level="warning", access_log=False, lifespan="off", timeout_graceful_shutdown=GRACE_SECONDS
         )

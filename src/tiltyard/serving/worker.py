@@ -6,14 +6,14 @@ import time
 from queue import SimpleQueue
 from typing import Any
 
-from tiltyard.contestants.label_scoring import Ranker
+from tiltyard.contestants.label_scoring import LabelPicker
 from tiltyard.contestants.language_model import LocalModel
 from tiltyard.core.errors import first_line
-from tiltyard.models.locate import Located, sees_images
+from tiltyard.models.locate import ModelRef, is_image_text_model
 from tiltyard.serving.label_batches import LabelBatcher
 from tiltyard.serving.notices import Notice
-from tiltyard.serving.pending import Ticket, unavailable
-from tiltyard.serving.requests import Asked
+from tiltyard.serving.pending import PendingRequest, unavailable
+from tiltyard.serving.requests import CompletionRequest
 from tiltyard.serving.scheduler import Scheduler
 
 # A worker that has work, and finishes no step and no token in this time, counts as stuck.
@@ -25,13 +25,15 @@ _DEAD = "The model's thread has died. Restart the server."
 class Worker:
     """Loads a model, and runs its batches in a thread of their own."""
 
-    def __init__(self, side: LocalModel | Ranker) -> None:
+    def __init__(self, side: LocalModel | LabelPicker) -> None:
         side.load()
         self.side = side
-        self.sees = isinstance(side, LocalModel) and isinstance(side.source, Located) and sees_images(side.source)
+        self.accepts_images = (
+            isinstance(side, LocalModel) and isinstance(side.source, ModelRef) and is_image_text_model(side.source)
+        )
         self._inbox = SimpleQueue[Any]()  # Prepared requests, and None to close.
         self._batcher: LabelBatcher | Scheduler
-        if isinstance(side, Ranker):
+        if isinstance(side, LabelPicker):
             self._batcher = LabelBatcher(side)
         else:
             self._batcher = Scheduler(side, self._note_progress, has_arrivals=lambda: not self._inbox.empty())
@@ -52,7 +54,7 @@ class Worker:
             return f"The model has made no progress for {seconds:,.0f} seconds."
         return None
 
-    def prepare(self, asked: Asked, ticket: Ticket) -> Any:
+    def prepare(self, asked: CompletionRequest, ticket: PendingRequest) -> Any:
         """Do what a request needs before it meets the model, in the caller's thread. Returns what `submit` takes."""
         return self._batcher.prepare(asked, ticket)
 

@@ -13,7 +13,7 @@ from tiltyard.core.storage import read_record, write_record
 from tiltyard.data.answers.labels import listed_labels, read_labels
 from tiltyard.data.answers.schema import read_schema
 from tiltyard.data.rows.row import Row
-from tiltyard.models.locate import Located, read_json
+from tiltyard.models.locate import ModelRef, read_json
 from tiltyard.targets.label import Label
 from tiltyard.targets.multi_label import MultiLabel
 from tiltyard.targets.settings import TargetSettings, is_word
@@ -72,7 +72,7 @@ def saved_target(folder: Path) -> Target:
     return FREE_TEXT
 
 
-def encoder_target(model: Located, trust_remote_code: bool = False) -> Target | None:
+def encoder_target(model: ModelRef, trust_remote_code: bool = False) -> Target | None:
     """Return the target of an encoder's head, or None if it has no head."""
     from tiltyard.models.encoder import head_labels  # It brings torch.
 

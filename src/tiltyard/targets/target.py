@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from tiltyard.core.errors import TiltyardError
 from tiltyard.data.answers.schema import Schema
-from tiltyard.data.read_report import Dropped
+from tiltyard.data.read_report import ReadReport
 from tiltyard.data.rows.row import Row
 
 if TYPE_CHECKING:
@@ -104,7 +104,7 @@ class Target:
         record["schema"] = repr(record["schema"])
         return list(record.values())
 
-    def normalised_rows(self, rows: Iterable[Row], dropped: Dropped | None = None) -> Iterator[Row]:
+    def normalised_rows(self, rows: Iterable[Row], dropped: ReadReport | None = None) -> Iterator[Row]:
         """Yield rows to train on, each with its answers normalised.
 
         A row whose answer is refused is an error or, if `dropped` is given, is counted there and left out.

@@ -97,7 +97,9 @@ def open_run(
         elif needed and not overwrite:
             raise TiltyardError(f"{out} already holds {needed[0].name}. Use another --out, or pass --overwrite.")
         if linked := [path.parent for path in needed if path.parent != out and path.parent.is_symlink()]:
-            raise safe_files.InTheWay(f"{linked[0]} is a link to a run's files. Remove the link, or use another --out.")
+            raise safe_files.ForeignFileError(
+                f"{linked[0]} is a link to a run's files. Remove the link, or use another --out."
+            )
         safe_files.remove(*present(out, _CLEARED))
         return {}
 

@@ -27,7 +27,7 @@ from tiltyard.agent.turns import templates
 from tiltyard.agent.turns.commands import turn_edits
 from tiltyard.core.console import say
 from tiltyard.core.hashing import seed_of
-from tiltyard.data.rows.layouts import Dropped
+from tiltyard.data.rows.layouts import ReadReport
 
 _DEFAULT_MIX_PACK = "sft-4000-sft-pack.jsonl"
 # `chain-pack` makes one group about a gate file for every so many trajectories.
@@ -57,7 +57,7 @@ def _pack(name: str, settings: GroupSettings, mix_quotas: dict[str, int], smoke_
     seed = settings.seed
     profile = settings.load_profile()
     dataset = TrajectoryDataset(settings.dataset, profile)
-    dropped = Dropped()
+    dropped = ReadReport()
     written: Counter[str] = Counter()
 
     def groups() -> Iterator[list[KeyedRow]]:
@@ -84,7 +84,7 @@ def _pack(name: str, settings: GroupSettings, mix_quotas: dict[str, int], smoke_
 
 
 def _group_starts(
-    dataset: TrajectoryDataset, seed: str, salt_count: int, profile: Profile, dropped: Dropped, gold: bool
+    dataset: TrajectoryDataset, seed: str, salt_count: int, profile: Profile, dropped: ReadReport, gold: bool
 ) -> Iterator[list[tuple[Sample, TargetFile]]]:
     """Yield, for each group, the sample that each of its conversations continues and the file that it is about."""
     salts = [f"{seed}-{number}" for number in range(salt_count)]
@@ -96,7 +96,7 @@ def _group_starts(
             yield [synthetic_sample(path, str(variant), salt, profile) for salt in salts]
 
         trajectory = dataset.load(entry)
-        learnable_turns = {turn for turn, kind in gold_turns(trajectory, profile, Dropped()) if kind != "submit"}
+        learnable_turns = {turn for turn, kind in gold_turns(trajectory, profile, ReadReport()) if kind != "submit"}
         for view_turn, target in viewed_targets(trajectory):
             if not gold or view_turn in learnable_turns:
                 turn = view_turn if gold else view_turn + 1
@@ -107,7 +107,7 @@ def _group_starts(
 
 
 def _script_conversation(
-    sample: Sample, target: TargetFile, profile: Profile, dropped: Dropped, gold: bool
+    sample: Sample, target: TargetFile, profile: Profile, dropped: ReadReport, gold: bool
 ) -> ScriptedAgent | None:
     """Return the scripted agent after it has played one conversation, or None if the conversation is dropped."""
     submit_command = sample.contract.command

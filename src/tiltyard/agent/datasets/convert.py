@@ -26,7 +26,7 @@ from tiltyard.core.hashing import file_hash
 from tiltyard.core.migrations.files import old_trajectories
 from tiltyard.core.storage import locked, write_text
 from tiltyard.data.files.sources import find_files
-from tiltyard.data.read_report import Dropped
+from tiltyard.data.read_report import ReadReport
 from tiltyard.data.rows.messages import BadRow
 
 _SHARD_ROWS = 2500
@@ -64,7 +64,7 @@ def import_traces(data: str | Path, **options: Any) -> ImportResult:
     root = settings.dataset
     manifest_path = root / "manifest.json"
     folder = root / source / "data"
-    dropped = Dropped()
+    dropped = ReadReport()
     rows = _convert_files(files, settings, settings.load_profile(), dropped)
     with locked(root, settings), safe_files.scratch(root) as scratch:
         others, imported_hashes = _read_manifest(manifest_path, source)
@@ -109,7 +109,7 @@ def _default_source_name(data: Path, files: list[Path]) -> str:
 
 
 def _convert_files(
-    files: list[Path], settings: ImportSettings, profile: Profile, dropped: Dropped
+    files: list[Path], settings: ImportSettings, profile: Profile, dropped: ReadReport
 ) -> Iterator[dict[str, Any]]:
     """Yield a row of the data set for the first usable trace of each instance."""
     seen_instances = set()

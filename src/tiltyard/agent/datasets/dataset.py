@@ -19,7 +19,7 @@ from tiltyard.agent.turns.commands import turn_edits
 from tiltyard.agent.turns.protocol import assistant_indices, assistant_texts
 from tiltyard.core.errors import TiltyardError, first_line
 from tiltyard.core.hashing import seed_of
-from tiltyard.data.read_report import Dropped
+from tiltyard.data.read_report import ReadReport
 from tiltyard.data.rows.messages import BadRow, as_text, is_blank, unpack
 from tiltyard.data.rows.row import Message
 
@@ -103,7 +103,7 @@ class TrajectoryDataset:
                 "Give --dataset-root, or convert your traces with `tiltyard agent import`."
             )
         self.blocked = _blocked_instances(root / "manifest.json")
-        self._warnings = Dropped()
+        self._warnings = ReadReport()
 
     def held_out(self, instance_id: str) -> bool:
         """Return whether an instance is kept for the gates. No seed enters this, so every command agrees on it."""

@@ -23,7 +23,7 @@ from tiltyard.agent.turns.protocol import Turn, assistant_texts, code_blocks, co
 from tiltyard.agent.turns.templates import PROSE, REASONING
 from tiltyard.core.console import progress
 from tiltyard.core.hashing import seed_of
-from tiltyard.data.rows.layouts import Dropped
+from tiltyard.data.rows.layouts import ReadReport
 
 _SMOKE_ROWS = 64
 
@@ -45,7 +45,7 @@ def pack(**options: Any) -> PackResult:
         settings = settings.model_copy(update={"max_examples": _SMOKE_ROWS, "seed": "smoke"})
     profile = settings.load_profile()
     dataset = TrajectoryDataset(settings.dataset, profile)
-    dropped = Dropped()
+    dropped = ReadReport()
     shares = {
         "submit": settings.submit_frac,
         "edit": settings.edit_frac,
@@ -59,7 +59,7 @@ def pack(**options: Any) -> PackResult:
     return replace(result, shortfall=shortfall(quotas, result.kinds), dropped=dropped.lines())
 
 
-def gold_turns(trajectory: Trajectory, profile: Profile, dropped: Dropped) -> Iterator[tuple[int, str]]:
+def gold_turns(trajectory: Trajectory, profile: Profile, dropped: ReadReport) -> Iterator[tuple[int, str]]:
     """Yield the number and kind of each turn that is worth learning, up to the first submit."""
     texts = assistant_texts(trajectory.messages)
     if loop_turn(texts, profile.loop):
@@ -116,7 +116,7 @@ def _has_one_runnable_command(text: str, command: str) -> bool:
 
 
 def _choose_turns(
-    dataset: TrajectoryDataset, quotas: dict[str, int], settings: PackSettings, profile: Profile, dropped: Dropped
+    dataset: TrajectoryDataset, quotas: dict[str, int], settings: PackSettings, profile: Profile, dropped: ReadReport
 ) -> list[_ChosenTurn]:
     """The first pass: return the best-ranked turns of each kind, in the data set's order."""
     best = {kind: BottomK(size) for kind, size in quotas.items()}
@@ -147,7 +147,7 @@ def _ranked_turns(
     salts: list[str],
     expand_submit_salts: bool,
     profile: Profile,
-    dropped: Dropped,
+    dropped: ReadReport,
 ) -> Iterator[tuple[int, _ChosenTurn]]:
     """Yield a trajectory's usable turns with their ranks. Those of each kind are in a seeded order."""
     entry = trajectory.entry

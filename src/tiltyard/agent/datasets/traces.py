@@ -18,7 +18,7 @@ from tiltyard.core.errors import TiltyardError, first_line
 from tiltyard.core.hashing import digest
 from tiltyard.data.files.json_files import read_json
 from tiltyard.data.files.records import Record, clear_errors, column_key, open_text
-from tiltyard.data.read_report import Dropped
+from tiltyard.data.read_report import ReadReport
 from tiltyard.data.rows.messages import BadRow, as_text, conversation
 from tiltyard.data.rows.row import Message
 
@@ -41,7 +41,7 @@ class Trace:
     language: str
 
 
-def read_traces(path: Path, dropped: Dropped) -> Iterator[Record]:
+def read_traces(path: Path, dropped: ReadReport) -> Iterator[Record]:
     """Yield a record for each session in a file. A file whose records are messages is one session."""
     try:
         with clear_errors(path), open_text(path) as file:
@@ -58,7 +58,7 @@ def read_traces(path: Path, dropped: Dropped) -> Iterator[Record]:
         raise TiltyardError(f"{path} cannot be read: {first_line(error)}. Save or fetch it again.") from error
 
 
-def to_trace(record: Record, path: Path, profile: Profile, brief: bool, dropped: Dropped) -> Trace:
+def to_trace(record: Record, path: Path, profile: Profile, brief: bool, dropped: ReadReport) -> Trace:
     """Convert a session, or raise BadRow. With `brief`, a few lines replace the harness's instructions."""
     if record.fault:
         raise BadRow(record.fault)

@@ -20,7 +20,7 @@ from tiltyard.core.errors import TiltyardError
 from tiltyard.data.rows.row import Message, Row
 from tiltyard.environments.episodes import CALLS, FAILED_CALLS, Environment, EnvironmentFailed
 from tiltyard.environments.sandbox import Sandbox
-from tiltyard.scoring.programs import passes, tests_of
+from tiltyard.scoring.programs import parse_tests, passes_tests
 
 SUBMIT = "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"
 _SYSTEM = (
@@ -72,7 +72,7 @@ class Repair(Environment):
     def reset(self, row: Row) -> Row:
         """Open a sandbox that holds the row's code, and return the row with the agent's instructions."""
         self.row = row
-        self._tests = tests_of(row)
+        self._tests = parse_tests(row)
         self._hidden_files = _hidden_files(row)
         has_one_source = bool(row.cell("repository")) != bool(row.cell("program"))
         is_testable = row.cell("test_command") or (self._tests and row.cell("program"))
@@ -177,7 +177,7 @@ class Repair(Environment):
         command = self.row.cell("test_command")
         if not command:
             program = edited_files.get(_PROGRAM_FILE, self._original_content(_PROGRAM_FILE)) or b""
-            return _TestRun(passes(program.decode(errors="replace"), self._tests))
+            return _TestRun(passes_tests(program.decode(errors="replace"), self._tests))
         with closing(self._open_sandbox(self.test_seconds)) as sandbox, suppress(EnvironmentFailed):
             for name, content in (edited_files | self._hidden_files).items():
                 path = shlex.quote(f"./{name}")

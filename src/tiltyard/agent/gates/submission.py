@@ -18,7 +18,7 @@ from tiltyard.agent.settings import CheckSettings
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import file_hash
 from tiltyard.exporting import check as common
-from tiltyard.exporting.shards import INDEX, Stored, stored_tensors
+from tiltyard.exporting.shards import INDEX, StoredTensor, stored_tensors
 from tiltyard.models.locate import locate, read_json
 
 # Two tensors count as the same if their values at so many positions have this cosine similarity.
@@ -72,7 +72,7 @@ def is_allowed(name: str, rules: Submission) -> bool:
     return "/" not in name and not name.endswith(".py") and any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
-def unchanged_share(tensors: dict[str, Stored], genesis_tensors: dict[str, Stored]) -> float:
+def unchanged_share(tensors: dict[str, StoredTensor], genesis_tensors: dict[str, StoredTensor]) -> float:
     """Return the share of the tensors that look like genesis's.
 
     This is the validator's method at positions of our own, so its figure may differ a little.

@@ -11,7 +11,7 @@ from tiltyard.agent.profile import EPSILON, Profile
 from tiltyard.agent.results import transcript
 from tiltyard.agent.settings import JudgeSettings, TerminalSettings
 from tiltyard.arena.duel import run_duel
-from tiltyard.arena.prescored import Scored
+from tiltyard.arena.prescored import PrescoredTask
 from tiltyard.arena.task import SIDES, Item, Outcome
 from tiltyard.contestants.endpoints.judge_client import Client, Plan, Refused
 from tiltyard.core import safe_files
@@ -155,7 +155,7 @@ def _compare_sides(
             Outcome(case.sample.id, record[f"{side}_score"], transcript(case.rollouts[side]))
             for case, record in zip(cases, records, strict=True)
         ]
-    task = Scored("checklist score", duel_record, items, outcomes)
+    task = PrescoredTask("checklist score", duel_record, items, outcomes)
     paired = run_duel(task, result.out, settings, profile.duel.margin, refresh=True)
     won = paired.difference >= profile.duel.margin - EPSILON
     headline = f"By the competition's rule the challenger {'wins' if won else 'loses'}."

@@ -28,10 +28,10 @@ from tiltyard.core.storage import Damaged, read_record, write_record
 from tiltyard.data.cache.entries import warn_unwritable
 from tiltyard.data.files.records import Record, column_key, limited_lines, open_text
 from tiltyard.data.files.sources import choose_files, file_kind, read_file, read_records
-from tiltyard.data.read_report import Dropped
+from tiltyard.data.read_report import ReadReport
 from tiltyard.data.settings import Source
 from tiltyard.models.lineage import Lineage
-from tiltyard.models.locate import Located
+from tiltyard.models.locate import ModelRef
 
 _SUFFIXES = (".pgn", ".zst", ".txt", ".parquet", ".arrow", ".jsonl", ".json", ".csv", ".tsv", ".xlsx")
 # Values of PGN's Variant tag that mean ordinary chess.
@@ -89,14 +89,14 @@ def split_holdout(games: list[str], size: int, seed: int) -> tuple[list[str], li
     return [game for game in games if game not in held_out_set], held_out
 
 
-def count_trained_on(model: Located, games: list[str]) -> int:
+def count_trained_on(model: ModelRef, games: list[str]) -> int:
     """Return how many of `games` the model was trained on, by the record in its folder."""
     trained_hashes = Lineage.of(model).prompts
     return sum(digest(game) in trained_hashes for game in games)
 
 
 def _read_through_cache(source: Source, split: str | None, limit: int | None, cache: Path | None) -> Games:
-    dropped = Dropped()
+    dropped = ReadReport()
     files = choose_files(str(source), split, dropped, _SUFFIXES) if isinstance(source, str | Path) else []
     raw_games: Iterable[_RawGame]
     if files:
@@ -156,7 +156,7 @@ def _replay_all(raw_games: Iterable[_RawGame]) -> Games:
     return Games(list(games), skipped)
 
 
-def _games_in_file(path: Path, dropped: Dropped) -> Iterator[_RawGame]:
+def _games_in_file(path: Path, dropped: ReadReport) -> Iterator[_RawGame]:
     suffix = file_kind(path)
     if suffix not in _SUFFIXES:
         raise TiltyardError(f"{path}: cannot tell its format. Name it with one of {', '.join(_SUFFIXES)}.")

@@ -23,7 +23,7 @@ from tiltyard.core import safe_files
 from tiltyard.core.console import silence_transformers
 from tiltyard.core.errors import TiltyardError, first_line
 from tiltyard.core.storage import write_text
-from tiltyard.models.locate import Located, read_json
+from tiltyard.models.locate import ModelRef, read_json
 from tiltyard.models.stock import load_pretrained
 
 silence_transformers()
@@ -145,7 +145,7 @@ def _write_json(path: Path, content: dict[str, Any]) -> None:
     write_text(path, json.dumps(content, indent=1) + "\n")
 
 
-def load_entry(entry: Located, trust_remote_code: bool) -> tuple[Any, Any]:
+def load_entry(entry: ModelRef, trust_remote_code: bool) -> tuple[Any, Any]:
     """Return an entry's model and tokenizer. Tiltyard's own entries run this package's code, never their copy of it."""
     config = read_json(entry.folder / "config.json")
     if config.get("tiltyard_format", 0) > _FORMAT:

@@ -24,7 +24,7 @@ from tiltyard.core.errors import TiltyardError, first_line
 from tiltyard.data.files.records import Record, column_key, limited_lines
 from tiltyard.data.files.sources import read_file
 from tiltyard.data.files.tables import read_delimited
-from tiltyard.data.read_report import Dropped
+from tiltyard.data.read_report import ReadReport
 
 _COLUMNS = ("fen", "moves", "rating")
 _MAX_RATING = 5000
@@ -79,7 +79,7 @@ def read_puzzles(path: Path, limit: int) -> list[Puzzle]:
     path = path.expanduser()
     if not path.is_file():
         raise TiltyardError(f"--puzzles: {path} is not a file. Give Lichess's puzzle CSV.")
-    dropped = Dropped()
+    dropped = ReadReport()
     puzzles = []
     for number, record in enumerate(_read_records(path, limit, dropped)):
         if number == limit:
@@ -96,7 +96,7 @@ def read_puzzles(path: Path, limit: int) -> list[Puzzle]:
     return puzzles
 
 
-def _read_records(path: Path, limit: int, dropped: Dropped) -> Iterator[Record]:
+def _read_records(path: Path, limit: int, dropped: ReadReport) -> Iterator[Record]:
     if path.suffix.lower() != ".zst":
         return read_file(path, _COLUMNS, dropped=dropped)
     # Lichess publishes millions of puzzles as .zst, so only the start is read, with room for a header and blank lines.

@@ -16,9 +16,9 @@ from urllib.parse import urlsplit
 from tiltyard.contestants.endpoints.replies import (
     BadReply,
     CallFailed,
+    Completion,
     Fault,
     Refused,
-    Said,
     TooLong,
     Unanswered,
     read_completion,
@@ -102,11 +102,11 @@ class Connection:
     def max_tokens(self, call: Call) -> int:
         return min(call.max_tokens or self.settings.reply_tokens, self.settings.reply_tokens)
 
-    def answer(self, call: Call) -> Said:
+    def answer(self, call: Call) -> Completion:
         """Return the endpoint's reply. Raises CallFailed, or Refused."""
         return self._answer_as(call, lambda said: said)
 
-    def _answer_as(self, call: Call, read: Callable[[Said], Made]) -> Made:
+    def _answer_as(self, call: Call, read: Callable[[Completion], Made]) -> Made:
         """Return what `read` makes of the reply.
 
         This is the one loop that repeats a call, for the faults that the openai package takes for successes: an error
@@ -115,7 +115,7 @@ class Connection:
         failure: CallFailed
         for round in range(ROUNDS):
             got = self._send(call, round, self.settings.retries)
-            if isinstance(got, Said):
+            if isinstance(got, Completion):
                 self._misses = 0
                 if not got.refused:
                     self._witness = call
@@ -183,7 +183,7 @@ class Connection:
             self._misses = 0
         return None
 
-    def _send(self, call: Call, round: int, retries: int) -> Said | Fault:
+    def _send(self, call: Call, round: int, retries: int) -> Completion | Fault:
         """A change is kept only once it has brought an answer, since one row's error may name a field by chance."""
         request, tried = self._request(call, round), set[str]()
         known = self._changes[request["model"]]
@@ -192,7 +192,7 @@ class Connection:
                 tried |= known
             got = self._post(sent := changed(request, tried), retries, call)
             got = got.said or got if isinstance(got, Fault) else got
-            if isinstance(got, Said):
+            if isinstance(got, Completion):
                 break
             if not (change := change_for(sent, got)) or change in tried:
                 return got
@@ -205,7 +205,7 @@ class Connection:
             return got
         return replace(got, text=self._hidden(got.text), reasoning=self._hidden(got.reasoning))
 
-    def _post(self, request: dict[str, Any], retries: int, call: Call) -> Said | Fault:
+    def _post(self, request: dict[str, Any], retries: int, call: Call) -> Completion | Fault:
         if self._stop:
             raise self._stop
         openai = require("openai", "judge")
@@ -224,7 +224,7 @@ class Connection:
             usage = body.get("usage") or {}
             self._count(calls=1, **{name: usage.get(name) for name in ("prompt_tokens", "completion_tokens", "cost")})
         got = read_completion(body, self.max_tokens(call), call.tokens)
-        return replace(got, seconds=time.perf_counter() - began) if isinstance(got, Said) else got
+        return replace(got, seconds=time.perf_counter() - began) if isinstance(got, Completion) else got
 
     def _request(self, call: Call, round: int) -> dict[str, Any]:
         own = self.settings

@@ -7,7 +7,7 @@ from typing import Any
 
 from tiltyard.contestants.contestant import Answer, Contestant, openai_messages
 from tiltyard.contestants.endpoints.connection import Call, Connection
-from tiltyard.contestants.endpoints.replies import Said, TooLong
+from tiltyard.contestants.endpoints.replies import Completion, TooLong
 from tiltyard.contestants.endpoints.settings import EndpointSettings, is_address
 from tiltyard.contestants.settings import AnswerSettings
 from tiltyard.core.console import warn
@@ -48,7 +48,7 @@ class Endpoint(Contestant):
         """Answers as they arrive. An outage raises after them, so that a rerun asks for the rest alone."""
         calls = [self._call(row, seed) for row, seed in zip(rows, seeds, strict=True)]
         for at, got in self.connection.sweep(self.connection.answer, calls):
-            if isinstance(got, Said):
+            if isinstance(got, Completion):
                 _keep_extra_content(rows[at], got)
                 yield self._answer(at, got)
             elif isinstance(got, TooLong):
@@ -65,7 +65,7 @@ class Endpoint(Contestant):
         call = replace(call, max_tokens=self.settings.max_new_tokens, options=call.options | options)
         return self._answer(0, self.connection.answer(call))
 
-    def _answer(self, index: int, got: Said) -> Answer:
+    def _answer(self, index: int, got: Completion) -> Answer:
         opened = f"<think>\n{got.reasoning.strip()}\n</think>\n\n" if self.thinks and got.reasoning else ""
         said = Answer(index, self.target.from_response(got.text), got.cut_short, opened, refused=got.refused)
         return replace(said, tokens=got.tokens, seconds=got.seconds)
@@ -85,7 +85,7 @@ class Endpoint(Contestant):
         return Call(with_call_ids(messages), options=options)
 
 
-def _keep_extra_content(row: Row, got: Said) -> None:
+def _keep_extra_content(row: Row, got: Completion) -> None:
     """Keep what an endpoint wants back with its tool calls, for the later turns of this episode.
 
     It goes in the episode's notes and not in its messages, so it is never trained on, hashed or sent to another side.

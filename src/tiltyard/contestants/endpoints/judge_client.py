@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from tiltyard.contestants.endpoints.connection import Call, Connection, Given, Made
-from tiltyard.contestants.endpoints.replies import BadReply, CallFailed, Refused, Said
+from tiltyard.contestants.endpoints.replies import BadReply, CallFailed, Completion, Refused
 from tiltyard.contestants.endpoints.settings import EndpointSettings
 from tiltyard.core.console import counted
 from tiltyard.core.hashing import digest
@@ -93,7 +93,7 @@ class Client(Connection):
     def ask(self, call: Call, read: Callable[[str], Made]) -> Made:
         """`read` raises ValueError for a reply that it cannot use, which is then asked for again."""
 
-        def usable(said: Said) -> tuple[Made, str]:
+        def usable(said: Completion) -> tuple[Made, str]:
             if said.refused:
                 raise CallFailed("the endpoint refused the material")
             if said.cut_short:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tiltyard.core.errors import TiltyardError
-from tiltyard.data.rows.row import spoken
+from tiltyard.data.rows.row import message_text
 
 # An ending that is in none of these, such as `error` or `abort`, leaves no answer to trust.
 _WHOLE = re.compile(r"stop(_sequence)?|eos(_token)?|end(_turn)?|completed?|tool_(calls?|use)|function_call")
@@ -50,7 +50,7 @@ class Refused(TiltyardError):
 
 
 @dataclass
-class Said:
+class Completion:
     text: str
     cut_short: bool = False
     refused: bool = False
@@ -91,17 +91,17 @@ class Fault:
         return self.status == 413 or (self.status < 500 and self._says(_TOO_LONG))
 
     @property
-    def said(self) -> Said | None:
+    def said(self) -> Completion | None:
         """Some providers send as an error what others send as the ending of an answer."""
         if self.status in (400, 403, 422, 451) and self._says(_MODERATED) and not self.fatal:
-            return Said("", refused=True)
-        return Said("", cut_short=True) if self._says(_OUT_OF_TOKENS) else None
+            return Completion("", refused=True)
+        return Completion("", cut_short=True) if self._says(_OUT_OF_TOKENS) else None
 
     def _says(self, wording: re.Pattern[str]) -> bool:
         return bool(wording.search(self.words.lower()))
 
 
-def read_completion(body: Any, limit: int, size: int) -> Said | Fault:
+def read_completion(body: Any, limit: int, size: int) -> Completion | Fault:
     """The body of a reply whose status was a success. `size` estimates the prompt's tokens."""
     try:
         if error := body.get("error") or body["choices"][0].get("error"):
@@ -117,11 +117,11 @@ def read_completion(body: Any, limit: int, size: int) -> Said | Fault:
             return Fault(0, f"the prompt is too long, so Ollama read only {read:,} tokens of it")
         tokens = (read, spent) if read and isinstance(read, int) and isinstance(spent, int) else None
         if refusal or _FILTERED.fullmatch(ending):
-            return Said(text or refusal, refused=True)
+            return Completion(text or refusal, refused=True)
         if _CUT.fullmatch(ending) or _WHOLE.fullmatch(ending):
             cut_short = bool(_CUT.fullmatch(ending)) or (not text and spent >= limit)
             extra_content = [call.get("extra_content") for call in message.get("tool_calls") or ()]
-            return Said(text, cut_short, reasoning=reasoning, tokens=tokens, extra_content=extra_content)
+            return Completion(text, cut_short, reasoning=reasoning, tokens=tokens, extra_content=extra_content)
     except (AttributeError, LookupError, TypeError, RecursionError):
         return Fault(0, "the reply is no chat completion", passing=True)
     return Fault(0, f"the reply did not finish, but ended with {choice.get('finish_reason')!r}", passing=True)
@@ -131,7 +131,7 @@ def message_parts(message: dict[str, Any]) -> list[str]:
     """The answer with its tool calls, the reasoning, and the words of a refusal."""
     content = message.get("content") or ""
     calls = [call["function"] for call in message.get("tool_calls") or ()] or [message.get("function_call")]
-    text = spoken({"content": _typed(content, "text"), "tool_calls": [_call(call) for call in calls if call]})
+    text = message_text({"content": _typed(content, "text"), "tool_calls": [_call(call) for call in calls if call]})
     apart = (message.get(key) for key in ("reasoning_content", "reasoning"))
     reasoning = next((one for one in apart if one and isinstance(one, str)), "") or _typed(content, "thinking")
     parts = text, reasoning, message.get("refusal") or _typed(content, "refusal")

@@ -41,7 +41,7 @@ class CallFormat(NamedTuple):
     """All that stands between the JSON of two calls. None if the template writes only one."""
 
 
-class Guide:
+class TokenMasker:
     """Makes the masks for one model. Nothing is prepared until an answer needs it.
 
     `keeps_order` says of a schema whether the model is trained on answers with their keys in that schema's order.

@@ -12,7 +12,7 @@ from tiltyard.core.text import read_small
 from tiltyard.data.files.records import Record, column_key
 from tiltyard.data.files.sources import file_kind, read_file
 from tiltyard.data.files.tables import HEADER_WITHIN, known_names, read_delimited
-from tiltyard.data.read_report import Dropped, listed
+from tiltyard.data.read_report import ReadReport, listed
 
 LABELS_USAGE = "--labels takes auto, none, or a file: one label a line, a table with a `label` column, or a JSON list."
 # The first that a table has holds its labels.
@@ -42,7 +42,7 @@ def labels_in_file(path: Path) -> list[Any]:
     is_table = kind in (".csv", ".tsv")
     if _has_columns(lines, is_table):
         return _label_column(
-            list(read_delimited(io.StringIO("\n".join(lines)), str(path), _HEADER_NAMES, Dropped())), path
+            list(read_delimited(io.StringIO("\n".join(lines)), str(path), _HEADER_NAMES, ReadReport())), path
         )
     return _plain_list(lines, path, is_table)
 

@@ -21,7 +21,7 @@ _FORMAT = 1
 _ABOUT = "about.json"
 
 
-class View(Sequence[T]):
+class LazyMap(Sequence[T]):
     """`function` of each item, computed when it is asked for."""
 
     def __init__(self, function: Callable[[Any], T], items: Sequence[Any] | NDArray[Any]) -> None:
@@ -37,7 +37,7 @@ class View(Sequence[T]):
         return map(self._function, self._items)
 
 
-class Shelf:
+class RowCache:
     """A finished entry of the row cache.
 
     Each record is a JSON value, and may own a stretch of 32-bit numbers. `about` is a JSON object on them all.
@@ -71,7 +71,7 @@ class Shelf:
         return np.asarray(self._numbers[self._ends[at, 1] : self._ends[at + 1, 1]])
 
     @classmethod
-    def find(cls, entry: Entry) -> "Shelf | None":
+    def find(cls, entry: Entry) -> "RowCache | None":
         """Return the shelf that an entry holds, or None if it is missing or damaged, and must be made again."""
         try:
             return cls(entry)
@@ -79,7 +79,7 @@ class Shelf:
             return None
 
 
-class Stocker:
+class CacheWriter:
     """Fills a new shelf, which nobody sees until it is whole. Raises `CannotWrite` if the cache cannot be written."""
 
     def __init__(self) -> None:
@@ -104,10 +104,10 @@ class Stocker:
         with (self.folder / "records.jsonl").open("rb") as file:
             yield from file
 
-    def finish(self, entry: Entry, about: dict[str, Any], facts: bytes = b"") -> Shelf:
+    def finish(self, entry: Entry, about: dict[str, Any], facts: bytes = b"") -> RowCache:
         """Move what was added into `entry`, unless another process has filled that meanwhile."""
         with entry.locked():
-            if found := Shelf.find(entry):
+            if found := RowCache.find(entry):
                 return found
             if entry.refusal:
                 raise entry.refusal
@@ -121,9 +121,9 @@ class Stocker:
                 with (self.folder / name).open("rb+") as file:
                     os.fsync(file.fileno())
                 (self.folder / name).replace(entry.folder / name)
-            return Shelf(entry)
+            return RowCache(entry)
 
-    def __enter__(self) -> "Stocker":
+    def __enter__(self) -> "CacheWriter":
         # A write that is refused within the block is then said to be the cache's.
         self._cleanup.enter_context(writing(self.folder.parent))
         return self
@@ -145,12 +145,12 @@ def open_entry(key: str, sources: Iterable[SourceFile] = ()) -> Entry:
     return Entry(_home() / key, _LAYOUT, sources)
 
 
-def find_shelf(key: str, sources: Iterable[SourceFile]) -> Shelf | None:
+def find_row_cache(key: str, sources: Iterable[SourceFile]) -> RowCache | None:
     """Return the shelf with this key. If there is none, nothing is written."""
-    return Shelf.find(open_entry(key, sources)) if os.path.isfile(_home() / key / _ABOUT) else None  # noqa: PTH113 (it never raises)
+    return RowCache.find(open_entry(key, sources)) if os.path.isfile(_home() / key / _ABOUT) else None  # noqa: PTH113 (it never raises)
 
 
-def sweep_shelves() -> None:
+def sweep_row_caches() -> None:
     """Delete the stale entries of the row cache."""
     cache.sweep(_home(), _LAYOUT)
 

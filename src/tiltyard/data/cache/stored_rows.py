@@ -9,13 +9,21 @@ from pathlib import Path
 
 from tiltyard.core.disk import CannotWrite
 from tiltyard.data.cache.entries import SourceFile, warn_unwritable
-from tiltyard.data.cache.row_cache import Shelf, Stocker, View, find_shelf, key_of, open_entry, sweep_shelves
+from tiltyard.data.cache.row_cache import (
+    CacheWriter,
+    LazyMap,
+    RowCache,
+    find_row_cache,
+    key_of,
+    open_entry,
+    sweep_row_caches,
+)
 from tiltyard.data.corpus.corpus import sweep_corpora
 from tiltyard.data.corpus.passages import source_files
-from tiltyard.data.read_report import Dropped
+from tiltyard.data.read_report import ReadReport
 from tiltyard.data.rendering.examples import uses_tools
 from tiltyard.data.rows.layouts import UNREAD, require_rows, stream_rows
-from tiltyard.data.rows.row import Row, pictures_in
+from tiltyard.data.rows.row import Row, images_in
 from tiltyard.data.settings import ReadSettings, Source
 
 # Fewer rows than this are read and tokenised in a few seconds.
@@ -24,7 +32,7 @@ _FEW_ANSWERS = 2000
 
 
 @dataclass
-class Survey:
+class DataStats:
     """What must be known of all the rows before the first is rendered."""
 
     tools: bool = False
@@ -41,7 +49,7 @@ class Survey:
 @dataclass
 class Rows:
     rows: Sequence[Row]
-    survey: Survey
+    survey: DataStats
     key: str | None = None
     """A hash of them all, if they are on a shelf."""
     sources: Sequence[SourceFile] = ()
@@ -49,7 +57,7 @@ class Rows:
 
     @classmethod
     def of(cls, rows: Sequence[Row]) -> "Rows":
-        survey = Survey()
+        survey = DataStats()
         for row in rows:
             survey.add(row)
         return cls(rows, survey)
@@ -60,19 +68,24 @@ def as_record(row: Row) -> list[object]:
     return [row.where, row.messages, row.text, row.start, row.tools, row.rejected, row.fields, row.task]
 
 
-def load_rows(source: Source, settings: ReadSettings, dropped: Dropped, sees: bool) -> Rows:
-    files, own = source_files(source), Dropped()
+def load_rows(source: Source, settings: ReadSettings, dropped: ReadReport, accepts_images: bool) -> Rows:
+    files, own = source_files(source), ReadReport()
     key = None
     sources: list[SourceFile] = []
     if files and all(file.is_file() for file in files):  # A pipe can be read only once.
-        reading = settings.only(ReadSettings).model_dump(), settings.logged_columns(), settings.reads_tasks, sees
+        reading = (
+            settings.only(ReadSettings).model_dump(),
+            settings.logged_columns(),
+            settings.reads_tasks,
+            accepts_images,
+        )
         sources = [SourceFile.of(file) for file in files]
         key = key_of(str(source), [str(file) for file in files], [one.sha256 for one in sources], reading)
-    shelf = find_shelf(key, sources) if key else None
-    sweep_shelves()
+    shelf = find_row_cache(key, sources) if key else None
+    sweep_row_caches()
     sweep_corpora()
     if shelf is None:
-        rows = stream_rows(source, settings, own, sees=sees)
+        rows = stream_rows(source, settings, own, accepts_images=accepts_images)
         found = _shelved(rows, key, sources, own) if isinstance(source, str | Path) else list(rows)
         dropped.join(own.state(), quiet=True)
         if isinstance(found, list):
@@ -82,11 +95,13 @@ def load_rows(source: Source, settings: ReadSettings, dropped: Dropped, sees: bo
     else:
         dropped.join(shelf.about["dropped"])
     tools, answers = shelf.about["survey"]
-    stored = View(lambda at: Row(*shelf.record(at)), range(len(shelf)))
-    return Rows(stored, Survey(tools, None if answers is None else set(answers)), shelf.folder.name, sources)
+    stored = LazyMap(lambda at: Row(*shelf.record(at)), range(len(shelf)))
+    return Rows(stored, DataStats(tools, None if answers is None else set(answers)), shelf.folder.name, sources)
 
 
-def _shelved(rows: Iterator[Row], key: str | None, sources: list[SourceFile], dropped: Dropped) -> Shelf | list[Row]:
+def _shelved(
+    rows: Iterator[Row], key: str | None, sources: list[SourceFile], dropped: ReadReport
+) -> RowCache | list[Row]:
     """With no `key`, the shelf is known by what it holds."""
     first, size = list[Row](), 0
     for row in rows:
@@ -98,11 +113,11 @@ def _shelved(rows: Iterator[Row], key: str | None, sources: list[SourceFile], dr
     else:
         return first
     try:
-        stocker = Stocker()
+        stocker = CacheWriter()
     except CannotWrite as refusal:
         warn_unwritable("the rows stay in memory", refusal)
         return [*first, *rows]
-    survey = Survey()
+    survey = DataStats()
     content = hashlib.sha256()
     with stocker:
         for row in chain(first, rows):
@@ -120,6 +135,6 @@ def _shelved(rows: Iterator[Row], key: str | None, sources: list[SourceFile], dr
 def _line(row: Row) -> bytes | None:
     """None for a row that JSON cannot hold, such as one with an image or a date."""
     try:
-        return None if pictures_in(row.messages + (row.rejected or [])) else json.dumps(as_record(row)).encode()
+        return None if images_in(row.messages + (row.rejected or [])) else json.dumps(as_record(row)).encode()
     except TypeError:
         return None

@@ -27,13 +27,13 @@ from tiltyard.core.hashing import digest
 from tiltyard.core.migrations.caches import survey_shows_same_text
 from tiltyard.core.storage import Damaged, read_record, write_record, write_text
 from tiltyard.data.cache.entries import Entry, Layout, SourceFile, home, reader_hash, sweep, warn_unwritable
-from tiltyard.data.cache.row_cache import sweep_shelves
+from tiltyard.data.cache.row_cache import sweep_row_caches
 from tiltyard.data.corpus.bpe import train_bpe
 from tiltyard.data.corpus.passages import Passage, read_passages, source_files
 from tiltyard.data.corpus.windows import Tokens, encode
 from tiltyard.data.files.sources import choose_files, file_kind
 from tiltyard.data.rows.holdout import holdout_size, set_aside
-from tiltyard.data.rows.layouts import Dropped
+from tiltyard.data.rows.layouts import ReadReport
 from tiltyard.data.rows.row import Row
 from tiltyard.data.settings import ReadSettings, Source
 
@@ -50,7 +50,7 @@ _LAYOUT = Layout(
 
 
 @dataclass
-class Survey:
+class CorpusStats:
     """What one pass over a corpus finds."""
 
     passages: int
@@ -80,7 +80,7 @@ class Corpus:
     ) -> None:
         self.source = list(source) if isinstance(source, Iterator) else source  # It is read more than once.
         self.settings = settings
-        self.dropped = Dropped()
+        self.dropped = ReadReport()
         content, sources = self._content()
         self.key = digest(_VERSION, content, settings.only(ReadSettings).identity(), holdout, seed)
         self.folder = (cache.expanduser() if cache else home("corpora")) / self.key
@@ -88,7 +88,7 @@ class Corpus:
         self._cache_holds = True
         """False if the entry's tokens are of other text, and could not be deleted."""
         sweep_corpora(self.folder.parent)
-        sweep_shelves()
+        sweep_row_caches()
         with self._entry.locked(), ranks.alone():
             self.survey = self._current_survey(holdout, seed)
         self.held_out = [Passage(text, ends) for _, text, ends in self.survey.held]
@@ -132,7 +132,7 @@ class Corpus:
                 write_record(facts, {"bytes": path.stat().st_size}, cached=True)
             return np.memmap(path, dtype, "r")
 
-    def _current_survey(self, holdout: float | None, seed: int) -> Survey:
+    def _current_survey(self, holdout: float | None, seed: int) -> CorpusStats:
         """Return the stored survey if this very code made it, and otherwise read the data.
 
         The key is the data's hash in every stored run, so it cannot change with the reader. Instead, the tokens that
@@ -143,7 +143,7 @@ class Corpus:
         with suppress(OSError, Damaged):
             stored = read_record(path)
         if stored.get("reader") == reader_hash():
-            return Survey(**stored["survey"])
+            return CorpusStats(**stored["survey"])
         survey = self._survey(holdout, seed)
         same_text = survey.has_the_text_of(stored.get("survey", {}))
         if self._entry.refusal:
@@ -156,8 +156,8 @@ class Corpus:
         write_record(path, record, cached=True)
         return survey
 
-    def _read(self, dropped: Dropped | None = None) -> Iterator[Passage]:
-        return read_passages(self.source, self.settings, dropped or Dropped(quiet=True))
+    def _read(self, dropped: ReadReport | None = None) -> Iterator[Passage]:
+        return read_passages(self.source, self.settings, dropped or ReadReport(quiet=True))
 
     def _content(self) -> tuple[Any, list[SourceFile]]:
         """Return what identifies the data, and the files that hold it."""
@@ -171,7 +171,7 @@ class Corpus:
             content.update(hashlib.sha256(passage.text.encode()).digest())
         return content.hexdigest(), []
 
-    def _survey(self, holdout: float | None, seed: int) -> Survey:
+    def _survey(self, holdout: float | None, seed: int) -> CorpusStats:
         say("Reading the data.")
         dropped = self.dropped
         sample = _Sample(self._read(dropped), seed)
@@ -190,7 +190,7 @@ class Corpus:
         chosen = {id(row) for row in set_aside(list(rows.values()), size, seed)[1]}
         held = {number for number, row in rows.items() if id(row) in chosen}
         rest = [passage for number, passage in sample.kept.items() if number not in held]
-        return Survey(
+        return CorpusStats(
             sample.passages,
             sample.size,
             [(number, sample.kept[number].text, sample.kept[number].ends) for number in sorted(held)],

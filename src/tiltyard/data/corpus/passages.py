@@ -13,8 +13,8 @@ from tiltyard.core.errors import TiltyardError, first_line
 from tiltyard.data.files.records import clear_errors, open_text
 from tiltyard.data.files.sources import PLAIN, choose_files, file_kind, find_files, text_kind
 from tiltyard.data.rows.feedback import BadAnswers
-from tiltyard.data.rows.layouts import Dropped, known_columns, stream_rows
-from tiltyard.data.rows.row import Row, spoken
+from tiltyard.data.rows.layouts import ReadReport, known_columns, stream_rows
+from tiltyard.data.rows.row import Row, message_text
 from tiltyard.data.settings import ReadSettings, Source
 
 _PASSAGE_CHARS = 1024
@@ -38,7 +38,7 @@ def source_files(source: Source) -> list[Path]:
     return find_files(str(source)) if isinstance(source, str | Path) else []
 
 
-def read_passages(source: Source, settings: ReadSettings, dropped: Dropped) -> Iterator[Passage]:
+def read_passages(source: Source, settings: ReadSettings, dropped: ReadReport) -> Iterator[Passage]:
     on_disk = source_files(source) and not (settings.split and file_kind(Path(source)) == ".xlsx")
     if not on_disk:
         yield from _rows(source, settings, dropped)
@@ -48,10 +48,10 @@ def read_passages(source: Source, settings: ReadSettings, dropped: Dropped) -> I
         yield from (_plain if file_kind(path) in PLAIN else _rows)(path, whole, dropped)
 
 
-def _rows(source: Source, settings: ReadSettings, dropped: Dropped) -> Iterator[Passage]:
-    bad_answers = BadAnswers(stream_rows(source, settings, Dropped(quiet=True), labels=False))
+def _rows(source: Source, settings: ReadSettings, dropped: ReadReport) -> Iterator[Passage]:
+    bad_answers = BadAnswers(stream_rows(source, settings, ReadReport(quiet=True), labels=False))
     for row in bad_answers.without(stream_rows(source, settings, dropped, labels=False), dropped):
-        text = "\n".join(filter(None, map(spoken, row.messages))) if row.text is None else row.text
+        text = "\n".join(filter(None, map(message_text, row.messages))) if row.text is None else row.text
         if row.rejected or row.tools or any("reasoning_content" in message for message in row.messages):
             dropped.note("pretraining leaves out rejected answers, tools' schemas and reasoning.", row.where)
         if text.strip():
@@ -60,7 +60,7 @@ def _rows(source: Source, settings: ReadSettings, dropped: Dropped) -> Iterator[
             dropped.add("with no text", row.where)
 
 
-def _plain(path: Path, settings: ReadSettings, dropped: Dropped) -> Iterator[Passage]:
+def _plain(path: Path, settings: ReadSettings, dropped: ReadReport) -> Iterator[Passage]:
     try:
         with clear_errors(path), open_text(path) as file:
             if text_kind(file, path, known_columns(settings), dropped) not in PLAIN:

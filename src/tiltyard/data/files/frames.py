@@ -7,7 +7,7 @@ from typing import Any
 from tiltyard.core.errors import TiltyardError
 from tiltyard.data.files.records import MAX_ROW_CHARS, TOO_LONG, Record, column_key, is_conversation, too_deep
 from tiltyard.data.files.splits import choose_split
-from tiltyard.data.read_report import Dropped, listed
+from tiltyard.data.read_report import ReadReport, listed
 
 _ARROW = ("datasets", "pyarrow", "polars")
 # Room for the longest text in UTF-8, and the largest image beside it.
@@ -15,7 +15,7 @@ _MAX_ROW_BYTES = 8 * MAX_ROW_CHARS
 
 
 def read_values(
-    source: Any, name: str, known: Collection[str], split: str | None, dropped: Dropped
+    source: Any, name: str, known: Collection[str], split: str | None, dropped: ReadReport
 ) -> Iterator[Record]:
     if parts := splits_of(source):
         (chosen, *more) = choose_split(parts, split, name, dropped, all_splits=True)

@@ -18,7 +18,7 @@ from tiltyard.data.files.records import (
     skip_line,
     too_deep,
 )
-from tiltyard.data.read_report import Dropped, listed
+from tiltyard.data.read_report import ReadReport, listed
 
 _NOT_A_GAP = re.compile(r"[^\s,\ufeff]")
 _NESTED = re.compile(r'":\s*[\[{](?P<message>\s*\{\s*"(role|from|content|value)"\s*:)?')
@@ -48,9 +48,9 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 _DECODER = json.JSONDecoder(parse_float=TypedFloat, object_pairs_hook=_object, strict=False)
 
 
-def read_json(file: IO[str], name: str, known: Collection[str], dropped: Dropped | None = None) -> Iterator[Record]:
+def read_json(file: IO[str], name: str, known: Collection[str], dropped: ReadReport | None = None) -> Iterator[Record]:
     """Read an array of rows, a row a line, or an object that holds rows or columns, whatever the file is called."""
-    dropped = dropped or Dropped()
+    dropped = dropped or ReadReport()
     first = 1
     while (line := file.readline(_BLOCK_CHARS)) and not line.strip():
         first += line.endswith("\n")
@@ -100,7 +100,7 @@ class _Document:
         if len(text) < _BLOCK_CHARS:
             self._read_more()
 
-    def records(self, known: Collection[str], dropped: Dropped) -> Iterator[Record]:
+    def records(self, known: Collection[str], dropped: ReadReport) -> Iterator[Record]:
         in_array = False
         first = True
         while self._skip_gap():
@@ -176,7 +176,7 @@ class _Document:
 
 
 def _records(
-    value: Any, where: str, size: int, known: Collection[str], dropped: Dropped, alone: bool = False
+    value: Any, where: str, size: int, known: Collection[str], dropped: ReadReport, alone: bool = False
 ) -> Iterator[Record]:
     """An object that is `alone` in its file may be a whole table, stored by column."""
     if not isinstance(value, dict):
@@ -190,7 +190,7 @@ def _records(
         yield Record(where, {}, TOO_LONG) if size > MAX_ROW_CHARS else Record(where, value)
 
 
-def _wrapped(value: dict[str, Any], where: str, known: Collection[str], dropped: Dropped) -> list[Any] | None:
+def _wrapped(value: dict[str, Any], where: str, known: Collection[str], dropped: ReadReport) -> list[Any] | None:
     arrays = [key for key, inner in value.items() if isinstance(inner, list) and inner and isinstance(inner[0], dict)]
     if len(arrays) != 1 or any(column_key(key) in known for key in value):
         return None

@@ -13,7 +13,7 @@ from tiltyard.core.errors import TiltyardError
 from tiltyard.data.files.records import MAX_ROW_CHARS, TOO_LONG, Record
 from tiltyard.data.files.splits import choose_split
 from tiltyard.data.files.tables import HEADER_WITHIN, Lines, NoValue, find_header, known_names, table_records
-from tiltyard.data.read_report import Dropped
+from tiltyard.data.read_report import ReadReport
 
 _NOTES = re.compile(r"notes?|read ?me|about|legend|guide(lines)?|help|info|cover", re.IGNORECASE)
 _EMPTY_FILL = re.compile(rb"<((?:\w+:)?)fill\s*(?:/>|>\s*</\1fill>)")
@@ -56,7 +56,9 @@ class _Reader(ExcelReader):
         """A chart holds no rows."""
 
 
-def read_sheets(file: Any, name: str, known: Collection[str], split: str | None, dropped: Dropped) -> Iterator[Record]:
+def read_sheets(
+    file: Any, name: str, known: Collection[str], split: str | None, dropped: ReadReport
+) -> Iterator[Record]:
     # A formula and its stored value come from separate readings.
     pairs = zip(_open(file, name, data_only=True), _open(file, name, data_only=False), strict=True)
     sheets = {values.title: (values, formulas) for values, formulas in pairs}

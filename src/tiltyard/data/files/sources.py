@@ -26,7 +26,7 @@ from tiltyard.data.files.records import (
 )
 from tiltyard.data.files.splits import choose_split, held_out, in_split
 from tiltyard.data.files.tables import HEADER_WITHIN, has_header, read_delimited
-from tiltyard.data.read_report import Dropped, listed
+from tiltyard.data.read_report import ReadReport, listed
 from tiltyard.data.settings import Source
 
 _STRUCTURED = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".xlsx")
@@ -44,10 +44,10 @@ def read_records(
     known: Collection[str],
     split: str | None = None,
     by_line: bool = False,
-    dropped: Dropped | None = None,
+    dropped: ReadReport | None = None,
 ) -> Iterator[Record]:
     """`known` holds the column names that mark a header. `by_line` makes each line of plain text a row."""
-    dropped = dropped or Dropped()
+    dropped = dropped or ReadReport()
     if not isinstance(source, str | Path):
         yield from read_values(source, "data", known, split, dropped)
     elif split and file_kind(Path(source)) == ".xlsx" and len(files := find_files(str(source))) == 1:
@@ -59,7 +59,9 @@ def read_records(
         yield from numbered(from_hub(str(source), split or "train"), str(source), arrow=True)
 
 
-def choose_files(source: str, split: str | None, dropped: Dropped, suffixes: Collection[str] = SUFFIXES) -> list[Path]:
+def choose_files(
+    source: str, split: str | None, dropped: ReadReport, suffixes: Collection[str] = SUFFIXES
+) -> list[Path]:
     """Those of `find_files` that are read: of a folder that holds splits, one. A glob means all that it matches."""
     files, root = find_files(source, suffixes), Path(source).expanduser()
     if not root.is_dir():
@@ -121,9 +123,13 @@ def file_kind(path: Path) -> str:
 
 
 def read_file(
-    path: Path, known: Collection[str], by_line: bool = False, dropped: Dropped | None = None, split: str | None = None
+    path: Path,
+    known: Collection[str],
+    by_line: bool = False,
+    dropped: ReadReport | None = None,
+    split: str | None = None,
 ) -> Iterator[Record]:
-    kind, name, dropped = file_kind(path), str(path), dropped or Dropped()
+    kind, name, dropped = file_kind(path), str(path), dropped or ReadReport()
     if kind not in SUFFIXES:
         raise TiltyardError(f"{path} has no known format. Save it as one of {', '.join(SUFFIXES)}.")
     try:
@@ -151,7 +157,7 @@ def read_file(
         raise TiltyardError(f"{path} cannot be read as {kind}: {first_line(error)}. Save or fetch it again.") from error
 
 
-def text_kind(file: IO[str], path: Path, known: Collection[str], dropped: Dropped) -> str:
+def text_kind(file: IO[str], path: Path, known: Collection[str], dropped: ReadReport) -> str:
     """What an open file holds. Excel saves a table as .txt, and Notepad adds that to any name."""
     head, kind = file.read(_HEAD_CHARS), file_kind(path)
     file.seek(0)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Sequence
 
 from tiltyard.core.errors import TiltyardError
-from tiltyard.data.read_report import Dropped, listed
+from tiltyard.data.read_report import ReadReport, listed
 
 _SPLITS = {
     "train": ("train", "training", "trainset"),
@@ -30,7 +30,7 @@ def held_out(names: Sequence[str]) -> list[str]:
 
 
 def choose_split(
-    names: Sequence[str], split: str | None, where: str, dropped: Dropped, all_splits: bool = False
+    names: Sequence[str], split: str | None, where: str, dropped: ReadReport, all_splits: bool = False
 ) -> list[str]:
     """Return the names to read. With no `split`, held-out ones are left out.
 

@@ -6,7 +6,7 @@ Both are valid CSV. They differ in that stray quotes enclose lines that look lik
 import re
 
 from tiltyard.core.errors import TiltyardError
-from tiltyard.data.read_report import Dropped
+from tiltyard.data.read_report import ReadReport
 
 QUOTING = 'Put quotes around a cell that holds one, and double those inside: "say ""hi""".'
 # Some of the joined rows may leave off their last cells.
@@ -23,7 +23,7 @@ _THOUSANDS = re.compile(r"(?<=\d),(?=\d{3}(?!\d))")
 class StrayQuotes:
     """The check for one file. It learns what a row looks like from those that take one line."""
 
-    def __init__(self, delimiter: str, name: str, dropped: Dropped) -> None:
+    def __init__(self, delimiter: str, name: str, dropped: ReadReport) -> None:
         self.delimiter = delimiter
         self.name = name
         self.dropped = dropped

@@ -10,7 +10,7 @@ from typing import IO
 from tiltyard.core.errors import TiltyardError
 from tiltyard.data.files.records import MAX_ROW_CHARS, TOO_LONG, Record, column_key, limited_lines
 from tiltyard.data.files.stray_quotes import QUOTING, StrayQuotes
-from tiltyard.data.read_report import Dropped
+from tiltyard.data.read_report import ReadReport
 
 HEADER_WITHIN = 30
 Line = tuple[int, list[str]]
@@ -24,10 +24,10 @@ class NoValue(str):
 
 
 def read_delimited(
-    file: IO[str], name: str, known: Collection[str], dropped: Dropped | None = None
+    file: IO[str], name: str, known: Collection[str], dropped: ReadReport | None = None
 ) -> Iterator[Record]:
     csv.field_size_limit(MAX_ROW_CHARS)
-    dropped = dropped or Dropped()
+    dropped = dropped or ReadReport()
     lines = limited_lines(file, name)
     first_lines = list(islice(lines, HEADER_WITHIN))
     head = [line[:_HEADER_CHARS] for line in first_lines]
@@ -79,7 +79,7 @@ def find_header(head: list[Line], known: Collection[str]) -> int:
     return at
 
 
-def table_records(lines: Lines, name: str, known: Collection[str], dropped: Dropped) -> Iterator[Record]:
+def table_records(lines: Lines, name: str, known: Collection[str], dropped: ReadReport) -> Iterator[Record]:
     filled = ((number, row) for number, row in lines if any(cell.strip() for cell in row))
     head = list(islice(filled, HEADER_WITHIN))
     if not head:
@@ -121,7 +121,7 @@ def _fault(row: list[str], needed: list[bool]) -> str | None:
     return None
 
 
-def _split(lines: Iterable[str], delimiter: str, spaced: bool, name: str, dropped: Dropped) -> Lines:
+def _split(lines: Iterable[str], delimiter: str, spaced: bool, name: str, dropped: ReadReport) -> Lines:
     """Yield each row's cells, with the line on which it starts."""
     taken: list[str] = []
     start = 1

@@ -8,7 +8,7 @@ from typing import Any
 from urllib.request import urlopen
 
 from tiltyard.core.errors import first_line
-from tiltyard.data.images.image_ref import MAX_BYTES, BadPicture, Picture, as_bytes, data_url, upright
+from tiltyard.data.images.image_ref import MAX_BYTES, BadImage, ImageRef, as_bytes, data_url, upright
 from tiltyard.data.rows.messages import SLOT, BadRow, is_blank, unpack
 from tiltyard.data.rows.row import Message, Row
 
@@ -22,7 +22,7 @@ class Attacher:
     """For one reading. Without `files` or `fetch`, it opens nothing but the bytes that it is given."""
 
     def __init__(self, files: bool = False, fetch: bool = False) -> None:
-        self.files, self.fetch, self._read = files, fetch, dict[Any, Picture]()
+        self.files, self.fetch, self._read = files, fetch, dict[Any, ImageRef]()
 
     def attach(self, row: Row, cell: Any = None) -> None:
         packed = cell if isinstance(cell, str) and cell.startswith("[") else None
@@ -46,16 +46,16 @@ class Attacher:
         if named:
             row.fields = _swapped(row.fields, _as_text)
 
-    def _picture(self, given: Any, row: Row) -> Picture:
+    def _picture(self, given: Any, row: Row) -> ImageRef:
         if isinstance(given, dict):
             given = next((given[key] for key in ("bytes", "url", "path") if given.get(key)), None)
         name = "" if not isinstance(given, str) or given.startswith("data:") else f" {given[:200]!r}"
         try:
             source = self._source(given, row)
             if source not in self._read:
-                self._read[source] = Picture.read(self._fetched(source) if isinstance(source, str) else source)
+                self._read[source] = ImageRef.read(self._fetched(source) if isinstance(source, str) else source)
             return self._read[source]
-        except BadPicture as error:
+        except BadImage as error:
             raise BadRow(f"the image{name} {error}.") from error
 
     def _source(self, given: Any, row: Row) -> Any:
@@ -64,14 +64,14 @@ class Attacher:
             try:
                 return base64.b64decode(given.partition(",")[2])
             except ValueError as error:
-                raise BadPicture("is not valid base64. Encode it again") from error
+                raise BadImage("is not valid base64. Encode it again") from error
         if not self.files:
-            raise BadPicture("is not opened by this server. Send its bytes in a data: URL")
+            raise BadImage("is not opened by this server. Send its bytes in a data: URL")
         if not isinstance(given, str) or "\0" in given:
-            raise BadPicture("is no path, URL or image. Give one of those")
+            raise BadImage("is no path, URL or image. Give one of those")
         if given.lower().startswith(("http://", "https://")):
             if not self.fetch:
-                raise BadPicture("is a URL. Pass --fetch-images to download it, or --image-column none for no images")
+                raise BadImage("is a URL. Pass --fetch-images to download it, or --image-column none for no images")
             return given
         name = given.strip().removeprefix("file://")
         path = row.path(name).absolute()
@@ -85,7 +85,7 @@ class Attacher:
             with urlopen(url, timeout=30) as reply:
                 return bytes(reply.read(MAX_BYTES + 1))
         except Exception as error:
-            raise BadPicture(f"did not download ({first_line(error)}). Check the address") from error
+            raise BadImage(f"did not download ({first_line(error)}). Check the address") from error
 
 
 def portable(row: Row) -> dict[str, Any]:
@@ -110,7 +110,7 @@ def _as_text(value: Any) -> Any:
     if hasattr(value, "getexif"):
         try:
             return data_url(as_bytes(upright(value), "png"), "png")
-        except (OSError, BadPicture) as error:
+        except (OSError, BadImage) as error:
             raise BadRow(f"an image cannot be read ({first_line(error)}). Save it again.") from error
     return data_url(value, "*") if isinstance(value, bytes) else str(value) if hasattr(value, "__fspath__") else value
 

@@ -23,15 +23,15 @@ _ORIENTATION = 0x0112
 _STRIP_PIXELS = 2**20
 # Of 255. With fewer levels than this, different images become the same.
 _NEARLY_BLACK = 4
-_alive: "WeakValueDictionary[int, Picture]" = WeakValueDictionary()
+_alive: "WeakValueDictionary[int, ImageRef]" = WeakValueDictionary()
 _naming = threading.Lock()
 
 
-class BadPicture(ValueError):
+class BadImage(ValueError):
     """What is wrong with it, and the remedy."""
 
 
-class Picture(str):
+class ImageRef(str):
     """As a text it is the mark that stands for it in a message, so whatever hashes a prompt tells images apart."""
 
     source: Path | bytes
@@ -40,7 +40,7 @@ class Picture(str):
     """Every one of its tokens has this negative id. So trees and caches share an image, and never mix two."""
 
     @classmethod
-    def read(cls, source: Path | bytes) -> "Picture":
+    def read(cls, source: Path | bytes) -> "ImageRef":
         image = _viewed(source)
         mark = _mark(image)
         with _naming:
@@ -51,12 +51,12 @@ class Picture(str):
         return picture
 
     @classmethod
-    def of(cls, token: int) -> "Picture":
+    def of(cls, token: int) -> "ImageRef":
         return _alive[token]
 
     def open(self) -> Any:
         """As an RGB image of Pillow's."""
-        with suppress(BadPicture):
+        with suppress(BadImage):
             if _mark(image := _viewed(self.source)) == self:
                 return image
         raise TiltyardError(f"The image {self.source!s} has changed since it was read. Repeat the command.")
@@ -72,7 +72,7 @@ class Picture(str):
         return self
 
 
-def any_pictures() -> bool:
+def any_images() -> bool:
     return bool(_alive)
 
 
@@ -90,7 +90,7 @@ def upright(image: Any) -> Any:
     from PIL import Image, ImageCms, ImageOps
 
     if image.width * image.height > MAX_PIXELS:
-        raise BadPicture(_TOO_LARGE)
+        raise BadImage(_TOO_LARGE)
     image.load()
     if image.getexif().get(_ORIENTATION, 1) != 1:  # Otherwise this would only make a copy.
         image = ImageOps.exif_transpose(image)
@@ -122,7 +122,7 @@ def _in_8_bits(image: Any) -> Any:
     whites = {"F": (1, 255, 65535), "I": (255, 65535)}.get(image.mode, (65535,))
     white = next((white for white in whites if highest <= white), None)
     if white is None or lowest < 0 or 0 < highest * 255 / white < _NEARLY_BLACK:
-        raise BadPicture(
+        raise BadImage(
             f"has values from {lowest:g} to {highest:g}, so it is not clear which is white. "
             "Scale it, and save it with 8 bits a channel"
         )
@@ -142,22 +142,22 @@ def _viewed(source: Path | bytes) -> Any:
     pillow = require("PIL.Image", "vision")
     try:
         if isinstance(source, Path) and not source.is_file():
-            raise BadPicture("does not exist. Give a path from the working folder, or from the data's own")
+            raise BadImage("does not exist. Give a path from the working folder, or from the data's own")
         if (source.stat().st_size if isinstance(source, Path) else len(source)) > MAX_BYTES:
-            raise BadPicture(_TOO_LARGE)
+            raise BadImage(_TOO_LARGE)
         file = source if isinstance(source, Path) else io.BytesIO(source)
         with warnings.catch_warnings(action="ignore"), pillow.open(file, formats=_FORMATS) as image:
             return upright(image)
-    except BadPicture:
+    except BadImage:
         raise
     except MemoryError as error:
-        raise BadPicture("does not fit in memory once it is unpacked. Make it smaller") from error
+        raise BadImage("does not fit in memory once it is unpacked. Make it smaller") from error
     except pillow.DecompressionBombError as error:
-        raise BadPicture(_TOO_LARGE) from error
+        raise BadImage(_TOO_LARGE) from error
     except pillow.UnidentifiedImageError as error:
-        raise BadPicture(f"is none of {', '.join(_FORMATS)}. Save it as one of those") from error
+        raise BadImage(f"is none of {', '.join(_FORMATS)}. Save it as one of those") from error
     except Exception as error:  # Each decoder fails in its own way.
-        raise BadPicture(f"cannot be read ({first_line(error)}). Save it again") from error
+        raise BadImage(f"cannot be read ({first_line(error)}). Save it again") from error
 
 
 def _mark(image: Any) -> str:

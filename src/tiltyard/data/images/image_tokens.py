@@ -8,13 +8,13 @@ from typing import Any
 
 from tiltyard.core.console import say
 from tiltyard.core.errors import TiltyardError, first_line
-from tiltyard.data.images.image_ref import Picture
-from tiltyard.data.rows.row import Message, pictures_in
+from tiltyard.data.images.image_ref import ImageRef
+from tiltyard.data.rows.row import Message, images_in
 
 _MANY_TOKENS = 512
 
 
-class PictureTokens:
+class ImageTokens:
     """`load` gives the processor, and the id of the tokens that an image's features replace."""
 
     def __init__(self, load: Callable[[], tuple[Any, int]]) -> None:
@@ -36,7 +36,7 @@ class PictureTokens:
     def used(self) -> bool:
         return bool(self._spelt)
 
-    def processed(self, rows: Sequence[Sequence[Picture]]) -> dict[str, Any]:
+    def processed(self, rows: Sequence[Sequence[ImageRef]]) -> dict[str, Any]:
         """The stock model's inputs for rows that hold these images and nothing else."""
         processor, images = self.processor, [[one.open() for one in row] for row in rows]
         texts = [processor.image_token * len(row) for row in rows]
@@ -48,7 +48,7 @@ class PictureTokens:
                 f"({first_line(error)}). Resize it, or check --image-options."
             ) from error
 
-    def spelt(self, picture: Picture) -> tuple[str, int]:
+    def spelt(self, picture: ImageRef) -> tuple[str, int]:
         """(its text, how many features it has). Both follow from its size."""
         if picture.size not in self._spelt:
             ids = self.processed([[picture]])["input_ids"][0].tolist()
@@ -61,22 +61,22 @@ class PictureTokens:
 
     def expanded(self, text: str, messages: list[Message], where: str) -> str:
         """The template writes one token for an image."""
-        pictures, pieces = pictures_in(messages), text.split(self.processor.image_token)
+        pictures, pieces = images_in(messages), text.split(self.processor.image_token)
         if len(pieces) != len(pictures) + 1:
             raise TiltyardError(f"{where}: the chat template leaves out an image. Use the model's own template.")
         return pieces[0] + "".join(self.spelt(one)[0] + rest for one, rest in zip(pictures, pieces[1:], strict=True))
 
     def numbered(self, ids: list[int], messages: list[Message]) -> list[int]:
-        if not (pictures := pictures_in(messages)):
+        if not (pictures := images_in(messages)):
             return ids
         own = chain.from_iterable(repeat(one.token, self.spelt(one)[1]) for one in pictures)
         return [next(own, token) if token == self.soft else token for token in ids]
 
-    def found(self, ids: Sequence[int]) -> list[Picture]:
+    def found(self, ids: Sequence[int]) -> list[ImageRef]:
         """The inverse of `numbered`."""
-        left, pictures = [token for token in ids if token < 0], list[Picture]()
+        left, pictures = [token for token in ids if token < 0], list[ImageRef]()
         while left:
-            pictures.append(Picture.of(left[0]))
+            pictures.append(ImageRef.of(left[0]))
             del left[: self.spelt(pictures[-1])[1]]
         return pictures
 
@@ -91,7 +91,7 @@ def parts_of(message: Message) -> list[str]:
 def for_template(message: Message) -> Message:
     if "images" not in message:
         return message
-    parts = [{"type": "image"} if type(one) is Picture else {"type": "text", "text": one} for one in parts_of(message)]
+    parts = [{"type": "image"} if type(one) is ImageRef else {"type": "text", "text": one} for one in parts_of(message)]
     return {key: part for key, part in message.items() if key != "images"} | {"content": parts}
 
 
@@ -99,5 +99,5 @@ def words_of(message: Message) -> Message:
     """With its longest text alone, which any template must show in one piece."""
     if "images" not in message:
         return message
-    texts = (one for one in parts_of(message) if type(one) is not Picture)
+    texts = (one for one in parts_of(message) if type(one) is not ImageRef)
     return {"role": message["role"], "content": max(texts, key=len, default="")}

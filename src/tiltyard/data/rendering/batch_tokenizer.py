@@ -46,7 +46,7 @@ def _following(context: str, text: str, encode: Callable[[str], list[int]]) -> l
     return both[len(head) :] if both[: len(head)] == head else None
 
 
-class Encoder:
+class BatchTokenizer:
     """Encodes texts with one tokenizer, and adds no special tokens."""
 
     def __init__(self, tokenizer: Any) -> None:

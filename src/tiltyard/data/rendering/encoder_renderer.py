@@ -9,36 +9,36 @@ from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import digest
 from tiltyard.data.rendering.batch_tokenizer import PIECE_CHARS
 from tiltyard.data.rendering.renderer import Branch, Renderer
-from tiltyard.data.rendering.template_check import Shown
-from tiltyard.data.rows.row import Message, Row, pictures_in, spoken
+from tiltyard.data.rendering.template_check import TemplateCheck
+from tiltyard.data.rows.row import Message, Row, images_in, message_text
 
 
-class PlainRenderer(Renderer):
+class EncoderRenderer(Renderer):
     """Renders a row's prompt alone, since a head learns the answer. A text over `limit` tokens keeps its start."""
 
     def __init__(self, tokenizer: Any, limit: int) -> None:
         self.tokenizer = tokenizer
         self.limit = limit
         self.template = ""
-        self._shown = Shown(tokenizer)
+        self._shown = TemplateCheck(tokenizer)
         self._folding = ""
 
     @property
     def identity(self) -> str:
         return digest(self._spelling(), self.limit)
 
-    def ahead(self, rows: Iterable[Row]) -> Iterator[list[Row]]:
+    def prefetch(self, rows: Iterable[Row]) -> Iterator[list[Row]]:
         return ([row] for row in rows)
 
     def prompt(self, messages: list[Message], tools: Any = None, where: str = "") -> list[int]:
-        if pictures_in(messages):
+        if images_in(messages):
             raise TiltyardError(f"{where or 'A prompt'}: an encoder reads no images. Name an image-text model.")
-        return self._fitted(where, "\n".join(spoken(one) for one in messages if one["role"] != "system"))
+        return self._fitted(where, "\n".join(message_text(one) for one in messages if one["role"] != "system"))
 
     def whole(self, row: Row, answer: list[Message]) -> list[int]:
         """The prompt and the answer, as a cross-encoder's two texts."""
         sides = (row.messages[: row.start], answer) if row.text is None else (answer,)
-        return self._fitted(row.where, *("\n".join(map(spoken, side)) for side in sides))
+        return self._fitted(row.where, *("\n".join(map(message_text, side)) for side in sides))
 
     def _fitted(self, where: str, *texts: str) -> list[int]:
         enormous = any(len(text) > PIECE_CHARS for text in texts)

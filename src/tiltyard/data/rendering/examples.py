@@ -8,7 +8,7 @@ import numpy as np
 
 from tiltyard.core.console import counted, progress
 from tiltyard.core.errors import TiltyardError
-from tiltyard.data.read_report import Dropped
+from tiltyard.data.read_report import ReadReport
 from tiltyard.data.rendering.renderer import Branch, Renderer
 from tiltyard.data.rows.feedback import is_good, last_answer, require_mark
 from tiltyard.data.rows.row import Message, Row
@@ -35,7 +35,7 @@ class Example:
 
 
 # Gives an example, or the reason why the row has none.
-Fit = Callable[[Row, Renderer, int], Example | str]
+RowEncoder = Callable[[Row, Renderer, int], Example | str]
 
 
 def too_long(limit: int) -> str:
@@ -110,16 +110,18 @@ def fit_any(row: Row, renderer: Renderer, limit: int) -> Example | str:
     return (fit_row if row.rejected is None else fit_pair)(row, renderer, limit)
 
 
-def render_rows(rows: list[Row], renderer: Renderer, limit: int, dropped: Dropped, fit: Fit = fit_row) -> list[Example]:
+def render_rows(
+    rows: list[Row], renderer: Renderer, limit: int, dropped: ReadReport, fit: RowEncoder = fit_row
+) -> list[Example]:
     return list(rendered(rows, len(rows), renderer, limit, dropped, fit))
 
 
 def rendered(
-    rows: Iterable[Row], total: int, renderer: Renderer, limit: int, dropped: Dropped, fit: Fit
+    rows: Iterable[Row], total: int, renderer: Renderer, limit: int, dropped: ReadReport, fit: RowEncoder
 ) -> Iterator[Example]:
-    odd, done = Dropped(), 0
+    odd, done = ReadReport(), 0
     with progress("tokenise", total) as advance:
-        for chunk in renderer.ahead(rows):
+        for chunk in renderer.prefetch(rows):
             for row in chunk:
                 example = fit(row, renderer, limit)
                 if row.rejected is not None and fit is fit_row:
@@ -140,7 +142,7 @@ def rendered(
         dropped.warn(f"{counted(count, 'row')} lost the turns past {limit:,} tokens (first: {odd.first['short']}).")
 
 
-def require_examples(examples: Sized, dropped: Dropped) -> None:
+def require_examples(examples: Sized, dropped: ReadReport) -> None:
     if not examples:
         raise TiltyardError(
             f"No rows are left to train on. Dropped: {'; '.join(dropped.lines())}. "

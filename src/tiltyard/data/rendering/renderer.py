@@ -20,12 +20,12 @@ from numpy.typing import ArrayLike, NDArray
 from tiltyard.core.console import say
 from tiltyard.core.errors import TiltyardError, first_line
 from tiltyard.core.hashing import digest
-from tiltyard.data.images.image_ref import Picture
-from tiltyard.data.images.image_tokens import PictureTokens, for_template, words_of
-from tiltyard.data.rendering.batch_tokenizer import CONTEXT_CHARS, Encoder
+from tiltyard.data.images.image_ref import ImageRef
+from tiltyard.data.images.image_tokens import ImageTokens, for_template, words_of
+from tiltyard.data.rendering.batch_tokenizer import CONTEXT_CHARS, BatchTokenizer
 from tiltyard.data.rendering.template import adds_bos, apply, choose_template, keeps_tools
-from tiltyard.data.rendering.template_check import Shown
-from tiltyard.data.rows.row import Message, Row, pictures_in, spoken, with_system
+from tiltyard.data.rendering.template_check import TemplateCheck
+from tiltyard.data.rows.row import Message, Row, images_in, message_text, with_system
 from tiltyard.data.rows.transcripts import without_terminator
 from tiltyard.data.settings import RenderSettings
 
@@ -57,7 +57,7 @@ class Branch:
 
 
 class Renderer:
-    pictures: PictureTokens
+    pictures: ImageTokens
     """Set by whoever knows the model."""
     context: float = math.inf
     """The most tokens that the model reads. `prompt` and `whole` stop encoding a text once it has more."""
@@ -74,7 +74,7 @@ class Renderer:
         # The built-in part for tools lists them in a system message.
         if self.system is not None or (uses_tools and not keeps_tools(tokenizer, self.template)):
             self._allow_system()
-        self._shown, self._encoder = Shown(tokenizer), Encoder(tokenizer)
+        self._shown, self._encoder = TemplateCheck(tokenizer), BatchTokenizer(tokenizer)
         self._ready: dict[int, list[tuple[str, str]]] = {}
         self.bos = [tokenizer.bos_token_id] if adds_bos(tokenizer) else []
         self.start = self.bos
@@ -116,7 +116,7 @@ class Renderer:
             self._allow_system()
         self._shown.notes.join(met["said"])
 
-    def ahead(self, rows: Iterable[Row]) -> Iterator[list[Row]]:
+    def prefetch(self, rows: Iterable[Row]) -> Iterator[list[Row]]:
         """The rows in chunks. While one is in hand, `branches` is quick for it, and the next is being encoded."""
         rest = iter(rows)
 
@@ -126,7 +126,7 @@ class Renderer:
                 for row in chunk:
                     if row.text is not None:
                         texts.append(row.text)
-                    elif len(row.turns) == 1 and not pictures_in(row.messages):
+                    elif len(row.turns) == 1 and not images_in(row.messages):
                         [(prompt, answer)] = ready[id(row)] = list(self._turns(row))
                         texts += [prompt, tail := prompt[-CONTEXT_CHARS:], tail + answer]
             return chunk, ready, self._encoder.start(texts, pool)
@@ -236,7 +236,7 @@ class Renderer:
         return [core.to_str() if core else own.get_vocab(), type(own).__name__, own.special_tokens_map]
 
     def _numbered(self, ids: list[int], messages: list[Message]) -> list[int]:
-        return self.pictures.numbered(ids, messages) if pictures_in(messages) else ids
+        return self.pictures.numbered(ids, messages) if images_in(messages) else ids
 
     def _turns(self, row: Row) -> Iterator[tuple[str, str]]:
         messages, tools = self._guarded(row.messages, row.where), self._guard(row.tools)
@@ -251,7 +251,7 @@ class Renderer:
         rest = whole[len(prompt) :]
         stop = self._stop.search(rest)
         body = rest[: stop.start()] if stop else rest.removesuffix(self._closing)
-        said, reasoning = spoken(message), message.get("reasoning_content", "")
+        said, reasoning = message_text(message), message.get("reasoning_content", "")
         parts = re.split("</?think>", reasoning + "</think>" + message["content"])
         if whole.startswith(prompt) and all(part.strip() in body for part in parts):
             return body + (stop[0] if stop else self.terminator)
@@ -265,7 +265,7 @@ class Renderer:
         def render(said: list[Message]) -> str:
             return apply(self.tokenizer, self.template, [*map(for_template, said)], tools, ask)
 
-        seen = pictures_in(messages) and self.pictures.processor  # It says so if the model reads no images.
+        seen = images_in(messages) and self.pictures.processor  # It says so if the model reads no images.
         if any(message["role"] == "system" for message in messages):
             self._allow_system()
         try:
@@ -299,7 +299,7 @@ class Renderer:
         return None
 
     def _guard(self, value: Any, by_assistant: bool = False) -> Any:
-        if isinstance(value, str) and not isinstance(value, Picture):
+        if isinstance(value, str) and not isinstance(value, ImageRef):
             tokens = self._framing if by_assistant else self._special
             return tokens.sub(lambda found: found[0][0] + _BREAK + found[0][1:], value)
         if isinstance(value, dict):

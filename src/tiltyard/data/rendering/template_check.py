@@ -6,16 +6,16 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from tiltyard.core.errors import TiltyardError
-from tiltyard.data.read_report import Dropped
+from tiltyard.data.read_report import ReadReport
 from tiltyard.data.rows.row import Message
 
 Render = Callable[[list[Message]], str]
 _MARK = re.compile(r"probe_(\d+)_(\d*)x")
 
 
-class Shown:
+class TemplateCheck:
     def __init__(self, tokenizer: Any) -> None:
-        self.tokenizer, self.notes = tokenizer, Dropped()
+        self.tokenizer, self.notes = tokenizer, ReadReport()
         self._checked: set[int] = set()
         self._characters: set[str] = set()
 

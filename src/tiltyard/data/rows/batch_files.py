@@ -6,7 +6,7 @@ from typing import Any
 
 from tiltyard.core.errors import TiltyardError
 from tiltyard.data.files.records import Record
-from tiltyard.data.read_report import Dropped
+from tiltyard.data.read_report import ReadReport
 from tiltyard.data.rows.request_logs import is_answered, request_in
 
 _REQUEST_KEYS = {"custom_id", "method", "url", "body"}
@@ -14,7 +14,7 @@ _RESPONSE_KEYS = {"custom_id", "id", "response", "error"}
 _OTHER_ENDPOINT = "only batch requests to /v1/chat/completions and /v1/completions are read. Convert or remove the row."
 
 
-def join_batches(records: Iterable[Record], dropped: Dropped) -> Iterator[Record]:
+def join_batches(records: Iterable[Record], dropped: ReadReport) -> Iterator[Record]:
     """Yield other records as they are, and then a row of a request log for each of a batch's requests.
 
     Where there are no responses at all, the rows are prompts.

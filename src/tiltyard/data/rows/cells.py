@@ -7,7 +7,7 @@ from typing import Any
 
 from tiltyard.core.errors import suggest
 from tiltyard.data.files.records import Record, column_key, is_conversation
-from tiltyard.data.read_report import Dropped
+from tiltyard.data.read_report import ReadReport
 from tiltyard.data.rows.messages import ROLES, TEXT_PARTS, BadRow, as_text, conversation, is_blank, unpack
 from tiltyard.data.rows.row import Message
 from tiltyard.data.rows.transcripts import untemplated
@@ -17,7 +17,7 @@ _SPEAKER = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(ROLES)})["']
 
 
 class Cells:
-    def __init__(self, record: Record, dropped: Dropped, hidden: Collection[str] = ()) -> None:
+    def __init__(self, record: Record, dropped: ReadReport, hidden: Collection[str] = ()) -> None:
         self.record, self.dropped = record, dropped
         self.values: dict[str, Any] = {}
         self.names: dict[str, Any] = {}

@@ -10,7 +10,7 @@ import regex
 from numpy.typing import NDArray
 
 from tiltyard.core.hashing import digest
-from tiltyard.data.rows.row import Row, pictures_in, spoken
+from tiltyard.data.rows.row import Row, images_in, message_text
 
 # Letters, digits and the signs that change a sum: 2+3 is not 2-3, and 1.5 is neither 15 nor -1.5.
 _TELLING = regex.compile(
@@ -27,31 +27,31 @@ def gist(text: str) -> str:
     return "".join(_TELLING.findall(plain)).replace("\ufe0f", "") or plain
 
 
-def gist_keys(row: Row, own_system: bool = True) -> Iterator[str]:
+def near_duplicate_keys(row: Row, include_system: bool = True) -> Iterator[str]:
     """A hash of the gist of each answer's prompt. `own_system` is false where --system replaces the row's."""
     key, messages = row.task, row.prompt
     asked = {*row.turns, len(messages)}
     for count, message in enumerate(messages, 1):
-        if message["role"] != "system" or (spoken(message).strip() and (own_system or count > 1)):
-            key = digest(key, message["role"], gist(spoken(message)))
+        if message["role"] != "system" or (message_text(message).strip() and (include_system or count > 1)):
+            key = digest(key, message["role"], gist(message_text(message)))
         if count in asked:
             yield key
     if not messages:
         yield key
 
 
-def group_keys(rows: Sequence[Row], own_system: bool, turn: int) -> list[str]:
+def group_keys(rows: Sequence[Row], include_system: bool, turn: int) -> list[str]:
     """One key for all the rows whose prompt number `turn` has the same gist, or that share an image.
 
     It is the least of their exact keys, so a row with no near-duplicate keeps its own.
     """
     from scipy.cluster.hierarchy import DisjointSet  # It takes a third of a second to import.
 
-    gists = np.array([list(gist_keys(row, own_system))[turn] for row in rows], str)
+    gists = np.array([list(near_duplicate_keys(row, include_system))[turn] for row in rows], str)
     least = least_keys(gists, np.array([list(row.prompt_keys())[turn] for row in rows], str)).tolist()
-    joined = DisjointSet([*least, *(mark for row in rows for mark in pictures_in(row.messages))])
+    joined = DisjointSet([*least, *(mark for row in rows for mark in images_in(row.messages))])
     for row, key in zip(rows, least, strict=True):
-        for mark in pictures_in(row.messages):
+        for mark in images_in(row.messages):
             joined.merge(key, mark)
     firsts = {one: first for group in joined.subsets() for first in [str(min(group))] for one in group}
     return [firsts[key] for key in least]
@@ -66,22 +66,22 @@ def least_keys(gists: NDArray[Any], exact: NDArray[Any]) -> NDArray[Any]:
 
 def trained_keys(row: Row) -> set[str]:
     """What a model's lineage remembers of a row."""
-    return {*gist_keys(row), *gist_keys(row, own_system=False), *image_keys(row)}
+    return {*near_duplicate_keys(row), *near_duplicate_keys(row, include_system=False), *image_keys(row)}
 
 
-def was_trained(row: Row, keys: set[str], own_system: bool) -> bool:
+def was_trained(row: Row, keys: set[str], include_system: bool) -> bool:
     """Tell whether a lineage's `keys` hold this row's prompt, nearly or exactly, or one of its images."""
-    return not keys.isdisjoint([list(gist_keys(row, own_system))[-1], row.prompt_key, *image_keys(row)])
+    return not keys.isdisjoint([list(near_duplicate_keys(row, include_system))[-1], row.prompt_key, *image_keys(row)])
 
 
 def image_keys(row: Row) -> list[str]:
-    return [*map(digest, pictures_in(row.messages))]
+    return [*map(digest, images_in(row.messages))]
 
 
 def by_image(rows: Sequence[Row]) -> tuple[int, ...]:
     """For each row, the first of a few about the same images. A step that holds them all reads those images once."""
     members, firsts = defaultdict[tuple[str, ...], list[int]](list), []
     for at, row in enumerate(rows):
-        (own := members[(*pictures_in(row.messages),) or (str(at),)]).append(at)
+        (own := members[(*images_in(row.messages),) or (str(at),)]).append(at)
         firsts.append(own[(len(own) - 1) // _TOGETHER * _TOGETHER])
     return tuple(firsts) if len(members) < len(rows) else ()

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from tiltyard.core.errors import TiltyardError
 from tiltyard.data.files.records import column_key
-from tiltyard.data.read_report import Dropped
+from tiltyard.data.read_report import ReadReport
 from tiltyard.data.rows.messages import as_text
 from tiltyard.data.rows.row import Row
 
@@ -58,7 +58,7 @@ class BadAnswers:
             return None
         return name
 
-    def without(self, rows: Iterable[Row], dropped: Dropped) -> Iterator[Row]:
+    def without(self, rows: Iterable[Row], dropped: ReadReport) -> Iterator[Row]:
         """Yield the other rows, and count these."""
         for row in rows:
             if name := self.column(row):

@@ -8,8 +8,8 @@ from tiltyard.core.console import warn
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import digest
 from tiltyard.core.migrations.runs import rows_fit_for_duel
-from tiltyard.data.read_report import Dropped
-from tiltyard.data.rows.dedup import gist_keys, group_keys, image_keys
+from tiltyard.data.read_report import ReadReport
+from tiltyard.data.rows.dedup import group_keys, image_keys, near_duplicate_keys
 from tiltyard.data.rows.row import Row
 
 T = TypeVar("T")
@@ -26,22 +26,24 @@ def holdout_size(holdout: float | None, rows: int, noun: str = "rows") -> int:
 
 
 def set_aside(
-    rows: list[Row], size: int, seed: int, split: Split = "exact", own_system: bool = True
+    rows: list[Row], size: int, seed: int, split: Split = "exact", include_system: bool = True
 ) -> tuple[list[Row], list[Row]]:
     if not size:
         return rows, []
-    prompts = [next(row.prompt_keys()) for row in rows] if split == "exact" else group_keys(rows, own_system, 0)
+    prompts = [next(row.prompt_keys()) for row in rows] if split == "exact" else group_keys(rows, include_system, 0)
     kin = "about one image" if any(map(image_keys, rows)) else "that open with the same prompt"
     return split_groups(rows, prompts, size, seed, kin)
 
 
-def duel_rows(held: list[Row], trained: Iterable[Row], split: Split, own_system: bool, dropped: Dropped) -> list[Row]:
+def duel_rows(
+    held: list[Row], trained: Iterable[Row], split: Split, include_system: bool, dropped: ReadReport
+) -> list[Row]:
     """Return the held-out rows that may decide the closing duel, and count the others."""
     return rows_fit_for_duel(
         split,
         held,
         trained,
-        near_duplicate_key=lambda row: next(gist_keys(row, own_system)),
+        near_duplicate_key=lambda row: next(near_duplicate_keys(row, include_system)),
         drop=lambda reason, row: dropped.add(reason, row.where),
     )
 

@@ -8,7 +8,7 @@ from tiltyard.core.errors import TiltyardError
 from tiltyard.data.files.records import MAX_ROW_CHARS, TOO_LONG, Record, column_key, is_conversation, out_of_memory
 from tiltyard.data.files.sources import read_records
 from tiltyard.data.images.attachments import IMAGE_COLUMNS, Attacher
-from tiltyard.data.read_report import Dropped, listed
+from tiltyard.data.read_report import ReadReport, listed
 from tiltyard.data.rows.batch_files import join_batches
 from tiltyard.data.rows.cells import Cells, has_null_parameter, is_filled, without_nulls
 from tiltyard.data.rows.messages import BadRow, as_text, tool_list, unpack
@@ -32,18 +32,18 @@ _KNOWN = {*_MESSAGES, *_PROMPT, *_CONTEXT, *_ANSWER, *_CHOSEN, *_REJECTED, *_SYS
 
 
 def read_rows(
-    source: Source, settings: ReadSettings, dropped: Dropped, by_line: bool = False, sees: bool = False
+    source: Source, settings: ReadSettings, dropped: ReadReport, by_line: bool = False, accepts_images: bool = False
 ) -> list[Row]:
     """`sees` is for an image-text model, which is shown an image column without being told to."""
     try:
-        rows = list(stream_rows(source, settings, dropped, by_line, sees=sees))
+        rows = list(stream_rows(source, settings, dropped, by_line, accepts_images=accepts_images))
     except MemoryError as error:
         raise out_of_memory(settings._name_source(source)) from error
     require_rows(rows, source, settings, dropped)
     return rows
 
 
-def require_rows(rows: list[Row], source: Source, settings: ReadSettings, dropped: Dropped) -> None:
+def require_rows(rows: list[Row], source: Source, settings: ReadSettings, dropped: ReadReport) -> None:
     if not rows:
         name = settings._name_source(source)
         raise TiltyardError(f"{name} has no usable rows. {'; '.join(dropped.lines()) or 'It is empty'}.")
@@ -57,10 +57,10 @@ def known_columns(settings: ReadSettings) -> set[str]:
 def stream_rows(
     source: Source,
     settings: ReadSettings,
-    dropped: Dropped,
+    dropped: ReadReport,
     by_line: bool = False,
     labels: bool = True,
-    sees: bool = False,
+    accepts_images: bool = False,
 ) -> Iterator[Row]:
     """With `labels`, a text beside a label is a prompt and its answer."""
     unused: dict[Any, None] = {}
@@ -76,7 +76,7 @@ def stream_rows(
                 continue
             row, cells = _read(replace(record, fields=as_columns(record.fields)), settings, dropped, labels)
             row.fields = record.fields
-            attacher.attach(row, _images(row, cells, settings, sees))
+            attacher.attach(row, _images(row, cells, settings, accepts_images))
         except NoAnswer:
             dropped.add("whose logged call failed, was refused or was cut short", record.where)
         except BadRow as error:
@@ -93,7 +93,7 @@ def stream_rows(
         dropped.note(f"the model is not shown these columns: {listed(unused)}.{remedy}", "")
 
 
-def _read(record: Record, settings: ReadSettings, dropped: Dropped, labels: bool) -> tuple[Row, Cells]:
+def _read(record: Record, settings: ReadSettings, dropped: ReadReport, labels: bool) -> tuple[Row, Cells]:
     logged = {*map(column_key, settings.logged_columns())} - {column_key(settings.answer_column)}
     row = _to_row(cells := Cells(record, dropped, logged), settings, labels)
     if record.arrow or has_null_parameter(row.tools):
@@ -113,9 +113,9 @@ def _read(record: Record, settings: ReadSettings, dropped: Dropped, labels: bool
     return row, cells
 
 
-def _images(row: Row, cells: Cells, settings: ReadSettings, sees: bool) -> Any:
+def _images(row: Row, cells: Cells, settings: ReadSettings, accepts_images: bool) -> Any:
     named, own = settings.image_column, [given for one in row.messages for given in one.get("images", ())]
-    wanted = any(given is None for given in own) or (sees and not own and row.text is None)
+    wanted = any(given is None for given in own) or (accepts_images and not own and row.text is None)
     name = cells.find(IMAGE_COLUMNS, named) if column_key(named or "") != "none" and (named or wanted) else None
     return name and cells.take(name)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from tiltyard.core.syntax import literal
 from tiltyard.data.files.records import MAX_DEPTH, column_key, too_deep
-from tiltyard.data.read_report import Dropped
+from tiltyard.data.read_report import ReadReport
 from tiltyard.data.rows.row import Message
 
 _CALLERS = ("function_call", "tool_call")
@@ -73,9 +73,9 @@ def unpack(value: Any, what: str) -> Any:
     return parsed
 
 
-def conversation(value: Any, dropped: Dropped | None = None, where: str = "", images: bool = False) -> list[Message]:
+def conversation(value: Any, dropped: ReadReport | None = None, where: str = "", images: bool = False) -> list[Message]:
     """`dropped` is told of every key and part that is not understood. With `images`, the caller must attach them."""
-    turns, dropped = _objects(unpack(value, "the conversation"), "a message"), dropped or Dropped(quiet=True)
+    turns, dropped = _objects(unpack(value, "the conversation"), "a message"), dropped or ReadReport(quiet=True)
     if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
         raise BadRow('a conversation must be a list of messages, such as [{"role": "user", "content": "..."}].')
     keyed = ({column_key(key): part for key, part in turn.items()} for turn in turns)
@@ -114,7 +114,7 @@ def _objects(values: Any, what: str) -> Any:
     return [unpack(one, what) if isinstance(one, str) and one.startswith("{") else one for one in values]
 
 
-def _messages(turn: dict[str, Any], dropped: Dropped, where: str) -> list[Message]:
+def _messages(turn: dict[str, Any], dropped: ReadReport, where: str) -> list[Message]:
     """One message, after a message for each tool result that it holds as a part."""
     speaker = column_key(str(turn.get("role") or turn.get("from") or ""))
     if speaker not in ROLES:
@@ -169,7 +169,7 @@ def _is_parts(content: Any) -> bool:
     )
 
 
-def _parts(content: Any, answers: bool, dropped: Dropped, where: str) -> dict[str, list[Any]]:
+def _parts(content: Any, answers: bool, dropped: ReadReport, where: str) -> dict[str, list[Any]]:
     """A message's content, sorted by kind."""
     found: dict[str, list[Any]] = {"text": [], "reasoning": [], "calls": [], "results": [], "images": []}
     if isinstance(content, dict) and content.get("type") in TEXT_PARTS and content.keys() == {"type", "text"}:

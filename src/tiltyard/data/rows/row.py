@@ -70,7 +70,7 @@ class Row:
     @property
     def answer(self) -> str:
         turns = self.turns
-        return spoken(self.messages[turns[-1]]) if turns else ""
+        return message_text(self.messages[turns[-1]]) if turns else ""
 
     def cell(self, *names: str) -> Any:
         """The first of these columns that is filled, however the file spells its name."""
@@ -97,7 +97,7 @@ class Row:
         messages = self.prompt
         asked = {*self.turns, len(messages)}
         for count, message in enumerate(messages, 1):
-            key = digest(key, message["role"], spoken(message).casefold().split())
+            key = digest(key, message["role"], message_text(message).casefold().split())
             if count in asked:
                 yield key
         if not messages:
@@ -109,11 +109,11 @@ def as_prompt(messages: list[Message]) -> Row:
     return Row(messages=messages, start=len(messages))
 
 
-def pictures_in(messages: list[Message]) -> list[Any]:
+def images_in(messages: list[Message]) -> list[Any]:
     return [picture for message in messages for picture in message.get("images", ())]
 
 
-def spoken(message: Message) -> str:
+def message_text(message: Message) -> str:
     """A message as text, with its tool calls written the way the built-in template writes them."""
     calls = [
         f"<tool_call>\n{json.dumps(call['function'], ensure_ascii=False)}\n</tool_call>"
@@ -130,5 +130,5 @@ def with_system(messages: list[Message], system: str | None) -> list[Message]:
 
 def transcript(messages: list[Message]) -> str:
     if len(messages) == 1:
-        return spoken(messages[0])
-    return "\n\n".join(f"[{message['role']}] {spoken(message)}" for message in messages)
+        return message_text(messages[0])
+    return "\n\n".join(f"[{message['role']}] {message_text(message)}" for message in messages)

@@ -75,12 +75,12 @@ class FrozenInt8:
 
     def __init__(self, layers: Sequence[Any], balance: Tensor) -> None:
         self.layers, self.balance = layers, balance
-        self.ahead = [Matrix(layer.weight, balance) for layer in layers]
+        self.prefetch = [Matrix(layer.weight, balance) for layer in layers]
         self.back = [Matrix(layer.weight.T) for layer in layers]
 
     def forward(self, x: Tensor, adapters: Iterable[LowRank]) -> list[Tensor]:
         integers = quantise(x, self.balance)
-        outputs = zip(self.layers, self.ahead, adapters, strict=True)
+        outputs = zip(self.layers, self.prefetch, adapters, strict=True)
         return [matrix(integers, biased(product(*adapter), layer.bias)) for layer, matrix, adapter in outputs]
 
     def backward(self, grads: Sequence[Tensor], adapter: LowRank) -> Tensor:

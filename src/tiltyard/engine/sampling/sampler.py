@@ -17,7 +17,7 @@ from torch import Tensor
 
 from tiltyard.core.console import warn
 from tiltyard.core.errors import TiltyardError
-from tiltyard.data.images.image_ref import any_pictures
+from tiltyard.data.images.image_ref import any_images
 from tiltyard.engine.attention import Attend
 from tiltyard.engine.decoder import Project, project_live
 from tiltyard.engine.model import LanguageModel
@@ -198,7 +198,7 @@ class Sampler:
 
     def _decode(self) -> list[Token]:
         live, firsts, recorder = self._live, dict[bytes, int](), self.model.route.recorder
-        if recorder and not recorder.failed and not any_pictures():  # Finding an image's tokens waits for the device.
+        if recorder and not recorder.failed and not any_images():  # Finding an image's tokens waits for the device.
             self._replays = self._replays or Replays(self._cache, recorder, self.model.hardware.device)
             return extend(live, self._replays.logits(live, partial(_logits, self.model, self._project)))
         # A row reads its prompt's keys from its twin, the first row of its group, so that they stay in the cache.

@@ -6,7 +6,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from tiltyard.arena.sides import Table, find_metric, with_metric
+from tiltyard.arena.sides import DuelSetup, find_metric, with_metric
 from tiltyard.arena.statistics.paired import wilson
 from tiltyard.contestants.language_model import LocalModel
 from tiltyard.contestants.resolve import open_contestant, trained_target
@@ -18,7 +18,7 @@ from tiltyard.core.filenames import AGREEMENT
 from tiltyard.core.storage import json_lines, locked, write_log, write_text
 from tiltyard.data.rendering.examples import Example, fit_row, too_long, uses_tools
 from tiltyard.data.rendering.renderer import Branch, Renderer
-from tiltyard.data.rows.layouts import Dropped
+from tiltyard.data.rows.layouts import ReadReport
 from tiltyard.data.rows.row import Row, transcript
 from tiltyard.engine.load import open_model
 from tiltyard.engine.model import LanguageModel
@@ -28,7 +28,7 @@ from tiltyard.methods.defaults import has_begun
 from tiltyard.methods.distilling.divergence import Divergence
 from tiltyard.methods.distilling.settings import DistillSettings
 from tiltyard.methods.distilling.teacher import ANSWERS, Teacher, TeacherPlan
-from tiltyard.methods.distilling.teacher_data import Lessons, divide, read_prompts
+from tiltyard.methods.distilling.teacher_data import TeacherData, divide, read_prompts
 from tiltyard.methods.distilling.warm_start import WarmStart
 from tiltyard.methods.final_duel import ClosingDuel
 from tiltyard.methods.finetune import language_job, require_own_folder
@@ -74,7 +74,7 @@ def distill(
 ) -> DistillResult | TeacherPlan:
     """Train `model` on what `teacher` answers. Options are `tiltyard distill`'s flags; `dry_run` gives a plan."""
     settings = DistillSettings.parse({"teacher": teacher, "model": model, "data": data, "out": out, **options})
-    rows, given = read_prompts(settings, dropped := Dropped())
+    rows, given = read_prompts(settings, dropped := ReadReport())
     environments = Environments(settings)
     rows, given = (list(map(environments.task, some)) for some in (rows, given))
     settings = _resolved(settings)
@@ -87,7 +87,9 @@ def distill(
     referenced = bool(held and environments) or any(row.turns for row in held)
     duelled = [row for row in held if not (settings.king and (row.turns or environments))]
     course = (
-        WarmStart(mentor, environments, scorer, settings) if environments else Lessons(mentor, target, scorer, settings)
+        WarmStart(mentor, environments, scorer, settings)
+        if environments
+        else TeacherData(mentor, target, scorer, settings)
     )
     if settings.dry_run or safe_files.DRY_RUN.get():
         plan = course.plan(train, duelled)
@@ -100,12 +102,12 @@ def distill(
         train, mentor.retries = course.lessons(train, duelled, dropped), False
     if not train:
         raise TiltyardError(f"The teacher gave nothing to learn. Dropped: {'; '.join(dropped.lines())}.")
-    if isinstance(course, Lessons) and not referenced:
+    if isinstance(course, TeacherData) and not referenced:
         held = list(filter(None, (course.taught(row, [(row, 0)], dropped) for row in held)))
     job, data = _job(settings, train, held, dropped, mentor)
     found: list[Agreement] = []
     if isinstance(job.duel, ClosingDuel) and referenced and not settings.king:
-        job.duel.king = replace(mentor.seats[0], contestant=mentor)
+        job.duel.king = replace(mentor.duel_sides[0], contestant=mentor)
     elif not referenced and held:
         job = replace(
             job, duel=lambda run: found.append(_agreement(run, held, settings, data.scorer)), writes=[AGREEMENT]
@@ -139,9 +141,9 @@ def _target_and_scorer(settings: DistillSettings, rows: list[Row]) -> tuple[Targ
 
 
 def _teacher(settings: DistillSettings, held: list[Row], target: Target | None, scorer: Scorer, tools: bool) -> Teacher:
-    table = Table(held, scorer, settings, tools, target)
-    seat = table.seat("teacher", settings.teacher, chat_template=None)
-    sampling = table.seat(
+    table = DuelSetup(held, scorer, settings, tools, target)
+    seat = table.open_side("teacher", settings.teacher, chat_template=None)
+    sampling = table.open_side(
         "teacher", settings.teacher, chat_template=None, temperature=settings.temperature or _SAMPLING
     )
     if settings.loss != "answers" and settings.plays:
@@ -162,7 +164,7 @@ def _teacher(settings: DistillSettings, held: list[Row], target: Target | None, 
 
 
 def _job(
-    settings: DistillSettings, train: list[Row], held: list[Row], dropped: Dropped, teacher: Teacher
+    settings: DistillSettings, train: list[Row], held: list[Row], dropped: ReadReport, teacher: Teacher
 ) -> tuple[Job, Prepared]:
     # The rows are divided already, and --samples was the teacher's.
     own = settings.model_copy(update={"holdout": None if held else 0, "samples": 1})
@@ -177,7 +179,7 @@ def _job(
             return Divergence(model, load().requires_grad_(False), data.train, data.curve, sampling)
 
         job = language_job("distill", data, objective)
-        job.hashes["teacher"] = teacher.seats[0].contestant.identity
+        job.hashes["teacher"] = teacher.duel_sides[0].contestant.identity
     free = (*job.free, *_FREE)
     return replace(job, free=free, repeats=[replace(one, free=free) for one in job.repeats]), data
 

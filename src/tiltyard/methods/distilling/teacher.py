@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from tiltyard.arena.breakdown import cost_of
 from tiltyard.arena.fairness import source_of
-from tiltyard.arena.sides import Seat
+from tiltyard.arena.sides import DuelSide
 from tiltyard.contestants.contestant import Answer, Contestant, openai_messages, timed
 from tiltyard.contestants.endpoints.connection import Call
 from tiltyard.core import ranks, safe_files
@@ -53,14 +53,14 @@ class TeacherPlan:
 class Teacher(Contestant):
     """As a contestant it gives the answers that it has kept, which is how it plays the closing duel."""
 
-    def __init__(self, seat: Seat, sampling: Seat, out: Path, max_calls: int | None = None) -> None:
+    def __init__(self, seat: DuelSide, sampling: DuelSide, out: Path, max_calls: int | None = None) -> None:
         """`sampling` is the same teacher at the temperature for --samples. Those are numbered from 1."""
-        self.seats, self.log, inner = (seat, sampling), out / ANSWERS, seat.contestant
+        self.duel_sides, self.log, inner = (seat, sampling), out / ANSWERS, seat.contestant
         self.name, self.kind, self.target = inner.name, inner.kind, inner.target
         # As the king, a model on disk is checked for broken weights and for having seen the items.
         self.source, self.examples = source_of(inner), seat.shots
         self.max_calls, self.retries, self.sample, self._new = max_calls, False, 0, list[str]()
-        self._names = [self._name(one) for one in self.seats]
+        self._names = [self._name(one) for one in self.duel_sides]
         ranks.on_main(lambda: safe_files.require_free(self.log))
         self.kept = {entry["key"]: entry for entry in ranks.on_main(lambda: read_log(self.log))}
 
@@ -96,11 +96,11 @@ class Teacher(Contestant):
             yield replace(self.said(one), index=at) if self.key(one) in self.kept else Answer(at, "", failure=BEYOND)
 
     def release(self) -> None:
-        for seat in self.seats:
+        for seat in self.duel_sides:
             seat.contestant.release()
 
     def plan(self, questions: Sequence[Question], price: tuple[float, float] | None) -> TeacherPlan:
-        missing, seat = self._missing(questions, retry=True), self.seats[0]
+        missing, seat = self._missing(questions, retry=True), self.duel_sides[0]
         calls = [Call(openai_messages(seat.asked(row), seat.settings.system)) for row, _ in missing]
         read = sum(call.tokens + len(str(row.tools or "")) // 4 for call, (row, _) in zip(calls, missing, strict=True))
         written = len(missing) * seat.settings.max_new_tokens
@@ -131,7 +131,7 @@ class Teacher(Contestant):
     def _fetch(self, missing: list[Question], advance: Callable[[], object]) -> None:
         if missing and not self._new:
             write_log(self.log, self.kept.values())  # A crash may have left half of a line.
-        for sampled, seat in enumerate(self.seats):
+        for sampled, seat in enumerate(self.duel_sides):
             some = [one for one in missing if (one[1] > 0) == sampled]
             seeds = [seed_of(seat.settings.seed, row.prompt_key, sample) for row, sample in some]
             for said in timed(seat.contestant, [seat.asked(row) for row, _ in some], seeds) if some else ():
@@ -147,7 +147,7 @@ class Teacher(Contestant):
         return [once[key] for key in reversed(once) if key not in self.kept or (retry and self.kept[key]["failure"])]
 
     @staticmethod
-    def _name(seat: Seat) -> str:
+    def _name(seat: DuelSide) -> str:
         """What decides an answer. How the student is loaded or rendered means nothing to an endpoint."""
         own, inner = seat.settings, seat.contestant
         asking = (

@@ -5,30 +5,30 @@ from dataclasses import replace
 
 from tiltyard.contestants.calls import as_message
 from tiltyard.contestants.contestant import Answer
-from tiltyard.contestants.resolve import any_sees
+from tiltyard.contestants.resolve import any_accepts_images
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import digest
 from tiltyard.data.files.sources import for_eval
-from tiltyard.data.rows.dedup import gist_keys
+from tiltyard.data.rows.dedup import near_duplicate_keys
 from tiltyard.data.rows.feedback import BadAnswers
 from tiltyard.data.rows.holdout import holdout_size, set_aside
-from tiltyard.data.rows.layouts import Dropped, read_rows
+from tiltyard.data.rows.layouts import ReadReport, read_rows
 from tiltyard.data.rows.request_logs import request_in
 from tiltyard.data.rows.row import Row
 from tiltyard.data.settings import ReadSettings, Source
 from tiltyard.environments.episodes import Episode
 from tiltyard.methods.distilling.settings import DistillSettings
 from tiltyard.methods.distilling.teacher import Question, Teacher, TeacherPlan
-from tiltyard.scoring.reading import stated
+from tiltyard.scoring.reading import final_answer
 from tiltyard.scoring.scorer import Scorer
 from tiltyard.targets.target import FREE_TEXT, Target
 
 
-def read_prompts(settings: DistillSettings, dropped: Dropped) -> tuple[list[Row], list[Row]]:
+def read_prompts(settings: DistillSettings, dropped: ReadReport) -> tuple[list[Row], list[Row]]:
     """(the rows of --data, those of --eval-data)."""
 
     def read(source: Source, own: ReadSettings) -> Iterator[Row]:
-        rows = read_rows(source, own, dropped, by_line=True, sees=any_sees(settings.model))
+        rows = read_rows(source, own, dropped, by_line=True, accepts_images=any_accepts_images(settings.model))
         bad_answers = BadAnswers(rows)
         for row in rows:
             # What a server once answered is no reference, and neither is an answer that was marked bad.
@@ -54,7 +54,7 @@ def questions_of(row: Row, settings: DistillSettings, scorer: Scorer) -> list[Qu
 
 
 def divide(
-    rows: list[Row], given: list[Row], settings: DistillSettings, scorer: Scorer, dropped: Dropped
+    rows: list[Row], given: list[Row], settings: DistillSettings, scorer: Scorer, dropped: ReadReport
 ) -> tuple[list[Row], list[Row]]:
     """(to train on, held out), within --max-calls. Rows with references are held out first, for a verdict."""
     room, asked, kept = ((not settings.plays and settings.max_calls) or 2**62) - len(given), set[str](), set[int]()
@@ -76,17 +76,17 @@ def divide(
         referenced if few else set_aside(referenced or rows, size, settings.seed, "alike", settings.system is None)[1]
     )
     # A prompt without a reference may repeat one that has it.
-    seen, aside = {next(gist_keys(row, settings.system is None)) for row in held}, set(map(id, held))
+    seen, aside = {next(near_duplicate_keys(row, settings.system is None)) for row in held}, set(map(id, held))
     train = []
     for row in (row for row in rows if id(row) not in aside):
-        if next(gist_keys(row, settings.system is None)) in seen:
+        if next(near_duplicate_keys(row, settings.system is None)) in seen:
             dropped.add("that repeat a held-out prompt", row.where)
         else:
             train.append(row)
     return train, held
 
 
-class Lessons:
+class TeacherData:
     """Single answers, all of which can be asked for at once."""
 
     def __init__(self, teacher: Teacher, target: Target | None, scorer: Scorer, settings: DistillSettings) -> None:
@@ -98,21 +98,21 @@ class Lessons:
     def plan(self, train: Sequence[Row], duelled: Sequence[Row]) -> TeacherPlan:
         return self.teacher.plan(self._questions(train, duelled), self.settings.teacher_price)
 
-    def lessons(self, train: Sequence[Row], duelled: Sequence[Row], dropped: Dropped) -> list[Row]:
+    def lessons(self, train: Sequence[Row], duelled: Sequence[Row], dropped: ReadReport) -> list[Row]:
         self.teacher.ask(self._questions(train, duelled))
         asked = ((row, questions_of(row, self.settings, self.scorer)) for row in train)
         return list(filter(None, (self.taught(row, own, dropped) if own else row for row, own in asked)))
 
-    def taught(self, row: Row, questions: Sequence[Question], dropped: Dropped) -> Row | None:
+    def taught(self, row: Row, questions: Sequence[Question], dropped: ReadReport) -> Row | None:
         """The row with the teacher's best usable answer in place of its own."""
         usable, fault = list[tuple[Answer, Row]](), ""
         for said in map(self.teacher.said, questions):
-            text = stated(said.whole).strip() if self.target.classifies else said.whole
+            text = final_answer(said.whole).strip() if self.target.classifies else said.whole
             made = replace(
                 row, messages=[*row.prompt, as_message(text, row.tools)], start=len(row.prompt), rejected=None
             )
             if not (fault := _fault(said)):
-                fitting = list(self.target.normalised_rows([made], Dropped()))
+                fitting = list(self.target.normalised_rows([made], ReadReport()))
                 usable += [(said, one) for one in fitting]
                 fault = self.target.violation
         if not usable:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from tiltyard.arena.breakdown import cost_of
 from tiltyard.core.console import counted, progress, say
-from tiltyard.data.read_report import Dropped
+from tiltyard.data.read_report import ReadReport
 from tiltyard.data.rows.row import Row
 from tiltyard.environments.episodes import Episode
 from tiltyard.environments.factory import Environments
@@ -31,7 +31,7 @@ class WarmStart:
         read, written = calls * (first.input_tokens // max(first.calls, 1) + history), calls * own.max_new_tokens
         return TeacherPlan(calls, cached, read, written, cost_of(read, written, own.teacher_price), exact=False)
 
-    def lessons(self, train: Sequence[Row], duelled: Sequence[Row], dropped: Dropped) -> list[Row]:
+    def lessons(self, train: Sequence[Row], duelled: Sequence[Row], dropped: ReadReport) -> list[Row]:
         """The duel's episodes are played first, so that --max-calls never leaves the king without answers."""
 
         def play() -> tuple[dict[int, Row], dict[int, str]]:

@@ -17,7 +17,7 @@ from tiltyard.models.stock import build_from_config
 from tiltyard.targets.score import PairScoreHead
 
 
-class OnDecoder(RowLoss):
+class DecoderReward(RowLoss):
     """The pair loss of a linear head on the state at each side's last token."""
 
     def __init__(

@@ -8,7 +8,7 @@ import torch
 from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
 
 from tiltyard.arena.duel import run_duel
-from tiltyard.arena.pair_accuracy import Length, Ranking
+from tiltyard.arena.pair_accuracy import LengthRule, PairAccuracyTask
 from tiltyard.arena.result import DuelResult
 from tiltyard.contestants.settings import AnswerSettings
 from tiltyard.core.console import counted, say
@@ -18,18 +18,18 @@ from tiltyard.core.storage import json_lines, write_text
 from tiltyard.data.rendering.examples import Example, render_rows, require_examples, require_pair, too_long, uses_tools
 from tiltyard.data.rendering.renderer import Branch, Renderer
 from tiltyard.data.rows.holdout import holdout_size, set_aside
-from tiltyard.data.rows.layouts import Dropped, read_rows
+from tiltyard.data.rows.layouts import ReadReport, read_rows
 from tiltyard.data.rows.row import Row
 from tiltyard.engine.load import open_trainable, training_limit
 from tiltyard.engine.tree import tree_size
 from tiltyard.methods.encoder_objective import EncoderObjective
-from tiltyard.methods.finetune import remember, require_own_folder
-from tiltyard.methods.preference.decoder_reward import OnDecoder
+from tiltyard.methods.finetune import require_own_folder, write_lineage
+from tiltyard.methods.preference.decoder_reward import DecoderReward
 from tiltyard.methods.preference.settings import RewardSettings
 from tiltyard.models.encoder import Encoder, head_labels, is_encoder
 from tiltyard.models.hardware import choose_hardware
 from tiltyard.models.load import load_config
-from tiltyard.models.locate import Located, locate
+from tiltyard.models.locate import ModelRef, locate
 from tiltyard.scoring.reward_model import RewardModel, both_answers, judged_tokens, reward_renderer
 from tiltyard.targets.score import PairScoreHead
 from tiltyard.training.job import Job, TrainResult, fit
@@ -51,7 +51,7 @@ def reward_job(settings: RewardSettings) -> Job:
     encoder, king = _is_encoder(start, settings), settings.king and RewardModel(locate(settings.king), judging)
     decoder_rate = 1e-5 if settings.full else 3e-4
     settings = settings.changed(lr=settings.lr or (5e-5 if encoder else decoder_rate))
-    rows = read_rows(settings.data, settings, dropped := Dropped())
+    rows = read_rows(settings.data, settings, dropped := ReadReport())
     renderer = reward_renderer(start, asking, uses_tools(rows))
     limit = training_limit(start, settings.max_seq_len, trusted)
     pairs = render_rows(rows, renderer, limit, dropped, partial(_fit, encoder))
@@ -64,13 +64,13 @@ def reward_job(settings: RewardSettings) -> Job:
     dropped.report()
     say(f"Training on {counted(len(trained), 'pair')}; {len(held):,} held out.")
 
-    def objective() -> OnDecoder | EncoderObjective:
+    def objective() -> DecoderReward | EncoderObjective:
         train_examples = [by_row[id(row)] for row in trained]
         curve_examples = [by_row[id(row)] for row in curve]
         if not encoder:
             largest = max(tree_size(pair.branches) for pair in pairs)
             network = open_trainable(start, renderer, settings, settings.seed, largest)
-            return OnDecoder(PairScoreHead(settings.centring), network, train_examples, curve_examples)
+            return DecoderReward(PairScoreHead(settings.centring), network, train_examples, curve_examples)
         torch.manual_seed(settings.seed)
         # An encoder that already gives one score keeps that head, which is known by its name.
         names = head_labels(start, trusted)
@@ -79,9 +79,9 @@ def reward_job(settings: RewardSettings) -> Job:
         body = Encoder(start, hardware, trusted, head.outputs, head.problem_type).reading_pairs(renderer.tokenizer)
         return EncoderObjective(body, head, train_examples, curve_examples, sort_by_length=False)
 
-    def save(run: Run, objective: OnDecoder | EncoderObjective) -> None:
-        remember(start, trained, run)
-        if isinstance(objective, OnDecoder):
+    def save(run: Run, objective: DecoderReward | EncoderObjective) -> None:
+        write_lineage(start, trained, run)
+        if isinstance(objective, DecoderReward):
             objective.save(renderer.tokenizer, run.path)
         else:
             objective.module.save(renderer.tokenizer, temperature=1.0, out=run.path)
@@ -91,7 +91,7 @@ def reward_job(settings: RewardSettings) -> Job:
             say("No pairs were held out, so there is no verdict.")
             return None
         write_text(run.path / "holdout.jsonl", json_lines(row.fields for row in held))
-        task = Ranking(held, RewardModel(locate(run.path), judging), king or Length(trained))
+        task = PairAccuracyTask(held, RewardModel(locate(run.path), judging), king or LengthRule(trained))
         return run_duel(task, run.path / "duel", settings, warnings=[*task.overlap()], refresh=True)
 
     hashes = {"data": digest([digest(row.content) for row in rows]), "model": start.fingerprint}
@@ -101,7 +101,7 @@ def reward_job(settings: RewardSettings) -> Job:
     return Job("reward", settings.out, settings, hashes, free, facts, settings, settings, objective, save, duel)
 
 
-def _is_encoder(start: Located, settings: RewardSettings) -> bool:
+def _is_encoder(start: ModelRef, settings: RewardSettings) -> bool:
     """It refuses a start that could not be saved as a reward model."""
     if settings.load_in_4bit or settings.fsdp:
         raise TiltyardError("A reward model is saved whole, from one device. Leave out --load-in-4bit and --fsdp.")

@@ -15,7 +15,7 @@ from tiltyard.core.plugins import call_plugin, imports_hash, load_plugin, source
 from tiltyard.data.rendering.examples import uses_tools
 from tiltyard.data.rendering.renderer import Renderer
 from tiltyard.data.rows.holdout import Split, duel_rows, holdout_size, set_aside
-from tiltyard.data.rows.layouts import Dropped
+from tiltyard.data.rows.layouts import ReadReport
 from tiltyard.data.rows.row import Row
 from tiltyard.engine.load import open_renderer, open_trainable, training_limit
 from tiltyard.environments.factory import Environments
@@ -69,12 +69,12 @@ def check_config(config: GrpoConfig, beside: Path) -> tuple[list[Row], str]:
         scorers, kind = [*rewards.terms.values(), _closing_scorer(config, rewards, beside)], type(method)
         objective = config.objective.class_path and (source_hash(kind), imports_hash(kind))
         code = digest([(one.identity, one.code) for one in scorers], objective, *rewards.environments.identity)
-        return _tasks(config, rewards.environments, beside, Dropped()), code
+        return _tasks(config, rewards.environments, beside, ReadReport()), code
 
 
 def grpo_job(config: GrpoConfig, beside: Path) -> Job:
     settings, cache, trainer, generation = plan(config), config.storage.cache_dir, config.trainer, config.generation
-    rewards, method, dropped = Rewards(config, beside), _method(config, beside), Dropped()
+    rewards, method, dropped = Rewards(config, beside), _method(config, beside), ReadReport()
     scorer, rows = _closing_scorer(config, rewards, beside), _tasks(config, rewards.environments, beside, dropped)
     start, tools, trusted = locate(config.model.name, cache=cache), uses_tools(rows), config.model.trust_remote_code
     require_own_folder(trainer.output_dir, start)
@@ -124,7 +124,7 @@ def grpo_job(config: GrpoConfig, beside: Path) -> Job:
     return with_seeds(job, duelling.seeds, objective)
 
 
-def _tasks(config: GrpoConfig, environments: Environments, beside: Path, dropped: Dropped) -> list[Row]:
+def _tasks(config: GrpoConfig, environments: Environments, beside: Path, dropped: ReadReport) -> list[Row]:
     rows = provide(config.data, beside, config.storage.cache_dir, dropped, environments.factory)
     return list(map(environments.task, rows))
 
@@ -146,7 +146,7 @@ def _method(config: GrpoConfig, beside: Path) -> PolicyLoss:
 
 
 def _split(
-    rows: list[Row], renderer: Renderer, limit: int, config: GrpoConfig, split: Split, dropped: Dropped
+    rows: list[Row], renderer: Renderer, limit: int, config: GrpoConfig, split: Split, dropped: ReadReport
 ) -> tuple[list[Row], int, list[Row]]:
     """(rows to train on, the longest of their prompts, rows held out). Held-out rows come on top of `max_samples`."""
     data, prompts = config.data, dict[int, int]()

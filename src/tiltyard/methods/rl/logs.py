@@ -7,7 +7,7 @@ from typing import Any
 
 from tiltyard.core.console import say
 from tiltyard.core.storage import append_log, read_log, write_log
-from tiltyard.data.rows.row import spoken, transcript
+from tiltyard.data.rows.row import message_text, transcript
 from tiltyard.environments.episodes import Episode
 from tiltyard.methods.rl.config import TrainerSection
 
@@ -38,7 +38,7 @@ class SanityLog:
     def _line(self, step: int, episode: Episode, terms: dict[str, float], advantage: float) -> dict[str, Any]:
         row, whole = episode.row, len(episode.messages) != 1
         said = transcript(episode.messages) if whole else episode.answers[0].text
-        texts = {"prompt": spoken(row.prompt[-1]), "completion": said, "reference": row.answer}
+        texts = {"prompt": message_text(row.prompt[-1]), "completion": said, "reference": row.answer}
         rewards = {name: None if math.isnan(value) else value for name, value in terms.items()}
         return {"step": step + 1, **texts, "rewards": rewards, "advantage": advantage}
 

@@ -12,7 +12,7 @@ from tiltyard.core.plugins import call_plugin, find_beside, load_plugin
 from tiltyard.data.files.records import column_key
 from tiltyard.data.files.sources import SUFFIXES, file_kind, find_files, from_hub
 from tiltyard.data.files.splits import in_split
-from tiltyard.data.rows.layouts import Dropped, read_rows
+from tiltyard.data.rows.layouts import ReadReport, read_rows
 from tiltyard.data.rows.row import Row
 from tiltyard.data.settings import ReadSettings
 from tiltyard.methods.rl.config import DataSection, numbers_from_text
@@ -47,7 +47,7 @@ class _Tasks(ReadSettings):
     environment: Any = None
 
 
-def provide(data: DataSection, beside: Path, cache: Path, dropped: Dropped, environment: Any = None) -> list[Row]:
+def provide(data: DataSection, beside: Path, cache: Path, dropped: ReadReport, environment: Any = None) -> list[Row]:
     """Relative paths are looked for in the working folder, then beside the config."""
     reading = _Tasks.parse(data.part(ReadSettings) | {"split": None, "environment": environment})
     provider = data.provider
@@ -88,7 +88,7 @@ def _folder_split(folder: Path, split: str | None) -> str | None:
     return split if named and len(names) > 1 else None
 
 
-def _users(function: Any, data: DataSection, reading: ReadSettings, dropped: Dropped) -> list[Row]:
+def _users(function: Any, data: DataSection, reading: ReadSettings, dropped: ReadReport) -> list[Row]:
     def rows(**arguments: Any) -> Any:
         given = function(**arguments)
         return list(given) if isinstance(given, Iterator) else given  # A generator's errors are the plug-in's.

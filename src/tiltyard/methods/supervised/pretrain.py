@@ -22,7 +22,7 @@ from tiltyard.data.corpus.corpus import Corpus
 from tiltyard.data.corpus.passages import Passage, read_passages
 from tiltyard.data.corpus.windows import Windows, encode
 from tiltyard.data.files.sources import for_eval
-from tiltyard.data.rows.layouts import Dropped
+from tiltyard.data.rows.layouts import ReadReport
 from tiltyard.engine.model import LanguageModel
 from tiltyard.engine.probe import probed
 from tiltyard.engine.sampling.distribution import Sampling
@@ -128,7 +128,7 @@ class Pretraining(LanguageModelling):
 def _eval_passages(settings: PretrainSettings) -> list[Passage]:
     if settings.eval_data is None:
         return []
-    dropped = Dropped()
+    dropped = ReadReport()
     passages = list(read_passages(settings.eval_data, for_eval(settings), dropped))
     dropped.report()
     if not passages:

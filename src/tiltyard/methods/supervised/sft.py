@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from tiltyard.data.cache.row_cache import View
+from tiltyard.data.cache.row_cache import LazyMap
 from tiltyard.data.rendering.examples import fit_row
 from tiltyard.engine.model import LanguageModel
 from tiltyard.methods.defaults import with_defaults
 from tiltyard.methods.encoder_objective import EncoderObjective
-from tiltyard.methods.finetune import job_on, language_job, remember
+from tiltyard.methods.finetune import job_on, language_job, write_lineage
 from tiltyard.methods.prepare import Prepared, prepare
 from tiltyard.methods.settings import FinetuneSettings
 from tiltyard.methods.supervised.objective import LanguageModelling
@@ -44,7 +44,7 @@ def supervised_job(kind: str, data: Prepared) -> Job:
 def language_modelling(model: LanguageModel, data: Prepared) -> LanguageModelling:
     """Return next-token prediction on the answers."""
     curve = [example.branches for example in data.curve]
-    return LanguageModelling(model, View(attrgetter("branches"), data.train), curve)
+    return LanguageModelling(model, LazyMap(attrgetter("branches"), data.train), curve)
 
 
 def encoder_objective(data: Prepared, seed: int) -> EncoderObjective:
@@ -65,5 +65,5 @@ def _save_encoder(data: Prepared, run: Run, objective: EncoderObjective) -> None
     if len(data.calibration) >= FEWEST_TO_CALIBRATE:
         temperature = data.head.calibrate(*objective.logits_and_truths(data.calibration))
     run.update(temperature=temperature)
-    remember(data.start, data.train.rows, run)
+    write_lineage(data.start, data.train.rows, run)
     objective.module.save(data.renderer.tokenizer, temperature, run.path)

@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from tiltyard.core.console import silence_transformers
 from tiltyard.core.errors import TiltyardError, first_line
-from tiltyard.models.locate import Located, locate, read_json
+from tiltyard.models.locate import ModelRef, locate, read_json
 from tiltyard.models.stock import build_from_config, load_pretrained
 from tiltyard.robot.policy.attention import sinusoid
 from tiltyard.robot.settings import SCRATCH, ModelSettings
@@ -107,10 +107,10 @@ def pad_with_mask(sequences: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     return padded, nn.utils.rnn.pad_sequence(masks, batch_first=True)
 
 
-def locate_encoders(settings: ModelSettings) -> tuple[Located | None, Located | None]:
+def locate_encoders(settings: ModelSettings) -> tuple[ModelRef | None, ModelRef | None]:
     """Return where the pretrained image and text encoders are. None stands for one that trains from scratch."""
 
-    def find(name: str) -> Located | None:
+    def find(name: str) -> ModelRef | None:
         if name == SCRATCH:
             return None
         return locate(_CLIP if name == "clip" else name)
@@ -122,7 +122,7 @@ def locate_encoders(settings: ModelSettings) -> tuple[Located | None, Located | 
     return image, find(settings.text_encoder or _MINILM)
 
 
-def load_encoders(image: Located | None, text: Located | None) -> Encoders:
+def load_encoders(image: ModelRef | None, text: ModelRef | None) -> Encoders:
     """Load the encoders that `locate_encoders` found, with their pretrained weights."""
     encoders = Encoders(ImageEncoder(), TextEncoder())
     if image:
@@ -155,7 +155,7 @@ def _untrained_model(config: dict[str, Any] | None) -> Any:
     return build_from_config(AutoModel, CONFIG_MAPPING[config["model_type"]].from_dict(config), dtype=torch.float32)
 
 
-def _load_tower(source: Located, config_name: str, input_name: str, flag: str) -> Any:
+def _load_tower(source: ModelRef, config_name: str, input_name: str, flag: str) -> Any:
     """Load a whole model or, of one with two towers such as CLIP, the tower that `config_name` describes."""
     from transformers import AutoModel
 

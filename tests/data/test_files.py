@@ -132,6 +132,15 @@ def test_two_stray_quotes_are_an_error(tmp_path, separator, apart, opens, closes
         read(tmp_path / "a.csv", skip_bad_rows=True)
 
 
+def test_stray_quotes_far_apart_are_an_error_though_no_answer_repeats(tmp_path):
+    lines = [f"question {number},answer {number}" for number in range(100)]
+    lines[0] = '"question 0,answer 0'
+    lines[50] = 'question 50",answer 50'
+    (tmp_path / "a.csv").write_text("\n".join(["prompt,answer", *lines]))
+    with pytest.raises(TiltyardError, match=r"line 2: a quote joins lines .* up to line 52"):
+        read(tmp_path / "a.csv")
+
+
 @pytest.mark.parametrize(
     "pair",
     [
@@ -140,6 +149,9 @@ def test_two_stray_quotes_are_an_error(tmp_path, separator, apart, opens, closes
         ("Add these:\n1,2\n3,4", "10"),
         ("f(a,b)\nreturn", "code"),
         ("2021: $1,200\n2022: $1,400\nWhat is the trend?", "up"),
+        ("SELECT a,b\nFROM t,u\nWHERE x", "sql"),
+        ("SELECT early,late\nFROM t,u\nWHERE x", "sql"),
+        ("name,age\nAda,36\nAlan,41\nGrace,85\nWho is the oldest?", "Grace"),
     ],
 )
 def test_a_cell_of_several_lines_with_commas_is_one_cell(tmp_path, pair):

@@ -13,10 +13,8 @@ QUOTING = 'Put quotes around a cell that holds one, and double those inside: "sa
 _SHARE_OF_LINES = 0.75
 _REMEMBERED_CELLS = 1000
 _SHORT_CELL = 100
-# After this many rows with a line break in a cell, the file is known to come from a program that quotes its cells.
-_ORDINARY_BREAKS = 3
-# Even there, more lines than this do not look like rows by chance.
-_LINES_BY_CHANCE = 10
+# In a cell of code or figures, this many lines may each look like a row by chance.
+_MAX_LINES_BY_CHANCE = 10
 _THOUSANDS = re.compile(r"(?<=\d),(?=\d{3}(?!\d))")
 
 
@@ -33,8 +31,6 @@ class StrayQuotes:
         """The cells of the latest row that took one line, as they were typed."""
         self.last_cells: set[str] = set()
         """Values of the last column, which often holds labels."""
-        self.ordinary_breaks = 0
-        """How many rows so far took several lines that did not look like rows."""
 
     def check(self, row: list[str], lines: list[str], start: int) -> None:
         """Raise an error if `row`, which was read from `lines`, is several rows. `start` is its first line's number."""
@@ -48,19 +44,23 @@ class StrayQuotes:
         widths = {len(row), max(len(row), len(self.previous))} - {1}
         alike = [len(cells) in widths and self._is_row(cells) for cells in split]
         if not (alike[0] and alike[-1] and sum(alike) >= _SHARE_OF_LINES * len(alike)):
-            self.ordinary_breaks += 1
             self._remember(row[-1])
             return
         where = f"{self.name}, line {start}"
         doubt = "a quote joins lines that each look like a row"
-        # One line break in a cell is common, so in CSV it takes more evidence: a line that ends as other rows do.
-        by_chance = _LINES_BY_CHANCE if self.ordinary_breaks >= _ORDINARY_BREAKS else 2
-        if self.is_tsv or len(split) > by_chance or split[0][-1].strip() in self.last_cells - {""}:
+        if self.is_tsv or len(split) > _MAX_LINES_BY_CHANCE or self._end_like_rows(split):
             raise TiltyardError(
                 f"{where}: {doubt}, up to line {start + len(lines) - 1}. {QUOTING} "
                 f"If they are one row, save the file as {'CSV' if self.is_tsv else '.xlsx or JSON Lines'}."
             )
         self.dropped.note(f"{doubt}. They are read as one, so check that the quote is not a stray.", where)
+
+    def _end_like_rows(self, line_cells: list[list[str]]) -> bool:
+        """Return whether most of these lines end in a value that ended an earlier row, as labelled rows do."""
+        # The last line ends as a row does in either case, so it is no evidence.
+        endings = [cells[-1].strip() for cells in line_cells[:-1]]
+        familiar = [ending for ending in endings if ending and ending in self.last_cells]
+        return 2 * len(familiar) > len(endings)
 
     def _remember(self, last_cell: str) -> None:
         if len(self.last_cells) < _REMEMBERED_CELLS and len(last_cell) < _SHORT_CELL:

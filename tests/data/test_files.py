@@ -85,6 +85,7 @@ def test_only_a_guessed_encoding_is_announced(tmp_path, capsys):
 WESTERN = [
     *("„Spaß“ in München", "«\xa0Où est l'été\xa0»", "“Não há ação, irmã…”", "ééé, “IRMÃ”", "hola¿qué año?"),
     *("It\u2019s £5, 25°C, ½ m³", "Þýðing á óþýðandi", "blåbær på Ærø", "déjà\xa0€"),
+    *("40 m³h", "Nm³h, kWh/m³a, ft³min, x³y", "Umlaute wie äöü und ÄÖÜß", "æøå, åäö, áéíóú, éèê"),
 ]
 
 
@@ -103,6 +104,8 @@ def test_western_text_reads_from_windows_1252_and_is_never_garbled_by_a_stray_by
     [
         *(text.encode() + b"\xff" for text in ("заказ", "注", "\U0001f44d", "moją")),
         *("Где мой заказ".encode("cp1251"), "нет".encode("cp1251"), "Πού είναι".encode("cp1253")),
+        *("заказ".encode("cp1251"), "äöü ".encode("cp1252") + "привет".encode("cp1251")),
+        *(word.encode("cp1250") for word in ("młody", "była", "szkło")),
         *("przesyłka".encode("cp1250"), "注文はどこですか".encode("shift_jis"), "我的订单在哪里".encode("gbk")),
         *("ještě".encode("cp1250"), "mere şi pere".encode("cp1250"), "müşteri".encode("cp1254")),
         *("你好\uff0c我的".encode("big5"), "beschädigt".encode("mac_roman"), "it\u2019s".encode("mac_roman")),

@@ -26,8 +26,11 @@ _GARBLED = re.compile(
         [ÂÃ] (?!”) {_TAIL} | (?<=[a-z]) [Â-Þ] {_TAIL}  # UTF-8's accented letters, as in cafÃ©.
         | â {_TAIL}{{2}} | ðŸ  # Its punctuation and emoji.
         | (?:[Â-Þ] {_TAIL}){{2}} | [à-ï] (?!{_PUNCTUATION}{{2}}) {_TAIL}{{2}}  # Its other scripts.
-        | (?<!\w) (?![Þþ]) ({_ACCENTED}) (?!\1) {_ACCENTED}{{2,}} (?!\w)  # A word in Windows' Cyrillic or Greek.
-        | (?<=[a-z]) [³¹] [a-z]  # Windows' Polish.
+        # A word in Windows' Cyrillic or Greek.
+        | (?<!\w) (?![Þþ]) (?P<word> (?P<initial>{_ACCENTED}) (?!(?P=initial)) {_ACCENTED}{{2,}} ) (?!\w)
+        # Windows' Polish. Its ³ stands by a vowel in a longer word, which tells it from a unit such as m³h.
+        | (?<=[a-z]) ¹ [a-z] | (?<=[A-Za-z][aeiouy]) ³ [a-z]
+        | (?<=[A-Za-z][a-ln-z]) ³ [aeouy] | (?<=[a-z]) ³ [aeouy] [a-z]
         | ø[áíìù] | [šž]tì  # Windows' Czech.
         | (?<!\S) ºi \b | (?<=[a-z]) þi \b  # Windows' Romanian.
         | [Ççü] [a-z]{{0,8}} [ýþð]  # Windows' Turkish.
@@ -37,6 +40,8 @@ _GARBLED = re.compile(
     )""",
     re.VERBOSE,
 )
+# The usual accented letters of German, the Nordic languages, Spanish, French and Italian.
+_ALPHABETS = [set(letters) for letters in ("äöüß", "åäöæø", "áéíóúüñ", "àçéèêëù", "àèéìòù")]
 
 
 def decode(data: bytes, name: object) -> str:
@@ -44,11 +49,22 @@ def decode(data: bytes, name: object) -> str:
     # The library's own ranking weighs how natural each reading looks, which a short file cannot show.
     readings = from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
     reading = min(readings, key=lambda one: _ENCODINGS.index(one.encoding), default=None)
-    if reading is None or (reading.encoding == "cp1252" and _GARBLED.search(str(reading))):
+    if reading is None or (reading.encoding == "cp1252" and _is_garbled(str(reading))):
         raise not_utf8([data], name)
     if reading.encoding == "cp1252":
         say(f"Note: {name} is read as Windows-1252.")
     return str(reading)
+
+
+def _is_garbled(text: str) -> bool:
+    """Return whether a text that was read as Windows-1252 shows signs of being in another encoding."""
+    return any(not (match["word"] and _lists_letters(match["word"])) for match in _GARBLED.finditer(text))
+
+
+def _lists_letters(word: str) -> bool:
+    """Return whether a word only lists the accented letters of one Western language, as äöü does."""
+    has_repeats = len(set(word)) < len(word)
+    return not has_repeats and any(set(word.lower()) <= alphabet for alphabet in _ALPHABETS)
 
 
 def not_utf8(blocks: Iterable[bytes], name: object) -> TiltyardError:

@@ -171,6 +171,8 @@ def test_a_cell_of_several_lines_with_commas_is_one_cell(tmp_path, pair):
         (["a.jsonl", "b.jsonl", "c.jsonl", "d.jsonl", "train.jsonl"], ["test.jsonl"]),
         (["a.jsonl", "b.jsonl", "pytest-dev__pytest-1.jsonl", "z.jsonl"], ["sales_test_v2.jsonl"]),
         (["a.md", "b.md", "latest.md", "unit-testing.md"], ["test.txt"]),
+        (["blood_test_results.jsonl", "tickets.jsonl"], ["test-00000-of-00001-9f3a5c1e.jsonl"]),
+        (["tickets.jsonl"], ["data_test.jsonl", "test/a.jsonl", "testData.jsonl", "test_tickets.jsonl"]),
     ],
 )
 def test_files_named_for_a_held_out_split_are_left_out_with_a_note(tmp_path, capsys, kept, held):
@@ -180,6 +182,23 @@ def test_files_named_for_a_held_out_split_are_left_out_with_a_note(tmp_path, cap
     assert read(tmp_path) == kept
     assert f"leaves out {', '.join(held)}" in capsys.readouterr().err
     assert read(str(tmp_path / "**" / "*.*")) == sorted(kept + held)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["blood_test_results.jsonl", "test_drive_bookings.jsonl", "dev_team_chat/a.jsonl", "unit-testing.md"],
+)
+def test_a_file_that_only_mentions_a_split_is_read_and_never_measured_on(tmp_path, name):
+    def write(name):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(json.dumps({"text": name}) if name.endswith(".jsonl") else name)
+
+    write(name)
+    write("tickets.jsonl")
+    assert read(tmp_path) == sorted([name, "tickets.jsonl"])
+    write("test.jsonl")
+    split = for_eval(ReadSettings().model_copy(update={"eval_data": tmp_path})).split
+    assert read(tmp_path, split=split) == ["test.jsonl"]
 
 
 def test_the_held_out_file_is_what_a_folder_gives_as_eval_data(tmp_path):

@@ -230,6 +230,8 @@ def for_eval(settings: Any) -> Any:
         root = Path(source).expanduser()
         names = [file.relative_to(root).as_posix() for file in files] if root.is_dir() else []
     # Of several splits, the training one is the last to measure on.
+    held = held_out(names)
     found = [split for split in ("validation", "test", "train") if in_split(names, split)]
-    several = len(found) > 1 or 0 < len(held_out(names)) < len(names)
+    several = len(found) > 1 or 0 < len(held) < len(names)
+    found = [split for split in found if in_split(held, split)] or found
     return settings.model_copy(update={"split": found[0] if several else None})

@@ -96,7 +96,7 @@ def test_a_text_in_pieces_has_the_tokens_of_the_whole(monkeypatch):
 def small_limits(monkeypatch):
     """The limits at a thousandth of their size, so that a few megabytes stand for gigabytes."""
     for module, names in [
-        (records, ["MAX_ROW_CHARS", "WHOLE_FILE_BYTES", "_BLOCK"]),
+        (records, ["MAX_ROW_CHARS", "WHOLE_FILE_BYTES", "_BLOCK_SIZE"]),
         (json_files, ["MAX_ROW_CHARS", "_BLOCK_CHARS"]),
         (frames, ["MAX_ROW_CHARS", "_MAX_ROW_BYTES"]),
         (sheets, ["_MAX_ROW_XML"]),

@@ -1,4 +1,7 @@
-"""Rows that are already values: lists of dicts, DataFrames, data sets, Parquet, and tables stored by column."""
+"""Read rows that need no parsing of text: lists of dicts, DataFrames, data sets, Parquet and Arrow.
+
+pandas and polars are recognised by the module that a value's type comes from, so neither is imported.
+"""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import chain
@@ -9,134 +12,190 @@ from tiltyard.data.files.records import MAX_ROW_CHARS, TOO_LONG, Record, column_
 from tiltyard.data.files.splits import choose_split
 from tiltyard.data.read_report import ReadReport, listed
 
-_ARROW = ("datasets", "pyarrow", "polars")
+_ARROW_LIBRARIES = ("datasets", "pyarrow", "polars")
 # Room for the longest text in UTF-8, and the largest image beside it.
 _MAX_ROW_BYTES = 8 * MAX_ROW_CHARS
+_PARQUET_BATCH_ROWS = 256
+_HIGH_COMPRESSION_RATIO = 16
 
 
-def read_values(
-    source: Any, name: str, known: Collection[str], split: str | None, dropped: ReadReport
+def read_in_memory(
+    source: Any, name: str, known_columns: Collection[str], split: str | None, dropped: ReadReport
 ) -> Iterator[Record]:
-    if parts := splits_of(source):
-        (chosen, *more) = choose_split(parts, split, name, dropped, all_splits=True)
-        source = source[chosen] if not more else chain.from_iterable(source[part] for part in (chosen, *more))
-    arrow = _library(source) in _ARROW
-    if _library(source) == "pandas" and hasattr(source, "columns"):
-        if not source.columns.is_unique:
-            raise TiltyardError(f"{name}: two columns are called {source.columns[source.columns.duplicated()][0]!r}.")
-        if column_key(source.index.name) in known and source.index.name not in source.columns:
-            source = source.reset_index()
-        source = source.astype(object).where(source.notna(), None).to_dict("records")
-    elif hasattr(source, "to_pylist") or hasattr(source, "to_dicts"):
-        source = source.to_pylist() if hasattr(source, "to_pylist") else source.to_dicts()
+    """Return the records of a Python object: an iterable of dicts, a dict of columns, a DataFrame or a data set."""
+    if split_names := splits_of(source):
+        chosen = choose_split(split_names, split, name, dropped, all_splits=True)
+        splits = [source[split_name] for split_name in chosen]
+        source = splits[0] if len(splits) == 1 else chain.from_iterable(splits)
+
+    if _library_of(source) == "pandas" and hasattr(source, "columns"):
+        rows = _pandas_rows(source, name, known_columns)
+    elif hasattr(source, "to_pylist"):  # An Arrow table.
+        rows = source.to_pylist()
+    elif hasattr(source, "to_dicts"):  # A polars DataFrame.
+        rows = source.to_dicts()
     elif isinstance(source, Mapping):
-        source = rows_of_columns(_plain(dict(source)), known, name)
-    if isinstance(source, bytes) or not isinstance(source, Iterable):
+        rows = rows_of_columns(_to_python(dict(source)), known_columns, name)
+    else:
+        rows = source
+    if isinstance(rows, bytes) or not isinstance(rows, Iterable):
         raise TiltyardError("Data must be a path, a Hub id, a list of dicts, a DataFrame or a data set.")
-    return numbered(source, name, arrow)
+    return numbered_records(rows, name, arrow=_library_of(source) in _ARROW_LIBRARIES)
+
+
+def splits_of(source: Any) -> list[str]:
+    """Return the names of the splits in a DatasetDict, or none for any other source."""
+    if isinstance(source, Mapping) and _library_of(source) == "datasets":
+        return [str(name) for name in source]
+    return []
+
+
+def _pandas_rows(frame: Any, name: str, known_columns: Collection[str]) -> Any:
+    """Return a DataFrame's rows as dicts, with None for each missing value. An index with a known name is a column."""
+    if not frame.columns.is_unique:
+        repeated = frame.columns[frame.columns.duplicated()][0]
+        raise TiltyardError(f"{name}: two columns are called {repeated!r}.")
+    if column_key(frame.index.name) in known_columns and frame.index.name not in frame.columns:
+        frame = frame.reset_index()
+    return frame.astype(object).where(frame.notna(), None).to_dict("records")
+
+
+def numbered_records(rows: Iterable[Any], name: str, arrow: bool = False) -> Iterator[Record]:
+    """Yield a record for each dict, located by its row number. `arrow` says that the rows were stored by Arrow."""
+    for number, row in enumerate(rows, start=1):
+        where = f"{name}, row {number}"
+        if not isinstance(row, Mapping):
+            yield Record(where, {}, fault="a row must be a dict.")
+        elif fault := too_deep(dict(row)):
+            yield Record(where, {}, fault=fault)
+        else:
+            # pandas gives Arrow's lists as arrays of objects.
+            has_arrow_lists = any(getattr(cell, "dtype", None) == "object" for cell in row.values())
+            yield Record(where, _to_python(dict(row)), arrow=arrow or has_arrow_lists)
 
 
 def read_parquet(stream: Any, name: str) -> Iterator[Record]:
+    """Return the records of an open Parquet file."""
     from pyarrow.parquet import ParquetFile
 
-    return numbered(_parquet_rows(ParquetFile(stream), name), name, arrow=True)
+    return numbered_records(_parquet_rows(ParquetFile(stream), name), name, arrow=True)
 
 
 def _parquet_rows(file: Any, name: str) -> Iterator[dict[str, Any]]:
-    """Yield the rows. The footer gives each column's unpacked size, so enormous rows are refused unread."""
-    done = 0
-    for index in range(file.num_row_groups):
-        group = file.metadata.row_group(index)
-        columns = [group.column(at) for at in range(group.num_columns)]
-        size = sum(column.total_uncompressed_size for column in columns)
-        values = max((column.num_values for column in columns), default=0)
-        if group.num_rows and (size > _MAX_ROW_BYTES * group.num_rows or values > MAX_ROW_CHARS * group.num_rows):
-            rows = f"row {done + 1}" if group.num_rows == 1 else f"one of rows {done + 1} to {done + group.num_rows}"
-            raise TiltyardError(f"{name}, {rows}: {TOO_LONG}")
-        # A value that is stored once may fill every row, so a group that inflates is unpacked a few rows at a time.
-        inflates = size > 16 * sum(column.total_compressed_size for column in columns)
-        batch_size = min(max(MAX_ROW_CHARS // max(size, 1), 1), 256) if inflates else 256
-        for batch in file.iter_batches(batch_size=batch_size, row_groups=[index], use_threads=False):
-            _require_row_sizes(batch, name, done)
-            done += batch.num_rows
+    """Yield the rows as dicts. The footer gives each column's size, so enormous rows are refused unread."""
+    rows_read = 0
+    for group_index in range(file.num_row_groups):
+        group = file.metadata.row_group(group_index)
+        columns = [group.column(index) for index in range(group.num_columns)]
+        group_bytes = sum(column.total_uncompressed_size for column in columns)
+        compressed_bytes = sum(column.total_compressed_size for column in columns)
+        most_values = max((column.num_values for column in columns), default=0)
+
+        is_too_large = group_bytes > _MAX_ROW_BYTES * group.num_rows or most_values > MAX_ROW_CHARS * group.num_rows
+        if group.num_rows and is_too_large:
+            first = rows_read + 1
+            last = rows_read + group.num_rows
+            which_row = f"row {first}" if first == last else f"one of rows {first} to {last}"
+            raise TiltyardError(f"{name}, {which_row}: {TOO_LONG}")
+
+        batch_size = _PARQUET_BATCH_ROWS
+        if group_bytes > _HIGH_COMPRESSION_RATIO * compressed_bytes:
+            # A value that is stored once may fill every row, so such a group is read a few rows at a time.
+            batch_size = min(max(MAX_ROW_CHARS // max(group_bytes, 1), 1), _PARQUET_BATCH_ROWS)
+        for batch in file.iter_batches(batch_size=batch_size, row_groups=[group_index], use_threads=False):
+            _require_row_sizes(batch, name, rows_read)
+            rows_read += batch.num_rows
             yield from batch.to_pylist()
 
 
 def read_arrow(name: str) -> Iterator[Record]:
+    """Return the records of an Arrow file, such as `Dataset.save_to_disk` writes."""
     from datasets import Dataset
 
     dataset = Dataset.from_file(name)
-    done = 0
+    rows_checked = 0
     for batch in dataset.data.to_batches():
-        _require_row_sizes(batch, name, done)
-        done += batch.num_rows
-    return numbered(dataset, name, arrow=True)
+        _require_row_sizes(batch, name, rows_checked)
+        rows_checked += batch.num_rows
+    return numbered_records(dataset, name, arrow=True)
 
 
-def _require_row_sizes(batch: Any, name: str, done: int) -> None:
-    """Refuse an enormous row before it is copied into Python's objects. `done` rows come before the batch."""
+def _require_row_sizes(batch: Any, name: str, rows_before: int) -> None:
+    """Refuse an enormous row before it is copied into Python's objects. It is found by halving the batch."""
     if batch.nbytes <= _MAX_ROW_BYTES:
         return
     if batch.num_rows == 1:
-        raise TiltyardError(f"{name}, row {done + 1}: {TOO_LONG}")
+        raise TiltyardError(f"{name}, row {rows_before + 1}: {TOO_LONG}")
     if half := batch.num_rows // 2:
-        _require_row_sizes(batch.slice(0, half), name, done)
-        _require_row_sizes(batch.slice(half), name, done + half)
+        _require_row_sizes(batch.slice(0, half), name, rows_before)
+        _require_row_sizes(batch.slice(half), name, rows_before + half)
 
 
-def numbered(rows: Iterable[Any], name: str, arrow: bool = False) -> Iterator[Record]:
-    for number, row in enumerate(rows, 1):
-        where = f"{name}, row {number}"
-        if not isinstance(row, Mapping):
-            yield Record(where, {}, "a row must be a dict.")
-        elif fault := too_deep(dict(row)):
-            yield Record(where, {}, fault)
-        else:
-            # pandas gives Arrow's lists as arrays.
-            arrays = any(getattr(cell, "dtype", None) == "object" for cell in row.values())
-            yield Record(where, _plain(dict(row)), arrow=arrow or arrays)
+def rows_of_columns(table: dict[Any, Any], known_columns: Collection[str], where: str) -> list[Any] | None:
+    """Return the rows of a table that is stored as one dict, or None if the dict is itself a row.
 
+    These are the shapes, with the names that pandas has for them:
 
-def splits_of(source: Any) -> list[str]:
-    """The names in a DatasetDict, or none for any other source."""
-    return list(map(str, source)) if isinstance(source, Mapping) and _library(source) == "datasets" else []
+        split     {"columns": ["prompt", ...], "data": [["Hi", ...], ...]}
+        index     {"0": {"prompt": "Hi", ...}, ...}
+        columns   {"prompt": {"0": "Hi", ...}, ...}
+        list      {"prompt": ["Hi", ...], ...}
+    """
+    if isinstance(table.get("columns"), list) and table.keys() - {"index"} == {"columns", "data"}:
+        return _rows_of_split_shape(table, where)
 
-
-def rows_of_columns(table: dict[Any, Any], known: Collection[str], where: str) -> list[Any] | None:
-    """The rows of a table in one of pandas' orientations, or None if `table` is itself a row."""
-    parts = list(table.values())
-    if isinstance(names := table.get("columns"), list) and table.keys() - {"index"} == {"columns", "data"}:
-        rows = table["data"] if isinstance(table["data"], list) else [table["data"]]
-        if not all(isinstance(row, list) and len(row) == len(set(map(str, names))) for row in rows):
-            raise TiltyardError(f"{where}: each list in data must have a value for each of {listed(names)}.")
-        return [dict(zip(map(str, names), row, strict=False)) for row in rows]
-    mine = [part for name, part in table.items() if column_key(name) in known]
-    if any(map(is_conversation, mine)) or not all(parts):
+    values = list(table.values())
+    known_values = [value for name, value in table.items() if column_key(name) in known_columns]
+    if any(map(is_conversation, known_values)) or not all(values):
         return None
-    if all(isinstance(part, dict) for part in parts):
-        if not mine:
-            return parts if any(column_key(name) in known for part in parts[:1] for name in part) else None
-        index = dict.fromkeys(chain.from_iterable(parts))
-        if all(str(key).isdigit() for key in index) or all(len(part) == len(index) > 1 for part in parts):
-            return [{name: part.get(key) for name, part in table.items()} for key in index]
-    elif all(isinstance(part, list) for part in parts) and any(not isinstance(part[0], dict) for part in mine):
-        if len(set(map(len, parts))) > 1:
-            sizes = listed(f"{name} has {len(part):,}" for name, part in table.items())
-            raise TiltyardError(f"{where}: the columns differ in length ({sizes}). Give each a value for every row.")
-        return [dict(zip(table, row, strict=True)) for row in zip(*parts, strict=True)]
+
+    if all(isinstance(value, dict) for value in values):
+        if known_values:
+            return _rows_of_columns_shape(table)
+        is_index_shape = values and any(column_key(name) in known_columns for name in values[0])
+        return values if is_index_shape else None
+
+    are_lists = all(isinstance(value, list) for value in values)
+    if are_lists and any(not isinstance(value[0], dict) for value in known_values):
+        return _rows_of_list_shape(table, where)
     return None
 
 
-def _plain(value: Any) -> Any:
-    """Arrays become lists, and pandas' missing values None."""
+def _rows_of_split_shape(table: dict[Any, Any], where: str) -> list[Any]:
+    names = [str(name) for name in table["columns"]]
+    rows = table["data"] if isinstance(table["data"], list) else [table["data"]]
+    if not all(isinstance(row, list) and len(row) == len(set(names)) for row in rows):
+        raise TiltyardError(f"{where}: each list in data must have a value for each of {listed(names)}.")
+    return [dict(zip(names, row, strict=False)) for row in rows]
+
+
+def _rows_of_columns_shape(table: dict[Any, Any]) -> list[Any] | None:
+    """Return the rows, or None if the inner keys do not look like an index: numbers, or the same in every column."""
+    index = dict.fromkeys(chain.from_iterable(table.values()))
+    is_numbered = all(str(key).isdigit() for key in index)
+    is_shared = all(len(column) == len(index) > 1 for column in table.values())
+    if not (is_numbered or is_shared):
+        return None
+    return [{name: column.get(key) for name, column in table.items()} for key in index]
+
+
+def _rows_of_list_shape(table: dict[Any, Any], where: str) -> list[Any]:
+    if len({len(column) for column in table.values()}) > 1:
+        sizes = listed(f"{name} has {len(column):,}" for name, column in table.items())
+        raise TiltyardError(f"{where}: the columns differ in length ({sizes}). Give each a value for every row.")
+    return [dict(zip(table, row, strict=True)) for row in zip(*table.values(), strict=True)]
+
+
+def _to_python(value: Any) -> Any:
+    """Return a value with lists in place of its arrays, and None in place of pandas' missing values."""
     if isinstance(value, dict):
-        return {key: _plain(part) for key, part in value.items()}
+        return {key: _to_python(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_plain(part) for part in value]
+        return [_to_python(item) for item in value]
     if hasattr(value, "tolist") and getattr(value, "ndim", None):
-        return _plain(value.tolist())
+        return _to_python(value.tolist())
     return None if type(value).__name__ in ("NAType", "NaTType") else value
 
 
-def _library(value: Any) -> str:
+def _library_of(value: Any) -> str:
     return type(value).__module__.partition(".")[0]

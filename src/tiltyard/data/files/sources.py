@@ -1,4 +1,8 @@
-"""From a file, folder, glob, Hub id or table in memory to a stream of records."""
+"""From what the user gives as data to a stream of records.
+
+A source is a file, a folder, a glob, a Hub id or a table in memory. `read_records` finds the files that it names, and
+`read_file` hands each to the reader for its format.
+"""
 
 import glob
 import json
@@ -12,10 +16,9 @@ from typing import IO, Any
 
 from tiltyard.core.errors import TiltyardError, first_line
 from tiltyard.core.inputs import without_outputs
-from tiltyard.data.files.frames import numbered, read_arrow, read_parquet, read_values, splits_of
+from tiltyard.data.files.frames import numbered_records, read_arrow, read_in_memory, read_parquet, splits_of
 from tiltyard.data.files.json_files import is_json_row, read_json
 from tiltyard.data.files.records import (
-    HOLDS_NUL,
     MAX_ROW_CHARS,
     TOO_LONG,
     Record,
@@ -29,107 +32,143 @@ from tiltyard.data.files.tables import HEADER_WITHIN, has_header, read_delimited
 from tiltyard.data.read_report import ReadReport, listed
 from tiltyard.data.settings import Source
 
-_STRUCTURED = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".xlsx")
 PLAIN = (".txt", ".md")
-SUFFIXES = _STRUCTURED + PLAIN
-_ABOUT_THE_DATA = re.compile(
+"""The suffixes of plain text."""
+SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".xlsx", *PLAIN)
+"""The suffixes of every format that can be read."""
+
+# Files that describe the data, hidden files, and the temporary files of editors.
+_NOT_DATA = re.compile(
     r"(readme|licen[cs]e|source|notice|dataset_infos?|dataset_dict|manifest)(\..*)?|[.~].*", re.IGNORECASE
 )
 _HUB_ID = re.compile(r"(?P<repo>[\w-]+/[\w.-]+)(:(?P<subset>[\w.-]+))?")
-_PARAGRAPH_LINES, _HEAD_CHARS = 10_000, 2**16
+_MAX_PARAGRAPH_LINES = 10_000
+# How much of a text file is looked at to tell what it holds, and to tell whether it is binary.
+_SAMPLE_CHARS = 2**16
+_BINARY_SAMPLE_CHARS = 4096
 
 
 def read_records(
     source: Source,
-    known: Collection[str],
+    known_columns: Collection[str],
     split: str | None = None,
     by_line: bool = False,
     dropped: ReadReport | None = None,
 ) -> Iterator[Record]:
-    """`known` holds the column names that mark a header. `by_line` makes each line of plain text a row."""
+    """Yield the records of any source.
+
+    `known_columns` are the names that mark a header. `by_line` makes each line of plain text a record.
+    """
     dropped = dropped or ReadReport()
     if not isinstance(source, str | Path):
-        yield from read_values(source, "data", known, split, dropped)
-    elif split and file_kind(Path(source)) == ".xlsx" and len(files := find_files(str(source))) == 1:
-        yield from read_file(files[0], known, by_line, dropped, split)
-    elif files := choose_files(str(source), split, dropped):
-        for path in files:
-            yield from read_file(path, known, by_line, dropped)
-    else:
-        yield from numbered(from_hub(str(source), split or "train"), str(source), arrow=True)
+        yield from read_in_memory(source, "data", known_columns, split, dropped)
+        return
+    name = str(source)
+    if split and file_kind(Path(source)) == ".xlsx":
+        # The splits of one workbook are its sheets.
+        workbooks = find_files(name)
+        if len(workbooks) == 1:
+            yield from read_file(workbooks[0], known_columns, by_line, dropped, split)
+            return
+    files = choose_files(name, split, dropped)
+    if not files:
+        yield from numbered_records(from_hub(name, split or "train"), name, arrow=True)
+    for path in files:
+        yield from read_file(path, known_columns, by_line, dropped)
 
 
 def choose_files(
     source: str, split: str | None, dropped: ReadReport, suffixes: Collection[str] = SUFFIXES
 ) -> list[Path]:
-    """Those of `find_files` that are read: of a folder that holds splits, one. A glob means all that it matches."""
-    files, root = find_files(source, suffixes), Path(source).expanduser()
-    if not root.is_dir():
+    """Return the files to read: one split of a folder that holds several, and otherwise all of `find_files`."""
+    files = find_files(source, suffixes)
+    folder = Path(source).expanduser()
+    if not folder.is_dir():
         if files and split:
             raise TiltyardError(f"--split is for a folder or a Hub data set, and {source} is neither. Leave it out.")
         return files
-    names = {file.relative_to(root).as_posix(): file for file in files}
-    if unread := [file.relative_to(root) for file in _inside(root) if file_kind(file) not in suffixes]:
-        dropped.note(f"these files are of no known format, and are left out: {listed(unread)}.", source)
-    if (root / "dataset_dict.json").is_file():
-        chosen = choose_split(sorted({name.partition("/")[0] for name in names}), split, source, dropped, True)
-        return [file for name, file in names.items() if name.partition("/")[0] in chosen]
-    return [names[name] for name in choose_split(list(names), split, source, dropped)]
+
+    unknown_files = [file.relative_to(folder) for file in _files_in(folder) if file_kind(file) not in suffixes]
+    if unknown_files:
+        dropped.note(f"these files are of no known format, and are left out: {listed(unknown_files)}.", source)
+
+    files_by_name = {file.relative_to(folder).as_posix(): file for file in files}
+    if (folder / "dataset_dict.json").is_file():
+        # This is a saved DatasetDict, in which each subfolder is a split.
+        subfolders = {file: name.partition("/")[0] for name, file in files_by_name.items()}
+        chosen = choose_split(sorted(set(subfolders.values())), split, source, dropped, all_splits=True)
+        return [file for file, subfolder in subfolders.items() if subfolder in chosen]
+    return [files_by_name[name] for name in choose_split(list(files_by_name), split, source, dropped)]
 
 
 def find_files(source: str, suffixes: Collection[str] = SUFFIXES) -> list[Path]:
-    """The files that `source` names, in a fixed order; none if it may be a Hub id."""
+    """Return the files that a path or a glob names, in a fixed order. The list is empty if it may be a Hub id."""
     path = Path(source).expanduser()
     if path.is_dir():
-        inside = [file for file in _inside(path) if file_kind(file) in suffixes]
-        if not inside:
+        files = [file for file in _files_in(path) if file_kind(file) in suffixes]
+        if not files:
             raise TiltyardError(f"{source} holds no data files. Tiltyard reads {', '.join(suffixes)}.")
-        return inside
+        return files
     if path.exists():
         return [path]
+
     matches = [Path(match) for match in sorted(glob.glob(str(path), recursive=True))]  # noqa: PTH207
-    if not matches and (not _HUB_ID.fullmatch(source) or file_kind(path) in suffixes or path.parent.is_dir()):
-        raise TiltyardError(f"{source} does not exist. Give a file, a folder, a quoted glob or a Hub id (owner/name).")
+    if not matches:
+        may_be_hub_id = _HUB_ID.fullmatch(source) and file_kind(path) not in suffixes and not path.parent.is_dir()
+        if not may_be_hub_id:
+            raise TiltyardError(
+                f"{source} does not exist. Give a file, a folder, a quoted glob or a Hub id (owner/name)."
+            )
     files = [match for match in matches if match.is_file()]
-    # A glob that matches results alone, such as runs/*/holdout.jsonl, means them.
-    return without_outputs(files, Path(*takewhile(lambda part: not glob.has_magic(part), path.parts))) or files
+    glob_root = Path(*takewhile(lambda part: not glob.has_magic(part), path.parts))
+    # Tiltyard's results are left out, unless the glob matches nothing else, as runs/*/holdout.jsonl does.
+    return without_outputs(files, glob_root) or files
 
 
-def _inside(folder: Path) -> list[Path]:
-    """Every file but Tiltyard's results and those about the data. A folder from `save_to_disk` lists its own."""
+def _files_in(folder: Path) -> list[Path]:
+    """Return every file under a folder, except Tiltyard's results and files that are not data."""
     files = without_outputs(sorted(file for file in folder.rglob("*") if file.is_file()), folder)
-    saved = {file.parent: _saved_files(file) for file in files if file.name == "state.json"}
-    return [
-        file
-        for file in files
-        if not saved.get(file.parent) or file.name in saved[file.parent]
-        if not _ABOUT_THE_DATA.fullmatch(file.name)
-        if not any("." in part and _ABOUT_THE_DATA.fullmatch(part) for part in file.relative_to(folder).parts)
-    ]
+    # A folder from `save_to_disk` lists its data files, and any others there are caches.
+    saved_names = {file.parent: _saved_file_names(file) for file in files if file.name == "state.json"}
+
+    def is_data(file: Path) -> bool:
+        if saved_names.get(file.parent) and file.name not in saved_names[file.parent]:
+            return False
+        if _NOT_DATA.fullmatch(file.name):
+            return False
+        # A hidden folder is passed over, but one that is only called `source` is not.
+        return not any("." in part and _NOT_DATA.fullmatch(part) for part in file.relative_to(folder).parts)
+
+    return [file for file in files if is_data(file)]
 
 
-def _saved_files(state: Path) -> list[str]:
+def _saved_file_names(state_file: Path) -> list[str]:
+    """Return the data files that a `state.json` from `save_to_disk` lists, or none if it is some other file."""
     try:
-        names = [entry["filename"] for entry in json.loads(state.read_bytes())["_data_files"]]
+        names = [entry["filename"] for entry in json.loads(state_file.read_bytes())["_data_files"]]
     except (ValueError, LookupError, TypeError, RecursionError):
         return []
-    if missing := [name for name in names if not state.with_name(Path(name).name).is_file()]:
-        raise TiltyardError(f"{state.parent} lacks {listed(missing)}. Save or fetch it again.")
+    if missing := [name for name in names if not state_file.with_name(Path(name).name).is_file()]:
+        raise TiltyardError(f"{state_file.parent} lacks {listed(missing)}. Save or fetch it again.")
     return names
 
 
 def file_kind(path: Path) -> str:
+    """Return a file's suffix in lower case, looking past .gz: "Data.JSONL.gz" gives ".jsonl"."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
 def read_file(
     path: Path,
-    known: Collection[str],
+    known_columns: Collection[str],
     by_line: bool = False,
     dropped: ReadReport | None = None,
     split: str | None = None,
 ) -> Iterator[Record]:
-    kind, name, dropped = file_kind(path), str(path), dropped or ReadReport()
+    """Yield the records of one file. `split` chooses among the sheets of a workbook."""
+    dropped = dropped or ReadReport()
+    name = str(path)
+    kind = file_kind(path)
     if kind not in SUFFIXES:
         raise TiltyardError(f"{path} has no known format. Save it as one of {', '.join(SUFFIXES)}.")
     try:
@@ -140,80 +179,103 @@ def read_file(
                 with open_bytes(path) as stream:
                     yield from read_parquet(stream, name)
             elif kind == ".xlsx":
-                from tiltyard.data.files.sheets import read_sheets
+                from tiltyard.data.files.sheets import read_sheets  # Only workbooks need openpyxl to be imported.
 
                 with open_bytes(path) as stream:
-                    yield from read_sheets(stream, name, known, split, dropped)
+                    yield from read_sheets(stream, name, known_columns, split, dropped)
             else:
                 with open_text(path) as file:
-                    kind = text_kind(file, path, known, dropped)
+                    kind = text_kind(file, path, known_columns, dropped)
                     if kind in PLAIN:
-                        yield from _read_plain(file, name, by_line)
+                        yield from _read_plain_text(file, name, by_line)
                     elif kind in (".csv", ".tsv"):
-                        yield from read_delimited(file, name, known, dropped)
+                        yield from read_delimited(file, name, known_columns, dropped)
                     else:
-                        yield from read_json(file, name, known, dropped)
+                        yield from read_json(file, name, known_columns, dropped)
     except (OSError, EOFError, ValueError, LookupError, SyntaxError, zlib.error, zipfile.BadZipFile) as error:
         raise TiltyardError(f"{path} cannot be read as {kind}: {first_line(error)}. Save or fetch it again.") from error
 
 
-def text_kind(file: IO[str], path: Path, known: Collection[str], dropped: ReadReport) -> str:
-    """What an open file holds. Excel saves a table as .txt, and Notepad adds that to any name."""
-    head, kind = file.read(_HEAD_CHARS), file_kind(path)
+def text_kind(file: IO[str], path: Path, known_columns: Collection[str], dropped: ReadReport) -> str:
+    """Return the suffix of the format that an open text file holds, and rewind the file.
+
+    It is the file's own suffix, unless that is .txt: Excel saves a table as .txt, and Notepad adds it to any name.
+    """
+    sample = file.read(_SAMPLE_CHARS)
     file.seek(0)
-    if "\0" in head[:4096]:
-        raise TiltyardError(f"{path} {HOLDS_NUL}")
-    lines = [line for line in head.split("\n") if line.strip()][:HEADER_WITHIN]
+    if "\0" in sample[:_BINARY_SAMPLE_CHARS]:
+        raise TiltyardError(
+            f"{path} holds NUL bytes, so it is binary or is UTF-16 without a byte-order mark. Save it as UTF-8 text."
+        )
+    kind = file_kind(path)
+    lines = [line for line in sample.split("\n") if line.strip()][:HEADER_WITHIN]
     if kind != ".txt" or not lines:
         return kind
-    if (is_json := is_json_row(lines[0], known)) or has_header(lines, known):
+
+    is_json = is_json_row(lines[0], known_columns)
+    if is_json or has_header(lines, known_columns):
         dropped.note("this has named columns, so it is read as a table. Name it .md if it is plain text.", str(path))
         return ".jsonl" if is_json else ".tsv"
     if len(lines) > 1 and all("\t" in line.strip() for line in lines[:2]):
-        remedy = "If it is a table, name it .tsv and give it a header."
-        dropped.note(
-            f"its lines have tabs, but no known column names, so it is read as plain text. {remedy}", str(path)
+        note = (
+            "its lines have tabs, but no known column names, so it is read as plain text. "
+            "If it is a table, name it .tsv and give it a header."
         )
+        dropped.note(note, str(path))
     return kind
 
 
-def _read_plain(file: IO[str], name: str, by_line: bool) -> Iterator[Record]:
-    """A row is a paragraph or, where no blank line parts the text, a line."""
+def _read_plain_text(file: IO[str], name: str, by_line: bool) -> Iterator[Record]:
+    """Yield a record for each paragraph, or for each line if `by_line` or if no blank line divides the text."""
     lines = numbered_lines(file)
-    head = _first_lines(lines, _PARAGRAPH_LINES)
-    by_line = by_line or not re.search(r"\n\s*\n", "".join(text or "long\n" for _, text in head).strip())
-    for filled, run in groupby(chain(head, lines), key=lambda line: line[1] is None or bool(line[1].strip())):
-        while filled and (row := _first_lines(run, 1 if by_line else _PARAGRAPH_LINES)):
-            where = f"{name}, line {row[0][0]}"
-            text = "".join(text or "" for _, text in row).rstrip("\n")
-            if row[-1][1] is None or len(text) > MAX_ROW_CHARS:
-                yield Record(where, {}, TOO_LONG)
+    first_lines = _take_lines(lines, _MAX_PARAGRAPH_LINES)
+    # A line over the limit is None, and any word may stand in for it here.
+    sample = "".join(line or "long\n" for _, line in first_lines).strip()
+    by_line = by_line or not re.search(r"\n\s*\n", sample)
+    lines_per_record = 1 if by_line else _MAX_PARAGRAPH_LINES
+
+    for is_blank, paragraph in groupby(chain(first_lines, lines), key=_is_blank_line):
+        if is_blank:
+            continue
+        while record_lines := _take_lines(paragraph, lines_per_record):
+            first_number, _ = record_lines[0]
+            _, last_line = record_lines[-1]
+            where = f"{name}, line {first_number}"
+            text = "".join(line or "" for _, line in record_lines).rstrip("\n")
+            if last_line is None or len(text) > MAX_ROW_CHARS:
+                yield Record(where, {}, fault=TOO_LONG)
                 if not by_line:
-                    break  # The rest of the paragraph belongs to this row.
+                    break  # The rest of the paragraph belongs to this record.
             else:
                 yield Record(where, {"text": text})
 
 
-def _first_lines(lines: Iterator[tuple[int, str | None]], count: int) -> list[tuple[int, str | None]]:
-    """Take `count` lines, or fewer if together they pass the row limit."""
+def _is_blank_line(numbered_line: tuple[int, str | None]) -> bool:
+    _, line = numbered_line
+    return line is not None and not line.strip()
+
+
+def _take_lines(lines: Iterator[tuple[int, str | None]], count: int) -> list[tuple[int, str | None]]:
+    """Take `count` numbered lines, or fewer if together they pass the row limit."""
     taken = []
-    size = 0
-    for number, text in islice(lines, count):
-        taken.append((number, text))
-        size += len(text or "")
-        if text is None or size > MAX_ROW_CHARS + 1:
+    total_chars = 0
+    for number, line in islice(lines, count):
+        taken.append((number, line))
+        total_chars += len(line or "")
+        if line is None or total_chars > MAX_ROW_CHARS + 1:
             break
     return taken
 
 
 def from_hub(source: str, split: str, cache: Path | None = None) -> Iterable[Any]:
+    """Return one split of the Hub data set `owner/name` or `owner/name:subset`."""
     from datasets import load_dataset
 
-    found = _HUB_ID.fullmatch(source)
-    if not found:
+    hub_id = _HUB_ID.fullmatch(source)
+    if not hub_id:
         raise TiltyardError(f"{source} matches no files.")
     try:
-        return load_dataset(found["repo"], found["subset"], split=split, cache_dir=cache and str(cache))
+        return load_dataset(hub_id["repo"], hub_id["subset"], split=split, cache_dir=str(cache) if cache else None)
     except Exception as error:
         raise TiltyardError(
             f"{source} is not on disk, and did not load from the Hub ({first_line(error)}). "
@@ -222,16 +284,25 @@ def from_hub(source: str, split: str, cache: Path | None = None) -> Iterable[Any
 
 
 def for_eval(settings: Any) -> Any:
-    """The settings that `eval_data` is read with. A split that is meant for the training data skips a file."""
-    source, names = settings.eval_data, splits_of(settings.eval_data)
+    """Return the settings to read `eval_data` with, which differ only in their split.
+
+    --split is meant for the training data. So a file or a folder of evaluation data gives its held-out split if it has
+    several, and otherwise everything. A Hub data set keeps the split that was asked for.
+    """
+    source = settings.eval_data
+    names = splits_of(source)
     if isinstance(source, str | Path):
-        if not (files := find_files(str(source))):
+        files = find_files(str(source))
+        if not files:
             return settings
-        root = Path(source).expanduser()
-        names = [file.relative_to(root).as_posix() for file in files] if root.is_dir() else []
-    # Of several splits, the training one is the last to measure on.
-    held = held_out(names)
-    found = [split for split in ("validation", "test", "train") if in_split(names, split)]
-    several = len(found) > 1 or 0 < len(held) < len(names)
-    found = [split for split in found if in_split(held, split)] or found
-    return settings.model_copy(update={"split": found[0] if several else None})
+        folder = Path(source).expanduser()
+        names = [file.relative_to(folder).as_posix() for file in files] if folder.is_dir() else []
+
+    # The training split is the last choice to measure on.
+    splits = [split for split in ("validation", "test", "train") if in_split(names, split)]
+    held_names = held_out(names)
+    has_several_splits = len(splits) > 1 or 0 < len(held_names) < len(names)
+    if not has_several_splits:
+        return settings.model_copy(update={"split": None})
+    held_splits = [split for split in splits if in_split(held_names, split)]
+    return settings.model_copy(update={"split": (held_splits or splits)[0]})

@@ -1,4 +1,8 @@
-"""Choose one split from files, sheets or data sets that are named for theirs."""
+"""Choose one split from files, sheets or data sets that are named for theirs, such as train.jsonl and test.jsonl.
+
+Training on a folder must not take in its test file, and must not lose a file that only has "test" in its name. Here a
+*name* is a file's path within its folder, a sheet's title or a key of a DatasetDict.
+"""
 
 import re
 from collections.abc import Collection, Sequence
@@ -6,6 +10,7 @@ from collections.abc import Collection, Sequence
 from tiltyard.core.errors import TiltyardError
 from tiltyard.data.read_report import ReadReport, listed
 
+# The usual splits, each with the words that may name it.
 _SPLITS = {
     "train": ("train", "training", "trainset"),
     "validation": ("validation", "validate", "valid", "val", "dev"),
@@ -17,13 +22,14 @@ _FILLER = re.compile(r"data|dataset|set|split|rows|examples|samples|final|part|s
 _SHARD_HASH = re.compile(r"(?<=\d)-[0-9a-f]{8,}\b")
 _SUFFIX = re.compile(r"\.\w+(\.gz)?$", re.IGNORECASE)
 _DOCUMENT_SUFFIX = re.compile(r"\.(txt|md)(\.gz)?$", re.IGNORECASE)
+_LETTER = r"[^\W\d_]"
 _CAMEL_CASE_BREAK = re.compile(r"(?<=[a-z])(?=[A-Z])")
 
 
 def in_split(names: Sequence[str], split: str) -> list[str]:
-    """A usual split, such as `validation`, is also found under its other spellings."""
-    usual = next((words for words in _SPLITS.values() if split.lower() in words), ())
-    return [name for name in names if _is_named(name, usual or [split])]
+    """Return the names that mention a split. A usual one, such as `validation`, is found under any of its words."""
+    words = next((words for words in _SPLITS.values() if split.lower() in words), (split,))
+    return [name for name in names if _is_named(name, words)]
 
 
 def held_out(names: Sequence[str]) -> list[str]:
@@ -43,35 +49,54 @@ def held_out(names: Sequence[str]) -> list[str]:
 def choose_split(
     names: Sequence[str], split: str | None, where: str, dropped: ReadReport, all_splits: bool = False
 ) -> list[str]:
-    """Return the names to read. With no `split`, held-out ones are left out.
+    """Return the names to read, and note those that are left out. With no `split`, held-out ones are left out.
 
-    `all_splits` says that each name is a split.
+    `all_splits` says that each name is certainly a split, as the keys of a DatasetDict are.
     """
-    found = {usual: named for usual in _SPLITS if (named := in_split(names, usual))}
-    # Among many documents, one on training and one on testing are not splits.
-    several = len(names) > 1 if all_splits else len(found) > 1 and 2 * sum(map(len, found.values())) >= len(names)
     wanted = split or "train"
     held = set(held_out(names))
     rest = [name for name in names if name not in held]
-    if not split and not several:
+    has_several_splits = len(names) > 1 if all_splits else _are_mostly_splits(names)
+
+    if not split and not has_several_splits:
         chosen = rest or list(names)
-        if rest and (alike := sorted({*in_split(rest, "validation"), *in_split(rest, "test")})):
-            dropped.note(f"these are read with the rest, though named like a held-out split: {listed(alike)}.", where)
+        if doubtful := sorted({*in_split(rest, "validation"), *in_split(rest, "test")}):
+            note = f"these are read with the rest, though named like a held-out split: {listed(doubtful)}."
+            dropped.note(note, where)
+    elif all_splits or in_split(names, "train"):
+        chosen = _find_split(names, split)
+    elif wanted == "train":
+        # No name says "train", so the training split is what is not held out, as data.jsonl is beside test.jsonl.
+        chosen = rest if held else []
     else:
-        # With no train split, a file that only mentions testing is trained on, so it must not be measured on too.
-        held_only = not all_splits and "train" not in found and wanted != "train" and in_split(list(held), wanted)
-        candidates = [name for name in names if name in held] if held_only else names
-        # An exact name goes first, so that `test` can be told from `eval`.
-        chosen = [name for name in candidates if split and _is_named(name, [split])] or in_split(candidates, wanted)
-        if not chosen and wanted == "train" and held and not all_splits:
-            chosen = rest  # As data.jsonl is, beside test.jsonl.
+        # A file that only mentions testing is then trained on, so it must not be measured on too.
+        chosen = _find_split([name for name in names if name in held], split) or _find_split(names, split)
+
     if not chosen:
         raise TiltyardError(
             f"{where} has no split named {wanted!r}. It holds {listed(names)}. Choose with --split, or name one file."
         )
-    if left := sorted(set(names) - set(chosen)):
-        dropped.note(f"the {wanted} split is read, which leaves out {listed(left)}. --split chooses another.", where)
+    if left_out := sorted(set(names) - set(chosen)):
+        note = f"the {wanted} split is read, which leaves out {listed(left_out)}. --split chooses another."
+        dropped.note(note, where)
     return chosen
+
+
+def _are_mostly_splits(names: Sequence[str]) -> bool:
+    """Return whether the names mention several splits, and at least half of them mention one.
+
+    Among many documents, one on training and one on testing are not splits.
+    """
+    counts = [len(in_split(names, split)) for split in _SPLITS]
+    splits_mentioned = sum(1 for count in counts if count)
+    return splits_mentioned > 1 and 2 * sum(counts) >= len(names)
+
+
+def _find_split(names: Sequence[str], split: str | None) -> list[str]:
+    """Return the names in a split, by default `train`. Its exact word goes first, so `test` can be told from `eval`."""
+    if not split:
+        return in_split(names, "train")
+    return [name for name in names if _is_named(name, [split])] or in_split(names, split)
 
 
 def _has_form_of_split(name: str) -> bool:
@@ -96,16 +121,18 @@ def _subject(name: str) -> tuple[str, ...]:
 def _words(name: str) -> list[str]:
     """Return the words of a name in lower case, without numbers and filler."""
     spaced = _CAMEL_CASE_BREAK.sub(" ", _SHARD_HASH.sub("", name))
-    return [word for word in re.findall(r"[^\W\d_]+", spaced.lower()) if not _FILLER.fullmatch(word)]
+    return [word for word in re.findall(f"{_LETTER}+", spaced.lower()) if not _FILLER.fullmatch(word)]
 
 
 def _is_named(name: str, words: Collection[str]) -> bool:
-    """A file's own name overrules its folder's, as in train/test.jsonl."""
-    every = [*words, *(word for spellings in _SPLITS.values() for word in spellings)]
-    part = next((part for part in reversed(name.split("/")) if _has(part, every)), "")
-    return _has(part, words)
+    """Return whether a name has one of these words. A file's name overrules its folder's, as in train/test.jsonl."""
+    any_split_words = [*words, *_SPLITS["train"], *_SPLITS["validation"], *_SPLITS["test"]]
+    deciding_part = next((part for part in reversed(name.split("/")) if _has_word(part, any_split_words)), "")
+    return _has_word(deciding_part, words)
 
 
-def _has(part: str, words: Collection[str]) -> bool:
-    part += " " + re.sub(r"(?<=[a-z])(?=[A-Z])", " ", part)  # As in testData.csv.
-    return bool(re.search(rf"(?<![^\W\d_])({'|'.join(map(re.escape, words))})(?![^\W\d_])", part, re.IGNORECASE))
+def _has_word(text: str, words: Collection[str]) -> bool:
+    """Return whether a text has one of these as a whole word, as test_1 and testData have "test" and latest has not."""
+    both_spellings = f"{text} {_CAMEL_CASE_BREAK.sub(' ', text)}"
+    alternatives = "|".join(map(re.escape, words))
+    return bool(re.search(rf"(?<!{_LETTER})({alternatives})(?!{_LETTER})", both_spellings, re.IGNORECASE))

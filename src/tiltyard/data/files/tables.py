@@ -1,148 +1,231 @@
-"""CSV and TSV, and the header of any table. Cells stay as typed."""
+"""Read tables that people save: find the header, and make a record of each row below it. Cells stay as typed.
+
+`read_delimited` splits CSV and TSV into rows of cells. `table_records` does the rest, for Excel's sheets too.
+"""
 
 import csv
 import re
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import suppress
 from itertools import chain, islice
 from typing import IO
 
 from tiltyard.core.errors import TiltyardError
 from tiltyard.data.files.records import MAX_ROW_CHARS, TOO_LONG, Record, column_key, limited_lines
-from tiltyard.data.files.stray_quotes import QUOTING, StrayQuotes
+from tiltyard.data.files.stray_quotes import QUOTING_REMEDY, StrayQuoteCheck
 from tiltyard.data.read_report import ReadReport
 
 HEADER_WITHIN = 30
-Line = tuple[int, list[str]]
-Lines = Iterable[Line]
-_NAME = re.compile(r"\s*([^\W\d][\w.-]*( [\w()-]+){0,2})?\s*")
-_HEADER_CHARS = 2**20
+"""The header is looked for among this many rows at the top."""
+NumberedRow = tuple[int, list[str]]
+"""The number of the line on which a row starts, and the row's cells."""
+
+# What could be a column's name: up to three words, or nothing.
+_COLUMN_NAME = re.compile(r"\s*([^\W\d][\w.-]*( [\w()-]+){0,2})?\s*")
+_MAX_NAME_CHARS = 200
+_MAX_HEADER_CHARS = 2**20
+_TEXT_FILE_HEADER_WITHIN = 4
 
 
 class NoValue(str):
-    """A spreadsheet's error, such as #REF!, or a formula that was never calculated."""
+    """A spreadsheet's cell that has no usable value: an error such as #REF!, or a formula that was never calculated."""
+
+    @property
+    def is_formula(self) -> bool:
+        """Whether it is a formula, and not an error."""
+        return self.startswith("=")
 
 
 def read_delimited(
-    file: IO[str], name: str, known: Collection[str], dropped: ReadReport | None = None
+    file: IO[str], name: str, known_columns: Collection[str], dropped: ReadReport | None = None
 ) -> Iterator[Record]:
+    """Yield the records of an open CSV or TSV file, whose delimiter is found from its first lines."""
     csv.field_size_limit(MAX_ROW_CHARS)
     dropped = dropped or ReadReport()
     lines = limited_lines(file, name)
     first_lines = list(islice(lines, HEADER_WITHIN))
-    head = [line[:_HEADER_CHARS] for line in first_lines]
+    sample = [line[:_MAX_HEADER_CHARS] for line in first_lines]
 
-    def fit(delimiter: str) -> tuple[int, int]:
-        with suppress(csv.Error):
-            rows = [next(csv.reader([line], delimiter=delimiter), []) for line in head]
-            named = [(len(names), len(row)) for row in rows if (names := known_names(row, known))]
-            return max(named, default=(0, len(rows[0]) if rows else 0))
+    # A tie goes to the delimiter that the file's name suggests.
+    candidates = "\t,;|" if re.search(r"\.(tsv|txt)", name.lower()) else ",;\t|"
+    delimiter = max(candidates, key=lambda candidate: _score_delimiter(candidate, sample, known_columns))
+
+    # Under a header that was typed as "prompt, answer", the space belongs to the delimiter, and not to the cell.
+    sample_rows = (line.split(delimiter) for line in sample)
+    header = max(sample_rows, key=lambda row: len(known_names(row, known_columns)), default=[])
+    skip_spaces = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])
+
+    rows = _split_rows(chain(first_lines, lines), delimiter, skip_spaces, name, dropped)
+    yield from table_records(filled_rows(rows), name, known_columns, dropped)
+
+
+def _score_delimiter(delimiter: str, lines: list[str], known_columns: Collection[str]) -> tuple[int, int]:
+    """Return the most known columns that a delimiter finds in one line, and then that line's number of cells."""
+    try:
+        rows = [next(csv.reader([line], delimiter=delimiter), []) for line in lines]
+    except csv.Error:
         return 0, 0
-
-    delimiter = max("\t,;|" if re.search(r"\.(tsv|txt)", name.lower()) else ",;\t|", key=fit)
-    # Typed by hand as "prompt, answer", the space belongs to the separator. Elsewhere it belongs to the cell.
-    header = max((line.split(delimiter) for line in head), key=lambda row: len(known_names(row, known)), default=[])
-    spaced = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])
-    yield from table_records(_split(chain(first_lines, lines), delimiter, spaced, name, dropped), name, known, dropped)
+    scores = [(len(known_names(row, known_columns)), len(row)) for row in rows]
+    first_row_width = len(rows[0]) if rows else 0
+    return max(((known, width) for known, width in scores if known), default=(0, first_row_width))
 
 
-def has_header(head: list[str], known: Collection[str]) -> bool:
-    """Whether a text file's first lines are a table's. A line that may be prose needs two known names."""
-    for at, line in enumerate([line for line in head if line.strip()][:4]):
-        for delimiter in "\t,;|" if at == 0 else "\t":
-            row = [cell.strip('"\n') for cell in line.split(delimiter)]
-            least = 1 if at == 0 and (delimiter == "\t" or " " not in line) else 2
-            if sum(map(bool, row)) > 1 and len(known_names(row, known)) >= least and all(map(_NAME.fullmatch, row)):
-                return True
-    return False
+def _split_rows(
+    lines: Iterable[str], delimiter: str, skip_spaces: bool, name: str, dropped: ReadReport
+) -> Iterator[NumberedRow]:
+    """Yield the rows in these lines. A row takes several lines if a quoted cell holds a line break."""
+    row_lines: list[str] = []
+    row_start = 1
+
+    def tracked_lines() -> Iterator[str]:
+        """Feed the csv module, keeping the lines of the row that it is reading, and stop at a row that is too long."""
+        row_chars = 0
+        for line in lines:
+            row_chars = len(line) + (row_chars if row_lines else 0)
+            if row_chars > MAX_ROW_CHARS:
+                raise TiltyardError(f"{name}, line {row_start}: {TOO_LONG} If it is not, a quote is never closed.")
+            row_lines.append(line)
+            yield line
+
+    # Strict, because a stray quote would otherwise swallow the rows after it in silence.
+    reader = csv.reader(tracked_lines(), delimiter=delimiter, skipinitialspace=skip_spaces, strict=True)
+    stray_quotes = StrayQuoteCheck(delimiter, name, dropped)
+    try:
+        for row in reader:
+            stray_quotes.check(row, row_lines, row_start)
+            yield row_start, row
+            row_start = reader.line_num + 1
+            row_lines.clear()
+    except csv.Error as error:
+        raise TiltyardError(
+            f"{name}, line {row_start}: the row cannot be split into cells ({error}). {QUOTING_REMEDY}"
+        ) from error
 
 
-def known_names(row: list[str], known: Collection[str]) -> set[str]:
-    return {column_key(cell.strip(' "\n')) for cell in row if len(cell) < 200}.intersection(known)
+def filled_rows(rows: Iterable[NumberedRow]) -> Iterator[NumberedRow]:
+    """Yield the rows that are not blank."""
+    return ((number, cells) for number, cells in rows if any(cell.strip() for cell in cells))
 
 
-def find_header(head: list[Line], known: Collection[str]) -> int:
-    """The row with the most known names, unless it is a row of data under a header that has fewer."""
-    filled = [[column for column, cell in enumerate(row) if cell.strip()] for _, row in head]
-    names = [known_names(row, known) for _, row in head]
-    # A title may be a known word too ("Questions", "Text").
-    at = max(range(len(head)), key=lambda index: (count := len(names[index]), count and filled[index] != [0]))
-    sure = len(names[at]) > 1
-    for above, (number, row) in enumerate(head[:at]):
-        # A title is narrower than its table. One of a single column shows only by standing alone.
-        wide = filled[above][-1] >= filled[at][-1] and len(filled[above]) >= max(len(filled[at]) - 1, 2)
-        wide = wide or (len(filled[at]) == 1 and at - above > 1)
-        joined, named = head[at][0] - number == at - above, all(map(_NAME.fullmatch, row))
-        apart = head[at][0] - head[at - 1][0] > 1 and not any("\n" in cell for cell in head[at - 1][1])
-        if wide and ((joined and named) or not (sure or apart)):
-            return above
-    return at
-
-
-def table_records(lines: Lines, name: str, known: Collection[str], dropped: ReadReport) -> Iterator[Record]:
-    filled = ((number, row) for number, row in lines if any(cell.strip() for cell in row))
-    head = list(islice(filled, HEADER_WITHIN))
-    if not head:
+def table_records(
+    rows: Iterator[NumberedRow], name: str, known_columns: Collection[str], dropped: ReadReport
+) -> Iterator[Record]:
+    """Yield a record for each row below the header. None of `rows` may be blank."""
+    first_rows = list(islice(rows, HEADER_WITHIN))
+    if not first_rows:
         return
-    at = find_header(head, known)
-    header, top = [cell.strip() for cell in head[at][1]], f"{name}, line {head[at][0]}"
-    keys, mine = [column_key(cell) for cell in header], known_names(header, known)
-    if at:
-        dropped.note("this is taken as the header, and the lines above it as a title.", top)
-    for key in filter(None, keys):
-        if keys.count(key) > 1 and key in mine:
-            raise TiltyardError(f"{top}: two columns are called {key!r}. Rename one.")
-    # With one known name, any other column may hold the labels.
-    needed = [key in mine or (bool(key) and len(mine) < 2) for key in keys]
-    for number, row in chain(head[at + 1 :], filled):
+
+    header_index = find_header(first_rows, known_columns)
+    header_number, header_cells = first_rows[header_index]
+    header_where = f"{name}, line {header_number}"
+    if header_index > 0:
+        dropped.note("this is taken as the header, and the lines above it as a title.", header_where)
+    header = [cell.strip() for cell in header_cells]
+    keys = [column_key(column) for column in header]
+    known_keys = known_names(header, known_columns)
+    for key in keys:
+        if key and key in known_keys and keys.count(key) > 1:
+            raise TiltyardError(f"{header_where}: two columns are called {key!r}. Rename one.")
+    # With only one known column, any other that has a name may hold the labels.
+    is_needed = [key in known_keys or (bool(key) and len(known_keys) < 2) for key in keys]
+
+    for number, cells in chain(first_rows[header_index + 1 :], rows):
         where = f"{name}, line {number}"
-        if fault := _fault(row, needed):
-            yield Record(where, {}, fault)
-        elif [column_key(cell[:200]) for cell in row] != keys:  # Files joined end to end repeat their header.
-            cells = ["" if isinstance(cell, NoValue) and cell[:1] == "=" else str(cell) for cell in row]
-            named = list(zip(header, cells + [""] * len(header), strict=False))
-            for column in (column for column, (key, cell) in enumerate(named, 1) if cell.strip() and not key):
-                dropped.note(f"column {column} has no name, and is left out.", where)
-            yield Record(where, {key: cell for key, cell in named if key})
+        if fault := _row_fault(cells, is_needed):
+            yield Record(where, {}, fault=fault)
+            continue
+        # Files that were joined end to end repeat their header.
+        repeats_header = [column_key(cell[:_MAX_NAME_CHARS]) for cell in cells] == keys
+        if not repeats_header:
+            yield Record(where, _row_fields(cells, header, where, dropped))
 
 
-def _fault(row: list[str], needed: list[bool]) -> str | None:
-    if sum(map(len, row)) > MAX_ROW_CHARS:  # A sheet stores a text once, however many cells show it.
+def _row_fields(cells: list[str], header: list[str], where: str, dropped: ReadReport) -> dict[str, str]:
+    """Return a row's cells by column name. Those that the row leaves off at its end are empty."""
+    texts = ["" if isinstance(cell, NoValue) and cell.is_formula else str(cell) for cell in cells]
+    padding = [""] * len(header)
+    fields = {}
+    for number, (column, text) in enumerate(zip(header, texts + padding, strict=False), start=1):
+        if column:
+            fields[column] = text
+        elif text.strip():
+            dropped.note(f"column {number} has no name, and is left out.", where)
+    return fields
+
+
+def _row_fault(cells: list[str], is_needed: list[bool]) -> str | None:
+    """Return why a row cannot be read, or None. `is_needed` says for each column whether it must have a value."""
+    header_width = len(is_needed)
+    if sum(map(len, cells)) > MAX_ROW_CHARS:  # A sheet stores a text once, however many cells show it.
         return TOO_LONG
-    if any(cell.strip() for cell in row[len(needed) :]):
-        return f"the row has {len(row)} cells and the header {len(needed)}. Quote cells that hold the separator."
-    if len(row) == 1 < len(needed):  # Trailing separators may be left off, but this is a stray line.
+    if any(cell.strip() for cell in cells[header_width:]):
+        return f"the row has {len(cells)} cells and the header {header_width}. Quote cells that hold the separator."
+    if len(cells) == 1 and header_width > 1:  # Trailing separators may be left off, but this is a stray line.
         return "the row has no separator. Quote a cell that holds a line break, or remove the row."
-    for cell, used in zip(row, needed, strict=False):
-        if used and isinstance(cell, NoValue):
-            if cell[:1] == "=":
+    for cell, needed in zip(cells, is_needed, strict=False):
+        if needed and isinstance(cell, NoValue):
+            if cell.is_formula:
                 return f"the formula {cell[:40]} has no stored value. Open the file in a spreadsheet, and save it."
             return f"a cell holds the error {cell}. Fix or remove the row."
     return None
 
 
-def _split(lines: Iterable[str], delimiter: str, spaced: bool, name: str, dropped: ReadReport) -> Lines:
-    """Yield each row's cells, with the line on which it starts."""
-    taken: list[str] = []
-    start = 1
+def known_names(cells: list[str], known_columns: Collection[str]) -> set[str]:
+    """Return the known columns that these cells name."""
+    keys = {column_key(cell.strip(' "\n')) for cell in cells if len(cell) < _MAX_NAME_CHARS}
+    return keys.intersection(known_columns)
 
-    def recorded() -> Iterator[str]:
-        size = 0
-        for line in lines:
-            size = len(line) + (size if taken else 0)
-            if size > MAX_ROW_CHARS:
-                raise TiltyardError(f"{name}, line {start}: {TOO_LONG} If it is not, a quote is never closed.")
-            taken.append(line)
-            yield line
 
-    # Strict, because a stray quote would otherwise swallow the rows after it in silence.
-    reader = csv.reader(recorded(), delimiter=delimiter, skipinitialspace=spaced, strict=True)
-    quotes = StrayQuotes(delimiter, name, dropped)
-    try:
-        for row in reader:
-            quotes.check(row, taken, start)
-            yield start, row
-            start = reader.line_num + 1
-            taken.clear()
-    except csv.Error as error:
-        raise TiltyardError(f"{name}, line {start}: the row cannot be split into cells ({error}). {QUOTING}") from error
+def find_header(rows: list[NumberedRow], known_columns: Collection[str]) -> int:
+    """Return the index of the header among a table's first rows, none of which may be blank.
+
+    It is the row that names the most known columns. But a row of data may hold a known word, such as "answer", under
+    a header that has none. So a row further up wins if it looks like a header, and not like a title.
+    """
+    filled_columns = [[column for column, cell in enumerate(cells) if cell.strip()] for _, cells in rows]
+    known_counts = [len(known_names(cells, known_columns)) for _, cells in rows]
+
+    def rank(index: int) -> tuple[int, bool]:
+        # A title may be a known word too ("Questions", "Text"), so a row that fills only its first cell loses a tie.
+        return known_counts[index], known_counts[index] > 0 and filled_columns[index] != [0]
+
+    best = max(range(len(rows)), key=rank)
+    if best == 0:
+        return best
+    best_number, _ = rows[best]
+    best_columns = filled_columns[best]
+    previous_number, previous_cells = rows[best - 1]
+    follows_blank_line = best_number - previous_number > 1 and not any("\n" in cell for cell in previous_cells)
+    is_likely_header = known_counts[best] > 1 or follows_blank_line
+
+    for index, (number, cells) in enumerate(rows[:best]):
+        # A title is narrower than its table. Above a table of one column, it shows only by being a single row.
+        columns = filled_columns[index]
+        is_as_wide = columns[-1] >= best_columns[-1] and len(columns) >= max(len(best_columns) - 1, 2)
+        starts_single_column = len(best_columns) == 1 and best - index > 1
+        if not (is_as_wide or starts_single_column):
+            continue
+        has_no_gap_below = best_number - number == best - index
+        if not is_likely_header or (has_no_gap_below and _are_column_names(cells)):
+            return index
+    return best
+
+
+def has_header(lines: list[str], known_columns: Collection[str]) -> bool:
+    """Return whether the first lines of a .txt file hold a table's header, and so are not plain text."""
+    filled_lines = [line for line in lines if line.strip()]
+    for index, line in enumerate(filled_lines[:_TEXT_FILE_HEADER_WITHIN]):
+        is_first = index == 0
+        delimiters = "\t,;|" if is_first else "\t"
+        for delimiter in delimiters:
+            cells = [cell.strip('"\n') for cell in line.split(delimiter)]
+            # A line that may be prose needs two known columns.
+            cannot_be_prose = is_first and (delimiter == "\t" or " " not in line)
+            min_known = 1 if cannot_be_prose else 2
+            has_several_cells = sum(1 for cell in cells if cell) > 1
+            if has_several_cells and len(known_names(cells, known_columns)) >= min_known and _are_column_names(cells):
+                return True
+    return False
+
+
+def _are_column_names(cells: list[str]) -> bool:
+    return all(_COLUMN_NAME.fullmatch(cell) for cell in cells)

@@ -1,4 +1,7 @@
-"""Which rows to read, and how to show them to a model."""
+"""The settings that every command with data shares: which rows to read, and how to render them for a model.
+
+A command's settings inherit from these classes, and each field's docstring is its text in `--help`.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -7,12 +10,15 @@ from pydantic import Field, field_serializer
 
 from tiltyard.core.settings import Settings
 
-# A file, folder, glob or Hub id; in Python, also a list of dicts, a DataFrame or a data set.
 Source = Any
+"""Where rows come from: a file, folder, glob or Hub id. In Python, also a list of dicts, a DataFrame or a data set."""
 COLUMN = "column:"
+"""The prefix of a contestant whose answers are already in the data, as in `--king column:old_answer`."""
 
 
 class ReadSettings(Settings):
+    """Which split and columns to read, and what to do with a broken row."""
+
     split: str | None = None
     """The split of a folder or a Hub data set, such as `test` or, on the Hub, `train[:1000]`. Default: `train`."""
     prompt_column: str | None = None
@@ -31,23 +37,27 @@ class ReadSettings(Settings):
     """Count broken rows and go on, instead of stopping at the first."""
 
     def logged_columns(self) -> list[str]:
-        """Those that hold a side's answers, and so are neither a prompt nor a reference."""
-        sides = (str(getattr(self, side, "")) for side in ("challenger", "king", "teacher"))
-        return [side.partition(":")[2] for side in sides if side.lower().startswith(COLUMN)]
+        """Return the columns that hold a contestant's answers, and so are neither a prompt nor a reference."""
+        # Only some commands have these settings.
+        contestants = [str(getattr(self, name, "")) for name in ("challenger", "king", "teacher")]
+        return [name.partition(":")[2] for name in contestants if name.lower().startswith(COLUMN)]
 
     @property
     def reads_tasks(self) -> bool:
-        """An environment may write the prompt itself, from any columns."""
+        """Whether rows are tasks for an environment, which may write the prompt itself from any columns."""
         return getattr(self, "environment", None) is not None
 
     @field_serializer("data", "eval_data", "shots_data", check_fields=False)
     def _name_source(self, source: Source) -> str | None:
+        """Return a source as it is shown in messages and saved with a run, which never holds the rows themselves."""
         if source is None:
             return None
         return str(source) if isinstance(source, str | Path) else "<rows in memory>"
 
 
 class RenderSettings(Settings):
+    """How a row becomes the tokens that a model reads."""
+
     chat_template: str | None = None
     """A Jinja file (or its text) to use as the chat template, or `builtin`."""
     system: str | None = None

@@ -1,4 +1,10 @@
-"""When two prompts are the same question. Such prompts are one item in a duel, and fall on one side of a holdout."""
+"""Find rows that ask the same question, though their prompts differ in letter case, spacing or punctuation.
+
+Such near-duplicates are not independent. So they count as one item in a duel, fall on one side of a holdout, and are
+not used to judge a model that was trained on one of them. Rows that share an image are treated in the same way.
+
+A prompt has two hashes: its exact key (`Row.prompt_keys`), and its near-duplicate key, which is coarser.
+"""
 
 import unicodedata
 from collections import defaultdict
@@ -13,75 +19,110 @@ from tiltyard.core.hashing import digest
 from tiltyard.data.rows.row import Row, images_in, message_text
 
 # Letters, digits and the signs that change a sum: 2+3 is not 2-3, and 1.5 is neither 15 nor -1.5.
-_TELLING = regex.compile(
-    r"[\p{L}\p{M}\p{N}\p{Sm}\p{Sc}^]+"
-    r"|(?<=[\d)] ?)[-*/%](?= ?[\d(])|(?<=\d)[.,: ](?=\d)|(?<![\p{L}\d])-(?=\d)"
+_SIGNIFICANT_CHARACTERS = regex.compile(
+    r"[\p{L}\p{M}\p{N}\p{Sm}\p{Sc}^]+"  # Letters, accents, digits, and mathematical and currency symbols.
+    r"|(?<=[\d)] ?)[-*/%](?= ?[\d(])"  # An operator between two numbers.
+    r"|(?<=\d)[.,: ](?=\d)"  # A separator between two digits.
+    r"|(?<![\p{L}\d])-(?=\d)"  # A minus sign.
 )
-# More would leave a step with too few images.
-_TOGETHER = 16
+# Unicode files this among the accents, but it only asks for an emoji to be drawn in colour.
+_EMOJI_SELECTOR = "\ufe0f"
+# Larger groups would leave a training step with too few different images.
+_MAX_ROWS_PER_IMAGE_GROUP = 16
 
 
-def gist(text: str) -> str:
-    """A text without its letter case, spacing, punctuation, emoji or Unicode forms, unless nothing else is in it."""
-    plain = " ".join(unicodedata.normalize("NFKC", text).casefold().split())
-    return "".join(_TELLING.findall(plain)).replace("\ufe0f", "") or plain
+def _normalise(text: str) -> str:
+    """Return a text without its letter case, spacing, punctuation, emoji or differences of Unicode form.
+
+    A text that has nothing else keeps its punctuation and emoji.
+    """
+    folded = " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+    significant = "".join(_SIGNIFICANT_CHARACTERS.findall(folded))
+    return significant.replace(_EMOJI_SELECTOR, "") or folded
 
 
 def near_duplicate_keys(row: Row, include_system: bool = True) -> Iterator[str]:
-    """A hash of the gist of each answer's prompt. `own_system` is false where --system replaces the row's."""
-    key, messages = row.task, row.prompt
-    asked = {*row.turns, len(messages)}
-    for count, message in enumerate(messages, 1):
-        if message["role"] != "system" or (message_text(message).strip() and (include_system or count > 1)):
-            key = digest(key, message["role"], gist(message_text(message)))
-        if count in asked:
+    """Yield a hash of the normalised messages before each answer. The last is of the row's whole prompt.
+
+    `include_system` is false where --system replaces the row's system prompt, which then tells no rows apart.
+    """
+    messages = row.prompt
+    prompt_lengths = {*row.turns, len(messages)}
+    key = row.task
+    for length, message in enumerate(messages, start=1):
+        text = message_text(message)
+        is_replaced = length == 1 and not include_system
+        is_ignored = message["role"] == "system" and (is_replaced or not text.strip())
+        if not is_ignored:
+            key = digest(key, message["role"], _normalise(text))
+        if length in prompt_lengths:
             yield key
     if not messages:
         yield key
 
 
-def group_keys(rows: Sequence[Row], include_system: bool, turn: int) -> list[str]:
-    """One key for all the rows whose prompt number `turn` has the same gist, or that share an image.
+def image_keys(row: Row) -> list[str]:
+    """Return a hash of each of a row's images."""
+    return [digest(image) for image in images_in(row.messages)]
 
-    It is the least of their exact keys, so a row with no near-duplicate keeps its own.
+
+def group_keys(rows: Sequence[Row], include_system: bool, turn: int) -> list[str]:
+    """Return a key for each row, which is the same for rows that are near-duplicates or that share an image.
+
+    `turn` chooses the prompt to compare: 0 for the one before the first answer, and -1 for the last. A group's key is
+    the least of its exact keys, so a row with no near-duplicate keeps its exact key.
     """
     from scipy.cluster.hierarchy import DisjointSet  # It takes a third of a second to import.
 
-    gists = np.array([list(near_duplicate_keys(row, include_system))[turn] for row in rows], str)
-    least = least_keys(gists, np.array([list(row.prompt_keys())[turn] for row in rows], str)).tolist()
-    joined = DisjointSet([*least, *(mark for row in rows for mark in images_in(row.messages))])
-    for row, key in zip(rows, least, strict=True):
-        for mark in images_in(row.messages):
-            joined.merge(key, mark)
-    firsts = {one: first for group in joined.subsets() for first in [str(min(group))] for one in group}
-    return [firsts[key] for key in least]
+    near_keys = np.array([list(near_duplicate_keys(row, include_system))[turn] for row in rows], dtype=str)
+    exact_keys = np.array([list(row.prompt_keys())[turn] for row in rows], dtype=str)
+    text_keys = least_keys(near_keys, exact_keys).tolist()
+
+    # Join the groups that are connected through an image.
+    images = [image for row in rows for image in images_in(row.messages)]
+    connected = DisjointSet([*text_keys, *images])
+    for row, key in zip(rows, text_keys, strict=True):
+        for image in images_in(row.messages):
+            connected.merge(key, image)
+
+    group_key_of: dict[Any, str] = {}
+    for group in connected.subsets():
+        group_key_of.update(dict.fromkeys(group, str(min(group))))
+    return [group_key_of[key] for key in text_keys]
 
 
-def least_keys(gists: NDArray[Any], exact: NDArray[Any]) -> NDArray[Any]:
-    """For each row, the least exact key among the rows with its gist."""
-    order = exact.argsort()
-    distinct, firsts = np.unique(gists[order], return_index=True)
-    return exact[order[firsts]][distinct.searchsorted(gists)]
+def least_keys(near_keys: NDArray[Any], exact_keys: NDArray[Any]) -> NDArray[Any]:
+    """Return, for each row, the least exact key among the rows with its near-duplicate key. All are shaped [row]."""
+    order = exact_keys.argsort()
+    # In this order, the first row with each near-duplicate key has the least exact key.
+    distinct_near_keys, first_positions = np.unique(near_keys[order], return_index=True)
+    least_of_group = exact_keys[order[first_positions]]
+    return least_of_group[distinct_near_keys.searchsorted(near_keys)]
 
 
 def trained_keys(row: Row) -> set[str]:
-    """What a model's lineage remembers of a row."""
+    """Return the keys that a model's lineage stores for a row that it was trained on."""
     return {*near_duplicate_keys(row), *near_duplicate_keys(row, include_system=False), *image_keys(row)}
 
 
 def was_trained(row: Row, keys: set[str], include_system: bool) -> bool:
-    """Tell whether a lineage's `keys` hold this row's prompt, nearly or exactly, or one of its images."""
-    return not keys.isdisjoint([list(near_duplicate_keys(row, include_system))[-1], row.prompt_key, *image_keys(row)])
-
-
-def image_keys(row: Row) -> list[str]:
-    return [*map(digest, images_in(row.messages))]
+    """Return whether a lineage's `keys` hold this row's prompt, nearly or exactly, or one of its images."""
+    near_key = list(near_duplicate_keys(row, include_system))[-1]
+    return not keys.isdisjoint([near_key, row.prompt_key, *image_keys(row)])
 
 
 def by_image(rows: Sequence[Row]) -> tuple[int, ...]:
-    """For each row, the first of a few about the same images. A step that holds them all reads those images once."""
-    members, firsts = defaultdict[tuple[str, ...], list[int]](list), []
-    for at, row in enumerate(rows):
-        (own := members[(*images_in(row.messages),) or (str(at),)]).append(at)
-        firsts.append(own[(len(own) - 1) // _TOGETHER * _TOGETHER])
-    return tuple(firsts) if len(members) < len(rows) else ()
+    """Put rows that have the same images into small groups, and return the index of each row's first group member.
+
+    A training step that holds a whole group encodes its images once. The result is empty if no rows share images.
+    """
+    indices_by_images: dict[tuple[str, ...], list[int]] = defaultdict(list)
+    first_members = []
+    for index, row in enumerate(rows):
+        # A row without images is a group by itself.
+        key = tuple(images_in(row.messages)) or (str(index),)
+        indices = indices_by_images[key]
+        group_start = len(indices) - len(indices) % _MAX_ROWS_PER_IMAGE_GROUP
+        indices.append(index)
+        first_members.append(indices[group_start])
+    return tuple(first_members) if len(indices_by_images) < len(rows) else ()

@@ -1,7 +1,11 @@
-"""Recognise a record's layout from its columns. Each record is judged alone, so layouts may mix in one file."""
+"""Turn records into rows, by recognising each record's layout from its columns.
+
+A layout is a set of columns, such as `prompt` with `answer`, `chosen` with `rejected`, or `messages` alone. Each record
+is judged alone, so layouts may mix in one file. `read_rows` is how every command reads its data.
+"""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tiltyard.core.errors import TiltyardError
@@ -9,17 +13,18 @@ from tiltyard.data.files.records import MAX_ROW_CHARS, TOO_LONG, Record, column_
 from tiltyard.data.files.sources import read_records
 from tiltyard.data.images.attachments import IMAGE_COLUMNS, Attacher
 from tiltyard.data.read_report import ReadReport, listed
-from tiltyard.data.rows.batch_files import join_batches
 from tiltyard.data.rows.cells import Cells, has_null_parameter, is_filled, without_nulls
 from tiltyard.data.rows.messages import BadRow, as_text, tool_list, unpack
 from tiltyard.data.rows.pairs import add_pair
-from tiltyard.data.rows.request_logs import NoAnswer, as_columns
-from tiltyard.data.rows.row import Message, Row
+from tiltyard.data.rows.request_logs import NoAnswer, as_columns, join_batches
+from tiltyard.data.rows.row import Message, Row, images_in
 from tiltyard.data.rows.transcripts import without_terminator
 from tiltyard.data.settings import ReadSettings, Source
 
 UNREAD = "that could not be read"
-# In each list, the first column that a row has is the one used.
+"""The reason under which --skip-bad-rows counts a broken row."""
+
+# The usual names of the column for each part of a row, in order of preference.
 _MESSAGES = ("messages", "conversations", "conversation")
 _PROMPT = ("prompt", "instruction", "question", "problem", "query", "input")
 _CONTEXT = ("input", "context")
@@ -28,13 +33,13 @@ _LABEL = ("label_text", "label_name", "label", "labels", "category", "class", "i
 _CHOSEN = ("chosen", "preferred_output")
 _REJECTED = ("rejected", "non_preferred_output")
 _SYSTEM = ("system", "system_prompt")
-_KNOWN = {*_MESSAGES, *_PROMPT, *_CONTEXT, *_ANSWER, *_CHOSEN, *_REJECTED, *_SYSTEM, "text", "request"}
+_USUAL_COLUMNS = {*_MESSAGES, *_PROMPT, *_CONTEXT, *_ANSWER, *_CHOSEN, *_REJECTED, *_SYSTEM, "text", "request"}
 
 
 def read_rows(
     source: Source, settings: ReadSettings, dropped: ReadReport, by_line: bool = False, accepts_images: bool = False
 ) -> list[Row]:
-    """`sees` is for an image-text model, which is shown an image column without being told to."""
+    """Return all the rows of a source, of which there must be at least one. See `stream_rows` for the arguments."""
     try:
         rows = list(stream_rows(source, settings, dropped, by_line, accepts_images=accepts_images))
     except MemoryError as error:
@@ -44,14 +49,16 @@ def read_rows(
 
 
 def require_rows(rows: list[Row], source: Source, settings: ReadSettings, dropped: ReadReport) -> None:
+    """Raise an error if there are no rows, with the reasons that any were dropped."""
     if not rows:
-        name = settings._name_source(source)
-        raise TiltyardError(f"{name} has no usable rows. {'; '.join(dropped.lines()) or 'It is empty'}.")
+        reasons = "; ".join(dropped.lines()) or "It is empty"
+        raise TiltyardError(f"{settings._name_source(source)} has no usable rows. {reasons}.")
 
 
 def known_columns(settings: ReadSettings) -> set[str]:
-    named = (settings.prompt_column, settings.answer_column, settings.text_column, settings.messages_column)
-    return _KNOWN | {column_key(name) for name in named if name}
+    """Return the column names by which a file's header is recognised: the usual ones, and those the user named."""
+    requested = (settings.prompt_column, settings.answer_column, settings.text_column, settings.messages_column)
+    return _USUAL_COLUMNS | {column_key(name) for name in requested if name}
 
 
 def stream_rows(
@@ -62,21 +69,27 @@ def stream_rows(
     labels: bool = True,
     accepts_images: bool = False,
 ) -> Iterator[Row]:
-    """With `labels`, a text beside a label is a prompt and its answer."""
-    unused: dict[Any, None] = {}
-    unanswered, attacher = True, Attacher(files=True, fetch=settings.fetch_images)
+    """Yield the rows of a source, and count in `dropped` those that are left out.
+
+    `by_line` makes each line of a plain text file a row. With `labels`, a text beside a label is a prompt and its
+    answer. `accepts_images` is for an image-text model, which is shown an image column without being told to.
+    """
+    attacher = Attacher(files=True, fetch=settings.fetch_images)
+    unused_columns: dict[Any, None] = {}  # A set that keeps its order.
+    has_answers = False
     records = read_records(source, known_columns(settings), settings.split, by_line, dropped)
     for record in join_batches(records, dropped):
         try:
             if record.fault:
                 raise BadRow(record.fault)
-            as_text(record.fields)  # Every column is written out again, with the held-out rows or the predictions.
+            # Every column is written out again, with the held-out rows or the predictions, so each must be valid text.
+            as_text(record.fields)
             if not any(map(is_filled, record.fields.values())):
                 dropped.add("with every column empty", record.where)
                 continue
-            row, cells = _read(replace(record, fields=as_columns(record.fields)), settings, dropped, labels)
+            row, cells = _read_record(replace(record, fields=as_columns(record.fields)), settings, dropped, labels)
             row.fields = record.fields
-            attacher.attach(row, _images(row, cells, settings, accepts_images))
+            attacher.attach(row, _take_images(row, cells, settings, accepts_images))
         except NoAnswer:
             dropped.add("whose logged call failed, was refused or was cut short", record.where)
         except BadRow as error:
@@ -84,138 +97,269 @@ def stream_rows(
                 raise TiltyardError(f"{record.where}: {error} (--skip-bad-rows leaves such rows out.)") from error
             dropped.add(UNREAD, f"{record.where}: {str(error).rstrip('.')}")
         else:
-            unused |= dict.fromkeys(cells.unused())
-            unanswered = unanswered and not row.turns and row.rejected is None
+            unused_columns |= dict.fromkeys(cells.unused())
+            has_answers = has_answers or bool(row.turns) or row.rejected is not None
             yield row
-    if unused and not settings.reads_tasks:
-        remedy = " If one holds the answers, name it with --answer-column." if labels and unanswered else ""
-        remedy += " --image-column shows it images." * any(column_key(name) in IMAGE_COLUMNS for name in unused)
-        dropped.note(f"the model is not shown these columns: {listed(unused)}.{remedy}", "")
+    if unused_columns and not settings.reads_tasks:
+        _note_unused_columns(list(unused_columns), dropped, lacks_answers=labels and not has_answers)
 
 
-def _read(record: Record, settings: ReadSettings, dropped: ReadReport, labels: bool) -> tuple[Row, Cells]:
-    logged = {*map(column_key, settings.logged_columns())} - {column_key(settings.answer_column)}
-    row = _to_row(cells := Cells(record, dropped, logged), settings, labels)
+def _note_unused_columns(names: list[Any], dropped: ReadReport, lacks_answers: bool) -> None:
+    note = f"the model is not shown these columns: {listed(names)}."
+    if lacks_answers:
+        note += " If one holds the answers, name it with --answer-column."
+    if any(column_key(name) in IMAGE_COLUMNS for name in names):
+        note += " --image-column shows it images."
+    dropped.note(note, where="")
+
+
+def _read_record(record: Record, settings: ReadSettings, dropped: ReadReport, labels: bool) -> tuple[Row, Cells]:
+    """Return a record's row, tidied and checked, with the cells that it was built from."""
+    # A column that holds a contestant's logged answers is no part of the row, unless it is also the reference.
+    hidden = {*map(column_key, settings.logged_columns())} - {column_key(settings.answer_column)}
+    cells = Cells(record, dropped, hidden)
+    row = _build_row(cells, settings, labels)
+
+    # Arrow gives each object the keys of every other row's, as nulls.
     if record.arrow or has_null_parameter(row.tools):
-        fields = {name: without_nulls(value) for name, value in record.fields.items()}
-        if fields != record.fields:
-            clean = _to_row(Cells(replace(record, fields=fields), dropped, logged), settings, labels)
-            if clean.content != row.content:
+        clean_fields = {name: without_nulls(value) for name, value in record.fields.items()}
+        if clean_fields != record.fields:
+            clean_cells = Cells(replace(record, fields=clean_fields), dropped, hidden)
+            clean_row = _build_row(clean_cells, settings, labels)
+            if clean_row.content != row.content:
                 dropped.note("null keys of objects are left out, since Arrow and Parquet add them.", record.where)
-                row = clean
-    said = row.messages + (row.rejected or [])
-    if len(row.text or "") + sum(len(message["content"]) for message in said) > MAX_ROW_CHARS:
+                row = clean_row
+
+    messages = row.messages + (row.rejected or [])
+    if len(row.text or "") + sum(len(message["content"]) for message in messages) > MAX_ROW_CHARS:
         raise BadRow(TOO_LONG)
-    for message in (message for message in said if message["role"] == "assistant" and row.text is None):
-        if (bare := without_terminator(message["content"])) != message["content"] and bare.strip():
-            dropped.note("an answer's own end-of-turn token is left out, since the template adds one.", record.where)
-            message["content"] = bare
+    if row.text is None:
+        _remove_terminators(messages, dropped, record.where)
     return row, cells
 
 
-def _images(row: Row, cells: Cells, settings: ReadSettings, accepts_images: bool) -> Any:
-    named, own = settings.image_column, [given for one in row.messages for given in one.get("images", ())]
-    wanted = any(given is None for given in own) or (accepts_images and not own and row.text is None)
-    name = cells.find(IMAGE_COLUMNS, named) if column_key(named or "") != "none" and (named or wanted) else None
-    return name and cells.take(name)
+def _remove_terminators(messages: list[Message], dropped: ReadReport, where: str) -> None:
+    """Remove any end-of-turn token that an answer ends with, unless the answer is nothing else."""
+    for message in messages:
+        if message["role"] != "assistant":
+            continue
+        content = without_terminator(message["content"])
+        if content != message["content"] and content.strip():
+            dropped.note("an answer's own end-of-turn token is left out, since the template adds one.", where)
+            message["content"] = content
 
 
-def _to_row(cells: Cells, settings: ReadSettings, labels: bool) -> Row:
-    row, values = Row(cells.record.where, fields=cells.record.fields), cells.values
-    talk, prompt = cells.find(_MESSAGES, settings.messages_column), cells.find(_PROMPT, settings.prompt_column)
-    answer, text = cells.find(_ANSWER, settings.answer_column), cells.find(("text",), settings.text_column)
-    chosen, rejected = cells.find(_CHOSEN), cells.find(_REJECTED)
-    flagged = settings.prompt_column or settings.answer_column
-    if flagged and not prompt and text != answer:
-        prompt = text
-    elif text and not (talk or prompt or chosen or settings.text_column):
-        if isinstance(values[text], list) and is_conversation(values[text]):
-            talk = text
-        elif labels and (label := answer or _label(cells)):
-            prompt, answer = text, label
-            remedy = "--text-column text reads the text alone."
-            cells.dropped.note(f"text is read as the prompt, and {label} as its answer. {remedy}", "")
-    asked, unanswered = cells.filled(prompt), False
-    if talk and not settings.text_column and not flagged and (values[talk] or not (asked or text)):
-        row.messages = cells.conversation(cells.take(talk) or [])
-    elif text and (settings.text_column or not (asked or flagged or chosen)) and (values[text] or not prompt):
-        row.text = as_text(cells.take(text))
+@dataclass(slots=True)
+class _Columns:
+    """The column that holds each part of one record, or None where it has none."""
+
+    messages: str | None
+    prompt: str | None
+    answer: str | None
+    text: str | None
+    chosen: str | None
+    rejected: str | None
+
+
+def _build_row(cells: Cells, settings: ReadSettings, labels: bool) -> Row:
+    """Return the row that a record's cells make. Raises BadRow if they fit no layout."""
+    columns = _find_columns(cells, settings, labels)
+    row = Row(cells.record.where, fields=cells.record.fields)
+
+    # First the conversation, the plain text or the prompt.
+    lacks_answer = False
+    if columns.messages and _is_conversation_layout(cells, columns, settings):
+        row.messages = cells.conversation(cells.take(columns.messages) or [])
+    elif columns.text and _is_text_layout(cells, columns, settings):
+        row.text = as_text(cells.take(columns.text))
         return row
-    elif prompt:
-        row.messages = _ask(cells, prompt, answer)
-        if row.messages and row.messages[-1]["role"] == "assistant" and cells.filled(answer):
-            raise BadRow(f"{prompt} ends with the assistant's turn, and {answer} is another. Join the two in {answer}.")
-        unanswered = not cells.filled(answer) and bool(row.messages) and row.messages[-1]["role"] != "assistant"
-    elif settings.reads_tasks:  # The environment will write it.
+    elif columns.prompt:
+        row.messages = _take_prompt(cells, columns.prompt, columns.answer)
+        if _ends_with_assistant(row.messages) and cells.filled(columns.answer):
+            raise BadRow(
+                f"{columns.prompt} ends with the assistant's turn, and {columns.answer} is another. "
+                f"Join the two in {columns.answer}."
+            )
+        lacks_answer = not cells.filled(columns.answer) and not _ends_with_assistant(row.messages)
+        if lacks_answer:  # Worked examples in a prompt are not its answer.
+            row.start = len(row.messages)
+    elif settings.reads_tasks:  # The environment will write the prompt.
         row.messages = [{"role": "user", "content": ""}]
-    elif not (chosen and rejected):
+    elif not (columns.chosen and columns.rejected):
         raise BadRow(
             f"no known layout has the columns {listed(cells.record.fields)}. "
             "Name them with --prompt-column and --answer-column, --text-column or --messages-column."
         )
 
-    if unanswered:  # Worked examples in a prompt are not its answer.
-        row.start = len(row.messages)
-    if chosen and rejected and not settings.answer_column and (values[chosen] or not answer):
-        add_pair(row, cells, chosen, rejected)
-    elif answer and not (row.messages and row.messages[-1]["role"] == "assistant"):
-        row.start = 0 if values.get("history") and not unanswered else len(row.messages)
-        row.messages += _answer(cells, answer, row.messages)
-    if (system := cells.find(_SYSTEM)) and (said := as_text(values[system])):
-        if not any(message["role"] == "system" for message in row.messages):
-            row.messages.insert(0, {"role": "system", "content": said})
-            row.start += 1
-        if row.text is None and {"role": "system", "content": said} in row.messages:
-            cells.take(system)
-    row.tools = tool_list(_tools(cells))
+    # Then the pair of answers, or the one answer.
+    if columns.chosen and columns.rejected and _prefers_pair(cells, columns, settings):
+        add_pair(row, cells, columns.chosen, columns.rejected)
+    elif columns.answer and not _ends_with_assistant(row.messages):
+        # The answers in a `history` column are trained too. Those in the prompt are only context.
+        trains_history = cells.values.get("history") and not lacks_answer
+        row.start = 0 if trains_history else len(row.messages)
+        row.messages += _take_answer(cells, columns.answer, row.messages)
+
+    _add_system_prompt(row, cells)
+    row.tools = tool_list(_take_tools(cells))
     return row
 
 
-def _label(cells: Cells) -> str | None:
-    """The one column of labels, by name if they are also numbered. A list of numbers there holds token ids."""
-    found = [name for name in _LABEL if name in cells.values]
-    found = found[:1] if "label" in found else found
-    value = cells.values[found[0]] if len(found) == 1 else None
-    numbers = isinstance(value, list) and "input_ids" in cells.values
-    return found[0] if len(found) == 1 and not numbers else None
+def _find_columns(cells: Cells, settings: ReadSettings, labels: bool) -> _Columns:
+    """Return the column for each part of a row: the one that the user named, or else one with a usual name."""
+    columns = _Columns(
+        messages=cells.find(_MESSAGES, settings.messages_column),
+        prompt=cells.find(_PROMPT, settings.prompt_column),
+        answer=cells.find(_ANSWER, settings.answer_column),
+        text=cells.find(("text",), settings.text_column),
+        chosen=cells.find(_CHOSEN),
+        rejected=cells.find(_REJECTED),
+    )
+    # A column called `text` may hold a prompt or a conversation, and not a plain text.
+    if _names_prompt_or_answer(settings) and not columns.prompt and columns.text != columns.answer:
+        columns.prompt = columns.text
+    elif columns.text and not (columns.messages or columns.prompt or columns.chosen or settings.text_column):
+        value = cells.values[columns.text]
+        if isinstance(value, list) and is_conversation(value):
+            columns.messages = columns.text
+        elif labels and (label := columns.answer or _find_label(cells)):
+            columns.prompt = columns.text
+            columns.answer = label
+            note = f"text is read as the prompt, and {label} as its answer. --text-column text reads the text alone."
+            cells.dropped.note(note, where="")
+    return columns
 
 
-def _ask(cells: Cells, prompt: str, answer: str | None) -> list[Message]:
-    """The user's side of a row: Alpaca's earlier turns, then the instruction with its input or context."""
-    messages = cells.messages(prompt, "user", lambda said: said[-1]["role"] != "assistant" or not cells.filled(answer))
+def _find_label(cells: Cells) -> str | None:
+    """Return the one column of labels, or None if there are several or none."""
+    candidates = [name for name in _LABEL if name in cells.values]
+    if "label" in candidates:
+        # It often numbers the labels that `label_text` names, and the names are preferred.
+        candidates = candidates[:1]
+    if len(candidates) != 1:
+        return None
+    holds_token_ids = isinstance(cells.values[candidates[0]], list) and "input_ids" in cells.values
+    return None if holds_token_ids else candidates[0]
+
+
+def _names_prompt_or_answer(settings: ReadSettings) -> bool:
+    return bool(settings.prompt_column or settings.answer_column)
+
+
+def _is_conversation_layout(cells: Cells, columns: _Columns, settings: ReadSettings) -> bool:
+    """Return whether to read the column of messages. An empty one gives way to a prompt or a text."""
+    if not columns.messages or settings.text_column or _names_prompt_or_answer(settings):
+        return False
+    has_alternative = cells.filled(columns.prompt) or columns.text
+    return bool(cells.values[columns.messages]) or not has_alternative
+
+
+def _is_text_layout(cells: Cells, columns: _Columns, settings: ReadSettings) -> bool:
+    """Return whether to read the column of text as a plain text. An empty one gives way to a column of prompts."""
+    if not columns.text:
+        return False
+    has_other_layout = cells.filled(columns.prompt) or columns.chosen or _names_prompt_or_answer(settings)
+    if has_other_layout and not settings.text_column:
+        return False
+    return bool(cells.values[columns.text]) or not columns.prompt
+
+
+def _prefers_pair(cells: Cells, columns: _Columns, settings: ReadSettings) -> bool:
+    """Return whether to read `chosen` and `rejected`. An empty pair gives way to a column of answers."""
+    if not columns.chosen or settings.answer_column:
+        return False
+    return bool(cells.values[columns.chosen]) or not columns.answer
+
+
+def _ends_with_assistant(messages: list[Message]) -> bool:
+    return bool(messages) and messages[-1]["role"] == "assistant"
+
+
+def _take_prompt(cells: Cells, prompt_column: str, answer_column: str | None) -> list[Message]:
+    """Return the messages before the answer: any history, and then the prompt with its input or context."""
+
+    def fits(messages: list[Message]) -> bool:
+        return not (_ends_with_assistant(messages) and cells.filled(answer_column))
+
+    messages = cells.take_messages(prompt_column, "user", fits)
     if len(messages) == 1:
-        extras = [as_text(cells.take(name)) for name in _CONTEXT if name not in (prompt, answer)]
-        messages[0]["content"] = "\n\n".join(part for part in [messages[0]["content"], *extras] if part.strip())
+        contexts = [as_text(cells.take(name)) for name in _CONTEXT if name not in (prompt_column, answer_column)]
+        paragraphs = [messages[0]["content"], *contexts]
+        messages[0]["content"] = "\n\n".join(paragraph for paragraph in paragraphs if paragraph.strip())
+    return _take_history(cells) + messages
+
+
+def _take_history(cells: Cells) -> list[Message]:
+    """Return the earlier turns in Alpaca's `history` column, which holds messages or [question, answer] pairs."""
     history = unpack(cells.take("history"), "the history") or []
     if is_conversation(history):
-        return cells.conversation(history) + messages
+        return cells.conversation(history)
     if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         raise BadRow("the history must be a list of [question, answer] pairs.")
-    turns = (turn for pair in history for turn in zip(pair, ("user", "assistant"), strict=True))
-    return [
-        one for said, role in turns for one in cells.held(said, role) or [{"role": role, "content": as_text(said)}]
-    ] + messages
+    messages = []
+    for pair in history:
+        for role, value in zip(("user", "assistant"), pair, strict=True):
+            messages += cells.held(value, role) or [{"role": role, "content": as_text(value)}]
+    return messages
 
 
-def _answer(cells: Cells, name: str, asked: list[Message]) -> list[Message]:
-    def repeats(said: list[Message]) -> bool:
-        return 0 < len(asked) < len(said) and said[: len(asked)] == asked
+def _take_answer(cells: Cells, column: str, prompt: list[Message]) -> list[Message]:
+    """Return the messages of the answer, without the prompt if the column holds the whole conversation."""
 
-    said = cells.messages(name, "assistant", lambda said: said[0]["role"] == "assistant" or repeats(said))
-    if repeats(said):
-        return said[len(asked) :]
-    return said
+    def repeats_prompt(messages: list[Message]) -> bool:
+        return 0 < len(prompt) < len(messages) and messages[: len(prompt)] == prompt
+
+    def fits(messages: list[Message]) -> bool:
+        return messages[0]["role"] == "assistant" or repeats_prompt(messages)
+
+    answer = cells.take_messages(column, "assistant", fits)
+    return answer[len(prompt) :] if repeats_prompt(answer) else answer
 
 
-def _tools(cells: Cells) -> Any:
-    if isinstance(holder := cells.values.get("input"), dict) and (
-        tools := holder.get("tools") or holder.get("functions")
-    ):
-        return tools
+def _add_system_prompt(row: Row, cells: Cells) -> None:
+    """Put the system column's text at the head of the row's messages, unless they have a system message already."""
+    column = cells.find(_SYSTEM)
+    if not column:
+        return
+    message = {"role": "system", "content": as_text(cells.values[column])}
+    if not message["content"]:
+        return
+    if not any(existing["role"] == "system" for existing in row.messages):
+        row.messages.insert(0, message)
+        row.start += 1
+    # The column counts as used only if the model will see it.
+    if row.text is None and message in row.messages:
+        cells.take(column)
+
+
+def _take_tools(cells: Cells) -> Any:
+    """Return the record's tools as it stores them, or None."""
+    # OpenAI's preference format keeps them beside the messages, under `input`.
+    request = cells.values.get("input")
+    if isinstance(request, dict):
+        tools = request.get("tools") or request.get("functions")
+        if tools:
+            return tools
     if tools := cells.take("tools") or cells.take("functions"):
         return tools
-    # Under the singular, a column may as well hold source code.
+    # A column called `function` may as well hold source code, so it counts only if it holds schemas.
     schemas = cells.values.get("function")
-    if isinstance(schemas, list) and schemas and all(isinstance(one, dict) and "parameters" in one for one in schemas):
+    if not isinstance(schemas, list) or not schemas:
+        return None
+    if all(isinstance(schema, dict) and "parameters" in schema for schema in schemas):
         return cells.take("function")
     return None
+
+
+def _take_images(row: Row, cells: Cells, settings: ReadSettings, accepts_images: bool) -> Any:
+    """Return the value of the image column, or None if the row should not be given one."""
+    requested = settings.image_column
+    if column_key(requested or "") == "none":
+        return None
+    inline_images = images_in(row.messages)
+    has_empty_places = any(image is None for image in inline_images)
+    is_shown_by_default = accepts_images and not inline_images and row.text is None
+    if not (requested or has_empty_places or is_shown_by_default):
+        return None
+    column = cells.find(IMAGE_COLUMNS, requested)
+    return cells.take(column) if column else None

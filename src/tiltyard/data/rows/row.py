@@ -1,10 +1,19 @@
-"""A row of data, whatever layout it came in."""
+"""The `Row`: one example of data, in the single shape that the rest of Tiltyard works with.
+
+Files come in many formats and layouts. `layouts.read_rows` turns them all into rows, so that training, duels and
+prediction need know nothing of files. A row is one of these:
+
+    a conversation      messages=[user, assistant, ...]
+    a prompt alone      messages=[user]
+    a preference pair   messages=[user, better answer], start=1, rejected=[worse answer]
+    a plain text        text="..."
+    a pair of texts     text="the better text", rejected=[a message that holds the worse text]
+"""
 
 import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -12,123 +21,175 @@ from tiltyard.core.hashing import digest
 from tiltyard.core.plugins import find_beside
 from tiltyard.data.files.records import column_key
 
-# OpenAI's shape: role and content, and for an assistant perhaps tool_calls, reasoning_content, or a weight of 0.
-# `images` lists the pictures whose marks stand in its content.
 Message = dict[str, Any]
+"""A chat message in OpenAI's shape.
+
+`role` is system, user, assistant or tool, and `content` is always text. An assistant's message may also have
+`tool_calls`, `reasoning_content`, or a `weight` of 0, which leaves it untrained. A message with images lists them under
+`images`, and its content has a placeholder where each belongs.
+"""
+
+# What follows the file's name in a location such as "data.csv, line 7".
+_POSITION_IN_FILE = re.compile(", (?:line|row|sheet) ")
 
 
 @dataclass
 class Row:
-    """A conversation or a plain text. `rejected` is a worse continuation of `messages[:start]`."""
+    """One example: a conversation in `messages`, or a plain text in `text`."""
 
     where: str = ""
+    """The row's location, for error messages, such as "data.csv, line 7"."""
     messages: list[Message] = field(default_factory=list)
+    """The whole conversation, answers included. It is empty for a plain text."""
     text: str | None = None
+    """A plain text, which is trained whole. It is None for a conversation."""
     start: int = 0
+    """The index of the first message that may be trained. Earlier ones, such as worked examples, are only context."""
     tools: list[dict[str, Any]] | None = None
+    """The schemas of the tools that the assistant may call, in OpenAI's shape."""
     rejected: list[Message] | None = None
+    """In a preference pair, the worse continuation of `messages[:start]`. The better one is `messages[start:]`."""
     fields: dict[str, Any] = field(default_factory=dict)
+    """Every column as the file had it, for metrics and environments to read, and to be written out with results."""
     task: str = ""
-    """A hash of what an environment makes its task from. Rows that differ in it ask different things."""
+    """A hash of the columns that an environment builds its task from. Rows that differ in it ask different things."""
     notes: dict[str, Any] | None = field(default=None, compare=False, repr=False)
-    """In an episode of several turns, where a contestant may keep what makes its next turn quicker."""
+    """In an episode of several turns, a place where a contestant may keep what makes its next turn quicker."""
     paths: dict[str, str] = field(default_factory=dict, compare=False, repr=False)
-    """Where each image file that its columns name was found."""
+    """For each image file that a column names, the path at which it was found."""
 
     @property
     def turns(self) -> list[int]:
-        """Where the assistant messages to learn from are."""
-        return [
-            index
-            for index, message in enumerate(self.messages)
-            if index >= max(self.start, 1) and message["role"] == "assistant" and message.get("weight", 1)
-            if message["content"].strip() or message.get("tool_calls")
-        ]
+        """The indices in `messages` of the answers to learn from."""
+        # The first message never counts, because nothing prompts it.
+        candidates = range(max(self.start, 1), len(self.messages))
+        return [index for index in candidates if _is_trained_answer(self.messages[index])]
 
     @property
     def prompt(self) -> list[Message]:
-        """What a model is asked: all before the last answer, or all there is when the row has none."""
+        """The messages that a model is given: all those before the last answer.
+
+        A row with no answer gives its `question`, and a plain text becomes one message from the user.
+        """
         if self.text is not None:
             return [{"role": "user", "content": self.opening or self.text}]
         turns = self.turns
-        return self.messages[: turns[-1]] if turns else self.question
-
-    @property
-    def opening(self) -> str:
-        """For a pair of whole texts, the lines that both start with. They are its prompt."""
-        if self.text is None or not self.rejected:
-            return ""
-        lines = zip(*(text.split("\n")[:-1] for text in (self.text, self.rejected[0]["content"])), strict=False)
-        return "\n".join(line for line, _ in takewhile(lambda both: both[0] == both[1], lines)).strip()
-
-    @property
-    def question(self) -> list[Message]:
-        """The conversation up to its last message that is not the assistant's."""
-        asked = [index for index, message in enumerate(self.messages) if message["role"] != "assistant"]
-        return self.messages[: asked[-1] + 1] if asked else self.prompt if self.text is not None else []
+        if not turns:
+            return self.question
+        return self.messages[: turns[-1]]
 
     @property
     def answer(self) -> str:
+        """The text of the last answer, which is the reference for `prompt`. It is empty if the row has none."""
         turns = self.turns
-        return message_text(self.messages[turns[-1]]) if turns else ""
+        if not turns:
+            return ""
+        return message_text(self.messages[turns[-1]])
+
+    @property
+    def question(self) -> list[Message]:
+        """The conversation without the assistant's messages at its end, whether or not those are trained."""
+        for index in reversed(range(len(self.messages))):
+            if self.messages[index]["role"] != "assistant":
+                return self.messages[: index + 1]
+        return self.prompt if self.text is not None else []
+
+    @property
+    def opening(self) -> str:
+        """For a pair of texts, the lines that both start with, which serve as its prompt. Otherwise it is empty."""
+        if self.text is None or not self.rejected:
+            return ""
+        # The last line of each text is always part of the answer.
+        chosen_lines = self.text.split("\n")[:-1]
+        rejected_lines = self.rejected[0]["content"].split("\n")[:-1]
+        shared_lines = []
+        for chosen_line, rejected_line in zip(chosen_lines, rejected_lines, strict=False):
+            if chosen_line != rejected_line:
+                break
+            shared_lines.append(chosen_line)
+        return "\n".join(shared_lines).strip()
 
     def cell(self, *names: str) -> Any:
-        """The first of these columns that is filled, however the file spells its name."""
-        cells = {column_key(key): cell for key, cell in self.fields.items() if cell}
-        return next((cells[name] for name in names if name in cells), None)
+        """Return the value of the first of these columns that is filled, or None.
+
+        `names` are spelled as `column_key` gives them, so "test_list" also finds a column called "Test List".
+        """
+        filled = {column_key(name): value for name, value in self.fields.items() if value}
+        return next((filled[name] for name in names if name in filled), None)
 
     def path(self, name: Any) -> Path:
-        """A file that a cell names is looked for in the working folder, then beside the row's own file."""
-        own = Path(re.split(", (?:line|row|sheet) ", self.where)[0])
-        return Path(find_beside(str(name), own.parent)).expanduser()
+        """Return the path of a file that a cell names: in the working folder, or else beside the row's data file."""
+        data_file = Path(_POSITION_IN_FILE.split(self.where)[0])
+        return Path(find_beside(str(name), data_file.parent)).expanduser()
 
     @property
     def content(self) -> Any:
-        """All that can change training. Stored runs hash it, so add a part only for the rows that have it."""
-        return self.messages, self.text, self.start, self.tools, self.rejected, *filter(None, [self.opening, self.task])
+        """Everything in the row that can change training, as a tuple to hash or compare.
+
+        Stored runs hold hashes of it. So a new part must be added only for the rows that have it, as the last two are.
+        """
+        optional_parts = [part for part in (self.opening, self.task) if part]
+        return (self.messages, self.text, self.start, self.tools, self.rejected, *optional_parts)
 
     @property
     def prompt_key(self) -> str:
+        """A hash of `prompt` that ignores letter case and spacing."""
         return list(self.prompt_keys())[-1]
 
     def prompt_keys(self) -> Iterator[str]:
-        """A hash of the prompt of each answer, blind to letter case and spacing. There is always one."""
-        key = self.task
+        """Yield a hash of the messages before each answer, ignoring letter case and spacing.
+
+        The last is the hash of the whole `prompt`, so there is always at least one.
+        """
         messages = self.prompt
-        asked = {*self.turns, len(messages)}
-        for count, message in enumerate(messages, 1):
-            key = digest(key, message["role"], message_text(message).casefold().split())
-            if count in asked:
+        prompt_lengths = {*self.turns, len(messages)}
+        key = self.task
+        for length, message in enumerate(messages, start=1):
+            words = message_text(message).casefold().split()
+            key = digest(key, message["role"], words)
+            if length in prompt_lengths:
                 yield key
         if not messages:
             yield key
 
 
+def _is_trained_answer(message: Message) -> bool:
+    """Return whether a message is the assistant's, is not masked, and has text or a tool call."""
+    if message["role"] != "assistant" or not message.get("weight", 1):
+        return False
+    return bool(message["content"].strip() or message.get("tool_calls"))
+
+
 def as_prompt(messages: list[Message]) -> Row:
-    """A row that is all prompt."""
+    """Return a row in which all these messages are context, and none is an answer to learn from."""
     return Row(messages=messages, start=len(messages))
 
 
-def images_in(messages: list[Message]) -> list[Any]:
-    return [picture for message in messages for picture in message.get("images", ())]
-
-
 def message_text(message: Message) -> str:
-    """A message as text, with its tool calls written the way the built-in template writes them."""
-    calls = [
-        f"<tool_call>\n{json.dumps(call['function'], ensure_ascii=False)}\n</tool_call>"
-        for call in message.get("tool_calls", ())
-    ]
-    return "\n".join(filter(None, [message["content"], *calls]))
-
-
-def with_system(messages: list[Message], system: str | None) -> list[Message]:
-    """With `system`, if there is one, in place of their own system message."""
-    rest = messages[1:] if messages and messages[0]["role"] == "system" else messages
-    return messages if system is None else [{"role": "system", "content": system}, *rest]
+    """Return a message's content, followed by its tool calls as the built-in chat template writes them."""
+    parts = [message["content"]] if message["content"] else []
+    for call in message.get("tool_calls", ()):
+        function = json.dumps(call["function"], ensure_ascii=False)
+        parts.append(f"<tool_call>\n{function}\n</tool_call>")
+    return "\n".join(parts)
 
 
 def transcript(messages: list[Message]) -> str:
+    """Return a conversation as one text, with each message's role in brackets. A lone message is given bare."""
     if len(messages) == 1:
         return message_text(messages[0])
     return "\n\n".join(f"[{message['role']}] {message_text(message)}" for message in messages)
+
+
+def with_system(messages: list[Message], system: str | None) -> list[Message]:
+    """Return the messages with `system` as their system prompt, in place of any they had. None changes nothing."""
+    if system is None:
+        return messages
+    if messages and messages[0]["role"] == "system":
+        messages = messages[1:]
+    return [{"role": "system", "content": system}, *messages]
+
+
+def images_in(messages: list[Message]) -> list[Any]:
+    """Return the images of all these messages, in order."""
+    return [image for message in messages for image in message.get("images", ())]

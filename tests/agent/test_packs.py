@@ -162,7 +162,7 @@ def test_the_competitions_draw_fills_each_stratum(tmp_path):
     rows = [trajectory(at) | {"instance_id": f"repo{at % 37}.c{at}.{kinds[at % 4]}"} for at in range(400)]
     assert [family_of(row["instance_id"]) for row in rows[:4]] == ["pr", "lm", "combine", "mechanical"]
     profile = load_profile("albedo")
-    profile.draw.held_out = 0.5
+    profile = profile.changed(draw=profile.draw.changed(held_out=0.5))
     dataset = TrajectoryDataset(write_source(tmp_path, rows), profile)
     samples = draw_samples(dataset, 20, "seed", profile)
     assert Counter(family_of(one.instance_id) for one in samples) == {"pr": 10, "lm": 3, "combine": 2, "mechanical": 5}

@@ -87,5 +87,5 @@ def test_help_opens_with_the_few_main_flags_and_loses_none(cli):
     main, rest = printed.split("╰", 1)
     assert "--king " in main and len(re.findall(r"^│ +\*? +--", main, re.MULTILINE)) <= 12
     assert "Other options" not in rest
-    listed = re.findall(r"^│ +\*? +--([\w-]+)", printed, re.MULTILINE)
+    listed = re.findall(r"^│ (?:[* ]  )?--(?!no-)([\w-]+)", printed, re.MULTILINE)
     assert sorted(listed) == sorted(["json", *(name.replace("_", "-") for name in FinetuneSettings.model_fields)])

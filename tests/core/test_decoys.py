@@ -55,6 +55,7 @@ ALWAYS_AFRESH = ("report", "run", "export", "judge", "agent export", "agent poli
 def stored(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(FIXTURE, tmp_path / "stored", symlinks=True))
     monkeypatch.setattr("tiltyard.report.charts.curves", lambda *_, **__: "")  # Drawing is most of the time.
+    shutil.rmtree("corpora")  # It is a cache of an earlier release, which `pretrain` rightly sweeps.
     trajectories.write_trajectories(Path("made"), 4)
 
 

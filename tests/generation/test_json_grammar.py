@@ -38,7 +38,7 @@ SCHEMAS = {
 
 
 @pytest.fixture(scope="module")
-def masker():
+def guide():
     renderer = Renderer(tiny.make_tokenizer(), RenderSettings(), uses_tools=True)
     return TokenMasker(renderer, len(renderer.tokenizer), keeps_order=lambda _: False)
 

@@ -97,7 +97,7 @@ def train_twice(train, out, monkeypatch):
     steps = []
 
     def copy_and_step(learner):
-        learner.settings.save_steps = jobs.HALFWAY  # Not every command has that flag.
+        learner.settings._fill_in(save_steps=jobs.HALFWAY)  # Not every command has that flag.
         if learner.done == jobs.HALFWAY and not halfway.exists():
             shutil.copytree(out, halfway)
         steps.append(learner.done)

@@ -97,11 +97,10 @@ def test_metrics_train_and_an_answer_that_cannot_be_read_earns_nothing(llama, ow
     ],
 )
 def test_a_built_in_scorer_spans_its_bounds(name, options):
-    scorer, row = (
-        find_scorer(name, 50, options=options),
-        Row(messages=[{"role": "user"}, {"role": "assistant", "content": "7"}]),
-    )
-    said = [("", [1]), ("8", [1] * 5000), ("<think>Hm.</think>7", [1, 2, 3])]
+    right, wrong = ("[7]", "[8]") if name == "set-f1" else ("7", "8")
+    scorer = find_scorer(name, 50, options=options)
+    row = Row(messages=[{"role": "user"}, {"role": "assistant", "content": right}])
+    said = [("", [1]), (wrong, [1] * 5000), (f"<think>Hm.</think>{right}", [1, 2, 3])]
     answers = [Answer(0, text, branch=Branch.of([0], ids)) for text, ids in said]
     scores = scorer.score([SimpleNamespace(row=row, answers=[answer]) for answer in answers])
     known = [score for score in scores if score is not None]

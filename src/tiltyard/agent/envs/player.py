@@ -73,7 +73,7 @@ class AgentContestant(Contestant):
     def _answer_within_window(self, rows: Sequence[Row], seeds: Sequence[int]) -> Iterator[Answer]:
         """Yield a local model's turns. A conversation that cannot be made to fit gets an answer with no text."""
         max_new_tokens = min(self.settings.max_new_tokens, self.inner.limit // 2)
-        self.inner.settings.max_new_tokens = max_new_tokens
+        self.inner.settings = self.inner.settings.changed(max_new_tokens=max_new_tokens)
         prompts = []
         row_indices = []
         too_long = []

@@ -104,7 +104,7 @@ def test_a_copy_that_is_current_is_kept_and_each_use_renews_it(use, home, capsys
 
 def test_only_the_code_that_reads_data_decides_the_key(tmp_path, monkeypatch):
     package = shutil.copytree(
-        Path(cache.__file__).parents[1], tmp_path / "copy", ignore=shutil.ignore_patterns("*.pyc")
+        Path(cache.__file__).parents[2], tmp_path / "copy", ignore=shutil.ignore_patterns("*.pyc")
     )
     monkeypatch.setattr(cache, "__file__", str(package / "data/cache/entries.py"))
 
@@ -138,7 +138,7 @@ def test_a_corpus_that_a_new_reader_reads_otherwise_is_tokenised_again(monkeypat
 
 
 def first_release_entries(home):
-    """A shelf, a killed writer's and a corpus, as release 0.1.0 left them."""
+    """A row cache, a killed writer's and a corpus, as release 0.1.0 left them."""
     whole, unfinished = home / "rows/0123456789abcdef", home / "rows/partial-k_2x9abc"
     for folder in (whole, unfinished):
         folder.mkdir(parents=True)
@@ -178,8 +178,8 @@ def test_foreign_files_in_the_cache_are_kept(use, home, tmp_path):
 
 def test_what_another_process_is_writing_goes_only_once_it_is_killed(home):
     program = (
-        "from tiltyard.data.cache.row_cache import Stocker\n"
-        f"stocker = Stocker(); stocker.add({SECRET.encode()} * 999); print(flush=True); input()"
+        "from tiltyard.data.cache.row_cache import CacheWriter\n"
+        f"writer = CacheWriter(); writer.add({SECRET.encode()} * 999); print(flush=True); input()"
     )
     environment = os.environ | {"HF_ASSETS_CACHE": str(home.parent)}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

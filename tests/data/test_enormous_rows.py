@@ -181,9 +181,11 @@ def test_json_that_is_longer_than_a_block_reads_as_it_does_whole(monkeypatch, wr
 @pytest.mark.parametrize("command", ["predict", "loss", "preference", "reward"])
 def test_no_command_tokenises_an_enormous_row_whole(llama, tmp_path, monkeypatch, command):
     given = []
-    original = batch_tokenizer.BatchTokenizer._at_once
+    original = batch_tokenizer.BatchTokenizer._encode_whole
     monkeypatch.setattr(
-        batch_tokenizer.BatchTokenizer, "_at_once", lambda self, text: given.append(len(text)) or original(self, text)
+        batch_tokenizer.BatchTokenizer,
+        "_encode_whole",
+        lambda self, text: given.append(len(text)) or original(self, text),
     )
     pairs = [{"prompt": row["prompt"], "chosen": row["answer"], "rejected": "no"} for row in tiny.sums(4)]
     pairs.append({"prompt": LONG * 4, "chosen": LONG[:99], "rejected": "no"})

@@ -35,12 +35,12 @@ NO_SYSTEM = tiny.CHATML.replace("in messages", "in messages if m['role'] != 'sys
 def cache(tmp_path, monkeypatch):
     (home := tmp_path / "cache").mkdir()
     monkeypatch.setattr(row_cache, "_home", lambda: home)
-    monkeypatch.setattr(renderer, "_CHUNK", 7)
+    monkeypatch.setattr(renderer, "_CHUNK_ROWS", 7)
     return home
 
 
 @pytest.fixture
-def shelve(monkeypatch):
+def use_row_cache(monkeypatch):
     return lambda: monkeypatch.setattr(stored_rows, "_BYTES_IN_MEMORY", 500)
 
 
@@ -63,8 +63,8 @@ def spoken(capsys):
 
 
 @pytest.mark.parametrize("kind", ["odd", "pairs", "labels"])
-def test_a_shelf_gives_what_memory_does_and_says_the_same_when_reused(
-    llama, tmp_path, shelve, capsys, kind, monkeypatch
+def test_the_cache_gives_what_memory_does_and_says_the_same_when_reused(
+    llama, tmp_path, use_row_cache, capsys, kind, monkeypatch
 ):
     rows, fit, options = tiny.sums(40) + ODD, fit_row, {"chat_template": NO_SYSTEM}
     if kind == "pairs":
@@ -76,10 +76,10 @@ def test_a_shelf_gives_what_memory_does_and_says_the_same_when_reused(
         rows, options = [row | {"answer": "yYn"[at % 3]} for at, row in enumerate(tiny.sums(40))], {"labels": "auto"}
     path = tiny.write_rows(tmp_path / "rows.jsonl", rows)
     expected = contents(prepared(llama, path, fit, **options)), spoken(capsys)
-    shelve()
+    use_row_cache()
     assert (contents(prepared(llama, path, fit, **options)), spoken(capsys)) == expected
     monkeypatch.setattr(stored_rows, "stream_rows", None)
-    monkeypatch.setattr(renderer.Renderer, "ahead", None)
+    monkeypatch.setattr(renderer.Renderer, "prefetch", None)
     assert (contents(prepared(llama, path, fit, **options)), spoken(capsys)) == expected
 
 
@@ -94,7 +94,7 @@ def test_rows_in_chunks_have_the_tokens_and_the_split_of_single_rows(tmp_path):
     assert (list(data.train.rows), data.held_out) == set_aside(list(whole.train.rows), 9, 0, "alike")
 
 
-def test_whatever_decides_the_tokens_decides_the_shelf(llama, tmp_path, shelve, monkeypatch):
+def test_whatever_decides_the_tokens_decides_the_cache_key(llama, tmp_path, use_row_cache, monkeypatch):
     path, other = tiny.write_rows(tmp_path / "rows.jsonl", tiny.sums(40)), tmp_path / "other"
     tiny.save_model(other, tokenizer=tiny.make_tokenizer(corpus="What is 1 and 2? " * 9))
     changes = [{}, {"system": "Be brief."}, {"max_seq_len": 22}, {"chat_template": "builtin"}, {"model": other}]
@@ -106,14 +106,14 @@ def test_whatever_decides_the_tokens_decides_the_shelf(llama, tmp_path, shelve, 
     before = each()
     tiny.write_rows(path, tiny.sums(41))
     after = each()
-    shelve()
+    use_row_cache()
     assert each() == after
     tiny.write_rows(path, tiny.sums(40))
     assert each() == before
 
 
-def test_a_damaged_shelf_is_made_again_and_a_broken_row_leaves_nothing(llama, tmp_path, shelve, cache):
-    shelve()
+def test_a_damaged_cache_is_made_again_and_a_broken_row_leaves_nothing(llama, tmp_path, use_row_cache, cache):
+    use_row_cache()
     path = tiny.write_rows(tmp_path / "rows.jsonl", tiny.sums(40))
     expected = contents(prepared(llama, path))
     for name in ("records.jsonl", "about.json"):
@@ -127,18 +127,18 @@ def test_a_damaged_shelf_is_made_again_and_a_broken_row_leaves_nothing(llama, tm
     assert not list(cache.iterdir())
 
 
-def test_rows_that_json_cannot_hold_stay_in_memory_unchanged(llama, tmp_path, shelve):
+def test_rows_that_json_cannot_hold_stay_in_memory_unchanged(llama, tmp_path, use_row_cache):
     rows = [row | {"day": datetime.date(2026, 1, 1) if at > 30 else None} for at, row in enumerate(tiny.sums(40))]
     pq.write_table(pa.Table.from_pylist(rows), path := tmp_path / "rows.parquet")
-    shelve()
+    use_row_cache()
     assert [row.fields for row in prepared(llama, path, holdout=0).train.rows] == rows
 
 
-def test_a_run_begun_in_memory_resumes_from_a_shelf(llama, tmp_path, shelve):
+def test_a_run_begun_in_memory_resumes_from_the_cache(llama, tmp_path, use_row_cache):
     path, steady = tiny.write_rows(tmp_path / "rows.jsonl", tiny.sums(40)), {"schedule": "constant", "warmup": 0}
     for out, steps in (("whole", 4), ("broken", 2)):
         tiltyard.sft(llama, path, tmp_path / out, max_steps=steps, **steady)
-    shelve()
+    use_row_cache()
     tiltyard.sft(llama, path, tmp_path / "broken", max_steps=4, **steady)
     torch.testing.assert_close(tiny.weights(tmp_path / "broken"), tiny.weights(tmp_path / "whole"), atol=0, rtol=0)
     assert len({(tmp_path / out / "lineage.json").read_text() for out in ("whole", "broken")}) == 1

@@ -1,4 +1,4 @@
-"""A closed set of answers: where it comes from, and when two spellings are one label."""
+"""A fixed set of labels: where it comes from, and when two spellings are one label."""
 
 import json
 import re
@@ -15,46 +15,72 @@ from tiltyard.data.answers.label_files import LABELS_USAGE, labels_in_file
 from tiltyard.data.rows.messages import BadRow, as_text
 
 MAX_LABELS = 10_000
-# A hyphen or a full stop tells labels apart only beside a digit, or at an end: A- is not A, nor 1.5 15.
-_GAPS = re.compile(r"[\s_]+|(?<=[^\W\d])-(?=[^\W\d])")
+# What may stand between a label's words. A hyphen counts only between letters, so that A- differs from A.
+_WORD_SEPARATORS = re.compile(r"[\s_]+|(?<=[^\W\d])-(?=[^\W\d])")
+_QUOTES_AND_EMPHASIS = "\"'`*\u201c\u201d\u2018\u2019"
 
 
 def label_key(text: str) -> str:
-    """`card_arrival` and `"Card arrival."` are one label. `C` and `C++` are two."""
-    plain = unicodedata.normalize("NFKC", text).casefold().strip()
-    bare = plain.removesuffix(".").strip("\"'`*\u201c\u201d\u2018\u2019").removesuffix(".")
-    return _GAPS.sub(" ", bare).strip() or plain
+    """Return the form of a label that all its spellings share.
+
+    `card_arrival` and `"Card arrival."` are one label. `C` and `C++` are two, and so are `1.5` and `15`.
+    """
+    folded = unicodedata.normalize("NFKC", text).casefold().strip()
+    # A final full stop may stand outside the quotes or inside them.
+    unquoted = folded.removesuffix(".").strip(_QUOTES_AND_EMPHASIS).removesuffix(".")
+    return _WORD_SEPARATORS.sub(" ", unquoted).strip() or folded
 
 
 def listed_labels(answer: str) -> list[str] | None:
     """Return the labels in an answer that is a JSON list of texts or whole numbers, and None for any other answer."""
+    if not answer.lstrip().startswith("["):
+        return None
     with suppress(ValueError, RecursionError):
-        listed = json.loads(answer) if answer.lstrip().startswith("[") else None
-        if isinstance(listed, list) and all(isinstance(label, str | int) for label in listed):
-            return list(map(str, listed))
+        labels = json.loads(answer)
+        if isinstance(labels, list) and all(isinstance(label, str | int) for label in labels):
+            return list(map(str, labels))
     return None
 
 
-def read_labels(given: Any, answers: Iterable[str]) -> tuple[str, ...]:
-    """Return the labels in `given`, which is a file, a list, or `auto` for the distinct ones among `answers`."""
-    if isinstance(given, str) and given.strip().lower() == "auto":
-        where, spelt = "--labels auto: the data", sorted(answers)
-    elif isinstance(given, str | Path):
-        where, spelt = str(given), labels_in_file(Path(given).expanduser())
-    elif isinstance(given, list | tuple) and not any(isinstance(one, list | dict) for one in given):
-        where, spelt = "labels", list(given)
+def read_labels(source: Any, answers: Iterable[str]) -> tuple[str, ...]:
+    """Return the labels in `source`, which is a file, a list, or `auto` for the distinct ones among `answers`.
+
+    Where a label has several spellings, the most common one is kept.
+    """
+    if isinstance(source, str) and source.strip().lower() == "auto":
+        where = "--labels auto: the data"
+        values = sorted(answers)
+    elif isinstance(source, str | Path):
+        where = str(source)
+        values = labels_in_file(Path(source).expanduser())
+    elif isinstance(source, list | tuple) and not any(isinstance(value, list | dict) for value in source):
+        where = "labels"
+        values = list(source)
     else:
         raise TiltyardError(LABELS_USAGE)
     try:
-        counts = Counter(filter(None, (as_text(one).strip() for one in spelt)))
+        spellings = [as_text(value).strip() for value in values]
     except BadRow as error:
         raise TiltyardError(f"{where}: {error}") from error
-    usual = {label_key(label): label for label, _ in reversed(counts.most_common())}
-    if merged := [label for label in counts if usual[label_key(label)] != label]:
-        say(f"Note: {merged[0]!r} is read as the label {usual[label_key(merged[0])]!r}, as is any such spelling.")
-    if not 2 <= len(usual) <= MAX_LABELS:
+
+    counts = Counter(spelling for spelling in spellings if spelling)
+    label_by_key: dict[str, str] = {}
+    for spelling, _ in counts.most_common():
+        label_by_key.setdefault(label_key(spelling), spelling)
+    labels = []
+    variants = []
+    for spelling in counts:
+        if label_by_key[label_key(spelling)] == spelling:
+            labels.append(spelling)
+        else:
+            variants.append(spelling)
+
+    if variants:
+        label = label_by_key[label_key(variants[0])]
+        say(f"Note: {variants[0]!r} is read as the label {label!r}, as is any such spelling.")
+    if not 2 <= len(labels) <= MAX_LABELS:
         raise TiltyardError(
-            f"{where} has {len(usual):,} distinct labels, and needs 2 to {MAX_LABELS:,}. "
+            f"{where} has {len(labels):,} distinct labels, and needs 2 to {MAX_LABELS:,}. "
             "Name the column of labels with --answer-column, or list them in a file."
         )
-    return tuple(label for label in counts if label not in merged)
+    return tuple(labels)

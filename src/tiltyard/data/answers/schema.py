@@ -5,6 +5,7 @@ each definition's verdict on each value.
 """
 
 import json
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,21 +18,25 @@ from tiltyard.data.answers.schema_parts import BadSchema, children, definition, 
 from tiltyard.data.answers.schema_parts import Schema as Schema
 from tiltyard.data.files.records import MAX_DEPTH, too_deep
 
-# As `json.dumps` writes it. Free spacing would let a weak model write blanks until it is cut short.
+# The spacing of constrained JSON, which is that of `json.dumps`.
+# Free spacing would let a weak model write blanks until it is cut short.
 SPACING: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # The compiled size of all of a schema's patterns together, which also bounds the time to compile them.
 _PATTERN_BYTES = 2**25
 _REMEDY = "--schema takes a file that holds a JSON Schema, `tools` or `none`."
 
 
-def read_schema(given: Any) -> Schema:
+def read_schema(source: Any) -> Schema:
     """Return the schema in a file, a dict or a pydantic class, once it is known that decoding can enforce all of it."""
-    where = str(given) if isinstance(given, str | Path) else "schema"
+    where = str(source) if isinstance(source, str | Path) else "schema"
     try:
-        if isinstance(given, str | Path):
-            schema = json.loads(read_small(Path(given).expanduser(), _REMEDY))
+        if isinstance(source, str | Path):
+            text = read_small(Path(source).expanduser(), _REMEDY)
+        elif hasattr(source, "model_fields"):
+            text = json.dumps(source.model_json_schema())
         else:
-            schema = json.loads(json.dumps(given.model_json_schema() if hasattr(given, "model_fields") else given))
+            text = json.dumps(source)
+        schema = json.loads(text)
     except (ValueError, TypeError, AttributeError, RecursionError) as error:
         raise TiltyardError(f"{where} is not valid JSON ({error}). {_REMEDY}") from error
     # It may be saved as OpenAI's `response_format` wraps it.
@@ -66,7 +71,8 @@ def checked(schema: Schema, where: str) -> "Checker":
 def decoding_fault(schema: Schema) -> str:
     """Return why constrained decoding cannot enforce all of a schema, which names the keyword. Empty if it can."""
     try:
-        return grammar_fault(LLMatcher.grammar_from_json_schema(json.dumps(flattened(schema)), overrides=SPACING))
+        grammar = LLMatcher.grammar_from_json_schema(json.dumps(flattened(schema)), overrides=SPACING)
+        return grammar_fault(grammar)
     except ValueError as error:
         return str(error)
 
@@ -74,10 +80,12 @@ def decoding_fault(schema: Schema) -> str:
 def grammar_fault(grammar: str) -> str:
     """Return why llguidance cannot compile a grammar, on one line. Empty if it can."""
     fault = LLMatcher.validate_grammar(grammar)
+    if not fault:
+        return ""
     lines = fault.splitlines()
-    if fault and lines[0].endswith("regex parse error:"):  # The pattern and the reason follow.
+    if lines[0].endswith("regex parse error:"):  # The pattern and the reason follow.
         return f"the pattern {lines[1].strip()[:100]} cannot be used"
-    return lines[0][:300] if fault else ""
+    return lines[0][:300]
 
 
 def patterns_in(schema: Schema) -> list[Any]:
@@ -91,6 +99,15 @@ def patterns_in(schema: Schema) -> list[Any]:
     return patterns
 
 
+@dataclass
+class _Requirement:
+    """That the value at a JSON path, such as `$.items[0]`, is valid under a subschema."""
+
+    value: Any
+    part: Any
+    path: str
+
+
 class Checker:
     """Validates answers under one schema. It never fetches a `$ref`."""
 
@@ -98,8 +115,9 @@ class Checker:
         self.schema = schema
         self._flat = flattened(schema)
         distinct_patterns = len(set(map(str, patterns_in(self._flat))))
-        self._engine = jsonschema_rs.RegexOptions(size_limit=_PATTERN_BYTES // max(distinct_patterns, 1))
+        self._regex_options = jsonschema_rs.RegexOptions(size_limit=_PATTERN_BYTES // max(distinct_patterns, 1))
         self._validators = {id(self._flat): self._validator_of(self._flat)}
+        """The validator of each subschema that has been needed, by the subschema's `id()`."""
 
     def fits(self, text: str) -> bool:
         """Return whether `text` is JSON that is valid under the schema."""
@@ -119,15 +137,17 @@ class Checker:
 
     def spelt(self, text: str) -> str:
         """Return a valid answer with its keys in the schema's order, as a model that is trained on it writes them."""
-        return json.dumps(self._ordered(json.loads(text), [self._flat]), ensure_ascii=False)
+        return json.dumps(self._in_schema_order(json.loads(text), [self._flat]), ensure_ascii=False)
 
     def _validator_of(self, schema: Schema) -> Any:
+        """Return a new validator for a self-contained schema, under the same draft as the whole."""
         draft = {"$schema": self._flat["$schema"]} if "$schema" in self._flat else {}
         return jsonschema_rs.validator_for(
-            draft | schema, pattern_options=self._engine, validate_formats=False, offline=True
+            draft | schema, pattern_options=self._regex_options, validate_formats=False, offline=True
         )
 
     def _is_valid(self, value: Any, part: Any) -> bool:
+        """Return whether `value` is valid under a subschema of the flat schema, which may be `true` or `false`."""
         if not isinstance(part, dict):
             return bool(part)
         if id(part) not in self._validators:
@@ -135,79 +155,103 @@ class Checker:
         return bool(self._validators[id(part)].is_valid(value))
 
     def _first_fault(self, value: Any) -> str:
-        """Follow one failing path down to its keyword.
+        """Return how an invalid value breaks the schema, by following one failing path down to its keyword.
 
         The validator's own report lists every failing choice of every `anyOf`, which can take exponential time.
         """
-        part = self._flat
-        path = "$"
-        while step := self._failing_step(value, part, path):
-            value, part, path = step
-        for keyword in part:
-            if keyword not in ("$defs", "$schema") and (reason := self._broken(value, part, keyword)):
-                return f"{reason[:200]} ({keyword}, at {path})"
-        return f"the schema does not allow this value (at {path})"
+        failure = _Requirement(value, self._flat, path="$")
+        while deeper := self._failure_within(failure):
+            failure = deeper
+        for keyword in failure.part:
+            if keyword in ("$defs", "$schema"):
+                continue
+            reason = self._keyword_fault(failure.value, failure.part, keyword)
+            if reason:
+                return f"{reason[:200]} ({keyword}, at {failure.path})"
+        return f"the schema does not allow this value (at {failure.path})"
 
-    def _failing_step(self, value: Any, part: Schema, path: str) -> tuple[Any, Schema, str] | None:
-        """Return the first (value, subschema, path) that must hold for `value` to fit `part`, and does not."""
-        steps = [(value, inner, path) for inner in self._conjuncts(part)]
-        choices = [one for one in (*part.get("anyOf", ()), *part.get("oneOf", ())) if one != {"type": "null"}]
-        if len(choices) == 1 and value is not None:  # An optional field.
-            steps.append((value, choices[0], path))
+    def _failure_within(self, failure: _Requirement) -> _Requirement | None:
+        """Return the first narrower requirement that a failed one implies, and that fails too."""
+        value = failure.value
+        part = failure.part
+        path = failure.path
+        implied = [_Requirement(value, conjunct, path) for conjunct in self._conjuncts(part)]
+        non_null_choices = [choice for choice in _choices(part) if choice != {"type": "null"}]
+        if len(non_null_choices) == 1 and value is not None:  # An optional field.
+            implied.append(_Requirement(value, non_null_choices[0], path))
         if isinstance(value, dict):
-            named = part.get("properties", {})
-            others = None if "patternProperties" in part else part.get("additionalProperties")
-            steps += [(inner, named.get(key, others), f"{path}.{key}") for key, inner in value.items()]
+            properties = part.get("properties", {})
+            additional = None if "patternProperties" in part else part.get("additionalProperties")
+            for key, item in value.items():
+                implied.append(_Requirement(item, properties.get(key, additional), f"{path}.{key}"))
         if isinstance(value, list) and "prefixItems" not in part:
-            steps += [(inner, part.get("items"), f"{path}[{at}]") for at, inner in enumerate(value)]
-        return next((step for step in steps if isinstance(step[1], dict) and not self._is_valid(*step[:2])), None)
+            for index, item in enumerate(value):
+                implied.append(_Requirement(item, part.get("items"), f"{path}[{index}]"))
 
-    def _broken(self, value: Any, part: Schema, keyword: str) -> str:
+        for requirement in implied:
+            if isinstance(requirement.part, dict) and not self._is_valid(requirement.value, requirement.part):
+                return requirement
+        return None
+
+    def _keyword_fault(self, value: Any, part: Schema, keyword: str) -> str:
         """Return how `value` breaks one keyword of `part`, or an empty text."""
-        alone = {keyword: part[keyword]}
+        # Three keywords mean nothing without their neighbours, which are added.
+        isolated = {keyword: part[keyword]}
         if keyword == "additionalProperties":
-            alone |= {key: dict.fromkeys(part[key], True) for key in ("properties", "patternProperties") if key in part}
+            for neighbour in ("properties", "patternProperties"):
+                if neighbour in part:
+                    isolated[neighbour] = dict.fromkeys(part[neighbour], True)
         elif keyword == "if":
-            alone |= {key: part[key] for key in ("then", "else") if key in part}
+            isolated |= {neighbour: part[neighbour] for neighbour in ("then", "else") if neighbour in part}
         elif keyword == "items" and "prefixItems" in part:
-            alone["prefixItems"] = [True] * len(part["prefixItems"])
-        validator = self._validator_of(taken_out(self._flat, alone))
+            isolated["prefixItems"] = [True] * len(part["prefixItems"])
+        validator = self._validator_of(taken_out(self._flat, isolated))
         if validator.is_valid(value):
             return ""
-        if keyword == "$ref" or any(True for _ in children(alone)):
+        has_subschemas = next(children(isolated), None) is not None
+        if keyword == "$ref" or has_subschemas:
             return f"{json.dumps(value, ensure_ascii=False)[:100]} is not allowed"
         return str(next(validator.iter_errors(value)).message)
 
     def _conjuncts(self, part: Schema) -> list[Any]:
+        """Return the subschemas that a value of `part` must also fit: the target of its `$ref`, and its `allOf`."""
         referred = [definition(self._flat, part["$ref"])] if "$ref" in part else []
         return [*referred, *part.get("allOf", ())]
 
-    def _ordered(self, value: Any, schemas: list[Any]) -> Any:
+    def _in_schema_order(self, value: Any, schemas: list[Any]) -> Any:
+        """Return `value` with each object's keys in order: the listed properties, other required keys, the rest."""
         if not isinstance(value, list | dict):
             return value
-        parts = self._parts(value, schemas)
+        parts = self._applicable_parts(value, schemas)
         if isinstance(value, list):
-            items = [part.get("items") for part in parts]
-            return [self._ordered(one, items) for one in value]
-        named = {key: inner for part in parts for key, inner in part.get("properties", {}).items()}
-        required = [key for part in parts for key in part.get("required", ())]
-        others: Any = next((part["additionalProperties"] for part in parts if "additionalProperties" in part), {})
-        keys = dict.fromkeys([*named, *required, *value])
-        return {key: self._ordered(value[key], [named.get(key, others)]) for key in keys if key in value}
+            item_schemas = [part.get("items") for part in parts]
+            return [self._in_schema_order(item, item_schemas) for item in value]
+        properties = {}
+        required = []
+        for part in parts:
+            properties.update(part.get("properties", {}))
+            required.extend(part.get("required", ()))
+        additional: Any = next((part["additionalProperties"] for part in parts if "additionalProperties" in part), {})
+        keys = [key for key in dict.fromkeys([*properties, *required, *value]) if key in value]
+        return {key: self._in_schema_order(value[key], [properties.get(key, additional)]) for key in keys}
 
-    def _parts(self, value: Any, schemas: list[Any]) -> list[Schema]:
+    def _applicable_parts(self, value: Any, schemas: list[Any]) -> list[Schema]:
         """Return the schemas, and those within them that describe this same value, each once."""
-        found: dict[int, Schema] = {}
-        waiting = schemas[::-1]
-        while waiting:
-            part = waiting.pop()
-            if not isinstance(part, dict) or id(part) in found:
+        parts_by_id: dict[int, Schema] = {}
+        stack = schemas[::-1]
+        while stack:
+            part = stack.pop()
+            if not isinstance(part, dict) or id(part) in parts_by_id:
                 continue
-            found[id(part)] = part
-            choices = [*part.get("anyOf", ()), *part.get("oneOf", ())]
-            fitting = next((one for one in choices if self._is_valid(value, one)), None)
-            waiting += [fitting, *reversed(self._conjuncts(part))]
-        return list(found.values())
+            parts_by_id[id(part)] = part
+            fitting_choice = next((choice for choice in _choices(part) if self._is_valid(value, choice)), None)
+            stack += [fitting_choice, *reversed(self._conjuncts(part))]
+        return list(parts_by_id.values())
+
+
+def _choices(part: Schema) -> list[Any]:
+    """Return the subschemas in a schema's `anyOf` and `oneOf`."""
+    return [*part.get("anyOf", ()), *part.get("oneOf", ())]
 
 
 def _parsed(text: str) -> Any:

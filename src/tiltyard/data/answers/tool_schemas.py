@@ -9,7 +9,7 @@ from tiltyard.data.answers.schema_parts import BadSchema, Schema, definition, fl
 
 SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema", "parametersJsonSchema", "parameters_json_schema")
 """Where OpenAI, Anthropic, MCP and Gemini keep a tool's schema."""
-_PLAIN_KEYS = {"name", "description", "type", "strict", "cache_control", *SCHEMA_KEYS}
+_KNOWN_KEYS = {"name", "description", "type", "strict", "cache_control", *SCHEMA_KEYS}
 # Python's names for types, which BFCL, xLAM and hand-written tools use.
 _PYTHON_TYPES = {
     **dict.fromkeys(["list", "tuple", "set"], "array"),
@@ -38,13 +38,14 @@ def arguments_schema(function: dict[str, Any]) -> Schema:
     A tool that describes its arguments in some unknown way takes any object, and not none.
     """
     declared = declared_schema(function)
-    if not declared and function.keys() <= _PLAIN_KEYS:
+    if not declared and function.keys() <= _KNOWN_KEYS:
         declared = {"properties": {}}
     if not isinstance(declared, dict):
         return {"type": "object"}
     if _lists_arguments(declared):
         declared = {"properties": declared}
-    schema = {"type": "object"} | rewritten(flattened(declared), _in_standard_words)
+    schema = {"type": "object"} | rewritten(flattened(declared), _with_standard_types)
+    # A tool with no properties takes no arguments, unless it requires some that it does not describe.
     if schema.get("properties") == {} and schema.keys() <= {"type", "properties", "required"}:
         schema["additionalProperties"] = bool(schema.get("required"))
     return schema
@@ -59,61 +60,67 @@ def argument_types(function: dict[str, Any]) -> dict[str, set[str]]:
     types: dict[str, set[str]] = {}
     for part in _alternatives(flat, flat):
         properties = part.get("properties")
-        for name, schema in properties.items() if isinstance(properties, dict) else ():
-            types.setdefault(name, set()).update(*map(_own_types, _alternatives(flat, schema)))
+        if not isinstance(properties, dict):
+            continue
+        for name, schema in properties.items():
+            allowed = types.setdefault(name, set())
+            for alternative in _alternatives(flat, schema):
+                allowed.update(_direct_types(alternative))
     return types
 
 
 def for_openai(tool: dict[str, Any]) -> dict[str, Any]:
     """Return a tool with its schema under `parameters`, the only place where an OpenAI-compatible server looks."""
     function = tool["function"]
-    if not isinstance(function, dict) or not function.keys() & set(SCHEMA_KEYS[1:]):
+    other_schema_keys = set(SCHEMA_KEYS) - {"parameters"}
+    if not isinstance(function, dict) or not function.keys() & other_schema_keys:
         return tool
     rest = {key: value for key, value in function.items() if key not in SCHEMA_KEYS}
-    return tool | {"function": rest | {"parameters": declared_schema(function) or {"type": "object"}}}
+    parameters = declared_schema(function) or {"type": "object"}
+    return tool | {"function": rest | {"parameters": parameters}}
 
 
 def _alternatives(flat: Schema, schema: Any) -> list[Schema]:
     """Return a subschema, and those that it combines or refers to, each once."""
-    found: dict[int, Schema] = {}
-    waiting = [schema]
-    while waiting:
-        part = waiting.pop()
-        if isinstance(part, dict) and id(part) not in found:
-            found[id(part)] = part
+    parts_by_id: dict[int, Schema] = {}
+    stack = [schema]
+    while stack:
+        part = stack.pop()
+        if isinstance(part, dict) and id(part) not in parts_by_id:
+            parts_by_id[id(part)] = part
             if "$ref" in part:
-                waiting.append(definition(flat, part["$ref"]))
+                stack.append(definition(flat, part["$ref"]))
             for keyword in ("allOf", "anyOf", "oneOf"):
                 if isinstance(part.get(keyword), list):
-                    waiting += part[keyword]
-    return list(found.values())
+                    stack += part[keyword]
+    return list(parts_by_id.values())
 
 
-def _own_types(part: Schema) -> set[str]:
+def _direct_types(part: Schema) -> set[str]:
     """Return the types that a subschema names, or that its listed values have."""
-    named = part["type"] if isinstance(part.get("type"), list) else [part.get("type")]
-    listed = part["enum"] if isinstance(part.get("enum"), list) else []
+    declared_types = part["type"] if isinstance(part.get("type"), list) else [part.get("type")]
+    values = part["enum"] if isinstance(part.get("enum"), list) else []
     if "const" in part:
-        listed = [part["const"]]
-    named = [*named, *(_standard_type(type(value).__name__) for value in listed)]
-    return {name for name in named if isinstance(name, str)}
+        values = [part["const"]]
+    value_types = [_standard_type(type(value).__name__) for value in values]
+    return {name for name in (*declared_types, *value_types) if isinstance(name, str)}
 
 
 def _lists_arguments(declared: Schema) -> bool:
     """Return whether this maps each argument's name to its schema, with no `properties` around them, as in xLAM."""
     if declared.keys() & {"properties", "additionalProperties", "patternProperties", "$defs", "definitions"}:
         return False
-    return all(isinstance(one, dict) for one in declared.values())
+    return all(isinstance(value, dict) for value in declared.values())
 
 
-def _in_standard_words(part: Schema) -> Schema:
+def _with_standard_types(part: Schema) -> Schema:
     """Return a subschema with JSON Schema's names for its types, and without a `required` that is no list."""
     part = dict(part)
     if isinstance(part.get("required"), bool):
         del part["required"]
     if isinstance(part.get("type"), str | list):
-        listed = part["type"] if isinstance(part["type"], list) else [part["type"]]
-        types = [_standard_type(one) for one in listed]
+        type_names = part["type"] if isinstance(part["type"], list) else [part["type"]]
+        types = [_standard_type(name) for name in type_names]
         if "any" in types:
             del part["type"]
         else:

@@ -33,10 +33,10 @@ from tiltyard.core.migrations import caches as old_caches
 
 MANIFEST = ".tiltyard-entry.json"
 _LOCK = ".lock"
-_LEASE = ".tiltyard-lease-"
-_UNUSED_SECONDS = 30 * 24 * 3600
-_KEY = re.compile("[0-9a-f]{16}")
-_UNFINISHED = re.compile("partial-[a-z0-9_]{8}")
+_LEASE_PREFIX = ".tiltyard-lease-"
+_MAX_UNUSED_SECONDS = 30 * 24 * 3600
+_FINISHED_NAME = re.compile("[0-9a-f]{16}")
+_UNFINISHED_NAME = re.compile("partial-[a-z0-9_]{8}")
 # The code that turns files into rows and rows into tokens. An upgrade that changes none of it keeps every entry.
 _READING_CODE = (
     *("data/**/*.py", "data/**/*.jinja"),
@@ -46,8 +46,8 @@ _READING_LIBRARIES = ("transformers", "tokenizers", "jinja2", "regex", "pyarrow"
 
 
 @dataclass(frozen=True)
-class Layout:
-    """What the entries of one cache hold."""
+class CacheLayout:
+    """The files that each entry of one cache holds."""
 
     index: str
     """The file without which an entry is unfinished."""
@@ -65,14 +65,19 @@ class SourceFile:
     sha256: str
     size: int
     changed_at: int
+    """The file's ctime, in nanoseconds."""
 
     @classmethod
     def of(cls, path: Path) -> "SourceFile":
+        """Return the description of a file as it is now. This reads all of it."""
         stat = path.stat()
         return cls(str(path.absolute()), file_hash(path), stat.st_size, stat.st_ctime_ns)
 
-    def now(self) -> "SourceFile | None":
-        """Return the file as it is now, or None if its contents are gone. It is read only if its date has changed."""
+    def if_unchanged(self) -> "SourceFile | None":
+        """Return the file's present description, or None if it is gone or has other contents.
+
+        The file is read only if its date has changed.
+        """
         path = Path(self.path)
         if not path.is_file():
             return None
@@ -83,31 +88,31 @@ class SourceFile:
         return current if current.sha256 == self.sha256 else None
 
 
-class Entry:
+class CacheEntry:
     """One folder of a cache, which no sweep deletes while this object lives.
 
-    If the cache cannot be written, `refusal` says why, and whatever the folder already holds can still be read.
+    If the cache cannot be written, `write_error` says why, and whatever the folder already holds can still be read.
     """
 
-    def __init__(self, folder: Path, layout: Layout, sources: Iterable[SourceFile] = ()) -> None:
+    def __init__(self, folder: Path, layout: CacheLayout, sources: Iterable[SourceFile] = ()) -> None:
         self.folder = folder
-        self.refusal: CannotWrite | None = None
+        self.write_error: CannotWrite | None = None
         self._layout = layout
         self._lock = FileLock(folder / _LOCK)
-        lease = FileLock(folder / f"{_LEASE}{secrets.token_hex(6)}", thread_local=False)
+        lease = FileLock(folder / f"{_LEASE_PREFIX}{secrets.token_hex(6)}", thread_local=False)
         self._end_lease = weakref.finalize(self, _end_lease, lease, os.getpid())
         try:
-            with writing(folder), self._after_any_sweep():
+            with writing(folder), self._create_and_lock():
                 if layout.private and not (folder / MANIFEST).exists():
                     folder.chmod(0o700)
                 lease.acquire()
                 _write_manifest(folder, sources)
         except CannotWrite as error:
-            self.refusal = error
+            self.write_error = error
 
     def locked(self) -> AbstractContextManager[object]:
         """Return a lock under which one process fills the entry while the others wait for it."""
-        return nullcontext() if self.refusal else self._lock
+        return nullcontext() if self.write_error else self._lock
 
     def delete(self) -> None:
         """Delete an entry that no other process can be using."""
@@ -116,8 +121,8 @@ class Entry:
             _delete(self.folder, self._layout)
 
     @contextmanager
-    def _after_any_sweep(self) -> Iterator[None]:
-        """Hold the entry's lock. If a sweep takes the folder away first, it is made again."""
+    def _create_and_lock(self) -> Iterator[None]:
+        """Make the entry's folder and hold its lock. If a sweep deletes the folder in between, it is made again."""
         while True:
             try:
                 self.folder.mkdir(parents=True, exist_ok=True)
@@ -137,9 +142,9 @@ def home(name: str) -> Path:
     return Path(constants.HF_ASSETS_CACHE, "tiltyard", name).expanduser()
 
 
-def warn_unwritable(consequence: str, refusal: CannotWrite) -> None:
+def warn_unwritable(consequence: str, error: CannotWrite) -> None:
     """Say what is done without the cache, and why."""
-    warn(f"{consequence}, since the cache cannot be written: {refusal.reason}. HF_ASSETS_CACHE moves it.")
+    warn(f"{consequence}, since the cache cannot be written: {error.reason}. HF_ASSETS_CACHE moves it.")
 
 
 def unfinished_name() -> str:
@@ -155,7 +160,7 @@ def reader_hash() -> str:
     return digest([file_hash(file) for file in files], [version(name) for name in _READING_LIBRARIES])
 
 
-def sweep(root: Path, layout: Layout) -> None:
+def sweep(root: Path, layout: CacheLayout) -> None:
     """Delete the stale entries of the cache in `root`, but for those that a process is using."""
     try:
         paths = sorted(root.iterdir())
@@ -169,12 +174,12 @@ def sweep(root: Path, layout: Layout) -> None:
     old_caches.delete_outer_locks(paths)
 
 
-def _sweep_entry(folder: Path, layout: Layout) -> None:
+def _sweep_entry(folder: Path, layout: CacheLayout) -> None:
     """Delete an entry if it is stale. Raises filelock's Timeout if it is in use."""
     if old_caches.may_be_in_writing(folder):
         return
     with old_caches.outer_lock(folder), FileLock(folder / _LOCK, timeout=0):
-        for lease in present(folder, [f"{_LEASE}*"]):
+        for lease in present(folder, [f"{_LEASE_PREFIX}*"]):
             with FileLock(lease, timeout=0):  # Its process has ended, or this would fail.
                 lease.unlink()
         if _is_stale(folder, layout):
@@ -184,36 +189,42 @@ def _sweep_entry(folder: Path, layout: Layout) -> None:
 
 
 def _is_entry(folder: Path) -> bool:
-    """Tell whether Tiltyard made this folder. The user may have chosen a cache that holds other things too."""
+    """Return whether Tiltyard made this folder. The user may have chosen a cache that holds other things too."""
     if folder.is_symlink() or not folder.is_dir():
         return False
-    if not _KEY.fullmatch(folder.name) and not _UNFINISHED.fullmatch(folder.name):
+    if not _FINISHED_NAME.fullmatch(folder.name) and not _UNFINISHED_NAME.fullmatch(folder.name):
         return False
     if os.path.lexists(folder / _LOCK) and not _is_empty_file(folder / _LOCK):
         return False
-    has_our_marks = is_record(folder / MANIFEST) or present(folder, [f"{_LEASE}*", f"{PARTIAL}*"])
-    return bool(has_our_marks) or old_caches.is_old_entry(folder)
+    if is_record(folder / MANIFEST) or present(folder, [f"{_LEASE_PREFIX}*", f"{PARTIAL}*"]):
+        return True
+    return old_caches.is_old_entry(folder)
 
 
-def _is_stale(folder: Path, layout: Layout) -> bool:
-    path = folder / MANIFEST
-    if not path.exists() or not (folder / layout.index).exists():
+def _is_stale(folder: Path, layout: CacheLayout) -> bool:
+    """Return whether an entry is unfinished, made by other code, long unused, or made from files that have changed."""
+    manifest_path = folder / MANIFEST
+    if not manifest_path.exists() or not (folder / layout.index).exists():
         return True
     try:
-        manifest = json.loads(path.read_bytes())
+        manifest = json.loads(manifest_path.read_bytes())
         reader = manifest["reader"]
-        before = [SourceFile(**source) for source in manifest["sources"]]
+        recorded_sources = [SourceFile(**source) for source in manifest["sources"]]
     except (ValueError, KeyError, TypeError):
         return True
-    last_use = path.stat().st_mtime
-    if reader != reader_hash() or time.time() - last_use > _UNUSED_SECONDS:
+    last_use = manifest_path.stat().st_mtime
+    if reader != reader_hash() or time.time() - last_use > _MAX_UNUSED_SECONDS:
         return True
-    unchanged = [current for source in before if (current := source.now())]
-    if len(unchanged) < len(before):
-        return True
-    if unchanged != before:  # Only a date changed. Noting it saves the next sweep from reading the file.
-        _write_manifest(folder, unchanged)
-        os.utime(path, (last_use, last_use))
+    current_sources = []
+    for source in recorded_sources:
+        current = source.if_unchanged()
+        if current is None:
+            return True
+        current_sources.append(current)
+    # If only a date changed, recording it saves the next sweep from reading the file.
+    if current_sources != recorded_sources:
+        _write_manifest(folder, current_sources)
+        os.utime(manifest_path, (last_use, last_use))
     return False
 
 
@@ -222,7 +233,7 @@ def _write_manifest(folder: Path, sources: Iterable[SourceFile]) -> None:
     safe_files.put(folder / MANIFEST, json.dumps(manifest, indent=1).encode(), None)
 
 
-def _delete(folder: Path, layout: Layout) -> None:
+def _delete(folder: Path, layout: CacheLayout) -> None:
     """Delete the files that Tiltyard writes in an entry. Those that mark it as one go last, in case of a kill."""
     safe_files.sweep(folder)
     for path in present(folder, [*layout.files, layout.index, MANIFEST, _LOCK]):
@@ -231,8 +242,9 @@ def _delete(folder: Path, layout: Layout) -> None:
     folder.rmdir()  # This fails if it holds anything else.
 
 
-def _end_lease(lease: FileLock, process: int) -> None:
-    if os.getpid() == process and lease.is_locked:  # A forked child must not end its parent's.
+def _end_lease(lease: FileLock, owner_pid: int) -> None:
+    """Release a lease and delete its file."""
+    if os.getpid() == owner_pid and lease.is_locked:  # A forked child must not end its parent's.
         with suppress(OSError):
             Path(lease.lock_file).unlink()
         lease.release()

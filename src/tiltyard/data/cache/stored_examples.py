@@ -1,12 +1,11 @@
-"""Rows as tokens, for training. Those of a shelf are tokenised once, onto another."""
+"""The examples to train on. Rows in memory are tokenised in memory, and cached rows once, into a second row cache."""
 
 import inspect
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,148 +13,229 @@ from numpy.typing import NDArray
 from tiltyard.core.console import say
 from tiltyard.core.hashing import digest, file_hash
 from tiltyard.data.cache.entries import warn_unwritable
-from tiltyard.data.cache.row_cache import CacheWriter, LazyMap, RowCache, key_of, open_entry
+from tiltyard.data.cache.row_cache import CacheWriter, LazyMap, RowCache, cache_key, open_entry
 from tiltyard.data.cache.stored_rows import Rows, as_record
 from tiltyard.data.images.image_ref import any_images
 from tiltyard.data.read_report import ReadReport
-from tiltyard.data.rendering.examples import Example, RowEncoder, rendered
+from tiltyard.data.rendering.examples import Example, RowEncoder, stream_examples
 from tiltyard.data.rendering.renderer import Branch, Renderer
 from tiltyard.data.rows.dedup import least_keys, near_duplicate_keys
 from tiltyard.data.rows.holdout import Split, set_aside, split_groups
 from tiltyard.data.rows.row import Row
 
-Conform = Callable[[Iterable[Row], ReadReport], Iterable[Row]]
-# All that a run asks of every example, so that a resumed one reads only those that it trains on.
-_FACTS = np.dtype([("gist", "S16"), ("exact", "S16"), ("trained", "i8"), ("longest", "i8"), ("branches", "i8")])
+RowFilter = Callable[[Iterable[Row], ReadReport], Iterable[Row]]
+"""Changes or drops rows before they are tokenised, and counts those that it drops in the report."""
+
+
+class _Summary(NamedTuple):
+    """All that a run asks of every example. With it, a resumed run reads only the examples that it trains on."""
+
+    near_duplicate_key: str
+    exact_key: str
+    trained_tokens: int
+    longest: int
+    """The most tokens that the model reads for one branch, which are those before its last trained token."""
+    branch_count: int
+
+
+_SUMMARY_DTYPE = np.dtype(
+    [
+        ("near_duplicate_key", "S16"),
+        ("exact_key", "S16"),
+        ("trained_tokens", "i8"),
+        ("longest", "i8"),
+        ("branch_count", "i8"),
+    ]
+)
 
 
 @dataclass
 class Examples(Sequence[Example]):
-    """Some of `stored`, in order."""
+    """A selection from a source's examples, which may be in memory or on disk. Selecting copies no example."""
 
-    stored: Sequence[Example]
-    stored_rows: Sequence[Row]
-    facts: NDArray[Any]
-    chosen: NDArray[np.int64]
+    all_examples: Sequence[Example]
+    all_rows: Sequence[Row]
+    """The row of each of `all_examples`, which is quicker to read without its tokens."""
+    summaries: NDArray[Any]
+    """The `_Summary` of each of `all_examples`."""
+    indices: NDArray[np.int64]
+    """Which of `all_examples` are selected, in order."""
     include_system: bool
+    """Whether a row's own system message counts when near-duplicates are looked for."""
 
     def __len__(self) -> int:
-        return len(self.chosen)
+        return len(self.indices)
 
-    def __getitem__(self, at: Any) -> Any:
-        return LazyMap(self.stored.__getitem__, self.chosen)[at]
+    def __getitem__(self, index: Any) -> Any:
+        return LazyMap(self.all_examples.__getitem__, self.indices)[index]
 
     def __iter__(self) -> Iterator[Example]:
-        return iter(LazyMap(self.stored.__getitem__, self.chosen))
+        return iter(LazyMap(self.all_examples.__getitem__, self.indices))
 
     @property
     def rows(self) -> Sequence[Row]:
-        return LazyMap(self.stored_rows.__getitem__, self.chosen)
+        """The row of each example."""
+        return LazyMap(self.all_rows.__getitem__, self.indices)
 
     @property
     def trained_tokens(self) -> int:
-        return int(self.facts["trained"][self.chosen].sum())
+        """The number of trained tokens in all the examples."""
+        return int(self._column("trained_tokens").sum())
 
     @property
     def longest(self) -> int:
-        """The most tokens that a model reads for one branch."""
-        return int(self.facts["longest"][self.chosen].max())
+        """The most tokens that the model reads for one branch."""
+        return int(self._column("longest").max())
 
     def forked(self) -> Iterator[Example]:
-        """Those of several branches."""
-        return iter(replace(self, chosen=self.chosen[self.facts["branches"][self.chosen] > 1]))
+        """Yield the examples that have more than one branch."""
+        return iter(replace(self, indices=self.indices[self._column("branch_count") > 1]))
 
     def divide(self, size: int, seed: int, split: Split) -> tuple["Examples", list[Example]]:
-        """(kept, held out), as `set_aside` chooses."""
+        """Hold out `size` examples, the same ones as `set_aside` would. Return the rest, and those held out."""
         if any_images():
+            # Rows about one image stay together, and the summaries do not show which those are.
             rows = list(self.rows)
-            aside = {*map(id, set_aside(rows, size, seed, split, self.include_system)[1])}
-            held = [at for at, row in enumerate(rows) if id(row) in aside]
+            _, held_rows = set_aside(rows, size, seed, split, self.include_system)
+            held_ids = {id(row) for row in held_rows}
+            held = [position for position, row in enumerate(rows) if id(row) in held_ids]
         else:
-            gists, exact = (self.facts[name][self.chosen] for name in ("gist", "exact"))
-            keys = LazyMap(bytes.decode, exact if split == "exact" else least_keys(gists, exact))
-            held = split_groups(range(len(self)), keys, size, seed, "that open with the same prompt")[1]
-        return replace(self, chosen=np.delete(self.chosen, held)), [self[at] for at in held]
+            group_keys = self._column("exact_key")
+            if split != "exact":
+                group_keys = least_keys(self._column("near_duplicate_key"), group_keys)
+            keys = LazyMap(bytes.decode, group_keys)
+            _, held = split_groups(range(len(self)), keys, size, seed, "that open with the same prompt")
+        rest = replace(self, indices=np.delete(self.indices, held))
+        return rest, [self[position] for position in held]
+
+    def _column(self, name: str) -> NDArray[Any]:
+        """Return one field of `_Summary` for each selected example."""
+        return self.summaries[name][self.indices]
 
 
 def tokenised(
     source: Rows,
-    conform: Conform,
-    bound: Any,
+    row_filter: RowFilter,
+    filter_identity: Any,
     renderer: Renderer,
     limit: int,
     dropped: ReadReport,
     fit: RowEncoder,
     include_system: bool,
 ) -> tuple[Examples, str]:
-    """The examples, and a hash of the rows as `conform` gave them. `bound` holds all that `conform` depends on."""
-    contents, own = list[str](), ReadReport()
+    """Return the examples of the rows that pass `row_filter`, and a hash of those rows.
 
-    def hashed() -> Iterator[Row]:
-        for row in conform(source.rows, own):
-            contents.append(digest(row.content))
+    `filter_identity` goes into the cache key, so it must hold all that the filter depends on. `dropped` gets the same
+    report whether the tokens are made now or reused.
+    """
+    report = ReadReport()  # It holds this step alone, since it is stored with the tokens.
+    row_hashes: list[str] = []
+
+    def filtered_rows() -> Iterator[Row]:
+        for row in row_filter(source.rows, report):
+            row_hashes.append(digest(row.content))
             yield row
 
-    made = rendered(hashed(), len(source.rows), renderer, limit, own, fit)
+    # This is lazy: nothing is tokenised if the cache already has the tokens.
+    stream = stream_examples(filtered_rows(), len(source.rows), renderer, limit, report, fit)
 
-    def in_memory() -> tuple[Examples, str]:
-        examples = list(made)
-        dropped.join(own.state(), quiet=True)
-        facts = np.array([_facts(one, include_system) for one in examples], _FACTS)
-        rest = facts, np.arange(len(facts)), include_system
-        return Examples(examples, [one.row for one in examples], *rest), digest(contents)
+    def tokenise_in_memory() -> tuple[Examples, str]:
+        examples = list(stream)
+        dropped.join(report.state(), quiet=True)
+        return _from_list(examples, include_system), digest(row_hashes)
 
     if source.key is None:
-        return in_memory()
-    fit_code = fit.__name__, file_hash(Path(inspect.getfile(fit)))
-    entry = open_entry(key_of(source.key, bound, renderer.identity, limit, fit_code, include_system), source.sources)
-    with entry.locked():
-        if shelf := RowCache.find(entry):
-            say(f"Reusing the tokens in {shelf.folder}.")
-            dropped.join(shelf.about["dropped"])
-            renderer.recall(shelf.about["renderer"])
-        elif entry.refusal:
-            warn_unwritable("the tokens stay in memory", entry.refusal)
-            return in_memory()
+        return tokenise_in_memory()
+
+    fit_identity = (fit.__name__, file_hash(Path(inspect.getfile(fit))))
+    key = cache_key(source.key, filter_identity, renderer.identity, limit, fit_identity, include_system)
+    entry = open_entry(key, source.sources)
+    with entry.locked():  # One process tokenises, and the others wait and then reuse its work.
+        cache = RowCache.find(entry)
+        if cache:
+            say(f"Reusing the tokens in {cache.folder}.")
+            dropped.join(cache.metadata["dropped"])
+            renderer.load_state(cache.metadata["renderer"])
+        elif entry.write_error:
+            warn_unwritable("the tokens stay in memory", entry.write_error)
+            return tokenise_in_memory()
         else:
-            facts = np.empty(len(source.rows), _FACTS)
+            summaries = np.empty(len(source.rows), _SUMMARY_DTYPE)
             count = 0
-            with CacheWriter() as stocker:
-                for count, one in enumerate(made, 1):
-                    stocker.add(*_packed(one))
-                    facts[count - 1] = _facts(one, include_system)
-                about = {"dropped": own.state(), "renderer": renderer.met(), "content": digest(contents)}
-                shelf = stocker.finish(entry, about, facts[:count].tobytes())
-            dropped.join(own.state(), quiet=True)
-    return _from_shelf(shelf, include_system), shelf.about["content"]
+            with CacheWriter() as writer:
+                for example in stream:
+                    writer.add(*_serialise(example))
+                    summaries[count] = _summarise(example, include_system)
+                    count += 1
+                metadata = {"dropped": report.state(), "renderer": renderer.state(), "content": digest(row_hashes)}
+                cache = writer.finish(entry, metadata, facts=summaries[:count].tobytes())
+            dropped.join(report.state(), quiet=True)
+    return _from_cache(cache, include_system), cache.metadata["content"]
 
 
-def _facts(example: Example, include_system: bool) -> tuple[str, str, int, int, int]:
-    row, branches = example.row, example.branches
-    trained = [branch.trained.nonzero()[0] for branch in branches]
-    longest = max(int(places[-1]) if len(places) else 0 for places in trained)
-    return (
-        next(near_duplicate_keys(row, include_system)),
-        next(row.prompt_keys()),
-        sum(map(len, trained)),
-        longest,
-        len(branches),
+def _from_list(examples: list[Example], include_system: bool) -> Examples:
+    """Return a selection of all these examples."""
+    return Examples(
+        all_examples=examples,
+        all_rows=[example.row for example in examples],
+        summaries=np.array([_summarise(example, include_system) for example in examples], _SUMMARY_DTYPE),
+        indices=np.arange(len(examples)),
+        include_system=include_system,
     )
 
 
-def _packed(example: Example) -> tuple[bytes, bytes]:
-    """A token's lowest bit says whether it is trained."""
-    record = [as_record(example.row), [[*map(len, side)] for side in example.sides], example.shortened]
-    return json.dumps(record).encode(), b"".join((2 * one.ids + one.trained).tobytes() for one in example.branches)
+def _from_cache(cache: RowCache, include_system: bool) -> Examples:
+    """Return a selection of all of a cache's examples, each of which is read from disk when it is asked for."""
+
+    def read_example(index: int) -> Example:
+        return _deserialise(cache.record(index), cache.numbers(index))
+
+    def read_row(index: int) -> Row:
+        row_record, _, _ = cache.record(index)
+        return Row(*row_record)
+
+    return Examples(
+        all_examples=LazyMap(read_example, range(len(cache))),
+        all_rows=LazyMap(read_row, range(len(cache))),
+        summaries=cache.facts(_SUMMARY_DTYPE),
+        indices=np.arange(len(cache)),
+        include_system=include_system,
+    )
 
 
-def _from_shelf(shelf: RowCache, include_system: bool) -> Examples:
-    def example(at: int) -> Example:
-        row, sides, shortened = shelf.record(at)
-        parts = iter(np.split(shelf.numbers(at), [*accumulate(size for side in sides for size in side)]))
-        branches = [[Branch(part >> 1, part % 2 == 1) for _, part in zip(side, parts, strict=False)] for side in sides]
-        return Example(Row(*row), branches, shortened)
+def _summarise(example: Example, include_system: bool) -> _Summary:
+    """Return an example's summary. Its keys are those of its first prompt."""
+    trained_positions = [branch.trained.nonzero()[0] for branch in example.branches]
+    return _Summary(
+        near_duplicate_key=next(near_duplicate_keys(example.row, include_system)),
+        exact_key=next(example.row.prompt_keys()),
+        trained_tokens=sum(map(len, trained_positions)),
+        longest=max(int(positions[-1]) if len(positions) else 0 for positions in trained_positions),
+        branch_count=len(trained_positions),
+    )
 
-    every, facts = range(len(shelf)), np.fromfile(shelf.folder / "facts.bin", _FACTS)
-    rows = LazyMap(lambda at: Row(*shelf.record(at)[0]), every)
-    return Examples(LazyMap(example, every), rows, facts, np.arange(len(shelf)), include_system)
+
+def _serialise(example: Example) -> tuple[bytes, bytes]:
+    """Return an example as a record of the row cache: its line of JSON, and its numbers.
+
+    The numbers are the tokens of all its branches. Each is twice the token's id, plus 1 if the token is trained.
+    """
+    branch_lengths = [list(map(len, side)) for side in example.sides]
+    record = [as_record(example.row), branch_lengths, example.shortened]
+    numbers = b"".join((2 * branch.ids + branch.trained).tobytes() for branch in example.branches)
+    return json.dumps(record).encode(), numbers
+
+
+def _deserialise(record: Any, numbers: NDArray[np.int32]) -> Example:
+    """Return the example that `_serialise` wrote."""
+    row_record, branch_lengths, shortened = record
+    sides = []
+    start = 0
+    for lengths in branch_lengths:
+        side = []
+        for length in lengths:
+            tokens = numbers[start : start + length]
+            side.append(Branch(ids=tokens >> 1, trained=tokens % 2 == 1))
+            start += length
+        sides.append(side)
+    return Example(Row(*row_record), sides, shortened)

@@ -1,4 +1,7 @@
-"""A source's rows for training: in memory while they are few, and past that on a shelf."""
+"""The rows to train on. They stay in memory while they are few, and otherwise go to the row cache.
+
+A later run on the same files finds them there, and does not parse the files again.
+"""
 
 import hashlib
 import json
@@ -13,8 +16,8 @@ from tiltyard.data.cache.row_cache import (
     CacheWriter,
     LazyMap,
     RowCache,
+    cache_key,
     find_row_cache,
-    key_of,
     open_entry,
     sweep_row_caches,
 )
@@ -26,9 +29,11 @@ from tiltyard.data.rows.layouts import UNREAD, require_rows, stream_rows
 from tiltyard.data.rows.row import Row, images_in
 from tiltyard.data.settings import ReadSettings, Source
 
-# Fewer rows than this are read and tokenised in a few seconds.
+# Rows that take fewer bytes than this as JSON are read and tokenised in a few seconds.
 _BYTES_IN_MEMORY = 2**23
-_FEW_ANSWERS = 2000
+# Answers that are more or longer than this are not labels.
+_MOST_LABELS = 2000
+_LONGEST_LABEL_CHARS = 59
 
 
 @dataclass
@@ -36,105 +41,140 @@ class DataStats:
     """What must be known of all the rows before the first is rendered."""
 
     tools: bool = False
+    """Whether any row uses tools, which decides the chat template."""
     answers: set[str] | None = field(default_factory=set)
-    """The distinct ones, unless they are too many or too long to be labels."""
+    """The distinct answers, or None if they are too many or too long to be labels."""
 
     def add(self, row: Row) -> None:
+        """Take one more row into account."""
         self.tools = self.tools or uses_tools([row])
-        if self.answers is not None:
-            self.answers.add(answer := row.answer)
-            self.answers = self.answers if len(answer) < 60 and len(self.answers) <= _FEW_ANSWERS else None
+        if self.answers is None:
+            return
+        answer = row.answer
+        self.answers.add(answer)
+        if len(answer) > _LONGEST_LABEL_CHARS or len(self.answers) > _MOST_LABELS:
+            self.answers = None
 
 
 @dataclass
 class Rows:
+    """All the rows of a source, in memory or in the row cache, with their statistics."""
+
     rows: Sequence[Row]
     survey: DataStats
     key: str | None = None
-    """A hash of them all, if they are on a shelf."""
+    """Their key in the row cache, which is a hash of all that decides them. It is None for rows in memory."""
     sources: Sequence[SourceFile] = ()
-    """The files that the shelf was made from."""
+    """The files that cached rows were read from."""
 
     @classmethod
     def of(cls, rows: Sequence[Row]) -> "Rows":
-        survey = DataStats()
+        """Return rows that are in memory, with their statistics."""
+        stats = DataStats()
         for row in rows:
-            survey.add(row)
-        return cls(rows, survey)
-
-
-def as_record(row: Row) -> list[object]:
-    """`Row(*record)` gives it back."""
-    return [row.where, row.messages, row.text, row.start, row.tools, row.rejected, row.fields, row.task]
+            stats.add(row)
+        return cls(rows, stats)
 
 
 def load_rows(source: Source, settings: ReadSettings, dropped: ReadReport, accepts_images: bool) -> Rows:
-    files, own = source_files(source), ReadReport()
+    """Return the rows of a source, from the row cache if it has them. `dropped` gets the same report either way."""
     key = None
     sources: list[SourceFile] = []
-    if files and all(file.is_file() for file in files):  # A pipe can be read only once.
-        reading = (
-            settings.only(ReadSettings).model_dump(),
-            settings.logged_columns(),
-            settings.reads_tasks,
-            accepts_images,
-        )
+    files = source_files(source)
+    if files and all(file.is_file() for file in files):  # A pipe can be read only once, so it cannot be hashed first.
         sources = [SourceFile.of(file) for file in files]
-        key = key_of(str(source), [str(file) for file in files], [one.sha256 for one in sources], reading)
-    shelf = find_row_cache(key, sources) if key else None
+        key = _key_of_files(source, files, sources, settings, accepts_images)
+
+    # The cache is opened before the sweep, which then leaves it alone.
+    cache = find_row_cache(key, sources) if key else None
     sweep_row_caches()
     sweep_corpora()
-    if shelf is None:
-        rows = stream_rows(source, settings, own, accepts_images=accepts_images)
-        found = _shelved(rows, key, sources, own) if isinstance(source, str | Path) else list(rows)
-        dropped.join(own.state(), quiet=True)
-        if isinstance(found, list):
-            require_rows(found, source, settings, dropped)
-            return Rows.of(found)
-        shelf = found
-    else:
-        dropped.join(shelf.about["dropped"])
-    tools, answers = shelf.about["survey"]
-    stored = LazyMap(lambda at: Row(*shelf.record(at)), range(len(shelf)))
-    return Rows(stored, DataStats(tools, None if answers is None else set(answers)), shelf.folder.name, sources)
+    if cache is not None:
+        dropped.join(cache.metadata["dropped"])
+        return _from_cache(cache, sources)
+
+    report = ReadReport()  # It holds this reading alone, since it is stored with the rows.
+    stream = stream_rows(source, settings, report, accepts_images=accepts_images)
+    stored = _store(stream, key, sources, report) if isinstance(source, str | Path) else list(stream)
+    dropped.join(report.state(), quiet=True)
+    if isinstance(stored, RowCache):
+        return _from_cache(stored, sources)
+    require_rows(stored, source, settings, dropped)
+    return Rows.of(stored)
 
 
-def _shelved(
-    rows: Iterator[Row], key: str | None, sources: list[SourceFile], dropped: ReadReport
-) -> RowCache | list[Row]:
-    """With no `key`, the shelf is known by what it holds."""
-    first, size = list[Row](), 0
-    for row in rows:
-        first.append(row)
-        if (line := _line(row)) is None:
-            return [*first, *rows]
-        if (size := size + len(line)) > _BYTES_IN_MEMORY:
-            break
-    else:
-        return first
+def as_record(row: Row) -> list[object]:
+    """Return a row as a list for JSON, from which `Row(*record)` makes it again."""
+    return [row.where, row.messages, row.text, row.start, row.tools, row.rejected, row.fields, row.task]
+
+
+def _key_of_files(
+    source: Source, files: list[Path], sources: list[SourceFile], settings: ReadSettings, accepts_images: bool
+) -> str:
+    """Return the cache key of the rows that these files give. Their names count, since each row records its place."""
+    names = [str(file) for file in files]
+    hashes = [source_file.sha256 for source_file in sources]
+    read_settings = settings.only(ReadSettings).model_dump()
+    how_read = (read_settings, settings.logged_columns(), settings.reads_tasks, accepts_images)
+    return cache_key(str(source), names, hashes, how_read)
+
+
+def _store(rows: Iterator[Row], key: str | None, sources: list[SourceFile], report: ReadReport) -> RowCache | list[Row]:
+    """Write the rows to the row cache and return it, or return them as a list if they are few or cannot be cached.
+
+    With no `key`, the cache's key is a hash of what it holds.
+    """
+    # Read until it is clear that the rows are many.
+    first_rows: list[Row] = []
+    size = 0
+    while size <= _BYTES_IN_MEMORY:
+        row = next(rows, None)
+        if row is None:
+            return first_rows
+        first_rows.append(row)
+        line = _as_json(row)
+        if line is None:
+            return [*first_rows, *rows]
+        size += len(line)
+
     try:
-        stocker = CacheWriter()
-    except CannotWrite as refusal:
-        warn_unwritable("the rows stay in memory", refusal)
-        return [*first, *rows]
-    survey = DataStats()
-    content = hashlib.sha256()
-    with stocker:
-        for row in chain(first, rows):
-            if (line := _line(row)) is None:
-                return [*(Row(*json.loads(kept)) for kept in stocker.lines()), row, *rows]
-            stocker.add(line)
-            content.update(line)
-            survey.add(row)
-        about = {"dropped": dropped.state(), "survey": [survey.tools, survey.answers and sorted(survey.answers)]}
-        key = None if UNREAD in dropped.counts else key  # Such a row may name an image that is there next time.
-        key = key or key_of(content.hexdigest(), about)
-        return stocker.finish(open_entry(key, sources), about)
+        writer = CacheWriter()
+    except CannotWrite as error:
+        warn_unwritable("the rows stay in memory", error)
+        return [*first_rows, *rows]
+
+    stats = DataStats()
+    content_hash = hashlib.sha256()
+    with writer:
+        for row in chain(first_rows, rows):
+            line = _as_json(row)
+            if line is None:
+                written_rows = [Row(*json.loads(written)) for written in writer.lines()]
+                return [*written_rows, row, *rows]
+            writer.add(line)
+            content_hash.update(line)
+            stats.add(row)
+        answers = None if stats.answers is None else sorted(stats.answers)
+        metadata = {"dropped": report.state(), "survey": [stats.tools, answers]}
+        # A row that could not be read may name an image that is there next time, so the files do not decide the rows.
+        if key is None or UNREAD in report.counts:
+            key = cache_key(content_hash.hexdigest(), metadata)
+        return writer.finish(open_entry(key, sources), metadata)
 
 
-def _line(row: Row) -> bytes | None:
-    """None for a row that JSON cannot hold, such as one with an image or a date."""
+def _from_cache(cache: RowCache, sources: list[SourceFile]) -> Rows:
+    """Return a cache's rows, each of which is read from disk when it is asked for."""
+    tools, answers = cache.metadata["survey"]
+    stats = DataStats(tools, None if answers is None else set(answers))
+    rows = LazyMap(lambda index: Row(*cache.record(index)), range(len(cache)))
+    return Rows(rows, stats, key=cache.folder.name, sources=sources)
+
+
+def _as_json(row: Row) -> bytes | None:
+    """Return a row as a line of JSON, or None for a row that JSON cannot hold, such as one with an image or a date."""
     try:
-        return None if images_in(row.messages + (row.rejected or [])) else json.dumps(as_record(row)).encode()
+        if images_in(row.messages + (row.rejected or [])):
+            return None
+        return json.dumps(as_record(row)).encode()
     except TypeError:
         return None

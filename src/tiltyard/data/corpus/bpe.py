@@ -1,23 +1,35 @@
-"""A byte-level BPE tokenizer: it can spell any text, so no character is ever unknown."""
+"""Train a byte-level BPE tokenizer. It can encode any text, so no character is ever unknown."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 END = "<|endoftext|>"
-SMALLEST, LARGEST = 512, 32_000
+"""The tokenizer's one special token, which ends a document."""
+SMALLEST = 512
+"""The fewest tokens in a vocabulary."""
+LARGEST = 32_000
+"""The most tokens in a vocabulary whose size is chosen from the corpus."""
+_VOCABULARY_MULTIPLE = 256
+# The trainer's time grows with the square of a word's length, so no word may be longer than this.
+_PIECE_CHARS = 2048
 
 
 def vocabulary_for(corpus_bytes: int) -> int:
-    """A token needs many uses to be learnt: 2,048 tokens for a megabyte of text, and the most from 256 megabytes."""
-    return max(SMALLEST, min(LARGEST, round(2 * math.sqrt(corpus_bytes) / 256) * 256))
+    """Return the size of vocabulary that suits a corpus: 2,048 tokens for a megabyte, and the most from 256 megabytes.
+
+    A token needs many uses to be learnt, so a small corpus gets a small vocabulary.
+    """
+    size = round(2 * math.sqrt(corpus_bytes) / _VOCABULARY_MULTIPLE) * _VOCABULARY_MULTIPLE
+    return max(SMALLEST, min(LARGEST, size))
 
 
 def train_bpe(texts: Iterable[str], size: int) -> Tokenizer:
-    """A text with few distinct words gives fewer tokens than `size`."""
+    """Return a tokenizer of `size` tokens that is trained on `texts`, or of fewer if they have few distinct words."""
     tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
         vocab_size=size,
         min_frequency=2,
@@ -25,10 +37,13 @@ def train_bpe(texts: Iterable[str], size: int) -> Tokenizer:
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    tokenizer.train_from_iterator((part for text in texts for part in _parts(text)), trainer)
+    tokenizer.train_from_iterator(_training_pieces(texts), trainer)
     return tokenizer
 
 
-def _parts(text: str, size: int = 2048) -> Iterable[str]:
-    """The trainer would learn to spell END, and its time grows with the square of a word's length."""
-    return (part[at : at + size] for part in text.split(END) for at in range(0, len(part), size))
+def _training_pieces(texts: Iterable[str]) -> Iterator[str]:
+    """Yield the texts in short pieces. `END` is left out, or the trainer would learn merges that spell it."""
+    for text in texts:
+        for document in text.split(END):
+            for start in range(0, len(document), _PIECE_CHARS):
+                yield document[start : start + _PIECE_CHARS]

@@ -1,6 +1,6 @@
-"""A corpus as a stream of passages, in memory that does not grow with it.
+"""Read a corpus as a stream of passages, in memory that does not grow with it.
 
-A row of a table is a document. So is a whole plain-text file, which is read a passage at a time.
+A row of a table is a document, and one passage. A plain-text file is also one document, but is cut into many passages.
 """
 
 import zlib
@@ -12,8 +12,9 @@ from typing import IO
 from tiltyard.core.errors import TiltyardError, first_line
 from tiltyard.data.files.records import clear_errors, open_text
 from tiltyard.data.files.sources import PLAIN, choose_files, file_kind, find_files, text_kind
+from tiltyard.data.read_report import ReadReport
 from tiltyard.data.rows.feedback import BadAnswers
-from tiltyard.data.rows.layouts import ReadReport, known_columns, stream_rows
+from tiltyard.data.rows.layouts import known_columns, stream_rows
 from tiltyard.data.rows.row import Row, message_text
 from tiltyard.data.settings import ReadSettings, Source
 
@@ -22,6 +23,8 @@ _PASSAGE_CHARS = 1024
 
 @dataclass
 class Passage:
+    """A document, or a piece of one. It is the unit in which a corpus is sampled and held out."""
+
     text: str
     ends: bool = True
     """Whether its document ends here."""
@@ -30,62 +33,89 @@ class Passage:
 
     @property
     def size(self) -> int:
+        """Its length in bytes of UTF-8."""
         return len(self.text.encode())
 
 
 def source_files(source: Source) -> list[Path]:
-    """Every file that may be read, for a hash of the data."""
+    """Return every file of a source that may be read, for a hash of the data. A source that is not on disk has none."""
     return find_files(str(source)) if isinstance(source, str | Path) else []
 
 
 def read_passages(source: Source, settings: ReadSettings, dropped: ReadReport) -> Iterator[Passage]:
-    on_disk = source_files(source) and not (settings.split and file_kind(Path(source)) == ".xlsx")
-    if not on_disk:
-        yield from _rows(source, settings, dropped)
+    """Yield the passages of a source, in order. Rows and files with no text are counted in `dropped`."""
+    # In a workbook, --split names a sheet and not a file.
+    if not source_files(source) or (settings.split and file_kind(Path(source)) == ".xlsx"):
+        yield from _passages_of_rows(source, settings, dropped)
         return
-    whole = settings.model_copy(update={"split": None})
+    whole_file_settings = settings.model_copy(update={"split": None})
     for path in choose_files(str(source), settings.split, dropped):
-        yield from (_plain if file_kind(path) in PLAIN else _rows)(path, whole, dropped)
+        if file_kind(path) in PLAIN:
+            yield from _passages_of_text_file(path, whole_file_settings, dropped)
+        else:
+            yield from _passages_of_rows(path, whole_file_settings, dropped)
 
 
-def _rows(source: Source, settings: ReadSettings, dropped: ReadReport) -> Iterator[Passage]:
+def _passages_of_rows(source: Source, settings: ReadSettings, dropped: ReadReport) -> Iterator[Passage]:
+    """Yield a passage for each row. A conversation gives the text of its messages, with no chat template."""
+    # A first, quiet pass finds the answers that are marked bad, so that the second can leave them out.
     bad_answers = BadAnswers(stream_rows(source, settings, ReadReport(quiet=True), labels=False))
-    for row in bad_answers.without(stream_rows(source, settings, dropped, labels=False), dropped):
-        text = "\n".join(filter(None, map(message_text, row.messages))) if row.text is None else row.text
+    rows = stream_rows(source, settings, dropped, labels=False)
+    for row in bad_answers.without(rows, dropped):
+        if row.text is None:
+            texts = [message_text(message) for message in row.messages]
+            passage = Passage("\n".join(text for text in texts if text), row=row)
+        else:
+            passage = Passage(row.text)
         if row.rejected or row.tools or any("reasoning_content" in message for message in row.messages):
             dropped.note("pretraining leaves out rejected answers, tools' schemas and reasoning.", row.where)
-        if text.strip():
-            yield Passage(text, row=row if row.text is None else None)
+        if passage.text.strip():
+            yield passage
         else:
             dropped.add("with no text", row.where)
 
 
-def _plain(path: Path, settings: ReadSettings, dropped: ReadReport) -> Iterator[Passage]:
+def _passages_of_text_file(path: Path, settings: ReadSettings, dropped: ReadReport) -> Iterator[Passage]:
+    """Yield the passages of a file that is named as plain text. If it turns out to hold rows, it is read as those."""
     try:
         with clear_errors(path), open_text(path) as file:
             if text_kind(file, path, known_columns(settings), dropped) not in PLAIN:
-                yield from _rows(path, settings, dropped)
+                yield from _passages_of_rows(path, settings, dropped)
                 return
-            pieces = _pieces(file)
-            text, first = next(pieces, ""), True
-            for following in pieces:
-                yield Passage(text, ends=False)
-                text, first = following, False
+            # Each piece waits for the next, which shows that it does not end the document.
+            pieces = _cut_into_pieces(file)
+            latest = next(pieces, "")
+            is_only_piece = True
+            for piece in pieces:
+                yield Passage(latest, ends=False)
+                latest = piece
+                is_only_piece = False
     except (OSError, EOFError, ValueError, zlib.error) as error:
         raise TiltyardError(f"{path} cannot be read: {first_line(error)}. Save it again, as UTF-8.") from error
-    if first and not text.strip():
+    if is_only_piece and not latest.strip():
         dropped.add("with no text", str(path))
     else:
-        yield Passage(text)
+        yield Passage(latest)
 
 
-def _pieces(file: IO[str]) -> Iterator[str]:
-    """Cut before a run of white space, where a byte-level tokenizer cuts too, and at a paragraph if there is one."""
+def _cut_into_pieces(file: IO[str]) -> Iterator[str]:
+    """Yield all of a file's text, in pieces of about `_PASSAGE_CHARS` characters."""
     text = file.read(_PASSAGE_CHARS)
     while more := file.read(_PASSAGE_CHARS):
-        heads = (text[: text.rfind(gap) + 1].rstrip() for gap in ("\n\n", "\n", " "))
-        head = next((head for head in heads if len(head) > len(text) // 2), text)
-        yield head
-        text = text[len(head) :] + more
+        piece = _up_to_last_break(text)
+        yield piece
+        text = text[len(piece) :] + more
     if text:
         yield text
+
+
+def _up_to_last_break(text: str) -> str:
+    """Return `text` up to a break in its second half: between paragraphs if possible, or else lines, or else words.
+
+    The cut comes before the white space, where a byte-level tokenizer cuts too. With no such break, all is returned.
+    """
+    for separator in ("\n\n", "\n", " "):
+        piece = text[: text.rfind(separator) + 1].rstrip()
+        if len(piece) > len(text) // 2:
+            return piece
+    return text

@@ -1,4 +1,8 @@
-"""Text to token ids. Texts that are named in advance are encoded together, on every core, while Python goes on."""
+"""Text to token ids, quickly and in bounded memory.
+
+Texts that are known in advance are encoded as one batch, on every core, while Python goes on. An enormous text is
+encoded a piece at a time.
+"""
 
 import math
 import re
@@ -7,58 +11,36 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import chain
 from typing import Any
 
-Batch = dict[str, Any]
-# A tokenizer takes some hundreds of bytes for each character, so it is never given more than this at once.
+Encode = Callable[[str], list[int]]
+Encodings = dict[str, Any]
+"""Texts, each with its `tokenizers.Encoding`."""
+
 PIECE_CHARS = 2**18
+"""The most that a tokenizer is given at once, since it takes some hundreds of bytes of memory for each character."""
 CONTEXT_CHARS = 64
+"""How much of the text before a boundary is taken to decide the tokens after it."""
 _WORD_END = re.compile(r"(?<=\w)\W")
 
 
-def encode_in_pieces(text: str, encode: Callable[[str], list[int]]) -> Iterator[list[int]]:
-    """Yield the tokens of a text of any length, a piece at a time.
-
-    Each piece is encoded after the end of the one before, and cut where no token spans the cut. So together they are
-    the tokens of the whole text, unless a single word runs on for thousands of characters.
-    """
-    start = 0
-    while start < len(text):
-        end = _piece_end(text, start + PIECE_CHARS, encode)
-        context = text[max(start - CONTEXT_CHARS, 0) : start]
-        ids = _following(context, text[start:end], encode)
-        yield encode(text[start:end]) if ids is None else ids
-        start = end
-
-
-def _piece_end(text: str, latest: int, encode: Callable[[str], list[int]]) -> int:
-    if latest >= len(text):
-        return len(text)
-    word_ends = [found.start() for found in _WORD_END.finditer(text, latest - PIECE_CHARS // 64, latest)]
-    for at in reversed(word_ends):
-        if _following(text[at - CONTEXT_CHARS : at], text[at : at + CONTEXT_CHARS], encode) is not None:
-            return at
-    return latest
-
-
-def _following(context: str, text: str, encode: Callable[[str], list[int]]) -> list[int] | None:
-    """Return the tokens of `text` as it follows `context`, or None if a token spans the two."""
-    head = encode(context)
-    both = encode(context + text)
-    return both[len(head) :] if both[: len(head)] == head else None
-
-
 class BatchTokenizer:
-    """Encodes texts with one tokenizer, and adds no special tokens."""
+    """Encodes texts with one tokenizer, and adds no special tokens.
+
+    Call it with a text. To make many calls quick, pass their texts to `start_batch`, and its result to `use_batch`.
+    """
 
     def __init__(self, tokenizer: Any) -> None:
-        self.tokenizer, self._known = tokenizer, Batch()
-        self("a")  # This turns off any padding or truncation that the tokenizer's core was saved with.
+        self.tokenizer = tokenizer
+        self._batch: Encodings = {}
+        self("a")  # This turns off any padding or truncation that the tokenizer's backend was saved with.
 
     def __call__(self, text: str) -> list[int]:
+        """Return a new list of the token ids of `text`."""
         if len(text) > PIECE_CHARS:
-            return list(chain.from_iterable(encode_in_pieces(text, self._at_once)))
-        if known := self._known.get(text):
-            return list(known.ids)
-        return self._at_once(text)
+            return list(chain.from_iterable(encode_in_pieces(text, self._encode_whole)))
+        encoding = self._batch.get(text)
+        if encoding:
+            return list(encoding.ids)
+        return self._encode_whole(text)
 
     def overflow(self, text: str, limit: float) -> list[int] | None:
         """Return the first tokens of an enormous text as soon as they pass `limit`, without encoding the rest.
@@ -68,28 +50,75 @@ class BatchTokenizer:
         if len(text) <= PIECE_CHARS or limit == math.inf:
             return None
         ids: list[int] = []
-        for piece in encode_in_pieces(text, self._at_once):
+        for piece in encode_in_pieces(text, self._encode_whole):
             ids += piece
             if len(ids) > limit:
                 return ids
         return None
 
-    def _at_once(self, text: str) -> list[int]:
+    def start_batch(self, texts: Iterable[str], pool: ThreadPoolExecutor) -> Future[Encodings]:
+        """Start encoding texts on a thread of `pool`. A tokenizer with no Rust backend encodes none of them."""
+        distinct = [text for text in dict.fromkeys(texts) if len(text) <= PIECE_CHARS]
+        backend = getattr(self.tokenizer, "backend_tokenizer", None)
+
+        def encode_batch() -> Encodings:
+            if not backend:
+                return {}
+            encodings = backend.encode_batch_fast(distinct, add_special_tokens=False)
+            return dict(zip(distinct, encodings, strict=True))
+
+        return pool.submit(encode_batch)
+
+    def use_batch(self, batch: Future[Encodings] | None) -> None:
+        """Wait for a batch, and look texts up in it from now on. None, or a batch that failed, ends the look-ups."""
+        self._batch = {}
+        if batch is None or batch.exception():
+            return
+        encodings = batch.result()
+        if not encodings:
+            return
+        # A tokenizer's Python class may add to what its backend does, so two texts are encoded both ways.
+        samples = (min(encodings, key=len), max(encodings, key=len))
+        if all(encodings[text].ids == self(text) for text in samples):
+            self._batch = encodings
+
+    def _encode_whole(self, text: str) -> list[int]:
         return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
-    def start(self, texts: Iterable[str], pool: ThreadPoolExecutor) -> Future[Batch]:
-        distinct = [text for text in dict.fromkeys(texts) if len(text) <= PIECE_CHARS]
-        core = getattr(self.tokenizer, "backend_tokenizer", None)
 
-        def encode() -> Batch:
-            found = core.encode_batch_fast(distinct, add_special_tokens=False) if core else []
-            return dict(zip(distinct, found, strict=False))
+def encode_after(context: str, text: str, encode: Encode) -> list[int] | None:
+    """Return the tokens of `text` as it follows `context`, or None if a token spans the two."""
+    context_ids = encode(context)
+    joined_ids = encode(context + text)
+    if joined_ids[: len(context_ids)] != context_ids:
+        return None
+    return joined_ids[len(context_ids) :]
 
-        return pool.submit(encode)
 
-    def use(self, batch: Future[Batch] | None) -> None:
-        """A tokenizer's class may add to what its core does, so two texts are encoded both ways."""
-        self._known = {}
-        known = batch.result() if batch and not batch.exception() else {}
-        samples = [pick(known, key=len) for pick in (min, max) if known]
-        self._known = known if all(known[text].ids == self(text) for text in samples) else {}
+def encode_in_pieces(text: str, encode: Encode) -> Iterator[list[int]]:
+    """Yield the tokens of a text of any length, a piece at a time.
+
+    Each piece is encoded after the end of the one before, and cut where no token spans the cut. So together they are
+    the tokens of the whole text, unless a single word runs on for thousands of characters.
+    """
+    start = 0
+    while start < len(text):
+        end = _piece_end(text, start + PIECE_CHARS, encode)
+        context = text[max(start - CONTEXT_CHARS, 0) : start]
+        ids = encode_after(context, text[start:end], encode)
+        yield encode(text[start:end]) if ids is None else ids
+        start = end
+
+
+def _piece_end(text: str, latest: int, encode: Encode) -> int:
+    """Return the last end of a word shortly before `latest` that no token spans, or else `latest` itself."""
+    if latest >= len(text):
+        return len(text)
+    earliest = latest - PIECE_CHARS // 64
+    word_ends = [match.start() for match in _WORD_END.finditer(text, earliest, latest)]
+    for cut in reversed(word_ends):
+        before = text[cut - CONTEXT_CHARS : cut]
+        after = text[cut : cut + CONTEXT_CHARS]
+        if encode_after(before, after, encode) is not None:
+            return cut
+    return latest

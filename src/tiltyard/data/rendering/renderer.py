@@ -1,17 +1,31 @@
-"""The one renderer: rows to tokens, for training, sampling and scoring.
+"""The renderer turns rows into token ids. Training, sampling and scoring all use it, so they see the same tokens.
 
-An answer's tokens are appended to the very prompt tokens that sampling will see, so no mask is ever cut out of a
-longer encoding. Where a template rewrites earlier turns, a conversation becomes several branches of one tree.
+The usual way to train on a conversation is to encode all of it, and then search for the answers to make a loss mask.
+That goes wrong when a token spans the start of an answer, or when the template writes a finished turn differently from
+the prompt for it. So the renderer works in the order in which a model is sampled. For each answer, it:
+
+1. applies the chat template to the messages before the answer, which gives the *prompt*;
+2. applies it again with the answer, and takes what was added, up to the token that ends a turn (the *terminator*);
+3. appends the answer's tokens to the very tokens of the prompt, and marks them alone as trained.
+
+With ChatML, and brackets around what is trained, two exchanges give:
+
+    <|im_start|>user Hi<|im_end|> <|im_start|>assistant [Hello<|im_end|>]
+    <|im_start|>user Bye<|im_end|> <|im_start|>assistant [Goodbye<|im_end|>]
+
+Such a sequence with its loss mask is a `Branch`. Usually each prompt continues the text before it, and a conversation
+is one branch. Some templates rewrite earlier turns, as Qwen3's does when it removes their reasoning. A new branch then
+starts, so that each answer is still trained after the prompt that sampling would give. The engine merges the branches
+into a prefix tree, which computes their shared tokens once.
 """
 
 import math
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -20,45 +34,87 @@ from numpy.typing import ArrayLike, NDArray
 from tiltyard.core.console import say
 from tiltyard.core.errors import TiltyardError, first_line
 from tiltyard.core.hashing import digest
-from tiltyard.data.images.image_ref import ImageRef
-from tiltyard.data.images.image_tokens import ImageTokens, for_template, words_of
-from tiltyard.data.rendering.batch_tokenizer import CONTEXT_CHARS, BatchTokenizer
+from tiltyard.data.images.image_tokens import ImageTokens, with_content_parts, with_longest_text
+from tiltyard.data.rendering.batch_tokenizer import CONTEXT_CHARS, BatchTokenizer, Encodings, encode_after
 from tiltyard.data.rendering.template import adds_bos, apply, choose_template, keeps_tools
 from tiltyard.data.rendering.template_check import TemplateCheck
+from tiltyard.data.rendering.turn_markers import ESCAPE, TurnMarkers
 from tiltyard.data.rows.row import Message, Row, images_in, message_text, with_system
-from tiltyard.data.rows.transcripts import without_terminator
 from tiltyard.data.settings import RenderSettings
 
-# A noncharacter. Put inside a special token's spelling, it marks where encoding must break, which keeps it text.
-_BREAK = "\ufdd0"
-_THINK_TAGS = {"<think>", "</think>"}
-_CHUNK = 256
+# Rows are prefetched in chunks, which end at whichever of these comes first.
+_CHUNK_ROWS = 256
 _CHUNK_CHARS = 2**21
 
 
 @dataclass(frozen=True)
 class Branch:
-    """One sequence. Where `trained` is true, the token is predicted from those before it; the first never is."""
+    """A sequence of tokens with its loss mask."""
 
     ids: NDArray[np.int32]
+    """The token ids, of shape (length,)."""
     trained: NDArray[np.bool_]
+    """Of shape (length,). Where it is true, the token is predicted from those before it, so the first is false."""
 
     @classmethod
     def of(cls, prompt: ArrayLike, answer: ArrayLike) -> "Branch":
+        """Return the branch that trains the ids of `answer` after those of `prompt`."""
         ids = np.concatenate([np.asarray(prompt, np.int32), np.asarray(answer, np.int32)])
-        return cls(ids, np.arange(len(ids)) >= max(np.size(prompt), 1))
+        first_trained = max(np.size(prompt), 1)
+        return cls(ids, np.arange(len(ids)) >= first_trained)
 
     @property
     def count(self) -> int:
+        """The number of trained tokens."""
         return int(self.trained.sum())
 
     def __len__(self) -> int:
         return len(self.ids)
 
 
+@dataclass
+class _TurnText:
+    """One answer of a conversation, as text in the chat template."""
+
+    prompt: str
+    """All that comes before the answer, from the start of the conversation."""
+    answer: str
+    """The answer, with its terminator."""
+
+
+@dataclass
+class _DraftBranch:
+    """A branch to which turns are still being added."""
+
+    ids: list[int] = field(default_factory=list)
+    trained: list[bool] = field(default_factory=list)
+    text: str | None = None
+    """The text whose encoding is `ids`. It is None if no further turn can join this branch."""
+
+    def extend(self, ids: list[int], trained: bool) -> None:
+        self.ids += ids
+        self.trained += [trained] * len(ids)
+
+
+@dataclass
+class _PrefetchedChunk:
+    """Some rows, with the work that was done for them in advance."""
+
+    rows: list[Row]
+    turns: dict[int, list[_TurnText]]
+    """The templated turns of each row that has been prepared, by the row's `id()`."""
+    encodings: Future[Encodings]
+
+
 class Renderer:
+    """Turns rows into token ids and back, for one tokenizer and one chat template.
+
+    `branches` gives the tokens to train on, `prompt` those to sample from, and `decode` the text of a sampled answer.
+    An argument called `where` is a row's file and line, for messages to the user.
+    """
+
     pictures: ImageTokens
-    """Set by whoever knows the model."""
+    """The tokens that stand for images. They depend on the model, so the code that loads it sets this."""
     context: float = math.inf
     """The most tokens that the model reads. `prompt` and `whole` stop encoding a text once it has more."""
 
@@ -67,275 +123,370 @@ class Renderer:
     ) -> None:
         if tokenizer.eos_token_id is None:
             raise TiltyardError(f"{tokenizer.name_or_path} has no end-of-text token. Set eos_token in its tokenizer.")
-        self.tokenizer, self.system = tokenizer, settings.system
+        self.tokenizer = tokenizer
+        self.system = settings.system
+        """If given, the system message that replaces each row's own."""
         self.added: dict[int, list[int]] = {}
-        """Tokens that training adds to the model, each with the ids that spelt it before."""
-        self.template, self._folding = choose_template(tokenizer, settings.chat_template, settings.system, uses_tools)
-        # The built-in part for tools lists them in a system message.
+        """The ids of tokens that training adds to the model, each with the ids that encoded its text before."""
+
+        self.template, self._template_with_system = choose_template(
+            tokenizer, settings.chat_template, settings.system, uses_tools
+        )
+        # The built-in template for tools lists them in a system message.
         if self.system is not None or (uses_tools and not keeps_tools(tokenizer, self.template)):
-            self._allow_system()
-        self._shown, self._encoder = TemplateCheck(tokenizer), BatchTokenizer(tokenizer)
-        self._ready: dict[int, list[tuple[str, str]]] = {}
+            self._allow_system_messages()
+
+        self._check = TemplateCheck(tokenizer)
+        self._batch_tokenizer = BatchTokenizer(tokenizer)
+        self._prefetched_turns: dict[int, list[_TurnText]] = {}
+
         self.bos = [tokenizer.bos_token_id] if adds_bos(tokenizer) else []
+        """The beginning-of-sequence token, if the tokenizer adds one. In a conversation, the template writes it."""
         self.start = self.bos
-        """What stands before a plain text."""
+        """The ids that stand before a plain text."""
 
-        added = {token.content: token for token in tokenizer.added_tokens_decoder.values() if token.content[1:].strip()}
-        chat = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "probe_answer"}]
-        sample = apply(tokenizer, self.template, chat)
-        self._closing = sample.partition("probe_answer")[2]
-        marker = _any_of(added.keys() - _THINK_TAGS).search(self._closing)
-        self.terminator: str = marker[0] if marker else tokenizer.eos_token
-        ends = [tokenizer.convert_tokens_to_ids(self.terminator), tokenizer.eos_token_id, *stop_ids]
-        self.stop_ids: list[int] = list(dict.fromkeys(ends))
-        self._stop = _any_of(set(tokenizer.convert_ids_to_tokens(self.stop_ids)) & {*added, self.terminator})
+        self._markers = TurnMarkers(tokenizer, self.template, extra_stop_ids=stop_ids)
+        self.terminator: str = self._markers.terminator
+        """The token that ends an answer, such as `<|im_end|>`."""
+        self.stop_ids: list[int] = self._markers.stop_ids
+        """The ids at which sampling stops. The terminator's is first."""
 
-        # An assistant may write special tags (think, tool_call), but nobody may write those that frame a turn.
-        framing = {name for name in added if name in sample or self._stop.fullmatch(name)} - _THINK_TAGS
-        self._framing = _any_of(framing | {tokenizer.bos_token or self.terminator})
-        self._special = _any_of(framing | {name for name, token in added.items() if token.special})
-        asked = apply(tokenizer, self.template, chat[:1], ask=True)
-        self._asking = asked.removeprefix(apply(tokenizer, self.template, chat[:1])).strip()
-
-    @property
-    def identity(self) -> str:
-        """All that decides a row's tokens. A template may print today's date, which a rendered sample shows."""
-        sample = self.prompt_text([{"role": "user", "content": "q"}])
-        return digest(self._spelling(), self.template, self._folding, self.system, self.stop_ids, self.start, sample)
-
-    def met(self) -> dict[str, Any]:
-        """What the rows so far have changed, or caused to be said."""
-        return {
-            "folds": self.template == self._folding,
-            "said": self._shown.notes.state(),
-        }
-
-    def recall(self, met: dict[str, Any]) -> None:
-        """Become as if those rows had been rendered."""
-        if met["folds"]:
-            self._allow_system()
-        self._shown.notes.join(met["said"])
-
-    def prefetch(self, rows: Iterable[Row]) -> Iterator[list[Row]]:
-        """The rows in chunks. While one is in hand, `branches` is quick for it, and the next is being encoded."""
-        rest = iter(rows)
-
-        def begin() -> tuple[list[Row], dict[int, list[tuple[str, str]]], Any]:
-            chunk, ready, texts = _next_chunk(rest), {}, []
-            with suppress(TiltyardError):  # It is raised again in its turn.
-                for row in chunk:
-                    if row.text is not None:
-                        texts.append(row.text)
-                    elif len(row.turns) == 1 and not images_in(row.messages):
-                        [(prompt, answer)] = ready[id(row)] = list(self._turns(row))
-                        texts += [prompt, tail := prompt[-CONTEXT_CHARS:], tail + answer]
-            return chunk, ready, self._encoder.start(texts, pool)
-
-        with ThreadPoolExecutor(1) as pool:
-            try:
-                coming = begin()
-                while coming[0]:
-                    (chunk, ready, batch), coming = coming, begin()
-                    self._ready = ready
-                    self._encoder.use(batch)
-                    yield chunk
-            finally:
-                self._ready = {}
-                self._encoder.use(None)
-
-    def prompt(self, messages: list[Message], tools: Any = None, where: str = "") -> list[int]:
-        """The tokens after which the model answers."""
-        guarded = self._guarded(messages, where)
-        text = self._text(guarded, self._guard(tools), True, where)
-        return self.overflow(text, self.context) or self._numbered(self._encode(text), guarded)
-
-    def whole(self, row: Row, answer: list[Message]) -> list[int]:
-        """A finished conversation as the template writes it, which is what a reward model reads."""
-        if row.text is not None:
-            text = answer[0]["content"]
-            return self.overflow(text, self.context) or self.start + self.document(text)
-        said = self._guarded(row.messages[: row.start] + answer)
-        text = self._text(said, self._guard(row.tools), False, row.where)
-        return self.overflow(text, self.context) or self._encode(text)
-
-    def overflow(self, text: str, limit: float) -> list[int] | None:
-        """Return more than `limit` of an enormous text's first tokens, which show that it cannot fit, or else None."""
-        return self._encoder.overflow(text.replace(_BREAK, ""), limit)
-
-    def prompt_text(self, messages: list[Message], tools: Any = None) -> str:
-        return self._text(self._guarded(messages), self._guard(tools), True, "").replace(_BREAK, "")
+    # Tokens for training
 
     def branches(self, row: Row, limit: float = math.inf) -> list[Branch]:
-        """A row's tokens, with each assistant turn and its one terminator trained.
+        """Return a row's tokens, in which each answer and its one terminator are trained. All of a plain text is.
 
-        Each turn renders all before it, so the work stops after the first turn that starts past `limit` tokens.
-        An enormous turn is encoded only until it passes the limit.
+        `limit` only saves work, and the caller still has to cut the result. Each turn templates everything before it,
+        so the work stops after the first answer that starts past `limit` tokens. An enormous turn is encoded only until
+        it passes the limit.
         """
         if row.text is not None:
             return [Branch.of(self.start, self.document(row.text))] if row.text.strip() else []
-        ids: list[int] = []
-        trained: list[bool] = []
-        branches: list[Branch] = []
-        seen = None
 
-        def finished() -> list[Branch]:
-            numbered = self._numbered(ids, with_system(row.messages, self.system))
-            return [Branch(np.array(numbered, np.int32), np.array(trained))] if ids else []
+        drafts: list[_DraftBranch] = []
+        for turn in self._prefetched_turns.get(id(row)) or self._template_turns(row):
+            overflow = self.overflow(turn.prompt + turn.answer, limit)
+            if overflow:
+                return [*self._finish(drafts, row), Branch.of(prompt=[], answer=overflow)]
 
-        for prompt, answer in self._ready.get(id(row)) or self._turns(row):
-            if overflow := self.overflow(prompt + answer, limit):
-                return [*branches, *finished(), Branch.of([], overflow)]
-            gap = self._joined(seen, prompt[len(seen) :]) if seen and prompt.startswith(seen) else None
-            if gap is None:
-                branches += finished()
-                ids, trained, gap = [], [], self._encode(prompt)
-            natural = self._joined(prompt, answer)
-            reply = natural or self._after(answer)
-            ids += gap + reply
-            trained += [False] * len(gap) + [True] * len(reply)
-            if len(ids) - len(reply) > limit:
+            # The prompt continues the current branch if it can, and otherwise starts a new one.
+            prompt_ids = self._encode_rest_of_prompt(drafts[-1], turn.prompt) if drafts else None
+            if prompt_ids is None:
+                drafts.append(_DraftBranch())
+                prompt_ids = self._encode(turn.prompt)
+            draft = drafts[-1]
+            draft.extend(prompt_ids, trained=False)
+            answer_start = len(draft.ids)
+
+            answer_ids = self._encode_after(turn.prompt, turn.answer)
+            if answer_ids:
+                draft.text = turn.prompt + turn.answer
+            else:
+                # A token would span the end of the prompt and the start of the answer. Sampling cannot write that
+                # token, so the answer is encoded apart. Later prompts do hold it, so they cannot join this branch.
+                answer_ids = self._encode_mid_sequence(turn.answer)
+                draft.text = None
+            draft.extend(answer_ids, trained=True)
+
+            if answer_start > limit:
                 break
-            # If the two merge where they meet, later turns see other tokens for this one, so it ends a branch.
-            seen = prompt + answer if natural else None
-        return branches + finished()
+        return self._finish(drafts, row)
+
+    def _encode_rest_of_prompt(self, draft: _DraftBranch, prompt: str) -> list[int] | None:
+        """Return the tokens that `prompt` adds to a branch, or None if it does not start with the branch's tokens."""
+        if draft.text and prompt.startswith(draft.text):
+            return self._encode_after(draft.text, prompt[len(draft.text) :])
+        return None
+
+    def _finish(self, drafts: list[_DraftBranch], row: Row) -> list[Branch]:
+        """Return the drafts as arrays, with each image's id in its place."""
+        messages = with_system(row.messages, self.system)
+        branches = []
+        for draft in drafts:
+            ids = self._with_image_ids(draft.ids, messages)
+            branches.append(Branch(np.array(ids, np.int32), np.array(draft.trained)))
+        return branches
+
+    def document(self, text: str) -> list[int]:
+        """Return the tokens of a plain text, with no BOS. They end with the text's own terminator, or else one EOS."""
+        if text.rstrip().endswith((self.terminator, self.tokenizer.eos_token)):
+            text = text.rstrip()
+        ids = self._raw(text)
+        if self.bos and ids[:1] == self.bos:
+            ids = ids[1:]
+        terminator_id = self.stop_ids[0]
+        eos_id = self.tokenizer.eos_token_id
+        if ids and ids[-1] in (terminator_id, eos_id):
+            return ids
+        return [*ids, eos_id]
 
     def answer_ids(self, message: Message) -> list[int]:
-        """The tokens that training would teach for this answer, its terminator included."""
-        branch = self.branches(Row(messages=[{"role": "user", "content": "q"}, {"role": "assistant"} | message]))[0]
+        """Return the tokens that training would teach for this answer, with its terminator."""
+        row = Row(messages=[{"role": "user", "content": "q"}, {"role": "assistant"} | message])
+        branch = self.branches(row)[0]
         return list(branch.ids[branch.trained].tolist())
 
     @cached_property
     def lead_in(self) -> list[int]:
-        """What the template writes before any answer that has no reasoning, such as an empty thinking block."""
-        pairs = zip(*(self.answer_ids({"content": text}) for text in "{a"), strict=False)
-        return [one for one, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)]
+        """The tokens that the template puts before any answer with no reasoning, such as an empty thinking block."""
+        # Two answers that differ from their first character have nothing else in common.
+        first_answer = self.answer_ids({"content": "{"})
+        second_answer = self.answer_ids({"content": "a"})
+        shared = []
+        for first_id, second_id in zip(first_answer, second_answer, strict=False):
+            if first_id != second_id:
+                break
+            shared.append(first_id)
+        return shared
 
-    def document(self, text: str) -> list[int]:
-        """Plain text as written, with no BOS, ended by its own terminator or else by one EOS."""
-        if text.rstrip().endswith((self.terminator, self.tokenizer.eos_token)):
-            text = text.rstrip()
-        ids = self._raw(text)
-        ids = ids[1:] if self.bos and ids[:1] == self.bos else ids
-        end = self.tokenizer.eos_token_id
-        return ids if ids[-1:] in ([self.stop_ids[0]], [end]) else [*ids, end]
+    # Tokens for sampling and scoring
+
+    def prompt(self, messages: list[Message], tools: Any = None, where: str = "") -> list[int]:
+        """Return the tokens after which the model writes its answer to these messages."""
+        messages = self._prepare_messages(messages, where)
+        text = self._apply_template(messages, self._markers.escape_tools(tools), where, ask=True)
+        return self.overflow(text, self.context) or self._with_image_ids(self._encode(text), messages)
+
+    def prompt_text(self, messages: list[Message], tools: Any = None) -> str:
+        """Return the text that `prompt` encodes."""
+        messages = self._prepare_messages(messages)
+        text = self._apply_template(messages, self._markers.escape_tools(tools), where="", ask=True)
+        return text.replace(ESCAPE, "")
 
     def opening(self, text: str) -> list[int]:
-        """The tokens from which a model continues a plain text."""
-        return self.start + self.document(text)[:-1] or [self.tokenizer.eos_token_id]
+        """Return the tokens from which a model continues a plain text. There is always at least one."""
+        ids = self.start + self.document(text)[:-1]
+        return ids or [self.tokenizer.eos_token_id]
+
+    def whole(self, row: Row, answer: list[Message]) -> list[int]:
+        """Return the tokens of a row's prompt and `answer` as one finished conversation, which a reward model reads."""
+        if row.text is not None:
+            text = answer[0]["content"]
+            return self.overflow(text, self.context) or self.start + self.document(text)
+        messages = self._prepare_messages(row.messages[: row.start] + answer)
+        text = self._apply_template(messages, self._markers.escape_tools(row.tools), row.where, ask=False)
+        return self.overflow(text, self.context) or self._encode(text)
+
+    def overflow(self, text: str, limit: float) -> list[int] | None:
+        """Return more than `limit` of an enormous text's first tokens, which show that it cannot fit, or else None."""
+        return self._batch_tokenizer.overflow(text.replace(ESCAPE, ""), limit)
+
+    # From tokens back to text
 
     def decode(self, ids: Sequence[int]) -> str:
-        """An answer in full, less only its terminator: tags that are special tokens stay."""
-        return self.spell(ids[:-1] if len(ids) and ids[-1] in self.stop_ids else ids)
+        """Return the text of a sampled answer without its terminator. Other special tokens, such as <think>, stay."""
+        if len(ids) and ids[-1] in self.stop_ids:
+            ids = ids[:-1]
+        return self.spell(ids)
 
     def spell(self, ids: Sequence[int]) -> str:
+        """Return the exact text of these tokens. An image's ids, which are negative, become the model's image token."""
         ids = [token if token >= 0 else self.pictures.soft for token in ids]
         return str(self.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False))
 
-    def _spelling(self) -> list[Any]:
-        core, own = getattr(self.tokenizer, "backend_tokenizer", None), self.tokenizer
-        return [core.to_str() if core else own.get_vocab(), type(own).__name__, own.special_tokens_map]
+    # From messages to text
 
-    def _numbered(self, ids: list[int], messages: list[Message]) -> list[int]:
-        return self.pictures.numbered(ids, messages) if images_in(messages) else ids
+    def _template_turns(self, row: Row) -> Iterator[_TurnText]:
+        """Yield the prompt and the answer of each turn that the row trains."""
+        messages = self._prepare_messages(row.messages, row.where)
+        tools = self._markers.escape_tools(row.tools)
+        shift = len(messages) - len(row.messages)  # It is 1 where a system message was put in front.
+        for index_in_row in row.turns:
+            index = index_in_row + shift
+            prompt = self._apply_template(messages[:index], tools, row.where, ask=True)
+            conversation = self._apply_template(messages[: index + 1], tools, row.where, ask=False)
+            yield _TurnText(prompt, self._answer_text(prompt, conversation, messages[index]))
 
-    def _turns(self, row: Row) -> Iterator[tuple[str, str]]:
-        messages, tools = self._guarded(row.messages, row.where), self._guard(row.tools)
-        for index in row.turns:
-            index += len(messages) - len(row.messages)
-            prompt = self._text(messages[:index], tools, True, row.where)
-            whole = self._text(messages[: index + 1], tools, False, row.where)
-            yield prompt, self._answer(prompt, whole, messages[index])
+    def _answer_text(self, prompt: str, conversation: str, message: Message) -> str:
+        """Return the text to train after `prompt`, given the templated `conversation` that ends with `message`.
 
-    def _answer(self, prompt: str, whole: str, message: Message) -> str:
-        """The template's own wording of a turn where that follows from the prompt and loses nothing."""
-        rest = whole[len(prompt) :]
-        stop = self._stop.search(rest)
-        body = rest[: stop.start()] if stop else rest.removesuffix(self._closing)
-        said, reasoning = message_text(message), message.get("reasoning_content", "")
+        That is the template's own wording of the turn, provided that it follows from the prompt and loses nothing.
+        """
+        body, stop_token = self._markers.split_answer(conversation[len(prompt) :])
+        # A template may lay out the thinking block in its own way, so each part is looked for separately.
+        reasoning = message.get("reasoning_content", "")
         parts = re.split("</?think>", reasoning + "</think>" + message["content"])
-        if whole.startswith(prompt) and all(part.strip() in body for part in parts):
-            return body + (stop[0] if stop else self.terminator)
-        said = f"<think>\n{reasoning}\n</think>\n\n{said}" if reasoning else said
-        if prompt.rstrip().endswith("<think>"):
-            opened = said.lstrip().removeprefix("<think>").lstrip("\n")
-            said = opened if "</think>" in said else f"\n</think>\n\n{opened}"
-        return said + self.terminator
+        if conversation.startswith(prompt) and all(part.strip() in body for part in parts):
+            return body + stop_token
+        return _answer_without_template(prompt, message) + self.terminator
 
-    def _text(self, messages: list[Message], tools: Any, ask: bool, where: str) -> str:
-        def render(said: list[Message]) -> str:
-            return apply(self.tokenizer, self.template, [*map(for_template, said)], tools, ask)
+    def _prepare_messages(self, messages: list[Message], where: str = "") -> list[Message]:
+        """Return the messages under the run's system message, with their special tokens escaped.
 
-        seen = images_in(messages) and self.pictures.processor  # It says so if the model reads no images.
+        Messages from the user's data, which have a `where`, are refused if they are already in the chat template.
+        """
+        if where:
+            for message in messages:
+                fault = self._markers.already_templated(message)
+                if fault:
+                    raise TiltyardError(
+                        f"{where}: {fault}, which would be applied twice. Give the bare text, or messages."
+                    )
+        return [self._markers.escape_message(message) for message in with_system(messages, self.system)]
+
+    def _apply_template(self, messages: list[Message], tools: Any, where: str, *, ask: bool) -> str:
+        """Return the text of escaped messages, once it is checked that the template has left none out.
+
+        With `ask`, it ends with the generation prompt, which opens the assistant's turn.
+        """
+
+        def render(conversation: list[Message]) -> str:
+            return apply(self.tokenizer, self.template, list(map(with_content_parts, conversation)), tools, ask)
+
+        where = where or "A prompt"
+        has_images = bool(images_in(messages))
+        if has_images:
+            self.pictures.require_processor()
         if any(message["role"] == "system" for message in messages):
-            self._allow_system()
+            self._allow_system_messages()
         try:
             text = render(messages)
         except Exception as error:
             raise TiltyardError(
-                f"{where or 'A prompt'}: the chat template refuses this conversation ({first_line(error)}). "
+                f"{where}: the chat template refuses this conversation ({first_line(error)}). "
                 "Fix the row, or use --chat-template builtin."
             ) from error
-        self._shown.check([*map(words_of, messages)], text, render, ask, where or "A prompt")
-        return self.pictures.expanded(text, messages, where or "A prompt") if seen else text
+        self._check.check_messages(list(map(with_longest_text, messages)), text, render, ask, where)
+        if has_images:
+            return self.pictures.expand_placeholders(text, messages, where)
+        return text
 
-    def _allow_system(self) -> None:
-        """Done only once it is needed, so that a run without system messages saves the model's template unchanged."""
-        if self.template != self._folding:
+    def _allow_system_messages(self) -> None:
+        """Switch to the template that shows system messages, if the model's own does not.
+
+        This waits until it is needed, so that a run without system messages saves the model's template unchanged.
+        """
+        if self.template != self._template_with_system:
             say("The chat template has no system role, so a system message is put at the head of the user's turn.")
-            self.template = self._folding
+            self.template = self._template_with_system
 
-    def _guarded(self, messages: list[Message], where: str = "") -> list[Message]:
-        for message in messages if where else ():
-            if fault := self._templated(message["role"], message["content"].strip()):
-                raise TiltyardError(f"{where}: {fault}, which would be applied twice. Give the bare text, or messages.")
-        return [self._guard(one, one["role"] == "assistant") for one in with_system(messages, self.system)]
-
-    def _templated(self, role: str, text: str) -> str | None:
-        """The reader undoes the common templates. This catches the model's own, whatever it is."""
-        if role == "user" and self._framing.search(self._asking) and self._framing.match(text) and self._asking in text:
-            return "the prompt is already in the chat template"
-        if role == "assistant" and text.endswith(self.terminator) and without_terminator(text) == text:
-            return f"the answer already ends with the template's {self.terminator}"
-        return None
-
-    def _guard(self, value: Any, by_assistant: bool = False) -> Any:
-        if isinstance(value, str) and not isinstance(value, ImageRef):
-            tokens = self._framing if by_assistant else self._special
-            return tokens.sub(lambda found: found[0][0] + _BREAK + found[0][1:], value)
-        if isinstance(value, dict):
-            return {self._guard(key, by_assistant): self._guard(part, by_assistant) for key, part in value.items()}
-        return [self._guard(part, by_assistant) for part in value] if isinstance(value, list) else value
-
-    def _raw(self, text: str) -> list[int]:
-        self._shown.check_spelling(text)
-        return self._encoder(text)
+    # From text to tokens
 
     def _encode(self, text: str) -> list[int]:
-        first, *rest = text.split(_BREAK)
-        return self._raw(first) + [token for piece in rest for token in self._after(piece)]
+        """Return the tokens of a templated text. It is encoded apart at each escape, so escaped tokens stay text."""
+        first_piece, *later_pieces = text.split(ESCAPE)
+        ids = self._raw(first_piece)
+        for piece in later_pieces:
+            ids += self._encode_mid_sequence(piece)
+        return ids
 
-    def _joined(self, before: str, text: str) -> list[int] | None:
-        """The tokens of `text` as it follows `before`, or None if a token spans the two."""
-        tail = before[-CONTEXT_CHARS:]
-        head, both = self._encode(tail), self._encode(tail + text)
-        return both[len(head) :] if both[: len(head)] == head else None
+    def _encode_after(self, context: str, text: str) -> list[int] | None:
+        """Return the tokens of `text` as it follows `context`, or None if a token spans the two."""
+        return encode_after(context[-CONTEXT_CHARS:], text, self._encode)
 
-    def _after(self, text: str) -> list[int]:
-        """Tokens for text in mid-sequence, without the space that some tokenizers put at a start."""
-        return self._joined("\n", text) or self._joined("0", text) or self._encode(text)
+    def _encode_mid_sequence(self, text: str) -> list[int]:
+        """Return the tokens of `text` without the space that some tokenizers add at the start of a sequence."""
+        # It is encoded after a character with which it does not merge.
+        return self._encode_after("\n", text) or self._encode_after("0", text) or self._encode(text)
+
+    def _raw(self, text: str) -> list[int]:
+        """Return a new list of the tokenizer's own ids for `text`. Every token of a row passes through here."""
+        self._check.check_characters(text)
+        return self._batch_tokenizer(text)
+
+    def _with_image_ids(self, ids: list[int], messages: list[Message]) -> list[int]:
+        """Return `ids` with the model's image tokens replaced by the ids of the messages' images."""
+        return self.pictures.numbered(ids, messages) if images_in(messages) else ids
+
+    # Prefetching, which changes the speed of `branches` and never its result
+
+    def prefetch(self, rows: Iterable[Row]) -> Iterator[list[Row]]:
+        """Yield the rows in chunks, for which `branches` is quick until the next chunk is asked for.
+
+        While the caller works through one chunk, the tokenizer encodes the next on other cores.
+        """
+        remaining = iter(rows)
+        with ThreadPoolExecutor(max_workers=1) as pool:
+            try:
+                upcoming = self._start_chunk(remaining, pool)
+                while upcoming.rows:
+                    current = upcoming
+                    upcoming = self._start_chunk(remaining, pool)
+                    self._prefetched_turns = current.turns
+                    self._batch_tokenizer.use_batch(current.encodings)
+                    yield current.rows
+            finally:
+                self._prefetched_turns = {}
+                self._batch_tokenizer.use_batch(None)
+
+    def _start_chunk(self, remaining: Iterator[Row], pool: ThreadPoolExecutor) -> _PrefetchedChunk:
+        """Take the next chunk of rows, and start encoding the texts that `branches` will ask for.
+
+        Only plain texts and conversations with one answer and no image are prepared.
+        """
+        rows = _take_chunk(remaining)
+        turns = {}
+        texts = []
+        with suppress(TiltyardError):  # `branches` raises it again when it reaches that row.
+            for row in rows:
+                if row.text is not None:
+                    texts.append(row.text)
+                elif len(row.turns) == 1 and not images_in(row.messages):
+                    [turn] = self._template_turns(row)
+                    turns[id(row)] = [turn]
+                    prompt_end = turn.prompt[-CONTEXT_CHARS:]
+                    texts += [turn.prompt, prompt_end, prompt_end + turn.answer]
+        return _PrefetchedChunk(rows, turns, self._batch_tokenizer.start_batch(texts, pool))
+
+    # For the cache of tokens
+
+    @property
+    def identity(self) -> str:
+        """A hash of all that decides a row's tokens."""
+        # A template may print today's date, which only a rendered sample shows.
+        sample = self.prompt_text([{"role": "user", "content": "q"}])
+        return digest(
+            self._tokenizer_identity(),
+            self.template,
+            self._template_with_system,
+            self.system,
+            self.stop_ids,
+            self.start,
+            sample,
+        )
+
+    def _tokenizer_identity(self) -> list[Any]:
+        """Return the values that decide how the tokenizer encodes a text."""
+        backend = getattr(self.tokenizer, "backend_tokenizer", None)
+        definition = backend.to_str() if backend else self.tokenizer.get_vocab()
+        return [definition, type(self.tokenizer).__name__, self.tokenizer.special_tokens_map]
+
+    def state(self) -> dict[str, Any]:
+        """Return, as JSON, the side effects of the rows rendered so far: a switch of template, and notes shown."""
+        return {
+            "folds": self.template == self._template_with_system,
+            "said": self._check.report.state(),
+        }
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        """Repeat the side effects in a `state`, for rows whose tokens come from the cache and are not rendered."""
+        if state["folds"]:
+            self._allow_system_messages()
+        self._check.report.join(state["said"])
 
 
-def _next_chunk(rows: Iterator[Row]) -> list[Row]:
+def _answer_without_template(prompt: str, message: Message) -> str:
+    """Return the text of an answer, with its reasoning and tool calls, for a template whose wording cannot be used."""
+    answer = message_text(message)
+    reasoning = message.get("reasoning_content", "")
+    if reasoning:
+        answer = f"<think>\n{reasoning}\n</think>\n\n{answer}"
+    if not prompt.rstrip().endswith("<think>"):
+        return answer
+    # The prompt has opened a thinking block, so the answer must not open another, and must close this one.
+    rest = answer.lstrip().removeprefix("<think>").lstrip("\n")
+    if "</think>" in answer:
+        return rest
+    return f"\n</think>\n\n{rest}"
+
+
+def _take_chunk(rows: Iterator[Row]) -> list[Row]:
     """Take as many rows as are worth encoding together, and fewer if they are long."""
     chunk = []
-    size = 0
+    chars = 0
     for row in rows:
         chunk.append(row)
-        size += len(row.text or "") + sum(len(message["content"]) for message in row.messages)
-        if len(chunk) == _CHUNK or size > _CHUNK_CHARS:
+        chars += len(row.text or "") + sum(len(message["content"]) for message in row.messages)
+        if len(chunk) == _CHUNK_ROWS or chars > _CHUNK_CHARS:
             break
     return chunk
-
-
-def _any_of(words: Collection[str]) -> re.Pattern[str]:
-    return re.compile("|".join(map(re.escape, sorted(words, key=len, reverse=True))) or "(?!)")

@@ -36,5 +36,5 @@ jobs:
           python-version: "3.12"
           cache: pip
       - run: python -m pip install --editable . pytest hypothesis
-      - run: python -m pytest -q tests/engine tests/cli/test_portable.py tests/data/test_shelves.py tests/arena/test_one_load.py
+      - run: python -m pytest -q tests/engine tests/cli/test_portable.py tests/data/test_row_cache.py tests/arena/test_one_load.py
       - run: tiltyard demo

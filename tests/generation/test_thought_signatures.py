@@ -9,7 +9,7 @@ from tiltyard.contestants.endpoints.endpoint import Endpoint
 from tiltyard.contestants.settings import AnswerSettings, EnvironmentSettings
 from tiltyard.data.rows.row import Row
 from tiltyard.environments.episodes import play
-from tiltyard.environments.tools import ToolUse
+from tiltyard.environments.tools import ToolEnvironment
 
 TOOLS = [{"type": "function", "function": {"name": "look", "input_schema": {"type": "object"}}}]
 MISSING = {"error": {"code": 400, "message": "Function call is missing a thought_signature in functionCall parts."}}
@@ -38,7 +38,7 @@ def gemini(request):
 
 def test_each_episode_sends_back_its_own_signatures():
     rows = [Row(messages=[{"role": "user", "content": text}]) for text in ("one", "two")]
-    environments = [ToolUse(None, [look], TOOLS, EnvironmentSettings(), 0) for _ in rows]
+    environments = [ToolEnvironment(None, [look], TOOLS, EnvironmentSettings(), 0) for _ in rows]
     with serving(gemini) as server:
         episodes = list(
             play(Endpoint(f"{server.url}#gemini", "king", AnswerSettings()), rows, [(0,), (1,)], environments)

@@ -83,7 +83,7 @@ def write_results():
         expected["agent-judge"] = jobs.agent_judge(server.url).summary
     jobs.predict("expected.jsonl")
     # Stopped at the last moment, so that only the log of answers is there.
-    with patch("tiltyard.generation.predict._written", side_effect=KeyboardInterrupt), suppress(KeyboardInterrupt):
+    with patch("tiltyard.generation.predict._file_text", side_effect=KeyboardInterrupt), suppress(KeyboardInterrupt):
         jobs.predict()
     return expected
 

@@ -18,7 +18,7 @@ from tiltyard.data.files.records import column_key
 from tiltyard.data.rows.dedup import near_duplicate_keys
 from tiltyard.data.rows.row import Row
 from tiltyard.environments.episodes import Environment, Episode, play
-from tiltyard.environments.tools import GENERATORS, ToolUse, method_names
+from tiltyard.environments.tools import GENERATORS, ToolEnvironment, method_names
 
 
 class Environments:
@@ -72,7 +72,9 @@ class Environments:
     def new(self, row: Row, salt: tuple[Any, ...]) -> Environment:
         """A task that is drawn at random follows from `salt` and the row's columns alone."""
         if not self._native:
-            using = ToolUse(self._make, self.functions, self.schemas, self.settings, seed_of(*salt, digest(row.fields)))
+            using = ToolEnvironment(
+                self._make, self.functions, self.schemas, self.settings, seed_of(*salt, digest(row.fields))
+            )
             named = (x for key, x in row.fields.items() if key != "prompt" and key in self._columns)
             using.owns_prompt = any(one["content"] == x for x in named for one in row.prompt[-1:])
             return using

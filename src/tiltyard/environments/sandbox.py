@@ -20,7 +20,7 @@ import psutil
 
 from tiltyard.core.errors import TiltyardError
 from tiltyard.environments.episodes import EnvironmentFailed
-from tiltyard.environments.sandbox_usage import Usage, seccomp_filter
+from tiltyard.environments.sandbox_usage import SandboxUsage, seccomp_filter
 
 _MAX_PROCESSES = 256
 _SETUP_SECONDS = 300
@@ -146,7 +146,7 @@ class Sandbox:
         if not self._read(_SETUP_SECONDS):
             raise EnvironmentFailed("the sandbox stopped answering")
         [self.driver] = psutil.Process(self.process.pid).children()
-        self.usage = Usage(self.driver.pid, tmpfs_mounts)
+        self.usage = SandboxUsage(self.driver.pid, tmpfs_mounts)
         self._check_usage()
 
     def _execute(self, command: str) -> tuple[int, int, bytes]:

@@ -35,7 +35,7 @@ _IO_URING_SETUP = 425
 _MEMFD_SECRET = 447
 
 
-class Usage:
+class SandboxUsage:
     """A view of one sandbox through its first process, whose pid on the host is `pid`."""
 
     def __init__(self, pid: int, tmpfs_mounts: Sequence[str]) -> None:

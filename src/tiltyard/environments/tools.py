@@ -40,7 +40,7 @@ def method_names(kind: type) -> list[str]:
     return [name for name in names if name not in ("reset", "get_reward") and not name.startswith("_")]
 
 
-class ToolUse(Environment):
+class ToolEnvironment(Environment):
     """It ends at an answer that calls nothing. `make` is None where there are only `functions`."""
 
     at_once, instance = 64, None

@@ -26,7 +26,7 @@ from tiltyard.targets.target import Target
 
 
 @dataclass
-class Reply:
+class ChatReply:
     model: str
     text: str
     cut_short: bool
@@ -61,7 +61,7 @@ class Chat:
 
     def ask(
         self, message: str, on_text: Callable[[int, str], None] = lambda side, text: None, images: Sequence[Any] = ()
-    ) -> list[Reply]:
+    ) -> list[ChatReply]:
         """Each model's reply. As they are written, `on_text` gets a model's index and each new piece of its text."""
         try:
             asked = Row(messages=[{"role": "user", "content": as_text(message)}])
@@ -97,7 +97,7 @@ class Chat:
             kept = not said.refused and (said.text.strip() or not isinstance(side, Endpoint))
             kept = kept and not side.target.classifies  # Each text is labelled alone.
             histories.append([*talk, {"role": "assistant", "content": said.text}] if kept else self._histories[at])
-            replies.append(Reply(self.names[at], said.text, said.cut_short, said.refused, said.confidence))
+            replies.append(ChatReply(self.names[at], said.text, said.cut_short, said.refused, said.confidence))
         self._histories = histories  # After an error, neither side has heard the message.
         return replies
 

@@ -104,7 +104,7 @@ def _predict(settings: PredictSettings) -> PredictResult:
         row.fields | {prefix + name: answer.get(key) for name, key in columns.items()}
         for row, answer in zip(rows, answers, strict=True)
     ]
-    write_text(path, _written(table, path.suffix.lower()))
+    write_text(path, _file_text(table, path.suffix.lower()))
     if len(read_log(log)) == len(done):  # Otherwise a repeat with --overwrite asks only for the calls that failed.
         log.unlink()
     cut, unanswered = sum(one["cut_short"] for one in answers), sum(one["text"] is None for one in answers)
@@ -117,7 +117,7 @@ def _predict(settings: PredictSettings) -> PredictResult:
     return PredictResult(path, len(rows), cut, unanswered, dropped.counts.total())
 
 
-def _written(table: list[dict[str, Any]], kind: str) -> str:
+def _file_text(table: list[dict[str, Any]], kind: str) -> str:
     if kind == ".jsonl":
         return json_lines(table)
     if kind == ".json":

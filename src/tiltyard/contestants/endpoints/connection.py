@@ -17,7 +17,7 @@ from tiltyard.contestants.endpoints.replies import (
     BadReply,
     CallFailed,
     Completion,
-    Fault,
+    ErrorResponse,
     Refused,
     TooLong,
     Unanswered,
@@ -174,16 +174,16 @@ class Connection:
             advice = _REPEAT if busy else _CHECK if fault.status else f"Check the address and the server. {_REPEAT}"
             self._stop = Refused(f"Every call fails at {self._quoted(fault)}. {advice}")
 
-    def _probe(self) -> Fault | None:
+    def _probe(self) -> ErrorResponse | None:
         """What, if anything, keeps the endpoint from answering a call that has nothing odd about it."""
         with suppress(Refused):  # Another thread has found out meanwhile.
             got = self._send(replace(self._witness, max_tokens=_PROBE_TOKENS), 0, min(1, self.settings.retries))
-            if isinstance(got, Fault):
+            if isinstance(got, ErrorResponse):
                 return got
             self._misses = 0
         return None
 
-    def _send(self, call: Call, round: int, retries: int) -> Completion | Fault:
+    def _send(self, call: Call, round: int, retries: int) -> Completion | ErrorResponse:
         """A change is kept only once it has brought an answer, since one row's error may name a field by chance."""
         request, tried = self._request(call, round), set[str]()
         known = self._changes[request["model"]]
@@ -191,7 +191,7 @@ class Connection:
             with self._lock:
                 tried |= known
             got = self._post(sent := changed(request, tried), retries, call)
-            got = got.said or got if isinstance(got, Fault) else got
+            got = got.said or got if isinstance(got, ErrorResponse) else got
             if isinstance(got, Completion):
                 break
             if not (change := change_for(sent, got)) or change in tried:
@@ -205,7 +205,7 @@ class Connection:
             return got
         return replace(got, text=self._hidden(got.text), reasoning=self._hidden(got.reasoning))
 
-    def _post(self, request: dict[str, Any], retries: int, call: Call) -> Completion | Fault:
+    def _post(self, request: dict[str, Any], retries: int, call: Call) -> Completion | ErrorResponse:
         if self._stop:
             raise self._stop
         openai = require("openai", "judge")
@@ -215,11 +215,11 @@ class Connection:
             reply = self._transport(request, retries) if self._transport else post(client, request, retries)
             body = json.loads(reply.text)
         except openai.APIStatusError as error:
-            return Fault.of(error.status_code, error.response.text)
+            return ErrorResponse.of(error.status_code, error.response.text)
         except openai.APIError as error:
-            return Fault(0, first_line(error))
+            return ErrorResponse(0, first_line(error))
         except (ValueError, RecursionError):
-            return Fault(0, "the reply is not JSON", passing=True)
+            return ErrorResponse(0, "the reply is not JSON", passing=True)
         with suppress(AttributeError):
             usage = body.get("usage") or {}
             self._count(calls=1, **{name: usage.get(name) for name in ("prompt_tokens", "completion_tokens", "cost")})
@@ -253,5 +253,5 @@ class Connection:
         """Some servers echo the key that they turn down."""
         return text.replace(self._key, "HIDDEN") if self._key and len(self._key) > 3 else text
 
-    def _quoted(self, fault: Fault) -> str:
+    def _quoted(self, fault: ErrorResponse) -> str:
         return f"{self.settings.url}: {self._hidden(str(fault))}"[:300].encode(errors="replace").decode()

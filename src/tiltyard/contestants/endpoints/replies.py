@@ -63,7 +63,7 @@ class Completion:
 
 
 @dataclass
-class Fault:
+class ErrorResponse:
     status: int
     """0 where no status says what went wrong."""
     words: str
@@ -74,7 +74,7 @@ class Fault:
         return f"status {self.status}, {self.words or 'with no reason'}" if self.status else self.words
 
     @classmethod
-    def of(cls, status: int, text: str, passing: bool = False) -> "Fault":
+    def of(cls, status: int, text: str, passing: bool = False) -> "ErrorResponse":
         with suppress(ValueError, RecursionError):
             body = json.loads(text, object_hook=lambda part: {k: "" if k in _ECHOES else x for k, x in part.items()})
             text = json.dumps(body.get("error") or body if isinstance(body, dict) else body, ensure_ascii=False)
@@ -101,12 +101,12 @@ class Fault:
         return bool(wording.search(self.words.lower()))
 
 
-def read_completion(body: Any, limit: int, size: int) -> Completion | Fault:
+def read_completion(body: Any, limit: int, size: int) -> Completion | ErrorResponse:
     """The body of a reply whose status was a success. `size` estimates the prompt's tokens."""
     try:
         if error := body.get("error") or body["choices"][0].get("error"):
             code = error.get("code") if isinstance(error, dict) else None
-            return Fault.of(code if isinstance(code, int) else 0, json.dumps(error), passing=True)
+            return ErrorResponse.of(code if isinstance(code, int) else 0, json.dumps(error), passing=True)
         choice = body["choices"][0]
         ending = str(choice.get("finish_reason")).lower()
         message = choice.get("message") or {} if _FILTERED.fullmatch(ending) else choice["message"]
@@ -114,7 +114,7 @@ def read_completion(body: Any, limit: int, size: int) -> Completion | Fault:
         read, spent = ((body.get("usage") or {}).get(name) or 0 for name in ("prompt_tokens", "completion_tokens"))
         # Ollama shortens a prompt that is over its context, and only its count of tokens shows it.
         if body.get("system_fingerprint") == "fp_ollama" and read and size > max(_OLLAMA_CONTEXT, 1.5 * read):
-            return Fault(0, f"the prompt is too long, so Ollama read only {read:,} tokens of it")
+            return ErrorResponse(0, f"the prompt is too long, so Ollama read only {read:,} tokens of it")
         tokens = (read, spent) if read and isinstance(read, int) and isinstance(spent, int) else None
         if refusal or _FILTERED.fullmatch(ending):
             return Completion(text or refusal, refused=True)
@@ -123,8 +123,8 @@ def read_completion(body: Any, limit: int, size: int) -> Completion | Fault:
             extra_content = [call.get("extra_content") for call in message.get("tool_calls") or ()]
             return Completion(text, cut_short, reasoning=reasoning, tokens=tokens, extra_content=extra_content)
     except (AttributeError, LookupError, TypeError, RecursionError):
-        return Fault(0, "the reply is no chat completion", passing=True)
-    return Fault(0, f"the reply did not finish, but ended with {choice.get('finish_reason')!r}", passing=True)
+        return ErrorResponse(0, "the reply is no chat completion", passing=True)
+    return ErrorResponse(0, f"the reply did not finish, but ended with {choice.get('finish_reason')!r}", passing=True)
 
 
 def message_parts(message: dict[str, Any]) -> list[str]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from tiltyard.contestants.endpoints.replies import Fault
+from tiltyard.contestants.endpoints.replies import ErrorResponse
 from tiltyard.data.rows.row import Message
 
 # Of two that a complaint names, the earlier goes: Anthropic takes either of top_p and temperature, but not both.
@@ -21,7 +21,7 @@ _UNSUPPORTED = r"(?:not support|unsupported|not enabled)"
 _SYSTEM = re.compile(rf"{_UNSUPPORTED}\W+system\b|(?:system role|developer instruction).{{0,9}}{_UNSUPPORTED}")
 
 
-def change_for(request: dict[str, Any], fault: Fault) -> str | None:
+def change_for(request: dict[str, Any], fault: ErrorResponse) -> str | None:
     """What to try next, in words that also name the change."""
     words, limit = fault.words.lower(), _limit(request)
     if fault.status == 404 and "requested parameters" in words:  # OpenRouter does not say which.

@@ -1,4 +1,9 @@
-"""Whatever can answer a row. Duels, predictions, chats, agents and rollouts know no more of it than this."""
+"""A contestant is anything that can answer a row: a language model, an encoder, an endpoint, a function or a column.
+
+Duels, predictions, chats, agents and GRPO's rollouts see only the interface in this file, so each of them works with
+every kind. The file has three parts: the `Answer`, the `Contestant` that gives it, and the two simplest contestants.
+`resolve.py` turns the name that a user gives into one of the kinds.
+"""
 
 import inspect
 import json
@@ -26,156 +31,191 @@ from tiltyard.data.rows.row import Message, Row, message_text, with_system
 from tiltyard.targets.target import FREE_TEXT, Target
 
 NOT_LOGGED = "no logged answer"
+"""The `failure` of an answer whose cell is empty, in a column of logged answers."""
 
 
 @dataclass
 class Answer:
+    """What a contestant gave for one prompt. Each kind of contestant fills in as much as it knows."""
+
     index: int
-    """Of its row, among those that were asked together."""
+    """The position of its row among those that were asked together. Answers may arrive in any order."""
     text: str | None
-    """None when the prompt leaves no room for an answer."""
+    """None when the prompt is so long that it leaves no room for an answer."""
     cut_short: bool = False
+    """Whether it reached the limit on tokens before it ended."""
     opened: str = ""
-    """The tag of a thinking block that the chat template began, and the text continues."""
+    """Thinking that precedes `text`: a tag that the chat template opened, or a block that an endpoint sent apart."""
+
+    # Only a local language model gives these three, which training on its answers needs.
     branch: Branch | None = None
-    """The very tokens that were read and sampled. This and the rest come only from a local model."""
+    """The exact tokens of the prompt and the answer, with the sampled ones marked as trained."""
     logprobs: list[float] = field(default_factory=list)
+    """The log-probability of each sampled token."""
     entropy: float = 0.0
-    """Summed over the tokens."""
+    """The entropy of the model's distribution, summed over the sampled tokens."""
+
     refused: bool = False
-    """An endpoint declined the row, or its filter stopped the answer. Asking again would change nothing."""
+    """Whether an endpoint declined the row, or its filter stopped the answer. Asking again would change nothing."""
     failure: str = ""
-    """Why an endpoint gave nothing for this row, though it answers others. A repeated command asks again."""
+    """Why this row got no answer, though the contestant answers others. A repeated command asks again."""
     confidence: float | None = None
-    """The probability of a label, from a contestant that is bound to labels and can give one."""
+    """The probability of the answer, from a contestant that chooses among labels and can give one."""
     tokens: tuple[int, int] | None = None
-    """How many were read and written, where that is known."""
+    """The numbers of input and output tokens, where they are known."""
     seconds: float | None = None
-    """How long an endpoint took. Its calls overlap, so the caller's clock cannot tell."""
+    """How long it took. An endpoint measures this itself, because its calls overlap. `timed` does so for the rest."""
 
     @property
     def whole(self) -> str:
+        """The text, together with any thinking that precedes it."""
         return self.opened + (self.text or "")
 
     @property
     def ids(self) -> list[int]:
-        """They end with the stop token, unless the answer was cut short."""
+        """The sampled tokens. They end with the stop token, unless the answer was cut short."""
         if self.branch is None:
             raise TiltyardError("An endpoint or a function gives no tokens. Choose a --metric on text, such as f1.")
         return list(self.branch.ids[self.branch.trained].tolist())
 
 
 class Contestant(ABC):
-    name: str
-    kind = "model"
-    target: Target = FREE_TEXT
-    """What it holds its answers to, as far as it can."""
-    examples: Sequence[Row] = ()
-    """Worked examples that it has taken in already, and that no prompt need hold."""
+    """Something that answers rows. A new kind needs only a `name` and an `answer` method."""
 
-    @property
-    def identity(self) -> str:
-        """A hash that changes with the weights or the code, as far as those can be seen."""
-        return digest(self.name)
+    name: str
+    """What the user called it, such as a folder or `URL#MODEL`."""
+    kind = "model"
+    """The word for it in results: model, encoder, endpoint, function or column."""
+    target: Target = FREE_TEXT
+    """The kind of answer that it is asked for, such as a label. It enforces that as far as it can."""
+    examples: Sequence[Row] = ()
+    """Few-shot examples that it holds itself, so that they need not be put in its prompts."""
 
     @abstractmethod
     def answer(self, rows: Sequence[Row], seeds: Sequence[int]) -> Iterator[Answer]:
-        """An answer to each row's prompt, in the order that they finish."""
+        """Yield an answer to each row's prompt, in the order that they finish. Each row has a seed to sample with."""
+
+    @property
+    def identity(self) -> str:
+        """A hash of its weights or code, as far as those can be seen. Stored answers are reused while it is equal."""
+        return digest(self.name)
 
     def load(self) -> None:  # noqa: B027
-        """Get ready to answer, so that the wait is not timed with the answers."""
+        """Get ready to answer, so that loading is not timed with the answers."""
 
     @property
     def leaves_room(self) -> bool:
-        """Whether it may stay loaded while others play."""
+        """Whether it can stay loaded, and leave enough memory for another contestant."""
         return True
 
     def release(self) -> None:  # noqa: B027
-        """Give back any memory, until the next answer."""
+        """Free its memory. The next answer loads it again."""
+
+
+def timed(contestant: Contestant, rows: Sequence[Row], seeds: Sequence[int]) -> Iterator[Answer]:
+    """Yield a contestant's answers, each with its `seconds`.
+
+    Loading does not count, and neither does what the caller does between answers.
+    """
+    contestant.load()
+    start = perf_counter()
+    for answer in contestant.answer(rows, seeds):
+        if answer.seconds is None:
+            answer = replace(answer, seconds=perf_counter() - start)
+        yield answer
+        start = perf_counter()
 
 
 class Function(Contestant):
-    """The user's function from messages, in OpenAI's shape, to the text of an answer or an assistant's message."""
+    """A user's Python function, named as `file.py:name`.
+
+    It takes messages in OpenAI's format, and the row's `tools` if it has a parameter of that name. It returns the text
+    of its answer, or an assistant's message.
+    """
 
     kind = "function"
 
     def __init__(self, name: str, system: str | None) -> None:
-        self.name, self.function, self.system = name, load_plugin(name), system
+        self.name = name
+        self.function = load_plugin(name)
+        self.system = system
         self._takes_tools = inspect.isfunction(self.function) and "tools" in inspect.signature(self.function).parameters
 
     @property
     def identity(self) -> str:
-        return digest(self.name, source_hash(self.function) + imports_hash(self.function) or None)
+        code = source_hash(self.function) + imports_hash(self.function)
+        return digest(self.name, code or None)
 
     def answer(self, rows: Sequence[Row], seeds: Sequence[int]) -> Iterator[Answer]:
         for index, row in enumerate(rows):
-            offered = {"tools": deepcopy(row.tools)} if self._takes_tools and row.tools else {}
+            keywords = {"tools": deepcopy(row.tools)} if self._takes_tools and row.tools else {}
             try:
-                said = self.function(openai_messages(row, self.system), **offered)
+                result = self.function(openai_messages(row, self.system), **keywords)
             except Exception as error:
                 raise TiltyardError(f"The function {self.name} failed: {type(error).__name__}: {error}") from error
-            yield Answer(index, said if isinstance(said, str) else self._spoken(said))
+            yield Answer(index, self._text_of(result))
 
-    def _spoken(self, message: Any) -> str:
+    def _text_of(self, result: Any) -> str:
+        """Return the answer in what the function returned: a text, a dict, or a message of the openai package."""
+        if isinstance(result, str):
+            return result
         with suppress(AttributeError, LookupError, TypeError):
-            message = message.model_dump() if hasattr(message, "model_dump") else message
+            message = result.model_dump() if hasattr(result, "model_dump") else result
             if message.keys() & {"content", "tool_calls"}:
-                return message_parts(message)[0]
+                return message_parts(message).text
         raise TiltyardError(
             f"The function {self.name} must return the text of its answer, or a message with content or tool_calls."
         )
 
 
 class Logged(Contestant):
-    """Answers that were given before, in a column of the rows."""
+    """Answers that were given earlier and are stored in a column of the rows, named as `column:NAME`."""
 
     kind = "column"
 
     def __init__(self, name: str) -> None:
-        self.name, self.column = name, name.partition(":")[2]
+        self.name = name
+        self.column = name.partition(":")[2]
 
     def check(self, rows: Sequence[Row]) -> None:
+        """Raise if no row has the column, and warn if it only repeats the references."""
         if not any(column_key(name) == column_key(self.column) for row in rows for name in row.fields):
             raise TiltyardError(f"There is no column {self.column!r}. {suggest(self.column, map(str, rows[0].fields))}")
-        if all(self._logged(row) == row.answer for row in rows):
+        if all(self._logged_text(row) == row.answer for row in rows):
             warn(f"{self.name} equals the reference on every row, so this duel measures only agreement with it.")
 
     def answer(self, rows: Sequence[Row], seeds: Sequence[int]) -> Iterator[Answer]:
-        for index, text in enumerate(map(self._logged, rows)):
+        for index, row in enumerate(rows):
+            text = self._logged_text(row)
             yield Answer(index, text, failure="" if text.strip() else NOT_LOGGED)
 
-    def _logged(self, row: Row) -> str:
+    def _logged_text(self, row: Row) -> str:
+        """Return the text of the row's cell or, if the cell holds messages, that of the last one."""
         cells = Cells(Record(row.where, row.fields), ReadReport(quiet=True))
         cell = cells.values.get(column_key(self.column))
         with suppress(BadRow):
-            if said := cells.held(cell, "assistant"):
-                return message_text(said[-1])
+            if messages := cells.held(cell, "assistant"):
+                return message_text(messages[-1])
         return as_text(cell)
 
 
-def timed(contestant: Contestant, rows: Sequence[Row], seeds: Sequence[int]) -> Iterator[Answer]:
-    """Its answers, each with its `seconds`. Loading, and what the caller does between answers, do not count."""
-    contestant.load()
-    began = perf_counter()
-    for said in contestant.answer(rows, seeds):
-        yield said if said.seconds is not None else replace(said, seconds=perf_counter() - began)
-        began = perf_counter()
-
-
 def openai_messages(row: Row, system: str | None) -> list[Message]:
-    """A copy of the prompt as an API takes it."""
-    sent: list[Message] = []
-    for message in with_system(row.prompt, system):
-        sent.append({key: message[key] for key in ("role", "content", "name", "tool_call_id") if key in message})
-        if "images" in message:
-            sent[-1]["content"] = [*map(_openai_part, parts_of(message))]
-        for call in message.get("tool_calls", ()):
-            function = call["function"] | {"arguments": json.dumps(call["function"]["arguments"])}
-            sent[-1].setdefault("tool_calls", []).append(call | {"function": function})
-    return sent
+    """Return a copy of a row's prompt in the format of OpenAI's chat API, as functions and endpoints take it."""
+    return [_openai_message(message) for message in with_system(row.prompt, system)]
 
 
-def _openai_part(part: str) -> dict[str, Any]:
+def _openai_message(message: Message) -> Message:
+    converted: Message = {key: message[key] for key in ("role", "content", "name", "tool_call_id") if key in message}
+    if "images" in message:
+        converted["content"] = [_openai_content_part(part) for part in parts_of(message)]
+    for call in message.get("tool_calls", ()):
+        # A row holds a call's arguments as a dict, and the API as JSON text.
+        function = call["function"] | {"arguments": json.dumps(call["function"]["arguments"])}
+        converted.setdefault("tool_calls", []).append(call | {"function": function})
+    return converted
+
+
+def _openai_content_part(part: str) -> dict[str, Any]:
     if isinstance(part, ImageRef):
         return {"type": "image_url", "image_url": {"url": part.as_url()}}
     return {"type": "text", "text": part}

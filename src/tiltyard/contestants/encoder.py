@@ -1,4 +1,8 @@
-"""An encoder as a contestant: one with a head answers through it, and one without by its nearest worked examples."""
+"""An encoder, such as BERT, as a contestant.
+
+One with a classification head answers from the logits of that head. One with none classifies by nearest centroid: it
+embeds some worked examples, and picks the label whose examples are on average nearest to the text.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
@@ -8,6 +12,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from tiltyard.contestants.label_scoring import LabelPicker, finite
+from tiltyard.contestants.language_model import NO_LENGTH_LIMIT
 from tiltyard.contestants.settings import AnswerSettings
 from tiltyard.core.errors import TiltyardError
 from tiltyard.data.rendering.encoder_renderer import EncoderRenderer
@@ -21,6 +26,7 @@ from tiltyard.targets.label import Label
 from tiltyard.targets.target import Target
 
 BATCH_TOKENS = 2048
+"""The most tokens in an encoder's batch, counting its padding."""
 # Turns cosines into logits, as sentence encoders are trained.
 _COSINE_SCALE = 20
 
@@ -32,7 +38,8 @@ def encoder_renderer(model: ModelRef, settings: AnswerSettings) -> EncoderRender
     positions = context_length(config)
     if config.pad_token_id == 1:  # RoBERTa's positions start after its padding token's number.
         positions -= 2
-    return EncoderRenderer(tokenizer, min(positions, tokenizer.model_max_length, settings.max_seq_len or 2**31))
+    limit = min(positions, tokenizer.model_max_length, settings.max_seq_len or NO_LENGTH_LIMIT)
+    return EncoderRenderer(tokenizer, limit)
 
 
 def like_lengths(lengths: Sequence[int], budget: int) -> Iterator[list[int]]:
@@ -59,8 +66,7 @@ def in_batches(compute: Callable[[list[list[int]]], Tensor], texts: list[list[in
 class EncoderModel(LabelPicker):
     """An encoder that answers from its head's logits or, with no head, from worked examples.
 
-    In the second case each distinct answer among the examples is a label, and the one whose examples' mean is nearest
-    to the text wins.
+    In the second case, each distinct answer among the examples is a label.
     """
 
     kind = "encoder"
@@ -68,7 +74,7 @@ class EncoderModel(LabelPicker):
     def __init__(
         self, source: ModelRef, settings: AnswerSettings, requested: Target | None, examples: Sequence[Row] = ()
     ) -> None:
-        """It keeps to those of its own labels that are `requested`, or to all of them."""
+        """It chooses among those of its own labels that are `requested`, or among all of them."""
         self.source = source
         self.settings = settings
         self.name = source.name
@@ -111,21 +117,25 @@ class EncoderModel(LabelPicker):
     @cached_property
     def _centroids(self) -> Tensor:
         """The mean direction of each label's examples, shaped [label, width]."""
-        directions = normalize(self._compute(self.encoder.means, self.examples)[0])
+        embeddings, _ = self._compute(self.encoder.means, self.examples)
+        directions = normalize(embeddings)
         labels = torch.tensor([self._all_outputs.index(row.answer) for row in self.examples])
         sums = torch.zeros(len(self._all_outputs), directions.shape[1]).index_add_(0, labels, directions)
         return normalize(sums)
 
     def load(self) -> None:
-        self.renderer, self._centroids if self.examples else self.encoder  # noqa: B018
+        # Reading a cached property loads it.
+        _ = self.renderer
+        _ = self._centroids if self.examples else self.encoder
 
     def scores(self, rows: Sequence[Row]) -> list[tuple[Tensor, int] | None]:
         if self.examples:
-            means, lengths = self._compute(self.encoder.means, rows)
-            logits = _COSINE_SCALE * normalize(means) @ self._centroids.T
+            embeddings, lengths = self._compute(self.encoder.means, rows)
+            logits = _COSINE_SCALE * normalize(embeddings) @ self._centroids.T
         else:
             logits, lengths = self._compute(self.encoder, rows)
-        return list(zip(finite(logits, self.name)[:, self._kept_columns], lengths, strict=True))
+        kept_logits = finite(logits, self.name)[:, self._kept_columns]
+        return list(zip(kept_logits, lengths, strict=True))
 
     def release(self) -> None:
         self.__dict__.pop("encoder", None)

@@ -1,12 +1,17 @@
-"""Contestants that answer with a label and its probability, and the language model that does so."""
+"""Contestants that choose a label by its logit, and so can give its probability.
+
+`LabelPicker` is the part that encoders and language models share. `LabelScoringModel` gets a logit for each label from
+a language model, by scoring the label's tokens as a continuation of the prompt.
+"""
 
 import math
 from abc import abstractmethod
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -23,11 +28,13 @@ from tiltyard.targets.label import Label
 from tiltyard.targets.target import AnswerHead, Target
 
 # Answers are given this many at a time, so that a stop loses little.
-_CHUNK = 256
-# Labels behind a first token this much less likely than the best label are not read further.
-_NEGLIGIBLE = math.log(0.005)
-# Labels of so few tokens in all cost less to read than a second look at the prompt.
+_ROWS_PER_CHUNK = 256
+# A label is not scored further if its first token is this much less likely than the best label.
+_NEGLIGIBLE_LOG_RATIO = math.log(0.005)
+# Labels with so few tokens in all cost less to score outright than a second pass over the prompt would.
 _FEW_TOKENS = 48
+# Without gradients a batch may be this many times larger, and a long system prompt is then read seldom.
+_INFERENCE_BATCH_FACTOR = 8
 
 
 class LabelPicker(Contestant):
@@ -54,10 +61,11 @@ class LabelPicker(Contestant):
         return 0
 
     def answer(self, rows: Sequence[Row], seeds: Sequence[int]) -> Iterator[Answer]:
-        for start in range(0, len(rows), _CHUNK):
-            for index, scored in enumerate(self.scores(rows[start : start + _CHUNK]), start):
+        for start in range(0, len(rows), _ROWS_PER_CHUNK):
+            chunk = rows[start : start + _ROWS_PER_CHUNK]
+            for index, scored in enumerate(self.scores(chunk), start):
                 if scored is None:
-                    yield Answer(index, None)
+                    yield Answer(index, text=None)
                     continue
                 logits, tokens_read = scored
                 prediction = self.head.decode(logits)
@@ -65,75 +73,117 @@ class LabelPicker(Contestant):
                 yield Answer(index, prediction.answer, confidence=prediction.confidence, tokens=tokens)
 
 
-class LabelScoringModel(LabelPicker, LocalModel):
-    """A label's logit is the log-probability of all its tokens and the terminator, as branches behind the prompt.
+class _LabelTokens(NamedTuple):
+    """The tokens of every label as an answer, up to and including the stop token."""
 
-    No label is likelier than its first token, so most are never read: the choice is exact, and the labels behind a
-    negligible token share its probability.
-    """
+    prefix: list[int]
+    """What all of them start with. It is read as part of the prompt."""
+    suffixes: list[list[int]]
+    """The rest of each label."""
+
+
+class LabelScoringModel(LabelPicker, LocalModel):
+    """A language model whose logit for a label is the log-probability of the label's tokens and the stop token."""
 
     target: Label
 
     @cached_property
-    def _labels(self) -> tuple[list[int], list[list[int]]]:
-        """(the tokens that every label starts with, each label's rest)."""
-        spelt = [np.array(self.renderer.answer_ids({"content": label})) for label in self.target.labels]
-        shared = min(common_prefix(spelt[0], one) for one in spelt[1:])
-        shared = min(shared, min(map(len, spelt)) - 1)  # A tokenizer may spell all of them alike.
-        return spelt[0][:shared].tolist(), [one[shared:].tolist() for one in spelt]
+    def _label_tokens(self) -> _LabelTokens:
+        labels = [np.array(self.renderer.answer_ids({"content": label})) for label in self.target.labels]
+        shared = min(common_prefix(labels[0], label) for label in labels[1:])
+        shared = min(shared, min(map(len, labels)) - 1)  # Each keeps a token, even if all are tokenized alike.
+        return _LabelTokens(labels[0][:shared].tolist(), [label[shared:].tolist() for label in labels])
 
     def written(self, answer: str) -> int:
-        return len(self._labels[0]) + len(self._labels[1][self.target.labels.index(answer)])
+        prefix, suffixes = self._label_tokens
+        return len(prefix) + len(suffixes[self.target.labels.index(answer)])
 
     def calibrated(self, rows: Sequence[Row]) -> Label:
         """Return the target with the temperature that suits these rows, which must not have been trained on."""
-        known = [(scored[0], row.answer) for scored, row in zip(self.scores(rows), rows, strict=True) if scored]
-        if len(known) < FEWEST_TO_CALIBRATE:
+        logits = []
+        references = []
+        for row, scored in zip(rows, self.scores(rows), strict=True):
+            if scored:
+                logits.append(scored[0])
+                references.append(row.answer)
+        if len(logits) < FEWEST_TO_CALIBRATE:
             return self.target
-        logits = torch.stack([logits for logits, _ in known])
-        truths = self.head.encode([answer for _, answer in known])
-        return replace(self.target, temperature=self.target.temperature * self.head.calibrate(logits, truths))
+        # The logits are already divided by the present temperature, so the two multiply.
+        correction = self.head.calibrate(torch.stack(logits), self.head.encode(references))
+        return replace(self.target, temperature=self.target.temperature * correction)
 
     def scores(self, rows: Sequence[Row]) -> list[tuple[Tensor, int] | None]:
-        lead, labels = self._labels
-        prompts = [self.renderer.prompt(row.prompt, row.tools, row.where) + lead for row in rows]
-        fitting = [at for at, prompt in enumerate(prompts) if len(prompt) + max(map(len, labels)) <= self.limit]
-        with self.model.in_step():
-            found = dict(zip(fitting, self._logits([prompts[at] for at in fitting]), strict=True)) if fitting else {}
-        found = {at: logits / self.target.temperature for at, logits in found.items()}
-        return [(found[at], len(prompts[at]) - len(lead)) if at in found else None for at in range(len(rows))]
+        prefix, suffixes = self._label_tokens
+        prompts = [self.renderer.prompt(row.prompt, row.tools, row.where) + prefix for row in rows]
+        max_prompt_length = self.limit - max(map(len, suffixes))
+        fitting = [index for index, prompt in enumerate(prompts) if len(prompt) <= max_prompt_length]
 
-    def _logits(self, prompts: list[list[int]]) -> Tensor:
-        labels, groups = self._labels[1], defaultdict(list)
+        scores: list[tuple[Tensor, int] | None] = [None] * len(rows)
+        with self.model.in_step():
+            if fitting:
+                all_logits = self._label_logits([prompts[index] for index in fitting])
+                for index, logits in zip(fitting, all_logits, strict=True):
+                    scores[index] = (logits / self.target.temperature, len(prompts[index]) - len(prefix))
+        return scores
+
+    def _label_logits(self, prompts: list[list[int]]) -> Tensor:
+        """Return the log-probability of each label after each prompt, shaped [prompt, label].
+
+        No label is likelier than its first token, so most need never be scored in full. The likeliest label is still
+        exact, and the labels that start with a negligible token share that token's probability equally.
+        """
+        labels = self._label_tokens.suffixes
         if sum(map(len, labels)) <= _FEW_TOKENS:
-            return torch.stack(self._read(prompts, [labels] * len(prompts)))
-        for at, label in enumerate(labels):
-            groups[label[0]].append(at)
-        firsts = torch.stack(self._read(prompts, [[[token] for token in groups]] * len(prompts)))
-        bounds = firsts[:, [list(groups).index(label[0]) for label in labels]]
-        logits = bounds - torch.tensor([len(groups[label[0]]) for label in labels]).log()
-        read, best = torch.zeros_like(bounds, dtype=torch.bool), bounds.amax(1, keepdim=True)
-        while (wanted := ~read & (bounds >= best + _NEGLIGIBLE * max(1, self.target.temperature))).any():
-            some = wanted.any(1).nonzero()[:, 0].tolist()
-            endings = [[labels[at] for at in wanted[row].nonzero()[:, 0].tolist()] for row in some]
-            logits[wanted] = torch.cat(self._read([prompts[row] for row in some], endings))
-            read |= wanted
-            best = logits.where(read, -torch.inf).amax(1, keepdim=True)
-        return logits
+            return torch.stack(self._continuation_logprobs(prompts, [labels] * len(prompts)))
+
+        # Score each distinct first token. That gives every label an upper bound, and an estimate.
+        labels_per_token = Counter(label[0] for label in labels)
+        first_tokens = list(labels_per_token)
+        continuations = [[token] for token in first_tokens]
+        first_logprobs = torch.stack(self._continuation_logprobs(prompts, [continuations] * len(prompts)))
+        upper_bounds = first_logprobs[:, [first_tokens.index(label[0]) for label in labels]]
+        logits = upper_bounds - torch.tensor([labels_per_token[label[0]] for label in labels]).log()
+
+        # Score in full the labels whose bound is near the best. The best may then fall, which brings in more of them.
+        margin = _NEGLIGIBLE_LOG_RATIO * max(1, self.target.temperature)
+        is_exact = torch.zeros_like(upper_bounds, dtype=torch.bool)
+        best = upper_bounds.amax(dim=1, keepdim=True)
+        while True:
+            to_score = ~is_exact & (upper_bounds >= best + margin)
+            if not to_score.any():
+                return logits
+            unsettled = _true_indices(to_score.any(dim=1))
+            candidates = [[labels[column] for column in _true_indices(to_score[row])] for row in unsettled]
+            logits[to_score] = torch.cat(self._continuation_logprobs([prompts[row] for row in unsettled], candidates))
+            is_exact |= to_score
+            best = logits.where(is_exact, -torch.inf).amax(dim=1, keepdim=True)
 
     @torch.no_grad()
-    def _read(self, prompts: list[list[int]], endings: list[list[list[int]]]) -> list[Tensor]:
-        """The log-probability of each of a prompt's endings."""
-        units = [[Branch.of(prompt, one) for one in own] for prompt, own in zip(prompts, endings, strict=True)]
-        found: dict[int, Tensor] = {}
-        # Without gradients a tree may be larger, and a long system prompt is then read seldom.
-        for batch in micro_batches(units, 8 * self.model.memory.tokens):
-            sums = (one.sum() for one in self.model([part for at in batch for part in units[at]]).logprobs)
-            found |= {at: torch.stack(list(islice(sums, len(units[at])))).cpu() for at in batch}
-        return [finite(found[at], self.name) for at in range(len(units))]
+    def _continuation_logprobs(self, prompts: list[list[int]], continuations: list[list[list[int]]]) -> list[Tensor]:
+        """Return a tensor for each prompt, with the log-probability of each of that prompt's continuations.
+
+        A prompt's continuations are branches of one prefix tree, so the prompt is computed once for all of them.
+        """
+        branches = [
+            [Branch.of(prompt, continuation) for continuation in of_prompt]
+            for prompt, of_prompt in zip(prompts, continuations, strict=True)
+        ]
+        logprobs: dict[int, Tensor] = {}
+        for batch in micro_batches(branches, _INFERENCE_BATCH_FACTOR * self.model.memory.tokens):
+            batch_branches = [branch for index in batch for branch in branches[index]]
+            totals = (token_logprobs.sum() for token_logprobs in self.model(batch_branches).logprobs)
+            for index in batch:
+                logprobs[index] = torch.stack(list(islice(totals, len(branches[index])))).cpu()
+        return [finite(logprobs[index], self.name) for index in range(len(prompts))]
+
+
+def _true_indices(mask: Tensor) -> list[int]:
+    """Return where a mask of one dimension is true."""
+    return mask.nonzero()[:, 0].tolist()
 
 
 def finite(logits: Tensor, name: str) -> Tensor:
+    """Return the logits of the model `name`, or raise if any is NaN or infinite."""
     if not logits.isfinite().all():
         raise NotFinite(f"{name} gives NaN or infinity. Fetch or train it again.")
     return logits

@@ -1,4 +1,10 @@
-"""From the name that a user gives to a contestant."""
+"""Turn the name that a user gives into a contestant. The form of the name says which kind it is.
+
+http://localhost:8080/v1#my-model    an endpoint
+column:answer                        answers that are logged in a column
+file.py:name                         a function
+anything else                        a model, as a folder or a Hub id
+"""
 
 import re
 from collections.abc import Sequence
@@ -18,9 +24,14 @@ from tiltyard.targets.target import FREE_TEXT, Target
 
 
 def kind_of(name: str | Path) -> Literal["endpoint", "column", "function", "model"]:
-    if isinstance(name, str) and name.lower().startswith(("http://", "https://", COLUMN)):
-        return "column" if name.lower().startswith(COLUMN) else "endpoint"
-    return "function" if re.fullmatch(r".+:[A-Za-z_]\w*", str(name)) and not Path(name).is_dir() else "model"
+    """Return the kind of contestant that a name stands for. An encoder counts as a model."""
+    if isinstance(name, str) and name.lower().startswith(("http://", "https://")):
+        return "endpoint"
+    if isinstance(name, str) and name.lower().startswith(COLUMN):
+        return "column"
+    if re.fullmatch(r".+:[A-Za-z_]\w*", str(name)) and not Path(name).is_dir():
+        return "function"
+    return "model"
 
 
 def open_contestant(
@@ -30,15 +41,17 @@ def open_contestant(
     tools: bool = False,
     target: Target | None = None,
     examples: Sequence[Row] = (),
-    **remote: Any,
+    **endpoint_options: Any,
 ) -> Contestant:
-    """`role` names the variable that holds an endpoint's key, and `remote` is the rest of `Endpoint`'s arguments.
+    """Return the contestant that `name` stands for. No weights are loaded until they are needed.
 
-    With no `target`, a model keeps to the one that it was saved with. No weights are loaded until they are needed.
+    `role`, such as "king", names the variable that holds an endpoint's key. `tools` says that rows will offer tools,
+    so a model's chat template must show them. With no `target`, a model keeps to the one that it was saved with.
+    `examples` are for an encoder with no head, and `endpoint_options` are the rest of `Endpoint`'s arguments.
     """
     kind = "model" if isinstance(name, ModelRef) else kind_of(name)
     if kind == "endpoint":
-        return Endpoint(str(name), role, settings, target, **remote)
+        return Endpoint(str(name), role, settings, target, **endpoint_options)
     if kind == "column":
         if role not in ("challenger", "king", "teacher"):
             raise TiltyardError(
@@ -47,7 +60,8 @@ def open_contestant(
         return Logged(str(name))
     if kind == "function":
         return Function(str(name), settings.system)
-    # These bring torch, which the others do not need.
+
+    # These import torch, which the other kinds do not need.
     from tiltyard.contestants.encoder import EncoderModel
     from tiltyard.contestants.label_scoring import LabelScoringModel
     from tiltyard.contestants.language_model import LocalModel
@@ -58,11 +72,13 @@ def open_contestant(
         return EncoderModel(model, settings, target, examples)
     saved = saved_target(model.folder)
     target = saved if target is None else target.calibrated_like(saved)
-    return (LabelScoringModel if target.choices else LocalModel)(model, settings, tools, target)
+    if target.choices:
+        return LabelScoringModel(model, settings, tools, target)
+    return LocalModel(model, settings, tools, target)
 
 
 def trained_target(name: str | Path) -> Target | None:
-    """Return what a model holds its answers to when nothing else is asked, or None if that is free text."""
+    """Return the target that a model was trained for, or None if that is free text or the name is no model."""
     if kind_of(name) != "model":
         return None
     from tiltyard.models.encoder import is_encoder
@@ -75,7 +91,7 @@ def trained_target(name: str | Path) -> Target | None:
 
 
 def any_accepts_images(*names: str | Path | None) -> bool:
-    """Whether one of these is an image-text model."""
-    with suppress(TiltyardError):  # Whoever opens it will say what is wrong.
+    """Return whether any of these contestants is an image-text model."""
+    with suppress(TiltyardError):  # A bad name is reported when its contestant is opened.
         return any(name and kind_of(name) == "model" and is_image_text_model(locate(name)) for name in names)
     return False

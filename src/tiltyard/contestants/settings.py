@@ -1,4 +1,7 @@
-"""How a contestant is asked. No settings module imports torch, so help and usage errors are quick."""
+"""Settings for asking a contestant, for its environment, and for the commands `chat` and `predict`.
+
+No settings module imports torch, so that help and usage errors are quick.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -46,19 +49,25 @@ class EnvironmentSettings(Settings):
 
     @property
     def plays(self) -> bool:
+        """Whether rows are played as episodes of several turns, because an environment or a tool is named."""
         return self.environment is not None or bool(self.tools)
 
     @field_serializer("environment", "environment_kwargs", "tools")
-    def _named(self, given: Any) -> Any:
-        return to_jsonable_python(given, fallback=name_of)
+    def _serialize_by_name(self, value: Any) -> Any:
+        """Store a class or a function as its name."""
+        return to_jsonable_python(value, fallback=name_of)
 
 
 class _Model(Settings):
+    """The contestant that a command uses. As the last base class, it makes `model` the first setting."""
+
     model: str | Path
     """A Hub id, a model folder, an adapter folder, an endpoint as URL#MODEL, or a function as file.py:name."""
 
 
 class ChatSettings(EnvironmentSettings, AnswerSettings, _Model):
+    """The settings of `tiltyard chat`."""
+
     against: str | Path | None = None
     """A second model, which answers the same messages beside the first."""
     max_new_tokens: int = Field(512, ge=1)
@@ -66,6 +75,8 @@ class ChatSettings(EnvironmentSettings, AnswerSettings, _Model):
 
 
 class PredictSettings(EnvironmentSettings, ReadSettings, AnswerSettings, _Model):
+    """The settings of `tiltyard predict`."""
+
     data: Source
     """A file, a folder, a quoted glob or a Hub data set."""
     out: Path

@@ -1,4 +1,9 @@
-"""The one driver: a contestant plays rows to their end. A single answer is an episode with no environment."""
+"""An episode is a contestant's whole attempt at one row, and `play` is the one loop that runs episodes.
+
+With an environment, an episode has several turns: the contestant answers, the environment replies with an observation
+such as a tool's result, and so on until the environment ends it. With none, an episode is a single answer. Duels,
+predictions, chats, GRPO and agents all call `play`, so a task behaves the same in training as when it is scored.
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -14,25 +19,36 @@ from tiltyard.contestants.contestant import Answer, Contestant, timed
 from tiltyard.core.hashing import seed_of
 from tiltyard.data.rows.row import Message, Row
 
-# What an episode counts. Each of its failures has a name of its own too.
-CALLS, FAILED_CALLS, OUT_OF_TURNS, TIMED_OUT = "calls", "failed calls", "out of turns", "tool timed out"
-# Seconds that a round waits for its environments. Quick ones then keep the batches the same from run to run.
-_PATIENCE = 0.25
+# Keys of an episode's `counts`. An environment may add its own, such as one for each way that a call can fail.
+CALLS = "calls"
+FAILED_CALLS = "failed calls"
+OUT_OF_TURNS = "out of turns"
+TIMED_OUT = "tool timed out"
+
+# Once one environment has finished its step, a round waits this long for the others. Quick environments then always
+# make the next round, which keeps the batches the same from run to run, while a slow one holds nobody up.
+_STRAGGLER_SECONDS = 0.25
 
 
 class EnvironmentFailed(Exception):
-    """No observation could be had. The episode ends as an error, and is never scored."""
+    """The environment could give no observation. The episode ends as an error, and is never scored."""
 
 
 class Environment(ABC):
-    """Serves one episode. All but `reset` and `close` run in a worker thread."""
+    """What a contestant interacts with during one episode.
+
+    `play` calls `reset`, then `read` and `step` for each answer, then `reward`, and last `close`. All but `reset` and
+    `close` run in a worker thread.
+    """
 
     at_once = 16
-    """The most that may be open together. One may hold a sandbox."""
+    """How many environments of this kind may be open together. Each may hold something costly, such as a sandbox."""
     max_turns: float = math.inf
+    """The most answers in an episode."""
 
     @cached_property
     def counts(self) -> Counter[str]:
+        """How often each event, such as `CALLS`, has happened in the episode."""
         return Counter()
 
     @abstractmethod
@@ -40,65 +56,84 @@ class Environment(ABC):
         """Open whatever is needed, and return the row that the contestant is first asked."""
 
     def read(self, said: Answer) -> Message:
-        """An answer as the conversation will hold it."""
+        """Return the contestant's answer as the message that the conversation will hold."""
         return {"role": "assistant", "content": said.whole}
 
     @abstractmethod
-    def step(self, said: Answer) -> list[Message] | None:
-        """What the contestant hears next, or None to end."""
+    def step(self, answer: Answer) -> list[Message] | None:
+        """Act on an answer. Return the observation that the contestant sees next, or None to end the episode."""
 
     def reward(self) -> float | None:
-        """Called once, when the episode has ended."""
+        """Return the episode's reward, or None if this environment gives none. It is called once, at the end."""
         return None
 
     def close(self) -> None:  # noqa: B027
-        """Called once for each `reset` that returned, however the episode ends."""
+        """Free what `reset` opened. It is called once for each `reset` that returned, however the episode ends."""
 
 
 @dataclass
 class Episode:
+    """The record of one attempt at a row, which grows by a turn with each call of `take`."""
+
     index: int
+    """The position of its row among those that were played together."""
     row: Row
+    """The row as it was first asked, with anything that the environment added to its prompt."""
     answers: list[Answer] = field(default_factory=list)
+    """The contestant's answer in each turn."""
     environment: Environment | None = None
     messages: list[Message] = field(default_factory=list)
-    """All that was said after the row's prompt, on both sides."""
+    """The conversation after the row's prompt: both the answers and the observations."""
     error: str | None = None
+    """Why the episode could not be played to its end."""
     reward: float | None = None
+    """The environment's own reward, if it gives one."""
     counts: Counter[str] = field(default_factory=Counter)
+    """The environment's counts of events."""
 
     @property
     def figures(self) -> dict[str, float]:
+        """The counts that are reported for every episode, even where they are zero."""
         return {"turns": len(self.answers), CALLS: self.counts[CALLS], FAILED_CALLS: self.counts[FAILED_CALLS]}
 
     @property
     def spent(self) -> dict[str, Any]:
-        """The contestant's seconds and tokens, over all its turns."""
-        counted = [one.tokens for one in self.answers if one.tokens]
-        tokens = tuple(map(sum, zip(*counted, strict=True))) or None
-        return {"seconds": sum(one.seconds or 0 for one in self.answers), "tokens": tokens}
+        """The contestant's seconds, and its input and output tokens if they are known, summed over the turns."""
+        seconds = sum(answer.seconds or 0 for answer in self.answers)
+        token_counts = [answer.tokens for answer in self.answers if answer.tokens]
+        if not token_counts:
+            return {"seconds": seconds, "tokens": None}
+        input_tokens, output_tokens = zip(*token_counts, strict=True)
+        return {"seconds": seconds, "tokens": (sum(input_tokens), sum(output_tokens))}
 
-    def take(self, said: Answer) -> bool:
-        """Returns whether the episode goes on."""
-        self.answers.append(said)
-        if said.text is None:
+    def take(self, answer: Answer) -> bool:
+        """Record an answer and let the environment act on it. Return whether the episode goes on."""
+        self.answers.append(answer)
+        if answer.text is None:
             self.error = "the prompt leaves no room for an answer; raise --max-seq-len"
-        elif not self.environment:
-            self.messages.append({"role": "assistant", "content": said.whole})
+        if not self.environment:
+            if answer.text is not None:
+                self.messages.append({"role": "assistant", "content": answer.whole})
+            return False
         try:
-            return bool(self.environment and self._step(self.environment, said))
+            return self._step(self.environment, answer)
         except EnvironmentFailed as error:
             self.error = str(error)
             return False
 
-    def _step(self, environment: Environment, said: Answer) -> bool:
-        heard, self.counts = None, environment.counts
-        if said.text is not None and not (said.failure or said.refused):
-            self.messages.append(environment.read(said))
-            self.messages += (heard := environment.step(said)) or []
-        if heard is not None and len(self.answers) < environment.max_turns:
-            return True
-        self.counts.update([OUT_OF_TURNS] * (heard is not None))
+    def _step(self, environment: Environment, answer: Answer) -> bool:
+        """Add the environment's observation or, if the episode is over, its reward. Return whether it goes on."""
+        self.counts = environment.counts
+        observation = None
+        if answer.text is not None and not answer.failure and not answer.refused:
+            self.messages.append(environment.read(answer))
+            observation = environment.step(answer)
+
+        if observation is not None:
+            self.messages += observation
+            if len(self.answers) < environment.max_turns:
+                return True
+            self.counts[OUT_OF_TURNS] += 1
         self.reward = environment.reward()
         return False
 
@@ -110,43 +145,79 @@ def play(
     environments: Sequence[Environment] | None = None,
     workers: int | None = None,
 ) -> Iterator[Episode]:
-    """Yield episodes as they end. A row's randomness comes from its tuple in `seeds` and the turn alone.
+    """Play an episode for each row, and yield the episodes as they end.
 
-    In each round, every episode that is ready gets an answer. One whose environment is still at work joins a later one.
+    Each row has a tuple in `seeds`, such as (the run's seed, the row's number). Its random draws follow from that
+    tuple and the turn alone, so they do not depend on which rows share its batch. `environments`, if given, has one
+    for each row. Their steps run in `workers` threads, by default one for each environment that may be open.
     """
-    if not environments:
-        for said in timed(contestant, rows, [seed_of(*parts) for parts in seeds]):
-            (episode := Episode(said.index, rows[said.index])).take(said)
-            yield episode
+    if environments:
+        yield from _play_in_rounds(contestant, rows, seeds, environments, workers)
         return
-    waiting, most = iter(enumerate(environments)), environments[0].at_once
-    live, notes, busy = dict[int, Episode](), dict[int, dict[str, Any]](), dict[int, Future[bool]]()
-    pool = ThreadPoolExecutor(workers or most)
+    for answer in timed(contestant, rows, [seed_of(*parts) for parts in seeds]):
+        episode = Episode(answer.index, rows[answer.index])
+        episode.take(answer)
+        yield episode
+
+
+def _play_in_rounds(
+    contestant: Contestant,
+    rows: Sequence[Row],
+    seeds: Sequence[tuple[Any, ...]],
+    environments: Sequence[Environment],
+    workers: int | None,
+) -> Iterator[Episode]:
+    """Play many episodes side by side, so that the contestant can answer them in batches.
+
+    In each round, every episode that is ready gets an answer. One whose environment is still busy joins a later round.
+    """
+    max_open = environments[0].at_once
+    unopened = enumerate(environments)
+    pool = ThreadPoolExecutor(workers or max_open)
+    # The key of each of these is an episode's index.
+    open_episodes: dict[int, Episode] = {}
+    notes: dict[int, dict[str, Any]] = {}  # What the contestant keeps between turns, such as its place in a KV cache.
+    steps: dict[int, Future[bool]] = {}  # The calls of `Episode.take` whose results have not been read yet.
     try:
         while True:
-            for at, environment in islice(waiting, most - len(live)):
-                live[at], notes[at] = Episode(at, environment.reset(rows[at]), environment=environment), {}
-            if not live:
+            # Start new episodes in place of those that have ended.
+            for index, environment in islice(unopened, max_open - len(open_episodes)):
+                open_episodes[index] = Episode(index, environment.reset(rows[index]), environment=environment)
+                notes[index] = {}
+            if not open_episodes:
                 return
-            ready = [one for one in live.values() if one.index not in busy]
-            asked = [_next_turn(one, notes[one.index]) for one in ready]
-            drawn = [seed_of(*seeds[one.index], len(one.answers)) for one in ready]
-            # An environment works on its answer while the rest are still being written.
-            for said in timed(contestant, asked, drawn) if ready else ():
-                busy[ready[said.index].index] = pool.submit(ready[said.index].take, said)
-            wait(busy.values(), return_when=FIRST_COMPLETED)
-            done = wait(busy.values(), _PATIENCE).done
-            for at in sorted(at for at, turn in busy.items() if turn in done):
-                if not busy.pop(at).result():
-                    ended, _ = live.pop(at), notes.pop(at)
-                    environments[at].close()
-                    yield ended
+
+            # Answer the ready ones as a batch. Each environment gets its answer while the rest are still being written.
+            ready = [episode for episode in open_episodes.values() if episode.index not in steps]
+            if ready:
+                prompts = [_next_prompt(episode, notes[episode.index]) for episode in ready]
+                turn_seeds = [seed_of(*seeds[episode.index], len(episode.answers)) for episode in ready]
+                for answer in timed(contestant, prompts, turn_seeds):
+                    episode = ready[answer.index]
+                    steps[episode.index] = pool.submit(episode.take, answer)
+
+            # Collect the steps that have finished, and yield the episodes that they ended.
+            for index in _wait_for_steps(steps):
+                goes_on = steps.pop(index).result()
+                if not goes_on:
+                    episode = open_episodes.pop(index)
+                    del notes[index]
+                    environments[index].close()
+                    yield episode
     finally:
         pool.shutdown(wait=False, cancel_futures=True)  # After an error, no slow tool is waited for.
-        for at in live:
-            environments[at].close()
+        for index in open_episodes:
+            environments[index].close()
 
 
-def _next_turn(episode: Episode, notes: dict[str, Any]) -> Row:
-    talk = episode.row.prompt + episode.messages
-    return replace(episode.row, messages=talk, text=None, start=len(talk), notes=notes)
+def _next_prompt(episode: Episode, notes: dict[str, Any]) -> Row:
+    """Return the episode's row with the whole conversation so far as its prompt."""
+    conversation = episode.row.prompt + episode.messages
+    return replace(episode.row, messages=conversation, text=None, start=len(conversation), notes=notes)
+
+
+def _wait_for_steps(steps: dict[int, Future[bool]]) -> list[int]:
+    """Wait for one step to finish, and briefly for the rest. Return the indices of the finished ones, in order."""
+    wait(steps.values(), return_when=FIRST_COMPLETED)
+    finished = wait(steps.values(), timeout=_STRAGGLER_SECONDS).done
+    return sorted(index for index, step in steps.items() if step in finished)

@@ -1,8 +1,8 @@
 """A real shell in bubblewrap. This is the only place where a model's command runs.
 
 The sandbox sees the host's /usr, read-only, and a copy of the repository in memory; it has no network, no home and none
-of the host's environment. Nothing that it writes reaches a disk. Its first process is a loop that takes one command a
-line, and the kernel lets nothing inside the sandbox kill that process. Between commands it is the only process there.
+of the host's environment. Nothing that it writes reaches a disk. Its first process is the driver, a loop that takes
+one command a line. The kernel lets nothing inside the sandbox kill it, and between commands it is the only process.
 """
 
 import base64
@@ -28,9 +28,11 @@ _INTERRUPT_AFTER_SECONDS = 0.25
 _GRACE_SECONDS = 10
 _POLL_SECONDS = 0.02
 _SCRATCH_BYTES = 2**24
+_READ_BYTES = 2**16
 # A command that runs out of time is killed by `timeout`, or else the driver's wait for it is interrupted by SIGUSR1.
 _STOPPED_STATUSES = (128 + 9, 128 + 10)
-_TIMED_OUT = 124
+_TIMED_OUT_STATUS = 124  # As `timeout` reports it.
+_READ_ONLY_PATHS = ("/usr", "/bin", "/sbin", "/lib", "/lib64", "/etc/alternatives", "/etc/ld.so.cache")
 _ENVIRONMENT = {"PATH": "/usr/local/bin:/usr/bin:/bin", "HOME": "/tmp", "LANG": "C.UTF-8", "PAGER": "cat"}
 # Arguments: seconds, kilobytes of memory, bytes of output. Each answer is "status size base64-of-output".
 _DRIVER = r"""
@@ -70,11 +72,15 @@ class Sandbox:
     """
 
     def __init__(self, seed: Path, workdir: str, seconds: float, memory_mb: int, output_bytes: int) -> None:
-        """`seed` is copied to `workdir`. The sandbox dies with the thread that calls this."""
+        """Start a sandbox with a copy of the folder `seed` at `workdir`. It dies with the thread that calls this.
+
+        `seconds` and `output_bytes` limit each command.
+        """
         self.seconds = seconds
         self.memory_mb = memory_mb
         self.output_bytes = output_bytes
-        if not (program := shutil.which("bwrap")):
+        program = shutil.which("bwrap")
+        if not program:
             raise TiltyardError(
                 "The sandbox needs bubblewrap, and a model's code never runs without it. "
                 "Install it (apt install bubblewrap)."
@@ -85,8 +91,9 @@ class Sandbox:
         with tempfile.TemporaryFile() as errors, tempfile.TemporaryFile() as seccomp:
             seccomp.write(seccomp_filter())
             seccomp.seek(0)
+            arguments = self._bwrap_arguments(seed.resolve(), workdir, tmpfs_sizes)
             self.process = subprocess.Popen(
-                [program, "--seccomp", str(seccomp.fileno()), *self._arguments(seed.resolve(), workdir, tmpfs_sizes)],
+                [program, "--seccomp", str(seccomp.fileno()), *arguments],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=errors,
@@ -106,9 +113,12 @@ class Sandbox:
                 ) from error
 
     def run(self, command: str, shown: int | None = None) -> tuple[int, str]:
-        """Its status, and its output with a note of any limit that it met. `shown` is a lower limit on the output."""
-        began = time.monotonic()
-        shown = shown or self.output_bytes
+        """Run a command. Return its exit status, and its output with a note of any limit that it met.
+
+        `shown` cuts the output to fewer bytes than `output_bytes`.
+        """
+        start = time.monotonic()
+        max_bytes = shown or self.output_bytes
         try:
             status, size, printed = self._execute(command)
         except (OSError, ValueError) as error:
@@ -117,32 +127,40 @@ class Sandbox:
         except BaseException:  # Nothing may run on unwatched.
             self.close()
             raise
-        output = printed[:shown].decode(errors="replace")
-        if size > shown:
-            output += f"\n[... the output stops after {shown:,} bytes ...]"
-        if status in _STOPPED_STATUSES and time.monotonic() - began >= self.seconds:
-            return _TIMED_OUT, f"{output}\n[the command was stopped after {self.seconds:g} seconds]".lstrip()
+        output = printed[:max_bytes].decode(errors="replace")
+        if size > max_bytes:
+            output += f"\n[... the output stops after {max_bytes:,} bytes ...]"
+        if status in _STOPPED_STATUSES and time.monotonic() - start >= self.seconds:
+            return _TIMED_OUT_STATUS, f"{output}\n[the command was stopped after {self.seconds:g} seconds]".lstrip()
         return status, output
 
     def close(self) -> None:
+        """Stop every process in the sandbox, and discard its files. It may be called more than once."""
         self.process.kill()  # The sandbox dies with its parent, and every process in it with its first.
         with suppress(ValueError):  # It is closed already.
             self.process.communicate()
 
-    def _arguments(self, seed: Path, workdir: str, tmpfs_sizes: dict[str, int]) -> list[str]:
-        words = ["--unshare-all", "--unshare-user", "--disable-userns", "--uid", "1000", "--gid", "1000"]
-        words += ["--cap-drop", "ALL", "--new-session", "--die-with-parent", "--as-pid-1", "--hostname", "sandbox"]
-        for path in map(Path, ("/usr", "/bin", "/sbin", "/lib", "/lib64", "/etc/alternatives", "/etc/ld.so.cache")):
-            words += ["--ro-bind-try", str(path), str(path)]
-        words += ["--proc", "/proc", "--dev", "/dev", "--ro-bind", str(seed), "/seed"]
-        for place, size in tmpfs_sizes.items():
-            words += ["--size", str(size), "--tmpfs", place]
-        words += ["--remount-ro", "/dev", "--remount-ro", "/", "--chdir", workdir, "--clearenv"]
-        words += [word for pair in _ENVIRONMENT.items() for word in ("--setenv", *pair)]
+    def _bwrap_arguments(self, seed: Path, workdir: str, tmpfs_sizes: dict[str, int]) -> list[str]:
+        # An unprivileged user in namespaces of its own, with the driver as process 1.
+        arguments = ["--unshare-all", "--unshare-user", "--disable-userns", "--uid", "1000", "--gid", "1000"]
+        arguments += ["--cap-drop", "ALL", "--new-session", "--die-with-parent", "--as-pid-1", "--hostname", "sandbox"]
+
+        # The host's programs and the seed are read-only. All that is writable lies in memory.
+        for path in _READ_ONLY_PATHS:
+            arguments += ["--ro-bind-try", path, path]
+        arguments += ["--proc", "/proc", "--dev", "/dev", "--ro-bind", str(seed), "/seed"]
+        for mount, size in tmpfs_sizes.items():
+            arguments += ["--size", str(size), "--tmpfs", mount]
+        arguments += ["--remount-ro", "/dev", "--remount-ro", "/", "--chdir", workdir]
+
+        arguments.append("--clearenv")
+        for name, value in _ENVIRONMENT.items():
+            arguments += ["--setenv", name, value]
         limits = (self.seconds, self.memory_mb * 2**10, self.output_bytes)
-        return [*words, "bash", "-c", _DRIVER, "driver", *map(str, limits)]
+        return [*arguments, "bash", "-c", _DRIVER, "driver", *map(str, limits)]
 
     def _wait_until_ready(self, tmpfs_mounts: list[str]) -> None:
+        """Wait until the driver has copied the files, and start to measure the sandbox."""
         if not self._read(_SETUP_SECONDS):
             raise EnvironmentFailed("the sandbox stopped answering")
         [self.driver] = psutil.Process(self.process.pid).children()
@@ -154,12 +172,13 @@ class Sandbox:
         assert self.process.stdin
         self.process.stdin.write(base64.b64encode(command.encode(errors="replace")) + b"\n")
         deadline = time.monotonic() + self.seconds
+        max_line_bytes = 2 * self.output_bytes + 100  # Ample for the output in base64, its size and the status.
         line = b""
         while not line.endswith(b"\n"):
             line += self._read(_POLL_SECONDS)
             self._check_usage()
             overdue = time.monotonic() - deadline
-            if overdue > _GRACE_SECONDS or len(line) > 2 * self.output_bytes + 100:
+            if overdue > _GRACE_SECONDS or len(line) > max_line_bytes:
                 raise EnvironmentFailed("the sandbox stopped answering")
             if overdue > _INTERRUPT_AFTER_SECONDS and not line:  # The command may have suspended its `timeout`.
                 with suppress(psutil.Error):
@@ -174,12 +193,13 @@ class Sandbox:
         assert self.process.stdout
         if not select.select([self.process.stdout], [], [], seconds)[0]:
             return b""
-        if not (data := os.read(self.process.stdout.fileno(), 2**16)):
+        data = os.read(self.process.stdout.fileno(), _READ_BYTES)
+        if not data:
             raise EnvironmentFailed("the sandbox stopped answering")
         return data
 
     def _check_usage(self) -> None:
-        """The kernel limits each process and each folder. What they come to together is checked here."""
+        """Raise if the sandbox as a whole is over a limit. The kernel limits only each process and each folder."""
         if len(self.usage.processes()) > _MAX_PROCESSES:
             raise EnvironmentFailed(f"the sandbox ran more than {_MAX_PROCESSES} processes")
         if self.usage.memory_bytes() > self.memory_mb * 2**20:

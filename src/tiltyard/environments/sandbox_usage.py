@@ -34,9 +34,17 @@ _SYSTEM_CALLS = {
 _IO_URING_SETUP = 425
 _MEMFD_SECRET = 447
 
+# The opcodes of classic BPF, and what a seccomp filter may return.
+_BPF_LOAD_WORD = 0x20
+_BPF_JUMP_IF_EQUAL = 0x15
+_BPF_JUMP_IF_AT_LEAST = 0x35
+_BPF_RETURN = 0x06
+_SECCOMP_RET_ALLOW = 0x7FFF0000
+_SECCOMP_RET_ERRNO = 0x00050000
+
 
 class SandboxUsage:
-    """A view of one sandbox through its first process, whose pid on the host is `pid`."""
+    """Measures one sandbox from outside, through its first process, whose pid on the host is `pid`."""
 
     def __init__(self, pid: int, tmpfs_mounts: Sequence[str]) -> None:
         self.root = Path(f"/proc/{pid}/root")
@@ -56,7 +64,7 @@ class SandboxUsage:
         return total + sum(shared.values())
 
     def _file_bytes(self) -> int:
-        """This includes files that are deleted but still open."""
+        """Return the memory of its files, including those that are deleted but still open."""
         total = 0
         for mount in self.tmpfs_mounts:
             usage = os.statvfs(self.root / mount.lstrip("/"))
@@ -95,18 +103,17 @@ def seccomp_filter() -> bytes:
     if platform.machine() not in _SYSTEM_CALLS:
         raise TiltyardError(f"The sandbox runs on {' and '.join(_SYSTEM_CALLS)}, and this is {platform.machine()}.")
     architecture, numbers = _SYSTEM_CALLS[platform.machine()]
-    load_number = _instruction(0x20, 0)
-    load_architecture = _instruction(0x20, 4)
-    allow = _instruction(0x06, 0x7FFF0000)
-    refuse = _instruction(0x06, 0x00050000 | errno.ENOSYS)
-    jump_if_equal = 0x15
-    jump_if_at_least = 0x35
+    # These two load from the kernel's `struct seccomp_data`, by offset.
+    load_number = _instruction(_BPF_LOAD_WORD, operand=0)
+    load_architecture = _instruction(_BPF_LOAD_WORD, operand=4)
+    allow = _instruction(_BPF_RETURN, _SECCOMP_RET_ALLOW)
+    refuse = _instruction(_BPF_RETURN, _SECCOMP_RET_ERRNO | errno.ENOSYS)
 
     # The 32-bit interfaces number their calls differently, so they are refused altogether. x32's start at 2**30.
-    program = [load_architecture, _instruction(jump_if_equal, architecture, skip_if_true=1), refuse]
-    program += [load_number, _instruction(jump_if_at_least, 2**30, skip_if_false=1), refuse]
+    program = [load_architecture, _instruction(_BPF_JUMP_IF_EQUAL, architecture, skip_if_true=1), refuse]
+    program += [load_number, _instruction(_BPF_JUMP_IF_AT_LEAST, 2**30, skip_if_false=1), refuse]
     for number in (*numbers, _IO_URING_SETUP, _MEMFD_SECRET):
-        program += [_instruction(jump_if_equal, number, skip_if_false=1), refuse]
+        program += [_instruction(_BPF_JUMP_IF_EQUAL, number, skip_if_false=1), refuse]
     return b"".join([*program, allow])
 
 

@@ -1,4 +1,7 @@
-"""A model's answers to a file of prompts."""
+"""`tiltyard predict`: write a copy of a data file, with a model's answer beside each row.
+
+Each answer is appended to a hidden log as it arrives, so that a command that was stopped goes on where it left off.
+"""
 
 import csv
 import io
@@ -7,6 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from tiltyard.contestants.contestant import Contestant
 from tiltyard.contestants.resolve import any_accepts_images, open_contestant
 from tiltyard.contestants.settings import AnswerSettings, PredictSettings
 from tiltyard.core import safe_files
@@ -15,23 +19,33 @@ from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import digest
 from tiltyard.core.migrations.files import old_predictions
 from tiltyard.core.storage import append_log, json_lines, read_log, write_log, write_text
+from tiltyard.data.read_report import ReadReport
 from tiltyard.data.rendering.examples import uses_tools
-from tiltyard.data.rows.layouts import ReadReport, read_rows
+from tiltyard.data.rows.layouts import read_rows
 from tiltyard.data.rows.messages import as_text
+from tiltyard.data.rows.row import Row
+from tiltyard.environments.episodes import Episode
 from tiltyard.environments.factory import Environments
 from tiltyard.targets.choose import requested_target
+from tiltyard.targets.target import Target
 
-_KINDS = (".jsonl", ".json", ".csv", ".tsv")
+_SUFFIXES = (".jsonl", ".json", ".csv", ".tsv")
+
+LogEntry = dict[str, Any]
+"""One row's answer, as the log stores it."""
 
 
 @dataclass
 class PredictResult:
+    """The file that `predict` wrote, and counts of its rows."""
+
     out: Path
     rows: int
     cut_short: int
     unanswered: int
     """Rows with no prompt, too long a one, a failed call or a refusal. They are written with no prediction."""
     dropped: int
+    """Rows that could not be read, and are not in the file."""
 
 
 def predict(model: str | Path, data: Any, out: str | Path, **options: Any) -> PredictResult:
@@ -42,94 +56,153 @@ def predict(model: str | Path, data: Any, out: str | Path, **options: Any) -> Pr
 
 
 def _predict(settings: PredictSettings) -> PredictResult:
-    path, dropped = settings.out, ReadReport()
-    if path.suffix.lower() not in _KINDS or path.is_dir():
-        raise TiltyardError(f"--out {path} must be a file whose name ends in {', '.join(_KINDS)}.")
-    safe_files.require_real_run()
-    if path.exists() and not settings.overwrite:
-        raise TiltyardError(f"{path} already exists. Use another --out or, if predict wrote it, pass --overwrite.")
-    safe_files.adopt(*old_predictions(path))
-    safe_files.require_free(path)
-    rows = read_rows(settings.data, settings, dropped, by_line=True, accepts_images=any_accepts_images(settings.model))
+    out = settings.out
+    _check_output_path(out, settings.overwrite)
+
+    # Read the rows, and make a prompt of each.
+    report = ReadReport()
+    accepts_images = any_accepts_images(settings.model)
+    rows = read_rows(settings.data, settings, report, by_line=True, accepts_images=accepts_images)
     target = requested_target(settings, rows)
     rows = rows[: settings.limit]
-    dropped.report()
-    # A conversation that ends with a question is answered there. Any other has its last answer written anew.
+    report.report()
     environments = Environments(settings)
-    tasks = list(map(environments.task, rows))
-    asked = [replace(row, messages=row.question, text=None, start=len(row.question)) for row in tasks]
+    tasks = [environments.task(row) for row in rows]
+    # A conversation that ends with a question is answered there. Any other has its last answer written anew.
+    prompts = [replace(task, messages=task.question, text=None, start=len(task.question)) for task in tasks]
     contestant = open_contestant(settings.model, "model", settings, uses_tools(tasks), target)
 
-    # Answers gather in a log named for all that decides them, so that the same command goes on after a stop.
-    job = digest(
-        contestant.identity,
-        settings.only(AnswerSettings).identity(),
-        [row.content for row in asked],
-        *contestant.target.identity,
-        *environments.identity,
-    )
-    log = path.with_name(f".{path.name}.{job}.partial")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    done = {entry["row"]: entry for entry in read_log(log)}
-    write_log(log, done.values(), cached=True)
-    if done:
-        say(f"Reusing {counted(len(done), 'finished answer')}.")
-    posed = (at for at, row in enumerate(asked) if settings.reads_tasks or any(m["content"] for m in row.messages))
-    waiting = [at for at in posed if at not in done]
-    seeds = [(settings.seed, at) for at in waiting]
+    # Answer the rows that the log does not hold yet.
+    log = _log_path(settings, contestant, prompts, environments)
+    entries = _resume_log(log)
+    answerable = [index for index, prompt in enumerate(prompts) if settings.reads_tasks or _has_text(prompt)]
+    pending = [index for index in answerable if index not in entries]
+    seeds = [(settings.seed, index) for index in pending]
     failures = []
-    with progress("predict", len(done) + len(waiting), len(done)) as advance:
-        for episode in environments.play(contestant, [asked[at] for at in waiting], seeds, (settings.seed,)):
-            at, answer = waiting[episode.index], episode.answers[-1]
-            done[at] = {"row": at, "text": None if answer.refused else answer.text, "cut_short": answer.cut_short}
-            done[at] |= {} if answer.confidence is None else {"confidence": answer.confidence}
-            if environments:
-                done[at] |= {"episode": episode.row.prompt + episode.messages, "reward": episode.reward}
+    with progress("predict", len(entries) + len(pending), len(entries)) as advance:
+        for episode in environments.play(contestant, [prompts[index] for index in pending], seeds, (settings.seed,)):
+            index = pending[episode.index]
+            answer = episode.answers[-1]
+            entries[index] = _log_entry(index, episode, has_environment=bool(environments))
             if answer.failure or answer.refused:
-                failures.append(f"{rows[at].where}: {answer.failure or 'it was refused'}")
+                failures.append(f"{rows[index].where}: {answer.failure or 'it was refused'}")
             if not answer.failure:
-                append_log(log, done[at], cached=True)
+                append_log(log, entries[index], cached=True)
             advance()
 
-    answers = [done.get(at, {"text": None, "cut_short": False}) for at in range(len(rows))]
-    for entry in answers:
-        entry["value"] = None if entry["text"] is None else contestant.target.value(entry["text"])
-    taken, prefix = {name for row in rows for name in row.fields}, ""
-    columns = {"prediction": "value"} | ({"confidence": "confidence"} if contestant.target.classifies else {})
-    columns |= {name: name for name in ["reward"] * environments.rewarded + ["episode"] * bool(environments)}
-    columns["cut_short"] = "cut_short"
-    while {prefix + name for name in columns} & taken:
-        prefix += "new_"
-    table = [
-        row.fields | {prefix + name: answer.get(key) for name, key in columns.items()}
-        for row, answer in zip(rows, answers, strict=True)
-    ]
-    write_text(path, _file_text(table, path.suffix.lower()))
-    if len(read_log(log)) == len(done):  # Otherwise a repeat with --overwrite asks only for the calls that failed.
+    # Write the file.
+    answers = [entries.get(index, {"text": None, "cut_short": False}) for index in range(len(rows))]
+    table = _output_table(rows, answers, contestant.target, environments)
+    write_text(out, _file_text(table, out.suffix.lower()))
+    if len(read_log(log)) == len(entries):  # Otherwise a repeat with --overwrite asks only for the calls that failed.
         log.unlink()
-    cut, unanswered = sum(one["cut_short"] for one in answers), sum(one["text"] is None for one in answers)
-    if cut:
-        warn(f"{cut:,} of {counted(len(rows), 'answer')} were cut short. Raise --max-new-tokens.")
+
+    cut_short = sum(entry["cut_short"] for entry in answers)
+    unanswered = sum(entry["text"] is None for entry in answers)
+    if cut_short:
+        warn(f"{cut_short:,} of {counted(len(rows), 'answer')} were cut short. Raise --max-new-tokens.")
     if failures:
         warn(f"{counted(len(failures), 'row')} failed or met a refusal, and got no prediction (first: {failures[0]}).")
     if unanswered > len(failures):
         warn(f"{counted(unanswered - len(failures), 'row')} had no prompt, or too long a one, and got no prediction.")
-    return PredictResult(path, len(rows), cut, unanswered, dropped.counts.total())
+    return PredictResult(out, len(rows), cut_short, unanswered, report.counts.total())
 
 
-def _file_text(table: list[dict[str, Any]], kind: str) -> str:
-    if kind == ".jsonl":
+def _check_output_path(out: Path, overwrite: bool) -> None:
+    """Raise unless predictions can be written here. A file is replaced only if Tiltyard wrote it."""
+    if out.suffix.lower() not in _SUFFIXES or out.is_dir():
+        raise TiltyardError(f"--out {out} must be a file whose name ends in {', '.join(_SUFFIXES)}.")
+    safe_files.require_real_run()
+    if out.exists() and not overwrite:
+        raise TiltyardError(f"{out} already exists. Use another --out or, if predict wrote it, pass --overwrite.")
+    safe_files.adopt(*old_predictions(out))
+    safe_files.require_free(out)
+
+
+def _has_text(row: Row) -> bool:
+    return any(message["content"] for message in row.messages)
+
+
+def _log_path(
+    settings: PredictSettings, contestant: Contestant, prompts: list[Row], environments: Environments
+) -> Path:
+    """Return the log's path. Its name hashes all that decides the answers, so only the same job finds it again."""
+    job_hash = digest(
+        contestant.identity,
+        settings.only(AnswerSettings).identity(),
+        [prompt.content for prompt in prompts],
+        *contestant.target.identity,
+        *environments.identity,
+    )
+    return settings.out.with_name(f".{settings.out.name}.{job_hash}.partial")
+
+
+def _resume_log(log: Path) -> dict[int, LogEntry]:
+    """Return the answers that an earlier command finished, by row, and leave the log ready to be appended to."""
+    log.parent.mkdir(parents=True, exist_ok=True)
+    entries = {entry["row"]: entry for entry in read_log(log)}
+    write_log(log, entries.values(), cached=True)
+    if entries:
+        say(f"Reusing {counted(len(entries), 'finished answer')}.")
+    return entries
+
+
+def _log_entry(index: int, episode: Episode, has_environment: bool) -> LogEntry:
+    answer = episode.answers[-1]
+    entry: LogEntry = {"row": index, "text": None if answer.refused else answer.text, "cut_short": answer.cut_short}
+    if answer.confidence is not None:
+        entry["confidence"] = answer.confidence
+    if has_environment:
+        entry["episode"] = episode.row.prompt + episode.messages
+        entry["reward"] = episode.reward
+    return entry
+
+
+def _output_table(
+    rows: list[Row], answers: list[LogEntry], target: Target, environments: Environments
+) -> list[dict[str, Any]]:
+    """Return each row's own columns, followed by those of its answer."""
+    new_columns = ["prediction"]
+    if target.classifies:
+        new_columns.append("confidence")
+    if environments.rewarded:
+        new_columns.append("reward")
+    if environments:
+        new_columns.append("episode")
+    new_columns.append("cut_short")
+
+    # No column of the input is overwritten.
+    existing_columns = {name for row in rows for name in row.fields}
+    prefix = ""
+    while any(prefix + name in existing_columns for name in new_columns):
+        prefix += "new_"
+
+    table = []
+    for row, entry in zip(rows, answers, strict=True):
+        prediction = None if entry["text"] is None else target.value(entry["text"])
+        values = entry | {"prediction": prediction}
+        table.append(row.fields | {prefix + name: values.get(name) for name in new_columns})
+    return table
+
+
+def _file_text(table: list[dict[str, Any]], suffix: str) -> str:
+    """Return a table in the format that a file's suffix stands for."""
+    if suffix == ".jsonl":
         return json_lines(table)
-    if kind == ".json":
+    if suffix == ".json":
         return json.dumps(table, ensure_ascii=False, indent=1, default=str) + "\n"
-    names, text = list(dict.fromkeys(name for row in table for name in row)), io.StringIO()
-    writer = csv.writer(text, delimiter="\t" if kind == ".tsv" else ",")
-    writer.writerows(map(_cell, cells) for cells in [names, *(map(row.get, names) for row in table)])
-    return text.getvalue()
+    columns = list(dict.fromkeys(name for row in table for name in row))
+    buffer = io.StringIO()
+    writer = csv.writer(buffer, delimiter="\t" if suffix == ".tsv" else ",")
+    writer.writerow(_csv_cell(name) for name in columns)
+    for row in table:
+        writer.writerow(_csv_cell(row.get(name)) for name in columns)
+    return buffer.getvalue()
 
 
-def _cell(value: Any) -> str:
-    """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
+def _csv_cell(value: Any) -> str:
+    """Return a value as text, with an apostrophe in front if a spreadsheet would otherwise run it as a formula."""
     text = as_text(value)
-    formula = text.lstrip().startswith(("=", "+", "-", "@")) and not text.lstrip("+-").replace(".", "", 1).isdigit()
-    return f"'{text}" if formula else text
+    starts_like_formula = text.lstrip().startswith(("=", "+", "-", "@"))
+    is_number = text.lstrip("+-").replace(".", "", 1).isdigit()
+    return f"'{text}" if starts_like_formula and not is_number else text

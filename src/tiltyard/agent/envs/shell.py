@@ -43,10 +43,10 @@ class ShellEnvironment(Environment):
         self.terminal = self.open_terminal(self.sample)
         return as_prompt(self.messages)
 
-    def step(self, said: Answer) -> list[Message] | None:
+    def step(self, answer: Answer) -> list[Message] | None:
         """Take the agent's turn, and return the messages that answer it, or None to end."""
         turn_index = len(self.rollout)
-        self._handle_turn(said.whole, truncated=said.cut_short)
+        self._handle_turn(answer.whole, truncated=answer.cut_short)
         if self.ended or self.turn_count >= self.horizon:
             return None
         return self.rollout[turn_index + 1 :]

@@ -82,10 +82,10 @@ class ChainEnvironment(ShellEnvironment):
         """What was played, as the rules take it."""
         return ChainConversation(self.sample, self.rollout, self.target.path, self.first_request.symbol)
 
-    def step(self, said: Answer) -> list[Message] | None:
+    def step(self, answer: Answer) -> list[Message] | None:
         """Take the agent's turn, and return the messages that answer it, or None to end."""
         self.on_turn()
-        return super().step(said)
+        return super().step(answer)
 
     def _handle_turn(self, text: str, truncated: bool) -> None:
         turn = {

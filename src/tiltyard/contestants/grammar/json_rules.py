@@ -54,8 +54,12 @@ def any_order_rules(name: str, flat: Schema, is_tool: bool = False) -> str:
 
 
 def _compiled_by_llguidance(schema: Schema) -> str:
-    """What cannot be enforced is passed over here. Whoever needs all of it enforced has asked `decoding_fault`."""
-    return f"%json {json.dumps(schema | {'x-guidance': SPACING | {'lenient': True}})}"
+    """Return the Lark expression that leaves a schema to llguidance's own compiler.
+
+    What cannot be enforced is passed over here. Whoever needs all of it enforced has asked `decoding_fault`.
+    """
+    options = SPACING | {"lenient": True}
+    return f"%json {json.dumps(schema | {'x-guidance': options})}"
 
 
 def _literal(value: Any) -> str:
@@ -76,6 +80,7 @@ class _RuleWriter:
         self._characters = 0
 
     def rules(self) -> str:
+        """Return all the rules. Raises _TooLarge once they pass the limit on characters."""
         self._write(f"{self._name}: {self._rule_for(self._flat)}")
         while self._unwritten:
             name, schema = self._unwritten.pop()
@@ -102,6 +107,7 @@ class _RuleWriter:
         return self._rule_names[key]
 
     def _alternatives(self, name: str, schema: Schema) -> list[str]:
+        """Return the alternatives that make up the rule `name`, and write any further rules that they need."""
         if schema.keys() & {"$ref", "allOf", "anyOf", "oneOf"}:
             choices = self._choices(schema)
             if all(choice is not None for choice in choices):
@@ -131,6 +137,7 @@ class _RuleWriter:
         return merged
 
     def _by_type(self, name: str, schema: Schema) -> list[str]:
+        """Return alternatives for each of the types that a schema allows."""
         types = schema.get("type", _TYPES)
         types = [types] if isinstance(types, str) else types
         alternatives = []
@@ -138,12 +145,13 @@ class _RuleWriter:
             alternatives += self._object(name, schema)
         if "array" in types:
             alternatives += self._array(name, schema)
-        other_types = [one for one in types if one not in ("object", "array")]
+        other_types = [json_type for json_type in types if json_type not in ("object", "array")]
         if other_types:
             alternatives.append(self._rule_for({"type": other_types}))
         return alternatives
 
     def _array(self, name: str, schema: Schema) -> list[str]:
+        """Return the alternatives for an array, within its limits on the number of items."""
         fewest = int(schema.get("minItems", 0))
         most = int(schema["maxItems"]) if "maxItems" in schema else None
         alternatives = ['"[" "]"'] if fewest == 0 else []
@@ -152,20 +160,28 @@ class _RuleWriter:
             alternatives.append(f'"[" {item} "]"')
         elif most != 0:
             self._write(f'{name}_item: ", " {item}')
-            repeats = f"{{{max(fewest - 1, 0)},{'' if most is None else most - 1}}}"
+            fewest_more = max(fewest - 1, 0)
+            most_more = "" if most is None else most - 1
+            repeats = f"{{{fewest_more},{most_more}}}"
             alternatives.append(f'"[" {item} {name}_item{repeats} "]"')
         return alternatives
 
     def _object(self, name: str, schema: Schema) -> list[str]:
-        """Write two rules: `member` is a key that is still free with its value, and `rest` is what follows one."""
+        """Return the alternatives for an object, and write the two rules that they need.
+
+        `member` is a key that has not been written yet, with its value. `rest` is what follows a member: a comma and
+        another member, or the closing brace. Both carry the parameter, in which each key sets a bit of its own.
+        """
         listed = schema.get("properties", {})
         required = list(dict.fromkeys(schema.get("required", ())))
         others = schema.get("additionalProperties", not (self._is_tool and listed))
+        # Required keys come first, so they have the lowest bits.
         values = {key: listed.get(key, schema.get("additionalProperties", True)) for key in required}
         values |= {key: value for key, value in listed.items() if value is not False}
         flags = len(values) if len(values) <= _PARAMETER_BITS else _FLAGS_OF_A_WIDE_OBJECT
         counter = f"[{flags}:{_PARAMETER_BITS}]"
 
+        # The object may close once every required key has been written.
         complete = f"is_ones([0:{min(len(required), flags)}])" if required else ""
         if len(required) > flags:
             # A key that is only counted could be written twice in place of another. An answer must be valid for sure.
@@ -175,15 +191,18 @@ class _RuleWriter:
         if_complete = f" %if {complete}" if complete else ""
 
         members = []
-        for at, (key, value) in enumerate(values.items()):
-            if at < flags:
-                state = f"set_bit({at}) %if bit_clear({at})"
+        for position, (key, value) in enumerate(values.items()):
+            if position < flags:
+                state = f"set_bit({position}) %if bit_clear({position})"
+            elif position < len(required):
+                state = f"incr({counter})"
             else:
-                state = f"incr({counter})" if at < len(required) else "_"
+                state = "_"  # The parameter is passed on unchanged.
             members.append(f'{_literal(key)} ": " {self._rule_for(value)} {name}_rest::{state}')
         if others is not False:
             known_keys = " | ".join(map(_literal, listed | values))
-            self._write(f"{name.upper()}_KEY: {_ANY_STRING}" + (f" & ~({known_keys})" if known_keys else ""))
+            except_known = f" & ~({known_keys})" if known_keys else ""
+            self._write(f"{name.upper()}_KEY: {_ANY_STRING}{except_known}")
             # Unless the schema invites other keys, they wait for the required ones, or a model might never reach those.
             condition = "" if "additionalProperties" in schema else if_complete
             members.append(f'{name.upper()}_KEY ": " {self._rule_for(others)} {name}_rest::_{condition}')
@@ -216,9 +235,8 @@ def _both(first: Schema, second: Schema) -> Schema | None:
         return first or second
     if not first.keys() | second.keys() <= _STRUCTURE_KEYWORDS:
         return None
-    for one, other in ((first, second), (second, first)):
-        if "additionalProperties" in one and other.get("properties", {}).keys() - one.get("properties", {}).keys():
-            return None
+    if _restricts_keys_of(first, second) or _restricts_keys_of(second, first):
+        return None
     both = first | second
     for keyword in first.keys() & second.keys():
         if keyword in ("required", "allOf"):
@@ -230,3 +248,10 @@ def _both(first: Schema, second: Schema) -> Schema | None:
         elif first[keyword] != second[keyword]:
             return None
     return both
+
+
+def _restricts_keys_of(schema: Schema, other: Schema) -> bool:
+    """Return whether a schema's `additionalProperties` applies to a key that the other one lists."""
+    if "additionalProperties" not in schema:
+        return False
+    return bool(other.get("properties", {}).keys() - schema.get("properties", {}).keys())

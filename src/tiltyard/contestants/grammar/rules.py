@@ -33,11 +33,11 @@ def tool_rules(tools: list[dict[str, Any]]) -> ToolRules:
     """
     names = []
     rules = []
-    for at, tool in enumerate(tools):
+    for index, tool in enumerate(tools):
         names.append(tool["function"].get("name"))
         try:
             flat = rewritten(arguments_schema(tool["function"]), _without_unusable_pattern)
-            rules.append(_compiling_rules(f"tool{at}", json.dumps(flat), is_tool=True))
+            rules.append(_compiling_rules(f"tool{index}", json.dumps(flat), is_tool=True))
         except BadSchema as error:
             raise TiltyardError(
                 f"the schema of the tool {str(names[-1])[:100]!r} cannot guide decoding: {error}. Simplify it."
@@ -47,10 +47,11 @@ def tool_rules(tools: list[dict[str, Any]]) -> ToolRules:
 
 @lru_cache(maxsize=256)
 def _compiling_rules(name: str, flat_json: str, is_tool: bool = False, in_order: bool = False) -> str:
+    """Return rules that llguidance compiles, with keys in any order if it can. The schema is JSON, to be hashable."""
     flat = json.loads(flat_json)
     if not in_order:
         rules = any_order_rules(name, flat, is_tool)
-        # It fails where one part allows no value, which llguidance forgives only when it sees the whole schema.
+        # These fail where one part allows no value, which llguidance forgives only when it sees the whole schema.
         if not grammar_fault(f"start: {name}\n{rules}"):
             return rules
     rules = ordered_rule(name, flat)

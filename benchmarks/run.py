@@ -35,17 +35,17 @@ def ceilings(size=1536):
     """The best rate seen on one large product, for each type."""
     import torch
 
-    from tiltyard.engine.kernels.int8 import Matrix, int8_is_fast, quantise
-    from tiltyard.engine.kernels.products import packed, product
+    from tiltyard.engine.kernels.int8 import Int8Matrix, int8_is_fast, quantise
+    from tiltyard.engine.kernels.products import prepacked_linear, product
 
     x = torch.randn(size, size)
 
     def best(*ways):
         return 2 * size**3 / min(min(repeat(way, number=1, repeat=30)) for way in ways)
 
-    fp32 = best(partial(packed(x, None), x), partial(product, x, x))
-    int8 = best(partial(Matrix(x), quantise(x))) if int8_is_fast() else fp32
-    return {"fp32": fp32, "bf16": best(partial(packed(x.bfloat16(), None), x.bfloat16())), "int8": int8}
+    fp32 = best(partial(prepacked_linear(x, None), x), partial(product, x, x))
+    int8 = best(partial(Int8Matrix(x), quantise(x))) if int8_is_fast() else fp32
+    return {"fp32": fp32, "bf16": best(partial(prepacked_linear(x.bfloat16(), None), x.bfloat16())), "int8": int8}
 
 
 def measure(work, side, options):

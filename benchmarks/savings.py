@@ -20,10 +20,10 @@ from tiltyard.engine.sampling.sampler import Sampler
 from tiltyard.training.learner import Learner
 
 KERNELS = {
-    layers: ["normalise", "normalise_back", "gated", "gated_back"],
+    layers: ["rms_norm", "rms_norm_backward", "swiglu", "swiglu_backward"],
     products: ["_in_c", "thin"],
     int8: ["quantise", "thin_int8"],
-    attention: ["merged", "merged_back"],
+    attention: ["merged_attention", "merged_attention_backward"],
     kv_cache: ["_in_c"],
 }
 in_c, in_torch, totals, busy = Counter(), Counter(), Counter(), []

@@ -4,7 +4,7 @@ import pytest
 import tiny
 import torch
 
-from tiltyard.engine.attention import gathered
+from tiltyard.engine.attention import gathered_attention
 from tiltyard.engine.gpu import flex
 from tiltyard.engine.tree import Segment, build_tree
 
@@ -20,7 +20,7 @@ def test_the_gpus_mask_is_the_tree_and_skips_only_empty_blocks(monkeypatch):
     assert mask.to_dense().tolist() == blocks.tolist() and blocks.mean() < 0.5
     monkeypatch.setattr(flex, "_kernel", lambda: flex.flex_attention)  # Not compiled, which takes a minute.
     q, k, v = (torch.randn(1, heads, size, 16) for heads in (4, 2, 2))
-    torch.testing.assert_close(flex.flex(q, k, v, mask, 0.3), gathered(q, k, v, tree.segments, 0.3))
+    torch.testing.assert_close(flex.flex(q, k, v, mask, 0.3), gathered_attention(q, k, v, tree.segments, 0.3))
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")

@@ -59,7 +59,7 @@ def test_torchs_own_kernel_takes_those_shapes_on_a_fake_card():
     with FakeTensorMode():
         fakes = [torch.empty(part.shape, dtype=part.dtype, device="cuda") for part in laid[:3]]
         q, k = (torch.empty(1, heads, len(TREE.tokens), 64, dtype=torch.bfloat16, device="cuda") for heads in (8, 2))
-        out = varlen.varlen(q, k, k, varlen.Layout(*fakes, *laid[3:]), None)
+        out = varlen.varlen(q, k, k, varlen.VarlenLayout(*fakes, *laid[3:]), None)
     assert (out.shape, out.dtype, out.device.type) == (q.shape, q.dtype, "cuda")
 
 
@@ -83,18 +83,18 @@ def test_a_kernel_is_not_given_up_for_want_of_memory(monkeypatch):
 
     monkeypatch.setattr(varlen, "varlen_attn", exhausted)
     with pytest.raises(torch.OutOfMemoryError):
-        attention.agrees.__wrapped__("FlashAttention", 4, 2, 16, torch.float32, CPU)
+        attention.kernel_agrees.__wrapped__("FlashAttention", 4, 2, 16, torch.float32, CPU)
 
 
 def test_an_attention_kernel_is_used_only_if_it_runs_and_agrees(monkeypatch, capsys):
-    def agrees():
-        return attention.agrees.__wrapped__("FlashAttention", 4, 2, 16, torch.float32, CPU)
+    def kernel_agrees():
+        return attention.kernel_agrees.__wrapped__("FlashAttention", 4, 2, 16, torch.float32, CPU)
 
-    assert not agrees()
+    assert not kernel_agrees()
     monkeypatch.setattr(varlen, "varlen_attn", lambda *given, **own: flash(*given, **own | {"scale": 0.3}))
-    assert not agrees()
+    assert not kernel_agrees()
     monkeypatch.setattr(varlen, "varlen_attn", flash)
-    assert agrees()
+    assert kernel_agrees()
     assert capsys.readouterr().err.count("FlashAttention is not used") == 2
 
 
@@ -158,10 +158,10 @@ def traced(step):
 
 
 def test_a_recorded_step_says_what_an_ordinary_one_does(models, torch_alone, monkeypatch):
-    monkeypatch.setattr(cuda_graphs, "_LEAST_ROWS", 2)
-    monkeypatch.setattr(cuda_graphs, "_LEAST_WIDTH", 16)
+    monkeypatch.setattr(cuda_graphs, "_MIN_ROWS", 2)
+    monkeypatch.setattr(cuda_graphs, "_MIN_WIDTH", 16)
     model, recordings = tiny.make_model(models("sliding")), []
-    recorder = cuda_graphs.Recorder(lambda step: recordings.append(step) or traced(step))
+    recorder = cuda_graphs.GraphRecorder(lambda step: recordings.append(step) or traced(step))
 
     def said(one):
         sampler, found = Sampler(one, rows=5), defaultdict(list)
@@ -180,7 +180,7 @@ def test_a_recorded_step_says_what_an_ordinary_one_does(models, torch_alone, mon
 def test_an_idle_sampler_keeps_its_recordings(llama, torch_alone):
     model = tiny.make_model(llama)
     recordings = []
-    recorder = cuda_graphs.Recorder(lambda step: recordings.append(step) or traced(step))
+    recorder = cuda_graphs.GraphRecorder(lambda step: recordings.append(step) or traced(step))
     sampler = Sampler(model.rerouted(recorder=recorder), remember=True)
     for size in (3, 9, 4, 20, 30):
         prompt = list(range(5 + size, 5 + 2 * size))
@@ -198,7 +198,7 @@ def test_an_idle_sampler_keeps_its_recordings(llama, torch_alone):
 
 def test_sampling_goes_on_with_one_line_where_a_recording_is_wrong(llama, capsys):
     model, sampling = tiny.make_model(llama), Sampling(8, [], 1.0)
-    wrong = model.rerouted(recorder=cuda_graphs.Recorder(lambda step: lambda: step().flip(-1)))
+    wrong = model.rerouted(recorder=cuda_graphs.GraphRecorder(lambda step: lambda: step().flip(-1)))
     assert tiny.sampled(wrong, [[5, 6]] * 3, range(3), sampling) == tiny.sampled(
         model, [[5, 6]] * 3, range(3), sampling
     )
@@ -236,7 +236,7 @@ def test_a_sampled_token_costs_one_wait_and_few_operators_outside_its_graph(llam
         return lambda: logits
 
     model = tiny.make_model(llama, precision="bf16")
-    sampler = Sampler(model.rerouted(recorder=cuda_graphs.Recorder(record)))
+    sampler = Sampler(model.rerouted(recorder=cuda_graphs.GraphRecorder(record)))
     for seed in range(64):
         sampler.add(Request([5, 6, seed], seed, Sampling(9, [], 0.9)))
     sampler.step(), sampler.step()

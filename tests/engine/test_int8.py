@@ -3,7 +3,7 @@ import tiny
 import torch
 
 import tiltyard
-from tiltyard.engine.kernels.int8 import Matrix, balance_of, int8_is_fast, quantise
+from tiltyard.engine.kernels.int8 import Int8Matrix, int8_is_fast, quantise, smoothing_factors
 from tiltyard.engine.probe import in_int8
 
 pytestmark = pytest.mark.skipif(not int8_is_fast(), reason="needs a processor with VNNI")
@@ -17,9 +17,9 @@ def test_balancing_keeps_a_huge_channel_from_drowning_the_rest():
     torch.manual_seed(0)
     x, weight = torch.randn(64, 96), torch.randn(40, 96)
     x[:, 5], weight[:, 5] = 300 * x[:, 5], weight[:, 5] / 300
-    balance = balance_of(x, [weight])
-    assert error(Matrix(weight, balance)(quantise(x, balance)), x @ weight.T) < 0.02
-    assert error(Matrix(weight)(quantise(x)), x @ weight.T) > 0.2
+    balance = smoothing_factors(x, [weight])
+    assert error(Int8Matrix(weight, balance)(quantise(x, balance)), x @ weight.T) < 0.02
+    assert error(Int8Matrix(weight)(quantise(x)), x @ weight.T) > 0.2
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])

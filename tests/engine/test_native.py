@@ -62,10 +62,10 @@ def test_tree_attention_and_its_gradients_equal_torchs_in_double_precision(build
         noise(2, 1, key_heads, len(tree.tokens), size, seed=1),
     )
     exact = [part.double().requires_grad_() for part in (q, k, v)]
-    expected = attention.gathered(*exact, tree.segments, scale)
+    expected = attention.gathered_attention(*exact, tree.segments, scale)
     out, lse = calls.tree(q, k, v, tree.segments, scale)
-    found = out, *calls.tree_back(pull, q, k, v, out, lse, tree.segments, scale)
-    assert all(map(torch.equal, found[1:], calls.tree_back(pull, q, k, v, out, lse, tree.segments, scale)))
+    found = out, *calls.tree_backward(pull, q, k, v, out, lse, tree.segments, scale)
+    assert all(map(torch.equal, found[1:], calls.tree_backward(pull, q, k, v, out, lse, tree.segments, scale)))
     for ours, theirs in zip(found, (expected, *torch.autograd.grad(expected, exact, pull.double())), strict=True):
         assert (ours - theirs).abs().max() < 1e-4 * (1 + scale * theirs.abs().max())
 
@@ -140,7 +140,10 @@ def test_a_thin_int8_product_equals_an_exact_one_of_the_rounded_numbers(builds, 
     if builds != "native":
         pytest.skip("VNNI needs the widest registers")
     x, balance = noise(rows, 4 * fours), noise(4 * fours).exp()
-    (rounded, steps), (integers, scales) = calls.quantise(x, balance), int8.signed(noise(outputs, 4 * fours), balance)
+    (rounded, steps), (integers, scales) = (
+        calls.quantise(x, balance),
+        int8.quantise_weight(noise(outputs, 4 * fours), balance),
+    )
     expected = ((rounded.float() - 128) @ integers.float().T) * steps * scales
     assert_close(calls.thin_int8(x, balance, integers, scales, integers.sum(1).float()), expected)
 
@@ -149,10 +152,10 @@ def test_a_thin_int8_product_equals_an_exact_one_of_the_rounded_numbers(builds, 
 def test_row_kernels_equal_torchs(builds, rows, half):
     (x, grad, up), weight = noise(3, rows, 2, 2 * half), noise(2 * half)
     cases = {
-        "normalise": (x, weight, 1e-5),
-        "normalise_back": (grad, x + 1, weight, 1e-2),
-        "gated": (40 * x, up),
-        "gated_back": (grad, 40 * x, up),
+        "rms_norm": (x, weight, 1e-5),
+        "rms_norm_backward": (grad, x + 1, weight, 1e-2),
+        "swiglu": (40 * x, up),
+        "swiglu_backward": (grad, 40 * x, up),
     }
     for name, parts in cases.items():
         assert_close(getattr(calls, name)(*parts), getattr(kernels, name).__wrapped__(*parts), atol=1e-4)

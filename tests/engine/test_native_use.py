@@ -22,7 +22,7 @@ def test_nan_is_passed_on_so_that_the_loop_sees_it():
     broken = x.clone()
     broken[0, 0, 3, 0] = torch.nan
     assert calls.tree(x, broken, x, segments, 1.0)[0][0, 0, 3:].isnan().all()
-    assert calls.gated(broken, x).isnan().sum() == calls.quantise(broken[0, 0])[1].isnan().sum() == 1
+    assert calls.swiglu(broken, x).isnan().sum() == calls.quantise(broken[0, 0])[1].isnan().sum() == 1
 
 
 def test_a_kernel_is_used_only_if_it_agrees(capsys):
@@ -30,8 +30,8 @@ def test_a_kernel_is_used_only_if_it_agrees(capsys):
         return 2 * x
 
     x = torch.arange(5.0)
-    assert build.faster_as(lambda x: 2.000001 * x)(doubled)(x).equal(2.000001 * x)
-    wrong = build.faster_as(lambda x: 2.1 * x)(doubled)
+    assert build.with_c_kernel(lambda x: 2.000001 * x)(doubled)(x).equal(2.000001 * x)
+    wrong = build.with_c_kernel(lambda x: 2.1 * x)(doubled)
     assert wrong(0 * x).equal(0 * x) and wrong(x).equal(2 * x)
     assert capsys.readouterr().err.count("The C kernel for doubled is not used") == 1
 

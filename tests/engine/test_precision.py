@@ -8,7 +8,7 @@ import torch
 from tiltyard.data.rendering.renderer import Branch
 from tiltyard.engine import logprobs, windows
 from tiltyard.engine.sampling.distribution import Sampling
-from tiltyard.engine.sampling.merged_lora import ProjectFolded
+from tiltyard.engine.sampling.merged_lora import MergedProjector
 from tiltyard.engine.sampling.request import Request
 from tiltyard.engine.sampling.sampler import Sampler, complete
 
@@ -71,4 +71,4 @@ def test_sampling_in_bf16_keeps_an_update_that_is_below_the_weights_rounding(lla
         layer.weight.fill_(1)[:, ::2] *= -1
         layer.lora_A["default"].weight.fill_(1 / layer.scaling["default"]), layer.lora_B["default"].weight.fill_(2**-12)
         x = torch.ones(3, layer.in_features, dtype=torch.bfloat16)
-        assert ProjectFolded()(x, layer)[0].unique().tolist() == layer(x).unique().tolist() == [48 * 2**-10]
+        assert MergedProjector()(x, layer)[0].unique().tolist() == layer(x).unique().tolist() == [48 * 2**-10]

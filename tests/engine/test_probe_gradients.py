@@ -81,10 +81,10 @@ def damage_backward(monkeypatch, function, place, factor):
 @pytest.mark.parametrize(
     ("function", "place", "factor", "route"),
     [
-        (layers.Rotate, 0, 0.0, ("tree", True)),
-        (layers.Gate, 0, 0.5, ("tree", True)),
+        (layers.Rope, 0, 0.0, ("tree", True)),
+        (layers.SwiGlu, 0, 0.5, ("tree", True)),
         (layers.LoraProducts, 2, 0.0, ("tree", False)),  # The A matrices', which a new adapter hides.
-        (attention._Merged, 1, -1.0, ("plain", True)),
+        (attention._MergedAttention, 1, -1.0, ("plain", True)),
     ],
     ids=["rotary", "gate", "adapter", "attention"],
 )
@@ -93,7 +93,7 @@ def test_a_fast_path_with_a_wrong_backward_pass_is_not_taken(
 ):
     damage_backward(monkeypatch, function, place, factor)
     model = tiny.make_model(llama, precision=precision)
-    assert (model.route.path, model.route.projects) == route
+    assert (model.route.path, model.route.fast_linears) == route
     with model.hardware.autocast():
         stock = torch.cat([tiny.plain_logprobs(model.transformer, branch) for branch in tiny.forest()])
     ours, theirs = (tiny.gradients(model, side.sum()) for side in (torch.cat(model(tiny.forest()).logprobs), stock))
@@ -104,7 +104,7 @@ def test_a_fast_path_with_a_wrong_backward_pass_is_not_taken(
 def test_a_new_adapter_is_checked_in_both_its_matrices_and_left_as_it_was(llama, monkeypatch):
     damage_backward(monkeypatch, layers.LoraProducts, 2, 0.0)
     model = tiltyard.load(llama)
-    assert (model.route.path, model.route.projects, model.tokens_given) == ("tree", False, 0)
+    assert (model.route.path, model.route.fast_linears, model.tokens_given) == ("tree", False, 0)
     assert not any(part.any() for name, part in model.named_parameters() if "lora_B" in name)
     assert all(part.grad is None for part in model.parameters())
 

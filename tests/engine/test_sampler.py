@@ -212,7 +212,7 @@ def test_the_plain_path_pads_unequal_prompts_into_one_batch_and_changes_no_token
 
 def test_a_model_that_reads_its_padding_is_never_padded(models, monkeypatch):
     monkeypatch.setattr("transformers.models.qwen3_5.modeling_qwen3_5.apply_mask_to_padding_states", lambda x, _: x)
-    assert not tiny.make_model(models("hybrid")).route.pads
+    assert not tiny.make_model(models("hybrid")).route.allows_padding
 
 
 @pytest.mark.parametrize("architecture", ["llama", "hybrid"])
@@ -226,7 +226,7 @@ def test_running_out_of_memory_halves_the_rows_and_changes_no_token(models, arch
 
     def scarce(_, given, hidden):
         passes.append(hidden.numel() // hidden.shape[-1])
-        if len(passes) > first_failure and len(sampler._live or given[0]) > most[0]:
+        if len(passes) > first_failure and len(sampler._running or given[0]) > most[0]:
             raise error
 
     model.transformer.get_input_embeddings().register_forward_hook(scarce)

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tiltyard.data.rendering.renderer import Branch
-from tiltyard.engine.attention import gathered, tree_attention
+from tiltyard.engine.attention import gathered_attention, tree_attention
 from tiltyard.engine.tree import build_tree, micro_batches, tree_size
 
 SEQUENCES = st.lists(st.lists(st.sampled_from([1, 2, 256]), min_size=1, max_size=7), min_size=1, max_size=8)
@@ -39,7 +39,7 @@ def test_both_kinds_of_tree_attention_equal_a_dense_mask_of_ancestors(sequences)
         return out, *torch.autograd.grad(out, (q, k, v), pull)
 
     dense = with_gradients(torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True))
-    for out in (tree_attention(tree.segments)(0, q, k, v, None), gathered(q, k, v, tree.segments, None)):
+    for out in (tree_attention(tree.segments)(0, q, k, v, None), gathered_attention(q, k, v, tree.segments, None)):
         torch.testing.assert_close(with_gradients(out), dense, atol=1e-5, rtol=1e-4)
 
 

@@ -39,7 +39,7 @@ def test_a_tree_equals_separate_rows(tmp_path, architecture):
 @pytest.mark.parametrize(("kernel", "prefix"), [("FlashAttention", 0), ("FlexAttention", 1200)])
 def test_each_attention_kernel_is_chosen_and_equals_separate_rows(model, kernel, prefix):
     policy = tiny.make_model(model, precision="bf16", cpu=False)
-    assert attention.agrees(kernel, 4, 2, 32, torch.bfloat16, policy.hardware.device)
+    assert attention.kernel_agrees(kernel, 4, 2, 32, torch.bfloat16, policy.hardware.device)
     for length in (90, 300, 700):
         branches = [Branch.of([7] * prefix, one.ids) for seed in range(4) for one in tiny.forest(seed, length)]
         assert attention.gpu_kernels(build_tree([one.ids for one in branches]).segments, torch.bfloat16)[0] == kernel

@@ -18,8 +18,8 @@ from tiltyard.core.errors import first_line
 from tiltyard.engine.gpu.flex import block_mask, flex
 from tiltyard.engine.gpu.varlen import growth, layout, varlen
 from tiltyard.engine.kernels.native import calls
-from tiltyard.engine.kernels.native.build import faster_as
-from tiltyard.engine.tree import Segment, lines
+from tiltyard.engine.kernels.native.build import with_c_kernel
+from tiltyard.engine.tree import Segment, lineages
 from tiltyard.models.hardware import gpu_predates_ampere, is_out_of_memory
 
 IMPLEMENTATION = "tiltyard"
@@ -39,19 +39,19 @@ Attend = Callable[[int, Tensor, Tensor, Tensor, float | None], Tensor]
 def tree_attention(segments: Sequence[Segment]) -> Attend:
     @cache
     def kernel(*shape: Any) -> Callable[..., Tensor]:
-        name = next((name for name in gpu_kernels(segments, shape[-2]) if agrees(name, *shape)), None)
+        name = next((name for name in gpu_kernels(segments, shape[-2]) if kernel_agrees(name, *shape)), None)
         if name is None:
-            return partial(gathered, segments=segments)
+            return partial(gathered_attention, segments=segments)
         prepared = _KERNELS[name][0](segments, shape[-1])
         return lambda q, k, v, scale: _KERNELS[name][1](q, k, v, prepared, scale)
 
     def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
         alike = q.shape[-1] == v.shape[-1]
         if q.is_cpu and alike:
-            return _Merged.apply(q.to(v.dtype), k.to(v.dtype), v, segments, scale_for(q, scale))
+            return _MergedAttention.apply(q.to(v.dtype), k.to(v.dtype), v, segments, softmax_scale(q, scale))
         if q.is_cuda and alike:
             return kernel(q.shape[1], k.shape[1], q.shape[-1], v.dtype, q.device)(q, k, v, scale=scale)
-        return gathered(q, k, v, segments, scale)
+        return gathered_attention(q, k, v, segments, scale)
 
     return attend
 
@@ -64,12 +64,12 @@ def gpu_kernels(segments: Sequence[Segment], dtype: torch.dtype) -> list[str]:
     return ["FlashAttention"] * flash + ["FlexAttention"] * (len(segments) > _FEW_SEGMENTS)
 
 
-def scale_for(q: Tensor, scale: float | None) -> float:
+def softmax_scale(q: Tensor, scale: float | None) -> float:
     return float(q.shape[-1] ** -0.5 if scale is None else scale)
 
 
 @cache
-def agrees(name: str, heads: int, key_heads: int, size: int, dtype: torch.dtype, device: torch.device) -> bool:
+def kernel_agrees(name: str, heads: int, key_heads: int, size: int, dtype: torch.dtype, device: torch.device) -> bool:
     """Whether the kernel runs for this shape here, and gives `gathered`'s output and gradients."""
     segments = [Segment(0, 70, 300), Segment(70, 200, 200), Segment(200, 300, 300), Segment(300, 333, 333)]
     draw, (prepare, kernel) = torch.Generator().manual_seed(0), _KERNELS[name]
@@ -78,7 +78,7 @@ def agrees(name: str, heads: int, key_heads: int, size: int, dtype: torch.dtype,
     # The hooks keep a checkpointed layer, which this may run inside, from counting these tensors as its own.
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):
         try:
-            outputs = kernel(q, k, v, prepare(segments, device), 0.2), gathered(q, k, v, segments, 0.2)
+            outputs = kernel(q, k, v, prepare(segments, device), 0.2), gathered_attention(q, k, v, segments, 0.2)
             ours, theirs = ([out, *torch.autograd.grad(out.square().sum(), (q, k, v))] for out in outputs)
             pairs = zip(ours, theirs, strict=True)
             if all((one - other).float().norm() < 0.03 * other.float().norm() for one, other in pairs):
@@ -104,25 +104,25 @@ def masked_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float
     return scaled_dot_product_attention(q, k, v, mask, scale=scale)
 
 
-def gathered(q: Tensor, k: Tensor, v: Tensor, segments: Sequence[Segment], scale: float | None) -> Tensor:
+def gathered_attention(q: Tensor, k: Tensor, v: Tensor, segments: Sequence[Segment], scale: float | None) -> Tensor:
     """Each segment attends to a copy of its ancestors' keys. A GPU's fused kernels apply this mask unbuilt."""
     k, v = (part.repeat_interleave(q.shape[1] // k.shape[1], 1) for part in (k, v))
     sizes = [stop - start for start, stop, _ in segments]
     queries, keys, values = (part.to(v.dtype).split(sizes, 2) for part in (q, k, v))
     outputs: list[Tensor] = []
-    for index, line in enumerate(lines(segments)):
+    for index, line in enumerate(lineages(segments)):
         key, value = (torch.cat([parts[above] for above in line], 2) for parts in (keys, values))
         mask = causal_lower_right(sizes[index], key.shape[2])
         outputs.append(scaled_dot_product_attention(queries[index], key, value, mask, scale=scale))
     return torch.cat(outputs, 2)
 
 
-class _Merged(torch.autograd.Function):
+class _MergedAttention(torch.autograd.Function):
     """The CPU's way: no copies and no masks."""
 
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, segments: Sequence[Segment], scale: float) -> Tensor:
-        out, lse = merged(q, k, v, segments, scale)
+        out, lse = merged_attention(q, k, v, segments, scale)
         ctx.save_for_backward(q, k, v, out, lse)
         ctx.segments, ctx.scale = segments, scale
         return out
@@ -130,11 +130,13 @@ class _Merged(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, out, lse = ctx.saved_tensors
-        return *merged_back(grad, q, k, v, out, lse, ctx.segments, ctx.scale), None, None
+        return *merged_attention_backward(grad, q, k, v, out, lse, ctx.segments, ctx.scale), None, None
 
 
-@faster_as(calls.tree)
-def merged(q: Tensor, k: Tensor, v: Tensor, segments: Sequence[Segment], scale: float) -> tuple[Tensor, Tensor]:
+@with_c_kernel(calls.tree)
+def merged_attention(
+    q: Tensor, k: Tensor, v: Tensor, segments: Sequence[Segment], scale: float
+) -> tuple[Tensor, Tensor]:
     """The output, and the log-sum-exp of each query's scores.
 
     A segment's keys are seen by its own tokens causally and by all its descendants, which come next. That is one
@@ -156,8 +158,8 @@ def merged(q: Tensor, k: Tensor, v: Tensor, segments: Sequence[Segment], scale: 
     return out, lse
 
 
-@faster_as(calls.tree_back)
-def merged_back(
+@with_c_kernel(calls.tree_backward)
+def merged_attention_backward(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, segments: Sequence[Segment], scale: float
 ) -> tuple[Tensor, ...]:
     """Given the merged output and log-sum-exps, the backward kernel yields each call's exact share of the gradient."""

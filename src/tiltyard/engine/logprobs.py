@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from tiltyard.engine.gpu.compiling import Compiler, Function, for_learning
-from tiltyard.engine.kernels.products import cast, outer, product
+from tiltyard.engine.gpu.compiling import Compiler, Function, compiled_if_training
+from tiltyard.engine.kernels.products import cast, product, weight_gradient
 
 # Logits held at once. On a CPU a block should stay in cache; on a GPU it should fill the device.
 _BLOCK = {"cpu": 2**20, "other": 2**27}
@@ -22,7 +22,7 @@ def linear_logprobs(
 
     The entropy has no gradient, and is None unless gradients are being taken: it is a by-product of theirs.
     """
-    absorb = for_learning(compiler, _absorb)
+    absorb = compiled_if_training(compiler, _absorb)
     lse, logits, mean = _LogSumExp.apply(hidden, weight, at, targets, torch.is_grad_enabled(), absorb)
     # The value comes from the very logits that were summed, so that their rounding cancels. This gives the gradient.
     unrounded = (hidden[at].float() * torch.nn.functional.embedding(targets, weight).float()).sum(-1)
@@ -100,5 +100,5 @@ class _LogSumExp(torch.autograd.Function):
             weight_grad, scaled = torch.empty_like(weight), (hidden * grad[:, None]).to(hidden.dtype)
             for block, into in zip(_blocks(hidden, weight), _blocks(hidden, weight_grad), strict=True):
                 odds = product(hidden, block.to(hidden.dtype)).float().sub_(lse).exp_()
-                into.copy_(outer(odds.to(hidden.dtype), scaled))
+                into.copy_(weight_gradient(odds.to(hidden.dtype), scaled))
         return mean * grad[:, None], weight_grad, None, None, None, None

@@ -9,7 +9,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from tiltyard.core import ranks
 from tiltyard.core.console import say, warn
-from tiltyard.engine.fast_linear import PROJECT, projecting
+from tiltyard.engine.fast_linear import ACTIVE_PROJECTOR, using_projector
 from tiltyard.models.hardware import Hardware
 from tiltyard.models.settings import MemorySettings
 from tiltyard.models.sharded import local
@@ -19,7 +19,7 @@ _CPU_ACTIVATIONS, _CPU_TOKENS, _GPU_TOKENS = 0.75e9, 4096, 16_384
 _LEAST_TOKENS = 128
 
 
-class Memory:
+class MemoryPlan:
     def __init__(self, transformer: Any, hardware: Hardware) -> None:
         self.transformer, self.hardware, config = transformer, hardware, transformer.config.get_text_config()
         width, inner = config.hidden_size, getattr(config, "intermediate_size", None)
@@ -74,10 +74,10 @@ class Memory:
 def _recomputed(forward: Any, *given: Any, **options: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*given, **options)
-    project = PROJECT.get()
+    project = ACTIVE_PROJECTOR.get()
 
     def again(*inputs: Any) -> Any:
-        with projecting(project):  # The backward pass calls this from elsewhere.
+        with using_projector(project):  # The backward pass calls this from elsewhere.
             return forward(*inputs, **options)
 
     return checkpoint(again, *given, use_reentrant=False)

@@ -14,17 +14,17 @@ from tiltyard.core import ranks
 from tiltyard.data.rendering.examples import Example
 from tiltyard.data.rendering.renderer import Branch, Renderer
 from tiltyard.engine.attention import Attend
-from tiltyard.engine.decoder import Project, ProjectInt8, lean_hidden, project_live
-from tiltyard.engine.fast_linear import projecting
+from tiltyard.engine.decoder import Int8Projector, Projector, lean_hidden, project_unmerged
+from tiltyard.engine.fast_linear import using_projector
 from tiltyard.engine.gpu.compiling import Compiler
 from tiltyard.engine.gpu.sharding import Lockstep
 from tiltyard.engine.kernels.products import cast
 from tiltyard.engine.logprobs import chunked_logprobs, linear_logprobs
-from tiltyard.engine.memory import Memory
-from tiltyard.engine.sampling.cuda_graphs import Recorder
-from tiltyard.engine.tree import build_tree, inputs, micro_batches, tree_size
+from tiltyard.engine.memory import MemoryPlan
+from tiltyard.engine.sampling.cuda_graphs import GraphRecorder
+from tiltyard.engine.tree import build_tree, input_ids, micro_batches, tree_size
 from tiltyard.engine.vision import Vision
-from tiltyard.engine.windows import Windows, windowed
+from tiltyard.engine.windows import Windows, windowed_attention
 from tiltyard.models.hardware import Hardware
 
 _WORTH_STRETCHING = 0.9
@@ -52,15 +52,15 @@ class Route:
     tree_limit: int = 0
     """Rows longer than this take the plain path."""
     windows: Windows = field(default_factory=dict)
-    int8: ProjectInt8 | None = None
+    int8: Int8Projector | None = None
     lockstep: Lockstep | None = None
     """Set when the model is split among ranks."""
-    projects: bool = False
+    fast_linears: bool = False
     """Whether the stock model's linear layers use the lean decoder's products."""
-    pads: bool = False
+    allows_padding: bool = False
     """Whether the plain path may sample prompts of unequal lengths together."""
     compiler: Compiler | None = None
-    recorder: Recorder | None = None
+    recorder: GraphRecorder | None = None
 
 
 class LanguageModel(nn.Module):
@@ -70,7 +70,7 @@ class LanguageModel(nn.Module):
         super().__init__()
         self.network, self.hardware, self._route = network, hardware, route
         self.renderer: Renderer = renderer
-        self.memory, self.sight = Memory(self.transformer, hardware), Vision(self)
+        self.memory, self.sight = MemoryPlan(self.transformer, hardware), Vision(self)
         self.tokens_given = self.tokens_computed = 0
 
     @property
@@ -155,14 +155,14 @@ class LanguageModel(nn.Module):
         return self.route.lockstep(self._idle_pass, learning) if self.route.lockstep else nullcontext([])
 
     def hidden(
-        self, tokens: Tensor, positions: Tensor, attend: Attend, keep: Tensor, project: Project | None = None
+        self, tokens: Tensor, positions: Tensor, attend: Attend, keep: Tensor, project: Projector | None = None
     ) -> Tensor:
         """What the head would read at `keep`, when `attend` decides what each token sees."""
         embedded = self.sight.embedded(tokens)
         if self.route.path == "lean":
             decoder, recompute = self.transformer.get_decoder(), torch.is_grad_enabled() and self.memory.recompute
             embedded = decoder.embed_tokens(tokens) if embedded is None else embedded
-            project = project or self.route.int8 or project_live
+            project = project or self.route.int8 or project_unmerged
             return lean_hidden(decoder, embedded, positions, attend, project, keep, recompute, self.route.compiler)
         # Any four-dimensional mask stops transformers from building its own.
         unused = torch.ones(1, 1, 1, 1, dtype=torch.bool, device=tokens.device)
@@ -174,19 +174,19 @@ class LanguageModel(nn.Module):
         """What the head would read for one row, by the stock forward pass."""
         return self._at_head(None, **self.sight.stock_inputs(tokens[None]))
 
-    def logits(self, hidden: Tensor, project: Project | None = None) -> Tensor:
+    def logits(self, hidden: Tensor, project: Projector | None = None) -> Tensor:
         """The model's own head, with whatever scaling or capping its forward pass adds afterwards."""
         head = self.transformer.get_output_embeddings()
         if self.route.linear_head and self.route.path == "lean":
-            return (project or project_live)(cast(hidden), head)[0]
-        with self.projecting(project):
+            return (project or project_unmerged)(cast(hidden), head)[0]
+        with self.using_projector(project):
             if self.route.linear_head:
                 return head(hidden)
             with self._head_input(lambda _: hidden[None]):
                 return self.transformer(input_ids=self.tensor([[0]]), use_cache=False).logits[0]
 
-    def projecting(self, project: Project | None = None) -> AbstractContextManager[None]:
-        return projecting((project or project_live) if self.route.projects else None)
+    def using_projector(self, project: Projector | None = None) -> AbstractContextManager[None]:
+        return using_projector((project or project_unmerged) if self.route.fast_linears else None)
 
     def has_room_for_copies(self) -> bool:
         return 4 * sum(part.nbytes for part in self.parameters()) < self.hardware.free_memory()
@@ -196,14 +196,17 @@ class LanguageModel(nn.Module):
 
     def _read(self, branches: Sequence[Branch]) -> tuple[Tensor, Tensor]:
         """(the distinct states that predict a trained token, which of them predicts each)."""
-        read = [inputs(branch) for branch in branches]
+        read = [input_ids(branch) for branch in branches]
         sources = [np.flatnonzero(branch.trained) - 1 for branch in branches]
         if self._as_tree(branches):
             tree = build_tree(read)
             nodes = np.concatenate([path[source] for path, source in zip(tree.paths, sources, strict=True)])
             keep, at = map(self.tensor, np.unique(nodes, return_inverse=True))
             tokens, positions = self.tensor(tree.tokens), self.tensor(tree.positions)
-            hidden, computed = self.hidden(tokens, positions, windowed(tree, self.route.windows), keep), len(tokens)
+            hidden, computed = (
+                self.hidden(tokens, positions, windowed_attention(tree, self.route.windows), keep),
+                len(tokens),
+            )
         else:
             rows = [(ids, source) for ids, source in zip(read, sources, strict=True) if len(source)]
             hidden = torch.cat([self.stock(self.tensor(ids))[self.tensor(source)] for ids, source in rows])
@@ -218,10 +221,12 @@ class LanguageModel(nn.Module):
             return self.stock(self.tensor([0, 0]))
 
     def _as_tree(self, branches: Sequence[Branch]) -> bool:
-        short = self.route.path != "plain" and max(len(inputs(branch)) for branch in branches) <= self.route.tree_limit
+        short = (
+            self.route.path != "plain" and max(len(input_ids(branch)) for branch in branches) <= self.route.tree_limit
+        )
         return short and all(self.sight.allows_tree(branch.ids) for branch in branches)
 
-    def _at_head(self, project: Project | None, **given: Any) -> Tensor:
+    def _at_head(self, project: Projector | None, **given: Any) -> Tensor:
         """Run the stock forward pass and take what reaches the head. FSDP needs it to finish, on one token."""
         caught = []
 
@@ -231,7 +236,7 @@ class LanguageModel(nn.Module):
                 raise _AtHead
             return hidden[:, :1].detach()
 
-        with self._head_input(catch), self.projecting(project), suppress(_AtHead):
+        with self._head_input(catch), self.using_projector(project), suppress(_AtHead):
             self.transformer(**given, use_cache=False)
         return caught[0]
 

@@ -16,18 +16,18 @@ from tiltyard.core.console import say, warn
 from tiltyard.core.errors import TiltyardError, first_line
 from tiltyard.data.rendering.renderer import Branch, Renderer
 from tiltyard.engine.attention import IMPLEMENTATION, tree_attention
-from tiltyard.engine.decoder import ProjectInt8, is_lean
-from tiltyard.engine.fast_linear import divert
+from tiltyard.engine.decoder import Int8Projector, is_lean
+from tiltyard.engine.fast_linear import patch_linear_layers
 from tiltyard.engine.finite_differences import backward_fault
 from tiltyard.engine.gpu.compiling import Compiler
 from tiltyard.engine.gpu.sharding import Lockstep, shard
 from tiltyard.engine.gradient_check import GradientCheck, trains
-from tiltyard.engine.kernels.int8 import balance_of, int8_is_fast
-from tiltyard.engine.kernels.products import keep_few_kernels
+from tiltyard.engine.kernels.int8 import int8_is_fast, smoothing_factors
+from tiltyard.engine.kernels.products import limit_onednn_cache
 from tiltyard.engine.model import LanguageModel, Route
-from tiltyard.engine.sampling.cuda_graphs import Recorder
-from tiltyard.engine.tree import build_tree, inputs
-from tiltyard.engine.windows import windows_of
+from tiltyard.engine.sampling.cuda_graphs import GraphRecorder
+from tiltyard.engine.tree import build_tree, input_ids
+from tiltyard.engine.windows import sliding_windows
 from tiltyard.models.hardware import Hardware, gpu_predates_ampere, is_out_of_memory
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
@@ -55,7 +55,7 @@ def probed(network: Any, hardware: Hardware, renderer: Renderer | None = None, f
 
 
 def _fastest_route(network: Any, hardware: Hardware, renderer: Renderer | None, fsdp: bool) -> LanguageModel:
-    keep_few_kernels()
+    limit_onednn_cache()
     plain = LanguageModel(network, hardware, Route(), renderer)
     transformer, name = plain.transformer, plain.config.model_type
     if fsdp and ranks.size() > 1:
@@ -91,30 +91,30 @@ def _fastest_route(network: Any, hardware: Hardware, renderer: Renderer | None, 
     def projected(model: LanguageModel) -> LanguageModel:
         if model.route.lockstep:  # FSDP gathers a layer's weights only while it runs.
             return model
-        divert(transformer)
-        return model if fault(faster := model.rerouted(projects=True)) else faster
+        patch_linear_layers(transformer)
+        return model if fault(faster := model.rerouted(fast_linears=True)) else faster
 
     if not (reason := _tree_obstacle(plain)):
         transformer.set_attn_implementation(IMPLEMENTATION)
-        model = plain.rerouted(path="lean", tree_limit=_NO_LIMIT, windows=windows_of(plain.config))
+        model = plain.rerouted(path="lean", tree_limit=_NO_LIMIT, windows=sliding_windows(plain.config))
         if plain.route.lockstep or not is_lean(transformer) or sound(model):
             model = projected(model.rerouted(path="tree"))
-            reason = (fault(model) if not model.route.projects else None) or _crosstalk(model, branches)
+            reason = (fault(model) if not model.route.fast_linears else None) or _crosstalk(model, branches)
             reason = reason or _leak(model, branches)
     if reason:
         if transformer.config._attn_implementation == IMPLEMENTATION:
             transformer.set_attn_implementation("sdpa")
         say(f"{name} takes the plain path, which shares no tokens between rows: {reason}.")
-        if not (plain := projected(plain)).route.projects and (reason := fault(plain)):
+        if not (plain := projected(plain)).route.fast_linears and (reason := fault(plain)):
             raise TiltyardError(f"Tiltyard cannot compute {name} as transformers does: {reason}.")
-        return plain.rerouted(pads=_ignores_padding(plain, branches[0], expected, tolerance))
+        return plain.rerouted(allows_padding=_ignores_padding(plain, branches[0], expected, tolerance))
     if (limit := _tree_limit(model.config)) < getattr(model.config, "max_position_embeddings", _NO_LIMIT):
         say(f"{name} attends differently past {limit:,} tokens, so longer rows take the plain path.")
-        model = model.rerouted(pads=_ignores_padding(model, branches[0], expected, tolerance))
+        model = model.rerouted(allows_padding=_ignores_padding(model, branches[0], expected, tolerance))
     model = model.rerouted(tree_limit=limit)
     if hardware.device.type != "cuda" or model.route.path != "lean" or _rope_limit(model.config) < _NO_LIMIT:
         return model
-    model = model.rerouted(recorder=Recorder() if model.route.linear_head else None)
+    model = model.rerouted(recorder=GraphRecorder() if model.route.linear_head else None)
     if model.config.hidden_size < _COMPILED_WIDTH or gpu_predates_ampere():
         return model
     return compiled(model, Compiler())
@@ -174,16 +174,16 @@ def in_int8(exact: LanguageModel) -> LanguageModel:
         return exact
     # The same tokens every time, so that a resumed run rounds as the first one did.
     ids = np.random.default_rng(0).integers(0, min(exact.config.vocab_size, 8000), (4, 64))
-    branches, model = [Branch.of([], row) for row in ids], exact.rerouted(int8=(int8 := ProjectInt8()))
+    branches, model = [Branch.of([], row) for row in ids], exact.rerouted(int8=(int8 := Int8Projector()))
     calibrating, rounded = (torch.cat(list(model(branches).logprobs)) for _ in range(2))
     if not (gap := float((rounded - calibrating).abs().mean() / calibrating.abs().mean())) < _INT8_TOLERANCE:
         say(f"int8 is not used: it moves this model's log-probabilities by {gap:.0%}.")
         return exact
     # The sampler's head is in int8 too. The loss's stays exact.
-    tree, head = build_tree([inputs(branch) for branch in branches]), model.transformer.lm_head
+    tree, head = build_tree([input_ids(branch) for branch in branches]), model.transformer.lm_head
     tokens, positions = model.tensor(tree.tokens), model.tensor(tree.positions)
     hidden = model.hidden(tokens, positions, tree_attention(tree.segments), torch.arange(len(tokens)))
-    int8.balances[head] = balance_of(hidden, [head.weight])
+    int8.balances[head] = smoothing_factors(hidden, [head.weight])
     return model
 
 
@@ -258,7 +258,7 @@ def _ignores_padding(model: LanguageModel, branch: Branch, expected: torch.Tenso
 @torch.no_grad()
 def _leak(model: LanguageModel, branches: list[Branch]) -> str | None:
     """Tokens must meet in attention alone. With that cut off, changing one must leave the others as they were."""
-    tokens = model.tensor(build_tree([inputs(branch) for branch in branches]).tokens)
+    tokens = model.tensor(build_tree([input_ids(branch) for branch in branches]).tokens)
     positions, changed = torch.arange(len(tokens), device=tokens.device), tokens.clone()
     changed[0] -= 1
     layers: list[int] = []
@@ -279,7 +279,9 @@ def _tree_limit(config: Any) -> int:
     """The longest row whose attention a tree can copy, and whose rotary codes do not depend on its length."""
     kinds = set(getattr(config, "layer_types", None) or _ATTENTION_LAYERS)
     limits = [
-        getattr(config, "sliding_window", None) if "sliding_attention" in kinds and not windows_of(config) else None,
+        getattr(config, "sliding_window", None)
+        if "sliding_attention" in kinds and not sliding_windows(config)
+        else None,
         getattr(config, "attention_chunk_size", None),
         getattr(config, "index_topk", None),
     ]

@@ -60,20 +60,20 @@ def build_tree(sequences: Sequence[Ids]) -> Tree:
     return Tree(tokens[:size], positions[:size], segments, paths)
 
 
-def lines(segments: Sequence[Segment]) -> Iterator[list[int]]:
+def lineages(segments: Sequence[Segment]) -> Iterator[list[int]]:
     """For each segment, the indices of its ancestors and then its own."""
     line: list[int] = []
     for index, segment in enumerate(segments):
         yield (line := [*(above for above in line if segments[above].end > segment.start), index])
 
 
-def inputs(branch: Branch) -> Ids:
+def input_ids(branch: Branch) -> Ids:
     """The tokens that a model must read: those before the last trained one."""
     return branch.ids[: np.flatnonzero(branch.trained).max(initial=0)]
 
 
 def tree_size(branches: Sequence[Branch]) -> int:
-    ordered = sorted(map(inputs, branches), key=sort_key)
+    ordered = sorted(map(input_ids, branches), key=sort_key)
     return sum(map(len, ordered)) - sum(common_prefix(*pair) for pair in pairwise(ordered))
 
 
@@ -85,7 +85,7 @@ def micro_batches(units: Sequence[Sequence[Branch]], budget: int, ways: int = 1)
     """
     order = sorted(range(len(units)), key=lambda index: sort_key(units[index][0].ids))
     sizes = [tree_size(units[index]) for index in order]
-    firsts = [inputs(units[index][0]) for index in order]
+    firsts = [input_ids(units[index][0]) for index in order]
     shared = [0, *(common_prefix(*pair) for pair in pairwise(firsts))]
 
     def cut(limit: int) -> list[list[int]]:

@@ -13,7 +13,7 @@ from tiltyard.data.images.image_ref import ImageRef, any_images
 from tiltyard.data.images.image_tokens import ImageTokens
 from tiltyard.engine.kernels.products import FastProducts
 from tiltyard.engine.tree import build_tree
-from tiltyard.engine.windows import windowed
+from tiltyard.engine.windows import windowed_attention
 from tiltyard.models.vision import tower
 
 if TYPE_CHECKING:
@@ -100,7 +100,7 @@ class Vision:
         with model.hardware.autocast():
             expected, exact = model.stock(ids).float(), model.hardware.dtype == torch.float32 and not model.route.int8
             try:
-                found = model.hidden(ids, positions, windowed(tree, model.route.windows), positions)
+                found = model.hidden(ids, positions, windowed_attention(tree, model.route.windows), positions)
                 if not (found - expected).norm() <= (1e-3 if exact else 5e-2) * expected.norm():
                     reason = "it has its own positions or attention for them"
             except Exception:  # A model may reject embeddings in any way at all.

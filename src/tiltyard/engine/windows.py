@@ -16,7 +16,7 @@ _KNOWN = {"mistral", "ministral3", "qwen2", "qwen3", "gemma3_text", "gemma4_text
 _QUERIES = 256
 
 
-def windows_of(config: Any) -> Windows:
+def sliding_windows(config: Any) -> Windows:
     window = getattr(config, "sliding_window", None)
     if not window or config.model_type not in _KNOWN:
         return {}
@@ -25,7 +25,7 @@ def windows_of(config: Any) -> Windows:
     return {at: window for at in range(config.num_hidden_layers) if not listed or listed[at] == "sliding_attention"}
 
 
-def windowed(tree: Tree, windows: Windows) -> Attend:
+def windowed_attention(tree: Tree, windows: Windows) -> Attend:
     whole, deepest = tree_attention(tree.segments), tree.positions.max()
 
     def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:

@@ -44,6 +44,6 @@ class Compiler:
             return function(*given)
 
 
-def for_learning(compiler: Compiler | None, function: Function) -> Function:
+def compiled_if_training(compiler: Compiler | None, function: Function) -> Function:
     """A pass without gradients is too seldom made to repay its own compiling."""
     return compiler(function) if compiler and torch.is_grad_enabled() else function

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from tiltyard.engine.kernels.native import calls
-from tiltyard.engine.kernels.native.build import compiles, faster_as
+from tiltyard.engine.kernels.native.build import compiles, with_c_kernel
 
 _ONEDNN = torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
 _ONEDNN_TYPES = {torch.float32}
@@ -24,7 +24,7 @@ if _ONEDNN and torch.ops.mkldnn._is_mkldnn_bf16_supported():
 _WIDE_REGISTERS = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512") or platform.machine() == "aarch64"
 
 
-def keep_few_kernels() -> None:
+def limit_onednn_cache() -> None:
     """oneDNN keeps a megabyte for each shape that it has met, and trees are of every size. Call before any product."""
     for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(variable, "80")
@@ -38,7 +38,7 @@ def cast(x: Tensor) -> Tensor:
 
 def product(*factors: Tensor) -> Tensor:
     """x @ weight.T + x2 @ weight2.T + ..., for matrices of one type, with no gradient."""
-    return (_in_c if _WIDE_REGISTERS and factors[0].shape[0] >= calls.LEAST_ROWS else sum_of_products)(*factors)
+    return (_in_c if _WIDE_REGISTERS and factors[0].shape[0] >= calls.MIN_ROWS else sum_of_products)(*factors)
 
 
 def sum_of_products(*factors: Tensor) -> Tensor:
@@ -60,19 +60,19 @@ def _layout(*factors: Tensor) -> tuple[bool, ...]:
     return tuple(weight.stride(0) == 1 for weight in factors[1::2])
 
 
-_in_c = faster_as(calls.product, _layout)(sum_of_products)
+_in_c = with_c_kernel(calls.product, _layout)(sum_of_products)
 
 
-def biased(out: Tensor, bias: Tensor | None) -> Tensor:
+def add_bias(out: Tensor, bias: Tensor | None) -> Tensor:
     return out if bias is None else out.add_(bias)
 
 
-def outer(left: Tensor, right: Tensor) -> Tensor:
+def weight_gradient(left: Tensor, right: Tensor) -> Tensor:
     """left.T @ right, which is a weight's gradient. The narrower side is the one that gets copied."""
     return product(left.T, right.T) if left.shape[1] <= right.shape[1] else product(right.T, left.T).T
 
 
-def packed(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+def prepacked_linear(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
     """A product with a weight that is rearranged once. With few rows, rearranging is most of the work."""
     if not _takes(weight):
         return lambda x: nn.functional.linear(x, weight, bias)
@@ -80,7 +80,7 @@ def packed(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
     return lambda x: torch.ops.mkldnn._linear_pointwise(x, blocks, bias, "none", [], "")
 
 
-@faster_as(calls.thin)
+@with_c_kernel(calls.thin)
 def thin(x: Tensor, weight: Tensor) -> Tensor:
     """A product with few rows. In C it is as fast as a packed one, and needs no second copy of the weight."""
     return product(x, weight)
@@ -113,13 +113,13 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
-        return biased(product(x, weight), bias)
+        return add_bias(product(x, weight), bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), (for_x, for_weight, for_bias) = ctx.saved_tensors, ctx.needs_input_grad
         return (
             product(grad, weight.T) if for_x else None,
-            outer(grad, x) if for_weight else None,
+            weight_gradient(grad, x) if for_weight else None,
             grad.sum(0) if for_bias else None,
         )

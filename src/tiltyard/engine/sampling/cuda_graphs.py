@@ -10,15 +10,15 @@ from torch import Tensor
 from tiltyard.core.console import say
 from tiltyard.core.errors import first_line
 from tiltyard.engine.attention import Attend
-from tiltyard.engine.sampling.kv_cache import Cache
-from tiltyard.engine.sampling.request import Active
+from tiltyard.engine.sampling.kv_cache import KVCache
+from tiltyard.engine.sampling.request import ActiveRequest
 from tiltyard.models.hardware import is_out_of_memory
 
 Step = Callable[[], Tensor]
 # From tokens, positions, their attention and the places to keep, to logits.
 Forward = Callable[[Tensor, Tensor, Attend, Tensor], Tensor]
 # Recording costs about as much as fifty replays, so shapes lie far apart. Below these, a step is no faster.
-_LEAST_ROWS, _LEAST_WIDTH = 16, 512
+_MIN_ROWS, _MIN_WIDTH = 16, 512
 
 
 def cuda_graph(step: Step) -> Step:
@@ -41,7 +41,7 @@ def cuda_graph(step: Step) -> Step:
     return replay
 
 
-class Recorder:
+class GraphRecorder:
     """A recording is used only if it gives the step's own logits. After a failure, nothing more is recorded."""
 
     def __init__(self, record: Callable[[Step], Step] = cuda_graph) -> None:
@@ -63,21 +63,21 @@ class Recorder:
         return step
 
 
-class Replays:
+class DecodeGraphs:
     """A recording holds the addresses of the cache's tensors, so it serves only until the cache is resized."""
 
-    def __init__(self, cache: Cache, recorder: Recorder, device: torch.device) -> None:
+    def __init__(self, cache: KVCache, recorder: GraphRecorder, device: torch.device) -> None:
         self._cache, self._recorder = cache, recorder
         self._inputs = torch.zeros(4, cache.slots, dtype=torch.long, device=device)
         self._steps: dict[tuple[int, int], Step] = {}
 
-    def logits(self, live: Sequence[Active], forward: Forward) -> Tensor:
+    def logits(self, live: Sequence[ActiveRequest], forward: Forward) -> Tensor:
         """Rows are added to fill the shape. They write into free slots, which a prefill overwrites."""
         slots, spare = self._cache.slots, [0] * (self._cache.slots - len(live))
         positions, tokens = [len(row.ids) - 1 for row in live], [row.ids[-1] for row in live]
         self._inputs.copy_(torch.tensor([positions + spare, [*range(slots)], [0] * slots, tokens + spare]))
-        rows = min(slots, _rounded_up(len(live), _LEAST_ROWS, 4))
-        width = min(self._cache.length, _rounded_up(max(positions) + 1, _LEAST_WIDTH, 2))
+        rows = min(slots, _rounded_up(len(live), _MIN_ROWS, 4))
+        width = min(self._cache.length, _rounded_up(max(positions) + 1, _MIN_WIDTH, 2))
         if (rows, width) not in self._steps:
             self._steps[rows, width] = self._recorder(
                 partial(_step, forward, self._cache, self._inputs[:, :rows], width)
@@ -85,7 +85,7 @@ class Replays:
         return self._steps[rows, width]()[: len(live)]
 
 
-def _step(forward: Forward, cache: Cache, inputs: Tensor, width: int) -> Tensor:
+def _step(forward: Forward, cache: KVCache, inputs: Tensor, width: int) -> Tensor:
     positions, slots, _, tokens = inputs
     return forward(tokens, positions, cache.step(inputs[:3], width), slots)
 

@@ -6,24 +6,24 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from tiltyard.engine.attention import Attend, scale_for
+from tiltyard.engine.attention import Attend, softmax_scale
 from tiltyard.engine.kernels.native import calls
-from tiltyard.engine.kernels.native.build import faster_as
-from tiltyard.engine.sampling.prefix_cache import Past, behind
+from tiltyard.engine.kernels.native.build import with_c_kernel
+from tiltyard.engine.sampling.prefix_cache import LayerKV, behind
 from tiltyard.engine.tree import Tree
-from tiltyard.engine.windows import Windows, windowed
+from tiltyard.engine.windows import Windows, windowed_attention
 
 
-class Cache:
+class KVCache:
     """Live rows fill the first slots, so that a step reads one slice."""
 
     def __init__(self, windows: Windows) -> None:
         self.windows, self.slots, self.length = windows, 0, 0
         self._layers: dict[int, tuple[Tensor, Tensor]] = {}  # Each is [slot, head, position, head size].
 
-    def prefill(self, tree: Tree, first_slot: int, past: Past) -> Attend:
+    def prefill(self, tree: Tree, first_slot: int, past: LayerKV) -> Attend:
         """Attend over a tree of prompts, and copy each prompt's path through it into a slot. All start with `past`."""
-        attend = behind(past, tree, self.windows) if past else windowed(tree, self.windows)
+        attend = behind(past, tree, self.windows) if past else windowed_attention(tree, self.windows)
         nodes = torch.cat([torch.as_tensor(path) for path in tree.paths])
         positions = torch.as_tensor(tree.positions)[nodes]
         slots = torch.repeat_interleave(torch.tensor([len(path) for path in tree.paths])) + first_slot
@@ -40,7 +40,7 @@ class Cache:
 
         return fill
 
-    def copy_of(self, slot: int, length: int) -> Past:
+    def copy_of(self, slot: int, length: int) -> LayerKV:
         return {
             layer: (k[slot, :, :length].clone(), v[slot, :, :length].clone()) for layer, (k, v) in self._layers.items()
         }
@@ -59,7 +59,7 @@ class Cache:
         def extend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
             (keys, values), window = self._layers[layer], self.windows.get(layer, 0)
             attend = _in_c if k.shape == v.shape and window not in near else decode
-            return attend(q, k, v, keys, values, places, near.get(window, mask), scale_for(q, scale))
+            return attend(q, k, v, keys, values, places, near.get(window, mask), softmax_scale(q, scale))
 
         return extend
 
@@ -106,4 +106,4 @@ def decode(
     return scaled_dot_product_attention(grouped, keys, values, mask, scale=scale).flatten(1, 2).transpose(0, 1)[None]
 
 
-_in_c = faster_as(calls.decode)(decode)
+_in_c = with_c_kernel(calls.decode)(decode)

@@ -7,23 +7,23 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
-from tiltyard.engine.decoder import Project
+from tiltyard.engine.decoder import Projector
 from tiltyard.engine.model import LanguageModel
-from tiltyard.engine.sampling.request import Active, Token, extend
+from tiltyard.engine.sampling.request import ActiveRequest, Token, extend
 from tiltyard.models.load import context_length
 
 # Padding is computed like any token, so a batch ends where it would be over this share of the work.
 _PADDING = 0.25
 
 
-def take_batch(model: LanguageModel, waiting: deque[Active], most: int) -> list[Active]:
+def take_batch(model: LanguageModel, waiting: deque[ActiveRequest], most: int) -> list[ActiveRequest]:
     rows = [waiting.popleft()]
     while waiting and len(rows) < most and _fit_together(model, [*rows, waiting[0]]):
         rows.append(waiting.popleft())
     return rows
 
 
-def generate(model: LanguageModel, rows: Sequence[Active], project: Project, tokens: list[Token]) -> None:
+def generate(model: LanguageModel, rows: Sequence[ActiveRequest], project: Projector, tokens: list[Token]) -> None:
     """Write the rows to their ends. Each token is added to `tokens` at once, so that an error loses none."""
 
     def force(_: Tensor, logits: Tensor) -> Tensor:
@@ -42,17 +42,17 @@ def generate(model: LanguageModel, rows: Sequence[Active], project: Project, tok
         GenerationConfig(max_new_tokens=_most_owed(rows), pad_token_id=0),
     )
     try:
-        with model.hardware.autocast(), model.projecting(project):
+        with model.hardware.autocast(), model.using_projector(project):
             stock.generate(**model.sight.stock_inputs(ids), attention_mask=mask, **options)
     finally:
         stock.generation_config = own
 
 
-def _most_owed(rows: Sequence[Active]) -> int:
+def _most_owed(rows: Sequence[ActiveRequest]) -> int:
     return max(row.limit - len(row.ids) for row in rows)
 
 
-def _fit_together(model: LanguageModel, rows: list[Active]) -> bool:
+def _fit_together(model: LanguageModel, rows: list[ActiveRequest]) -> bool:
     """Rows with images share a batch only if they have one length, and the same images."""
     sizes, owed = [len(row.ids) for row in rows], _most_owed(rows)
     first, last = ([token for token in row.ids if token < 0] for row in (rows[0], rows[-1]))
@@ -60,4 +60,4 @@ def _fit_together(model: LanguageModel, rows: list[Active]) -> bool:
         return first == last
     slight = sum(max(sizes) - size for size in sizes) <= _PADDING * len(rows) * (max(sizes) + owed)
     # A row that has ended is still given tokens, and must not run past the last position.
-    return model.route.pads and not first and slight and max(sizes) + owed <= context_length(model.config)
+    return model.route.allows_padding and not first and slight and max(sizes) + owed <= context_length(model.config)

@@ -10,9 +10,9 @@ from torch.nn.functional import pad
 
 from tiltyard.engine.attention import Attend, masked_attention
 from tiltyard.engine.tree import Ids, Segment, Tree, common_prefix
-from tiltyard.engine.windows import Windows, windowed
+from tiltyard.engine.windows import Windows, windowed_attention
 
-Past = dict[int, tuple[Tensor, Tensor]]
+LayerKV = dict[int, tuple[Tensor, Tensor]]
 """By layer: keys and values, each [head, position, head size]."""
 _PROMPTS, _TOKENS, _LEAST = 4, 16_384, 8
 
@@ -20,13 +20,13 @@ _PROMPTS, _TOKENS, _LEAST = 4, 16_384, 8
 @dataclass(eq=False)
 class Kept:
     ids: Ids
-    past: Past
+    past: LayerKV
 
     def shared_with(self, prompts: Sequence[Ids]) -> int:
         """Each prompt has at least its last token left to compute."""
         return min(common_prefix(self.ids, ids[:-1]) for ids in prompts)
 
-    def start(self, size: int) -> Past:
+    def start(self, size: int) -> LayerKV:
         return {layer: (keys[:, :size], values[:, :size]) for layer, (keys, values) in self.past.items() if size}
 
 
@@ -48,21 +48,21 @@ class Prefixes:
         size = max((kept.shared_with(prompts) for kept in self._kept), default=0)
         return size if size >= _LEAST else 0
 
-    def find(self, prompts: Sequence[Ids]) -> tuple[int, Past]:
+    def find(self, prompts: Sequence[Ids]) -> tuple[int, LayerKV]:
         shared = [kept.shared_with(prompts) for kept in self._kept]
         if (size := max(shared, default=0)) < _LEAST:
             return 0, {}
         self._kept.append(kept := self._kept.pop(shared.index(size)))
         return size, kept.start(size)
 
-    def keep(self, ids: Ids, past: Past) -> None:
+    def keep(self, ids: Ids, past: LayerKV) -> None:
         """It replaces a prompt that it shares most of, so that one system prompt takes one place."""
         self._kept = [one for one in self._kept if 2 * common_prefix(one.ids, ids) < len(one.ids)] + [Kept(ids, past)]
         while len(self._kept) > _PROMPTS or sum(len(one.ids) for one in self._kept) > _TOKENS:
             del self._kept[0]
 
 
-def behind(past: Past, tree: Tree, windows: Windows) -> Attend:
+def behind(past: LayerKV, tree: Tree, windows: Windows) -> Attend:
     """Each token sees the past and its own ancestors in the tree, as far as any window reaches."""
     first = next(iter(past.values()))[0]
     known = first.shape[1]
@@ -94,7 +94,7 @@ def _rooted(known: int, tree: Tree, windows: Windows) -> Attend:
     """For many. The past becomes the tree's root, with blank queries."""
     moved = [Segment(*(known + node for node in one)) for one in tree.segments]
     segments = [Segment(0, known, known + len(tree.tokens)), *moved]
-    whole = windowed(replace(tree, positions=np.r_[:known, tree.positions], segments=segments), windows)
+    whole = windowed_attention(replace(tree, positions=np.r_[:known, tree.positions], segments=segments), windows)
     return lambda layer, q, k, v, scale: whole(layer, pad(q, (0, 0, known, 0)), k, v, scale)[:, :, known:]
 
 

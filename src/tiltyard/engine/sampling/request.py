@@ -38,7 +38,7 @@ class Token(NamedTuple):
     alternatives: Sequence[tuple[int, float]] = ()
 
 
-class Active:
+class ActiveRequest:
     """A request that has not ended."""
 
     def __init__(self, number: int, request: Request, context: int) -> None:
@@ -53,7 +53,7 @@ class Active:
         return self.request.history.kept if self.request.history else None
 
 
-def extend(rows: Sequence[Active], logits: Tensor) -> list[Token]:
+def extend(rows: Sequence[ActiveRequest], logits: Tensor) -> list[Token]:
     """Give each row its next token. Rows whose settings shape the distribution alike are drawn together."""
     alike: dict[tuple[Any, ...], list[int]] = defaultdict(list)
     for at, row in enumerate(rows):
@@ -73,7 +73,7 @@ def extend(rows: Sequence[Active], logits: Tensor) -> list[Token]:
     return [token for _, token in drawn]
 
 
-def _drawn(rows: list[Active], logits: Tensor) -> Iterator[Token]:
+def _drawn(rows: list[ActiveRequest], logits: Tensor) -> Iterator[Token]:
     sampling, chosen = rows[0].request.sampling, [0.0] * len(rows)
     ids, entropies = draw(logits, sampling, [row.generator for row in rows], [row.ids for row in rows]), chosen
     others: list[Any] = [()] * len(rows)

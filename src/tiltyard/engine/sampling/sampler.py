@@ -19,14 +19,14 @@ from tiltyard.core.console import warn
 from tiltyard.core.errors import TiltyardError
 from tiltyard.data.images.image_ref import any_images
 from tiltyard.engine.attention import Attend
-from tiltyard.engine.decoder import Project, project_live
+from tiltyard.engine.decoder import Projector, project_unmerged
 from tiltyard.engine.model import LanguageModel
-from tiltyard.engine.sampling.cuda_graphs import Replays
-from tiltyard.engine.sampling.kv_cache import Cache, spread_out
-from tiltyard.engine.sampling.merged_lora import ProjectFolded
+from tiltyard.engine.sampling.cuda_graphs import DecodeGraphs
+from tiltyard.engine.sampling.kv_cache import KVCache, spread_out
+from tiltyard.engine.sampling.merged_lora import MergedProjector
 from tiltyard.engine.sampling.padded import generate, take_batch
-from tiltyard.engine.sampling.prefix_cache import Kept, Past, Prefixes, side_by_side
-from tiltyard.engine.sampling.request import Active, Request, Token, extend
+from tiltyard.engine.sampling.prefix_cache import Kept, LayerKV, Prefixes, side_by_side
+from tiltyard.engine.sampling.request import ActiveRequest, Request, Token, extend
 from tiltyard.engine.tree import Tree, build_tree, common_prefix
 from tiltyard.models.hardware import is_out_of_memory
 from tiltyard.models.load import context_length
@@ -46,13 +46,13 @@ class Sampler:
 
     def __init__(self, model: LanguageModel, rows: int | None = None, remember: bool = False) -> None:
         self.model, self._rows, self._numbers, self._remember = model, rows, count(), remember
-        self._live: list[Active] = []
-        self._waiting, self._plain, self._cancelled = deque[Active](), deque[Active](), set[int]()
+        self._running: list[ActiveRequest] = []
+        self._waiting, self._plain, self._cancelled = deque[ActiveRequest](), deque[ActiveRequest](), set[int]()
         self.refresh()
 
     def add(self, request: Request) -> int:
         """Returns the number that the request's tokens will carry."""
-        row = Active(next(self._numbers), request, context_length(self.model.config))
+        row = ActiveRequest(next(self._numbers), request, context_length(self.model.config))
         if not 0 < len(row.ids) < row.limit:
             raise TiltyardError(f"A prompt of {len(row.ids):,} tokens cannot be answered within {row.limit:,}.")
         fits = row.limit <= self.model.route.tree_limit and self.model.sight.allows_tree(row.ids)
@@ -62,7 +62,7 @@ class Sampler:
 
     def has_room(self, request: Request) -> bool:
         """Whether adding it now would keep the cache within its allowance."""
-        rows = [*self._live, *self._waiting, *self._plain]
+        rows = [*self._running, *self._waiting, *self._plain]
         length = min(len(request.prompt) + request.sampling.max_new_tokens, context_length(self.model.config))
         return len(rows) < _rows_that_fit(self.model, max([length, *(row.limit for row in rows)]))
 
@@ -71,12 +71,14 @@ class Sampler:
 
     def refresh(self) -> None:
         """Call this when the weights have changed. Requests under way go on from the tokens that they have."""
-        self._waiting.extendleft(reversed(self._live))
-        self._live, self._added = [], True
+        self._waiting.extendleft(reversed(self._running))
+        self._running, self._added = [], True
         self._drop_cache()
         self._prefixes, self._histories = Prefixes(), WeakValueDictionary[bytes, Kept]()
-        self._project: Project = project_live  # So that the last folded weights are freed before memory is counted.
-        self._project = ProjectFolded(self.model.route.int8) if _can_fold(self.model) else project_live
+        self._project: Projector = (
+            project_unmerged  # So that the last folded weights are freed before memory is counted.
+        )
+        self._project = MergedProjector(self.model.route.int8) if _can_fold(self.model) else project_unmerged
 
     @torch.no_grad()
     def step(self) -> list[Token]:
@@ -84,31 +86,33 @@ class Sampler:
         if gone := self._cancelled:
             self._waiting = deque(row for row in self._waiting if row.number not in gone)
             self._plain = deque(row for row in self._plain if row.number not in gone)
-            self._evict([slot for slot, row in enumerate(self._live) if row.number in gone])
+            self._evict([slot for slot, row in enumerate(self._running) if row.number in gone])
             gone.clear()
-        oldest = min((row.number for row in [*self._live, *islice(self._waiting, 1)]), default=None)
+        oldest = min((row.number for row in [*self._running, *islice(self._waiting, 1)]), default=None)
         if self._plain and (oldest is None or self._plain[0].number < oldest):
             return self._generate()
         if oldest is None:
             return []
-        admitted: list[Active] = []
+        admitted: list[ActiveRequest] = []
         try:
             if self._added:
                 self._make_room()
             slots = self._cache.slots
-            admitted = _admit(self._waiting, slots - len(self._live), slots, self.model.memory.tokens, self._prefixes)
+            admitted = _admit(
+                self._waiting, slots - len(self._running), slots, self.model.memory.tokens, self._prefixes
+            )
             tokens = self._prefill(admitted) if admitted else self._decode()
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
-            self._live += [row for row in admitted if row not in self._live]
+            self._running += [row for row in admitted if row not in self._running]
             self._halve(self._cache.slots)
             tokens = []
         if not tokens:  # Out here, the error no longer holds the failed pass's tensors.
             return self.step()
-        ended = [slot for slot, row in enumerate(self._live) if row.ended]
+        ended = [slot for slot, row in enumerate(self._running) if row.ended]
         for slot in ended:
-            self._leave_history(slot, self._live[slot])
+            self._leave_history(slot, self._running[slot])
         self._evict(ended)
         return tokens
 
@@ -120,12 +124,12 @@ class Sampler:
         self.refresh()
 
     def _drop_cache(self) -> None:
-        self._cache = Cache(self.model.route.windows)
-        self._replays: Replays | None = None
+        self._cache = KVCache(self.model.route.windows)
+        self._replays: DecodeGraphs | None = None
 
     def _make_room(self) -> None:
         """Size the cache for the requests that were added since the last step."""
-        rows, cache, self._added = [*self._live, *self._waiting], self._cache, False
+        rows, cache, self._added = [*self._running, *self._waiting], self._cache, False
         length = max(row.limit for row in rows)
         if self.model.route.recorder:
             length += -length % _RECORDED_LENGTH
@@ -138,26 +142,26 @@ class Sampler:
         slots = min(most, slots)
         if length > cache.length or slots > cache.slots:
             self._replays = None
-            cache.resize(max(len(self._live), slots), length)
+            cache.resize(max(len(self._running), slots), length)
 
-    def _prefill(self, rows: list[Active]) -> list[Token]:
+    def _prefill(self, rows: list[ActiveRequest]) -> list[Token]:
         """Rows with one history make one tree behind it. All the trees share a pass."""
         families = defaultdict(list)
         for row in rows:
             families[row.kept].append(row)
-        first = len(self._live)
+        first = len(self._running)
         trees, attends = zip(*map(self._seat, families.values()), strict=True)
         sizes = [len(tree.tokens) for tree in trees]
         ends = [at + path[-1] for at, tree in zip(accumulate([0, *sizes]), trees, strict=False) for path in tree.paths]
         ids, places = (np.concatenate([getattr(tree, name) for tree in trees]) for name in ("tokens", "positions"))
-        leader, prompt = self._live[first], np.array(self._live[first].ids, np.int32)
-        tokens = self._advance(self._live[first:], ids, places, side_by_side(attends, sizes), ends)
+        leader, prompt = self._running[first], np.array(self._running[first].ids, np.int32)
+        tokens = self._advance(self._running[first:], ids, places, side_by_side(attends, sizes), ends)
         worth_keeping = not leader.kept and (self._remember or self._waiting)
         if worth_keeping and (past := self._copy_if_room(first, len(prompt))):
             self._prefixes.keep(prompt, past)
         return tokens
 
-    def _seat(self, rows: list[Active]) -> tuple[Tree, Attend]:
+    def _seat(self, rows: list[ActiveRequest]) -> tuple[Tree, Attend]:
         """Give the rows slots. Returns the tree of their tokens that are not known yet."""
         prompts = [np.array(row.ids, np.int32) for row in rows]
         if kept := rows[0].kept:
@@ -170,11 +174,11 @@ class Sampler:
         for row, ids, path in zip(rows, prompts, tree.paths, strict=True):
             row.shared = len(ids) if twins[path[-1]] > 1 else known
             row.group = ids[: row.shared].tobytes()
-        attend = self._cache.prefill(tree, len(self._live), past)
-        self._live += rows
+        attend = self._cache.prefill(tree, len(self._running), past)
+        self._running += rows
         return tree, attend
 
-    def _leave_history(self, slot: int, row: Active) -> None:
+    def _leave_history(self, slot: int, row: ActiveRequest) -> None:
         """Conversations that are alike so far share one copy, and so one tree at their next turn."""
         if row.request.history:
             ids = np.array(row.ids[:-1], np.int32)  # The last token was drawn, and never read.
@@ -184,7 +188,7 @@ class Sampler:
             if kept:
                 self._histories[ids.tobytes()] = row.request.history.kept = kept
 
-    def _copy_if_room(self, slot: int, length: int) -> Past | None:
+    def _copy_if_room(self, slot: int, length: int) -> LayerKV | None:
         """Return a copy of a slot's first keys and values, or None if memory runs out.
 
         The copy only saves work later, so the tokens that were just drawn must not be lost for it.
@@ -197,9 +201,9 @@ class Sampler:
             return None
 
     def _decode(self) -> list[Token]:
-        live, firsts, recorder = self._live, dict[bytes, int](), self.model.route.recorder
+        live, firsts, recorder = self._running, dict[bytes, int](), self.model.route.recorder
         if recorder and not recorder.failed and not any_images():  # Finding an image's tokens waits for the device.
-            self._replays = self._replays or Replays(self._cache, recorder, self.model.hardware.device)
+            self._replays = self._replays or DecodeGraphs(self._cache, recorder, self.model.hardware.device)
             return extend(live, self._replays.logits(live, partial(_logits, self.model, self._project)))
         # A row reads its prompt's keys from its twin, the first row of its group, so that they stay in the cache.
         twins = [firsts.setdefault(row.group, slot) for slot, row in enumerate(live)]
@@ -213,7 +217,9 @@ class Sampler:
             attend = spread_out(attend, self.model.tensor(distinct), self.model.tensor(spread))
         return self._advance(live, [row.ids[-1] for row in rows], [len(row.ids) - 1 for row in rows], attend, spread)
 
-    def _advance(self, rows: list[Active], tokens: Any, positions: Any, attend: Attend, keep: Any) -> list[Token]:
+    def _advance(
+        self, rows: list[ActiveRequest], tokens: Any, positions: Any, attend: Attend, keep: Any
+    ) -> list[Token]:
         """`keep` names each row's token."""
         tensor, (keep, spread) = self.model.tensor, np.unique(keep, return_inverse=True)
         logits = _logits(self.model, self._project, tensor(tokens), tensor(positions), attend, tensor(keep))
@@ -221,7 +227,7 @@ class Sampler:
 
     def _evict(self, slots: list[int]) -> None:
         """Rows from the end fill the holes."""
-        live, left = self._live, len(self._live) - len(slots)
+        live, left = self._running, len(self._running) - len(slots)
         holes = [slot for slot in slots if slot < left]
         movers = [slot for slot in range(left, len(live)) if slot not in slots]
         self._cache.move(movers, holes, max((len(live[slot].ids) for slot in movers), default=0))
@@ -265,7 +271,7 @@ def complete(sampler: Sampler, requests: Sequence[Request]) -> Iterator[tuple[in
 
 
 def _logits(
-    model: LanguageModel, project: Project, tokens: Tensor, positions: Tensor, attend: Attend, keep: Tensor
+    model: LanguageModel, project: Projector, tokens: Tensor, positions: Tensor, attend: Attend, keep: Tensor
 ) -> Tensor:
     with model.hardware.autocast():
         return model.logits(model.hidden(tokens, positions, attend, keep, project), project)
@@ -292,11 +298,13 @@ def _rows_that_fit(model: LanguageModel, length: int) -> int:
     return max(1, min(_ROWS["cpu" if cpu else "other"], int((1.5e9 if cpu else hardware.free_memory() / 2) // row)))
 
 
-def _admit(waiting: deque[Active], free: int, slots: int, budget: int, prefixes: Prefixes) -> list[Active]:
+def _admit(
+    waiting: deque[ActiveRequest], free: int, slots: int, budget: int, prefixes: Prefixes
+) -> list[ActiveRequest]:
     """The next rows to prefill. Equal prompts go in together, and a prefill waits until it is worth a pass."""
     if free < min(len(waiting), max(1, slots // 8)):
         return []
-    admitted: list[Active] = []
+    admitted: list[ActiveRequest] = []
     previous, tokens = np.empty(0, np.int32), 0
     while waiting and tokens < budget:
         group = next((n for n, row in enumerate(waiting) if n == slots or row.ids != waiting[0].ids), len(waiting))

@@ -92,7 +92,7 @@ def call(function: Any, *given: Any) -> None:
     function(*arguments)
 
 
-def faster_as(
+def with_c_kernel(
     native: Callable[..., Any], kind: Callable[..., Hashable] = lambda first, *_: first.shape[-1]
 ) -> Callable[[Function], Function]:
     """Use `native` for fp32 on a CPU. The first input of each kind (or width) goes to both, and they must agree."""

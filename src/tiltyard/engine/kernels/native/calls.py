@@ -11,25 +11,25 @@ from torch import Tensor
 from tiltyard.engine.kernels.native.build import call, library
 from tiltyard.engine.tree import Segment
 
-LEAST_ROWS = 8  # The tallest tile in product.c.
+MIN_ROWS = 8  # The tallest tile in product.c.
 
 
-def normalise(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     call(library("rows").normalise, out := x.new_empty(x.shape), x, weight, *_rows(x), float(epsilon))
     return out
 
 
-def normalise_back(grad: Tensor, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+def rms_norm_backward(grad: Tensor, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     call(library("rows").normalise_back, out := x.new_empty(x.shape), grad, x, weight, *_rows(x), float(epsilon))
     return out
 
 
-def gated(gate: Tensor, up: Tensor) -> Tensor:
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     call(library("rows").gated, out := up.new_empty(up.shape), gate, up, *_rows(up))
     return out
 
 
-def gated_back(grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+def swiglu_backward(grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
     grads = up.new_empty(up.shape), up.new_empty(up.shape)
     call(library("rows").gated_back, *grads, grad, gate, up, *_rows(up))
     return grads
@@ -45,7 +45,7 @@ def product(*factors: Tensor) -> Tensor:
     xs, weights = [x if x.stride(1) == 1 else x.contiguous() for x in factors[::2]], factors[1::2]
     out, terms = xs[0].new_empty(xs[0].shape[0], weights[0].shape[0]), array("q")
     for x, weight in zip(xs, weights, strict=True):
-        fits = (x.shape[0], *weight.shape) == (*out.shape, x.shape[1]) and x.shape[0] >= LEAST_ROWS and weight.numel()
+        fits = (x.shape[0], *weight.shape) == (*out.shape, x.shape[1]) and x.shape[0] >= MIN_ROWS and weight.numel()
         if not (fits and x.dtype == weight.dtype == torch.float32 and x.is_cpu and weight.is_cpu):
             raise ValueError(f"cannot multiply {x.type()} {list(x.shape)} by {weight.type()} {list(weight.shape)}")
         terms.extend((x.data_ptr(), x.stride(0), x.shape[1], weight.data_ptr(), *weight.stride()))
@@ -85,7 +85,7 @@ def tree(q: Tensor, k: Tensor, v: Tensor, segments: Sequence[Segment], scale: fl
     return out.transpose(1, 2), lse.transpose(1, 2)
 
 
-def tree_back(
+def tree_backward(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, segments: Sequence[Segment], scale: float
 ) -> tuple[Tensor, ...]:
     (_, heads, tokens, size), key_heads = q.shape, k.shape[1]

@@ -21,10 +21,10 @@ from tiltyard.training.learner import Learner
 
 KERNELS = {
     layers: ["rms_norm", "rms_norm_backward", "swiglu", "swiglu_backward"],
-    products: ["_in_c", "thin"],
+    products: ["_product_in_c", "thin"],
     int8: ["quantise", "thin_int8"],
     attention: ["merged_attention", "merged_attention_backward"],
-    kv_cache: ["_in_c"],
+    kv_cache: ["_decode_in_c"],
 }
 in_c, in_torch, totals, busy = Counter(), Counter(), Counter(), []
 

@@ -159,7 +159,7 @@ def traced(step):
 
 def test_a_recorded_step_says_what_an_ordinary_one_does(models, torch_alone, monkeypatch):
     monkeypatch.setattr(cuda_graphs, "_MIN_ROWS", 2)
-    monkeypatch.setattr(cuda_graphs, "_MIN_WIDTH", 16)
+    monkeypatch.setattr(cuda_graphs, "_MIN_LENGTH", 16)
     model, recordings = tiny.make_model(models("sliding")), []
     recorder = cuda_graphs.GraphRecorder(lambda step: recordings.append(step) or traced(step))
 

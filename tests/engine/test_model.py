@@ -59,8 +59,8 @@ def test_rotary_codes_that_depend_on_the_length_are_decided_from_the_config(tmp_
 
 @pytest.mark.parametrize("architecture", ["llama", "scaled"])
 def test_logits_in_small_chunks_give_the_same_logprobs_and_entropy(models, architecture, monkeypatch):
-    monkeypatch.setattr(logprobs, "_BLOCK", {"cpu": 1})
-    monkeypatch.setattr(logprobs, "_ROW_BLOCK", 1000)
+    monkeypatch.setattr(logprobs, "_LOGITS_PER_BLOCK", {"cpu": 1})
+    monkeypatch.setattr(logprobs, "_LOGITS_PER_CHUNK", 1000)
     model, branch = tiny.make_model(models(architecture), full=True), tiny.forest()[3]
     assert_equals_separate_rows(model, tiny.forest())
     logits = model.transformer(input_ids=model.tensor(branch.ids[None])).logits[0, :-1]

@@ -14,7 +14,7 @@ from tiltyard.engine.sampling.sampler import Sampler, complete
 
 
 def test_a_confident_token_is_never_above_zero_and_as_exact_as_the_stock_heads(monkeypatch):
-    monkeypatch.setattr(logprobs, "_BLOCK", {"cpu": 1})
+    monkeypatch.setattr(logprobs, "_LOGITS_PER_BLOCK", {"cpu": 1})
     draw, at = torch.Generator().manual_seed(0), torch.arange(300)
     weight, targets = torch.randn(1000, 64, generator=draw).bfloat16(), torch.randint(1000, (300,), generator=draw)
     hidden = 0.4 * weight[targets].float() + 0.1 * torch.randn(300, 64, generator=draw)

@@ -1,7 +1,10 @@
-"""A lean forward pass for Llama-style decoders, over the weights of the stock transformers modules."""
+"""The lean path: our own forward pass for Llama-style decoders, over the weights of the stock transformers modules.
+
+There is no batch axis, so hidden states are shaped [token, width]. The caller supplies two things: an `Attend`, which
+computes attention, and a `Projector`, which computes the linear layers. Training and sampling differ only in those.
+"""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -24,20 +27,22 @@ from tiltyard.engine.kernels.layers import (
 )
 from tiltyard.engine.kernels.products import add_bias, cast, linear
 
-_FAMILIES = {"llama", "mistral", "qwen2", "qwen3"}
-# Applies several linear layers to one input.
 Projector = Callable[..., Sequence[Tensor]]
+"""Applies several linear layers to one input: `project(x, *layers)` returns each layer's output."""
+
+_LEAN_FAMILIES = {"llama", "mistral", "qwen2", "qwen3"}
 
 
 def is_lean(model: Any) -> bool:
-    decoder = model.get_decoder()
-    family = decoder.config.model_type in _FAMILIES and type(model).__module__.startswith("transformers.models.")
-    return family and decoder.config.hidden_act == "silu"
+    """Return whether a transformers model is of an architecture that `lean_hidden` computes."""
+    config = model.get_decoder().config
+    has_stock_code = type(model).__module__.startswith("transformers.models.")
+    return config.model_type in _LEAN_FAMILIES and has_stock_code and config.hidden_act == "silu"
 
 
 def lean_hidden(
     decoder: Any,
-    embedded: Tensor,
+    embeddings: Tensor,
     positions: Tensor,
     attend: Attend,
     project: Projector,
@@ -45,85 +50,124 @@ def lean_hidden(
     recompute: bool,
     compiler: Compiler | None,
 ) -> Tensor:
-    """The final hidden states of the tokens at `keep`."""
-    hidden = embedded.float()  # The residual stream is fp32 at every precision.
-    cos, sin = (cast(part[0, :, None]) for part in decoder.rotary_emb(hidden, positions[None]))
-    sin = sin.chunk(2, -1)[0].contiguous()
-    before, after = (compiled_if_training(compiler, half) for half in (_before_attention, _after_attention))
+    """Return the final hidden states of the tokens at the indices `keep`, shaped [kept token, width].
 
-    def block(hidden: Tensor, index: int, layer: Any) -> Tensor:
-        q, k, v = (part.transpose(0, 1)[None] for part in before(layer, project, hidden, cos, sin))
-        mixed = attend(index, q, k, v, layer.self_attn.scaling)[0].transpose(0, 1).flatten(1)
-        if index == len(decoder.layers) - 1:  # Nothing reads the other tokens after this.
-            hidden, mixed = hidden[keep], mixed[keep]
-        return after(layer, project, hidden, mixed)
+    With `recompute`, each layer's activations are recomputed in the backward pass.
+    """
+    hidden = embeddings.float()  # The residual stream is fp32 at every precision.
+    # Each is [token, 1, head size]. Their two halves are equal, and `apply_rope` takes one half of the sines.
+    cos, sin = (cast(table[0, :, None]) for table in decoder.rotary_emb(hidden, positions[None]))
+    sin = sin.chunk(2, dim=-1)[0].contiguous()
+    before_attention = compiled_if_training(compiler, _before_attention)
+    after_attention = compiled_if_training(compiler, _after_attention)
 
-    run = partial(checkpoint, block, use_reentrant=False) if recompute else block
+    def run_layer(hidden: Tensor, index: int, layer: Any) -> Tensor:
+        q, k, v = (heads.transpose(0, 1)[None] for heads in before_attention(layer, project, hidden, cos, sin))
+        attended = attend(index, q, k, v, layer.self_attn.scaling)[0].transpose(0, 1).flatten(1)
+        if index == len(decoder.layers) - 1:  # Nothing reads the other tokens after the last attention.
+            hidden = hidden[keep]
+            attended = attended[keep]
+        return after_attention(layer, project, hidden, attended)
+
     for index, layer in enumerate(decoder.layers):
-        hidden = run(hidden, index, layer)
-    return _normed(hidden, decoder.norm)
+        if recompute:
+            hidden = checkpoint(run_layer, hidden, index, layer, use_reentrant=False)
+        else:
+            hidden = run_layer(hidden, index, layer)
+    return _norm(hidden, decoder.norm)
+
+
+# Without gradients, the three functions below skip autograd. Its bookkeeping costs as much as the arithmetic does when
+# each row has one new token.
 
 
 def _before_attention(layer: Any, project: Projector, hidden: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
-    attention, turn = layer.self_attn, Rope.apply if torch.is_grad_enabled() else apply_rope
-    parts = project(_normed(hidden, layer.input_layernorm), attention.q_proj, attention.k_proj, attention.v_proj)
-    q, k, v = (part.unflatten(1, (-1, attention.head_dim)) for part in parts)
+    """Return a layer's queries, keys and values, each shaped [token, head, head size]."""
+    attention = layer.self_attn
+    rope = Rope.apply if torch.is_grad_enabled() else apply_rope
+    projections = project(_norm(hidden, layer.input_layernorm), attention.q_proj, attention.k_proj, attention.v_proj)
+    q, k, v = (projection.unflatten(1, (-1, attention.head_dim)) for projection in projections)
     if "q_norm" in attention._modules:
-        q, k = _normed(q.float(), attention.q_norm), _normed(k.float(), attention.k_norm)
-    return turn(q, cos, sin), turn(k, cos, sin), v
+        q = _norm(q.float(), attention.q_norm)
+        k = _norm(k.float(), attention.k_norm)
+    return rope(q, cos, sin), rope(k, cos, sin), v
 
 
-def _after_attention(layer: Any, project: Projector, hidden: Tensor, mixed: Tensor) -> Tensor:
-    mlp, gate = layer.mlp, SwiGlu.apply if torch.is_grad_enabled() else swiglu
-    hidden = hidden + project(mixed, layer.self_attn.o_proj)[0]
-    inner = project(_normed(hidden, layer.post_attention_layernorm), mlp.gate_proj, mlp.up_proj)
-    return hidden + project(gate(*inner), mlp.down_proj)[0]
+def _after_attention(layer: Any, project: Projector, hidden: Tensor, attended: Tensor) -> Tensor:
+    """Return a layer's output: the residual stream, plus attention's projected output, plus the MLP's."""
+    mlp = layer.mlp
+    activation = SwiGlu.apply if torch.is_grad_enabled() else swiglu
+    hidden = hidden + project(attended, layer.self_attn.o_proj)[0]
+    gate, up = project(_norm(hidden, layer.post_attention_layernorm), mlp.gate_proj, mlp.up_proj)
+    return hidden + project(activation(gate, up), mlp.down_proj)[0]
 
 
-def _normed(x: Tensor, module: Any) -> Tensor:
-    """Autograd's bookkeeping costs as much as the function does, when each row has one new token."""
+def _norm(hidden: Tensor, module: Any) -> Tensor:
+    """Return what a stock RMSNorm module gives, in the type that the next matrix product takes."""
     norm = RmsNorm.apply if torch.is_grad_enabled() else rms_norm
-    return cast(norm(x, module.weight, module.variance_epsilon))
+    return cast(norm(hidden, module.weight, module.variance_epsilon))
+
+
+# Projectors for training. The sampler's is in `sampling/merged_lora.py`.
 
 
 def is_plain_lora(layer: Any) -> bool:
-    if type(layer) is not lora.Linear or type(base := layer.base_layer) is not nn.Linear:
+    """Return whether a layer is a frozen `nn.Linear` under ordinary LoRA: no variant such as DoRA, and no LoRA bias."""
+    if type(layer) is not lora.Linear:
         return False
-    frozen = not base.weight.requires_grad and not (base.bias is not None and base.bias.requires_grad)
-    return frozen and not layer.lora_variant and layer.lora_B["default"].bias is None
+    base = layer.base_layer
+    if type(base) is not nn.Linear:
+        return False
+    base_trains = base.weight.requires_grad or (base.bias is not None and base.bias.requires_grad)
+    return not base_trains and not layer.lora_variant and layer.lora_B["default"].bias is None
 
 
 def project_unmerged(x: Tensor, *layers: Any, frozen: Any = None) -> Sequence[Tensor]:
-    """For training: reads the weights as they are now."""
+    """The projector that reads the weights as they are now, with each adapter apart from its base so that it trains.
+
+    `frozen` stands in for the layers' base weights, as their int8 copies do.
+    """
     if not all(map(is_plain_lora, layers)):
         return [linear(x, layer.weight, layer.bias) if type(layer) is nn.Linear else layer(x) for layer in layers]
-    down = torch.cat([layer.lora_A["default"].weight * layer.scaling["default"] for layer in layers])
-    ups = [cast(layer.lora_B["default"].weight) for layer in layers]
-    return LoraProducts.apply(x, frozen or FrozenLinears([layer.base_layer for layer in layers]), cast(down), *ups)
+    lora_a = torch.cat([layer.lora_A["default"].weight * layer.scaling["default"] for layer in layers])
+    lora_bs = [cast(layer.lora_B["default"].weight) for layer in layers]
+    frozen = frozen or FrozenLinears([layer.base_layer for layer in layers])
+    return LoraProducts.apply(x, frozen, cast(lora_a), *lora_bs)
 
 
 class Int8Projector:
-    """The same with the frozen weights in int8. A layer's first input calibrates it, and is projected exactly."""
+    """`project_unmerged` with the frozen weights in int8.
+
+    Layers that read one input form a group, which is known by its first layer. A group's first input calibrates it,
+    and is projected exactly.
+    """
 
     def __init__(self) -> None:
-        self.balances: dict[Any, Tensor] = {}
-        self._frozen: dict[Any, FrozenInt8Linears] = {}
-        # The layers below the first that trains, through which no gradient passes.
-        self._below: dict[Any, list[Int8Matrix]] = {}
+        self.smoothing: dict[Any, Tensor] = {}
+        """The `smoothing_factors` of each group that has been calibrated."""
+        self._with_adapters: dict[Any, FrozenInt8Linears] = {}
+        # The groups below the first that trains, through which no gradient passes.
+        self._forward_only: dict[Any, list[Int8Matrix]] = {}
 
     def __call__(self, x: Tensor, *layers: Any) -> Sequence[Tensor]:
-        if layers[0] in self._below and not x.requires_grad:
-            integers = quantise(x, self.balances[layers[0]])
-            return [
-                add_bias(own(integers), layer.bias) for own, layer in zip(self._below[layers[0]], layers, strict=True)
-            ]
-        if layers[0] in self.balances:
-            return project_unmerged(x, *layers, frozen=self._frozen.get(layers[0]))
-        bare = all(type(layer) is nn.Linear and not layer.weight.requires_grad for layer in layers)
-        below = bare and len(self._below) == len(self.balances)
-        self.balances[layers[0]] = balance = smoothing_factors(x, [layer.weight for layer in layers])
-        if below:
-            self._below[layers[0]] = [Int8Matrix(layer.weight, balance) for layer in layers]
-        elif all(map(is_plain_lora, layers)):
-            self._frozen[layers[0]] = FrozenInt8Linears([layer.base_layer for layer in layers], balance)
+        group = layers[0]
+        if group in self._forward_only and not x.requires_grad:
+            quantised = quantise(x, self.smoothing[group])
+            pairs = zip(self._forward_only[group], layers, strict=True)
+            return [add_bias(matrix(quantised), layer.bias) for matrix, layer in pairs]
+        if group in self.smoothing:
+            return project_unmerged(x, *layers, frozen=self._with_adapters.get(group))
+        self._calibrate(x, layers)
         return project_unmerged(x, *layers)
+
+    def _calibrate(self, x: Tensor, layers: Sequence[Any]) -> None:
+        """Choose a group's smoothing factors from its input `x`, and quantise its frozen weights."""
+        group = layers[0]
+        is_frozen = all(type(layer) is nn.Linear and not layer.weight.requires_grad for layer in layers)
+        nothing_below_trains = len(self._forward_only) == len(self.smoothing)
+        smoothing = smoothing_factors(x, [layer.weight for layer in layers])
+        self.smoothing[group] = smoothing
+        if is_frozen and nothing_below_trains:
+            self._forward_only[group] = [Int8Matrix(layer.weight, smoothing) for layer in layers]
+        elif all(map(is_plain_lora, layers)):
+            self._with_adapters[group] = FrozenInt8Linears([layer.base_layer for layer in layers], smoothing)

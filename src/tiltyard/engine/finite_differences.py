@@ -34,6 +34,7 @@ _STEPS = {torch.float32: 0.003, torch.float16: 0.03, torch.bfloat16: 0.1}
 _TOLERANCES = {torch.float32: 0.01, torch.float16: 0.05, torch.bfloat16: 0.1}
 # A fault stops a run, so it must show in this many trials, each with other directions and a smaller move.
 _TRIALS = 3
+_STEP_DECAY = 0.8
 # A linear layer's name: its decoder layer, then its role. A second number would be an expert's.
 _IN_A_LAYER = re.compile(r"(\D+\.\d+)\.(?!.*\.\d+\.)(.+)")
 _LAYER_INPUT = "a layer's input"
@@ -44,9 +45,9 @@ def backward_fault(model: LanguageModel, ids: Tensor) -> str | None:
     """Return where the stock backward pass disagrees with the stock forward pass on the row `ids`, or None."""
     suspects: set[str] = set()
     for number in range(_TRIALS):
-        trial = _Trial(model, step=_STEPS[model.hardware.dtype] * 0.8**number, seed=number)
+        trial = _Trial(model, step=_STEPS[model.hardware.dtype] * _STEP_DECAY**number, seed=number)
         wrong = set().union(*ranks.gather(trial.wrong_roles(ids)))  # Ranks must choose alike.
-        suspects = suspects & wrong if number else wrong
+        suspects = wrong if number == 0 else suspects & wrong
         if not suspects:
             return None
     first = next(role for role in trial.roles if role in suspects)
@@ -73,11 +74,11 @@ class _Trial:
         """Return the roles whose gradient does not predict the change that moving them makes."""
         self._forward(ids)
         # Each is shaped [role, layer and token, width].
-        prefetch, middle, behind = torch.cat(self._states, 1).float().unflatten(0, (-1, 3)).unbind(1)
-        change = ((prefetch - behind) / 2).detach()
+        plus, middle, minus = torch.cat(self._states, 1).float().unflatten(0, (-1, 3)).unbind(1)
+        change = ((plus - minus) / 2).detach()
         squared_change = change.square().sum(-1)
         # The second difference holds what is not linear: rounding, curvature, and a token's move to another expert.
-        nonlinear = ((prefetch - middle) + (behind - middle)).detach().square().sum(-1)
+        nonlinear = ((plus - middle) + (minus - middle)).detach().square().sum(-1)
         least_rounding = (torch.finfo(self._model.hardware.dtype).eps / 4 * middle.detach()).square().sum(-1)
         nonlinear = torch.maximum(nonlinear, least_rounding)
         # States count alike however large their change is, and little where it is not linear.
@@ -100,12 +101,13 @@ class _Trial:
         return slopes[:, 1::3].diagonal()
 
     def _forward(self, ids: Tensor) -> None:
+        """Run the stock model on the copies of `ids`, with hooks that make the moves and collect the states."""
         model = self._model
-        given = {"input_ids": ids.repeat(self._rows, 1)}
+        inputs = {"input_ids": ids.repeat(self._rows, 1)}
         if getattr(model.config, "rope_parameters", None):
             # At the first positions most rotary angles are near zero, where a rotation's gradient hardly matters.
             first = min(_FIRST_POSITION, max(0, getattr(model.config, "max_position_embeddings", 0) - len(ids)))
-            given["position_ids"] = torch.arange(first, first + len(ids), device=ids.device).repeat(self._rows, 1)
+            inputs["position_ids"] = torch.arange(first, first + len(ids), device=ids.device).repeat(self._rows, 1)
         with ExitStack() as hooks, model.hardware.autocast():
             for role, linears in self._linears.items():
                 for linear in linears:
@@ -113,13 +115,15 @@ class _Trial:
             for layer in self._layers[:-1]:  # The last one is read at the head, so that the final norm is checked too.
                 hooks.enter_context(layer.register_forward_hook(partial(self._after_layer, len(ids))))
             hooks.enter_context(model.transformer.get_output_embeddings().register_forward_pre_hook(self._before_head))
-            model.transformer(**given, use_cache=False)
+            model.transformer(**inputs, use_cache=False)
 
     def _after_linear(self, role: str, tokens: int, _: nn.Module, __: Any, output: Any) -> Any:
-        by_row = isinstance(output, Tensor) and output.shape[0] in (self._rows, self._rows * tokens)
-        return self._moved(role, output) if by_row else output
+        """Move a linear layer's output, if it holds every row."""
+        has_every_row = isinstance(output, Tensor) and output.shape[0] in (self._rows, self._rows * tokens)
+        return self._moved(role, output) if has_every_row else output
 
     def _after_layer(self, tokens: int, _: nn.Module, __: Any, output: Any) -> Any:
+        """Collect a decoder layer's states, and start the next layer from an unmoved copy."""
         states = output if isinstance(output, Tensor) else output[0]
         if states.shape != (self._rows, tokens, self._model.config.hidden_size):
             return output
@@ -127,14 +131,16 @@ class _Trial:
         restarted = self._moved(_LAYER_INPUT, states[1].detach().expand_as(states))
         return restarted if isinstance(output, Tensor) else (restarted, *output[1:])
 
-    def _before_head(self, _: nn.Module, given: tuple[Tensor, ...]) -> tuple[Tensor]:
-        states = given[0]
+    def _before_head(self, _: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor]:
+        """Collect the final hidden states."""
+        states = args[0]
         if self._states and self._states[0].shape != states.shape:  # Some models project to a narrower head.
             states = nn.functional.pad(states, (0, self._states[0].shape[-1] - states.shape[-1]))
         self._states.append(states)
-        return (given[0][:, :1].detach(),)  # No logits are needed, but FSDP needs the pass to finish.
+        return (args[0][:, :1].detach(),)  # No logits are needed, but FSDP needs the pass to finish.
 
     def _moved(self, role: str, output: Tensor) -> Tensor:
+        """Return `output` with this role's rows moved along a random direction, in proportion to each token's size."""
         by_row = output.reshape(self._rows, -1, output.shape[-1])
         sizes = by_row[1].detach().float().square().mean(-1, keepdim=True).sqrt()
         direction = torch.randn(by_row.shape[1:], generator=self._generator).to(output.device)
@@ -145,15 +151,17 @@ class _Trial:
 def _layers_and_linears(transformer: Any) -> tuple[list[nn.Module], dict[str, list[nn.Module]]]:
     """Return the text decoder's layers, and their linear layers by role. An adapter counts as part of its layer."""
     modules = dict(transformer.named_modules())
-    wanted = set(transformer.get_decoder().modules())
+    in_decoder = set(transformer.get_decoder().modules())
     for module in modules.values():
         if isinstance(module, BaseTunerLayer):
-            wanted -= {inner for inner in module.modules() if inner is not module}
+            in_decoder -= {inner for inner in module.modules() if inner is not module}
     layers: dict[str, nn.Module] = {}
     linears = defaultdict(list)
     for name, module in modules.items():
         base = module.get_base_layer() if isinstance(module, BaseTunerLayer) else module
-        if module in wanted and isinstance(base, nn.Linear | Conv1D) and (found := _IN_A_LAYER.fullmatch(name)):
-            layers[found[1]] = modules[found[1]]
-            linears[found[2]].append(module)
+        match = _IN_A_LAYER.fullmatch(name)
+        if match and module in in_decoder and isinstance(base, nn.Linear | Conv1D):
+            layer_name, role = match.groups()
+            layers[layer_name] = modules[layer_name]
+            linears[role].append(module)
     return list(layers.values()), linears

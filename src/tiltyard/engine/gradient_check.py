@@ -18,12 +18,15 @@ from tiltyard.models.sharded import local
 
 # How far two gradients may differ, as a share of their size, beyond what rounding is measured to explain.
 _TOLERANCES = {torch.float32: 0.01, torch.float16: 0.05, torch.bfloat16: 0.1}
+# Rounding may explain this many times the difference that it is measured to make.
+_ROUNDING_FACTOR = 3
 # About this many numbers of each weight's gradient are kept, since two whole gradients might not fit.
-_SAMPLE = 2**12
+_SAMPLE_SIZE = 2**12
 
 
 def trains(model: LanguageModel) -> bool:
-    return any(part.requires_grad for part in model.parameters())
+    """Return whether any of the model's weights is being trained."""
+    return any(weight.requires_grad for weight in model.parameters())
 
 
 class GradientCheck:
@@ -46,13 +49,13 @@ class GradientCheck:
         # Rounding is measured only when it matters. That takes another pass, which all ranks must make together.
         if any(ranks.gather(bool(wrong))):
             rounding = self._rounding
-            wrong = [role for role in wrong if not errors[role] <= tolerance + 3 * rounding[role]]
+            wrong = [role for role in wrong if not errors[role] <= tolerance + _ROUNDING_FACTOR * rounding[role]]
         wrong = [role for of_rank in ranks.gather(wrong) for role in of_rank]  # Ranks must choose alike.
         return f"its gradient for {wrong[0]} differs" if wrong else None
 
     def _errors(self, loss: Callable[[], Tensor]) -> dict[str, float]:
         """Return the mean relative error of each role's weights."""
-        found = self._gradient(loss)
+        actual = self._gradient(loss)
         sizes = {name: float(expected.norm()) for name, expected in self._expected.items()}
         # fp16 may overflow, which the loss scaler deals with in training.
         sizes = {name: size for name, size in sizes.items() if math.isfinite(size)}
@@ -60,7 +63,7 @@ class GradientCheck:
         floor = 0.01 * sum(sizes.values()) / max(1, len(sizes)) + 1e-30
         errors = defaultdict(list)
         for name, size in sizes.items():
-            errors[_role(name)].append(float((found[name] - self._expected[name]).norm()) / (size + floor))
+            errors[_role(name)].append(float((actual[name] - self._expected[name]).norm()) / (size + floor))
         return {role: fmean(of_role) for role, of_role in errors.items()}
 
     @cached_property
@@ -82,10 +85,11 @@ class GradientCheck:
         try:
             with _adapters_switched_on(self._model):
                 loss().backward()
-            for name, part in self._model.transformer.named_parameters():
-                if part.requires_grad:
-                    numbers = local(torch.zeros_like(part) if part.grad is None else part.grad).flatten()
-                    samples[name] = numbers[:: len(numbers) // _SAMPLE | 1].to("cpu", torch.float32, copy=True)
+            for name, weight in self._model.transformer.named_parameters():
+                if weight.requires_grad:
+                    numbers = local(torch.zeros_like(weight) if weight.grad is None else weight.grad).flatten()
+                    stride = (len(numbers) // _SAMPLE_SIZE) | 1  # Odd, so that it reaches many columns.
+                    samples[name] = numbers[::stride].to("cpu", torch.float32, copy=True)
         finally:
             self._model.zero_grad()
         return samples
@@ -93,10 +97,13 @@ class GradientCheck:
 
 @contextmanager
 def _adapters_switched_on(model: LanguageModel) -> Iterator[None]:
-    """A new adapter's B matrices are zero, which makes its A matrices' gradients zero on any path, right or wrong."""
+    """Within this context, an adapter's B matrices that are zero hold random numbers.
+
+    A new adapter's are zero, which makes its A matrices' gradients zero on any path, right or wrong.
+    """
     generator = torch.Generator().manual_seed(0)
-    matrices = [local(part) for name, part in model.named_parameters() if "lora_B" in name and part.requires_grad]
-    zeros = [matrix for matrix in matrices if not matrix.any()]
+    lora_bs = [local(weight) for name, weight in model.named_parameters() if "lora_B" in name and weight.requires_grad]
+    zeros = [matrix for matrix in lora_bs if not matrix.any()]
     try:
         for matrix in zeros:
             matrix.copy_(0.01 * torch.randn(matrix.shape, generator=generator))

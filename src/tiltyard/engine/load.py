@@ -25,51 +25,35 @@ from tiltyard.models.tokens import add_tokens
 from tiltyard.models.trainable import load_trainable
 from tiltyard.models.vision import load_processor
 
-_TRAINING_TOKENS = 4096
-
-
-class _WithinEmbeddings(Renderer):
-    """Refuses a token that has no row only where it is used, since Gemma 3's own tokenizer has one to spare."""
-
-    def __init__(self, rows: int, tokenizer: Any, *others: Any) -> None:
-        self._rows = rows
-        super().__init__(tokenizer, *others)
-        self._checked([*self.bos, tokenizer.eos_token_id])
-
-    def _raw(self, text: str) -> list[int]:
-        return self._checked(super()._raw(text))
-
-    def _checked(self, ids: list[int]) -> list[int]:
-        if (last := max(ids, default=0)) >= self._rows:
-            raise TiltyardError(
-                f"The tokenizer of {self.tokenizer.name_or_path} is longer than the model's embeddings: it has "
-                f"{len(self.tokenizer):,} tokens for {self._rows:,} rows, and the text needs {self.spell([last])!r}, "
-                "which has none. Train with --add-tokens and that token, or call "
-                "model.resize_token_embeddings(len(tokenizer)) and save the model again."
-            )
-        return ids
+_DEFAULT_TRAINING_TOKENS = 4096
 
 
 def open_renderer(start: ModelRef, settings: RenderSettings, trust_remote_code: bool, tools: bool = False) -> Renderer:
+    """Return the renderer that turns rows into a model's tokens. It loads none of the model's weights."""
     if is_encoder(start):
         raise TiltyardError(f"{start.name} is an encoder, which picks labels and writes no text. Train it with `sft`.")
     tokenizer = load_tokenizer(start, trust_remote_code)
-    added = add_tokens(tokenizer, getattr(settings, "add_tokens", None) or "")
-    rows = max([embedding_rows(start, trust_remote_code) or len(tokenizer), *(token + 1 for token in added)])
-    renderer = _WithinEmbeddings(rows, tokenizer, settings, stop_ids(start), tools)
-    renderer.added = added
+    added_ids = add_tokens(tokenizer, getattr(settings, "add_tokens", None) or "")
+    saved_rows = embedding_rows(start, trust_remote_code) or len(tokenizer)
+    rows = max([saved_rows, *(token + 1 for token in added_ids)])  # Training gives each added token a row.
+
+    renderer = _EmbeddingCheckedRenderer(rows, tokenizer, settings, stop_ids(start), tools)
+    renderer.added = added_ids
     renderer.context = max(context_length(load_config(start, trust_remote_code)), settings.max_seq_len or 0)
     renderer.pictures = ImageTokens(lambda: load_processor(start, settings.image_options, trust_remote_code))
     return renderer
 
 
 def training_limit(start: ModelRef, max_seq_len: int | None, trust_remote_code: bool) -> int:
-    return min(context_length(load_config(start, trust_remote_code)), max_seq_len or _TRAINING_TOKENS)
+    """Return the most tokens that a row to train on may have."""
+    return min(context_length(load_config(start, trust_remote_code)), max_seq_len or _DEFAULT_TRAINING_TOKENS)
 
 
 def open_model(start: ModelRef, renderer: Renderer, settings: LoadSettings) -> LanguageModel:
+    """Return a frozen model, for scoring and sampling."""
     hardware = choose_hardware(settings.cpu, settings.precision)
-    fold_whole_modules(network := load_model(start, settings, hardware, images=is_image_text_model(start)))
+    network = load_model(start, settings, hardware, images=is_image_text_model(start))
+    fold_whole_modules(network)
     return probed(network.requires_grad_(False), hardware, renderer, settings.fsdp)
 
 
@@ -82,16 +66,44 @@ def open_trainable(
     used: LanguageModel | None = None,
     ends_answers: bool = False,
 ) -> LanguageModel:
-    """`largest` is the most tokens that must be in one forward pass. A `used` model gives up its base.
+    """Return a model to train, in full or through an adapter, with its memory planned.
 
-    `ends_answers` is for training that teaches the terminator.
+    `largest` is the most tokens that must be in one forward pass. `used` is a model that is no longer needed, whose
+    base weights are taken in place of loading them again. `ends_answers` is for training that teaches the terminator.
     """
     hardware = choose_hardware(settings.cpu, settings.precision)
     base = used.network.unload() if used else None
     terminator = (renderer.stop_ids[0], renderer.terminator) if ends_answers else None
-    own = renderer.added, terminator, renderer.pictures.used
-    network = load_trainable(start, settings, settings, hardware, seed, base, *own)
+    has_images = renderer.pictures.used
+    network = load_trainable(start, settings, settings, hardware, seed, base, renderer.added, terminator, has_images)
     model = probed(network, hardware, renderer, settings.fsdp)
-    model = in_int8(model) if settings.int8 else model
+    if settings.int8:
+        model = in_int8(model)
     model.memory.plan(largest, settings)
     return model
+
+
+class _EmbeddingCheckedRenderer(Renderer):
+    """A renderer that refuses any token for which the model's embeddings have no row.
+
+    Such a token is refused only where it is used, since Gemma 3's own tokenizer has one to spare.
+    """
+
+    def __init__(self, embedding_rows: int, tokenizer: Any, *args: Any) -> None:
+        self._embedding_rows = embedding_rows
+        super().__init__(tokenizer, *args)
+        self._checked([*self.bos, tokenizer.eos_token_id])
+
+    def _raw(self, text: str) -> list[int]:
+        return self._checked(super()._raw(text))
+
+    def _checked(self, ids: list[int]) -> list[int]:
+        highest = max(ids, default=0)
+        if highest >= self._embedding_rows:
+            raise TiltyardError(
+                f"The tokenizer of {self.tokenizer.name_or_path} is longer than the model's embeddings: it has "
+                f"{len(self.tokenizer):,} tokens for {self._embedding_rows:,} rows, and the text needs "
+                f"{self.spell([highest])!r}, which has none. Train with --add-tokens and that token, or call "
+                "model.resize_token_embeddings(len(tokenizer)) and save the model again."
+            )
+        return ids

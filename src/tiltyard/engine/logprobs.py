@@ -1,104 +1,152 @@
-"""From hidden states to log-probabilities, never holding a tokens-by-vocabulary matrix."""
+"""From hidden states to log-probabilities, without ever holding the logits of all tokens over the whole vocabulary.
+
+Both functions take `hidden`, shaped [state, width], and `state_index` and `targets`, shaped [target]. They return the
+log-probability of `targets[i]` as predicted from `hidden[state_index[i]]`, and the entropy of that prediction.
+"""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding
 from torch.utils.checkpoint import checkpoint
 
 from tiltyard.engine.gpu.compiling import Compiler, Function, compiled_if_training
 from tiltyard.engine.kernels.products import cast, product, weight_gradient
 
-# Logits held at once. On a CPU a block should stay in cache; on a GPU it should fill the device.
-_BLOCK = {"cpu": 2**20, "other": 2**27}
-_ROW_BLOCK = 2**24
+# Logits that `linear_logprobs` holds at once. On a CPU a block should stay in cache; on a GPU it should fill the card.
+_LOGITS_PER_BLOCK = {"cpu": 2**20, "other": 2**27}
+# A block's share of the vocabulary is at least the first of these, and a multiple of the second.
+_MIN_BLOCK_SIZE = 256
+_BLOCK_MULTIPLE = 64
+# Logits that `chunked_logprobs` holds at once.
+_LOGITS_PER_CHUNK = 2**24
 
 
 def linear_logprobs(
-    hidden: Tensor, weight: Tensor, at: Tensor, targets: Tensor, compiler: Compiler | None = None
+    hidden: Tensor, weight: Tensor, state_index: Tensor, targets: Tensor, compiler: Compiler | None = None
 ) -> tuple[Tensor, Tensor | None]:
-    """log p(targets[i]) from hidden[at[i]], for a head that is one matrix, and the entropy there.
+    """Return log-probabilities and entropies for a head that is one matrix, `weight`, shaped [vocabulary, width].
 
     The entropy has no gradient, and is None unless gradients are being taken: it is a by-product of theirs.
     """
-    absorb = compiled_if_training(compiler, _absorb)
-    lse, logits, mean = _LogSumExp.apply(hidden, weight, at, targets, torch.is_grad_enabled(), absorb)
-    # The value comes from the very logits that were summed, so that their rounding cancels. This gives the gradient.
-    unrounded = (hidden[at].float() * torch.nn.functional.embedding(targets, weight).float()).sum(-1)
-    logprobs = logits + (unrounded - unrounded.detach()) - lse[at]
-    return logprobs, None if mean is None else (lse.detach() - (hidden.detach() * mean).sum(-1))[at]
+    add_block = compiled_if_training(compiler, _add_block)
+    lse, target_logits, mean_row = _LogSumExp.apply(
+        hidden, weight, state_index, targets, torch.is_grad_enabled(), add_block
+    )
+    # A target's logit takes its value from the very logits that were summed, so that their rounding cancels. It is
+    # computed again here only to give the gradient.
+    differentiable = (hidden[state_index].float() * embedding(targets, weight).float()).sum(-1)
+    logprobs = target_logits + (differentiable - differentiable.detach()) - lse[state_index]
+    if mean_row is None:
+        return logprobs, None
+    entropy = lse.detach() - (hidden.detach() * mean_row).sum(-1)  # The log-sum-exp less the expected logit.
+    return logprobs, entropy[state_index]
 
 
 def chunked_logprobs(
-    logits: Callable[[Tensor], Tensor], vocabulary: int, hidden: Tensor, at: Tensor, targets: Tensor
+    head: Callable[[Tensor], Tensor], vocab_size: int, hidden: Tensor, state_index: Tensor, targets: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The same for any head, a few rows at a time, with each chunk's logits recomputed for the backward pass."""
+    """Return log-probabilities and entropies for any head, which is a function from hidden states to logits.
 
-    def chunk(rows: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
-        logprobs = logits(rows).float().log_softmax(-1)
-        entropy = -(logprobs.exp() * logprobs.clamp(min=-1e9)).sum(-1)
-        return logprobs.gather(-1, wanted[:, None])[:, 0], entropy
+    It works on a few targets at a time, and each chunk's logits are recomputed for the backward pass.
+    """
 
-    size = max(1, _ROW_BLOCK // vocabulary)
-    pairs = zip(hidden[at].split(size), targets.split(size), strict=True)
-    logprobs, entropies = zip(*(checkpoint(chunk, *pair, use_reentrant=False) for pair in pairs), strict=True)
+    def score_chunk(states: Tensor, chunk_targets: Tensor) -> tuple[Tensor, Tensor]:
+        logprobs = head(states).float().log_softmax(-1)
+        entropy = -(logprobs.exp() * logprobs.clamp(min=-1e9)).sum(-1)  # Zero times minus infinity would be NaN.
+        return logprobs.gather(-1, chunk_targets[:, None])[:, 0], entropy
+
+    chunk_size = max(1, _LOGITS_PER_CHUNK // vocab_size)
+    chunks = zip(hidden[state_index].split(chunk_size), targets.split(chunk_size), strict=True)
+    results = [checkpoint(score_chunk, *chunk, use_reentrant=False) for chunk in chunks]
+    logprobs, entropies = zip(*results, strict=True)
     return torch.cat(logprobs), torch.cat(entropies)
 
 
-def _blocks(hidden: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
-    return weight.split(max(256, _BLOCK["cpu" if hidden.is_cpu else "other"] // len(hidden) // 64 * 64))
-
-
-def _absorb(
-    hidden: Tensor,
-    block: Tensor,
-    at: Tensor,
-    places: Tensor,
-    top: Tensor,
-    total: Tensor,
-    found: Tensor,
-    mean: Tensor | None,
-) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-    """The running sums after one more block. `places` counts each target from the block's first token."""
-    logits = product(hidden, block)
-    found = torch.where(places >= 0, logits[at, places.clamp(0, len(block) - 1)], found)
-    highest = torch.maximum(top, logits.amax(-1, keepdim=True))
-    odds, shrink = logits.float().sub_(highest).exp_(), (top - highest).exp_()
-    mean = None if mean is None else (mean * shrink).add_(product(cast(odds), block.T))
-    return highest, total * shrink + odds.sum(-1, keepdim=True), found, mean
-
-
 class _LogSumExp(torch.autograd.Function):
-    """logsumexp(hidden @ weight.T) and the targets' logits, a block of the vocabulary at a time.
+    """The log-sum-exp of `hidden @ weight.T`, by an online softmax over blocks of the vocabulary.
 
-    Its gradient for a hidden state is the probability-weighted mean of the weight's rows. For a frozen head that is
-    summed on the way forward, so the backward pass recomputes nothing.
+    It returns that, shaped [state]; the targets' logits, shaped [target]; and, if asked, `mean_row`, shaped
+    [state, width]. That is the mean of the weight's rows under each state's probabilities, which is the gradient of the
+    log-sum-exp for that state. It is summed on the way forward, so for a frozen head nothing is recomputed.
     """
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, at: Tensor, targets: Tensor, with_mean: bool, absorb: Function
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        state_index: Tensor,
+        targets: Tensor,
+        with_mean_row: bool,
+        add_block: Function,
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        top = hidden.new_full((len(hidden), 1), -torch.inf, dtype=torch.float32)
-        total, found = torch.zeros_like(top), top.new_zeros(len(at))
-        mean = torch.zeros_like(hidden, dtype=torch.float32) if with_mean else None
+        max_logit = hidden.new_full((len(hidden), 1), -torch.inf, dtype=torch.float32)
+        exp_sum = torch.zeros_like(max_logit)
+        target_logits = max_logit.new_zeros(len(state_index))
+        row_sum = torch.zeros_like(hidden, dtype=torch.float32) if with_mean_row else None
         hidden = cast(hidden).detach()
-        for block in _blocks(hidden, weight.detach()):
-            top, total, found, mean = absorb(hidden, block.to(hidden.dtype), at, targets, top, total, found, mean)
+        for block in _vocabulary_blocks(hidden, weight.detach()):
+            max_logit, exp_sum, target_logits, row_sum = add_block(
+                hidden, block.to(hidden.dtype), state_index, targets, max_logit, exp_sum, target_logits, row_sum
+            )
             targets = targets - len(block)
-        lse = top + total.log()
-        ctx.mark_non_differentiable(found, *() if mean is None else [mean.div_(total)])
-        ctx.save_for_backward(hidden, weight, lse, mean)
-        return lse[:, 0], found, mean
+        lse = max_logit + exp_sum.log()
+
+        if row_sum is None:
+            mean_row = None
+            ctx.mark_non_differentiable(target_logits)
+        else:
+            mean_row = row_sum.div_(exp_sum)
+            ctx.mark_non_differentiable(target_logits, mean_row)
+        ctx.save_for_backward(hidden, weight, lse, mean_row)
+        return lse[:, 0], target_logits, mean_row
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
-        hidden, weight, lse, mean = ctx.saved_tensors
+        hidden, weight, lse, mean_row = ctx.saved_tensors
         weight_grad = None
         if ctx.needs_input_grad[1]:
-            weight_grad, scaled = torch.empty_like(weight), (hidden * grad[:, None]).to(hidden.dtype)
-            for block, into in zip(_blocks(hidden, weight), _blocks(hidden, weight_grad), strict=True):
-                odds = product(hidden, block.to(hidden.dtype)).float().sub_(lse).exp_()
-                into.copy_(weight_gradient(odds.to(hidden.dtype), scaled))
-        return mean * grad[:, None], weight_grad, None, None, None, None
+            weight_grad = torch.empty_like(weight)
+            scaled_hidden = (hidden * grad[:, None]).to(hidden.dtype)
+            blocks = zip(_vocabulary_blocks(hidden, weight), _vocabulary_blocks(hidden, weight_grad), strict=True)
+            for block, block_grad in blocks:
+                probabilities = product(hidden, block.to(hidden.dtype)).float().sub_(lse).exp_()
+                block_grad.copy_(weight_gradient(probabilities.to(hidden.dtype), scaled_hidden))
+        return mean_row * grad[:, None], weight_grad, None, None, None, None
+
+
+def _vocabulary_blocks(hidden: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
+    """Split the weight's rows into blocks whose logits, for all of `hidden`, can be held at once."""
+    block_size = _LOGITS_PER_BLOCK["cpu" if hidden.is_cpu else "other"] // len(hidden)
+    return weight.split(max(_MIN_BLOCK_SIZE, block_size // _BLOCK_MULTIPLE * _BLOCK_MULTIPLE))
+
+
+def _add_block(
+    hidden: Tensor,
+    block: Tensor,
+    state_index: Tensor,
+    target_offsets: Tensor,
+    max_logit: Tensor,
+    exp_sum: Tensor,
+    target_logits: Tensor,
+    row_sum: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """Return the last four arguments, which are the online softmax's running values, after one more block.
+
+    Both sums are of terms `exp(logit - max_logit)`, so they are rescaled when the maximum rises. `target_offsets`
+    counts each target from the block's first token. A target in a later block gets a wrong logit until that one comes.
+    """
+    logits = product(hidden, block)
+    not_in_earlier_block = target_offsets >= 0
+    block_target_logits = logits[state_index, target_offsets.clamp(0, len(block) - 1)]
+    target_logits = torch.where(not_in_earlier_block, block_target_logits, target_logits)
+    new_max = torch.maximum(max_logit, logits.amax(-1, keepdim=True))
+    exps = logits.float().sub_(new_max).exp_()
+    rescale = (max_logit - new_max).exp_()
+    if row_sum is not None:
+        row_sum = (row_sum * rescale).add_(product(cast(exps), block.T))
+    exp_sum = exp_sum * rescale + exps.sum(-1, keepdim=True)
+    return new_max, exp_sum, target_logits, row_sum

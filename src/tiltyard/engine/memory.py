@@ -14,70 +14,101 @@ from tiltyard.models.hardware import Hardware
 from tiltyard.models.settings import MemorySettings
 from tiltyard.models.sharded import local
 
-# On a CPU, matrix products gain little past a few hundred rows.
-_CPU_ACTIVATIONS, _CPU_TOKENS, _GPU_TOKENS = 0.75e9, 4096, 16_384
-_LEAST_TOKENS = 128
+# On a CPU, matrix products gain little past a few hundred rows, so a micro-batch stays small.
+_CPU_ACTIVATION_BYTES = 0.75e9
+_MIN_CPU_TOKENS = 512
+_MAX_CPU_TOKENS = 4096
+_MIN_GPU_TOKENS = 256
+_MAX_GPU_TOKENS = 16_384
+# After running out of memory, a micro-batch is halved until it has no more tokens than this.
+_MIN_SHRUNK_TOKENS = 128
+# A gradient and Adam's two moments, in fp32.
+_BYTES_PER_TRAINED_PARAMETER = 12
+# The share of the remaining memory that activations may take.
+_ACTIVATION_SHARE = 0.5
 
 
 class MemoryPlan:
+    """How a model's training fits in memory. It starts from an estimate, which `plan` and `shrink` adjust."""
+
     def __init__(self, transformer: Any, hardware: Hardware) -> None:
-        self.transformer, self.hardware, config = transformer, hardware, transformer.config.get_text_config()
-        width, inner = config.hidden_size, getattr(config, "intermediate_size", None)
-        inner = inner if isinstance(inner, int) else 4 * width
-        self.per_token = int(config.num_hidden_layers * (8 * width + 3.5 * inner) * hardware.dtype.itemsize)
-        """About the bytes that the backward pass keeps for each token."""
-        # On a CPU this follows from the config alone, so that a resumed run adds its numbers in the same order.
-        self.tokens = max(512, min(_CPU_TOKENS, int(_CPU_ACTIVATIONS / self.per_token)))
-        if hardware.device.type == "cuda":
-            self.tokens = max(256, min(_GPU_TOKENS, self._capacity()))
-        self.stretch = False
-        """Whether a tree may have twice the tokens, where that saves computing a long prefix again."""
+        self._transformer = transformer
+        self._hardware = hardware
+        self._bytes_per_token = _activation_bytes_per_token(transformer.config.get_text_config(), hardware.dtype)
+        self.tokens = self._default_tokens()
+        """The most tokens in a micro-batch."""
+        self.may_double = False
+        """Whether a micro-batch may have twice the tokens, where that saves computing a long prefix again."""
         self.recompute = False
+        """Whether gradient checkpointing is on."""
 
     def plan(self, longest: int, settings: MemorySettings) -> None:
-        """`longest` is the largest tree that cannot be cut."""
-        self.tokens, checkpointing = settings.micro_batch_tokens or self.tokens, settings.gradient_checkpointing
-        modest = self.tokens * self.per_token <= _CPU_ACTIVATIONS
-        self.stretch = settings.micro_batch_tokens is None and self.hardware.device.type == "cpu" and modest
-        largest = max(longest, self.tokens * (2 if self.stretch else 1))
-        if checkpointing is None and (checkpointing := largest > self._capacity()):
-            say(f"Gradient checkpointing is on: {largest:,} tokens would not fit without it.")
+        """Apply the user's settings, and choose what they leave open. `longest` is the largest uncuttable tree."""
+        self.tokens = settings.micro_batch_tokens or self.tokens
+        within_budget = self.tokens * self._bytes_per_token <= _CPU_ACTIVATION_BYTES
+        self.may_double = settings.micro_batch_tokens is None and self._hardware.device.type == "cpu" and within_budget
+
+        checkpointing = settings.gradient_checkpointing
+        if checkpointing is None:
+            largest = max(longest, 2 * self.tokens if self.may_double else self.tokens)
+            checkpointing = largest > self._capacity()
+            if checkpointing:
+                say(f"Gradient checkpointing is on: {largest:,} tokens would not fit without it.")
         if checkpointing:
-            self._recompute_layers()
+            self._enable_checkpointing()
 
     def shrink(self) -> str | None:
-        """After running out of memory: what was changed to need less, or None if nothing is left to change."""
-        if self.tokens > _LEAST_TOKENS:
-            self.tokens, self.stretch = self.tokens // 2, False
+        """Need less, after running out of memory. Returns what was changed, or None if nothing is left to change."""
+        if self.tokens > _MIN_SHRUNK_TOKENS:
+            self.tokens //= 2
+            self.may_double = False
             return f"micro-batches of {self.tokens:,} tokens"
         if not self.recompute:
-            self._recompute_layers()
+            self._enable_checkpointing()
             return "gradient checkpointing"
         return None
 
-    def _capacity(self) -> int:
-        """The tokens whose activations fit beside the gradients and the optimiser's state, with room to spare."""
-        trainable = sum(local(part).numel() for part in self.transformer.parameters() if part.requires_grad)
-        free = min(ranks.gather(self.hardware.free_memory() - 12 * trainable))  # Ranks must cut a step alike.
-        return max(0, int(free * 0.5 / self.per_token))
+    def _default_tokens(self) -> int:
+        if self._hardware.device.type == "cuda":
+            return max(_MIN_GPU_TOKENS, min(_MAX_GPU_TOKENS, self._capacity()))
+        # This follows from the config alone, so that a resumed run adds its numbers in the same order.
+        return max(_MIN_CPU_TOKENS, min(_MAX_CPU_TOKENS, int(_CPU_ACTIVATION_BYTES / self._bytes_per_token)))
 
-    def _recompute_layers(self) -> None:
+    def _capacity(self) -> int:
+        """Return how many tokens' activations fit beside the gradients and the optimiser's state, with some spare."""
+        trained = sum(local(weight).numel() for weight in self._transformer.parameters() if weight.requires_grad)
+        free_here = self._hardware.free_memory() - _BYTES_PER_TRAINED_PARAMETER * trained
+        free = min(ranks.gather(free_here))  # Ranks must cut a step alike.
+        return max(0, int(free * _ACTIVATION_SHARE / self._bytes_per_token))
+
+    def _enable_checkpointing(self) -> None:
+        """Checkpoint each layer. The stock switch works only in training mode, which would also turn dropout on."""
         self.recompute = True
-        layers = [module for module in self.transformer.modules() if isinstance(module, GradientCheckpointingLayer)]
+        layers = [module for module in self._transformer.modules() if isinstance(module, GradientCheckpointingLayer)]
         if not layers:
             warn("this model's layers cannot be checkpointed.")
-        # The stock switch works only in training mode, which would also turn dropout on.
-        for layer in (layer for layer in layers if not isinstance(layer.forward, partial)):
-            layer.forward = partial(_recomputed, layer.forward)
+        for layer in layers:
+            if not isinstance(layer.forward, partial):
+                layer.forward = partial(_checkpointed_forward, layer.forward)
 
 
-def _recomputed(forward: Any, *given: Any, **options: Any) -> Any:
+def _activation_bytes_per_token(config: Any, dtype: torch.dtype) -> int:
+    """Return about how many bytes the backward pass keeps for each token."""
+    width = config.hidden_size
+    mlp_width = getattr(config, "intermediate_size", None)
+    if not isinstance(mlp_width, int):
+        mlp_width = 4 * width
+    numbers_per_layer = 8 * width + 3.5 * mlp_width
+    return int(config.num_hidden_layers * numbers_per_layer * dtype.itemsize)
+
+
+def _checkpointed_forward(forward: Any, *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
-        return forward(*given, **options)
+        return forward(*args, **kwargs)
     project = ACTIVE_PROJECTOR.get()
 
-    def again(*inputs: Any) -> Any:
-        with using_projector(project):  # The backward pass calls this from elsewhere.
-            return forward(*inputs, **options)
+    def forward_with_projector(*inputs: Any) -> Any:
+        with using_projector(project):  # The backward pass calls this after the caller's context has ended.
+            return forward(*inputs, **kwargs)
 
-    return checkpoint(again, *given, use_reentrant=False)
+    return checkpoint(forward_with_projector, *args, use_reentrant=False)

@@ -1,9 +1,21 @@
-"""A causal language model, as a function from branches to the log-probabilities of their trained tokens."""
+"""A causal language model, as a function from branches to the log-probabilities of their trained tokens.
+
+`LanguageModel.forward` has three steps:
+
+1. The branches are merged into a prefix tree (`tree.py`).
+2. The decoder runs over the tree, with each token attending to its ancestors alone (`attention.py`). Hidden states are
+   kept only where they predict a trained token.
+3. The head turns those into log-probabilities, without ever holding all their logits (`logprobs.py`).
+
+The model's `Route` says which of three paths step 2 takes. The lean path is our own decoder over the model's weights.
+The tree path is the stock model, which means transformers' own code, with its attention replaced. The plain path is the
+stock model on one row at a time, with no tree.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,239 +25,303 @@ from torch import Tensor, nn
 from tiltyard.core import ranks
 from tiltyard.data.rendering.examples import Example
 from tiltyard.data.rendering.renderer import Branch, Renderer
+from tiltyard.engine import fast_linear
 from tiltyard.engine.attention import Attend
-from tiltyard.engine.decoder import Int8Projector, Projector, lean_hidden, project_unmerged
-from tiltyard.engine.fast_linear import using_projector
-from tiltyard.engine.gpu.compiling import Compiler
-from tiltyard.engine.gpu.sharding import Lockstep
+from tiltyard.engine.decoder import Projector, lean_hidden, project_unmerged
 from tiltyard.engine.kernels.products import cast
 from tiltyard.engine.logprobs import chunked_logprobs, linear_logprobs
 from tiltyard.engine.memory import MemoryPlan
-from tiltyard.engine.sampling.cuda_graphs import GraphRecorder
-from tiltyard.engine.tree import build_tree, input_ids, micro_batches, tree_size
+from tiltyard.engine.route import Route
+from tiltyard.engine.tree import Tree, build_tree, input_ids, micro_batches, tree_size
 from tiltyard.engine.vision import Vision
-from tiltyard.engine.windows import Windows, windowed_attention
+from tiltyard.engine.windows import windowed_attention
 from tiltyard.models.hardware import Hardware
 
-_WORTH_STRETCHING = 0.9
-
-
-class _AtHead(Exception):
-    """Stops a forward pass."""
+# Micro-batches of twice the usual size are used if they compute less than this share of the tokens.
+_WORTH_DOUBLING = 0.9
+# There is room to copy the weights if this many times their size is free.
+_ROOM_FOR_COPIES = 4
 
 
 @dataclass
 class Scores:
-    """For each branch, one value per trained token."""
+    """What a forward pass gives: for each branch, a tensor with one value per trained token."""
 
     logprobs: Sequence[Tensor]
     entropy: Sequence[Tensor] | None
-
-
-@dataclass(frozen=True)
-class Route:
-    """How a model is computed, as `probe.py` found it safe to. The default is right for every model."""
-
-    path: Literal["lean", "tree", "plain"] = "plain"
-    """lean: our own decoder on a tree. tree: the stock model with tree attention. plain: that model, row by row."""
-    linear_head: bool = False
-    tree_limit: int = 0
-    """Rows longer than this take the plain path."""
-    windows: Windows = field(default_factory=dict)
-    int8: Int8Projector | None = None
-    lockstep: Lockstep | None = None
-    """Set when the model is split among ranks."""
-    fast_linears: bool = False
-    """Whether the stock model's linear layers use the lean decoder's products."""
-    allows_padding: bool = False
-    """Whether the plain path may sample prompts of unequal lengths together."""
-    compiler: Compiler | None = None
-    recorder: GraphRecorder | None = None
+    """The entropy of the distribution that predicts each token. See `LanguageModel.forward` for when it is None."""
 
 
 class LanguageModel(nn.Module):
-    """`network` is the transformers or PEFT model. Checkpoints name their tensors after that attribute."""
+    """A transformers or PEFT model, with what is needed to compute it on prefix trees. `load.py` opens one."""
 
     def __init__(self, network: Any, hardware: Hardware, route: Route, renderer: Any = None) -> None:
         super().__init__()
-        self.network, self.hardware, self._route = network, hardware, route
+        self.network = network  # Checkpoints name their tensors after this attribute.
+        self.hardware = hardware
+        self._route = route
         self.renderer: Renderer = renderer
-        self.memory, self.sight = MemoryPlan(self.transformer, hardware), Vision(self)
-        self.tokens_given = self.tokens_computed = 0
+        self.memory = MemoryPlan(self.transformer, hardware)
+        self.sight = Vision(self.transformer, hardware, route, renderer, self.stock, self._tree_hidden)
+        # Counts over all passes with gradients. The tokens that were given and not computed were shared in a tree.
+        self.tokens_given = 0
+        self.tokens_computed = 0
 
     @property
     def route(self) -> Route:
+        """The fast paths that this model takes."""
         return self._route
 
     @property
     def transformer(self) -> Any:
+        """The transformers model, without PEFT's wrapper. An adapter's layers are still inside it."""
         return self.network.get_base_model() if isinstance(self.network, PeftModel) else self.network
 
     @property
     def config(self) -> Any:
+        """The config of the text decoder."""
         return self.transformer.config.get_text_config()
 
     def rerouted(self, **changes: Any) -> "LanguageModel":
+        """Return a model with the same weights, and with these fields of its route changed."""
         return LanguageModel(self.network, self.hardware, replace(self.route, **changes), self.renderer)
 
+    # One forward pass.
+
     def forward(self, branches: Sequence[Branch], temperature: float = 1.0, entropy_gradient: bool = False) -> Scores:
+        """Return the log-probabilities of each branch's trained tokens.
+
+        With `entropy_gradient`, the entropy is always given, and can be differentiated. Otherwise it may have no
+        gradient, and may be None when gradients are off.
+        """
         counts = [branch.count for branch in branches]
         if not sum(counts):
             empty = torch.zeros(0, device=self.hardware.device).split(counts)
             return Scores(empty, empty)
+
         targets = self.tensor(np.concatenate([branch.ids[branch.trained] for branch in branches]))
         with self.hardware.autocast():
-            hidden, at = self._read(branches)
+            hidden, state_index = self._predicting_states(branches)
             if self.route.linear_head and not entropy_gradient:
                 weight = self.transformer.get_output_embeddings().weight
                 logprobs, entropy = linear_logprobs(
-                    hidden.float() / temperature, weight, at, targets, self.route.compiler
+                    hidden.float() / temperature, weight, state_index, targets, self.route.compiler
                 )
             else:
-                logprobs, entropy = chunked_logprobs(
-                    lambda rows: self.logits(rows).float() / temperature, self.config.vocab_size, hidden, at, targets
-                )
+
+                def scaled_logits(states: Tensor) -> Tensor:
+                    return self.logits(states).float() / temperature
+
+                vocab_size = self.config.vocab_size
+                logprobs, entropy = chunked_logprobs(scaled_logits, vocab_size, hidden, state_index, targets)
         return Scores(logprobs.split(counts), None if entropy is None else entropy.split(counts))
 
     def states(self, branches: Sequence[Branch]) -> Tensor:
-        """What the head reads to predict each trained token, shaped [token, width]."""
+        """Return the hidden state from which the head predicts each trained token, shaped [trained token, width]."""
         with self.hardware.autocast():
-            hidden, at = self._read(branches)
-        return hidden[at]
+            hidden, state_index = self._predicting_states(branches)
+        return hidden[state_index]
+
+    def _predicting_states(self, branches: Sequence[Branch]) -> tuple[Tensor, Tensor]:
+        """Return the hidden states that predict trained tokens, and for each trained token the index of its state.
+
+        They are shaped [state, width] and [trained token]. There may be fewer states than tokens: the last state of a
+        shared prompt predicts the first token of each of its answers.
+        """
+        sequences = [input_ids(branch) for branch in branches]
+        # A token is predicted from the position before it.
+        predictors = [np.flatnonzero(branch.trained) - 1 for branch in branches]
+
+        if self._can_use_tree(branches):
+            tree = build_tree(sequences)
+            nodes = np.concatenate([path[positions] for path, positions in zip(tree.paths, predictors, strict=True)])
+            distinct_nodes, state_index = map(self.tensor, np.unique(nodes, return_inverse=True))
+            hidden = self._tree_hidden(tree, keep=distinct_nodes)
+            computed = len(tree.tokens)
+        else:
+            rows = [(ids, positions) for ids, positions in zip(sequences, predictors, strict=True) if len(positions)]
+            hidden = torch.cat([self.stock(self.tensor(ids))[self.tensor(positions)] for ids, positions in rows])
+            state_index = torch.arange(len(hidden), device=hidden.device)
+            computed = sum(map(len, sequences))
+
+        if torch.is_grad_enabled():
+            self.tokens_given += sum(map(len, sequences))
+            self.tokens_computed += computed
+        return hidden, state_index
+
+    def _can_use_tree(self, branches: Sequence[Branch]) -> bool:
+        if self.route.path == "plain":
+            return False
+        longest = max(len(input_ids(branch)) for branch in branches)
+        return longest <= self.route.tree_limit and all(self.sight.allows_tree(branch.ids) for branch in branches)
+
+    def _tree_hidden(self, tree: Tree, keep: Tensor) -> Tensor:
+        """Return the final hidden states of the tree's nodes at the indices `keep`."""
+        attend = windowed_attention(tree, self.route.windows)
+        return self.hidden(self.tensor(tree.tokens), self.tensor(tree.positions), attend, keep)
+
+    # The decoder and the head, which the sampler calls too.
+
+    def hidden(
+        self, tokens: Tensor, positions: Tensor, attend: Attend, keep: Tensor, project: Projector | None = None
+    ) -> Tensor:
+        """Run the decoder, and return the final hidden states at the indices `keep`, shaped [kept token, width].
+
+        `tokens` and `positions` are shaped [token]. `attend` computes attention, and so decides what each token sees:
+        its ancestors in a tree, or the sampler's cache. `project` computes the linear layers.
+        """
+        embeddings = self.sight.embeddings_with_images(tokens)
+        if self.route.path == "lean":
+            decoder = self.transformer.get_decoder()
+            if embeddings is None:
+                embeddings = decoder.embed_tokens(tokens)
+            project = project or self.route.int8 or project_unmerged
+            recompute = torch.is_grad_enabled() and self.memory.recompute
+            return lean_hidden(decoder, embeddings, positions, attend, project, keep, recompute, self.route.compiler)
+
+        # Any four-dimensional mask stops transformers from building its own.
+        unused_mask = torch.ones(1, 1, 1, 1, dtype=torch.bool, device=tokens.device)
+        inputs = {"input_ids": tokens[None]} if embeddings is None else {"inputs_embeds": embeddings[None]}
+        return self._run_up_to_head(
+            project, **inputs, position_ids=positions[None], attention_mask=unused_mask, tiltyard_attend=attend
+        )[keep]
+
+    def stock(self, tokens: Tensor) -> Tensor:
+        """Return the final hidden states of one row by the stock forward pass, shaped [token, width]."""
+        return self._run_up_to_head(project=None, **self.sight.stock_inputs(tokens[None]))
+
+    def logits(self, hidden: Tensor, project: Projector | None = None) -> Tensor:
+        """Return the logits of hidden states, shaped [state, vocabulary], with any scale or cap that the model adds."""
+        head = self.transformer.get_output_embeddings()
+        if self.route.linear_head and self.route.path == "lean":
+            project = project or project_unmerged
+            return project(cast(hidden), head)[0]
+        with self.using_projector(project):
+            if self.route.linear_head:
+                return head(hidden)
+            # Only the stock forward pass knows what follows the head. So it runs on one dummy token, and the head is
+            # handed our states in place of that token's.
+            with self._replacing_head_input(lambda _: hidden[None]):
+                return self.transformer(input_ids=self.tensor([[0]]), use_cache=False).logits[0]
+
+    def using_projector(self, project: Projector | None = None) -> AbstractContextManager[None]:
+        """Return a context in which `project` computes the stock model's linear layers, if the route allows that."""
+        if not self.route.fast_linears:
+            return fast_linear.using_projector(None)
+        return fast_linear.using_projector(project or project_unmerged)
+
+    def _run_up_to_head(self, project: Projector | None, **inputs: Any) -> Tensor:
+        """Run the stock forward pass on one row, and return the hidden states that reach the head."""
+        captured = []
+
+        def capture(hidden: Tensor) -> Tensor:
+            captured.append(hidden[0])
+            if self.route.lockstep:  # FSDP needs the pass to finish, which it does on one token.
+                return hidden[:, :1].detach()
+            raise _ReachedHead  # Even one token would read all of the head's weights.
+
+        with self._replacing_head_input(capture), self.using_projector(project), suppress(_ReachedHead):
+            self.transformer(**inputs, use_cache=False)
+        return captured[0]
+
+    @contextmanager
+    def _replacing_head_input(self, replacement: Callable[[Tensor], Tensor]) -> Iterator[None]:
+        """Within this context, the head reads `replacement(hidden)` in place of `hidden`."""
+
+        def hook(_: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor]:
+            return (replacement(args[0]),)
+
+        with self.transformer.get_output_embeddings().register_forward_pre_hook(hook):
+            yield
+
+    # Work that takes several passes. A unit is some branches that must be in the same pass.
 
     def cut(self, units: Sequence[Sequence[Branch]]) -> list[list[int]]:
-        """Micro-batches of work that every rank has, with as many for each rank as the units allow."""
-        tight = micro_batches(units, self.memory.tokens, ranks.size())
+        """Return micro-batches, as indices into `units`, with as many for each rank as the units allow.
+
+        Every rank calls this with the same units. Each micro-batch computes a shared prefix again, so they are made
+        twice as large where memory allows that and it saves enough.
+        """
+        usual = micro_batches(units, self.memory.tokens, ranks.size())
+        if not self.memory.may_double or len(usual) < 2:
+            return usual
         # The plain path shares nothing, so it would hold every row of a larger tree whole.
-        if not self.memory.stretch or len(tight) < 2 or not self._as_tree([part for unit in units for part in unit]):
-            return tight
-        loose = micro_batches(units, 2 * self.memory.tokens, ranks.size())
+        if not self._can_use_tree([branch for unit in units for branch in unit]):
+            return usual
+        doubled = micro_batches(units, 2 * self.memory.tokens, ranks.size())
 
-        def tokens(batches: list[list[int]]) -> int:
-            return sum(tree_size([part for at in batch for part in units[at]]) for batch in batches)
+        def computed_tokens(batches: list[list[int]]) -> int:
+            return sum(tree_size(_branches_of(units, batch)) for batch in batches)
 
-        return loose if tokens(loose) < _WORTH_STRETCHING * tokens(tight) else tight
+        return doubled if computed_tokens(doubled) < _WORTH_DOUBLING * computed_tokens(usual) else usual
 
     def score(self, units: Sequence[Sequence[Branch]], temperature: float = 1.0) -> Iterator[tuple[int, list[Tensor]]]:
-        """(index, log-probabilities of each branch) for any number of units, without gradients, in any order."""
+        """Yield each unit's index and its branches' log-probabilities, in any order and without gradients."""
         for batch in micro_batches(units, self.memory.tokens):
             with torch.no_grad():
-                logprobs = iter(self([branch for index in batch for branch in units[index]], temperature).logprobs)
+                logprobs = iter(self(_branches_of(units, batch), temperature).logprobs)
             for index in batch:
                 yield index, [next(logprobs) for _ in units[index]]
 
     def score_together(
         self, units: Sequence[Sequence[Branch]], temperature: float = 1.0, entropy: bool = False
     ) -> list[list[Tensor]]:
-        """The same (or the entropies) in order. Every rank calls this with the same units, and does a share."""
+        """Return for each unit its branches' log-probabilities, or their entropies, on the CPU and without gradients.
 
-        def work(batches: Sequence[list[int]]) -> list[list[Tensor]]:
+        Every rank calls this with the same units, computes a share of them, and gets all the results.
+        """
+
+        def on_cpu(scores: Scores) -> list[Tensor]:
+            by_branch = scores.entropy if entropy and scores.entropy else scores.logprobs
+            return [values.to("cpu", copy=True) for values in by_branch]
+
+        def score_share(share: Sequence[list[int]]) -> list[list[Tensor]]:
             with torch.no_grad(), self.in_step():
-                scores = [self([part for at in batch for part in units[at]], temperature, entropy) for batch in batches]
-            return [[part.to("cpu", copy=True) for part in (entropy and one.entropy) or one.logprobs] for one in scores]
+                scores = [self(_branches_of(units, batch), temperature, entropy) for batch in share]
+            return [on_cpu(of_batch) for of_batch in scores]
 
-        batches, found = self.cut(units), dict[int, list[Tensor]]()
-        for batch, scored in zip(batches, ranks.spread(work, batches), strict=True):
-            parts = iter(scored)
-            found |= {index: [next(parts) for _ in units[index]] for index in batch}
-        return [found[index] for index in range(len(units))]
+        batches = self.cut(units)
+        by_unit: dict[int, list[Tensor]] = {}
+        for batch, results in zip(batches, ranks.spread(score_share, batches), strict=True):
+            by_branch = iter(results)
+            for index in batch:
+                by_unit[index] = [next(by_branch) for _ in units[index]]
+        return [by_unit[index] for index in range(len(units))]
 
     def in_step(self, learning: bool = False) -> AbstractContextManager[list[Tensor]]:
-        """Goes around forward passes of which each rank may need a different number. Only FSDP needs it."""
-        return self.route.lockstep(self._idle_pass, learning) if self.route.lockstep else nullcontext([])
+        """Return a context for forward passes of which each rank may need a different number.
 
-    def hidden(
-        self, tokens: Tensor, positions: Tensor, attend: Attend, keep: Tensor, project: Projector | None = None
-    ) -> Tensor:
-        """What the head would read at `keep`, when `attend` decides what each token sees."""
-        embedded = self.sight.embedded(tokens)
-        if self.route.path == "lean":
-            decoder, recompute = self.transformer.get_decoder(), torch.is_grad_enabled() and self.memory.recompute
-            embedded = decoder.embed_tokens(tokens) if embedded is None else embedded
-            project = project or self.route.int8 or project_unmerged
-            return lean_hidden(decoder, embedded, positions, attend, project, keep, recompute, self.route.compiler)
-        # Any four-dimensional mask stops transformers from building its own.
-        unused = torch.ones(1, 1, 1, 1, dtype=torch.bool, device=tokens.device)
-        read = {"input_ids": tokens[None]} if embedded is None else {"inputs_embeds": embedded[None]}
-        read |= {"position_ids": positions[None], "attention_mask": unused}
-        return self._at_head(project, **read, tiltyard_attend=attend)[keep]
-
-    def stock(self, tokens: Tensor) -> Tensor:
-        """What the head would read for one row, by the stock forward pass."""
-        return self._at_head(None, **self.sight.stock_inputs(tokens[None]))
-
-    def logits(self, hidden: Tensor, project: Projector | None = None) -> Tensor:
-        """The model's own head, with whatever scaling or capping its forward pass adds afterwards."""
-        head = self.transformer.get_output_embeddings()
-        if self.route.linear_head and self.route.path == "lean":
-            return (project or project_unmerged)(cast(hidden), head)[0]
-        with self.using_projector(project):
-            if self.route.linear_head:
-                return head(hidden)
-            with self._head_input(lambda _: hidden[None]):
-                return self.transformer(input_ids=self.tensor([[0]]), use_cache=False).logits[0]
-
-    def using_projector(self, project: Projector | None = None) -> AbstractContextManager[None]:
-        return using_projector((project or project_unmerged) if self.route.fast_linears else None)
-
-    def has_room_for_copies(self) -> bool:
-        return 4 * sum(part.nbytes for part in self.parameters()) < self.hardware.free_memory()
-
-    def tensor(self, values: Any) -> Tensor:
-        return torch.as_tensor(values, dtype=torch.long, device=self.hardware.device)
-
-    def _read(self, branches: Sequence[Branch]) -> tuple[Tensor, Tensor]:
-        """(the distinct states that predict a trained token, which of them predicts each)."""
-        read = [input_ids(branch) for branch in branches]
-        sources = [np.flatnonzero(branch.trained) - 1 for branch in branches]
-        if self._as_tree(branches):
-            tree = build_tree(read)
-            nodes = np.concatenate([path[source] for path, source in zip(tree.paths, sources, strict=True)])
-            keep, at = map(self.tensor, np.unique(nodes, return_inverse=True))
-            tokens, positions = self.tensor(tree.tokens), self.tensor(tree.positions)
-            hidden, computed = (
-                self.hidden(tokens, positions, windowed_attention(tree, self.route.windows), keep),
-                len(tokens),
-            )
-        else:
-            rows = [(ids, source) for ids, source in zip(read, sources, strict=True) if len(source)]
-            hidden = torch.cat([self.stock(self.tensor(ids))[self.tensor(source)] for ids, source in rows])
-            at, computed = torch.arange(len(hidden), device=hidden.device), sum(map(len, read))
-        if torch.is_grad_enabled():
-            self.tokens_given += sum(map(len, read))
-            self.tokens_computed += computed
-        return hidden, at
+        It does nothing unless FSDP has split the model. See `Lockstep` for what it then does and yields.
+        """
+        if self.route.lockstep:
+            return self.route.lockstep(self._idle_pass, learning)
+        return nullcontext([])
 
     def _idle_pass(self) -> Tensor:
+        """Run a forward pass on dummy tokens, for a rank that has no work while others do."""
         with self.hardware.autocast():
             return self.stock(self.tensor([0, 0]))
 
-    def _as_tree(self, branches: Sequence[Branch]) -> bool:
-        short = (
-            self.route.path != "plain" and max(len(input_ids(branch)) for branch in branches) <= self.route.tree_limit
-        )
-        return short and all(self.sight.allows_tree(branch.ids) for branch in branches)
+    # The device.
 
-    def _at_head(self, project: Projector | None, **given: Any) -> Tensor:
-        """Run the stock forward pass and take what reaches the head. FSDP needs it to finish, on one token."""
-        caught = []
+    def has_room_for_copies(self) -> bool:
+        """Return whether the device can easily hold further copies of the weights."""
+        weight_bytes = sum(parameter.nbytes for parameter in self.parameters())
+        return _ROOM_FOR_COPIES * weight_bytes < self.hardware.free_memory()
 
-        def catch(hidden: Tensor) -> Tensor:
-            caught.append(hidden[0])
-            if not self.route.lockstep:  # Even one token reads all of the head's weights.
-                raise _AtHead
-            return hidden[:, :1].detach()
-
-        with self._head_input(catch), self.using_projector(project), suppress(_AtHead):
-            self.transformer(**given, use_cache=False)
-        return caught[0]
-
-    @contextmanager
-    def _head_input(self, swap: Callable[[Tensor], Tensor]) -> Iterator[None]:
-        with self.transformer.get_output_embeddings().register_forward_pre_hook(lambda _, given: (swap(given[0]),)):
-            yield
+    def tensor(self, values: Any) -> Tensor:
+        """Return integers, such as token ids or indices, as a tensor on the model's device."""
+        return torch.as_tensor(values, dtype=torch.long, device=self.hardware.device)
 
 
-def by_side(example: Example, parts: Iterator[Tensor]) -> list[Tensor]:
-    """Take the values of an example's branches from `parts`, and join those of each side."""
-    return [torch.cat([next(parts) for _ in side]) for side in example.sides]
+class _ReachedHead(Exception):
+    """Stops a stock forward pass before it computes any logits."""
+
+
+def by_side(example: Example, by_branch: Iterator[Tensor]) -> list[Tensor]:
+    """Take a tensor for each of an example's branches from `by_branch`, and return those of each side joined."""
+    return [torch.cat([next(by_branch) for _ in side]) for side in example.sides]
+
+
+def _branches_of(units: Sequence[Sequence[Branch]], batch: list[int]) -> list[Branch]:
+    return [branch for index in batch for branch in units[index]]

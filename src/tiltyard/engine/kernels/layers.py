@@ -1,4 +1,7 @@
-"""Hand-written backward passes for the lean decoder. Each saves passes over memory, which is what a CPU lacks."""
+"""The lean decoder's layers, with hand-written backward passes. Each saves passes over memory, which a CPU lacks.
+
+A layer is a plain function, which sampling calls directly, and an autograd function around it for training.
+"""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -11,54 +14,57 @@ from tiltyard.engine.kernels.native import calls
 from tiltyard.engine.kernels.native.build import with_c_kernel
 from tiltyard.engine.kernels.products import add_bias, product, weight_gradient
 
-# The two factors of an adapter's share in a result.
 LowRank = tuple[Tensor, Tensor]
+"""An adapter's share in a result, as the factors of `left @ right.T`. They are [token, rank] and [width, rank]."""
 
 
 class FrozenLinears:
-    """Frozen linear layers that read one input."""
+    """The frozen base weights of some linear layers that read one input."""
 
     def __init__(self, layers: Sequence[Any]) -> None:
         self.layers = layers
 
     def forward(self, x: Tensor, adapters: Iterable[LowRank]) -> list[Tensor]:
+        """Return each layer's output, with its adapter's share added."""
         pairs = zip(self.layers, adapters, strict=True)
         return [add_bias(product(*adapter, x, layer.weight), layer.bias) for layer, adapter in pairs]
 
     def backward(self, grads: Sequence[Tensor], adapter: LowRank) -> Tensor:
-        pairs = zip(grads, self.layers, strict=True)
-        return product(*adapter, *(factor for grad, layer in pairs for factor in (grad, layer.weight.T)))
+        """Return the input's gradient from those of the layers' outputs, with the adapters' share added."""
+        factors = list(adapter)
+        for grad, layer in zip(grads, self.layers, strict=True):
+            factors += [grad, layer.weight.T]
+        return product(*factors)
 
 
 class LoraProducts(torch.autograd.Function):
     """x @ (W + B A).T for several frozen W that read one input.
 
-    `down` stacks every A, already scaled. `ups` holds each B. Sums are made as results are written.
+    `lora_a` stacks every A, already scaled, so that one product serves them all. `lora_bs` holds each B. An adapter's
+    share is added as the result is written, in the same pass over memory.
     """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, frozen: FrozenLinears, down: Tensor, *ups: Tensor) -> tuple[Tensor, ...]:
-        narrow = product(x, down)
-        ctx.save_for_backward(x, narrow, down, *ups)
-        ctx.frozen, parts = frozen, narrow.split([up.shape[1] for up in ups], 1)
-        return tuple(frozen.forward(x, zip(parts, ups, strict=True)))
+    def forward(ctx: Any, x: Tensor, frozen: FrozenLinears, lora_a: Tensor, *lora_bs: Tensor) -> tuple[Tensor, ...]:
+        low_rank = product(x, lora_a)  # [token, every layer's rank]
+        ctx.save_for_backward(x, low_rank, lora_a, *lora_bs)
+        ctx.frozen = frozen
+        by_layer = low_rank.split([lora_b.shape[1] for lora_b in lora_bs], dim=1)
+        return tuple(frozen.forward(x, zip(by_layer, lora_bs, strict=True)))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        x, narrow, down, *ups = ctx.saved_tensors
-        narrow_grad = torch.cat([product(grad, up.T) for grad, up in zip(grads, ups, strict=True)], 1)
-        x_grad = ctx.frozen.backward(grads, (narrow_grad, down.T)) if ctx.needs_input_grad[0] else None
-        parts = narrow.split([up.shape[1] for up in ups], 1)
-        return (
-            x_grad,
-            None,
-            weight_gradient(narrow_grad, x),
-            *(weight_gradient(grad, part) for grad, part in zip(grads, parts, strict=True)),
-        )
+        x, low_rank, lora_a, *lora_bs = ctx.saved_tensors
+        low_rank_grad = torch.cat([product(grad, lora_b.T) for grad, lora_b in zip(grads, lora_bs, strict=True)], dim=1)
+        x_grad = ctx.frozen.backward(grads, (low_rank_grad, lora_a.T)) if ctx.needs_input_grad[0] else None
+        by_layer = low_rank.split([lora_b.shape[1] for lora_b in lora_bs], dim=1)
+        lora_a_grad = weight_gradient(low_rank_grad, x)
+        lora_b_grads = [weight_gradient(grad, b_input) for grad, b_input in zip(grads, by_layer, strict=True)]
+        return x_grad, None, lora_a_grad, *lora_b_grads
 
 
 class RmsNorm(torch.autograd.Function):
-    """x / rms(x) * weight, along the last axis."""
+    """`rms_norm` with its gradient."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
@@ -68,7 +74,8 @@ class RmsNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        (x, weight), weight_grad = ctx.saved_tensors, None
+        x, weight = ctx.saved_tensors
+        weight_grad = None
         if ctx.needs_input_grad[1]:
             weight_grad = rms_norm(x, torch.ones_like(weight), ctx.epsilon).mul_(grad).flatten(0, -2).sum(0)
         return rms_norm_backward(grad, x, weight, ctx.epsilon), weight_grad, None
@@ -76,22 +83,26 @@ class RmsNorm(torch.autograd.Function):
 
 @with_c_kernel(calls.rms_norm)
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    """Return x / rms(x) * weight, along the last axis."""
     return (x * _inverse_rms(x, epsilon)).mul_(weight)
 
 
 @with_c_kernel(calls.rms_norm_backward)
 def rms_norm_backward(grad: Tensor, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-    grad, scale = grad * weight, _inverse_rms(x, epsilon)
-    along = (grad * x).mean(-1, keepdim=True).mul_(scale.square())
-    return grad.addcmul_(x, along, value=-1).mul_(scale)
+    """Return the gradient of `x`. It has no component along `x`, since scaling `x` does not change the output."""
+    grad = grad * weight
+    inverse_rms = _inverse_rms(x, epsilon)
+    along_x = (grad * x).mean(-1, keepdim=True).mul_(inverse_rms.square())
+    return grad.addcmul_(x, along_x, value=-1).mul_(inverse_rms)
 
 
 def _inverse_rms(x: Tensor, epsilon: float) -> Tensor:
-    return torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(x.shape[-1]).add_(epsilon).rsqrt_()
+    mean_square = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(x.shape[-1])
+    return mean_square.add_(epsilon).rsqrt_()
 
 
 class Rope(torch.autograd.Function):
-    """The rotary code. Its gradient is the opposite rotation, so no activation is saved."""
+    """`apply_rope` with its gradient. That is the opposite rotation, so no activation is saved."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -101,19 +112,25 @@ class Rope(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         cos, sin = ctx.saved_tensors
-        return apply_rope(grad, cos, sin, -1), None, None
+        return apply_rope(grad, cos, sin, direction=-1), None, None
 
 
-def apply_rope(x: Tensor, cos: Tensor, sin: Tensor, turn: int = 1) -> Tensor:
+def apply_rope(x: Tensor, cos: Tensor, sin: Tensor, direction: int = 1) -> Tensor:
+    """Return `x`, shaped [token, head, head size], under the rotary position embedding.
+
+    Each channel of a head's first half rotates with the matching one of its second half. `cos` is shaped
+    [token, 1, head size], and `sin` is half as wide.
+    """
     out = x * cos
-    (first, second), (out_first, out_second) = x.chunk(2, -1), out.chunk(2, -1)
-    out_first.addcmul_(second, sin, value=-turn)
-    out_second.addcmul_(first, sin, value=turn)
+    first, second = x.chunk(2, dim=-1)
+    out_first, out_second = out.chunk(2, dim=-1)
+    out_first.addcmul_(second, sin, value=-direction)
+    out_second.addcmul_(first, sin, value=direction)
     return out
 
 
 class SwiGlu(torch.autograd.Function):
-    """silu(gate) * up, without keeping silu(gate)."""
+    """`swiglu` with its gradient. It recomputes silu(gate) in place of keeping it."""
 
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
@@ -127,11 +144,14 @@ class SwiGlu(torch.autograd.Function):
 
 @with_c_kernel(calls.swiglu)
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    """Return silu(gate) * up."""
     return silu(gate).mul_(up)
 
 
 @with_c_kernel(calls.swiglu_backward)
 def swiglu_backward(grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the gradients of `gate` and `up`."""
     gate_grad = grad * up
     torch.ops.aten.silu_backward(gate_grad, gate, grad_input=gate_grad)
-    return gate_grad, silu(gate).mul_(grad)
+    up_grad = silu(gate).mul_(grad)
+    return gate_grad, up_grad

@@ -1,7 +1,9 @@
-"""Matrix products for a CPU, in C or through oneDNN.
+"""Matrix products for a CPU, in C or through oneDNN. On any other device, each function falls back to torch's own.
 
 torch sends fp32 products to MKL, which runs at under half speed on AMD processors. oneDNN is in the same wheel and
 computes the same sums. The C product adds an adapter's share in the same pass, and suits its narrow matrices.
+
+An input `x` is shaped [row, input], and a weight [output, input], as in `nn.Linear`.
 """
 
 import os
@@ -20,106 +22,138 @@ _ONEDNN = torch.backends.mkldnn.is_available() and platform.machine().lower() in
 _ONEDNN_TYPES = {torch.float32}
 if _ONEDNN and torch.ops.mkldnn._is_mkldnn_bf16_supported():
     _ONEDNN_TYPES.add(torch.bfloat16)
+_ONEDNN_CACHED_SHAPES = 80
+# The last arguments of oneDNN's product, which name an activation to fuse with it.
+_NO_ACTIVATION: tuple[Any, ...] = ("none", [], "")
+# The number of rows for which oneDNN lays out a prepacked weight.
+_PREPACKED_ROWS = 16
 # Only Linux spells ARM so. A Mac's own library has a matrix unit, which C cannot reach.
 _WIDE_REGISTERS = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512") or platform.machine() == "aarch64"
 
 
 def limit_onednn_cache() -> None:
-    """oneDNN keeps a megabyte for each shape that it has met, and trees are of every size. Call before any product."""
+    """Limit the kernels that oneDNN keeps. Call this before any product.
+
+    It keeps a megabyte for each shape that it has met, and trees are of every size.
+    """
     for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-        os.environ.setdefault(variable, "80")
+        os.environ.setdefault(variable, str(_ONEDNN_CACHED_SHAPES))
 
 
 def cast(x: Tensor) -> Tensor:
-    """What autocast would hand a product. Hand-written backward passes run outside it, so they cast beforehand."""
-    kind = x.device.type
-    return x.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else x
+    """Return `x` in the type that autocast would hand a product.
+
+    Hand-written backward passes run outside autocast, so their inputs are cast beforehand.
+    """
+    device_type = x.device.type
+    return x.to(torch.get_autocast_dtype(device_type)) if torch.is_autocast_enabled(device_type) else x
+
+
+# Products without gradients.
 
 
 def product(*factors: Tensor) -> Tensor:
-    """x @ weight.T + x2 @ weight2.T + ..., for matrices of one type, with no gradient."""
-    return (_in_c if _WIDE_REGISTERS and factors[0].shape[0] >= calls.MIN_ROWS else sum_of_products)(*factors)
+    """Return x @ weight.T + x2 @ weight2.T + ..., given `x, weight, x2, weight2, ...` of one type."""
+    if _WIDE_REGISTERS and factors[0].shape[0] >= calls.MIN_ROWS:
+        return _product_in_c(*factors)
+    return sum_of_products(*factors)
 
 
 def sum_of_products(*factors: Tensor) -> Tensor:
-    """The same without C."""
+    """Return what `product` does, without C."""
     x, weight = factors[-2:]
-    plus = sum_of_products(*factors[:-2]) if factors[2:] else None
-    if not _takes(x):
+    earlier_terms = sum_of_products(*factors[:-2]) if len(factors) > 2 else None
+    if not _suits_onednn(x):
         out = nn.functional.linear(x, weight)
-        return out if plus is None else out.add_(plus)
+        return out if earlier_terms is None else out.add_(earlier_terms)
     # oneDNN has only a slow reference kernel for a weight with gaps between its rows.
-    weight = weight if weight.T.is_contiguous() else weight.contiguous()
-    if plus is None:
-        return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
-    return torch.ops.mkldnn._linear_pointwise.binary(x, plus, weight, None, "add")
+    if not weight.T.is_contiguous():
+        weight = weight.contiguous()
+    if earlier_terms is None:
+        return torch.ops.mkldnn._linear_pointwise(x, weight, None, *_NO_ACTIVATION)
+    return torch.ops.mkldnn._linear_pointwise.binary(x, earlier_terms, weight, None, "add")
 
 
-def _layout(*factors: Tensor) -> tuple[bool, ...]:
-    """Which weights are transposed. Widths cannot tell products apart, since a gradient's is the number of tokens."""
+def _transposed_weights(*factors: Tensor) -> tuple[bool, ...]:
+    """Return which weights are transposed, which is the kind of product that the C kernel is checked once for.
+
+    Widths cannot tell kinds apart, since a gradient's width is the number of tokens.
+    """
     return tuple(weight.stride(0) == 1 for weight in factors[1::2])
 
 
-_in_c = with_c_kernel(calls.product, _layout)(sum_of_products)
+_product_in_c = with_c_kernel(calls.product, kind_of=_transposed_weights)(sum_of_products)
 
 
 def add_bias(out: Tensor, bias: Tensor | None) -> Tensor:
+    """Add the bias, if there is one, to `out` in place, and return that."""
     return out if bias is None else out.add_(bias)
 
 
-def weight_gradient(left: Tensor, right: Tensor) -> Tensor:
-    """left.T @ right, which is a weight's gradient. The narrower side is the one that gets copied."""
-    return product(left.T, right.T) if left.shape[1] <= right.shape[1] else product(right.T, left.T).T
+def weight_gradient(output_grad: Tensor, x: Tensor) -> Tensor:
+    """Return output_grad.T @ x. The first factor of a product gets copied, so the narrower one goes there."""
+    if output_grad.shape[1] <= x.shape[1]:
+        return product(output_grad.T, x.T)
+    return product(x.T, output_grad.T).T
 
 
 def prepacked_linear(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
-    """A product with a weight that is rearranged once. With few rows, rearranging is most of the work."""
-    if not _takes(weight):
+    """Return a linear layer whose weight is rearranged once. With few rows, rearranging is most of the work."""
+    if not _suits_onednn(weight):
         return lambda x: nn.functional.linear(x, weight, bias)
-    blocks = torch.ops.mkldnn._reorder_linear_weight(weight, 16)
-    return lambda x: torch.ops.mkldnn._linear_pointwise(x, blocks, bias, "none", [], "")
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight, _PREPACKED_ROWS)
+    return lambda x: torch.ops.mkldnn._linear_pointwise(x, packed, bias, *_NO_ACTIVATION)
 
 
 @with_c_kernel(calls.thin)
 def thin(x: Tensor, weight: Tensor) -> Tensor:
-    """A product with few rows. In C it is as fast as a packed one, and needs no second copy of the weight."""
+    """Return x @ weight.T for few rows. In C it is as fast as a prepacked product, and needs no copy of the weight."""
     return product(x, weight)
 
 
 def thin_is_fast(weight: Tensor) -> bool:
+    """Return whether `thin` would run in C."""
     return weight.is_cpu and compiles()
 
 
+def _suits_onednn(x: Tensor) -> bool:
+    return _ONEDNN and x.is_cpu and not torch.compiler.is_compiling() and x.dtype in _ONEDNN_TYPES and x.numel() > 0
+
+
+# Products with gradients.
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """torch's function of this name, on any device."""
-    if not (x.is_cpu and _takes(cast(x[:1]))):
+    """Return what `nn.functional.linear` does, by the faster products where they apply."""
+    if not (x.is_cpu and _suits_onednn(cast(x[:1]))):
         return nn.functional.linear(x, weight, bias)
     out = _Linear.apply(cast(x).reshape(-1, x.shape[-1]), cast(weight), None if bias is None else cast(bias))
     return out.view(*x.shape[:-1], -1)
 
 
 class FastProducts(TorchFunctionMode):
-    """Within it, a stock module's linear layers use `linear`."""
+    """A context in which any stock module's linear layers use `linear`."""
 
-    def __torch_function__(self, function: Any, types: Any, given: Any = (), options: Any = None) -> Any:
-        return (linear if function is nn.functional.linear else function)(*given, **(options or {}))
-
-
-def _takes(x: Tensor) -> bool:
-    return _ONEDNN and x.is_cpu and not torch.compiler.is_compiling() and x.dtype in _ONEDNN_TYPES and x.numel() > 0
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is nn.functional.linear:
+            function = linear
+        return function(*args, **(kwargs or {}))
 
 
 class _Linear(torch.autograd.Function):
+    """x @ weight.T + bias by `product`, with its gradients."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
+        weight_trains = ctx.needs_input_grad[1]
+        ctx.save_for_backward(x if weight_trains else None, weight)
         return add_bias(product(x, weight), bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), (for_x, for_weight, for_bias) = ctx.saved_tensors, ctx.needs_input_grad
-        return (
-            product(grad, weight.T) if for_x else None,
-            weight_gradient(grad, x) if for_weight else None,
-            grad.sum(0) if for_bias else None,
-        )
+        x, weight = ctx.saved_tensors
+        x_needs_grad, weight_trains, bias_trains = ctx.needs_input_grad
+        x_grad = product(grad, weight.T) if x_needs_grad else None
+        weight_grad = weight_gradient(grad, x) if weight_trains else None
+        bias_grad = grad.sum(0) if bias_trains else None
+        return x_grad, weight_grad, bias_grad

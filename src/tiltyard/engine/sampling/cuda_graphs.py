@@ -1,4 +1,8 @@
-"""A sampling step of a fixed shape, which a GPU records once and then replays with no Python between its kernels."""
+"""Decode steps as CUDA graphs, which a GPU records once and then replays with no Python between its kernels.
+
+A graph has fixed shapes and fixed addresses. So a step's rows and length are rounded up to one of a few sizes, each
+with its own graph, and its inputs are copied into a tensor that all the graphs read.
+"""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -15,23 +19,36 @@ from tiltyard.engine.sampling.request import ActiveRequest
 from tiltyard.models.hardware import is_out_of_memory
 
 Step = Callable[[], Tensor]
-# From tokens, positions, their attention and the places to keep, to logits.
+"""Runs one decode step on inputs that it already holds, and returns the logits."""
 Forward = Callable[[Tensor, Tensor, Attend, Tensor], Tensor]
-# Recording costs about as much as fifty replays, so shapes lie far apart. Below these, a step is no faster.
-_MIN_ROWS, _MIN_WIDTH = 16, 512
+"""From (token ids, their positions, their attention, the indices to keep) to logits."""
+
+# Below these sizes, a step is no faster.
+_MIN_ROWS = 16
+_MIN_LENGTH = 512
+# Recording costs about as much as fifty replays, so each size is this many times the one before.
+_ROWS_FACTOR = 4
+_LENGTH_FACTOR = 2
+# How far a replay's logits may be from the step's own, as a share of their size.
+_TOLERANCE = 0.02
 
 
 def cuda_graph(step: Step) -> Step:
-    # A step that waits for the device would break the recording halfway, which torch does not wholly recover from.
-    before = torch.cuda.get_sync_debug_mode()
+    """Record a step, and return a function that replays it. Each replay overwrites the logits of the one before."""
+    # A step that waits for the device would break the recording halfway, which torch does not wholly recover from. So
+    # it first runs in a mode that makes any wait an error.
+    previous_mode = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings(action="ignore"):
         torch.cuda.set_sync_debug_mode("error")
         try:
             step()
         finally:
-            torch.cuda.set_sync_debug_mode(before)
-    graph, own = torch.cuda.CUDAGraph(), torch.cuda.stream(torch.cuda.current_stream())
-    with own, torch.cuda.graph(graph, capture_error_mode="thread_local"):  # Tools and the server have threads.
+            torch.cuda.set_sync_debug_mode(previous_mode)
+
+    graph = torch.cuda.CUDAGraph()
+    restore_stream = torch.cuda.stream(torch.cuda.current_stream())
+    # Tools and the server have threads, whose own use of the GPU must not break the recording.
+    with restore_stream, torch.cuda.graph(graph, capture_error_mode="thread_local"):
         logits = step()
 
     def replay() -> Tensor:
@@ -42,16 +59,18 @@ def cuda_graph(step: Step) -> Step:
 
 
 class GraphRecorder:
-    """A recording is used only if it gives the step's own logits. After a failure, nothing more is recorded."""
+    """Records steps, and checks that each recording gives the step's own logits. Its user stops once it has failed."""
 
     def __init__(self, record: Callable[[Step], Step] = cuda_graph) -> None:
-        self.record, self.failed = record, False
+        self.record = record
+        self.failed = False
 
     def __call__(self, step: Step) -> Step:
+        """Return the step's replay or, if recording fails, the step itself."""
         expected = step().float()  # This also prepares the weights, which must not be part of the recording.
         try:
             replay = self.record(step)
-            if (replay() - expected).norm() <= 0.02 * expected.norm():
+            if (replay() - expected).norm() <= _TOLERANCE * expected.norm():
                 return replay
             reason = "its logits differ"
         except Exception as error:  # A layer may wait for the device, which a recording forbids.
@@ -64,31 +83,46 @@ class GraphRecorder:
 
 
 class DecodeGraphs:
-    """A recording holds the addresses of the cache's tensors, so it serves only until the cache is resized."""
+    """The recorded decode steps of one cache. They hold its tensors' addresses, so they serve until it is resized."""
 
     def __init__(self, cache: KVCache, recorder: GraphRecorder, device: torch.device) -> None:
-        self._cache, self._recorder = cache, recorder
+        self._cache = cache
+        self._recorder = recorder
+        # For each slot: the three entries of `KVCache.decode_attention`'s row table, and then the token's id.
         self._inputs = torch.zeros(4, cache.slots, dtype=torch.long, device=device)
-        self._steps: dict[tuple[int, int], Step] = {}
+        self._steps: dict[tuple[int, int], Step] = {}  # By rows and length.
 
-    def logits(self, live: Sequence[ActiveRequest], forward: Forward) -> Tensor:
-        """Rows are added to fill the shape. They write into free slots, which a prefill overwrites."""
-        slots, spare = self._cache.slots, [0] * (self._cache.slots - len(live))
-        positions, tokens = [len(row.ids) - 1 for row in live], [row.ids[-1] for row in live]
-        self._inputs.copy_(torch.tensor([positions + spare, [*range(slots)], [0] * slots, tokens + spare]))
-        rows = min(slots, _rounded_up(len(live), _MIN_ROWS, 4))
-        width = min(self._cache.length, _rounded_up(max(positions) + 1, _MIN_WIDTH, 2))
-        if (rows, width) not in self._steps:
-            self._steps[rows, width] = self._recorder(
-                partial(_step, forward, self._cache, self._inputs[:, :rows], width)
-            )
-        return self._steps[rows, width]()[: len(live)]
+    def logits(self, running: Sequence[ActiveRequest], forward: Forward) -> Tensor:
+        """Run a decode step, recording it first if its size is new, and return logits shaped [row, vocabulary].
+
+        Dummy rows fill the graph's shape. They write into free slots, which a prefill overwrites.
+        """
+        slots = self._cache.slots
+        dummies = [0] * (slots - len(running))
+        positions = [len(row.ids) - 1 for row in running]
+        last_ids = [row.ids[-1] for row in running]
+        # No prefix is shared: each row reads its own slot alone.
+        prefix_slots = list(range(slots))
+        prefix_lengths = [0] * slots
+        self._inputs.copy_(torch.tensor([positions + dummies, prefix_slots, prefix_lengths, last_ids + dummies]))
+
+        rows = min(slots, _round_up(len(running), _MIN_ROWS, _ROWS_FACTOR))
+        length = min(self._cache.length, _round_up(max(positions) + 1, _MIN_LENGTH, _LENGTH_FACTOR))
+        if (rows, length) not in self._steps:
+            step = partial(_decode_step, forward, self._cache, self._inputs[:, :rows], length)
+            self._steps[rows, length] = self._recorder(step)
+        return self._steps[rows, length]()[: len(running)]
 
 
-def _step(forward: Forward, cache: KVCache, inputs: Tensor, width: int) -> Tensor:
-    positions, slots, _, tokens = inputs
-    return forward(tokens, positions, cache.step(inputs[:3], width), slots)
+def _decode_step(forward: Forward, cache: KVCache, inputs: Tensor, length: int) -> Tensor:
+    positions, slots, _, ids = inputs
+    attend = cache.decode_attention(inputs[:3], length)
+    return forward(ids, positions, attend, slots)  # The slots count up from 0, so they keep every row.
 
 
-def _rounded_up(size: int, least: int, factor: int) -> int:
-    return least if size <= least else _rounded_up(size, least * factor, factor)
+def _round_up(size: int, minimum: int, factor: int) -> int:
+    """Return the first of `minimum`, `minimum * factor`, `minimum * factor**2` and so on that is at least `size`."""
+    rounded = minimum
+    while rounded < size:
+        rounded *= factor
+    return rounded

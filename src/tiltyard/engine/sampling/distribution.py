@@ -10,16 +10,19 @@ from torch import Tensor
 # Past these bounds the distribution no longer changes in float32, but the scaled logits would overflow to NaN.
 _TEMPERATURE_RANGE = (1e-20, 1e20)
 _PENALTY_RANGE = (1e-10, 1e10)
+_REJECTED = -1
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """Every setting is explicit. Nothing is taken from the model's generation config."""
+    """How a request's tokens are chosen, and when it ends. Nothing is taken from the model's generation config."""
 
     max_new_tokens: int
     stop_ids: Sequence[int]
     temperature: float = 0.0
+    """0 takes the likeliest token."""
     top_k: int = 0
+    """0 sets no limit."""
     top_p: float = 1.0
     min_p: float = 0.0
     repetition_penalty: float = 1.0
@@ -37,43 +40,63 @@ def at_temperature(logits: Tensor, temperature: float) -> Tensor:
 def draw(
     logits: Tensor, sampling: Sampling, generators: Sequence[np.random.Generator], seen: Sequence[Sequence[int]]
 ) -> list[int]:
-    """One token for each row of `logits`, from that row's own generator, so that its neighbours do not matter."""
+    """Return a token for each row of `logits`, which is shaped [row, vocabulary].
+
+    Each row draws from its own generator, so that its neighbours do not matter. `seen` has each row's tokens so far,
+    for the repetition penalty.
+    """
     logits = logits.float()
     if sampling.repetition_penalty != 1:
-        logits = logits.clone()
-        penalty = _clamped(sampling.repetition_penalty, *_PENALTY_RANGE)
-        for row, ids in zip(logits, seen, strict=True):
-            words = [token for token in ids if token >= 0]
-            scores = row[words]
-            row[words] = torch.where(scores < 0, scores * penalty, scores / penalty)
+        logits = _penalised(logits, sampling.repetition_penalty, seen)
     if sampling.temperature == 0:
         return logits.argmax(-1).tolist()
+
     logits = at_temperature(logits, sampling.temperature)
     if 0 < sampling.top_k < logits.shape[-1]:
-        logits.masked_fill_(logits < logits.topk(sampling.top_k).values[:, -1:], -torch.inf)
-    probabilities = odds = logits.softmax(-1)
+        kth_logit = logits.topk(sampling.top_k).values[:, -1:]
+        logits.masked_fill_(logits < kth_logit, -torch.inf)
+    probabilities = logits.softmax(-1)
+    weights = probabilities  # The same, but with zero for each token that is ruled out. They need not sum to 1.
     if sampling.min_p:
-        odds = odds * (odds >= sampling.min_p * odds.amax(-1, keepdim=True))
+        weights = weights * (weights >= sampling.min_p * weights.amax(-1, keepdim=True))
 
-    # A token is in the nucleus when the likelier ones hold less than top_p. Draw, and where the token lies outside,
-    # rule it out with all that are no likelier and draw again. Odds within the nucleus never change, so this is exact.
-    chosen, waiting = [0] * len(logits), list(range(len(logits)))
+    # Top-p by rejection. A token is in the nucleus when the likelier ones hold less than top_p. Draw, and where the
+    # token lies outside, rule it out with all that are no likelier and draw again. Weights within the nucleus never
+    # change, so this is exact.
+    chosen = [0] * len(logits)
+    pending_rows = list(range(len(logits)))
     while True:
-        sums = odds.cumsum(-1)
-        points = sums.new_tensor([[1 - generators[row].random()] for row in waiting]) * sums[:, -1:]
-        tokens = torch.searchsorted(sums, points).clamp_(max=sums.shape[-1] - 1)
+        cumulative = weights.cumsum(-1)
+        uniform = cumulative.new_tensor([[1 - generators[row].random()] for row in pending_rows])
+        tokens = torch.searchsorted(cumulative, uniform * cumulative[:, -1:]).clamp_(max=cumulative.shape[-1] - 1)
         if sampling.top_p >= 1:
             return tokens[:, 0].tolist()
+
         likelier = probabilities > probabilities.gather(-1, tokens)
         # The likeliest token is always inside, even where top_p is 0 or rounds to it.
         outside = (probabilities.where(likelier, 0).sum(-1) >= sampling.top_p) & likelier.any(-1)
-        drawn = tokens[:, 0].masked_fill(outside, -1).tolist()  # One wait for the device.
-        for row, token in zip(waiting, drawn, strict=True):
+        drawn = tokens[:, 0].masked_fill(outside, _REJECTED).tolist()  # One wait for the device.
+        for row, token in zip(pending_rows, drawn, strict=True):
             chosen[row] = token
-        if not (again := [at for at, token in enumerate(drawn) if token < 0]):
+        rejected = [index for index, token in enumerate(drawn) if token == _REJECTED]
+        if not rejected:
             return chosen
-        waiting, some = [waiting[at] for at in again], tokens.new_tensor(again)
-        probabilities, odds = probabilities[some], odds[some] * likelier[some]
+
+        pending_rows = [pending_rows[index] for index in rejected]
+        rejected_index = tokens.new_tensor(rejected)
+        probabilities = probabilities[rejected_index]
+        weights = weights[rejected_index] * likelier[rejected_index]
+
+
+def _penalised(logits: Tensor, penalty: float, seen: Sequence[Sequence[int]]) -> Tensor:
+    """Return a copy of the logits with the repetition penalty on the tokens that each row has seen."""
+    logits = logits.clone()
+    penalty = _clamped(penalty, *_PENALTY_RANGE)
+    for row_logits, ids in zip(logits, seen, strict=True):
+        text_ids = [token for token in ids if token >= 0]  # An image's tokens are negative.
+        seen_logits = row_logits[text_ids]
+        row_logits[text_ids] = torch.where(seen_logits < 0, seen_logits * penalty, seen_logits / penalty)
+    return logits
 
 
 def _clamped(value: float, lowest: float, highest: float) -> float:

@@ -1,6 +1,7 @@
-"""The sampler's keys and values: with a slot for each row being written."""
+"""The sampler's key-value cache, with a slot for each running row, and the attention that fills and reads it."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,101 +10,147 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from tiltyard.engine.attention import Attend, softmax_scale
 from tiltyard.engine.kernels.native import calls
 from tiltyard.engine.kernels.native.build import with_c_kernel
-from tiltyard.engine.sampling.prefix_cache import LayerKV, behind
+from tiltyard.engine.sampling.prefix_cache import LayerKV, attention_after_prefix
 from tiltyard.engine.tree import Tree
 from tiltyard.engine.windows import Windows, windowed_attention
 
 
 class KVCache:
-    """Live rows fill the first slots, so that a step reads one slice."""
+    """Each layer's keys and values, shaped [slot, head, position, head size].
+
+    Running rows fill the first slots, so that a step reads one slice. A layer's tensors are made at its first prefill,
+    which shows their shape and type.
+    """
 
     def __init__(self, windows: Windows) -> None:
-        self.windows, self.slots, self.length = windows, 0, 0
-        self._layers: dict[int, tuple[Tensor, Tensor]] = {}  # Each is [slot, head, position, head size].
+        self.slots = 0
+        self.length = 0
+        self._windows = windows
+        self._layers: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def prefill(self, tree: Tree, first_slot: int, past: LayerKV) -> Attend:
-        """Attend over a tree of prompts, and copy each prompt's path through it into a slot. All start with `past`."""
-        attend = behind(past, tree, self.windows) if past else windowed_attention(tree, self.windows)
+    def prefill_attention(self, tree: Tree, first_slot: int, past: LayerKV) -> Attend:
+        """Return the attention of a tree of prompts, which also copies each prompt's keys and values into a slot.
+
+        The slots follow one another from `first_slot`. `past` is a cached prefix of all the prompts, or is empty.
+        """
+        attend = attention_after_prefix(past, tree, self._windows) if past else windowed_attention(tree, self._windows)
+        # For every token of every prompt: its node in the tree, and where it goes in the cache.
         nodes = torch.cat([torch.as_tensor(path) for path in tree.paths])
         positions = torch.as_tensor(tree.positions)[nodes]
         slots = torch.repeat_interleave(torch.tensor([len(path) for path in tree.paths])) + first_slot
 
-        def fill(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
+        def store_and_attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
             if layer not in self._layers:
-                keys, values = (v.new_zeros(self.slots, x.shape[1], self.length, x.shape[3]) for x in (k, v))
-                self._layers[layer] = keys, values
-            for store, new in zip(self._layers[layer], (k, v), strict=True):
-                store[slots, :, positions] = new[0].transpose(0, 1)[nodes].to(store.dtype)
-            for store, old in zip(self._layers[layer], past.get(layer, ()), strict=False):
-                store[first_slot : first_slot + len(tree.paths), :, : old.shape[1]] = old
+                keys = v.new_zeros(self.slots, k.shape[1], self.length, k.shape[3])
+                values = v.new_zeros(self.slots, v.shape[1], self.length, v.shape[3])
+                self._layers[layer] = (keys, values)
+            for cached, new in zip(self._layers[layer], (k, v), strict=True):
+                cached[slots, :, positions] = new[0].transpose(0, 1)[nodes].to(cached.dtype)
+            if layer in past:
+                for cached, prefix in zip(self._layers[layer], past[layer], strict=True):
+                    cached[first_slot : first_slot + len(tree.paths), :, : prefix.shape[1]] = prefix
             return attend(layer, q, k, v, scale)
 
-        return fill
+        return store_and_attend
+
+    def decode_attention(self, row_table: Tensor, length: int) -> Attend:
+        """Return the attention of one new token for each running row. The rows lie along the token axis.
+
+        `row_table` is shaped [3, row]. It holds the new token's position, the first slot that has the same shared
+        prefix, and that prefix's length. Every position is below `length`.
+        """
+        distance = row_table[0, :, None, None, None] - torch.arange(length, device=row_table.device)
+        causal_mask = torch.where(distance < 0, -torch.inf, 0.0)  # [row, 1, 1, position]
+        exceeded_windows = {window for window in self._windows.values() if window < distance.shape[-1]}
+        window_masks = {window: causal_mask.masked_fill(distance >= window, -torch.inf) for window in exceeded_windows}
+
+        def store_and_attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
+            keys, values = self._layers[layer]
+            window = self._windows.get(layer, 0)
+            mask = window_masks.get(window, causal_mask)
+            # The C kernel knows nothing of windows, or of keys and values of different sizes.
+            attend = _decode_in_c if k.shape == v.shape and window not in window_masks else decode
+            return attend(q, k, v, keys, values, row_table, mask, softmax_scale(q, scale))
+
+        return store_and_attend
 
     def copy_of(self, slot: int, length: int) -> LayerKV:
+        """Return a copy of the keys and values at a slot's first `length` positions."""
         return {
-            layer: (k[slot, :, :length].clone(), v[slot, :, :length].clone()) for layer, (k, v) in self._layers.items()
+            layer: (keys[slot, :, :length].clone(), values[slot, :, :length].clone())
+            for layer, (keys, values) in self._layers.items()
         }
 
-    def step(self, places: Tensor, width: int) -> Attend:
-        """Attend with one new token for each live row. The rows lie along the token axis.
-
-        `places` is [3, row]: the new token's position, the first slot with the same prompt, and the prompt's length.
-        Every position is below `width`.
-        """
-        back = places[0, :, None, None, None] - torch.arange(width, device=places.device)
-        mask = torch.where(back < 0, -torch.inf, 0.0)
-        reached = {size for size in self.windows.values() if size < back.shape[-1]}
-        near = {size: mask.masked_fill(back >= size, -torch.inf) for size in reached}
-
-        def extend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
-            (keys, values), window = self._layers[layer], self.windows.get(layer, 0)
-            attend = _in_c if k.shape == v.shape and window not in near else decode
-            return attend(q, k, v, keys, values, places, near.get(window, mask), softmax_scale(q, scale))
-
-        return extend
+    def move(self, sources: Sequence[int], targets: Sequence[int], length: int) -> None:
+        """Copy the first `length` positions of each source slot into its target slot."""
+        for keys_and_values in self._layers.values():
+            for cached in keys_and_values:
+                for source, target in zip(sources, targets, strict=True):
+                    cached[target, :, :length] = cached[source, :, :length]
 
     def resize(self, slots: int, length: int) -> None:
-        """Whatever still fits is kept."""
-        padding, self.slots, self.length = (0, 0, 0, length - self.length, 0, 0, 0, slots - self.slots), slots, length
+        """Change the number of slots and of positions, keeping whatever still fits."""
+        # `pad` takes a pair for each axis, from the last to the first. A negative amount cuts.
+        padding = (0, 0, 0, length - self.length, 0, 0, 0, slots - self.slots)
+        self.slots = slots
+        self.length = length
         for layer, (keys, values) in self._layers.items():
-            self._layers[layer] = pad(keys, padding), pad(values, padding)
+            self._layers[layer] = (pad(keys, padding), pad(values, padding))
 
     def clear(self) -> None:
         """Zero every slot in place. A mask hides what an earlier row left behind only if that is finite."""
-        for layer in self._layers.values():
-            for store in layer:
-                store.zero_()
-
-    def move(self, sources: Sequence[int], targets: Sequence[int], width: int) -> None:
-        for layer in self._layers.values():
-            for store in layer:
-                for source, target in zip(sources, targets, strict=True):
-                    store[target, :, :width] = store[source, :, :width]
-
-
-def spread_out(attend: Attend, distinct: Tensor, spread: Tensor) -> Attend:
-    """For a step in which only the `distinct` rows are computed. Every slot still gains its key and value."""
-
-    def spreading(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
-        q, k, v = (part.transpose(1, 2)[:, spread].transpose(1, 2) for part in (q, k, v))
-        return attend(layer, q, k, v, scale)[:, :, distinct]
-
-    return spreading
+        for keys_and_values in self._layers.values():
+            for cached in keys_and_values:
+                cached.zero_()
 
 
 def decode(
-    q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, places: Tensor, mask: Tensor, scale: float
+    q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, row_table: Tensor, mask: Tensor, scale: float
 ) -> Tensor:
-    """Store each row's new key and value, and attend to all that the row has."""
-    rows, _, _, width = mask.shape
+    """Store each row's new key and value in the cache's `keys` and `values`, and return its attention over them.
+
+    `q`, `k`, `v` and the result are shaped [1, head, row, head size].
+    """
+    rows, _, _, length = mask.shape
     slots = torch.arange(rows, device=q.device)
-    keys[slots, :, places[0]] = k[0].transpose(0, 1).to(keys.dtype)
-    values[slots, :, places[0]] = v[0].transpose(0, 1)
+    keys[slots, :, row_table[0]] = k[0].transpose(0, 1).to(keys.dtype)
+    values[slots, :, row_table[0]] = v[0].transpose(0, 1)
     # Query heads that share a key head act as its several queries, so each key is read once.
-    grouped = q[0].transpose(0, 1).unflatten(1, (k.shape[1], -1)).to(keys.dtype)
-    keys, values, mask = keys[:rows, :, :width], values[:rows, :, :width], mask.to(keys.dtype)
-    return scaled_dot_product_attention(grouped, keys, values, mask, scale=scale).flatten(1, 2).transpose(0, 1)[None]
+    queries = q[0].transpose(0, 1).unflatten(1, (k.shape[1], -1)).to(keys.dtype)  # [row, key head, group, head size]
+    keys = keys[:rows, :, :length]
+    values = values[:rows, :, :length]
+    out = scaled_dot_product_attention(queries, keys, values, mask.to(keys.dtype), scale=scale)
+    return out.flatten(1, 2).transpose(0, 1)[None]
 
 
-_in_c = with_c_kernel(calls.decode)(decode)
+_decode_in_c = with_c_kernel(calls.decode)(decode)
+
+
+def for_distinct_rows(attend: Attend, distinct_slots: Tensor, distinct_index: Tensor) -> Attend:
+    """Return a decode step's attention for a pass that computes only the rows in `distinct_slots`.
+
+    `distinct_index` says for every slot which of those rows it equals, so that each still gains its key and value.
+    """
+
+    def attend_distinct(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
+        q, k, v = (tensor.transpose(1, 2)[:, distinct_index].transpose(1, 2) for tensor in (q, k, v))
+        return attend(layer, q, k, v, scale)[:, :, distinct_slots]
+
+    return attend_distinct
+
+
+def bytes_per_token(config: Any, dtype: torch.dtype) -> int:
+    """Return the size of one token's keys and values, over all of a model's layers."""
+    if getattr(config, "is_heterogeneous", False):  # Gemma 4's layers differ, and its config will not answer for all.
+        layer_configs = config.per_layer_config
+    else:
+        layer_configs = [config] * config.num_hidden_layers
+    return 2 * sum(map(_key_width, layer_configs)) * dtype.itemsize
+
+
+def _key_width(config: Any) -> int:
+    """Return the numbers in one token's keys in one layer."""
+    heads = getattr(config, "num_attention_heads", 1)
+    key_heads = getattr(config, "num_key_value_heads", None) or heads
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
+    return int(key_heads * head_size)

@@ -1,13 +1,16 @@
-"""Linear layers for sampling. In fp32 and int8 the adapter is folded into the weights once, for every token."""
+"""Linear layers for sampling. The weights stay the same for many tokens, so they are prepared once.
 
-from collections.abc import Sequence
+In fp32 and int8, the LoRA adapter is merged into a copy of the weights. In 16 bits it stays apart.
+"""
+
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from peft.tuners import lora
 from torch import Tensor, nn
 
-from tiltyard.engine.decoder import Int8Projector, Projector, is_plain_lora
+from tiltyard.engine.decoder import Int8Projector, is_plain_lora
 from tiltyard.engine.kernels.int8 import quantise_weight, thin_int8
 from tiltyard.engine.kernels.products import (
     add_bias,
@@ -19,67 +22,105 @@ from tiltyard.engine.kernels.products import (
     thin_is_fast,
 )
 
+# From an input to the output of each layer in a group.
+_GroupForward = Callable[[Tensor], Sequence[Tensor]]
 # With more rows than this, the time that `product` takes to rearrange a weight no longer matters.
-_THIN_ROWS = 128
+_MAX_THIN_ROWS = 128
+# The int8 kernel reads this many input channels at a time.
+_INT8_CHANNELS = 4
 
 
 class MergedProjector:
+    """The sampler's `Projector`. It does not see the weights change, so make a new one when they do.
+
+    Layers that read one input form a group, which is known by its first layer and prepared at its first call. The
+    groups that `int8` has calibrated are multiplied in int8.
+    """
+
     def __init__(self, int8: Int8Projector | None = None) -> None:
-        self._balances = int8.balances if int8 else {}
-        self._ready: dict[Any, Projector | None] = {}
+        self._smoothing = int8.smoothing if int8 else {}
+        self._prepared: dict[Any, _GroupForward | None] = {}
 
     def __call__(self, x: Tensor, *layers: Any) -> Sequence[Tensor]:
-        if layers[0] not in self._ready:
-            foldable = all(type(layer) is nn.Linear or is_plain_lora(layer) for layer in layers)
-            self._ready[layers[0]] = _prepare(layers, self._balances.get(layers[0])) if foldable else None
-        ready = self._ready[layers[0]]
-        return ready(x) if ready else [layer(x) for layer in layers]
+        group = layers[0]
+        if group not in self._prepared:
+            self._prepared[group] = _prepare(layers, self._smoothing.get(group))
+        forward = self._prepared[group]
+        return forward(x) if forward else [layer(x) for layer in layers]
 
 
-def _factors(layer: Any) -> tuple[Tensor, Tensor]:
-    """Without an adapter, they have a rank of 0."""
+def _prepare(layers: Sequence[Any], smoothing: Tensor | None) -> _GroupForward | None:
+    """Return the fastest way to apply a group of layers, or None if only their own code can."""
+    if not all(type(layer) is nn.Linear or is_plain_lora(layer) for layer in layers):
+        return None
+    bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
+    if smoothing is not None and len(smoothing) % _INT8_CHANNELS == 0:
+        return _merged_in_int8(layers, bias, smoothing)
+    if torch.is_autocast_enabled(layers[0].weight.device.type):
+        return _unmerged_in_16_bits(layers, bias)
+    return _merged_in_fp32(layers, bias)
+
+
+def _merged_in_fp32(layers: Sequence[Any], bias: Tensor | None) -> _GroupForward:
+    weights = [_merged_weight(layer) for layer in layers]
+    sizes = [layer.out_features for layer in layers]
+    if not thin_is_fast(weights[0]):
+        joined = prepacked_linear(torch.cat(weights), bias)
+        return lambda x: joined(x).split(sizes, -1)
+
+    def forward(x: Tensor) -> Sequence[Tensor]:
+        multiply = thin if x.shape[0] <= _MAX_THIN_ROWS else product
+        outputs = [multiply(x, weight) for weight in weights]
+        if bias is None:
+            return outputs
+        return list(map(Tensor.add_, outputs, bias.split(sizes)))
+
+    return forward
+
+
+def _merged_in_int8(layers: Sequence[Any], bias: Tensor | None, smoothing: Tensor) -> _GroupForward:
+    weights = [_merged_weight(layer) for layer in layers]
+    sizes = [layer.out_features for layer in layers]
+    integers_by_layer, scales_by_layer = zip(*(quantise_weight(weight, smoothing) for weight in weights), strict=True)
+    integers = torch.cat(integers_by_layer)
+    scales = torch.cat(scales_by_layer)
+    row_sums = torch._int_mm(integers.new_ones(1, len(smoothing)), integers.T)[0].float()
+
+    def forward(x: Tensor) -> Sequence[Tensor]:
+        out = thin_int8(x.float(), smoothing, integers, scales, row_sums)
+        return cast(add_bias(out, bias)).split_with_sizes(sizes, -1)
+
+    return forward
+
+
+def _unmerged_in_16_bits(layers: Sequence[Any], bias: Tensor | None) -> _GroupForward:
+    """Keep the adapter as a product of its own. Rounding a sum to 16 bits would erase most of a lightly trained one."""
+    lora_as, lora_bs = zip(*map(_lora_factors, layers), strict=True)
+    cast_as = [cast(factor) for factor in lora_as]
+    cast_bs = [cast(factor) for factor in lora_bs]
+    base = prepacked_linear(cast(torch.cat([layer.weight for layer in layers])), None if bias is None else cast(bias))
+    lora_a = torch.cat(cast_as)
+    lora_b = torch.block_diag(*cast_bs)
+    sizes = [layer.out_features for layer in layers]
+
+    def forward(x: Tensor) -> Sequence[Tensor]:
+        out = base(x)
+        if len(lora_a):
+            out.addmm_(x @ lora_a.T, lora_b.T)
+        return out.split(sizes, -1)
+
+    return forward
+
+
+def _merged_weight(layer: Any) -> Tensor:
+    """Return W + B A in fp32. Without an adapter, this is the model's own fp32 weight and no copy."""
+    weight = layer.weight.float()
+    lora_a, lora_b = _lora_factors(layer)
+    return sum_of_products(lora_b, lora_a.T).add_(weight) if len(lora_a) else weight
+
+
+def _lora_factors(layer: Any) -> tuple[Tensor, Tensor]:
+    """Return the scaled A, shaped [rank, input], and B, shaped [output, rank]. Without an adapter the rank is 0."""
     if type(layer) is not lora.Linear:
         return layer.weight[:0], layer.weight[:, :0]
     return layer.lora_A["default"].weight * layer.scaling["default"], layer.lora_B["default"].weight
-
-
-def _fold(layer: Any) -> Tensor:
-    """Without an adapter, this is the model's own fp32 weight and no copy."""
-    weight, (down, up) = layer.weight.float(), _factors(layer)
-    return sum_of_products(up, down.T).add_(weight) if len(down) else weight
-
-
-def _apart(layers: Sequence[Any], bias: Tensor | None) -> Projector:
-    """Rounding a sum to 16 bits would erase most of a lightly trained adapter, so it stays a product of its own."""
-    downs, ups = ([cast(part) for part in parts] for parts in zip(*map(_factors, layers), strict=True))
-    base = prepacked_linear(cast(torch.cat([layer.weight for layer in layers])), None if bias is None else cast(bias))
-    down, up, sizes = torch.cat(downs), torch.block_diag(*ups), [layer.out_features for layer in layers]
-    return lambda x: (base(x).addmm_(x @ down.T, up.T) if len(down) else base(x)).split(sizes, -1)
-
-
-def _prepare(layers: Sequence[Any], balance: Tensor | None) -> Projector:
-    bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
-    in_int8 = balance is not None and len(balance) % 4 == 0
-    if not in_int8 and torch.is_autocast_enabled(layers[0].weight.device.type):
-        return _apart(layers, bias)
-    weights, sizes = [_fold(layer) for layer in layers], [layer.out_features for layer in layers]
-    if balance is not None and in_int8:
-        integers, scales = (
-            torch.cat(parts) for parts in zip(*(quantise_weight(one, balance) for one in weights), strict=True)
-        )
-        sums = torch._int_mm(integers.new_ones(1, len(balance)), integers.T)[0].float()
-
-        def rounded(x: Tensor) -> Sequence[Tensor]:
-            out = thin_int8(x.float(), balance, integers, scales, sums)
-            return cast(add_bias(out, bias)).split_with_sizes(sizes, -1)
-
-        return rounded
-    if not thin_is_fast(weights[0]):
-        apply = prepacked_linear(torch.cat(weights), bias)
-        return lambda x: apply(x).split(sizes, -1)
-
-    def project(x: Tensor) -> Sequence[Tensor]:
-        outputs = [(thin if x.shape[0] <= _THIN_ROWS else product)(x, weight) for weight in weights]
-        return outputs if bias is None else list(map(Tensor.add_, outputs, bias.split(sizes)))
-
-    return project

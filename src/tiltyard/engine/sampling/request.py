@@ -1,4 +1,4 @@
-"""What the sampler is asked for, and a request as it gains its tokens."""
+"""What the sampler is asked for and what it gives back, and a request's state as it gains its tokens."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -12,10 +12,13 @@ from torch import Tensor
 from tiltyard.engine.sampling.distribution import Sampling, at_temperature, draw
 from tiltyard.engine.sampling.prefix_cache import History, Kept
 
+# A token that is ruled out has this log-probability in place of minus infinity, which would make the entropy NaN.
+_MIN_LOGPROB = -80
+
 
 @dataclass
 class Request:
-    """Its tokens depend on these fields alone, and never on the other requests in a batch."""
+    """A prompt to continue. Its answer depends on these fields alone, and never on the other requests in a batch."""
 
     prompt: Sequence[int]
     seed: int
@@ -23,49 +26,78 @@ class Request:
     allowed: Callable[[list[int]], Tensor] | None = None
     """From the answer's tokens so far to a mask over the vocabulary, true where a token may come next."""
     on_token: Callable[[int], None] | None = None
-    """Hears each token as it is drawn, which on the plain path is long before the step returns."""
+    """Called with each token as it is drawn, which on the plain path is long before the step returns."""
     history: History | None = None
-    """What it shares with the turn before is not computed again, and it leaves its own for the turn after."""
+    """Set for a turn of a conversation, so that what it shares with the turn before is not computed again."""
 
 
 class Token(NamedTuple):
+    """One token of an answer."""
+
     request: int
+    """The number that `Sampler.add` returned for its request."""
     id: int
     logprob: float
     """At the request's temperature, or at 1 if that is 0. This and `entropy` are 0 without `Sampling.measure`."""
     entropy: float
     ended: bool
+    """Whether it is the answer's last token."""
     alternatives: Sequence[tuple[int, float]] = ()
+    """The ids and log-probabilities of the likeliest tokens, as many as `Sampling.alternatives`."""
 
 
 class ActiveRequest:
-    """A request that has not ended."""
+    """A request inside the sampler, which calls it a row. `context` is the most tokens that the model can read."""
 
     def __init__(self, number: int, request: Request, context: int) -> None:
-        self.number, self.request, self.ids = number, request, list(request.prompt)
-        self.limit = min(len(self.ids) + request.sampling.max_new_tokens, context)
-        self.generator, self.ended = np.random.default_rng(request.seed), False
-        self.group, self.shared = b"", 0
-        """Rows of one group start with the same `shared` tokens."""
+        self.number = number
+        self.request = request
+        self.ids = list(request.prompt)
+        """The prompt, and then the answer so far."""
+        self.max_length = min(len(self.ids) + request.sampling.max_new_tokens, context)
+        self.generator = np.random.default_rng(request.seed)
+        self.ended = False
+        self.shared_length = 0
+        """How many of its first tokens other running rows may have too."""
+        self.shared_prefix = b""
+        """Those tokens, as a key by which to find such rows."""
 
     @property
-    def kept(self) -> Kept | None:
+    def last_turn(self) -> Kept | None:
+        """The keys and values that the conversation's previous turn left, if there are any."""
         return self.request.history.kept if self.request.history else None
 
 
-def extend(rows: Sequence[ActiveRequest], logits: Tensor) -> list[Token]:
-    """Give each row its next token. Rows whose settings shape the distribution alike are drawn together."""
-    alike: dict[tuple[Any, ...], list[int]] = defaultdict(list)
-    for at, row in enumerate(rows):
-        own = row.request.sampling
-        alike[
-            own.temperature, own.top_k, own.top_p, own.min_p, own.repetition_penalty, own.measure, own.alternatives
-        ].append(at)
-        if allowed := row.request.allowed:
-            logits[at].masked_fill_(~allowed(row.ids[len(row.request.prompt) :]).to(logits.device), -torch.inf)
-    parts = (([rows[at] for at in some], logits[some] if len(alike) > 1 else logits) for some in alike.values())
-    drawn = [pair for some, own in parts for pair in zip(some, _drawn(some, own), strict=True)]
-    for row, token in drawn:  # Only now, so that no row changes if a draw runs out of memory.
+def append_next_tokens(rows: Sequence[ActiveRequest], logits: Tensor) -> list[Token]:
+    """Draw each row's next token from `logits`, shaped [row, vocabulary], append it to the row, and return them all.
+
+    Rows with the same settings are drawn together, so the tokens may come in another order than the rows.
+    """
+    by_settings: dict[tuple[Any, ...], list[int]] = defaultdict(list)
+    for index, row in enumerate(rows):
+        sampling = row.request.sampling
+        settings = (
+            sampling.temperature,
+            sampling.top_k,
+            sampling.top_p,
+            sampling.min_p,
+            sampling.repetition_penalty,
+            sampling.measure,
+            sampling.alternatives,
+        )
+        by_settings[settings].append(index)
+        if row.request.allowed:
+            allowed = row.request.allowed(row.ids[len(row.request.prompt) :])
+            logits[index].masked_fill_(~allowed.to(logits.device), -torch.inf)
+
+    drawn: list[tuple[ActiveRequest, Token]] = []
+    for indices in by_settings.values():
+        group = [rows[index] for index in indices]
+        group_logits = logits[indices] if len(by_settings) > 1 else logits
+        drawn += zip(group, _draw_tokens(group, group_logits), strict=True)
+
+    # Rows change only now, so that none does if a draw runs out of memory.
+    for row, token in drawn:
         row.ids.append(token.id)
         row.ended = token.ended
         if row.request.on_token:
@@ -73,17 +105,22 @@ def extend(rows: Sequence[ActiveRequest], logits: Tensor) -> list[Token]:
     return [token for _, token in drawn]
 
 
-def _drawn(rows: list[ActiveRequest], logits: Tensor) -> Iterator[Token]:
-    sampling, chosen = rows[0].request.sampling, [0.0] * len(rows)
-    ids, entropies = draw(logits, sampling, [row.generator for row in rows], [row.ids for row in rows]), chosen
-    others: list[Any] = [()] * len(rows)
+def _draw_tokens(rows: list[ActiveRequest], logits: Tensor) -> Iterator[Token]:
+    """Yield the next token of each of some rows that have the same settings."""
+    sampling = rows[0].request.sampling
+    ids = draw(logits, sampling, [row.generator for row in rows], [row.ids for row in rows])
+
+    logprobs = entropies = [0.0] * len(rows)
+    alternatives: list[Any] = [()] * len(rows)
     if sampling.measure:
-        logprobs = at_temperature(logits, sampling.temperature or 1).log_softmax(-1).clamp_(min=-80)
-        figures = logprobs[range(len(rows)), ids], -logprobs.exp().mul_(logprobs).sum(-1)
-        chosen, entropies = torch.stack(figures).tolist()
+        all_logprobs = at_temperature(logits, sampling.temperature or 1).log_softmax(-1).clamp_(min=_MIN_LOGPROB)
+        drawn_logprobs = all_logprobs[range(len(rows)), ids]
+        row_entropies = -all_logprobs.exp().mul_(all_logprobs).sum(-1)
+        logprobs, entropies = torch.stack([drawn_logprobs, row_entropies]).tolist()  # One wait for the device.
         if sampling.alternatives:
-            values, places = (part.tolist() for part in logprobs.topk(sampling.alternatives))
-            others = [list(zip(*pair, strict=True)) for pair in zip(places, values, strict=True)]
-    for row, token, logprob, entropy, likeliest in zip(rows, ids, chosen, entropies, others, strict=True):
-        ended = token in row.request.sampling.stop_ids or len(row.ids) + 1 >= row.limit
-        yield Token(row.number, token, logprob, entropy, ended, likeliest)
+            top_logprobs, top_ids = (tensor.tolist() for tensor in all_logprobs.topk(sampling.alternatives))
+            alternatives = [list(zip(*of_row, strict=True)) for of_row in zip(top_ids, top_logprobs, strict=True)]
+
+    for row, token_id, logprob, entropy, likeliest in zip(rows, ids, logprobs, entropies, alternatives, strict=True):
+        ended = token_id in row.request.sampling.stop_ids or len(row.ids) + 1 >= row.max_length
+        yield Token(row.number, token_id, logprob, entropy, ended, likeliest)

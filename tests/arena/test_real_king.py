@@ -14,7 +14,7 @@ from tiltyard.arena.statistics.paired import Comparison, compare
 from tiltyard.arena.statistics.seeds import across_seeds
 from tiltyard.arena.statistics.slices import by_slice
 from tiltyard.core.storage import read_log, read_record
-from tiltyard.methods.defaults import choose
+from tiltyard.methods.defaults import tuned_defaults
 
 QUICK = {"max_steps": 2, "holdout": 8, "metric": "f1", "max_new_tokens": 3}
 
@@ -192,12 +192,15 @@ def test_among_many_equal_slices_one_is_seldom_flagged():
 
 def test_defaults_follow_the_sizes_and_a_stored_run_keeps_its_own(llama, tmp_path, monkeypatch, capsys):
     assert (
-        choose(4096, 500)["lr"] < choose(576, 500)["lr"] and choose(576, 10**5)["epochs"] < choose(576, 500)["epochs"]
+        tuned_defaults(4096, 500)["lr"] < tuned_defaults(576, 500)["lr"]
+        and tuned_defaults(576, 10**5)["epochs"] < tuned_defaults(576, 500)["epochs"]
     )
     with monkeypatch.context() as earlier:
-        earlier.setattr("tiltyard.methods.defaults.choose", lambda *_, **__: {"lr": 2e-4, "epochs": 1, "batch_size": 8})
+        earlier.setattr(
+            "tiltyard.methods.defaults.tuned_defaults", lambda *_, **__: {"lr": 2e-4, "epochs": 1, "batch_size": 8}
+        )
         tiltyard.sft(llama, tiny.sums(), tmp_path, holdout=0)
     assert tiltyard.sft(llama, tiny.sums(), tmp_path, holdout=0).steps == 3
     assert "All 3 steps are already done" in capsys.readouterr().err
     tiltyard.sft(llama, tiny.sums(), tmp_path, holdout=0, overwrite=True)
-    assert json.loads((tmp_path / "run.json").read_text())["settings"].items() >= choose(32, 24).items()
+    assert json.loads((tmp_path / "run.json").read_text())["settings"].items() >= tuned_defaults(32, 24).items()

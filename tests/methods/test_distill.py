@@ -134,7 +134,7 @@ def test_an_encoder_learns_a_logged_column_from_texts_alone_and_is_judged_on_tru
 @pytest.mark.parametrize("reverse", [False, True])
 @pytest.mark.parametrize("architecture", ["llama", "scaled"])
 def test_a_divergence_and_its_gradients_are_trls(models, architecture, reverse, monkeypatch):
-    monkeypatch.setattr("tiltyard.methods.distilling.divergence._LOGITS", 2000)
+    monkeypatch.setattr("tiltyard.methods.distilling.divergence._LOGITS_PER_CHUNK", 2000)
     student, teacher, branches = tiny.make_model(models(architecture)), tiny.make_model(models("qwen2")), tiny.forest()
     ours, theirs = divergence(student, teacher, branches, reverse), 0
     for branch in branches:

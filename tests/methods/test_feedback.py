@@ -133,7 +133,7 @@ def test_what_is_no_feedback_is_named_and_sft_leaves_out_bad_answers(llama, tmp_
             prepare(
                 FinetuneSettings.parse({"model": llama, "data": rows, "out": tmp_path, "holdout": 0}),
                 fit_row,
-                own_loss=True,
+                custom_loss=True,
             ).train
         )
         == 6

@@ -17,7 +17,7 @@ from tiltyard.data.rows.layouts import ReadReport
 from tiltyard.data.rows.row import Row
 from tiltyard.environments.episodes import Episode
 from tiltyard.methods.rl.config import load_config
-from tiltyard.methods.rl.providers import provide
+from tiltyard.methods.rl.providers import load_prompts
 from tiltyard.methods.rl.rewards import Rewards
 
 EXAMPLES = Path(__file__).parents[2] / "examples/grpo"
@@ -202,7 +202,7 @@ def test_the_example_plug_ins_run(llama, tmp_path):
 def test_the_curriculum_is_gsm8k_then_math_by_level(shared):
     config = yaml.safe_load((EXAMPLES / "curriculum.yaml").read_text())
     config["data"]["kwargs"] = {"gsm8k": str(shared / "gsm8k"), "math": str(shared / "math500")}
-    rows = provide(load_config(config).data, Path(), Path(), ReadReport())
+    rows = load_prompts(load_config(config).data, Path(), Path(), ReadReport())
     levels = [row.fields["level"] for row in rows]
     train = (shared / "gsm8k/train.jsonl").read_text().splitlines()
     assert (levels == sorted(levels), levels.count(0), len(rows), levels[-1]) == (True, len(train), len(train) + 500, 5)
@@ -214,7 +214,7 @@ def test_a_split_that_a_folder_lacks_is_refused(tmp_path):
         tiny.write_rows(tmp_path / f"{name}.jsonl", tiny.sums(2))
     config = load_config(LEAST | {"data": {"provider": str(tmp_path), "split": "validation"}})
     with pytest.raises(TiltyardError, match="no split named 'validation'"):
-        provide(config.data, tmp_path, tmp_path, ReadReport())
+        load_prompts(config.data, tmp_path, tmp_path, ReadReport())
 
 
 def test_a_users_reward_may_share_its_name_with_a_built_in_one(tmp_path):
@@ -235,4 +235,4 @@ def test_a_glob_in_the_working_folder_comes_before_one_beside_the_config(tmp_pat
     data = load_config(LEAST | {"data": {"provider": "r*.jsonl"}}).data
     for name, count in (("here", 2), ("empty", 3)):
         monkeypatch.chdir(tmp_path / name)
-        assert len(provide(data, tmp_path / "beside", tmp_path, ReadReport())) == count
+        assert len(load_prompts(data, tmp_path / "beside", tmp_path, ReadReport())) == count

@@ -18,7 +18,7 @@ from tiltyard.data.rows.row import Row
 from tiltyard.data.settings import RenderSettings
 from tiltyard.environments.episodes import Episode
 from tiltyard.methods.rl.config import METHODS, load_config
-from tiltyard.methods.rl.objective import Grpo, Shape
+from tiltyard.methods.rl.objective import DrawShape, Grpo
 from tiltyard.methods.rl.policy_loss import PolicyLoss
 from tiltyard.methods.rl.rewards import Rewards
 from tiltyard.methods.rl.settings import PolicySettings
@@ -51,7 +51,7 @@ def build(policy, inner=1.0, kind=Fixed, **settings):
     sections = {"rewards": {"functions": [token_sum] * 2}, "grpo": {"reward_weights": WEIGHTS}}
     rewards = Rewards(load_config(tiny.grpo_config("model", "out") | sections), Path())
     player = LocalModel(policy, AnswerSettings(max_new_tokens=LONGEST, temperature=0.7), measure=True)
-    return kind(player, [Row(text=text) for text in PROMPTS], rewards, method, Shape(4, 1, 6, inner))
+    return kind(player, [Row(text=text) for text in PROMPTS], rewards, method, DrawShape(4, 1, 6, inner))
 
 
 @torch.no_grad()
@@ -155,7 +155,7 @@ def test_tied_groups_are_computed_only_when_there_is_a_penalty(llama):
 
 
 def test_a_group_divided_to_fit_gives_the_gradients_of_the_whole(llama, monkeypatch):
-    monkeypatch.setattr("tiltyard.methods.rl.objective._PROMPTS_WORTH", 1)
+    monkeypatch.setattr("tiltyard.methods.rl.objective._COMPLETION_TO_PROMPT_RATIO", 1)
     policy, found = tiny.make_model(llama), []
     for budget in (4096, 12):
         policy.memory.tokens, objective = budget, build(policy, loss_type="dapo")

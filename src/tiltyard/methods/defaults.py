@@ -24,13 +24,13 @@ def with_defaults(data: Prepared, kind: str, pairs: bool = False) -> Prepared:
     width = load_config(data.start, settings.trust_remote_code).get_text_config().hidden_size
     # Only next-token prediction and labels were searched, so other losses start cautiously.
     untuned = {"lr": _CAUTIOUS[pairs, settings.full], "epochs": 1, "batch_size": 8}
-    tuned = choose(width, len(data.train), settings.full, encoder=bool(data.head))
+    tuned = tuned_defaults(width, len(data.train), settings.full, encoder=bool(data.head))
     usual = _stored(settings) or (tuned if kind in ("sft", "distill") else untuned)
     left_open = {name: usual[name] for name in _OPEN if getattr(settings, name) is None}
     return replace(data, settings=settings.changed(**left_open))
 
 
-def choose(width: int, rows: int, full: bool = False, encoder: bool = False) -> dict[str, Any]:
+def tuned_defaults(width: int, rows: int, full: bool = False, encoder: bool = False) -> dict[str, Any]:
     if encoder:
         epochs = min(15, max(2, math.ceil(32_000 / rows)))
         return {"lr": rounded(1e-4 * min(1, 384 / width)), "epochs": epochs, "batch_size": 32 if rows >= 512 else 8}

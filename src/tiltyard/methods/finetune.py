@@ -41,7 +41,7 @@ _FREE = (
 def finetuning(
     kind: str, settings: FinetuneSettings, build: Callable[[LanguageModel, Prepared], Objective], pairs: bool = False
 ) -> Job:
-    data = prepare(settings, fit_pair if pairs else fit_row, own_loss=True)
+    data = prepare(settings, fit_pair if pairs else fit_row, custom_loss=True)
     return language_job(kind, data, build, pairs)
 
 

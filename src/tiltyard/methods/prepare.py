@@ -66,12 +66,12 @@ def prepare(
     settings: FinetuneSettings,
     fit: RowEncoder,
     read: tuple[list[Row], list[Row], ReadReport] | None = None,
-    own_loss: bool = False,
+    custom_loss: bool = False,
 ) -> Prepared:
     """Return the examples of a run.
 
     `read` stands in for what reading `data` and `eval_data` would give. Answers from `data` that are marked bad
-    are left out wherever they would be imitated, but not for a user's `own_loss`, which may read the marks.
+    are left out wherever they would be imitated, but not for a user's `custom_loss`, which may read the marks.
     """
     find_metric(settings)  # A misspelling should not wait for the data.
     source, given, dropped = (Rows.of(read[0]), *read[1:]) if read else _read(settings)
@@ -80,7 +80,7 @@ def prepare(
     tasks, given = (given, []) if environments else ([], given)
     model, tools = locate(settings.model), source.survey.tools or uses_tools(given) or bool(environments.schemas)
     encoder = is_encoder(model) and fit is fit_row
-    imitates = fit is fit_row and not (read or own_loss)
+    imitates = fit is fit_row and not (read or custom_loss)
     bad_answers = BadAnswers(source.rows)
     if imitates and given:
         given = list(BadAnswers(given).without(given, dropped))

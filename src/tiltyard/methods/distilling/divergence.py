@@ -18,7 +18,7 @@ from tiltyard.training.objective import LanguageObjective, Step, Tally
 from tiltyard.training.run import Run
 from tiltyard.training.settings import LoopSettings
 
-_LOGITS = 2**23
+_LOGITS_PER_CHUNK = 2**23
 
 
 def divergence(student: LanguageModel, teacher: LanguageModel, branches: Sequence[Branch], reverse: bool) -> Tensor:
@@ -36,7 +36,9 @@ def divergence(student: LanguageModel, teacher: LanguageModel, branches: Sequenc
 
     with torch.no_grad():
         theirs = teacher.states(branches)
-    pairs = zip(*(part.split(max(1, _LOGITS // size)) for part in (student.states(branches), theirs)), strict=True)
+    pairs = zip(
+        *(part.split(max(1, _LOGITS_PER_CHUNK // size)) for part in (student.states(branches), theirs)), strict=True
+    )
     return torch.stack([checkpoint(chunk, *pair, use_reentrant=False) for pair in pairs]).sum()
 
 

@@ -24,10 +24,10 @@ from tiltyard.methods.finetune import require_own_folder, save_trained, save_wei
 from tiltyard.methods.rl.config import GrpoConfig, TrainerSection, load_config, numbers_from_text
 from tiltyard.methods.rl.logs import SanityLog, say_figures
 from tiltyard.methods.rl.objective import Grpo
-from tiltyard.methods.rl.plan import keys_for_flags, plan, signed_in
 from tiltyard.methods.rl.policy_loss import PolicyLoss
-from tiltyard.methods.rl.providers import provide
+from tiltyard.methods.rl.providers import load_prompts
 from tiltyard.methods.rl.rewards import Rewards
+from tiltyard.methods.rl.translation import keys_for_flags, plan, signed_in
 from tiltyard.models.locate import locate
 from tiltyard.scoring.resolve import find_scorer
 from tiltyard.scoring.scorer import Scorer, usable_rows
@@ -125,7 +125,7 @@ def grpo_job(config: GrpoConfig, beside: Path) -> Job:
 
 
 def _tasks(config: GrpoConfig, environments: Environments, beside: Path, dropped: ReadReport) -> list[Row]:
-    rows = provide(config.data, beside, config.storage.cache_dir, dropped, environments.factory)
+    rows = load_prompts(config.data, beside, config.storage.cache_dir, dropped, environments.factory)
     return list(map(environments.task, rows))
 
 

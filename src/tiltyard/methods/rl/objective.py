@@ -25,21 +25,21 @@ from tiltyard.methods.rl.logs import SanityLog
 from tiltyard.methods.rl.policy_loss import PolicyLoss, completion_weights
 from tiltyard.methods.rl.reference import Reference
 from tiltyard.methods.rl.rewards import Rewards
-from tiltyard.methods.rl.samples import Sample, branches_of, by_sample, chained
+from tiltyard.methods.rl.rollouts import Sample, branches_of, by_sample, chained
 from tiltyard.training.objective import LanguageObjective, Step, Tally
 from tiltyard.training.order import Order
 from tiltyard.training.run import Run
 from tiltyard.training.settings import LoopSettings
 
 # Each part of a divided group reads the prompt again, so it may hold completions this many times as long.
-_PROMPTS_WORTH = 6
+_COMPLETION_TO_PROMPT_RATIO = 6
 _TIED_DRAWS = 5
 # An importance weight undoes the sampler's rounding. The cap keeps a rare token from swamping the step.
 _LARGEST_CORRECTION = 2.0
 
 
 @dataclass
-class Shape:
+class DrawShape:
     group: int
     """Completions of each prompt."""
     parts: int = 1
@@ -54,7 +54,9 @@ class Grpo(LanguageObjective):
 
     log: SanityLog | None = None
 
-    def __init__(self, player: LocalModel, rows: list[Row], rewards: Rewards, method: PolicyLoss, shape: Shape) -> None:
+    def __init__(
+        self, player: LocalModel, rows: list[Row], rewards: Rewards, method: PolicyLoss, shape: DrawShape
+    ) -> None:
         super().__init__(player.model, len(rows))
         self.player, self.rows, self.rewards, self.sampling = player, rows, rewards, player.sampling
         self.method, self.settings, self.shape = method, method.settings, shape
@@ -225,7 +227,10 @@ class Grpo(LanguageObjective):
             filled = np.inf
             for one in group:
                 prompt = int(one.branches[0].trained.argmax())
-                room, own = max(self.model.memory.tokens, _PROMPTS_WORTH * prompt), tree_size(one.branches) - prompt
+                room, own = (
+                    max(self.model.memory.tokens, _COMPLETION_TO_PROMPT_RATIO * prompt),
+                    tree_size(one.branches) - prompt,
+                )
                 if (filled := filled + own) > room:
                     groups.append([])
                     filled = own

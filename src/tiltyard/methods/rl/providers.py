@@ -47,7 +47,9 @@ class _Tasks(ReadSettings):
     environment: Any = None
 
 
-def provide(data: DataSection, beside: Path, cache: Path, dropped: ReadReport, environment: Any = None) -> list[Row]:
+def load_prompts(
+    data: DataSection, beside: Path, cache: Path, dropped: ReadReport, environment: Any = None
+) -> list[Row]:
     """Relative paths are looked for in the working folder, then beside the config."""
     reading = _Tasks.parse(data.part(ReadSettings) | {"split": None, "environment": environment})
     provider = data.provider

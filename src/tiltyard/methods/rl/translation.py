@@ -15,7 +15,7 @@ from tiltyard.core import ranks
 from tiltyard.core.console import say, warn
 from tiltyard.core.errors import TiltyardError
 from tiltyard.methods.rl.config import AuthSection, GrpoConfig
-from tiltyard.methods.rl.objective import Shape
+from tiltyard.methods.rl.objective import DrawShape
 from tiltyard.models.hardware import bf16_is_fast
 from tiltyard.models.settings import TrainableSettings
 from tiltyard.training.settings import LoopSettings
@@ -37,7 +37,7 @@ _KEYS = {
 class Plan(NamedTuple):
     model: TrainableSettings
     loop: LoopSettings
-    shape: Shape
+    shape: DrawShape
     rollouts: AnswerSettings
     duel: ClosingSettings
 
@@ -58,7 +58,7 @@ def plan(config: GrpoConfig) -> Plan:
     asking |= {"seed": trainer.seed, "max_new_tokens": generation.max_completion_length}
     rollouts = AnswerSettings.parse(asking | generation.part(AnswerSettings) | {"top_k": config.grpo.top_k or 0})
     duel = ClosingSettings.parse(asking | config.duel.model_dump(exclude={"metric"}))
-    shape = Shape(generation.num_generations, parts, trainer.per_device_train_batch_size, thinking.inner_kl_weight)
+    shape = DrawShape(generation.num_generations, parts, trainer.per_device_train_batch_size, thinking.inner_kl_weight)
     return Plan(trainable, LoopSettings.parse(loop), shape, rollouts, duel)
 
 

@@ -174,7 +174,7 @@ def test_the_first_ratio_is_one_and_the_first_kl_is_zero(models):
         assert (tally["ratio"][0] / tally["ratio"][1], tally["kl"][0]) == pytest.approx((1, 0), abs=1e-5)
     entropy = 0
     for one in objective.samples:
-        torch.testing.assert_close(one.old, tiny.plain_logprobs(policy.network, one.branches[0], 0.7))
+        torch.testing.assert_close(one.old_logprobs, tiny.plain_logprobs(policy.network, one.branches[0], 0.7))
         logits = policy.network(input_ids=policy.tensor(one.branches[0].ids[None])).logits[0, -one.length - 1 : -1]
         entropy += torch.distributions.Categorical(logits=logits / 0.7).entropy().sum().item()
     assert step.tally["entropy"][0] == pytest.approx(entropy, rel=1e-4)
@@ -224,5 +224,5 @@ def test_a_sampler_with_other_probabilities_is_corrected_for(llama):
     plain = sum(objective.loss(batch)[0] for batch in batches)
     for shift, factor in ((0.5, np.exp(-0.5)), (-3, 2)):
         for one in objective.samples:
-            one.sampled = tiny.plain_logprobs(objective.model.network, one.branches[0], 0.7).detach() + shift
+            one.sampler_logprobs = tiny.plain_logprobs(objective.model.network, one.branches[0], 0.7).detach() + shift
         torch.testing.assert_close(sum(objective.loss(batch)[0] for batch in batches), plain * factor)

@@ -1,4 +1,4 @@
-"""The learning rate, epochs and batch that a user left open. docs/finetune.md gives the evidence."""
+"""The learning rate, epochs and batch size that a user left unset. docs/finetune.md gives the evidence for each."""
 
 import math
 from dataclasses import replace
@@ -10,9 +10,17 @@ from tiltyard.methods.prepare import Prepared
 from tiltyard.methods.settings import FinetuneSettings
 from tiltyard.models.load import load_config
 
-_OPEN = ("lr", "epochs", "batch_size")
-# By (pairs, every weight).
-_CAUTIOUS = {(False, False): 2e-4, (False, True): 2e-5, (True, False): 5e-5, (True, True): 1e-6}
+_DEFAULTED_SETTINGS = ("lr", "epochs", "batch_size")
+# Defaults were searched for next-token prediction and for labels only. Other losses start cautiously.
+_TUNED_METHODS = ("sft", "distill")
+
+# Each rate suits models up to the width beside it, and falls in proportion beyond that.
+_LORA_RATE = 1.6e-3
+_LORA_WIDTH = 960
+_ENCODER_RATE = 1e-4
+_ENCODER_WIDTH = 384
+# An encoder gets enough epochs to see about this many rows.
+_ENCODER_ROWS_SEEN = 32_000
 
 
 def with_defaults(data: Prepared, kind: str, pairs: bool = False) -> Prepared:
@@ -22,34 +30,55 @@ def with_defaults(data: Prepared, kind: str, pairs: bool = False) -> Prepared:
     """
     settings = data.settings
     width = load_config(data.start, settings.trust_remote_code).get_text_config().hidden_size
-    # Only next-token prediction and labels were searched, so other losses start cautiously.
-    untuned = {"lr": _CAUTIOUS[pairs, settings.full], "epochs": 1, "batch_size": 8}
-    tuned = tuned_defaults(width, len(data.train), settings.full, encoder=bool(data.head))
-    usual = _stored(settings) or (tuned if kind in ("sft", "distill") else untuned)
-    left_open = {name: usual[name] for name in _OPEN if getattr(settings, name) is None}
-    return replace(data, settings=settings.changed(**left_open))
+    if stored := _stored_settings(settings):
+        defaults = stored
+    elif kind in _TUNED_METHODS:
+        defaults = tuned_defaults(width, len(data.train), settings.full, encoder=bool(data.head))
+    else:
+        defaults = _cautious_defaults(pairs, settings.full)
+    unset = {name: defaults[name] for name in _DEFAULTED_SETTINGS if getattr(settings, name) is None}
+    return replace(data, settings=settings.changed(**unset))
 
 
 def tuned_defaults(width: int, rows: int, full: bool = False, encoder: bool = False) -> dict[str, Any]:
+    """Return the defaults of supervised training, for a model's hidden size and a number of training rows."""
     if encoder:
-        epochs = min(15, max(2, math.ceil(32_000 / rows)))
-        return {"lr": rounded(1e-4 * min(1, 384 / width)), "epochs": epochs, "batch_size": 32 if rows >= 512 else 8}
-    rate = 2e-5 if full else rounded(1.6e-3 * min(1, 960 / width))
-    return {"lr": rate, "epochs": 2 if rows < 12_000 else 1, "batch_size": 8 if rows < 4000 else 16}
+        return {
+            "lr": rounded(_ENCODER_RATE * min(1, _ENCODER_WIDTH / width)),
+            "epochs": min(15, max(2, math.ceil(_ENCODER_ROWS_SEEN / rows))),
+            "batch_size": 32 if rows >= 512 else 8,
+        }
+    return {
+        "lr": 2e-5 if full else rounded(_LORA_RATE * min(1, _LORA_WIDTH / width)),
+        "epochs": 2 if rows < 12_000 else 1,
+        "batch_size": 8 if rows < 4000 else 16,
+    }
 
 
 def has_begun(settings: FinetuneSettings) -> bool:
-    """Whether the command will take up a run that has trained."""
+    """Return whether the command will resume a run that has already trained."""
     path = settings.out / "run.json"
     if settings.overwrite or not path.is_file():
         return False
     return bool(read_record(path).get("step") or any(settings.out.glob(f"checkpoints/{STEP}")))
 
 
-def _stored(settings: FinetuneSettings) -> dict[str, Any] | None:
-    stored = read_record(settings.out / "run.json").get("settings") if has_begun(settings) else None
-    return stored if isinstance(stored, dict) and all(stored.get(name) is not None for name in _OPEN) else None
-
-
 def rounded(rate: float) -> float:
+    """Return a learning rate to two significant digits, so that a person can type it again."""
     return float(f"{rate:.2g}")
+
+
+def _cautious_defaults(pairs: bool, full: bool) -> dict[str, Any]:
+    lora_rate = 5e-5 if pairs else 2e-4
+    full_rate = 1e-6 if pairs else 2e-5
+    return {"lr": full_rate if full else lora_rate, "epochs": 1, "batch_size": 8}
+
+
+def _stored_settings(settings: FinetuneSettings) -> dict[str, Any] | None:
+    """Return the settings in run.json, if the run has begun and they hold every value that has a default here."""
+    if not has_begun(settings):
+        return None
+    stored = read_record(settings.out / "run.json").get("settings")
+    if isinstance(stored, dict) and all(stored.get(name) is not None for name in _DEFAULTED_SETTINGS):
+        return stored
+    return None

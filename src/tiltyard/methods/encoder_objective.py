@@ -1,5 +1,6 @@
 """Train an encoder under any `Head`: labels for `sft` and `distill`, and a score for `reward`."""
 
+import math
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -50,19 +51,22 @@ class EncoderObjective(Objective):
         self._batches_of = lru_cache(maxsize=1)(self._sorted_batches)
 
     def start(self, run: Run, settings: LoopSettings) -> None:
+        """Keep the loop's settings, from which the sorted batches are made."""
         self.loop = settings
 
     def step(self, number: int, rows: Sequence[int]) -> Step:
+        """Cut a step into micro-batches of like length. With sorting, a sorted batch takes the place of `rows`."""
         if self.sort_by_length and self.loop.shuffle:
-            steps_per_epoch = -(-self.size // self.loop.batch_size)
+            steps_per_epoch = math.ceil(self.size / self.loop.batch_size)
             epoch, step_in_epoch = divmod(number, steps_per_epoch)
             rows = self._batches_of(epoch, self.loop.seed, self.loop.batch_size)[step_in_epoch]
         lengths = [self._padded_length(row) for row in rows]
         micro_batches = [[rows[index] for index in batch] for batch in like_lengths(lengths, self.micro_batch_tokens)]
-        return Step(micro_batches, len(rows), sum(lengths))
+        return Step(micro_batches, count=len(rows), tokens=sum(lengths))
 
     def loss(self, batch: list[int]) -> tuple[Tensor, Tally]:
-        logits = self.module([text for row in batch for text in self.texts[row]]).view(len(batch), -1)
+        texts = [text for row in batch for text in self.texts[row]]
+        logits = self.module(texts).view(len(batch), -1)  # [row, output]
         losses, figures = self.head.loss(logits, self.truths[batch].to(self.hardware.device))
         return losses.sum(), {name: (values.sum().item(), len(batch)) for name, values in figures.items()}
 

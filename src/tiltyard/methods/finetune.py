@@ -1,4 +1,17 @@
-"""The job that tunes a language model on rows: load it, save it, and duel it against the model that it began as."""
+"""The job of fine-tuning: load a model, train it on prepared rows, save it, and duel it against the king.
+
+A method supplies only its objective. DPO, for example, is in essence
+
+    fit(finetuning_job("dpo", settings, build_objective, pairs=True))
+
+Each function here adds one layer, and calls the next:
+
+- `finetuning_job` reads and splits the rows, with `prepare`.
+- `language_job` says how a language model is loaded and saved.
+- `build_job` adds what an encoder's job has too: the hashes of the inputs, the final duel and further seeds.
+
+Nothing is loaded or written until `training.job.fit` runs the job.
+"""
 
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -10,6 +23,7 @@ from tiltyard.contestants.label_scoring import LabelScoringModel
 from tiltyard.contestants.settings import AnswerSettings
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.migrations.runs import trains_terminator
+from tiltyard.data.cache.stored_examples import Examples
 from tiltyard.data.images.image_ref import any_images
 from tiltyard.data.rendering.examples import fit_pair, fit_row
 from tiltyard.data.rows.dedup import by_image, trained_keys
@@ -30,101 +44,127 @@ from tiltyard.training.objective import LanguageObjective, Objective
 from tiltyard.training.run import Run
 from tiltyard.training.settings import RESUMABLE
 
-# Inputs are compared by content, so they may move. The rest only steer the closing duel.
-_FREE = (
-    *(*RESUMABLE, "model", "data", "eval_data", "chat_template", "task"),
+# What a method supplies: from the loaded model and the prepared rows to its objective.
+ObjectiveBuilder = Callable[[LanguageModel, Prepared], Objective]
+
+# The settings that may differ when a run is resumed.
+_RESUMABLE_KEYS = (
+    *RESUMABLE,
+    # Inputs are compared by the hashes of their contents, so they may move.
+    *("model", "data", "eval_data", "chat_template", "task"),
+    # The rest only steer the final duel.
     *("max_new_tokens", "temperature", "top_k", "top_p"),
-    *ClosingSettings.model_fields.keys() - AnswerSettings.model_fields.keys(),
+    *(ClosingSettings.model_fields.keys() - AnswerSettings.model_fields.keys()),
 )
 
 
-def finetuning(
-    kind: str, settings: FinetuneSettings, build: Callable[[LanguageModel, Prepared], Objective], pairs: bool = False
-) -> Job:
+def finetuning_job(kind: str, settings: FinetuneSettings, build_objective: ObjectiveBuilder, pairs: bool) -> Job:
+    """Return the job of a method with a loss of its own, on single rows or on preference `pairs`.
+
+    `kind` is the method's name in run.json.
+    """
     data = prepare(settings, fit_pair if pairs else fit_row, custom_loss=True)
-    return language_job(kind, data, build, pairs)
+    return language_job(kind, data, build_objective, pairs)
 
 
-def language_job(
-    kind: str,
-    data: Prepared,
-    build: Callable[[LanguageModel, Prepared], Objective],
-    pairs: bool = False,
-) -> Job:
+def language_job(kind: str, data: Prepared, build_objective: ObjectiveBuilder, pairs: bool = False) -> Job:
+    """Return the job that trains a language model on prepared rows. `pairs` chooses a preference loss's defaults."""
     data = with_defaults(data, kind, pairs)
     settings = data.settings
     if data.head:
         raise TiltyardError(f"{data.start.name} is an encoder, which picks labels. Train it with `sft`.")
-    # SFT may cut a row between its branches. Any other loss sees each row whole.
-    largest = max(
-        [data.train.longest, *(() if kind == "sft" else (tree_size(one.branches) for one in data.train.forked()))]
-    )
-    ends = trains_terminator(settings.out, has_begun(settings))
-    load = partial(open_trainable, data.start, data.renderer, settings, largest=largest, ends_answers=ends)
+
+    # SFT may divide a row's branches among forward passes. Any other loss sees each row whole.
+    largest_pass = data.train.longest if kind == "sft" else _largest_row(data.train)
+    # Whether the weights of the token that ends an answer may be trained. A run that has begun keeps its choice.
+    ends_answers = trains_terminator(settings.out, has_begun(settings))
+
+    def load_objective(seed: int) -> Objective:
+        model = open_trainable(data.start, data.renderer, settings, seed, largest_pass, ends_answers=ends_answers)
+        objective = build_objective(model, data)
+        if any_images() and objective.size == len(data.train):
+            # Rows about one image share a step, where the image is computed once.
+            objective.groups = by_image(data.train.rows)
+        return objective
 
     def save(run: Run, objective: LanguageObjective) -> None:
         target = data.target
-        if rows := [example.row for example in data.calibration]:
-            target = LabelScoringModel(objective.model, settings, data.tools, target).calibrated(rows)
+        if data.calibration:
+            classifier = LabelScoringModel(objective.model, settings, data.tools, target)
+            target = classifier.calibrated([example.row for example in data.calibration])
         save_target(target, run.path)
         save_trained(data.start, data.train.rows, run, objective)
 
-    def objective(seed: int) -> Objective:
-        made = build(load(seed), data)
-        made.groups = by_image(data.train.rows) if any_images() and made.size == len(data.train) else ()
-        return made
-
-    job = job_on(kind, data, objective, save)
-    job.facts["frees_terminator"] = ends
+    job = build_job(kind, data, load_objective, save)
+    job.facts["frees_terminator"] = ends_answers
     return job
 
 
-def job_on(
-    kind: str,
-    data: Prepared,
-    objective: Callable[[int], Objective],
-    save: Callable[[Run, Any], None],
+def build_job(
+    kind: str, data: Prepared, load_objective: Callable[[int], Objective], save: Callable[[Run, Any], None]
 ) -> Job:
-    """`objective` takes the seed."""
+    """Return the job that trains any kind of model on prepared rows, and ends with a duel on the held-out ones.
+
+    `load_objective` takes a seed, and loads the model afresh. `save` takes the run and the trained objective.
+    """
     settings = data.settings
     require_own_folder(settings.out, data.start)
+    # The duel is set up now, so that a fault in it shows before any time is spent on training.
     target = None if data.target.is_free_text else data.target
+    duel = ClosingDuel(data.start, data.train.rows, data.held_out, data.scorer, settings, data.tools, target)
     job = Job(
         kind=kind,
         out=settings.out,
         settings=settings,
         hashes=data.hashes,
-        free=_FREE,
-        facts={"rows": len(data.train), "held_out": len(data.held_out), "dropped": data.dropped.lines()}
-        | {"split": data.split, "commit": data.start.weights.commit},
+        free=_RESUMABLE_KEYS,
+        facts={
+            "rows": len(data.train),
+            "held_out": len(data.held_out),
+            "dropped": data.dropped.lines(),
+            "split": data.split,
+            "commit": data.start.weights.commit,
+        },
         loop=settings,
         hub=settings,
-        objective=partial(objective, settings.seed),
+        objective=partial(load_objective, settings.seed),
         save=save,
-        duel=ClosingDuel(data.start, data.train.rows, data.held_out, data.scorer, settings, data.tools, target),
+        duel=duel,
     )
-    return with_seeds(job, settings.seeds, objective)
+    return with_seeds(job, settings.seeds, load_objective)
 
 
 def require_own_folder(out: Path, start: ModelRef) -> None:
+    """Refuse a run that would write over the model that it starts from."""
     if out.resolve() in (start.folder, start.weights.folder):
         raise TiltyardError(f"--out {out} is the starting model's own folder. Give the run a folder of its own.")
 
 
+def save_trained(start: ModelRef, rows: Iterable[Row], run: Run, objective: LanguageObjective) -> None:
+    """Save a language model in the run's folder, with a record of the `rows` that it was trained on."""
+    write_lineage(start, rows, run)
+    save_weights(objective.model, run.path)
+
+
 def write_lineage(start: ModelRef, rows: Iterable[Row], run: Run) -> None:
+    """Record which prompts the model has been trained on, so that a later duel can tell if it has seen an item.
+
+    They include those of the starting model, and those of any reward model that guided the run.
+    """
     prompts = Lineage.of(start).prompts.union(*map(trained_keys, rows), run.record.get("reward_models", ()))
     if run.record.get("rows_changed"):  # The run has also trained on rows that the data no longer gives.
         prompts |= Lineage.read(run.path).prompts
     Lineage(prompts, base=weights_sample(start.weights.folder)).write(run.path)
 
 
-def save_trained(start: ModelRef, rows: Iterable[Row], run: Run, objective: LanguageObjective) -> None:
-    write_lineage(start, rows, run)
-    save_weights(objective.model, run.path)
-
-
 def save_weights(model: LanguageModel, folder: Path) -> None:
-    own = model.renderer
-    save_model(
-        model.network, own.tokenizer, own.template, own.stop_ids, folder, own.pictures.used and own.pictures.processor
-    )
+    """Save the weights with the tokenizer, chat template and stop tokens that they were trained with."""
+    renderer = model.renderer
+    processor = renderer.pictures.processor if renderer.pictures.used else None
+    save_model(model.network, renderer.tokenizer, renderer.template, renderer.stop_ids, folder, processor)
+
+
+def _largest_row(examples: Examples) -> int:
+    """Return the most tokens in any row, with a prefix that its branches share counted once."""
+    tree_sizes = [tree_size(example.branches) for example in examples.forked()]
+    return max([examples.longest, *tree_sizes])

@@ -1,58 +1,61 @@
-"""Rows as the model sees them. No weights are loaded."""
+"""`inspect`: rows as the model will see them, with the trained tokens marked. No weights are loaded."""
 
 from dataclasses import dataclass
 from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 from tiltyard.contestants.resolve import any_accepts_images
-from tiltyard.data.rendering.examples import fit_any, render_rows, uses_tools
+from tiltyard.data.read_report import ReadReport
+from tiltyard.data.rendering.examples import Example, fit_any, render_rows, uses_tools
 from tiltyard.data.rendering.renderer import Branch, Renderer
 from tiltyard.data.rows.feedback import BadAnswers
-from tiltyard.data.rows.layouts import ReadReport, read_rows
+from tiltyard.data.rows.layouts import read_rows
 from tiltyard.engine.load import open_renderer, training_limit
 from tiltyard.methods.settings import InspectSettings
 from tiltyard.models.locate import locate
 
 
 @dataclass
-class Shown:
+class RenderedText:
+    """One sequence of a row's tokens, as text."""
+
     where: str
+    """The row's file and line."""
     spans: list[tuple[str, bool]]
-    """The text in runs, each with whether it is trained."""
+    """The text in pieces, each with whether it is trained."""
 
 
 @dataclass
 class InspectResult:
+    """What training would read from some data."""
+
     rows: int
     """Rows that training would use."""
     dropped: int
     reasons: dict[str, int]
+    """How many rows were dropped for each reason."""
     tokens: int
     trained_tokens: int
     longest: int
-    shown: list[Shown]
+    """The tokens of the longest sequence."""
+    shown: list[RenderedText]
 
 
 def inspect(model: str | Path, data: Any, **options: Any) -> InspectResult:
     """Count and show what training would read. Options are `tiltyard inspect`'s flags."""
-    settings, dropped = InspectSettings.parse({"model": model, "data": data, **options}), ReadReport()
-    rows, located = (
-        read_rows(settings.data, settings, dropped, accepts_images=any_accepts_images(settings.model)),
-        locate(settings.model),
-    )
-    renderer = open_renderer(located, settings, settings.trust_remote_code, uses_tools(rows))
-    limit = training_limit(located, settings.max_seq_len, settings.trust_remote_code)
+    settings = InspectSettings.parse({"model": model, "data": data, **options})
+    dropped = ReadReport()
+    rows = read_rows(settings.data, settings, dropped, accepts_images=any_accepts_images(settings.model))
+    model_ref = locate(settings.model)
+    renderer = open_renderer(model_ref, settings, settings.trust_remote_code, uses_tools(rows))
+    limit = training_limit(model_ref, settings.max_seq_len, settings.trust_remote_code)
     rows = list(BadAnswers(rows).without(rows, dropped))
     examples = render_rows(rows, renderer, limit, dropped, fit_any)
     dropped.report()
+
     branches = [branch for example in examples for branch in example.branches]
-    shown = [
-        Shown(example.row.where + label, _spans(branch, renderer))
-        for example in examples[: settings.show]
-        for label, side in zip(("", " (rejected)"), example.sides, strict=False)
-        for branch in side
-    ]
     return InspectResult(
         rows=len(examples),
         dropped=dropped.counts.total(),
@@ -60,10 +63,22 @@ def inspect(model: str | Path, data: Any, **options: Any) -> InspectResult:
         tokens=sum(map(len, branches)),
         trained_tokens=sum(branch.count for branch in branches),
         longest=max(map(len, branches), default=0),
-        shown=shown,
+        shown=[text for example in examples[: settings.show] for text in _texts(example, renderer)],
     )
 
 
+def _texts(example: Example, renderer: Renderer) -> list[RenderedText]:
+    """Return each of an example's branches as text. The second side of a pair is marked as the rejected one."""
+    texts = []
+    for suffix, side in zip(("", " (rejected)"), example.sides, strict=False):
+        texts += [RenderedText(example.row.where + suffix, _spans(branch, renderer)) for branch in side]
+    return texts
+
+
 def _spans(branch: Branch, renderer: Renderer) -> list[tuple[str, bool]]:
-    runs = groupby(zip(branch.ids.tolist(), branch.trained.tolist(), strict=True), key=lambda pair: pair[1])
-    return [(renderer.spell([token for token, _ in run]), trained) for trained, run in runs]
+    tokens = zip(branch.ids.tolist(), branch.trained.tolist(), strict=True)
+    spans = []
+    for trained, span in groupby(tokens, key=itemgetter(1)):
+        ids = [token for token, _ in span]
+        spans.append((renderer.spell(ids), trained))
+    return spans

@@ -1,4 +1,8 @@
-"""Any loss that is a function of whole rows. DPO is one, and `tiltyard.train` takes the user's own."""
+"""The objective for any loss that is a function of whole rows. DPO is one, and `tiltyard.train` takes the user's own.
+
+Such a loss often compares the model with the one that training began with. That reference needs no second model: its
+log-probabilities are computed once, before the first step, and stored in the run's folder.
+"""
 
 import inspect
 import time
@@ -27,77 +31,114 @@ from tiltyard.training.run import Run
 from tiltyard.training.settings import LoopSettings
 
 # Columns of metrics.jsonl that the loop writes itself.
-_TAKEN = {"step", "loss", "grad_norm", "lr", "epoch", "seconds", "tokens", "tokens_per_second"}
+_RESERVED_NAMES = {"step", "loss", "grad_norm", "lr", "epoch", "seconds", "tokens", "tokens_per_second"}
 
 
-class _Batch(NamedTuple):
-    indices: list[int]
+class _MicroBatch(NamedTuple):
+    """The rows of one call of the loss."""
+
+    rows: list[int]
     mean_length: float
+    """The mean number of trained tokens in a row's first side, over the whole step."""
 
 
 class RowLoss(LanguageObjective):
-    """Held-out rows are numbered after the others."""
+    """An objective that calls `function(model, examples)` for each row's loss. `research.train` has the contract.
+
+    Held-out rows are numbered after the training rows, so that one table holds the reference of both.
+    """
 
     def __init__(
-        self, function: Callable[..., Any], model: LanguageModel, rows: Sequence[Example], held_out: Sequence[Example]
+        self, function: Callable[..., Any], model: LanguageModel, train: Sequence[Example], held_out: Sequence[Example]
     ) -> None:
-        super().__init__(model, len(rows))
-        self.function, every = function, range(len(rows) + len(held_out))
-        self.rows = LazyMap(lambda at: rows[at] if at < len(rows) else held_out[at - len(rows)], every)
-        self.held_out = list(range(self.size, len(self.rows)))
-        self.wants = {key for key, part in inspect.signature(function).parameters.items() if part.default is part.empty}
-        self.reference = torch.full((len(self.rows), len(self.rows[0].sides)), torch.nan)
+        super().__init__(model, len(train))
+
+        def example_at(row: int) -> Example:
+            return train[row] if row < len(train) else held_out[row - len(train)]
+
+        self.function = function
+        self.examples = LazyMap(example_at, range(len(train) + len(held_out)))
+        self.held_out = list(range(self.size, len(self.examples)))
+        parameters = inspect.signature(function).parameters.values()
+        self.required_parameters = {parameter.name for parameter in parameters if parameter.default is parameter.empty}
+        # The starting model's summed log-probabilities, shaped [row, side]. NaN marks those not computed.
+        self.reference = torch.full((len(self.examples), len(self.examples[0].sides)), torch.nan)
 
     def start(self, run: Run, settings: LoopSettings) -> None:
         """Compute the reference, for the rows that the run will reach. No checkpoint has been loaded yet."""
         super().start(run, settings)
-        if "reference" not in self.wants:
+        if "reference" not in self.required_parameters:
             return
-        path, began = run.path / "reference.safetensors", time.perf_counter()
-        order = Order(self.size, settings, groups=self.groups)
+        began = time.perf_counter()
+        path = run.path / "reference.safetensors"
         with suppress(FileNotFoundError, SafetensorError):  # Whatever is missing is computed.
             self.reference.copy_(load(path.read_bytes())["logprobs"])
-        draws = [order.rows(step) for step in range(min(order.steps, order.steps_per_epoch))]
-        draws += [self.held_out] * (settings.eval_steps != 0)
-        if missing := [rows for rows in draws if self.reference[rows].isnan().any()]:
-            with progress("reference", sum(map(len, missing))) as advance:
-                for rows in missing:
-                    scored = self.model.score_together([self.rows[at].branches for at in rows])
-                    for at, parts in zip(rows, scored, strict=True):
-                        self.reference[at] = torch.stack([side.sum() for side in by_side(self.rows[at], iter(parts))])
-                    advance(len(rows))
-            write_bytes(
-                path, save({"logprobs": self.reference}, {"format_version": str(REFERENCE_LOGPROBS_VERSION)}), "named"
-            )
-            run.update(reference_seconds=time.perf_counter() - began)
+
+        order = Order(self.size, settings, groups=self.groups)
+        batches = [order.rows(step) for step in range(min(order.steps, order.steps_per_epoch))]
+        if settings.eval_steps != 0:
+            batches.append(self.held_out)
+        missing = [rows for rows in batches if self.reference[rows].isnan().any()]
+        if not missing:
+            return
+
+        with progress("reference", sum(map(len, missing))) as advance:
+            for rows in missing:
+                self._compute_reference(rows)
+                advance(len(rows))
+        metadata = {"format_version": str(REFERENCE_LOGPROBS_VERSION)}
+        write_bytes(path, save({"logprobs": self.reference}, metadata), kind="named")
+        run.update(reference_seconds=time.perf_counter() - began)
 
     def step(self, number: int, rows: Sequence[int]) -> Step:
-        units = [self.learnt(self.rows[at]) for at in rows]
-        length = sum(branch.count for at in rows for branch in self.rows[at].sides[0]) / len(rows)
-        batches = [_Batch([rows[at] for at in cut], length) for cut in self.model.cut(units)]
-        return Step(batches, len(rows), sum(len(branch) for unit in units for branch in unit))
+        """Cut the rows into micro-batches. A row is never divided."""
+        branches_by_row = [self.trained_branches(self.examples[row]) for row in rows]
+        first_sides = [self.examples[row].sides[0] for row in rows]
+        mean_length = sum(branch.count for side in first_sides for branch in side) / len(rows)
+        batches = [_MicroBatch([rows[index] for index in cut], mean_length) for cut in self.model.cut(branches_by_row)]
+        tokens = sum(len(branch) for branches in branches_by_row for branch in branches)
+        return Step(batches, count=len(rows), tokens=tokens)
 
-    def learnt(self, row: Example) -> list[Branch]:
-        """The branches that the loss computes."""
-        return row.branches
+    def trained_branches(self, example: Example) -> list[Branch]:
+        """Return the branches that the loss computes, which decide how much memory a row takes."""
+        return example.branches
 
-    def loss(self, batch: _Batch) -> tuple[Tensor, Tally]:
-        rows, reference = [self.rows[at] for at in batch.indices], self.reference[batch.indices]
-        offered = {"reference": reference.to(self.hardware.device), "mean_length": batch.mean_length}
-        given = self.function(self.model, rows, **{key: offered[key] for key in offered.keys() & self.wants})
-        losses, figures = given if isinstance(given, tuple) else (given, {})
-        shaped = all(isinstance(part, Tensor) and part.shape == (len(rows),) for part in (losses, *figures.values()))
-        if not shaped or (torch.is_grad_enabled() and not losses.requires_grad) or figures.keys() & _TAKEN:
-            raise TiltyardError(
-                "The loss must return a tensor with one value for each row, computed from `tiltyard.logprobs`. "
-                f"It may add a dict of such tensors to log, under names other than {', '.join(sorted(_TAKEN))}."
-            )
-        return losses.sum(), {name: (part.sum().item(), len(rows)) for name, part in figures.items()}
+    def loss(self, batch: _MicroBatch) -> tuple[Tensor, Tally]:
+        """Call the function, and check what it returns."""
+        examples = [self.examples[row] for row in batch.rows]
+        offered = {"reference": self.reference[batch.rows].to(self.hardware.device), "mean_length": batch.mean_length}
+        arguments = {name: value for name, value in offered.items() if name in self.required_parameters}
+        returned = self.function(self.model, examples, **arguments)
+        losses, figures = returned if isinstance(returned, tuple) else (returned, {})
+        _check_returned(losses, figures, len(examples))
+        return losses.sum(), {name: (values.sum().item(), len(examples)) for name, values in figures.items()}
 
     def evaluate(self) -> dict[str, float]:
-        def work(batches: Sequence[_Batch]) -> list[Tally]:
+        """Return the mean of the loss, and of each figure, over the held-out rows."""
+        if not self.held_out:
+            return {}
+
+        def measure(batches: Sequence[_MicroBatch]) -> list[Tally]:
             with self.model.in_step():
                 return [{"loss": (total.item(), 0)} | tally for total, tally in map(self.loss, batches)]
 
-        tally = added(ranks.spread(work, self.step(0, self.held_out).batches)) if self.held_out else {}
+        tally = added(ranks.spread(measure, self.step(0, self.held_out).batches))
         return {f"eval_{name}": total / len(self.held_out) for name, (total, _) in tally.items()}
+
+    def _compute_reference(self, rows: Sequence[int]) -> None:
+        examples = [self.examples[row] for row in rows]
+        scored = self.model.score_together([example.branches for example in examples])
+        for row, example, branch_logprobs in zip(rows, examples, scored, strict=True):
+            sides = by_side(example, iter(branch_logprobs))
+            self.reference[row] = torch.stack([side.sum() for side in sides])
+
+
+def _check_returned(losses: Any, figures: dict[str, Any], rows: int) -> None:
+    """Refuse a loss that cannot be trained on, or figures that cannot be logged."""
+    one_per_row = all(isinstance(values, Tensor) and values.shape == (rows,) for values in (losses, *figures.values()))
+    trainable = one_per_row and (losses.requires_grad or not torch.is_grad_enabled())
+    if not trainable or figures.keys() & _RESERVED_NAMES:
+        raise TiltyardError(
+            "The loss must return a tensor with one value for each row, computed from `tiltyard.logprobs`. "
+            f"It may add a dict of such tensors to log, under names other than {', '.join(sorted(_RESERVED_NAMES))}."
+        )

@@ -13,6 +13,8 @@ from tiltyard.training.settings import LoopSettings
 
 
 class _ModelAndData(Settings):
+    """The two inputs that every command here has."""
+
     model: str | Path
     """A Hub id, a model folder or an adapter folder."""
     data: Source
@@ -20,19 +22,27 @@ class _ModelAndData(Settings):
 
 
 class Training(_ModelAndData):
+    """A run's inputs and folder, and how many rows it holds out."""
+
     out: Path
     """The run's folder. Repeat the command to resume."""
     holdout: float | None = Field(None, ge=0)
     """Rows, or a fraction, set aside for the closing duel; 0 for none. Default: a tenth, at most 200."""
 
 
-class _Training(Training):
+class _TrainingWithEvalData(Training):
+    """The same, with separate rows to evaluate on."""
+
     eval_data: Source = None
     """Rows for the held-out loss curve. Without --holdout or --keep-best, the duel uses them too."""
 
 
-class FinetuneSettings(HubSettings, ClosingSettings, ReadSettings, TrainableSettings, LoopSettings, _Training):
-    # The loop sees these only after `defaults.with_defaults`.
+class FinetuneSettings(
+    HubSettings, ClosingSettings, ReadSettings, TrainableSettings, LoopSettings, _TrainingWithEvalData
+):
+    """The settings of `sft`. The other ways to fine-tune add to them."""
+
+    # These two may be None here. `defaults.with_defaults` fills them in before the loop sees them.
     epochs: float | None = Field(None, gt=0)  # type: ignore[assignment]
     """Passes over the data. Default: 2, or 1 from 12,000 rows; more for an encoder."""
     batch_size: int | None = Field(None, ge=1)  # type: ignore[assignment]
@@ -47,11 +57,15 @@ class FinetuneSettings(HubSettings, ClosingSettings, ReadSettings, TrainableSett
 
 
 class TuneSettings(FinetuneSettings):
+    """The settings of `tune`: those of `sft`, and the time for the search."""
+
     minutes: float = Field(10, gt=0)
     """How long to search. Training the winner and its duel come on top."""
 
 
 class InspectSettings(ReadSettings, RenderSettings, _ModelAndData):
+    """The settings of `inspect`."""
+
     show: int = Field(3, ge=0)
     """How many rows to print."""
     trust_remote_code: bool = False

@@ -10,7 +10,9 @@ from tiltyard.core.settings import Settings
 from tiltyard.methods.settings import FinetuneSettings
 
 
-class _Teaching(Settings):
+class _TeacherSettings(Settings):
+    """Who the teacher is, how it is asked, and what the student learns from it."""
+
     teacher: str | Path
     """Who answers the prompts: a model, an endpoint as URL#MODEL, logged answers as column:NAME, or file.py:name."""
     teacher_system: str | None = None
@@ -27,7 +29,9 @@ class _Teaching(Settings):
     """Count the teacher's calls, tokens and cost, and make none."""
 
 
-class DistillSettings(FinetuneSettings, _Teaching):
+class DistillSettings(FinetuneSettings, _TeacherSettings):
+    """The settings of `distill`."""
+
     metric: str = "f1"
     """Scores the student, and chooses among --samples. With labels or a schema, the default suits them."""
     samples: int = Field(1, ge=1)

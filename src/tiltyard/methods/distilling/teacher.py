@@ -1,11 +1,15 @@
-"""A teacher whose every answer is kept on disk, so that none is paid for twice."""
+"""A teacher whose every answer is logged on disk, so that none is paid for twice.
+
+An answer's key is a hash of the question and of all that decides the answer. So a run that is stopped, or repeated with
+more prompts, asks only for what its log lacks.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from tiltyard.arena.breakdown import cost_of
 from tiltyard.arena.fairness import source_of
@@ -20,19 +24,29 @@ from tiltyard.core.storage import append_log, read_log, write_log
 from tiltyard.data.rendering.template import read_override
 from tiltyard.data.rows.row import Row
 
-ANSWERS, BEYOND = "teacher.jsonl", "beyond --max-calls"
-_KEPT = ("text", "cut_short", "opened", "refused", "failure", "confidence", "tokens", "seconds")
-# A prompt, and which of its samples.
-Question = tuple[Row, int]
+TEACHER_LOG = "teacher.jsonl"
+BEYOND_MAX_CALLS = "beyond --max-calls"
+# An endpoint's tokenizer is not at hand, so a plan estimates tokens from characters.
+CHARACTERS_PER_TOKEN = 4
+_LOGGED_FIELDS = ("text", "cut_short", "opened", "refused", "failure", "confidence", "tokens", "seconds")
 T = TypeVar("T")
+
+
+class Question(NamedTuple):
+    """One answer to ask the teacher for."""
+
+    row: Row
+    sample: int = 0
+    """0 for the teacher's usual answer. Those that are drawn for --samples are numbered from 1."""
 
 
 @dataclass
 class TeacherPlan:
-    """What a dry run counts. An endpoint's tokenizer is not at hand, so tokens are a quarter of the characters."""
+    """The calls that a distillation would make, as a dry run counts them. Tokens are estimated from characters."""
 
     calls: int
     cached: int
+    """Answers that are in the log already."""
     input_tokens: int
     max_output_tokens: int
     max_cost: float | None
@@ -40,10 +54,13 @@ class TeacherPlan:
     """False for episodes, whose calls and tokens are the most that they can be."""
 
     def lines(self) -> list[str]:
-        cost = (
-            "Give --teacher-price for the cost." if self.max_cost is None else f"They cost at most {self.max_cost:.4g}."
-        )
-        calls = "At most " * (not self.exact) + counted(self.calls, "call")
+        """Return the plan as text to print."""
+        calls = counted(self.calls, "call")
+        if not self.exact:
+            calls = f"At most {calls}"
+        cost = "Give --teacher-price for the cost."
+        if self.max_cost is not None:
+            cost = f"They cost at most {self.max_cost:.4g}."
         return [
             f"{calls} to make, with {self.cached:,} answered already: about "
             f"{self.input_tokens:,} tokens in, and at most {self.max_output_tokens:,} out. {cost}"
@@ -51,112 +68,166 @@ class TeacherPlan:
 
 
 class Teacher(Contestant):
-    """As a contestant it gives the answers that it has kept, which is how it plays the closing duel."""
+    """A contestant that answers from its log, and asks the real teacher for the rest.
 
-    def __init__(self, seat: DuelSide, sampling: DuelSide, out: Path, max_calls: int | None = None) -> None:
-        """`sampling` is the same teacher at the temperature for --samples. Those are numbered from 1."""
-        self.duel_sides, self.log, inner = (seat, sampling), out / ANSWERS, seat.contestant
-        self.name, self.kind, self.target = inner.name, inner.kind, inner.target
+    It is also the king of the final duel, which therefore makes no further calls.
+    """
+
+    def __init__(self, side: DuelSide, sampling_side: DuelSide, out: Path, max_calls: int | None = None) -> None:
+        """`side` is the real teacher, and `sampling_side` is the same one at the temperature for --samples."""
+        self.side = side
+        self.sampling_side = sampling_side
+        self.max_calls = max_calls
+        self.name = side.contestant.name
+        self.kind = side.contestant.kind
+        self.target = side.contestant.target
         # As the king, a model on disk is checked for broken weights and for having seen the items.
-        self.source, self.examples = source_of(inner), seat.shots
-        self.max_calls, self.retries, self.sample, self._new = max_calls, False, 0, list[str]()
-        self._names = [self._name(one) for one in self.duel_sides]
-        ranks.on_main(lambda: safe_files.require_free(self.log))
-        self.kept = {entry["key"]: entry for entry in ranks.on_main(lambda: read_log(self.log))}
+        self.source = source_of(side.contestant)
+        self.examples = side.shots
+        # Whether a call that is logged as failed is made again.
+        self.retries_failures = False
+        self._sample = 0
+        self._side_hash = _hash_of(side)
+        self._sampling_side_hash = _hash_of(sampling_side)
+
+        self._log_path = out / TEACHER_LOG
+        ranks.on_main(lambda: safe_files.require_free(self._log_path))
+        self.logged = {entry["key"]: entry for entry in ranks.on_main(lambda: read_log(self._log_path))}
+        self._new_keys: list[str] = []
 
     @property
     def identity(self) -> str:
-        return digest(self._names[0], sorted(key for key, entry in self.kept.items() if entry["failure"]))
-
-    def key(self, question: Question) -> str:
-        row, sample = question
-        logged = row.fields if self.kind == "column" else None
-        return digest(self._names[sample > 0], row.prompt, row.tools, sample, logged)
-
-    def said(self, question: Question) -> Answer:
-        entry = self.kept[self.key(question)]
-        return Answer(0, **{name: entry[name] for name in _KEPT})
+        """A hash of the teacher and of which calls have failed, since a retry may change those answers."""
+        failed_keys = sorted(key for key, entry in self.logged.items() if entry["failure"])
+        return digest(self._side_hash, failed_keys)
 
     @property
     def calls(self) -> int:
-        """New answers that this command has asked for."""
-        return len(self._new)
+        """The number of new answers that this command has asked for."""
+        return len(self._new_keys)
 
-    def drawing(self, sample: int) -> "Teacher":
-        """The same teacher and answers, as it plays one of several samples."""
-        (other := copy(self)).sample = sample
-        return other
+    def for_sample(self, sample: int) -> "Teacher":
+        """Return a contestant that gives the sample with this number, and shares this one's log."""
+        teacher = copy(self)
+        teacher._sample = sample
+        return teacher
+
+    def logged_answer(self, question: Question) -> Answer:
+        """Return the answer to a question that has been asked."""
+        entry = self.logged[self._key(question)]
+        return Answer(0, **{name: entry[name] for name in _LOGGED_FIELDS})
 
     def answer(self, rows: Sequence[Row], seeds: Sequence[int]) -> Iterator[Answer]:
-        """An episode's later turns cannot be known beforehand, so they are asked here."""
-        questions = [(row, self.sample) for row in rows]
-        missing = self._missing(questions, self.retries)
-        self._fetch(missing[: self.max_calls and max(0, self.max_calls - len(self.kept))], lambda: None)
-        for at, one in enumerate(questions):
-            yield replace(self.said(one), index=at) if self.key(one) in self.kept else Answer(at, "", failure=BEYOND)
+        """Yield an answer to each row. An episode's later turns cannot be known beforehand, so they are asked here."""
+        questions = [Question(row, self._sample) for row in rows]
+        missing = self._missing(questions, self.retries_failures)
+        if self.max_calls is not None:
+            calls_left = max(0, self.max_calls - len(self.logged))
+            missing = missing[:calls_left]
+        self._fetch(missing, advance=lambda: None)
+        for index, question in enumerate(questions):
+            if self._key(question) in self.logged:
+                yield replace(self.logged_answer(question), index=index)
+            else:
+                yield Answer(index, "", failure=BEYOND_MAX_CALLS)
 
     def release(self) -> None:
-        for seat in self.duel_sides:
-            seat.contestant.release()
+        """Free whatever the real teacher holds in memory."""
+        self.side.contestant.release()
+        self.sampling_side.contestant.release()
 
     def plan(self, questions: Sequence[Question], price: tuple[float, float] | None) -> TeacherPlan:
-        missing, seat = self._missing(questions, retry=True), self.duel_sides[0]
-        calls = [Call(openai_messages(seat.asked(row), seat.settings.system)) for row, _ in missing]
-        read = sum(call.tokens + len(str(row.tools or "")) // 4 for call, (row, _) in zip(calls, missing, strict=True))
-        written = len(missing) * seat.settings.max_new_tokens
-        cost = cost_of(read, written, price)
-        return TeacherPlan(len(missing), len({*map(self.key, questions)}) - len(missing), read, written, cost or None)
+        """Return what it would take to answer these questions. No call is made."""
+        settings = self.side.settings
+        missing = self._missing(questions, retry_failures=True)
+        input_tokens = 0
+        for row, _ in missing:
+            call = Call(openai_messages(self.side.asked(row), settings.system))
+            input_tokens += call.tokens + len(str(row.tools or "")) // CHARACTERS_PER_TOKEN
+        output_tokens = len(missing) * settings.max_new_tokens
+        distinct_questions = len({self._key(question) for question in questions})
+        return TeacherPlan(
+            calls=len(missing),
+            cached=distinct_questions - len(missing),
+            input_tokens=input_tokens,
+            max_output_tokens=output_tokens,
+            max_cost=cost_of(input_tokens, output_tokens, price) or None,
+        )
 
     def ask(self, questions: Sequence[Question]) -> None:
-        """With `retries`, calls that failed before are made again."""
+        """Get an answer to every question that the log lacks, and say how many tokens the new ones took."""
+        missing = self._missing(questions, self.retries_failures)
+        if not missing:
+            return
 
         def fetch() -> None:
             with progress("teacher", len(missing)) as advance:
                 self._fetch(missing, advance)
 
-        if missing := self._missing(questions, self.retries):
-            self.on_main(fetch)
-        if spent := [tokens for one in missing if (tokens := self.said(one).tokens)]:
-            read, written = map(fmean, zip(*spent, strict=True))
-            say(f"The teacher's new answers took {read:,.0f} tokens in and {written:,.0f} out each.")
+        self.on_main(fetch)
+        answers = [self.logged_answer(question) for question in missing]
+        usage = [answer.tokens for answer in answers if answer.tokens]
+        if usage:
+            mean_in, mean_out = map(fmean, zip(*usage, strict=True))
+            say(f"The teacher's new answers took {mean_in:,.0f} tokens in and {mean_out:,.0f} out each.")
 
     def on_main(self, work: Callable[[], T]) -> T:
-        """Rank 0 alone asks, and every rank then has the answers."""
+        """Run `work`, which asks the teacher, on rank 0 alone. Every rank then has its result and the new answers."""
         try:
-            found, self.kept, self._new = ranks.on_main(lambda: (work(), self.kept, self._new))
+            result, self.logged, self._new_keys = ranks.on_main(lambda: (work(), self.logged, self._new_keys))
         finally:
             self.release()
-        return found
+        return result
 
-    def _fetch(self, missing: list[Question], advance: Callable[[], object]) -> None:
-        if missing and not self._new:
-            write_log(self.log, self.kept.values())  # A crash may have left half of a line.
-        for sampled, seat in enumerate(self.duel_sides):
-            some = [one for one in missing if (one[1] > 0) == sampled]
-            seeds = [seed_of(seat.settings.seed, row.prompt_key, sample) for row, sample in some]
-            for said in timed(seat.contestant, [seat.asked(row) for row, _ in some], seeds) if some else ():
-                key, prompt = self.key(some[said.index]), some[said.index][0].prompt[-1]["content"]
-                entry = {"format_version": TEACHER_LOG_VERSION, "key": key, "prompt": prompt}
-                self.kept[key] = entry | {name: getattr(said, name) for name in _KEPT}
-                append_log(self.log, self.kept[key])
-                self._new.append(key)
+    def _key(self, question: Question) -> str:
+        row, sample = question
+        side_hash = self._sampling_side_hash if sample else self._side_hash
+        # A teacher that is a column of the data has its answer among the row's fields.
+        fields = row.fields if self.kind == "column" else None
+        return digest(side_hash, row.prompt, row.tools, sample, fields)
+
+    def _missing(self, questions: Sequence[Question], retry_failures: bool) -> list[Question]:
+        """Return the questions that need a call. Of those that share a key, the first stands for all."""
+        by_key = {self._key(question): question for question in reversed(questions)}
+        missing = []
+        for key in reversed(by_key):
+            if key not in self.logged or (retry_failures and self.logged[key]["failure"]):
+                missing.append(by_key[key])
+        return missing
+
+    def _fetch(self, questions: list[Question], advance: Callable[[], object]) -> None:
+        """Ask the real teacher, and log each answer as it arrives."""
+        if questions and not self._new_keys:
+            write_log(self._log_path, self.logged.values())  # A crash may have left half of a line.
+        usual = [question for question in questions if not question.sample]
+        sampled = [question for question in questions if question.sample]
+        for side, asked in ((self.side, usual), (self.sampling_side, sampled)):
+            if not asked:
+                continue
+            rows = [side.asked(row) for row, _ in asked]
+            seeds = [seed_of(side.settings.seed, row.prompt_key, sample) for row, sample in asked]
+            for answer in timed(side.contestant, rows, seeds):
+                self._log(asked[answer.index], answer)
                 advance()
 
-    def _missing(self, questions: Sequence[Question], retry: bool) -> list[Question]:
-        once = {self.key(one): one for one in reversed(questions)}
-        return [once[key] for key in reversed(once) if key not in self.kept or (retry and self.kept[key]["failure"])]
+    def _log(self, question: Question, answer: Answer) -> None:
+        key = self._key(question)
+        entry = {"format_version": TEACHER_LOG_VERSION, "key": key, "prompt": question.row.prompt[-1]["content"]}
+        entry |= {name: getattr(answer, name) for name in _LOGGED_FIELDS}
+        self.logged[key] = entry
+        append_log(self._log_path, entry)
+        self._new_keys.append(key)
 
-    @staticmethod
-    def _name(seat: DuelSide) -> str:
-        """What decides an answer. How the student is loaded or rendered means nothing to an endpoint."""
-        own, inner = seat.settings, seat.contestant
-        asking = (
-            own.system,
-            own.max_new_tokens,
-            own.temperature,
-            own.top_k,
-            own.top_p,
-            own.seed if own.temperature else 0,
-        )
-        local = [read_override(own.chat_template), own.max_seq_len, own.load_in_4bit] * (inner.kind == "model")
-        return digest(inner.identity, asking, local, inner.target.identity, [row.content for row in seat.shots])
+
+def _hash_of(side: DuelSide) -> str:
+    """Return a hash of all that decides a teacher's answers."""
+    settings = side.settings
+    teacher = side.contestant
+    seed = settings.seed if settings.temperature else 0
+    sampling = (settings.system, settings.max_new_tokens, settings.temperature, settings.top_k, settings.top_p, seed)
+    # How a model is loaded or rendered means nothing to an endpoint.
+    loading = []
+    if teacher.kind == "model":
+        loading = [read_override(settings.chat_template), settings.max_seq_len, settings.load_in_4bit]
+    shots = [row.content for row in side.shots]
+    return digest(teacher.identity, sampling, loading, teacher.target.identity, shots)

@@ -1,5 +1,10 @@
-"""From prompts to rows that a student can learn: which are held out, which are asked, and which answers are kept."""
+"""From prompts to rows that a student can learn: which are held out, which are asked, and which answers are kept.
 
+A prompt may come with a reference answer. The student does not learn that answer, unless the loss is the forward KL.
+A reference serves to choose among the teacher's samples, and to judge both models in the final duel.
+"""
+
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -9,85 +14,82 @@ from tiltyard.contestants.resolve import any_accepts_images
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import digest
 from tiltyard.data.files.sources import for_eval
+from tiltyard.data.read_report import ReadReport
 from tiltyard.data.rows.dedup import near_duplicate_keys
 from tiltyard.data.rows.feedback import BadAnswers
 from tiltyard.data.rows.holdout import holdout_size, set_aside
-from tiltyard.data.rows.layouts import ReadReport, read_rows
+from tiltyard.data.rows.layouts import read_rows
 from tiltyard.data.rows.request_logs import request_in
 from tiltyard.data.rows.row import Row
 from tiltyard.data.settings import ReadSettings, Source
 from tiltyard.environments.episodes import Episode
 from tiltyard.methods.distilling.settings import DistillSettings
-from tiltyard.methods.distilling.teacher import Question, Teacher, TeacherPlan
+from tiltyard.methods.distilling.teacher import BEYOND_MAX_CALLS, Question, Teacher, TeacherPlan
 from tiltyard.scoring.reading import final_answer
 from tiltyard.scoring.scorer import Scorer
 from tiltyard.targets.target import FREE_TEXT, Target
 
 
 def read_prompts(settings: DistillSettings, dropped: ReadReport) -> tuple[list[Row], list[Row]]:
-    """(the rows of --data, those of --eval-data)."""
+    """Return the rows of --data, and those of --eval-data. A row keeps its answer only if that is a reference."""
 
-    def read(source: Source, own: ReadSettings) -> Iterator[Row]:
-        rows = read_rows(source, own, dropped, by_line=True, accepts_images=any_accepts_images(settings.model))
+    def read(source: Source, reading: ReadSettings) -> Iterator[Row]:
+        rows = read_rows(source, reading, dropped, by_line=True, accepts_images=any_accepts_images(settings.model))
         bad_answers = BadAnswers(rows)
         for row in rows:
             # What a server once answered is no reference, and neither is an answer that was marked bad.
             if not row.turns or request_in(row.fields) or bad_answers.column(row):
                 row = replace(row, messages=row.question, text=None, start=len(row.question), rejected=None)
-            if settings.reads_tasks or any(
-                message["content"].strip() for message in row.prompt if message["role"] != "system"
-            ):
+            if settings.reads_tasks or _has_prompt(row):
                 yield row
             else:
                 dropped.add("with no prompt", row.where)
 
-    given = [] if settings.eval_data is None else list(read(settings.eval_data, for_eval(settings)))
-    return list(read(settings.data, settings)), given
+    eval_rows = [] if settings.eval_data is None else list(read(settings.eval_data, for_eval(settings)))
+    return list(read(settings.data, settings)), eval_rows
 
 
-def questions_of(row: Row, settings: DistillSettings, scorer: Scorer) -> list[Question]:
-    """What the teacher is asked about a row that the student trains on."""
-    if settings.loss == "reverse-kl" or (settings.loss == "forward-kl" and row.turns):
-        return []
-    chooses = settings.samples > 1 and row.turns and scorer.usable(row)
-    return [(row, sample + 1) for sample in range(settings.samples)] if chooses else [(row, 0)]
-
-
-def divide(
-    rows: list[Row], given: list[Row], settings: DistillSettings, scorer: Scorer, dropped: ReadReport
+def split_prompts(
+    rows: list[Row], eval_rows: list[Row], settings: DistillSettings, scorer: Scorer, dropped: ReadReport
 ) -> tuple[list[Row], list[Row]]:
-    """(to train on, held out), within --max-calls. Rows with references are held out first, for a verdict."""
-    room, asked, kept = ((not settings.plays and settings.max_calls) or 2**62) - len(given), set[str](), set[int]()
-    for row in sorted(rows, key=lambda row: digest(settings.seed, row.prompt_key)):
-        key, cost = digest(row.prompt, row.tools), max(1, len(questions_of(row, settings, scorer)))
-        if key in asked or cost <= room:
-            room -= cost * (key not in asked)
-            asked.add(key)
-            kept.add(id(row))
-        else:
-            dropped.add("beyond --max-calls", row.where)
-    if not (rows := [row for row in rows if id(row) in kept]):
+    """Return the rows to train on and those held out, which together stay within --max-calls.
+
+    Rows with references are held out first, since a verdict needs them.
+    """
+    rows = _within_max_calls(rows, len(eval_rows), settings, scorer, dropped)
+    if not rows:
         raise TiltyardError(f"No prompts are left to train on. Dropped: {'; '.join(dropped.lines())}.")
-    if given:
-        return rows, given
-    size, referenced = holdout_size(settings.holdout, len(rows)), [row for row in rows if row.turns]
-    few = 0 < len(referenced) <= size < len(rows)
-    held = (
-        referenced if few else set_aside(referenced or rows, size, settings.seed, "alike", settings.system is None)[1]
-    )
+    if eval_rows:
+        return rows, eval_rows
+
+    include_system = settings.system is None
+    size = holdout_size(settings.holdout, len(rows))
+    with_reference = [row for row in rows if row.turns]
+    if 0 < len(with_reference) <= size < len(rows):
+        held_out = with_reference
+    else:
+        candidates = with_reference or rows
+        _, held_out = set_aside(candidates, size, settings.seed, split="alike", include_system=include_system)
+
     # A prompt without a reference may repeat one that has it.
-    seen, aside = {next(near_duplicate_keys(row, settings.system is None)) for row in held}, set(map(id, held))
+    held_out_keys = {next(near_duplicate_keys(row, include_system)) for row in held_out}
+    held_out_ids = {id(row) for row in held_out}
     train = []
-    for row in (row for row in rows if id(row) not in aside):
-        if next(near_duplicate_keys(row, settings.system is None)) in seen:
+    for row in rows:
+        if id(row) in held_out_ids:
+            continue
+        if next(near_duplicate_keys(row, include_system)) in held_out_keys:
             dropped.add("that repeat a held-out prompt", row.where)
         else:
             train.append(row)
-    return train, held
+    return train, held_out
 
 
 class TeacherData:
-    """Single answers, all of which can be asked for at once."""
+    """Training rows from a teacher's single answers, all of which can be asked for at once.
+
+    `WarmStart` does the same for episodes, and has the same `plan` and `training_rows`.
+    """
 
     def __init__(self, teacher: Teacher, target: Target | None, scorer: Scorer, settings: DistillSettings) -> None:
         self.teacher = teacher
@@ -95,46 +97,114 @@ class TeacherData:
         self.scorer = scorer
         self.settings = settings
 
-    def plan(self, train: Sequence[Row], duelled: Sequence[Row]) -> TeacherPlan:
-        return self.teacher.plan(self._questions(train, duelled), self.settings.teacher_price)
+    def plan(self, train: Sequence[Row], duel_rows: Sequence[Row]) -> TeacherPlan:
+        """Return the calls that `training_rows` would make."""
+        return self.teacher.plan(self._all_questions(train, duel_rows), self.settings.teacher_price)
 
-    def lessons(self, train: Sequence[Row], duelled: Sequence[Row], dropped: ReadReport) -> list[Row]:
-        self.teacher.ask(self._questions(train, duelled))
-        asked = ((row, questions_of(row, self.settings, self.scorer)) for row in train)
-        return list(filter(None, (self.taught(row, own, dropped) if own else row for row, own in asked)))
+    def training_rows(self, train: Sequence[Row], duel_rows: Sequence[Row], dropped: ReadReport) -> list[Row]:
+        """Return the `train` rows with the teacher's answers. It answers the `duel_rows` now too, for later."""
+        self.teacher.ask(self._all_questions(train, duel_rows))
+        rows = []
+        for row in train:
+            questions = _questions_about(row, self.settings, self.scorer)
+            answered = self._with_best_answer(row, questions, dropped) if questions else row
+            if answered is not None:
+                rows.append(answered)
+        return rows
 
-    def taught(self, row: Row, questions: Sequence[Question], dropped: ReadReport) -> Row | None:
-        """The row with the teacher's best usable answer in place of its own."""
-        usable, fault = list[tuple[Answer, Row]](), ""
-        for said in map(self.teacher.said, questions):
-            text = final_answer(said.whole).strip() if self.target.classifies else said.whole
-            made = replace(
-                row, messages=[*row.prompt, as_message(text, row.tools)], start=len(row.prompt), rejected=None
-            )
-            if not (fault := _fault(said)):
-                fitting = list(self.target.normalised_rows([made], ReadReport()))
-                usable += [(said, one) for one in fitting]
+    def with_teacher_references(self, rows: Sequence[Row], dropped: ReadReport) -> list[Row]:
+        """Return held-out rows with the teacher's answers as their references, to measure agreement on."""
+        answered = [self._with_best_answer(row, [Question(row)], dropped) for row in rows]
+        return [row for row in answered if row is not None]
+
+    def _all_questions(self, train: Sequence[Row], duel_rows: Sequence[Row]) -> list[Question]:
+        questions = [Question(row) for row in duel_rows]
+        for row in train:
+            questions += _questions_about(row, self.settings, self.scorer)
+        return questions
+
+    def _with_best_answer(self, row: Row, questions: Sequence[Question], dropped: ReadReport) -> Row | None:
+        """Return the row with the teacher's best usable answer in place of its own, or None if there is none."""
+        candidates: list[tuple[Answer, Row]] = []
+        fault = ""
+        for question in questions:
+            answer = self.teacher.logged_answer(question)
+            fault = _fault(answer)
+            if fault:
+                continue
+            text = final_answer(answer.whole).strip() if self.target.classifies else answer.whole
+            messages = [*row.prompt, as_message(text, row.tools)]
+            answered = replace(row, messages=messages, start=len(row.prompt), rejected=None)
+            normalised = next(self.target.normalised_rows([answered], ReadReport()), None)
+            if normalised is None:
                 fault = self.target.violation
-        if not usable:
+            else:
+                candidates.append((answer, normalised))
+        if not candidates:
             dropped.add(f"where the teacher's answer {fault}", row.where)
             return None
-        if len(questions) == 1:
-            return usable[0][1]
+        best = 0 if len(questions) == 1 else self._highest_scoring(row, candidates)
+        return candidates[best][1]
+
+    def _highest_scoring(self, row: Row, candidates: Sequence[tuple[Answer, Row]]) -> int:
+        """Return the index of the candidate that scores best against the row's reference. No score is the worst."""
         assert self.scorer.score
-        scores = self.scorer.score([Episode(0, row, [said], messages=made.messages[-1:]) for said, made in usable])
-        return usable[max(range(len(usable)), key=lambda at: (scores[at] is not None, scores[at] or 0))][1]
-
-    def _questions(self, train: Sequence[Row], duelled: Sequence[Row]) -> list[Question]:
-        own = (one for row in train for one in questions_of(row, self.settings, self.scorer))
-        return [*((row, 0) for row in duelled), *own]
+        episodes = [Episode(0, row, [answer], messages=answered.messages[-1:]) for answer, answered in candidates]
+        scores = self.scorer.score(episodes)
+        return max(range(len(candidates)), key=lambda index: (scores[index] is not None, scores[index] or 0))
 
 
-def _fault(said: Answer) -> str:
-    faults = {
-        "never came": said.failure,
-        "was refused": said.refused,
-        "had no room after the prompt": said.text is None,
-        "was cut short": said.cut_short,
-        "was empty": not said.whole.strip(),
-    }
-    return next((name for name, found in faults.items() if found), "")
+def _has_prompt(row: Row) -> bool:
+    return any(message["content"].strip() for message in row.prompt if message["role"] != "system")
+
+
+def _within_max_calls(
+    rows: list[Row], eval_calls: int, settings: DistillSettings, scorer: Scorer, dropped: ReadReport
+) -> list[Row]:
+    """Return the rows that --max-calls can pay for, in their own order. A repeated prompt is paid for once.
+
+    They are chosen by a hash of the prompt, so a higher limit keeps the answers that a lower one bought.
+    """
+    calls_left = math.inf
+    # An episode's calls are not known beforehand, so there the teacher itself keeps to the limit.
+    if settings.max_calls and not settings.plays:
+        calls_left = settings.max_calls - eval_calls
+    paid_prompts: set[str] = set()
+    kept_ids: set[int] = set()
+    for row in sorted(rows, key=lambda row: digest(settings.seed, row.prompt_key)):
+        prompt = digest(row.prompt, row.tools)
+        if prompt not in paid_prompts:
+            calls = max(1, len(_questions_about(row, settings, scorer)))
+            if calls > calls_left:
+                dropped.add(BEYOND_MAX_CALLS, row.where)
+                continue
+            calls_left -= calls
+            paid_prompts.add(prompt)
+        kept_ids.add(id(row))
+    return [row for row in rows if id(row) in kept_ids]
+
+
+def _questions_about(row: Row, settings: DistillSettings, scorer: Scorer) -> list[Question]:
+    """Return what the teacher is asked about a row that the student trains on."""
+    # The reverse KL is taken on the student's answers, and the forward KL on the row's own if it has one.
+    if settings.loss == "reverse-kl" or (settings.loss == "forward-kl" and row.turns):
+        return []
+    # Several samples are of use only if a reference can choose among them.
+    if settings.samples > 1 and row.turns and scorer.usable(row):
+        return [Question(row, sample) for sample in range(1, settings.samples + 1)]
+    return [Question(row)]
+
+
+def _fault(answer: Answer) -> str:
+    """Return words that complete "the answer ..." for one that cannot be learnt, or else an empty text."""
+    if answer.failure:
+        return "never came"
+    if answer.refused:
+        return "was refused"
+    if answer.text is None:
+        return "had no room after the prompt"
+    if answer.cut_short:
+        return "was cut short"
+    if not answer.whole.strip():
+        return "was empty"
+    return ""

@@ -10,62 +10,101 @@ from tiltyard.data.rows.row import Row
 from tiltyard.environments.episodes import Episode
 from tiltyard.environments.factory import Environments
 from tiltyard.methods.distilling.settings import DistillSettings
-from tiltyard.methods.distilling.teacher import BEYOND, Teacher, TeacherPlan
+from tiltyard.methods.distilling.teacher import BEYOND_MAX_CALLS, CHARACTERS_PER_TOKEN, Question, Teacher, TeacherPlan
 from tiltyard.scoring.scorer import Scorer
 
 
 class WarmStart:
+    """Training rows from a teacher's episodes. `TeacherData` does the same for single answers."""
+
     def __init__(self, teacher: Teacher, environments: Environments, scorer: Scorer, settings: DistillSettings) -> None:
-        self.teacher, self.environments, self.scorer, self.settings = teacher, environments, scorer, settings
+        self.teacher = teacher
+        self.environments = environments
+        self.scorer = scorer
+        self.settings = settings
+        # The numbers of a training task's episodes, as a `Question` has them.
         self.samples = range(1, settings.samples + 1) if settings.samples > 1 else [0]
 
-    def plan(self, train: Sequence[Row], duelled: Sequence[Row]) -> TeacherPlan:
-        """As if every episode took all its turns, each with one result of the longest."""
-        own = self.settings
-        asked = [(row, sample) for row in train for sample in self.samples] + [(row, 0) for row in duelled]
-        first = self.teacher.plan([(self.environments.opened(row, (own.seed,))[0], n) for row, n in asked], None)
-        cached = len(self.teacher.kept)
-        calls = len(asked) * own.max_turns - first.cached
-        calls = min(calls, max(0, own.max_calls - cached)) if own.max_calls else calls
-        history = (own.max_turns - 1) * (own.max_new_tokens + own.tool_chars // 4) // 2
-        read, written = calls * (first.input_tokens // max(first.calls, 1) + history), calls * own.max_new_tokens
-        return TeacherPlan(calls, cached, read, written, cost_of(read, written, own.teacher_price), exact=False)
+    def plan(self, train: Sequence[Row], duel_rows: Sequence[Row]) -> TeacherPlan:
+        """Return the most that `training_rows` could ask: every episode takes all its turns, with the longest texts."""
+        settings = self.settings
+        openings = [self._opening(row, sample) for row in train for sample in self.samples]
+        openings += [self._opening(row, sample=0) for row in duel_rows]
+        first_turns = self.teacher.plan(openings, price=None)
 
-    def lessons(self, train: Sequence[Row], duelled: Sequence[Row], dropped: ReadReport) -> list[Row]:
-        """The duel's episodes are played first, so that --max-calls never leaves the king without answers."""
+        cached = len(self.teacher.logged)
+        calls = len(openings) * settings.max_turns - first_turns.cached
+        if settings.max_calls:
+            calls = min(calls, max(0, settings.max_calls - cached))
 
-        def play() -> tuple[dict[int, Row], dict[int, str]]:
-            best, faults = dict[int, tuple[float, Row]](), dict[int, str]()
-            with progress("teacher", len(duelled) + len(train) * len(self.samples)) as advance:
-                for _ in self._episodes(duelled, 0):
+        # A call reads the opening and, on average, half of the other turns. Each has an answer and one tool's result.
+        mean_opening = first_turns.input_tokens // max(first_turns.calls, 1)
+        turn_tokens = settings.max_new_tokens + settings.tool_chars // CHARACTERS_PER_TOKEN
+        mean_history = (settings.max_turns - 1) * turn_tokens // 2
+        input_tokens = calls * (mean_opening + mean_history)
+        output_tokens = calls * settings.max_new_tokens
+        return TeacherPlan(
+            calls=calls,
+            cached=cached,
+            input_tokens=input_tokens,
+            max_output_tokens=output_tokens,
+            max_cost=cost_of(input_tokens, output_tokens, settings.teacher_price),
+            exact=False,
+        )
+
+    def training_rows(self, train: Sequence[Row], duel_rows: Sequence[Row], dropped: ReadReport) -> list[Row]:
+        """Return the best episode of each `train` task that the teacher solved. It plays the `duel_rows` now too."""
+        solved, faults = self.teacher.on_main(lambda: self._play_all(train, duel_rows))
+        for task in sorted(faults.keys() - solved.keys()):
+            dropped.add(faults[task], train[task].where)
+        say(f"The teacher solved {len(solved):,} of {counted(len(train), 'task')}.")
+        return [solved[task] for task in sorted(solved)]
+
+    def _opening(self, row: Row, sample: int) -> Question:
+        """Return the question of an episode's first turn."""
+        opened_row = self.environments.opened(row, (self.settings.seed,))[0]
+        return Question(opened_row, sample)
+
+    def _play_all(self, train: Sequence[Row], duel_rows: Sequence[Row]) -> tuple[dict[int, Row], dict[int, str]]:
+        """Return the best episode of each solved task, and why a task's episode failed. Both go by the task's index."""
+        solved: dict[int, Row] = {}
+        best_scores: dict[int, float] = {}
+        faults: dict[int, str] = {}
+        with progress("teacher", len(duel_rows) + len(train) * len(self.samples)) as advance:
+            # The duel's episodes come first, so that --max-calls never leaves the king without answers.
+            for _ in self._play(duel_rows, sample=0):
+                advance()
+            for sample in self.samples:
+                for episode in self._play(train, sample):
+                    task = episode.index
+                    score = self._score_or_fault(episode)
+                    if isinstance(score, str):
+                        faults[task] = score
+                    elif task not in solved or score > best_scores[task]:
+                        solved[task] = _as_row(episode)
+                        best_scores[task] = score
                     advance()
-                for episode in (one for sample in self.samples for one in self._episodes(train, sample)):
-                    score, faults[episode.index] = self._judged(episode)
-                    if score is not None and (episode.index not in best or score > best[episode.index][0]):
-                        best[episode.index] = score, _lesson(episode)
-                    advance()
-            return {at: row for at, (_, row) in best.items()}, faults
+        return solved, faults
 
-        kept, faults = self.teacher.on_main(play)
-        for at in sorted(faults.keys() - kept.keys()):
-            dropped.add(faults[at], train[at].where)
-        say(f"The teacher solved {len(kept):,} of {counted(len(train), 'task')}.")
-        return [kept[at] for at in sorted(kept)]
+    def _play(self, rows: Sequence[Row], sample: int) -> Iterator[Episode]:
+        seeds = [()] * len(rows)  # The teacher seeds each answer itself, by its prompt.
+        return self.environments.play(self.teacher.for_sample(sample), rows, seeds, (self.settings.seed,))
 
-    def _episodes(self, rows: Sequence[Row], sample: int) -> Iterator[Episode]:
-        return self.environments.play(self.teacher.drawing(sample), rows, [()] * len(rows), (self.settings.seed,))
-
-    def _judged(self, episode: Episode) -> tuple[float | None, str]:
-        """Its score if it is worth learning, or else why not."""
+    def _score_or_fault(self, episode: Episode) -> float | str:
+        """Return an episode's score if it is worth learning, or else the reason why it is not."""
         assert self.scorer.score
         last = episode.answers[-1]
+        if last.failure == BEYOND_MAX_CALLS:
+            return BEYOND_MAX_CALLS
         if episode.error or last.failure or last.refused or last.cut_short:
-            return None, BEYOND if last.failure == BEYOND else "where the teacher's episode did not finish"
+            return "where the teacher's episode did not finish"
         (score,) = self.scorer.score([episode])
-        enough = score is not None and score >= self.settings.min_score
-        return score if enough else None, f"where the teacher's episode scored under {self.settings.min_score:g}"
+        if score is not None and score >= self.settings.min_score:
+            return score
+        return f"where the teacher's episode scored under {self.settings.min_score:g}"
 
 
-def _lesson(episode: Episode) -> Row:
+def _as_row(episode: Episode) -> Row:
+    """Return an episode as a conversation to train on."""
     prompt = episode.row.prompt
     return replace(episode.row, messages=prompt + episode.messages, start=len(prompt), rejected=None)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import AutoModelForSequenceClassification
 
 from tiltyard.core import ranks, safe_files
@@ -18,37 +18,43 @@ from tiltyard.targets.score import PairScoreHead
 
 
 class DecoderReward(RowLoss):
-    """The pair loss of a linear head on the state at each side's last token."""
+    """The pair loss of a linear layer on the hidden state at each side's last token."""
 
     def __init__(
-        self, head: PairScoreHead, model: LanguageModel, rows: Sequence[Example], curve: Sequence[Example]
+        self, head: PairScoreHead, model: LanguageModel, train: Sequence[Example], curve: Sequence[Example]
     ) -> None:
         width = model.transformer.get_output_embeddings().weight.shape[1]
-        self.head = model.reward_head = nn.Linear(width, 1, bias=False, device=model.hardware.device)
-        nn.init.zeros_(self.head.weight)
+        self.linear = nn.Linear(width, 1, bias=False, device=model.hardware.device)
+        nn.init.zeros_(self.linear.weight)
+        model.reward_head = self.linear  # As a part of the model, it is trained and checkpointed with the rest.
 
-        def of_pairs(model: LanguageModel, pairs: Sequence[Example]) -> Any:
-            states = model.states([branch for pair in pairs for branch in pair.branches])
-            return head.loss(self.head(states.float()).view(-1, 2))
+        def pair_losses(model: LanguageModel, pairs: Sequence[Example]) -> tuple[Tensor, dict[str, Tensor]]:
+            states = model.states([branch for pair in pairs for branch in pair.branches])  # [pair * side, width]
+            rewards = self.linear(states.float()).view(-1, 2)  # [pair, side]
+            return head.loss(rewards)
 
-        super().__init__(of_pairs, model, rows, curve)
+        super().__init__(pair_losses, model, train, curve)
 
     def save(self, tokenizer: Any, out: Path) -> None:
-        """Merged, so that transformers loads it without PEFT."""
+        """Save a sequence classifier with one output. An adapter is merged, so transformers loads it without PEFT."""
+        ranks.on_main(lambda: self._write(tokenizer, out))
 
-        def write() -> None:
-            network = self.model.network.float()
-            body = (merged(network) if network is not self.model.transformer else network).base_model
-            config, tokenizer.chat_template = self.model.transformer.config, self.model.renderer.template
-            config.update({"id2label": {0: "reward"}, "label2id": {"reward": 0}})
-            config.get_text_config().pad_token_id = tokenizer.pad_token_id
-            with torch.device("meta"):
-                scorer = build_from_config(AutoModelForSequenceClassification, config, dtype=torch.float32)
-            setattr(scorer, scorer.base_model_prefix, body)
-            scorer.score = self.head
-            with safe_files.scratch(out) as scratch:
-                scorer.save_pretrained(scratch)
-                tokenizer.save_pretrained(scratch)
-                safe_files.install(scratch, out)
+    def _write(self, tokenizer: Any, out: Path) -> None:
+        network = self.model.network.float()
+        has_adapter = network is not self.model.transformer
+        if has_adapter:
+            network = merged(network)
+        tokenizer.chat_template = self.model.renderer.template
+        config = self.model.transformer.config
+        config.update({"id2label": {0: "reward"}, "label2id": {"reward": 0}})
+        config.get_text_config().pad_token_id = tokenizer.pad_token_id
 
-        ranks.on_main(write)
+        # The classifier is built without weights, and then given the trained ones.
+        with torch.device("meta"):
+            classifier = build_from_config(AutoModelForSequenceClassification, config, dtype=torch.float32)
+        setattr(classifier, classifier.base_model_prefix, network.base_model)
+        classifier.score = self.linear
+        with safe_files.scratch(out) as scratch:
+            classifier.save_pretrained(scratch)
+            tokenizer.save_pretrained(scratch)
+            safe_files.install(scratch, out)

@@ -1,4 +1,9 @@
-"""KTO: learning from answers that were each marked good or bad, with no pairs."""
+"""Kahneman-Tversky optimisation (KTO): learning from answers that were each marked good or bad, with no pairs.
+
+An answer's log-ratio is how much likelier it has become than under the starting model. The loss pushes a good answer's
+log-ratio above a baseline, and a bad one's below it. The baseline is an estimate of the KL divergence between the two
+models: the mean log-ratio of answers that are put after the wrong prompts.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -31,49 +36,81 @@ def kto(model: str | Path, data: Any, out: str | Path, **options: Any) -> TrainR
 
 
 def kto_job(settings: KtoSettings) -> Job:
+    """Return the job of `kto`, with its data read and checked."""
     data = prepare(settings, fit_marked)
-    good = sum(bool(is_good(one.row)) for one in data.train)
-    if not (good and (bad := len(data.train) - good)):
+    marks = [is_good(example.row) for example in data.train]
+    good = sum(map(bool, marks))
+    bad = len(marks) - good
+    if not (good and bad):
         raise TiltyardError(f"Every answer is marked {'good' if good else 'bad'}. KTO needs some of each kind.")
+
     # By default the two kinds weigh the same in all, and a row weighs 1 on average.
-    weights = settings.bad_weight or (good + bad) / (2 * bad), settings.good_weight or (good + bad) / (2 * good)
-    say(f"{good:,} answers are good and weigh {weights[1]:.3g} each; {bad:,} are bad and weigh {weights[0]:.3g}.")
-    job = language_job("kto", data, lambda model, data: Kto(model, data, settings.beta, weights), pairs=True)
-    job.hashes = job.hashes | {"feedback": digest([is_good(one.row) for one in data.train])}
+    good_weight = settings.good_weight or len(marks) / (2 * good)
+    bad_weight = settings.bad_weight or len(marks) / (2 * bad)
+    say(f"{good:,} answers are good and weigh {good_weight:.3g} each; {bad:,} are bad and weigh {bad_weight:.3g}.")
+
+    def build_objective(model: LanguageModel, data: Prepared) -> Kto:
+        return Kto(model, data, settings.beta, good_weight, bad_weight)
+
+    job = language_job("kto", data, build_objective, pairs=True)
+    job.hashes = job.hashes | {"feedback": digest(marks)}
     return job
 
 
 class Kto(RowLoss):
-    """A row's second side is its prompt with another row's answer. How far those have risen estimates the KL."""
+    """The KTO loss. Each example gets a second side, its prompt with another row's answer, to estimate the KL."""
 
-    def __init__(self, model: LanguageModel, data: Prepared, beta: float, weights: tuple[float, float]) -> None:
-        own = data.settings
-        limit, order = training_limit(data.start, own.max_seq_len, own.trust_remote_code), Order(len(data.train), own)
-        steps = (order.rows(step) for step in range(order.steps_per_epoch))
-        before = {row: rows[at - 1] for rows in steps for at, row in enumerate(rows)}
-        train = [_mismatched(one, data.train[before[at]], limit) for at, one in enumerate(data.train)]
-        curve = [_mismatched(one, data.curve[at - 1], limit) for at, one in enumerate(data.curve)]
+    def __init__(
+        self, model: LanguageModel, data: Prepared, beta: float, good_weight: float, bad_weight: float
+    ) -> None:
+        settings = data.settings
+        limit = training_limit(data.start, settings.max_seq_len, settings.trust_remote_code)
+
+        # A row borrows the answer of the row before it in its step of the first epoch.
+        order = Order(len(data.train), settings)
+        previous = {}
+        for step in range(order.steps_per_epoch):
+            rows = order.rows(step)
+            for position, row in enumerate(rows):
+                previous[row] = rows[position - 1]
+        train = [_with_mismatch(example, data.train[previous[row]], limit) for row, example in enumerate(data.train)]
+        curve = [_with_mismatch(example, data.curve[row - 1], limit) for row, example in enumerate(data.curve)]
+
         super().__init__(self._losses, model, train, curve)
-        self.beta, self.weights, self.kl = beta, weights, 0.0
+        self.beta = beta
+        self.good_weight = good_weight
+        self.bad_weight = bad_weight
+        self.kl = 0.0
 
     def step(self, number: int, rows: Sequence[int]) -> Step:
-        others = self.model.score_together([self.rows[at].sides[1] for at in rows])
-        risen = torch.stack([one[0].sum() for one in others]) - self.reference[list(rows), 1]
-        self.kl = risen.mean().clamp(min=0).item()
+        """Estimate the KL on the whole step, without gradients, so that micro-batches cannot change it."""
+        scored = self.model.score_together([self.examples[row].sides[1] for row in rows])
+        log_ratios = torch.stack([logprobs.sum() for (logprobs,) in scored]) - self.reference[list(rows), 1]
+        self.kl = log_ratios.mean().clamp(min=0).item()
         return super().step(number, rows)
 
-    def learnt(self, row: Example) -> list[Branch]:
-        return row.sides[0]
+    def trained_branches(self, example: Example) -> list[Branch]:
+        """Return the side that holds the row's own answer."""
+        return example.sides[0]
 
-    def _losses(self, model: LanguageModel, rows: Sequence[Example], reference: Tensor) -> tuple[Tensor, Any]:
-        gains = torch.stack([one.sum() for one in model([row.sides[0][0] for row in rows]).logprobs]) - reference[:, 0]
-        good = torch.tensor([bool(is_good(one.row)) for one in rows], device=gains.device)
-        leads = self.beta * torch.where(good, gains - self.kl, self.kl - gains)
-        figures = {"margin": leads, "accuracy": leads > 0, "kl": torch.full_like(gains, self.kl)}
-        return gains.new_tensor(self.weights)[good.long()] * torch.sigmoid(-leads), figures
+    def _losses(
+        self, model: LanguageModel, examples: Sequence[Example], reference: Tensor
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """Return each row's loss and figures, shaped [row]. `reference` is shaped [row, side]."""
+        scores = model([example.sides[0][0] for example in examples])
+        log_ratios = torch.stack([logprobs.sum() for logprobs in scores.logprobs]) - reference[:, 0]
+        good = torch.tensor([bool(is_good(example.row)) for example in examples], device=log_ratios.device)
+        margins = self.beta * torch.where(good, log_ratios - self.kl, self.kl - log_ratios)
+        weights = log_ratios.new_tensor([self.bad_weight, self.good_weight])[good.long()]
+        figures = {"margin": margins, "accuracy": margins > 0, "kl": torch.full_like(log_ratios, self.kl)}
+        return weights * torch.sigmoid(-margins), figures
 
 
-def _mismatched(one: Example, other: Example, limit: int) -> Example:
-    own, theirs = one.branches[0], other.branches[0]
-    prompt = own.ids[: np.argmax(own.trained)]
-    return Example(one.row, [[own], [Branch.of(prompt, theirs.ids[theirs.trained][: limit - len(prompt)])]])
+def _with_mismatch(example: Example, other: Example, limit: int) -> Example:
+    """Return the example with a second side: its prompt, and as much of the `other` answer as fits the limit."""
+    branch = example.branches[0]
+    prompt = branch.ids[: np.argmax(branch.trained)]
+    other_branch = other.branches[0]
+    other_answer = other_branch.ids[other_branch.trained]
+    mismatched = Branch.of(prompt, other_answer[: limit - len(prompt)])
+    return Example(example.row, [[branch], [mismatched]])

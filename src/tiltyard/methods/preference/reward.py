@@ -1,5 +1,10 @@
-"""Train a reward model: one that gives a pair's chosen answer the higher number."""
+"""`reward`: train a reward model, which gives a pair's chosen answer the higher number.
 
+It may start from an encoder or from a language model. The final duel counts the held-out pairs that it orders rightly,
+against another reward model or a rule that looks only at length.
+"""
+
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,10 +20,11 @@ from tiltyard.core.console import counted, say
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import digest
 from tiltyard.core.storage import json_lines, write_text
+from tiltyard.data.read_report import ReadReport
 from tiltyard.data.rendering.examples import Example, render_rows, require_examples, require_pair, too_long, uses_tools
 from tiltyard.data.rendering.renderer import Branch, Renderer
 from tiltyard.data.rows.holdout import holdout_size, set_aside
-from tiltyard.data.rows.layouts import ReadReport, read_rows
+from tiltyard.data.rows.layouts import read_rows
 from tiltyard.data.rows.row import Row
 from tiltyard.engine.load import open_trainable, training_limit
 from tiltyard.engine.tree import tree_size
@@ -30,13 +36,26 @@ from tiltyard.models.encoder import Encoder, head_labels, is_encoder
 from tiltyard.models.hardware import choose_hardware
 from tiltyard.models.load import load_config
 from tiltyard.models.locate import ModelRef, locate
+from tiltyard.models.settings import TrainableSettings
 from tiltyard.scoring.reward_model import RewardModel, both_answers, judged_tokens, reward_renderer
 from tiltyard.targets.score import PairScoreHead
 from tiltyard.training.job import Job, TrainResult, fit
 from tiltyard.training.run import Run
 from tiltyard.training.settings import RESUMABLE
 
-_CURVE_PAIRS = 32
+# The settings that may differ when a run is resumed. Inputs are compared by content, so they may move.
+_RESUMABLE_KEYS = (*RESUMABLE, "model", "data", "chat_template", "king")
+_DEFAULT_CURVE_PAIRS = 32
+_DUMMY_TOKEN = 0
+
+
+@dataclass
+class _Pairs:
+    """The pairs after the split."""
+
+    train: list[Example]
+    curve: list[Example]
+    held_out: list[Example]
 
 
 def reward(model: str | Path, data: Any, out: str | Path, **options: Any) -> TrainResult:
@@ -45,64 +64,76 @@ def reward(model: str | Path, data: Any, out: str | Path, **options: Any) -> Tra
 
 
 def reward_job(settings: RewardSettings) -> Job:
-    start, asking, trusted = locate(settings.model), settings.only(AnswerSettings), settings.trust_remote_code
+    """Return the job of `reward`, with its data read and checked."""
+    start = locate(settings.model)
     require_own_folder(settings.out, start)
-    judging = asking.model_copy(update={"chat_template": None})  # In the duel, each side has its own.
-    encoder, king = _is_encoder(start, settings), settings.king and RewardModel(locate(settings.king), judging)
-    decoder_rate = 1e-5 if settings.full else 3e-4
-    settings = settings.changed(lr=settings.lr or (5e-5 if encoder else decoder_rate))
-    rows = read_rows(settings.data, settings, dropped := ReadReport())
-    renderer = reward_renderer(start, asking, uses_tools(rows))
-    limit = training_limit(start, settings.max_seq_len, trusted)
-    pairs = render_rows(rows, renderer, limit, dropped, partial(_fit, encoder))
-    require_examples(pairs, dropped)
-    size, by_row = holdout_size(settings.holdout, len(pairs)), {id(one.row): one for one in pairs}
-    trained, held = set_aside([one.row for one in pairs], size, settings.seed, "alike", settings.system is None)
-    curve = held if settings.eval_steps else held[:_CURVE_PAIRS]
-    if settings.keep_best:  # Pairs that choose the best step would flatter it in the duel.
-        trained, curve = set_aside(trained, holdout_size(None, len(trained)), settings.seed + 1, "alike")
-    dropped.report()
-    say(f"Training on {counted(len(trained), 'pair')}; {len(held):,} held out.")
+    _require_supported(start, settings)
+    encoder = is_encoder(start)
+    duel_settings = settings.only(AnswerSettings, chat_template=None)  # In the duel, each side has its own template.
+    king = RewardModel(locate(settings.king), duel_settings) if settings.king else None
+    settings = settings.changed(lr=settings.lr or _default_rate(encoder, settings.full))
 
-    def objective() -> DecoderReward | EncoderObjective:
-        train_examples = [by_row[id(row)] for row in trained]
-        curve_examples = [by_row[id(row)] for row in curve]
-        if not encoder:
-            largest = max(tree_size(pair.branches) for pair in pairs)
-            network = open_trainable(start, renderer, settings, settings.seed, largest)
-            return DecoderReward(PairScoreHead(settings.centring), network, train_examples, curve_examples)
-        torch.manual_seed(settings.seed)
-        # An encoder that already gives one score keeps that head, which is known by its name.
-        names = head_labels(start, trusted)
-        head = PairScoreHead(settings.centring, names[0] if len(names) == 1 else "reward")
-        hardware = choose_hardware(settings.cpu, settings.precision)
-        body = Encoder(start, hardware, trusted, head.outputs, head.problem_type).reading_pairs(renderer.tokenizer)
-        return EncoderObjective(body, head, train_examples, curve_examples, sort_by_length=False)
+    dropped = ReadReport()
+    rows = read_rows(settings.data, settings, dropped)
+    renderer = reward_renderer(start, settings.only(AnswerSettings), uses_tools(rows))
+    limit = training_limit(start, settings.max_seq_len, settings.trust_remote_code)
+    examples = render_rows(rows, renderer, limit, dropped, partial(_encode_pair, encoder))
+    require_examples(examples, dropped)
+    pairs = _split(examples, settings)
+    train_rows = [example.row for example in pairs.train]
+    held_out = [example.row for example in pairs.held_out]
+    dropped.report()
+    say(f"Training on {counted(len(train_rows), 'pair')}; {len(held_out):,} held out.")
+
+    def load_objective() -> DecoderReward | EncoderObjective:
+        if encoder:
+            return _encoder_objective(start, renderer, pairs, settings)
+        largest_pair = max(tree_size(example.branches) for example in examples)
+        model = open_trainable(start, renderer, settings, settings.seed, largest_pair)
+        return DecoderReward(PairScoreHead(settings.centring), model, pairs.train, pairs.curve)
 
     def save(run: Run, objective: DecoderReward | EncoderObjective) -> None:
-        write_lineage(start, trained, run)
+        write_lineage(start, train_rows, run)
         if isinstance(objective, DecoderReward):
             objective.save(renderer.tokenizer, run.path)
         else:
             objective.module.save(renderer.tokenizer, temperature=1.0, out=run.path)
 
     def duel(run: Run) -> DuelResult | None:
-        if not held:
+        if not held_out:
             say("No pairs were held out, so there is no verdict.")
             return None
-        write_text(run.path / "holdout.jsonl", json_lines(row.fields for row in held))
-        task = PairAccuracyTask(held, RewardModel(locate(run.path), judging), king or LengthRule(trained))
-        return run_duel(task, run.path / "duel", settings, warnings=[*task.overlap()], refresh=True)
+        write_text(run.path / "holdout.jsonl", json_lines(row.fields for row in held_out))
+        challenger = RewardModel(locate(run.path), duel_settings)
+        task = PairAccuracyTask(held_out, challenger, king or LengthRule(train_rows))
+        return run_duel(task, run.path / "duel", settings, warnings=list(task.overlap()), refresh=True)
 
-    hashes = {"data": digest([digest(row.content) for row in rows]), "model": start.fingerprint}
-    hashes["chat template"] = digest(renderer.template)
-    facts = {"rows": len(trained), "held_out": len(held), "dropped": dropped.lines(), "commit": start.weights.commit}
-    free = (*RESUMABLE, "model", "data", "chat_template", "king")
-    return Job("reward", settings.out, settings, hashes, free, facts, settings, settings, objective, save, duel)
+    return Job(
+        kind="reward",
+        out=settings.out,
+        settings=settings,
+        hashes={
+            "data": digest([digest(row.content) for row in rows]),
+            "model": start.fingerprint,
+            "chat template": digest(renderer.template),
+        },
+        free=_RESUMABLE_KEYS,
+        facts={
+            "rows": len(train_rows),
+            "held_out": len(held_out),
+            "dropped": dropped.lines(),
+            "commit": start.weights.commit,
+        },
+        loop=settings,
+        hub=settings,
+        objective=load_objective,
+        save=save,
+        duel=duel,
+    )
 
 
-def _is_encoder(start: ModelRef, settings: RewardSettings) -> bool:
-    """It refuses a start that could not be saved as a reward model."""
+def _require_supported(start: ModelRef, settings: TrainableSettings) -> None:
+    """Refuse a starting model that could not be saved as a reward model."""
     if settings.load_in_4bit or settings.fsdp:
         raise TiltyardError("A reward model is saved whole, from one device. Leave out --load-in-4bit and --fsdp.")
     config = load_config(start, settings.trust_remote_code)
@@ -110,16 +141,52 @@ def _is_encoder(start: ModelRef, settings: RewardSettings) -> bool:
         raise TiltyardError(f"A {config.model_type} model cannot carry a reward's head. Choose another --model.")
     if not is_encoder(start) and head_labels(start, settings.trust_remote_code):
         raise TiltyardError(f"{start.name} has a head already. Start from the language model that it was made of.")
-    return is_encoder(start)
 
 
-def _fit(encoder: bool, row: Row, renderer: Renderer, limit: int) -> Example | str:
-    """Return a pair as tokens. In a language model each side predicts a dummy token, so a tree gives its last state."""
+def _default_rate(encoder: bool, full: bool) -> float:
+    if encoder:
+        return 5e-5
+    return 1e-5 if full else 3e-4
+
+
+def _encode_pair(encoder: bool, row: Row, renderer: Renderer, limit: int) -> Example | str:
+    """Return a pair as tokens, or the reason why it is dropped."""
     require_pair(row)
-    good, bad = (judged_tokens(renderer, row, answer) for answer in both_answers(row))
-    if max(len(good), len(bad)) > limit:
+    chosen, rejected = (judged_tokens(renderer, row, answer) for answer in both_answers(row))
+    if max(len(chosen), len(rejected)) > limit:
         return too_long(limit)
-    if good == bad:
+    if chosen == rejected:
         return "with two equal sides"
-    sides = [[Branch.of(ids, [] if encoder else [0])] for ids in (good, bad)]
-    return Example(row, sides)
+    # A language model gives hidden states only where it predicts a token, so each side ends with a dummy one.
+    predicted = [] if encoder else [_DUMMY_TOKEN]
+    return Example(row, [[Branch.of(chosen, predicted)], [Branch.of(rejected, predicted)]])
+
+
+def _split(examples: list[Example], settings: RewardSettings) -> _Pairs:
+    rows = [example.row for example in examples]
+    size = holdout_size(settings.holdout, len(rows))
+    train, held_out = set_aside(rows, size, settings.seed, split="alike", include_system=settings.system is None)
+    if settings.keep_best:  # Pairs that choose the best step would flatter it in the duel.
+        train, curve = set_aside(train, holdout_size(None, len(train)), settings.seed + 1, split="alike")
+    else:
+        curve = held_out if settings.eval_steps else held_out[:_DEFAULT_CURVE_PAIRS]
+
+    example_of = {id(example.row): example for example in examples}
+    return _Pairs(
+        train=[example_of[id(row)] for row in train],
+        curve=[example_of[id(row)] for row in curve],
+        held_out=[example_of[id(row)] for row in held_out],
+    )
+
+
+def _encoder_objective(
+    start: ModelRef, renderer: Renderer, pairs: _Pairs, settings: RewardSettings
+) -> EncoderObjective:
+    torch.manual_seed(settings.seed)
+    # An encoder that already gives one score keeps that head, which is known by its name.
+    names = head_labels(start, settings.trust_remote_code)
+    head = PairScoreHead(settings.centring, names[0] if len(names) == 1 else "reward")
+    hardware = choose_hardware(settings.cpu, settings.precision)
+    encoder = Encoder(start, hardware, settings.trust_remote_code, head.outputs, head.problem_type)
+    encoder = encoder.reading_pairs(renderer.tokenizer)
+    return EncoderObjective(encoder, head, pairs.train, pairs.curve, sort_by_length=False)

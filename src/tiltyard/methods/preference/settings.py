@@ -15,6 +15,8 @@ from tiltyard.training.settings import LoopSettings
 
 
 class PreferenceSettings(Settings):
+    """Which loss DPO uses, and that loss's constants."""
+
     loss: Literal["sigmoid", "ipo", "simpo"] = "sigmoid"
     """sigmoid is DPO's own loss. ipo and simpo average over tokens, and simpo has no reference."""
     beta: float | None = Field(None, gt=0)
@@ -28,11 +30,13 @@ class PreferenceSettings(Settings):
 
     @field_validator("loss", mode="before")
     @classmethod
-    def _lower(cls, name: object) -> object:
+    def _ignore_case(cls, name: object) -> object:
         return name.lower() if isinstance(name, str) else name
 
 
 class DpoSettings(PreferenceSettings, FinetuneSettings):
+    """The settings of `dpo`."""
+
     epochs: float = Field(1, gt=0)
     """Passes over the data."""
     batch_size: int = Field(8, ge=1)
@@ -42,6 +46,8 @@ class DpoSettings(PreferenceSettings, FinetuneSettings):
 
 
 class KtoSettings(FinetuneSettings):
+    """The settings of `kto`."""
+
     beta: float = Field(0.1, gt=0)
     """How sharply a change in an answer's probability counts."""
     good_weight: float | None = Field(None, gt=0)
@@ -56,10 +62,13 @@ class KtoSettings(FinetuneSettings):
     """The closing duel's metric: feedback, or any that `tiltyard duel` takes."""
 
     def logged_columns(self) -> list[str]:
+        """Return the usual columns, and those that may mark an answer as good or bad."""
         return [*super().logged_columns(), *FEEDBACK_COLUMNS]
 
 
 class RewardSettings(HubSettings, ReadSettings, RenderSettings, TrainableSettings, LoopSettings, Training):
+    """The settings of `reward`."""
+
     epochs: float = Field(1, gt=0)
     """Passes over the data."""
     batch_size: int = Field(8, ge=1)

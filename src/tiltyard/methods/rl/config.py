@@ -1,4 +1,7 @@
-"""A GRPO config: its sections, their defaults, and the names that stand for others."""
+"""A GRPO config: its sections, their defaults, and the names that stand for others.
+
+Keys are named as in TRL and transformers, so that their configs carry over. docs/grpo.md explains them.
+"""
 
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -21,7 +24,7 @@ from tiltyard.exporting.settings import HubSettings
 from tiltyard.methods.rl.settings import PolicySettings
 from tiltyard.training.settings import Schedule
 
-# Each published recipe, as the settings that it changes. `objective.kwargs`, then the `grpo` section, go on top.
+# Each published variant, as the settings that it changes. `objective.kwargs`, then the `grpo` section, go on top.
 METHODS: dict[str, dict[str, Any]] = {
     "token_grpo": {},
     "grpo": {"loss_type": "grpo"},
@@ -35,9 +38,15 @@ METHODS: dict[str, dict[str, Any]] = {
     "rloo": {"loss_type": "rloo", "leave_one_out": True, "scale_rewards": "none"},
 }
 _ADAMW = ("adamw_torch", "adamw_torch_fused", "adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "paged_adamw_32bit")
+_OPTIMIZER_ALIASES = {"adamw": "adamw_torch", "adamw_fused": "adamw_torch_fused"}
+# An unknown section whose name is at least this like a missing one's is taken for a misspelling of it.
+_MISSPELLING_SIMILARITY = 0.72
+_SCIENTIFIC_NUMBER = re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+")
 
 
 class ModelSection(Settings):
+    """The model to start from, and its adapter."""
+
     name: str | Path
     trust_remote_code: bool = False
     load_in_4bit: bool = False
@@ -50,6 +59,8 @@ class ModelSection(Settings):
 
 
 class TrainerSection(HubSettings):
+    """The loop, the optimiser, logging and checkpoints, under the names that transformers' trainer uses."""
+
     output_dir: Path
     run_name: str = Field("grpo-run", coerce_numbers_to_str=True)
     max_steps: int = -1
@@ -83,32 +94,42 @@ class TrainerSection(HubSettings):
 
     @model_validator(mode="wrap")
     @classmethod
-    def _aliases(cls, given: Any, validate: Any) -> Any:
-        if not isinstance(given, Mapping):
-            return validate(given)
-        given = {key: value for key, value in given.items() if value is not None or key != "lr_scheduler_kwargs"}
-        optim = str(given.pop("optim", None) or given.get("optimizer") or "adamw_torch").lower()
-        given.pop("optimizer", None)
-        given["optim"] = {"adamw": "adamw_torch", "adamw_fused": "adamw_torch_fused"}.get(optim, optim)
-        if given["optim"] not in _ADAMW:
+    def _resolve_aliases(cls, section: Any, validate: Any) -> Any:
+        """Accept the other spellings of the optimiser and of the schedule."""
+        if not isinstance(section, Mapping):
+            return validate(section)
+        values = dict(section)
+        if values.get("lr_scheduler_kwargs") is None:
+            values.pop("lr_scheduler_kwargs", None)
+        alias = values.pop("optimizer", None)
+        optim = str(values.pop("optim", None) or alias or "adamw_torch").lower()
+        values["optim"] = _OPTIMIZER_ALIASES.get(optim, optim)
+        if values["optim"] not in _ADAMW:
             raise ValueError(f"optim {optim!r} is not supported. {suggest(optim, _ADAMW)}")
-        if given.get("lr_scheduler_type") == "cosine_decay":
-            given["lr_scheduler_type"] = "cosine"
-        return validate(given)
+        if values.get("lr_scheduler_type") == "cosine_decay":
+            values["lr_scheduler_type"] = "cosine"
+        return validate(values)
 
     @field_validator("report_to", mode="before")
     @classmethod
-    def _services(cls, given: Any) -> list[str]:
-        names = [str(name).lower() for name in (given if isinstance(given, list) else [given or "none"])]
-        return ["wandb", "tensorboard"] if names == ["all"] else [name for name in names if name != "none"]
+    def _list_services(cls, services: Any) -> list[str]:
+        """Accept one name in place of a list, and the words `all` and `none`."""
+        if not isinstance(services, list):
+            services = [services or "none"]
+        names = [str(name).lower() for name in services]
+        if names == ["all"]:
+            return ["wandb", "tensorboard"]
+        return [name for name in names if name != "none"]
 
     @field_validator("lr_scheduler_kwargs")
     @classmethod
-    def _numbers(cls, options: dict[str, Any]) -> dict[str, Any]:
+    def _parse_numbers(cls, options: dict[str, Any]) -> dict[str, Any]:
         return numbers_from_text(options)
 
 
 class DataSection(ReadSettings, RenderSettings):
+    """Where the prompts come from, and how many are used and held out."""
+
     provider: Any = "gsm8k_math_curriculum"
     split: str | None = "train"
     max_samples: int | None = Field(None, ge=1)
@@ -121,6 +142,8 @@ class DataSection(ReadSettings, RenderSettings):
 
 
 class GenerationSection(Settings):
+    """How the completions of a group are sampled."""
+
     max_prompt_length: int | None = Field(512, ge=1)
     max_completion_length: int = Field(256, ge=1)
     num_generations: int = Field(4, ge=2)
@@ -129,12 +152,16 @@ class GenerationSection(Settings):
 
 
 class ObjectiveSection(Settings):
+    """Which of `METHODS` is used, or else a user's subclass of `PolicyLoss`."""
+
     name: str = "token_grpo"
     kwargs: dict[str, Any] = Field(default_factory=dict)
     class_path: str | None = None
 
 
 class RewardsSection(Settings):
+    """The terms of the reward, with their weights and options."""
+
     kwargs: dict[str, dict[str, Any] | None] = Field(default_factory=dict)
     weights: dict[str, float] = Field(default_factory=dict)
     functions: list[str | Callable[..., Any]] = Field(default_factory=list)
@@ -145,6 +172,8 @@ class RewardsSection(Settings):
 
 
 class EnvironmentSection(Settings):
+    """The environment or the tools, for episodes of several turns."""
+
     class_path: str | Callable[..., Any] | None = None
     kwargs: dict[str, Any] = Field(default_factory=dict)
     tools: list[str | Callable[..., Any]] = Field(default_factory=list)
@@ -153,15 +182,18 @@ class EnvironmentSection(Settings):
     tool_chars: int = Field(10_000, ge=100)
 
     @field_serializer("class_path", "kwargs", "tools")
-    def _named(self, given: Any) -> Any:
-        return to_jsonable_python(given, fallback=name_of)
+    def _name_callables(self, value: Any) -> Any:
+        return to_jsonable_python(value, fallback=name_of)
 
     def as_flags(self) -> EnvironmentSettings:
-        named = {"environment": self.class_path, "environment_kwargs": numbers_from_text(self.kwargs)}
-        return EnvironmentSettings.parse(self.part(EnvironmentSettings) | named)
+        """Return the section as the settings that other commands take as flags."""
+        renamed = {"environment": self.class_path, "environment_kwargs": numbers_from_text(self.kwargs)}
+        return EnvironmentSettings.parse(self.part(EnvironmentSettings) | renamed)
 
 
 class AuthSection(Settings):
+    """API keys, or the variables that hold them. This section is never stored."""
+
     hf_api_key: SecretStr | None = None
     wandb_api_key: SecretStr | None = None
     hf_api_key_env: str = "HF_TOKEN"
@@ -169,14 +201,20 @@ class AuthSection(Settings):
 
 
 class StorageSection(Settings):
+    """Where downloads are kept."""
+
     cache_dir: Path = Path("cache")
 
 
 class ThinkingSection(Settings):
+    """The factor on the KL penalty of tokens inside a thinking block."""
+
     inner_kl_weight: float = Field(1, ge=0)
 
 
 class GrpoSection(PolicySettings):
+    """The loss's settings, and the other keys of TRL's GRPOConfig that are understood."""
+
     reward_weights: list[float] | None = None
     steps_per_generation: int | None = Field(None, ge=1)
     generation_batch_size: int | None = Field(None, ge=1)
@@ -188,13 +226,15 @@ class GrpoSection(PolicySettings):
 
     @field_validator("use_vllm")
     @classmethod
-    def _own_sampler(cls, wanted: bool) -> bool:
+    def _refuse_vllm(cls, wanted: bool) -> bool:
         if wanted:
             raise ValueError("vLLM is not supported; rollouts use Tiltyard's sampler. Set it to false.")
         return wanted
 
 
 class DuelSection(Settings):
+    """The final duel. Its keys mean what the flags of `tiltyard duel` do."""
+
     metric: str | None = None
     margin: float = Field(0, ge=0)
     temperature: float = Field(0, ge=0)
@@ -215,6 +255,8 @@ class DuelSection(Settings):
 
 
 class GrpoConfig(Settings):
+    """A whole config, with a field for each section."""
+
     model: ModelSection
     trainer: TrainerSection
     data: DataSection = Field(default_factory=DataSection)
@@ -230,31 +272,46 @@ class GrpoConfig(Settings):
 
     @model_validator(mode="after")
     def _apply_method(self) -> Self:
-        name, given = self.objective.name.lower().replace("-", "_"), self.grpo.given()
-        if self.objective.class_path:
-            self._fill_in(grpo=GrpoSection(**METHODS.get(name, {}) | given))
+        """Fill in the `grpo` section from the method that `objective.name` names. The user's own keys win."""
+        name = self.objective.name.lower().replace("-", "_")
+        users_keys = self.grpo.given()
+        if self.objective.class_path:  # Then `objective.kwargs` are for that class, and the name may be anything.
+            grpo = GrpoSection(**METHODS.get(name, {}) | users_keys)
         elif name in METHODS:
-            self._fill_in(grpo=GrpoSection.parse(METHODS[name] | self.objective.kwargs | given, "objective.kwargs"))
+            grpo = GrpoSection.parse(METHODS[name] | self.objective.kwargs | users_keys, "objective.kwargs")
         else:
             raise ValueError(f"objective.name: there is no objective {name!r}. {suggest(name, METHODS)}")
+        self._fill_in(grpo=grpo)
         return self
 
 
 def load_config(config: str | Path | Mapping[str, Any], changes: Iterable[str] = ()) -> GrpoConfig:
+    """Return the config in a YAML file or a dict of sections. Each of `changes` is `section.key=value`."""
     where = "The config" if isinstance(config, Mapping) else str(config)
-    given = with_changes(dict(config) if isinstance(config, Mapping) else read_yaml(config), changes)
-    absent = [name for name in GrpoConfig.model_fields if given.get(name) is None]
-    for name in sorted(given.keys() - GrpoConfig.model_fields.keys(), key=str):
-        hint = suggest(str(name), GrpoConfig.model_fields)
-        # Other sections may hold notes or anchors, but a misspelt one would leave its defaults in force.
-        if isinstance(given[name], Mapping) and get_close_matches(str(name).lower(), absent, 1, 0.72):
+    sections = dict(config) if isinstance(config, Mapping) else read_yaml(config)
+    sections = with_changes(sections, changes)
+
+    # Other sections may hold notes or anchors, but a misspelt one would leave its defaults in force.
+    known_names = GrpoConfig.model_fields.keys()
+    absent_names = [name for name in known_names if sections.get(name) is None]
+    for name in sorted(sections.keys() - known_names, key=str):
+        hint = suggest(str(name), known_names)
+        looks_misspelt = get_close_matches(str(name).lower(), absent_names, n=1, cutoff=_MISSPELLING_SIMILARITY)
+        if isinstance(sections[name], Mapping) and looks_misspelt:
             raise TiltyardError(f"{where}: there is no section {name!r}. {hint}")
         warn(f"{where}: the section {name!r} is ignored. {hint}")
-    known = {name: section for name, section in given.items() if name in GrpoConfig.model_fields}
-    return GrpoConfig.parse({name: section for name, section in known.items() if section is not None}, where)
+
+    present = {name: section for name, section in sections.items() if name in known_names and section is not None}
+    return GrpoConfig.parse(present, where)
 
 
 def numbers_from_text(options: Mapping[str, Any]) -> dict[str, Any]:
-    """YAML reads 1e-6 as text. Where no type is declared, text of that shape is taken as the number."""
-    shaped = re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+").fullmatch
-    return {key: float(value) if isinstance(value, str) and shaped(value) else value for key, value in options.items()}
+    """Return the options with texts such as "1e-6" as numbers.
+
+    YAML reads those as text, and no declared type converts the free-form options of a plug-in.
+    """
+    converted = dict(options)
+    for key, value in options.items():
+        if isinstance(value, str) and _SCIENTIFIC_NUMBER.fullmatch(value):
+            converted[key] = float(value)
+    return converted

@@ -1,6 +1,11 @@
-"""GRPO from a config: prompts and rewards in, a trained model and a verdict out."""
+"""`grpo`: group relative policy optimisation. A config names prompts and rewards, and the run ends with a verdict.
+
+This file builds the job. `config.py` reads the config, `translation.py` turns it into settings, `providers.py` gives
+the prompts, `rewards.py` scores completions, and `objective.py` samples them and computes the loss.
+"""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,22 +17,30 @@ from tiltyard.core.hashing import digest
 from tiltyard.core.keys import hidden
 from tiltyard.core.migrations.runs import holdout_split
 from tiltyard.core.plugins import call_plugin, imports_hash, load_plugin, source_hash
+from tiltyard.data.read_report import ReadReport
 from tiltyard.data.rendering.examples import uses_tools
 from tiltyard.data.rendering.renderer import Renderer
 from tiltyard.data.rows.holdout import Split, duel_rows, holdout_size, set_aside
-from tiltyard.data.rows.layouts import ReadReport
 from tiltyard.data.rows.row import Row
 from tiltyard.engine.load import open_renderer, open_trainable, training_limit
 from tiltyard.environments.factory import Environments
 from tiltyard.methods.final_duel import ClosingDuel
 from tiltyard.methods.finetune import require_own_folder, save_trained, save_weights
-from tiltyard.methods.rl.config import GrpoConfig, TrainerSection, load_config, numbers_from_text
+from tiltyard.methods.rl.config import (
+    DataSection,
+    GrpoConfig,
+    ObjectiveSection,
+    TrainerSection,
+    load_config,
+    numbers_from_text,
+)
 from tiltyard.methods.rl.logs import SanityLog, say_figures
 from tiltyard.methods.rl.objective import Grpo
 from tiltyard.methods.rl.policy_loss import PolicyLoss
 from tiltyard.methods.rl.providers import load_prompts
 from tiltyard.methods.rl.rewards import Rewards
-from tiltyard.methods.rl.translation import keys_for_flags, plan, signed_in
+from tiltyard.methods.rl.settings import PolicySettings
+from tiltyard.methods.rl.translation import config_keys_in_errors, signed_in, translate
 from tiltyard.models.locate import locate
 from tiltyard.scoring.resolve import find_scorer
 from tiltyard.scoring.scorer import Scorer, usable_rows
@@ -36,149 +49,203 @@ from tiltyard.training.job import Job, TrainResult, fit, with_seeds
 from tiltyard.training.learner import Learner
 from tiltyard.training.run import Run
 
-_TRAINER_FREE = (
-    *("output_dir", "run_name", "max_steps", "num_train_epochs", "logging_steps", "save_steps", "save_total_limit"),
-    *("report_to", "gradient_checkpointing", "sanity_log_examples", "sanity_log_max_chars", "micro_batch_tokens"),
-    *("permanent_checkpoint_steps", "permanent_checkpoint_dir", "cpu", "fsdp", "overwrite", "push_to_hub", "public"),
+# The keys that may differ when a run is resumed.
+_RESUMABLE_TRAINER_KEYS = (
+    *("output_dir", "run_name", "overwrite", "push_to_hub", "public"),
+    *("max_steps", "num_train_epochs"),
+    *("logging_steps", "report_to", "sanity_log_examples", "sanity_log_max_chars"),
+    *("save_steps", "save_total_limit", "permanent_checkpoint_steps", "permanent_checkpoint_dir"),
+    *("cpu", "fsdp", "gradient_checkpointing", "micro_batch_tokens"),
     "gradient_accumulation_steps",  # What must stay is the size of a draw, which another world size may make up.
 )
-_FREE = (
-    *(f"trainer.{key}" for key in _TRAINER_FREE),
+_RESUMABLE_KEYS = (
+    *(f"trainer.{key}" for key in _RESUMABLE_TRAINER_KEYS),
     *("model.name", "model.trust_remote_code", "data.provider", "data.kwargs", "data.chat_template"),
     *("grpo.log_completions", "storage", "duel"),
 )
+_NO_TOKEN_LIMIT = 2**31
+
+
+@dataclass
+class _Prompts:
+    """The rows after the split."""
+
+    train: list[Row]
+    held_out: list[Row]
+    longest: int
+    """The tokens of the longest training prompt."""
 
 
 def grpo(config: str | Path | Mapping[str, Any], changes: Iterable[str] = ()) -> TrainResult:
     """Train as a YAML file or a dict of its sections says. Each of `changes` is `section.key=value`."""
-    beside = Path() if isinstance(config, Mapping) else Path(config).expanduser().parent
-    return fit_config(load_config(config, changes), beside)
+    config_folder = Path() if isinstance(config, Mapping) else Path(config).expanduser().parent
+    return fit_config(load_config(config, changes), config_folder)
 
 
-def fit_config(config: GrpoConfig, beside: Path) -> TrainResult:
-    """Files that the config names may lie in the folder `beside`."""
-    with signed_in(config.auth), keys_for_flags():
-        return fit(grpo_job(config, beside))
+def fit_config(config: GrpoConfig, config_folder: Path) -> TrainResult:
+    """Train as a loaded config says. Files that it names may lie in `config_folder`."""
+    with signed_in(config.auth), config_keys_in_errors():
+        return fit(grpo_job(config, config_folder))
 
 
-def check_config(config: GrpoConfig, beside: Path) -> tuple[list[Row], str]:
-    """Raise whatever can be known without the model. Returns the rows, and a hash of the code that will train."""
-    with signed_in(config.auth), keys_for_flags():
-        rewards, method = Rewards(config, beside), _method(config, beside)
-        plan(config)
-        scorers, kind = [*rewards.terms.values(), _closing_scorer(config, rewards, beside)], type(method)
-        objective = config.objective.class_path and (source_hash(kind), imports_hash(kind))
-        code = digest([(one.identity, one.code) for one in scorers], objective, *rewards.environments.identity)
-        return _tasks(config, rewards.environments, beside, ReadReport()), code
+def check_config(config: GrpoConfig, config_folder: Path) -> tuple[list[Row], str]:
+    """Return a config's rows, and a hash of the code that will train. It raises any error that needs no model."""
+    with signed_in(config.auth), config_keys_in_errors():
+        rewards = Rewards(config, config_folder)
+        loss_class = type(_policy_loss(config.objective, config.grpo, config_folder))
+        translate(config)
+        scorers = [*rewards.terms.values(), _duel_scorer(config, rewards, config_folder)]
+        scorer_hashes = [(scorer.identity, scorer.code) for scorer in scorers]
+        loss_hashes = config.objective.class_path and (source_hash(loss_class), imports_hash(loss_class))
+        code_hash = digest(scorer_hashes, loss_hashes, *rewards.environments.identity)
+        return _read_tasks(config, rewards.environments, config_folder, ReadReport()), code_hash
 
 
-def grpo_job(config: GrpoConfig, beside: Path) -> Job:
-    settings, cache, trainer, generation = plan(config), config.storage.cache_dir, config.trainer, config.generation
-    rewards, method, dropped = Rewards(config, beside), _method(config, beside), ReadReport()
-    scorer, rows = _closing_scorer(config, rewards, beside), _tasks(config, rewards.environments, beside, dropped)
-    start, tools, trusted = locate(config.model.name, cache=cache), uses_tools(rows), config.model.trust_remote_code
+def grpo_job(config: GrpoConfig, config_folder: Path) -> Job:
+    """Return the job of `grpo`, with its prompts read and its plug-ins loaded."""
+    trainer = config.trainer
+    generation = config.generation
+
+    # 1. Load all that the config names.
+    settings = translate(config)
+    rewards = Rewards(config, config_folder)
+    policy_loss = _policy_loss(config.objective, config.grpo, config_folder)
+    scorer = _duel_scorer(config, rewards, config_folder)
+    dropped = ReadReport()
+    rows = _read_tasks(config, rewards.environments, config_folder, dropped)
+    tools = uses_tools(rows)
+    start = locate(config.model.name, cache=config.storage.cache_dir)
     require_own_folder(trainer.output_dir, start)
-    renderer = open_renderer(start, config.data, trusted, tools)
+    renderer = open_renderer(start, config.data, config.model.trust_remote_code, tools)
+
+    # 2. Keep the prompts that every reward can score and that leave room for an answer, and split them.
     for term in rewards.terms.values():
         rows = usable_rows(rows, term, dropped)
-    room = training_limit(start, config.data.max_seq_len or 2**31, trusted)
-    limit = min(generation.max_prompt_length or room, room - 1)
+    context = training_limit(start, config.data.max_seq_len or _NO_TOKEN_LIMIT, config.model.trust_remote_code)
+    prompt_limit = min(generation.max_prompt_length or context, context - 1)
     split = holdout_split(trainer.output_dir, trainer.overwrite)
-    rows, longest, held_out = _split(rows, renderer, limit, config, split, dropped)
-    held_out = usable_rows(held_out, scorer, dropped) if held_out else []
+    prompts = _split_prompts(rows, renderer, prompt_limit, config.data, trainer.seed, split, dropped)
+    held_out = usable_rows(prompts.held_out, scorer, dropped) if prompts.held_out else []
     dropped.report()
-    say(f"Training on {counted(len(rows), 'prompt')}; {len(held_out):,} held out.")
+    say(f"Training on {counted(len(prompts.train), 'prompt')}; {len(held_out):,} held out.")
 
-    def objective(seed: int) -> Grpo:
-        answers = max(generation.num_generations, config.environment.max_turns if rewards.environments else 1)
-        largest = longest + answers * generation.max_completion_length
-        model, own = open_trainable(start, renderer, settings.model, seed, largest), config.grpo
-        extra: dict[str, Any] = {"min_p": own.min_p or 0, "repetition_penalty": own.repetition_penalty, "measure": True}
-        made = Grpo(LocalModel(model, settings.rollouts, tools, **extra), rows, rewards, method, settings.shape)
-        made.log = SanityLog(trainer, own.log_completions)
-        return made
+    # 3. Say how the model is loaded. One forward pass must hold a prompt with its group, or a whole episode.
+    def load_objective(seed: int) -> Grpo:
+        turns = config.environment.max_turns if rewards.environments else 1
+        largest_pass = prompts.longest + max(generation.num_generations, turns) * generation.max_completion_length
+        model = open_trainable(start, renderer, settings.model, seed, largest_pass)
+        policy = LocalModel(
+            model,
+            settings.rollouts,
+            tools,
+            min_p=config.grpo.min_p or 0,
+            repetition_penalty=config.grpo.repetition_penalty,
+            measure=True,
+        )
+        log = SanityLog(trainer, store_all=config.grpo.log_completions)
+        return Grpo(policy, prompts.train, rewards, policy_loss, settings.shape, log)
 
-    hashes = {"data": digest([digest(row.content, row.fields) for row in rows]), "model": start.fingerprint}
-    hashes["chat template"] = digest(renderer.template)
-    hashes["size of a draw"] = digest(settings.loop.batch_size, settings.shape.parts)
-    facts = {"name": hidden(trainer.run_name), "rows": len(rows), "held_out": len(held_out)}
-    facts["dropped"] = dropped.lines()
-    facts |= {"split": split, "commit": start.weights.commit, "reward_models": rewards.total().reward_models}
-    duelling = settings.duel.model_copy(update={"metric": scorer.name, **rewards.environments.loaded})
+    duel_settings = settings.duel.changed(metric=scorer.name, **rewards.environments.loaded)
     job = Job(
-        *(
-            "grpo",
-            trainer.output_dir,
-            config,
-            hashes,
-            _FREE,
-            facts,
-            settings.loop,
-            trainer,
-            partial(objective, trainer.seed),
-        ),
-        save=partial(save_trained, start, rows),
-        duel=ClosingDuel(start, rows, held_out, scorer, duelling, tools),
+        kind="grpo",
+        out=trainer.output_dir,
+        settings=config,
+        hashes={
+            "data": digest([digest(row.content, row.fields) for row in prompts.train]),
+            "model": start.fingerprint,
+            "chat template": digest(renderer.template),
+            "size of a draw": digest(settings.loop.batch_size, settings.shape.parts),
+        },
+        free=_RESUMABLE_KEYS,
+        facts={
+            "name": hidden(trainer.run_name),
+            "rows": len(prompts.train),
+            "held_out": len(held_out),
+            "dropped": dropped.lines(),
+            "split": split,
+            "commit": start.weights.commit,
+            "reward_models": rewards.total().reward_models,
+        },
+        loop=settings.loop,
+        hub=trainer,
+        objective=partial(load_objective, trainer.seed),
+        save=partial(save_trained, start, prompts.train),
+        duel=ClosingDuel(start, prompts.train, held_out, scorer, duel_settings, tools),
         on_step=partial(_after_step, trainer),
     )
-    return with_seeds(job, duelling.seeds, objective)
+    return with_seeds(job, duel_settings.seeds, load_objective)
 
 
-def _tasks(config: GrpoConfig, environments: Environments, beside: Path, dropped: ReadReport) -> list[Row]:
-    rows = load_prompts(config.data, beside, config.storage.cache_dir, dropped, environments.factory)
-    return list(map(environments.task, rows))
+def _read_tasks(config: GrpoConfig, environments: Environments, config_folder: Path, dropped: ReadReport) -> list[Row]:
+    rows = load_prompts(config.data, config_folder, config.storage.cache_dir, dropped, environments.factory)
+    return [environments.task(row) for row in rows]
 
 
-def _closing_scorer(config: GrpoConfig, rewards: Rewards, beside: Path) -> Scorer:
-    name = config.duel.metric or ("math" if rewards.needs_answers else "reward")
-    return rewards.total() if name == "reward" else find_scorer(name, config.generation.max_completion_length, beside)
+def _duel_scorer(config: GrpoConfig, rewards: Rewards, config_folder: Path) -> Scorer:
+    """Return the final duel's metric. By default it is `math` if correctness is a reward, and else the total reward."""
+    name = config.duel.metric or ("math" if rewards.checks_correctness else "reward")
+    if name == "reward":
+        return rewards.total()
+    return find_scorer(name, config.generation.max_completion_length, config_folder)
 
 
-def _method(config: GrpoConfig, beside: Path) -> PolicyLoss:
-    method, path = PolicyLoss(), config.objective.class_path
+def _policy_loss(objective: ObjectiveSection, settings: PolicySettings, config_folder: Path) -> PolicyLoss:
+    """Return the built-in loss, or the user's subclass of it."""
+    path = objective.class_path
     if path:
-        kind = load_plugin(path, beside)
-        if not (isinstance(kind, type) and issubclass(kind, PolicyLoss)):
+        loss_class = load_plugin(path, config_folder)
+        if not (isinstance(loss_class, type) and issubclass(loss_class, PolicyLoss)):
             raise TiltyardError(f"objective.class_path: {path} must be a subclass of tiltyard.PolicyLoss.")
-        method = call_plugin(kind, f"objective.kwargs of {path}", numbers_from_text(config.objective.kwargs))
-    method.settings = config.grpo
-    return method
+        loss: PolicyLoss = call_plugin(loss_class, f"objective.kwargs of {path}", numbers_from_text(objective.kwargs))
+    else:
+        loss = PolicyLoss()
+    loss.settings = settings
+    return loss
 
 
-def _split(
-    rows: list[Row], renderer: Renderer, limit: int, config: GrpoConfig, split: Split, dropped: ReadReport
-) -> tuple[list[Row], int, list[Row]]:
-    """(rows to train on, the longest of their prompts, rows held out). Held-out rows come on top of `max_samples`."""
-    data, prompts = config.data, dict[int, int]()
-
-    def held(count: int) -> int:  # A share is one of the rows that are used.
-        return holdout_size(data.holdout, count if (data.holdout or 0) >= 1 else min(data.max_samples or count, count))
-
-    wanted = (data.max_samples or len(rows)) + held(len(rows))
+def _split_prompts(
+    rows: list[Row], renderer: Renderer, limit: int, data: DataSection, seed: int, split: Split, dropped: ReadReport
+) -> _Prompts:
+    """Split the first rows whose prompts fit the `limit`. Held-out rows come on top of `max_samples`."""
+    wanted = (data.max_samples or len(rows)) + _holdout_size(data, len(rows))
+    prompt_lengths: dict[int, int] = {}  # By the id of each row that is kept.
     with progress("tokenise", min(wanted, len(rows))) as advance:
         for row in rows:
-            if len(prompts) == wanted:
+            if len(prompt_lengths) == wanted:
                 break
-            ids = renderer.prompt(row.prompt, row.tools, row.where) if row.prompt else []
-            if 0 < len(ids) <= limit:
-                prompts[id(row)] = len(ids)
+            length = len(renderer.prompt(row.prompt, row.tools, row.where)) if row.prompt else 0
+            if length == 0:
+                dropped.add("with no prompt", row.where)
+            elif length > limit:
+                dropped.add(f"with a prompt longer than {limit:,} tokens", row.where)
             else:
-                dropped.add(f"with a prompt longer than {limit:,} tokens" if ids else "with no prompt", row.where)
+                prompt_lengths[id(row)] = length
             advance()
-    if not prompts:
+    if not prompt_lengths:
         raise TiltyardError(f"No prompts are left: {'; '.join(dropped.lines())}. Raise generation.max_prompt_length.")
-    rows = [row for row in rows if id(row) in prompts]
-    rows, held_out = set_aside(rows, held(len(rows)), config.trainer.seed, split, data.system is None)
-    rows = rows[: data.max_samples]
-    held_out = duel_rows(held_out, rows, split, data.system is None, dropped)
-    return rows, max(prompts[id(row)] for row in rows), held_out
+
+    rows = [row for row in rows if id(row) in prompt_lengths]
+    include_system = data.system is None
+    train, held_out = set_aside(rows, _holdout_size(data, len(rows)), seed, split, include_system)
+    train = train[: data.max_samples]
+    held_out = duel_rows(held_out, train, split, include_system, dropped)
+    return _Prompts(train, held_out, longest=max(prompt_lengths[id(row)] for row in train))
 
 
-def _after_step(trainer: TrainerSection, run: Run, learner: Learner, row: dict[str, Any]) -> None:
+def _holdout_size(data: DataSection, rows: int) -> int:
+    """Return how many of so many rows are held out. A fraction is one of the rows that `max_samples` lets in."""
+    is_count = data.holdout is not None and data.holdout >= 1
+    if data.max_samples and not is_count:
+        rows = min(data.max_samples, rows)
+    return holdout_size(data.holdout, rows)
+
+
+def _after_step(trainer: TrainerSection, run: Run, learner: Learner, metrics: dict[str, Any]) -> None:
+    """Print the step's figures, and save a permanent checkpoint, when each is due."""
     if trainer.logging_steps and learner.done % trainer.logging_steps == 0:
-        say_figures(row)
+        say_figures(metrics)
     if trainer.permanent_checkpoint_steps and learner.done % trainer.permanent_checkpoint_steps == 0:
         assert isinstance(learner.objective, Grpo)
+        folder = save_checkpoint(learner, run.path / trainer.permanent_checkpoint_dir, keep=None)
         # It holds the model too, so that it can be duelled or exported as it is.
-        folder = save_checkpoint(learner, run.path / trainer.permanent_checkpoint_dir, None)
         save_weights(learner.objective.model, folder)

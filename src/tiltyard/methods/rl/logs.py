@@ -11,41 +11,60 @@ from tiltyard.data.rows.row import message_text, transcript
 from tiltyard.environments.episodes import Episode
 from tiltyard.methods.rl.config import TrainerSection
 
-_FIGURES = ("reward", "tied", "turns", "failed_calls", "length", "truncated", "entropy", "kl", "loss")
+_PRINTED_FIGURES = ("reward", "tied", "turns", "failed_calls", "length", "truncated", "entropy", "kl", "loss")
 
 
 class SanityLog:
-    """Samples of the first draw, and of the first after every `save_steps`, are printed and kept."""
+    """Prints and stores a few completions of the first draw, and of the first after every `save_steps`.
 
-    def __init__(self, trainer: TrainerSection, keep_all: bool) -> None:
-        self.trainer, self.keep_all = trainer, keep_all
-        self.last: int | None = None
+    With `store_all`, the file gets every completion of every draw, uncut.
+    """
 
-    def __call__(self, path: Path, step: int, drawn: Iterable[tuple[Episode, dict[str, float], float]]) -> None:
-        every = self.trainer.save_steps or math.inf
-        if self.last is None:  # Later lines belong to work that was lost.
+    def __init__(self, trainer: TrainerSection, store_all: bool) -> None:
+        self.trainer = trainer
+        self.store_all = store_all
+        self._previous_step: int | None = None
+
+    def __call__(self, path: Path, step: int, draw: Iterable[tuple[Episode, dict[str, float], float]]) -> None:
+        """Log the draw of a step, counted from 0. Each episode comes with its reward terms and its advantage."""
+        if self._previous_step is None:  # In a resumed run, later lines belong to work that was lost.
             write_log(path, (line for line in read_log(path) if line["step"] <= step))
-        due = (step if self.last is None else self.last) // every < step // every or step % every == 0
-        self.last = step
-        lines = [self._line(step, *one) for one in drawn]
-        shown = [self._cut(line) for line in lines[: self.trainer.sanity_log_examples * due]]
-        append_log(path, *(lines if self.keep_all else shown))
+        count = self.trainer.sanity_log_examples if self._is_due(step) else 0
+        self._previous_step = step
+
+        lines = [_log_line(step, episode, terms, advantage) for episode, terms, advantage in draw]
+        shown = [self._shortened(line) for line in lines[:count]]
+        append_log(path, *(lines if self.store_all else shown))
         for line in shown:
             rewards = ", ".join(f"{name} {value:.3g}" for name, value in line["rewards"].items() if value is not None)
             say(f"Sample at step {step + 1}: {rewards}; advantage {line['advantage']:+.2f}")
             say("\n".join(f"  {name}: {line[name]!r}" for name in ("prompt", "completion", "reference")))
 
-    def _line(self, step: int, episode: Episode, terms: dict[str, float], advantage: float) -> dict[str, Any]:
-        row, whole = episode.row, len(episode.messages) != 1
-        said = transcript(episode.messages) if whole else episode.answers[0].text
-        texts = {"prompt": message_text(row.prompt[-1]), "completion": said, "reference": row.answer}
-        rewards = {name: None if math.isnan(value) else value for name, value in terms.items()}
-        return {"step": step + 1, **texts, "rewards": rewards, "advantage": advantage}
+    def _is_due(self, step: int) -> bool:
+        """Return whether `step` is a multiple of `save_steps`, or one has passed since the previous draw."""
+        interval = self.trainer.save_steps or math.inf
+        if step % interval == 0:
+            return True
+        return self._previous_step is not None and self._previous_step // interval < step // interval
 
-    def _cut(self, line: dict[str, Any]) -> dict[str, Any]:
+    def _shortened(self, line: dict[str, Any]) -> dict[str, Any]:
         limit = self.trainer.sanity_log_max_chars
         return {name: value[:limit] if isinstance(value, str) else value for name, value in line.items()}
 
 
-def say_figures(row: dict[str, Any]) -> None:
-    say("  ".join([f"step {row['step']}", *(f"{name} {row[name]:.3g}" for name in _FIGURES if name in row)]))
+def say_figures(metrics: dict[str, Any]) -> None:
+    """Print the main figures of one line of metrics.jsonl."""
+    figures = [f"{name} {metrics[name]:.3g}" for name in _PRINTED_FIGURES if name in metrics]
+    say("  ".join([f"step {metrics['step']}", *figures]))
+
+
+def _log_line(step: int, episode: Episode, terms: dict[str, float], advantage: float) -> dict[str, Any]:
+    single_answer = len(episode.messages) == 1
+    return {
+        "step": step + 1,
+        "prompt": message_text(episode.row.prompt[-1]),
+        "completion": episode.answers[0].text if single_answer else transcript(episode.messages),
+        "reference": episode.row.answer,
+        "rewards": {name: None if math.isnan(value) else value for name, value in terms.items()},
+        "advantage": advantage,
+    }

@@ -1,5 +1,10 @@
-"""GRPO: draw groups of completions, then learn from how each fared against the rest of its group."""
+"""GRPO's objective: draw a group of completions for each prompt, and learn from how each fared against its group.
 
+A draw's completions are divided among `DrawShape.parts` steps, and those steps are repeated `num_iterations` times. A
+group is one prefix tree, so its prompt is computed once. `policy_loss.py` has the formulas.
+"""
+
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -20,248 +25,355 @@ from tiltyard.data.rendering.renderer import Branch
 from tiltyard.data.rows.row import Row
 from tiltyard.engine.tree import tree_size
 from tiltyard.environments.episodes import Episode
-from tiltyard.methods.rl.groups import Group, figures, terms_of, tied
 from tiltyard.methods.rl.logs import SanityLog
 from tiltyard.methods.rl.policy_loss import PolicyLoss, completion_weights
-from tiltyard.methods.rl.reference import Reference
+from tiltyard.methods.rl.reference import ReferencePolicy
 from tiltyard.methods.rl.rewards import Rewards
-from tiltyard.methods.rl.rollouts import Sample, branches_of, by_sample, chained
+from tiltyard.methods.rl.rollouts import (
+    Group,
+    Sample,
+    branches_of,
+    by_sample,
+    draw_figures,
+    episodes_of,
+    join_turns,
+    reward_terms,
+    tied,
+)
 from tiltyard.training.objective import LanguageObjective, Step, Tally
 from tiltyard.training.order import Order
 from tiltyard.training.run import Run
 from tiltyard.training.settings import LoopSettings
 
-# Each part of a divided group reads the prompt again, so it may hold completions this many times as long.
+# Each tree of a divided group reads the prompt again, so it may hold completions this many times as long.
 _COMPLETION_TO_PROMPT_RATIO = 6
-_TIED_DRAWS = 5
+_TIED_DRAWS_TO_WARN = 5
 # An importance weight undoes the sampler's rounding. The cap keeps a rare token from swamping the step.
-_LARGEST_CORRECTION = 2.0
+_MAX_IMPORTANCE_WEIGHT = 2.0
 
 
 @dataclass
 class DrawShape:
-    group: int
+    """How a draw's completions are grouped, divided and weighted."""
+
+    group_size: int
     """Completions of each prompt."""
     parts: int = 1
     """How many steps a draw is divided among."""
     device_batch: int = 1
     """The completions that the bnpo loss averages over."""
     inner_kl_weight: float = 1.0
+    """The factor on the KL penalty of tokens inside a thinking block."""
 
 
 class Grpo(LanguageObjective):
-    """`player` answers with the very model that is trained."""
-
-    log: SanityLog | None = None
+    """The policy-gradient objective. The contestant `policy` answers with the very model that is trained."""
 
     def __init__(
-        self, player: LocalModel, rows: list[Row], rewards: Rewards, method: PolicyLoss, shape: DrawShape
+        self,
+        policy: LocalModel,
+        rows: list[Row],
+        rewards: Rewards,
+        policy_loss: PolicyLoss,
+        shape: DrawShape,
+        log: SanityLog | None = None,
     ) -> None:
-        super().__init__(player.model, len(rows))
-        self.player, self.rows, self.rewards, self.sampling = player, rows, rewards, player.sampling
-        self.method, self.settings, self.shape = method, method.settings, shape
+        super().__init__(policy.model, len(rows))
+        self.policy = policy
+        self.sampling = policy.sampling
+        self.rows = rows
+        self.rewards = rewards
+        self.policy_loss = policy_loss
+        self.settings = policy_loss.settings
+        self.shape = shape
+        self.log = log
         self.steps_per_draw = shape.parts * self.settings.num_iterations
-        self.reference = Reference(self.model) if self.settings.beta else None
+        self.reference = ReferencePolicy(self.model) if self.settings.beta else None
+
+        # The latest draw.
         self.samples: list[Sample] = []
-        self.drawn: dict[int, Tally] = {}
-        self.tied_draws = 0
+        self._drawn_at_step: int | None = None
+        self._draw_tally: Tally = {}
+        self._tied_draws_in_a_row = 0
 
     def start(self, run: Run, settings: LoopSettings) -> None:
+        """Record how the run samples and rewards, and tell the rewards how long it will be."""
         super().start(run, settings)
         run.update(sampling=vars(self.sampling), reward_weights=self.rewards.weights)
-        self.rewards.trainer.max_steps = Order(self.size, settings, self.steps_per_draw).steps
-        self.path = run.path / "completions.jsonl"
-
-    def rollouts(self, step: int, rows: Sequence[int], redraw: int = 0) -> list[Group]:
-        """For each row, a group of episodes with their rewards. Each rank calls this with its own share."""
-        size, salt = self.shape.group, (self.player.settings.seed, step)
-        asked = [(row, draw) for row in rows for draw in range(redraw * size, (redraw + 1) * size)]
-        seeds = [(*salt, *one) for one in asked]
-        try:
-            played = self.rewards.environments.play(self.player, [self.rows[row] for row, _ in asked], seeds, salt)
-            episodes = sorted(played, key=lambda episode: episode.index)
-        finally:
-            self.player.release()  # The weights are about to change, and the backward pass needs the memory.
-        for one in episodes:  # Its last turn may have found no room.
-            one.answers = [said for said in one.answers if said.branch]
-        rewards = np.full((len(episodes), len(self.rewards.terms)), np.nan)
-        if answered := [one for one in episodes if one.answers]:
-            rewards[[one.index for one in answered]] = self.rewards(answered, step)
-        # Episodes go to the other ranks, and an environment cannot.
-        scored = zip([replace(one, environment=None) for one in episodes], rewards, strict=True)
-        return [list(islice(scored, size)) for _ in rows]
+        self.rewards.trainer_state.max_steps = Order(self.size, settings, self.steps_per_draw).steps
+        self._log_path = run.path / "completions.jsonl"
 
     def step(self, number: int, rows: Sequence[int]) -> Step:
-        if number % self.steps_per_draw == 0 and number not in self.drawn:  # A step may be repeated in less memory.
-            self.drawn = {number: self._draw(number, rows)}
-        tally = self.drawn.get(number, {})
-        own, parts = self.settings, self.shape.parts
-        samples = [self.samples[at] for at in np.array_split(range(len(self.samples)), parts)[number % parts]]
-        lengths, tokens = [one.length for one in samples], sum(one.length for one in self.samples) / parts
-        longest = self.sampling.max_new_tokens
-        weights = (
-            completion_weights(own.loss_type, lengths, tokens, longest, self.shape.device_batch) if samples else []
+        """Make a new draw if one is due, and cut this step's part of the draw into micro-batches."""
+        # A step that ran out of memory is repeated, and then keeps its draw.
+        if number % self.steps_per_draw == 0 and number != self._drawn_at_step:
+            self._draw_tally = self._draw(number, rows)
+            self._drawn_at_step = number
+        tally = self._draw_tally if number == self._drawn_at_step else {}
+
+        parts = np.array_split(range(len(self.samples)), self.shape.parts)
+        samples = [self.samples[index] for index in parts[number % self.shape.parts]]
+        lengths = [sample.length for sample in samples]
+        weights = completion_weights(
+            self.settings.loss_type,
+            lengths,
+            tokens_per_step=sum(sample.length for sample in self.samples) / self.shape.parts,
+            max_length=self.sampling.max_new_tokens,
+            device_batch=self.shape.device_batch,
         )
-        for one, weight in zip(samples, weights, strict=True):
-            one.weight = weight
-        self._weigh_entropy([one for one in samples if one.branches])
-        groups = self._groups(samples)
-        cuts = self.model.cut([branches_of(group) for group in groups])
-        batches = [[one for at in cut for one in groups[at]] for cut in cuts]
-        return Step(batches, 1, int(tally["length"][0]) if tally else sum(lengths), tally)
+        for sample, weight in zip(samples, weights, strict=True):
+            sample.weight = weight
+        self._set_entropy_weights([sample for sample in samples if sample.branches])
+
+        trees = self._trees(self._with_gradient(samples))
+        batches = []
+        for cut in self.model.cut([branches_of(tree) for tree in trees]):
+            batches.append([sample for index in cut for sample in trees[index]])
+        tokens = int(tally["length"][0]) if tally else sum(lengths)
+        # The samples' weights already make the loss a mean, so there is nothing to divide by.
+        return Step(batches, count=1, tokens=tokens, tally=tally)
 
     def loss(self, batch: list[Sample]) -> tuple[Tensor, Tally]:
-        own = self.settings
-        scores = self.model(branches_of(batch), self.sampling.temperature, bool(own.entropy_coef))
-        totals, divergence, drift = [], [], []
+        """Return the weighted sum of the samples' policy losses, KL penalties and entropy bonuses."""
+        settings = self.settings
+        needs_entropy = bool(settings.entropy_coef)
+        scores = self.model(branches_of(batch), self.sampling.temperature, needs_entropy)
         entropies = by_sample(batch, scores.entropy) if scores.entropy else []
-        for at, (one, logprobs) in enumerate(zip(batch, by_sample(batch, scores.logprobs), strict=True)):
-            old = logprobs.detach() if one.old is None else one.old.to(logprobs)
-            counted = 1 if one.uncertain is None else one.uncertain.to(logprobs)
-            losses = self._token_losses(logprobs, old, one.advantage) * counted
-            if one.sampled is not None:
-                losses = losses * (old - one.sampled.to(old)).exp().clamp(max=_LARGEST_CORRECTION)
-            if one.reference is not None and one.kl_scale is not None:
-                gap = one.reference.to(logprobs) - logprobs
-                kl = gap.expm1() - gap
-                kl = kl * (logprobs - old).exp() if own.use_bias_correction_kl else kl
-                losses = losses + own.beta * one.kl_scale.to(logprobs) * kl
-                divergence.append(kl.detach())
-            totals.append(one.weight * losses.sum())
-            if own.entropy_coef:
-                totals.append(-one.entropy_weight * (entropies[at] * counted).sum())
-            drift.append((logprobs.detach() - old).exp())
-        measured = {"kl": divergence, "ratio": drift if self.steps_per_draw > 1 else []}
-        joined = {name: torch.cat(parts) for name, parts in measured.items() if parts}
-        return torch.stack(totals).sum(), {name: (part.sum().item(), len(part)) for name, part in joined.items()}
+        terms = []
+        kls = []
+        ratios = []
+        # Every tensor in this loop is shaped [sampled token].
+        for index, (sample, logprobs) in enumerate(zip(batch, by_sample(batch, scores.logprobs), strict=True)):
+            old_logprobs = logprobs.detach() if sample.old_logprobs is None else sample.old_logprobs.to(logprobs)
+            mask = 1 if sample.high_entropy is None else sample.high_entropy.to(logprobs)
+            losses = self._token_losses(logprobs, old_logprobs, sample.advantage) * mask
+            if sample.sampler_logprobs is not None:
+                importance = (old_logprobs - sample.sampler_logprobs.to(old_logprobs)).exp()
+                losses = losses * importance.clamp(max=_MAX_IMPORTANCE_WEIGHT)
+            if sample.reference_logprobs is not None and sample.kl_scale is not None:
+                kl = self._kl(logprobs, old_logprobs, sample.reference_logprobs.to(logprobs))
+                losses = losses + settings.beta * sample.kl_scale.to(logprobs) * kl
+                kls.append(kl.detach())
+            terms.append(sample.weight * losses.sum())
+            if settings.entropy_coef:
+                terms.append(-sample.entropy_weight * (entropies[index] * mask).sum())
+            ratios.append((logprobs.detach() - old_logprobs).exp())
+
+        tally: Tally = {}
+        if kls:
+            tally["kl"] = _sum_and_count(kls)
+        if self.steps_per_draw > 1:  # Otherwise every ratio is 1.
+            tally["ratio"] = _sum_and_count(ratios)
+        return torch.stack(terms).sum(), tally
 
     def after_step(self, done: int) -> None:
+        """Move the reference towards the policy, if `sync_ref_model` says that it is time."""
         if self.reference and self.settings.sync_ref_model and done % self.settings.ref_model_sync_steps == 0:
-            self.reference.follow(self.settings.ref_model_mixup_alpha)
+            self.reference.move_towards_policy(self.settings.ref_model_mixup_alpha)
 
     def state(self) -> dict[str, Tensor]:
-        """A reference that moves, and rollouts that later steps will use."""
-        moving = self.reference.weights if self.reference and self.settings.sync_ref_model else {}
-        state = {f"reference/{name}": part for name, part in moving.items()}
-        for at, one in enumerate(self.samples if self.steps_per_draw > 1 else ()):
-            state |= {f"sample{at}/{name}": part for name, part in one.state().items()}
+        """Return what a resumed run cannot compute again: a reference that moves, and a draw that later steps use."""
+        state: dict[str, Tensor] = {}
+        if self.reference and self.settings.sync_ref_model:
+            state |= {f"reference/{name}": weight for name, weight in self.reference.weights.items()}
+        if self.steps_per_draw > 1:
+            for index, sample in enumerate(self.samples):
+                state |= {f"sample{index}/{name}": tensor for name, tensor in sample.state().items()}
         return state
 
     def restore(self, state: dict[str, Tensor]) -> None:
+        """Take back what `state` returned."""
         if self.reference and self.settings.sync_ref_model:
-            for name, part in self.reference.weights.items():
-                part.copy_(state[f"reference/{name}"])  # A checkpoint is read into main memory, whatever the device.
-        self.samples, stored = [], defaultdict[str, dict[str, Tensor]](dict)
-        for name, part in state.items():
-            stored[name.partition("/")[0]][name.partition("/")[2]] = part
-        while own := stored.get(f"sample{len(self.samples)}"):
-            self.samples.append(one := Sample.restored(own))
-            if "ids" in own:  # Earlier checkpoints hold only the answer.
-                one.branches = [Branch.of(self.player.request(self.rows[one.row]).prompt, own["ids"])]
+            for name, weight in self.reference.weights.items():
+                weight.copy_(state[f"reference/{name}"])  # A checkpoint is read into main memory, whatever the device.
+        by_owner = defaultdict[str, dict[str, Tensor]](dict)
+        for key, tensor in state.items():
+            owner, _, name = key.partition("/")
+            by_owner[owner][name] = tensor
+        self.samples = []
+        while tensors := by_owner.get(f"sample{len(self.samples)}"):
+            sample = Sample.from_state(tensors)
+            if "ids" in tensors:  # Earlier checkpoints hold only the answer.
+                prompt = self.policy.request(self.rows[sample.row]).prompt
+                sample.branches = [Branch.of(prompt, tensors["ids"])]
+            self.samples.append(sample)
 
-    def _draw(self, number: int, rows: Sequence[int]) -> Tally:
-        first = ranks.spread(partial(self.rollouts, number), rows)
-        rows, groups, redrawn = self._untied(number, list(rows), list(first))
-        episodes, rewards = [one for group in groups for one, _ in group], terms_of(groups)
-        asked, weights = [row for row in rows for _ in range(self.shape.group)], self.rewards.weights
-        advantages = np.asarray(self.method.advantages(rewards, np.array([*weights.values()])), float).ravel().tolist()
-        self.samples = [self._sample(*one) for one in zip(asked, episodes, advantages, strict=True)]
+    def rollouts(self, step: int, rows: Sequence[int], redraw: int = 0) -> list[Group]:
+        """Return a group of episodes, with their rewards, for each row. Each rank calls this with its own share."""
+        size = self.shape.group_size
+        step_seed = (self.policy.settings.seed, step)
+        episode_numbers = range(redraw * size, (redraw + 1) * size)
+        prompts = [self.rows[row] for row in rows for _ in episode_numbers]
+        seeds = [(*step_seed, row, number) for row in rows for number in episode_numbers]
+        try:
+            played = self.rewards.environments.play(self.policy, prompts, seeds, step_seed)
+            episodes = sorted(played, key=lambda episode: episode.index)
+        finally:
+            self.policy.release()  # The weights are about to change, and the backward pass needs the memory.
+        for episode in episodes:  # Its last turn may have found no room.
+            episode.answers = [answer for answer in episode.answers if answer.branch]
+
+        rewards = np.full((len(episodes), len(self.rewards.terms)), np.nan)  # [episode, term]
+        answered = [episode for episode in episodes if episode.answers]
+        if answered:
+            rewards[[episode.index for episode in answered]] = self.rewards(answered, step)
+        # Episodes go to the other ranks, and an environment cannot.
+        episodes = [replace(episode, environment=None) for episode in episodes]
+        scored = zip(episodes, rewards, strict=True)
+        return [list(islice(scored, size)) for _ in rows]
+
+    def _draw(self, step: int, rows: Sequence[int]) -> Tally:
+        """Replace `self.samples` with new ones for these rows, and return the draw's figures."""
+        first_groups = ranks.spread(partial(self.rollouts, step), rows)
+        rows = list(rows)
+        groups = list(first_groups)
+        redrawn = self._replace_tied_groups(step, rows, groups)
+
+        weights = self.rewards.weights
+        episodes = episodes_of(groups)
+        rewards = reward_terms(groups)  # [prompt, episode, term]
+        by_group = self.policy_loss.advantages(rewards, np.array(list(weights.values())))
+        advantages = np.asarray(by_group, float).ravel().tolist()
+        episode_rows = [row for row in rows for _ in range(self.shape.group_size)]
+        self.samples = [
+            self._as_sample(row, episode, advantage)
+            for row, episode, advantage in zip(episode_rows, episodes, advantages, strict=True)
+        ]
+
         if self.steps_per_draw > 1:
-            for one, logprobs in self._measure(self._groups(self.samples)):
-                one.old = logprobs
+            for sample, logprobs in self._score(self._with_gradient(self.samples)):
+                sample.old_logprobs = logprobs
         if self.reference:
-            with self.reference.in_place():
-                for one, logprobs in self._measure(self._groups(self.samples)):
-                    one.reference = logprobs
+            with self.reference.swapped_in():
+                for sample, logprobs in self._score(self._with_gradient(self.samples)):
+                    sample.reference_logprobs = logprobs
+
         if self.log:
-            terms = [dict(zip(weights, one, strict=True)) for group in rewards.tolist() for one in group]
-            self.log(self.path, number, zip(episodes, terms, advantages, strict=True))
-        self.tied_draws = self.tied_draws + 1 if tied(groups, weights).all() else 0
-        if self.tied_draws == _TIED_DRAWS:
+            named_terms = [dict(zip(weights, terms, strict=True)) for group in rewards.tolist() for terms in group]
+            self.log(self._log_path, step, zip(episodes, named_terms, advantages, strict=True))
+        self._warn_of_ties(groups)
+        # Groups that were drawn again were chosen for their rewards, and would bend the curve.
+        tally = draw_figures(first_groups, weights, has_environment=bool(self.rewards.environments))
+        if self.settings.redraws:
+            tally["redrawn"] = (redrawn, 1)
+        return tally
+
+    def _replace_tied_groups(self, step: int, rows: list[int], groups: list[Group]) -> int:
+        """Do dynamic sampling, which changes `rows` and `groups` in place. Return how many groups were drawn again.
+
+        A prompt that tied is likely to tie again, so other prompts take its place while there are any.
+        """
+        shuffled = np.random.default_rng([self.policy.settings.seed, step]).permutation(self.size).tolist()
+        other_rows = cycle([row for row in shuffled if row not in rows] or shuffled)
+        redrawn = 0
+        for redraw in range(1, self.settings.redraws + 1):
+            tied_indices = np.flatnonzero(tied(groups, self.rewards.weights)).tolist()
+            if not tied_indices:
+                break
+            new_rows = list(islice(other_rows, len(tied_indices)))
+            new_groups = ranks.spread(partial(self.rollouts, step, redraw=redraw), new_rows)
+            for index, row, group in zip(tied_indices, new_rows, new_groups, strict=True):
+                rows[index] = row
+                groups[index] = group
+            redrawn += len(tied_indices)
+        return redrawn
+
+    def _warn_of_ties(self, groups: list[Group]) -> None:
+        if tied(groups, self.rewards.weights).all():
+            self._tied_draws_in_a_row += 1
+        else:
+            self._tied_draws_in_a_row = 0
+        if self._tied_draws_in_a_row == _TIED_DRAWS_TO_WARN:
             warn(
-                f"every group has tied for {_TIED_DRAWS} draws, so rewards teach nothing. "
+                f"every group has tied for {_TIED_DRAWS_TO_WARN} draws, so rewards teach nothing. "
                 "Use prompts that the model sometimes gets right, more generations, or a finer reward."
             )
-        # Groups that were drawn again were kept for their rewards, and would bend the curve.
-        tally = figures(first, weights, bool(self.rewards.environments))
-        return tally | ({"redrawn": (redrawn, 1)} if self.settings.redraws else {})
 
-    def _untied(self, number: int, rows: list[int], groups: list[Group]) -> tuple[list[int], list[Group], int]:
-        """Dynamic sampling. A prompt that tied is likely to tie again, so others take its place while there are any."""
-        order, redrawn = np.random.default_rng([self.player.settings.seed, number]).permutation(self.size).tolist(), 0
-        others = cycle([row for row in order if row not in rows] or order)
-        for redraw in range(1, self.settings.redraws + 1):
-            if not (places := np.flatnonzero(tied(groups, self.rewards.weights)).tolist()):
-                break
-            fresh, redrawn = list(islice(others, len(places))), redrawn + len(places)
-            drawn = ranks.spread(partial(self.rollouts, number, redraw=redraw), fresh)
-            for at, row, group in zip(places, fresh, drawn, strict=True):
-                rows[at], groups[at] = row, group
-        return rows, groups, redrawn
-
-    def _sample(self, row: int, episode: Episode, advantage: float) -> Sample:
+    def _as_sample(self, row: int, episode: Episode, advantage: float) -> Sample:
         answers = episode.answers
         if not answers or (answers[-1].cut_short and self.settings.mask_truncated_completions):
-            return Sample(row, [], advantage)
-        one = Sample(row, chained([said.branch for said in answers if said.branch]), advantage)
-        if self.model.route.int8 or self.model.hardware.dtype != torch.float32:
-            one.sampled = torch.tensor([x for said in answers for x in said.logprobs])
-        one.kl_scale = torch.cat(list(map(self._kl_scale, answers))) if self.reference else None
-        return one
+            return Sample(row, branches=[], advantage=advantage)
+        sample = Sample(row, join_turns([answer.branch for answer in answers if answer.branch]), advantage)
+        sampler_rounds = self.model.route.int8 or self.model.hardware.dtype != torch.float32
+        if sampler_rounds:
+            sample.sampler_logprobs = torch.tensor([logprob for answer in answers for logprob in answer.logprobs])
+        if self.reference:
+            sample.kl_scale = torch.cat([self._kl_scale(answer) for answer in answers])
+        return sample
 
-    def _kl_scale(self, said: Answer) -> Tensor:
-        scale = torch.ones(len(said.ids))
+    def _kl_scale(self, answer: Answer) -> Tensor:
+        """Return each token's factor on the KL penalty, which is 1 outside a thinking block."""
+        scale = torch.ones(len(answer.ids))
         if self.shape.inner_kl_weight != 1:
-            inside = inside_thinking(
-                said.ids if said.cut_short else said.ids[:-1], self.model.renderer.spell, said.opened
-            )
+            without_stop_token = answer.ids if answer.cut_short else answer.ids[:-1]
+            inside = inside_thinking(without_stop_token, self.model.renderer.spell, answer.opened)
             scale[np.flatnonzero(inside)] = self.shape.inner_kl_weight
         return scale
 
-    def _groups(self, samples: list[Sample], every: bool = False) -> list[list[Sample]]:
-        """The completions that have a gradient, by prompt. A group stays in one tree, so a large one is divided."""
-        every = every or bool(self.settings.beta or self.settings.entropy_coef or self.method.learns_from_ties)
-        useful = [one for one in samples if one.branches and (every or one.advantage)]
-        groups: list[list[Sample]] = []
-        for _, group in groupby(useful, key=lambda one: one.row):
-            filled = np.inf
-            for one in group:
-                prompt = int(one.branches[0].trained.argmax())
-                room, own = (
-                    max(self.model.memory.tokens, _COMPLETION_TO_PROMPT_RATIO * prompt),
-                    tree_size(one.branches) - prompt,
-                )
-                if (filled := filled + own) > room:
-                    groups.append([])
-                    filled = own
-                groups[-1].append(one)
-        return groups
+    def _with_gradient(self, samples: list[Sample]) -> list[Sample]:
+        """Return the samples that are worth computing. One with no advantage is, only if the loss has another term."""
+        has_other_term = self.settings.beta or self.settings.entropy_coef or self.policy_loss.learns_from_ties
+        return [sample for sample in samples if sample.branches and (has_other_term or sample.advantage)]
 
-    def _measure(self, groups: list[list[Sample]], entropy: bool = False) -> list[tuple[Sample, Tensor]]:
-        units = [branches_of(group) for group in groups]
-        scored = self.model.score_together(units, self.sampling.temperature, entropy)
-        return [
-            pair
-            for group, parts in zip(groups, scored, strict=True)
-            for pair in zip(group, by_sample(group, parts), strict=True)
-        ]
+    def _trees(self, samples: list[Sample]) -> list[list[Sample]]:
+        """Return the samples in lists that each make one prefix tree: a group, or a part of one that is too large."""
+        trees: list[list[Sample]] = []
+        for _, group in groupby(samples, key=lambda sample: sample.row):
+            tokens_in_tree = math.inf  # So a group's first sample begins a new tree.
+            for sample in group:
+                prompt_tokens = int(sample.branches[0].trained.argmax())
+                completion_tokens = tree_size(sample.branches) - prompt_tokens
+                limit = max(self.model.memory.tokens, _COMPLETION_TO_PROMPT_RATIO * prompt_tokens)
+                if tokens_in_tree + completion_tokens > limit:
+                    trees.append([])
+                    tokens_in_tree = 0
+                trees[-1].append(sample)
+                tokens_in_tree += completion_tokens
+        return trees
 
-    def _weigh_entropy(self, samples: list[Sample]) -> None:
-        """The quantile is that of the whole step, so micro-batches cannot change it."""
-        own, counted = self.settings, sum(one.length for one in samples)
-        if own.top_entropy_quantile < 1 and samples:
-            measured = self._measure(self._groups(samples, every=True), entropy=True)
-            bar = torch.cat([entropy for _, entropy in measured]).quantile(1 - own.top_entropy_quantile)
-            for one, entropy in measured:
-                one.uncertain = entropy >= bar
-            counted = sum(int((entropy >= bar).sum()) for _, entropy in measured)
-        for one in samples:
-            one.entropy_weight = own.entropy_coef / counted
+    def _score(self, samples: list[Sample], entropy: bool = False) -> list[tuple[Sample, Tensor]]:
+        """Return each sample with its tokens' log-probabilities, or their entropies, without gradients."""
+        trees = self._trees(samples)
+        scored = self.model.score_together([branches_of(tree) for tree in trees], self.sampling.temperature, entropy)
+        pairs: list[tuple[Sample, Tensor]] = []
+        for tree, per_branch in zip(trees, scored, strict=True):
+            pairs += zip(tree, by_sample(tree, per_branch), strict=True)
+        return pairs
 
-    def _token_losses(self, logprobs: Tensor, old: Tensor, advantage: float) -> Tensor:
-        losses = self.method.token_losses(logprobs, old, advantage)
+    def _set_entropy_weights(self, samples: list[Sample]) -> None:
+        """Mark the tokens that `top_entropy_quantile` keeps, and make the entropy bonus a mean over those.
+
+        The quantile is that of the whole step, so micro-batches cannot change it.
+        """
+        kept_tokens = sum(sample.length for sample in samples)
+        if self.settings.top_entropy_quantile < 1 and samples:
+            scored = self._score(samples, entropy=True)
+            all_entropies = torch.cat([entropies for _, entropies in scored])
+            threshold = all_entropies.quantile(1 - self.settings.top_entropy_quantile)
+            for sample, entropies in scored:
+                sample.high_entropy = entropies >= threshold
+            kept_tokens = int((all_entropies >= threshold).sum())
+        for sample in samples:
+            sample.entropy_weight = self.settings.entropy_coef / kept_tokens
+
+    def _token_losses(self, logprobs: Tensor, old_logprobs: Tensor, advantage: float) -> Tensor:
+        """Return the policy loss of each token, after a check, since a user's subclass may have computed it."""
+        losses = self.policy_loss.token_losses(logprobs, old_logprobs, advantage)
         if not isinstance(losses, Tensor) or losses.shape != logprobs.shape or not losses.requires_grad:
             raise TiltyardError(
-                f"{type(self.method).__name__}.token_losses must give one loss a token, computed from `logprobs`."
+                f"{type(self.policy_loss).__name__}.token_losses must give one loss a token, computed from `logprobs`."
             )
         return losses
+
+    def _kl(self, logprobs: Tensor, old_logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:
+        """Return Schulman's k3 estimate of KL(policy ‖ reference) at each token. It is never negative."""
+        log_ratio = reference_logprobs - logprobs
+        kl = log_ratio.expm1() - log_ratio
+        if self.settings.use_bias_correction_kl:
+            kl = kl * (logprobs - old_logprobs).exp()
+        return kl
+
+
+def _sum_and_count(tensors: list[Tensor]) -> tuple[float, float]:
+    values = torch.cat(tensors)
+    return values.sum().item(), len(values)

@@ -1,4 +1,4 @@
-"""The policy as a stage began. Only its trainable tensors are kept: the rest is shared with the policy in training."""
+"""The reference policy of GRPO's KL penalty: the model as it was when the run began."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,13 +7,16 @@ import torch
 from torch import nn
 
 
-class Reference:
-    def __init__(self, module: nn.Module) -> None:
-        self.live = {name: part for name, part in module.named_parameters() if part.requires_grad}
-        self.weights = {name: part.detach().clone() for name, part in self.live.items()}
+class ReferencePolicy:
+    """A copy of a model's trainable tensors. The rest is shared with the policy, so no second model is loaded."""
+
+    def __init__(self, policy: nn.Module) -> None:
+        self._parameters = {name: parameter for name, parameter in policy.named_parameters() if parameter.requires_grad}
+        self.weights = {name: parameter.detach().clone() for name, parameter in self._parameters.items()}
 
     @contextmanager
-    def in_place(self) -> Iterator[None]:
+    def swapped_in(self) -> Iterator[None]:
+        """Make the model compute with the reference's weights for the time of the block."""
         self._swap()
         try:
             yield
@@ -21,13 +24,14 @@ class Reference:
             self._swap()
 
     @torch.no_grad()
-    def follow(self, share: float) -> None:
-        for name, part in self.live.items():
-            self.weights[name].lerp_(part, share)
+    def move_towards_policy(self, share: float) -> None:
+        """Move the reference's weights this share of the way to the policy's."""
+        for name, parameter in self._parameters.items():
+            self.weights[name].lerp_(parameter, share)
 
     @torch.no_grad()
     def _swap(self) -> None:
-        for name, part in self.live.items():
-            held = part.clone()
-            part.copy_(self.weights[name])
-            self.weights[name] = held
+        for name, parameter in self._parameters.items():
+            replaced = parameter.clone()
+            parameter.copy_(self.weights[name])
+            self.weights[name] = replaced

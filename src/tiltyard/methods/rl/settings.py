@@ -8,7 +8,7 @@ from tiltyard.core.settings import Settings
 
 
 class PolicySettings(Settings):
-    """Named as TRL's GRPOConfig names them."""
+    """The choices and constants of the loss, named as TRL's GRPOConfig names them. docs/grpo.md explains each."""
 
     loss_type: Literal["grpo", "dapo", "bnpo", "dr_grpo", "cispo", "sapo", "luspo", "vespo", "rloo"] = "dapo"
     beta: float = Field(0, ge=0)
@@ -40,5 +40,10 @@ class PolicySettings(Settings):
 
     @field_validator("scale_rewards", mode="before")
     @classmethod
-    def _from_switch(cls, scale: object) -> object:
-        return "group" if scale is True else "none" if scale is False or scale is None else scale
+    def _from_boolean(cls, scale: object) -> object:
+        """Accept true and false too, as TRL does."""
+        if scale is True:
+            return "group"
+        if scale is False or scale is None:
+            return "none"
+        return scale

@@ -13,12 +13,16 @@ from tiltyard.exporting.settings import HubSettings
 from tiltyard.models.settings import DeviceSettings, MemorySettings
 from tiltyard.training.settings import LoopSettings
 
-DEFAULT_DATA, DEFAULT_OUT = "/data/processed/train.jsonl", "/data/outputs/tiny-50M"
+DEFAULT_DATA = "/data/processed/train.jsonl"
+DEFAULT_OUT = "/data/outputs/tiny-50M"
+# A number of parameters as people write it: 5M, 1.5b, 500,000 or 2e6.
 _COUNT = re.compile(r"(?P<number>(\d{1,3}([,_]\d{3})+|\d+)(\.\d+)?(e\d\d?)?) ?(?P<unit>[kmb]?)")
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9}
 
 
-class _Scratch(Settings):
+class _NewModelSettings(Settings):
+    """The text to learn from, and the shape of the new model and its tokenizer."""
+
     data: Source = Field(default_factory=lambda: os.environ.get("ALFA_DATA") or DEFAULT_DATA)
     """A file, a folder, a quoted glob or a Hub data set. Default: $ALFA_DATA, else /data/processed/train.jsonl."""
     out: Path = Field(default_factory=lambda: Path(os.environ.get("ALFA_OUT") or DEFAULT_OUT))
@@ -46,17 +50,17 @@ class _Scratch(Settings):
 
     @field_validator("params")
     @classmethod
-    def _count(cls, given: str | int | None) -> int | None:
-        if given is None:
+    def _parse_count(cls, written: str | int | None) -> int | None:
+        if written is None:
             return None
-        found = _COUNT.fullmatch(str(given).strip().lower())
-        count = float(found["number"].replace(",", "")) * _UNITS[found["unit"]] if found else 0
+        match = _COUNT.fullmatch(str(written).strip().lower())
+        count = float(match["number"].replace(",", "")) * _UNITS[match["unit"]] if match else 0
         if not 50e3 <= count <= 30e9:
             raise ValueError("give a number of parameters from 50k to 30B, such as 5M")
         return round(count)
 
     @model_validator(mode="after")
-    def _one_of_each(self) -> Self:
+    def _refuse_conflicts(self) -> Self:
         if self.params and self.config:
             raise ValueError("--params and --config both give the model's shape. Leave one out")
         if self.tokenizer and self.vocab_size:
@@ -64,7 +68,9 @@ class _Scratch(Settings):
         return self
 
 
-class PretrainSettings(HubSettings, ReadSettings, MemorySettings, DeviceSettings, LoopSettings, _Scratch):
+class PretrainSettings(HubSettings, ReadSettings, MemorySettings, DeviceSettings, LoopSettings, _NewModelSettings):
+    """The settings of `pretrain`."""
+
     batch_size: int = Field(8, ge=1)
     """Rows of --max-seq-len tokens in an optimiser step."""
     lr: float | None = Field(None, ge=0)

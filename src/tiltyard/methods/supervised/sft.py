@@ -12,7 +12,7 @@ from tiltyard.data.rendering.examples import fit_row
 from tiltyard.engine.model import LanguageModel
 from tiltyard.methods.defaults import with_defaults
 from tiltyard.methods.encoder_objective import EncoderObjective
-from tiltyard.methods.finetune import job_on, language_job, write_lineage
+from tiltyard.methods.finetune import build_job, language_job, write_lineage
 from tiltyard.methods.prepare import Prepared, prepare
 from tiltyard.methods.settings import FinetuneSettings
 from tiltyard.methods.supervised.objective import LanguageModelling
@@ -38,7 +38,7 @@ def supervised_job(kind: str, data: Prepared) -> Job:
     if not data.head:
         return language_job(kind, data, language_modelling)
     data = with_defaults(data, kind)
-    return job_on(kind, data, partial(encoder_objective, data), partial(_save_encoder, data))
+    return build_job(kind, data, partial(encoder_objective, data), partial(_save_encoder, data))
 
 
 def language_modelling(model: LanguageModel, data: Prepared) -> LanguageModelling:

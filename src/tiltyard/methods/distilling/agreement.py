@@ -1,0 +1,79 @@
+"""How closely a student agrees with its teacher. It takes the duel's place when no held-out row has a reference."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from tiltyard.arena.statistics.paired import wilson
+from tiltyard.contestants.resolve import open_contestant
+from tiltyard.contestants.settings import AnswerSettings
+from tiltyard.core import ranks
+from tiltyard.core.console import counted, progress
+from tiltyard.core.filenames import AGREEMENT
+from tiltyard.core.storage import json_lines, write_log, write_text
+from tiltyard.data.rendering.examples import uses_tools
+from tiltyard.data.rows.row import Row, transcript
+from tiltyard.environments.episodes import play
+from tiltyard.scoring.scorer import Scorer
+from tiltyard.training.run import Run
+
+
+@dataclass
+class Agreement:
+    """The student's mean score against the teacher's answers. It says nothing of whether either is right."""
+
+    metric: str
+    score: float
+    interval: tuple[float, float] | None
+    """The 95% interval, for a metric that lies between 0 and 1."""
+    n: int
+    summary: str
+
+
+def measure_agreement(run: Run, rows: list[Row], settings: AnswerSettings, scorer: Scorer) -> Agreement:
+    """Score the run's saved model on `rows`, whose references are the teacher's answers, and record the result."""
+
+    def measure() -> Agreement:
+        comparisons = _compare_answers(run.path, rows, settings, scorer)
+        write_text(run.path / "holdout.jsonl", json_lines(row.fields for row in rows))
+        worst_first = sorted(comparisons, key=lambda comparison: (comparison["score"], comparison["prompt"]))
+        write_log(run.path / AGREEMENT, worst_first)
+        return _summarise([comparison["score"] for comparison in comparisons], scorer)
+
+    agreement = ranks.on_main(measure)
+    run.update(agreement=vars(agreement))
+    return agreement
+
+
+def _compare_answers(folder: Path, rows: list[Row], settings: AnswerSettings, scorer: Scorer) -> list[dict[str, Any]]:
+    """Return each row's prompt, with both answers and the student's score."""
+    assert scorer.score
+    student = open_contestant(folder, "model", settings, uses_tools(rows))
+    seeds = [(settings.seed, index) for index in range(len(rows))]
+    comparisons = []
+    with progress("student", len(rows)) as advance:
+        for episode in play(student, rows, seeds):
+            score = None if episode.error else scorer.score([episode])[0]
+            comparisons.append(
+                {
+                    "prompt": transcript(episode.row.prompt),
+                    "teacher": episode.row.answer,
+                    "student": episode.answers[-1].whole,
+                    "score": score or 0.0,
+                }
+            )
+            advance()
+    return comparisons
+
+
+def _summarise(scores: list[float], scorer: Scorer) -> Agreement:
+    mean = fmean(scores)
+    interval = wilson(mean, len(scores)) if scorer.bounds == (0, 1) else None
+    interval_text = f" (95% interval {interval[0]:.3f} to {interval[1]:.3f})" if interval else ""
+    summary = (
+        f"Agreement with the teacher is {mean:.3f} by {scorer.name}{interval_text}, on "
+        f"{counted(len(scores), 'held-out prompt')}. "
+        "There is no verdict, since no row has a reference to say which of the two is right."
+    )
+    return Agreement(metric=scorer.name, score=mean, interval=interval, n=len(scores), summary=summary)

@@ -1,1 +1,1 @@
-"""Finding, loading, adapting, exporting and checking models."""
+"""Find a model's files, load it, choose which of its weights train, and save it."""

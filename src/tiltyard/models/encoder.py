@@ -1,7 +1,8 @@
 """An encoder such as BERT with a classification head, which plain transformers loads as it is.
 
-The mean of a text's tokens classifies better than its first token, which is all that BERT's stock head reads. So
-training puts the mean there, and the saved model gets one more layer, whose uniform attention computes that mean.
+Mean pooling classifies better than the first token, which is all that BERT's stock head reads. So training puts the
+mean of a text's states in the first token's place, and the saved model gets one more layer, the *averaging layer*,
+whose uniform attention computes that mean. Loading a saved model for more training takes that layer off again.
 """
 
 import math
@@ -25,29 +26,38 @@ from tiltyard.models.load import explained, load_config
 from tiltyard.models.locate import ModelRef, read_json
 from tiltyard.models.stock import load_pretrained
 
-_BERT_SHAPED = ("bert", "roberta", "xlm-roberta", "camembert")
-# In the added layer the mean outweighs the token's own state by this much.
-_LOUDER = 1000.0
-# No input of the added layer's LayerNorm is longer than this. Some runtimes square it in fp16, which ends at 256 ** 2.
-_LONGEST_STATE = 200.0
-# Normalised states are scaled by this, to where the head's tanh is nearly straight.
-_QUIETER = 0.3
+# The families whose layers are built as BERT's are, and so can be given an averaging layer.
+_BERT_FAMILIES = ("bert", "roberta", "xlm-roberta", "camembert")
+# In the averaging layer, the mean outweighs the token's own residual state by this factor.
+_MEAN_GAIN = 1000.0
+# The largest norm of an input to that layer's LayerNorm. Some runtimes square it in fp16, which ends at 256 ** 2.
+_MAX_STATE_NORM = 200.0
+# A new head scales the normalised mean by this, to where its tanh is nearly linear.
+_POOLER_GAIN = 0.3
 
 
 def is_encoder(model: ModelRef) -> bool:
+    """Return whether a model is an encoder alone, such as BERT. It reads only config.json."""
     config = read_json(model.weights.folder / "config.json")
-    decodes = config.get("is_decoder") or config.get("is_encoder_decoder")
-    return config.get("model_type") in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not decodes
+    has_decoder = config.get("is_decoder") or config.get("is_encoder_decoder")
+    return config.get("model_type") in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not has_decoder
 
 
 def head_labels(model: ModelRef, trust_remote_code: bool = False) -> tuple[str, ...]:
-    """Empty for an encoder with no classification head."""
+    """Return the labels of a model's classification head, in the order of its logits. Empty if it has no such head."""
     config = load_config(model, trust_remote_code)
-    classifies = any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
-    return tuple(str(config.id2label[at]) for at in range(config.num_labels)) if classifies else ()
+    if not any(name.endswith("ForSequenceClassification") for name in config.architectures or ()):
+        return ()
+    return tuple(str(config.id2label[index]) for index in range(config.num_labels))
 
 
 class Encoder(nn.Module):
+    """An encoder and its classification head, from lists of token ids to logits.
+
+    With `labels` it is for training, and gets a new head unless it has one for just those labels. `problem_type` is
+    saved with a trained head, and tells transformers how to read its logits.
+    """
+
     def __init__(
         self,
         model: ModelRef,
@@ -56,44 +66,34 @@ class Encoder(nn.Module):
         labels: Sequence[str] | None = None,
         problem_type: str = "single_label_classification",
     ) -> None:
-        """With `labels` it is for training, and gets a new head unless it has one for just those.
-
-        `problem_type` is saved with a trained head, and tells transformers how to read its logits.
-        """
         super().__init__()
-        self.separator: int | None = None
         if model.base:
             raise TiltyardError(f"{model.name} is an adapter on an encoder. Merge it with PEFT first.")
-        config, fresh = (
-            load_config(model, trust_remote_code),
-            tuple(labels or ()) != head_labels(model, trust_remote_code),
-        )
-        self.hardware, self.averages = hardware, bool(labels) and config.model_type in _BERT_SHAPED
-        if labels and fresh:
-            config.id2label, config.label2id = dict(enumerate(labels)), {name: at for at, name in enumerate(labels)}
-            config.update({"classifier_pooling": "mean"} if hasattr(config, "classifier_pooling") else {})
+        self.hardware = hardware
+        self._separator_id: int | None = None
+
+        config = load_config(model, trust_remote_code)
+        saved_labels = head_labels(model, trust_remote_code)
+        new_head = bool(labels) and tuple(labels or ()) != saved_labels
         if labels:
             config.problem_type = problem_type
-        averaged = getattr(config, "last_layer_averages", False)
-        self.averages &= fresh or averaged
-        if self.averages and averaged:
+            if new_head:
+                _configure_new_head(config, labels)
+
+        # A head that was trained on the first token goes on reading that.
+        has_averaging_layer = getattr(config, "last_layer_averages", False)
+        self._pools_mean = bool(labels) and config.model_type in _BERT_FAMILIES and (new_head or has_averaging_layer)
+        drops_averaging_layer = self._pools_mean and has_averaging_layer
+        if drops_averaging_layer:
             config.num_hidden_layers -= 1
-        with explained(model, "an encoder"):
-            options = {"dtype": torch.float32, "trust_remote_code": trust_remote_code, "ignore_mismatched_sizes": True}
-            self.network, loading = load_pretrained(
-                AutoModelForSequenceClassification, model.folder, config=config, **options
-            )
-        prefix = self.network.base_model_prefix
-        # Either kind would be left random, which only a new head may be.
-        for name in sorted({*loading["missing_keys"], *(name for name, *_ in loading["mismatched_keys"])}):
-            if (name.startswith(prefix) and "pooler" not in name) or not (labels and fresh):
-                raise TiltyardError(f"{model.name} has no weights that fit {name}. Fetch or save it again.")
-        if self.averages and averaged:
-            # A model that was saved without this key was not scaled.
-            scale = getattr(config, "averaged_input_scale", 1.0)
-            _scale_output(self.network.base_model.encoder.layer[-1], 1 / scale)
-        if labels and fresh:
-            self._start_head()
+
+        self.network = _load_network(model, config, trust_remote_code, new_head)
+        if drops_averaging_layer:
+            scale = getattr(config, "averaged_input_scale", 1.0)  # A model that was saved without it was not scaled.
+            _scale_output(self._layers[-1], 1 / scale)
+        if new_head:
+            self._initialise_head()
+
         self.to(hardware.device).eval()
         if hardware.dtype != torch.float32 and (fault := self._mixed_precision_fault()):
             say(f"{model.name} runs in fp32, because it fails in {hardware.precision}: {fault}.")
@@ -101,50 +101,66 @@ class Encoder(nn.Module):
 
     @property
     def head(self) -> nn.Linear:
-        return [part for part in self.network.modules() if isinstance(part, nn.Linear)][-1]
+        """The last linear layer, which gives the logits."""
+        linear_layers = [module for module in self.network.modules() if isinstance(module, nn.Linear)]
+        return linear_layers[-1]
 
     def forward(self, texts: Sequence[Sequence[int]]) -> Tensor:
-        """Logits, shaped [text, label]."""
+        """Return the fp32 logits, shaped [text, label]."""
         ids, mask = self._padded(texts)
-        with self.hardware.autocast(), self._averaging(mask) if self.averages else nullcontext():
-            if self.separator is None:
-                return self.network(input_ids=ids, attention_mask=mask).logits.float()
-            second = (ids == self.separator).cumsum(1).clamp(max=1).roll(1, 1).index_fill(1, ids.new_zeros(1), 0)
-            return self.network(input_ids=ids, attention_mask=mask, token_type_ids=second * mask).logits.float()
+        pooling = self._mean_pooling(mask) if self._pools_mean else nullcontext()
+        with self.hardware.autocast(), pooling:
+            inputs = {"input_ids": ids, "attention_mask": mask}
+            if self._separator_id is not None:
+                inputs["token_type_ids"] = _segment_ids(ids, self._separator_id) * mask
+            return self.network(**inputs).logits.float()
 
     def reading_pairs(self, tokenizer: Any) -> "Encoder":
-        """BERT is told which of two texts each token belongs to."""
-        self.separator = tokenizer.sep_token_id if any(tokenizer("a", "b").get("token_type_ids", ())) else None
+        """Return this encoder, set to read pairs of texts. BERT must be told which of the two each token belongs to."""
+        uses_segments = any(tokenizer("a", "b").get("token_type_ids", ()))
+        self._separator_id = tokenizer.sep_token_id if uses_segments else None
         return self
 
     def means(self, texts: Sequence[Sequence[int]]) -> Tensor:
-        """Each text's mean state, shaped [text, width]."""
+        """Return the mean of each text's last hidden states, shaped [text, width]."""
         ids, mask = self._padded(texts)
         with self.hardware.autocast():
-            return _mean(self.network.base_model(input_ids=ids, attention_mask=mask)[0], mask).float()
+            hidden = self.network.base_model(input_ids=ids, attention_mask=mask)[0]
+            return _masked_mean(hidden, mask).float()
 
     @torch.no_grad()
     def save(self, tokenizer: Any, temperature: float, out: Path) -> None:
-        """The temperature goes into the head, so that any program reads calibrated probabilities."""
+        """Write a folder that plain transformers loads.
+
+        The temperature is divided into the head, so that any program reads calibrated probabilities.
+        """
 
         def write() -> None:
             saved = deepcopy(self)
-            for part in saved.head.parameters():
-                part.div_(temperature)
-            if self.averages:
-                layers = saved.network.base_model.encoder.layer
-                scale = _scale_for_fp16(layers[-1])
-                _scale_output(layers[-1], scale)
-                layers.append(_averaging_layer(layers[-1]))
-                saved.network.config.update(
-                    {"num_hidden_layers": len(layers), "last_layer_averages": True, "averaged_input_scale": scale}
-                )
+            for parameter in saved.head.parameters():
+                parameter.div_(temperature)
+            if saved._pools_mean:
+                saved._append_averaging_layer()
             with safe_files.scratch(out) as scratch:
                 saved.network.save_pretrained(scratch)
                 tokenizer.save_pretrained(scratch)
                 safe_files.install(scratch, out)
 
         ranks.on_main(write)
+
+    @property
+    def _layers(self) -> Any:
+        """The transformer layers of a model in one of BERT's families."""
+        return self.network.base_model.encoder.layer
+
+    def _append_averaging_layer(self) -> None:
+        layers = self._layers
+        scale = _scale_for_fp16(layers[-1])
+        _scale_output(layers[-1], scale)
+        layers.append(_averaging_layer(like=layers[-1]))
+        self.network.config.update(
+            {"num_hidden_layers": len(layers), "last_layer_averages": True, "averaged_input_scale": scale}
+        )
 
     @torch.no_grad()
     def _mixed_precision_fault(self) -> str | None:
@@ -158,29 +174,71 @@ class Encoder(nn.Module):
         return None if finite else "its logits are not finite"
 
     @torch.no_grad()
-    def _start_head(self) -> None:
+    def _initialise_head(self) -> None:
+        """Randomise the head. The dense layer before it starts by passing the mean through."""
         self.head.reset_parameters()
-        if self.averages:
+        if self._pools_mean:
+            # BERT keeps that layer in its pooler, and RoBERTa in its classifier.
             dense = (self.network.base_model.pooler or self.network.classifier).dense
-            nn.init.eye_(dense.weight).mul_(_QUIETER)
+            nn.init.eye_(dense.weight).mul_(_POOLER_GAIN)
             dense.bias.zero_()
 
     def _padded(self, texts: Sequence[Sequence[int]]) -> tuple[Tensor, Tensor]:
-        rows, device = [torch.as_tensor(text, dtype=torch.long) for text in texts], self.hardware.device
-        ids = nn.utils.rnn.pad_sequence(rows, True, self.network.config.pad_token_id or 0)
-        mask = torch.arange(ids.shape[1]) < torch.tensor([[len(row)] for row in rows])
-        return ids.to(device), mask.long().to(device)
+        """Return the ids and the attention mask on the device, both shaped [text, token]."""
+        rows = [torch.as_tensor(text, dtype=torch.long) for text in texts]
+        pad_id = self.network.config.pad_token_id or 0
+        ids = nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=pad_id)
+        lengths = torch.tensor([[len(row)] for row in rows])
+        mask = torch.arange(ids.shape[1]) < lengths
+        return ids.to(self.hardware.device), mask.long().to(self.hardware.device)
 
     @contextmanager
-    def _averaging(self, mask: Tensor) -> Iterator[None]:
-        def average(_: Any, __: Any, hidden: Tensor) -> Tensor:
-            return nn.functional.layer_norm(_mean(hidden, mask), hidden.shape[-1:], eps=1e-12)[:, None]
+    def _mean_pooling(self, mask: Tensor) -> Iterator[None]:
+        """Make the last layer return what an averaging layer would: the normalised mean, shaped [text, 1, width]."""
 
-        with self.network.base_model.encoder.layer[-1].register_forward_hook(average):
+        def pool(_module: Any, _inputs: Any, hidden: Tensor) -> Tensor:
+            mean = _masked_mean(hidden, mask)
+            return nn.functional.layer_norm(mean, hidden.shape[-1:], eps=1e-12)[:, None]
+
+        with self._layers[-1].register_forward_hook(pool):
             yield
 
 
-def _mean(hidden: Tensor, mask: Tensor) -> Tensor:
+def _configure_new_head(config: Any, labels: Sequence[str]) -> None:
+    config.id2label = dict(enumerate(labels))
+    config.label2id = {label: index for index, label in enumerate(labels)}
+    if hasattr(config, "classifier_pooling"):  # ModernBERT can pool the mean by itself.
+        config.classifier_pooling = "mean"
+
+
+def _load_network(model: ModelRef, config: Any, trust_remote_code: bool, new_head: bool) -> Any:
+    """Return the fp32 model. A weight that is missing or misshapen would stay random, which only a new head may."""
+    with explained(model, "an encoder"):
+        network, loading = load_pretrained(
+            AutoModelForSequenceClassification,
+            model.folder,
+            config=config,
+            dtype=torch.float32,
+            trust_remote_code=trust_remote_code,
+            ignore_mismatched_sizes=True,
+        )
+    misshapen = [name for name, *_ in loading["mismatched_keys"]]
+    for name in sorted({*loading["missing_keys"], *misshapen}):
+        in_head = not name.startswith(network.base_model_prefix) or "pooler" in name
+        if not (new_head and in_head):
+            raise TiltyardError(f"{model.name} has no weights that fit {name}. Fetch or save it again.")
+    return network
+
+
+def _segment_ids(ids: Tensor, separator_id: int) -> Tensor:
+    """Return 0 for each token up to and with the first separator, and 1 after it, shaped [text, token]."""
+    from_separator = (ids == separator_id).cumsum(dim=1).clamp(max=1)
+    after_separator = from_separator.roll(1, dims=1)
+    return after_separator.index_fill(dim=1, index=ids.new_zeros(1), value=0)
+
+
+def _masked_mean(hidden: Tensor, mask: Tensor) -> Tensor:
+    """Return the mean over real tokens, from [text, token, width] to [text, width]."""
     return (hidden * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
 
 
@@ -190,22 +248,25 @@ def _scale_for_fp16(layer: Any) -> float:
     LayerNorm undoes the factor. It is a power of two, so that training can take it out again exactly.
     """
     norm = layer.output.LayerNorm
-    # A normalised state is as long as the root of its width.
-    longest = math.sqrt(len(norm.weight)) * float(norm.weight.abs().max()) + float(norm.bias.norm())
-    return 2.0 ** math.floor(math.log2(_LONGEST_STATE / (longest * (_LOUDER + 1))))
+    # The norm of a normalised state is the square root of its width.
+    largest_norm = math.sqrt(len(norm.weight)) * float(norm.weight.abs().max()) + float(norm.bias.norm())
+    return 2.0 ** math.floor(math.log2(_MAX_STATE_NORM / (largest_norm * (_MEAN_GAIN + 1))))
 
 
 @torch.no_grad()
 def _scale_output(layer: Any, factor: float) -> None:
-    for part in layer.output.LayerNorm.parameters():
-        part.mul_(factor)
+    for parameter in layer.output.LayerNorm.parameters():
+        parameter.mul_(factor)
 
 
-def _averaging_layer(model: Any) -> Any:
-    """Queries of zero attend to every token alike, and a feed-forward part of zero adds nothing."""
-    layer = deepcopy(model)
-    for name, part in layer.named_parameters():
-        part.fill_(1 if name.endswith("LayerNorm.weight") else 0)
+def _averaging_layer(like: Any) -> Any:
+    """Return a layer that gives every token the normalised mean of its text.
+
+    Queries of zero attend to every token alike, and a feed-forward block of zeros adds nothing.
+    """
+    layer = deepcopy(like)
+    for name, parameter in layer.named_parameters():
+        parameter.fill_(1 if name.endswith("LayerNorm.weight") else 0)
     nn.init.eye_(layer.attention.self.value.weight)
-    nn.init.eye_(layer.attention.output.dense.weight).mul_(_LOUDER)
+    nn.init.eye_(layer.attention.output.dense.weight).mul_(_MEAN_GAIN)
     return layer

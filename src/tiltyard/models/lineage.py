@@ -1,4 +1,7 @@
-"""What a model's folder remembers of its making, so that `duel` and `check` can tell."""
+"""lineage.json, which records what a model was trained on and made from.
+
+With it, `duel` can tell that a model has seen the rows that it is tested on, and `check` what an export has changed.
+"""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,6 +12,8 @@ from tiltyard.models.locate import ModelRef
 
 @dataclass
 class Lineage:
+    """The contents of one folder's lineage.json."""
+
     prompts: set[str] = field(default_factory=set)
     """Hashes of the prompts and images trained on, and of the reward models trained against, in every stage so far."""
     replaced: dict[str, str] = field(default_factory=dict)
@@ -16,20 +21,28 @@ class Lineage:
     source: str = ""
     """A hash of what an export was made from."""
     base: str = ""
-    """A sample of the weights that training began on or, for an export, of genesis's."""
+    """The `weights_sample` of the weights that training began on or, for an export, of genesis's."""
 
     @classmethod
     def read(cls, folder: Path) -> "Lineage":
+        """Return a folder's lineage, which is empty if it has no such file."""
         if not (folder / "lineage.json").exists():
             return cls()
         record = read_record(folder / "lineage.json")
-        return cls(set(record["prompts"].split()), record["replaced"], record["source"], record.get("base", ""))
+        return cls(
+            prompts=set(record["prompts"].split()),
+            replaced=record["replaced"],
+            source=record["source"],
+            base=record.get("base", ""),
+        )
 
     @classmethod
     def of(cls, model: ModelRef) -> "Lineage":
-        """The prompts that a model, or its base, was trained on."""
-        return cls(cls.read(model.folder).prompts | cls.read(model.weights.folder).prompts)
+        """Return a lineage that holds only the prompts that a model, or its base, was trained on."""
+        return cls(prompts=cls.read(model.folder).prompts | cls.read(model.weights.folder).prompts)
 
     def write(self, folder: Path) -> None:
-        record = {"source": self.source, "replaced": self.replaced, "prompts": " ".join(sorted(self.prompts))}
-        write_record(folder / "lineage.json", record | {"base": self.base})
+        """Write lineage.json into a model's folder."""
+        prompts = " ".join(sorted(self.prompts))
+        record = {"source": self.source, "replaced": self.replaced, "prompts": prompts, "base": self.base}
+        write_record(folder / "lineage.json", record)

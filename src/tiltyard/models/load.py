@@ -1,4 +1,4 @@
-"""Load a model and its tokenizer."""
+"""Load a model's weights, tokenizer and config from its folder, with one clear error for whatever fails."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,10 +20,13 @@ from tiltyard.models.stock import import_bitsandbytes, load_pretrained
 
 silence_transformers()
 
+# The context length of a model whose config states none, such as a state-space model.
+_UNSTATED_CONTEXT = 2**20
+
 
 @contextmanager
 def explained(model: ModelRef, kind: str = "a causal language model") -> Iterator[None]:
-    """Loading fails in many ways, and none of them is helped by a traceback."""
+    """Turn any error from loading `model` into a `TiltyardError`. It fails in many ways, and no traceback helps."""
     try:
         yield
     except TiltyardError:
@@ -37,66 +40,91 @@ def explained(model: ModelRef, kind: str = "a causal language model") -> Iterato
 
 
 def load_tokenizer(model: ModelRef, trust_remote_code: bool = False) -> Any:
+    """Return a model's tokenizer. An adapter that has none uses its base's."""
     folder = model.holder(*TOKENIZER_FILES)
     if not matching(folder, TOKENIZER_FILES):
         raise TiltyardError(f"{model.name} has no tokenizer. Save one into its folder.")
     with explained(model):
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
-        if not tokenizer.chat_template and (folder / "chat_template.json").exists():  # A processor's, as once saved.
-            tokenizer.chat_template = read_json(folder / "chat_template.json")["chat_template"]
+        template_file = folder / "chat_template.json"  # Older processors saved their template here.
+        if not tokenizer.chat_template and template_file.exists():
+            tokenizer.chat_template = read_json(template_file)["chat_template"]
     tokenizer.name_or_path = model.name
     return tokenizer
 
 
 def load_config(model: ModelRef, trust_remote_code: bool = False) -> Any:
+    """Return transformers' config of a model, or of an adapter's base."""
     with explained(model):
         return AutoConfig.from_pretrained(model.weights.folder, trust_remote_code=trust_remote_code)
 
 
 def embedding_rows(model: ModelRef, trust_remote_code: bool = False) -> int:
-    """An adapter may have more than its base."""
-    rows = int(getattr(load_config(model, trust_remote_code).get_text_config(), "vocab_size", 0))
+    """Return the number of rows in a model's embeddings. An adapter may have more than its base."""
+    text_config = load_config(model, trust_remote_code).get_text_config()
+    base_rows = int(getattr(text_config, "vocab_size", 0))
     with explained(model):
-        return Adapter(model).rows(rows) if model.base else rows
+        return Adapter(model).rows(base_rows) if model.base else base_rows
 
 
 def context_length(config: Any) -> int:
-    return int(getattr(config.get_text_config(), "max_position_embeddings", None) or 2**20)
+    """Return the most tokens that a model with this config can read."""
+    return int(getattr(config.get_text_config(), "max_position_embeddings", None) or _UNSTATED_CONTEXT)
 
 
 def stop_ids(model: ModelRef) -> list[int]:
+    """Return the end-of-sequence tokens that a model's generation_config.json lists, if it has that file."""
     path = model.holder("generation_config.json") / "generation_config.json"
     ids = read_json(path).get("eos_token_id") if path.exists() else None
-    return [] if ids is None else ids if isinstance(ids, list) else [ids]
+    if ids is None:
+        return []
+    return ids if isinstance(ids, list) else [ids]
 
 
 def load_model(
     model: ModelRef, settings: LoadSettings, hardware: Hardware, dtype: torch.dtype | None = None, images: bool = False
 ) -> Any:
-    """Frozen and in evaluation mode, with an adapter left unmerged."""
-    options: dict[str, Any] = {"dtype": dtype or hardware.dtype, "trust_remote_code": settings.trust_remote_code}
-    if (split := settings.fsdp and ranks.size() > 1) and (settings.load_in_4bit or hardware.dtype == torch.float16):
+    """Return a language model in evaluation mode, with any adapter attached and not merged.
+
+    `dtype` overrides the hardware's type for the weights. With `images`, an image-text model keeps its vision tower.
+    """
+    dtype = dtype or hardware.dtype
+    will_shard = settings.fsdp and ranks.size() > 1
+    if will_shard and (settings.load_in_4bit or hardware.dtype == torch.float16):
         raise TiltyardError("--fsdp works in bf16 or fp32, and not with fp16 or 4-bit weights. Drop one of the two.")
+    options: dict[str, Any] = {
+        "dtype": dtype,
+        "trust_remote_code": settings.trust_remote_code,
+        "device_map": {"": "cpu" if will_shard else hardware.device},
+    }
     if settings.load_in_4bit:
-        import_bitsandbytes()
-        require("bitsandbytes", "qlora")
-        options["quantization_config"] = BitsAndBytesConfig(
-            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=hardware.dtype
-        )
+        options["quantization_config"] = _nf4_config(hardware)
+
     with explained(model):
         adapter = Adapter(model) if model.base else None
-        kind = model_class(load_config(model, settings.trust_remote_code), adapter, images)
-        load = partial(_load_base, model.weights, kind, device_map={"": "cpu" if split else hardware.device}, **options)
-        own = split or settings.load_in_4bit or (adapter and not adapter.leaves_base_alone)
-        network = shared(None if own else (model.weights.folder, kind, hardware.device, options["dtype"]), load)
-        for module in network.modules() if getattr(network, "is_loaded_in_4bit", False) else ():
+        auto_class = model_class(load_config(model, settings.trust_remote_code), adapter, images)
+        changes_weights = will_shard or settings.load_in_4bit or (adapter and not adapter.leaves_base_alone)
+        sharing_key = None if changes_weights else (model.weights.folder, auto_class, hardware.device, dtype)
+        network = shared(sharing_key, partial(_load_base, model.weights, auto_class, **options))
+        if getattr(network, "is_loaded_in_4bit", False):
             # On some processors bitsandbytes would repack the weights for a kernel that has no backward pass.
-            module.support_avx512bf16_for_cpu = False
-        return (adapter.attach(network) if adapter else network).eval()
+            for module in network.modules():
+                module.support_avx512bf16_for_cpu = False
+        if adapter:
+            network = adapter.attach(network)
+        return network.eval()
 
 
-def _load_base(weights: ModelRef, kind: Any, **options: Any) -> Any:
-    network, loading = load_pretrained(kind, weights.folder, **options)
-    if missing := sorted(loading["missing_keys"]):
-        raise TiltyardError(f"{weights.name} has no weights for {missing[0]}. Fetch or save it again.")
+def _nf4_config(hardware: Hardware) -> Any:
+    """Return QLoRA's 4-bit quantisation, or raise if bitsandbytes is not installed."""
+    import_bitsandbytes()
+    require("bitsandbytes", "qlora")
+    return BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=hardware.dtype)
+
+
+def _load_base(base: ModelRef, auto_class: Any, **options: Any) -> Any:
+    """Return a whole model. transformers would leave a missing weight random, so that is an error here."""
+    network, loading = load_pretrained(auto_class, base.folder, **options)
+    if loading["missing_keys"]:
+        raise TiltyardError(f"{base.name} has no weights for {min(loading['missing_keys'])}. Fetch or save it again.")
     return network

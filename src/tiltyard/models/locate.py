@@ -1,4 +1,7 @@
-"""From a Hub id, a model folder or an adapter folder to files on disk."""
+"""Resolve a Hub id, a model folder or an adapter folder to files on disk, downloading them if need be.
+
+Nothing here loads weights or imports torch, so a wrong name is reported at once.
+"""
 
 import json
 import logging
@@ -10,7 +13,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from huggingface_hub import constants, snapshot_download
 
@@ -27,24 +30,30 @@ PROCESSOR_FILES = ("*processor_config.json",)
 _CONFIG_FILES = ("config.json", "generation_config.json", "chat_template.*", *PROCESSOR_FILES, "*.py")
 METADATA_FILES = _CONFIG_FILES + TOKENIZER_FILES
 _WEIGHT_FILES = ("model*.safetensors*", "pytorch_model*.bin*", "adapter_model.*", "adapter_config.json")
+# `weights_sample` reads this much from each end of a tensor.
 _SAMPLED_BYTES = 2**16
+# A safetensors file opens with the length of its JSON header, in this many bytes.
+_HEADER_LENGTH_BYTES = 8
 
 
 @dataclass
 class ModelRef:
-    """`name` is an absolute path, or a Hub id with any `@revision`. An adapter has a `base`."""
+    """A model or an adapter whose files are on disk."""
 
     name: str
+    """An absolute path, or a Hub id with any `@revision`."""
     folder: Path
     base: "ModelRef | None" = None
+    """The base model, if this is an adapter."""
 
     @property
     def weights(self) -> "ModelRef":
+        """The model that holds the full weights: an adapter's base, or else this one."""
         return self.base or self
 
     @property
     def commit(self) -> str | None:
-        """Which version of a Hub model this is."""
+        """The commit of a model from the Hub, whose cache names the folder after it. None for a local model."""
         return None if Path(self.name).is_absolute() else self.folder.name
 
     @property
@@ -53,24 +62,27 @@ class ModelRef:
         return self.name.partition("@")[0] if self.commit else self.name
 
     def holder(self, *patterns: str) -> Path:
-        """The folder with such a file: an adapter's own if it has one, else its base's."""
+        """Return the folder to read such files from: an adapter's own if it has one of them, and else its base's."""
         return self.folder if matching(self.folder, patterns) else self.weights.folder
 
     @cached_property
     def fingerprint(self) -> str:
-        """Changes when the weights, tokenizer or template do."""
-        own: Any = self.commit
-        if not own:
-            files = matching(self.folder, (*METADATA_FILES, *_WEIGHT_FILES, CONSTRAINT))
-            own = [(file.name, file_hash(file)) for file in files]
-        return digest(own, self.base and self.base.fingerprint)
+        """A hash that changes when the weights, the tokenizer or the chat template do."""
+        base_fingerprint = self.base.fingerprint if self.base else None
+        if self.commit:
+            return digest(self.commit, base_fingerprint)
+        files = matching(self.folder, (*METADATA_FILES, *_WEIGHT_FILES, CONSTRAINT))
+        return digest([(file.name, file_hash(file)) for file in files], base_fingerprint)
 
 
 def matching(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
-    return sorted({file for pattern in patterns for file in folder.glob(pattern) if file.is_file()})
+    """Return the files in a folder that match any of the glob patterns, sorted."""
+    paths = {path for pattern in patterns for path in folder.glob(pattern)}
+    return sorted(path for path in paths if path.is_file())
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Return the JSON object in one of a model's files."""
     try:
         return dict(json.loads(path.read_bytes()))
     except (OSError, ValueError, TypeError) as error:
@@ -80,68 +92,148 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def locate(model: str | Path, base: str | Path | None = None, cache: Path | None = None) -> ModelRef:
-    """`base` replaces the one that an adapter names."""
+    """Return the files of a model folder, an adapter folder or a Hub id.
+
+    `base` replaces the base that an adapter names, and `cache` the Hub's usual cache folder.
+    """
     folder = Path(model).expanduser()
-    found = ModelRef(str(folder.resolve()), folder.resolve()) if folder.is_dir() else _download(str(model), cache)
-    if (found.folder / "adapter_config.json").exists():
-        config = read_json(found.folder / "adapter_config.json")
-        named = base or config.get("base_model_name_or_path")
-        if not named or Path(named).resolve() == found.folder:
-            raise TiltyardError(f"{model}/adapter_config.json names no base. Set base_model_name_or_path in it.")
-        try:
-            pinned = config.get("revision") and not base and not Path(named).expanduser().exists()
-            found.base = locate(f"{named}@{config['revision']}" if pinned else named, cache=cache)
-            found.base.name = found.base.repository if pinned else found.base.name
-        except CannotWrite:
-            raise
-        except TiltyardError as error:
-            raise TiltyardError(f"The base of the adapter {model} is missing. {error}") from error
-        if found.base.base:
-            raise TiltyardError(f"The base of {model} is itself an adapter. Export {named} first.")
-        _require_same_base(found, chosen=bool(base))
-    elif not (found.folder / "config.json").exists():
+    located = ModelRef(str(folder.resolve()), folder.resolve()) if folder.is_dir() else _download(str(model), cache)
+    if (located.folder / "adapter_config.json").exists():
+        located.base = _locate_base(model, located.folder, base, cache)
+        _require_same_base(located, chosen_by_user=bool(base))
+    elif not (located.folder / "config.json").exists():
         hint = "Its run has not finished; repeat the command." if (folder / "run.json").exists() else "Check the path."
         raise TiltyardError(f"{model} holds neither config.json nor adapter_config.json. {hint}")
-    return found
+    return located
 
 
 def is_image_text_model(model: ModelRef) -> bool:
-    processor = matching(model.holder(*PROCESSOR_FILES), PROCESSOR_FILES)
-    return bool(processor) and "vision_config" in read_json(model.weights.folder / "config.json")
+    """Return whether a model reads images, for which it needs both a processor and a vision tower."""
+    processor_files = matching(model.holder(*PROCESSOR_FILES), PROCESSOR_FILES)
+    return bool(processor_files) and "vision_config" in read_json(model.weights.folder / "config.json")
 
 
 def weights_sample(folder: Path) -> str:
-    """A hash of both ends of every tensor. It is quick for any size, and the same however the files are cut."""
-    samples: dict[str, int] = {}
-    for file in matching(folder, ("model*.safetensors",)):
-        with file.open("rb") as stream, suppress(ValueError, LookupError, TypeError):  # Loading says what is damaged.
-            start = 8 + min(int.from_bytes(stream.read(8), "little"), file.stat().st_size)
-            for name, tensor in json.loads(stream.read(start - 8)).items():
-                first, end = tensor["data_offsets"] if name != "__metadata__" else (0, 0)
-                size = min(end - first, _SAMPLED_BYTES)
-                ends = (os.pread(stream.fileno(), size, start + at) for at in (first, end - size))
-                samples |= {name: zlib.crc32(b"".join(ends))} if size else {}
-    return digest(sorted(samples.items()) or list(map(file_hash, matching(folder, ("pytorch_model*.bin",)))))
+    """Return a hash of both ends of every tensor. It is quick for any size, and the same however the files are cut.
+
+    Weights that are not in safetensors files are hashed whole.
+    """
+    checksums: dict[str, int] = {}
+    for path in matching(folder, ("model*.safetensors",)):
+        # A damaged file is passed over, since loading it will say what is wrong.
+        with path.open("rb") as file, suppress(ValueError, LookupError, TypeError):
+            checksums.update(_tensor_checksums(file, file_size=path.stat().st_size))
+    if checksums:
+        return digest(sorted(checksums.items()))
+    return digest([file_hash(path) for path in matching(folder, ("pytorch_model*.bin",))])
 
 
-def _require_same_base(adapter: ModelRef, chosen: bool) -> None:
-    lineage, run = (
-        read_record(path) if is_record(path := adapter.folder / name) else {} for name in ("lineage.json", "run.json")
-    )
+def _tensor_checksums(file: BinaryIO, file_size: int) -> Iterator[tuple[str, int]]:
+    """Yield the name of each tensor in a safetensors file, with a CRC of its first and last bytes."""
+    header_size = min(int.from_bytes(file.read(_HEADER_LENGTH_BYTES), "little"), file_size)
+    data_start = _HEADER_LENGTH_BYTES + header_size
+    for name, entry in json.loads(file.read(header_size)).items():
+        if name == "__metadata__":
+            continue
+        start, end = entry["data_offsets"]
+        size = min(end - start, _SAMPLED_BYTES)
+        if size:
+            first_bytes = os.pread(file.fileno(), size, data_start + start)
+            last_bytes = os.pread(file.fileno(), size, data_start + end - size)
+            yield name, zlib.crc32(first_bytes + last_bytes)
+
+
+def _locate_base(adapter_name: str | Path, folder: Path, override: str | Path | None, cache: Path | None) -> ModelRef:
+    """Return the base of the adapter in `folder`, at the revision that its config pins, or else `override`."""
+    config = read_json(folder / "adapter_config.json")
+    base_name = override or config.get("base_model_name_or_path")
+    if not base_name or Path(base_name).resolve() == folder:
+        raise TiltyardError(f"{adapter_name}/adapter_config.json names no base. Set base_model_name_or_path in it.")
+    try:
+        if config.get("revision") and not override and not Path(base_name).expanduser().exists():
+            base = locate(f"{base_name}@{config['revision']}", cache=cache)
+            base.name = base.repository
+        else:
+            base = locate(base_name, cache=cache)
+    except CannotWrite:
+        raise
+    except TiltyardError as error:
+        raise TiltyardError(f"The base of the adapter {adapter_name} is missing. {error}") from error
+    if base.base:
+        raise TiltyardError(f"The base of {adapter_name} is itself an adapter. Export {base_name} first.")
+    return base
+
+
+def _require_same_base(adapter: ModelRef, chosen_by_user: bool) -> None:
+    """Raise if an adapter's base is not the model that it was trained on, or only warn if the user chose that base."""
+    lineage = _record_or_empty(adapter.folder / "lineage.json")
+    run = _record_or_empty(adapter.folder / "run.json")
     base = adapter.weights
     if lineage.get("base"):
-        same = lineage["base"] == weights_sample(base.folder)
+        is_same = lineage["base"] == weights_sample(base.folder)
     else:
-        same = began_from_base(run, base.folder, lambda: base.fingerprint)
-    fault = f"{base.name} is no longer the model that the adapter {adapter.name} was trained on."
-    if not same and chosen:
-        warn(fault.replace("no longer", "not"))
-    elif not same:
-        raise TiltyardError(f"{fault} Put that model back, or merge onto this one with `tiltyard export --base`.")
+        is_same = began_from_base(run, base.folder, lambda: base.fingerprint)
+    if is_same:
+        return
+    if not chosen_by_user:
+        raise TiltyardError(
+            f"{base.name} is no longer the model that the adapter {adapter.name} was trained on. "
+            "Put that model back, or merge onto this one with `tiltyard export --base`."
+        )
+    warn(f"{base.name} is not the model that the adapter {adapter.name} was trained on.")
+
+
+def _record_or_empty(path: Path) -> dict[str, Any]:
+    return read_record(path) if is_record(path) else {}
+
+
+def _download(name: str, cache: Path | None) -> ModelRef:
+    """Return a model from the Hub. Its .bin weights are fetched only if it has no safetensors."""
+    repository = name.partition("@")[0]
+    if name.startswith((".", "/", "~")) or repository.count("/") > 1 or Path(name).exists():
+        raise TiltyardError(f"{name} is not a folder. Give a model folder, an adapter folder or a Hub id.")
+    try:
+        folder = _fetch_snapshot(name, cache, weights_pattern="*model*.safetensors*")
+        if not any(folder.glob("*.safetensors")):
+            folder = _fetch_snapshot(name, cache, weights_pattern="*model*.bin*")
+    except Exception as error:
+        if refusal := refused_write(error, cache or constants.HF_HUB_CACHE):
+            raise CannotWrite(
+                f"{name} cannot be downloaded, since the cache cannot be written: {refusal.reason}. "
+                f"Make room or give permission there, or move it with {'cache_dir' if cache else 'HF_HOME'}."
+            ) from error
+        raise TiltyardError(
+            f"{name} is not a folder, and did not download from the Hub ({first_line(error)}). "
+            "Check the name and your connection; a private or gated model needs HF_TOKEN."
+        ) from error
+    return ModelRef(name, folder)
+
+
+def _fetch_snapshot(name: str, cache: Path | None, weights_pattern: str) -> Path:
+    """Return the cached folder of a repository's metadata and weights. If the Hub fails, an earlier copy will do."""
+    repository, _, revision = name.partition("@")
+    download = partial(
+        snapshot_download,
+        repository,
+        revision=revision or None,
+        allow_patterns=[*METADATA_FILES, "adapter_config.json", "lineage.json", CONSTRAINT, weights_pattern],
+        ignore_patterns="*/*",
+        cache_dir=cache,
+    )
+    try:
+        with _without_write_warnings():
+            return Path(download())
+    except Exception as error:
+        with suppress(OSError):
+            cached = Path(download(local_files_only=True))
+            # A download that filled the disk has left the small files, and no weights.
+            if not refused_write(error, cache or constants.HF_HUB_CACHE) or _has_every_weight(cached):
+                return cached
+        raise
 
 
 def _has_every_weight(folder: Path) -> bool:
-    """Tell whether a folder holds a model's weights, with every shard that its index names."""
+    """Return whether a folder holds a model's weights, with every shard that its index names."""
     for index in matching(folder, ("*.index.json",)):
         if all((folder / shard).is_file() for shard in read_json(index).get("weight_map", {}).values()):
             return True
@@ -152,48 +244,12 @@ def _has_every_weight(folder: Path) -> bool:
 def _without_write_warnings() -> Iterator[None]:
     """Silence the Hub's client on each file that it cannot write. If the download fails, one error says why."""
 
-    def is_news(record: logging.LogRecord) -> bool:
+    def should_log(record: logging.LogRecord) -> bool:
         return not record.getMessage().startswith("Ignored error while writing")
 
     with ExitStack() as stack, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Not enough free disk space")
         for handler in logging.getLogger("huggingface_hub").handlers:
-            handler.addFilter(is_news)
-            stack.callback(handler.removeFilter, is_news)
+            handler.addFilter(should_log)
+            stack.callback(handler.removeFilter, should_log)
         yield
-
-
-def _download(name: str, cache: Path | None) -> ModelRef:
-    repository, _, revision = name.partition("@")
-    if name.startswith((".", "/", "~")) or repository.count("/") > 1 or Path(name).exists():
-        raise TiltyardError(f"{name} is not a folder. Give a model folder, an adapter folder or a Hub id.")
-    place = cache or constants.HF_HUB_CACHE
-
-    def fetch(*weights: str) -> Path:
-        wanted = [*METADATA_FILES, "adapter_config.json", "lineage.json", CONSTRAINT, *weights]
-        options: dict[str, Any] = {"allow_patterns": wanted, "ignore_patterns": "*/*", "cache_dir": cache}
-        download = partial(snapshot_download, repository, revision=revision or None, **options)
-        try:
-            with _without_write_warnings():
-                return Path(download())
-        except Exception as error:  # Whatever the Hub's trouble is, a copy in the cache will do.
-            with suppress(OSError):
-                cached = Path(download(local_files_only=True))
-                # A download that filled the disk has left the small files, and no weights.
-                if not refused_write(error, place) or _has_every_weight(cached):
-                    return cached
-            raise error
-
-    try:
-        folder = fetch("*model*.safetensors*")
-        return ModelRef(name, folder if any(folder.glob("*.safetensors")) else fetch("*model*.bin*"))
-    except Exception as error:
-        if refusal := refused_write(error, place):
-            raise CannotWrite(
-                f"{name} cannot be downloaded, since the cache cannot be written: {refusal.reason}. "
-                f"Make room or give permission there, or move it with {'cache_dir' if cache else 'HF_HOME'}."
-            ) from error
-        raise TiltyardError(
-            f"{name} is not a folder, and did not download from the Hub ({first_line(error)}). "
-            "Check the name and your connection; a private or gated model needs HF_TOKEN."
-        ) from error

@@ -1,4 +1,8 @@
-"""A new language model: its shape, its tokenizer's files and its random weights."""
+"""Build a language model from scratch, for pretraining: its config, its tokenizer and its random weights.
+
+The default architecture is a Llama whose depth, heads and MLP all follow from its width. So one number, `--params`,
+chooses a model.
+"""
 
 import json
 import math
@@ -18,45 +22,43 @@ from tiltyard.models.stock import build_from_config
 
 POSITIONS = 2048
 _WIDTHS = (32, 64, 96, 128, 192, *range(256, 1024, 64), *range(1024, 8193, 256))
-# Weights, gradients and two moments, all in fp32.
+# The MLP's width and the vocabulary's size are multiples of these.
+_MLP_MULTIPLE = 32
+_VOCABULARY_MULTIPLE = 256
+# A model may have this many times the parameters that were asked for.
+_MAX_OVERSHOOT = 1.25
+# For each parameter: its weight, its gradient and the optimizer's two moments, all in fp32.
 _TRAINING_BYTES = 16
 
 
-def llama(width: int = 512, inner: int | None = None) -> Any:
-    """The default is 512 wide, with 8 layers, 8 heads, 4 key-value heads and an MLP of 1,376. The rest scale it."""
-    heads = width // (64 if width >= 256 else 32)
+def llama(width: int = 512, mlp_width: int | None = None) -> Any:
+    """Return the config of a Llama of this width.
+
+    The default is 512 wide, with 8 layers, 8 heads, 4 key-value heads and an MLP of 1,376. Other widths scale that.
+    """
+    head_width = 64 if width >= 256 else 32
+    heads = width // head_width
     return LlamaConfig(
         hidden_size=width,
         num_hidden_layers=max(2, round(8 * (width / 512) ** (2 / 3))),
         num_attention_heads=heads,
         num_key_value_heads=heads if heads % 2 else heads // 2,
-        intermediate_size=inner or math.ceil(width * 8 / 3 / 32) * 32,
+        intermediate_size=mlp_width or math.ceil(width * 8 / 3 / _MLP_MULTIPLE) * _MLP_MULTIPLE,
         max_position_embeddings=POSITIONS,
         tie_word_embeddings=True,
     )
 
 
-def _count(config: Any, vocabulary: int) -> int:
-    width, heads = config.hidden_size, config.num_attention_heads + config.num_key_value_heads
-    layer = 2 * heads * config.head_dim + 3 * config.intermediate_size + 2
-    return int(width * (config.num_hidden_layers * layer + vocabulary + 1))
-
-
-def _nearest(parameters: float, vocabulary: int) -> Any:
-    return min(map(llama, _WIDTHS), key=lambda config: abs(math.log(_count(config, vocabulary) / parameters)))
-
-
-def vocabulary_within(parameters: int) -> int:
-    """The most tokens whose embeddings leave three quarters of the parameters to the layers."""
-    return int(parameters / 4 / _nearest(parameters * 3 / 4, 0).hidden_size // 256 * 256)
-
-
 def llama_of_size(parameters: int, vocabulary: int) -> Any:
-    """The nearest width, with the MLP stretched to make up the difference."""
-    near = _nearest(parameters, vocabulary)
-    missing = (parameters - _count(near, vocabulary)) / (3 * near.hidden_size * near.num_hidden_layers)
-    config = llama(near.hidden_size, max(near.hidden_size, round((near.intermediate_size + missing) / 32) * 32))
-    if _count(config, vocabulary) > 1.25 * parameters:
+    """Return the config of a Llama with about so many parameters: the nearest width, with its MLP resized to fit."""
+    nearest = _nearest_llama(parameters, vocabulary)
+    width = nearest.hidden_size
+    missing_parameters = parameters - _parameter_count(nearest, vocabulary)
+    # Each unit of the MLP has a row in three matrices of every layer.
+    missing_units = missing_parameters / (3 * width * nearest.num_hidden_layers)
+    mlp_width = round((nearest.intermediate_size + missing_units) / _MLP_MULTIPLE) * _MLP_MULTIPLE
+    config = llama(width, mlp_width=max(width, mlp_width))
+    if _parameter_count(config, vocabulary) > _MAX_OVERSHOOT * parameters:
         raise TiltyardError(
             f"A vocabulary of {vocabulary:,} tokens does not fit in {parameters:,} parameters. "
             "Raise --params, or use a smaller vocabulary."
@@ -64,17 +66,31 @@ def llama_of_size(parameters: int, vocabulary: int) -> Any:
     return config
 
 
-@contextmanager
-def _blamed(flag: str, remedy: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # transformers refuses a file in many ways.
-        raise TiltyardError(f"{flag} does not load: {first_line(error)[:300]}. {remedy}") from error
+def vocabulary_within(parameters: int) -> int:
+    """Return the largest vocabulary whose embeddings leave three quarters of the parameters to the layers."""
+    width = _nearest_llama(parameters * 3 / 4, vocabulary=0).hidden_size
+    tokens = parameters / 4 / width
+    return int(tokens // _VOCABULARY_MULTIPLE * _VOCABULARY_MULTIPLE)
+
+
+def _nearest_llama(parameters: float, vocabulary: int) -> Any:
+    def log_distance(config: Any) -> float:
+        return abs(math.log(_parameter_count(config, vocabulary) / parameters))
+
+    return min(map(llama, _WIDTHS), key=log_distance)
+
+
+def _parameter_count(config: Any, vocabulary: int) -> int:
+    """Return the size of a Llama with tied embeddings. Every weight is counted in rows as wide as the model."""
+    attention_rows = 2 * (config.num_attention_heads + config.num_key_value_heads) * config.head_dim
+    mlp_rows = 3 * config.intermediate_size
+    layer_rows = attention_rows + mlp_rows + 2  # A layer has two norms, and one more follows the last.
+    return int(config.hidden_size * (config.num_hidden_layers * layer_rows + vocabulary + 1))
 
 
 def read_config(source: str | Path | dict[str, Any]) -> Any:
-    """From a dict, a JSON file, a model folder or a Hub id."""
-    with _blamed("--config", "Give a JSON file with a model_type, a model folder or a Hub id."):
+    """Return the config that `--config` names: a dict, a JSON file, a model folder or a Hub id."""
+    with _explained("--config", remedy="Give a JSON file with a model_type, a model folder or a Hub id."):
         if not isinstance(source, dict):
             path = Path(source).expanduser()
             if path.suffix.lower() != ".json" and not path.is_file():
@@ -85,14 +101,18 @@ def read_config(source: str | Path | dict[str, Any]) -> Any:
 
 
 def read_tokenizer(source: str | Path, end: str) -> Any:
-    """From a tokenizer.json, a folder or a Hub id. One with no end-of-text token is given `end`."""
+    """Return the tokenizer that `--tokenizer` names: a tokenizer.json, a folder or a Hub id.
+
+    One that has no end-of-text token is given `end`.
+    """
     path = Path(source).expanduser()
-    with _blamed(f"--tokenizer {source}", "Give a tokenizer.json, a folder that holds one, or a Hub id."):
-        if path.is_file() and not (path.name == "tokenizer.json" and path.with_name("tokenizer_config.json").exists()):
-            tokenizer = PreTrainedTokenizerFast(tokenizer_file=str(path))
+    with _explained(f"--tokenizer {source}", remedy="Give a tokenizer.json, a folder that holds one, or a Hub id."):
+        if not path.is_file():
+            tokenizer = AutoTokenizer.from_pretrained(path if path.exists() else source, trust_remote_code=False)
+        elif path.name == "tokenizer.json" and path.with_name("tokenizer_config.json").exists():
+            tokenizer = AutoTokenizer.from_pretrained(path.parent, trust_remote_code=False)
         else:
-            where = path.parent if path.is_file() else path if path.exists() else source
-            tokenizer = AutoTokenizer.from_pretrained(where, trust_remote_code=False)
+            tokenizer = PreTrainedTokenizerFast(tokenizer_file=str(path))
         assert tokenizer.backend_tokenizer.encode("a", add_special_tokens=False).ids, "it has no vocabulary"
     if tokenizer.eos_token is None:
         tokenizer.add_special_tokens({"eos_token": end})
@@ -100,7 +120,10 @@ def read_tokenizer(source: str | Path, end: str) -> Any:
 
 
 def as_reloaded(tokenizer: Any, config: Any) -> Any:
-    """Beside some configs, AutoTokenizer splits text by that family's rules. Training must see what users will."""
+    """Return the tokenizer as it will load from the saved model, so that training sees the tokens that users will.
+
+    Beside some configs, AutoTokenizer splits text by that family's rules and not by those in the file.
+    """
     with tempfile.TemporaryDirectory() as folder:
         tokenizer.save_pretrained(folder)
         reloaded = AutoTokenizer.from_pretrained(folder, config=config)
@@ -110,23 +133,40 @@ def as_reloaded(tokenizer: Any, config: Any) -> Any:
 
 
 def new_model(config: Any, tokenizer: Any, hardware: Hardware, seed: int, shares: int = 1) -> Any:
-    """Random fp32 weights, with the tokenizer's vocabulary whatever the config said.
+    """Return a model with random fp32 weights, and with the tokenizer's vocabulary whatever the config said.
 
-    With several `shares`, it stays in main memory until it is split.
+    `shares` is the number of ranks that it will be sharded among. With several, it stays in main memory until then.
     """
-    config.vocab_size, config.quantization_config = len(tokenizer), None
-    del config.quantization_config
-    for name in ("bos_token_id", "eos_token_id"):
-        setattr(config, name, getattr(tokenizer, name))
+    config.vocab_size = len(tokenizer)
+    config.bos_token_id = tokenizer.bos_token_id
+    config.eos_token_id = tokenizer.eos_token_id
     # A padding index would freeze that token's embedding, and it is often the end-of-text token.
     config.pad_token_id = None
-    with _blamed("The model's config", "Check that it describes a causal language model."), torch.device("meta"):
-        size = build_from_config(AutoModelForCausalLM, deepcopy(config), trust_remote_code=False).num_parameters()
-    if (needed := size * _TRAINING_BYTES / shares) > hardware.free_memory():
-        raise TiltyardError(
-            f"Training {size:,} parameters takes at least {needed / 1e9:,.1f} GB, and "
-            f"{hardware.free_memory() / 1e9:,.1f} GB are free. Choose a smaller model with --params."
-        )
+    vars(config).pop("quantization_config", None)
+
+    _require_room_to_train(config, hardware, shares)
     torch.manual_seed(seed)
     network = build_from_config(AutoModelForCausalLM, config, dtype=torch.float32, trust_remote_code=False)
     return network.to(hardware.device if shares == 1 else "cpu").eval()
+
+
+def _require_room_to_train(config: Any, hardware: Hardware, shares: int) -> None:
+    """Raise before any weight is allocated if the weights and the optimizer's state cannot fit."""
+    remedy = "Check that it describes a causal language model."
+    with _explained("The model's config", remedy), torch.device("meta"):
+        size = build_from_config(AutoModelForCausalLM, deepcopy(config), trust_remote_code=False).num_parameters()
+    needed_bytes = size * _TRAINING_BYTES / shares
+    if needed_bytes > hardware.free_memory():
+        raise TiltyardError(
+            f"Training {size:,} parameters takes at least {needed_bytes / 1e9:,.1f} GB, and "
+            f"{hardware.free_memory() / 1e9:,.1f} GB are free. Choose a smaller model with --params."
+        )
+
+
+@contextmanager
+def _explained(subject: str, remedy: str) -> Iterator[None]:
+    """Turn any error into a `TiltyardError` about `subject`, since transformers refuses a file in many ways."""
+    try:
+        yield
+    except Exception as error:
+        raise TiltyardError(f"{subject} does not load: {first_line(error)[:300]}. {remedy}") from error

@@ -8,6 +8,8 @@ from tiltyard.core.settings import Settings
 
 
 class DeviceSettings(Settings):
+    """The device, and the type to compute in."""
+
     cpu: bool = False
     """Use the processor even when there is a GPU."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
@@ -15,6 +17,8 @@ class DeviceSettings(Settings):
 
 
 class LoadSettings(DeviceSettings):
+    """How a language model's weights are loaded."""
+
     trust_remote_code: bool = False
     """Run Python code that comes with the model."""
     load_in_4bit: bool = False
@@ -24,6 +28,8 @@ class LoadSettings(DeviceSettings):
 
 
 class AdapterSettings(Settings):
+    """Which weights train: a LoRA adapter's, or all of them."""
+
     full: bool = False
     """Train every weight instead of a LoRA adapter."""
     lora_r: int = Field(16, ge=1, le=4096)
@@ -37,12 +43,12 @@ class AdapterSettings(Settings):
 
     @field_validator("lora_targets", mode="before")
     @classmethod
-    def _join(cls, targets: object) -> object:
+    def _join_targets(cls, targets: object) -> object:
         return ",".join(targets) if isinstance(targets, list | tuple) else targets
 
 
 class MemorySettings(Settings):
-    """These change how a step is computed, and its result only by rounding."""
+    """How a step is fitted into memory. These change its result only by rounding."""
 
     micro_batch_tokens: int | None = Field(None, ge=1)
     """The most tokens in one forward pass. Default: from the model and the hardware."""
@@ -51,5 +57,7 @@ class MemorySettings(Settings):
 
 
 class TrainableSettings(MemorySettings, AdapterSettings, LoadSettings):
+    """All that is needed to load a language model for training."""
+
     int8: bool = False
     """On a CPU, multiply by the frozen weights in 8-bit integers. The duel is still played exactly."""

@@ -6,21 +6,22 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 
 def is_sharded(tensor: Tensor | None) -> bool:
+    """Return whether FSDP has split this tensor among ranks."""
     return isinstance(tensor, DTensor)
 
 
 def local(tensor: Tensor) -> Tensor:
-    """This rank's part, sharing its memory."""
+    """Return this rank's shard, detached and sharing its memory."""
     return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
 
 
 def whole(tensor: Tensor) -> Tensor:
-    """Every rank must call this."""
+    """Return the whole tensor, gathered from its shards and detached. Every rank must call this."""
     return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach()
 
 
 def split_like(tensor: Tensor, like: Tensor | None) -> Tensor:
-    """A copy of a whole tensor, of which each rank keeps the part that it has of `like`."""
+    """Return a copy of a whole tensor, sharded as `like` is. A tensor of another shape is copied whole."""
     if not isinstance(like, DTensor) or tensor.shape != like.shape:
         return tensor.clone()
     with torch.no_grad():

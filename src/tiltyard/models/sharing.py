@@ -1,4 +1,4 @@
-"""One load of a base for the models that are built on it, such as an adapter and the king that it began as."""
+"""Load a base model once for all the models that are built on it, such as an adapter and the king that it began as."""
 
 import gc
 from collections.abc import Callable, Hashable, Iterator
@@ -7,27 +7,37 @@ from contextvars import ContextVar
 from copy import deepcopy
 from typing import Any
 
-_LAST = ContextVar[dict[Hashable, Any] | None]("last", default=None)
+# The base that was loaded last, by its key. It is None outside `sharing_bases`.
+_CACHE = ContextVar[dict[Hashable, Any] | None]("base_cache", default=None)
 
 
 @contextmanager
 def sharing_bases() -> Iterator[None]:
-    """Within this, no loaded weight may be changed. Only the last base is kept, so it takes no further memory."""
-    before = _LAST.set({})
+    """Let the models that are loaded in this context share their base's weights, which must then never be changed.
+
+    Only the last base is kept, so sharing takes no further memory.
+    """
+    token = _CACHE.set({})
     try:
         yield
     finally:
-        _LAST.reset(before)
+        _CACHE.reset(token)
 
 
 def shared(key: Hashable | None, load: Callable[[], Any]) -> Any:
-    """Modules of its own, around weights that others may hold too. With no `key`, the weights are its own as well."""
-    if (last := _LAST.get()) is None:
+    """Return the model that `load` gives, as new modules around weights that other models with this `key` may hold too.
+
+    With no `key`, or outside `sharing_bases`, nothing is shared.
+    """
+    cache = _CACHE.get()
+    if cache is None:
         return load()
-    if key not in last:
-        last.clear()
-        gc.collect()  # The side before is in a cycle of references.
+    if key not in cache:
+        cache.clear()
+        gc.collect()  # The previous model is in a cycle of references, and must be freed before the next is loaded.
         if key is None:
             return load()
-        last[key] = load().requires_grad_(False)
-    return deepcopy(last[key], {id(part): part for part in last[key].parameters()})
+        cache[key] = load().requires_grad_(False)
+    base = cache[key]
+    # `deepcopy` takes whatever is in its memo as already copied.
+    return deepcopy(base, memo={id(parameter): parameter for parameter in base.parameters()})

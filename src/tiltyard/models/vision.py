@@ -1,4 +1,4 @@
-"""What makes a model an image-text one: its processor, and its tower."""
+"""The two parts that an image-text model has beyond a language model: its processor and its vision tower."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -15,38 +15,53 @@ from tiltyard.models.locate import PROCESSOR_FILES, ModelRef, is_image_text_mode
 
 
 def load_processor(model: ModelRef, options: Mapping[str, Any], trust_remote_code: bool) -> tuple[Any, int]:
-    """(the processor, the id of the tokens that an image's features replace)."""
+    """Return the processor with `--image-options` set, and the id of the token that an image's features replace."""
     if not is_image_text_model(model):
         raise TiltyardError(f"{model.name} reads no images. Name an image-text model, or leave the images out.")
     require("PIL", "vision")
     with explained(model, "an image-text model"):
-        config, folder = load_config(model, trust_remote_code), model.holder(*PROCESSOR_FILES)
-        kind = without_video(PROCESSOR_MAPPING[type(config)]) if type(config) in PROCESSOR_MAPPING else AutoProcessor
-        none = {"video_processor": None} if "video_processor" in signature(kind.__init__).parameters else {}
-        processor = kind.from_pretrained(folder, backend="pil", trust_remote_code=trust_remote_code, **none)
-        soft = int(config.image_token_id)
-    known = processor.image_processor.to_dict().keys() | processor.image_processor.valid_kwargs.__annotations__.keys()
-    for name, value in options.items():
-        if name not in known:
-            raise TiltyardError(f"--image-options: the processor has no setting {name!r}. {suggest(name, known)}")
-        setattr(processor.image_processor, name, _typed(value))
-    return processor, soft
+        config = load_config(model, trust_remote_code)
+        processor_class: Any = AutoProcessor
+        if type(config) in PROCESSOR_MAPPING:
+            processor_class = without_video(PROCESSOR_MAPPING[type(config)])
+        arguments: dict[str, Any] = {"backend": "pil", "trust_remote_code": trust_remote_code}
+        if "video_processor" in signature(processor_class.__init__).parameters:
+            arguments["video_processor"] = None
+        processor = processor_class.from_pretrained(model.holder(*PROCESSOR_FILES), **arguments)
+        image_token_id = int(config.image_token_id)
+    _set_options(processor.image_processor, options)
+    return processor, image_token_id
 
 
-def without_video(kind: Any) -> Any:
-    """A processor's part for videos needs torchvision, and Tiltyard reads none."""
-    kept = [name for name in kind.get_attributes() if name != "video_processor"]
-    return type(kind.__name__, (kind,), {"get_attributes": classmethod(lambda _: kept)})
+def without_video(processor_class: Any) -> Any:
+    """Return a subclass of a processor that has no video processor. That needs torchvision, and no video is read."""
+    attributes = [name for name in processor_class.get_attributes() if name != "video_processor"]
+
+    def get_attributes(_: type) -> list[str]:
+        return attributes
+
+    # The name is kept, because it is saved with the processor.
+    return type(processor_class.__name__, (processor_class,), {"get_attributes": classmethod(get_attributes)})
 
 
 def tower(network: Any) -> Iterator[Tensor]:
-    """Every weight that no text passes through."""
-    of_text = {*network.get_decoder().parameters(), *network.get_output_embeddings().parameters()}
-    return (part for part in network.parameters() if part not in of_text)
+    """Return the weights of the vision tower and its projector, which are all that no text passes through."""
+    text_parameters = {*network.get_decoder().parameters(), *network.get_output_embeddings().parameters()}
+    return (parameter for parameter in network.parameters() if parameter not in text_parameters)
 
 
-def _typed(value: Any) -> Any:
-    """A flag's value is always a text."""
+def _set_options(image_processor: Any, options: Mapping[str, Any]) -> None:
+    known = image_processor.to_dict().keys() | image_processor.valid_kwargs.__annotations__.keys()
+    for name, value in options.items():
+        if name not in known:
+            raise TiltyardError(f"--image-options: the processor has no setting {name!r}. {suggest(name, known)}")
+        setattr(image_processor, name, _parsed(value))
+
+
+def _parsed(value: Any) -> Any:
+    """Return an option's value with numbers and booleans parsed, since the command line gives each as a text."""
+    if isinstance(value, dict):
+        return {key: _parsed(inner) for key, inner in value.items()}
     with suppress(ValueError, AttributeError):
         return json.loads(value.lower())
-    return {key: _typed(part) for key, part in value.items()} if isinstance(value, dict) else value
+    return value

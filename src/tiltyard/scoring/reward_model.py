@@ -1,6 +1,9 @@
-"""A model that gives an answer one number. Any with a one-label classification head will do."""
+"""A reward model, which gives an answer to a prompt one number.
 
-from collections.abc import Sequence
+Any encoder or language model with a one-label classification head will do, whichever tool trained it.
+"""
+
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -18,74 +21,103 @@ from tiltyard.engine.kernels.products import FastProducts
 from tiltyard.engine.load import open_renderer
 from tiltyard.models.adapters import Adapter
 from tiltyard.models.encoder import Encoder, head_labels, is_encoder
-from tiltyard.models.hardware import choose_hardware
+from tiltyard.models.hardware import Hardware, choose_hardware
 from tiltyard.models.load import context_length, explained, load_config
 from tiltyard.models.locate import ModelRef, read_json
 from tiltyard.models.stock import load_pretrained
 
 
 def reward_renderer(model: ModelRef, settings: AnswerSettings, tools: bool = False) -> Renderer:
+    """Return the renderer that turns a prompt and an answer into this model's tokens."""
     if is_encoder(model):
         return encoder_renderer(model, settings)
     return open_renderer(model, settings, settings.trust_remote_code, tools)
 
 
 def judged_tokens(renderer: Renderer, row: Row, answer: list[Message]) -> list[int]:
-    """transformers reads the reward at the last token that is not padding, which may be the terminator's id too."""
+    """Return the tokens of a row's prompt and an answer, up to the one at which the reward is read.
+
+    transformers reads it at the last token that is not padding, and the terminator may have the padding's id.
+    """
     if images_in(row.messages):
         raise TiltyardError(f"{row.where}: a reward model reads no images. Leave them out.")
     ids = renderer.whole(row, answer)
-    while ids[1:] and ids[-1] == renderer.tokenizer.pad_token_id:
+    while len(ids) > 1 and ids[-1] == renderer.tokenizer.pad_token_id:
         ids.pop()
     return ids
 
 
 def both_answers(row: Row) -> tuple[list[Message], list[Message]]:
+    """Return the chosen and the rejected answer of a preference pair, each as messages."""
     chosen = row.messages[row.start :] if row.text is None else [{"role": "assistant", "content": row.text}]
     return chosen, row.rejected or []
 
 
 class RewardModel:
+    """Scores answers with a saved reward model, whose weights are loaded when they are first needed."""
+
     def __init__(self, model: ModelRef, settings: AnswerSettings | None = None) -> None:
-        self.source, self.settings = model, settings or AnswerSettings()
-        worn = model.base and read_json(model.folder / "adapter_config.json").get("task_type") == "SEQ_CLS"
-        if not worn and len(head_labels(model, self.settings.trust_remote_code)) != 1:
+        self.source = model
+        self.settings = settings or AnswerSettings()
+        trust_remote_code = self.settings.trust_remote_code
+        if not _adapter_brings_head(model) and len(head_labels(model, trust_remote_code)) != 1:
             raise TiltyardError(f"{model.name} has no head that gives one score. Train one with `tiltyard reward`.")
         self.renderer = reward_renderer(model, self.settings)
-        self.limit = context_length(load_config(model, self.settings.trust_remote_code))
+        self.limit = context_length(load_config(model, trust_remote_code))
 
     def __call__(self, cases: Sequence[tuple[Row, list[Message]]]) -> list[float | None]:
-        """Each answer's reward, or None where it and its prompt are too long."""
+        """Return the reward of each row and answer, or None where the two together are too long."""
         texts = [judged_tokens(self.renderer, row, answer) for row, answer in cases]
-        fitting = [ids for ids in texts if len(ids) <= self.limit]
-        rewards = iter(finite(in_batches(self._network, fitting), self.source.name).tolist() if fitting else ())
-        return [next(rewards)[0] if len(ids) <= self.limit else None for ids in texts]
+        fitting = [index for index, ids in enumerate(texts) if len(ids) <= self.limit]
+        rewards: list[float | None] = [None] * len(texts)
+        if fitting:
+            logits = in_batches(self._forward, [texts[index] for index in fitting])
+            for index, reward in zip(fitting, finite(logits, self.source.name)[:, 0].tolist(), strict=True):
+                rewards[index] = reward
+        return rewards
 
     @cached_property
-    def _network(self) -> Any:
-        model, own = self.source, self.settings
-        hardware = choose_hardware(own.cpu, own.precision)
-        if is_encoder(model):
-            return Encoder(model, hardware, own.trust_remote_code).reading_pairs(self.renderer.tokenizer)
-        # Rounding merged weights to 16 bits would erase most of a lightly trained adapter, so fp32 weights stay fp32.
-        stored_dtype = load_config(model, own.trust_remote_code).dtype
-        keeps_fp32 = not model.base and stored_dtype in (None, torch.float32)
-        with explained(model, "a reward model"):
-            network, loading = load_pretrained(
-                AutoModelForSequenceClassification,
-                model.weights.folder,
-                num_labels=1,
-                dtype=torch.float32 if keeps_fp32 else hardware.dtype,
-                trust_remote_code=own.trust_remote_code,
-            )
-            # An adapter brings the head with it.
-            for name in sorted(set(loading["missing_keys"]) - ({"score.weight"} if model.base else set())):
-                raise TiltyardError(f"{model.weights.name} has no weights for {name}. Fetch or save it again.")
-            network = (Adapter(model).attach(network) if model.base else network).to(hardware.device).eval()
+    def _forward(self) -> Callable[[list[list[int]]], Tensor]:
+        """The loaded model, as a function from lists of token ids to rewards shaped [text, 1]."""
+        hardware = choose_hardware(self.settings.cpu, self.settings.precision)
+        if is_encoder(self.source):
+            encoder = Encoder(self.source, hardware, self.settings.trust_remote_code)
+            return encoder.reading_pairs(self.renderer.tokenizer)
+        network = _load_decoder(self.source, hardware, self.settings.trust_remote_code)
 
-        def rewards(texts: list[list[int]]) -> Tensor:
-            ids = (torch.tensor([one], device=hardware.device) for one in texts)
+        def forward(texts: list[list[int]]) -> Tensor:
+            rewards = []
             with FastProducts():
-                return torch.cat([network(input_ids=one, use_cache=False).logits.float() for one in ids])
+                for text in texts:
+                    ids = torch.tensor([text], device=hardware.device)
+                    rewards.append(network(input_ids=ids, use_cache=False).logits.float())
+                return torch.cat(rewards)
 
-        return rewards
+        return forward
+
+
+def _adapter_brings_head(model: ModelRef) -> bool:
+    return bool(model.base) and read_json(model.folder / "adapter_config.json").get("task_type") == "SEQ_CLS"
+
+
+def _load_decoder(model: ModelRef, hardware: Hardware, trust_remote_code: bool) -> Any:
+    """Return a language model with a one-label head, on the device and in evaluation mode."""
+    # Rounding merged weights to 16 bits would erase most of a lightly trained adapter, so fp32 weights stay fp32.
+    stored_dtype = load_config(model, trust_remote_code).dtype
+    keeps_fp32 = not model.base and stored_dtype in (None, torch.float32)
+    with explained(model, "a reward model"):
+        network, loading = load_pretrained(
+            AutoModelForSequenceClassification,
+            model.weights.folder,
+            num_labels=1,
+            dtype=torch.float32 if keeps_fp32 else hardware.dtype,
+            trust_remote_code=trust_remote_code,
+        )
+        missing = set(loading["missing_keys"])
+        if model.base:
+            missing.discard("score.weight")  # The adapter brings the head.
+        if missing:
+            raise TiltyardError(f"{model.weights.name} has no weights for {min(missing)}. Fetch or save it again.")
+        if model.base:
+            network = Adapter(model).attach(network)
+        return network.to(hardware.device).eval()

@@ -13,7 +13,7 @@ from openai.types.chat import completion_create_params as chat_create_params
 from transformers import AutoModelForCausalLM, AutoTokenizer, BertForSequenceClassification
 
 from tiltyard.serving import choices
-from tiltyard.serving.requests import ApiError, read_request
+from tiltyard.serving.requests import ApiError, parse_body, read_request
 
 ROUNDS = 60
 MESSAGES = [{"role": "user", "content": "What is 1 and 1?"}]
@@ -51,7 +51,7 @@ def with_schema(schema, **more):
 
 def refusal(**fields):
     with pytest.raises(ApiError) as caught:
-        read_request(json.dumps({"messages": MESSAGES} | fields).encode(), chat=True)
+        read_request(parse_body(json.dumps({"messages": MESSAGES} | fields).encode()), chat=True)
     assert caught.value.status == 400
     return caught.value.body["error"]
 
@@ -172,7 +172,7 @@ def test_any_earlier_turn_of_a_model_is_history(served, llama):
             *MESSAGES,
         ]
         assert post(client, messages=history, tools=[TOOL])[0] == 200
-        (row,) = read_request(json.dumps({"messages": history}).encode(), chat=True).rows
+        (row,) = read_request({"messages": history}, chat=True).rows
         assert row.messages[1]["tool_calls"][0]["function"]["arguments"] == {"malformed_arguments": arguments}
         assert [one["content"] for one in row.messages[3:5]] == ["I cannot.", "Nor that."]
 
@@ -297,4 +297,4 @@ def test_any_request_gets_json_with_a_200_or_a_400_and_the_next_is_answered(serv
 
 def test_a_role_that_is_no_text_is_refused():
     with pytest.raises(ApiError, match="has the role"):
-        read_request(b'{"messages": [{"role": ["user"], "content": "Hi"}]}', chat=True)
+        read_request({"messages": [{"role": ["user"], "content": "Hi"}]}, chat=True)

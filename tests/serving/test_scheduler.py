@@ -12,9 +12,9 @@ from tiltyard.engine.sampling import sampler as sampler_module
 from tiltyard.engine.sampling.sampler import Sampler, complete
 from tiltyard.serving import label_batches, scheduler
 from tiltyard.serving.choices import Writer
-from tiltyard.serving.label_batches import LabelBatcher
+from tiltyard.serving.label_batches import EncoderBatcher
 from tiltyard.serving.pending import PendingRequest
-from tiltyard.serving.requests import ApiError, read_request
+from tiltyard.serving.requests import ApiError, parse_body, read_request
 from tiltyard.serving.scheduler import Scheduler
 
 # A random model may stop at any token. Under this schema, it writes until its token limit.
@@ -23,7 +23,7 @@ LONG_FORMAT = {"type": "json_schema", "json_schema": {"name": "words", "schema":
 
 
 def asking(body):
-    return read_request(json.dumps(body).encode(), chat="messages" in body)
+    return read_request(parse_body(json.dumps(body).encode()), chat="messages" in body)
 
 
 class Bench:
@@ -37,7 +37,7 @@ class Bench:
         self.choices = {}
         self.drawn = 0
         if self.side.kind == "encoder":
-            self.batcher = LabelBatcher(self.side)
+            self.batcher = EncoderBatcher(self.side)
         else:
             self.batcher = Scheduler(self.side, self.count, has_arrivals=lambda: bool(self.arriving))
 
@@ -63,14 +63,14 @@ class Bench:
 
     def finish(self):
         for _ in range(2000):
-            if not (self.arriving or self.batcher.tickets):
+            if not (self.arriving or self.batcher.unfinished_requests):
                 return
             self.step()
         raise AssertionError("some request never ends")
 
     def unbroken(self, body):
         """The tokens of each choice, from a sampler that is given it whole."""
-        requests = [choice.request for choice in Writer(self.side).begin(asking(body))]
+        requests = [choice.sampler_request for choice in Writer(self.side).begin(asking(body))]
         written = dict(complete(Sampler(self.side.model), requests))
         return [[token.id for token in written[index]] for index in range(len(requests))]
 

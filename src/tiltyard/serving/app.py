@@ -27,6 +27,7 @@ from tiltyard.serving.settings import MAX_BODY_BYTES, MAX_IMAGE_BODY_BYTES
 # An upload that sends nothing for this long is given up.
 READ_TIMEOUT_SECONDS = 10.0
 _LOCAL_ORIGIN = r"(?i)[a-z][a-z0-9+.-]*://(localhost|127\.0\.0\.1|\[::1\])(:\d+)?"
+# nginx's status for a request whose client has gone. Nobody reads it.
 _CLIENT_LEFT = 499
 
 
@@ -62,32 +63,39 @@ class Routes:
         )
 
     async def health(self) -> Response:
+        """Say whether requests get answers. It needs no key."""
         report = self.pipeline.health()
-        return JSONResponse(report, 200 if report["status"] == "ok" else 503)
+        return JSONResponse(report, status_code=200 if report["status"] == "ok" else 503)
 
     async def models(self, request: Request) -> Response:
-        self._admit(request)
-        return JSONResponse({"object": "list", "data": [self._card()]})
+        """List the one model that is served."""
+        self._authorise(request)
+        return JSONResponse({"object": "list", "data": [self._model_object()]})
 
     async def model(self, request: Request) -> Response:
-        self._admit(request)
-        return JSONResponse(self._card())
+        """Describe the served model, whatever name was asked for."""
+        self._authorise(request)
+        return JSONResponse(self._model_object())
 
     async def chat(self, request: Request) -> Response:
+        """Answer /v1/chat/completions."""
         return await self._answer(request, CompletionsFormat(chat=True))
 
     async def complete(self, request: Request) -> Response:
+        """Answer /v1/completions."""
         return await self._answer(request, CompletionsFormat(chat=False))
 
     async def respond(self, request: Request) -> Response:
+        """Answer /v1/responses."""
         return await self._answer(request, ResponsesFormat())
 
     async def stored_response(self, request: Request) -> Response:
-        self._admit(request)
-        raise ApiError("This server stores no responses. Of that API, it has only POST /v1/responses.", 404)
+        """Refuse the parts of the Responses API that need a stored response."""
+        self._authorise(request)
+        raise ApiError("This server stores no responses. Of that API, it has only POST /v1/responses.", status=404)
 
     async def _answer(self, request: Request, api: Format) -> Response:
-        self._admit(request)
+        self._authorise(request)
         limit = MAX_IMAGE_BODY_BYTES if self.pipeline.model_host.worker.accepts_images else MAX_BODY_BYTES
         try:
             parts = self.pipeline.answer(api, await _read_body(request, limit))
@@ -104,16 +112,17 @@ class Routes:
         await parts.aclose()
         return Response(first.content, media_type="application/json")
 
-    def _admit(self, request: Request) -> None:
+    def _authorise(self, request: Request) -> None:
+        """Raise if the caller lacks the key, or is a web page that may not call."""
         if self._key:
-            given = request.headers.get("authorization", "").partition(" ")[2].strip()
-            if not secrets.compare_digest(given.encode(), self._key.encode()):
-                raise ApiError("The key is missing or wrong.", 401, "invalid_api_key")
+            sent_key = request.headers.get("authorization", "").partition(" ")[2].strip()
+            if not secrets.compare_digest(sent_key.encode(), self._key.encode()):
+                raise ApiError("The key is missing or wrong.", status=401, code="invalid_api_key")
         origin = request.headers.get("origin")
         if origin and not self._any_origin and not re.fullmatch(_LOCAL_ORIGIN, origin):
-            raise ApiError("A web page may call this server only with a key.", 403)
+            raise ApiError("A web page may call this server only with a key.", status=403)
 
-    def _card(self) -> dict[str, Any]:
+    def _model_object(self) -> dict[str, Any]:
         return {
             "id": self.pipeline.model_host.name,
             "object": "model",
@@ -159,9 +168,9 @@ async def _read_body(request: Request, limit: int) -> bytes:
         try:
             body = await Request(scope, receive).body()
         except HTTPException as error:
-            raise ApiError(f"The body is over the limit of {limit:,} bytes.", 413) from error
+            raise ApiError(f"The body is over the limit of {limit:,} bytes.", status=413) from error
         except TimeoutError as error:
-            raise ApiError(f"No more of the body came for {READ_TIMEOUT_SECONDS:g} seconds.", 408) from error
+            raise ApiError(f"No more of the body came for {READ_TIMEOUT_SECONDS:g} seconds.", status=408) from error
 
     async def send_nothing(_: Message) -> None:
         raise AssertionError("reading a body sends nothing")
@@ -173,23 +182,23 @@ async def _read_body(request: Request, limit: int) -> bytes:
 async def _first_part(parts: AsyncGenerator[Part, None], request: Request) -> Part:
     """Wait for the first part of a reply. If the client leaves first, the work on it is cancelled."""
     first = asyncio.ensure_future(anext(parts))
-    left = asyncio.ensure_future(request.receive())
+    disconnect = asyncio.ensure_future(request.receive())
     try:
-        await asyncio.wait([first, left], return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait([first, disconnect], return_when=asyncio.FIRST_COMPLETED)
         if not first.done():
             raise ClientDisconnect
         return first.result()
     finally:
         first.cancel()
-        left.cancel()
+        disconnect.cancel()
 
 
 async def _error_response(_: Request, error: Exception) -> Response:
-    """Any error, in OpenAI's shape."""
-    refusal = ApiError(error.detail, error.status_code) if isinstance(error, HTTPException) else as_api_error(error)
+    """Return any error as JSON in OpenAI's shape."""
+    api_error = ApiError(error.detail, error.status_code) if isinstance(error, HTTPException) else as_api_error(error)
     headers = {}
-    if refusal.status in (429, 503):
+    if api_error.status in (429, 503):
         headers["Retry-After"] = "1"
-    if refusal.status == 408:
+    if api_error.status == 408:
         headers["Connection"] = "close"
-    return Response(strict_json(refusal.body), refusal.status, headers, "application/json")
+    return Response(strict_json(api_error.body), api_error.status, headers, media_type="application/json")

@@ -1,4 +1,4 @@
-"""The large model behind a served one, which answers what that is unsure of."""
+"""The fallback: an endpoint with a larger model, which answers the requests that the served model is unsure of."""
 
 import asyncio
 from copy import copy
@@ -15,7 +15,8 @@ from tiltyard.contestants.endpoints.endpoint import Endpoint
 from tiltyard.contestants.endpoints.replies import CallFailed, Refused
 from tiltyard.contestants.settings import AnswerSettings
 from tiltyard.core.errors import first_line
-from tiltyard.serving.choices import Choice, in_format
+from tiltyard.serving.choices import Choice
+from tiltyard.serving.label_batches import formatted_label
 from tiltyard.serving.notices import Notice
 from tiltyard.serving.requests import CompletionRequest
 from tiltyard.serving.settings import ServeSettings
@@ -36,9 +37,10 @@ class Fallback:
 
     def __init__(self, settings: ServeSettings) -> None:
         system = text_or_file(settings.fallback_system, "fallback")
-        own = settings.only(AnswerSettings, **{} if system is None else {"system": system})
+        overrides = {} if system is None else {"system": system}
+        answer_settings = settings.only(AnswerSettings, **overrides)
         # One retry is enough, since a client is waiting and the small model's answer is ready.
-        self.endpoint = Endpoint(str(settings.fallback), "fallback", own, retries=1, reply_tokens=10**6)
+        self.endpoint = Endpoint(str(settings.fallback), "fallback", answer_settings, retries=1, reply_tokens=10**6)
         self.name = self.endpoint.name.partition("#")[2]
         self._client = openai.AsyncOpenAI(**self.endpoint.connection.client_options())
         self._threads = CapacityLimiter(MAX_CALLS)
@@ -49,10 +51,10 @@ class Fallback:
 
     @property
     def status(self) -> dict[str, Any]:
-        """For /health. A request is skipped when it comes during a pause."""
+        """What /health reports of the fallback. A request is skipped when it comes during a pause."""
         return {"paused": self._is_paused(), **self._counts}
 
-    async def answer(self, asked: CompletionRequest, target: Target) -> list[Choice] | None:
+    async def answer(self, request: CompletionRequest, target: Target) -> list[Choice] | None:
         """Return the endpoint's choices, or None if it gives nothing usable, so that the model's own stand."""
         if self._is_paused():
             self._counts["skipped"] += 1
@@ -62,7 +64,7 @@ class Fallback:
         try:
             async with asyncio.timeout(TIME_LIMIT_SECONDS):
                 choices = await to_thread.run_sync(
-                    self._ask, asked, target, transport, abandon_on_cancel=True, limiter=self._threads
+                    self._ask, request, target, transport, abandon_on_cancel=True, limiter=self._threads
                 )
         except TimeoutError:
             # If it has answered others meanwhile, this request was slow, and the endpoint is up.
@@ -83,58 +85,67 @@ class Fallback:
         return monotonic() < self._paused_until
 
     def _note_failure(self, reason: str, down: bool) -> None:
-        """Only a fault of the whole endpoint starts a pause, so that no odd request can shut others out of it."""
+        """Count a failure. Only an endpoint that is `down` is paused, so no odd request can shut others out of it."""
         self._counts["failed"] += 1
         self._notice.warn(f"the fallback gave no answer ({reason}), so the model's own was sent.")
         if down and not self._is_paused():
             self._pause = min(max(2 * self._pause, FIRST_PAUSE_SECONDS), LONGEST_PAUSE_SECONDS)
             self._paused_until = monotonic() + self._pause
 
-    def _ask(self, asked: CompletionRequest, target: Target, transport: "_CancellableTransport") -> list[Choice]:
-        """Runs in a thread, and raises if any choice has no usable answer."""
-        own = asked.options
-        given = {
-            "temperature": own.temperature,
-            "top_p": own.top_p,
-            "top_k": own.top_k and max(own.top_k, 0),
-            "max_new_tokens": own.max_completion_tokens or own.max_tokens,
-        }
+    def _ask(self, request: CompletionRequest, target: Target, transport: "_CancellableTransport") -> list[Choice]:
+        """Return the endpoint's choices, and raise if any has no usable answer. It runs in a thread."""
+        options = request.options
         endpoint = copy(self.endpoint)
         endpoint.connection = endpoint.connection.through(transport)
-        endpoint.settings = endpoint.settings.model_copy(update={key: x for key, x in given.items() if x is not None})
-        endpoint.target = Json(asked.schema) if asked.schema and not target.classifies else target
-        # An endpoint that rejects one of these fails the call, and the model's own answer, which keeps to it, stands.
-        names = ["stop", "min_p", "repetition_penalty", "reasoning_effort"]
-        if asked.callable:  # OpenAI refuses these where there are no tools.
-            names += ["tool_choice", "parallel_tool_calls"]
-        passed = {name: asked.body[name] for name in names if asked.body.get(name) not in (None, "", [])}
+        endpoint.settings = endpoint.settings.model_copy(update=options.sampling_overrides)
+        endpoint.target = Json(request.schema) if request.schema and not target.classifies else target
+        extra_fields = _fields_to_pass_on(request)
 
-        choices = []
-        for index, row in enumerate(row for row in asked.rows for _ in range(own.n)):
-            said = endpoint.ask(row, (own.seed or 0) + index, passed)
-            text = said.text or ""
-            if said.refused:
-                raise CallFailed("it refused")
-            if target.classifies:
-                try:
-                    text = in_format(target.normalise(text), target, asked)
-                except ValueError as error:
-                    raise CallFailed(f"its answer {target.violation}") from error
-            elif not said.cut_short:
-                _require_what_was_asked(text, asked)
-            read, written = said.tokens or (0, 0)
-            ending = "length" if said.cut_short else "stop"
-            choices.append(Choice(index, read, text=text, tokens=written, ending=ending))
+        choices: list[Choice] = []
+        for row in request.rows:
+            for _ in range(options.n):
+                index = len(choices)
+                completion = endpoint.ask(row, (options.seed or 0) + index, extra_fields)
+                if completion.refused:
+                    raise CallFailed("it refused")
+                text = completion.text or ""
+                if target.classifies:
+                    text = _as_label(text, target, request)
+                elif not completion.cut_short:
+                    _require_what_was_asked(text, request)
+                prompt_tokens, completion_tokens = completion.tokens or (0, 0)
+                choice = Choice(index, prompt_tokens, text=text, completion_tokens=completion_tokens)
+                choice.finish_reason = "length" if completion.cut_short else "stop"
+                choices.append(choice)
         return choices
 
 
-def _require_what_was_asked(text: str, asked: CompletionRequest) -> None:
+def _fields_to_pass_on(request: CompletionRequest) -> dict[str, Any]:
+    """Return the fields of a request that go to the endpoint as they came.
+
+    An endpoint that rejects one fails the call, and the model's own answer, which keeps to that field, stands.
+    """
+    names = ["stop", "min_p", "repetition_penalty", "reasoning_effort"]
+    if request.callable_tools:  # OpenAI refuses these where there are no tools.
+        names += ["tool_choice", "parallel_tool_calls"]
+    return {name: request.body[name] for name in names if request.body.get(name) not in (None, "", [])}
+
+
+def _as_label(text: str, target: Target, request: CompletionRequest) -> str:
+    """Return the endpoint's answer as the served model would give that label, or raise if it is no label."""
+    try:
+        return formatted_label(target.normalise(text), target, request)
+    except ValueError as error:
+        raise CallFailed(f"its answer {target.violation}") from error
+
+
+def _require_what_was_asked(text: str, request: CompletionRequest) -> None:
     """Raise for an answer that lacks a required call or breaks the schema, since not every endpoint enforces those."""
-    if "tool_calls" in as_message(text, asked.callable):
+    if "tool_calls" in as_message(text, request.callable_tools):
         return
-    if asked.must_call:
+    if request.must_call:
         raise CallFailed("it called no tool")
-    if asked.answer_format and not asked.answer_format.checker.fits(text):
+    if request.answer_format and not request.answer_format.checker.fits(text):
         raise CallFailed("its answer breaks the schema")
 
 
@@ -150,16 +161,16 @@ class _CancellableTransport:
         self._task: asyncio.Task[Any] | None = None
         self._cancelled = False
 
-    def __call__(self, request: dict[str, Any], retries: int) -> Any:
-        return asyncio.run_coroutine_threadsafe(self._post(request, retries), self._loop).result()
+    def __call__(self, body: dict[str, Any], retries: int) -> Any:
+        return asyncio.run_coroutine_threadsafe(self._post(body, retries), self._loop).result()
 
     def cancel(self) -> None:
         self._cancelled = True
         if self._task:
             self._task.cancel()
 
-    async def _post(self, request: dict[str, Any], retries: int) -> Any:
+    async def _post(self, body: dict[str, Any], retries: int) -> Any:
         if self._cancelled:
             raise CallFailed("nobody is waiting for the answer")
         self._task = asyncio.current_task()
-        return await post(self._client, request, retries)
+        return await post(self._client, body, retries)

@@ -1,103 +1,113 @@
-"""Batch the requests to a model that picks labels, so that a large one cannot keep a small one waiting."""
+"""Serve a model that picks labels. Its requests are batched so that a large one cannot keep a small one waiting.
 
+Such a model is an encoder, or a language model that scores each label. They differ only in which prompts they can read,
+so each has a small subclass of `LabelBatcher`.
+"""
+
+import json
+from abc import ABC, abstractmethod
 from collections import deque
 from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor
 
 from tiltyard.contestants.encoder import EncoderModel
-from tiltyard.contestants.label_scoring import LabelPicker
-from tiltyard.contestants.language_model import LocalModel
-from tiltyard.data.rows.row import Row, message_text
-from tiltyard.serving.choices import pick_labels, too_long
+from tiltyard.contestants.label_scoring import LabelPicker, LabelScoringModel
+from tiltyard.data.rows.row import Message, Row
+from tiltyard.serving.choices import CHARACTERS_PER_TOKEN, Choice, decode_prompt_ids, logprob_entry, text_of, too_long
 from tiltyard.serving.pending import PendingRequest, Piece
 from tiltyard.serving.requests import TOKEN_IDS, ApiError, CompletionRequest
+from tiltyard.targets.target import Target
 
 BATCH_ROWS = 64
 BATCH_CHARACTERS = 16_384
-# No tokenizer averages more, so a text with more characters for each token of the context cannot fit.
-CHARACTERS_PER_TOKEN = 32
 # An encoder reads the start of a text that does not fit. Up to this length, finding that start is quick.
 ENCODER_CHARACTERS = 65_536
 
 
 @dataclass(eq=False)
-class _Job:
+class _LabelJob:
     """A request, with the rows that have no label yet."""
 
-    ticket: PendingRequest
-    asked: CompletionRequest
+    pending: PendingRequest
+    request: CompletionRequest
     waiting: deque[tuple[int, list[str]]]
     """Each row's index, and the texts that the model reads of it."""
     characters: int
-    """Of all those texts together."""
+    """The length of all those texts together."""
 
 
-class LabelBatcher:
-    """Labels rows a small batch at a time. Only `prepare` may be called from outside the model's thread."""
+# Rows that are labelled together, each as its job and its index in that job's request.
+_Batch = list[tuple[_LabelJob, int]]
 
-    def __init__(self, side: LabelPicker) -> None:
-        self._side = side
-        self._jobs: list[_Job] = []
+
+class LabelBatcher(ABC):
+    """Labels rows a small batch at a time. Only `prepare` may be called from outside the model's thread.
+
+    The model reads at most `limit` tokens, whose ids are below `vocabulary`.
+    """
+
+    def __init__(self, contestant: LabelPicker, tokenizer: Any, limit: int, vocabulary: int) -> None:
+        self._contestant = contestant
+        self._tokenizer = tokenizer
+        self._limit = limit
+        self._vocabulary = vocabulary
+        self._jobs: list[_LabelJob] = []
         self._steps = 0
 
     @property
-    def tickets(self) -> list[PendingRequest]:
-        """The requests that are not finished."""
-        return [job.ticket for job in self._jobs]
+    def unfinished_requests(self) -> list[PendingRequest]:
+        """The requests that have been added, and still have rows to label."""
+        return [job.pending for job in self._jobs]
 
-    def prepare(self, asked: CompletionRequest, ticket: PendingRequest) -> _Job:
-        """Refuse a text that is far too long, before it is tokenised."""
-        texts = [self._texts(row) for row in asked.rows]
-        sizes = [sum(map(len, own)) for own in texts]
-        if isinstance(self._side, EncoderModel):
-            most = max(ENCODER_CHARACTERS, CHARACTERS_PER_TOKEN * self._side.renderer.limit)
-            if max(sizes) > most:
-                message = f"The text is over the limit of {most:,} characters. This model reads only its start."
-                raise ApiError(f"{message} Send that alone.", code="context_length_exceeded", param="messages")
-        elif isinstance(self._side, LocalModel):
-            limit = self._side.limit
-            if max(sizes) > CHARACTERS_PER_TOKEN * limit:
-                raise too_long(limit)
-            # Tokenising here spares the model's thread a prompt that turns out not to fit.
-            for row, size in zip(asked.rows, sizes, strict=True):
-                if (
-                    size > BATCH_CHARACTERS
-                    and len(self._side.renderer.prompt(row.prompt, row.tools, row.where)) > limit
-                ):
-                    raise too_long(limit)
-        return _Job(ticket, asked, deque(enumerate(texts)), sum(sizes))
+    def prepare(self, request: CompletionRequest, pending: PendingRequest) -> _LabelJob:
+        """Return the job for a request. A text that is far too long is refused before it is tokenised."""
+        texts = [self._texts(row) for row in request.rows]
+        sizes = [sum(map(len, row_texts)) for row_texts in texts]
+        self._check_sizes(request.rows, sizes)
+        return _LabelJob(pending, request, waiting=deque(enumerate(texts)), characters=sum(sizes))
 
-    def add(self, job: _Job) -> None:
+    def add(self, job: _LabelJob) -> None:
+        """Queue a job that `prepare` returned."""
         self._jobs.append(job)
 
     def step(self) -> None:
+        """Label one batch, and send out its answers."""
         self._steps += 1
         if batch := self._take_batch():
             self._label(batch)
-        self._jobs = [job for job in self._jobs if job.waiting and not job.ticket.cancelled]
+        self._jobs = [job for job in self._jobs if job.waiting and not job.pending.cancelled]
+
+    @abstractmethod
+    def _messages_read(self, row: Row) -> list[Message]:
+        """Return the messages of a row that the model reads."""
+
+    @abstractmethod
+    def _check_sizes(self, rows: list[Row], sizes: list[int]) -> None:
+        """Raise if a row is too long, given each one's number of characters."""
 
     def _texts(self, row: Row) -> list[str]:
         """Return what the model reads of a row. Token ids, written out, stand for a text of about their length."""
         if TOKEN_IDS in row.fields:
             return [str(row.fields[TOKEN_IDS])]
-        messages = row.prompt
-        if isinstance(self._side, EncoderModel):
-            messages = [message for message in messages if message["role"] != "system"]
-        return [message_text(one) + one.get("reasoning_content", "") for one in messages]
+        return [text_of(message) for message in self._messages_read(row)]
 
-    def _take_batch(self) -> list[tuple[_Job, int]]:
-        """Return the next rows, each as its request and its index.
+    def _take_batch(self) -> _Batch:
+        """Return the next rows to label.
 
         Every other batch starts with the smallest requests, and the rest with the oldest, so that neither starves.
         """
         jobs = sorted(self._jobs, key=lambda job: job.characters) if self._steps % 2 else self._jobs
-        batch: list[tuple[_Job, int]] = []
+        batch: _Batch = []
         seen: set[str] = set()
         characters = 0
         for job in jobs:
-            while job.waiting and not job.ticket.cancelled:
+            while job.waiting and not job.pending.cancelled:
                 index, texts = job.waiting[0]
                 # A system prompt that rows share is computed once.
-                characters += sum(len(text) for text in texts[:-1] if text not in seen) + len("".join(texts[-1:]))
+                unseen_texts = [text for text in texts[:-1] if text not in seen] + texts[-1:]
+                characters += sum(map(len, unseen_texts))
                 if batch and (len(batch) == BATCH_ROWS or characters > BATCH_CHARACTERS):
                     return batch
                 seen.update(texts[:-1])
@@ -105,23 +115,97 @@ class LabelBatcher:
                 batch.append((job, index))
         return batch
 
-    def _label(self, batch: list[tuple[_Job, int]]) -> None:
-        requests = [replace(job.asked, rows=[job.asked.rows[index]]) for job, index in batch]
+    def _label(self, batch: _Batch) -> None:
+        """Score a batch's rows together, and send out each one's choices."""
+        rows = [job.request.rows[index] for job, index in batch]
         try:
-            picked = pick_labels(self._side, requests)
+            for row in rows:
+                if TOKEN_IDS in row.fields:
+                    decode_prompt_ids(row, self._tokenizer, self._limit, self._vocabulary)
+            scores = self._contestant.scores(rows)
+            choices = [self._choice(job.request, scored) for (job, _), scored in zip(batch, scores, strict=True)]
         except Exception as error:
-            self._blame(batch, error)
+            self._fail_the_culprit(batch, error)
             return
-        for (job, index), choices in zip(batch, picked, strict=True):
-            for choice in choices:
-                choice.index += index * len(choices)
-                job.ticket.emit(Piece(choice, choice.text, last=True))
+        for (job, index), choice in zip(batch, choices, strict=True):
+            copies = job.request.options.n  # A label is not sampled, so a row's choices are all the same.
+            for choice_index in range(index * copies, (index + 1) * copies):
+                job.pending.emit(Piece(replace(choice, index=choice_index), choice.text, last=True))
 
-    def _blame(self, batch: list[tuple[_Job, int]], error: Exception) -> None:
+    def _choice(self, request: CompletionRequest, scored: tuple[Tensor, int] | None) -> Choice:
+        """Return a row's answer, from what `LabelPicker.scores` gave for it."""
+        if scored is None:
+            raise too_long(self._limit)
+        logits, prompt_tokens = scored
+        prediction = self._contestant.head.decode(logits, request.alternatives or 1)
+        ranked = [logprob_entry(label.encode(), logprob) for label, logprob in prediction.alternatives]
+        return Choice(
+            index=0,
+            prompt_tokens=prompt_tokens,
+            text=formatted_label(prediction.answer, self._contestant.target, request),
+            completion_tokens=self._contestant.written(prediction.answer) or 1,
+            logprobs=[ranked[0] | {"top_logprobs": ranked[: request.alternatives or 0]}],
+            confidence=prediction.confidence,
+            finish_reason="stop",
+        )
+
+    def _fail_the_culprit(self, batch: _Batch, error: Exception) -> None:
         """Fail only the request that is at fault, by labelling each one's rows apart."""
         jobs = list(dict.fromkeys(job for job, _ in batch))
         if len(jobs) == 1:
-            jobs[0].ticket.fail(error)
+            jobs[0].pending.fail(error)
             return
         for job in jobs:
-            self._label([row for row in batch if row[0] is job])
+            self._label([(owner, index) for owner, index in batch if owner is job])
+
+
+class EncoderBatcher(LabelBatcher):
+    """Serves an encoder, which reads no system prompt, and only the start of a long text."""
+
+    def __init__(self, contestant: EncoderModel) -> None:
+        tokenizer = contestant.renderer.tokenizer
+        super().__init__(contestant, tokenizer, contestant.renderer.limit, vocabulary=len(tokenizer))
+
+    def _messages_read(self, row: Row) -> list[Message]:
+        return [message for message in row.prompt if message["role"] != "system"]
+
+    def _check_sizes(self, rows: list[Row], sizes: list[int]) -> None:
+        most = max(ENCODER_CHARACTERS, CHARACTERS_PER_TOKEN * self._limit)
+        if max(sizes) > most:
+            message = f"The text is over the limit of {most:,} characters. This model reads only its start."
+            raise ApiError(f"{message} Send that alone.", code="context_length_exceeded", param="messages")
+
+
+class LabelScoringBatcher(LabelBatcher):
+    """Serves a language model that scores labels, in whose context the whole prompt must fit."""
+
+    def __init__(self, contestant: LabelScoringModel) -> None:
+        self._renderer = contestant.renderer
+        tokenizer = contestant.renderer.tokenizer
+        super().__init__(contestant, tokenizer, contestant.limit, vocabulary=min(contestant.vocabulary, len(tokenizer)))
+
+    def _messages_read(self, row: Row) -> list[Message]:
+        return row.prompt
+
+    def _check_sizes(self, rows: list[Row], sizes: list[int]) -> None:
+        if max(sizes) > CHARACTERS_PER_TOKEN * self._limit:
+            raise too_long(self._limit)
+        # Tokenising here spares the model's thread a long prompt that turns out not to fit.
+        for row, size in zip(rows, sizes, strict=True):
+            if size > BATCH_CHARACTERS and len(self._renderer.prompt(row.prompt, row.tools, row.where)) > self._limit:
+                raise too_long(self._limit)
+
+
+def formatted_label(label: str, target: Target, request: CompletionRequest) -> str:
+    """Return a label as the request wants it. Under a `response_format`, it is the one field of an object."""
+    if request.must_call:
+        raise ApiError("This model picks a label, and cannot call a tool.", param="tool_choice")
+    if not request.answer_format:
+        return label
+    checker = request.answer_format.checker
+    key = next(iter(checker.schema.get("properties", ())), "label")
+    for value in ({key: target.value(label)}, target.value(label)):
+        text = json.dumps(value, ensure_ascii=False)
+        if checker.fits(text):
+            return text
+    raise ApiError(f"This model picks a label, and the schema does not allow {label!r}.", param="response_format")

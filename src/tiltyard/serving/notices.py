@@ -12,6 +12,7 @@ class Notice:
         self._last = ""
 
     def warn(self, text: str) -> None:
+        """Print the warning, unless it was the last one printed."""
         if text == self._last:
             return
         self._last = text
@@ -20,5 +21,5 @@ class Notice:
             warn(text)
 
     def clear(self) -> None:
-        """The trouble is over, so it is news if it comes back."""
+        """Note that the trouble is over, so that its warning is printed again if it comes back."""
         self._last = ""

@@ -13,7 +13,7 @@ _FAULTS = Notice()
 
 
 class Piece(NamedTuple):
-    """More text of one choice."""
+    """More text of one choice, and whether that choice ends with it."""
 
     choice: Choice
     text: str
@@ -25,14 +25,15 @@ Event = Piece | ApiError
 
 @dataclass(eq=False)
 class PendingRequest:
-    """One request's line back from the model's thread."""
+    """A request that awaits its answer, as the model's thread sees it."""
 
     emit: Callable[[Event], object]
-    """Called in the model's thread."""
+    """Sends a piece or an error to the request's route. It is called in the model's thread."""
     cancelled: bool = False
     """Whether the request is over, so that no more work should be spent on it."""
 
     def fail(self, error: BaseException) -> None:
+        """End the request with an error."""
         self.cancelled = True
         self.emit(as_api_error(error))
 
@@ -44,10 +45,11 @@ def as_api_error(error: BaseException) -> ApiError:
     if isinstance(error, TiltyardError):
         return ApiError(str(error))
     _FAULTS.warn(f"a request failed: {type(error).__name__}: {first_line(error)}.")
-    return ApiError("The server failed on this request. Send it again.", 500)
+    return ApiError("The server failed on this request. Send it again.", status=500)
 
 
 def unavailable(reason: str) -> ApiError:
-    refusal = ApiError(reason, 503, "unavailable")
-    refusal.body["error"]["type"] = "server_error"
-    return refusal
+    """Return the 503 of a server that cannot answer now."""
+    api_error = ApiError(reason, status=503, code="unavailable")
+    api_error.body["error"]["type"] = "server_error"
+    return api_error

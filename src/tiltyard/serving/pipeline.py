@@ -1,4 +1,4 @@
-"""The way of every request: the queue, the model, the fallback and the log.
+"""The path that every request takes: the queue, the model, the fallback and the log.
 
 This runs on the event loop, so whatever takes longer as a request or an answer grows is sent to a thread.
 """
@@ -19,7 +19,7 @@ from tiltyard.serving.model_host import ModelHost
 from tiltyard.serving.pending import Event, PendingRequest, Piece, unavailable
 from tiltyard.serving.replies import Reply
 from tiltyard.serving.request_log import RequestLog
-from tiltyard.serving.requests import ApiError, CompletionRequest
+from tiltyard.serving.requests import ApiError, CompletionRequest, parse_body
 from tiltyard.serving.settings import ServeSettings
 from tiltyard.targets.target import Target
 
@@ -32,7 +32,7 @@ LARGE_BODY_REST = 1.0
 
 @dataclass
 class Part:
-    """Some bytes of a reply."""
+    """Some bytes of a reply, and whether that reply is a stream."""
 
     content: bytes
     streams: bool
@@ -42,7 +42,7 @@ class Part:
 class _Accepted:
     """A request that is valid, and the model that will answer it."""
 
-    asked: CompletionRequest
+    request: CompletionRequest
     model: str
     target: Target
 
@@ -64,6 +64,7 @@ class Pipeline:
         self._tasks: set[asyncio.Task[None]] = set()  # The event loop holds its tasks only weakly.
 
     def health(self) -> dict[str, Any]:
+        """Return the body of /health."""
         fault = self.model_host.worker.fault
         report: dict[str, Any] = {"status": "failing" if fault else "ok", "in_flight": self._in_flight}
         if fault:
@@ -80,7 +81,7 @@ class Pipeline:
             raise unavailable(fault)
         if len(self._queued) >= self.settings.max_queue:
             message = f"The queue of {self.settings.max_queue:,} requests is full. Try again shortly."
-            raise ApiError(message, 429, "queue_full")
+            raise ApiError(message, status=429, code="queue_full")
 
         loop = asyncio.get_running_loop()
         events = asyncio.Queue[Event]()
@@ -89,53 +90,54 @@ class Pipeline:
             with suppress(RuntimeError):  # The loop is closed, since the server has stopped.
                 loop.call_soon_threadsafe(events.put_nowait, event)
 
-        ticket = PendingRequest(emit)
-        self._queued.add(ticket)
+        pending = PendingRequest(emit)
+        self._queued.add(pending)
         self._in_flight += 1
         try:
-            accepted = await self._accept(api, content, ticket)
-            asked = accepted.asked
-            reply = Reply(asked, accepted.model)
+            accepted = await self._accept(api, content, pending)
+            request = accepted.request
+            reply = Reply(request, accepted.model)
             # A call is known only once it is whole, and so is whether the fallback must answer.
-            live = asked.options.stream and not asked.callable and not self.fallback
+            streams_live = request.options.stream and not request.callable_tools and not self.fallback
             choices: list[Choice] = []
-            while len(choices) < len(asked.rows) * asked.options.n:
+            while len(choices) < len(request.rows) * request.options.n:
                 event = await events.get()
                 if isinstance(event, ApiError):
                     raise event
                 if event.last:
                     choices.append(event.choice)
-                if live:
+                if streams_live:
                     yield Part(await self._encode_piece(api, reply, event), streams=True)
-            self._queued.discard(ticket)
+            self._queued.discard(pending)
 
             choices.sort(key=lambda choice: choice.index)
             choices = await self._ask_fallback_if_unsure(accepted, reply, choices)
-            yield await to_thread.run_sync(self._finish, api, reply, choices, live)
+            yield await to_thread.run_sync(self._finish, api, reply, choices, streams_live)
         finally:
-            ticket.cancelled = True
-            self._queued.discard(ticket)
+            pending.cancelled = True
+            self._queued.discard(pending)
             self._in_flight -= 1
 
-    async def _accept(self, api: Format, content: bytes, ticket: PendingRequest) -> _Accepted:
+    async def _accept(self, api: Format, content: bytes, pending: PendingRequest) -> _Accepted:
         """Check a request and hand it to the model."""
         outcome: asyncio.Future[_Accepted] = asyncio.get_running_loop().create_future()
         # A task of its own keeps the thread's place taken even if the client leaves, since no thread can be stopped.
-        task = asyncio.create_task(self._submit_in_turn(api, content, ticket, outcome))
+        task = asyncio.create_task(self._submit_in_turn(api, content, pending, outcome))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return await outcome
 
     async def _submit_in_turn(
-        self, api: Format, content: bytes, ticket: PendingRequest, outcome: asyncio.Future[_Accepted]
+        self, api: Format, content: bytes, pending: PendingRequest, outcome: asyncio.Future[_Accepted]
     ) -> None:
+        """Wait for a thread that takes bodies of this size, run `_submit` in it, and set `outcome`."""
         large = len(content) > LARGE_BODY_BYTES
         async with self._large_bodies if large else self._small_bodies:
-            if ticket.cancelled:
+            if pending.cancelled:
                 return
             began = time.monotonic()
             try:
-                accepted = await to_thread.run_sync(self._submit, api, content, ticket)
+                accepted = await to_thread.run_sync(self._submit, api, content, pending)
                 if not outcome.cancelled():
                     outcome.set_result(accepted)
             except Exception as error:
@@ -144,15 +146,17 @@ class Pipeline:
             if large:
                 await asyncio.sleep(LARGE_BODY_REST * (time.monotonic() - began))
 
-    def _submit(self, api: Format, content: bytes, ticket: PendingRequest) -> _Accepted:
-        asked = api.read(content)
-        most = max(self.settings.max_queue, asked.options.n)
-        if len(asked.rows) * asked.options.n > most:
+    def _submit(self, api: Format, content: bytes, pending: PendingRequest) -> _Accepted:
+        """Parse a body, and queue its request with the model. It runs in a thread."""
+        request = api.read(parse_body(content))
+        most = max(self.settings.max_queue, request.options.n)
+        if len(request.rows) * request.options.n > most:
             raise ApiError(f"One request may ask for at most {most:,} answers. Send fewer prompts.", param="prompt")
-        return _Accepted(asked, *self.model_host.submit(asked, ticket))
+        model, target = self.model_host.submit(request, pending)
+        return _Accepted(request, model, target)
 
     async def _encode_piece(self, api: Format, reply: Reply, piece: Piece) -> bytes:
-        if piece.last and piece.choice.explained:  # It carries the log-probabilities of the whole answer.
+        if piece.last and piece.choice.wants_logprobs:  # It carries the log-probabilities of the whole answer.
             return await to_thread.run_sync(api.piece, reply, piece)
         return api.piece(reply, piece)
 
@@ -161,17 +165,17 @@ class Pipeline:
         confidence = min(choice.confidence for choice in choices)
         if not self.fallback or confidence >= (self.settings.min_confidence or 0):
             return choices
-        better = await self.fallback.answer(accepted.asked, accepted.target)
-        if not better:
+        fallback_choices = await self.fallback.answer(accepted.request, accepted.target)
+        if not fallback_choices:
             return choices
         reply.head |= {"model": self.fallback.name, "answered_by": "fallback", "model_confidence": confidence}
-        return better
+        return fallback_choices
 
     def _finish(self, api: Format, reply: Reply, choices: list[Choice], streamed: bool) -> Part:
         """Log the answer, and return what is left to send of it."""
         completion = reply.whole(choices)
         if self.log:
-            self.log.add(reply.asked.body, completion)
-        if reply.asked.options.stream:
+            self.log.add(reply.request.body, completion)
+        if reply.request.options.stream:
             return Part(api.ending(reply, choices, completion, streamed), streams=True)
         return Part(api.body(completion), streams=False)

@@ -27,12 +27,17 @@ class RequestLog:
             path.parent.mkdir(parents=True, exist_ok=True)
             return
         with path.open("rb+") as file:
-            if (first := file.readline(64)) and not first.startswith(b'{"request":'):
+            start = file.readline(64)
+            if not start:
+                return
+            if not start.startswith(b'{"request":'):
                 raise TiltyardError(f"{path} is not a log of requests. Name another file with --log.")
-            if first and file.seek(-1, os.SEEK_END) and file.read() != b"\n":
+            file.seek(-1, os.SEEK_END)
+            if file.read() != b"\n":
                 self._mend_last_line(file)
 
     def add(self, request: dict[str, Any], response: dict[str, Any]) -> None:
+        """Append one request with its response."""
         with self._lock:
             try:
                 append_log(self.path, {"request": request, "response": response})
@@ -43,7 +48,7 @@ class RequestLog:
                 self._notice.clear()
 
     def _mend_last_line(self, file: BinaryIO) -> None:
-        """Half of a line, which a crash leaves, would be a broken row to whatever trains on the log."""
+        """End the last line if it is whole, or else remove it. A crash leaves half a line, which nothing could read."""
         file.seek(0)
         (last,) = deque(file, maxlen=1)
         try:

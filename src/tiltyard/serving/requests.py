@@ -24,7 +24,7 @@ MAX_MESSAGES = 2048
 MAX_PROMPTS = 2048
 MAX_TOOLS = 128
 TOKEN_IDS = "token_ids"
-"""The field of a row whose prompt came as token ids. Its `text` is empty until a model's tokenizer spells them."""
+"""The field of a row whose prompt came as token ids. Its `text` is empty until a model's tokenizer decodes them."""
 _Stop = Annotated[str, Field(max_length=200)]
 
 
@@ -69,6 +69,17 @@ class Options(BaseModel):
         listed = [self.stop] if isinstance(self.stop, str) else self.stop
         return [stop for stop in listed if stop]
 
+    @property
+    def sampling_overrides(self) -> dict[str, Any]:
+        """The server's sampling settings that this request changes, under the server's names for them."""
+        values = {
+            "max_new_tokens": self.max_completion_tokens or self.max_tokens,
+            "temperature": self.temperature,
+            "top_p": self.top_p,
+            "top_k": 0 if self.top_k == -1 else self.top_k,  # vLLM's -1 also means no limit.
+        }
+        return {name: value for name, value in values.items() if value is not None}
+
 
 @dataclass
 class CompletionRequest:
@@ -78,7 +89,7 @@ class CompletionRequest:
     options: Options
     rows: list[Row]
     answer_format: AnswerFormat | None = None
-    callable: list[dict[str, Any]] | None = None
+    callable_tools: list[dict[str, Any]] | None = None
     """The tools that an answer may call, of those that the prompt shows."""
     tool_rules: ToolRules | None = None
     must_call: bool = False
@@ -87,6 +98,7 @@ class CompletionRequest:
 
     @property
     def schema(self) -> Schema | None:
+        """The JSON Schema of the request's `response_format`, if it has one."""
         return self.answer_format.checker.schema if self.answer_format else None
 
     @property
@@ -98,9 +110,8 @@ class CompletionRequest:
         return self.options.top_logprobs if wanted is True else max(wanted, self.options.top_logprobs)
 
 
-def read_request(content: bytes, chat: bool) -> CompletionRequest:
-    """Return what the body of a chat or a completion asks for. Raises a `ApiError` that names the field at fault."""
-    body = parsed_body(content)
+def read_request(body: dict[str, Any], chat: bool) -> CompletionRequest:
+    """Return what the body of a chat or a completion asks for. Raises an `ApiError` that names the field at fault."""
     for name in fields.unsupported_fields(body, fields.CHAT if chat else fields.COMPLETION):
         raise ApiError(f"{name[:200]} is not supported. Leave it out.", code="unsupported_parameter", param=name[:200])
     try:
@@ -114,26 +125,26 @@ def read_request(content: bytes, chat: bool) -> CompletionRequest:
         tools = _tools(body)
     with _blaming("response_format" if options.response_format else "tools"):
         check_limits(options.response_format, tools)
-    asked = _chat(body, options, tools) if chat else _completion(body, options)
+    request = _chat(body, options, tools) if chat else _completion(body, options)
     with _blaming("response_format"):
-        asked.answer_format = read_format(options.response_format)
-    return asked
+        request.answer_format = read_format(options.response_format)
+    return request
 
 
 @contextmanager
 def _blaming(param: str | None) -> Iterator[None]:
-    """Turn an error of bad input into a refusal that names the field `param`."""
+    """Turn an error of bad input into an `ApiError` that names the field `param`."""
     try:
         yield
     except (BadRow, TiltyardError) as error:
         raise ApiError(str(error), param=param) from error
 
 
-def parsed_body(content: bytes) -> dict[str, Any]:
-    """Return the JSON object in the body of a request."""
+def parse_body(content: bytes) -> dict[str, Any]:
+    """Return the JSON object in the body of a request to any route."""
     try:
         body = json.loads(content)
-        json.dumps(body, allow_nan=False)
+        json.dumps(body, allow_nan=False)  # Python reads NaN, which could come back in a reply or a log.
     except (ValueError, RecursionError) as error:
         raise ApiError("The body is not valid JSON.") from error
     if not isinstance(body, dict):
@@ -161,8 +172,8 @@ def _name_of(tool: Any) -> str | None:
 
 
 def _chat(body: dict[str, Any], options: Options, tools: list[dict[str, Any]]) -> CompletionRequest:
-    given = body.get("messages")
-    if not isinstance(given, list) or not 0 < len(given) <= MAX_MESSAGES:
+    history = body.get("messages")
+    if not isinstance(history, list) or not 0 < len(history) <= MAX_MESSAGES:
         raise ApiError(
             f"messages must be a list of at least one message, and at most {MAX_MESSAGES:,}.", param="messages"
         )
@@ -170,15 +181,15 @@ def _chat(body: dict[str, Any], options: Options, tools: list[dict[str, Any]]) -
         tools = []
     mode, chosen = _tool_choice(options.tool_choice, tools)
     with _blaming("messages"):
-        messages = conversation([_readable(message) for message in given], images=True)
+        messages = conversation([_readable(message) for message in history], images=True)
         row = replace(as_prompt(messages), tools=tools or None, where="The request")
         Attacher().attach(row)
-    asked = CompletionRequest(body, options, [row], callable=chosen or None)
-    asked.must_call = mode in ("required", "function")
-    asked.one_call = mode == "function" or not options.parallel_tool_calls
+    request = CompletionRequest(body, options, [row], callable_tools=chosen or None)
+    request.must_call = mode in ("required", "function")
+    request.one_call = mode == "function" or not options.parallel_tool_calls
     with _blaming("tools"):
-        asked.tool_rules = read_tools(chosen) if chosen else None
-    return asked
+        request.tool_rules = read_tools(chosen) if chosen else None
+    return request
 
 
 def _tool_choice(choice: str | dict[str, Any], tools: list[dict[str, Any]]) -> tuple[str, list[dict[str, Any]]]:
@@ -229,32 +240,31 @@ def _readable_part(part: Any) -> Any:
 
 
 def _readable_call(call: Any) -> Any:
-    """Arguments that are no JSON object are kept under one key, since many templates can print only an object."""
+    """Return a call whose arguments are an object, as many templates need. Any others are kept under one key."""
     if not isinstance(call, dict):
         return call
     if isinstance(call.get("function"), dict):
         return call | {"function": _readable_call(call["function"])}
-    given = call.get("arguments")
+    arguments = call.get("arguments")
     try:
-        is_object = isinstance(unpack(given, "the arguments"), dict | None)
+        is_object = isinstance(unpack(arguments, "the arguments"), dict | None)
     except BadRow:
         is_object = False
-    return call if is_object else call | {"arguments": {"malformed_arguments": given}}
+    return call if is_object else call | {"arguments": {"malformed_arguments": arguments}}
 
 
 def _completion(body: dict[str, Any], options: Options) -> CompletionRequest:
-    given = body.get("prompt")
-    prompts = [given] if isinstance(given, str) or _is_token_ids(given) else given
+    prompt = body.get("prompt")
+    prompts = [prompt] if isinstance(prompt, str) or _is_token_ids(prompt) else prompt
     if isinstance(prompts, list) and 0 < len(prompts) <= MAX_PROMPTS:
-        if all(isinstance(one, str) for one in prompts):
-            return CompletionRequest(body, options, [Row("The request", text=one) for one in prompts])
+        if all(isinstance(text, str) for text in prompts):
+            return CompletionRequest(body, options, [Row("The request", text=text) for text in prompts])
         if all(map(_is_token_ids, prompts)):
-            return CompletionRequest(
-                body, options, [Row("The request", text="", fields={TOKEN_IDS: one}) for one in prompts]
-            )
+            rows = [Row("The request", text="", fields={TOKEN_IDS: ids}) for ids in prompts]
+            return CompletionRequest(body, options, rows)
     message = f"prompt must be a text, a list of token ids, or a list of at most {MAX_PROMPTS:,} of either."
     raise ApiError(message, param="prompt")
 
 
 def _is_token_ids(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and all(type(one) is int and one >= 0 for one in value)
+    return isinstance(value, list) and bool(value) and all(type(token) is int and token >= 0 for token in value)

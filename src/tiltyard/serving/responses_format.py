@@ -1,6 +1,5 @@
 """The stateless part of OpenAI's Responses API: a chat completion as a response, whole or as a stream of events."""
 
-import json
 import secrets
 import time
 from collections.abc import Iterator, Sequence
@@ -9,7 +8,6 @@ from typing import Any
 
 from fastapi.sse import format_sse_event
 
-from tiltyard.data.files.records import TOO_DEEP, too_deep
 from tiltyard.serving.choices import Choice
 from tiltyard.serving.formats import strict_json
 from tiltyard.serving.pending import Piece
@@ -24,6 +22,8 @@ _RENAMED = {
     "max_completion_tokens": "max_output_tokens",
     "reasoning_effort": "reasoning.effort",
 }
+# The fields that this server adds to a chat completion, and so to a response.
+_EXTENSIONS = ("answered_by", "confidence", "model_confidence")
 # The fields that a response repeats from its request, with their defaults.
 _REPEATED: Json = {
     "instructions": None,
@@ -49,18 +49,9 @@ class ResponsesFormat:
         self._head: Json | None = None  # The chat reply's model and time, once the stream has begun.
         self._characters_sent = 0
 
-    def read(self, content: bytes) -> CompletionRequest:
-        try:
-            body = json.loads(content)
-            strict_json(body)  # A response repeats parts of its request, so a NaN would come back.
-        except (ValueError, RecursionError) as error:
-            raise ApiError("The body is not valid JSON.") from error
-        if not isinstance(body, dict):
-            raise ApiError("The body must be a JSON object.")
-        if too_deep(body):
-            raise ApiError(TOO_DEEP)
+    def read(self, body: Json) -> CompletionRequest:
         self._request = body
-        return read_request(json.dumps(as_chat_request(body)).encode(), chat=True)
+        return read_request(as_chat_request(body), chat=True)
 
     def body(self, completion: Json) -> bytes:
         return strict_json(self._finished(completion)).encode()
@@ -81,32 +72,33 @@ class ResponsesFormat:
             if item["type"] == "function_call":
                 events += self._call_events(index, item)
             else:
-                events += [] if streamed else self._start_message()
+                if not streamed:
+                    events += self._start_message()
                 events += self._end_message(item)
             events.append(self._event("response.output_item.done", output_index=index, item=item))
         events.append(self._event(f"response.{response['status']}", response=response))
         return b"".join(events)
 
-    def error(self, refusal: ApiError) -> ApiError:
-        error: Json = refusal.body["error"]
+    def error(self, api_error: ApiError) -> ApiError:
+        error: Json = api_error.body["error"]
         if new_name := _RENAMED.get(error["param"]):
             if error["message"].startswith(error["param"]):
                 error["message"] = new_name + error["message"].removeprefix(error["param"])
             error["param"] = new_name
-        return refusal
+        return api_error
 
-    def error_event(self, refusal: ApiError) -> bytes:
-        error = refusal.body["error"]
+    def error_event(self, api_error: ApiError) -> bytes:
+        error = api_error.body["error"]
         # The API's reference puts an error's fields at the top of this event, and its clients look under `error`.
         fields = {name: error[name] for name in ("code", "message", "param")}
         reported = self._event("error", **fields, error=error | {"code": error["code"] or error["type"]})
-        code = "server_error" if refusal.status >= 500 else "invalid_prompt"
+        code = "server_error" if api_error.status >= 500 else "invalid_prompt"
         response = self._response(self._head or {}, "failed") | {"error": {"code": code, "message": error["message"]}}
         return reported + self._event("response.failed", response=response)
 
     def _response(self, head: Json, status: str) -> Json:
         """Return the response with no output yet. `head` has the chat reply's model and time."""
-        given = {name: value for name, value in self._request.items() if name in _REPEATED and value is not None}
+        repeated = {name: value for name, value in self._request.items() if name in _REPEATED and value is not None}
         return {
             "id": self._id,
             "object": "response",
@@ -118,7 +110,7 @@ class ResponsesFormat:
             "error": None,
             "incomplete_details": None,
             **_REPEATED,
-            **given,
+            **repeated,
             "store": False,
             "background": False,
             "previous_response_id": None,
@@ -126,6 +118,7 @@ class ResponsesFormat:
         }
 
     def _finished(self, completion: Json) -> Json:
+        """Return the whole response that a chat completion stands for."""
         (choice,) = completion["choices"]
         cut_short = choice["finish_reason"] == "length"
         status = "incomplete" if cut_short else "completed"
@@ -136,8 +129,8 @@ class ResponsesFormat:
             response["incomplete_details"] = {"reason": "max_output_tokens"}
         else:
             response["completed_at"] = int(time.time())
-        own = completion | choice
-        return response | {name: own[name] for name in ("answered_by", "confidence", "model_confidence") if name in own}
+        chat_fields = completion | choice
+        return response | {name: chat_fields[name] for name in _EXTENSIONS if name in chat_fields}
 
     def _output(self, choice: Json, status: str) -> list[Json]:
         text = choice["message"]["content"] or ""

@@ -31,23 +31,25 @@ _KINDS = {str: "a text", list: "a list", dict: "an object", int: "a whole number
 
 
 def as_chat_request(body: Json) -> Json:
-    """Return the body for /v1/chat/completions, or raise a Refusal that names the field at fault."""
+    """Return the body for /v1/chat/completions, or raise an `ApiError` that names the field at fault."""
     _refuse_others(body, _SHARED | _TRANSLATED | _NO_BEARING, "")
-    _refuse_what_cannot_be_kept(body)
+    _refuse_unsupported_values(body)
     _optional(body, "metadata", dict)
     chat = {name: value for name, value in body.items() if name in _SHARED and value is not None}
     chat["messages"] = _messages(body)
 
-    if (limit := _optional(body, "max_output_tokens", int)) is not None:
+    limit = _optional(body, "max_output_tokens", int)
+    if limit is not None:
         chat["max_completion_tokens"] = limit
     if tools := _optional(body, "tools", list):
         chat["tools"] = [_tool(tool, f"tools[{index}]") for index, tool in enumerate(tools)]
     if body.get("tool_choice") is not None:
         chat["tool_choice"] = _tool_choice(body["tool_choice"])
-    if wanted := _optional(_optional(body, "text", dict) or {}, "format", dict, "text"):
-        chat["response_format"] = _response_format(wanted)
-
-    if (effort := (body.get("reasoning") or {}).get("effort")) is not None:
+    text = _optional(body, "text", dict) or {}
+    if text_format := _optional(text, "format", dict, where="text"):
+        chat["response_format"] = _response_format(text_format)
+    effort = (body.get("reasoning") or {}).get("effort")
+    if effort is not None:
         chat["reasoning_effort"] = effort
 
     # All else that `include` can name belongs to hosted tools, stored inputs or encrypted reasoning.
@@ -58,7 +60,7 @@ def as_chat_request(body: Json) -> Json:
     return chat
 
 
-def _refuse_what_cannot_be_kept(body: Json) -> None:
+def _refuse_unsupported_values(body: Json) -> None:
     """Refuse the settings that a served model has no control for, unless they ask for what it does anyway."""
     if body.get("truncation") not in (None, "disabled"):
         raise _unsupported("truncation", "A prompt that is too long is refused, so shorten it yourself.")
@@ -173,14 +175,14 @@ def _named_function(choice: Any, where: str) -> Json:
     return {"type": "function", "function": {"name": _required(choice, "name", str, where)}}
 
 
-def _response_format(wanted: Json) -> Json:
-    kind = wanted.get("type")
+def _response_format(text_format: Json) -> Json:
+    kind = text_format.get("type")
     if kind in ("text", "json_object"):
         return {"type": kind}
     if kind != "json_schema":
         raise _unsupported_type("text.format", kind, "Ask for text, json_object or json_schema.")
-    _required(wanted, "schema", dict, "text.format")
-    return {"type": kind, "json_schema": {key: value for key, value in wanted.items() if key != "type"}}
+    _required(text_format, "schema", dict, "text.format")
+    return {"type": kind, "json_schema": {key: value for key, value in text_format.items() if key != "type"}}
 
 
 def _refuse_others(fields: Json, known: set[str], where: str) -> None:

@@ -38,17 +38,20 @@ MAX_HALF_READ = 4
 FIRST_RESERVATION = 512
 # The tokens that a turn writes before it can be preempted. Taking an answer up again costs a prefill.
 SHORTEST_TURN = 32
+# A request gives way only if it has had this many times another's tokens, so that those of like length do not preempt
+# each other again and again.
+PREEMPTION_RATIO = 4
 
 
 @dataclass(eq=False)
 class _Job:
     """A request, with the work that it has had."""
 
-    ticket: PendingRequest
-    asked: CompletionRequest
+    pending: PendingRequest
+    request: CompletionRequest
     """It also keeps the request's images alive, which the model finds by their tokens."""
     waiting: deque["_Answer"] = field(default_factory=deque)
-    unfinished: int = 0
+    unfinished_answers: int = 0
     tokens_read: int = 0
     tokens_written: int = 0
     last_draw: tuple[int, int] = (0, 0)
@@ -64,6 +67,7 @@ class _Answer:
     ids: list[int]
     """The prompt, and the tokens written since."""
     limit: int
+    """The length of `ids` at which the answer is cut short."""
     generator: np.random.Generator
     kept: Kept | None = None
     """The keys and values of a half-read prompt."""
@@ -74,10 +78,11 @@ class _Turn:
     """An answer's time in the sampler."""
 
     answer: _Answer
-    request: Request
+    sampler_request: Request
     cost: int
     """The prompt tokens that it reads."""
     only_reads: bool = False
+    """Whether it reads a chunk of the prompt, and writes nothing."""
     tokens_written: int = 0
 
 
@@ -101,9 +106,11 @@ class Scheduler:
     `on_progress` is called for each token, and `has_arrivals` says whether requests are waiting to be added.
     """
 
-    def __init__(self, side: LocalModel, on_progress: Callable[[], None], has_arrivals: Callable[[], bool]) -> None:
-        self._model = side.model
-        self._writer = Writer(side)
+    def __init__(
+        self, contestant: LocalModel, on_progress: Callable[[], None], has_arrivals: Callable[[], bool]
+    ) -> None:
+        self._model = contestant.model
+        self._writer = Writer(contestant)
         self._on_progress = on_progress
         self._has_arrivals = has_arrivals
         self._jobs: list[_Job] = []
@@ -112,27 +119,29 @@ class Scheduler:
         self._reset_sampler()
 
     @property
-    def tickets(self) -> list[PendingRequest]:
-        """The requests that are not finished."""
-        return [job.ticket for job in self._jobs]
+    def unfinished_requests(self) -> list[PendingRequest]:
+        """The requests that have been added, and still have answers to write."""
+        return [job.pending for job in self._jobs]
 
-    def prepare(self, asked: CompletionRequest, ticket: PendingRequest) -> _Job:
-        """Tokenise the prompts and compile the grammar, which would otherwise hold up the whole batch."""
-        job = _Job(ticket, asked)
+    def prepare(self, request: CompletionRequest, pending: PendingRequest) -> _Job:
+        """Return the job for a request. Tokenising and compiling its grammar here spares the whole batch a wait."""
+        job = _Job(pending, request)
         context = context_length(self._model.config)
-        choices = self._writer.begin(asked)
-        if allowed := choices[0].request.allowed:
+        choices = self._writer.begin(request)
+        if allowed := choices[0].sampler_request.allowed:
             allowed([])  # The first mask compiles the grammar, which all the choices share.
         if choices[0].fault:
             raise ApiError(choices[0].fault)
         for choice in choices:
-            request = choice.request
-            limit = min(len(request.prompt) + request.sampling.max_new_tokens, context)
-            job.waiting.append(_Answer(job, choice, list(request.prompt), limit, np.random.default_rng(request.seed)))
-        job.unfinished = len(job.waiting)
+            whole = choice.sampler_request
+            limit = min(len(whole.prompt) + whole.sampling.max_new_tokens, context)
+            generator = np.random.default_rng(whole.seed)
+            job.waiting.append(_Answer(job, choice, list(whole.prompt), limit, generator))
+        job.unfinished_answers = len(job.waiting)
         return job
 
     def add(self, job: _Job) -> None:
+        """Queue a job that `prepare` returned."""
         self._jobs.append(job)
 
     def step(self) -> None:
@@ -144,20 +153,20 @@ class Scheduler:
         except Exception as error:  # The server outlives any one batch.
             tokens = []
             fault = RuntimeError(f"the model failed on a batch ({type(error).__name__}: {error})")
-            for ticket in {turn.answer.job.ticket for turn in self._turns.values()}:
-                ticket.fail(fault)
+            for pending in {turn.answer.job.pending for turn in self._turns.values()}:
+                pending.fail(fault)
             self._reset_sampler()
         for token in tokens:
             turn = self._turns.get(token.request)
-            if turn is None or turn.answer.job.ticket.cancelled:  # The plain path writes on past a stop string.
+            if turn is None or turn.answer.job.pending.cancelled:  # The plain path writes on past a stop string.
                 continue
             try:
-                self._take(turn, token)
+                self._add_token(turn, token)
             except Exception as error:
-                turn.answer.job.ticket.fail(error)
-        self._jobs = [job for job in self._jobs if job.unfinished and not job.ticket.cancelled]
+                turn.answer.job.pending.fail(error)
+        self._jobs = [job for job in self._jobs if job.unfinished_answers and not job.pending.cancelled]
         for number, turn in list(self._turns.items()):
-            if turn.answer.job.ticket.cancelled:
+            if turn.answer.job.pending.cancelled:
                 self._end_turn(number)
 
     def _reset_sampler(self) -> None:
@@ -167,13 +176,13 @@ class Scheduler:
         self._long_prefixes = Prefixes()
 
     def _start_turns(self) -> None:
-        """The requests that have had least go first."""
+        """Start the turns that have room. The requests that have had the fewest tokens go first."""
         for job in sorted(self._jobs, key=lambda job: (job.tokens_written, job.tokens_read)):
             try:
-                if not job.ticket.cancelled and not self._start_turns_of(job):
+                if not job.pending.cancelled and not self._start_turns_of(job):
                     return
             except Exception as error:
-                job.ticket.fail(error)
+                job.pending.fail(error)
 
     def _start_turns_of(self, job: _Job) -> bool:
         """Start as many of a request's answers as may start now. Returns False if the batch is full."""
@@ -191,10 +200,10 @@ class Scheduler:
                 break
             if beyond_first and not previous and not self._may_read_chunk(turn):
                 break
-            if not self._sampler.has_room(turn.request):
+            if not self._sampler.has_room(turn.sampler_request):
                 self._preempt_for(job)
                 return False
-            self._turns[self._sampler.add(turn.request)] = turn
+            self._turns[self._sampler.add(turn.sampler_request)] = turn
             job.waiting.popleft()
             job.tokens_read += cost
             read_now += cost
@@ -209,6 +218,7 @@ class Scheduler:
         return bool(job.waiting) and any(turn.only_reads and turn.answer.job is job for turn in self._turns.values())
 
     def _may_read_chunk(self, turn: _Turn) -> bool:
+        """Return whether more of a long prompt may be read in this step."""
         if turn.only_reads and not turn.answer.kept:
             half_read = sum(1 for job in self._jobs if job.waiting and job.waiting[0].kept)
             if half_read >= MAX_HALF_READ:
@@ -218,7 +228,8 @@ class Scheduler:
         return alone or self._steps - self._last_chunk_step > STEPS_BETWEEN_CHUNKS
 
     def _next_turn(self, answer: _Answer) -> _Turn:
-        whole: Request = answer.choice.request
+        """Return the turn that reads an answer's next chunk of prompt or, if no more than one is left, writes it."""
+        whole: Request = answer.choice.sampler_request
         ids = answer.ids
         written = ids[len(whole.prompt) :]
         new_tokens = min(answer.limit - len(ids), max(FIRST_RESERVATION, len(written)))
@@ -231,20 +242,22 @@ class Scheduler:
             known = len(history.kept.ids) if history.kept else 0
             cost = len(ids) - known
             if cost > PREFILL_CHUNK:
-                chunk = Request(ids[: known + PREFILL_CHUNK], 0, Sampling(1, []), history=history)
+                chunk = Request(
+                    ids[: known + PREFILL_CHUNK], 0, Sampling(max_new_tokens=1, stop_ids=[]), history=history
+                )
                 return _Turn(answer, chunk, PREFILL_CHUNK, only_reads=True)
 
         # NumPy takes a generator for a seed, and goes on drawing from it.
         seed: Any = answer.generator
-        request = replace(whole, prompt=list(ids), seed=seed, history=history)
-        turn = _Turn(answer, request, cost)
+        sampler_request = replace(whole, prompt=list(ids), seed=seed, history=history)
+        turn = _Turn(answer, sampler_request, cost)
         stop_ids = whole.sampling.stop_ids
         if plain:
             stop_ids = _StopIds(stop_ids, lambda: self._should_interrupt(turn))
-        request.sampling = replace(whole.sampling, max_new_tokens=new_tokens, stop_ids=stop_ids)
-        request.on_token = lambda _: self._count_token(turn)
+        sampler_request.sampling = replace(whole.sampling, max_new_tokens=new_tokens, stop_ids=stop_ids)
+        sampler_request.on_token = lambda _: self._count_token(turn)
         if allowed := whole.allowed:
-            request.allowed = lambda more: allowed(written + more)
+            sampler_request.allowed = lambda more: allowed(written + more)
         return turn
 
     def _known_start(self, answer: _Answer) -> Kept | None:
@@ -271,8 +284,8 @@ class Scheduler:
             answer.job.waiting.append(answer)
 
     def _should_interrupt(self, turn: _Turn) -> bool:
-        """Whether a turn on the plain path should end, because a request that is not being written waits for it."""
-        if turn.answer.job.ticket.cancelled:
+        """Return whether a turn on the plain path should end, because another request waits for it."""
+        if turn.answer.job.pending.cancelled:
             return True
         if turn.tokens_written < SHORTEST_TURN:
             return False
@@ -283,17 +296,18 @@ class Scheduler:
         return bool(waiting) and _gives_way(turn, min(waiting))
 
     def _end_turn(self, number: int) -> _Turn:
+        """Take a turn out of the sampler, and keep the keys and values of any long prompt that it read."""
         self._sampler.cancel(number)
         turn = self._turns.pop(number)
         turn.answer.kept = None
-        if turn.request.history and (kept := turn.request.history.kept):
+        if turn.sampler_request.history and (kept := turn.sampler_request.history.kept):
             self._long_prefixes.keep(kept.ids, kept.past)
             if turn.only_reads:
                 turn.answer.kept = Kept(kept.ids, kept.past)
-        turn.request.history = None
+        turn.sampler_request.history = None
         return turn
 
-    def _take(self, turn: _Turn, token: Token) -> None:
+    def _add_token(self, turn: _Turn, token: Token) -> None:
         """Add a token to its answer, and send the text that it completes."""
         answer = turn.answer
         job = answer.job
@@ -306,23 +320,20 @@ class Scheduler:
             raise ArithmeticError("the model's probabilities are NaN")
 
         answer.ids.append(token.id)
-        finished = token.id in choice.request.sampling.stop_ids or len(answer.ids) >= answer.limit
+        finished = token.id in choice.sampler_request.sampling.stop_ids or len(answer.ids) >= answer.limit
         text = self._writer.extend(choice, token._replace(ended=finished))
         if choice.fault:
             raise ApiError(choice.fault)
-        if choice.ending:
+        if choice.finish_reason:
             self._end_turn(token.request)
-            job.unfinished -= 1
+            job.unfinished_answers -= 1
         elif token.ended:
             self._end_turn(token.request)
             job.waiting.append(answer)
-        if choice.ending or (text and job.asked.options.stream):
-            job.ticket.emit(Piece(choice, text, last=bool(choice.ending)))
+        if choice.finish_reason or (text and job.request.options.stream):
+            job.pending.emit(Piece(choice, text, last=bool(choice.finish_reason)))
 
 
 def _gives_way(turn: _Turn, others_tokens: int) -> bool:
-    """Whether a turn should end for a request that has had `others_tokens`.
-
-    The factor keeps requests of like length from preempting each other again and again.
-    """
-    return turn.tokens_written >= SHORTEST_TURN and turn.answer.job.tokens_written > 4 * others_tokens
+    """Return whether a turn should end for a request that has had `others_tokens`."""
+    return turn.tokens_written >= SHORTEST_TURN and turn.answer.job.tokens_written > PREEMPTION_RATIO * others_tokens

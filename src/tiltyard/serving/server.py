@@ -15,6 +15,8 @@ from tiltyard.serving.settings import KEY, ServeSettings
 
 # After Ctrl-C or SIGTERM, requests under way have this long to finish. Kubernetes waits 30 seconds before it kills.
 GRACE_SECONDS = 20
+# The connections that may wait to be accepted, as in uvicorn's own sockets.
+_BACKLOG = 2048
 
 
 def serve(model: str | Path, **options: Any) -> None:
@@ -25,7 +27,7 @@ def serve(model: str | Path, **options: Any) -> None:
 
 @contextmanager
 def opened(settings: ServeSettings) -> Iterator[tuple[Any, socket.socket]]:
-    """A uvicorn server that is ready to run, and its socket."""
+    """Load the model, and yield a uvicorn server that is ready to run, with its socket."""
     uvicorn = require("uvicorn", "serve")
     require("fastapi", "serve")
     require("openai", "serve")
@@ -33,17 +35,18 @@ def opened(settings: ServeSettings) -> Iterator[tuple[Any, socket.socket]]:
     if not (_is_loopback(settings.host) or key or settings.allow_anyone):
         raise TiltyardError(f"Others could reach {settings.host!r}. Set a key in {KEY}, or pass --allow-anyone.")
     log = RequestLog(settings.log) if settings.log else None
+    # These need the `serve` extra, and bring torch.
     from tiltyard.serving.app import Routes
     from tiltyard.serving.fallback import Fallback
     from tiltyard.serving.model_host import ModelHost
     from tiltyard.serving.pipeline import Pipeline
 
     with ExitStack() as stack:
-        listener = stack.enter_context(_bound(settings.host, settings.port))
+        listener = stack.enter_context(_bound_socket(settings.host, settings.port))
         fallback = Fallback(settings) if settings.fallback else None
         model_host = ModelHost(settings)
         stack.callback(model_host.close)
-        listener.listen(2048)
+        listener.listen(_BACKLOG)
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
         say(f"Serving {model_host.name} at http://{host}:{listener.getsockname()[1]}/v1")
         app = Routes(Pipeline(settings, model_host, fallback, log), key).app
@@ -60,8 +63,11 @@ def _is_loopback(host: str) -> bool:
         return False
 
 
-def _bound(host: str, port: int) -> socket.socket:
-    """Before the model loads, so that a port in use is found at once. It takes no connection until it listens."""
+def _bound_socket(host: str, port: int) -> socket.socket:
+    """Return a bound socket, which takes no connection until it listens.
+
+    It is bound before the model loads, so that a port in use is found at once.
+    """
     listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:

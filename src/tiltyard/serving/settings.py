@@ -8,11 +8,17 @@ from pydantic import Field, model_validator
 from tiltyard.contestants.settings import AnswerSettings
 from tiltyard.core.settings import Settings
 
+# The environment variable that holds the key which clients must send.
 KEY = "TILTYARD_SERVE_API_KEY"
-MAX_BODY_BYTES, MAX_IMAGE_BODY_BYTES, MAX_SCHEMA_BYTES, MAX_CHOICES = 2**20, 2**24, 2**16, 16
+MAX_BODY_BYTES = 2**20
+MAX_IMAGE_BODY_BYTES = 2**24
+MAX_SCHEMA_BYTES = 2**16
+MAX_CHOICES = 16
 
 
 class _Serving(Settings):
+    """The settings that only `serve` has. They are a base class so that they come first in its help."""
+
     model: str | Path
     """A Hub id, a model or adapter folder, or a recipe's folder, whose king is then served."""
     port: int = Field(8000, ge=0, le=65535)
@@ -34,6 +40,8 @@ class _Serving(Settings):
 
 
 class ServeSettings(AnswerSettings, _Serving):
+    """The settings of `serve`."""
+
     max_new_tokens: int = Field(512, ge=1)
     """The most tokens in an answer, where the request names no limit."""
 

@@ -4,13 +4,15 @@ import ctypes
 import threading
 import time
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, Protocol
 
-from tiltyard.contestants.label_scoring import LabelPicker
+from tiltyard.contestants.contestant import Contestant
+from tiltyard.contestants.encoder import EncoderModel
+from tiltyard.contestants.label_scoring import LabelScoringModel
 from tiltyard.contestants.language_model import LocalModel
 from tiltyard.core.errors import first_line
 from tiltyard.models.locate import ModelRef, is_image_text_model
-from tiltyard.serving.label_batches import LabelBatcher
+from tiltyard.serving.label_batches import EncoderBatcher, LabelScoringBatcher
 from tiltyard.serving.notices import Notice
 from tiltyard.serving.pending import PendingRequest, unavailable
 from tiltyard.serving.requests import CompletionRequest
@@ -22,21 +24,45 @@ _STOP_SECONDS = 2.0
 _DEAD = "The model's thread has died. Restart the server."
 
 
+class Batcher(Protocol):
+    """Answers the requests to one kind of model, in steps. Only `prepare` may be called from outside its thread."""
+
+    @property
+    def unfinished_requests(self) -> list[PendingRequest]:
+        """The requests that have been added, and are not yet answered."""
+
+    def prepare(self, request: CompletionRequest, pending: PendingRequest) -> Any:
+        """Return a job, which has `pending` as an attribute, or raise if the model cannot answer the request."""
+
+    def add(self, job: Any) -> None:
+        """Queue a job that `prepare` returned."""
+
+    def step(self) -> None:
+        """Do one batch of work, and send out what it gives."""
+
+
 class Worker:
     """Loads a model, and runs its batches in a thread of their own."""
 
-    def __init__(self, side: LocalModel | LabelPicker) -> None:
-        side.load()
-        self.side = side
-        self.accepts_images = (
-            isinstance(side, LocalModel) and isinstance(side.source, ModelRef) and is_image_text_model(side.source)
-        )
-        self._inbox = SimpleQueue[Any]()  # Prepared requests, and None to close.
-        self._batcher: LabelBatcher | Scheduler
-        if isinstance(side, LabelPicker):
-            self._batcher = LabelBatcher(side)
-        else:
-            self._batcher = Scheduler(side, self._note_progress, has_arrivals=lambda: not self._inbox.empty())
+    def __init__(self, contestant: Contestant) -> None:
+        contestant.load()
+        self.target = contestant.target
+        self._inbox = SimpleQueue[Any]()  # Prepared jobs, and None to close.
+
+        # This is the one place where the server asks what kind of model it has.
+        self._batcher: Batcher
+        match contestant:
+            case EncoderModel():
+                self._batcher = EncoderBatcher(contestant)
+            case LabelScoringModel():
+                self._batcher = LabelScoringBatcher(contestant)
+            case LocalModel():
+                self._batcher = Scheduler(contestant, self._note_progress, has_arrivals=lambda: not self._inbox.empty())
+            case _:
+                raise TypeError(f"{contestant.name} is no model that can be served")
+        source = contestant.source if isinstance(contestant, LocalModel) else None
+        self.accepts_images = isinstance(source, ModelRef) and is_image_text_model(source)
+
         self._last_progress: float | None = None  # None while there is no work.
         self._dead = False
         self._stopping = False
@@ -54,11 +80,12 @@ class Worker:
             return f"The model has made no progress for {seconds:,.0f} seconds."
         return None
 
-    def prepare(self, asked: CompletionRequest, ticket: PendingRequest) -> Any:
+    def prepare(self, request: CompletionRequest, pending: PendingRequest) -> Any:
         """Do what a request needs before it meets the model, in the caller's thread. Returns what `submit` takes."""
-        return self._batcher.prepare(asked, ticket)
+        return self._batcher.prepare(request, pending)
 
     def submit(self, job: Any) -> None:
+        """Hand a prepared job to the model's thread."""
         with self._submitting:
             if self._dead:
                 raise unavailable(_DEAD)
@@ -94,15 +121,16 @@ class Worker:
                 self._dead = True
             if not self._stopping:
                 Notice().warn(f"the model's thread has died: {type(error).__name__}: {first_line(error)}.")
-            tickets = self._batcher.tickets + [job.ticket for job in self._arrivals() if job]
-            for ticket in tickets:
-                ticket.fail(unavailable(_DEAD))
+            not_yet_added = [job.pending for job in self._arrivals() if job]
+            for pending in self._batcher.unfinished_requests + not_yet_added:
+                pending.fail(unavailable(_DEAD))
 
     def _work(self) -> None:
+        """Add the jobs that have arrived and make a step, until the worker is closed. With no work, it sleeps."""
         closing = False
-        while not closing or self._batcher.tickets:
+        while not closing or self._batcher.unfinished_requests:
             arrivals = []
-            if not self._batcher.tickets:
+            if not self._batcher.unfinished_requests:
                 self._last_progress = None
                 arrivals.append(self._inbox.get())
             self._note_progress()
@@ -114,4 +142,5 @@ class Worker:
             self._batcher.step()
 
     def _arrivals(self) -> list[Any]:
+        """Empty the inbox without waiting, and return what it held."""
         return [self._inbox.get() for _ in range(self._inbox.qsize())]

@@ -9,12 +9,16 @@ from tiltyard.core.errors import TiltyardError
 from tiltyard.data.answers.schema import Checker, Schema, checked, decoding_fault, patterns_in
 from tiltyard.data.answers.schema_parts import BadSchema, flattened, subschemas
 from tiltyard.data.answers.tool_schemas import arguments_schema
+from tiltyard.serving.schema_lengths import pattern_length, required_length
 from tiltyard.serving.settings import MAX_SCHEMA_BYTES
 
 # Compiling takes time that grows faster than these do. Each limit is for all of a request's schemas together.
 MAX_PROPERTIES = 1000
 MAX_PATTERNS = 100
 MAX_ALTERNATIVES = 200
+MAX_PATTERN_CHARACTERS = 100_000
+# For any one value. Text that a schema forces is worked out in a single step, for which the whole batch waits.
+MAX_REQUIRED_CHARACTERS = 50_000
 
 
 @dataclass(frozen=True)
@@ -31,7 +35,7 @@ class AnswerFormat:
 
 
 def check_limits(response_format: dict[str, Any], tools: list[dict[str, Any]]) -> None:
-    """Raise if the schemas of a request are too costly to compile. This takes time in step with their size."""
+    """Raise if the schemas of a request are too costly to enforce. This takes time in step with their size."""
     if len(json.dumps([tools, response_format])) > MAX_SCHEMA_BYTES:
         raise TiltyardError(f"The tools and the schema are over the limit of {MAX_SCHEMA_BYTES:,} bytes.")
     try:
@@ -40,15 +44,27 @@ def check_limits(response_format: dict[str, Any], tools: list[dict[str, Any]]) -
     except BadSchema as error:
         raise TiltyardError(f"A schema of this request cannot guide decoding: {error}.") from error
     parts = [part for schema in schemas for part in subschemas(schema)]
+    patterns = [pattern for schema in schemas for pattern in patterns_in(schema)]
     formats = {json.dumps(part) for part in parts if "format" in part}
     counts = (
         ("properties", sum(map(_keys_named_by, parts)), MAX_PROPERTIES),
-        ("patterns", sum(len(patterns_in(schema)) for schema in schemas) + len(formats), MAX_PATTERNS),
+        ("patterns", len(patterns) + len(formats), MAX_PATTERNS),
         ("alternatives in anyOf or oneOf", sum(map(_further_alternatives, parts)), MAX_ALTERNATIVES),
     )
     for what, count, limit in counts:
         if count > limit:
             raise TiltyardError(f"The tools and the schema hold {count:,} {what}. The limit is {limit:,}.")
+
+    if sum(pattern_length(pattern, longest=True) for pattern in patterns) > MAX_PATTERN_CHARACTERS:
+        raise TiltyardError(
+            "With their counted repetitions written out, the patterns of the tools and the schema are over the limit "
+            f"of {MAX_PATTERN_CHARACTERS:,} characters. Lower the counts, or use + with maxLength."
+        )
+    if max(map(required_length, schemas)) > MAX_REQUIRED_CHARACTERS:
+        raise TiltyardError(
+            f"A schema of this request requires a value of over {MAX_REQUIRED_CHARACTERS:,} characters, which is the "
+            "limit. Lower its minItems, its minLength or the counts in its patterns."
+        )
 
 
 def read_format(response_format: dict[str, Any]) -> AnswerFormat | None:
@@ -66,7 +82,10 @@ def read_format(response_format: dict[str, Any]) -> AnswerFormat | None:
 
 def read_tools(tools: list[dict[str, Any]]) -> ToolRules:
     """Return the rules for calls to `tools`. Raises if a strict one has a keyword that cannot be enforced."""
-    for function in (tool["function"] for tool in tools if _is_strict(tool["function"]) or _is_strict(tool)):
+    for tool in tools:
+        function = tool["function"]
+        if not (_is_strict(function) or _is_strict(tool)):
+            continue
         if fault := decoding_fault(arguments_schema(function)):
             raise TiltyardError(
                 f"The schema of the tool {function['name'][:100]!r} cannot guide decoding: {fault}. "
@@ -93,11 +112,18 @@ def _is_strict(described: dict[str, Any]) -> bool:
 
 def _further_alternatives(part: Schema) -> int:
     """Return the number of a subschema's alternatives after the first. A constant or a null costs nothing."""
-    listed = [one for key in ("anyOf", "oneOf") if isinstance(part.get(key), list) for one in part[key]]
-    costly = [one for one in listed if isinstance(one, dict) and "const" not in one and one != {"type": "null"}]
+    alternatives = []
+    for keyword in ("anyOf", "oneOf"):
+        if isinstance(part.get(keyword), list):
+            alternatives += [alternative for alternative in part[keyword] if isinstance(alternative, dict)]
+    costly = [schema for schema in alternatives if "const" not in schema and schema != {"type": "null"}]
     return max(len(costly) - 1, 0)
 
 
 def _keys_named_by(part: Schema) -> int:
-    named = (part.get("properties"), part.get("required"))
-    return len({str(key) for keys in named if isinstance(keys, dict | list) for key in keys})
+    """Return the number of distinct keys in a subschema's `properties` and `required`."""
+    keys: set[str] = set()
+    for keyword in ("properties", "required"):
+        if isinstance(part.get(keyword), dict | list):
+            keys.update(map(str, part[keyword]))
+    return len(keys)

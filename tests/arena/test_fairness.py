@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerFast
 import tiltyard
 from tiltyard.arena.settings import ScoreSettings
 from tiltyard.arena.sides import DuelSetup, DuelSide
-from tiltyard.arena.text import TextTask
+from tiltyard.arena.text import choose_task
 from tiltyard.contestants.contestant import Answer, Contestant
 from tiltyard.contestants.settings import AnswerSettings
 from tiltyard.core.storage import read_log, read_record, write_record
@@ -43,7 +43,7 @@ class Scripted(Contestant):
 def play(out, ours, theirs, metric="exact", **options):
     new, old = (DuelSide(Scripted(*side), AnswerSettings()) for side in ((ours, "new"), (theirs, "old")))
     scorer = metric if hasattr(metric, "score") else find_scorer(metric, 8)
-    result = TextTask(DuelSetup(ROWS, scorer, ScoreSettings(**options), False), [new], old).run(out)
+    result = choose_task(DuelSetup(ROWS, scorer, ScoreSettings(**options), False), [new], old).run(out)
     return result, new.contestant.asked + old.contestant.asked
 
 

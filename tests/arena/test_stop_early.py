@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tiltyard.arena.duel import run_duel
-from tiltyard.arena.statistics.sequential import _winnings, compare_so_far
+from tiltyard.arena.statistics.sequential import _log_wealth, compare_so_far
 from tiltyard.arena.task import Item, Outcome, Task
 from tiltyard.core.storage import read_log
 
@@ -39,7 +39,7 @@ def test_a_clear_duel_stops_and_a_close_one_plays_on(tmp_path, rates, verdict):
 def test_the_bet_is_fair_over_every_pattern_of_signs():
     sizes = np.array([0, 3, 0.1, 1, 0, 40, 2, 2])
     signs = 1 - 2 * (np.arange(256)[:, None] >> np.arange(8) & 1)
-    assert np.mean([np.exp(_winnings(sizes * pattern)) for pattern in signs]) == pytest.approx(1)
+    assert np.mean([np.exp(_log_wealth(sizes * pattern)) for pattern in signs]) == pytest.approx(1)
 
 
 @pytest.mark.parametrize("skewed", [False, True])
@@ -47,6 +47,6 @@ def test_interchangeable_models_seldom_get_go_however_often_one_looks(skewed):
     draw, goes = np.random.default_rng(1), 0
     for _ in range(300):
         ours, theirs = draw.lognormal(0, 2, (2, 200)) if skewed else 1.0 * (draw.random((2, 200)) < 0.3)
-        best = max(range(4, 201, 4), key=lambda size, gap=ours - theirs: _winnings(gap[:size]))
+        best = max(range(4, 201, 4), key=lambda size, gap=ours - theirs: _log_wealth(gap[:size]))
         goes += compare_so_far((ours - theirs)[:best]).verdict == "go"
     assert goes <= 15

@@ -13,7 +13,7 @@ from tiltyard.core.storage import read_log, read_record
 from tiltyard.data.rendering.examples import fit_row
 from tiltyard.methods.prepare import prepare
 from tiltyard.methods.settings import FinetuneSettings
-from tiltyard.recipes.trials import Trials
+from tiltyard.recipes.trials import TrialRunner
 from tiltyard.training.learner import Learner
 
 
@@ -47,7 +47,7 @@ def data(tmp_path):
 def test_the_winner_is_chosen_without_the_holdout_and_its_command_reproduces_it(
     llama, data, tmp_path, cli, monkeypatch
 ):
-    loads, load, seen, run = [], AutoModelForCausalLM.from_pretrained, set(), Trials.run
+    loads, load, seen, run = [], AutoModelForCausalLM.from_pretrained, set(), TrialRunner.run
     monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", lambda *a, **k: loads.append(1) or load(*a, **k))
 
     def watched(own, *given):
@@ -55,7 +55,7 @@ def test_the_winner_is_chosen_without_the_holdout_and_its_command_reproduces_it(
         assert len(loads) <= 1
         return run(own, *given)
 
-    monkeypatch.setattr(Trials, "run", watched)
+    monkeypatch.setattr(TrialRunner, "run", watched)
     result = tiltyard.tune(llama, data, tmp_path / "run", minutes=1.5, holdout=8, system="Don't guess.")
     finished = [one for one in result.trials if one.ending == "finished"]
     assert result.trials[0].settings == {"lr": 1.6e-3, "epochs": 2, "lora_r": 16}
@@ -84,8 +84,8 @@ def test_a_trial_owes_nothing_to_the_one_before(llama, tmp_path, kind):
     given = {"model": encoder(tmp_path / "start") if kind == "encoder" else llama, "data": tickets(40), "out": tmp_path}
     settings = FinetuneSettings.parse(given | {"full": kind == "full", "batch_size": 8, "epochs": 1})
     chosen, data = {"lr": 1e-2} | ({"lora_r": 4} if kind == "adapter" else {}), prepare(settings, fit_row)
-    (used := Trials(data)).run(chosen | {"lr": 0.1}, 99, lambda *_: False)
-    first, later = (trials.run(chosen, 99, lambda *_: False) for trials in (Trials(data), used))
+    (used := TrialRunner(data)).run(chosen | {"lr": 0.1}, 99, lambda *_: False)
+    first, later = (trials.run(chosen, 99, lambda *_: False) for trials in (TrialRunner(data), used))
     assert first == later and len(first.losses) == 4
 
 

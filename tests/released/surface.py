@@ -13,7 +13,7 @@ from tiltyard.engine.model import LanguageModel
 from tiltyard.methods.rl import config as grpo_settings
 from tiltyard.methods.rl import providers
 from tiltyard.recipes import settings as recipes
-from tiltyard.recipes.plan import _CHECKS
+from tiltyard.recipes.plan import STAGE_INPUTS
 from tiltyard.scoring.metrics import METRICS
 from tiltyard.scoring.resolve import LIKELIHOODS
 from tiltyard.scoring.rewards import REWARDS
@@ -28,7 +28,7 @@ YAML = {
     "profile": Profile,
 }
 WORDS = {
-    "stage": _CHECKS,
+    "stage": STAGE_INPUTS,
     "metric": [*LIKELIHOODS, *METRICS],
     "reward": REWARDS,
     "provider": providers._PROVIDERS,

@@ -1,16 +1,27 @@
-"""The one duel: two models on the same items, every outcome kept, and a verdict on the paired differences."""
+"""Play the duel of any `Task`: both sides on the same items, every outcome stored, and then the verdict.
 
-from collections.abc import Sequence
-from contextlib import suppress
+A duel's folder holds:
+
+    duel.json                      the settings, a hash of each side and, once the duel is finished, the result
+    items.jsonl                    the items
+    challenger.jsonl, king.jsonl   each side's outcomes, appended as they finish
+    report.html
+
+Repeating a duel plays only the items that have no outcome yet. The hashes make sure that stored outcomes are reused
+only for the same models, items and settings.
+"""
+
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
-from tiltyard.arena.breakdown import figures, usage
-from tiltyard.arena.play import finished, logs_of, play
+from tiltyard.arena.breakdown import mean_subscores, mean_usage
+from tiltyard.arena.play import collect_outcomes, log_files, play_side
 from tiltyard.arena.result import DuelResult
 from tiltyard.arena.statistics.sequential import is_settled
 from tiltyard.arena.task import SIDES, Item, Side, Task
-from tiltyard.arena.verdict import Hypothesis, NothingScored, Outcomes, decide, fill_in_worst
+from tiltyard.arena.verdict import Hypothesis, NothingScored, Outcomes, decide, with_worst_scores
 from tiltyard.core import ranks, safe_files
 from tiltyard.core.console import counted, say, warn
 from tiltyard.core.errors import TiltyardError
@@ -21,7 +32,9 @@ from tiltyard.core.settings import Settings
 from tiltyard.core.storage import command, locked, read_record, write_log, write_record
 from tiltyard.report.page import write_report
 
-_FIRST_LOOK, _THUMBNAIL = 16, 320
+# A duel that may stop early first tests this many clusters.
+_FIRST_LOOK = 16
+_THUMBNAIL_PIXELS = 320
 
 
 def run_duel(
@@ -36,102 +49,158 @@ def run_duel(
     stop_early: bool = False,
     tolerance: float | None = None,
 ) -> DuelResult:
-    """Outcomes already in `out` are reused. Those of another model or task are an error, unless `refresh` is set."""
-    question = Hypothesis(margin, tolerance, stop_early)
-    identities = {side: digest(task.identity(side), [item.identity for item in task.items]) for side in task.sides}
+    """Play a task's duel in the folder `out`, and return its result.
+
+    `settings` are only recorded. `warnings` are the caller's, and are shown first and kept in the result. `margin`,
+    `tolerance` and `stop_early` are those of a `Hypothesis`.
+
+    Outcomes that are already in `out` are reused. If they come from another model, other items or other settings, that
+    is an error, unless `refresh` allows that side to play again. `overwrite` discards them in any case.
+    """
+    hypothesis = Hypothesis(margin, tolerance, stop_early)
+    item_identities = [item.identity for item in task.items]
+    identities = {side: digest(task.identity(side), item_identities) for side in task.sides}
     for warning in warnings:
         warn(warning)
+
     with locked(out, settings):
-        ranks.on_main(lambda: _clear_stale(task, out, identities, overwrite, refresh))
-        before = ranks.on_main(lambda: None if overwrite else _stored_verdict(out))
-        record = {"metric": task.metric, "lower_is_better": task.lower_is_better, "names": task.names}
-        record |= {
+        # 1. Make the folder this duel's.
+        ranks.on_main(lambda: _remove_stale_outcomes(task, out, identities, overwrite, refresh))
+        earlier_verdict = ranks.on_main(lambda: None if overwrite else _stored_verdict(out))
+        record: dict[str, Any] = {
+            "metric": task.metric,
+            "lower_is_better": task.lower_is_better,
+            "names": task.names,
             "identities": identities,
             "settings": settings.record() if settings else {},
+            "command": command(settings),
         }
-        record["command"] = command(settings)
         write_record(out / "duel.json", record)
         write_log(out / "items.jsonl", map(asdict, task.items))
-        if task.pictures:
-            write_log(out / IMAGES, ({"mark": one, "url": one.as_url(_THUMBNAIL)} for one in task.pictures))
-        played, outcomes = _play(task, out, question)
-        result = decide(task, played, outcomes, question, out)
-        result.figures, result.usage = figures(played, outcomes), ranks.on_main(lambda: usage(played, out, task.prices))
-        for side in (
-            side for side in SIDES if task.prices.get(side) and getattr(result.usage.get(side), "cost", None) is None
-        ):
-            result.warnings.append(f"the {side} gave no count of tokens, so its cost is not known.")
-        result.warnings[:0] = warnings
+        if task.images:
+            write_log(out / IMAGES, ({"mark": image, "url": image.as_url(_THUMBNAIL_PIXELS)} for image in task.images))
+
+        # 2. Play both sides.
+        played, outcomes = _play(task, out, hypothesis)
+
+        # 3. Decide, and add what was measured besides.
+        result = decide(task, played, outcomes, hypothesis, out)
+        result.figures = mean_subscores(played, outcomes)
+        result.usage = ranks.on_main(lambda: mean_usage(played, out, task.prices))
+        new_warnings = [*result.warnings, *_unknown_cost_warnings(task, result)]
+        result.warnings = [*warnings, *new_warnings]
         if len(played) < len(task.items):
             result.summary += f" Stopped early, with {counted(len(task.items) - len(played), 'item')} unplayed."
             write_log(out / "items.jsonl", map(asdict, played))
-        for side, filled in fill_in_worst(task, outcomes, question).items():
-            if filled != outcomes[side]:
-                write_log(out / f"{side}.jsonl", map(asdict, filled.values()))
-        # A judge of these answers must know what the king was up against, whatever this verdict is.
-        record |= {"hindrances": dict(task.hindrances), "unfair": task.unfair()}
+
+        # 4. Store the scores as they counted, and the result, and draw the report from them.
+        for side, counted_outcomes in with_worst_scores(task, outcomes, hypothesis).items():
+            if counted_outcomes != outcomes[side]:
+                write_log(out / f"{side}.jsonl", map(asdict, counted_outcomes.values()))
+        # A judge that grades these answers later must know what hindered the king, whatever this verdict is.
+        record["hindrances"] = dict(task.hindrances)
+        record["unfair"] = task.unfair()
         write_record(out / "duel.json", record | {"result": asdict(result)})
         ranks.on_main(lambda: write_report(out))
-    for warning in result.warnings[len(warnings) :]:
+
+    for warning in new_warnings:
         warn(warning)
-    if before and before != result.verdict:
-        say(f"This replaces the verdict that {out} held, which was {before}.")
+    if earlier_verdict and earlier_verdict != result.verdict:
+        say(f"This replaces the verdict that {out} held, which was {earlier_verdict}.")
     return result
 
 
-def _stored_verdict(out: Path) -> str | None:
-    return read_record(out / "duel.json").get("result", {}).get("verdict") if (out / "duel.json").exists() else None
+def _play(task: Task, out: Path, hypothesis: Hypothesis) -> tuple[list[Item], Outcomes]:
+    """Return the items that were played, and each side's outcomes.
 
+    A duel that may stop early plays ever more clusters, and looks at the result after each round. Their order is that
+    of their hashes, which is as good as random, and the same whenever the duel is repeated.
+    """
+    outcomes = {side: collect_outcomes(side, out, task) for side in task.sides}
+    for side, stored in outcomes.items():
+        if stored:
+            say(f"Reusing {counted(len(stored), 'finished outcome')} of the {side}.")
 
-def _clear_stale(task: Task, out: Path, identities: dict[Side, str], overwrite: bool, refresh: bool) -> None:
-    if (out / "run.json").exists():
-        raise TiltyardError(f"{out} holds a training run. Give the duel a folder of its own.")
-    safe_files.require_free(
-        *present(out, (*DUEL, USAGE, *task.writes)), *(log for side in task.sides for log in logs_of(side, out))
-    )
-    known = {} if overwrite or not (out / "duel.json").exists() else read_record(out / "duel.json")["identities"]
-    stale = [
-        side for side in task.sides if known.get(side) != identities[side] and any(map(_filled, logs_of(side, out)))
-    ]
-    if stale and known and (inputs := task.inputs()):
-        items = [item.identity for item in task.items]
-        stale = [side for side in stale if known.get(side) not in old_duel_hashes(side, inputs, items)]
-    if stale and not (overwrite or refresh):
-        raise TiltyardError(
-            f"{out} holds a duel with another {stale[0]}, or other data or settings. "
-            "Use another --out, or pass --overwrite."
-        )
-    if stale:  # All of these told of the duel that is being replaced.
-        logs = (log for side in stale for log in logs_of(side, out))
-        safe_files.remove(*logs, out / "judge", out / "report.html", *present(out, task.writes))
-
-
-def _filled(log: Path) -> bool:
-    return log.stat().st_size > 0
-
-
-def _play(task: Task, out: Path, question: Hypothesis) -> tuple[list[Item], Outcomes]:
-    """Every item or, stopping early, ever more of them in a fixed random order until the answer is known."""
-    outcomes = {side: finished(side, out, task) for side in task.sides}
-    for side in filter(outcomes.get, task.sides):
-        say(f"Reusing {counted(len(outcomes[side]), 'finished outcome')} of the {side}.")
     clusters = sorted({item.cluster for item in task.items}, key=digest)
-    size = _FIRST_LOOK if question.stop_early else len(clusters)
+    cluster_count = _FIRST_LOOK if hypothesis.stop_early else len(clusters)
     while True:
-        chosen = set(clusters[:size])
+        chosen = set(clusters[:cluster_count])
         items = [item for item in task.items if item.cluster in chosen]
         for side in task.sides:
-            if waiting := [item for item in items if item.id not in outcomes[side]]:
-                outcomes[side] = play(task, side, waiting, out)
-        with suppress(NothingScored):
-            if size < len(clusters) and _is_settled(decide(task, items, outcomes, question, out)):
-                return items, outcomes
-        if size >= len(clusters):
+            unplayed = [item for item in items if item.id not in outcomes[side]]
+            if unplayed:
+                outcomes[side] = play_side(task, side, unplayed, out)
+        if cluster_count >= len(clusters) or _can_stop(task, items, outcomes, hypothesis, out):
             return items, outcomes
-        size += size // 2  # Few looks keep the batches large.
+        cluster_count += cluster_count // 2  # Few looks keep the batches large.
 
 
-def _is_settled(result: DuelResult) -> bool:
-    if result.tolerance is not None:
+def _can_stop(task: Task, items: list[Item], outcomes: Outcomes, hypothesis: Hypothesis, out: Path) -> bool:
+    """Return whether the items so far settle the verdict."""
+    try:
+        result = decide(task, items, outcomes, hypothesis, out)
+    except NothingScored:
+        return False
+    if hypothesis.tolerance is not None:
         return result.verdict != "inconclusive"
-    return is_settled(result.verdict, result.interval[0], result.margin)
+    return is_settled(result.verdict, result.interval[0], hypothesis.margin)
+
+
+def _unknown_cost_warnings(task: Task, result: DuelResult) -> list[str]:
+    warnings = []
+    for side in SIDES:
+        usage = result.usage.get(side)
+        if task.prices.get(side) and (usage is None or usage.cost is None):
+            warnings.append(f"the {side} gave no count of tokens, so its cost is not known.")
+    return warnings
+
+
+def _stored_verdict(out: Path) -> str | None:
+    if not (out / "duel.json").exists():
+        return None
+    verdict: str | None = read_record(out / "duel.json").get("result", {}).get("verdict")
+    return verdict
+
+
+def _remove_stale_outcomes(
+    task: Task, out: Path, identities: Mapping[Side, str], overwrite: bool, refresh: bool
+) -> None:
+    """Remove the stored outcomes that belong to another duel, or fail if the caller has not allowed that."""
+    if (out / "run.json").exists():
+        raise TiltyardError(f"{out} holds a training run. Give the duel a folder of its own.")
+    logs = [log for side in task.sides for log in log_files(side, out)]
+    safe_files.require_free(*present(out, (*DUEL, USAGE, *task.writes)), *logs)
+
+    stored_identities = {}
+    if not overwrite and (out / "duel.json").exists():
+        stored_identities = read_record(out / "duel.json")["identities"]
+    stale_sides = _stale_sides(task, out, identities, stored_identities)
+    if not stale_sides:
+        return
+    if not (overwrite or refresh):
+        raise TiltyardError(
+            f"{out} holds a duel with another {stale_sides[0]}, or other data or settings. "
+            "Use another --out, or pass --overwrite."
+        )
+    stale_logs = [log for side in stale_sides for log in log_files(side, out)]
+    # The judge's folder, the report and the task's files all describe the duel that is being replaced.
+    safe_files.remove(*stale_logs, out / "judge", out / "report.html", *present(out, task.writes))
+
+
+def _stale_sides(
+    task: Task, out: Path, identities: Mapping[Side, str], stored_identities: Mapping[Side, str]
+) -> list[Side]:
+    """Return the sides that have outcomes in `out` under another hash than they have now."""
+    stale = [
+        side for side in task.sides if stored_identities.get(side) != identities[side] and _has_outcomes(side, out)
+    ]
+    inputs = task.inputs() if stale and stored_identities else None
+    if inputs is None:
+        return stale
+    # An earlier release may have stored this very duel under another hash.
+    items = [item.identity for item in task.items]
+    return [side for side in stale if stored_identities.get(side) not in old_duel_hashes(side, inputs, items)]
+
+
+def _has_outcomes(side: Side, out: Path) -> bool:
+    return any(log.stat().st_size > 0 for log in log_files(side, out))

@@ -1,10 +1,10 @@
-"""From an answer to its outcome: the score, the flags, and the details that figures are made of."""
+"""From what a contestant wrote to its `Outcome`: the score, the flags, and the details that the report draws on."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from tiltyard.arena.task import CUT_SHORT, FAILED, REFUSED, TOO_LONG, UNREAD, Outcome
+from tiltyard.arena.task import CUT_SHORT, FAILED, NO_ANSWER_FOUND, REFUSED, TOO_LONG, Outcome
 from tiltyard.contestants.contestant import NOT_LOGGED, Answer
 from tiltyard.contestants.thinking import after_thinking
 from tiltyard.data.answers.labels import label_key
@@ -17,60 +17,108 @@ from tiltyard.targets.target import Target
 
 
 class OutcomeScorer:
+    """Scores answers and episodes with a metric. `targets` are those of the sides, with the challenger's first.
+
+    The `row` that each method takes is the item's own, without the side's worked examples.
+    """
+
     def __init__(self, scorer: Scorer, rows: Sequence[Row], targets: Sequence[Target]) -> None:
         self.scorer = scorer
         self.targets = targets
-        known = [*(row.answer for row in rows), *(label for target in targets for label in target.choices)]
-        self.labels = {label_key(final_answer(label)): label for label in known} if scorer.name == "label" else {}
+        # Under the metric `label`, an outcome names its true and its predicted label, for the confusion matrix.
+        self.labels_by_key: dict[str, str] = {}
+        if scorer.name == "label":
+            labels = [row.answer for row in rows] + [label for target in targets for label in target.choices]
+            self.labels_by_key = {label_key(final_answer(label)): label for label in labels}
 
-    def outcome(self, name: str, episode: Episode, row: Row) -> Outcome:
-        """`row` is the item, without the side's worked examples."""
-        found = self._of_last_answer(name, replace(episode, row=row))
-        if not episode.environment:
-            return found
-        asked, own = episode.row.prompt[-1]["content"], "".join(one["content"] for one in row.prompt[-1:])
-        opening = [{"role": "environment", "content": asked.removeprefix(own)}] * (asked != own)
-        said = "\n\n".join(f"[{one['role']}] {message_text(one)}" for one in [*opening, *episode.messages])
-        details = found.details | {"parts": episode.figures | found.details.get("parts", {})}
-        details |= {"answer": found.output}
-        return Outcome(
-            name, found.score, said, [*found.flags, *sorted(episode.counts.keys() - episode.figures)], details
-        )
+    def score_answer(self, item_id: str, episode: Episode, row: Row) -> Outcome:
+        """Return the outcome of an episode's last answer."""
+        answer = episode.answers[-1]
+        details: dict[str, Any] = {}
+        if self.labels_by_key:
+            details["truth"] = self._label_in(row.answer)
 
-    def _of_last_answer(self, name: str, episode: Episode) -> Outcome:
-        assert self.scorer.score
-        answer, row = episode.answers[-1], episode.row
-        details: dict[str, Any] = {"truth": self._label(row.answer)} if self.labels else {}
         if answer.failure == NOT_LOGGED:
-            return Outcome(name, None, flags=[NOT_LOGGED], details=details)
+            return Outcome(item_id, score=None, flags=[NOT_LOGGED], details=details)
         if answer.failure:
-            return Outcome(name, None, flags=[FAILED], details=details | {"error": answer.failure})
+            return Outcome(item_id, score=None, flags=[FAILED], details=details | {"error": answer.failure})
         if answer.refused:
-            return Outcome(name, 0.0, answer.whole, [REFUSED], details)
+            return Outcome(item_id, score=0.0, output=answer.whole, flags=[REFUSED], details=details)
         if episode.error:
-            return Outcome(name, None, flags=[TOO_LONG], details=details)
-        (score,) = self.scorer.score([episode])
-        flags = [CUT_SHORT] * answer.cut_short + [UNREAD] * (score is None)
-        flags += [f"{UNREAD} by {term}" for term in score.missing] if isinstance(score, PartialSum) else []
-        details |= {"opened": answer.opened} if answer.opened else {}
-        details |= {"ids": answer.ids} if answer.branch else {}
-        details |= {} if answer.confidence is None else {"confidence": answer.confidence}
-        if self.labels:
-            details["label"] = details["truth"] if score else self._label(answer.whole)
-        parts = self.scorer.parts(answer.whole, row) if self.scorer.parts else {}
-        for target in reversed(self.targets):  # Where the sides have different ones, the first counts.
-            parts |= target.subscores(after_thinking(answer.whole))
-        return Outcome(name, float(score or 0), answer.whole, flags, details | ({"parts": parts} if parts else {}))
+            return Outcome(item_id, score=None, flags=[TOO_LONG], details=details)
 
-    def again(self, stored: Outcome, row: Row) -> Outcome:
-        """The same answer, as the metric scores it today."""
-        opened, ids, flags = stored.details.get("opened", ""), stored.details.get("ids"), stored.flags
-        said = Answer(
-            0, stored.output.removeprefix(opened), CUT_SHORT in flags, opened, Branch.of([0], ids) if ids else None
+        assert self.scorer.score
+        (score,) = self.scorer.score([replace(episode, row=row)])
+        flags = []
+        if answer.cut_short:
+            flags.append(CUT_SHORT)
+        if score is None:
+            flags.append(NO_ANSWER_FOUND)
+        if isinstance(score, PartialSum):
+            flags.extend(f"{NO_ANSWER_FOUND} by {term}" for term in score.missing)
+
+        # `rescore` rebuilds the answer from these three.
+        if answer.opened:
+            details["opened"] = answer.opened
+        if answer.branch:
+            details["ids"] = answer.ids
+        if answer.confidence is not None:
+            details["confidence"] = answer.confidence
+
+        if self.labels_by_key:
+            details["label"] = details["truth"] if score else self._label_in(answer.whole)
+        if subscores := self._subscores(answer.whole, row):
+            details["parts"] = subscores
+        # An answer that could not be read has 0 for now. The verdict gives it the worst score, by its flag.
+        return Outcome(item_id, float(score or 0), answer.whole, flags, details)
+
+    def score_episode(self, item_id: str, episode: Episode, row: Row) -> Outcome:
+        """Return the outcome of an episode in an environment. Its output is the whole transcript."""
+        outcome = self.score_answer(item_id, episode, row)
+        # The events that the environment counted are flags, unless they are among its figures.
+        events = sorted(episode.counts.keys() - episode.figures)
+        subscores = episode.figures | outcome.details.get("parts", {})
+        return replace(
+            outcome,
+            output=_episode_transcript(episode, row),
+            flags=[*outcome.flags, *events],
+            details=outcome.details | {"parts": subscores, "answer": outcome.output},
         )
-        said.refused, said.confidence = REFUSED in flags, stored.details.get("confidence")
-        (episode := Episode(0, row)).take(said)
-        return self.outcome(stored.id, episode, row)
 
-    def _label(self, text: str) -> str | None:
-        return self.labels.get(label_key(final_answer(text)))
+    def rescore(self, stored: Outcome, row: Row) -> Outcome:
+        """Return the outcome of a stored answer, as the metric scores it today."""
+        opened = stored.details.get("opened", "")
+        ids = stored.details.get("ids")
+        answer = Answer(
+            index=0,
+            text=stored.output.removeprefix(opened),
+            cut_short=CUT_SHORT in stored.flags,
+            opened=opened,
+            # Only the answer's tokens were stored, so one token stands in for the prompt.
+            branch=Branch.of([0], ids) if ids else None,
+            refused=REFUSED in stored.flags,
+            confidence=stored.details.get("confidence"),
+        )
+        episode = Episode(index=0, row=row)
+        episode.take(answer)
+        return self.score_answer(stored.id, episode, row)
+
+    def _subscores(self, text: str, row: Row) -> dict[str, float]:
+        subscores = self.scorer.parts(text, row) if self.scorer.parts else {}
+        for target in reversed(self.targets):  # Where the sides' targets give the same name, the first one's counts.
+            subscores |= target.subscores(after_thinking(text))
+        return subscores
+
+    def _label_in(self, text: str) -> str | None:
+        """Return the known label that a text gives as its answer, if any."""
+        return self.labels_by_key.get(label_key(final_answer(text)))
+
+
+def _episode_transcript(episode: Episode, row: Row) -> str:
+    """Return all that followed the row's prompt, starting with what the environment added to it."""
+    row_prompt = row.prompt[-1]["content"] if row.prompt else ""
+    asked_prompt = episode.row.prompt[-1]["content"]
+    messages = list(episode.messages)
+    if asked_prompt != row_prompt:
+        messages.insert(0, {"role": "environment", "content": asked_prompt.removeprefix(row_prompt)})
+    return "\n\n".join(f"[{message['role']}] {message_text(message)}" for message in messages)

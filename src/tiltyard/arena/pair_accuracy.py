@@ -1,4 +1,4 @@
-"""The duel of two ways to tell which answer of a pair was chosen."""
+"""The duel of reward models: which side more often ranks a pair's chosen answer above its rejected one."""
 
 from collections.abc import Iterator, Sequence
 
@@ -11,62 +11,76 @@ from tiltyard.scoring.reward_model import RewardModel, both_answers
 
 
 class LengthRule:
-    """A rule that needs no model. It prefers shorter answers if those won more of the `trained` pairs."""
+    """A baseline that rewards length alone. It prefers shorter answers if those won more of the `trained` pairs."""
 
     def __init__(self, trained: Sequence[Row]) -> None:
-        sizes = [[len(_text(answer)) for answer in both_answers(row)] for row in trained]
-        self.sign = -1 if sum(good < bad for good, bad in sizes) > sum(good > bad for good, bad in sizes) else 1
+        lengths = [[len(_answer_text(answer)) for answer in both_answers(row)] for row in trained]
+        shorter_wins = sum(chosen < rejected for chosen, rejected in lengths)
+        longer_wins = sum(chosen > rejected for chosen, rejected in lengths)
+        self.sign = -1 if shorter_wins > longer_wins else 1
         self.name = f"the {'longer' if self.sign > 0 else 'shorter'} answer wins"
 
     def __call__(self, cases: Sequence[tuple[Row, list[Message]]]) -> list[float | None]:
-        return [self.sign * len(_text(answer)) for _, answer in cases]
+        """Return the reward of each answer, as a `RewardModel` does."""
+        return [self.sign * len(_answer_text(answer)) for _, answer in cases]
 
 
 class PairAccuracyTask(Task):
-    """A pair scores 1 if its chosen answer gets the higher reward, and a half for a tie."""
+    """A side scores 1 on a pair if it gives the chosen answer the higher reward, a half for a tie, and otherwise 0."""
 
-    metric, bounds = "accuracy", (0, 1)
-    hindrances = {TOO_LONG: "Use pairs that fit its context."}  # noqa: RUF012
+    metric = "accuracy"
+    bounds = (0, 1)
 
     def __init__(self, rows: Sequence[Row], challenger: RewardModel, king: RewardModel | LengthRule) -> None:
-        self.rows = {str(at): row for at, row in enumerate(rows, 1)}
-        self.rankers: dict[Side, RewardModel | LengthRule] = {"challenger": challenger, "king": king}
+        self.rewards: dict[Side, RewardModel | LengthRule] = {"challenger": challenger, "king": king}
         self.names = {
-            side: one.name if isinstance(one, LengthRule) else one.source.name for side, one in self.rankers.items()
+            side: reward.name if isinstance(reward, LengthRule) else reward.source.name
+            for side, reward in self.rewards.items()
         }
-        self.remarks = [f"The king is the rule that {king.name}."] if isinstance(king, LengthRule) else []
-        self.items = [
-            Item(name, key, transcript(row.prompt), _text(both_answers(row)[0]))
-            for (name, row), key in zip(self.rows.items(), group_keys(rows, True, 0), strict=True)
-        ]
+        self.hindrances = {TOO_LONG: "Use pairs that fit its context."}
+        if isinstance(king, LengthRule):
+            self.remarks = [f"The king is the rule that {king.name}."]
+
+        self.rows = {str(number): row for number, row in enumerate(rows, start=1)}
+        clusters = group_keys(rows, include_system=True, turn=0)
+        self.items = []
+        for (item_id, row), cluster in zip(self.rows.items(), clusters, strict=True):
+            chosen, _ = both_answers(row)
+            self.items.append(Item(item_id, cluster, transcript(row.prompt), _answer_text(chosen)))
 
     def identity(self, side: Side) -> str:
-        own = self.rankers[side]
-        return digest(
-            own.name if isinstance(own, LengthRule) else own.source.fingerprint, [*map(_whole, self.rows.values())]
-        )
+        reward = self.rewards[side]
+        reward_identity = reward.name if isinstance(reward, LengthRule) else reward.source.fingerprint
+        return digest(reward_identity, [digest(row.content) for row in self.rows.values()])
 
     def overlap(self) -> Iterator[str]:
+        """Yield a warning for each side that was trained on some of these prompts."""
         total = len(self.rows)
-        for side, own in self.rankers.items():
-            known = set() if isinstance(own, LengthRule) else Lineage.of(own.source).prompts
-            if seen := sum(was_trained(row, known, True) for row in self.rows.values()):
+        for side, reward in self.rewards.items():
+            if isinstance(reward, LengthRule):
+                continue
+            trained_keys = Lineage.of(reward.source).prompts
+            seen = sum(was_trained(row, trained_keys, include_system=True) for row in self.rows.values())
+            if seen:
                 yield f"{seen:,} of the {total:,} prompts were in the {side}'s training data, which flatters it."
 
     def play(self, side: Side, items: Sequence[Item]) -> Iterator[Outcome]:
         for item in items:
-            answers = both_answers(row := self.rows[item.id])
-            good, bad = self.rankers[side]([(row, answer) for answer in answers])
-            if good is None or bad is None:
-                yield Outcome(item.id, None, flags=[TOO_LONG])
+            row = self.rows[item.id]
+            chosen, rejected = both_answers(row)
+            chosen_reward, rejected_reward = self.rewards[side]([(row, chosen), (row, rejected)])
+            if chosen_reward is None or rejected_reward is None:
+                yield Outcome(item.id, score=None, flags=[TOO_LONG])
+                continue
+            # The output is the answer that the side preferred.
+            details = {"chosen": chosen_reward, "rejected": rejected_reward}
+            if chosen_reward == rejected_reward:
+                yield Outcome(item.id, score=0.5, details=details)
+            elif chosen_reward > rejected_reward:
+                yield Outcome(item.id, score=1.0, output=_answer_text(chosen), details=details)
             else:
-                score, picked = (good > bad) + (good == bad) / 2, "" if good == bad else _text(answers[good < bad])
-                yield Outcome(item.id, score, picked, details={"chosen": good, "rejected": bad})
+                yield Outcome(item.id, score=0.0, output=_answer_text(rejected), details=details)
 
 
-def _whole(row: Row) -> str:
-    return digest(row.content)
-
-
-def _text(answer: list[Message]) -> str:
+def _answer_text(answer: list[Message]) -> str:
     return "\n\n".join(map(message_text, answer))

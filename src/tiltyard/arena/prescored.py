@@ -3,23 +3,28 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from tiltyard.arena.fairness import text_hindrances
 from tiltyard.arena.task import Item, Outcome, Side, Task
-from tiltyard.arena.text import HINDRANCES
 from tiltyard.core.hashing import digest
 
 
 class PrescoredTask(Task):
+    """Hands given outcomes, with scores from 0 to 1, to the same test and report as any other duel's.
+
+    `played` is the record of the duel that gave the answers. What hindered the king there still does here.
+    """
+
     bounds = (0, 1)
 
     def __init__(
         self, metric: str, played: Mapping[str, Any], items: Sequence[Item], outcomes: dict[Side, list[Outcome]]
     ) -> None:
-        """`played` is the record of the duel that gave the answers. What hindered its king still does."""
-        self.metric, self.names, self.items, self.outcomes = metric, played["names"], items, outcomes
-        self.hindrances, self._unfair = played.get("hindrances", HINDRANCES), played.get("unfair")
-
-    def unfair(self) -> str | None:
-        return self._unfair
+        self.metric = metric
+        self.items = items
+        self.outcomes = outcomes
+        self.names = played["names"]
+        self.hindrances = played.get("hindrances", text_hindrances(strict_length=False))
+        self._unfairness: str | None = played.get("unfair")
 
     def identity(self, side: Side) -> str:
         return digest(self.outcomes[side])
@@ -27,3 +32,6 @@ class PrescoredTask(Task):
     def play(self, side: Side, items: Sequence[Item]) -> Iterator[Outcome]:
         wanted = {item.id for item in items}
         return (outcome for outcome in self.outcomes[side] if outcome.id in wanted)
+
+    def unfair(self) -> str | None:
+        return self._unfairness

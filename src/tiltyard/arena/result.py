@@ -1,4 +1,4 @@
-"""A duel's result, and its words."""
+"""A duel's result, and the sentences that say it."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -6,28 +6,35 @@ from pathlib import Path
 from tiltyard.arena.breakdown import Usage
 from tiltyard.arena.statistics.paired import Verdict
 from tiltyard.arena.statistics.slices import Slice
-from tiltyard.arena.task import SIDES
+from tiltyard.arena.task import SIDES, Side
 from tiltyard.core.console import counted
 from tiltyard.data.read_report import listed
 from tiltyard.report.wording import lead_unit, lead_words, limit_words, metric_words, score_words
 
-_SHOWN_SLICES = 20
+_MAX_PRINTED_SLICES = 20
+_MAX_SLICE_NAME_CHARS = 60
 
 
 @dataclass
 class DuelResult:
+    """The verdict of a duel, with its evidence."""
+
     verdict: Verdict
     n: int
-    """Independent items: repeats of one count once."""
+    """The number of independent items. Repeats of one count once."""
     challenger: float
+    """The challenger's mean score."""
     king: float
+    """The king's mean score."""
     difference: float
-    """Positive favours the challenger, also where lower scores are better."""
+    """The challenger's lead. Positive favours the challenger, also where lower scores are better."""
     interval: tuple[float | None, float | None]
+    """The 95% confidence interval of the lead. Its ends are None with too few items."""
     p_value: float
     margin: float
     metric: str
     items_needed: int | None
+    """Where the test is inconclusive, about how many items in all would decide it."""
     flags: dict[str, dict[str, int]]
     """For each side, how many outcomes were cut short, held no answer, and so on."""
     warnings: list[str]
@@ -44,35 +51,56 @@ class DuelResult:
     usage: dict[str, Usage] = field(default_factory=dict, kw_only=True, compare=False)
 
     def lines(self) -> list[str]:
-        """The summary, and then whatever else was measured."""
+        """Return the lines to print: the summary, and then whatever else was measured."""
         lines = [self.summary]
         for side in SIDES:
-            own = {name: value for name, value in self.figures.get(side, {}).items() if not name.startswith("field ")}
-            parts = [", ".join(f"{name} {value:.3f}" for name, value in own.items()), _spent(self.usage.get(side))]
-            lines += [f"  {side}: {'; '.join(filter(None, parts))}"] * any(parts)
-        for one in self.slices[:_SHOWN_SLICES]:
-            scores = f"{score_words(self.metric, one.challenger)} against {score_words(self.metric, one.king)}"
-            scores += f" on {counted(one.n, 'item')}"
-            lines.append(f"  {one.value[:60]}: {scores}{' (worse)' * one.worse}")
-        return lines + [f"  The report has all {len(self.slices)} slices."] * (len(self.slices) > _SHOWN_SLICES)
+            if measurements := self._measurements(side):
+                lines.append(f"  {side}: {'; '.join(measurements)}")
+        lines += map(self._slice_line, self.slices[:_MAX_PRINTED_SLICES])
+        if len(self.slices) > _MAX_PRINTED_SLICES:
+            lines.append(f"  The report has all {len(self.slices)} slices.")
+        return lines
+
+    def _measurements(self, side: Side) -> list[str]:
+        """Return a phrase for a side's subscores and one for its usage, where it has them."""
+        phrases = []
+        # A record has a subscore for each field. Those are left to the report.
+        subscores = {name: mean for name, mean in self.figures.get(side, {}).items() if not name.startswith("field ")}
+        if subscores:
+            phrases.append(", ".join(f"{name} {mean:.3f}" for name, mean in subscores.items()))
+        if usage := self.usage.get(side):
+            phrases.append(_usage_phrase(usage))
+        return phrases
+
+    def _slice_line(self, data_slice: Slice) -> str:
+        name = data_slice.value[:_MAX_SLICE_NAME_CHARS]
+        challenger = score_words(self.metric, data_slice.challenger)
+        king = score_words(self.metric, data_slice.king)
+        mark = " (worse)" if data_slice.worse else ""
+        return f"  {name}: {challenger} against {king} on {counted(data_slice.n, 'item')}{mark}"
 
 
 def summarise(result: DuelResult, lower_is_better: bool, remarks: list[str]) -> str:
     """Return the verdict and its evidence, in a few sentences."""
     sentences = [f"{result.verdict}: {_claim(result)}", _evidence(result, lower_is_better)]
-    if seeds := result.seeds:
-        worst, best, first = (score_words(result.metric, score) for score in (min(seeds), max(seeds), seeds[0]))
+    if result.seeds:
+        lowest = score_words(result.metric, min(result.seeds))
+        highest = score_words(result.metric, max(result.seeds))
+        first = score_words(result.metric, result.seeds[0])
         sentences.append(
-            f"The interval covers {len(seeds)} training seeds, which score {worst} to {best}. "
+            f"The interval covers {len(result.seeds)} training seeds, which score {lowest} to {highest}. "
             f"The saved model is the first, with {first}."
         )
-        sentences += ["More seeds may decide it."] * (result.verdict == "inconclusive" and not result.items_needed)
-    if worse := [one.value for one in result.slices if one.worse]:
+        if result.verdict == "inconclusive" and not result.items_needed:
+            sentences.append("More seeds may decide it.")
+    worse = [data_slice.value for data_slice in result.slices if data_slice.worse]
+    if worse:
         sentences.append(f"It is worse on {len(worse)} of {counted(len(result.slices), 'slice')}: {listed(worse)}.")
     return " ".join(sentences + remarks)
 
 
 def _claim(result: DuelResult) -> str:
+    """Return what the verdict means."""
     if result.withheld:
         return f"the scores favour the challenger, but the king had no fair attempt: {result.withheld}"
     if result.verdict == "inconclusive":
@@ -90,6 +118,7 @@ def _claim(result: DuelResult) -> str:
 
 
 def _evidence(result: DuelResult, lower_is_better: bool) -> str:
+    """Return the sentence with both scores, the lead and its interval."""
     metric = result.metric
     name = metric_words(metric) + (" (lower is better)" if lower_is_better else "")
     scores = f"{score_words(metric, result.challenger)} against {score_words(metric, result.king)}"
@@ -101,9 +130,11 @@ def _evidence(result: DuelResult, lower_is_better: bool) -> str:
     return f"On {counted(result.n, 'item')}, {name} is {scores}: a lead of {lead} ({interval})."
 
 
-def _spent(usage: Usage | None) -> str:
-    if not usage:
-        return ""
-    tokens = "" if usage.tokens_in is None else f", {usage.tokens_in:,.0f} tokens in and {usage.tokens_out:,.0f} out"
-    cost = "" if usage.cost is None else f"; 1,000 items cost {1000 * usage.cost:.3g}"
-    return f"an item takes {1000 * usage.seconds:,.{0 if usage.seconds > 0.01 else 1}f} ms{tokens}{cost}"
+def _usage_phrase(usage: Usage) -> str:
+    decimals = 0 if usage.seconds > 0.01 else 1
+    phrase = f"an item takes {1000 * usage.seconds:,.{decimals}f} ms"
+    if usage.tokens_in is not None:
+        phrase += f", {usage.tokens_in:,.0f} tokens in and {usage.tokens_out:,.0f} out"
+    if usage.cost is not None:
+        phrase += f"; 1,000 items cost {1000 * usage.cost:.3g}"
+    return phrase

@@ -12,20 +12,22 @@ from tiltyard.contestants.settings import AnswerSettings, EnvironmentSettings
 from tiltyard.core.settings import Settings
 from tiltyard.data.settings import ReadSettings, Source
 
+_MAX_PRICE = 1e9
 
-def prices(given: Any) -> tuple[float, float] | None:
-    """One number serves for both directions."""
+
+def _parse_price(given: Any) -> tuple[float, float] | None:
+    """Return the price of a million tokens, in and out. One number serves for both."""
     if given is None:
         return None
+    parts = given if isinstance(given, list | tuple) else re.split("[,;/]", str(given))
     with suppress(ValueError):
-        parts = given if isinstance(given, list | tuple) else re.split("[,;/]", str(given))
-        found = [float(str(part).strip(" $")) for part in parts]
-        if len(found) in (1, 2) and all(0 <= one < 1e9 for one in found):
-            return found[0], found[-1]
+        prices = [float(str(part).strip(" $")) for part in parts]
+        if len(prices) in (1, 2) and all(0 <= price < _MAX_PRICE for price in prices):
+            return prices[0], prices[-1]
     raise ValueError("give the price of a million tokens in and out, such as 0.15,0.60")
 
 
-Price = Annotated[Any, AfterValidator(prices)]
+Price = Annotated[Any, AfterValidator(_parse_price)]
 
 
 class ScoreSettings(EnvironmentSettings, AnswerSettings):
@@ -63,7 +65,7 @@ class ScoreSettings(EnvironmentSettings, AnswerSettings):
     """What a million of the challenger's tokens cost, as IN,OUT."""
 
     @model_validator(mode="after")
-    def _one_question(self) -> Self:
+    def _refuse_conflicts(self) -> Self:
         if self.margin and self.tolerance is not None:
             raise ValueError("a margin asks for a lead, and a tolerance allows a loss. Give one of the two")
         if self.stop_early and self.metric.strip().lower() == "feedback":
@@ -82,13 +84,15 @@ class ClosingSettings(ScoreSettings):
     """Train this many times, so that the verdict covers the luck of training too. The first is the saved model."""
 
     @model_validator(mode="after")
-    def _plays_every_item(self) -> Self:
+    def _refuse_stopping_seeds_early(self) -> Self:
         if self.seeds > 1 and self.stop_early:
             raise ValueError("several seeds are compared on every item, so the duel cannot stop early")
         return self
 
 
 class _Sides(Settings):
+    """The flags that only `tiltyard duel` has. As the last base class, they come first among its fields."""
+
     challenger: str | Path
     """The new model: a Hub id, a folder, an endpoint as URL#MODEL, logged answers as column:NAME, or file.py:name."""
     king: str | Path
@@ -104,10 +108,12 @@ class _Sides(Settings):
 
 
 class DuelSettings(ReadSettings, ScoreSettings, _Sides):
-    pass
+    """The settings of `tiltyard duel`."""
 
 
 class _Judging(Settings):
+    """The flags that only `tiltyard judge` has. As the last base class, they come first among its fields."""
+
     run: Path
     """The folder of a finished duel in which both sides wrote answers, or of a training run that ended with one."""
     mode: Literal["pairwise", "rubric"] | None = None
@@ -125,4 +131,4 @@ class _Judging(Settings):
 
 
 class JudgeSettings(EndpointSettings, _Judging):
-    pass
+    """The settings of `tiltyard judge`."""

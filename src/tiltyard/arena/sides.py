@@ -1,23 +1,29 @@
-"""A side of a text duel: a contestant with its own instructions and worked examples."""
+"""Set up a duel on text: what both sides share, and each side with its own system prompt and worked examples.
+
+All of it is checked here, before any model answers or trains.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import chain, zip_longest
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, TypeVar
 
-from tiltyard.arena.settings import ScoreSettings
+from tiltyard.arena.settings import DuelSettings, ScoreSettings
 from tiltyard.arena.statistics.slices import slice_names
 from tiltyard.arena.task import SIDES, Side
 from tiltyard.contestants.contestant import Contestant, Logged
 from tiltyard.contestants.language_model import LocalModel
-from tiltyard.contestants.resolve import open_contestant
+from tiltyard.contestants.resolve import any_accepts_images, open_contestant, trained_target
 from tiltyard.contestants.settings import AnswerSettings
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import digest
+from tiltyard.core.migrations.hashes import SideInputs
 from tiltyard.core.text import read_small
+from tiltyard.data.rendering.examples import uses_tools
+from tiltyard.data.rendering.template import read_override
 from tiltyard.data.rows.dedup import image_keys, near_duplicate_keys
 from tiltyard.data.rows.layouts import ReadReport, read_rows
 from tiltyard.data.rows.row import Message, Row
@@ -25,107 +31,188 @@ from tiltyard.data.settings import ReadSettings
 from tiltyard.environments.factory import Environments
 from tiltyard.models.locate import ModelRef
 from tiltyard.scoring.resolve import find_scorer
-from tiltyard.scoring.scorer import Scorer
+from tiltyard.scoring.scorer import Scorer, usable_rows
+from tiltyard.targets.choose import requested_target
+from tiltyard.targets.settings import TargetSettings
 from tiltyard.targets.target import FREE_TEXT, Target
 
-Scoring = TypeVar("Scoring", bound=ScoreSettings)
+ScoreSettingsT = TypeVar("ScoreSettingsT", bound=ScoreSettings)
 
 
 @dataclass
 class DuelSide:
+    """A contestant, with the settings and the worked examples (`shots`) that it answers with."""
+
     contestant: Contestant
     settings: AnswerSettings
     shots: Sequence[Row] = ()
 
-    @cached_property
-    def _examples(self) -> list[Message]:
-        """With a weight of 0, so that a likelihood never scores them."""
-        said = (one for row in self.shots for one in row.messages[: row.turns[-1] + 1] if one["role"] != "system")
-        return [] if self.contestant.examples else [one | {"weight": 0} for one in said]
-
     def asked(self, row: Row) -> Row:
-        """The row as this side sees it. Examples come after the system message, so all rows share them as a prefix."""
-        if not self._examples:
+        """Return the row as this side is asked it, with the worked examples.
+
+        They come straight after the system message, so that all rows share them as a prefix.
+        """
+        shot_messages = self._shot_messages
+        if not shot_messages:
             return row
-        messages = row.messages if row.text is None else row.prompt
-        at = int(messages[0]["role"] == "system")
-        start = len(self._examples) + (row.start if row.text is None else 1)
-        return replace(row, messages=[*messages[:at], *self._examples, *messages[at:]], text=None, start=start)
+        if row.text is None:
+            messages = row.messages
+            start = row.start
+        else:  # A plain text becomes a prompt of one message.
+            messages = row.prompt
+            start = 1
+        position = 1 if messages[0]["role"] == "system" else 0
+        messages = [*messages[:position], *shot_messages, *messages[position:]]
+        return replace(row, messages=messages, text=None, start=len(shot_messages) + start)
+
+    @cached_property
+    def _shot_messages(self) -> list[Message]:
+        """The worked examples as earlier turns. Their weight is 0, so that a likelihood never scores them."""
+        if self.contestant.examples:  # It was given them in another way, as an encoder is.
+            return []
+        messages = []
+        for row in self.shots:
+            through_last_answer = row.messages[: row.turns[-1] + 1]
+            messages += [message | {"weight": 0} for message in through_last_answer if message["role"] != "system"]
+        return messages
+
+    def inputs(self) -> SideInputs:
+        """Return the plain values that decide this side's answers, from which its stored hash is made."""
+        # Sharding changes no answer, and the labels and the schema count through the target.
+        ignored = ("fsdp", *TargetSettings.model_fields)
+        settings = {name: value for name, value in self.settings.identity().items() if name not in ignored}
+        settings["chat_template"] = read_override(self.settings.chat_template)
+        return SideInputs(
+            contestant=self.contestant.identity,
+            settings=settings,
+            constraint=self.contestant.target.identity,
+            shots=[row.content for row in self.shots],
+        )
 
 
 @dataclass
 class DuelSetup:
-    """All that the sides of a duel share. `spare` holds rows that may serve as examples."""
+    """All that the sides of a duel share. It also opens each side, and refuses one that cannot play this duel."""
 
     rows: list[Row]
     scorer: Scorer
     settings: ScoreSettings
     tools: bool
+    """Whether the rows or the environment offer tools."""
     target: Target | None = None
-    spare: Sequence[Row] = ()
+    """The kind of answer that is asked of both sides. With None, each keeps to what it was trained for."""
+    shot_rows: Sequence[Row] = ()
+    """Rows that may serve as worked examples, unless --shots-data names others."""
 
     def __post_init__(self) -> None:
-        own = self.settings
-        self.environments = Environments(own)
-        self.rows = list(map(self.environments.task, self.rows))
-        self.tools |= bool(self.environments.schemas)
+        settings = self.settings
+        self.environments = Environments(settings)
+        self.rows = [self.environments.task(row) for row in self.rows]
+        if self.environments.schemas:
+            self.tools = True
         _require_scorable(self.scorer, self.environments)
-        self.slices = slice_names(self.rows, own.by) if own.by else []
-        self.systems = {side: text_or_file(getattr(own, f"{side}_system", None), side) for side in (*SIDES, "teacher")}
-        if own.shots_data is not None:
-            reading, accepts_images = own.only(ReadSettings, split=None), any(map(image_keys, self.rows))
-            self.spare = read_rows(
-                own.shots_data, reading, dropped := ReadReport(quiet=True), accepts_images=accepts_images
-            )
-            dropped.report()
+        self.slices = slice_names(self.rows, settings.by) if settings.by else []
+        # Distilling opens its teacher as a third side.
+        self.system_prompts = {
+            side: text_or_file(getattr(settings, f"{side}_system", None), side) for side in (*SIDES, "teacher")
+        }
+        if settings.shots_data is not None:
+            read_settings = settings.only(ReadSettings, split=None)
+            read_report = ReadReport(quiet=True)
+            has_images = any(image_keys(row) for row in self.rows)
+            self.shot_rows = read_rows(settings.shots_data, read_settings, read_report, accepts_images=has_images)
+            read_report.report()
 
     def open_side(self, side: Side, name: str | Path | ModelRef, **changes: Any) -> DuelSide:
-        system, shots = self.systems[side], self.shots(side)
-        settings = self.settings.only(AnswerSettings, **{} if system is None else {"system": system}, **changes)
+        """Return the contestant that `name` stands for, as this side. `changes` are to its answer settings."""
+        system = self.system_prompts[side]
+        shots = self.shots(side)
+        if system is not None:
+            changes["system"] = system
+        settings = self.settings.only(AnswerSettings, **changes)
         contestant = open_contestant(name, side, settings, self.tools, self.target, shots)
+
+        kind = contestant.kind
+        reads_no_prompt = kind in ("column", "encoder")
         if self.scorer.local and not isinstance(contestant, LocalModel):
             raise TiltyardError(
-                f"The {side}'s {contestant.kind} gives no {self.scorer.name}. Choose a --metric on text, such as f1."
+                f"The {side}'s {kind} gives no {self.scorer.name}. Choose a --metric on text, such as f1."
             )
-        if contestant.kind in ("column", "encoder") and (system is not None or (shots and not contestant.examples)):
-            raise TiltyardError(f"The {side}'s {contestant.kind} reads no prompt. Drop --{side}-system and its shots.")
+        if reads_no_prompt and (system is not None or (shots and not contestant.examples)):
+            raise TiltyardError(f"The {side}'s {kind} reads no prompt. Drop --{side}-system and its shots.")
         if shots and not self.scorer.score and any(row.text is not None for row in self.rows):
             raise TiltyardError(f"The loss of a plain text has no place for examples. Drop --{side}-shots.")
-        if self.environments and contestant.kind in ("column", "encoder"):
-            raise TiltyardError(f"The {side}'s {contestant.kind} cannot play an environment. Name another {side}.")
+        if reads_no_prompt and self.environments:
+            raise TiltyardError(f"The {side}'s {kind} cannot play an environment. Name another {side}.")
         if isinstance(contestant, Logged):
             contestant.check(self.rows)
         return DuelSide(contestant, settings, shots)
 
     def shots(self, side: Side) -> list[Row]:
-        """The same for every item, and never one of them."""
-        if not (count := getattr(self.settings, f"{side}_shots")):
+        """Return a side's worked examples. They are the same for every item, and never one of the items."""
+        count = getattr(self.settings, f"{side}_shots")
+        if not count:
             return []
-        if len(self.examples) < count:
+        if len(self.shot_candidates) < count:
             raise TiltyardError(
                 f"--{side}-shots {count} needs answered rows that are not among the items, and found "
-                f"{len(self.examples):,}. Give them with --shots-data."
+                f"{len(self.shot_candidates):,}. Give them with --shots-data."
             )
-        return self.examples[:count]
+        return self.shot_candidates[:count]
 
     @cached_property
-    def examples(self) -> list[Row]:
-        """Every row that may be one. Labels take turns, so that few examples show many."""
-        seen, kinds = {key for row in self.rows for key in _keys(row)}, defaultdict(list)
+    def shot_candidates(self) -> list[Row]:
+        """Every row that may be a worked example, in the order in which they are taken.
+
+        The order is random, but labels take turns, so that a few examples show many labels.
+        """
         target = self.target or FREE_TEXT
-        usable = target.normalised_rows((row for row in self.spare if row.turns), ReadReport())
-        for row in sorted(usable, key=lambda row: digest(self.settings.seed, row.prompt_key)):
-            if seen.isdisjoint(keys := _keys(row)):
-                seen |= keys
-                kinds[row.answer if target.choices or self.scorer.name == "label" else ""].append(row)
-        return list(filter(None, chain.from_iterable(zip_longest(*kinds.values()))))
+        has_labels = bool(target.choices) or self.scorer.name == "label"
+        answered = target.normalised_rows((row for row in self.shot_rows if row.turns), ReadReport())
+        shuffled = sorted(answered, key=lambda row: digest(self.settings.seed, row.prompt_key))
+
+        # No example may be a near-duplicate of an item, or of an earlier example.
+        taken_keys = {key for row in self.rows for key in _duplicate_keys(row)}
+        rows_by_label = defaultdict(list)
+        for row in shuffled:
+            keys = _duplicate_keys(row)
+            if taken_keys.isdisjoint(keys):
+                taken_keys |= keys
+                rows_by_label[row.answer if has_labels else ""].append(row)
+
+        candidates = []
+        for one_of_each_label in zip_longest(*rows_by_label.values()):
+            candidates += [row for row in one_of_each_label if row is not None]
+        return candidates
 
 
-def _keys(row: Row) -> set[str]:
-    return {*near_duplicate_keys(row, False), *image_keys(row)}
+def build_setup(settings: DuelSettings, accepts_images: bool = False) -> tuple[DuelSetup, ReadReport]:
+    """Read the rows of `tiltyard duel`, and choose its target and metric. The report counts the rows left out.
+
+    Unless the settings name a target, both sides keep to the labels or the schema that either was saved with.
+    """
+    find_metric(settings)  # A misspelt metric should not wait for the data.
+    accepts_images = accepts_images or any_accepts_images(settings.challenger, settings.king)
+    read_report = ReadReport()
+    rows = read_rows(settings.data, settings, read_report, accepts_images=accepts_images)
+
+    target = requested_target(settings, rows)
+    if target is None:
+        saved = [trained_target(name) for name in (settings.challenger, settings.king) if name]
+        targets = [saved_target for saved_target in saved if saved_target]
+        # Where both sides have one, each keeps its own, so that neither loses a label.
+        if len(targets) == 1:
+            target = targets[0]
+    else:
+        targets = [target]
+
+    settings = with_metric(settings, targets[0].metric if targets else None)
+    scorer = find_metric(settings)
+    rows = usable_rows(rows[: settings.limit], scorer, read_report)
+    return DuelSetup(rows, scorer, settings, uses_tools(rows), target), read_report
 
 
-def with_metric(settings: Scoring, suited: str | None) -> Scoring:
+def with_metric(settings: ScoreSettingsT, suited: str | None) -> ScoreSettingsT:
     """Return the settings with their metric decided.
 
     Unless the user named one, it is the environment's reward, or else the one that is `suited` to the answers.
@@ -137,10 +224,18 @@ def with_metric(settings: Scoring, suited: str | None) -> Scoring:
     return settings.changed(metric=suited) if suited else settings
 
 
-def find_metric(own: ScoreSettings) -> Scorer:
-    """A reward model is loaded as the sides are."""
-    loading = {"cpu": own.cpu, "precision": own.precision, "trust_remote_code": own.trust_remote_code}
-    return find_scorer(own.metric, own.max_new_tokens, loading=loading)
+def find_metric(settings: ScoreSettings) -> Scorer:
+    """Return the scorer that --metric names. If it is a reward model, that is loaded as the sides are."""
+    loading = {"cpu": settings.cpu, "precision": settings.precision, "trust_remote_code": settings.trust_remote_code}
+    return find_scorer(settings.metric, settings.max_new_tokens, loading=loading)
+
+
+def text_or_file(given: str | None, side: Side) -> str | None:
+    """Return a side's system prompt, which is given as its text or as @FILE."""
+    if given is None or not given.startswith("@"):
+        return given
+    path = Path(given.removeprefix("@")).expanduser()
+    return read_small(path, f"--{side}-system takes a text, or @ and a file's path.").strip()
 
 
 def _require_scorable(scorer: Scorer, environments: Environments) -> None:
@@ -150,7 +245,6 @@ def _require_scorable(scorer: Scorer, environments: Environments) -> None:
         raise TiltyardError(f"An episode has no {scorer.name}. Choose another --metric, such as reward.")
 
 
-def text_or_file(given: str | None, side: Side) -> str | None:
-    if given is None or not given.startswith("@"):
-        return given
-    return read_small(Path(given[1:]).expanduser(), f"--{side}-system takes a text, or @ and a file's path.").strip()
+def _duplicate_keys(row: Row) -> set[str]:
+    """Return keys of which two rows share one if they have nearly the same prompt, or the same image."""
+    return {*near_duplicate_keys(row, include_system=False), *image_keys(row)}

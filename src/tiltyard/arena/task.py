@@ -1,4 +1,7 @@
-"""What a duel asks of a task: items, and one side's scores on them."""
+"""The contract between a duel and what it is about. A `Task` has items, and gives one side's outcomes on them.
+
+The duel knows nothing of text, chess or robots. It sees only `Item`s and the `Outcome`s that a task returns.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -7,37 +10,49 @@ from typing import Any
 
 from tiltyard.core.migrations.hashes import DuelInputs
 
-# "challenger" or "king". A further training of the challenger is "challenger-2", and so on.
+# "challenger" or "king". With several training seeds, the further challengers are "challenger-2", and so on.
 Side = str
 SIDES: tuple[Side, Side] = ("challenger", "king")
-# The flags that the verdict reads.
-CUT_SHORT, REFUSED, FAILED, UNREAD = "cut short", "refused", "call failed", "no answer found"
+
+# Flags of an outcome. They are stored, and shown to the user as they are.
+CUT_SHORT = "cut short"
+REFUSED = "refused"
+FAILED = "call failed"
+NO_ANSWER_FOUND = "no answer found"
 TOO_LONG = "prompt too long"
 
 
 def challenger_sides(trainings: int) -> list[Side]:
-    return ["challenger", *(f"challenger-{number}" for number in range(2, trainings + 1))]
+    """Return the sides of a challenger that was trained this many times, each with another seed."""
+    further = [f"challenger-{number}" for number in range(2, trainings + 1)]
+    return ["challenger", *further]
 
 
 @dataclass(frozen=True)
 class Item:
+    """One example that both sides are scored on."""
+
     id: str
     cluster: str
-    """Items of one cluster are repeats of each other, and count as one."""
+    """Items of one cluster are repeats of each other. They are not independent, so the test counts them as one."""
     prompt: str = ""
     reference: str = ""
 
     @property
     def identity(self) -> dict[str, Any]:
-        """Stored duels hash this, so a later field counts only where it is set."""
-        return {key: part for key, part in vars(self).items() if part or key in ("cluster", "prompt", "reference")}
+        """The values that stored duels hash. A field that is added later counts only where it is set."""
+        always_hashed = ("cluster", "prompt", "reference")
+        return {name: value for name, value in vars(self).items() if value or name in always_hashed}
 
 
 @dataclass
 class Outcome:
+    """One side's result on one item."""
+
     id: str
+    """The item's id."""
     score: float | None
-    """None when the item could not be scored. A challenger then gets the worst score, and a king's is left out."""
+    """None when the item could not be scored. A challenger then gets the worst score, and a king's item is left out."""
     output: str = ""
     flags: list[str] = field(default_factory=list)
     """Short phrases, such as "cut short", that the result counts for each side."""
@@ -45,44 +60,58 @@ class Outcome:
 
 
 class Task(ABC):
+    """What a duel is about. A subclass sets the first three attributes, and implements `identity` and `play`."""
+
+    items: Sequence[Item]
+    names: dict[Side, str]
+    """What to call each side's model."""
     metric: str
+
     lower_is_better: bool = False
     bounds: tuple[float, float] | None = None
     """The lowest and highest score, where those are known."""
     assumed_range: tuple[float, ...] = (0.0, 1.0)
-    """Without bounds, scores that are taken to be possible even if none was seen."""
+    """Without bounds, scores that the test of a tolerance takes to be possible even if they were never seen."""
     hindrances: Mapping[str, str] = {}
-    """The flags of an outcome in which the king had no fair attempt, each with its remedy."""
-    writes: Sequence[str] = ()
-    """The task's own files in the duel's folder."""
-    sharded: bool = False
-    """The model is split among ranks, so that `play` needs all of them at once."""
+    """The flags which mean that the king had no fair attempt at an item, each with its remedy."""
     sides: Sequence[Side] = SIDES
+    sharded: bool = False
+    """Whether a model is split among ranks, so that `play` needs all of them at once."""
     slices: Mapping[str, str] = {}
-    """By item, the slice that it belongs to."""
+    """The slice that each item belongs to, by the item's id."""
     prices: Mapping[Side, tuple[float, float] | None] = {}
+    """What a million of each side's tokens cost, in and out."""
     remarks: Sequence[str] = ()
     """Sentences that the summary ends with."""
-    pictures: Sequence[Any] = ()
-    """The images whose marks stand in the items' prompts."""
-    items: Sequence[Item]
-    names: dict[Side, str]
-    """What to call each model."""
+    images: Sequence[Any] = ()
+    """The images that the items' prompts refer to. The duel stores thumbnails of them for its report."""
+    writes: Sequence[str] = ()
+    """The names of the task's own files in the duel's folder."""
 
     @abstractmethod
     def identity(self, side: Side) -> str:
-        """A hash of all that decides a side's outcomes besides the items: its weights, and the task's settings."""
+        """Return a hash of all that decides a side's outcomes besides the items, such as its weights and settings."""
 
     @abstractmethod
     def play(self, side: Side, items: Sequence[Item]) -> Iterator[Outcome]:
-        """Yield outcomes as they finish, in any order. Seed randomness by the item, never by the side."""
+        """Yield a side's outcomes as they finish, in any order.
 
-    def spent(self, side: Side, item: str) -> dict[str, Any] | None:
-        """The `seconds` and `tokens` of an outcome that was just played. They vary, so no outcome holds them."""
+        Seed randomness by the item and never by the side, so that both sides have the same luck.
+        """
+
+    def unfair(self) -> str | None:
+        """Return why the king had no fair attempt at any item and what to change, or None if it had one."""
+        return None
+
+    def take_usage(self, side: Side, item_id: str) -> dict[str, Any] | None:
+        """Return the `seconds` and `tokens` of an outcome that was just played, if they were measured.
+
+        They vary from run to run, so they are kept apart from the outcome.
+        """
         return None
 
     def king_seeds(self, outcomes: Iterable[Outcome]) -> list[float]:
-        """Where the king's outcomes are means over several trainings, the score of each."""
+        """Return the mean score of each of the king's trainings, if its outcomes are means over several."""
         return []
 
     def inputs(self) -> DuelInputs | None:
@@ -90,12 +119,9 @@ class Task(ABC):
         return None
 
     def reusable_outcomes(self, side: Side, stored: list[Outcome]) -> list[Outcome]:
-        """Outcomes of an earlier attempt at this duel, as they count today. Any that is left out is played again."""
+        """Return the outcomes of an earlier attempt at this duel that still hold. The other items are played again."""
         return [outcome for outcome in stored if self.stands(outcome)]
 
     def stands(self, outcome: Outcome) -> bool:
+        """Return whether one stored outcome may be reused."""
         return True
-
-    def unfair(self) -> str | None:
-        """Why the king had no fair attempt at any item, and what to change."""
-        return None

@@ -1,152 +1,186 @@
-"""The duel of two contestants on rows of text."""
+"""The duel of two contestants on rows of text.
 
-from collections.abc import Iterator, Sequence
+There are three ways to score a contestant on a row, and each is a `Task`:
+
+- `AnswerTask`: it writes one answer, which the metric scores.
+- `EpisodeTask`: it takes turns with an environment, and the metric scores the episode.
+- `LikelihoodTask`: it writes nothing, and is scored by the probability that it gives to the row's own text.
+
+`TextTask` holds what they share, and `choose_task` is the only place that tells them apart.
+"""
+
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from tiltyard.arena.duel import run_duel
-from tiltyard.arena.fairness import broken_weights, foreign_template, is_weakest, source_of
-from tiltyard.arena.likelihoods import balanced, incomparable, likelihoods, losses
+from tiltyard.arena.fairness import (
+    BROKEN_WEIGHTS,
+    WEAKEST_KING_REMARK,
+    broken_weights,
+    foreign_template,
+    is_unprompted_start,
+    source_of,
+    text_hindrances,
+)
+from tiltyard.arena.likelihoods import feedback_weights, likelihood_outcomes, lossy_round_trips, why_incomparable
 from tiltyard.arena.outcomes import OutcomeScorer
 from tiltyard.arena.result import DuelResult
 from tiltyard.arena.settings import DuelSettings
-from tiltyard.arena.sides import DuelSetup, DuelSide, find_metric, with_metric
-from tiltyard.arena.task import (
-    CUT_SHORT,
-    FAILED,
-    REFUSED,
-    SIDES,
-    TOO_LONG,
-    UNREAD,
-    Item,
-    Outcome,
-    Side,
-    Task,
-    challenger_sides,
-)
+from tiltyard.arena.sides import DuelSetup, DuelSide, build_setup
+from tiltyard.arena.task import FAILED, NO_ANSWER_FOUND, SIDES, TOO_LONG, Item, Outcome, Side, Task, challenger_sides
 from tiltyard.contestants.contestant import NOT_LOGGED
 from tiltyard.contestants.language_model import LocalModel
-from tiltyard.contestants.resolve import any_accepts_images, trained_target
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.filenames import IMAGES
 from tiltyard.core.hashing import digest
-from tiltyard.core.migrations.hashes import DuelInputs, SideInputs
+from tiltyard.core.migrations.hashes import DuelInputs
 from tiltyard.core.migrations.records import was_checked_for_lost_text
-from tiltyard.data.rendering.examples import uses_tools
-from tiltyard.data.rendering.template import read_override
 from tiltyard.data.rows.dedup import group_keys, was_trained
-from tiltyard.data.rows.layouts import ReadReport, read_rows
 from tiltyard.data.rows.row import Row, images_in, transcript
 from tiltyard.engine.probe import NotFinite
-from tiltyard.environments.episodes import OUT_OF_TURNS, TIMED_OUT
+from tiltyard.environments.episodes import Episode
 from tiltyard.models.lineage import Lineage
 from tiltyard.models.load import context_length, load_config
 from tiltyard.models.sharing import sharing_bases
-from tiltyard.scoring.scorer import usable_rows
-from tiltyard.targets.choose import requested_target
-from tiltyard.targets.settings import TargetSettings
-
-_TOO_LONG = "Raise --max-seq-len, or use rows that fit its context."
-_WEAKEST = (
-    "The king is the starting model with no prompt of its own, which is the weakest comparison. "
-    "Name what you run today with --king, or prompt it with --king-system and --king-shots."
-)
-BROKEN, _LIMITS = "broken weights", (CUT_SHORT, OUT_OF_TURNS, TIMED_OUT)
-HINDRANCES = {
-    BROKEN: "Fetch or train it again.",
-    CUT_SHORT: "Raise --max-new-tokens or, if the limit is part of the task, pass --strict-length.",
-    OUT_OF_TURNS: "Raise --max-turns or, if the limit is part of the task, pass --strict-length.",
-    TIMED_OUT: "Raise --tool-seconds or, if the limit is part of the task, pass --strict-length.",
-    REFUSED: "Choose a king that answers these rows, or leave them out.",
-    FAILED: "Repeat the command, which asks for those again.",
-    NOT_LOGGED: "Fill in its column, or leave those rows out.",
-    TOO_LONG: _TOO_LONG,
-    "rows too long": _TOO_LONG,
-}
 
 
 def duel(challenger: str | Path, king: str | Path, data: Any, out: str | Path, **options: Any) -> DuelResult:
     """Run two models on the same rows, and answer go, no-go or inconclusive. Options are `tiltyard duel`'s flags."""
-    return duel_by(DuelSettings.parse({"challenger": challenger, "king": king, "data": data, "out": out, **options}))
+    settings = DuelSettings.parse({"challenger": challenger, "king": king, "data": data, "out": out, **options})
+    return duel_from_settings(settings)
 
 
-def duel_by(settings: DuelSettings, refresh: bool = False) -> DuelResult:
-    table, dropped = build_setup(settings)
-    challenger, king = (table.open_side(side, getattr(settings, side)) for side in SIDES)
-    warnings = [f"dropped {line}." for line in dropped.lines()]
-    return TextTask(table, [challenger], king).run(
-        settings.out, warnings, overwrite=settings.overwrite, refresh=refresh
-    )
+def duel_from_settings(settings: DuelSettings, refresh: bool = False) -> DuelResult:
+    """Read the rows, open both sides and play the duel. `refresh` is as in `run_duel`."""
+    setup, read_report = build_setup(settings)
+    challenger = setup.open_side("challenger", settings.challenger)
+    king = setup.open_side("king", settings.king)
+    warnings = [f"dropped {line}." for line in read_report.lines()]
+    task = choose_task(setup, [challenger], king)
+    return task.run(settings.out, warnings, overwrite=settings.overwrite, refresh=refresh)
 
 
-def build_setup(settings: DuelSettings, accepts_images: bool = False) -> tuple[DuelSetup, ReadReport]:
-    """Unless the settings say otherwise, both sides keep to the labels or the schema that either was saved with."""
-    find_metric(settings)  # A misspelling should not wait for the data.
-    accepts_images = accepts_images or any_accepts_images(settings.challenger, settings.king)
-    rows = read_rows(settings.data, settings, dropped := ReadReport(), accepts_images=accepts_images)
-    target = requested_target(settings, rows)
-    metric = target.metric if target else None
-    if target is None:
-        trained = [found for name in (settings.challenger, settings.king) if (found := name and trained_target(name))]
-        metric = trained[0].metric if trained else None
-        # Where both sides have one, each keeps its own, so that neither loses a label.
-        target = trained[0] if len(trained) == 1 else None
-    settings = with_metric(settings, metric)
-    scorer = find_metric(settings)
-    rows = usable_rows(rows[: settings.limit], scorer, dropped)
-    return DuelSetup(rows, scorer, settings, uses_tools(rows), target), dropped
+def choose_task(
+    setup: DuelSetup, challengers: Sequence[DuelSide], king: DuelSide, king_is_start: bool = False
+) -> "TextTask":
+    """Return the task that suits the metric and the environment.
+
+    Several `challengers` are one recipe, trained with several seeds. `king_is_start` says that the king is the model
+    that they were trained from.
+    """
+    if setup.scorer.score is None:
+        return LikelihoodTask(setup, challengers, king, king_is_start)
+    if setup.environments:
+        return EpisodeTask(setup, challengers, king, king_is_start)
+    return AnswerTask(setup, challengers, king, king_is_start)
 
 
 class TextTask(Task):
-    def __init__(
-        self, table: DuelSetup, challengers: Sequence[DuelSide], king: DuelSide, began_as_king: bool = False
-    ) -> None:
-        """Several `challengers` are trainings of one recipe."""
-        settings, scorer = self.settings, self.scorer = table.settings, table.scorer
-        ours = dict(zip(challenger_sides(len(challengers)), challengers, strict=True))
-        self.duel_sides = {"challenger": challengers[0], "king": king} | ours
-        self.sides, self.names = list(self.duel_sides), {side: self.duel_sides[side].contestant.name for side in SIDES}
-        self.metric, self.lower_is_better, self.bounds = scorer.name, scorer.lower_is_better, scorer.bounds
-        self.assumed_range = self.assumed_range if scorer.score else ()
-        self.hindrances = {
-            flag: fix for flag, fix in HINDRANCES.items() if flag not in _LIMITS or not settings.strict_length
-        }
-        self.tools, self.sharded, self._spent = table.tools, settings.fsdp, dict[tuple[Side, str], dict[str, Any]]()
-        self.prices = {"challenger": settings.challenger_price, "king": settings.king_price}
-        draws = settings.samples if scorer.score and settings.temperature else 1
-        places = {
-            f"{at + 1}.{n}" if draws > 1 else str(at + 1): at for at in range(len(table.rows)) for n in range(draws)
-        }
-        self.rows = {name: table.rows[at] for name, at in places.items()}
-        self.slices = {name: table.slices[at] for name, at in places.items() if table.slices}
-        # Prompts that one side cannot tell apart are one item.
-        include_system = all(seat.settings.system is None for seat in self.duel_sides.values())
-        self.environments, keys = table.environments, group_keys(table.rows, include_system, -1)
-        opened, tasks = self._opened(table.rows, keys)
-        self._distinct_rows, self._forms = len(set(keys)), {name: opened[at] for name, at in places.items()}
-        self.items = [
-            Item(name, tasks[places[name]], transcript(row.prompt), row.answer) for name, row in self.rows.items()
-        ]
-        self.pictures = [*dict.fromkeys(one for row in table.rows for one in images_in(row.prompt))]
-        self.writes = [IMAGES] * bool(self.pictures)
-        self.marker = OutcomeScorer(scorer, table.rows, [seat.contestant.target for seat in self.duel_sides.values()])
-        self.remarks = [_WEAKEST] * is_weakest(challengers[0], king, table.rows, began_as_king, bool(self.environments))
+    """What the duels on text share: making items of rows, loading and freeing the sides, and checking fairness."""
 
-    def identity(self, side: Side) -> str:
-        inputs = self.inputs()
-        if inputs.environments:
-            # An episode is scored once, and its environment may read anything. So if one side plays again, all do.
-            hashed_sides = [*SIDES, side]
-            scoring = [side, inputs.scorer, inputs.scorer_code, inputs.environments]
-        else:
-            # Answers do not depend on the metric, which scores them afresh every time.
-            hashed_sides = [side]
-            scoring = [] if inputs.scores_answers else [inputs.scorer]
-        sides = [inputs.sides[name] for name in hashed_sides]
-        answering = [(one.contestant, _numbers_alike(one.settings), one.constraint, one.shots) for one in sides]
-        return digest(answering, scoring, inputs.uses_tools, inputs.rows)
+    writes_answers: ClassVar[bool]
+    """Whether the sides generate text."""
+
+    def __init__(self, setup: DuelSetup, challengers: Sequence[DuelSide], king: DuelSide, king_is_start: bool) -> None:
+        self.setup = setup
+        self.settings = setup.settings
+        self.scorer = setup.scorer
+
+        self.duel_sides = {"challenger": challengers[0], "king": king}
+        self.duel_sides.update(zip(challenger_sides(len(challengers)), challengers, strict=True))
+        self.sides = list(self.duel_sides)
+        self.names = {side: self.duel_sides[side].contestant.name for side in SIDES}
+        self.prices = {"challenger": self.settings.challenger_price, "king": self.settings.king_price}
+        self.sharded = self.settings.fsdp
+
+        self.metric = self.scorer.name
+        self.lower_is_better = self.scorer.lower_is_better
+        self.bounds = self.scorer.bounds
+        self.hindrances = text_hindrances(self.settings.strict_length)
+        if self._king_is_weakest(king_is_start):
+            self.remarks = [WEAKEST_KING_REMARK]
+
+        # Each sample of each row is an item. These dictionaries are keyed by the item's id.
+        self.row_indices = _row_indices(len(setup.rows), self._samples_per_row())
+        self.rows = {item_id: setup.rows[index] for item_id, index in self.row_indices.items()}
+        if setup.slices:
+            self.slices = {item_id: setup.slices[index] for item_id, index in self.row_indices.items()}
+        clusters = self._row_clusters()
+        self.items = [
+            Item(item_id, clusters[self.row_indices[item_id]], transcript(row.prompt), row.answer)
+            for item_id, row in self.rows.items()
+        ]
+
+        self.images = list(dict.fromkeys(image for row in setup.rows for image in images_in(row.prompt)))
+        if self.images:
+            self.writes = [IMAGES]
+
+    def run(
+        self, out: Path, warnings: Sequence[str] = (), *, overwrite: bool = False, refresh: bool = False
+    ) -> DuelResult:
+        """Play this task's duel in the folder `out`, and then free both sides."""
+        contestants = [duel_side.contestant for duel_side in self.duel_sides.values()]
+        # Adapters can share one copy of their base, but not beside a user's function, which may load it and train it.
+        all_local = all(isinstance(contestant, LocalModel) for contestant in contestants)
+        try:
+            with sharing_bases() if all_local else nullcontext():
+                return run_duel(
+                    self,
+                    out,
+                    self.settings,
+                    self.settings.margin,
+                    [*warnings, *self._contamination_warnings()],
+                    overwrite=overwrite,
+                    refresh=refresh,
+                    stop_early=self.settings.stop_early,
+                    tolerance=self.settings.tolerance,
+                )
+        finally:
+            for contestant in contestants:
+                contestant.release()
+
+    def play(self, side: Side, items: Sequence[Item]) -> Iterator[Outcome]:
+        duel_side = self.duel_sides[side]
+        contestant = duel_side.contestant
+        asked_rows = {item.id: duel_side.asked(self.rows[item.id]) for item in items}
+        try:
+            yield from self._outcomes(side, asked_rows)
+        except NotFinite as error:
+            if side != "king" or not self.unfair():
+                raise TiltyardError(f"The {side}, {contestant.name}, cannot play. {error}") from error
+            # The duel goes on, so that its verdict can say what is wrong with the king.
+            for item_id in asked_rows:
+                yield Outcome(item_id, score=0.0, flags=[NO_ANSWER_FOUND, BROKEN_WEIGHTS])
+        finally:
+            # A duel that may stop early plays each side several times, so a model stays loaded where memory allows.
+            if not (self.settings.stop_early and contestant.leaves_room):
+                contestant.release()
+
+    @abstractmethod
+    def _outcomes(self, side: Side, asked_rows: Mapping[str, Row]) -> Iterator[Outcome]:
+        """Yield a side's outcome for each row. The rows are keyed by item id, and hold the side's worked examples."""
+
+    # Items
+
+    def _samples_per_row(self) -> int:
+        return 1
+
+    def _row_clusters(self) -> list[str]:
+        """Return the cluster of each row."""
+        return self._prompt_clusters
+
+    @cached_property
+    def _prompt_clusters(self) -> list[str]:
+        """A key for each row. Rows with nearly the same prompt are not independent, so they share one."""
+        # A side with its own system prompt never sees the rows', so it cannot tell rows apart by theirs.
+        include_system = all(duel_side.settings.system is None for duel_side in self.duel_sides.values())
+        return group_keys(self.setup.rows, include_system, turn=-1)
+
+    # Hashes, which decide whether stored outcomes belong to this duel
 
     def inputs(self) -> DuelInputs:
         return self._inputs
@@ -154,145 +188,253 @@ class TextTask(Task):
     @cached_property
     def _inputs(self) -> DuelInputs:
         return DuelInputs(
-            sides={side: _side_inputs(seat) for side, seat in self.duel_sides.items()},
-            uses_tools=self.tools,
+            sides={side: duel_side.inputs() for side, duel_side in self.duel_sides.items()},
+            uses_tools=self.setup.tools,
             rows=[(row.content, row.fields) for row in self.rows.values()],
             prompt_keys=[row.prompt_key for row in self.rows.values()],
             scorer=self.scorer.identity,
             scorer_code=self.scorer.code,
-            scores_answers=bool(self.scorer.score),
-            environments=self.environments.identity,
+            scores_answers=self.writes_answers,
+            environments=self.setup.environments.identity,
         )
 
-    def run(self, out: Path, warnings: Sequence[str] = (), **options: Any) -> DuelResult:
-        own = self.settings
-        options |= {"stop_early": own.stop_early, "tolerance": own.tolerance}
-        # A user's function may load a model too, and train it.
-        alone = all(isinstance(seat.contestant, LocalModel) for seat in self.duel_sides.values())
-        try:
-            with sharing_bases() if alone else nullcontext():
-                return run_duel(self, out, own, own.margin, [*warnings, *self._overlap()], **options)
-        finally:
-            for seat in self.duel_sides.values():
-                seat.contestant.release()
+    def _hash(self, sides: Sequence[Side], scoring: list[Any]) -> str:
+        """Return a hash of the rows, of how these sides answer, and of what `scoring` says of how they are scored."""
+        inputs = self.inputs()
+        answering = []
+        for side in sides:
+            side_inputs = inputs.sides[side]
+            settings = _whole_floats_as_ints(side_inputs.settings)
+            answering.append((side_inputs.contestant, settings, side_inputs.constraint, side_inputs.shots))
+        return digest(answering, scoring, inputs.uses_tools, inputs.rows)
 
-    def play(self, side: Side, items: Sequence[Item]) -> Iterator[Outcome]:
-        seat = self.duel_sides[side]
-        contestant, rows = seat.contestant, {item.id: seat.asked(self.rows[item.id]) for item in items}
-        try:
-            if self.scorer.score:
-                seed = self.settings.seed
-                for episode in self.environments.play(contestant, [*rows.values()], [(seed, x) for x in rows], (seed,)):
-                    name = items[episode.index].id
-                    if contestant.kind != "column" and not (episode.answers[-1].failure or episode.error):
-                        self._spent[side, name] = episode.spent
-                    yield self.marker.outcome(name, episode, self.rows[name])
-            else:
-                king = self.duel_sides["king"].contestant
-                assert isinstance(contestant, LocalModel) and isinstance(king, LocalModel)
-                with contestant.model.in_step():
-                    yield from likelihoods(contestant, rows, self.metric, king.renderer, self._weights)
-        except NotFinite as error:
-            if side != "king" or not self.unfair():
-                raise TiltyardError(f"The {side}, {contestant.name}, cannot play. {error}") from error
-            yield from (Outcome(name, 0.0, flags=[UNREAD, BROKEN]) for name in rows)
-        finally:
-            if not (self.settings.stop_early and contestant.leaves_room):  # It will play again at the next look.
-                contestant.release()
-
-    def spent(self, side: Side, item: str) -> dict[str, Any] | None:
-        return self._spent.pop((side, item), None)
-
-    def reusable_outcomes(self, side: Side, stored: list[Outcome]) -> list[Outcome]:
-        """Return the stored outcomes that still hold, scored afresh. A metric may read files that no hash covers."""
-        if not self.scorer.score:
-            local = self.duel_sides[side].contestant
-            assert isinstance(local, LocalModel)
-            return [
-                one
-                for one in stored
-                if was_checked_for_lost_text(one.details) or not losses(local.renderer, self.rows[one.id])
-            ]
-        kept = [one for one in stored if FAILED not in one.flags and ("ids" in one.details or not self.scorer.local)]
-        if self.environments:
-            return [one for one in stored if FAILED not in one.flags]
-        final = {TOO_LONG, BROKEN, NOT_LOGGED}
-        return [one if final & {*one.flags} else self.marker.again(one, self.rows[one.id]) for one in kept]
+    # Fairness
 
     def unfair(self) -> str | None:
         return self._unfairness
 
     @cached_property
-    def _weights(self) -> dict[str, float]:
-        seat, own = self.duel_sides["king"], self.settings
-        source = source_of(seat.contestant)
-        if self.metric != "feedback" or not source or not isinstance(seat.contestant, LocalModel):
-            return {}
-        limit = min(own.max_seq_len or 2**31, context_length(load_config(source, own.trust_remote_code)))
-        return balanced(self.items, {name: seat.asked(row) for name, row in self.rows.items()}, seat.contestant, limit)
+    def _unfairness(self) -> str | None:
+        """It is cached, since the check reads all of the king's weights."""
+        king = self.duel_sides["king"].contestant
+        source = source_of(king)
+        if source is None:
+            return None
+        reason = self._unfair_metric()
+        if not reason and isinstance(king, LocalModel):
+            reason = foreign_template(king, self._templated_rows())
+        return reason or broken_weights(source)
+
+    def _unfair_metric(self) -> str | None:
+        """Return why a lead in this metric would prove nothing about these sides, if that is so."""
+        return None
+
+    def _templated_rows(self) -> Iterable[Row]:
+        """Return the rows that are rendered with a chat template."""
+        return self.rows.values()
+
+    def _king_is_weakest(self, king_is_start: bool) -> bool:
+        """Return whether the king is the easiest baseline to beat, which the summary then says."""
+        challenger = self.duel_sides["challenger"]
+        return is_unprompted_start(self.duel_sides["king"], challenger, self.setup.rows, king_is_start)
+
+    def _contamination_warnings(self) -> Iterator[str]:
+        """Yield a warning for each side that was trained on some of these prompts, or against this metric."""
+        for side in SIDES:
+            duel_side = self.duel_sides[side]
+            source = source_of(duel_side.contestant)
+            trained_keys = Lineage.of(source).prompts if source else set()
+            if not trained_keys:
+                continue
+            if trained_keys.intersection(self.scorer.reward_models):
+                yield f"the {side} was trained against this reward model, which flatters it. Read its answers."
+            include_system = duel_side.settings.system is None
+            seen_clusters = {
+                item.cluster
+                for item in self.items
+                if any(was_trained(row, trained_keys, include_system) for row in self._training_forms(item))
+            }
+            if seen_clusters:
+                yield (
+                    f"{len(seen_clusters):,} of the {self._cluster_count():,} prompts were in the {side}'s training "
+                    "data, which flatters it."
+                )
+
+    def _training_forms(self, item: Item) -> list[Row]:
+        """Return each form in which a training run may have recorded this item's prompt."""
+        return [self.rows[item.id]]
+
+    def _cluster_count(self) -> int:
+        return len({item.cluster for item in self.items})
+
+
+class AnswerTask(TextTask):
+    """Each side writes an answer to each row, and the metric scores it."""
+
+    writes_answers = True
+
+    def __init__(self, setup: DuelSetup, challengers: Sequence[DuelSide], king: DuelSide, king_is_start: bool) -> None:
+        super().__init__(setup, challengers, king, king_is_start)
+        targets = [duel_side.contestant.target for duel_side in self.duel_sides.values()]
+        self.outcome_scorer = OutcomeScorer(self.scorer, setup.rows, targets)
+        self._usage: dict[tuple[Side, str], dict[str, Any]] = {}
+
+    def _samples_per_row(self) -> int:
+        # Greedy answers would all be the same.
+        return self.settings.samples if self.settings.temperature else 1
+
+    def _outcomes(self, side: Side, asked_rows: Mapping[str, Row]) -> Iterator[Outcome]:
+        contestant = self.duel_sides[side].contestant
+        item_ids = list(asked_rows)
+        seed = self.settings.seed
+        # The side is no part of a seed, so both sides get the same random numbers.
+        item_seeds = [(seed, item_id) for item_id in item_ids]
+        # Without an environment, each episode is a single answer.
+        for episode in self.setup.environments.play(contestant, list(asked_rows.values()), item_seeds, (seed,)):
+            item_id = item_ids[episode.index]
+            failed = episode.answers[-1].failure or episode.error
+            if contestant.kind != "column" and not failed:
+                self._usage[side, item_id] = episode.spent
+            yield self._score(item_id, episode)
+
+    def _score(self, item_id: str, episode: Episode) -> Outcome:
+        return self.outcome_scorer.score_answer(item_id, episode, self.rows[item_id])
+
+    def take_usage(self, side: Side, item_id: str) -> dict[str, Any] | None:
+        return self._usage.pop((side, item_id), None)
+
+    def identity(self, side: Side) -> str:
+        # Answers do not depend on the metric, so another metric can reuse them.
+        return self._hash([side], scoring=[])
+
+    def reusable_outcomes(self, side: Side, stored: list[Outcome]) -> list[Outcome]:
+        """Return the stored answers that still hold, scored afresh.
+
+        Scores are never reused, because a user's metric may read files that no hash covers.
+        """
+        reusable = []
+        for outcome in stored:
+            lacks_tokens = self.scorer.local and "ids" not in outcome.details
+            if FAILED in outcome.flags or lacks_tokens:
+                continue
+            if {TOO_LONG, BROKEN_WEIGHTS, NOT_LOGGED}.intersection(outcome.flags):
+                reusable.append(outcome)  # It has no answer to score.
+            else:
+                reusable.append(self.outcome_scorer.rescore(outcome, self.rows[outcome.id]))
+        return reusable
+
+
+class EpisodeTask(AnswerTask):
+    """Each side takes turns with an environment that starts from the row, and the metric scores the episode."""
+
+    def _score(self, item_id: str, episode: Episode) -> Outcome:
+        return self.outcome_scorer.score_episode(item_id, episode, self.rows[item_id])
+
+    def identity(self, side: Side) -> str:
+        # An episode is scored only once, so the metric is hashed. Its environment may read anything, so both sides
+        # are hashed too: if one of them has to play again, all do.
+        inputs = self.inputs()
+        return self._hash([*SIDES, side], scoring=[side, inputs.scorer, inputs.scorer_code, inputs.environments])
+
+    def reusable_outcomes(self, side: Side, stored: list[Outcome]) -> list[Outcome]:
+        """Return the stored episodes with their stored scores, since their environments are gone."""
+        return [outcome for outcome in stored if FAILED not in outcome.flags]
 
     @cached_property
-    def _unfairness(self) -> str | None:
-        king = self.duel_sides["king"].contestant
-        if not (source := source_of(king)):
-            return None
-        if self.metric in ("preference", "feedback"):
-            sides = (
-                seat.contestant.renderer for seat in self.duel_sides.values() if isinstance(seat.contestant, LocalModel)
-            )
-            if reason := incomparable(self.metric, self.items, self.rows, *sides):
-                return reason
-        # A likelihood of plain text is read without any template.
-        rendered = (row for row in self.rows.values() if self.scorer.score or row.text is None)
-        return (foreign_template(king, rendered) if isinstance(king, LocalModel) else None) or broken_weights(source)
+    def _resets(self) -> list[tuple[Row, str]]:
+        """For each row, the row as the environment first asks it, and a hash of the environment's starting state."""
+        return [self.setup.environments.opened(row, (self.settings.seed,)) for row in self.setup.rows]
 
-    def _opened(self, rows: list[Row], keys: list[str]) -> tuple[list[list[Row]], list[str]]:
-        """(the forms in which training may remember each row, one key for all the rows that make the same task)."""
-        if not self.environments:
-            return [[row] for row in rows], keys
-        opened, firsts = [self.environments.opened(row, (self.settings.seed,)) for row in rows], dict[str, str]()
-        merged = {key: firsts.setdefault(task, key) for key, (_, task) in zip(keys, opened, strict=True)}
-        return [[row, asked] for row, (asked, _) in zip(rows, opened, strict=True)], [merged[key] for key in keys]
+    def _row_clusters(self) -> list[str]:
+        """Return the cluster of each row. Rows from which the environment makes the same problem share one."""
+        cluster_of_state: dict[str, str] = {}
+        merged = {}
+        for cluster, (_, state) in zip(self._prompt_clusters, self._resets, strict=True):
+            merged[cluster] = cluster_of_state.setdefault(state, cluster)
+        return [merged[cluster] for cluster in self._prompt_clusters]
 
-    def _overlap(self) -> Iterator[str]:
-        """A warning for each side that was trained on some of these prompts, or on nearly the same."""
-        total = len({item.cluster for item in self.items})
-        if total < self._distinct_rows:
+    def _training_forms(self, item: Item) -> list[Row]:
+        first_asked, _ = self._resets[self.row_indices[item.id]]
+        return [self.rows[item.id], first_asked]
+
+    def _contamination_warnings(self) -> Iterator[str]:
+        problems = self._cluster_count()
+        distinct_rows = len(set(self._prompt_clusters))
+        if problems < distinct_rows:
             yield (
-                f"the environment makes only {total:,} different tasks of {self._distinct_rows:,} rows, so a model "
+                f"the environment makes only {problems:,} different tasks of {distinct_rows:,} rows, so a model "
                 "that was trained in it has probably met them."
             )
-        for side in SIDES:
-            source, include_system = (
-                source_of(self.duel_sides[side].contestant),
-                self.duel_sides[side].settings.system is None,
-            )
-            if source and (known := Lineage.of(source).prompts):
-                if known.intersection(self.scorer.reward_models):
-                    yield f"the {side} was trained against this reward model, which flatters it. Read its answers."
-                seen = {
-                    item.cluster
-                    for item in self.items
-                    if any(was_trained(row, known, include_system) for row in self._forms[item.id])
-                }
-                if count := len(seen):
-                    yield f"{count:,} of the {total:,} prompts were in the {side}'s training data, which flatters it."
+        yield from super()._contamination_warnings()
+
+    def _king_is_weakest(self, king_is_start: bool) -> bool:
+        # A king that was itself fine-tuned is a warm start, which is the fair opponent of what RL made of it.
+        source = source_of(self.duel_sides["king"].contestant)
+        return super()._king_is_weakest(king_is_start) and not (source and Lineage.of(source).prompts)
 
 
-def _side_inputs(seat: DuelSide) -> SideInputs:
-    # Sharding changes no answer, and the labels and the schema count through the target.
-    ignored = ("fsdp", *TargetSettings.model_fields)
-    settings = {name: value for name, value in seat.settings.identity().items() if name not in ignored}
-    settings["chat_template"] = read_override(seat.settings.chat_template)
-    return SideInputs(
-        contestant=seat.contestant.identity,
-        settings=settings,
-        constraint=seat.contestant.target.identity,
-        shots=[row.content for row in seat.shots],
-    )
+class LikelihoodTask(TextTask):
+    """Each side is scored by the probability that it gives to the row's own text. Both must be local models."""
+
+    writes_answers = False
+    assumed_range = ()  # Scores of 0 and 1 mean nothing special for a likelihood.
+
+    def _outcomes(self, side: Side, asked_rows: Mapping[str, Row]) -> Iterator[Outcome]:
+        contestant = self._local_model(side)
+        king = self._local_model("king")
+        with contestant.model.in_step():
+            yield from likelihood_outcomes(contestant, asked_rows, self.metric, king.renderer, self._item_weights)
+
+    @cached_property
+    def _item_weights(self) -> dict[str, float]:
+        """The weight of each item, which only the metric `feedback` has. They are the same for both sides."""
+        if self.metric != "feedback":
+            return {}
+        king = self._local_model("king")
+        source = source_of(king)
+        assert source  # The sides of a duel are always loaded from files.
+        max_tokens = context_length(load_config(source, self.settings.trust_remote_code))
+        if self.settings.max_seq_len:
+            max_tokens = min(max_tokens, self.settings.max_seq_len)
+        asked_rows = {item_id: self.duel_sides["king"].asked(row) for item_id, row in self.rows.items()}
+        return feedback_weights(self.items, asked_rows, king.renderer, max_tokens)
+
+    def identity(self, side: Side) -> str:
+        return self._hash([side], scoring=[self.inputs().scorer])
+
+    def reusable_outcomes(self, side: Side, stored: list[Outcome]) -> list[Outcome]:
+        """Return the stored outcomes, but for any whose text the tokenizer may have lost unnoticed."""
+        model = self._local_model(side)
+        return [
+            outcome
+            for outcome in stored
+            if was_checked_for_lost_text(outcome.details)
+            or not lossy_round_trips(model.renderer, self.rows[outcome.id])
+        ]
+
+    def _unfair_metric(self) -> str | None:
+        if self.metric not in ("preference", "feedback"):  # `loss` is in bits per byte, whatever the tokenizer.
+            return None
+        renderers = [self._local_model(side).renderer for side in self.sides]
+        return why_incomparable(self.metric, self.items, self.rows, renderers)
+
+    def _templated_rows(self) -> Iterable[Row]:
+        return [row for row in self.rows.values() if row.text is None]  # A plain text is read as it is.
+
+    def _local_model(self, side: Side) -> LocalModel:
+        contestant = self.duel_sides[side].contestant
+        assert isinstance(contestant, LocalModel)  # `DuelSetup.open_side` has refused any other.
+        return contestant
 
 
-def _numbers_alike(settings: dict[str, Any]) -> dict[str, Any]:
+def _row_indices(row_count: int, samples: int) -> dict[str, int]:
+    """Return the index of each item's row, by the item's id. The first row is "1", or "1.0", "1.1" and so on."""
+    if samples == 1:
+        return {str(index + 1): index for index in range(row_count)}
+    return {f"{index + 1}.{sample}": index for index in range(row_count) for sample in range(samples)}
+
+
+def _whole_floats_as_ints(settings: dict[str, Any]) -> dict[str, Any]:
     """Return settings with 1.0 written as 1, so that a default hashes as the same value does when it is typed."""
     return {
         name: int(value) if isinstance(value, float) and value.is_integer() else value

@@ -1,12 +1,11 @@
-"""The duel that ends a training run. All that it needs is checked before the first step."""
+"""The closing duel, which ends a training run: the trained model against the king, on the held-out rows."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 
 from tiltyard.arena.result import DuelResult
 from tiltyard.arena.settings import ClosingSettings
-from tiltyard.arena.sides import DuelSetup
-from tiltyard.arena.text import TextTask
+from tiltyard.arena.sides import DuelSetup, DuelSide
+from tiltyard.arena.text import choose_task
 from tiltyard.arena.verdict import NothingScored
 from tiltyard.contestants.language_model import LocalModel
 from tiltyard.core.console import say, warn
@@ -21,11 +20,17 @@ from tiltyard.targets.target import Target
 from tiltyard.training.job import seed_folder
 from tiltyard.training.run import Run
 
-# An encoder with no head can answer only from examples. These many take seconds to read.
-_NEAREST_OF = 2000
+# An encoder with no head can answer only by comparing a text with examples. This many take seconds to embed.
+_MAX_ENCODER_EXAMPLES = 2000
 
 
 class ClosingDuel:
+    """The duel of a training run. It is made before the first step, and called once the model is saved.
+
+    Making it checks all that it needs, so that a bad --king fails before any time is spent. `start` is the model that
+    training starts from, and is the king by default. The `trained` rows may serve as worked examples.
+    """
+
     def __init__(
         self,
         start: ModelRef,
@@ -36,39 +41,56 @@ class ClosingDuel:
         tools: bool,
         target: Target | None = None,
     ) -> None:
-        self.start, self.settings, self.rows = start, settings, held_out
+        self.start = start
+        self.settings = settings
+        self.held_out = held_out
         if not held_out:
             if settings.king or settings.seeds > 1:
                 raise TiltyardError("--king and --seeds are for the closing duel, which needs rows. Give --holdout.")
             return
-        self.table = DuelSetup(held_out, scorer, settings, tools, target, trained)
+
+        self.setup = DuelSetup(held_out, scorer, settings, tools, target, shot_rows=trained)
         if not settings.king and is_encoder(start) and not head_labels(start, settings.trust_remote_code):
-            shots = settings.king_shots or min(len(self.table.examples), _NEAREST_OF)
-            self.table.settings = settings.model_copy(update={"king_shots": shots})
-        self.table.shots("challenger")
-        self.king = self.table.open_side("king", settings.king or start)
-        # --chat-template says how to train. The king keeps its own, unless that refuses the rows.
-        with suppress(TiltyardError):
-            if settings.chat_template and isinstance(self.king.contestant, LocalModel):
-                own = self.table.open_side("king", settings.king or start, chat_template=None)
-                assert isinstance(own.contestant, LocalModel)
-                for row in held_out:
-                    own.contestant.renderer.prompt(row.prompt, row.tools)
-                self.king = own
+            king_shots = settings.king_shots or min(len(self.setup.shot_candidates), _MAX_ENCODER_EXAMPLES)
+            self.setup.settings = settings.changed(king_shots=king_shots)
+        # The challenger cannot be opened before it is trained, but too few worked examples for it can fail now.
+        self.setup.shots("challenger")
+        self.king = self._open_king()
+
+    def _open_king(self) -> DuelSide:
+        """Return the king. --chat-template says how to train, so the king keeps its own unless that refuses a row."""
+        name = self.settings.king or self.start
+        king = self.setup.open_side("king", name)
+        if not (self.settings.chat_template and isinstance(king.contestant, LocalModel)):
+            return king
+        try:
+            native_king = self.setup.open_side("king", name, chat_template=None)
+            assert isinstance(native_king.contestant, LocalModel)
+            for row in self.held_out:
+                native_king.contestant.renderer.prompt(row.prompt, row.tools)
+        except TiltyardError:
+            return king
+        return native_king
 
     def __call__(self, run: Run) -> DuelResult | None:
-        """Both sides are loaded from disk, so the verdict is about the files that the user gets."""
-        if not self.rows:
+        """Play the duel in the run's folder, and return its result, or None if there is no verdict.
+
+        Both sides are loaded from disk, so the verdict is about the very files that the user gets.
+        """
+        if not self.held_out:
             say("No rows were held out, so there is no verdict. `tiltyard duel` gives one on other data.")
             return None
-        write_text(run.path / "holdout.jsonl", json_lines(map(portable, self.rows)))
-        base = self.start.weights if (run.path / "adapter_config.json").exists() else None
-        folders = [seed_folder(run.path, number).resolve() for number in range(self.settings.seeds)]
-        challengers = [self.table.open_side("challenger", ModelRef(str(one), one, base)) for one in folders]
+        write_text(run.path / "holdout.jsonl", json_lines(map(portable, self.held_out)))
+
+        is_adapter = (run.path / "adapter_config.json").exists()
+        base = self.start.weights if is_adapter else None
+        challengers = []
+        for seed_index in range(self.settings.seeds):
+            folder = seed_folder(run.path, seed_index).resolve()
+            challengers.append(self.setup.open_side("challenger", ModelRef(str(folder), folder, base)))
         try:
-            return TextTask(self.table, challengers, self.king, not self.settings.king).run(
-                run.path / "duel", refresh=True
-            )
+            task = choose_task(self.setup, challengers, self.king, king_is_start=not self.settings.king)
+            return task.run(run.path / "duel", refresh=True)
         except NothingScored as error:
             warn(f"the model is saved, but there is no verdict. {error}")
             return None

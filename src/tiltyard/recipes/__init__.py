@@ -1,1 +1,4 @@
-"""Stages chained from one YAML file, and the king that their duels crown."""
+"""Jobs that are made of other jobs: recipes of stages from a YAML file, the search for settings, and the demo.
+
+A recipe is checked by `plan.py` and run by `run.py`. Its duels are played by `gate.py` and recorded by `ledger.py`.
+"""

@@ -1,64 +1,123 @@
-"""A recipe's duel: the challenger must beat the king and pass every guard, and is then crowned."""
+"""A recipe's duel stage. A challenger that beats the king and passes every guard becomes the king.
+
+A guard is a further duel, on other data, in which the challenger must be no worse by more than a tolerance.
+"""
 
 from pathlib import Path
 from typing import Any
 
 from tiltyard.arena.settings import DuelSettings
-from tiltyard.arena.text import duel_by
+from tiltyard.arena.statistics.paired import TAIL
+from tiltyard.arena.text import duel_from_settings
 from tiltyard.core.console import say, warn
 from tiltyard.core.hashing import digest
 from tiltyard.models.locate import locate
 from tiltyard.recipes.ledger import Ledger, full_name, stored_name
 from tiltyard.recipes.plan import Stage
 
+# An entry of the ledger.
+Event = dict[str, Any]
+
+# From this many challengers on the same items, the user is warned of a lucky win.
 _MANY_CHALLENGERS = 5
 
 
-def gate(stage: Stage, challenger: str, start: str, out: Path) -> dict[str, Any]:
-    """The duel's entry in the ledger. `start` is the king while the folder has none."""
-    ledger, ours = Ledger.read(out), stored_name(challenger, out)
-    others = [name for name in ledger.kings if name != ours]
-    theirs = str(stage.options.get("king") or (others[-1] if others else stored_name(start, out)))
-    # A stage whose folder was deleted may have trained other weights under the same name.
-    weights, played = locate(challenger).fingerprint, [one for one in ledger.events if one.get("stage") == stage.name]
-    same = [past for past in played if past.get("weights", weights) == weights]
-    latest = {past["king"]: past for past in same}.values()
-    if past := next((past for past in latest if past["won"] or past["king"] == theirs), None):
-        # Its answers are scored again, unless they or that king have been deleted.
-        gone = past["king"].startswith("stages/") and not (out / past["king"]).is_dir()
-        judged = not gone and (out / past["folder"] / "duel.json").exists()
-        found = _judge(stage, challenger, past["king"], past["folder"], out) if judged else past
-        if (found["verdict"], found["won"]) == (past["verdict"], past["won"]):
-            say(f"{stage.name} has been played.")
-            return past | found
-        if past["won"] and ledger.kings[-1:] == [ours]:
-            ledger.kings.pop()
-            warn(f"{ours} no longer wins {stage.name}, so {past['king']} is the king again.")
-    else:
-        ending = digest(theirs) if same == played else digest(theirs, weights)
-        found = _judge(stage, challenger, theirs, str(Path("stages", f"{stage.name}-{ending[:4]}")), out)
-    event = {"event": "duel", "stage": stage.name, "challenger": ours, "items": stage.items, "weights": weights} | found
-    if event["won"] and ledger.kings[-1:] != [ours]:
-        ledger.kings = [*(ledger.kings or [theirs]), ours]
-    ledger.record(out, event)
+def play_duel_stage(stage: Stage, challenger: str, start: str, out: Path) -> Event:
+    """Play a duel stage, update the ledger in `out`, and return the duel's entry there.
 
-    tried = len({one["challenger"] for one in ledger.events if one.get("items") == stage.items})
-    if tried >= _MANY_CHALLENGERS:
-        warn(
-            f"{tried} challengers have been tried on these items. Among so many, the chance of a go by luck is up to "
-            f"{1 - 0.975**tried:.0%}. Confirm a winner on fresh items."
-        )
+    `start` is the king while the ledger has no other. A duel that was played before is scored again from its stored
+    answers, and gets a new entry only if that changes its result.
+    """
+    ledger = Ledger.read(out)
+    challenger_name = stored_name(challenger, out)
+    other_kings = [name for name in ledger.kings if name != challenger_name]
+    default_king = other_kings[-1] if other_kings else stored_name(start, out)
+    king_name = str(stage.options.get("king") or default_king)
+
+    # A stage whose folder was deleted may since have trained other weights under the same name.
+    weights = locate(challenger).fingerprint
+    stage_events = [event for event in ledger.events if event.get("stage") == stage.name]
+    same_weights = [event for event in stage_events if event.get("weights", weights) == weights]
+    earlier = _earlier_duel(same_weights, king_name)
+
+    if earlier is None:
+        suffix = digest(king_name) if same_weights == stage_events else digest(king_name, weights)
+        folder = str(Path("stages", f"{stage.name}-{suffix[:4]}"))
+        result = _play_with_guards(stage, challenger, king_name, folder, out)
+    else:
+        result = earlier
+        if _can_rescore(earlier, out):
+            result = _play_with_guards(stage, challenger, earlier["king"], earlier["folder"], out)
+        if result["verdict"] == earlier["verdict"] and result["won"] == earlier["won"]:
+            say(f"{stage.name} has been played.")
+            return earlier | result
+        if earlier["won"] and ledger.is_king(challenger_name):
+            ledger.kings.pop()
+            warn(f"{challenger_name} no longer wins {stage.name}, so {earlier['king']} is the king again.")
+
+    event = {
+        "event": "duel",
+        "stage": stage.name,
+        "challenger": challenger_name,
+        "items": stage.items_hash,
+        "weights": weights,
+        **result,
+    }
+    if event["won"] and not ledger.is_king(challenger_name):
+        if not ledger.kings:
+            ledger.kings.append(king_name)  # So that it can be restored.
+        ledger.kings.append(challenger_name)
+    ledger.record(out, event)
+    _warn_of_many_challengers(ledger, stage.items_hash)
     return event
 
 
-def _judge(stage: Stage, challenger: str, theirs: str, folder: str, out: Path) -> dict[str, Any]:
-    sides, guards = {"challenger": challenger, "king": full_name(theirs, out)}, []
-    result = duel_by(DuelSettings.parse(stage.options | sides | {"out": out / folder}), refresh=True)
-    for number, (tolerance, options) in enumerate(stage.guards if result.verdict == "go" else (), 1):
-        asked = {"margin": 0, "tolerance": tolerance, "out": out / folder / f"guard-{number}"}
-        found = duel_by(DuelSettings.parse(options | sides | asked), refresh=True)
-        # Not being shown worse is too little: a few items could never show it.
-        passed, reason = found.verdict == "go", found.summary.partition(": ")[2]
-        guards.append({"passed": passed, "summary": f"guard {number} {'holds' if passed else 'fails'}: {reason}"})
-    event = {"king": theirs, "folder": folder, "verdict": result.verdict, "summary": result.summary, "guards": guards}
-    return event | {"won": result.verdict == "go" and all(guard["passed"] for guard in guards)}
+def _earlier_duel(events: list[Event], king_name: str) -> Event | None:
+    """Return the duel among `events` that this one repeats: one that was won, or was against this king."""
+    latest_by_king = {event["king"]: event for event in events}
+    for event in latest_by_king.values():
+        if event["won"] or event["king"] == king_name:
+            return event
+    return None
+
+
+def _can_rescore(event: Event, out: Path) -> bool:
+    """Return whether a recorded duel's answers, and its king, are still on disk."""
+    king_deleted = event["king"].startswith("stages/") and not (out / event["king"]).is_dir()
+    return not king_deleted and (out / event["folder"] / "duel.json").exists()
+
+
+def _play_with_guards(stage: Stage, challenger: str, king_name: str, folder: str, out: Path) -> Event:
+    """Play the duel in `folder` and, after a `go`, each guard. Return what the ledger records of them."""
+    sides = {"challenger": challenger, "king": full_name(king_name, out)}
+    settings = DuelSettings.parse(stage.options | sides | {"out": out / folder})
+    result = duel_from_settings(settings, refresh=True)
+
+    guards = []
+    if result.verdict == "go":
+        for number, (tolerance, options) in enumerate(stage.guards, start=1):
+            of_guard = {"margin": 0, "tolerance": tolerance, "out": out / folder / f"guard-{number}"}
+            guard_result = duel_from_settings(DuelSettings.parse(options | sides | of_guard), refresh=True)
+            # Escaping a `no-go` is too little, since a few items could never show that the challenger is worse.
+            passed = guard_result.verdict == "go"
+            _, _, reason = guard_result.summary.partition(": ")
+            guards.append({"passed": passed, "summary": f"guard {number} {'holds' if passed else 'fails'}: {reason}"})
+    return {
+        "king": king_name,
+        "folder": folder,
+        "verdict": result.verdict,
+        "summary": result.summary,
+        "guards": guards,
+        "won": result.verdict == "go" and all(guard["passed"] for guard in guards),
+    }
+
+
+def _warn_of_many_challengers(ledger: Ledger, items_hash: str) -> None:
+    """Each challenger has its own chance of a false `go`, so many tries on the same items make one likely."""
+    challengers = {event["challenger"] for event in ledger.events if event.get("items") == items_hash}
+    if len(challengers) >= _MANY_CHALLENGERS:
+        chance = 1 - (1 - TAIL) ** len(challengers)
+        warn(
+            f"{len(challengers)} challengers have been tried on these items. Among so many, the chance of a go by luck "
+            f"is up to {chance:.0%}. Confirm a winner on fresh items."
+        )

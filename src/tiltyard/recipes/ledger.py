@@ -1,4 +1,7 @@
-"""A recipe folder's kings and duels. One file holds both, so that a duel and its crowning are one write."""
+"""The ledger of a recipe's folder: which models have been king, and every duel that was played.
+
+One file holds both, so that a duel and the change of king that it causes are one write.
+"""
 
 from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
@@ -13,40 +16,46 @@ from tiltyard.core.storage import locked, read_record, write_record
 
 @dataclass
 class Ledger:
-    """Models inside the folder are named relative to it."""
+    """The contents of `ledger.json`. Models inside the recipe's folder are named relative to it."""
 
     kings: list[str] = field(default_factory=list)
-    """Oldest first. The last one reigns."""
+    """Oldest first. The last one is the present king."""
     events: list[dict[str, Any]] = field(default_factory=list)
     """Every duel, and every restoring of an earlier king."""
 
     @classmethod
     def read(cls, folder: Path) -> "Ledger":
+        """Return a folder's ledger, which is empty before its first duel."""
         if not (folder / "ledger.json").exists():
             return cls()
         record = read_record(folder / "ledger.json")
         return cls(record["kings"], record["events"])
 
+    def is_king(self, name: str) -> bool:
+        """Return whether the model with this stored name is the present king."""
+        return bool(self.kings) and self.kings[-1] == name
+
     def record(self, folder: Path, event: dict[str, Any]) -> None:
+        """Add an event, and save it together with any change that was made to `kings`."""
         self.events.append({"time": datetime.now(UTC).isoformat(timespec="seconds"), **event})
         write_record(folder / "ledger.json", asdict(self))
         self.link(folder)
 
     def link(self, folder: Path) -> None:
-        """Point `king` at the reigning model. A king on the Hub has no folder to point at."""
+        """Point the symbolic link `king` at the present king. A king on the Hub has no folder, and gets no link."""
 
-        def point() -> None:
+        def update_link() -> None:
             link = folder / "king"
             safe_files.adopt(*old_king_link(link, self.kings, self.events))
             safe_files.require_free(link)
             if not self.kings or not (folder / self.kings[-1]).is_dir():
                 safe_files.remove(link)
             elif not link.is_symlink() or str(link.readlink()) != self.kings[-1]:
-                with safe_files.scratch(folder) as made:
-                    (made / link.name).symlink_to(self.kings[-1], target_is_directory=True)
-                    safe_files.install(made, folder)
+                with safe_files.scratch(folder) as scratch:
+                    (scratch / link.name).symlink_to(self.kings[-1], target_is_directory=True)
+                    safe_files.install(scratch, folder)
 
-        ranks.on_main(point)
+        ranks.on_main(update_link)
 
 
 def king(folder: str | Path, restore: bool = False) -> Ledger:
@@ -65,9 +74,11 @@ def king(folder: str | Path, restore: bool = False) -> Ledger:
 
 
 def stored_name(model: str, folder: Path) -> str:
+    """Return a model's name as the ledger holds it: relative to the folder if it lies there, so that can be moved."""
     path = Path(model)
     return str(path.relative_to(folder)) if path.is_relative_to(folder) else model
 
 
 def full_name(stored: str, folder: Path) -> str:
+    """Return the name by which a model in the ledger is loaded. This undoes `stored_name`."""
     return str(folder / stored) if (folder / stored).is_dir() else stored

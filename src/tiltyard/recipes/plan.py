@@ -1,4 +1,9 @@
-"""Check a whole recipe, its data included, and give each stage a folder named after all that decides its result."""
+"""Check a whole recipe, its data included, before any stage runs, and give each stage its folder.
+
+A stage's folder is named after a hash of all that decides its result: its settings, the contents of its data, and the
+hash of the stage that made its model. So a finished stage is found again and skipped, while any change gives that
+stage and those after it new folders, and overwrites nothing.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -6,8 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tiltyard.arena.settings import DuelSettings, ScoreSettings
-from tiltyard.arena.sides import find_metric
-from tiltyard.arena.text import build_setup
+from tiltyard.arena.sides import build_setup, find_metric
 from tiltyard.contestants.resolve import kind_of
 from tiltyard.core.errors import TiltyardError, require, suggest
 from tiltyard.core.hashing import digest, file_hash
@@ -35,190 +39,266 @@ from tiltyard.recipes.settings import CheckSettings, Guard, PublishSettings, Rec
 from tiltyard.scoring.scorer import usable_rows
 from tiltyard.training.settings import RESUMABLE
 
-TRAINING = ("pretrain", "sft", "dpo", "kto", "grpo")
-_OF_SIDES = ("labels", "schema", "shots_data", "king_system", "challenger_system")
-_PATHS = ("data", "eval_data", "config", "tokenizer", "chat_template", "genesis", "king", *_OF_SIDES[:3])
-_FILLED_IN = ("model", "out", "adapter", "challenger", "path", "overwrite")
-# Inputs count by their contents, and these by nothing.
-_NO_EFFECT = {*RESUMABLE, "data", "eval_data", "chat_template"} - {"epochs", "max_steps", "push_to_hub", "public"}
+TRAINING_KINDS = ("pretrain", "sft", "dpo", "kto", "grpo")
+# The stages that leave a new model for the next one.
+MODEL_KINDS = (*TRAINING_KINDS, "export")
+
+# The options that say how the sides of a duel are prompted. Each may name a file.
+_PROMPTING_OPTIONS = ("labels", "schema", "shots_data", "king_system", "challenger_system")
+# The options whose paths are looked for beside the recipe too.
+_PATH_OPTIONS = (
+    "data",
+    "eval_data",
+    "config",
+    "tokenizer",
+    "chat_template",
+    "genesis",
+    "king",
+    "labels",
+    "schema",
+    "shots_data",
+)
+_FILLED_IN_OPTIONS = ("model", "out", "adapter", "challenger", "path", "overwrite")
+# The settings that are not hashed. Inputs count by their contents instead. Of the settings that may change when a run
+# resumes, only these four change what a stage leaves.
+_UNHASHED = {*RESUMABLE, "data", "eval_data", "chat_template"} - {"epochs", "max_steps", "push_to_hub", "public"}
 
 
 @dataclass
 class Stage:
+    """One step of a recipe. Planning fills in the fields that have defaults."""
+
     kind: str
     options: dict[str, Any]
     beside: Path
-    guards: list[tuple[float, dict[str, Any]]] = field(default_factory=list)
-    """A duel's: each tolerance, with the settings of the duel that measures it."""
-    name: str = ""
-    items: str = ""
-    """A hash of a duel's rows."""
-    code: str = ""
-    """A hash of the user's code that it trains or scores with, beyond what its name is made of."""
+    """The folder in which its files are looked for, after the working folder."""
     accepts_images: bool = False
     """Whether its model takes images."""
+    name: str = ""
+    """The name of its folder: its kind and its hash."""
+    code_hash: str = ""
+    """A hash of the user's code that it trains or scores with, beyond what its name is made of."""
+    items_hash: str = ""
+    """For a duel, a hash of its rows."""
+    guards: list[tuple[float, dict[str, Any]]] = field(default_factory=list)
+    """For a duel, each guard's tolerance, and the options of the duel that measures it."""
 
-    def mark(self, out: Path) -> Path:
-        """Hidden, since an export may hold only a model's files. Inside the stage's folder, so that it goes with it."""
+    def finished_file(self, out: Path) -> Path:
+        """Return the path of the record that is written once the stage has finished.
+
+        It is inside the stage's folder, so that it is deleted with it. It is hidden, since an export may hold only a
+        model's files.
+        """
         return out / "stages" / self.name / ".finished.json"
 
 
 def plan(recipe: Recipe, beside: Path, where: str) -> tuple[str | None, list[Stage]]:
-    """(the starting model, the stages)."""
+    """Return the name of the starting model, if there is one, and the stages. `where` names the recipe in errors."""
     start = locate(find_beside(str(recipe.model), beside)) if recipe.model else None
-    key, stages = start.fingerprint if start else "", list[Stage]()
-    for number, ((kind, given),) in enumerate((entry.items() for entry in recipe.stages), 1):
-        stage = Stage(
-            kind, _with_paths(given, beside), beside, accepts_images=bool(start and is_image_text_model(start))
-        )
+    model_hash = start.fingerprint if start else ""
+    stages: list[Stage] = []
+    for number, entry in enumerate(recipe.stages, start=1):
+        ((kind, options),) = entry.items()
+        stage = Stage(kind, _with_paths(options, beside), beside)
+        stage.accepts_images = bool(start and is_image_text_model(start))
         try:
-            _check_place(stage, [before.kind for before in stages], start is not None)
-            own = digest(key, kind, _CHECKS[kind](stage))
+            _check_position(stage, [earlier.kind for earlier in stages], has_start=start is not None)
+            stage_hash = digest(model_hash, kind, STAGE_INPUTS[kind](stage))
         except TiltyardError as error:
             raise TiltyardError(f"{where}, stage {number} ({kind}): {error}") from error
-        stage.name = f"{kind}-{own[:8]}"
-        # Code is no part of the first name, so that it may be mended while the stage is unfinished. A stage that
-        # finished with other code gives way to a new one.
-        mark, coded = stage.mark(recipe.out), digest(own, stage.code)
-        edited = mark.exists() and read_record(mark)["code"] not in (None, stage.code)
-        if edited or (recipe.out / "stages" / f"{kind}-{coded[:8]}").exists():
-            own, stage.name = coded, f"{kind}-{coded[:8]}"
-        key = own if kind in (*TRAINING, "export") else key
+        stage_hash = _name_stage(stage, stage_hash, recipe.out)
+        if kind in MODEL_KINDS:
+            model_hash = stage_hash
         stages.append(stage)
     return start.name if start else None, stages
 
 
-def _check_place(stage: Stage, before: list[str], has_model: bool) -> None:
-    if stage.kind not in _CHECKS:
-        raise TiltyardError(f"there is no such stage. {suggest(stage.kind, _CHECKS)}")
-    for name in _FILLED_IN if stage.kind != "grpo" else ():
-        if name in stage.options:
-            raise TiltyardError(f"the recipe fills in {name!r}. Remove it.")
-    if stage.kind == "pretrain" and (before or has_model):
+def _name_stage(stage: Stage, stage_hash: str, out: Path) -> str:
+    """Set the stage's name, and return the hash that it is made of.
+
+    The user's code is no part of a stage's first name, so that it can be mended while the stage is unfinished. But a
+    stage that finished with other code gives way to a new one, whose name includes the code.
+    """
+    stage.name = f"{stage.kind}-{stage_hash[:8]}"
+    finished_file = stage.finished_file(out)
+    code_changed = finished_file.exists() and read_record(finished_file)["code"] not in (None, stage.code_hash)
+    hash_with_code = digest(stage_hash, stage.code_hash)
+    name_with_code = f"{stage.kind}-{hash_with_code[:8]}"
+    if code_changed or (out / "stages" / name_with_code).exists():
+        stage.name = name_with_code
+        return hash_with_code
+    return stage_hash
+
+
+def _check_position(stage: Stage, earlier_kinds: list[str], has_start: bool) -> None:
+    """Fail unless the stage's kind exists, and can follow the earlier ones."""
+    if stage.kind not in STAGE_INPUTS:
+        raise TiltyardError(f"there is no such stage. {suggest(stage.kind, STAGE_INPUTS)}")
+    if stage.kind != "grpo":  # Its `model` is a section of its config.
+        for name in _FILLED_IN_OPTIONS:
+            if name in stage.options:
+                raise TiltyardError(f"the recipe fills in {name!r}. Remove it.")
+
+    has_model = has_start or bool(earlier_kinds)
+    if stage.kind == "pretrain" and has_model:
         raise TiltyardError("pretrain starts from nothing. Put it first, in a recipe with no `model`.")
-    if stage.kind != "pretrain" and not (before or has_model):
+    if stage.kind != "pretrain" and not has_model:
         raise TiltyardError("there is no model to start from. Give `model` at the top of the recipe.")
-    made = [kind for kind in before if kind in (*TRAINING, "export")]
-    if stage.kind == "check" and made[-1:] != ["export"]:
+
+    model_makers = [kind for kind in earlier_kinds if kind in MODEL_KINDS]
+    if stage.kind == "check" and model_makers[-1:] != ["export"]:
         raise TiltyardError("check reads an export. Put an export stage before it.")
-    if stage.kind == "duel" and "king" not in stage.options and sum(kind in TRAINING for kind in made) < 2 - has_model:
+    # With no starting model, the first training makes the king, and only the second a challenger.
+    trainings = sum(kind in TRAINING_KINDS for kind in earlier_kinds)
+    trainings_needed = 1 if has_start else 2
+    if stage.kind == "duel" and "king" not in stage.options and trainings < trainings_needed:
         raise TiltyardError("the model would duel itself. Train it in an earlier stage, or name a `king`.")
 
 
-def _pretrain(stage: Stage) -> Any:
+# Each function below checks one kind of stage, and returns the values that its name is hashed from. Where the options
+# lack what the recipe fills in later, such as `model` and `out`, a placeholder lets them be parsed.
+
+
+def _pretrain_inputs(stage: Stage) -> Any:
     settings = PretrainSettings.parse(stage.options | {"out": "."})
     sources = [str(source) for source in (settings.data, settings.eval_data, settings.config) if source]
-    return _effective(settings), [[file_hash(file) for file in find_files(source)] or source for source in sources]
+    # A source with no files here, such as one on the Hub, counts by its name.
+    contents = [[file_hash(file) for file in find_files(source)] or source for source in sources]
+    return _hashed_settings(settings), contents
 
 
-def _tune(stage: Stage) -> Any:
-    kind = {"sft": FinetuneSettings, "dpo": DpoSettings, "kto": KtoSettings}[stage.kind]
-    settings = kind.parse(stage.options | {"model": "", "out": "."})
-    sets = [read_rows(settings.data, settings, ReadReport(), accepts_images=stage.accepts_images)]
-    sets += (
-        [read_rows(settings.eval_data, for_eval(settings), ReadReport(), accepts_images=stage.accepts_images)]
-        if settings.eval_data
-        else []
-    )
-    for row in (row for rows in sets for row in rows if stage.kind != "sft"):
-        (require_pair if stage.kind == "dpo" else require_mark)(row)
-    metric = find_metric(settings)
-    played = Environments(settings).identity
-    named, unnamed = stage_settings(stage.kind, _effective(settings))
-    stage.code = metric.code + unnamed + "".join(played)
-    if settings.holdout != 0 and not played:
-        usable_rows(sets[-1], metric, ReadReport())
+def _finetune_inputs(stage: Stage) -> Any:
+    settings_type = {"sft": FinetuneSettings, "dpo": DpoSettings, "kto": KtoSettings}[stage.kind]
+    settings = settings_type.parse(stage.options | {"model": "", "out": "."})
+    datasets = [read_rows(settings.data, settings, ReadReport(), accepts_images=stage.accepts_images)]
+    if settings.eval_data:
+        eval_rows = read_rows(settings.eval_data, for_eval(settings), ReadReport(), accepts_images=stage.accepts_images)
+        datasets.append(eval_rows)
+    for rows in datasets:
+        for row in rows:
+            if stage.kind == "dpo":
+                require_pair(row)
+            elif stage.kind == "kto":
+                require_mark(row)
+
+    scorer = find_metric(settings)
+    environment_hashes = Environments(settings).identity
+    in_name, outside_name = stage_settings(stage.kind, _hashed_settings(settings))
+    stage.code_hash = scorer.code + outside_name + "".join(environment_hashes)
+    if settings.holdout != 0 and not environment_hashes:
+        usable_rows(datasets[-1], scorer, ReadReport())  # It fails if the closing duel could score no row.
     template = read_override(settings.chat_template)
-    return named, list(map(_contents, sets)), template, metric.identity, *_files_of_sides(settings)
+    data_hashes = [_rows_hash(rows) for rows in datasets]
+    return in_name, data_hashes, template, scorer.identity, *_prompting_file_hashes(settings)
 
 
-def _grpo(stage: Stage) -> Any:
-    """Sections given in the recipe go on top of those in its `config` file."""
+def _grpo_inputs(stage: Stage) -> Any:
+    """The stage's options become the sections of its `config` file, with those of the recipe on top."""
     sections: dict[str, Any] = {}
-    if path := stage.options.pop("config", None):
-        sections, stage.beside = read_yaml(path), Path(path).parent
+    if config_path := stage.options.pop("config", None):
+        sections = read_yaml(config_path)
+        stage.beside = Path(config_path).parent
     for name, section in stage.options.items():
-        sections[name] = (sections.get(name) or {}) | section if isinstance(section, dict) else section
+        if isinstance(section, dict):
+            sections[name] = (sections.get(name) or {}) | section
+        else:
+            sections[name] = section
     stage.options = sections
+
     config = load_config(sections, ["model.name=start", "trainer.output_dir=."])
-    data = config.data.model_dump(mode="json", exclude={"provider", "chat_template"}, exclude_defaults=True)
-    rows, stage.code = check_config(config, stage.beside)
-    return _effective(config), data, _contents(rows), read_override(config.data.chat_template)
+    data_settings = config.data.model_dump(mode="json", exclude={"provider", "chat_template"}, exclude_defaults=True)
+    rows, stage.code_hash = check_config(config, stage.beside)
+    return _hashed_settings(config), data_settings, _rows_hash(rows), read_override(config.data.chat_template)
 
 
-def _export(stage: Stage) -> Any:
+def _export_inputs(stage: Stage) -> Any:
     settings = ExportSettings.parse(stage.options | {"adapter": "", "out": "."})
     if settings.gguf or settings.gguf_type:
         require("gguf", "gguf")
-    return _effective(settings), settings.genesis and locate(settings.genesis).fingerprint
+    return _hashed_settings(settings), settings.genesis and locate(settings.genesis).fingerprint
 
 
-def _check(stage: Stage) -> Any:
+def _check_inputs(stage: Stage) -> Any:
     genesis = CheckSettings.parse(stage.options).genesis
     return genesis and locate(genesis).fingerprint
 
 
-def _duel(stage: Stage) -> Any:
+def _duel_inputs(stage: Stage) -> Any:
+    """The guards move from the stage's options to its `guards`. The duel and each guard are then checked alike."""
     guards = stage.options.pop("guards", None) or []
     if not isinstance(guards, list) or not all(isinstance(guard, dict) for guard in guards):
         raise TiltyardError("guards must be a list, each with `data` and `tolerance`.")
-    for number, given in enumerate(guards, 1):
-        options = _with_paths(given, stage.beside)
-        limit = Guard.parse({key: options.pop(key) for key in ["tolerance"] if key in options}, f"guard {number}")
-        stage.guards.append((limit.tolerance, options))
-    found = []
+    for number, guard in enumerate(guards, start=1):
+        options = _with_paths(guard, stage.beside)
+        guard_options = {"tolerance": options.pop("tolerance")} if "tolerance" in options else {}
+        stage.guards.append((Guard.parse(guard_options, f"guard {number}").tolerance, options))
+
+    inputs = []
     for tolerance, options in [(0.0, stage.options), *stage.guards]:
         settings = DuelSettings.parse({"challenger": "", "king": "", "out": "."} | options)
-        table = build_setup(settings.model_copy(update={"limit": None}), stage.accepts_images)[0]
-        metric, rows = table.scorer, _contents(table.rows)
-        stage.items = stage.items or rows
-        named = settings.king and kind_of(settings.king) != "endpoint"
-        king = named and table.open_side("king", settings.king).contestant.identity
+        setup, _ = build_setup(settings.changed(limit=None), stage.accepts_images)
+        rows_hash = _rows_hash(setup.rows)
+        if not stage.items_hash:  # The first is the duel itself.
+            stage.items_hash = rows_hash
+        # A king counts by its contents. An endpoint counts only by its name, which is among the settings.
+        has_local_king = settings.king and kind_of(settings.king) != "endpoint"
+        king_identity = has_local_king and setup.open_side("king", settings.king).contestant.identity
         template = read_override(settings.chat_template)
-        found.append(
+        inputs.append(
             (
                 tolerance,
-                _effective(settings),
-                metric.identity,
-                king,
+                _hashed_settings(settings),
+                setup.scorer.identity,
+                king_identity,
                 template,
-                *_files_of_sides(settings),
-                *table.environments.identity,
-                rows,
+                *_prompting_file_hashes(settings),
+                *setup.environments.identity,
+                rows_hash,
             )
         )
-    return found
+    return inputs
 
 
-_CHECKS: dict[str, Callable[[Stage], Any]] = {
-    "pretrain": _pretrain,
-    "sft": _tune,
-    "dpo": _tune,
-    "kto": _tune,
-    "grpo": _grpo,
-    "export": _export,
-    "check": _check,
-    "duel": _duel,
-    "publish": lambda stage: _effective(PublishSettings.parse(stage.options)),
+def _publish_inputs(stage: Stage) -> Any:
+    return _hashed_settings(PublishSettings.parse(stage.options))
+
+
+STAGE_INPUTS: dict[str, Callable[[Stage], Any]] = {
+    "pretrain": _pretrain_inputs,
+    "sft": _finetune_inputs,
+    "dpo": _finetune_inputs,
+    "kto": _finetune_inputs,
+    "grpo": _grpo_inputs,
+    "export": _export_inputs,
+    "check": _check_inputs,
+    "duel": _duel_inputs,
+    "publish": _publish_inputs,
 }
 
 
-def _effective(settings: Settings) -> dict[str, Any]:
-    """Defaults are left out, so that a release with a new setting still finds the stages that are finished."""
-    unset = {name for name, value in settings if value is None and type(settings).model_fields[name].default is None}
-    # `exclude_defaults` passes over a field that has a serializer.
+def _hashed_settings(settings: Settings) -> dict[str, Any]:
+    """Return the settings that count in a stage's name.
+
+    Defaults are left out, so that a release with a new setting still finds the stages that are finished.
+    """
+    # `exclude_defaults` misses a field that has a serializer, so those that are unset are named here.
+    fields = type(settings).model_fields
+    unset = {name for name, value in settings if value is None and fields[name].default is None}
     unset |= {name for name in ("tools", "environment_kwargs") if not getattr(settings, name, None)}
-    return settings.model_dump(mode="json", exclude=_NO_EFFECT | unset, exclude_defaults=True)
+    return settings.model_dump(mode="json", exclude=_UNHASHED | unset, exclude_defaults=True)
 
 
-def _files_of_sides(settings: ScoreSettings) -> list[str]:
-    """Hashes of the labels, the schema, the examples and the prompts that are given as files."""
-    return [file_hash(file) for file in input_files({key: getattr(settings, key) for key in _OF_SIDES})]
+def _prompting_file_hashes(settings: ScoreSettings) -> list[str]:
+    """Return a hash of each file that gives the labels, the schema, the worked examples or a system prompt."""
+    options = {name: getattr(settings, name) for name in _PROMPTING_OPTIONS}
+    return [file_hash(file) for file in input_files(options)]
 
 
-def _contents(rows: list[Row]) -> str:
+def _rows_hash(rows: list[Row]) -> str:
     return digest([digest(row.content, row.fields) for row in rows])
 
 
 def _with_paths(options: dict[str, Any], beside: Path) -> dict[str, Any]:
-    return options | {key: find_beside(options[key], beside) for key in _PATHS if isinstance(options.get(key), str)}
+    """Return a copy of the options in which a file that lies beside the recipe is named by its path there."""
+    paths = {name: find_beside(options[name], beside) for name in _PATH_OPTIONS if isinstance(options.get(name), str)}
+    return options | paths

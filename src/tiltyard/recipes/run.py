@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +13,16 @@ from tiltyard.core.yaml_files import read_yaml, with_changes
 from tiltyard.methods.rl.config import load_config
 from tiltyard.methods.rl.grpo import fit_config
 from tiltyard.models.locate import locate
-from tiltyard.recipes.gate import gate
+from tiltyard.recipes.gate import play_duel_stage
 from tiltyard.recipes.ledger import Ledger, full_name
-from tiltyard.recipes.plan import TRAINING, Stage, plan
+from tiltyard.recipes.plan import MODEL_KINDS, TRAINING_KINDS, Stage, plan
 from tiltyard.recipes.settings import Recipe
 
 
 @dataclass
 class StageResult:
+    """How one stage went. A check or a duel that has not `passed` stops the recipe."""
+
     name: str
     summary: str
     passed: bool = True
@@ -29,6 +30,8 @@ class StageResult:
 
 @dataclass
 class RecipeResult:
+    """How a recipe went, with a result for each stage that was reached."""
+
     out: Path
     model: str | None
     """What the last stage that ran left."""
@@ -41,81 +44,111 @@ class RecipeResult:
 def run(recipe: str | Path | Mapping[str, Any], changes: Iterable[str] = (), plan_only: bool = False) -> RecipeResult:
     """Run a YAML file or a dict of the same shape. Each of `changes` is `key=value`, as in `stages.0.sft.lr=1e-3`."""
     if isinstance(recipe, Mapping):
-        given, where, beside = dict(recipe), "The recipe", Path()
+        contents = dict(recipe)
+        where = "The recipe"
+        beside = Path()
     else:
-        given, where, beside = read_yaml(recipe), str(recipe), Path(recipe).expanduser().parent
-    parsed = Recipe.parse(with_changes(given, changes), where)
-    (start, stages), out = plan(parsed, beside, where), parsed.out.expanduser().resolve()
+        contents = read_yaml(recipe)
+        where = str(recipe)
+        beside = Path(recipe).expanduser().parent
+    parsed = Recipe.parse(with_changes(contents, changes), where)
+    start, stages = plan(parsed, beside, where)
+    out = parsed.out.expanduser().resolve()
+
     result = RecipeResult(out, start)
     if plan_only:
-        result.stages = [StageResult(one.name, "finished" if one.mark(out).exists() else "valid") for one in stages]
+        for stage in stages:
+            state = "finished" if stage.finished_file(out).exists() else "valid"
+            result.stages.append(StageResult(stage.name, state))
         return result
+
     with locked(out):
         ranks.on_main(lambda: safe_files.require_free(out / "ledger.json", out / "stages" / "any"))
         Ledger.read(out).link(out)
-        chain = _Chain(out, start or "", start or "")
+        runner = _StageRunner(out, start=start or "", model=start or "")
         for stage in stages:
-            result.stages.append(chain.run(stage))
-            if not result.stages[-1].passed:
+            stage_result = runner.run(stage)
+            result.stages.append(stage_result)
+            if not stage_result.passed:
                 result.passed = False
                 break
-        result.model = chain.model
-        result.king = next((full_name(name, out) for name in Ledger.read(out).kings[-1:]), None)
+        result.model = runner.model
+        if kings := Ledger.read(out).kings:
+            result.king = full_name(kings[-1], out)
     return result
 
 
 @dataclass
-class _Chain:
+class _StageRunner:
+    """Runs stages in order, and carries the model from each to the next."""
+
     out: Path
     start: str
+    """The recipe's first model, which is the king until another wins. With `pretrain`, it is what that stage leaves."""
     model: str
-    source: str = ""
+    """The latest model."""
+    exported_from: str = ""
     """What the last export was made from."""
     genesis: str = ""
+    """The genesis of the last export."""
 
     def run(self, stage: Stage) -> StageResult:
         say(f"Stage {stage.name}")
-        if stage.kind == "duel":
-            event = gate(stage, self.model, self.start, self.out)
-            lines = [event["summary"], *(guard["summary"] for guard in event["guards"])]
-            return StageResult(stage.name, " ".join(lines), event["won"])
-        folder, mark = self.out / "stages" / stage.name, stage.mark(self.out)
-        if ranks.on_main(mark.exists):
-            say("It is finished, and is skipped.")
-            found = StageResult(stage.name, (record := read_record(mark))["summary"])
-            if stage.code and record["code"] is None:  # From here on, an edit is seen.
-                write_record(mark, record | {"code": stage.code})
-        else:
-            work = partial(self._work, stage, folder)
-            found = work() if stage.kind in TRAINING else ranks.on_main(work)
-            if found.passed:
-                ranks.on_main(lambda: folder.mkdir(parents=True, exist_ok=True))
-                write_record(mark, {"summary": found.summary, "code": stage.code})
-        if stage.kind == "export":
-            self.source, self.genesis = self.model, stage.options.get("genesis") or locate(self.model).weights.name
-        if stage.kind in (*TRAINING, "export"):
-            self.model, self.start = str(folder), self.start or str(folder)
-        return found
+        if stage.kind == "duel":  # It is never skipped, since its stored answers are scored again.
+            event = play_duel_stage(stage, self.model, self.start, self.out)
+            summaries = [event["summary"], *(guard["summary"] for guard in event["guards"])]
+            return StageResult(stage.name, " ".join(summaries), passed=event["won"])
 
-    def _work(self, stage: Stage, folder: Path) -> StageResult:
-        options = stage.options
-        if stage.kind == "export":
-            return StageResult(stage.name, f"wrote {tiltyard.export(self.model, folder, **options).out}")
-        if stage.kind == "check":
-            checked = tiltyard.check(self.model, options.get("genesis") or self.genesis)
-            faults = [problems[0] for problems in checked.problems.values() if problems]
-            return StageResult(stage.name, "; ".join(faults) or "the export matches its genesis", checked.ok)
-        if stage.kind == "publish":
-            made_from = (
-                self.source if Path(self.model).name.startswith("export-") and Path(self.source).is_dir() else None
-            )
-            return StageResult(stage.name, tiltyard.publish(self.model, made_from=made_from, **options))
-        if stage.kind == "grpo":
-            places: dict[str, Any] = {"model": {"name": self.model}, "trainer": {"output_dir": folder}}
-            sections = options | {name: (options.get(name) or {}) | place for name, place in places.items()}
-            trained = fit_config(load_config(sections), stage.beside)
+        folder = self.out / "stages" / stage.name
+        finished_file = stage.finished_file(self.out)
+        if ranks.on_main(finished_file.exists):
+            say("It is finished, and is skipped.")
+            record = read_record(finished_file)
+            result = StageResult(stage.name, record["summary"])
+            if stage.code_hash and record["code"] is None:  # Its code was not recorded. From here on, an edit is seen.
+                write_record(finished_file, record | {"code": stage.code_hash})
         else:
-            start = {} if stage.kind == "pretrain" else {"model": self.model}
-            trained = getattr(tiltyard, stage.kind)(out=folder, **start, **options)
-        verdict = f" Against its starting model, {trained.duel.summary}" if trained.duel else ""
-        return StageResult(stage.name, f"trained {trained.steps:,} steps, to a loss of {trained.loss:.4f}.{verdict}")
+            if stage.kind in TRAINING_KINDS:
+                result = self._train(stage, folder)
+            else:
+                result = ranks.on_main(lambda: self._ship(stage, folder))
+            if result.passed:
+                ranks.on_main(lambda: folder.mkdir(parents=True, exist_ok=True))
+                write_record(finished_file, {"summary": result.summary, "code": stage.code_hash})
+
+        if stage.kind == "export":
+            self.exported_from = self.model
+            self.genesis = stage.options.get("genesis") or locate(self.model).weights.name
+        if stage.kind in MODEL_KINDS:
+            self.model = str(folder)
+            self.start = self.start or self.model
+        return result
+
+    def _train(self, stage: Stage, folder: Path) -> StageResult:
+        """Run a training stage. Every rank takes part."""
+        if stage.kind == "grpo":
+            sections = dict(stage.options)
+            sections["model"] = (sections.get("model") or {}) | {"name": self.model}
+            sections["trainer"] = (sections.get("trainer") or {}) | {"output_dir": folder}
+            trained = fit_config(load_config(sections), stage.beside)
+        elif stage.kind == "pretrain":
+            trained = tiltyard.pretrain(out=folder, **stage.options)
+        else:
+            trained = getattr(tiltyard, stage.kind)(out=folder, model=self.model, **stage.options)
+        summary = f"trained {trained.steps:,} steps, to a loss of {trained.loss:.4f}."
+        if trained.duel:
+            summary += f" Against its starting model, {trained.duel.summary}"
+        return StageResult(stage.name, summary)
+
+    def _ship(self, stage: Stage, folder: Path) -> StageResult:
+        """Run an `export`, `check` or `publish` stage. Only the main rank does."""
+        if stage.kind == "export":
+            exported = tiltyard.export(self.model, folder, **stage.options)
+            return StageResult(stage.name, f"wrote {exported.out}")
+        if stage.kind == "check":
+            checked = tiltyard.check(self.model, stage.options.get("genesis") or self.genesis)
+            first_problems = [problems[0] for problems in checked.problems.values() if problems]
+            return StageResult(stage.name, "; ".join(first_problems) or "the export matches its genesis", checked.ok)
+        is_export_of_folder = Path(self.model).name.startswith("export-") and Path(self.exported_from).is_dir()
+        made_from = self.exported_from if is_export_of_folder else None
+        return StageResult(stage.name, tiltyard.publish(self.model, made_from=made_from, **stage.options))

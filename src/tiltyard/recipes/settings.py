@@ -1,4 +1,4 @@
-"""A recipe file, and the settings of the stages that have none of their own."""
+"""A recipe file, and the settings of the stages that have no command's settings to use."""
 
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,8 @@ from tiltyard.core.settings import Settings
 
 
 class Recipe(Settings):
+    """A recipe as its YAML file gives it. Each stage is a dictionary of one key, its kind, which holds its options."""
+
     out: Path
     model: str | Path | None = None
     """What the first stage starts from, unless that is pretrain."""
@@ -16,7 +18,8 @@ class Recipe(Settings):
 
     @field_validator("stages", mode="before")
     @classmethod
-    def _named(cls, stages: Any) -> Any:
+    def _normalise_stages(cls, stages: Any) -> Any:
+        """Write a stage that is only named, such as `- export`, as one with no options."""
         if not isinstance(stages, list):
             raise ValueError("this must be a list, with a dash before each stage's name")
         stages = [{stage: None} if isinstance(stage, str) else stage for stage in stages]
@@ -26,14 +29,20 @@ class Recipe(Settings):
 
 
 class Guard(Settings):
+    """What a guard must have besides the settings of a duel."""
+
     tolerance: float = Field(ge=0)
     """How much worse than the king the challenger may be."""
 
 
 class CheckSettings(Settings):
+    """The settings of a `check` stage."""
+
     genesis: str | Path | None = None
 
 
 class PublishSettings(Settings):
+    """The settings of a `publish` stage."""
+
     repo: str = Field(pattern=r"^([\w.-]+/)?[\w.-]+$")
     public: bool = False

@@ -1,4 +1,7 @@
-"""One trial of a search. The model is loaded once, and each trial starts from its first weights."""
+"""Run the trials of a search. A trial is one training with one choice of settings, which saves nothing.
+
+The model is loaded once for all trials, and each starts from the same initial weights.
+"""
 
 import math
 import time
@@ -17,73 +20,100 @@ from tiltyard.methods.supervised.sft import encoder_objective, language_modellin
 from tiltyard.training.learner import Diverged, Learner
 from tiltyard.training.objective import LanguageObjective, Objective
 
-# Looks at the validation rows in a trial. They fall at the same shares of every trial, so that trials compare.
-_LOOKS = 4
-# Steps after which a trial's duration can be foreseen.
-_TIMED = 5
+# A trial is evaluated this many times, at equal shares of its steps, so that trials of any length can be compared.
+_EVALUATIONS = 4
+# After this many steps, a trial's speed is known well enough to give it up if it cannot finish in time.
+_STEPS_TO_ESTIMATE = 5
 
 
 @dataclass
 class Trial:
+    """The record of one trial."""
+
     settings: dict[str, Any]
+    """The values that it tried."""
     losses: list[float] = field(default_factory=list)
     """On the validation rows, after each quarter of the steps."""
     ending: Literal["finished", "pruned", "diverged", "out of time"] = "finished"
     seconds: float = 0.0
 
     def describe(self) -> str:
+        """Return a sentence with its settings, how it ended, and its last loss."""
         loss = f", validation loss {self.losses[-1]:.4f}" if self.losses else ""
-        return f"{', '.join(f'{key} {value:g}' for key, value in self.settings.items())}: {self.ending}{loss}."
+        return f"{describe_settings(self.settings)}: {self.ending}{loss}."
 
 
-class Trials:
+def describe_settings(settings: dict[str, Any]) -> str:
+    """Return searched settings in words, such as "lr 0.001, epochs 2"."""
+    return ", ".join(f"{name} {value:g}" for name, value in settings.items())
+
+
+class TrialRunner:
+    """Runs one trial after another. They train on `data.train`, and `data.curve` holds the validation rows."""
+
     def __init__(self, data: Prepared) -> None:
-        """`data.curve` holds the validation rows."""
         self.data = data
         self.settings = data.settings
         self._objective: Objective | None = None
-        self._first: dict[str, Tensor] = {}
+        self._initial_weights: dict[str, Tensor] = {}
 
-    def run(self, chosen: dict[str, Any], seconds: float, hopeless: Callable[[float, int], bool]) -> Trial:
-        """`hopeless` hears each validation loss, with the number of its look."""
-        trial, deadline = Trial(chosen), time.perf_counter() + seconds
-        learner = self._learner(self.settings.model_copy(update=chosen), "lora_r" in chosen)
-        steps, began = learner.order.steps, time.perf_counter()
+    def run(self, chosen: dict[str, Any], seconds: float, should_prune: Callable[[float, int], bool]) -> Trial:
+        """Train with the `chosen` settings for at most that many seconds, and return how it went.
+
+        `should_prune` is called with each validation loss and the index of that evaluation.
+        """
+        deadline = time.perf_counter() + seconds
+        learner = self._new_learner(self.settings.changed(**chosen), new_adapter="lora_r" in chosen)
+        steps = learner.order.steps
+        started = time.perf_counter()
+        losses: list[float] = []
         with progress("trial", steps) as advance:
-            for look in range(_LOOKS):
-                while learner.done < math.ceil(steps * (look + 1) / _LOOKS):
-                    now = time.perf_counter()
-                    if now + (learner.done >= _TIMED) * (now - began) * (steps / max(learner.done, 1) - 1) > deadline:
-                        return Trial(chosen, trial.losses, "out of time")
+            for evaluation in range(_EVALUATIONS):
+                while learner.done < math.ceil(steps * (evaluation + 1) / _EVALUATIONS):
+                    if _earliest_finish(started, learner.done, steps) > deadline:
+                        return Trial(chosen, losses, "out of time")
                     try:
                         learner.step()
                     except Diverged:
-                        return Trial(chosen, trial.losses, "diverged")
+                        return Trial(chosen, losses, "diverged")
                     advance()
-                if not math.isfinite(loss := learner.evaluate()["eval_loss"]):
-                    return Trial(chosen, trial.losses, "diverged")
-                trial.losses.append(loss)
-                if hopeless(loss, look) and learner.done < steps:
-                    return Trial(chosen, trial.losses, "pruned")
-        return trial
+                loss = learner.evaluate()["eval_loss"]
+                if not math.isfinite(loss):
+                    return Trial(chosen, losses, "diverged")
+                losses.append(loss)
+                if should_prune(loss, evaluation) and learner.done < steps:
+                    return Trial(chosen, losses, "pruned")
+        return Trial(chosen, losses, "finished")
 
-    def _learner(self, settings: FinetuneSettings, new_adapter: bool) -> Learner:
-        data, before = self.data, self._objective
-        if before and not new_adapter:
-            learner = Learner(before, settings)
-            learner.load_weights(self._first)
-        else:
-            largest = data.train.longest
-            used = before.model if isinstance(before, LanguageObjective) else None
-            self._objective = (
-                encoder_objective(data, settings.seed)
-                if data.head
-                else language_modelling(
-                    open_trainable(data.start, data.renderer, settings, settings.seed, largest, used, True), data
-                )
-            )
+    def _new_learner(self, settings: FinetuneSettings, new_adapter: bool) -> Learner:
+        """Return a learner at the initial weights. Where the rank is searched, each trial needs a `new_adapter`."""
+        if self._objective and not new_adapter:
             learner = Learner(self._objective, settings)
-            self._first = {} if new_adapter else {name: part.clone() for name, part in learner.weights().items()}
+            learner.load_weights(self._initial_weights)
+        else:
+            self._objective = self._new_objective(settings)
+            learner = Learner(self._objective, settings)
+            if not new_adapter:
+                self._initial_weights = {name: weight.clone() for name, weight in learner.weights().items()}
         if isinstance(learner.objective, EncoderObjective):
             learner.objective.loop = settings
         return learner
+
+    def _new_objective(self, settings: FinetuneSettings) -> Objective:
+        data = self.data
+        if data.head:
+            return encoder_objective(data, settings.seed)
+        # The last trial's model hands over its base weights, so that they are not loaded again.
+        last_model = self._objective.model if isinstance(self._objective, LanguageObjective) else None
+        model = open_trainable(
+            data.start, data.renderer, settings, settings.seed, data.train.longest, last_model, ends_answers=True
+        )
+        return language_modelling(model, data)
+
+
+def _earliest_finish(started: float, steps_done: int, steps: int) -> float:
+    """Return the time at which a trial will end at its speed so far, or the present time if that is not yet known."""
+    now = time.perf_counter()
+    if steps_done < _STEPS_TO_ESTIMATE:
+        return now
+    return now + (now - started) * (steps / steps_done - 1)

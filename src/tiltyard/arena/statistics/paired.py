@@ -1,8 +1,14 @@
-"""The paired sign-flip test, the interval that inverting it gives, and the verdict.
+"""The default test: a paired permutation test, also called the sign-flip test, and its confidence interval.
 
-If two models are interchangeable, each item's difference is as likely to have either sign, whatever the scores'
-distribution. Flipping the signs of a subset makes the total at least as extreme, around a centre m, exactly when that
-subset's mean is at most m. So the interval's ends are order statistics of subset means, and need no search.
+Each item gives one difference, the challenger's score less the king's. If the two models are interchangeable, swapping
+their scores on an item is as likely as not, so each difference could as well have had the opposite sign. The test
+flips signs in every possible way, and asks how rarely the total comes out as large as the one that was observed. That
+share is the p-value. Nothing is assumed about the scores' distribution, so unlike a t-test this holds for a few items,
+for 0/1 scores and for heavy tails.
+
+The interval is every lead m that the test would not reject after m is subtracted from each difference. It needs no
+search. Flipping a subset of the items leaves the total at least as large exactly when that subset's mean is at most m.
+So the interval runs from the 2.5th to the 97.5th percentile of the means of all subsets.
 """
 
 import math
@@ -14,87 +20,121 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 Verdict = Literal["go", "no-go", "inconclusive"]
+Interval = tuple[float | None, float | None]
+
+# The probability beyond each end of a 95% interval. It is also the most that a false `go` may have.
 TAIL = 0.025
-_DRAWS = 2**14
-# The fewest items whose sign patterns are enough to make one of them rarer than the tail.
-FEWEST = math.ceil(-math.log2(TAIL))
-# Standard errors between the truth and a threshold at which a test decides four times in five.
-_POWER = 1.96 + 0.84
+# An estimate of the items needed is at least this many times the number played, since those were not enough.
+MIN_GROWTH = 1.2
+
+# Up to this many subsets are all listed. Where there are more, this many are drawn.
+_MAX_SUBSETS = 2**14
+# Subsets are drawn in blocks of about this many bits, to bound the memory.
+_BLOCK_BITS = 2**22
+# The fewest items that can give a `go`: all of 6 agree by chance once in 64, which is rarer than `TAIL`.
+_FEWEST_ITEMS = math.ceil(-math.log2(TAIL))
+# How many standard errors the true lead must lie from a threshold for the test to have 80% power: the normal
+# distribution's 97.5th percentile plus its 80th.
+_Z_FOR_POWER = 1.96 + 0.84
+_ROUNDING = 1e-12
 
 
 @dataclass(frozen=True)
 class Comparison:
+    """What a test finds."""
+
     verdict: Verdict
     difference: float
-    interval: tuple[float | None, float | None]
-    """95%, for the mean difference. Too few items leave it unbounded, which is None."""
+    """The mean difference, which is the challenger's lead."""
+    interval: Interval
+    """The 95% confidence interval of the lead. Too few items leave it unbounded, and its ends are then None."""
     p_value: float
+    """Two-sided."""
     items_needed: int | None
     """For an inconclusive result, about how many items in all would decide it, if the difference held."""
 
 
 def compare(differences: ArrayLike, margin: float = 0.0) -> Comparison:
-    """`differences` has one value for each independent item, and positive favours the challenger."""
+    """Run the sign-flip test. `differences` has one for each independent item, and positive favours the challenger."""
     values = np.sort(np.asarray(differences, np.float64))  # Sorted, so that the items' order cannot matter.
-    means = _subset_means(values)
-    # The data as observed is the empty subset, and counts against each tail.
-    patterns = len(means) + 1
-    p_value = min(1.0, 2 * (1 + min((means <= 0).sum(), (means >= 0).sum())) / patterns)
-    rank = math.floor(TAIL * patterns)
-    interval = (float(means[rank - 1]), float(means[-rank])) if rank else (None, None)
+    subset_means = _subset_means(values)
+    # The data as observed is one more pattern of signs, that of the empty subset. It counts in both tails.
+    patterns = len(subset_means) + 1
+    in_smaller_tail = 1 + min((subset_means <= 0).sum(), (subset_means >= 0).sum())
+    p_value = min(1.0, 2 * in_smaller_tail / patterns)
+
+    tail_count = math.floor(TAIL * patterns)
+    interval: Interval = (None, None)
+    if tail_count:
+        interval = (float(subset_means[tail_count - 1]), float(subset_means[-tail_count]))
     return conclude(values, interval, float(p_value), margin)
 
 
-def conclude(
-    values: NDArray[np.float64], interval: tuple[float | None, float | None], p_value: float, margin: float
-) -> Comparison:
-    mean, (low, high) = float(values.mean()), interval
-    if low is not None and low > 0 and mean >= margin - 1e-12:
-        return Comparison("go", mean, interval, p_value, None)
+def conclude(differences: NDArray[np.float64], interval: Interval, p_value: float, margin: float) -> Comparison:
+    """Return the verdict that an interval gives.
+
+    It is `go` if the interval lies above 0 and the mean reaches the margin, and `no-go` if it lies below the margin.
+    """
+    mean = float(differences.mean())
+    low, high = interval
+    if low is not None and low > 0 and mean >= margin - _ROUNDING:
+        return Comparison("go", mean, interval, p_value, items_needed=None)
     if high is not None and high < margin:
-        return Comparison("no-go", mean, interval, p_value, None)
-    return Comparison("inconclusive", mean, interval, p_value, _items_needed(values, margin))
-
-
-def wilson(score: float, count: int) -> tuple[float, float]:
-    """A 95% interval for the mean of scores from 0 to 1. It is cautious where some lie between, as draws do."""
-    z = NormalDist().inv_cdf(1 - TAIL)
-    centre, spread = score + z**2 / (2 * count), z * math.sqrt(score * (1 - score) / count + (z / (2 * count)) ** 2)
-    return max(0, centre - spread) / (1 + z**2 / count), min(1, (centre + spread) / (1 + z**2 / count))
+        return Comparison("no-go", mean, interval, p_value, items_needed=None)
+    return Comparison("inconclusive", mean, interval, p_value, _items_needed(differences, margin))
 
 
 def _subset_means(values: NDArray[np.float64]) -> NDArray[np.float64]:
-    """Sorted means of every non-empty subset or, where those are too many, of a fixed random choice."""
+    """Return the sorted means of every non-empty subset or, where those are too many, of a fixed random sample."""
     size = len(values)
-    if 2**size <= _DRAWS:
-        chosen = np.arange(1, 2**size)[:, None] >> np.arange(size) & 1
-        return np.sort(chosen @ values / chosen.sum(1))
-    generator, rows = np.random.default_rng(0), max(1, min(_DRAWS, 2**22 // size))
+    if 2**size <= _MAX_SUBSETS:
+        # The binary digits of each number say which items are in its subset.
+        membership = (np.arange(1, 2**size)[:, None] >> np.arange(size)) & 1  # [subset, item]
+        return np.sort((membership @ values) / membership.sum(axis=1))
+
+    generator = np.random.default_rng(seed=0)  # The same scores always give the same verdict.
+    subsets_per_block = max(1, min(_MAX_SUBSETS, _BLOCK_BITS // size))
     means = []
-    for _ in range(math.ceil(_DRAWS / rows)):
-        packed = generator.integers(0, 256, (rows, math.ceil(size / 8)), np.uint8)
-        bits = np.unpackbits(packed, axis=1, count=size)
-        counts = bits.sum(1)
-        means.append((bits @ values)[counts > 0] / counts[counts > 0])
+    for _ in range(math.ceil(_MAX_SUBSETS / subsets_per_block)):
+        random_bytes = generator.integers(0, 256, size=(subsets_per_block, math.ceil(size / 8)), dtype=np.uint8)
+        bits = np.unpackbits(random_bytes, axis=1, count=size)  # [subset, item]
+        subset_sizes = bits.sum(axis=1)
+        not_empty = subset_sizes > 0
+        means.append((bits @ values)[not_empty] / subset_sizes[not_empty])
     return np.sort(np.concatenate(means))
 
 
 def gap_to_decide(mean: float, margin: float) -> float:
-    """How far an interval may reach and still decide: down to zero for `go`, or up to the margin for `no-go`."""
+    """Return how far an interval may reach from the mean and still decide: to 0 for `go`, or the margin for `no-go`."""
     return mean if mean >= margin else margin - mean
 
 
-def _items_needed(values: NDArray[np.float64], margin: float) -> int | None:
-    gap = gap_to_decide(float(values.mean()), margin)
-    if gap <= 1e-12:
+def _items_needed(differences: NDArray[np.float64], margin: float) -> int | None:
+    """Return about how many items would decide the duel four times in five, by the usual power calculation."""
+    gap = gap_to_decide(float(differences.mean()), margin)
+    if gap <= _ROUNDING:
         return None
-    estimate = (_POWER * float(values.std()) / gap) ** 2
-    # Ties carry no sign, so enough items must differ as well.
-    signed = FEWEST * len(values) / (np.count_nonzero(values) or len(values))
-    return rounded_up(max(estimate, signed, 1.2 * len(values)))
+    for_power = (_Z_FOR_POWER * float(differences.std()) / gap) ** 2
+    # Ties have no sign to flip, so enough items must differ as well.
+    untied = np.count_nonzero(differences) or len(differences)
+    for_signs = _FEWEST_ITEMS * len(differences) / untied
+    return rounded_up(max(for_power, for_signs, MIN_GROWTH * len(differences)))
 
 
-def rounded_up(needed: float) -> int:
-    """To two figures, since it is an estimate."""
-    step = 10 ** max(0, math.floor(math.log10(needed)) - 1)
-    return int(math.ceil(needed / step) * step)
+def rounded_up(estimate: float) -> int:
+    """Return an estimate rounded up to two significant figures."""
+    step = 10 ** max(0, math.floor(math.log10(estimate)) - 1)
+    return int(math.ceil(estimate / step) * step)
+
+
+def wilson(score: float, count: int) -> tuple[float, float]:
+    """Return Wilson's 95% interval for one side's mean `score` over `count` items, such as an accuracy.
+
+    Unlike the mean plus or minus two standard errors, it stays within 0 and 1, and has a width even at either. It is
+    meant for scores of 0 or 1, and is wider than it need be where some lie between, as draws in a game do.
+    """
+    z = NormalDist().inv_cdf(1 - TAIL)
+    centre = score + z**2 / (2 * count)
+    half_width = z * math.sqrt(score * (1 - score) / count + (z / (2 * count)) ** 2)
+    scale = 1 + z**2 / count
+    return max(0, centre - half_width) / scale, min(1, (centre + half_width) / scale)

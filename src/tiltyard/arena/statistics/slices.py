@@ -1,20 +1,28 @@
-"""A duel's result for each value of a column. Holm's rule allows for the slices that look worse by luck."""
+"""A duel's result within each slice, which is the items that share a value of some column, such as a language.
+
+Each slice gets the sign-flip test. But among 40 slices on which the models are equal, one would look worse by luck.
+Holm's correction allows for that. It sorts the k slices by their one-sided p-values, and holds the smallest to
+`TAIL` / k, the next to `TAIL` / (k - 1), and so on until one fails. Those that passed are marked as worse. The chance
+of marking any slice falsely is then at most `TAIL`, as with Bonferroni's correction, but more real losses are found.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from tiltyard.arena.statistics.paired import TAIL, compare
+from tiltyard.arena.statistics.paired import TAIL, Comparison, compare
 from tiltyard.core.errors import TiltyardError, suggest
 from tiltyard.data.files.records import column_key
 from tiltyard.data.rows.messages import as_text
 from tiltyard.data.rows.row import Row
 
-# The test's smallest p-value must stay below Holm's first threshold.
-_MOST = 300
+# With many more, even the smallest p-value that the sign-flip test can give would miss Holm's first threshold.
+_MAX_SLICES = 300
 
 
 @dataclass
 class Slice:
+    """The result on the items that share one `value`. The other fields are as in a `DuelResult`."""
+
     value: str
     n: int
     challenger: float
@@ -23,31 +31,51 @@ class Slice:
     interval: tuple[float | None, float | None]
     """95%, for this slice alone."""
     worse: bool
-    """Of duels in which no slice is worse, at most one in 40 has any slice marked."""
+    """Whether the challenger is worse here. Of duels in which no slice is worse, at most one in 40 marks any."""
 
 
 def slice_names(rows: Sequence[Row], column: str) -> list[str]:
-    cells = [{column_key(name): cell for name, cell in row.fields.items()} for row in rows]
-    if not any(column_key(column) in one for one in cells):
+    """Return the slice of each row. Values that differ only in letter case are one slice, spelt as they first occur."""
+    key = column_key(column)
+    cells_by_row = [{column_key(name): cell for name, cell in row.fields.items()} for row in rows]
+    if not any(key in cells for cells in cells_by_row):
         raise TiltyardError(f"--by: there is no column {column!r}. {suggest(column, map(str, rows[0].fields))}")
-    names = [as_text(one.get(column_key(column))).strip() or "(empty)" for one in cells]
-    usual = {name.casefold(): name for name in reversed(names)}
-    if len(usual) > _MOST:
-        raise TiltyardError(f"--by {column} has {len(usual):,} values, and the limit is {_MOST}. Group them first.")
-    return [usual[name.casefold()] for name in names]
+    names = [as_text(cells.get(key)).strip() or "(empty)" for cells in cells_by_row]
+    spellings: dict[str, str] = {}
+    for name in names:
+        spellings.setdefault(name.casefold(), name)
+    if len(spellings) > _MAX_SLICES:
+        raise TiltyardError(
+            f"--by {column} has {len(spellings):,} values, and the limit is {_MAX_SLICES}. Group them first."
+        )
+    return [spellings[name.casefold()] for name in names]
 
 
 def by_slice(scores: Mapping[str, tuple[float, float, Sequence[float]]]) -> list[Slice]:
-    """`scores` holds each slice's two means and its items' differences. The worst slice comes first."""
-    tests = {value: compare(differences) for value, (_, _, differences) in scores.items()}
-    chances = sorted((one.p_value / 2 if one.difference < 0 else 1.0, value) for value, one in tests.items())
+    """Test each slice, and return them with the worst first.
+
+    For each slice, `scores` has the challenger's mean, the king's mean, and the items' differences.
+    """
+    comparisons = {value: compare(differences) for value, (_, _, differences) in scores.items()}
+    worse = _worse_by_holm(comparisons)
+    slices = []
+    for value, (challenger, king, differences) in scores.items():
+        comparison = comparisons[value]
+        slices.append(
+            Slice(value, len(differences), challenger, king, comparison.difference, comparison.interval, value in worse)
+        )
+    return sorted(slices, key=lambda data_slice: (not data_slice.worse, data_slice.difference, data_slice.value))
+
+
+def _worse_by_holm(comparisons: Mapping[str, Comparison]) -> set[str]:
+    """Return the slices on which the challenger is worse, after Holm's correction."""
+    one_sided = [
+        (comparison.p_value / 2 if comparison.difference < 0 else 1.0, value)
+        for value, comparison in comparisons.items()
+    ]
     worse = set()
-    for rank, (chance, value) in enumerate(chances):
-        if chance > TAIL / (len(chances) - rank):
+    for position, (p_value, value) in enumerate(sorted(one_sided)):
+        if p_value > TAIL / (len(one_sided) - position):
             break
         worse.add(value)
-    slices = [
-        Slice(value, len(differences), ours, theirs, tests[value].difference, tests[value].interval, value in worse)
-        for value, (ours, theirs, differences) in scores.items()
-    ]
-    return sorted(slices, key=lambda one: (not one.worse, one.difference, one.value))
+    return worse

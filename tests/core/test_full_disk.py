@@ -22,7 +22,7 @@ from tiltyard.core.filenames import RECORD
 from tiltyard.core.storage import append_log, read_log
 from tiltyard.exporting.gguf import write_gguf
 from tiltyard.models.locate import locate
-from tiltyard.training.event_file import open_event_file
+from tiltyard.training.tracking import open_event_file
 
 QUICK = {"max_steps": 1, "holdout": 0, "cpu": True}
 ONE_LINE = r"\ACannot write to [^\n]*: File too large\. Free some space[^\n]*\Z"

@@ -94,6 +94,6 @@ def note_sharding(update):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    Learner._update = note_sharding(Learner._update)
+    Learner._apply_gradient = note_sharding(Learner._apply_gradient)
     for name in sys.argv[2:]:
         run(Path(sys.argv[1]), name)

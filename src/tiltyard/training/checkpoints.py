@@ -1,9 +1,18 @@
-"""Checkpoints: safetensors and JSON, never a pickle, and written whole or not at all."""
+"""Checkpoints. They hold safetensors and JSON, never a pickle, and are written whole or not at all.
+
+A checkpoint is a folder, such as `checkpoints/step-00000100`, with:
+
+    state.json              the step, the best held-out loss, the loss scale, and a hash of each other file
+    state.safetensors       the tensors that every rank holds whole
+    shard-N.safetensors     rank N's part of the sharded tensors, if there are any
+
+A tensor is named `group/name`. The groups are `weights`, `best`, `objective`, `optimizer0`, `optimizer1` and so on.
+"""
 
 import os
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 
 import torch
@@ -21,95 +30,159 @@ from tiltyard.core.storage import Damaged, read_record, write_record
 from tiltyard.models.sharded import is_sharded, local, split_like
 from tiltyard.training.learner import Learner
 
-_WHOLE, _SHARD = "state.safetensors", "shard-{}.safetensors"
+_RECORD_FILE = "state.json"
+_UNSHARDED_FILE = "state.safetensors"
+_SHARD_FILE = "shard-{}.safetensors"
+
+# One group's tensors by name, each as the shards that it was saved in. An unsharded tensor has one.
+_SavedGroup = dict[str, list[Tensor]]
 
 
 def save_checkpoint(learner: Learner, folder: Path, keep: int | None) -> Path:
-    """Older checkpoints are deleted only once this one is safely on disk."""
-    groups = {"weights": learner.weights(), "best": learner.best_weights, "objective": learner.objective.state()}
-    for number, optimizer in enumerate(learner.optimizers):
-        slots = optimizer.state_dict()["state"].items()
-        groups[f"optimizer{number}"] = {f"{at}/{key}": part for at, slot in slots for key, part in slot.items()}
-    tensors = {f"{group}/{name}": part.contiguous() for group, parts in groups.items() for name, part in parts.items()}
-    final = folder / f"step-{learner.done:08d}"
-    split = {name: local(part) for name, part in tensors.items() if is_sharded(part)}
+    """Save the learner's state under `folder`, and return the checkpoint's path.
 
-    def begin() -> Path:
-        (made := stack.enter_context(safe_files.scratch(folder)) / final.name).mkdir()
-        return made
+    Only the newest `keep` checkpoints stay, or all if it is None. None is deleted until this one is safely on disk.
+    """
+    tensors = _named_tensors(learner)
+    shards = {name: local(tensor) for name, tensor in tensors.items() if is_sharded(tensor)}
+    unsharded = {name: tensor for name, tensor in tensors.items() if name not in shards}
+    checkpoint = folder / f"step-{learner.done:08d}"
 
-    def commit() -> None:
-        sha256 = _write({name: part for name, part in tensors.items() if name not in split}, partial / _WHOLE)
-        facts = {"step": learner.done, "best_step": learner.best_step, "best_loss": learner.best_loss, "shards": shards}
-        record = facts | {"scaler": learner.scaler.state_dict(), "sha256": sha256}
-        write_record(partial / "state.json", record, cached=True)
-        safe_files.install(partial.parent, folder)
-        safe_files.remove(*[path for path in sorted(folder.glob(STEP)) if path <= final][:-keep] if keep else ())
+    def make_staging_folder(stack: ExitStack) -> Path:
+        staging = stack.enter_context(safe_files.scratch(folder)) / checkpoint.name
+        staging.mkdir()
+        return staging
+
+    def commit(staging: Path, shard_hashes: list[str]) -> None:
+        record = {
+            "step": learner.done,
+            "best_step": learner.best_step,
+            "best_loss": learner.best_loss,
+            "shards": shard_hashes,
+            "scaler": learner.scaler.state_dict(),
+            "sha256": _write_tensors(unsharded, staging / _UNSHARDED_FILE),
+        }
+        write_record(staging / _RECORD_FILE, record, cached=True)
+        safe_files.install(staging.parent, folder)
+        if keep:
+            up_to_this = [path for path in sorted(folder.glob(STEP)) if path <= checkpoint]
+            safe_files.remove(*up_to_this[:-keep])
 
     try:
+        # Rank 0 makes a hidden folder, every rank writes its shard there, and rank 0 moves the folder into place.
         with writing(folder), ExitStack() as stack:
-            partial = ranks.on_main(begin)
-            shards = ranks.everywhere(lambda: _write(split, partial / _SHARD.format(ranks.rank()))) if split else []
-            ranks.on_main(commit)
+            staging = ranks.on_main(lambda: make_staging_folder(stack))
+            shard_hashes = []
+            if shards:
+                shard_path = staging / _SHARD_FILE.format(ranks.rank())
+                shard_hashes = ranks.everywhere(lambda: _write_tensors(shards, shard_path))
+            ranks.on_main(lambda: commit(staging, shard_hashes))
     except OSError as error:
         cause = error if isinstance(error, CannotWrite) else f"Cannot write to {folder}: {first_line(error)}."
         raise CannotWrite(f"{cause} Earlier checkpoints are intact.") from error
-    return final
+    return checkpoint
 
 
-def resume(learner: Learner, folder: Path) -> None:
-    """Restore the newest checkpoint that is whole, if there is any. It may come from any number of ranks."""
-    if path := ranks.on_main(lambda: _newest_whole(folder)):
-        _restore(learner, path)
+def _named_tensors(learner: Learner) -> dict[str, Tensor]:
+    """Return every tensor that a checkpoint holds. An optimiser's are named as in `optimizer0/3/exp_avg`."""
+    groups = {"weights": learner.weights(), "best": learner.best_weights, "objective": learner.objective.state()}
+    for number, optimizer in enumerate(learner.optimizers):
+        for index, parameter_state in optimizer.state_dict()["state"].items():
+            groups[f"optimizer{number}/{index}"] = parameter_state
+
+    tensors = {}
+    for prefix, group in groups.items():
+        for name, tensor in group.items():
+            tensors[f"{prefix}/{name}"] = tensor.contiguous()
+    return tensors
 
 
-def _write(tensors: dict[str, Tensor], path: Path) -> str:
+def _write_tensors(tensors: dict[str, Tensor], path: Path) -> str:
+    """Write a safetensors file, wait until it is on the disk, and return its hash."""
     try:
         save_file(tensors, path)
-    except SafetensorError as error:  # The other ranks hear of an OSError.
+    except SafetensorError as error:
+        # `ranks` passes an OSError on to the other ranks.
         raise OSError(first_line(error)) from error
     with path.open("rb+") as file:
         os.fsync(file.fileno())
     return file_hash(path)
 
 
-def _newest_whole(folder: Path) -> Path | None:
-    found = sorted(folder.glob(STEP), reverse=True)
-    for path in found:
-        with suppress(OSError, KeyError, Damaged):
-            facts = read_record(path / "state.json")
-            hashes = {_WHOLE: facts["sha256"]} | {_SHARD.format(at): one for at, one in enumerate(facts["shards"])}
-            if all(file_hash(path / name) == expected for name, expected in hashes.items()):
-                return path
-        warn(f"{path} is damaged, and is passed over.")
-    if found:
+def resume(learner: Learner, folder: Path) -> None:
+    """Restore the newest intact checkpoint in `folder`, if there is any. It may come from any number of ranks."""
+    checkpoint = ranks.on_main(lambda: _newest_intact(folder))
+    if checkpoint:
+        _restore(learner, checkpoint)
+
+
+def _newest_intact(folder: Path) -> Path | None:
+    """Return the newest checkpoint that is not damaged, or None if the folder has no checkpoints at all."""
+    checkpoints = sorted(folder.glob(STEP), reverse=True)
+    for checkpoint in checkpoints:
+        if _is_intact(checkpoint):
+            return checkpoint
+        warn(f"{checkpoint} is damaged, and is passed over.")
+    if checkpoints:
         raise TiltyardError(f"Every checkpoint in {folder} is damaged. Restore one, or pass --overwrite.")
     return None
 
 
-def _restore(learner: Learner, path: Path) -> None:
-    facts = read_record(path / "state.json")
-    pieces: dict[str, dict[str, list[Tensor]]] = defaultdict(lambda: defaultdict(list))
-    for file in (_WHOLE, *map(_SHARD.format, range(len(facts["shards"])))):
-        for key, tensor in load_file(path / file).items():
+def _is_intact(checkpoint: Path) -> bool:
+    """Return whether every file of a checkpoint has the hash that its record gives."""
+    try:
+        record = read_record(checkpoint / _RECORD_FILE)
+        hashes = {_UNSHARDED_FILE: record["sha256"]}
+        for rank, shard_hash in enumerate(record["shards"]):
+            hashes[_SHARD_FILE.format(rank)] = shard_hash
+        return all(file_hash(checkpoint / name) == expected for name, expected in hashes.items())
+    except (OSError, KeyError, Damaged):
+        return False
+
+
+def _restore(learner: Learner, checkpoint: Path) -> None:
+    record = read_record(checkpoint / _RECORD_FILE)
+    shard_files = [_SHARD_FILE.format(rank) for rank in range(len(record["shards"]))]
+    groups: dict[str, _SavedGroup] = defaultdict(lambda: defaultdict(list))
+    for filename in [_UNSHARDED_FILE, *shard_files]:
+        for key, tensor in load_file(checkpoint / filename).items():
             group, _, name = key.partition("/")
-            pieces[group][name].append(tensor)
+            groups[group][name].append(tensor)
 
-    def read(group: str, like: Callable[[str], Tensor | None]) -> dict[str, Tensor]:
-        """Copied off the mapped files, which rotation will delete, one tensor at a time."""
-        joined = ((name, torch.cat(parts) if len(parts) > 1 else parts[0]) for name, parts in pieces[group].items())
-        return {name: split_like(tensor, like(name)) for name, tensor in joined}
-
-    learner.load_weights(read("weights", learner.weights().get))
-    learner.best_weights = read("best", learner.weights().get)
-    learner.objective.restore(read("objective", learner.objective.state().get))
+    learner.load_weights(_resharded(groups["weights"], like=learner.weights().get))
+    learner.best_weights = _resharded(groups["best"], like=learner.weights().get)
+    learner.objective.restore(_resharded(groups["objective"], like=learner.objective.state().get))
     for number, optimizer in enumerate(learner.optimizers):
-        owners = [part for group in optimizer.param_groups for part in group["params"]]
-        slots: dict[int, dict[str, Tensor]] = defaultdict(dict)
-        for name, tensor in read(f"optimizer{number}", lambda name: owners[int(name.split("/")[0])]).items():  # noqa: B023
-            at, _, key = name.partition("/")
-            slots[int(at)][key] = tensor
-        optimizer.load_state_dict(optimizer.state_dict() | {"state": slots})
-    if facts["scaler"]:
-        learner.scaler.load_state_dict(facts["scaler"])
-    learner.done, learner.best_step, learner.best_loss = facts["step"], facts["best_step"], facts["best_loss"]
+        _restore_optimizer(optimizer, groups[f"optimizer{number}"])
+    if record["scaler"]:
+        learner.scaler.load_state_dict(record["scaler"])
+    learner.done = record["step"]
+    learner.best_step = record["best_step"]
+    learner.best_loss = record["best_loss"]
+
+
+def _restore_optimizer(optimizer: torch.optim.Optimizer, saved: _SavedGroup) -> None:
+    """Load an optimiser's tensors, which are named as in `3/exp_avg`: a parameter's index, then the state's key."""
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+    def parameter_of(name: str) -> Tensor:
+        index, _, _ = name.partition("/")
+        return parameters[int(index)]
+
+    state: dict[int, dict[str, Tensor]] = defaultdict(dict)
+    for name, tensor in _resharded(saved, like=parameter_of).items():
+        index, _, key = name.partition("/")
+        state[int(index)][key] = tensor
+    optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+
+
+def _resharded(saved: _SavedGroup, like: Callable[[str], Tensor | None]) -> dict[str, Tensor]:
+    """Return saved tensors, each joined from its shards and then sharded as the live tensor `like(name)` is.
+
+    They are copies, made one at a time, since the files that they are mapped from will be deleted as training goes on.
+    """
+    tensors = {}
+    for name, shards in saved.items():
+        whole = torch.cat(shards) if len(shards) > 1 else shards[0]
+        tensors[name] = split_like(whole, like(name))
+    return tensors

@@ -1,4 +1,4 @@
-"""A step's gradient: each rank takes its share of the batches, and the sums are joined once, at the end."""
+"""A step's gradient. Each rank accumulates its share of the micro-batches, and the ranks add theirs at the end."""
 
 from collections.abc import Iterable, Sequence
 from itertools import zip_longest
@@ -12,64 +12,85 @@ from tiltyard.core import ranks
 from tiltyard.models.sharded import is_sharded, local
 from tiltyard.training.objective import Objective, Step, Tally
 
-# Small gradients travel together, up to this many numbers at a time.
-_BUCKET = 2**24
+# Small gradients are sent between ranks together, up to this many numbers at a time.
+_BUCKET_SIZE = 2**24
+# torch's `clip_grad_norm_` adds the same to the norm before it divides.
+_CLIP_EPSILON = 1e-6
 
 
-def accumulate(objective: Objective, work: Step, scaler: torch.amp.GradScaler) -> Tally:
-    """Leave this rank's gradient in the module, and return its figures. `loss` is one of them."""
+def accumulate_gradients(objective: Objective, step: Step, scaler: torch.amp.GradScaler) -> Tally:
+    """Leave the gradient of this rank's micro-batches in the module, and return their metrics, `loss` among them."""
     # Zeros, not None: a step with nothing to learn still moves the optimiser as a zero gradient would.
-    for part in objective.module.parameters():
-        if part.requires_grad:
-            part.grad = torch.zeros_like(part) if part.grad is None else part.grad.zero_()
+    for parameter in objective.module.parameters():
+        if not parameter.requires_grad:
+            continue
+        if parameter.grad is None:
+            parameter.grad = torch.zeros_like(parameter)
+        else:
+            parameter.grad.zero_()
+
+    # All ranks go through the same number of rounds. One that has run out of batches gets None in the last.
+    rounds = range(0, len(step.batches), ranks.size())
     tallies: list[Tally] = []
-    rounds = range(0, len(work.batches), ranks.size())
-    for _, batch in zip_longest(rounds, ranks.mine(work.batches)):
-        with objective.in_step() as zeros:
-            total, figures = (torch.zeros(()), {}) if batch is None else objective.loss(batch)
-        share = sum(zeros, total / (work.count or 1))
-        if share.requires_grad:
-            scaler.scale(share).backward()
-        tallies += [figures, {"loss": (share.item(), 0)}]
+    for _, batch in zip_longest(rounds, ranks.mine(step.batches)):
+        summed_loss = torch.zeros(())
+        tally: Tally = {}
+        with objective.in_step() as dummy_losses:
+            if batch is not None:
+                summed_loss, tally = objective.loss(batch)
+        loss = sum(dummy_losses, start=summed_loss / (step.count or 1))
+        if loss.requires_grad:
+            scaler.scale(loss).backward()
+        tallies.append(tally)
+        tallies.append({"loss": (loss.item(), 0)})
     return added(tallies)
 
 
 def added(tallies: Iterable[Tally]) -> Tally:
-    total: Tally = {}
+    """Return the sum of several tallies: for each metric, the sum of its sums and the sum of its counts."""
+    combined: Tally = {}
     for tally in tallies:
-        for name, (amount, count) in tally.items():
-            before = total.get(name, (0, 0))
-            total[name] = before[0] + amount, before[1] + count
-    return total
+        for name, (total, count) in tally.items():
+            total_so_far, count_so_far = combined.get(name, (0, 0))
+            combined[name] = (total_so_far + total, count_so_far + count)
+    return combined
 
 
-def join_gradients(gradients: Sequence[Tensor]) -> None:
-    """Sum over ranks. FSDP has already taken the mean of those that it splits."""
+def sum_over_ranks(gradients: Sequence[Tensor]) -> None:
+    """Replace each gradient with its sum over all ranks, in place."""
     if ranks.size() == 1:
         return
     buckets: list[list[Tensor]] = []
     room = 0
     for gradient in gradients:
         if is_sharded(gradient):
+            # FSDP has already taken the mean over ranks.
             local(gradient).mul_(ranks.size())
             continue
         if gradient.numel() > room:
-            buckets, room = [*buckets, []], _BUCKET
+            buckets.append([])
+            room = _BUCKET_SIZE
         buckets[-1].append(gradient)
         room -= gradient.numel()
+
     for bucket in buckets:
         flat = torch.cat([gradient.flatten() for gradient in bucket])
         dist.all_reduce(flat)
-        for gradient, summed in zip(bucket, flat.split([part.numel() for part in bucket]), strict=True):
+        sizes = [gradient.numel() for gradient in bucket]
+        for gradient, summed in zip(bucket, flat.split(sizes), strict=True):
             gradient.copy_(summed.view_as(gradient))
 
 
-def clip(gradients: Sequence[Tensor], largest: float) -> float:
-    """Returns the norm before clipping. 0 for `largest` clips nothing."""
-    split = [local(part) for part in gradients if is_sharded(part)]
-    norms = ranks.gather(get_total_norm(split).item()) if split else []
-    norms.append(get_total_norm([part for part in gradients if not is_sharded(part)]).item())
-    norm = sum(part * part for part in norms) ** 0.5
-    if largest and norm > largest:
-        torch._foreach_mul_([local(part) for part in gradients], largest / (norm + 1e-6))
-    return float(norm)
+def clip_gradients(gradients: Sequence[Tensor], max_norm: float) -> float:
+    """Scale the gradients down to a total norm of `max_norm`, unless that is 0. Return the norm before clipping."""
+    shards = [local(gradient) for gradient in gradients if is_sharded(gradient)]
+    replicated = [gradient for gradient in gradients if not is_sharded(gradient)]
+
+    # Each rank's shards count once, and so do the gradients that all ranks hold whole.
+    partial_norms = ranks.gather(get_total_norm(shards).item()) if shards else []
+    partial_norms.append(get_total_norm(replicated).item())
+    total_norm = sum(norm * norm for norm in partial_norms) ** 0.5
+
+    if max_norm and total_norm > max_norm:
+        torch._foreach_mul_([local(gradient) for gradient in gradients], max_norm / (total_norm + _CLIP_EPSILON))
+    return float(total_norm)

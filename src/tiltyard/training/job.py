@@ -1,8 +1,13 @@
-"""The one job. A method says what to train and save; `fit` owns the folder, dry runs, the report and the upload."""
+"""A training job, from an empty folder to a verdict.
+
+A training method describes its work as a `Job`: what to train, how to save it, and how to duel it. `fit` does the rest,
+in the same way for every method. It opens the run's folder or resumes the run there, trains, saves, frees the model,
+duels, writes the report and uploads.
+"""
 
 import gc
-from collections.abc import Callable, Collection, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -28,103 +33,170 @@ from tiltyard.training.objective import Objective
 from tiltyard.training.run import Run, open_run
 from tiltyard.training.settings import LoopSettings
 
-_OF_HELD_OUT = ("holdout.jsonl", *(f"duel/{name}" for name in (*DUEL, USAGE)))
-
-
-@dataclass
-class TrainResult:
-    out: Path
-    steps: int
-    loss: float
-    """Of the last step."""
-    verdict: Verdict | None
-    """None when no rows were held out."""
-    duel: DuelResult | None
+# What a run writes only if it holds rows out: those rows, and the duel on them.
+_HELD_OUT_FILES = ("holdout.jsonl", *(f"duel/{name}" for name in (*DUEL, USAGE)))
 
 
 @dataclass
 class Job:
+    """All that `fit` needs to know of one training run."""
+
     kind: str
+    """The training method, such as "sft"."""
     out: Path
+    """The run's folder."""
     settings: Settings
-    """As the user wrote them. A resumed run compares these, less the keys in `free`, and the `hashes` of its inputs."""
+    """The settings as the user wrote them. They are stored in run.json."""
     hashes: dict[str, str]
+    """A hash of each input, such as the data, by name. A run resumes only if its settings and hashes are unchanged."""
     free: Collection[str]
+    """The keys of the settings that are free to change when the run is resumed, such as "max_steps"."""
     facts: dict[str, Any]
-    """For run.json and the report."""
+    """Anything else for run.json and the report, such as the numbers of rows and of parameters."""
     loop: LoopSettings
+    """The settings that the training loop reads. This is often the same object as `settings`."""
     hub: HubSettings
-    """These two are what the loop and the upload read. A command's own settings are often both."""
+    """The settings that the upload reads. This too is often the same object as `settings`."""
     objective: Callable[[], Objective]
-    """Called before the folder is touched. Whatever only the objective holds is freed before the duel."""
+    """Builds the objective, before the folder is touched. What only the objective holds is freed before the duel."""
     save: Callable[[Run, Any], None]
+    """Writes the trained model into the run's folder. It is given the run and the objective."""
     duel: Callable[[Run], DuelResult | None] = lambda run: None
+    """Duels the saved model against the king. It returns None if there is nothing to duel on."""
     on_open: Callable[[Run], None] = lambda run: None
+    """Is called on rank 0 once the folder is open, to write files such as the held-out rows."""
     on_step: OnStep | None = None
+    """Is called after each step."""
     writes: Collection[str] = ()
-    """Names that it needs in the folder, beyond those of every run."""
+    """The names that the job needs in the folder, beyond those that every run needs."""
     repeats: Sequence["Job"] = ()
-    """The same job under other seeds, each trained before the duel."""
+    """The same job under other seeds. Each is trained before the duel, so that the verdict covers them all."""
 
 
-def seed_folder(out: Path, number: int) -> Path:
-    return out / "seeds" / str(number + 1) if number else out
+@dataclass
+class TrainResult:
+    """What a finished training run returns."""
 
-
-def with_seeds(job: Job, seeds: int, objective: Callable[[int], Objective]) -> Job:
-    """`objective` takes a seed. The rows and their split stay the first seed's."""
-
-    def repeat(number: int) -> Job:
-        seed = (job.loop.seed + number) % 2**64
-        loop = job.loop.model_copy(update={"seed": seed, "overwrite": False, "report_to": []})
-        own = {"out": seed_folder(job.out, number), "facts": job.facts | {"held_out": 0, "seed": seed}, "loop": loop}
-        return replace(job, **own, hub=HubSettings(), objective=partial(objective, seed), duel=lambda _: None)  # type: ignore[arg-type]
-
-    return replace(job, repeats=[repeat(number) for number in range(1, seeds)])
+    out: Path
+    """The run's folder."""
+    steps: int
+    """The number of optimiser steps."""
+    loss: float
+    """The loss of the last step."""
+    verdict: Verdict | None
+    """The duel's verdict, or None when no rows were held out."""
+    duel: DuelResult | None
+    """The whole result of the duel."""
 
 
 def fit(job: Job) -> TrainResult:
-    learner, dry = Learner(job.objective(), job.loop), DRY_RUN.get()
-    with writing(), ExitStack() as stack:
-        out = Path(ranks.on_main(lambda: stack.enter_context(TemporaryDirectory()))) if dry else job.out
-        stack.callback(DRY_RUN.reset, DRY_RUN.set(False))  # A dry run may write in its own folder.
-        # How often a run is evaluated changes no weight, unless it keeps the best step.
-        free = (*job.free, *["eval_steps"] * (not job.loop.keep_best))
-        writes = (*job.writes, *(_OF_HELD_OUT if job.facts.get("held_out") else ()))
-        opened = open_run(out, job.kind, job.settings, job.hashes, free, job.loop.overwrite, writes)
-        run = stack.enter_context(opened)
-        run.update(**job.facts)
-        ranks.on_main(lambda: job.on_open(run))
-        if dry:
+    """Run a job to its end, resuming it if its folder holds a checkpoint.
+
+    In a dry run, this times a few steps in a temporary folder, and raises `Estimated` with the result.
+    """
+    learner = Learner(job.objective(), job.loop)
+    is_dry_run = DRY_RUN.get()
+    with writing(), _open_job_folder(job, temporary=is_dry_run) as run:
+        if is_dry_run:
             raise Estimated(estimate(learner, run))
+
+        # Train and save.
         learner.objective.start(run, job.loop)
         resumed_at = run.record.get("step")
         train(learner, run, job.on_step)
         job.save(run, learner.objective)
+
+        # Free the model, or the duel would load a second beside it. It is in a reference cycle, so `del` is not enough.
         del learner
-        gc.collect()  # The trained model is in a cycle of references, and the duel would load a second beside it.
-        for number, repeat in enumerate(job.repeats, 2):
+        gc.collect()
+
+        for number, repeat in enumerate(job.repeats, start=2):
             say(f"Training again with another seed, {number} of {len(job.repeats) + 1}.")
             fit(repeat)
+
+        # Duel on the held-out rows.
         if run.record.get("rows_changed"):
             _withhold_verdict(run, trained_further=run.record.get("step") != resumed_at)
             duel = None
         else:
             duel = job.duel(run)
-        run.update(verdict=duel and duel.verdict)
-        return ranks.on_main(lambda: _wrap_up(run, duel, job.hub))
+        run.update(verdict=duel.verdict if duel else None)
+
+        return ranks.on_main(lambda: _report_and_upload(run, duel, job.hub))
+
+
+@contextmanager
+def _open_job_folder(job: Job, temporary: bool) -> Iterator[Run]:
+    """Yield the job's run, with its folder locked. A `temporary` folder stands in for `job.out` during a dry run."""
+    resumable_keys = list(job.free)
+    if not job.loop.keep_best:
+        # How often a run is evaluated changes no weight, unless it keeps the best step.
+        resumable_keys.append("eval_steps")
+
+    needed_files = list(job.writes)
+    if job.facts.get("held_out"):
+        needed_files.extend(_HELD_OUT_FILES)
+
+    with ExitStack() as stack:
+        out = job.out
+        if temporary:
+            out = Path(ranks.on_main(lambda: stack.enter_context(TemporaryDirectory())))
+        # A dry run is refused every write, except here in its temporary folder.
+        token = DRY_RUN.set(False)
+        stack.callback(DRY_RUN.reset, token)
+
+        with open_run(out, job.kind, job.settings, job.hashes, resumable_keys, job.loop.overwrite, needed_files) as run:
+            run.update(**job.facts)
+            ranks.on_main(lambda: job.on_open(run))
+            yield run
 
 
 def _withhold_verdict(run: Run, trained_further: bool) -> None:
     """Say why a run whose rows changed as it trained gets no verdict, and remove any that was about earlier weights."""
     warn("there is no verdict, since rows that are now held out may have been trained on. Duel on other data.")
     if trained_further:
-        ranks.on_main(lambda: safe_files.remove(*present(run.path, _OF_HELD_OUT)))
+        ranks.on_main(lambda: safe_files.remove(*present(run.path, _HELD_OUT_FILES)))
 
 
-def _wrap_up(run: Run, duel: DuelResult | None, hub: HubSettings) -> TrainResult:
+def _report_and_upload(run: Run, duel: DuelResult | None, hub: HubSettings) -> TrainResult:
+    """Write the final report, upload the model if that was asked for, and return the run's result."""
     write_report(run.path)
     if hub.push_to_hub:
         publish(run.path, hub.push_to_hub, public=hub.public)
-    last = read_log(run.metrics)[-1]
-    return TrainResult(run.path, last["step"], last["loss"], duel.verdict if duel else None, duel)
+    last_step = read_log(run.metrics)[-1]
+    return TrainResult(
+        out=run.path,
+        steps=last_step["step"],
+        loss=last_step["loss"],
+        verdict=duel.verdict if duel else None,
+        duel=duel,
+    )
+
+
+def with_seeds(job: Job, seeds: int, objective: Callable[[int], Objective]) -> Job:
+    """Return a job that trains `seeds` times in all. `objective` builds the objective for a seed.
+
+    The rows and their split stay those of the first seed, so that one duel can score every model on the same rows.
+    """
+    repeats = []
+    for number in range(1, seeds):
+        seed = (job.loop.seed + number) % 2**64  # torch's seeds have 64 bits.
+        # A repeat only trains and saves. The first job duels, tracks and uploads.
+        repeat = replace(
+            job,
+            out=seed_folder(job.out, number),
+            facts=job.facts | {"held_out": 0, "seed": seed},
+            loop=job.loop.changed(seed=seed, overwrite=False, report_to=[]),
+            hub=HubSettings(),
+            objective=partial(objective, seed),
+            duel=lambda run: None,
+        )
+        repeats.append(repeat)
+    return replace(job, repeats=repeats)
+
+
+def seed_folder(out: Path, number: int) -> Path:
+    """Return the folder of a run's seed `number`, counted from 0: `out` itself, then `out/seeds/2`, and so on."""
+    if number == 0:
+        return out
+    return out / "seeds" / str(number + 1)

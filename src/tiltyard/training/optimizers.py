@@ -3,46 +3,63 @@
 from collections.abc import Callable, Iterable
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.optimization import get_scheduler
 
 from tiltyard.core.errors import TiltyardError, first_line
 from tiltyard.models.sharded import is_sharded
 from tiltyard.training.settings import LoopSettings
 
+_HEAD_LR_FACTOR = 30
+
 
 def adamw(
     parameters: Iterable[Tensor], settings: LoopSettings, betas: tuple[float, float] = (0.9, 0.999)
 ) -> torch.optim.Optimizer:
+    """Return AdamW over those of the parameters that train. Matrices are decayed, and biases and norms are not."""
     assert settings.lr is not None
     trainable = [parameter for parameter in parameters if parameter.requires_grad]
+    matrices = [parameter for parameter in trainable if parameter.ndim > 1]
+    vectors = [parameter for parameter in trainable if parameter.ndim <= 1]
     groups = [
-        {"params": [part for part in trainable if part.ndim > 1], "weight_decay": settings.weight_decay},
-        {"params": [part for part in trainable if part.ndim <= 1], "weight_decay": 0.0},
+        {"params": matrices, "weight_decay": settings.weight_decay},
+        {"params": vectors, "weight_decay": 0.0},
     ]
-    fused = not any(map(is_sharded, trainable))  # One kernel cannot take split and whole tensors together.
+    # The fused kernel cannot take sharded and whole tensors together.
+    fused = not any(is_sharded(parameter) for parameter in trainable)
     return torch.optim.AdamW(groups, lr=settings.lr, betas=betas, fused=fused, foreach=False)
 
 
+def with_quick_head(module: nn.Module, head: nn.Module, settings: LoopSettings) -> list[torch.optim.Optimizer]:
+    """Return one AdamW for a pretrained body, and one with a much higher learning rate for its `head`.
+
+    A new head has far to go, while the pretrained layers should move little.
+    """
+    head_ids = {id(parameter) for parameter in head.parameters()}
+    body = [parameter for parameter in module.parameters() if id(parameter) not in head_ids]
+    head_settings = settings.changed(lr=_HEAD_LR_FACTOR * (settings.lr or 0))
+    return [adamw(body, settings), adamw(head.parameters(), head_settings)]
+
+
 def standard_schedule(settings: LoopSettings, steps: int) -> Callable[[int], float]:
-    warmup = int(settings.warmup * steps if settings.warmup < 1 else settings.warmup)
+    """Return the schedule that the settings name, as a function from a step's number to a factor on the peak rate."""
+    is_fraction = settings.warmup < 1
+    warmup_steps = int(settings.warmup * steps if is_fraction else settings.warmup)
     # Tiltyard's "constant" honours warm-up like every other schedule.
     name = "constant_with_warmup" if settings.schedule == "constant" else settings.schedule
+
+    # transformers has no defaults for these options.
     options = dict(settings.schedule_options)
     if name == "warmup_stable_decay":
         options.setdefault("num_decay_steps", max(1, steps // 5))
     if name == "cosine_with_min_lr" and not options:
         options["min_lr_rate"] = 0.1
-    stand_in = torch.optim.SGD([torch.zeros(1)], lr=settings.lr or 1.0)
+
+    # transformers builds a schedule only around an optimiser, but the function inside it is all that is needed.
+    dummy_optimizer = torch.optim.SGD([torch.zeros(1)], lr=settings.lr or 1.0)
     try:
-        factor: Callable[[int], float] = get_scheduler(name, stand_in, warmup, steps, options).lr_lambdas[0]
+        scheduler = get_scheduler(name, dummy_optimizer, warmup_steps, steps, options)
     except (TypeError, ValueError) as error:
         raise TiltyardError(f"The {settings.schedule} schedule refuses its options: {first_line(error)}.") from error
-    return factor
-
-
-def with_quick_head(module: torch.nn.Module, head: torch.nn.Module, own: LoopSettings) -> list[torch.optim.Optimizer]:
-    """A new head has far to go, and the pretrained layers should move little."""
-    quick = list(head.parameters())
-    body = [part for part in module.parameters() if all(part is not one for one in quick)]
-    return [adamw(body, own), adamw(quick, own.model_copy(update={"lr": 30 * (own.lr or 0)}))]
+    lr_factor: Callable[[int], float] = scheduler.lr_lambdas[0]
+    return lr_factor

@@ -1,4 +1,4 @@
-"""What the loop needs to know, whatever it trains."""
+"""The settings of the training loop, which are the same whatever it trains."""
 
 from typing import Any, Literal
 
@@ -17,14 +17,28 @@ Schedule = Literal[
     "inverse_sqrt",
     "warmup_stable_decay",
 ]
-# These may change between one start of a run and the next. Of the rest, any change is refused.
+# The settings that may change when a run is resumed. A change to any other is refused.
 RESUMABLE = (
-    *("out", "overwrite", "epochs", "max_steps", "save_steps", "keep_checkpoints", "report_to"),
-    *("cpu", "fsdp", "micro_batch_tokens", "gradient_checkpointing", "trust_remote_code", "push_to_hub", "public"),
+    "out",
+    "overwrite",
+    "epochs",
+    "max_steps",
+    "save_steps",
+    "keep_checkpoints",
+    "report_to",
+    "cpu",
+    "fsdp",
+    "micro_batch_tokens",
+    "gradient_checkpointing",
+    "trust_remote_code",
+    "push_to_hub",
+    "public",
 )
 
 
 class LoopSettings(Settings):
+    """How long and how fast to train, and how often to evaluate and save."""
+
     epochs: float = Field(1, gt=0)
     """Passes over the data."""
     max_steps: int | None = Field(None, ge=1)

@@ -19,7 +19,7 @@ from tiltyard.contestants.settings import AnswerSettings
 from tiltyard.core.storage import read_log, read_record
 from tiltyard.data.answers.labels import label_key, read_labels
 from tiltyard.data.rows.row import Row
-from tiltyard.report.classes import Classes, Picked
+from tiltyard.report.classes import Classes, LabelPrediction
 from tiltyard.targets.choose import saved_target
 from tiltyard.targets.label import Label, LabelHead
 
@@ -194,7 +194,7 @@ def test_macro_f1_and_calibration_error_are_the_librarys():
     torch.manual_seed(0)
     odds, truths = (2 * torch.randn(500, 6)).softmax(-1), torch.randint(6, (500,))
     picks = [
-        Picked("", str(int(truth)), str(int(row.argmax())), row.max().item())
+        LabelPrediction("", str(int(truth)), str(int(row.argmax())), row.max().item())
         for truth, row in zip(truths, odds, strict=True)
     ]
     found = Classes(picks).figures()

@@ -16,7 +16,7 @@ from tiltyard.arena.duel import run_duel
 from tiltyard.arena.task import Item, Outcome, Task
 from tiltyard.core.storage import append_log, write_record
 from tiltyard.methods.supervised.objective import LanguageModelling
-from tiltyard.report.advice import advice
+from tiltyard.report.curves import advice
 
 MARKUP = '</pre></article><script>document.title = "ran"</script><img src=x onerror="document.title = 1"> &amp; {{ 7 }}'
 # The challenger's and the king's.
@@ -138,7 +138,7 @@ def test_boards_and_gifs_are_embedded_and_files_outside_the_duel_are_not(read, t
     run_duel(Scripted(challenger="board.svg", king="episode.gif"), duel)
     widths = "images => images.map(image => image.naturalWidth)"
     assert read(duel / "report.html").locator("img").evaluate_all(widths) == [48, 30]
-    monkeypatch.setattr("tiltyard.report.items._PICTURE_BYTES", len(board))
+    monkeypatch.setattr("tiltyard.report.items._MAX_IMAGE_BYTES", len(board))
     page = read(tiltyard.write_report(duel))
     assert (page.locator("img").count(), "did not fit here (1)" in page.inner_text("#counts")) == (1, True)
     shutil.copy(duel / "episode.gif", tmp_path)
@@ -208,7 +208,7 @@ def test_the_page_follows_training_and_hides_a_verdict_that_it_has_outgrown(llam
 
 
 def test_a_large_duel_says_what_the_page_leaves_out(tmp_path, monkeypatch):
-    monkeypatch.setattr("tiltyard.report.items._ITEMS", 3)
+    monkeypatch.setattr("tiltyard.report.items._MAX_ITEMS", 3)
     run_duel(Scripted(text="x" * 5000), tmp_path)
     page = (tmp_path / "report.html").read_text()
     assert (page.count("<article"), "shows 3 of the 8 items" in page) == (3, True)

@@ -1,4 +1,4 @@
-"""Charts as inline SVG. Axes take the page's text colour, so they suit a light and a dark window."""
+"""The report's charts, as inline SVG. Axes take the page's text colour, so they suit a light and a dark window."""
 
 import io
 from collections.abc import Mapping, Sequence
@@ -9,110 +9,166 @@ from matplotlib import style
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from tiltyard.report.classes import CoveragePoint
 from tiltyard.report.curves import Line
 
-_INK = "#010203"
+# A placeholder that nothing else is drawn in. `_to_svg` replaces it with CSS's `currentColor`.
+_TEXT_COLOUR = "#010203"
 _COLOURS = ("#3b82d6", "#e07b29", "#2f9e68", "#b65cc4", "#d14f5a", "#8a8f98", "#20a8b8", "#b09a1c")
-# On top of the defaults, so that a user's matplotlibrc changes nothing.
+_BLUE = _COLOURS[0]
+_GREY = _COLOURS[5]
+# It starts from the defaults, so that a user's matplotlibrc changes nothing.
 _STYLE = [
     "default",
     {
-        **dict.fromkeys(["text.color", "axes.edgecolor", "axes.labelcolor", "xtick.color", "ytick.color"], _INK),
-        **dict.fromkeys(["axes.spines.top", "axes.spines.right", "axes.formatter.useoffset"], False),
-        **{"svg.fonttype": "none", "svg.hashsalt": "tiltyard", "font.size": 9, "axes.linewidth": 0.6},
+        "text.color": _TEXT_COLOUR,
+        "axes.edgecolor": _TEXT_COLOUR,
+        "axes.labelcolor": _TEXT_COLOUR,
+        "xtick.color": _TEXT_COLOUR,
+        "ytick.color": _TEXT_COLOUR,
+        "axes.spines.top": False,
+        "axes.spines.right": False,
+        "axes.formatter.useoffset": False,
+        "axes.linewidth": 0.6,
+        "font.size": 9,
+        "svg.fonttype": "none",
+        "svg.hashsalt": "tiltyard",
     },
 ]
+_CHART_INCHES = (4.6, 2.3)
+# A held-out line has a dot at each measurement, if there are no more than this.
+_MAX_HELD_OUT_DOTS = 40
+# The same for the coverage curve, which is also thinned to about `_COVERAGE_POINTS`.
+_MAX_COVERAGE_DOTS = 8
+_COVERAGE_POINTS = 300
+# The accuracy on a smaller share of the items says little, and would stretch the axis.
+_MIN_COVERAGE = 0.05
 
 
 def colour(run: int) -> str:
+    """Return the colour of the run with this index on the page."""
     return _COLOURS[run % len(_COLOURS)]
 
 
 def curves(lines: Sequence[Line]) -> Markup:
-    """A colour for each run. Held-out figures are dashed, with a dot at each measurement."""
+    """Draw one metric against the step, with a colour for each run. Held-out lines are dashed."""
     with style.context(_STYLE):
-        figure = Figure((4.6, 2.3))
+        figure = Figure(_CHART_INCHES)
         axes = figure.add_axes((0.14, 0.18, 0.825, 0.79), xlabel="step")
         for line in lines:
-            look = {"ls": "--", "lw": 1.4} if line.held_out else {"lw": 1.1, "alpha": 0.75}
-            marker = "o" if len(line.points) <= (40 if line.held_out else 1) else None
-            axes.plot(*zip(*line.points, strict=True), color=colour(line.run), marker=marker, ms=4, **look)
+            line_style: dict[str, Any]
+            if line.held_out:
+                line_style = {"linestyle": "--", "linewidth": 1.4}
+                has_dots = len(line.points) <= _MAX_HELD_OUT_DOTS
+            else:
+                line_style = {"linewidth": 1.1, "alpha": 0.75}
+                has_dots = len(line.points) == 1  # A lone point would be invisible.
+            steps, values = zip(*line.points, strict=True)
+            marker = "o" if has_dots else None
+            axes.plot(steps, values, color=colour(line.run), marker=marker, markersize=4, **line_style)
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
-        axes.yaxis.set_major_formatter(_tick)
-        axes.grid(axis="y", color=_INK, alpha=0.1)
-        return _svg(figure)
+        axes.yaxis.set_major_formatter(_number_tick)
+        axes.grid(axis="y", color=_TEXT_COLOUR, alpha=0.1)
+        return _to_svg(figure)
 
 
-def trials(tried: Sequence[Mapping[str, Any]]) -> Markup:
-    """A line for each trial, which ends where it was stopped. The winner's stands out."""
-    finished = [one for one in tried if one["ending"] == "finished"]
-    best = min(finished, key=lambda one: one["losses"][-1])
+def trial_losses(trials: Sequence[Mapping[str, Any]]) -> Markup:
+    """Draw the validation loss of each trial of a search, up to where it was stopped. The winner's line stands out."""
+    finished = [trial for trial in trials if trial["ending"] == "finished"]
+    winner = min(finished, key=lambda trial: trial["losses"][-1])
     with style.context(_STYLE):
-        figure = Figure((4.6, 2.3))
+        figure = Figure(_CHART_INCHES)
         axes = figure.add_axes((0.14, 0.18, 0.825, 0.79), xlabel="share of the trial's steps", yscale="log")
-        for one in [*tried, best]:
-            look: dict[str, Any] = (
-                {"color": colour(0), "lw": 2} if one is best else {"color": colour(5), "lw": 0.8, "alpha": 0.7}
-            )
-            shares = [(at + 1) / len(best["losses"]) for at in range(len(one["losses"]))]
-            axes.plot(shares, one["losses"], marker="o", ms=3, **look)
-        axes.yaxis.set_major_formatter(_tick)
-        axes.yaxis.set_minor_formatter(_tick if axes.get_ylim()[1] < 10 * axes.get_ylim()[0] else "")
-        return _svg(figure)
+        for trial in [*trials, winner]:  # The winner is drawn again, on top.
+            line_style: dict[str, Any]
+            if trial is winner:
+                line_style = {"color": _BLUE, "linewidth": 2}
+            else:
+                line_style = {"color": _GREY, "linewidth": 0.8, "alpha": 0.7}
+            shares = [(index + 1) / len(winner["losses"]) for index in range(len(trial["losses"]))]
+            axes.plot(shares, trial["losses"], marker="o", markersize=3, **line_style)
+        axes.yaxis.set_major_formatter(_number_tick)
+        # A logarithmic axis that spans less than a decade may have no major tick to label.
+        bottom, top = axes.get_ylim()
+        axes.yaxis.set_minor_formatter(_number_tick if top < 10 * bottom else "")
+        return _to_svg(figure)
 
 
-def coverage(points: Sequence[tuple[float, float, float]]) -> Markup:
-    """Accuracy against the share that is answered, from the most confident item on."""
-    # The first few items say little, and would stretch the axis.
-    kept = [point for point in points[:: -max(1, len(points) // 300)] if point[1] >= 0.05]
+def coverage(points: Sequence[CoveragePoint]) -> Markup:
+    """Draw a classifier's accuracy against the share of items that it answers, from its most confident item on."""
+    stride = max(1, len(points) // _COVERAGE_POINTS)
+    # Thinning from the end keeps the point at which every item is answered.
+    drawn = [point for point in points[::-stride] if point.answered >= _MIN_COVERAGE]
     with style.context(_STYLE):
-        figure = Figure((4.6, 2.3))
+        figure = Figure(_CHART_INCHES)
         axes = figure.add_axes((0.15, 0.18, 0.81, 0.79), xlabel="answered", ylabel="right", xlim=(0, 1))
-        axes.plot([one[1] for one in kept], [one[2] for one in kept], color=colour(0), marker="o" * (len(kept) < 9))
-        for axis in (axes.xaxis, axes.yaxis):
-            axis.set_major_formatter(lambda share, _: f"{round(100 * share, 1):g}%")
-        axes.grid(axis="y", color=_INK, alpha=0.1)
-        return _svg(figure)
+        marker = "o" if len(drawn) <= _MAX_COVERAGE_DOTS else ""
+        axes.plot([point.answered for point in drawn], [point.accuracy for point in drawn], color=_BLUE, marker=marker)
+        axes.xaxis.set_major_formatter(_percent_tick)
+        axes.yaxis.set_major_formatter(_percent_tick)
+        axes.grid(axis="y", color=_TEXT_COLOUR, alpha=0.1)
+        return _to_svg(figure)
 
 
 def interval(result: Mapping[str, Any]) -> Markup:
-    """The lead and its interval, against zero and the margin or the tolerance."""
-    (low, high), lead = result["interval"], result["difference"]
-    margin = result["margin"] or -(result.get("tolerance") or 0)
+    """Draw a duel's lead and its confidence interval, against zero and against the margin or the tolerance."""
+    lead = result["difference"]
+    low, high = result["interval"]
+    # What the lead must exceed: a margin above zero, or a tolerance below it.
+    threshold = result["margin"] or -(result.get("tolerance") or 0)
     with style.context(_STYLE):
         figure = Figure((3.8, 1.1))
         axes = figure.add_axes((0.04, 0.38, 0.92, 0.42), ylim=(-1, 1), yticks=[])
         axes.spines["left"].set_visible(False)
-        axes.axvline(0, color=_INK, lw=0.8)
+
+        def draw_vertical(position: float, label: str, align: str, linestyle: str) -> None:
+            axes.axvline(position, color=_TEXT_COLOUR, linewidth=0.8, linestyle=linestyle)
+            axes.text(position, 1.15, label, ha=align, va="bottom")
+
         # Each label leans away from the other line, which may be very near.
-        axes.text(0, 1.15, " equal ", ha="center" if not margin else "right" if margin > 0 else "left", va="bottom")
-        if margin:
-            axes.axvline(margin, color=_INK, lw=0.8, ls="--")
-            name, side = (" margin", "left") if margin > 0 else ("tolerance ", "right")
-            axes.text(margin, 1.15, name, ha=side, va="bottom")
+        if threshold > 0:
+            draw_vertical(0, " equal ", align="right", linestyle="-")
+            draw_vertical(threshold, " margin", align="left", linestyle="--")
+        elif threshold < 0:
+            draw_vertical(0, " equal ", align="left", linestyle="-")
+            draw_vertical(threshold, "tolerance ", align="right", linestyle="--")
+        else:
+            draw_vertical(0, " equal ", align="center", linestyle="-")
+
+        positions = [0, threshold, lead]
+        axis_label = "the challenger's lead"
         if low is not None:
-            axes.plot([low, high], [0, 0], color=colour(0), lw=6, alpha=0.5, solid_capstyle="butt", gid="interval")
-        axes.plot([lead], [0], "o", color=colour(0), ms=8)
-        ends = [0, margin, lead, *([] if low is None else [low, high])]
-        room = 0.15 * (max(ends) - min(ends)) or 1
-        axes.set_xlim(min(ends) - room, max(ends) + room)
+            axes.plot([low, high], [0, 0], color=_BLUE, linewidth=6, alpha=0.5, solid_capstyle="butt", gid="interval")
+            positions += [low, high]
+            axis_label += ", with its 95% interval"
+        axes.plot([lead], [0], "o", color=_BLUE, markersize=8)
+
+        padding = 0.15 * (max(positions) - min(positions)) or 1
+        axes.set_xlim(min(positions) - padding, max(positions) + padding)
         axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
-        axes.xaxis.set_major_formatter(_tick)
-        axes.set_xlabel("the challenger's lead" + (", with its 95% interval" if low is not None else ""))
-        return _svg(figure)
+        axes.xaxis.set_major_formatter(_number_tick)
+        axes.set_xlabel(axis_label)
+        return _to_svg(figure)
 
 
-def _tick(value: float, _: float) -> str:
-    """Short enough for the margin, from a learning rate to a GPU's throughput."""
-    value = round(value, 12) + 0.0
+def _number_tick(value: float, _position: float) -> str:
+    """Return a label that is short enough to stand beside the axis, from a learning rate to a GPU's throughput."""
+    value = round(value, 12) + 0.0  # Adding zero turns -0.0 into 0.0.
     if value and not 1e-3 <= abs(value) < 1e5:
         mantissa, exponent = f"{value:.3e}".split("e")
         return f"{float(mantissa):g}e{int(exponent)}"
     return f"{value:,.5g}"
 
 
-def _svg(figure: Figure) -> Markup:
-    text = io.StringIO()
-    figure.savefig(text, format="svg", transparent=True, metadata=dict.fromkeys(["Date", "Creator", "Format", "Type"]))
-    svg = text.getvalue()
-    return Markup(svg[svg.index("<svg") :].replace(_INK, "currentColor"))
+def _percent_tick(share: float, _position: float) -> str:
+    return f"{round(100 * share, 1):g}%"
+
+
+def _to_svg(figure: Figure) -> Markup:
+    """Return a figure as an `<svg>` element. It has no date or other metadata, so the same data gives the same text."""
+    buffer = io.StringIO()
+    no_metadata = dict.fromkeys(["Date", "Creator", "Format", "Type"])
+    figure.savefig(buffer, format="svg", transparent=True, metadata=no_metadata)
+    document = buffer.getvalue()
+    element = document[document.index("<svg") :]
+    return Markup(element.replace(_TEXT_COLOUR, "currentColor"))

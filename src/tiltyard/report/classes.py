@@ -1,4 +1,4 @@
-"""How well one side picked labels: each class, the confusions, and how far its confidence can be trusted."""
+"""Classification metrics for one side of a duel: scores by class, confusions, and how far confidence can be trusted."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -7,18 +7,23 @@ from itertools import groupby
 from statistics import fmean
 from typing import Any, NamedTuple
 
-_BINS = 15
+_CALIBRATION_BINS = 15
+# What stands for an answer that is none of the labels.
 NO_LABEL = "(not a label)"
 
 
-class Picked(NamedTuple):
+class LabelPrediction(NamedTuple):
+    """The label that a side gave to one item, beside the true one."""
+
     id: str
     truth: str
     label: str
     confidence: float | None
 
 
-class Class(NamedTuple):
+class ClassScores(NamedTuple):
+    """The scores of one class. `rows` is its support: the number of items that it is the true label of."""
+
     name: str
     rows: int
     precision: float
@@ -26,61 +31,105 @@ class Class(NamedTuple):
     f1: float
 
 
+class Confusion(NamedTuple):
+    """The items with one true label that were all given the same wrong label."""
+
+    truth: str
+    label: str
+    ids: list[str]
+
+
+class CoveragePoint(NamedTuple):
+    """The share of items that have a confidence of at least `threshold`, and the accuracy on those."""
+
+    threshold: float
+    answered: float
+    accuracy: float
+
+
 @dataclass
 class Classes:
-    picks: list[Picked]
+    """One side's predicted labels, and the metrics that follow from them."""
+
+    predictions: list[LabelPrediction]
 
     @classmethod
     def of(cls, outcomes: Iterable[dict[str, Any]]) -> "Classes | None":
-        """None unless the duel's metric was `label`."""
-        details = [(one["id"], one["details"]) for one in outcomes if "truth" in one["details"]]
-        picks = [
-            Picked(name, own["truth"], own.get("label") or NO_LABEL, own.get("confidence")) for name, own in details
-        ]
-        return cls(picks) if picks else None
+        """Return the predictions in a side's stored outcomes, or None unless the duel's metric was `label`."""
+        predictions = []
+        for outcome in outcomes:
+            details = outcome["details"]
+            if "truth" in details:
+                label = details.get("label") or NO_LABEL
+                predictions.append(LabelPrediction(outcome["id"], details["truth"], label, details.get("confidence")))
+        return cls(predictions) if predictions else None
 
     def figures(self) -> dict[str, float]:
-        # A label that is given and never true has an F1 of 0.
-        labels = {label for one in self.picks for label in (one.truth, one.label)} - {NO_LABEL}
-        found = {"macro-F1": sum(one.f1 for one in self.each()) / len(labels)}
-        found["not a label"] = fmean(one.label == NO_LABEL for one in self.picks)
-        return found | ({"calibration error": self._calibration_error()} if self._confident() else {})
+        """Return macro-F1, the share of answers that are no label and, given confidences, the calibration error."""
+        true_labels = {prediction.truth for prediction in self.predictions}
+        predicted_labels = {prediction.label for prediction in self.predictions}
+        # A label that is predicted and never true counts in the mean, with an F1 of 0.
+        label_count = len((true_labels | predicted_labels) - {NO_LABEL})
+        figures = {
+            "macro-F1": sum(scores.f1 for scores in self.per_class()) / label_count,
+            "not a label": fmean(prediction.label == NO_LABEL for prediction in self.predictions),
+        }
+        if self._confidences():
+            figures["calibration error"] = self._calibration_error()
+        return figures
 
-    def each(self) -> list[Class]:
-        """Every label that is true of a row, worst first."""
-        true, given = Counter(one.truth for one in self.picks), Counter(one.label for one in self.picks)
-        right = Counter(one.truth for one in self.picks if one.truth == one.label)
-        found = [
-            Class(
-                name, rows, right[name] / (given[name] or 1), right[name] / rows, 2 * right[name] / (rows + given[name])
+    def per_class(self) -> list[ClassScores]:
+        """Return the scores of every label that is true of some item, worst first."""
+        support = Counter(prediction.truth for prediction in self.predictions)
+        predicted = Counter(prediction.label for prediction in self.predictions)
+        correct = Counter(prediction.truth for prediction in self.predictions if prediction.truth == prediction.label)
+        classes = [
+            ClassScores(
+                name=name,
+                rows=rows,
+                precision=correct[name] / (predicted[name] or 1),
+                recall=correct[name] / rows,
+                f1=2 * correct[name] / (rows + predicted[name]),
             )
-            for name, rows in true.items()
+            for name, rows in support.items()
         ]
-        return sorted(found, key=lambda one: (one.f1, one.name))
+        return sorted(classes, key=lambda scores: (scores.f1, scores.name))
 
-    def confusions(self) -> list[tuple[tuple[str, str], list[str]]]:
-        """((true label, label given), the items), commonest first."""
-        found = defaultdict(list)
-        for one in self.picks:
-            if one.truth != one.label:
-                found[one.truth, one.label].append(one.id)
-        return sorted(found.items(), key=lambda pair: (-len(pair[1]), pair[0]))
+    def confusions(self) -> list[Confusion]:
+        """Return each pair of a true label and a wrong one that occurs, commonest first."""
+        ids_by_pair = defaultdict(list)
+        for prediction in self.predictions:
+            if prediction.truth != prediction.label:
+                ids_by_pair[prediction.truth, prediction.label].append(prediction.id)
+        confusions = [Confusion(truth, label, ids) for (truth, label), ids in ids_by_pair.items()]
+        return sorted(confusions, key=lambda confusion: (-len(confusion.ids), confusion.truth, confusion.label))
 
-    def coverage(self) -> list[tuple[float, float, float]]:
-        """(threshold, share of the items at least that confident, their accuracy), from the highest threshold down."""
-        points, answered, right = [], 0, 0
-        for threshold, same in groupby(sorted(self._confident(), reverse=True), lambda pair: pair[0]):
-            marks = [mark for _, mark in same]
-            answered, right = answered + len(marks), right + sum(marks)
-            points.append((threshold, answered / len(self.picks), right / answered))
+    def coverage(self) -> list[CoveragePoint]:
+        """Return the accuracy-coverage curve: a point for each distinct confidence, from the highest down."""
+        points = []
+        answered = 0
+        correct = 0
+        most_confident_first = sorted(self._confidences(), reverse=True)
+        for threshold, equally_confident in groupby(most_confident_first, key=lambda pair: pair[0]):
+            for _, is_correct in equally_confident:
+                answered += 1
+                correct += is_correct
+            points.append(CoveragePoint(threshold, answered / len(self.predictions), correct / answered))
         return points
 
-    def _confident(self) -> list[tuple[float, bool]]:
-        return [(one.confidence, one.truth == one.label) for one in self.picks if one.confidence is not None]
+    def _confidences(self) -> list[tuple[float, bool]]:
+        """Return the confidence of each prediction that has one, and whether the prediction is correct."""
+        return [
+            (prediction.confidence, prediction.truth == prediction.label)
+            for prediction in self.predictions
+            if prediction.confidence is not None
+        ]
 
     def _calibration_error(self) -> float:
-        """The mean gap between confidence and accuracy, over bins of equal width."""
-        gaps = defaultdict[int, float](float)
-        for confidence, right in (picks := self._confident()):
-            gaps[min(int(confidence * _BINS), _BINS - 1)] += confidence - right
-        return sum(map(abs, gaps.values())) / len(picks)
+        """Return the expected calibration error: the mean gap between confidence and accuracy, in equal-width bins."""
+        confidences = self._confidences()
+        gap_by_bin: dict[int, float] = defaultdict(float)
+        for confidence, is_correct in confidences:
+            bin_index = min(int(confidence * _CALIBRATION_BINS), _CALIBRATION_BINS - 1)
+            gap_by_bin[bin_index] += confidence - is_correct
+        return sum(abs(gap) for gap in gap_by_bin.values()) / len(confidences)

@@ -1,10 +1,15 @@
-"""The items of a finished duel, in the order worth reading them."""
+"""The items of a finished duel, in the order worth reading them: the challenger's mistakes first.
+
+An item here is a row of items.jsonl. It gains each side's outcome under "challenger" and "king", a "kind" that says who
+won, and the challenger's "lead".
+"""
 
 import base64
 import math
 import mimetypes
 import re
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import chain, zip_longest
 from pathlib import Path
@@ -15,95 +20,151 @@ from tiltyard.core.hashing import digest
 from tiltyard.core.storage import read_log
 from tiltyard.report.classes import Classes
 
+Item = dict[str, Any]
+
 _SIDES = ("challenger", "king")
 # These keep a page small enough to open and to send.
-_ITEMS, _MISTAKES, _PICTURE_BYTES = 500, 8, 2**24
-_MARK = re.compile("<image [0-9a-f]{16}>")
+_MAX_ITEMS = 500
+_MAX_MISTAKES = 8
+_MAX_IMAGE_BYTES = 2**24
+# What stands for an image in a stored prompt.
+_IMAGE_PLACEHOLDER = re.compile("<image [0-9a-f]{16}>")
+# The kinds of item, in the page's order.
 _KINDS = ("loss", "both-wrong", "win", "tie", "both-right", "unscored")
-# These score one side against the other or against nothing, so no score is a right answer.
-_RELATIVE = ("preference", "win rate", "score as White", "rubric grade", "reward", "feedback")
+_MISTAKE_KINDS = ("loss", "both-wrong")
+# These score one side against the other or against nothing, so no score means a right answer.
+_RELATIVE_METRICS = ("preference", "win rate", "score as White", "rubric grade", "reward", "feedback")
 
 
 @dataclass
 class Items:
-    shown: list[dict[str, Any]]
+    """What the page shows of a duel's items."""
+
+    shown: list[Item]
+    """The items that are listed at the end of the page."""
     counts: Counter[str]
-    """Of all items, shown or not, by kind."""
-    pictures_left_out: int
-    mistakes: list[dict[str, Any]]
-    """A few, for the top of the page."""
+    """The number of items of each kind, shown or not."""
+    images_left_out: int
+    """The number of images that did not fit in the page."""
+    mistakes: list[Item]
+    """A few of the challenger's mistakes, for the top of the page."""
     right_or_wrong: bool
     """Whether every score is 0 or 1, so that a mean is the share that is right."""
     classes: Classes | None
+    """The challenger's classification metrics, if the answers are labels."""
     prompts: dict[str, str]
+    """Each item's prompt, by its id."""
 
 
 def read_items(folder: Path, lower_is_better: bool, metric: str) -> Items:
-    outcomes = {side: {row["id"]: row for row in read_log(folder / f"{side}.jsonl")} for side in _SIDES}
-    items = [
-        item | {side: outcomes[side][item["id"]] for side in _SIDES}
-        for item in read_log(folder / "items.jsonl")
-        if all(item["id"] in outcomes[side] for side in _SIDES)
-    ]
+    """Read the items in a duel's folder, and choose those to show."""
+    items = _items_with_outcomes(folder)
+
+    # Decide whether a score measures correctness, so that 1 is right and anything less has a mistake in it.
     scores = {item[side]["score"] for item in items for side in _SIDES} - {None}
-    solved = scores <= {0, 1} and any("turns" in item["king"]["details"].get("parts", ()) for item in items)
-    marked = (
-        not lower_is_better
-        and (solved or metric.partition(":")[0] not in _RELATIVE)
-        and all(0 <= score <= 1 for score in scores)
-    )
-    binary = marked and scores <= {0, 1}
-    items = [_compared(item, lower_is_better, marked) for item in items]
-    kinds = [
-        sorted((one for one in items if one["kind"] == kind), key=lambda one: -abs(one["lead"])) for kind in _KINDS
+    is_binary = scores <= {0, 1}
+    has_episodes = any("turns" in item["king"]["details"].get("parts", ()) for item in items)
+    is_relative = metric.partition(":")[0] in _RELATIVE_METRICS
+    # An environment whose reward is always 0 or 1 says whether its task was solved.
+    is_absolute = not is_relative or (is_binary and has_episodes)
+    measures_correctness = is_absolute and not lower_is_better and all(0 <= score <= 1 for score in scores)
+
+    # Group the items by kind, with the largest difference between the sides first.
+    by_kind: dict[str, list[Item]] = {kind: [] for kind in _KINDS}
+    for item in items:
+        item["kind"], item["lead"] = _kind_and_lead(item, lower_is_better, measures_correctness)
+        by_kind[item["kind"]].append(item)
+    for group in by_kind.values():
+        group.sort(key=lambda item: -abs(item["lead"]))
+
+    # Each kind gets its turn within the limit, so that none is crowded out by another.
+    chosen = {id(item) for item in _round_robin(by_kind.values())[:_MAX_ITEMS]}
+    shown = [item for item in chain(*by_kind.values()) if id(item) in chosen]
+    images_left_out = _embed_outcome_images(shown, folder.resolve()) + _embed_prompt_images(shown, folder)
+
+    # A file is often sorted by its labels, so ties are broken by a hash, which draws mistakes from all over it.
+    mistakes_by_kind = [
+        sorted(by_kind[kind], key=lambda item: (-abs(item["lead"]), digest(item["id"]))) for kind in _MISTAKE_KINDS
     ]
-    # Each kind gets its turn within the limit, so that none is buried under another.
-    kept = {id(one) for one in [*filter(None, chain.from_iterable(zip_longest(*kinds)))][:_ITEMS]}
-    shown = [one for one in chain(*kinds) if id(one) in kept]
-    left_out = _embed_pictures([item[side] for item in shown for side in _SIDES], folder.resolve())
-    left_out += _embed_images(shown, folder) if any(_MARK.search(one["prompt"]) for one in shown) else 0
-    # A file is often sorted by kind, so these are drawn from all over it.
-    drawn = (sorted(kind, key=lambda one: (-abs(one["lead"]), digest(one["id"]))) for kind in kinds[:2])
-    mistakes = [*filter(None, chain.from_iterable(zip_longest(*drawn)))][:_MISTAKES]
-    classes, prompts = Classes.of(one["challenger"] for one in items), {one["id"]: one["prompt"] for one in items}
-    return Items(shown, Counter(item["kind"] for item in items), left_out, mistakes, binary, classes, prompts)
+    return Items(
+        shown=shown,
+        counts=Counter(item["kind"] for item in items),
+        images_left_out=images_left_out,
+        mistakes=_round_robin(mistakes_by_kind)[:_MAX_MISTAKES],
+        right_or_wrong=measures_correctness and is_binary,
+        classes=Classes.of(item["challenger"] for item in items),
+        prompts={item["id"]: item["prompt"] for item in items},
+    )
 
 
-def _compared(item: dict[str, Any], lower_is_better: bool, marked: bool) -> dict[str, Any]:
-    """Where scores are `marked`, 1 is right and anything less has a mistake in it."""
-    ours, theirs = (item[side]["score"] for side in _SIDES)
-    if theirs is None:
-        return item | {"kind": "unscored", "lead": 0}
-    if ours is None:
-        return item | {"kind": "both-wrong" if marked and not theirs else "loss", "lead": 0}
-    if math.isclose(ours, theirs, rel_tol=1e-5):  # As in the verdict, rounding is no difference.
-        return item | {"kind": "tie" if not marked else "both-right" if ours == 1 else "both-wrong", "lead": 0}
-    lead = theirs - ours if lower_is_better else ours - theirs
-    return item | {"kind": "win" if lead > 0 else "loss", "lead": lead}
+def _items_with_outcomes(folder: Path) -> list[Item]:
+    """Return the items that both sides have answered, each with the two outcomes."""
+    challenger = {outcome["id"]: outcome for outcome in read_log(folder / "challenger.jsonl")}
+    king = {outcome["id"]: outcome for outcome in read_log(folder / "king.jsonl")}
+    return [
+        item | {"challenger": challenger[item["id"]], "king": king[item["id"]]}
+        for item in read_log(folder / "items.jsonl")
+        if item["id"] in challenger and item["id"] in king
+    ]
 
 
-def _embed_pictures(outcomes: list[dict[str, Any]], folder: Path) -> int:
-    """An outcome may name an image in the duel's folder as `picture` in its details. Returns how many did not fit."""
-    room, left_out = _PICTURE_BYTES, 0
-    for outcome in outcomes:
+def _kind_and_lead(item: Item, lower_is_better: bool, measures_correctness: bool) -> tuple[str, float]:
+    """Return which of `_KINDS` an item is, and by how much the challenger did better."""
+    challenger = item["challenger"]["score"]
+    king = item["king"]["score"]
+    if king is None:
+        return "unscored", 0
+    if challenger is None:
+        return ("both-wrong" if measures_correctness and king == 0 else "loss"), 0
+    if math.isclose(challenger, king, rel_tol=1e-5):  # As in the verdict, rounding is no difference.
+        if not measures_correctness:
+            return "tie", 0
+        return ("both-right" if challenger == 1 else "both-wrong"), 0
+    lead = king - challenger if lower_is_better else challenger - king
+    return ("win" if lead > 0 else "loss"), lead
+
+
+def _round_robin(groups: Iterable[list[Item]]) -> list[Item]:
+    """Return the first item of each group, then the second of each, and so on."""
+    return [item for item in chain.from_iterable(zip_longest(*groups)) if item is not None]
+
+
+def _embed_outcome_images(items: list[Item], folder: Path) -> int:
+    """Give an outcome an "image" if its details name a file in the duel's folder, such as a chess game's last board.
+
+    Return how many did not fit.
+    """
+    bytes_left = _MAX_IMAGE_BYTES
+    left_out = 0
+    for outcome in (item[side] for item in items for side in _SIDES):
         file = (folder / (outcome["details"].get("picture") or "")).resolve()
-        kind = mimetypes.guess_type(file)[0] or ""
-        if not (kind.startswith("image/") and file.is_relative_to(folder) and file.is_file()):
+        mime_type = mimetypes.guess_type(file)[0] or ""
+        if not (mime_type.startswith("image/") and file.is_relative_to(folder) and file.is_file()):
             continue
-        if (room := room - file.stat().st_size) < 0:
+        bytes_left -= file.stat().st_size
+        if bytes_left < 0:
             left_out += 1
-        else:  # In an <img>, even an SVG runs no script.
-            outcome["picture"] = f"data:{kind};base64,{base64.b64encode(file.read_bytes()).decode()}"
+        else:
+            # In an <img>, even an SVG runs no script.
+            outcome["image"] = f"data:{mime_type};base64,{base64.b64encode(file.read_bytes()).decode()}"
     return left_out
 
 
-def _embed_images(items: list[dict[str, Any]], folder: Path) -> int:
-    """Each item gains the `images` whose marks are in its prompt. Returns how many did not fit."""
-    urls, room, left_out = {one["mark"]: one["url"] for one in read_log(folder / IMAGES)}, _PICTURE_BYTES, 0
+def _embed_prompt_images(items: list[Item], folder: Path) -> int:
+    """Replace the placeholders in each item's prompt with a list of "images". Return how many did not fit."""
+    if not any(_IMAGE_PLACEHOLDER.search(item["prompt"]) for item in items):
+        return 0
+    urls = {image["mark"]: image["url"] for image in read_log(folder / IMAGES)}
+    bytes_left = _MAX_IMAGE_BYTES
+    left_out = 0
     for item in items:
-        for mark in (one for one in _MARK.findall(item["prompt"]) if one in urls):
-            if (room := room - len(urls[mark])) < 0:
+        for placeholder in _IMAGE_PLACEHOLDER.findall(item["prompt"]):
+            if placeholder not in urls:
+                continue
+            bytes_left -= len(urls[placeholder])
+            if bytes_left < 0:
                 left_out += 1
             else:
-                item |= {"images": [*item.get("images", ()), urls[mark]], "prompt": item["prompt"].replace(mark, "")}
+                item.setdefault("images", []).append(urls[placeholder])
+                item["prompt"] = item["prompt"].replace(placeholder, "")
     return left_out

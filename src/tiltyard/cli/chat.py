@@ -1,4 +1,4 @@
-"""A conversation in the terminal."""
+"""The command that holds a conversation in the terminal, with one model or with two side by side."""
 
 import sys
 from collections.abc import Iterator, Sequence
@@ -21,6 +21,8 @@ from tiltyard.core.errors import TiltyardError
 
 @dataclass
 class _Transcript:
+    """What --json prints: each message with its replies."""
+
     turns: list[dict[str, Any]]
 
 
@@ -31,7 +33,8 @@ def chat(
     image: Sequence[str] = (),
     json: Json = False,
 ) -> None:
-    """
+    """Answer each message, and keep the conversation as context for the next.
+
     Parameters
     ----------
     prompt
@@ -39,69 +42,99 @@ def chat(
     image
         An image file that goes with the first message. `/image FILE` adds one to the next.
     """
-    talk, turns = tiltyard.chat(**settings.given()), []
-    typing = prompt is None and sys.stdin.isatty()
-    ask, images = type(talk).ask if json else _beside if settings.against else _alone, list(image)
-    for message in _typed(typing) if prompt is None else [prompt]:
-        if message.strip() == "/clear" and prompt is None:
-            talk.clear()
+    conversation = tiltyard.chat(**settings.given())
+    reads_input = prompt is None
+    is_interactive = reads_input and sys.stdin.isatty()
+    messages = _read_messages(is_interactive) if prompt is None else [prompt]
+
+    turns = []
+    pending_images = list(image)
+    for message in messages:
+        if reads_input and message.strip() == "/clear":
+            conversation.clear()
             say("The conversation is forgotten.")
             continue
-        if message.startswith("/image ") and prompt is None:
-            images.append(message.removeprefix("/image ").strip().strip("'\""))
+        if reads_input and message.startswith("/image "):
+            pending_images.append(message.removeprefix("/image ").strip().strip("'\""))
             continue
-        shown, images = images, []
+
+        images = pending_images
+        pending_images = []
         try:
-            replies = ask(talk, message, images=shown)
+            if json:
+                replies = conversation.ask(message, images=images)
+            elif settings.against:
+                replies = _stream_side_by_side(conversation, message, images)
+            else:
+                replies = _stream_reply(conversation, message, images)
         except TiltyardError as error:
-            if not typing:
+            if not is_interactive:
                 raise
-            warn(str(error))
+            warn(str(error))  # A person can try another message.
             continue
+
         turns.append({"message": message, "replies": replies})
-        for name in (reply.model for reply in replies if reply.cut_short):
-            warn(f"the answer of {name} was cut short. Raise --max-new-tokens.")
+        for reply in replies:
+            if reply.cut_short:
+                warn(f"the answer of {reply.model} was cut short. Raise --max-new-tokens.")
     if json:
-        show(_Transcript(turns), True, [])
+        show(_Transcript(turns), as_json=True, lines=[])
 
 
-def _typed(typing: bool) -> Iterator[str]:
-    """A line that ends with a backslash goes on in the next."""
-    if typing:
+def _read_messages(is_interactive: bool) -> Iterator[str]:
+    """Yield each message on standard input. A line that ends with a backslash goes on in the next."""
+    if is_interactive:
         say("Type a message. End a line with \\ to go on in the next. /clear starts again, and /exit or Ctrl-D leaves.")
         with suppress(ImportError):  # Where it exists, importing it gives `input` line editing.
             import readline  # noqa: F401
-    prompting, message = typing and sys.stdout.isatty(), ""
-    with suppress(EOFError):
-        while (line := input(("... " if message else ">>> ") * prompting).strip("\ufeff\r")).strip() != "/exit":
-            if line.endswith("\\"):
-                message += line[:-1] + "\n"
-            elif (message + line).strip():
-                yield message + line
-                message = ""
-    if message.strip():
-        yield message.removesuffix("\n")
+    shows_prompt = is_interactive and sys.stdout.isatty()
+
+    unfinished = ""
+    while True:
+        prompt = "... " if unfinished else ">>> "
+        try:
+            line = input(prompt if shows_prompt else "")
+        except EOFError:
+            break
+        line = line.strip("\ufeff\r")  # A file from Windows may have a byte-order mark and carriage returns.
+        if line.strip() == "/exit":
+            break
+        if line.endswith("\\"):
+            unfinished += line[:-1] + "\n"
+        elif (unfinished + line).strip():
+            yield unfinished + line
+            unfinished = ""
+    if unfinished.strip():
+        yield unfinished.removesuffix("\n")
 
 
-def _alone(talk: Any, message: str, images: list[str]) -> Any:
-    replies = talk.ask(message, lambda _, piece: print(printable(piece), end="", flush=True), images)
-    print("" if (sure := replies[0].confidence) is None else f" ({sure:.0%} sure)", flush=True)
+def _stream_reply(conversation: Any, message: str, images: list[str]) -> Any:
+    """Print one model's reply as it is written, and then a classifier's confidence. Return the replies."""
+
+    def write(_side: int, piece: str) -> None:
+        print(printable(piece), end="", flush=True)
+
+    replies = conversation.ask(message, write, images)
+    confidence = replies[0].confidence
+    print("" if confidence is None else f" ({confidence:.0%} sure)", flush=True)
     return replies
 
 
-def _beside(talk: Any, message: str, images: list[str]) -> Any:
-    texts, console = ["", ""], Console(file=sys.stdout)
-
-    def table() -> Table:
-        columns = (Column(Text(printable(name)), ratio=1, overflow="fold") for name in talk.names)
-        drawn = Table(*columns, box=box.MINIMAL, expand=True)
-        drawn.add_row(*(Text(printable(text)) for text in texts))
-        return drawn
+def _stream_side_by_side(conversation: Any, message: str, images: list[str]) -> Any:
+    """Print two models' replies in two columns as they are written. Return the replies."""
+    texts = ["", ""]
 
     def write(side: int, piece: str) -> None:
         texts[side] += piece
 
-    with Live(console=console, get_renderable=table, refresh_per_second=8, transient=True):
-        replies = talk.ask(message, write, images)
-    console.print(table())
+    def draw_table() -> Table:
+        columns = [Column(Text(printable(name)), ratio=1, overflow="fold") for name in conversation.names]
+        table = Table(*columns, box=box.MINIMAL, expand=True)
+        table.add_row(*(Text(printable(text)) for text in texts))
+        return table
+
+    console = Console(file=sys.stdout)
+    with Live(console=console, get_renderable=draw_table, refresh_per_second=8, transient=True):
+        replies = conversation.ask(message, write, images)
+    console.print(draw_table())
     return replies

@@ -14,11 +14,14 @@ from tiltyard.methods.settings import InspectSettings
 
 
 def inspect(*, settings: Annotated[InspectSettings, FLAGS], json: Json = False) -> None:
+    """Print rows as the model sees them, with the trained tokens in green and in double brackets."""
     result = tiltyard.inspect(**settings.given())
-    console = Console(file=sys.stdout, soft_wrap=True)
-    for row in () if json else result.shown:
-        spans = [(f"[[{printable(text)}]]", "green") if trained else printable(text) for text, trained in row.spans]
-        console.print(Text.assemble((f"--- {printable(row.where)}\n", "bold"), *spans, "\n"))
+    if not json:
+        console = Console(file=sys.stdout, soft_wrap=True)
+        for row in result.shown:
+            spans = [(f"[[{printable(text)}]]", "green") if trained else printable(text) for text, trained in row.spans]
+            heading = (f"--- {printable(row.where)}\n", "bold")
+            console.print(Text.assemble(heading, *spans, "\n"))
     summary = (
         f"{counted(result.rows, 'row')}, {result.dropped:,} dropped. {result.tokens:,} tokens, of which "
         f"{result.trained_tokens:,} are trained (those in [[ ]]). The longest row has {result.longest:,}."
@@ -27,5 +30,6 @@ def inspect(*, settings: Annotated[InspectSettings, FLAGS], json: Json = False) 
 
 
 def predict(*, settings: Annotated[PredictSettings, FLAGS], json: Json = False) -> None:
+    """Write a model's answers to a file of prompts."""
     result = tiltyard.predict(**settings.given())
     show(result, json, [f"Wrote {counted(result.rows, 'row')} to {result.out}; {result.cut_short:,} cut short."])

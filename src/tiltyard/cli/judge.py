@@ -1,4 +1,4 @@
-"""A language model's grades for the answers of a duel."""
+"""The command that has a language model grade a duel's answers."""
 
 from typing import Annotated, Any
 
@@ -9,13 +9,16 @@ from tiltyard.core.console import counted
 
 
 def judge(*, settings: Annotated[JudgeSettings, FLAGS], json: Json = False) -> int:
+    """Grade a duel's answers or, in a dry run, print the calls that this would take."""
     result = tiltyard.judge(**settings.given())
     return show_plan(result, json) if settings.dry_run else show_duel(result, json)
 
 
 def show_plan(plan: Any, as_json: bool) -> int:
+    """Print the calls that a judge would make, and return the exit code."""
     lines = [
-        f"{one.item}  {one.purpose}: {counted(one.calls, 'call')}, {one.input_tokens:,} tokens" for one in plan.planned
+        f"{entry.item}  {entry.purpose}: {counted(entry.calls, 'call')}, {entry.input_tokens:,} tokens"
+        for entry in plan.planned
     ]
     total = (
         f"{counted(plan.calls, 'call')} to {plan.model}: about {plan.input_tokens:,} tokens in, "

@@ -1,4 +1,7 @@
-"""The command line. A command's module is imported only when it is named, so help is instant."""
+"""The entry point of the command line: the list of commands, and how errors and signals become exit codes.
+
+A command's module is imported only when that command is named, so help is instant.
+"""
 
 import atexit
 import gc
@@ -12,7 +15,7 @@ from cyclopts import App, CycloptsError, Parameter
 
 from tiltyard import __version__
 from tiltyard.cli.help import GroupedHelp
-from tiltyard.cli.launch import launch
+from tiltyard.cli.launch import launch, signal_exit_code
 from tiltyard.cli.usage import usage_message
 from tiltyard.core import ranks
 from tiltyard.core.console import printable
@@ -21,9 +24,10 @@ from tiltyard.core.errors import Interrupted, TiltyardError
 from tiltyard.core.keys import redacted
 from tiltyard.core.storage import ARGUMENTS
 
+# Each command, with the `module:function` in this package that runs it, and its line in `--help`.
 _COMMANDS = {
-    "demo": ("demo:demo", "Train, export, check and duel a small model on generated data."),
-    "pretrain": ("pretrain:pretrain", "Train a tokenizer and a language model from nothing."),
+    "demo": ("recipe:demo", "Train, export, check and duel a small model on generated data."),
+    "pretrain": ("train:pretrain", "Train a tokenizer and a language model from nothing."),
     "sft": ("train:sft", "Fine-tune a model on answers, then duel the starting model."),
     "dpo": ("train:dpo", "Tune a model on chosen and rejected answers, then duel the starting model."),
     "kto": ("train:kto", "Tune a model on answers marked good or bad, then duel the starting model."),
@@ -39,13 +43,13 @@ _COMMANDS = {
     "serve": ("serve:serve", "Answer OpenAI's API with a model, or with a recipe's king."),
     "export": ("export:export", "Merge an adapter into plain weights."),
     "check": ("export:check", "Compare an export with the model it came from."),
-    "publish": ("publish:publish", "Upload a model to the Hugging Face Hub, with a model card."),
+    "publish": ("export:publish", "Upload a model to the Hugging Face Hub, with a model card."),
     "chess": ("chess:app", "Train, measure, duel and play a chess model of under a million parameters."),
     "agent": ("agent:app", "Train a coding agent on recorded trajectories, and put it through its gates."),
     "robot": ("robot:app", "Train a robot's policy on RGB-D demonstrations, and try it in a simulator."),
     "run": ("recipe:run", "Run the stages of a recipe. Exits 2 at a lost gate."),
     "king": ("recipe:king", "Show the duels and the king of a recipe's folder, or restore the king before."),
-    "report": ("report:report", "Draw a run's or a duel's report again, or overlay several runs."),
+    "report": ("duel:report", "Draw a run's or a duel's report again, or overlay several runs."),
 }
 
 app = App(
@@ -63,20 +67,27 @@ app.register_install_completion_command(add_to_startup=False)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """0 is success or go, 2 a duel not won, 1 any error, and 130 or 143 an interrupt."""
+    """Run a command, by default the process's own, and return its exit code.
+
+    0 is success or go, 2 a duel not won, 1 any error, and 130 or 143 an interrupt.
+    """
     words = list(sys.argv[1:] if arguments is None else arguments)
-    if arguments is None:  # The process is ours. Imports make a million objects that live to its end.
+    if arguments is None:
+        # The process is ours. Imports make a million objects that live to its end, so collecting often is wasted work.
         gc.set_threshold(200_000, 20, 20)
         atexit.register(gc.freeze)
-    if isinstance(sys.stdout, TextIOWrapper):  # A pipe on Windows, or an old locale, cannot spell every answer.
+    if isinstance(sys.stdout, TextIOWrapper):
+        # A pipe on Windows, or an old locale, cannot encode every answer.
         sys.stdout.reconfigure(errors="backslashreplace")
+
     # Repeating a recorded command must resume, and not start again.
-    recorded = ARGUMENTS.set(tuple(word for word in words if word != "--overwrite"))
+    arguments_token = ARGUMENTS.set(tuple(word for word in words if word != "--overwrite"))
     if words[:2] == ["robot", "train"]:
         from tiltyard.cli.robot import respelled
 
         words = respelled(words)
-    before = signal.signal(signal.SIGTERM, _interrupt)
+
+    previous_handler = signal.signal(signal.SIGTERM, _raise_interrupted)
     try:
         with writing():
             return int(launch(app, words) or 0)
@@ -90,17 +101,19 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except OSError as error:
         return _fail(f"{error}. Check the path, its permissions and the free space, then repeat the command.")
     except KeyboardInterrupt as error:
-        return 128 + getattr(error, "signal", signal.SIGINT)
+        return signal_exit_code(getattr(error, "signal", signal.SIGINT))
     finally:
-        signal.signal(signal.SIGTERM, before)
-        ARGUMENTS.reset(recorded)
+        signal.signal(signal.SIGTERM, previous_handler)
+        ARGUMENTS.reset(arguments_token)
 
 
-def _interrupt(number: int, _: Any) -> None:
+def _raise_interrupted(number: int, _frame: Any) -> None:
+    """Make SIGTERM unwind the stack as Ctrl-C does, so that locks are released and partial files deleted."""
     raise Interrupted(number)
 
 
 def _fail(message: str) -> int:
+    """Print an error, without any key that it quotes, and return its exit code."""
     where = f" on rank {ranks.rank()}" if ranks.size() > 1 else ""
     print(printable(f"Error{where}: {redacted(message)}"), file=sys.stderr)
     return 1

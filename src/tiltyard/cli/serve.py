@@ -1,4 +1,4 @@
-"""The server."""
+"""The command that starts the server."""
 
 from typing import Annotated
 
@@ -8,4 +8,5 @@ from tiltyard.serving.settings import ServeSettings
 
 
 def serve(*, settings: Annotated[ServeSettings, FLAGS]) -> None:
+    """Answer OpenAI's API until the process is stopped."""
     tiltyard.serve(**settings.given())

@@ -2,42 +2,66 @@
 
 from json import dumps
 from pathlib import Path
+from textwrap import indent
 from typing import Annotated, Any
 
 from cyclopts import Parameter
 
 import tiltyard
-from tiltyard.cli.output import FLAGS, Changes, Json, show, show_training
+from tiltyard.cli.output import FLAGS, Changes, Json, given, report_line, show, show_training
 from tiltyard.methods.distilling.settings import DistillSettings
 from tiltyard.methods.preference.settings import DpoSettings, KtoSettings, RewardSettings
 from tiltyard.methods.settings import FinetuneSettings, TuneSettings
+from tiltyard.methods.supervised.settings import PretrainSettings
+
+
+def pretrain(*, settings: Annotated[PretrainSettings | None, FLAGS] = None, json: Json = False) -> None:
+    """Train a language model from nothing, and print some samples from it."""
+    result = tiltyard.pretrain(**given(settings))
+    lines = [f"Sample {number}:\n{indent(text.strip(), '    ')}\n" for number, text in enumerate(result.samples, 1)]
+    lines.append(
+        f"Trained {result.parameters:,} parameters for {result.steps:,} steps into {result.out}. "
+        f"The last loss was {result.loss:.4f}."
+    )
+    if result.bits_per_byte is not None:
+        lines.append(f"Held-out text takes {result.bits_per_byte:.3f} bits per byte.")
+    lines.append(report_line(result.out))
+    show(result, json, lines)
 
 
 def sft(*, settings: Annotated[FinetuneSettings, FLAGS], json: Json = False) -> None:
+    """Fine-tune a model on answers."""
     show_training(tiltyard.sft(**settings.given()), json)
 
 
 def dpo(*, settings: Annotated[DpoSettings, FLAGS], json: Json = False) -> None:
+    """Tune a model on pairs of a chosen and a rejected answer."""
     show_training(tiltyard.dpo(**settings.given()), json)
 
 
 def kto(*, settings: Annotated[KtoSettings, FLAGS], json: Json = False) -> None:
+    """Tune a model on answers that are marked good or bad."""
     show_training(tiltyard.kto(**settings.given()), json)
 
 
 def reward(*, settings: Annotated[RewardSettings, FLAGS], json: Json = False) -> None:
+    """Train a reward model on pairs."""
     show_training(tiltyard.reward(**settings.given()), json)
 
 
 def distill(*, settings: Annotated[DistillSettings, FLAGS], json: Json = False) -> None:
+    """Train a model on a teacher's answers or, in a dry run, print what that would take."""
     result: Any = tiltyard.distill(**settings.given())
     if settings.dry_run:
         show(result, json, result.lines())
+    elif result.agreement:
+        show_training(result, json, result.agreement.summary)
     else:
-        show_training(result, json, *[result.agreement.summary] if result.agreement else ())
+        show_training(result, json)
 
 
 def tune(*, settings: Annotated[TuneSettings, FLAGS], json: Json = False) -> None:
+    """Search for the best settings of sft, and train the winner."""
     result = tiltyard.tune(**settings.given())
     show_training(result, json, f"The best of {len(result.trials)} trials, without a search: {result.command}")
 
@@ -58,8 +82,15 @@ def grpo(
     seeds: Annotated[int | None, Parameter(help="Train this many times, for a verdict that covers seeds.")] = None,
     json: Json = False,
 ) -> None:
-    duel = {"king": king, "king_system": king_system, "king_shots": king_shots or None, "seeds": seeds}
-    flags = {"overwrite": overwrite, "push_to_hub": push_to_hub, "public": public}
-    flagged = [f"trainer.{key}={dumps(value)}" for key, value in flags.items() if value]
-    flagged += [f"duel.{key}={dumps(value, ensure_ascii=False)}" for key, value in duel.items() if value is not None]
-    show_training(tiltyard.grpo(config, [*changes, *flagged]), json)
+    """Train a model on rewards, as a YAML file says."""
+    # Each flag is short for a `--set`. Its value is written as JSON, which is also YAML.
+    trainer_flags = {"overwrite": overwrite, "push_to_hub": push_to_hub, "public": public}
+    duel_flags = {"king": king, "king_system": king_system, "king_shots": king_shots or None, "seeds": seeds}
+    all_changes = list(changes)
+    for key, value in trainer_flags.items():
+        if value:
+            all_changes.append(f"trainer.{key}={dumps(value)}")
+    for key, duel_value in duel_flags.items():
+        if duel_value is not None:
+            all_changes.append(f"duel.{key}={dumps(duel_value, ensure_ascii=False)}")
+    show_training(tiltyard.grpo(config, all_changes), json)

@@ -99,7 +99,7 @@ def changed(before):
 def test_files_named_like_ours_survive_a_failed_a_resumed_and_an_overwritten_run(command, monkeypatch):
     run, out = command
     seed(out / name for name in ALIKE)
-    before, add = files(), safe_files.add
+    before, add = files(), safe_files.add_claims
     for writes in (0, 1, 4, 9):
         left = count(writes, -1)
 
@@ -109,7 +109,7 @@ def test_files_named_like_ours_survive_a_failed_a_resumed_and_an_overwritten_run
             add(*claims)
 
         with monkeypatch.context() as patched, suppress(KeyboardInterrupt):
-            patched.setattr(safe_files, "add", failing)
+            patched.setattr(safe_files, "add_claims", failing)
             run(overwrite=True)
         assert changed(before) == []
     for overwrite in (False, True):

@@ -80,7 +80,7 @@ def folder(tmp_path, monkeypatch, hub):
     monkeypatch.chdir(shutil.copytree(FIXTURE, tmp_path / "stored", symlinks=True))
     monkeypatch.setattr("tiltyard.report.charts.curves", lambda *_, **__: "")  # Drawing is most of the time.
     monkeypatch.setattr("uvicorn.Server.run", lambda *_, **__: None)
-    monkeypatch.setattr(keys, "_handed_out", {})
+    monkeypatch.setattr(keys, "_watched_texts", {})
     Path("keyed.py").write_text(PLUGINS)
     tiny.write_rows(Path("marked.jsonl"), MARKED)
 

@@ -122,7 +122,7 @@ def make_paths_relative(folder):
         content = path.read_bytes()
         if os.fsencode(folder) in content:
             path.write_bytes(content.replace(os.fsencode(f"{folder}/"), b""))
-            manifest.add(path.parent, manifest.Claim.of(path, manifest.kind_of(path)))
+            manifest.add_claims(path.parent, manifest.Claim.of(path, manifest.kind_of(path)))
 
 
 if __name__ == "__main__":

@@ -1,1 +1,1 @@
-"""What every package needs: errors, settings, records, ranks and the console."""
+"""What every other package needs: errors, settings, hashes, stored records, safe writes, plug-ins and the console."""

@@ -14,24 +14,29 @@ from tiltyard.core import ranks
 from tiltyard.core.keys import redacted
 
 _stderr = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True, quiet=not ranks.is_main())
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+# Every control character but the tab and the newline.
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+# How often progress is printed when standard error is no terminal.
 _LOG_SECONDS = 15
 
 
 def printable(text: str) -> str:
-    """Spell out control characters, so that text from a file or a model cannot steer the terminal."""
-    return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
+    """Return text with its control characters escaped, so that a file or a model cannot steer the terminal."""
+    return _CONTROL_CHARACTER.sub(lambda match: repr(match[0])[1:-1], text)
 
 
 def say(text: str) -> None:
+    """Print a notice. Only rank 0 is heard."""
     _stderr.print(printable(text))
 
 
 def warn(text: str) -> None:
+    """Print a warning, without any key that it quotes."""
     _stderr.print(f"Warning: {printable(redacted(text))}", style="yellow")
 
 
 def counted(number: int, noun: str) -> str:
+    """Return a number with its noun, such as "1 row" or "1,200 rows"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
@@ -49,25 +54,29 @@ def progress(label: str, total: int, done: int = 0) -> Iterator[Callable[..., No
         speed_estimate_period=600,
     )
     task = bar.add_task("", total=total, completed=done)
-    logged = time.monotonic()
+    last_log_time = time.monotonic()
 
     def advance(count: int = 1, note: str = "") -> None:
-        nonlocal logged
+        nonlocal last_log_time
         bar.update(task, advance=count, description=note)
         state = bar.tasks[0]
-        if bar.disable and (state.finished or time.monotonic() - logged > _LOG_SECONDS):
-            logged = time.monotonic()
-            left = f"{timedelta(seconds=state.time_remaining)} left" if state.time_remaining else ""
-            say("  ".join(filter(None, [f"{label} {state.completed:.0f}/{total}", note, left])))
+        if bar.disable and (state.finished or time.monotonic() - last_log_time > _LOG_SECONDS):
+            last_log_time = time.monotonic()
+            parts = [f"{label} {state.completed:.0f}/{total}"]
+            if note:
+                parts.append(note)
+            if state.time_remaining:
+                parts.append(f"{timedelta(seconds=state.time_remaining)} left")
+            say("  ".join(parts))
 
     with bar:
         yield advance
 
 
 def silence_transformers() -> None:
-    """Its notices are about classes and kernels that the user never chose."""
-    from transformers import logging as theirs
+    """Turn off transformers' notices, which are about classes and kernels that the user never chose."""
+    from transformers import logging as transformers_logging
 
-    theirs.set_verbosity_error()
-    theirs.disable_progress_bar()
+    transformers_logging.set_verbosity_error()
+    transformers_logging.disable_progress_bar()
     logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # PEFT imports it wherever it is installed.

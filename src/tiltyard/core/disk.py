@@ -18,6 +18,7 @@ from tiltyard.core.errors import TiltyardError
 
 # How the name of a file or folder begins while it is being written.
 PARTIAL = ".tiltyard-partial-"
+# What an error calls the place of a temporary file.
 TEMPORARY = "the folder for temporary files (TMPDIR)"
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _NOT_ALLOWED = (errno.EACCES, errno.EPERM)
@@ -25,7 +26,7 @@ _NOT_ALLOWED = (errno.EACCES, errno.EPERM)
 _RUST_ERROR = re.compile(r"\(os error (\d+)\)")
 # Python's tempfile says this when it cannot write four bytes in any of the folders that it knows.
 _NO_TEMPORARY_FOLDER = "No usable temporary directory"
-_appending = threading.Lock()
+_append_lock = threading.Lock()
 
 
 class CannotWrite(TiltyardError, OSError):
@@ -81,7 +82,7 @@ def refused_write(error: BaseException, place: Path | str | None = None) -> Cann
 
 def append_whole(path: Path, content: bytes, sync: bool = False) -> None:
     """Add `content` to the end of a file. If only a part of it fits, the file is cut back to what it was."""
-    with _appending, path.open("ab", buffering=0) as file:
+    with _append_lock, path.open("ab", buffering=0) as file:
         written = 0
         try:
             while written < len(content):
@@ -103,9 +104,9 @@ def drop_cut_line(path: Path) -> None:
         if not size:
             return
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-            whole = content.rfind(b"\n") + 1
-        if whole < size:
-            file.truncate(whole)
+            end_of_last_line = content.rfind(b"\n") + 1
+        if end_of_last_line < size:
+            file.truncate(end_of_last_line)
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
@@ -115,7 +116,8 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
         seen.add(id(error))
         yield error
         # Tiltyard's own errors name their cause, if they have one. Libraries often do not.
-        error = error.__cause__ if isinstance(error, TiltyardError) else error.__cause__ or error.__context__
+        context = None if isinstance(error, TiltyardError) else error.__context__
+        error = error.__cause__ or context
 
 
 def _error_number(error: BaseException) -> int:
@@ -124,12 +126,12 @@ def _error_number(error: BaseException) -> int:
         return 0
     if isinstance(error, OSError) and error.errno:
         return error.errno
-    found = _RUST_ERROR.search(str(error))
-    return int(found[1]) if found else 0
+    match = _RUST_ERROR.search(str(error))
+    return int(match[1]) if match else 0
 
 
 def _was_a_write(file: object, place: Path | str | None) -> bool:
-    """Tell whether a denied permission was for writing, since reading a file and running one are denied alike."""
+    """Return whether a denied permission was for writing, since reading a file and running one are denied alike."""
     if not isinstance(file, str | Path):
         return False
     if _is_within(file, place):

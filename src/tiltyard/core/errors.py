@@ -9,7 +9,7 @@ from tiltyard.core.keys import redacted
 
 
 class TiltyardError(Exception):
-    """Says what is wrong, where, and what to do about it. A key that the message quotes is taken out."""
+    """An error whose message says what is wrong, where, and what to do. Any key that it quotes is taken out."""
 
     def __init__(self, message: str = "") -> None:
         super().__init__(redacted(message))
@@ -23,15 +23,16 @@ class Interrupted(KeyboardInterrupt):
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the nearest choice, or all of them when none is near."""
+    """Return a sentence that offers the nearest choice, or all of them when none is near."""
     names = sorted(choices)
-    near = get_close_matches(word.lower(), names, n=1)
-    return f"Did you mean {near[0]!r}?" if near else f"Choose from: {', '.join(names)}."
+    nearest = get_close_matches(word.lower(), names, n=1)
+    return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(names)}."
 
 
 def first_line(error: BaseException) -> str:
-    """The part of another library's error that is worth quoting."""
-    return (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
+    """Return the part of another library's error that is worth quoting: its first line, or else its type."""
+    lines = str(error).strip().splitlines()
+    return lines[0].rstrip(".") if lines else type(error).__name__
 
 
 def require(module: str, extra: str) -> ModuleType:

@@ -1,44 +1,74 @@
-"""The names that each kind of folder holds. A command checks them before it starts."""
+"""The names of the files in each kind of folder, some as glob patterns. A command checks them before it starts."""
 
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
 
+# A folder's manifest, which lists the files that Tiltyard wrote there.
 RECORD = ".tiltyard-files.jsonl"
-_SHARD = "model-[0-9][0-9][0-9][0-9][0-9]-of-[0-9][0-9][0-9][0-9][0-9].safetensors"
-_ADAPTER = ("adapter_config.json", "adapter_model.safetensors")
-_WHOLE = ("config.json", "model.safetensors", _SHARD, "model.safetensors.index.json")
-_BESIDE_WEIGHTS = (
-    *("lineage.json", "generation_config.json", "chat_template.jinja", "tokenizer.json", "tokenizer_config.json"),
-    *("tokenizer.model", "special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt"),
-)
+
+# A model's folder.
 CONSTRAINT = "tiltyard_constraint.json"
-MODEL = (*_ADAPTER, *_WHOLE, *_BESIDE_WEIGHTS, CONSTRAINT, "processor_config.json")
-GGUF = ("model-F16.gguf", "model-Q8_0.gguf", "Modelfile")
-STEP = "step-" + "[0-9]" * 8
-DUEL = ("duel.json", "items.jsonl", "challenger.jsonl", "king.jsonl", "report.html")
-AGENT_DUEL = (
-    *("request.json", "verdict.json", "generated-samples.jsonl", "scoring-results.jsonl"),
-    *("remote-logs.txt", "progress.jsonl"),
+_ADAPTER = ("adapter_config.json", "adapter_model.safetensors")
+_WEIGHTS_SHARD = "model-[0-9][0-9][0-9][0-9][0-9]-of-[0-9][0-9][0-9][0-9][0-9].safetensors"
+_FULL_MODEL = ("config.json", "model.safetensors", _WEIGHTS_SHARD, "model.safetensors.index.json")
+_BESIDE_WEIGHTS = (
+    "lineage.json",
+    "generation_config.json",
+    "chat_template.jinja",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "tokenizer.model",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
 )
-USAGE, AGREEMENT, IMAGES = "usage.jsonl", "agreement.jsonl", "pictures.jsonl"
+MODEL = (*_ADAPTER, *_FULL_MODEL, *_BESIDE_WEIGHTS, CONSTRAINT, "processor_config.json")
+GGUF = ("model-F16.gguf", "model-Q8_0.gguf", "Modelfile")
+
+# A run's folder. `STEP` is the name of a checkpoint.
+STEP = "step-" + "[0-9]" * 8
+AGREEMENT = "agreement.jsonl"
+
+# A duel's folder.
+DUEL = ("duel.json", "items.jsonl", "challenger.jsonl", "king.jsonl", "report.html")
+USAGE = "usage.jsonl"
+IMAGES = "pictures.jsonl"
+AGENT_DUEL = (
+    "request.json",
+    "verdict.json",
+    "generated-samples.jsonl",
+    "scoring-results.jsonl",
+    "remote-logs.txt",
+    "progress.jsonl",
+)
+
+# The files that grow a line at a time.
 LOGS = ("metrics.jsonl", "completions.jsonl", "progress.jsonl", "items.jsonl", "challenger.jsonl", "king.jsonl")
-_MARKERS = ("run.json", "duel.json", "lineage.json", "ledger.json")
+# The records that mark a folder as the output of a run, a duel, an export or a recipe.
+_OUTPUT_MARKERS = ("run.json", "duel.json", "lineage.json", "ledger.json")
+_RECORD_OPENING = b'{\n "format_version": '
 
 
 def present(folder: Path, patterns: Iterable[str]) -> list[Path]:
-    """A link that leads nowhere is there too."""
-    found = (folder.glob(one) if {"*", "["} & {*one} else [folder / one] for one in patterns)
-    return [path for paths in found for path in sorted(paths) if path.is_symlink() or path.exists()]
+    """Return the paths in `folder` that have one of these names or match one of these globs, broken links included."""
+    paths = []
+    for pattern in patterns:
+        is_glob = "*" in pattern or "[" in pattern
+        candidates = sorted(folder.glob(pattern)) if is_glob else [folder / pattern]
+        paths += [path for path in candidates if path.is_symlink() or path.exists()]
+    return paths
 
 
 def is_record(path: Path) -> bool:
-    """Whether a file opens exactly as Tiltyard's records do."""
-    with suppress(OSError), path.open("rb") as file:
-        return file.read(21) == b'{\n "format_version": '
-    return False
+    """Return whether a file opens exactly as Tiltyard's JSON records do."""
+    try:
+        with path.open("rb") as file:
+            return file.read(len(_RECORD_OPENING)) == _RECORD_OPENING
+    except OSError:
+        return False
 
 
 def is_output(folder: Path) -> bool:
-    """Whether a folder holds a run, a duel, an export or a recipe."""
-    return any(is_record(folder / name) for name in _MARKERS)
+    """Return whether a folder holds a run, a duel, an export or a recipe."""
+    return any(is_record(folder / name) for name in _OUTPUT_MARKERS)

@@ -5,18 +5,20 @@ import json
 from pathlib import Path
 from typing import Any
 
-_spelt = json.JSONEncoder(sort_keys=True, default=str).encode
+_canonical_json = json.JSONEncoder(sort_keys=True, default=str).encode
 
 
 def digest(*parts: Any) -> str:
-    """A short hash of JSON-like values that is the same in every process."""
-    return hashlib.sha256(_spelt(parts).encode()).hexdigest()[:16]
+    """Return a hash of JSON-like values, as 16 hexadecimal digits. Any other value counts as its `str`."""
+    return hashlib.sha256(_canonical_json(parts).encode()).hexdigest()[:16]
 
 
 def seed_of(*parts: Any) -> int:
+    """Return a random seed that depends on these values alone. It has 63 bits, so it fits a signed 64-bit integer."""
     return int(digest(*parts), 16) >> 1
 
 
 def file_hash(path: Path) -> str:
+    """Return the SHA-256 of a file's bytes."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

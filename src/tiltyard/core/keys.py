@@ -12,7 +12,7 @@ import os
 import re
 import secrets
 from collections.abc import Callable, Iterator, Mapping
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 from urllib.parse import parse_qsl, quote, quote_plus, unquote
 
@@ -22,7 +22,7 @@ _SALT = secrets.token_hex(8)
 # PBKDF2 takes about 10 ms for this many, which slows the guessing of a short password.
 _HASH_ROUNDS = 50_000
 # A larger mapping is hashed whole, so that hashing stays quick.
-_MOST_ENTRIES = 32
+_MAX_ENTRIES = 32
 # A word of at most 40 characters and two digits, such as `api_key`, `X-Token` or `f1`.
 _NAME = re.compile(r"(?=.{1,40}$)\D*(\d\D*){0,2}")
 # A number with at most three digits that are not 0, such as 256, 0.05 or 1e-6.
@@ -41,7 +41,7 @@ _KEY_VARIABLE = re.compile(r"HF_TOKEN|\w+_API_KEY")
 # A run of letters and digits that is too long for a word or a version, as generated keys have.
 _RANDOM_RUN = re.compile(r"(?<![A-Za-z\d])(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z\d]{12}")
 # Each text that user code was given, with the name that stands for it in a message.
-_handed_out: dict[str, str] = {}
+_watched_texts: dict[str, str] = {}
 
 
 def hashed(value: Any) -> Any:
@@ -72,8 +72,9 @@ def same_value(stored: Any, current: Any) -> bool:
         return stored.keys() == current.keys() and all(same_value(stored[name], current[name]) for name in stored)
     if isinstance(stored, list) and isinstance(current, list):
         return len(stored) == len(current) and all(map(same_value, stored, current))
-    if isinstance(stored, str) and (found := _HASH.fullmatch(stored)):
-        return stored == _salted_hash(current, found["salt"])
+    stored_hash = _HASH.fullmatch(stored) if isinstance(stored, str) else None
+    if stored_hash:
+        return bool(stored == _salted_hash(current, stored_hash["salt"]))
     return bool(stored == current)
 
 
@@ -87,8 +88,10 @@ def safe_command(words: list[str], declared: set[str]) -> list[str]:
     for word in words:
         if word.startswith("--"):
             flag, equals, value = word.partition("=")
-            shown.append(flag + equals + (value and _safe_argument(flag, value, declared)))
-            flag = "" if equals else flag
+            safe_value = _safe_argument(flag, value, declared) if value else ""
+            shown.append(flag + equals + safe_value)
+            if equals:  # The flag has had its value, so the next word is not its.
+                flag = ""
         else:
             shown.append(_safe_argument(flag, word, declared))
             flag = ""
@@ -100,7 +103,7 @@ def watch_for(options: Mapping[str, Any]) -> None:
     for name, value in options.items():
         for text in _texts_in(value):
             if len(text) >= _SHORTEST_IN_MESSAGES and not _cannot_be_a_key(text):
-                _handed_out.setdefault(text, f"<{name}>")
+                _watched_texts.setdefault(text, f"<{name}>")
 
 
 def redacted(message: str) -> str:
@@ -108,34 +111,38 @@ def redacted(message: str) -> str:
 
     Those are the values that `watch_for` noted, keys in environment variables, and any URL's user part and query.
     """
-    names = _variables_in(message) | _handed_out
-    for text in sorted(names, key=len, reverse=True):
-        if not text.isalpha():
-            message = message.replace(text, names[text])
-        elif text in message:  # A plain word, such as `answer`, is also a part of other words and of flags.
-            message = re.sub(rf"--[a-z-]+|(?<![^\W\d_]){text}(?![^\W\d_])", partial(_named, text, names[text]), message)
+    placeholders = _variables_in(message) | _watched_texts
+    for secret in sorted(placeholders, key=len, reverse=True):
+        if not secret.isalpha():
+            message = message.replace(secret, placeholders[secret])
+        elif secret in message:
+            message = _replace_word(message, secret, placeholders[secret])
     return _URL.sub(_bare_url, message)
 
 
-def _named(word: str, name: str, found: re.Match[str]) -> str:
-    return name if found[0] == word else found[0]
+def _replace_word(message: str, word: str, placeholder: str) -> str:
+    """Replace a plain word, such as `answer`, where it stands alone, and not inside another word or a flag."""
+    # Flags are matched first, only so that they are passed over whole.
+    flag_or_word = rf"--[a-z-]+|(?<![^\W\d_]){word}(?![^\W\d_])"
+    return re.sub(flag_or_word, lambda match: placeholder if match[0] == word else match[0], message)
 
 
 def _variables_in(message: str) -> dict[str, str]:
     """Return each environment variable's value that is in `message` and may be a key, with a name to stand for it."""
-    found = {}
+    placeholders = {}
     for name, value in os.environ.items():
         text = value.strip()
         if len(text) < _SHORTEST_IN_MESSAGES or text not in message or _cannot_be_a_key(text):
             continue
         if _KEY_VARIABLE.fullmatch(name) or _RANDOM_RUN.search(text):
-            found[text] = f"<${name}>"
-    return found
+            placeholders[text] = f"<${name}>"
+    return placeholders
 
 
 def _replace_unsafe(value: Any, replace: Callable[[Any], Any], free_form: bool = False) -> Any:
+    """Return a JSON value with `replace(part)` for each unsafe part. All that is inside a mapping is `free_form`."""
     if isinstance(value, dict):
-        if len(value) > _MOST_ENTRIES or not all(_NAME.fullmatch(name) for name in value):
+        if len(value) > _MAX_ENTRIES or not all(_NAME.fullmatch(name) for name in value):
             return replace(value)
         return {name: _replace_unsafe(part, replace, free_form=True) for name, part in value.items()}
     if isinstance(value, list) and not free_form:
@@ -146,7 +153,7 @@ def _replace_unsafe(value: Any, replace: Callable[[Any], Any], free_form: bool =
 
 
 def _cannot_be_a_key(value: Any) -> bool:
-    """Whether a value is empty, a truth value, a short number, the path of a file that exists, or a list of these."""
+    """Return whether a value is empty, a truth value, a short number, a path that exists, or a list of these."""
     if isinstance(value, list):
         return all(map(_cannot_be_a_key, value))
     text = str(value)
@@ -156,10 +163,12 @@ def _cannot_be_a_key(value: Any) -> bool:
 
 
 def _has_private_url(value: Any) -> bool:
+    """Return whether a value holds a URL with a user part or a query, either of which may be a secret."""
     return isinstance(value, str) and any(url["user"] or url["query"] for url in _URL.finditer(value))
 
 
 def _bare_url(url: re.Match[str]) -> str:
+    """Return a URL with its user part and its query hidden."""
     user = f"{HIDDEN}@" if url["user"] else ""
     query = f"?{HIDDEN}" if url["query"] else ""
     return url["scheme"] + user + url["place"] + query
@@ -213,5 +222,7 @@ def _texts_in(value: Any) -> Iterator[str]:
         yield from (word for word in re.split(r"[\s;,=:]+", text) if not _NAME.fullmatch(word))
         yield from re.findall(r"^(?:Bearer|Basic|Token) (\S+)$", text, re.IGNORECASE)
         for url in _URL.finditer(text):
-            yield unquote((url["user"] or "").removesuffix("@").rpartition(":")[2])
-            yield from (part for _, part in parse_qsl((url["query"] or "")[1:]))
+            _, _, password = (url["user"] or "").removesuffix("@").rpartition(":")
+            yield unquote(password)
+            query = (url["query"] or "").removeprefix("?")
+            yield from (query_value for _, query_value in parse_qsl(query))

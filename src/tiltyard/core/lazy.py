@@ -9,14 +9,18 @@ from tiltyard.core.errors import require
 
 
 def lazy(package: str, homes: Mapping[str, str], needs: Sequence[str] = ()) -> Callable[[str], Any]:
-    """A module's `__getattr__`. `needs` are modules of the extra that is named after the package."""
+    """Return a `__getattr__` for a package, which imports each name from the submodule that `homes` gives for it.
 
-    def find(name: str) -> Any:
+    `needs` are optional dependencies to check first. They come with the extra that is named after the package.
+    """
+    extra = package.rpartition(".")[2]
+
+    def import_name(name: str) -> Any:
         if name not in homes:
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
         for module in needs:
-            require(module, package.rpartition(".")[2])
+            require(module, extra)
         with writing():  # Importing torch makes a temporary folder.
             return getattr(import_module(f"{package}.{homes[name]}"), name)
 
-    return find
+    return import_name

@@ -1,4 +1,7 @@
-"""The user's own functions and classes, named as `package.module:name` or `file.py:name`."""
+"""Plug-ins: the user's own functions and classes, named as `package.module:name` or `file.py:name`.
+
+This module loads them, calls them, and hashes their code, so that stored results are not reused after an edit.
+"""
 
 import dis
 import glob
@@ -9,58 +12,78 @@ from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
 from tiltyard.core.errors import TiltyardError, suggest
 from tiltyard.core.hashing import digest, file_hash
-from tiltyard.core.imports import import_fresh, reached
+from tiltyard.core.imports import import_fresh, source_files
 from tiltyard.core.keys import watch_for
 from tiltyard.core.migrations.hashes import BUILT_IN_ENVIRONMENTS
 
 
 def is_import_path(name: str) -> bool:
+    """Return whether a name is that of a plug-in, and not of something built in."""
     return ":" in name or "." in name
 
 
 def find_beside(name: str, folder: Path) -> str:
-    """A relative path or glob in a config is looked for in the working folder, then in the config's own."""
-    there = str(folder / name)
-    found = not os.path.exists(name) and (os.path.exists(there) or glob.glob(there))  # noqa: PTH110, PTH207
-    return there if found else name
+    """Return a config's relative path or glob, as found in the working folder or else in the config's own `folder`."""
+    if os.path.exists(name):  # noqa: PTH110 (it never raises)
+        return name
+    in_folder = str(folder / name)
+    if os.path.exists(in_folder) or glob.glob(in_folder):  # noqa: PTH110, PTH207
+        return in_folder
+    return name
 
 
 def load_plugin(path: str, beside: Path = Path()) -> Any:
-    """Look in the working folder, then the folder `beside` (a config's own), then the installed packages."""
-    place, _, name = path.rpartition(":" if ":" in path else ".")
+    """Return the object that `path` names.
+
+    Its module may be in the working folder, in the folder `beside` (a config's own), or among installed packages.
+    """
+    separator = ":" if ":" in path else "."
+    module_name, _, name = path.rpartition(separator)
     sys.path += [folder for folder in (str(Path.cwd()), str(beside.resolve())) if folder not in sys.path]
-    file = Path(find_beside(place if place.endswith(".py") else place.replace(".", "/") + ".py", beside)).resolve()
+
+    names_a_file = module_name.endswith(".py")
+    relative_path = module_name if names_a_file else module_name.replace(".", "/") + ".py"
+    file = Path(find_beside(relative_path, beside)).resolve()
     try:
         # Files in a package are imported by name, so that their relative imports work.
-        by_file = file.is_file() and (place.endswith(".py") or "." not in place)
-        module = import_fresh(file, None if by_file else place)
+        is_lone_file = file.is_file() and (names_a_file or "." not in module_name)
+        module = import_fresh(file, name=None if is_lone_file else module_name)
     except Exception as error:
         raise TiltyardError(
             f"Cannot import {path!r}: {type(error).__name__}: {error}. Name it as module:name or file.py:name."
         ) from error
+
     if not hasattr(module, name):
-        names = [public for public in vars(module) if not public.startswith("_")]
-        raise TiltyardError(f"{place} has no {name!r}. {suggest(name, names)}")
+        public_names = [other for other in vars(module) if not other.startswith("_")]
+        raise TiltyardError(f"{module_name} has no {name!r}. {suggest(name, public_names)}")
     return getattr(module, name)
 
 
 def call_plugin(function: Any, where: str, options: Mapping[str, Any], offered: Mapping[str, Any] | None = None) -> Any:
-    """Call with all of the user's `options`, and with as much of what is `offered` as the function takes."""
+    """Call a plug-in with all of the user's `options`, and with those of the `offered` arguments that it takes.
+
+    Any error becomes a `TiltyardError` that begins with `where`.
+    """
     watch_for(options)
-    parameters, offered = inspect.signature(function).parameters, offered or {}
-    takes_any = any(part.kind is part.VAR_KEYWORD for part in parameters.values())
-    for key in () if takes_any else options.keys() - parameters.keys():
+    offered = offered or {}
+    parameters = inspect.signature(function).parameters
+    takes_any_keyword = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+
+    unknown_keys = [key for key in options if key not in parameters]
+    if unknown_keys and not takes_any_keyword:
         choices = parameters.keys() - offered.keys()
-        raise TiltyardError(f"{where}: unknown key {key!r}. {suggest(key, choices) if choices else 'It takes none.'}")
+        hint = suggest(unknown_keys[0], choices) if choices else "It takes none."
+        raise TiltyardError(f"{where}: unknown key {unknown_keys[0]!r}. {hint}")
+
+    arguments = {key: value for key, value in offered.items() if takes_any_keyword or key in parameters}
+    arguments.update(options)
     try:
-        return function(
-            **{key: value for key, value in offered.items() if takes_any or key in parameters} | {**options}
-        )
+        return function(**arguments)
     except TiltyardError:
         raise
     except Exception as error:
@@ -68,7 +91,10 @@ def call_plugin(function: Any, where: str, options: Mapping[str, Any], offered: 
 
 
 def name_of(function: Any) -> str:
-    return function if isinstance(function, str) else getattr(function, "__name__", type(function).__name__)
+    """Return what messages call a plug-in, which may be given as a name, a function or a callable object."""
+    if isinstance(function, str):
+        return function
+    return getattr(function, "__name__", type(function).__name__)
 
 
 def source_hash(function: Any) -> str:
@@ -80,32 +106,54 @@ def source_hash(function: Any) -> str:
 
 
 def imports_hash(function: Any) -> str:
-    """Of the user's own modules that a plug-in's file imports, directly or not. It is empty if there are none."""
+    """Return a hash of the user's own modules that a plug-in's file imports, directly or not, or "" if it has none."""
     module = inspect.getmodule(function)
     source = getattr(module, "__file__", None)
-    others = reached(Path(source))[1:] if source and getattr(module, "__name__", "") != "__main__" else []
-    return digest(sorted(map(file_hash, others))) if others else ""
+    if not source or getattr(module, "__name__", "") == "__main__":
+        return ""
+    imported_files = source_files(Path(source))[1:]
+    return digest(sorted(map(file_hash, imported_files))) if imported_files else ""
 
 
 def code_hash(value: Any, *callers: Any) -> str:
-    """Of a function's text, and of the constants and helpers that it uses. The rest of its script may change."""
+    """Return a hash of a function's text, and of the constants and helpers that it uses from its own module.
+
+    The rest of its script may then change. `callers` are the functions through which the recursion has come to `value`.
+    """
     if isinstance(value, partial):
-        bound = [*enumerate(value.args), *value.keywords.items()]
-        return digest(code_hash(value.func), [(key, code_hash(part, value.func)) for key, part in bound])
-    if not inspect.isfunction(value) or value in callers or any(value.__module__ != c.__module__ for c in callers):
+        bound_arguments = [*enumerate(value.args), *value.keywords.items()]
+        argument_hashes = [(key, code_hash(argument, value.func)) for key, argument in bound_arguments]
+        return digest(code_hash(value.func), argument_hashes)
+    if not inspect.isfunction(value):
         return repr(value) if isinstance(value, int | float | str) else type(value).__name__
-    used = {name: value.__globals__[name] for name in _globals_read(value.__code__) & value.__globals__.keys()}
-    used |= {f"default {at}": part for at, part in enumerate(value.__defaults__ or ())} | (value.__kwdefaults__ or {})
-    for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
-        with suppress(ValueError):  # It has no value yet.
-            used[name] = cell.cell_contents
+    if value in callers or any(value.__module__ != caller.__module__ for caller in callers):
+        return type(value).__name__  # It is a recursive call, or a function of another module.
+
+    values_used = _values_used_by(value)
     try:
         text = inspect.getsource(value)
     except OSError:  # It was typed at a prompt.
         text = value.__code__.co_code.hex()
-    return digest(text, {name: code_hash(part, value, *callers) for name, part in used.items()})
+    return digest(text, {name: code_hash(used, value, *callers) for name, used in values_used.items()})
+
+
+def _values_used_by(function: FunctionType) -> dict[str, Any]:
+    """Return the globals, default arguments and enclosed variables that a function uses, by name."""
+    global_names = _globals_read(function.__code__) & function.__globals__.keys()
+    values = {name: function.__globals__[name] for name in global_names}
+    for position, default in enumerate(function.__defaults__ or ()):
+        values[f"default {position}"] = default
+    values.update(function.__kwdefaults__ or {})
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # It has no value yet.
+            values[name] = cell.cell_contents
+    return values
 
 
 def _globals_read(code: CodeType) -> set[str]:
-    inner = (_globals_read(part) for part in code.co_consts if isinstance(part, CodeType))
-    return {step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"}.union(*inner)
+    """Return the names of the globals that some code reads, with those of the functions defined inside it."""
+    names = {instruction.argval for instruction in dis.get_instructions(code) if instruction.opname == "LOAD_GLOBAL"}
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            names |= _globals_read(constant)
+    return names

@@ -1,6 +1,7 @@
-"""Several processes on one job. With one process, each function here does the plain thing and imports nothing.
+"""Several processes, or ranks, on one job. With one process, each function here does the plain thing without torch.
 
-Every rank runs the same program on the same data and sees the same folders. Rank 0 alone prints and writes.
+Every rank runs the same program on the same data and sees the same folders. Rank 0, the main rank, alone prints and
+writes. `gather`, `spread`, `everywhere` and `on_main` wait for all ranks, so all must call them in the same order.
 """
 
 import atexit
@@ -17,60 +18,74 @@ from tiltyard.core.errors import TiltyardError
 T = TypeVar("T")
 R = TypeVar("R")
 # Ranks wait this long for one that exports or uploads. A rank that dies is noticed at once.
-_PATIENCE = timedelta(hours=6)
+_TIMEOUT = timedelta(hours=6)
 _ALONE = ContextVar("alone", default=False)
 
 
 def size() -> int:
-    return int(os.environ.get("WORLD_SIZE", 1)) if "LOCAL_RANK" in os.environ and not _ALONE.get() else 1
+    """Return the number of ranks. It is 1 unless a launcher such as torchrun started this process."""
+    if "LOCAL_RANK" not in os.environ or _ALONE.get():
+        return 1
+    return int(os.environ.get("WORLD_SIZE", 1))
 
 
 def rank() -> int:
+    """Return this process's rank, counted from 0."""
     return int(os.environ.get("RANK", 0)) if size() > 1 else 0
 
 
 def is_main() -> bool:
+    """Return whether this is the rank that prints and writes."""
     return rank() == 0
 
 
 @cache
 def join() -> Any:
-    """Connect to the other ranks, and return the group that carries small messages between processors."""
+    """Connect to the other ranks, and return the process group that carries Python objects between their CPUs."""
     import torch
     import torch.distributed as dist
 
     if not dist.is_initialized():
-        dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo", timeout=_PATIENCE)
+        backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+        dist.init_process_group(backend, timeout=_TIMEOUT)
         atexit.register(dist.destroy_process_group)
-    return dist.new_group(backend="gloo", timeout=_PATIENCE)
+    return dist.new_group(backend="gloo", timeout=_TIMEOUT)
 
 
 def gather(value: T) -> list[T]:
-    """Every rank's value, on every rank."""
+    """Return every rank's value, in the order of the ranks, on every rank."""
     if size() == 1:
         return [value]
     import torch.distributed as dist
 
     values: list[Any] = [None] * size()
     try:
-        dist.all_gather_object(values, value, join())
+        dist.all_gather_object(values, value, group=join())
     except RuntimeError as error:
         raise TiltyardError("Another process of this job has stopped. Repeat the command to resume.") from error
     return values
 
 
 def mine(items: Sequence[T]) -> Sequence[T]:
+    """Return this rank's share of the items. They are dealt out in turn, starting with rank 0."""
     return items[rank() :: size()] if size() > 1 else items
 
 
 def spread(work: Callable[[Sequence[T]], Sequence[R]], items: Sequence[T]) -> list[R]:
-    """`work` gives a result for each item that it is handed. Each rank does a share, and all get every result."""
-    shares = everywhere(lambda: list(work(mine(items))))
-    return [shares[at % size()][at // size()] for at in range(len(items))]
+    """Return `work(items)` on every rank, with each computing only its share. `work` gives a result for each item."""
+    results_by_rank = everywhere(lambda: list(work(mine(items))))
+    results = []
+    for index in range(len(items)):
+        position, owner = divmod(index, size())
+        results.append(results_by_rank[owner][position])
+    return results
 
 
 def everywhere(work: Callable[[], R]) -> list[R]:
-    """Each rank's result. If any rank meets an error that is the user's to fix, all of them raise it."""
+    """Run `work` on every rank, and return all the results.
+
+    If any rank meets an error that is the user's to fix, all of them raise it, so that none is left waiting.
+    """
     if size() == 1:
         return [work()]
     try:
@@ -78,27 +93,29 @@ def everywhere(work: Callable[[], R]) -> list[R]:
     except (TiltyardError, OSError) as error:
         outcome = error
     outcomes = gather(outcome)
-    for failure in (one for one in outcomes if isinstance(one, Exception)):
-        raise failure
+    for outcome in outcomes:
+        if isinstance(outcome, Exception):
+            raise outcome
     return outcomes
 
 
 def on_main(work: Callable[[], R]) -> R:
-    """Rank 0 does the work. The others wait, and get its result."""
+    """Run `work` on rank 0 alone. The other ranks wait, and get its result or its error."""
 
-    def once() -> Any:
-        if is_main():
-            with alone():
-                return work()
+    def work_if_main() -> Any:
+        if not is_main():
+            return None
+        with alone():
+            return work()
 
-    return everywhere(once)[0]
+    return everywhere(work_if_main)[0]
 
 
 @contextmanager
 def alone() -> Iterator[None]:
     """Within this, a rank acts as if it were the only process: it shares no work, and may write."""
-    before = _ALONE.set(True)
+    token = _ALONE.set(True)
     try:
         yield
     finally:
-        _ALONE.reset(before)
+        _ALONE.reset(token)

@@ -1,4 +1,7 @@
-"""The base of every settings model. One model feeds the flags, YAML and the Python API."""
+"""The base of every settings class. One pydantic model defines a command's flags, YAML keys and Python keywords.
+
+A field's docstring is its flag's help. Settings are validated once and then frozen.
+"""
 
 import os
 import re
@@ -13,13 +16,17 @@ from tiltyard.core.errors import TiltyardError, suggest
 from tiltyard.core.keys import hashed, same_value
 from tiltyard.core.migrations.hashes import without_added_settings
 
-Part = TypeVar("Part", bound="Settings")
+SettingsT = TypeVar("SettingsT", bound="Settings")
 # Torch counts in 64 bits and computes in 32, where the product of two such numbers still fits.
-LARGEST = 10**18
+_MAX_NUMBER = 10**18
+_MAX_SEED = 2**64 - 1
+# A null character, or a surrogate, which is how Python holds a byte that is not UTF-8.
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 
 class Settings(BaseModel):
+    """A frozen group of settings, which refuses unknown keys and never quotes a value in an error."""
+
     model_config = ConfigDict(
         frozen=True,
         extra="forbid",
@@ -31,8 +38,11 @@ class Settings(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _known_keys(cls, given: Any) -> Any:
-        for key in given if isinstance(given, Mapping) else ():
+    def _check_keys(cls, given: Any) -> Any:
+        """Refuse a key that is no field, and suggest the nearest one."""
+        if not isinstance(given, Mapping):
+            return given
+        for key in given:
             name, colon, _ = str(key).partition(":")
             if colon:  # YAML reads `name:value` as one key, and the value may be a secret.
                 raise ValueError(f"unknown key that begins with '{name}:'. Put a space after the colon.")
@@ -42,37 +52,40 @@ class Settings(BaseModel):
 
     @field_validator("*", mode="wrap")
     @classmethod
-    def _usable(cls, given: Any, validate: Any, info: ValidationInfo) -> Any:
-        """What holds for every setting, whatever its own limits."""
+    def _check_common_limits(cls, given: Any, validate: Any, info: ValidationInfo) -> Any:
+        """Apply the limits that hold for every setting, on top of its own, and expand `~` in a path."""
         value = validate(given)
         if given is True and type(value) in (int, float):
             raise ValueError("give a number, not true or yes")
-        most = 2**64 - 1 if info.field_name == "seed" else LARGEST
-        if isinstance(value, int | float) and abs(value) > most:
-            raise ValueError(f"give a number of at most {most:,}")
+        limit = _MAX_SEED if info.field_name == "seed" else _MAX_NUMBER
+        if isinstance(value, int | float) and abs(value) > limit:
+            raise ValueError(f"give a number of at most {limit:,}")
         if isinstance(value, str | Path) and _NOT_TEXT.search(str(value)):
             raise ValueError("this holds a null character, or bytes that are not UTF-8. Type it again")
-        # No shell has seen a path from YAML or Python.
-        return Path(os.path.expanduser(value)) if isinstance(value, Path) else value  # noqa: PTH111 (it never raises)
+        if isinstance(value, Path):  # No shell has seen a path from YAML or Python.
+            return Path(os.path.expanduser(value))  # noqa: PTH111 (it never raises)
+        return value
 
     @classmethod
     def parse(cls, given: Mapping[str, Any], where: str = "Settings") -> Self:
+        """Return validated settings, or raise a `TiltyardError` whose message begins with `where`."""
         try:
             return cls.model_validate(given)
         except ValidationError as error:
             raise TiltyardError(f"{where}: {explain(error)}") from error
 
     def given(self) -> dict[str, Any]:
-        """The values that were set, leaving out defaults."""
+        """Return the values that were set, leaving out defaults."""
         return {name: value for name, value in self if name in self.model_fields_set}
 
     def part(self, other: "type[Settings]") -> dict[str, Any]:
-        """The values that `other` has fields for."""
+        """Return the values that the settings class `other` has fields for."""
         return {name: value for name, value in self if name in other.model_fields}
 
-    def only(self, other: type[Part], **changes: Any) -> Part:
-        """Those values as an `other`, for a function that should see no more."""
-        return cast(Part, other.model_construct(**self.part(other) | changes))
+    def only(self, other: type[SettingsT], **changes: Any) -> SettingsT:
+        """Return these settings narrowed to the class `other`, for a function that should see no more than that."""
+        values = self.part(other) | changes
+        return cast(SettingsT, other.model_construct(**values))
 
     def changed(self, **changes: Any) -> Self:
         """Return a copy with these values, which are not validated. Settings themselves never change."""
@@ -100,10 +113,13 @@ class Settings(BaseModel):
 
     def declared_keys(self) -> set[str]:
         """Return the dotted key of each setting that a record holds."""
-        keys = set()
+        keys: set[str] = set()
         for key in self.model_dump(mode="json"):
             section = getattr(self, key)
-            keys |= {f"{key}.{inner}" for inner in section.declared_keys()} if isinstance(section, Settings) else {key}
+            if isinstance(section, Settings):
+                keys.update(f"{key}.{inner_key}" for inner_key in section.declared_keys())
+            else:
+                keys.add(key)
         return keys
 
     def completed(self, stored: Mapping[str, Any]) -> dict[str, Any]:
@@ -111,26 +127,31 @@ class Settings(BaseModel):
 
         A setting that was added since gets its default. One that is unchanged gets this process's salt.
         """
-        whole = dict(stored)
+        record = dict(stored)
         current = self.model_dump(mode="json")
         for key, field in type(self).model_fields.items():
-            if isinstance(section := getattr(self, key), Settings):
-                whole[key] = section.completed(stored.get(key, {}))
+            section = getattr(self, key)
+            if isinstance(section, Settings):
+                record[key] = section.completed(stored.get(key, {}))
             elif key in stored and key in current:
-                whole[key] = hashed(current[key] if same_value(stored[key], current[key]) else stored[key])
+                is_unchanged = same_value(stored[key], current[key])
+                record[key] = hashed(current[key] if is_unchanged else stored[key])
             elif key not in stored and not field.is_required():
-                whole[key] = hashed(to_jsonable_python(_default(field)))
-        return whole
+                record[key] = hashed(to_jsonable_python(_default_of(field)))
+        return record
 
 
-def _default(field: Any) -> Any:
+def _default_of(field: Any) -> Any:
     return field.get_default(call_default_factory=True)
 
 
 def explain(error: ValidationError, as_flag: bool = False) -> str:
-    """The first fault, with its key. Values are left out, since one may be a secret."""
-    fault = error.errors()[0]
-    key = ".".join(str(part) for part in fault["loc"])
-    key = f"--{key.replace('_', '-')}" if key and as_flag else key
-    reason = "this key is required" if fault["type"] == "missing" else fault["msg"].removeprefix("Value error, ")
-    return f"{key}: {reason}" if key else reason
+    """Return a validation's first error, with its key or its flag. Values are left out, since one may be a secret."""
+    first = error.errors()[0]
+    reason = "this key is required" if first["type"] == "missing" else first["msg"].removeprefix("Value error, ")
+    key = ".".join(str(part) for part in first["loc"])
+    if not key:
+        return reason
+    if as_flag:
+        key = f"--{key.replace('_', '-')}"
+    return f"{key}: {reason}"

@@ -4,14 +4,16 @@ import ast
 from threading import RLock
 from typing import Any
 
-_PARSER = RLock()
+_PARSER_LOCK = RLock()
 
 
 def parsed(source: str | bytes) -> ast.Module:
-    with _PARSER:
+    """Return the syntax tree of some Python source, as `ast.parse` does."""
+    with _PARSER_LOCK:
         return ast.parse(source)
 
 
 def literal(source: str | ast.expr) -> Any:
-    with _PARSER:
+    """Return the value of a Python literal, as `ast.literal_eval` does. No code is run."""
+    with _PARSER_LOCK:
         return ast.literal_eval(source)

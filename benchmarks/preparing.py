@@ -20,7 +20,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def measure(side, path):
     from transformers import AutoTokenizer
 
-    from tiltyard.data.rendering.examples import fit_row
+    from tiltyard.data.rendering.examples import encode_answer_row
     from tiltyard.methods.finetune import write_lineage
     from tiltyard.methods.prepare import prepare
     from tiltyard.methods.settings import FinetuneSettings
@@ -36,7 +36,7 @@ def measure(side, path):
         seconds = time.perf_counter() - began
     else:
         out, began = Path(path).with_name("run"), time.perf_counter()
-        data = prepare(FinetuneSettings.parse({"model": MODEL, "data": path, "out": out}), fit_row)
+        data = prepare(FinetuneSettings.parse({"model": MODEL, "data": path, "out": out}), encode_answer_row)
         seconds = time.perf_counter() - began
         if side == "resumed":  # The one pass over every row that a run still makes, as it saves the model.
             write_lineage(data.start, data.train.rows, Run(out, {}))

@@ -12,7 +12,7 @@ from tiltyard.agent.envs.terminals import ReplayTerminal, SandboxTerminal, Simul
 from tiltyard.agent.profile import load_profile
 from tiltyard.agent.settings import TerminalSettings
 from tiltyard.agent.turns.protocol import bash
-from tiltyard.contestants.endpoints.judge_client import Client
+from tiltyard.contestants.endpoints.judge_client import JudgeClient
 from tiltyard.contestants.endpoints.settings import EndpointSettings
 from tiltyard.core.storage import read_log
 from tiltyard.environments.episodes import EnvironmentFailed
@@ -58,7 +58,7 @@ def test_a_simulated_terminal_is_checked_cached_and_never_invented_on_an_outage(
 
     with serving(reply) as server:
         terminal = SimulatedTerminal(
-            sample, profile, Client(EndpointSettings(base_url=server.url, retries=0), tmp_path), None, 99
+            sample, profile, JudgeClient(EndpointSettings(base_url=server.url, retries=0), tmp_path), None, 99
         )
         terminal.models = ["first", "second"]
         assert terminal.run("head -2 a.py", sample.messages) == printed("x\nx")

@@ -131,9 +131,9 @@ def test_reasoning_is_trained_once_whatever_the_template_and_holdout_is_by_insta
     renderer = Renderer(tokenizer, RenderSettings())
     for row in read_rows(given["data"], ReadSettings(), ReadReport()):
         (branch,) = renderer.branches(row)
-        assert renderer.spell(branch.ids).count("<think>") == 1
+        assert renderer.detokenize(branch.ids).count("<think>") == 1
         assert (
-            "<think>\n" * opens_reasoning(renderer) + renderer.spell(branch.ids[branch.trained])
+            "<think>\n" * opens_reasoning(renderer) + renderer.detokenize(branch.ids[branch.trained])
             == row.answer + "<|im_end|>"
         )
     trained, held = ({row["prompt"][1]["content"][:16] for row in given[name]} for name in ("data", "eval_data"))

@@ -22,7 +22,7 @@ from tiltyard.data.cache.row_cache import sweep_row_caches
 from tiltyard.data.corpus import corpus
 from tiltyard.data.corpus.corpus import Corpus
 from tiltyard.data.corpus.passages import Passage
-from tiltyard.data.rendering.examples import fit_row
+from tiltyard.data.rendering.examples import encode_answer_row
 from tiltyard.data.settings import ReadSettings
 from tiltyard.methods.prepare import prepare
 from tiltyard.methods.settings import FinetuneSettings
@@ -48,7 +48,9 @@ def use(request, llama):
     """A function that reads a file through one of the caches. It returns the tokens, and what holds the entry."""
 
     def rows(path="rows.jsonl"):
-        data = prepare(FinetuneSettings.parse({"model": llama, "data": path, "out": "out", "holdout": 0}), fit_row)
+        data = prepare(
+            FinetuneSettings.parse({"model": llama, "data": path, "out": "out", "holdout": 0}), encode_answer_row
+        )
         return [one.branches[0].ids.tolist() for one in data.train], data
 
     def corpora(path="rows.jsonl"):

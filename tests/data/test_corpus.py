@@ -35,7 +35,7 @@ def documents(source, cache, **options):
 def test_a_text_file_read_in_passages_gives_the_tokens_of_the_whole(saved, tmp_path):
     (tmp_path / "play.txt.gz").write_bytes(gzip.compress(saved))
     read = open_corpus(tmp_path / "play.txt.gz", tmp_path)
-    assert read.survey.passages > 10
+    assert read.stats.passages > 10
     assert read.tokens(TOKENIZER).tolist() == [0, *TOKENIZER.encode(PLAY), 0]
 
 
@@ -95,8 +95,8 @@ def test_held_out_prompts_reach_neither_the_model_nor_the_tokenizer(sample_bytes
     held = [passage.text for passage in read.held_out]
     assert len(held) == 12
     assert sorted(held + trained) == sorted(f"{row['prompt']}\n{row['answer']}" for row in rows)
-    assert not {text.split()[0] for text in held} & {text.split()[0] for text in trained + read.survey.sample}
-    assert len(read.survey.sample) * 128 <= sample_bytes
+    assert not {text.split()[0] for text in held} & {text.split()[0] for text in trained + read.stats.sample}
+    assert len(read.stats.sample) * 128 <= sample_bytes
 
 
 @given(strategies.text())

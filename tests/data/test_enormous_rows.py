@@ -20,7 +20,7 @@ from tiltyard.data.corpus.windows import encode
 from tiltyard.data.files import frames, json_files, records, sheets
 from tiltyard.data.rendering import batch_tokenizer
 from tiltyard.data.rendering.encoder_renderer import EncoderRenderer
-from tiltyard.data.rendering.examples import fit_any, render_rows
+from tiltyard.data.rendering.examples import encode_any, render_rows
 from tiltyard.data.rendering.renderer import Renderer
 from tiltyard.data.rows.layouts import ReadReport, read_rows
 from tiltyard.data.settings import ReadSettings, RenderSettings
@@ -62,7 +62,7 @@ def tokenizer(monkeypatch):
 def test_a_row_that_cannot_fit_is_counted_without_being_tokenised(tokenizer, record):
     dropped = ReadReport()
     rows = read([record, {"messages": [ASK, SAY]}])
-    examples = render_rows(rows, Renderer(tokenizer, RenderSettings()), 64, dropped, fit_any)
+    examples = render_rows(rows, Renderer(tokenizer, RenderSettings()), 64, dropped, encode_any)
     assert [example.row for example in examples] == rows[1:]
     assert dropped.counts == {"longer than 64 tokens": 1}
 
@@ -70,7 +70,7 @@ def test_a_row_that_cannot_fit_is_counted_without_being_tokenised(tokenizer, rec
 def test_turns_before_an_enormous_one_are_kept_and_an_enormous_prompt_overflows(tokenizer):
     renderer = Renderer(tokenizer, RenderSettings())
     long, short = read([{"messages": [ASK, SAY, ASK | {"content": LONG}, SAY]}, {"messages": [ASK, SAY]}])
-    example = fit_any(long, renderer, 64)
+    example = encode_any(long, renderer, 64)
     assert example.shortened
     assert [branch.ids.tolist() for branch in example.branches] == [renderer.branches(short)[0].ids.tolist()]
     renderer.context = 64

@@ -26,7 +26,7 @@ def tokens(source, template=None, **options):
     """All the text of a row, and the trained part of it."""
     renderer = Renderer(TOKENIZER, RenderSettings(chat_template=template, **options))
     (branch,) = renderer.branches(*read([source] if isinstance(source, dict) else source))
-    return renderer.spell(branch.ids), renderer.spell(branch.ids[branch.trained])
+    return renderer.detokenize(branch.ids), renderer.detokenize(branch.ids[branch.trained])
 
 
 PLAIN = (f"<|im_start|>user\n{ASK['content']}<|im_end|>\n<|im_start|>assistant\nfive<|im_end|>", "five<|im_end|>")

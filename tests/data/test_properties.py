@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tiltyard import TiltyardError
-from tiltyard.data.rendering.examples import fit_pair, fit_row, uses_tools
+from tiltyard.data.rendering.examples import encode_answer_row, encode_pair, uses_tools
 from tiltyard.data.rendering.renderer import Renderer
 from tiltyard.data.rows.layouts import ReadReport, read_rows, stream_rows
 from tiltyard.data.rows.row import Row
@@ -68,7 +68,7 @@ def folder(tmp_path_factory):
 def test_each_answer_is_trained_after_the_prompt_that_the_stock_template_gives(name, turns):
     renderer, messages = RENDERERS[name], chat(turns)
     found = list(answers(renderer.branches(Row(messages=messages))))
-    assert [renderer.spell(answer) for _, answer in found] == [answer + renderer.terminator for _, answer in turns]
+    assert [renderer.detokenize(answer) for _, answer in found] == [answer + renderer.terminator for _, answer in turns]
     options = {"chat_template": renderer.template, "add_generation_prompt": True, "return_dict": False}
     stock = [renderer.tokenizer.apply_chat_template(messages[: 2 * at + 1], **options) for at in range(len(turns))]
     assert [prompt for prompt, _ in found] == stock
@@ -81,7 +81,7 @@ def test_a_users_special_tokens_stay_text(name, turns):
     ids, harmless = renderer.prompt(messages), renderer.prompt(chat(("q", "a") for _ in turns)[:-1])
     assert [token for token in ids if token < 4] == [token for token in harmless if token < 4]
     options = {"chat_template": renderer.template, "add_generation_prompt": True, "tokenize": False}
-    assert renderer.spell(ids) == renderer.tokenizer.apply_chat_template(messages, **options)
+    assert renderer.detokenize(ids) == renderer.tokenizer.apply_chat_template(messages, **options)
 
 
 @pytest.mark.parametrize("name", ["chatml", "forgetful"])
@@ -89,7 +89,7 @@ def test_a_users_special_tokens_stay_text(name, turns):
 def test_a_length_limit_keeps_exactly_the_turns_that_fit_whole(name, turns, limit):
     renderer, row = RENDERERS[name], Row(messages=chat(turns))
     fitting = [turn for turn in answers(renderer.branches(row)) if sum(map(len, turn)) <= limit]
-    example = fit_row(row, renderer, limit)
+    example = encode_answer_row(row, renderer, limit)
     if fitting:
         assert (list(answers(example.branches)), example.shortened) == (fitting, len(fitting) < len(turns))
     else:
@@ -170,7 +170,7 @@ def test_any_record_is_rendered_counted_or_refused_in_words(record):
     assert len(rows) + dropped.counts.total() == 1
     for row in rows:
         with suppress(TiltyardError):
-            fit = fit_row if row.rejected is None else fit_pair
+            fit = encode_answer_row if row.rejected is None else encode_pair
             example = fit(row, WITH_TOOLS if uses_tools(rows) else RENDERERS["chatml"], 4096)
             assert isinstance(example, str) or all(
                 branch.count and not branch.trained[0] for branch in example.branches

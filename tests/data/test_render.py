@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tiltyard import TiltyardError
-from tiltyard.data.rendering.examples import fit_row, render_rows, require_examples
+from tiltyard.data.rendering.examples import encode_answer_row, render_rows, require_examples
 from tiltyard.data.rendering.renderer import Renderer
 from tiltyard.data.rows.layouts import ReadReport
 from tiltyard.data.rows.row import Row
@@ -28,7 +28,7 @@ def chat(*texts):
 
 
 def trained(renderer, row):
-    return [renderer.spell(branch.ids[branch.trained]) for branch in renderer.branches(row)]
+    return [renderer.detokenize(branch.ids[branch.trained]) for branch in renderer.branches(row)]
 
 
 def test_assistant_tokens_and_one_terminator_are_trained_though_it_is_also_the_padding():
@@ -73,7 +73,7 @@ def test_reasoning_survives_templates_that_remove_it():
     row = chat("q", "<think>\none</think>a", "r", "<think>\ntwo</think>b")
     forgetful = renderer(FORGETFUL)
     assert trained(forgetful, row) == ["<think>\none</think>a<|im_end|>", "<think>\ntwo</think>b<|im_end|>"]
-    assert "one" not in forgetful.spell(forgetful.branches(row)[1].ids)
+    assert "one" not in forgetful.detokenize(forgetful.branches(row)[1].ids)
     assert trained(renderer(OPENING), row) == ["one</think>a<|im_end|>", "two</think>b<|im_end|>"]
 
 
@@ -90,12 +90,12 @@ def test_rows_that_do_not_fit_are_counted_and_none_left_is_an_error():
 def test_turns_far_past_the_limit_are_never_rendered():
     """The template refuses a long conversation, so it would tell."""
     picky = renderer("{{ raise_exception('too far') if messages | length > 20 else '' }}" + tiny.CHATML)
-    assert fit_row(chat(*["q", "a"] * 5000), picky, 30).shortened
+    assert encode_answer_row(chat(*["q", "a"] * 5000), picky, 30).shortened
 
 
 def test_long_text_is_cut_into_windows_that_predict_every_token_once():
     row = Row(text="x y z " * 20)
-    windows = fit_row(row, CHATML, 16).branches
+    windows = encode_answer_row(row, CHATML, 16).branches
     assert max(map(len, windows)) == 16
     assert [token for part in windows for token in part.ids[part.trained]] == CHATML.document(row.text)[1:]
 
@@ -109,7 +109,7 @@ def test_a_template_that_drops_tool_calls_is_extended_and_works_in_plain_transfo
     expected = '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call><|im_end|>done<|im_end|>'
     assert trained(tools, row) == [expected]
     stock = tools.tokenizer.apply_chat_template(row.messages, row.tools, chat_template=tools.template, tokenize=False)
-    assert stock == tools.spell(tools.branches(row)[0].ids) + "\n"
+    assert stock == tools.detokenize(tools.branches(row)[0].ids) + "\n"
 
 
 def test_the_system_prompt_and_the_template_can_be_replaced(tmp_path):

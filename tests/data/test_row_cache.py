@@ -13,7 +13,7 @@ import torch
 import tiltyard
 from tiltyard.data.cache import row_cache, stored_rows
 from tiltyard.data.rendering import renderer
-from tiltyard.data.rendering.examples import fit_pair, fit_row
+from tiltyard.data.rendering.examples import encode_answer_row, encode_pair
 from tiltyard.data.rows.holdout import set_aside
 from tiltyard.methods.prepare import prepare
 from tiltyard.methods.settings import FinetuneSettings
@@ -44,7 +44,7 @@ def use_row_cache(monkeypatch):
     return lambda: monkeypatch.setattr(stored_rows, "_BYTES_IN_MEMORY", 500)
 
 
-def prepared(model, data, fit=fit_row, **options):
+def prepared(model, data, fit=encode_answer_row, **options):
     usual = {"model": model, "data": data, "out": "unused", "max_seq_len": 99, "holdout": 9}
     return prepare(FinetuneSettings.parse(usual | options), fit)
 
@@ -66,11 +66,11 @@ def spoken(capsys):
 def test_the_cache_gives_what_memory_does_and_says_the_same_when_reused(
     llama, tmp_path, use_row_cache, capsys, kind, monkeypatch
 ):
-    rows, fit, options = tiny.sums(40) + ODD, fit_row, {"chat_template": NO_SYSTEM}
+    rows, fit, options = tiny.sums(40) + ODD, encode_answer_row, {"chat_template": NO_SYSTEM}
     if kind == "pairs":
         rows, fit = (
             [{"prompt": row["prompt"], "chosen": row["answer"], "rejected": "no"} for row in tiny.sums(40)],
-            fit_pair,
+            encode_pair,
         )
     elif kind == "labels":
         rows, options = [row | {"answer": "yYn"[at % 3]} for at, row in enumerate(tiny.sums(40))], {"labels": "auto"}
@@ -89,7 +89,7 @@ def test_rows_in_chunks_have_the_tokens_and_the_split_of_single_rows(tmp_path):
     rows, llama = tiny.sums(40) + ODD[:5], tiny.save_model(tmp_path, tokenizer=tokenizer)
     whole, data = (prepared(llama, rows, holdout=size) for size in (0, 9))
     for one in whole.train:
-        alone = fit_row(one.row, whole.renderer, 99)
+        alone = encode_answer_row(one.row, whole.renderer, 99)
         assert [branch.ids.tolist() for branch in one.branches] == [branch.ids.tolist() for branch in alone.branches]
     assert (list(data.train.rows), data.held_out) == set_aside(list(whole.train.rows), 9, 0, "alike")
 

@@ -23,7 +23,7 @@ from tiltyard.data.rendering.renderer import Branch
 from tiltyard.engine.sampling import sampler as sampling_module
 from tiltyard.engine.sampling.distribution import Sampling, draw
 from tiltyard.engine.sampling.padded import generate
-from tiltyard.engine.sampling.prefix_cache import History, Kept
+from tiltyard.engine.sampling.prefix_cache import CachedPrefix, History
 from tiltyard.engine.sampling.request import Request
 from tiltyard.engine.sampling.sampler import Sampler, complete
 
@@ -171,7 +171,7 @@ def test_a_turn_reads_only_what_its_history_lacks_and_says_what_a_fresh_one_woul
     prompts = [prompts[0] + said[0] + [7, 8]] * 2 + [prompts[0] + said[2] + [9], [4, 5, 6, 7, 8, 99, 98]]
     fresh, hidden = turn(Sampler(model), prompts, [None] * 4), model.hidden
     monkeypatch.setattr(model, "hidden", lambda tokens, *rest: read.append(len(tokens)) or hidden(tokens, *rest))
-    histories[3].kept = Kept(histories[3].kept.ids, histories[3].kept.past)
+    histories[3].kept = CachedPrefix(histories[3].kept.ids, histories[3].kept.past)
     for ours, theirs in zip(turn(sampler, prompts, histories), fresh, strict=True):
         assert [one.id for one in ours] == [one.id for one in theirs]
         assert [one.logprob for one in ours] == pytest.approx([one.logprob for one in theirs], abs=1e-4)

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tiltyard.contestants.calls import Call, as_message, read_calls
+from tiltyard.contestants.calls import ToolCall, as_message, read_calls
 from tiltyard.data.rows.row import Row
 from tiltyard.scoring.tool_calls import call_subscores, expected_calls
 
@@ -64,13 +64,16 @@ def test_json_with_a_name_in_it_is_no_call(words):
 @pytest.mark.parametrize(
     ("answer", "calls"),
     [
-        ('{"name": "post"}', [Call("post", {})]),
-        ('{"name": "other", "parameters": {"a": 1}}', [Call("other", {"a": 1})]),
-        ('{"code": "EC1", "name": "post"}', [Call("", None)]),
-        ('{"name": "post", "argu', [Call("", None)]),
-        ('{"name": "other", "arguments": {', [Call("", None)]),
-        ('<tool_call>{"name": "Gull", "seats": 80}</tool_call>', [Call("", None)]),
-        ('<tool_call>{"name": "post", "arguments": {"code": "<tool_call>"}}', [Call("post", {"code": "<tool_call>"})]),
+        ('{"name": "post"}', [ToolCall("post", {})]),
+        ('{"name": "other", "parameters": {"a": 1}}', [ToolCall("other", {"a": 1})]),
+        ('{"code": "EC1", "name": "post"}', [ToolCall("", None)]),
+        ('{"name": "post", "argu', [ToolCall("", None)]),
+        ('{"name": "other", "arguments": {', [ToolCall("", None)]),
+        ('<tool_call>{"name": "Gull", "seats": 80}</tool_call>', [ToolCall("", None)]),
+        (
+            '<tool_call>{"name": "post", "arguments": {"code": "<tool_call>"}}',
+            [ToolCall("post", {"code": "<tool_call>"})],
+        ),
     ],
 )
 def test_json_that_tries_to_call_is_never_taken_for_words(answer, calls):

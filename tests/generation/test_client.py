@@ -4,7 +4,15 @@ import pytest
 from loopback import Raw, completion, serving
 
 from tiltyard import TiltyardError
-from tiltyard.contestants.endpoints.judge_client import BadReply, Call, CallFailed, Client, Refused, Reply, parse_reply
+from tiltyard.contestants.endpoints.judge_client import (
+    BadReply,
+    CallFailed,
+    ChatCall,
+    EndpointUnavailable,
+    JudgeClient,
+    Reply,
+    parse_reply,
+)
 from tiltyard.contestants.endpoints.settings import EndpointSettings
 
 pytest.importorskip("openai")
@@ -32,8 +40,8 @@ class Number(Reply):
 
 
 def ask(server, folder, text="q", **settings):
-    client = Client(EndpointSettings(**{"base_url": server.url, "retries": 1} | settings), folder)
-    return client.ask(Call([{"role": "user", "content": text}]), lambda reply: parse_reply(reply, Number)).n
+    client = JudgeClient(EndpointSettings(**{"base_url": server.url, "retries": 1} | settings), folder)
+    return client.ask(ChatCall([{"role": "user", "content": text}]), lambda reply: parse_reply(reply, Number)).n
 
 
 @pytest.mark.parametrize("fault", FAULTS)
@@ -50,15 +58,18 @@ def test_a_fault_is_asked_again_and_is_never_an_answer(tmp_path, fault):
 def test_calls_run_side_by_side_and_equal_ones_are_paid_once(tmp_path):
     together = threading.Barrier(3, timeout=60)
     with serving(lambda request: str(together.wait() * 0) + request["messages"][0]["content"]) as server:
-        client = Client(EndpointSettings(base_url=server.url, concurrency=6), tmp_path)
-        calls = [Call([{"role": "user", "content": text}]) for text in "abcabc"]
+        client = JudgeClient(EndpointSettings(base_url=server.url, concurrency=6), tmp_path)
+        calls = [ChatCall([{"role": "user", "content": text}]) for text in "abcabc"]
         replies = client.each(lambda call: client.ask(call, str), calls, lambda: None)
     assert (replies, len(server.requests)) == (["0a", "0b", "0c"] * 2, 3)
 
 
 def test_a_refusal_stops_at_once_and_hides_the_key(tmp_path, monkeypatch):
     monkeypatch.setenv("TILTYARD_JUDGE_API_KEY", KEY)
-    with serving(lambda request: Raw(401, {"error": f"bad key {KEY}"})) as server, pytest.raises(Refused) as caught:
+    with (
+        serving(lambda request: Raw(401, {"error": f"bad key {KEY}"})) as server,
+        pytest.raises(EndpointUnavailable) as caught,
+    ):
         ask(server, tmp_path)
     assert (len(server.requests), server.keys, "bad key HIDDEN" in str(caught.value)) == (1, {KEY}, True)
 
@@ -74,9 +85,9 @@ def test_openrouters_key_and_fields_go_to_it_alone(tmp_path, monkeypatch):
         with pytest.raises(BadReply):
             ask(server, tmp_path)
         assert (server.keys, "provider" in server.requests[0]) == ({"none"}, False)
-        call = Call([{"role": "user", "content": "q"}], provider={"order": ["a", "b"]})
+        call = ChatCall([{"role": "user", "content": "q"}], provider={"order": ["a", "b"]})
         with pytest.raises(BadReply):
-            Client(EndpointSettings(), tmp_path).ask(call, int)
+            JudgeClient(EndpointSettings(), tmp_path).ask(call, int)
     assert KEY in server.keys
     assert [request["provider"]["order"] for request in server.requests[3:]] == [["a", "b"], ["b", "a"], ["a", "b"]]
     assert (server.requests[-1]["model"], server.requests[-1]["reasoning"]["enabled"]) == ("z-ai/glm-5.2", False)

@@ -17,7 +17,7 @@ from tiltyard.contestants.resolve import open_contestant
 from tiltyard.contestants.settings import AnswerSettings, EnvironmentSettings
 from tiltyard.core.storage import read_log
 from tiltyard.data.rows.row import as_prompt
-from tiltyard.environments.factory import Environments
+from tiltyard.environments.factory import EnvironmentFactory
 
 TASKS, COUNTER = [{"prompt": "Count.", "target": at} for at in range(1, 21)], {"environment": "worlds:Counter"}
 OFFICE = Path(__file__).parents[2] / "examples/lookup/office.py"
@@ -29,7 +29,7 @@ def no_charts(monkeypatch):
 
 
 def played(*scripts, **settings):
-    environments = Environments(EnvironmentSettings(**settings))
+    environments = EnvironmentFactory(EnvironmentSettings(**settings))
     rows = [as_prompt([{"role": "user", "content": json.dumps(script)}]) for script in scripts]
     for row in rows:
         row.fields = {"target": 2}
@@ -163,7 +163,7 @@ def test_a_warm_start_is_sft_on_the_episodes_that_succeed_and_pays_for_each_turn
     first, again = (tiltyard.distill("worlds:solve_even", llama, TASKS[:4], tmp_path / "run", **options) for _ in "ab")
     assert (plan.calls, first.calls, again.calls, first.duel.king, first.duel.metric) == (50, 8, 0, 1, "reward")
     episodes = read_log(tiltyard.predict("worlds:solve", TASKS[1:4:2], tmp_path / "out.jsonl", **COUNTER).out)
-    tools = Environments(EnvironmentSettings(**COUNTER)).schemas
+    tools = EnvironmentFactory(EnvironmentSettings(**COUNTER)).schemas
     rows = [{"messages": one["episode"], "tools": tools} for one in episodes]
     assert tiltyard.sft(llama, rows, tmp_path / "plain", max_steps=1, holdout=0).loss == first.loss
     seen = tiltyard.duel(first.out, "worlds:idle", TASKS[:4], tmp_path / "seen", max_new_tokens=1, **COUNTER)

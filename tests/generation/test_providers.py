@@ -9,7 +9,7 @@ from loopback import Raw, completion, serving
 
 import tiltyard
 from tiltyard.contestants.endpoints.endpoint import Endpoint, with_call_ids
-from tiltyard.contestants.endpoints.judge_client import Call, Client
+from tiltyard.contestants.endpoints.judge_client import ChatCall, JudgeClient
 from tiltyard.contestants.endpoints.settings import EndpointSettings
 from tiltyard.contestants.settings import AnswerSettings
 from tiltyard.data.rows.messages import conversation
@@ -136,8 +136,8 @@ def test_a_judge_gives_up_what_its_model_rejects(tmp_path, monkeypatch):
     monkeypatch.setenv("TILTYARD_JUDGE_API_KEY", "made-up-key")
     with serving(reply) as server:
         monkeypatch.setenv("ALBEDO_JUDGE_OPENROUTER_BASE_URL", server.url)
-        client, talk = Client(EndpointSettings(), tmp_path), [{"role": "system", "content": "Grade."}]
-        calls = [Call([*talk, {"role": "user", "content": text}], {"type": "object"}) for text in "ab"]
+        client, talk = JudgeClient(EndpointSettings(), tmp_path), [{"role": "system", "content": "Grade."}]
+        calls = [ChatCall([*talk, {"role": "user", "content": text}], {"type": "object"}) for text in "ab"]
         assert [client.ask(call, str) for call in calls] == ["Grade.\n\na", "Grade.\n\nb"]
     assert (len(server.requests), server.requests[-1]["temperature"]) == (2 + len(JUDGES), 0)
     assert server.requests[-1]["plugins"] == [{"id": "context-compression", "enabled": False}]

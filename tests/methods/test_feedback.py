@@ -12,7 +12,7 @@ from trl import KTOConfig, KTOTrainer, RewardConfig, RewardTrainer
 
 import tiltyard
 from tiltyard.core.storage import read_log, read_record
-from tiltyard.data.rendering.examples import fit_row
+from tiltyard.data.rendering.examples import encode_answer_row
 from tiltyard.methods.prepare import prepare
 from tiltyard.methods.settings import FinetuneSettings
 from tiltyard.scoring.resolve import find_scorer
@@ -132,7 +132,7 @@ def test_what_is_no_feedback_is_named_and_sft_leaves_out_bad_answers(llama, tmp_
         len(
             prepare(
                 FinetuneSettings.parse({"model": llama, "data": rows, "out": tmp_path, "holdout": 0}),
-                fit_row,
+                encode_answer_row,
                 custom_loss=True,
             ).train
         )

@@ -194,10 +194,10 @@ def test_the_first_ratio_is_one_and_the_first_kl_is_zero(models):
 def test_tokens_inside_thinking(pieces, opened, expected):
     pieces = [piece if isinstance(piece, bytes) else piece.encode() for piece in pieces]
 
-    def spell(ids):
+    def detokenize(ids):
         return b"".join(pieces[at] for at in ids).decode(errors="replace")
 
-    assert "".join(str(int(flag)) for flag in inside_thinking(range(len(pieces)), spell, opened)) == expected
+    assert "".join(str(int(flag)) for flag in inside_thinking(range(len(pieces)), detokenize, opened)) == expected
 
 
 def test_the_inner_weight_scales_the_penalty_inside_thinking_alone(llama):

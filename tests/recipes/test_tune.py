@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 import tiltyard
 from tiltyard import TiltyardError
 from tiltyard.core.storage import read_log, read_record
-from tiltyard.data.rendering.examples import fit_row
+from tiltyard.data.rendering.examples import encode_answer_row
 from tiltyard.methods.prepare import prepare
 from tiltyard.methods.settings import FinetuneSettings
 from tiltyard.recipes.trials import TrialRunner
@@ -83,7 +83,7 @@ def test_a_stopped_search_goes_on_as_an_unbroken_one_and_a_finished_one_is_close
 def test_a_trial_owes_nothing_to_the_one_before(llama, tmp_path, kind):
     given = {"model": encoder(tmp_path / "start") if kind == "encoder" else llama, "data": tickets(40), "out": tmp_path}
     settings = FinetuneSettings.parse(given | {"full": kind == "full", "batch_size": 8, "epochs": 1})
-    chosen, data = {"lr": 1e-2} | ({"lora_r": 4} if kind == "adapter" else {}), prepare(settings, fit_row)
+    chosen, data = {"lr": 1e-2} | ({"lora_r": 4} if kind == "adapter" else {}), prepare(settings, encode_answer_row)
     (used := TrialRunner(data)).run(chosen | {"lr": 0.1}, 99, lambda *_: False)
     first, later = (trials.run(chosen, 99, lambda *_: False) for trials in (TrialRunner(data), used))
     assert first == later and len(first.losses) == 4

@@ -19,7 +19,7 @@ from tiltyard.core.migrations.files import old_robot_stores
 from tiltyard.core.migrations.runs import comparable_settings
 from tiltyard.core.settings import Settings
 from tiltyard.core.storage import read_log, read_record, write_record
-from tiltyard.environments.factory import Environments
+from tiltyard.environments.factory import EnvironmentFactory
 from tiltyard.training.run import open_run
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -57,7 +57,7 @@ def test_a_record_is_upgraded_in_memory_and_the_releases_are_told_apart(release,
     ("name", "of_baec5b2"), [("tiltyard:Database", "7d11cc8c7b50e023"), ("tiltyard.agent:Repair", "b461dd3fe76e849e")]
 )
 def test_a_built_in_environment_keeps_the_hash_that_stored_duels_hold(name, of_baec5b2):
-    assert Environments(EnvironmentSettings(environment=name)).identity == [of_baec5b2]
+    assert EnvironmentFactory(EnvironmentSettings(environment=name)).identity == [of_baec5b2]
 
 
 def test_each_kind_of_record_has_its_own_version(tmp_path):

@@ -19,14 +19,14 @@ from tiltyard.arena.result import DuelResult
 from tiltyard.arena.settings import JudgeSettings
 from tiltyard.arena.task import NO_ANSWER_FOUND, SIDES, Item, Outcome, Side
 from tiltyard.contestants.endpoints.judge_client import (
-    Call,
     CallFailed,
-    Client,
+    ChatCall,
+    JudgeClient,
     Plan,
-    Planned,
+    PlannedCalls,
     Reply,
+    judge_messages,
     parse_reply,
-    prompted,
 )
 from tiltyard.contestants.thinking import after_thinking
 from tiltyard.core.console import counted, progress, say, warn
@@ -60,12 +60,12 @@ _GRADE_PROMPT = (
 
 # The next two classes are the judge's reply in each mode. Their names and any docstrings go into the request's schema,
 # and so into the keys of paid replies.
-class Preference(Reply):  # noqa: D101, RUF100
+class Preference(Reply):  # noqa: D101
     explanation: str
     winner: Literal["A", "B", "tie"]
 
 
-class Grade(Reply):  # noqa: D101, RUF100
+class Grade(Reply):  # noqa: D101
     explanation: str
     grade: int = Field(ge=0, le=10)
 
@@ -77,7 +77,7 @@ class _Case:
     item: Item
     played: dict[Side, Outcome]
     """Each side's outcome in the duel that gave the answers."""
-    calls: dict[Side, Call]
+    calls: dict[Side, ChatCall]
     """By the side that is graded, or is shown first. No call is needed to compare equal answers, or a missing one."""
 
 
@@ -102,7 +102,7 @@ def judge(run: str | Path, **options: Any) -> DuelResult | Plan:
     mode = settings.mode or ("rubric" if settings.rubric else "pairwise")
     pairwise = mode == "pairwise"
     cases = _read_cases(folder, settings, pairwise)
-    client = Client(settings, folder / "judge-cache")
+    client = JudgeClient(settings, folder / "judge-cache")
     if settings.dry_run:
         return _plan(cases, client, pairwise)
 
@@ -138,7 +138,7 @@ def _read_cases(folder: Path, settings: JudgeSettings, pairwise: bool) -> list[_
         if item.reference:
             question["reference"] = item.reference
         calls = {
-            side: Call(prompted(instructions, question | answers), schema)
+            side: ChatCall(judge_messages(instructions, question | answers), schema)
             for side, answers in _answers_to_show(played, pairwise).items()
         }
         cases.append(_Case(item, played, calls))
@@ -177,13 +177,13 @@ def _read_rubric(text_or_path: str | None) -> str:
     return text.strip()
 
 
-def _plan(cases: list[_Case], client: Client, pairwise: bool) -> Plan:
+def _plan(cases: list[_Case], client: JudgeClient, pairwise: bool) -> Plan:
     """Return the calls that judging would pay for. Those that are cached are left out, and equal ones count once."""
     planned = {}
     for case in cases:
         for side, call in case.calls.items():
             if not client.has(call):
-                planned[str(call.messages)] = Planned(
+                planned[str(call.messages)] = PlannedCalls(
                     item=case.item.id,
                     purpose=f"{side} shown first" if pairwise else f"grade the {side}",
                     calls=1,
@@ -193,12 +193,12 @@ def _plan(cases: list[_Case], client: Client, pairwise: bool) -> Plan:
     return Plan.of(client.settings.judge_model, list(planned.values()))
 
 
-def _ask_judge(cases: list[_Case], client: Client, reply_type: type[Reply]) -> list[_Replies]:
+def _ask_judge(cases: list[_Case], client: JudgeClient, reply_type: type[Reply]) -> list[_Replies]:
     """Make every call, several at a time, and return each case's replies."""
     calls = [call for case in cases for call in case.calls.values()]
     destinations = [(case_index, side) for case_index, case in enumerate(cases) for side in case.calls]
 
-    def ask(call: Call) -> Reply:
+    def ask(call: ChatCall) -> Reply:
         return client.ask(call, lambda text: parse_reply(text, reply_type))
 
     replies: list[_Replies] = [{} for _ in cases]

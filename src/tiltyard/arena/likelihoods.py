@@ -17,7 +17,7 @@ from tiltyard.arena.task import Item, Outcome
 from tiltyard.arena.verdict import NothingScored
 from tiltyard.contestants.language_model import LocalModel
 from tiltyard.data.rendering.batch_tokenizer import PIECE_CHARS, BatchTokenizer
-from tiltyard.data.rendering.examples import Example, fit_marked, fit_pair, fit_row
+from tiltyard.data.rendering.examples import Example, encode_answer_row, encode_marked, encode_pair
 from tiltyard.data.rendering.renderer import Renderer
 from tiltyard.data.rows.feedback import is_good
 from tiltyard.data.rows.row import Row, message_text
@@ -27,7 +27,7 @@ LOSSY = "text lost by the tokenizer"
 # With fewer good items than this, or fewer bad ones, the test cannot see how much that kind's scores vary.
 _FEWEST_OF_A_KIND = 5
 # How each metric turns a row into tokens. Each gives an `Example`, or a phrase that says why it cannot.
-_ROW_ENCODERS = {"loss": fit_row, "preference": fit_pair, "feedback": fit_marked}
+_ROW_ENCODERS = {"loss": encode_answer_row, "preference": encode_pair, "feedback": encode_marked}
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ def feedback_weights(
     finding every answer likelier, or less likely, however rare one kind is.
     """
     # The shares are taken as the verdict takes its mean: over the items that the king can score, a cluster being one.
-    scorable = [item for item in items if isinstance(fit_marked(rows[item.id], king_renderer, max_tokens), Example)]
+    scorable = [item for item in items if isinstance(encode_marked(rows[item.id], king_renderer, max_tokens), Example)]
     cluster_sizes = Counter(item.cluster for item in scorable)
     good_share = 0.0
     bad_share = 0.0
@@ -146,7 +146,7 @@ def lossy_round_trips(renderer: Renderer, row: Row) -> list[str]:
     for text in _all_scored_texts(row):
         ids = renderer.tokenizer.encode(text, add_special_tokens=False, verbose=False)
         original = unicodedata.normalize("NFC", text).strip()
-        decoded = unicodedata.normalize("NFC", renderer.spell(ids)).strip()
+        decoded = unicodedata.normalize("NFC", renderer.detokenize(ids)).strip()
         if len(decoded) < len(original) or _without_spaces(decoded) != _without_spaces(original):
             lossy.append(decoded)
     return lossy

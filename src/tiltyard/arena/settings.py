@@ -70,7 +70,7 @@ class ScoreSettings(EnvironmentSettings, AnswerSettings):
             raise ValueError("a margin asks for a lead, and a tolerance allows a loss. Give one of the two")
         if self.stop_early and self.metric.strip().lower() == "feedback":
             raise ValueError("feedback weighs good against bad answers over all items, so the duel cannot stop early")
-        if self.fsdp and self.plays:
+        if self.fsdp and self.has_environment:
             raise ValueError("--fsdp cannot play episodes of unequal length. Leave it out")
         return self
 

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from tiltyard.arena.settings import DuelSettings, ScoreSettings
 from tiltyard.arena.statistics.slices import slice_names
 from tiltyard.arena.task import SIDES, Side
-from tiltyard.contestants.contestant import Contestant, Logged
+from tiltyard.contestants.contestant import Column, Contestant
 from tiltyard.contestants.language_model import LocalModel
 from tiltyard.contestants.resolve import any_accepts_images, open_contestant, trained_target
 from tiltyard.contestants.settings import AnswerSettings
@@ -28,7 +28,7 @@ from tiltyard.data.rows.dedup import image_keys, near_duplicate_keys
 from tiltyard.data.rows.layouts import ReadReport, read_rows
 from tiltyard.data.rows.row import Message, Row
 from tiltyard.data.settings import ReadSettings
-from tiltyard.environments.factory import Environments
+from tiltyard.environments.factory import EnvironmentFactory
 from tiltyard.models.locate import ModelRef
 from tiltyard.scoring.resolve import find_scorer
 from tiltyard.scoring.scorer import Scorer, usable_rows
@@ -106,7 +106,7 @@ class DuelSetup:
 
     def __post_init__(self) -> None:
         settings = self.settings
-        self.environments = Environments(settings)
+        self.environments = EnvironmentFactory(settings)
         self.rows = [self.environments.task(row) for row in self.rows]
         if self.environments.schemas:
             self.tools = True
@@ -114,7 +114,7 @@ class DuelSetup:
         self.slices = slice_names(self.rows, settings.by) if settings.by else []
         # Distilling opens its teacher as a third side.
         self.system_prompts = {
-            side: text_or_file(getattr(settings, f"{side}_system", None), side) for side in (*SIDES, "teacher")
+            side: read_system_prompt(getattr(settings, f"{side}_system", None), side) for side in (*SIDES, "teacher")
         }
         if settings.shots_data is not None:
             read_settings = settings.only(ReadSettings, split=None)
@@ -144,7 +144,7 @@ class DuelSetup:
             raise TiltyardError(f"The loss of a plain text has no place for examples. Drop --{side}-shots.")
         if reads_no_prompt and self.environments:
             raise TiltyardError(f"The {side}'s {kind} cannot play an environment. Name another {side}.")
-        if isinstance(contestant, Logged):
+        if isinstance(contestant, Column):
             contestant.check(self.rows)
         return DuelSide(contestant, settings, shots)
 
@@ -219,7 +219,7 @@ def with_metric(settings: ScoreSettingsT, suited: str | None) -> ScoreSettingsT:
     """
     if "metric" in settings.model_fields_set:
         return settings
-    if settings.plays:
+    if settings.has_environment:
         return settings.changed(metric="reward")
     return settings.changed(metric=suited) if suited else settings
 
@@ -230,7 +230,7 @@ def find_metric(settings: ScoreSettings) -> Scorer:
     return find_scorer(settings.metric, settings.max_new_tokens, loading=loading)
 
 
-def text_or_file(given: str | None, side: Side) -> str | None:
+def read_system_prompt(given: str | None, side: Side) -> str | None:
     """Return a side's system prompt, which is given as its text or as @FILE."""
     if given is None or not given.startswith("@"):
         return given
@@ -238,7 +238,7 @@ def text_or_file(given: str | None, side: Side) -> str | None:
     return read_small(path, f"--{side}-system takes a text, or @ and a file's path.").strip()
 
 
-def _require_scorable(scorer: Scorer, environments: Environments) -> None:
+def _require_scorable(scorer: Scorer, environments: EnvironmentFactory) -> None:
     if scorer.identity == "reward" and not environments.rewarded:
         raise TiltyardError("There is no environment with a get_reward method. Choose a --metric, such as exact.")
     if environments and not scorer.score:

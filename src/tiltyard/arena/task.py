@@ -120,8 +120,8 @@ class Task(ABC):
 
     def reusable_outcomes(self, side: Side, stored: list[Outcome]) -> list[Outcome]:
         """Return the outcomes of an earlier attempt at this duel that still hold. The other items are played again."""
-        return [outcome for outcome in stored if self.stands(outcome)]
+        return [outcome for outcome in stored if self.is_reusable(outcome)]
 
-    def stands(self, outcome: Outcome) -> bool:
+    def is_reusable(self, outcome: Outcome) -> bool:
         """Return whether one stored outcome may be reused."""
         return True

@@ -36,7 +36,7 @@ _JSON_TYPES = {
 _MAX_JSON_STARTS = 200
 
 
-class Call(NamedTuple):
+class ToolCall(NamedTuple):
     """One call of a tool. Its arguments are a dict, unless the model wrote something else there."""
 
     name: str
@@ -48,10 +48,10 @@ class Call(NamedTuple):
     """
 
 
-_UNREADABLE = Call(name="", arguments=None)
+_UNREADABLE = ToolCall(name="", arguments=None)
 
 
-def read_calls(text: str, tools: Any = None) -> list[Call]:
+def read_calls(text: str, tools: Any = None) -> list[ToolCall]:
     """Return the calls in an answer: in tags, in a list or bare.
 
     An attempt that cannot be read is a call with no name, and so is never taken for "no call". The `tools` that were
@@ -59,7 +59,7 @@ def read_calls(text: str, tools: Any = None) -> list[Call]:
     """
     functions = _functions_by_name(tools)
     text = after_thinking(text)
-    calls = [Call(name, _xml_arguments(body, functions.get(name))) for name, body in _XML_CALL.findall(text)]
+    calls = [ToolCall(name, _xml_arguments(body, functions.get(name))) for name, body in _XML_CALL.findall(text)]
 
     without_xml = _XML_CALL.sub("", text)
     tag_count = without_xml.count("<tool_call>")
@@ -84,7 +84,7 @@ def as_message(text: str, tools: Any) -> Message:
     return with_calls(text, calls)
 
 
-def with_calls(text: str, calls: list[Call]) -> Message:
+def with_calls(text: str, calls: list[ToolCall]) -> Message:
     """Return the message that makes `calls`. Its content is what `text` has before the first of them."""
     thinking, closing_tag, answer = text.rpartition("</think>")
     functions: dict[str, Any] = {call.name: {} for call in calls}
@@ -127,7 +127,7 @@ def _starts_as_call(text: str, start: int, functions: dict[str, Any]) -> bool:
     return match is not None and (match["name"] in functions or match["next_key"] in _ARGUMENT_KEYS)
 
 
-def _calls_in(value: dict[str, Any], functions: dict[str, Any]) -> list[Call]:
+def _calls_in(value: dict[str, Any], functions: dict[str, Any]) -> list[ToolCall]:
     """Return the calls that a JSON object makes. A record that merely has a `name` among its keys makes none."""
     # OpenAI's format wraps a list of calls in `tool_calls`, and each call in `function`.
     if isinstance(value.get("tool_calls"), list):
@@ -146,13 +146,13 @@ def _calls_in(value: dict[str, Any], functions: dict[str, Any]) -> list[Call]:
     if arguments_key is None:
         has_only_a_name = len(value) == 1
         if name in functions:
-            return [Call(name, {}) if has_only_a_name else _UNREADABLE]
-        return [Call(name, {})] if has_only_a_name and not functions else []
+            return [ToolCall(name, {}) if has_only_a_name else _UNREADABLE]
+        return [ToolCall(name, {})] if has_only_a_name and not functions else []
 
     arguments = _parsed_if_json(value[arguments_key] or {})
     has_only_call_keys = value.keys() <= _CALL_KEYS and isinstance(arguments, dict)
     if name in functions or arguments_key == "arguments" or has_only_call_keys:
-        return [Call(name, arguments)]
+        return [ToolCall(name, arguments)]
     return []
 
 

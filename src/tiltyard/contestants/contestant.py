@@ -168,7 +168,7 @@ class Function(Contestant):
         )
 
 
-class Logged(Contestant):
+class Column(Contestant):
     """Answers that were given earlier and are stored in a column of the rows, named as `column:NAME`."""
 
     kind = "column"

@@ -42,7 +42,7 @@ def encoder_renderer(model: ModelRef, settings: AnswerSettings) -> EncoderRender
     return EncoderRenderer(tokenizer, limit)
 
 
-def like_lengths(lengths: Sequence[int], budget: int) -> Iterator[list[int]]:
+def batches_by_length(lengths: Sequence[int], budget: int) -> Iterator[list[int]]:
     """Yield indices in batches that need little padding, and hold at most `budget` tokens with it."""
     batch: list[int] = []
     for index in sorted(range(len(lengths)), key=lengths.__getitem__):
@@ -57,7 +57,7 @@ def like_lengths(lengths: Sequence[int], budget: int) -> Iterator[list[int]]:
 @torch.no_grad()
 def in_batches(compute: Callable[[list[list[int]]], Tensor], texts: list[list[int]]) -> Tensor:
     """Return what `compute` gives for each text, in order, calling it on batches of like length."""
-    batches = list(like_lengths(list(map(len, texts)), BATCH_TOKENS))
+    batches = list(batches_by_length(list(map(len, texts)), BATCH_TOKENS))
     outputs = torch.cat([compute([texts[index] for index in batch]).cpu() for batch in batches])
     sorted_order = torch.tensor([index for batch in batches for index in batch])
     return outputs[sorted_order.argsort()]

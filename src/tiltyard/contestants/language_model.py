@@ -148,7 +148,7 @@ class LocalModel(Contestant):
                     index=row_indices[position],
                     text=renderer.decode(ids),
                     cut_short=ids[-1] not in renderer.stop_ids,
-                    opened=opened_tag(renderer.spell(prompt[-_TAG_TOKENS:])),
+                    opened=opened_tag(renderer.detokenize(prompt[-_TAG_TOKENS:])),
                     branch=Branch.of(prompt, ids),
                     logprobs=[token.logprob for token in tokens],
                     entropy=sum(token.entropy for token in tokens),

@@ -12,12 +12,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
-from tiltyard.contestants.contestant import Contestant, Function, Logged
+from tiltyard.contestants.contestant import Column, Contestant, Function
 from tiltyard.contestants.endpoints.endpoint import Endpoint
 from tiltyard.contestants.settings import AnswerSettings
 from tiltyard.core.errors import TiltyardError
 from tiltyard.data.rows.row import Row
-from tiltyard.data.settings import COLUMN
+from tiltyard.data.settings import COLUMN_PREFIX
 from tiltyard.models.locate import ModelRef, is_image_text_model, locate
 from tiltyard.targets.choose import encoder_target, saved_target
 from tiltyard.targets.target import FREE_TEXT, Target
@@ -27,7 +27,7 @@ def kind_of(name: str | Path) -> Literal["endpoint", "column", "function", "mode
     """Return the kind of contestant that a name stands for. An encoder counts as a model."""
     if isinstance(name, str) and name.lower().startswith(("http://", "https://")):
         return "endpoint"
-    if isinstance(name, str) and name.lower().startswith(COLUMN):
+    if isinstance(name, str) and name.lower().startswith(COLUMN_PREFIX):
         return "column"
     if re.fullmatch(r".+:[A-Za-z_]\w*", str(name)) and not Path(name).is_dir():
         return "function"
@@ -57,7 +57,7 @@ def open_contestant(
             raise TiltyardError(
                 f"{name} can only be a side of a duel, or a teacher. Name a model, an endpoint or a function."
             )
-        return Logged(str(name))
+        return Column(str(name))
     if kind == "function":
         return Function(str(name), settings.system)
 

@@ -48,7 +48,7 @@ class EnvironmentSettings(Settings):
     """The most of a tool's result that the model is shown."""
 
     @property
-    def plays(self) -> bool:
+    def has_environment(self) -> bool:
         """Whether rows are played as episodes of several turns, because an environment or a tool is named."""
         return self.environment is not None or bool(self.tools)
 

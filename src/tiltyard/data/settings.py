@@ -12,7 +12,7 @@ from tiltyard.core.settings import Settings
 
 Source = Any
 """Where rows come from: a file, folder, glob or Hub id. In Python, also a list of dicts, a DataFrame or a data set."""
-COLUMN = "column:"
+COLUMN_PREFIX = "column:"
 """The prefix of a contestant whose answers are already in the data, as in `--king column:old_answer`."""
 
 
@@ -40,7 +40,7 @@ class ReadSettings(Settings):
         """Return the columns that hold a contestant's answers, and so are neither a prompt nor a reference."""
         # Only some commands have these settings.
         contestants = [str(getattr(self, name, "")) for name in ("challenger", "king", "teacher")]
-        return [name.partition(":")[2] for name in contestants if name.lower().startswith(COLUMN)]
+        return [name.partition(":")[2] for name in contestants if name.lower().startswith(COLUMN_PREFIX)]
 
     @property
     def reads_tasks(self) -> bool:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from tiltyard.core import ranks
 from tiltyard.engine.model import LanguageModel
-from tiltyard.models.sharded import local
+from tiltyard.models.sharded import local_shard
 
 # How far two gradients may differ, as a share of their size, beyond what rounding is measured to explain.
 _TOLERANCES = {torch.float32: 0.01, torch.float16: 0.05, torch.bfloat16: 0.1}
@@ -87,7 +87,7 @@ class GradientCheck:
                 loss().backward()
             for name, weight in self._model.transformer.named_parameters():
                 if weight.requires_grad:
-                    numbers = local(torch.zeros_like(weight) if weight.grad is None else weight.grad).flatten()
+                    numbers = local_shard(torch.zeros_like(weight) if weight.grad is None else weight.grad).flatten()
                     stride = (len(numbers) // _SAMPLE_SIZE) | 1  # Odd, so that it reaches many columns.
                     samples[name] = numbers[::stride].to("cpu", torch.float32, copy=True)
         finally:
@@ -102,7 +102,9 @@ def _adapters_switched_on(model: LanguageModel) -> Iterator[None]:
     A new adapter's are zero, which makes its A matrices' gradients zero on any path, right or wrong.
     """
     generator = torch.Generator().manual_seed(0)
-    lora_bs = [local(weight) for name, weight in model.named_parameters() if "lora_B" in name and weight.requires_grad]
+    lora_bs = [
+        local_shard(weight) for name, weight in model.named_parameters() if "lora_B" in name and weight.requires_grad
+    ]
     zeros = [matrix for matrix in lora_bs if not matrix.any()]
     try:
         for matrix in zeros:

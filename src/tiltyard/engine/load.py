@@ -40,7 +40,7 @@ def open_renderer(start: ModelRef, settings: RenderSettings, trust_remote_code: 
     renderer = _EmbeddingCheckedRenderer(rows, tokenizer, settings, stop_ids(start), tools)
     renderer.added = added_ids
     renderer.context = max(context_length(load_config(start, trust_remote_code)), settings.max_seq_len or 0)
-    renderer.pictures = ImageTokens(lambda: load_processor(start, settings.image_options, trust_remote_code))
+    renderer.image_tokens = ImageTokens(lambda: load_processor(start, settings.image_options, trust_remote_code))
     return renderer
 
 
@@ -74,7 +74,7 @@ def open_trainable(
     hardware = choose_hardware(settings.cpu, settings.precision)
     base = used.network.unload() if used else None
     terminator = (renderer.stop_ids[0], renderer.terminator) if ends_answers else None
-    has_images = renderer.pictures.used
+    has_images = renderer.image_tokens.used
     network = load_trainable(start, settings, settings, hardware, seed, base, renderer.added, terminator, has_images)
     model = probed(network, hardware, renderer, settings.fsdp)
     if settings.int8:
@@ -94,8 +94,8 @@ class _EmbeddingCheckedRenderer(Renderer):
         super().__init__(tokenizer, *args)
         self._checked([*self.bos, tokenizer.eos_token_id])
 
-    def _raw(self, text: str) -> list[int]:
-        return self._checked(super()._raw(text))
+    def _tokenize(self, text: str) -> list[int]:
+        return self._checked(super()._tokenize(text))
 
     def _checked(self, ids: list[int]) -> list[int]:
         highest = max(ids, default=0)
@@ -103,7 +103,7 @@ class _EmbeddingCheckedRenderer(Renderer):
             raise TiltyardError(
                 f"The tokenizer of {self.tokenizer.name_or_path} is longer than the model's embeddings: it has "
                 f"{len(self.tokenizer):,} tokens for {self._embedding_rows:,} rows, and the text needs "
-                f"{self.spell([highest])!r}, which has none. Train with --add-tokens and that token, or call "
+                f"{self.detokenize([highest])!r}, which has none. Train with --add-tokens and that token, or call "
                 "model.resize_token_embeddings(len(tokenizer)) and save the model again."
             )
         return ids

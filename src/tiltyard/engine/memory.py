@@ -12,7 +12,7 @@ from tiltyard.core.console import say, warn
 from tiltyard.engine.fast_linear import ACTIVE_PROJECTOR, using_projector
 from tiltyard.models.hardware import Hardware
 from tiltyard.models.settings import MemorySettings
-from tiltyard.models.sharded import local
+from tiltyard.models.sharded import local_shard
 
 # On a CPU, matrix products gain little past a few hundred rows, so a micro-batch stays small.
 _CPU_ACTIVATION_BYTES = 0.75e9
@@ -76,7 +76,7 @@ class MemoryPlan:
 
     def _capacity(self) -> int:
         """Return how many tokens' activations fit beside the gradients and the optimiser's state, with some spare."""
-        trained = sum(local(weight).numel() for weight in self._transformer.parameters() if weight.requires_grad)
+        trained = sum(local_shard(weight).numel() for weight in self._transformer.parameters() if weight.requires_grad)
         free_here = self._hardware.free_memory() - _BYTES_PER_TRAINED_PARAMETER * trained
         free = min(ranks.gather(free_here))  # Ranks must cut a step alike.
         return max(0, int(free * _ACTIVATION_SHARE / self._bytes_per_token))

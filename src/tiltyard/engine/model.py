@@ -62,7 +62,7 @@ class LanguageModel(nn.Module):
         self._route = route
         self.renderer: Renderer = renderer
         self.memory = MemoryPlan(self.transformer, hardware)
-        self.sight = Vision(self.transformer, hardware, route, renderer, self.stock, self._tree_hidden)
+        self.vision = Vision(self.transformer, hardware, route, renderer, self.stock, self._tree_hidden)
         # Counts over all passes with gradients. The tokens that were given and not computed were shared in a tree.
         self.tokens_given = 0
         self.tokens_computed = 0
@@ -153,7 +153,7 @@ class LanguageModel(nn.Module):
         if self.route.path == "plain":
             return False
         longest = max(len(input_ids(branch)) for branch in branches)
-        return longest <= self.route.tree_limit and all(self.sight.allows_tree(branch.ids) for branch in branches)
+        return longest <= self.route.tree_limit and all(self.vision.allows_tree(branch.ids) for branch in branches)
 
     def _tree_hidden(self, tree: Tree, keep: Tensor) -> Tensor:
         """Return the final hidden states of the tree's nodes at the indices `keep`."""
@@ -170,7 +170,7 @@ class LanguageModel(nn.Module):
         `tokens` and `positions` are shaped [token]. `attend` computes attention, and so decides what each token sees:
         its ancestors in a tree, or the sampler's cache. `project` computes the linear layers.
         """
-        embeddings = self.sight.embeddings_with_images(tokens)
+        embeddings = self.vision.embeddings_with_images(tokens)
         if self.route.path == "lean":
             decoder = self.transformer.get_decoder()
             if embeddings is None:
@@ -188,7 +188,7 @@ class LanguageModel(nn.Module):
 
     def stock(self, tokens: Tensor) -> Tensor:
         """Return the final hidden states of one row by the stock forward pass, shaped [token, width]."""
-        return self._run_up_to_head(project=None, **self.sight.stock_inputs(tokens[None]))
+        return self._run_up_to_head(project=None, **self.vision.stock_inputs(tokens[None]))
 
     def logits(self, hidden: Tensor, project: Projector | None = None) -> Tensor:
         """Return the logits of hidden states, shaped [state, vocabulary], with any scale or cap that the model adds."""

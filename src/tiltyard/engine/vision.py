@@ -22,7 +22,7 @@ from tiltyard.engine.kernels.products import FastProducts
 from tiltyard.engine.route import Route
 from tiltyard.engine.tree import Tree, build_tree
 from tiltyard.models.hardware import Hardware
-from tiltyard.models.vision import tower
+from tiltyard.models.vision import vision_parameters
 
 _MAX_CACHED_BYTES = 2**30
 # How far hidden states on a tree may be from the stock model's, as a share of their size.
@@ -60,7 +60,7 @@ class Vision:
 
     @property
     def _image_tokens(self) -> ImageTokens:
-        return self._renderer.pictures
+        return self._renderer.image_tokens
 
     def allows_tree(self, ids: Any) -> bool:
         """Return whether a row's images, if any, may go in a tree. The model's first image decides this for all."""
@@ -102,7 +102,7 @@ class Vision:
         # The processor saw the images alone, so whatever it gave for each token is made again for the whole rows.
         token_types = {name: (ids < 0).long() for name in processed if name.endswith("token_type_ids")}
         pixels = {name: tensor.to(ids.device) for name, tensor in processed.items() if name != "attention_mask"}
-        return pixels | token_types | {"input_ids": ids.where(ids >= 0, self._image_tokens.soft)}
+        return pixels | token_types | {"input_ids": ids.where(ids >= 0, self._image_tokens.soft_token_id)}
 
     def _token_ids(self, image: ImageRef) -> list[int]:
         """Return the ids that stand for an image in a row, with the markers that the processor puts around them."""
@@ -144,7 +144,7 @@ class Vision:
         reason = self._tree_fault(image)
         if self._transformer.config.model_type.startswith(_PLAIN_FAMILIES):
             reason = "it has its own positions or attention for them"
-        if any(parameter.requires_grad for parameter in tower(self._transformer)):
+        if any(parameter.requires_grad for parameter in vision_parameters(self._transformer)):
             reason = "its adapter reaches into the image tower"
         if reason:
             say(f"Rows with images take the plain path, one at a time: {reason}.")

@@ -25,7 +25,7 @@ from tiltyard.environments.episodes import Environment, Episode, play
 from tiltyard.environments.tools import RANDOM_GENERATORS, ToolEnvironment, tool_method_names
 
 
-class Environments:
+class EnvironmentFactory:
     """Makes an environment for each episode.
 
     It is false if the settings name neither an environment nor tools, and an episode is then a single answer.
@@ -72,7 +72,7 @@ class Environments:
         self.schemas = [_tool_schema(tool) for tool in tools]
 
     def __bool__(self) -> bool:
-        return self.settings.plays
+        return self.settings.has_environment
 
     @property
     def identity(self) -> list[str]:

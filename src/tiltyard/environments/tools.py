@@ -21,7 +21,7 @@ from typing import Any
 
 import numpy as np
 
-from tiltyard.contestants.calls import CALL_TAG, Call, read_calls, with_calls
+from tiltyard.contestants.calls import CALL_TAG, ToolCall, read_calls, with_calls
 from tiltyard.contestants.contestant import Answer
 from tiltyard.contestants.settings import EnvironmentSettings
 from tiltyard.contestants.thinking import after_thinking
@@ -154,7 +154,7 @@ class ToolEnvironment(Environment):
             arguments |= {"_row": row}
         return call_plugin(instance.reset, f"{row.where}: the environment's reset", {}, deepcopy(arguments))
 
-    def _calls_in(self, answer: Answer) -> list[Call]:
+    def _calls_in(self, answer: Answer) -> list[ToolCall]:
         """Return the tool calls that an answer means to make.
 
         JSON with a name in it may as well be the final answer, unless it is tagged, names a tool or has arguments.
@@ -172,7 +172,7 @@ class ToolEnvironment(Environment):
         """Return the id of the call at this position in the turn. Mistral's template wants nine letters or digits."""
         return f"call{self.counts[CALLS] + position + 1:05d}"
 
-    def _run_call(self, call: Call, position: int) -> str:
+    def _run_call(self, call: ToolCall, position: int) -> str:
         """Run a tool call, and return what the model is shown: its result, or why it failed."""
         if position >= _MAX_CALLS_PER_TURN:
             return self._record_failure("too many calls", f"A turn may make {_MAX_CALLS_PER_TURN} calls.")
@@ -236,7 +236,7 @@ def _with_opening(row: Row, opening: str, replaces_prompt: bool) -> Row:
     return replace(row, messages=prompt + reference, text=None, start=len(prompt))
 
 
-def _is_well_formed(call: Call) -> bool:
+def _is_well_formed(call: ToolCall) -> bool:
     return bool(call.name) and isinstance(call.arguments, dict) and not too_deep(call.arguments)
 
 

@@ -131,7 +131,7 @@ def _copy_trained_tokenizer(model: ModelRef, genesis: ModelRef, out: Path, trust
     for file in matching(out, TOKENIZER_FILES):
         file.unlink()
     hashes = {}
-    for file in matching(model.holder(*TOKENIZER_FILES), TOKENIZER_FILES):
+    for file in matching(model.folder_with(*TOKENIZER_FILES), TOKENIZER_FILES):
         copy = shutil.copyfile(file, out / file.name)
         hashes[file.name] = file_hash(copy)
     return hashes

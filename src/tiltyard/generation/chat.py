@@ -22,7 +22,7 @@ from tiltyard.data.rows.messages import BadRow, as_text
 from tiltyard.data.rows.row import Message, Row, as_prompt, message_text
 from tiltyard.engine.sampling.request import Request
 from tiltyard.environments.episodes import OUT_OF_TURNS, Environment, play
-from tiltyard.environments.factory import Environments
+from tiltyard.environments.factory import EnvironmentFactory
 from tiltyard.models.load import load_tokenizer
 from tiltyard.models.locate import locate
 from tiltyard.targets.choose import requested_target
@@ -57,7 +57,7 @@ class Chat:
         self._seed = settings.seed
         self._message_count = 0
         target = requested_target(settings)
-        self._environment_factory = Environments(settings)
+        self._environment_factory = EnvironmentFactory(settings)
         uses_tools = bool(self._environment_factory.schemas or (target and target.checks_calls))
 
         # Each of these lists has an entry for each side, but `_environments` is empty if the settings name none.
@@ -65,7 +65,9 @@ class Chat:
         self._histories: list[list[Message]] = []
         self._environments: list[_ConversationEnvironment] = []
         for index, side in enumerate(self._sides):
-            if type(side) is LocalModel and not settings.plays:  # Its subclass that scores labels writes no text.
+            if (
+                type(side) is LocalModel and not settings.has_environment
+            ):  # Its subclass that scores labels writes no text.
                 self._sides[index] = _StreamingModel(self.names[index], settings, side.target)
         self.clear()
 

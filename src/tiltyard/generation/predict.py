@@ -25,7 +25,7 @@ from tiltyard.data.rows.layouts import read_rows
 from tiltyard.data.rows.messages import as_text
 from tiltyard.data.rows.row import Row
 from tiltyard.environments.episodes import Episode
-from tiltyard.environments.factory import Environments
+from tiltyard.environments.factory import EnvironmentFactory
 from tiltyard.targets.choose import requested_target
 from tiltyard.targets.target import Target
 
@@ -66,7 +66,7 @@ def _predict(settings: PredictSettings) -> PredictResult:
     target = requested_target(settings, rows)
     rows = rows[: settings.limit]
     report.report()
-    environments = Environments(settings)
+    environments = EnvironmentFactory(settings)
     tasks = [environments.task(row) for row in rows]
     # A conversation that ends with a question is answered there. Any other has its last answer written anew.
     prompts = [replace(task, messages=task.question, text=None, start=len(task.question)) for task in tasks]
@@ -124,7 +124,7 @@ def _has_text(row: Row) -> bool:
 
 
 def _log_path(
-    settings: PredictSettings, contestant: Contestant, prompts: list[Row], environments: Environments
+    settings: PredictSettings, contestant: Contestant, prompts: list[Row], environments: EnvironmentFactory
 ) -> Path:
     """Return the log's path. Its name hashes all that decides the answers, so only the same job finds it again."""
     job_hash = digest(
@@ -159,7 +159,7 @@ def _log_entry(index: int, episode: Episode, has_environment: bool) -> LogEntry:
 
 
 def _output_table(
-    rows: list[Row], answers: list[LogEntry], target: Target, environments: Environments
+    rows: list[Row], answers: list[LogEntry], target: Target, environments: EnvironmentFactory
 ) -> list[dict[str, Any]]:
     """Return each row's own columns, followed by those of its answer."""
     new_columns = ["prediction"]

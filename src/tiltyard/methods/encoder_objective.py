@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tiltyard.contestants.encoder import BATCH_TOKENS, in_batches, like_lengths
+from tiltyard.contestants.encoder import BATCH_TOKENS, batches_by_length, in_batches
 from tiltyard.data.rendering.examples import Example
 from tiltyard.models.encoder import Encoder
 from tiltyard.targets.target import Head
@@ -61,7 +61,9 @@ class EncoderObjective(Objective):
             epoch, step_in_epoch = divmod(number, steps_per_epoch)
             rows = self._batches_of(epoch, self.loop.seed, self.loop.batch_size)[step_in_epoch]
         lengths = [self._padded_length(row) for row in rows]
-        micro_batches = [[rows[index] for index in batch] for batch in like_lengths(lengths, self.micro_batch_tokens)]
+        micro_batches = [
+            [rows[index] for index in batch] for batch in batches_by_length(lengths, self.micro_batch_tokens)
+        ]
         return Step(micro_batches, count=len(rows), tokens=sum(lengths))
 
     def loss(self, batch: list[int]) -> tuple[Tensor, Tally]:

@@ -25,14 +25,14 @@ from tiltyard.core.errors import TiltyardError
 from tiltyard.core.migrations.runs import trains_terminator
 from tiltyard.data.cache.stored_examples import Examples
 from tiltyard.data.images.image_ref import any_images
-from tiltyard.data.rendering.examples import fit_pair, fit_row
-from tiltyard.data.rows.dedup import by_image, trained_keys
+from tiltyard.data.rendering.examples import encode_answer_row, encode_pair
+from tiltyard.data.rows.dedup import image_groups, trained_keys
 from tiltyard.data.rows.row import Row
 from tiltyard.engine.load import open_trainable
 from tiltyard.engine.model import LanguageModel
 from tiltyard.engine.tree import tree_size
+from tiltyard.methods.closing_duel import ClosingDuel
 from tiltyard.methods.defaults import has_begun, with_defaults
-from tiltyard.methods.final_duel import ClosingDuel
 from tiltyard.methods.prepare import Prepared, prepare
 from tiltyard.methods.settings import FinetuneSettings
 from tiltyard.models.lineage import Lineage
@@ -63,7 +63,7 @@ def finetuning_job(kind: str, settings: FinetuneSettings, build_objective: Objec
 
     `kind` is the method's name in run.json.
     """
-    data = prepare(settings, fit_pair if pairs else fit_row, custom_loss=True)
+    data = prepare(settings, encode_pair if pairs else encode_answer_row, custom_loss=True)
     return language_job(kind, data, build_objective, pairs)
 
 
@@ -84,7 +84,7 @@ def language_job(kind: str, data: Prepared, build_objective: ObjectiveBuilder, p
         objective = build_objective(model, data)
         if any_images() and objective.size == len(data.train):
             # Rows about one image share a step, where the image is computed once.
-            objective.groups = by_image(data.train.rows)
+            objective.groups = image_groups(data.train.rows)
         return objective
 
     def save(run: Run, objective: LanguageObjective) -> None:
@@ -117,7 +117,7 @@ def build_job(
         out=settings.out,
         settings=settings,
         hashes=data.hashes,
-        free=_RESUMABLE_KEYS,
+        resumable_keys=_RESUMABLE_KEYS,
         facts={
             "rows": len(data.train),
             "held_out": len(data.held_out),
@@ -160,11 +160,11 @@ def write_lineage(start: ModelRef, rows: Iterable[Row], run: Run) -> None:
 def save_weights(model: LanguageModel, folder: Path) -> None:
     """Save the weights with the tokenizer, chat template and stop tokens that they were trained with."""
     renderer = model.renderer
-    processor = renderer.pictures.processor if renderer.pictures.used else None
+    processor = renderer.image_tokens.processor if renderer.image_tokens.used else None
     save_model(model.network, renderer.tokenizer, renderer.template, renderer.stop_ids, folder, processor)
 
 
 def _largest_row(examples: Examples) -> int:
     """Return the most tokens in any row, with a prefix that its branches share counted once."""
-    tree_sizes = [tree_size(example.branches) for example in examples.forked()]
+    tree_sizes = [tree_size(example.branches) for example in examples.with_several_branches()]
     return max([examples.longest, *tree_sizes])

@@ -8,7 +8,7 @@ from typing import Any
 
 from tiltyard.contestants.resolve import any_accepts_images
 from tiltyard.data.read_report import ReadReport
-from tiltyard.data.rendering.examples import Example, fit_any, render_rows, uses_tools
+from tiltyard.data.rendering.examples import Example, encode_any, render_rows, uses_tools
 from tiltyard.data.rendering.renderer import Branch, Renderer
 from tiltyard.data.rows.feedback import BadAnswers
 from tiltyard.data.rows.layouts import read_rows
@@ -52,7 +52,7 @@ def inspect(model: str | Path, data: Any, **options: Any) -> InspectResult:
     renderer = open_renderer(model_ref, settings, settings.trust_remote_code, uses_tools(rows))
     limit = training_limit(model_ref, settings.max_seq_len, settings.trust_remote_code)
     rows = list(BadAnswers(rows).without(rows, dropped))
-    examples = render_rows(rows, renderer, limit, dropped, fit_any)
+    examples = render_rows(rows, renderer, limit, dropped, encode_any)
     dropped.report()
 
     branches = [branch for example in examples for branch in example.branches]
@@ -80,5 +80,5 @@ def _spans(branch: Branch, renderer: Renderer) -> list[tuple[str, bool]]:
     spans = []
     for trained, span in groupby(tokens, key=itemgetter(1)):
         ids = [token for token, _ in span]
-        spans.append((renderer.spell(ids), trained))
+        spans.append((renderer.detokenize(ids), trained))
     return spans

@@ -24,14 +24,21 @@ from tiltyard.data.cache.stored_examples import Examples, tokenised
 from tiltyard.data.cache.stored_rows import Rows, load_rows
 from tiltyard.data.files.sources import for_eval
 from tiltyard.data.read_report import ReadReport
-from tiltyard.data.rendering.examples import Example, RowEncoder, fit_row, render_rows, require_examples, uses_tools
+from tiltyard.data.rendering.examples import (
+    Example,
+    RowEncoder,
+    encode_answer_row,
+    render_rows,
+    require_examples,
+    uses_tools,
+)
 from tiltyard.data.rendering.renderer import Renderer
 from tiltyard.data.rows.feedback import BadAnswers
 from tiltyard.data.rows.holdout import Split, duel_rows, holdout_size
 from tiltyard.data.rows.layouts import read_rows
 from tiltyard.data.rows.row import Row
 from tiltyard.engine.load import open_renderer, training_limit
-from tiltyard.environments.factory import Environments
+from tiltyard.environments.factory import EnvironmentFactory
 from tiltyard.methods.settings import FinetuneSettings
 from tiltyard.models.encoder import is_encoder
 from tiltyard.models.locate import ModelRef, locate
@@ -138,14 +145,14 @@ def prepare(
     caller_split = inputs is not None
     inputs = inputs or _read_inputs(settings)
     dropped = inputs.dropped
-    environments = Environments(settings)
+    environments = EnvironmentFactory(settings)
     eval_rows = [] if environments else inputs.eval_data
     eval_tasks = inputs.eval_data if environments else []
     start = locate(settings.model)
-    tools = inputs.data.survey.tools or uses_tools(eval_rows) or bool(environments.schemas)
+    tools = inputs.data.stats.tools or uses_tools(eval_rows) or bool(environments.schemas)
 
     # 2. Leave out the answers that are marked bad. --data may be large, so it is filtered only as it is iterated.
-    one_answer_per_row = encode_row is fit_row
+    one_answer_per_row = encode_row is encode_answer_row
     skips_bad_answers = one_answer_per_row and not (caller_split or custom_loss)
     bad_answers = BadAnswers(inputs.data.rows)
     if skips_bad_answers and eval_rows:
@@ -186,7 +193,9 @@ def prepare(
     split = holdout_split(settings.out, settings.overwrite)
     sets = _Sets(train=examples, curve=eval_examples, calibration=[], held_out=eval_examples)
     if takes_holdout:
-        sets.train, sets.held_out = examples.divide(holdout_size(settings.holdout, len(examples)), settings.seed, split)
+        sets.train, sets.held_out = examples.hold_out(
+            holdout_size(settings.holdout, len(examples)), settings.seed, split
+        )
     if settings.keep_best:
         if caller_split:
             sets.curve = []  # Those rows are the duel's.
@@ -278,8 +287,8 @@ def _set_up_language_model(
 def _choose_target(settings: ScoreSettings, data: Rows, all_rows: Iterable[Row]) -> Target:
     """Return the target that the settings ask for, or else free text, with a hint if the answers look like labels."""
     target = requested_target(settings, all_rows)
-    distinct = len(data.survey.answers or ())
-    if target is None and not settings.plays and 1 < distinct <= len(data.rows) / _ROWS_PER_LABEL:
+    distinct = len(data.stats.answers or ())
+    if target is None and not settings.has_environment and 1 < distinct <= len(data.rows) / _ROWS_PER_LABEL:
         say(f"Note: there are only {distinct} distinct answers. If they are labels, --labels auto keeps to them.")
     return target or FREE_TEXT
 
@@ -303,7 +312,7 @@ def _set_aside_validation(sets: _Sets, settings: LoopSettings, split: Split) -> 
     if sets.curve:
         return
     size = holdout_size(None, len(sets.train))
-    sets.train, sets.curve = sets.train.divide(size, settings.seed + 1, split)
+    sets.train, sets.curve = sets.train.hold_out(size, settings.seed + 1, split)
     if not sets.curve or settings.eval_steps == 0:
         raise TiltyardError("--keep-best needs a held-out curve. Give --eval-data, and --eval-steps above 0.")
 
@@ -315,7 +324,7 @@ def _set_aside_calibration(sets: _Sets, settings: LoopSettings, split: Split, ma
         say(f"Confidence is not calibrated, since that needs {rows_needed} rows to train on.")
         return
     size = min(len(sets.train) // _ROWS_PER_CALIBRATION_ROW, _MAX_CALIBRATION_ROWS)
-    sets.train, sets.calibration = sets.train.divide(size, settings.seed + 2, split)
+    sets.train, sets.calibration = sets.train.hold_out(size, settings.seed + 2, split)
     if not settings.keep_best:
         # They make a steadier curve than the duel's first rows, and leave those unseen until the end.
         sets.curve = sets.calibration[:max_curve_rows]

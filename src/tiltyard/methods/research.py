@@ -19,7 +19,7 @@ from tiltyard.core.errors import TiltyardError, suggest
 from tiltyard.core.hashing import digest
 from tiltyard.core.plugins import code_hash
 from tiltyard.data.read_report import ReadReport
-from tiltyard.data.rendering.examples import Example, fit_any, uses_tools
+from tiltyard.data.rendering.examples import Example, encode_any, uses_tools
 from tiltyard.data.rendering.template import keeps_tools
 from tiltyard.data.rows.layouts import read_rows
 from tiltyard.data.rows.row import Row
@@ -161,7 +161,7 @@ def _read_every_row(source: Any, model: LanguageModel) -> list[Row]:
 
 def _uncut_example(row: Row, model: LanguageModel) -> Example:
     """Return a row as tokens. One that would be dropped or shortened is an error."""
-    example = fit_any(row, model.renderer, context_length(model.config))
+    example = encode_any(row, model.renderer, context_length(model.config))
     if isinstance(example, str):
         raise TiltyardError(f"{row.where} is a row {example}. Remove it.")
     if example.shortened:

@@ -24,7 +24,7 @@ from tiltyard.data.cache.row_cache import LazyMap
 from tiltyard.data.rendering.examples import Example
 from tiltyard.data.rendering.renderer import Branch
 from tiltyard.engine.model import LanguageModel, by_side
-from tiltyard.training.gradients import added
+from tiltyard.training.gradients import sum_tallies
 from tiltyard.training.objective import LanguageObjective, Step, Tally
 from tiltyard.training.order import Order
 from tiltyard.training.run import Run
@@ -122,7 +122,7 @@ class RowLoss(LanguageObjective):
             with self.model.in_step():
                 return [{"loss": (total.item(), 0)} | tally for total, tally in map(self.loss, batches)]
 
-        tally = added(ranks.spread(measure, self.step(0, self.held_out).batches))
+        tally = sum_tallies(ranks.spread(measure, self.step(0, self.held_out).batches))
         return {f"eval_{name}": total / len(self.held_out) for name, (total, _) in tally.items()}
 
     def _compute_reference(self, rows: Sequence[int]) -> None:

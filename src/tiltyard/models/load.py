@@ -41,7 +41,7 @@ def explained(model: ModelRef, kind: str = "a causal language model") -> Iterato
 
 def load_tokenizer(model: ModelRef, trust_remote_code: bool = False) -> Any:
     """Return a model's tokenizer. An adapter that has none uses its base's."""
-    folder = model.holder(*TOKENIZER_FILES)
+    folder = model.folder_with(*TOKENIZER_FILES)
     if not matching(folder, TOKENIZER_FILES):
         raise TiltyardError(f"{model.name} has no tokenizer. Save one into its folder.")
     with explained(model):
@@ -74,7 +74,7 @@ def context_length(config: Any) -> int:
 
 def stop_ids(model: ModelRef) -> list[int]:
     """Return the end-of-sequence tokens that a model's generation_config.json lists, if it has that file."""
-    path = model.holder("generation_config.json") / "generation_config.json"
+    path = model.folder_with("generation_config.json") / "generation_config.json"
     ids = read_json(path).get("eos_token_id") if path.exists() else None
     if ids is None:
         return []

@@ -61,7 +61,7 @@ class ModelRef:
         """The name as other tools read it, with no revision."""
         return self.name.partition("@")[0] if self.commit else self.name
 
-    def holder(self, *patterns: str) -> Path:
+    def folder_with(self, *patterns: str) -> Path:
         """Return the folder to read such files from: an adapter's own if it has one of them, and else its base's."""
         return self.folder if matching(self.folder, patterns) else self.weights.folder
 
@@ -109,7 +109,7 @@ def locate(model: str | Path, base: str | Path | None = None, cache: Path | None
 
 def is_image_text_model(model: ModelRef) -> bool:
     """Return whether a model reads images, for which it needs both a processor and a vision tower."""
-    processor_files = matching(model.holder(*PROCESSOR_FILES), PROCESSOR_FILES)
+    processor_files = matching(model.folder_with(*PROCESSOR_FILES), PROCESSOR_FILES)
     return bool(processor_files) and "vision_config" in read_json(model.weights.folder / "config.json")
 
 

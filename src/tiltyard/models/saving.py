@@ -9,7 +9,7 @@ from transformers import GenerationConfig
 
 from tiltyard.core import ranks, safe_files
 from tiltyard.models.adapters import EMBEDDINGS
-from tiltyard.models.sharded import is_sharded, whole
+from tiltyard.models.sharded import gathered, is_sharded
 
 
 def save_model(
@@ -49,13 +49,13 @@ def _gathered_state(network: Any) -> dict[str, Tensor]:
         state = {name: tensor for name, tensor in state.items() if name in wanted}
 
     tied = network.config.get_text_config().tie_word_embeddings
-    gathered = {}
+    whole_state = {}
     for name, shard in state.items():
-        tensor = whole(shard)  # Every rank takes part in this, whether or not it keeps the result.
+        tensor = gathered(shard)  # Every rank takes part in this, whether or not it keeps the result.
         is_tied_head = tied and "lm_head" in name
         if ranks.is_main() and not is_tied_head:
-            gathered[name] = tensor.cpu()
-    return gathered
+            whole_state[name] = tensor.cpu()
+    return whole_state
 
 
 def _write_weights(network: Any, state_dict: dict[str, Tensor] | None, folder: Path) -> None:

@@ -10,17 +10,17 @@ def is_sharded(tensor: Tensor | None) -> bool:
     return isinstance(tensor, DTensor)
 
 
-def local(tensor: Tensor) -> Tensor:
+def local_shard(tensor: Tensor) -> Tensor:
     """Return this rank's shard, detached and sharing its memory."""
     return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
 
 
-def whole(tensor: Tensor) -> Tensor:
+def gathered(tensor: Tensor) -> Tensor:
     """Return the whole tensor, gathered from its shards and detached. Every rank must call this."""
     return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach()
 
 
-def split_like(tensor: Tensor, like: Tensor | None) -> Tensor:
+def shard_like(tensor: Tensor, like: Tensor | None) -> Tensor:
     """Return a copy of a whole tensor, sharded as `like` is. A tensor of another shape is copied whole."""
     if not isinstance(like, DTensor) or tensor.shape != like.shape:
         return tensor.clone()

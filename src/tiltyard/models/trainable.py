@@ -16,7 +16,7 @@ from tiltyard.models.locate import ModelRef
 from tiltyard.models.settings import AdapterSettings, LoadSettings
 from tiltyard.models.stock import import_bitsandbytes
 from tiltyard.models.tokens import initialise_rows, is_untrained, trainable_token_indices
-from tiltyard.models.vision import tower
+from tiltyard.models.vision import vision_parameters
 
 # PEFT's name for every linear layer but the head.
 _ALL_LINEAR = "all-linear"
@@ -58,7 +58,7 @@ def load_trainable(
     if adapter.full:
         network.requires_grad_(True)
         if images:
-            for parameter in tower(network):
+            for parameter in vision_parameters(network):
                 parameter.requires_grad_(False)
     else:
         if model.base:

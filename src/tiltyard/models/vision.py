@@ -27,7 +27,7 @@ def load_processor(model: ModelRef, options: Mapping[str, Any], trust_remote_cod
         arguments: dict[str, Any] = {"backend": "pil", "trust_remote_code": trust_remote_code}
         if "video_processor" in signature(processor_class.__init__).parameters:
             arguments["video_processor"] = None
-        processor = processor_class.from_pretrained(model.holder(*PROCESSOR_FILES), **arguments)
+        processor = processor_class.from_pretrained(model.folder_with(*PROCESSOR_FILES), **arguments)
         image_token_id = int(config.image_token_id)
     _set_options(processor.image_processor, options)
     return processor, image_token_id
@@ -44,7 +44,7 @@ def without_video(processor_class: Any) -> Any:
     return type(processor_class.__name__, (processor_class,), {"get_attributes": classmethod(get_attributes)})
 
 
-def tower(network: Any) -> Iterator[Tensor]:
+def vision_parameters(network: Any) -> Iterator[Tensor]:
     """Return the weights of the vision tower and its projector, which are all that no text passes through."""
     text_parameters = {*network.get_decoder().parameters(), *network.get_output_embeddings().parameters()}
     return (parameter for parameter in network.parameters() if parameter not in text_parameters)

@@ -27,7 +27,7 @@ from tiltyard.data.rendering.template import read_override
 from tiltyard.data.rows.feedback import require_mark
 from tiltyard.data.rows.layouts import ReadReport, read_rows
 from tiltyard.data.rows.row import Row
-from tiltyard.environments.factory import Environments
+from tiltyard.environments.factory import EnvironmentFactory
 from tiltyard.exporting.settings import ExportSettings
 from tiltyard.methods.preference.settings import DpoSettings, KtoSettings
 from tiltyard.methods.rl.config import load_config
@@ -182,7 +182,7 @@ def _finetune_inputs(stage: Stage) -> Any:
                 require_mark(row)
 
     scorer = find_metric(settings)
-    environment_hashes = Environments(settings).identity
+    environment_hashes = EnvironmentFactory(settings).identity
     in_name, outside_name = stage_settings(stage.kind, _hashed_settings(settings))
     stage.code_hash = scorer.code + outside_name + "".join(environment_hashes)
     if settings.holdout != 0 and not environment_hashes:

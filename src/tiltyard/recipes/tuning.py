@@ -17,7 +17,7 @@ from tiltyard.core.errors import TiltyardError, require
 from tiltyard.core.hashing import digest, seed_of
 from tiltyard.core.keys import safe_command
 from tiltyard.core.storage import locked, read_record, write_record
-from tiltyard.data.rendering.examples import fit_row
+from tiltyard.data.rendering.examples import encode_answer_row
 from tiltyard.data.rows.holdout import holdout_size
 from tiltyard.methods.defaults import rounded, with_defaults
 from tiltyard.methods.prepare import prepare
@@ -54,12 +54,12 @@ def tune(model: str | Path, data: Any, out: str | Path, minutes: float = 10, **o
 
     # 1. Prepare the data as `sft` does, and set validation rows aside.
     sft_options = {name: value for name, value in settings.given().items() if name != "minutes"}
-    prepared = prepare(FinetuneSettings.parse(sft_options), fit_row)
+    prepared = prepare(FinetuneSettings.parse(sft_options), encode_answer_row)
     job = supervised_job("sft", prepared)  # This checks the closing duel before any time is spent.
     defaults = with_defaults(prepared, "sft").settings
     row_count = len(prepared.train)
     validation_seed = defaults.seed + _VALIDATION_SEED_OFFSET
-    train, validation = prepared.train.divide(holdout_size(None, row_count), validation_seed, "alike")
+    train, validation = prepared.train.hold_out(holdout_size(None, row_count), validation_seed, "alike")
     if not validation:
         raise TiltyardError(
             f"{counted(row_count, 'row')} leave none to choose on. Use `tiltyard sft`, or give more rows."
@@ -68,7 +68,7 @@ def tune(model: str | Path, data: Any, out: str | Path, minutes: float = 10, **o
 
     # 2. Search, unless an earlier search has chosen its winner.
     with locked(settings.out, settings):
-        may_change = [name for name in job.free if name not in ("epochs", "max_steps")]
+        may_change = [name for name in job.resumable_keys if name not in ("epochs", "max_steps")]
         record = _read_search(settings, prepared.hashes, may_change)
         if "best" not in record:
             trains_new_adapter = not (prepared.head or defaults.full or prepared.start.base)

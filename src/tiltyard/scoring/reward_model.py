@@ -34,7 +34,7 @@ def reward_renderer(model: ModelRef, settings: AnswerSettings, tools: bool = Fal
     return open_renderer(model, settings, settings.trust_remote_code, tools)
 
 
-def judged_tokens(renderer: Renderer, row: Row, answer: list[Message]) -> list[int]:
+def reward_tokens(renderer: Renderer, row: Row, answer: list[Message]) -> list[int]:
     """Return the tokens of a row's prompt and an answer, up to the one at which the reward is read.
 
     transformers reads it at the last token that is not padding, and the terminator may have the padding's id.
@@ -67,7 +67,7 @@ class RewardModel:
 
     def __call__(self, cases: Sequence[tuple[Row, list[Message]]]) -> list[float | None]:
         """Return the reward of each row and answer, or None where the two together are too long."""
-        texts = [judged_tokens(self.renderer, row, answer) for row, answer in cases]
+        texts = [reward_tokens(self.renderer, row, answer) for row, answer in cases]
         fitting = [index for index, ids in enumerate(texts) if len(ids) <= self.limit]
         rewards: list[float | None] = [None] * len(texts)
         if fitting:

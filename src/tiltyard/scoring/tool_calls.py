@@ -12,7 +12,7 @@ from typing import Any
 
 from scipy.optimize import linear_sum_assignment
 
-from tiltyard.contestants.calls import Call, read_calls
+from tiltyard.contestants.calls import ToolCall, read_calls
 from tiltyard.contestants.contestant import Answer
 from tiltyard.contestants.thinking import after_thinking
 from tiltyard.core.syntax import literal
@@ -45,7 +45,7 @@ def call_subscores(answer: str, row: Row) -> dict[str, float]:
     return subscores
 
 
-def expected_calls(row: Row) -> list[Call] | None:
+def expected_calls(row: Row) -> list[ToolCall] | None:
     """Return the calls that a row expects, or None if it does not say.
 
     The list is empty, so that no call is right, where the row answers in words, with nothing, or with `[]`.
@@ -66,7 +66,7 @@ def expected_calls(row: Row) -> list[Call] | None:
     return None
 
 
-def _parse_bfcl(reference: Any) -> list[Call] | None:
+def _parse_bfcl(reference: Any) -> list[ToolCall] | None:
     """Return the calls in BFCL's `[{name: {argument: [values]}}]`, or None for a reference in another form."""
     if isinstance(reference, str):
         # In a table, the list is text: JSON if its first key is in double quotes, and otherwise Python.
@@ -82,7 +82,7 @@ def _parse_bfcl(reference: Any) -> list[Call] | None:
         [(name, arguments)] = entry.items()
         if not _lists_accepted_values(arguments):
             return None
-        calls.append(Call(name, arguments, accepts=True))
+        calls.append(ToolCall(name, arguments, accepts=True))
     return calls
 
 
@@ -90,7 +90,7 @@ def _lists_accepted_values(arguments: Any) -> bool:
     return isinstance(arguments, dict) and all(isinstance(values, list) for values in arguments.values())
 
 
-def _can_pair_all(calls: list[Call], expected: list[Call]) -> bool:
+def _can_pair_all(calls: list[ToolCall], expected: list[ToolCall]) -> bool:
     """Return whether the calls can be paired one to one with expected calls that they match.
 
     A call may match several, so taking the first match could miss a pairing that exists.
@@ -100,7 +100,7 @@ def _can_pair_all(calls: list[Call], expected: list[Call]) -> bool:
     return all(matches[i][j] for i, j in zip(call_indices, expected_indices, strict=True))
 
 
-def _call_matches(call: Call, expected: Call) -> bool:
+def _call_matches(call: ToolCall, expected: ToolCall) -> bool:
     if call.name != expected.name:
         return False
     try:

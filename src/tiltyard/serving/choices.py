@@ -208,7 +208,7 @@ class Writer:
         try:
             return self.contestant.masker.token_bytes(token)
         except TiltyardError:  # llguidance cannot read this tokenizer.
-            return self.contestant.renderer.spell([token]).encode()
+            return self.contestant.renderer.detokenize([token]).encode()
 
 
 def too_long(limit: int) -> ApiError:

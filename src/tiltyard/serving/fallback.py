@@ -8,11 +8,11 @@ from typing import Any
 import openai
 from anyio import CapacityLimiter, to_thread
 
-from tiltyard.arena.sides import text_or_file
+from tiltyard.arena.sides import read_system_prompt
 from tiltyard.contestants.calls import as_message
 from tiltyard.contestants.endpoints.connection import post
 from tiltyard.contestants.endpoints.endpoint import Endpoint
-from tiltyard.contestants.endpoints.replies import CallFailed, Refused
+from tiltyard.contestants.endpoints.replies import CallFailed, EndpointUnavailable
 from tiltyard.contestants.settings import AnswerSettings
 from tiltyard.core.errors import first_line
 from tiltyard.serving.choices import Choice
@@ -36,7 +36,7 @@ class Fallback:
     """Asks the endpoint, within a time limit and in threads of its own. Its methods run on the event loop."""
 
     def __init__(self, settings: ServeSettings) -> None:
-        system = text_or_file(settings.fallback_system, "fallback")
+        system = read_system_prompt(settings.fallback_system, "fallback")
         overrides = {} if system is None else {"system": system}
         answer_settings = settings.only(AnswerSettings, **overrides)
         # One retry is enough, since a client is waiting and the small model's answer is ready.
@@ -71,7 +71,7 @@ class Fallback:
             down = self._counts["answered"] == answered_before
             self._note_failure(f"it took over {TIME_LIMIT_SECONDS:g} seconds", down=down)
         except Exception as error:
-            self._note_failure(first_line(error), down=isinstance(error, Refused))
+            self._note_failure(first_line(error), down=isinstance(error, EndpointUnavailable))
         else:
             self._counts["answered"] += 1
             self._pause = 0.0

@@ -20,7 +20,7 @@ import numpy as np
 
 from tiltyard.contestants.language_model import LocalModel
 from tiltyard.engine.sampling.distribution import Sampling
-from tiltyard.engine.sampling.prefix_cache import History, Kept, Prefixes
+from tiltyard.engine.sampling.prefix_cache import CachedPrefix, History, PrefixCache
 from tiltyard.engine.sampling.request import Request, Token
 from tiltyard.engine.sampling.sampler import Sampler
 from tiltyard.models.load import context_length
@@ -69,7 +69,7 @@ class _Answer:
     limit: int
     """The length of `ids` at which the answer is cut short."""
     generator: np.random.Generator
-    kept: Kept | None = None
+    kept: CachedPrefix | None = None
     """The keys and values of a half-read prompt."""
 
 
@@ -173,7 +173,7 @@ class Scheduler:
         self._sampler = Sampler(self._model, remember=True)
         self._turns: dict[int, _Turn] = {}
         # The sampler remembers only the prompts that it read in one piece.
-        self._long_prefixes = Prefixes()
+        self._long_prefixes = PrefixCache()
 
     def _start_turns(self) -> None:
         """Start the turns that have room. The requests that have had the fewest tokens go first."""
@@ -233,7 +233,7 @@ class Scheduler:
         ids = answer.ids
         written = ids[len(whole.prompt) :]
         new_tokens = min(answer.limit - len(ids), max(FIRST_RESERVATION, len(written)))
-        plain = len(ids) + new_tokens > self._model.route.tree_limit or not self._model.sight.allows_tree(ids)
+        plain = len(ids) + new_tokens > self._model.route.tree_limit or not self._model.vision.allows_tree(ids)
 
         history = None
         cost = len(ids)
@@ -260,13 +260,13 @@ class Scheduler:
             sampler_request.allowed = lambda more: allowed(written + more)
         return turn
 
-    def _known_start(self, answer: _Answer) -> Kept | None:
+    def _known_start(self, answer: _Answer) -> CachedPrefix | None:
         """Return the longest start of the answer's tokens whose keys and values are at hand."""
         ids = np.array(answer.ids, np.int32)
         known, past = self._long_prefixes.find([ids])
         if answer.kept and len(answer.kept.ids) >= known:
             return answer.kept
-        return Kept(ids[:known], past) if known else None
+        return CachedPrefix(ids[:known], past) if known else None
 
     def _count_token(self, turn: _Turn) -> None:
         job = turn.answer.job
@@ -303,7 +303,7 @@ class Scheduler:
         if turn.sampler_request.history and (kept := turn.sampler_request.history.kept):
             self._long_prefixes.keep(kept.ids, kept.past)
             if turn.only_reads:
-                turn.answer.kept = Kept(kept.ids, kept.past)
+                turn.answer.kept = CachedPrefix(kept.ids, kept.past)
         turn.sampler_request.history = None
         return turn
 

@@ -27,7 +27,7 @@ from tiltyard.core.errors import TiltyardError, first_line
 from tiltyard.core.filenames import STEP
 from tiltyard.core.hashing import file_hash
 from tiltyard.core.storage import Damaged, read_record, write_record
-from tiltyard.models.sharded import is_sharded, local, split_like
+from tiltyard.models.sharded import is_sharded, local_shard, shard_like
 from tiltyard.training.learner import Learner
 
 _RECORD_FILE = "state.json"
@@ -44,7 +44,7 @@ def save_checkpoint(learner: Learner, folder: Path, keep: int | None) -> Path:
     Only the newest `keep` checkpoints stay, or all if it is None. None is deleted until this one is safely on disk.
     """
     tensors = _named_tensors(learner)
-    shards = {name: local(tensor) for name, tensor in tensors.items() if is_sharded(tensor)}
+    shards = {name: local_shard(tensor) for name, tensor in tensors.items() if is_sharded(tensor)}
     unsharded = {name: tensor for name, tensor in tensors.items() if name not in shards}
     checkpoint = folder / f"step-{learner.done:08d}"
 
@@ -184,5 +184,5 @@ def _resharded(saved: _SavedGroup, like: Callable[[str], Tensor | None]) -> dict
     tensors = {}
     for name, shards in saved.items():
         whole = torch.cat(shards) if len(shards) > 1 else shards[0]
-        tensors[name] = split_like(whole, like(name))
+        tensors[name] = shard_like(whole, like(name))
     return tensors

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.utils import get_total_norm
 
 from tiltyard.core import ranks
-from tiltyard.models.sharded import is_sharded, local
+from tiltyard.models.sharded import is_sharded, local_shard
 from tiltyard.training.objective import Objective, Step, Tally
 
 # Small gradients are sent between ranks together, up to this many numbers at a time.
@@ -43,10 +43,10 @@ def accumulate_gradients(objective: Objective, step: Step, scaler: torch.amp.Gra
             scaler.scale(loss).backward()
         tallies.append(tally)
         tallies.append({"loss": (loss.item(), 0)})
-    return added(tallies)
+    return sum_tallies(tallies)
 
 
-def added(tallies: Iterable[Tally]) -> Tally:
+def sum_tallies(tallies: Iterable[Tally]) -> Tally:
     """Return the sum of several tallies: for each metric, the sum of its sums and the sum of its counts."""
     combined: Tally = {}
     for tally in tallies:
@@ -65,7 +65,7 @@ def sum_over_ranks(gradients: Sequence[Tensor]) -> None:
     for gradient in gradients:
         if is_sharded(gradient):
             # FSDP has already taken the mean over ranks.
-            local(gradient).mul_(ranks.size())
+            local_shard(gradient).mul_(ranks.size())
             continue
         if gradient.numel() > room:
             buckets.append([])
@@ -83,7 +83,7 @@ def sum_over_ranks(gradients: Sequence[Tensor]) -> None:
 
 def clip_gradients(gradients: Sequence[Tensor], max_norm: float) -> float:
     """Scale the gradients down to a total norm of `max_norm`, unless that is 0. Return the norm before clipping."""
-    shards = [local(gradient) for gradient in gradients if is_sharded(gradient)]
+    shards = [local_shard(gradient) for gradient in gradients if is_sharded(gradient)]
     replicated = [gradient for gradient in gradients if not is_sharded(gradient)]
 
     # Each rank's shards count once, and so do the gradients that all ranks hold whole.
@@ -92,5 +92,5 @@ def clip_gradients(gradients: Sequence[Tensor], max_norm: float) -> float:
     total_norm = sum(norm * norm for norm in partial_norms) ** 0.5
 
     if max_norm and total_norm > max_norm:
-        torch._foreach_mul_([local(gradient) for gradient in gradients], max_norm / (total_norm + _CLIP_EPSILON))
+        torch._foreach_mul_([local_shard(gradient) for gradient in gradients], max_norm / (total_norm + _CLIP_EPSILON))
     return float(total_norm)

@@ -49,7 +49,7 @@ class Job:
     """The settings as the user wrote them. They are stored in run.json."""
     hashes: dict[str, str]
     """A hash of each input, such as the data, by name. A run resumes only if its settings and hashes are unchanged."""
-    free: Collection[str]
+    resumable_keys: Collection[str]
     """The keys of the settings that are free to change when the run is resumed, such as "max_steps"."""
     facts: dict[str, Any]
     """Anything else for run.json and the report, such as the numbers of rows and of parameters."""
@@ -128,7 +128,7 @@ def fit(job: Job) -> TrainResult:
 @contextmanager
 def _open_job_folder(job: Job, temporary: bool) -> Iterator[Run]:
     """Yield the job's run, with its folder locked. A `temporary` folder stands in for `job.out` during a dry run."""
-    resumable_keys = list(job.free)
+    resumable_keys = list(job.resumable_keys)
     if not job.loop.keep_best:
         # How often a run is evaluated changes no weight, unless it keeps the best step.
         resumable_keys.append("eval_steps")

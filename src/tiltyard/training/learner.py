@@ -21,7 +21,7 @@ from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import seed_of
 from tiltyard.models.hardware import is_out_of_memory
 from tiltyard.models.sharded import is_sharded
-from tiltyard.training.gradients import accumulate_gradients, added, clip_gradients, sum_over_ranks
+from tiltyard.training.gradients import accumulate_gradients, clip_gradients, sum_over_ranks, sum_tallies
 from tiltyard.training.objective import Objective, Step, Tally
 from tiltyard.training.order import Order
 from tiltyard.training.settings import LoopSettings
@@ -111,7 +111,7 @@ class Learner:
             rank_tallies = ranks.gather(tally)
             finished = [rank_tally for rank_tally in rank_tallies if rank_tally is not None]
             if step is not None and len(finished) == len(rank_tallies):
-                return step, added([step.tally, *finished])
+                return step, sum_tallies([step.tally, *finished])
 
             change = objective.shrink()
             if not change:

@@ -19,7 +19,15 @@ from tiltyard.agent.settings import ChainSettings, DuelSettings, JudgeSettings, 
 from tiltyard.agent.turns.commands import as_shell, edits, simple_commands, written_paths
 from tiltyard.agent.turns.file_views import FileView, exchanges, repository_path, shown_files
 from tiltyard.agent.turns.protocol import collapse_whitespace, command_of, observation
-from tiltyard.contestants.endpoints.judge_client import BadReply, Call, CallFailed, Client, Reply, parse_reply, prompted
+from tiltyard.contestants.endpoints.judge_client import (
+    BadReply,
+    CallFailed,
+    ChatCall,
+    JudgeClient,
+    Reply,
+    judge_messages,
+    parse_reply,
+)
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.text import clipped
 from tiltyard.data.rows.row import Message
@@ -107,7 +115,7 @@ def _recorded_observation(command: str, history: list[Message], recording: list[
 
 
 # The simulating model's reply. Its name and any docstring go into the request's schema, and so into cache keys.
-class Printed(Reply):
+class Printed(Reply):  # noqa: D101
     exit_code: int
     output: str
 
@@ -115,7 +123,9 @@ class Printed(Reply):
 class SimulatedTerminal(Terminal):
     """A terminal played by a language model. It writes only the output, so the observation's format always holds."""
 
-    def __init__(self, sample: Sample, profile: Profile, client: Client, model: str | None, output_chars: int) -> None:
+    def __init__(
+        self, sample: Sample, profile: Profile, client: JudgeClient, model: str | None, output_chars: int
+    ) -> None:
         super().__init__(sample, profile)
         self.client = client
         self.models = [model] if model else self.rules.models
@@ -127,7 +137,7 @@ class SimulatedTerminal(Terminal):
             return refusal
         task = next((message["content"] for message in history if message["role"] == "user"), "")
         so_far = [{"command": earlier, "printed": printed} for earlier, printed in exchanges(history)]
-        messages = prompted(_SIMULATOR_INSTRUCTIONS, {"task": task, "so_far": so_far, "command": command})
+        messages = judge_messages(_SIMULATOR_INSTRUCTIONS, {"task": task, "so_far": so_far, "command": command})
 
         def parse(text: str) -> Printed:
             printed = parse_reply(text, Printed)
@@ -137,7 +147,7 @@ class SimulatedTerminal(Terminal):
         errors = []
         for model in self.models:
             try:
-                call = Call(messages, Printed.model_json_schema(), max_tokens=_SIMULATOR_MAX_TOKENS, model=model)
+                call = ChatCall(messages, Printed.model_json_schema(), max_tokens=_SIMULATOR_MAX_TOKENS, model=model)
                 printed = self.client.ask(call, parse)
                 return self._observation(command, clipped(printed.output, self.output_chars), printed.exit_code)
             except CallFailed as error:
@@ -217,7 +227,10 @@ TerminalFactory = Callable[[Sample], Terminal]
 
 
 def terminal_factory(
-    settings: DuelSettings | ChainSettings | JudgeSettings, profile: Profile, cache: Path, client: Client | None = None
+    settings: DuelSettings | ChainSettings | JudgeSettings,
+    profile: Profile,
+    cache: Path,
+    client: JudgeClient | None = None,
 ) -> TerminalFactory:
     """Return a function that opens, for a sample, the kind of terminal that `--environment` names."""
     if settings.repository and settings.environment != "sandbox":
@@ -225,7 +238,7 @@ def terminal_factory(
     if settings.environment == "sandbox":
         return lambda sample: SandboxTerminal(sample, profile, settings)
     if settings.environment == "llm":
-        simulator = client or Client(settings, cache)
+        simulator = client or JudgeClient(settings, cache)
         simulator.connect()
         # The profile's models have OpenRouter's names, which another endpoint would not know.
         model = settings.terminal_model or (None if settings.openrouter else settings.judge_model)

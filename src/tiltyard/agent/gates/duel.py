@@ -106,7 +106,7 @@ class AgentTask(Task):
         king = self.contestants["king"]
         return broken_weights(king.inner.source) if king.kind == "model" else None
 
-    def stands(self, outcome: Outcome) -> bool:
+    def is_reusable(self, outcome: Outcome) -> bool:
         """Return whether a stored outcome is kept. One with an error is not, since the terminal may have been down."""
         return not outcome.details["error"]
 

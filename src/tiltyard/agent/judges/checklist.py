@@ -15,7 +15,7 @@ from tiltyard.agent.datasets.samples import Sample, phase_of
 from tiltyard.agent.profile import Judge, Phase, QuestionClass
 from tiltyard.agent.turns.commands import turn_edits
 from tiltyard.agent.turns.protocol import Turn, assistant_texts
-from tiltyard.contestants.endpoints.judge_client import Call, Reply, prompted
+from tiltyard.contestants.endpoints.judge_client import ChatCall, Reply, judge_messages
 from tiltyard.data.rows.row import Message
 
 _ANCHORED_EDIT_TAG = "behavior:anchored_edit"
@@ -77,7 +77,7 @@ class _Draft(Reply):
     tag: str
 
 
-class Drafts(Reply):
+class Drafts(Reply):  # noqa: D101
     facts: list[_Fact]
     questions: list[_Draft]
 
@@ -114,7 +114,7 @@ def pinned_routing(rules: Judge) -> dict[str, Any]:
     return routing
 
 
-def drafting_calls(sample: Sample, reference: Sequence[Message], rules: Judge) -> dict[QuestionClass, Call]:
+def drafting_calls(sample: Sample, reference: Sequence[Message], rules: Judge) -> dict[QuestionClass, ChatCall]:
     """Return a call to draft each class of question that applies to this sample and reference."""
     skipped = set()
     if not any(map(turn_edits, assistant_texts(reference))):
@@ -127,8 +127,8 @@ def drafting_calls(sample: Sample, reference: Sequence[Message], rules: Judge) -
         if count and question_class not in skipped:
             subject = _SUBJECTS[question_class]
             instructions = _INSTRUCTIONS.format(count=count, subject=subject, tag=_default_tag(question_class))
-            messages = prompted(instructions, material)
-            calls[question_class] = Call(messages, Drafts.model_json_schema(), provider=pinned_routing(rules))
+            messages = judge_messages(instructions, material)
+            calls[question_class] = ChatCall(messages, Drafts.model_json_schema(), provider=pinned_routing(rules))
     return calls
 
 

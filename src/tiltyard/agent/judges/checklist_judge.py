@@ -31,7 +31,7 @@ from tiltyard.agent.turns.commands import turn_edits
 from tiltyard.agent.turns.protocol import assistant_indices, assistant_texts
 from tiltyard.arena.task import Side
 from tiltyard.contestants.contestant import Answer, Contestant
-from tiltyard.contestants.endpoints.judge_client import Call, CallFailed, Client, Planned, parse_reply
+from tiltyard.contestants.endpoints.judge_client import CallFailed, ChatCall, JudgeClient, PlannedCalls, parse_reply
 from tiltyard.core.hashing import digest
 from tiltyard.core.storage import read_record, write_record
 from tiltyard.data.rows.row import Message, Row
@@ -69,12 +69,12 @@ class Checklist:
 class _ReferenceAgent(Contestant):
     """The judge's own model, playing the reference. Its turns are cached, as all of the judge's calls are."""
 
-    def __init__(self, client: Client, profile: Profile) -> None:
+    def __init__(self, client: JudgeClient, profile: Profile) -> None:
         self.client = client
         self.routing = pinned_routing(profile.judge)
 
-    def call(self, messages: Sequence[Message]) -> Call:
-        return Call(list(shown_to_judge(messages)), max_tokens=_REFERENCE_TURN_TOKENS, provider=self.routing)
+    def call(self, messages: Sequence[Message]) -> ChatCall:
+        return ChatCall(list(shown_to_judge(messages)), max_tokens=_REFERENCE_TURN_TOKENS, provider=self.routing)
 
     def answer(self, rows: Sequence[Row], seeds: Sequence[int]) -> Iterator[Answer]:
         for index, row in enumerate(rows):
@@ -84,7 +84,7 @@ class _ReferenceAgent(Contestant):
 class ChecklistJudge:
     """Scores both sides' rollouts of a sample on one checklist, or lists the calls that this would take."""
 
-    def __init__(self, settings: JudgeSettings, profile: Profile, client: Client) -> None:
+    def __init__(self, settings: JudgeSettings, profile: Profile, client: JudgeClient) -> None:
         self.settings = settings
         self.profile = profile
         self.rules = profile.judge
@@ -127,10 +127,10 @@ class ChecklistJudge:
             return record | {"error": errors[0]}
         return record | {"scored": True}
 
-    def plan(self, case: JudgeCase) -> Iterator[Planned]:
+    def plan(self, case: JudgeCase) -> Iterator[PlannedCalls]:
         """Yield the calls that are not in the cache. Until there is a reference, the recording or king stands in."""
         sample = case.sample
-        calls_by_purpose: dict[str, list[Call]] = {}
+        calls_by_purpose: dict[str, list[ChatCall]] = {}
         if checklist := self._cached_checklist(case):
             questions = checklist.questions
         else:
@@ -152,7 +152,7 @@ class ChecklistJudge:
             if uncached := [call for call in calls if not self.client.has(call)]:
                 input_tokens = sum(call.tokens for call in uncached)
                 max_output_tokens = sum(map(self.client.max_tokens, uncached))
-                yield Planned(sample.id, purpose, len(uncached), input_tokens, max_output_tokens)
+                yield PlannedCalls(sample.id, purpose, len(uncached), input_tokens, max_output_tokens)
 
     def _checklist_path(self, case: JudgeCase) -> Path:
         """Return where a checklist is cached. It is kept whole, since a real shell may answer differently next time."""

@@ -11,7 +11,7 @@ from tiltyard.agent.judges.checklist import ChecklistQuestion, shown_to_judge
 from tiltyard.agent.profile import Judge
 from tiltyard.agent.turns.commands import turn_edits, written_paths
 from tiltyard.agent.turns.protocol import assistant_texts, command_of, is_submission
-from tiltyard.contestants.endpoints.judge_client import Call, Client, Reply, parse_reply, prompted
+from tiltyard.contestants.endpoints.judge_client import ChatCall, JudgeClient, Reply, judge_messages, parse_reply
 from tiltyard.data.rows.row import Message
 
 _INSTRUCTIONS = """\
@@ -32,7 +32,7 @@ _TAGS_THAT_NEED_WORK = ("reference:action", "reference:verification", "behavior:
 
 # The next two classes are the grading model's reply. Their names and any docstrings go into the request's schema, and
 # so into the keys of paid answers.
-class Answer(Reply):
+class Answer(Reply):  # noqa: D101
     id: str
     explanation: str
     answer: int = Field(ge=0, le=1)
@@ -44,7 +44,7 @@ class _Answers(Reply):
 
 def grading_call(
     sample: Sample, rollout: Sequence[Message], questions: Sequence[ChecklistQuestion], rules: Judge
-) -> Call:
+) -> ChatCall:
     """Return the call that asks the judge's model every question about a rollout."""
     candidate = shown_to_judge(rollout)
     for message in candidate:  # What a command prints may be the agent's writing too.
@@ -66,10 +66,10 @@ def grading_call(
         ],
     }
     routing = {"quantizations": rules.quantizations} if rules.quantizations else {}
-    return Call(prompted(_INSTRUCTIONS, material), _answers_schema(questions), provider=routing)
+    return ChatCall(judge_messages(_INSTRUCTIONS, material), _answers_schema(questions), provider=routing)
 
 
-def grade(client: Client, call: Call, questions: Sequence[ChecklistQuestion]) -> list[Answer]:
+def grade(client: JudgeClient, call: ChatCall, questions: Sequence[ChecklistQuestion]) -> list[Answer]:
     """Make a grading call, and return an answer to every question, in their order, or raise CallFailed."""
 
     def parse(text: str) -> list[Answer]:

@@ -13,7 +13,7 @@ from tiltyard.agent.settings import JudgeSettings, TerminalSettings
 from tiltyard.arena.duel import run_duel
 from tiltyard.arena.prescored import PrescoredTask
 from tiltyard.arena.task import SIDES, Item, Outcome
-from tiltyard.contestants.endpoints.judge_client import Client, Plan, Refused
+from tiltyard.contestants.endpoints.judge_client import EndpointUnavailable, JudgeClient, Plan
 from tiltyard.core import safe_files
 from tiltyard.core.console import progress, say
 from tiltyard.core.errors import TiltyardError
@@ -70,7 +70,7 @@ def judge(**options: Any) -> JudgeResult | Plan:
         terminal = {name: value for name, value in request["settings"].items() if name in TerminalSettings.model_fields}
         settings = JudgeSettings.parse(terminal | settings.given())
     cases = valid_cases[: settings.limit]
-    client = Client(settings, settings.workspace / "cache")
+    client = JudgeClient(settings, settings.workspace / "cache")
     checklist_judge = ChecklistJudge(settings, profile, client)
     if settings.dry_run:
         return Plan.of(settings.judge_model, [planned for case in cases for planned in checklist_judge.plan(case)])
@@ -94,7 +94,7 @@ def judge(**options: Any) -> JudgeResult | Plan:
             with progress("judge", len(cases)) as advance:
                 records = list(client.each(checklist_judge.score, cases, advance))
             result = _compare_sides(result, cases, records, duel_record | request, settings, profile)
-        except Refused as error:
+        except EndpointUnavailable as error:
             result = result.failed("judge_provider_exhausted", str(error))
         say(client.spent())
 

@@ -22,7 +22,7 @@ from tiltyard.chess.settings import TrainSettings
 from tiltyard.chess.training.board_losses import BoardLoss, GameBatch
 from tiltyard.core import ranks
 from tiltyard.models.hardware import Hardware
-from tiltyard.training.gradients import added
+from tiltyard.training.gradients import sum_tallies
 from tiltyard.training.muon import muon
 from tiltyard.training.objective import Objective, Step, Tally
 from tiltyard.training.settings import LoopSettings
@@ -47,7 +47,7 @@ class ChessObjective(Objective):
             loss, tally = self.loss(batch)
             tallies.append(tally | {"loss": (loss.item(), 0)})
         self.module.train()
-        return {f"eval_{name}": total / step.count for name, (total, _) in added(tallies).items()}
+        return {f"eval_{name}": total / step.count for name, (total, _) in sum_tallies(tallies).items()}
 
 
 class _GameObjective(ChessObjective):

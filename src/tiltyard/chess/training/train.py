@@ -90,7 +90,7 @@ def train(data: Any = None, out: str | Path | None = None, **options: Any) -> Ch
         out=settings.out,
         settings=settings,
         hashes=hashes,
-        free=_RESUMABLE_KEYS,
+        resumable_keys=_RESUMABLE_KEYS,
         facts={"rows": len(games), "held_out": len(held_out), "dropped": source.skipped, "parameters": parameters},
         loop=settings,
         hub=settings,

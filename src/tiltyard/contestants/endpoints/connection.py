@@ -25,8 +25,8 @@ from tiltyard.contestants.endpoints.replies import (
     BadReply,
     CallFailed,
     Completion,
+    EndpointUnavailable,
     ErrorResponse,
-    Refused,
     TooLong,
     Unanswered,
     read_completion,
@@ -54,7 +54,7 @@ _REPEAT_ADVICE = "Repeat the command: only what is missing is asked again."
 
 
 @dataclass(frozen=True)
-class Call:
+class ChatCall:
     """One chat completion to ask for. Where `max_tokens` or `model` is None, the connection's settings decide."""
 
     messages: list[Message]
@@ -97,7 +97,7 @@ class Connection:
         # Once this is set, every further call raises it.
         self._stop_error: BaseException | None = None
         # What a probe sends. It becomes the latest call that was answered, which is known to be acceptable.
-        self._probe_call = Call([{"role": "user", "content": "Say OK."}])
+        self._probe_call = ChatCall([{"role": "user", "content": "Say OK."}])
 
     def connect(self) -> Any:
         """Return the openai package's client, which is made on first use. Raises if a key is needed and missing."""
@@ -123,11 +123,11 @@ class Connection:
         connection._transport = transport
         return connection
 
-    def max_tokens(self, call: Call) -> int:
+    def max_tokens(self, call: ChatCall) -> int:
         """Return the most tokens in the reply to a call: its own limit, if that is lower than the settings'."""
         return min(call.max_tokens or self.settings.reply_tokens, self.settings.reply_tokens)
 
-    def answer(self, call: Call) -> Completion:
+    def answer(self, call: ChatCall) -> Completion:
         """Return the endpoint's reply. Raises CallFailed, or Refused."""
         return self._answer_as(call, lambda completion: completion)
 
@@ -153,7 +153,7 @@ class Connection:
                         unanswered[index] = error
                     elif isinstance(error, CallFailed):
                         yield index, error
-                    elif self._stop_error and isinstance(error, Refused):
+                    elif self._stop_error and isinstance(error, EndpointUnavailable):
                         pass  # It is raised below, after the results that are still under way.
                     else:
                         yield index, future.result()
@@ -185,19 +185,19 @@ class Connection:
             advice = _CHECK_ADVICE
         else:
             advice = f"Check the address and the server. {_REPEAT_ADVICE}"
-        self._stop_error = Refused(f"Every call fails at {self._describe(error)}. {advice}")
+        self._stop_error = EndpointUnavailable(f"Every call fails at {self._describe(error)}. {advice}")
 
     def _probe(self) -> ErrorResponse | None:
         """Send a short call that has nothing odd about it. Return the endpoint's error, or None if it answers."""
         call = replace(self._probe_call, max_tokens=_PROBE_TOKENS)
-        with suppress(Refused):  # Another thread has found the endpoint down meanwhile.
+        with suppress(EndpointUnavailable):  # Another thread has found the endpoint down meanwhile.
             response = self._send(call, attempt=0, retries=min(1, self.settings.retries))
             if isinstance(response, ErrorResponse):
                 return response
             self._unanswered_in_a_row = 0
         return None
 
-    def _answer_as(self, call: Call, read: Callable[[Completion], Result]) -> Result:
+    def _answer_as(self, call: ChatCall, read: Callable[[Completion], Result]) -> Result:
         """Return what `read` makes of the reply.
 
         This is the one loop that repeats a call, for the failures that the openai package takes for successes: an error
@@ -219,7 +219,7 @@ class Connection:
             # A 403 or 404 may be about this call alone: a firewall may forbid one prompt, and OpenRouter may find no
             # provider for one row's tools. It is fatal only if a probe fails too.
             if response.fatal or (response.status in (403, 404) and self._probe()):
-                self._stop_error = Refused(f"{self._describe(response)}. {_CHECK_ADVICE}")
+                self._stop_error = EndpointUnavailable(f"{self._describe(response)}. {_CHECK_ADVICE}")
                 raise self._stop_error
             if response.too_long:
                 raise TooLong(self._describe(response))
@@ -230,7 +230,7 @@ class Connection:
             self._unanswered_in_a_row += 1
         raise failure
 
-    def _send(self, call: Call, attempt: int, retries: int) -> Completion | ErrorResponse:
+    def _send(self, call: ChatCall, attempt: int, retries: int) -> Completion | ErrorResponse:
         """Send a call, and send it again with a fix for as long as the endpoint's error suggests a new one.
 
         A fix is remembered only once it has brought an answer, since one row's error may name a field by chance.
@@ -263,7 +263,7 @@ class Connection:
             return response
         return replace(response, text=self._hide_key(response.text), reasoning=self._hide_key(response.reasoning))
 
-    def _post(self, request: dict[str, Any], retries: int, call: Call) -> Completion | ErrorResponse:
+    def _post(self, request: dict[str, Any], retries: int, call: ChatCall) -> Completion | ErrorResponse:
         """Send one request through the openai package, count its usage, and read the response."""
         if self._stop_error:
             raise self._stop_error
@@ -289,7 +289,7 @@ class Connection:
             return replace(response, seconds=time.perf_counter() - start)
         return response
 
-    def _request(self, call: Call, attempt: int) -> dict[str, Any]:
+    def _request(self, call: ChatCall, attempt: int) -> dict[str, Any]:
         """Return the body of the usual request for a call, before any fixes."""
         settings = self.settings
         request = {"model": call.model or settings.judge_model, "messages": call.messages, "temperature": 0}

@@ -6,7 +6,7 @@ from itertools import count
 from typing import Any
 
 from tiltyard.contestants.contestant import Answer, Contestant, openai_messages
-from tiltyard.contestants.endpoints.connection import Call, Connection
+from tiltyard.contestants.endpoints.connection import ChatCall, Connection
 from tiltyard.contestants.endpoints.replies import Completion, TooLong
 from tiltyard.contestants.endpoints.settings import EndpointSettings, is_address
 from tiltyard.contestants.settings import AnswerSettings
@@ -74,7 +74,7 @@ class Endpoint(Contestant):
         call = replace(call, max_tokens=self.settings.max_new_tokens, options=call.options | options)
         return self._as_answer(self.connection.answer(call), index=0)
 
-    def _call_for(self, row: Row, seed: int) -> Call:
+    def _call_for(self, row: Row, seed: int) -> ChatCall:
         """Return the call for a row. Every sampling setting is sent, since a server has defaults of its own."""
         settings = self.settings
         options: dict[str, Any] = {
@@ -90,7 +90,7 @@ class Endpoint(Contestant):
             options["response_format"] = {"type": "json_schema", "json_schema": json_schema}
         messages = openai_messages(row, settings.system)
         _restore_extra_content(row, messages)
-        return Call(with_call_ids(messages), options=options)
+        return ChatCall(with_call_ids(messages), options=options)
 
     def _as_answer(self, completion: Completion, index: int) -> Answer:
         thinking = ""

@@ -17,8 +17,8 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from tiltyard.contestants.endpoints.connection import Call, Connection, Input, Result
-from tiltyard.contestants.endpoints.replies import BadReply, CallFailed, Completion, Refused
+from tiltyard.contestants.endpoints.connection import ChatCall, Connection, Input, Result
+from tiltyard.contestants.endpoints.replies import BadReply, CallFailed, Completion, EndpointUnavailable
 from tiltyard.contestants.endpoints.settings import EndpointSettings
 from tiltyard.core.console import counted
 from tiltyard.core.hashing import digest
@@ -26,7 +26,18 @@ from tiltyard.core.settings import explain
 from tiltyard.core.storage import read_record, write_record
 from tiltyard.data.rows.row import Message
 
-__all__ = ["BadReply", "Call", "CallFailed", "Client", "Plan", "Planned", "Refused", "Reply", "parse_reply", "prompted"]
+__all__ = [
+    "BadReply",
+    "CallFailed",
+    "ChatCall",
+    "EndpointUnavailable",
+    "JudgeClient",
+    "Plan",
+    "PlannedCalls",
+    "Reply",
+    "judge_messages",
+    "parse_reply",
+]
 Shape = TypeVar("Shape", bound=BaseModel)
 # A reply is searched for JSON from at most this many braces.
 _MAX_JSON_STARTS = 200
@@ -39,7 +50,7 @@ class Reply(BaseModel):
 
 
 @dataclass
-class Planned:
+class PlannedCalls:
     """One line of a dry run: the calls that would be made for one item and purpose, with their estimated tokens."""
 
     item: str
@@ -57,10 +68,10 @@ class Plan:
     calls: int
     input_tokens: int
     max_output_tokens: int
-    planned: list[Planned]
+    planned: list[PlannedCalls]
 
     @classmethod
-    def of(cls, model: str, planned: list[Planned]) -> "Plan":
+    def of(cls, model: str, planned: list[PlannedCalls]) -> "Plan":
         """Return the plan that adds up these lines."""
         return cls(
             model=model,
@@ -71,7 +82,7 @@ class Plan:
         )
 
 
-def prompted(instructions: str, material: dict[str, Any]) -> list[Message]:
+def judge_messages(instructions: str, material: dict[str, Any]) -> list[Message]:
     """Return the messages that ask a judge about some material.
 
     The material is sent as JSON, so nothing in it can pass for its end, or for further instructions.
@@ -104,7 +115,7 @@ def parse_reply(text: str, shape: type[Shape]) -> Shape:
     return objects[0]
 
 
-class Client(Connection):
+class JudgeClient(Connection):
     """A connection that keeps each usable reply as a file in the folder `cache`."""
 
     def __init__(self, settings: EndpointSettings, cache: Path = Path(), role: str = "judge") -> None:
@@ -112,11 +123,11 @@ class Client(Connection):
         self.cache = cache
         self._file_locks: dict[Path, threading.Lock] = defaultdict(threading.Lock)
 
-    def has(self, call: Call) -> bool:
+    def has(self, call: ChatCall) -> bool:
         """Return whether the reply to a call is cached."""
         return self._cache_file(call).exists()
 
-    def ask(self, call: Call, read: Callable[[str], Result]) -> Result:
+    def ask(self, call: ChatCall, read: Callable[[str], Result]) -> Result:
         """Return what `read` makes of the reply to a call, from the cache if possible.
 
         `read` raises ValueError for a reply that it cannot use, which is then asked for again.
@@ -167,7 +178,7 @@ class Client(Connection):
             amounts += f", costing {usage['cost']:.4g}"
         return f"Made {counted(usage['calls'], 'call')} ({amounts}), and found {usage['cached']:,} in the cache."
 
-    def _cache_file(self, call: Call) -> Path:
+    def _cache_file(self, call: ChatCall) -> Path:
         """Return the file for a call's reply.
 
         The limit on tokens is no part of its name, because a reply that ended within one limit would within another.

@@ -52,7 +52,7 @@ class Unanswered(CallFailed):
     """A call got no answer, and its error does not show whether the call or the endpoint is at fault."""
 
 
-class Refused(TiltyardError):
+class EndpointUnavailable(TiltyardError):
     """The endpoint is down, or turned down the key, the account or the model, so no call can succeed."""
 
 

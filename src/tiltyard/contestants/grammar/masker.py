@@ -75,7 +75,7 @@ class TokenMasker:
     def token_bytes(self, token: int) -> bytes:
         """Return a token's own bytes, which may be part of a character."""
         if self.tokens.is_special_token(token):
-            return self.renderer.spell([token]).encode()
+            return self.renderer.detokenize([token]).encode()
         return bytes(self.tokens.decode_bytes([token]))
 
     def allowed(self, row: Row, target: Target) -> Mask | None:

@@ -52,6 +52,11 @@ def trains_terminator(out: Path, has_begun: bool) -> bool:
     return not has_begun or bool(read_record(out / "run.json").get("frees_terminator", True))
 
 
+def answer_without_prompt(sample: Mapping[str, Any]) -> Any:
+    """Return the token ids of a GRPO sample in a checkpoint of 0c775cb, which held no prompt. None for any other."""
+    return sample.get("ids")
+
+
 def comparable_settings(record: Record, current: Mapping[str, Any]) -> Any:
     """Return a run's stored settings, with the current value for each that an earlier release stored as HIDDEN."""
     return _fill_hidden(record["settings"], current) if WRITTEN_BY in record else record["settings"]

@@ -87,11 +87,11 @@ class Examples(Sequence[Example]):
         """The most tokens that the model reads for one branch."""
         return int(self._column("longest").max())
 
-    def forked(self) -> Iterator[Example]:
+    def with_several_branches(self) -> Iterator[Example]:
         """Yield the examples that have more than one branch."""
         return iter(replace(self, indices=self.indices[self._column("branch_count") > 1]))
 
-    def divide(self, size: int, seed: int, split: Split) -> tuple["Examples", list[Example]]:
+    def hold_out(self, size: int, seed: int, split: Split) -> tuple["Examples", list[Example]]:
         """Hold out `size` examples, the same ones as `set_aside` would. Return the rest, and those held out."""
         if any_images():
             # Rows about one image stay together, and the summaries do not show which those are.

@@ -61,7 +61,7 @@ class Rows:
     """All the rows of a source, in memory or in the row cache, with their statistics."""
 
     rows: Sequence[Row]
-    survey: DataStats
+    stats: DataStats
     key: str | None = None
     """Their key in the row cache, which is a hash of all that decides them. It is None for rows in memory."""
     sources: Sequence[SourceFile] = ()

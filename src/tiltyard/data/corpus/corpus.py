@@ -100,9 +100,9 @@ class Corpus:
         sweep_row_caches()
 
         with self._entry.locked(), ranks.alone():
-            self.survey = self._load_or_compute_stats(holdout, seed)
-        self.held_out = [Passage(text, ends) for _, text, ends in self.survey.held]
-        for line in self.survey.dropped:
+            self.stats = self._load_or_compute_stats(holdout, seed)
+        self.held_out = [Passage(text, ends) for _, text, ends in self.stats.held]
+        for line in self.stats.dropped:
             warn(f"dropped {line}.")
 
     def tokenizer(self, size: int) -> Tokenizer:
@@ -112,7 +112,7 @@ class Corpus:
             if self._cache_is_valid and os.access(path, os.R_OK):
                 return Tokenizer.from_file(str(path))
             say(f"Training a tokenizer of up to {size:,} tokens.")
-            tokenizer_json = train_bpe(self.survey.sample, size).to_str()
+            tokenizer_json = train_bpe(self.stats.sample, size).to_str()
             if not self._entry.write_error:
                 write_text(path, tokenizer_json, cached=True)
         return Tokenizer.from_str(tokenizer_json)
@@ -212,10 +212,10 @@ class Corpus:
 
     def _training_passages(self) -> Iterator[Passage]:
         """Yield every passage under a progress bar, with no text in those that are held out."""
-        held_indices = {index for index, _, _ in self.survey.held}
+        held_indices = {index for index, _, _ in self.stats.held}
         bytes_read = 0
         megabytes_shown = 0
-        with progress("tokenise (MB)", math.ceil(self.survey.size / _MEGABYTE)) as advance:
+        with progress("tokenise (MB)", math.ceil(self.stats.size / _MEGABYTE)) as advance:
             for index, passage in enumerate(self._read_quietly()):
                 bytes_read += passage.size
                 megabytes_read = math.ceil(bytes_read / _MEGABYTE)
@@ -224,7 +224,7 @@ class Corpus:
                     megabytes_shown = megabytes_read
                 # Where a document's last passage is held out, the document still ends.
                 yield Passage("", passage.ends) if index in held_indices else passage
-        if bytes_read != self.survey.size:
+        if bytes_read != self.stats.size:
             raise TiltyardError("The data changed while it was being read. Repeat the command.")
 
     def _read_quietly(self) -> Iterator[Passage]:

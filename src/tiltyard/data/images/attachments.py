@@ -1,7 +1,8 @@
 """Put a row's images into its messages, whether a column or a message's own parts name them.
 
-A message arrives with a `SLOT` character in its content for each image, and a list under "images" of where each comes
-from. None in that list means the next image of the row's image column. It leaves with an `ImageRef` in both places.
+A message arrives with an `IMAGE_PLACEHOLDER` character in its content for each image, and a list under "images" of
+where each comes from. None in that list means the next image of the row's image column. It leaves with an `ImageRef` in
+both places.
 """
 
 import base64
@@ -14,7 +15,7 @@ from urllib.request import urlopen
 
 from tiltyard.core.errors import first_line
 from tiltyard.data.images.image_ref import MAX_BYTES, BadImage, ImageRef, as_bytes, as_displayed, data_url
-from tiltyard.data.rows.messages import SLOT, BadRow, is_blank, unpack
+from tiltyard.data.rows.messages import IMAGE_PLACEHOLDER, BadRow, is_blank, unpack
 from tiltyard.data.rows.row import Message, Row, images_in
 
 IMAGE_COLUMNS = ("image", "images", "image_path")
@@ -134,14 +135,14 @@ def _make_slots(messages: list[Message], count: int) -> None:
         user_messages[0]["content"] = _IMAGE_TAG * count + user_messages[0]["content"]
     for message in user_messages:
         if _IMAGE_TAG in message["content"]:
-            text = message["content"].replace(SLOT, "")
-            message["content"] = text.replace(_IMAGE_TAG, SLOT)
+            text = message["content"].replace(IMAGE_PLACEHOLDER, "")
+            message["content"] = text.replace(_IMAGE_TAG, IMAGE_PLACEHOLDER)
             message["images"] = [None] * text.count(_IMAGE_TAG)
 
 
 def _fill_slots(message: Message, images: list[ImageRef]) -> None:
     """Replace each slot of a message with its image's tag."""
-    content, *texts_after = message["content"].split(SLOT)
+    content, *texts_after = message["content"].split(IMAGE_PLACEHOLDER)
     for image, text_after in zip(images, texts_after, strict=True):
         content += image + text_after
     message["content"] = content

@@ -50,7 +50,7 @@ class ImageTokens:
         return self._loaded[0]
 
     @property
-    def soft(self) -> int:
+    def soft_token_id(self) -> int:
         """The model's own id for a soft token."""
         return self._loaded[1]
 
@@ -85,7 +85,7 @@ class ImageTokens:
             splits_into_tiles = getattr(self.processor.image_processor, "do_image_splitting", False)
             if splits_into_tiles and len(ids) > _MANY_TOKENS and not self.used:
                 say(f"Note: an image takes {len(ids):,} tokens. --image-options.do_image_splitting false is quicker.")
-            self._expansions[image.size] = ImageExpansion(text, ids.count(self.soft))
+            self._expansions[image.size] = ImageExpansion(text, ids.count(self.soft_token_id))
         return self._expansions[image.size]
 
     def expand_placeholders(self, text: str, messages: list[Message], where: str) -> str:
@@ -104,7 +104,7 @@ class ImageTokens:
         if not images:
             return ids
         image_ids = chain.from_iterable(repeat(image.token, self.spelt(image).soft_token_count) for image in images)
-        return [next(image_ids, token) if token == self.soft else token for token in ids]
+        return [next(image_ids, token) if token == self.soft_token_id else token for token in ids]
 
     def found(self, ids: Sequence[int]) -> list[ImageRef]:
         """Return the images whose ids `numbered` put into a sequence, in order."""

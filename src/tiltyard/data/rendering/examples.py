@@ -1,7 +1,8 @@
 """Training examples: rows as tokens that fit the length limit.
 
-Each way of training has a `RowEncoder`, such as `fit_row` for supervised rows or `fit_pair` for preference pairs. It
-decides what becomes of a row that is too long or has nothing to train. Every row that is left out is counted.
+Each way of training has a `RowEncoder`, such as `encode_answer_row` for supervised rows or `encode_pair` for
+preference pairs. It decides what becomes of a row that is too long or has nothing to train. Every row that is left out
+is counted.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sized
@@ -47,7 +48,7 @@ RowEncoder = Callable[[Row, Renderer, int], Example | str]
 """Takes a row, a renderer and a limit in tokens. Returns the row's example, or the reason why the row is dropped."""
 
 
-def fit_row(row: Row, renderer: Renderer, limit: int) -> Example | str:
+def encode_answer_row(row: Row, renderer: Renderer, limit: int) -> Example | str:
     """Return a row's example for supervised training, or the reason why it has none.
 
     A long text is cut into windows. A long conversation keeps the turns that fit whole.
@@ -75,7 +76,7 @@ def fit_row(row: Row, renderer: Renderer, limit: int) -> Example | str:
     return Example(row, [kept], shortened=max(map(len, branches)) > limit)
 
 
-def fit_marked(row: Row, renderer: Renderer, limit: int) -> Example | str:
+def encode_marked(row: Row, renderer: Renderer, limit: int) -> Example | str:
     """Return the example of a row that is marked good or bad, or the reason why it has none.
 
     A mark is about the last answer, so only that one is trained.
@@ -83,10 +84,10 @@ def fit_marked(row: Row, renderer: Renderer, limit: int) -> Example | str:
     require_mark(row)
     if is_good(row) is None:
         return "with no answer that is marked good or bad"
-    return fit_row(last_answer(row), renderer, limit)
+    return encode_answer_row(last_answer(row), renderer, limit)
 
 
-def fit_pair(row: Row, renderer: Renderer, limit: int) -> Example | str:
+def encode_pair(row: Row, renderer: Renderer, limit: int) -> Example | str:
     """Return the example of a preference pair, or the reason why it has none.
 
     A pair is kept whole or not at all, since cutting a side changes which is preferred.
@@ -119,15 +120,15 @@ def fit_pair(row: Row, renderer: Renderer, limit: int) -> Example | str:
     return Example(row, [chosen, rejected])
 
 
-def fit_any(row: Row, renderer: Renderer, limit: int) -> Example | str:
-    """Return what `fit_pair` does for a preference pair, and what `fit_row` does for any other row."""
+def encode_any(row: Row, renderer: Renderer, limit: int) -> Example | str:
+    """Return what `encode_pair` does for a preference pair, and what `encode_answer_row` does for any other row."""
     if row.rejected is None:
-        return fit_row(row, renderer, limit)
-    return fit_pair(row, renderer, limit)
+        return encode_answer_row(row, renderer, limit)
+    return encode_pair(row, renderer, limit)
 
 
 def render_rows(
-    rows: list[Row], renderer: Renderer, limit: int, dropped: ReadReport, fit: RowEncoder = fit_row
+    rows: list[Row], renderer: Renderer, limit: int, dropped: ReadReport, fit: RowEncoder = encode_answer_row
 ) -> list[Example]:
     """Return the examples of these rows. The rows that have none are counted in `dropped`."""
     return list(stream_examples(rows, len(rows), renderer, limit, dropped, fit))
@@ -218,7 +219,7 @@ def _first_difference(first_ids: list[int], second_ids: list[int]) -> int:
 
 def _note_unused_parts(row: Row, fit: RowEncoder, dropped: ReadReport) -> None:
     """Tell the user of the parts of a row that training ignores."""
-    if row.rejected is not None and fit is fit_row:
+    if row.rejected is not None and fit is encode_answer_row:
         dropped.note("only the chosen answer of a pair is trained. `tiltyard dpo` uses both.", row.where)
     turns = row.turns
     if turns and any(message["role"] == "user" for message in row.messages[turns[-1] :]):

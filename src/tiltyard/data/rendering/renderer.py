@@ -113,7 +113,7 @@ class Renderer:
     An argument called `where` is a row's file and line, for messages to the user.
     """
 
-    pictures: ImageTokens
+    image_tokens: ImageTokens
     """The tokens that stand for images. They depend on the model, so the code that loads it sets this."""
     context: float = math.inf
     """The most tokens that the model reads. `prompt` and `whole` stop encoding a text once it has more."""
@@ -211,7 +211,7 @@ class Renderer:
         """Return the tokens of a plain text, with no BOS. They end with the text's own terminator, or else one EOS."""
         if text.rstrip().endswith((self.terminator, self.tokenizer.eos_token)):
             text = text.rstrip()
-        ids = self._raw(text)
+        ids = self._tokenize(text)
         if self.bos and ids[:1] == self.bos:
             ids = ids[1:]
         terminator_id = self.stop_ids[0]
@@ -277,11 +277,11 @@ class Renderer:
         """Return the text of a sampled answer without its terminator. Other special tokens, such as <think>, stay."""
         if len(ids) and ids[-1] in self.stop_ids:
             ids = ids[:-1]
-        return self.spell(ids)
+        return self.detokenize(ids)
 
-    def spell(self, ids: Sequence[int]) -> str:
+    def detokenize(self, ids: Sequence[int]) -> str:
         """Return the exact text of these tokens. An image's ids, which are negative, become the model's image token."""
-        ids = [token if token >= 0 else self.pictures.soft for token in ids]
+        ids = [token if token >= 0 else self.image_tokens.soft_token_id for token in ids]
         return str(self.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False))
 
     # From messages to text
@@ -336,7 +336,7 @@ class Renderer:
         where = where or "A prompt"
         has_images = bool(images_in(messages))
         if has_images:
-            self.pictures.require_processor()
+            self.image_tokens.require_processor()
         if any(message["role"] == "system" for message in messages):
             self._allow_system_messages()
         try:
@@ -348,7 +348,7 @@ class Renderer:
             ) from error
         self._check.check_messages(list(map(with_longest_text, messages)), text, render, ask, where)
         if has_images:
-            return self.pictures.expand_placeholders(text, messages, where)
+            return self.image_tokens.expand_placeholders(text, messages, where)
         return text
 
     def _allow_system_messages(self) -> None:
@@ -365,7 +365,7 @@ class Renderer:
     def _encode(self, text: str) -> list[int]:
         """Return the tokens of a templated text. It is encoded apart at each escape, so escaped tokens stay text."""
         first_piece, *later_pieces = text.split(ESCAPE)
-        ids = self._raw(first_piece)
+        ids = self._tokenize(first_piece)
         for piece in later_pieces:
             ids += self._encode_mid_sequence(piece)
         return ids
@@ -379,14 +379,14 @@ class Renderer:
         # It is encoded after a character with which it does not merge.
         return self._encode_after("\n", text) or self._encode_after("0", text) or self._encode(text)
 
-    def _raw(self, text: str) -> list[int]:
+    def _tokenize(self, text: str) -> list[int]:
         """Return a new list of the tokenizer's own ids for `text`. Every token of a row passes through here."""
         self._check.check_characters(text)
         return self._batch_tokenizer(text)
 
     def _with_image_ids(self, ids: list[int], messages: list[Message]) -> list[int]:
         """Return `ids` with the model's image tokens replaced by the ids of the messages' images."""
-        return self.pictures.numbered(ids, messages) if images_in(messages) else ids
+        return self.image_tokens.numbered(ids, messages) if images_in(messages) else ids
 
     # Prefetching, which changes the speed of `branches` and never its result
 

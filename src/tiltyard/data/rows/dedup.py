@@ -111,7 +111,7 @@ def was_trained(row: Row, keys: set[str], include_system: bool) -> bool:
     return not keys.isdisjoint([near_key, row.prompt_key, *image_keys(row)])
 
 
-def by_image(rows: Sequence[Row]) -> tuple[int, ...]:
+def image_groups(rows: Sequence[Row]) -> tuple[int, ...]:
     """Put rows that have the same images into small groups, and return the index of each row's first group member.
 
     A training step that holds a whole group encodes its images once. The result is empty if no rows share images.

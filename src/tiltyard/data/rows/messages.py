@@ -49,7 +49,7 @@ TEXT_PARTS = ("text", "input_text", "output_text")
 _TOOL_CALL_PARTS = (*_TOOL_CALL_SPEAKERS, "tool_use")
 _IMAGE_PARTS = ("image", "image_url", "input_image")
 
-SLOT = "\ufffc"
+IMAGE_PLACEHOLDER = "\ufffc"
 """The placeholder for an image in a message's content, until `Attacher` has read the image."""
 
 
@@ -168,7 +168,7 @@ class _Content:
     """A turn's content, sorted by the type of its parts."""
 
     text: str = ""
-    """The text parts, joined, with a `SLOT` where each image belongs."""
+    """The text parts, joined, with a `IMAGE_PLACEHOLDER` where each image belongs."""
     images: list[Any] = field(default_factory=list)
     reasoning: list[str] = field(default_factory=list)
     tool_calls: list[Any] = field(default_factory=list)
@@ -294,8 +294,8 @@ def _read_content(raw: Any, dropped: ReadReport, where: str, is_assistant: bool 
 
     if content.images:
         # A placeholder that the text already has would be taken for one more image.
-        pieces = [piece and piece.replace(SLOT, "") for piece in pieces]
-    content.text = "".join(SLOT if piece is None else piece for piece in pieces)
+        pieces = [piece and piece.replace(IMAGE_PLACEHOLDER, "") for piece in pieces]
+    content.text = "".join(IMAGE_PLACEHOLDER if piece is None else piece for piece in pieces)
     return content
 
 

@@ -50,7 +50,7 @@ def generate(model: LanguageModel, rows: Sequence[ActiveRequest], project: Proje
     try:
         with model.hardware.autocast(), model.using_projector(project):
             transformer.generate(
-                **model.sight.stock_inputs(ids),
+                **model.vision.stock_inputs(ids),
                 attention_mask=mask,
                 logits_processor=LogitsProcessorList([choose_tokens]),
                 stopping_criteria=StoppingCriteriaList([have_ended]),

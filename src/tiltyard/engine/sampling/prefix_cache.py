@@ -1,6 +1,6 @@
 """Keys and values that outlive a request, and the attention of new tokens that follow them.
 
-`Prefixes` holds those of recent prompts, so that a shared system prompt is computed once. A `History` holds those of
+`PrefixCache` holds those of recent prompts, so that a shared system prompt is computed once. A `History` holds those of
 one conversation until its next turn.
 """
 
@@ -27,7 +27,7 @@ _NO_WINDOW = 0
 
 
 @dataclass(eq=False)
-class Kept:
+class CachedPrefix:
     """A cached prefix: some tokens, with their keys and values. It is compared and hashed by identity."""
 
     ids: Ids
@@ -51,14 +51,14 @@ class History:
     Its owner passes it with each turn's request, and drops it when the weights change.
     """
 
-    kept: Kept | None = None
+    kept: CachedPrefix | None = None
 
 
-class Prefixes:
+class PrefixCache:
     """The prefix cache: the keys and values of a few recent prompts. The least recently used gives way."""
 
     def __init__(self) -> None:
-        self._entries: list[Kept] = []  # The least recently used comes first.
+        self._entries: list[CachedPrefix] = []  # The least recently used comes first.
 
     def cached_length(self, prompts: Sequence[Ids]) -> int:
         """Return the length that `find` would, without counting that as a use."""
@@ -78,7 +78,7 @@ class Prefixes:
     def keep(self, ids: Ids, past: LayerKV) -> None:
         """Cache a prompt. It replaces any of which it shares half or more, so one system prompt takes one entry."""
         entries = [entry for entry in self._entries if 2 * common_prefix(entry.ids, ids) < len(entry.ids)]
-        entries.append(Kept(ids, past))
+        entries.append(CachedPrefix(ids, past))
         while len(entries) > _MAX_CACHED_PROMPTS or sum(len(entry.ids) for entry in entries) > _MAX_CACHED_TOKENS:
             del entries[0]
         self._entries = entries

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tiltyard.engine.sampling.distribution import Sampling, at_temperature, draw
-from tiltyard.engine.sampling.prefix_cache import History, Kept
+from tiltyard.engine.sampling.prefix_cache import CachedPrefix, History
 
 # A token that is ruled out has this log-probability in place of minus infinity, which would make the entropy NaN.
 _MIN_LOGPROB = -80
@@ -63,7 +63,7 @@ class ActiveRequest:
         """Those tokens, as a key by which to find such rows."""
 
     @property
-    def last_turn(self) -> Kept | None:
+    def last_turn(self) -> CachedPrefix | None:
         """The keys and values that the conversation's previous turn left, if there are any."""
         return self.request.history.kept if self.request.history else None
 

@@ -32,7 +32,7 @@ from tiltyard.engine.sampling.cuda_graphs import DecodeGraphs
 from tiltyard.engine.sampling.kv_cache import KVCache, bytes_per_token, for_distinct_rows
 from tiltyard.engine.sampling.merged_lora import MergedProjector
 from tiltyard.engine.sampling.padded import generate, take_batch
-from tiltyard.engine.sampling.prefix_cache import Kept, LayerKV, Prefixes, side_by_side
+from tiltyard.engine.sampling.prefix_cache import CachedPrefix, LayerKV, PrefixCache, side_by_side
 from tiltyard.engine.sampling.request import ActiveRequest, Request, Token, append_next_tokens
 from tiltyard.engine.tree import Tree, build_tree, common_prefix
 from tiltyard.models.hardware import is_out_of_memory
@@ -80,9 +80,9 @@ class Sampler:
         self._running = []
         self._has_new_rows = True
         self._drop_cache()
-        self._prefix_cache = Prefixes()
+        self._prefix_cache = PrefixCache()
         # The keys and values of conversations between their turns, by their tokens. Each `History` keeps its own alive.
-        self._histories: WeakValueDictionary[bytes, Kept] = WeakValueDictionary()
+        self._histories: WeakValueDictionary[bytes, CachedPrefix] = WeakValueDictionary()
         self._project: Projector = project_unmerged  # This frees the last merged weights before memory is counted.
         if _can_merge_adapter(self.model):
             self._project = MergedProjector(self.model.route.int8)
@@ -92,7 +92,7 @@ class Sampler:
         row = ActiveRequest(next(self._request_numbers), request, context_length(self.model.config))
         if not 0 < len(row.ids) < row.max_length:
             raise TiltyardError(f"A prompt of {len(row.ids):,} tokens cannot be answered within {row.max_length:,}.")
-        if row.max_length <= self.model.route.tree_limit and self.model.sight.allows_tree(row.ids):
+        if row.max_length <= self.model.route.tree_limit and self.model.vision.allows_tree(row.ids):
             self._waiting.append(row)
         else:
             self._waiting_plain.append(row)
@@ -316,7 +316,7 @@ class Sampler:
             past = self._copy_if_room(slot, len(ids))
             if not past:
                 return
-            saved = Kept(ids, past)
+            saved = CachedPrefix(ids, past)
             self._histories[ids.tobytes()] = saved
         history.kept = saved
 

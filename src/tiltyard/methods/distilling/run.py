@@ -20,12 +20,13 @@ from tiltyard.core.filenames import AGREEMENT
 from tiltyard.core.storage import locked
 from tiltyard.data.cache.stored_rows import Rows
 from tiltyard.data.read_report import ReadReport
-from tiltyard.data.rendering.examples import Example, fit_row, too_long, uses_tools
+from tiltyard.data.rendering.examples import Example, encode_answer_row, too_long, uses_tools
 from tiltyard.data.rendering.renderer import Branch, Renderer
 from tiltyard.data.rows.row import Row
 from tiltyard.engine.load import open_model
 from tiltyard.engine.model import LanguageModel
-from tiltyard.environments.factory import Environments
+from tiltyard.environments.factory import EnvironmentFactory
+from tiltyard.methods.closing_duel import ClosingDuel
 from tiltyard.methods.defaults import has_begun
 from tiltyard.methods.distilling.agreement import Agreement, measure_agreement
 from tiltyard.methods.distilling.divergence import Divergence
@@ -33,7 +34,6 @@ from tiltyard.methods.distilling.settings import DistillSettings
 from tiltyard.methods.distilling.teacher import TEACHER_LOG, Teacher, TeacherPlan
 from tiltyard.methods.distilling.teacher_data import TeacherData, read_prompts, split_prompts
 from tiltyard.methods.distilling.warm_start import WarmStart
-from tiltyard.methods.final_duel import ClosingDuel
 from tiltyard.methods.finetune import language_job, require_own_folder
 from tiltyard.methods.prepare import InputRows, Prepared, prepare
 from tiltyard.methods.supervised.sft import supervised_job
@@ -77,7 +77,7 @@ def _distill(settings: DistillSettings) -> DistillResult | TeacherPlan:
     # 1. Read and split the prompts.
     dropped = ReadReport()
     rows, eval_rows = read_prompts(settings, dropped)
-    environments = Environments(settings)
+    environments = EnvironmentFactory(settings)
     rows = [environments.task(row) for row in rows]
     eval_rows = [environments.task(row) for row in eval_rows]
     settings = _with_defaults(settings)
@@ -172,7 +172,7 @@ def _open_teacher(
 
 def _require_comparable_logits(teacher: DuelSide, settings: DistillSettings) -> None:
     """Refuse a KL loss unless both models will give distributions over the same tokens, after the same prompts."""
-    if settings.plays:
+    if settings.has_environment:
         raise TiltyardError(f"--loss {settings.loss} is for single answers. With an environment, use --loss answers.")
     has_own_prompt = settings.teacher_system or settings.teacher_shots
     if not isinstance(teacher.contestant, LocalModel) or has_own_prompt or settings.fsdp:
@@ -189,7 +189,7 @@ def _require_comparable_logits(teacher: DuelSide, settings: DistillSettings) -> 
 def _prepare(settings: DistillSettings, train: list[Row], held_out: list[Row], dropped: ReadReport) -> Prepared:
     # The rows are split already, and --samples was the teacher's.
     settings = settings.changed(holdout=None if held_out else 0, samples=1)
-    encode_row = _encode_prompt if settings.loss == "reverse-kl" else fit_row
+    encode_row = _encode_prompt if settings.loss == "reverse-kl" else encode_answer_row
     return prepare(settings, encode_row, InputRows(Rows.of(train), held_out, dropped))
 
 
@@ -199,7 +199,7 @@ def _encode_prompt(row: Row, renderer: Renderer, limit: int) -> Example | str:
     The student will write the answer, so a row needs none. One that has it serves the held-out curve.
     """
     if row.turns:
-        return fit_row(row, renderer, limit)
+        return encode_answer_row(row, renderer, limit)
     prompt = renderer.prompt(row.prompt, row.tools, row.where)
     if len(prompt) >= limit:
         return too_long(limit)
@@ -213,9 +213,9 @@ def _student_job(settings: DistillSettings, data: Prepared, teacher: Teacher) ->
     else:
         job = _divergence_job(settings, data)
         job.hashes["teacher"] = teacher.side.contestant.identity
-    resumable_keys = (*job.free, *_RESUMABLE_KEYS)
-    repeats = [replace(repeat, free=resumable_keys) for repeat in job.repeats]
-    return replace(job, free=resumable_keys, repeats=repeats)
+    resumable_keys = (*job.resumable_keys, *_RESUMABLE_KEYS)
+    repeats = [replace(repeat, resumable_keys=resumable_keys) for repeat in job.repeats]
+    return replace(job, resumable_keys=resumable_keys, repeats=repeats)
 
 
 def _divergence_job(settings: DistillSettings, data: Prepared) -> Job:

@@ -15,7 +15,7 @@ from tiltyard.arena.breakdown import cost_of
 from tiltyard.arena.fairness import source_of
 from tiltyard.arena.sides import DuelSide
 from tiltyard.contestants.contestant import Answer, Contestant, openai_messages, timed
-from tiltyard.contestants.endpoints.connection import Call
+from tiltyard.contestants.endpoints.connection import ChatCall
 from tiltyard.core import ranks, safe_files
 from tiltyard.core.console import counted, progress, say
 from tiltyard.core.hashing import digest, seed_of
@@ -142,7 +142,7 @@ class Teacher(Contestant):
         missing = self._missing(questions, retry_failures=True)
         input_tokens = 0
         for row, _ in missing:
-            call = Call(openai_messages(self.side.asked(row), settings.system))
+            call = ChatCall(openai_messages(self.side.asked(row), settings.system))
             input_tokens += call.tokens + len(str(row.tools or "")) // CHARACTERS_PER_TOKEN
         output_tokens = len(missing) * settings.max_new_tokens
         distinct_questions = len({self._key(question) for question in questions})

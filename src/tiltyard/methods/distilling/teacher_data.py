@@ -167,7 +167,7 @@ def _within_max_calls(
     """
     calls_left = math.inf
     # An episode's calls are not known beforehand, so there the teacher itself keeps to the limit.
-    if settings.max_calls and not settings.plays:
+    if settings.max_calls and not settings.has_environment:
         calls_left = settings.max_calls - eval_calls
     paid_prompts: set[str] = set()
     kept_ids: set[int] = set()

@@ -8,7 +8,7 @@ from tiltyard.core.console import counted, progress, say
 from tiltyard.data.read_report import ReadReport
 from tiltyard.data.rows.row import Row
 from tiltyard.environments.episodes import Episode
-from tiltyard.environments.factory import Environments
+from tiltyard.environments.factory import EnvironmentFactory
 from tiltyard.methods.distilling.settings import DistillSettings
 from tiltyard.methods.distilling.teacher import BEYOND_MAX_CALLS, CHARACTERS_PER_TOKEN, Question, Teacher, TeacherPlan
 from tiltyard.scoring.scorer import Scorer
@@ -17,7 +17,9 @@ from tiltyard.scoring.scorer import Scorer
 class WarmStart:
     """Training rows from a teacher's episodes. `TeacherData` does the same for single answers."""
 
-    def __init__(self, teacher: Teacher, environments: Environments, scorer: Scorer, settings: DistillSettings) -> None:
+    def __init__(
+        self, teacher: Teacher, environments: EnvironmentFactory, scorer: Scorer, settings: DistillSettings
+    ) -> None:
         self.teacher = teacher
         self.environments = environments
         self.scorer = scorer

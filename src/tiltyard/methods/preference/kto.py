@@ -16,7 +16,7 @@ from torch import Tensor
 from tiltyard.core.console import say
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import digest
-from tiltyard.data.rendering.examples import Example, fit_marked
+from tiltyard.data.rendering.examples import Example, encode_marked
 from tiltyard.data.rendering.renderer import Branch
 from tiltyard.data.rows.feedback import is_good
 from tiltyard.engine.load import training_limit
@@ -37,7 +37,7 @@ def kto(model: str | Path, data: Any, out: str | Path, **options: Any) -> TrainR
 
 def kto_job(settings: KtoSettings) -> Job:
     """Return the job of `kto`, with its data read and checked."""
-    data = prepare(settings, fit_marked)
+    data = prepare(settings, encode_marked)
     marks = [is_good(example.row) for example in data.train]
     good = sum(map(bool, marks))
     bad = len(marks) - good

@@ -37,7 +37,7 @@ from tiltyard.models.hardware import choose_hardware
 from tiltyard.models.load import load_config
 from tiltyard.models.locate import ModelRef, locate
 from tiltyard.models.settings import TrainableSettings
-from tiltyard.scoring.reward_model import RewardModel, both_answers, judged_tokens, reward_renderer
+from tiltyard.scoring.reward_model import RewardModel, both_answers, reward_renderer, reward_tokens
 from tiltyard.targets.score import PairScoreHead
 from tiltyard.training.job import Job, TrainResult, fit
 from tiltyard.training.run import Run
@@ -117,7 +117,7 @@ def reward_job(settings: RewardSettings) -> Job:
             "model": start.fingerprint,
             "chat template": digest(renderer.template),
         },
-        free=_RESUMABLE_KEYS,
+        resumable_keys=_RESUMABLE_KEYS,
         facts={
             "rows": len(train_rows),
             "held_out": len(held_out),
@@ -152,7 +152,7 @@ def _default_rate(encoder: bool, full: bool) -> float:
 def _encode_pair(encoder: bool, row: Row, renderer: Renderer, limit: int) -> Example | str:
     """Return a pair as tokens, or the reason why it is dropped."""
     require_pair(row)
-    chosen, rejected = (judged_tokens(renderer, row, answer) for answer in both_answers(row))
+    chosen, rejected = (reward_tokens(renderer, row, answer) for answer in both_answers(row))
     if max(len(chosen), len(rejected)) > limit:
         return too_long(limit)
     if chosen == rejected:

@@ -23,8 +23,8 @@ from tiltyard.data.rendering.renderer import Renderer
 from tiltyard.data.rows.holdout import Split, duel_rows, holdout_size, set_aside
 from tiltyard.data.rows.row import Row
 from tiltyard.engine.load import open_renderer, open_trainable, training_limit
-from tiltyard.environments.factory import Environments
-from tiltyard.methods.final_duel import ClosingDuel
+from tiltyard.environments.factory import EnvironmentFactory
+from tiltyard.methods.closing_duel import ClosingDuel
 from tiltyard.methods.finetune import require_own_folder, save_trained, save_weights
 from tiltyard.methods.rl.config import (
     DataSection,
@@ -156,7 +156,7 @@ def grpo_job(config: GrpoConfig, config_folder: Path) -> Job:
             "chat template": digest(renderer.template),
             "size of a draw": digest(settings.loop.batch_size, settings.shape.parts),
         },
-        free=_RESUMABLE_KEYS,
+        resumable_keys=_RESUMABLE_KEYS,
         facts={
             "name": hidden(trainer.run_name),
             "rows": len(prompts.train),
@@ -176,7 +176,9 @@ def grpo_job(config: GrpoConfig, config_folder: Path) -> Job:
     return with_seeds(job, duel_settings.seeds, load_objective)
 
 
-def _read_tasks(config: GrpoConfig, environments: Environments, config_folder: Path, dropped: ReadReport) -> list[Row]:
+def _read_tasks(
+    config: GrpoConfig, environments: EnvironmentFactory, config_folder: Path, dropped: ReadReport
+) -> list[Row]:
     rows = load_prompts(config.data, config_folder, config.storage.cache_dir, dropped, environments.factory)
     return [environments.task(row) for row in rows]
 

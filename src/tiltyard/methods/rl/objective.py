@@ -21,6 +21,7 @@ from tiltyard.contestants.thinking import inside_thinking
 from tiltyard.core import ranks
 from tiltyard.core.console import warn
 from tiltyard.core.errors import TiltyardError
+from tiltyard.core.migrations.runs import answer_without_prompt
 from tiltyard.data.rendering.renderer import Branch
 from tiltyard.data.rows.row import Row
 from tiltyard.engine.tree import tree_size
@@ -193,9 +194,9 @@ class Grpo(LanguageObjective):
         self.samples = []
         while tensors := by_owner.get(f"sample{len(self.samples)}"):
             sample = Sample.from_state(tensors)
-            if "ids" in tensors:  # Earlier checkpoints hold only the answer.
+            if (answer := answer_without_prompt(tensors)) is not None:
                 prompt = self.policy.request(self.rows[sample.row]).prompt
-                sample.branches = [Branch.of(prompt, tensors["ids"])]
+                sample.branches = [Branch.of(prompt, answer)]
             self.samples.append(sample)
 
     def rollouts(self, step: int, rows: Sequence[int], redraw: int = 0) -> list[Group]:
@@ -306,7 +307,7 @@ class Grpo(LanguageObjective):
         scale = torch.ones(len(answer.ids))
         if self.shape.inner_kl_weight != 1:
             without_stop_token = answer.ids if answer.cut_short else answer.ids[:-1]
-            inside = inside_thinking(without_stop_token, self.model.renderer.spell, answer.opened)
+            inside = inside_thinking(without_stop_token, self.model.renderer.detokenize, answer.opened)
             scale[np.flatnonzero(inside)] = self.shape.inner_kl_weight
         return scale
 

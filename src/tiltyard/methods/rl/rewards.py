@@ -14,7 +14,7 @@ from tiltyard.core.errors import TiltyardError, suggest
 from tiltyard.core.hashing import digest
 from tiltyard.core.plugins import name_of
 from tiltyard.environments.episodes import Episode
-from tiltyard.environments.factory import Environments
+from tiltyard.environments.factory import EnvironmentFactory
 from tiltyard.methods.rl.config import GrpoConfig, RewardsSection, numbers_from_text
 from tiltyard.scoring.resolve import find_scorer
 from tiltyard.scoring.scorer import PartialSum, Scorer
@@ -29,7 +29,7 @@ class Rewards:
 
     def __init__(self, config: GrpoConfig, config_folder: Path) -> None:
         section = config.rewards
-        self.environments = Environments(config.environment.as_flags(), config_folder)
+        self.environments = EnvironmentFactory(config.environment.as_flags(), config_folder)
         functions = _chosen_functions(section, has_environment=bool(self.environments))
 
         # TRL gives weights by position, and the `rewards` section by name.

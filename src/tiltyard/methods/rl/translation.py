@@ -120,7 +120,7 @@ def _check_combinations(config: GrpoConfig) -> None:
         raise TiltyardError("model.load_in_4bit needs model.use_lora_adapters: 4-bit weights cannot be trained.")
     if grpo.sync_ref_model and (model.use_lora_adapters or not grpo.beta):
         raise TiltyardError("grpo.sync_ref_model needs full weights and a grpo.beta above 0. Change one, or remove it.")
-    if config.trainer.fsdp and config.environment.as_flags().plays:
+    if config.trainer.fsdp and config.environment.as_flags().has_environment:
         raise TiltyardError("trainer.fsdp cannot sample episodes of unequal length. Leave it out; DDP can.")
     if model.lora_dropout:
         warn("model.lora_dropout is ignored: with dropout, training would score another policy than the one sampled.")

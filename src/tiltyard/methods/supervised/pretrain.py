@@ -118,7 +118,7 @@ def pretrain(data: Any = None, out: str | Path | None = None, **options: Any) ->
     figures: dict[str, Any] = {"parameters": parameters}
 
     def save(run: Run, _: Any) -> None:
-        Lineage(set(corpus.survey.prompts)).write(run.path)
+        Lineage(set(corpus.stats.prompts)).write(run.path)
         save_model(model.network, tokenizer, tokenizer.chat_template, [tokenizer.eos_token_id], run.path)
         if held_out:
             write_text(run.path / "holdout.jsonl", json_lines({"text": passage.text} for passage in held_out))
@@ -131,8 +131,8 @@ def pretrain(data: Any = None, out: str | Path | None = None, **options: Any) ->
         out=settings.out,
         settings=settings,
         hashes=_input_hashes(corpus, eval_passages, tokenizer, config),
-        free=_RESUMABLE_KEYS,
-        facts={"rows": len(rows), "held_out": len(held_out), "dropped": corpus.survey.dropped},
+        resumable_keys=_RESUMABLE_KEYS,
+        facts={"rows": len(rows), "held_out": len(held_out), "dropped": corpus.stats.dropped},
         loop=settings,
         hub=settings,
         objective=partial(Pretraining, model, rows, curve, tokenizer, with_muon=settings.optimizer == "muon"),
@@ -198,7 +198,7 @@ def _curve_and_held_out(
 
 def _new_tokenizer(corpus: Corpus, config: Any, settings: PretrainSettings) -> Any:
     """Return byte-level BPE trained on the corpus, with a vocabulary that suits the text and fits the model."""
-    size = vocabulary_for(corpus.survey.size)
+    size = vocabulary_for(corpus.stats.size)
     if settings.params:
         size = min(size, max(SMALLEST, scratch.vocabulary_within(int(settings.params))))
     elif config:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from tiltyard.data.cache.row_cache import LazyMap
-from tiltyard.data.rendering.examples import fit_row
+from tiltyard.data.rendering.examples import encode_answer_row
 from tiltyard.engine.model import LanguageModel
 from tiltyard.methods.defaults import with_defaults
 from tiltyard.methods.encoder_objective import EncoderObjective
@@ -30,7 +30,7 @@ def sft(model: str | Path, data: Any, out: str | Path, **options: Any) -> TrainR
 
 def sft_job(settings: FinetuneSettings) -> Job:
     """Return the job of `sft`, with its data read and checked."""
-    return supervised_job("sft", prepare(settings, fit_row))
+    return supervised_job("sft", prepare(settings, encode_answer_row))
 
 
 def supervised_job(kind: str, data: Prepared) -> Job:

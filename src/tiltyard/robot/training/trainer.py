@@ -133,7 +133,7 @@ def _run_job(
         out=settings.folder,
         settings=settings,
         hashes=hashes,
-        free=_RESUMABLE,
+        resumable_keys=_RESUMABLE,
         facts=facts,
         loop=loop_settings(settings),
         hub=settings,

@@ -18,7 +18,7 @@ from released import jobs_baec5b2 as jobs
 from released.write import game
 from robot import recordings
 
-from tiltyard.core import manifest
+from tiltyard.core import claims
 from tiltyard.serving.server import opened
 from tiltyard.serving.settings import ServeSettings
 
@@ -122,7 +122,7 @@ def make_paths_relative(folder):
         content = path.read_bytes()
         if os.fsencode(folder) in content:
             path.write_bytes(content.replace(os.fsencode(f"{folder}/"), b""))
-            manifest.add_claims(path.parent, manifest.Claim.of(path, manifest.kind_of(path)))
+            claims.add(path.parent, claims.Claim.of(path, claims.kind_of(path)))
 
 
 if __name__ == "__main__":

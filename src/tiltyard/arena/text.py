@@ -101,7 +101,7 @@ class TextTask(Task):
         self.lower_is_better = self.scorer.lower_is_better
         self.bounds = self.scorer.bounds
         self.hindrances = text_hindrances(self.settings.strict_length)
-        if self._king_is_weakest(king_is_start):
+        if self._king_is_unprompted_start(king_is_start):
             self.remarks = [WEAKEST_KING_REMARK]
 
         # Each sample of each row is an item. These dictionaries are keyed by the item's id.
@@ -157,7 +157,7 @@ class TextTask(Task):
                 yield Outcome(item_id, score=0.0, flags=[NO_ANSWER_FOUND, BROKEN_WEIGHTS])
         finally:
             # A duel that may stop early plays each side several times, so a model stays loaded where memory allows.
-            if not (self.settings.stop_early and contestant.leaves_room):
+            if not (self.settings.stop_early and contestant.can_stay_loaded):
                 contestant.release()
 
     @abstractmethod
@@ -198,7 +198,7 @@ class TextTask(Task):
             environments=self.setup.environments.identity,
         )
 
-    def _hash(self, sides: Sequence[Side], scoring: list[Any]) -> str:
+    def _outcomes_hash(self, sides: Sequence[Side], scoring: list[Any]) -> str:
         """Return a hash of the rows, of how these sides answer, and of what `scoring` says of how they are scored."""
         inputs = self.inputs()
         answering = []
@@ -233,7 +233,7 @@ class TextTask(Task):
         """Return the rows that are rendered with a chat template."""
         return self.rows.values()
 
-    def _king_is_weakest(self, king_is_start: bool) -> bool:
+    def _king_is_unprompted_start(self, king_is_start: bool) -> bool:
         """Return whether the king is the easiest baseline to beat, which the summary then says."""
         challenger = self.duel_sides["challenger"]
         return is_unprompted_start(self.duel_sides["king"], challenger, self.setup.rows, king_is_start)
@@ -294,7 +294,7 @@ class AnswerTask(TextTask):
             item_id = item_ids[episode.index]
             failed = episode.answers[-1].failure or episode.error
             if contestant.kind != "column" and not failed:
-                self._usage[side, item_id] = episode.spent
+                self._usage[side, item_id] = episode.usage
             yield self._score(item_id, episode)
 
     def _score(self, item_id: str, episode: Episode) -> Outcome:
@@ -305,7 +305,7 @@ class AnswerTask(TextTask):
 
     def identity(self, side: Side) -> str:
         # Answers do not depend on the metric, so another metric can reuse them.
-        return self._hash([side], scoring=[])
+        return self._outcomes_hash([side], scoring=[])
 
     def reusable_outcomes(self, side: Side, stored: list[Outcome]) -> list[Outcome]:
         """Return the stored answers that still hold, scored afresh.
@@ -334,14 +334,16 @@ class EpisodeTask(AnswerTask):
         # An episode is scored only once, so the metric is hashed. Its environment may read anything, so both sides
         # are hashed too: if one of them has to play again, all do.
         inputs = self.inputs()
-        return self._hash([*SIDES, side], scoring=[side, inputs.scorer, inputs.scorer_code, inputs.environments])
+        return self._outcomes_hash(
+            [*SIDES, side], scoring=[side, inputs.scorer, inputs.scorer_code, inputs.environments]
+        )
 
     def reusable_outcomes(self, side: Side, stored: list[Outcome]) -> list[Outcome]:
         """Return the stored episodes with their stored scores, since their environments are gone."""
         return [outcome for outcome in stored if FAILED not in outcome.flags]
 
     @cached_property
-    def _resets(self) -> list[tuple[Row, str]]:
+    def _episode_starts(self) -> list[tuple[Row, str]]:
         """For each row, the row as the environment first asks it, and a hash of the environment's starting state."""
         return [self.setup.environments.opened(row, (self.settings.seed,)) for row in self.setup.rows]
 
@@ -349,12 +351,12 @@ class EpisodeTask(AnswerTask):
         """Return the cluster of each row. Rows from which the environment makes the same problem share one."""
         cluster_of_state: dict[str, str] = {}
         merged = {}
-        for cluster, (_, state) in zip(self._prompt_clusters, self._resets, strict=True):
+        for cluster, (_, state) in zip(self._prompt_clusters, self._episode_starts, strict=True):
             merged[cluster] = cluster_of_state.setdefault(state, cluster)
         return [merged[cluster] for cluster in self._prompt_clusters]
 
     def _training_forms(self, item: Item) -> list[Row]:
-        first_asked, _ = self._resets[self.row_indices[item.id]]
+        first_asked, _ = self._episode_starts[self.row_indices[item.id]]
         return [self.rows[item.id], first_asked]
 
     def _contamination_warnings(self) -> Iterator[str]:
@@ -367,10 +369,10 @@ class EpisodeTask(AnswerTask):
             )
         yield from super()._contamination_warnings()
 
-    def _king_is_weakest(self, king_is_start: bool) -> bool:
+    def _king_is_unprompted_start(self, king_is_start: bool) -> bool:
         # A king that was itself fine-tuned is a warm start, which is the fair opponent of what RL made of it.
         source = source_of(self.duel_sides["king"].contestant)
-        return super()._king_is_weakest(king_is_start) and not (source and Lineage.of(source).prompts)
+        return super()._king_is_unprompted_start(king_is_start) and not (source and Lineage.of(source).prompts)
 
 
 class LikelihoodTask(TextTask):
@@ -400,7 +402,7 @@ class LikelihoodTask(TextTask):
         return feedback_weights(self.items, asked_rows, king.renderer, max_tokens)
 
     def identity(self, side: Side) -> str:
-        return self._hash([side], scoring=[self.inputs().scorer])
+        return self._outcomes_hash([side], scoring=[self.inputs().scorer])
 
     def reusable_outcomes(self, side: Side, stored: list[Outcome]) -> list[Outcome]:
         """Return the stored outcomes, but for any whose text the tokenizer may have lost unnoticed."""

@@ -104,7 +104,7 @@ class Contestant(ABC):
         """Get ready to answer, so that loading is not timed with the answers."""
 
     @property
-    def leaves_room(self) -> bool:
+    def can_stay_loaded(self) -> bool:
         """Whether it can stay loaded, and leave enough memory for another contestant."""
         return True
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from tiltyard.contestants.label_scoring import LabelPicker, finite
+from tiltyard.contestants.label_scoring import LabelPicker, require_finite
 from tiltyard.contestants.language_model import NO_LENGTH_LIMIT
 from tiltyard.contestants.settings import AnswerSettings
 from tiltyard.core.errors import TiltyardError
@@ -90,7 +90,7 @@ class EncoderModel(LabelPicker):
                 "it worked examples in a duel, such as --king-shots 1000."
             )
         trained = trained or Label(tuple(sorted({row.answer for row in examples})))
-        self.target = trained.within(requested) if requested else trained
+        self.target = trained.restricted_to(requested) if requested else trained
         self._all_outputs = self.head_of(trained).outputs
         if not self.head.outputs or len(self._all_outputs) < 2:
             first = self._all_outputs[0]
@@ -128,13 +128,13 @@ class EncoderModel(LabelPicker):
         _ = self.renderer
         _ = self._centroids if self.examples else self.encoder
 
-    def scores(self, rows: Sequence[Row]) -> list[tuple[Tensor, int] | None]:
+    def row_logits(self, rows: Sequence[Row]) -> list[tuple[Tensor, int] | None]:
         if self.examples:
             embeddings, lengths = self._compute(self.encoder.means, rows)
             logits = _COSINE_SCALE * normalize(embeddings) @ self._centroids.T
         else:
             logits, lengths = self._compute(self.encoder, rows)
-        kept_logits = finite(logits, self.name)[:, self._kept_columns]
+        kept_logits = require_finite(logits, self.name)[:, self._kept_columns]
         return list(zip(kept_logits, lengths, strict=True))
 
     def release(self) -> None:

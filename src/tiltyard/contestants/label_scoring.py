@@ -53,23 +53,23 @@ class LabelPicker(Contestant):
         return self.head_of(self.target)
 
     @abstractmethod
-    def scores(self, rows: Sequence[Row]) -> list[tuple[Tensor, int] | None]:
+    def row_logits(self, rows: Sequence[Row]) -> list[tuple[Tensor, int] | None]:
         """Return each row's calibrated logits and the number of tokens read, or None if its prompt is too long."""
 
-    def written(self, answer: str) -> int:
+    def answer_token_count(self, answer: str) -> int:
         """Return the number of tokens that an answer takes."""
         return 0
 
     def answer(self, rows: Sequence[Row], seeds: Sequence[int]) -> Iterator[Answer]:
         for start in range(0, len(rows), _ROWS_PER_CHUNK):
             chunk = rows[start : start + _ROWS_PER_CHUNK]
-            for index, scored in enumerate(self.scores(chunk), start):
+            for index, scored in enumerate(self.row_logits(chunk), start):
                 if scored is None:
                     yield Answer(index, text=None)
                     continue
                 logits, tokens_read = scored
                 prediction = self.head.decode(logits)
-                tokens = (tokens_read, self.written(prediction.answer))
+                tokens = (tokens_read, self.answer_token_count(prediction.answer))
                 yield Answer(index, prediction.answer, confidence=prediction.confidence, tokens=tokens)
 
 
@@ -94,7 +94,7 @@ class LabelScoringModel(LabelPicker, LocalModel):
         shared = min(shared, min(map(len, labels)) - 1)  # Each keeps a token, even if all are tokenized alike.
         return _LabelTokens(labels[0][:shared].tolist(), [label[shared:].tolist() for label in labels])
 
-    def written(self, answer: str) -> int:
+    def answer_token_count(self, answer: str) -> int:
         prefix, suffixes = self._label_tokens
         return len(prefix) + len(suffixes[self.target.labels.index(answer)])
 
@@ -102,7 +102,7 @@ class LabelScoringModel(LabelPicker, LocalModel):
         """Return the target with the temperature that suits these rows, which must not have been trained on."""
         logits = []
         references = []
-        for row, scored in zip(rows, self.scores(rows), strict=True):
+        for row, scored in zip(rows, self.row_logits(rows), strict=True):
             if scored:
                 logits.append(scored[0])
                 references.append(row.answer)
@@ -112,7 +112,7 @@ class LabelScoringModel(LabelPicker, LocalModel):
         correction = self.head.calibrate(torch.stack(logits), self.head.encode(references))
         return replace(self.target, temperature=self.target.temperature * correction)
 
-    def scores(self, rows: Sequence[Row]) -> list[tuple[Tensor, int] | None]:
+    def row_logits(self, rows: Sequence[Row]) -> list[tuple[Tensor, int] | None]:
         prefix, suffixes = self._label_tokens
         prompts = [self.renderer.prompt(row.prompt, row.tools, row.where) + prefix for row in rows]
         max_prompt_length = self.limit - max(map(len, suffixes))
@@ -174,7 +174,7 @@ class LabelScoringModel(LabelPicker, LocalModel):
             totals = (token_logprobs.sum() for token_logprobs in self.model(batch_branches).logprobs)
             for index in batch:
                 logprobs[index] = torch.stack(list(islice(totals, len(branches[index])))).cpu()
-        return [finite(logprobs[index], self.name) for index in range(len(prompts))]
+        return [require_finite(logprobs[index], self.name) for index in range(len(prompts))]
 
 
 def _true_indices(mask: Tensor) -> list[int]:
@@ -182,7 +182,7 @@ def _true_indices(mask: Tensor) -> list[int]:
     return mask.nonzero()[:, 0].tolist()
 
 
-def finite(logits: Tensor, name: str) -> Tensor:
+def require_finite(logits: Tensor, name: str) -> Tensor:
     """Return the logits of the model `name`, or raise if any is NaN or infinite."""
     if not logits.isfinite().all():
         raise NotFinite(f"{name} gives NaN or infinity. Fetch or train it again.")

@@ -162,7 +162,7 @@ class LocalModel(Contestant):
             _ = self.masker.tokens
 
     @property
-    def leaves_room(self) -> bool:
+    def can_stay_loaded(self) -> bool:
         is_loaded = "model" in vars(self)
         return is_loaded and not self.model.route.lockstep and self.model.has_room_for_copies()
 

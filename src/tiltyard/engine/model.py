@@ -44,7 +44,7 @@ _ROOM_FOR_COPIES = 4
 
 
 @dataclass
-class Scores:
+class TokenScores:
     """What a forward pass gives: for each branch, a tensor with one value per trained token."""
 
     logprobs: Sequence[Tensor]
@@ -62,7 +62,7 @@ class LanguageModel(nn.Module):
         self._route = route
         self.renderer: Renderer = renderer
         self.memory = MemoryPlan(self.transformer, hardware)
-        self.vision = Vision(self.transformer, hardware, route, renderer, self.stock, self._tree_hidden)
+        self.vision = Vision(self.transformer, hardware, route, renderer, self.stock_hidden, self._tree_hidden)
         # Counts over all passes with gradients. The tokens that were given and not computed were shared in a tree.
         self.tokens_given = 0
         self.tokens_computed = 0
@@ -88,7 +88,9 @@ class LanguageModel(nn.Module):
 
     # One forward pass.
 
-    def forward(self, branches: Sequence[Branch], temperature: float = 1.0, entropy_gradient: bool = False) -> Scores:
+    def forward(
+        self, branches: Sequence[Branch], temperature: float = 1.0, entropy_gradient: bool = False
+    ) -> TokenScores:
         """Return the log-probabilities of each branch's trained tokens.
 
         With `entropy_gradient`, the entropy is always given, and can be differentiated. Otherwise it may have no
@@ -97,7 +99,7 @@ class LanguageModel(nn.Module):
         counts = [branch.count for branch in branches]
         if not sum(counts):
             empty = torch.zeros(0, device=self.hardware.device).split(counts)
-            return Scores(empty, empty)
+            return TokenScores(empty, empty)
 
         targets = self.tensor(np.concatenate([branch.ids[branch.trained] for branch in branches]))
         with self.hardware.autocast():
@@ -114,7 +116,7 @@ class LanguageModel(nn.Module):
 
                 vocab_size = self.config.vocab_size
                 logprobs, entropy = chunked_logprobs(scaled_logits, vocab_size, hidden, state_index, targets)
-        return Scores(logprobs.split(counts), None if entropy is None else entropy.split(counts))
+        return TokenScores(logprobs.split(counts), None if entropy is None else entropy.split(counts))
 
     def states(self, branches: Sequence[Branch]) -> Tensor:
         """Return the hidden state from which the head predicts each trained token, shaped [trained token, width]."""
@@ -140,7 +142,7 @@ class LanguageModel(nn.Module):
             computed = len(tree.tokens)
         else:
             rows = [(ids, positions) for ids, positions in zip(sequences, predictors, strict=True) if len(positions)]
-            hidden = torch.cat([self.stock(self.tensor(ids))[self.tensor(positions)] for ids, positions in rows])
+            hidden = torch.cat([self.stock_hidden(self.tensor(ids))[self.tensor(positions)] for ids, positions in rows])
             state_index = torch.arange(len(hidden), device=hidden.device)
             computed = sum(map(len, sequences))
 
@@ -186,7 +188,7 @@ class LanguageModel(nn.Module):
             project, **inputs, position_ids=positions[None], attention_mask=unused_mask, tiltyard_attend=attend
         )[keep]
 
-    def stock(self, tokens: Tensor) -> Tensor:
+    def stock_hidden(self, tokens: Tensor) -> Tensor:
         """Return the final hidden states of one row by the stock forward pass, shaped [token, width]."""
         return self._run_up_to_head(project=None, **self.vision.stock_inputs(tokens[None]))
 
@@ -271,7 +273,7 @@ class LanguageModel(nn.Module):
         Every rank calls this with the same units, computes a share of them, and gets all the results.
         """
 
-        def on_cpu(scores: Scores) -> list[Tensor]:
+        def on_cpu(scores: TokenScores) -> list[Tensor]:
             by_branch = scores.entropy if entropy and scores.entropy else scores.logprobs
             return [values.to("cpu", copy=True) for values in by_branch]
 
@@ -300,7 +302,7 @@ class LanguageModel(nn.Module):
     def _idle_pass(self) -> Tensor:
         """Run a forward pass on dummy tokens, for a rank that has no work while others do."""
         with self.hardware.autocast():
-            return self.stock(self.tensor([0, 0]))
+            return self.stock_hidden(self.tensor([0, 0]))
 
     # The device.
 

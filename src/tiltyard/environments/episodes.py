@@ -41,7 +41,7 @@ class Environment(ABC):
     `close` run in a worker thread.
     """
 
-    at_once = 16
+    max_open = 16
     """How many environments of this kind may be open together. Each may hold something costly, such as a sandbox."""
     max_turns: float = math.inf
     """The most answers in an episode."""
@@ -55,9 +55,9 @@ class Environment(ABC):
     def reset(self, row: Row) -> Row:
         """Open whatever is needed, and return the row that the contestant is first asked."""
 
-    def read(self, said: Answer) -> Message:
+    def read(self, answer: Answer) -> Message:
         """Return the contestant's answer as the message that the conversation will hold."""
-        return {"role": "assistant", "content": said.whole}
+        return {"role": "assistant", "content": answer.whole}
 
     @abstractmethod
     def step(self, answer: Answer) -> list[Message] | None:
@@ -97,7 +97,7 @@ class Episode:
         return {"turns": len(self.answers), CALLS: self.counts[CALLS], FAILED_CALLS: self.counts[FAILED_CALLS]}
 
     @property
-    def spent(self) -> dict[str, Any]:
+    def usage(self) -> dict[str, Any]:
         """The contestant's seconds, and its input and output tokens if they are known, summed over the turns."""
         seconds = sum(answer.seconds or 0 for answer in self.answers)
         token_counts = [answer.tokens for answer in self.answers if answer.tokens]
@@ -171,7 +171,7 @@ def _play_in_rounds(
 
     In each round, every episode that is ready gets an answer. One whose environment is still busy joins a later round.
     """
-    max_open = environments[0].at_once
+    max_open = environments[0].max_open
     unopened = enumerate(environments)
     pool = ThreadPoolExecutor(workers or max_open)
     # The key of each of these is an episode's index.

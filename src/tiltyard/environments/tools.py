@@ -50,7 +50,7 @@ def tool_method_names(environment_class: type) -> list[str]:
 class ToolEnvironment(Environment):
     """Runs a model's tool calls for one episode."""
 
-    at_once = 64
+    max_open = 64
     instance: Any = None
     """This episode's instance of the user's class. It is None before `reset`, and where there are only functions."""
     replaces_prompt = False

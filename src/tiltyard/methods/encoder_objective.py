@@ -35,15 +35,15 @@ class EncoderObjective(Objective):
         encoder: Encoder,
         head: Head,
         train: Sequence[Example],
-        curve: Sequence[Example],
+        eval_examples: Sequence[Example],
         micro_batch_tokens: int | None = None,
         sort_by_length: bool = True,
     ) -> None:
-        """`curve` holds the rows that `evaluate` measures. `sort_by_length` puts rows of like length in one step."""
+        """`evaluate` measures `eval_examples`. `sort_by_length` puts rows of similar length in one step."""
         self.module = encoder.train()
         self.hardware = encoder.hardware
         self.head = head
-        self.curve = curve
+        self.eval_examples = eval_examples
         self.size = len(train)
         self.texts, self.truths = self._encode(train)
         self.micro_batch_tokens = micro_batch_tokens or BATCH_TOKENS
@@ -79,9 +79,9 @@ class EncoderObjective(Objective):
         return f"micro-batches of {self.micro_batch_tokens:,} tokens"
 
     def evaluate(self) -> dict[str, float]:
-        if not self.curve:
+        if not self.eval_examples:
             return {}
-        losses, figures = self.head.loss(*self.logits_and_truths(self.curve))
+        losses, figures = self.head.loss(*self.logits_and_truths(self.eval_examples))
         return {f"eval_{name}": values.float().mean().item() for name, values in ({"loss": losses} | figures).items()}
 
     def optimizers(self, settings: LoopSettings) -> list[torch.optim.Optimizer]:

@@ -77,10 +77,10 @@ def language_job(kind: str, data: Prepared, build_objective: ObjectiveBuilder, p
     # SFT may divide a row's branches among forward passes. Any other loss sees each row whole.
     largest_pass = data.train.longest if kind == "sft" else _largest_row(data.train)
     # Whether the weights of the token that ends an answer may be trained. A run that has begun keeps its choice.
-    ends_answers = trains_terminator(settings.out, has_begun(settings))
+    train_terminator = trains_terminator(settings.out, has_begun(settings))
 
     def load_objective(seed: int) -> Objective:
-        model = open_trainable(data.start, data.renderer, settings, seed, largest_pass, ends_answers=ends_answers)
+        model = open_trainable(data.start, data.renderer, settings, seed, largest_pass, ends_answers=train_terminator)
         objective = build_objective(model, data)
         if any_images() and objective.size == len(data.train):
             # Rows about one image share a step, where the image is computed once.
@@ -96,7 +96,7 @@ def language_job(kind: str, data: Prepared, build_objective: ObjectiveBuilder, p
         save_trained(data.start, data.train.rows, run, objective)
 
     job = build_job(kind, data, load_objective, save)
-    job.facts["frees_terminator"] = ends_answers
+    job.facts["frees_terminator"] = train_terminator
     return job
 
 

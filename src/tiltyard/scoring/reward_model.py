@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import AutoModelForSequenceClassification
 
 from tiltyard.contestants.encoder import encoder_renderer, in_batches
-from tiltyard.contestants.label_scoring import finite
+from tiltyard.contestants.label_scoring import require_finite
 from tiltyard.contestants.settings import AnswerSettings
 from tiltyard.core.errors import TiltyardError
 from tiltyard.data.rendering.renderer import Renderer
@@ -72,7 +72,7 @@ class RewardModel:
         rewards: list[float | None] = [None] * len(texts)
         if fitting:
             logits = in_batches(self._forward, [texts[index] for index in fitting])
-            for index, reward in zip(fitting, finite(logits, self.source.name)[:, 0].tolist(), strict=True):
+            for index, reward in zip(fitting, require_finite(logits, self.source.name)[:, 0].tolist(), strict=True):
                 rewards[index] = reward
         return rewards
 

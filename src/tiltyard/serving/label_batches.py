@@ -122,7 +122,7 @@ class LabelBatcher(ABC):
             for row in rows:
                 if TOKEN_IDS in row.fields:
                     decode_prompt_ids(row, self._tokenizer, self._limit, self._vocabulary)
-            scores = self._contestant.scores(rows)
+            scores = self._contestant.row_logits(rows)
             choices = [self._choice(job.request, scored) for (job, _), scored in zip(batch, scores, strict=True)]
         except Exception as error:
             self._fail_the_culprit(batch, error)
@@ -133,7 +133,7 @@ class LabelBatcher(ABC):
                 job.pending.emit(Piece(replace(choice, index=choice_index), choice.text, last=True))
 
     def _choice(self, request: CompletionRequest, scored: tuple[Tensor, int] | None) -> Choice:
-        """Return a row's answer, from what `LabelPicker.scores` gave for it."""
+        """Return a row's answer, from what `LabelPicker.row_logits` gave for it."""
         if scored is None:
             raise too_long(self._limit)
         logits, prompt_tokens = scored
@@ -143,7 +143,7 @@ class LabelBatcher(ABC):
             index=0,
             prompt_tokens=prompt_tokens,
             text=formatted_label(prediction.answer, self._contestant.target, request),
-            completion_tokens=self._contestant.written(prediction.answer) or 1,
+            completion_tokens=self._contestant.answer_token_count(prediction.answer) or 1,
             logprobs=[ranked[0] | {"top_logprobs": ranked[: request.alternatives or 0]}],
             confidence=prediction.confidence,
             finish_reason="stop",

@@ -39,7 +39,7 @@ class LabelSet(Target):
             raise ValueError(f"the answer {text[:60]!r} is not among the labels. {nearest}")
         return self._by_key[label_key(text)]
 
-    def within(self, requested: Target) -> Self:
+    def restricted_to(self, requested: Target) -> Self:
         """Return this target with only the labels that `requested` has too, if that is of the same kind."""
         if not isinstance(requested, type(self)):
             return self

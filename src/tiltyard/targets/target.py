@@ -79,7 +79,7 @@ class Target:
         """Return the head with which an encoder gives these answers, or None if an encoder cannot."""
         return None
 
-    def within(self, requested: Target) -> Target:
+    def restricted_to(self, requested: Target) -> Target:
         """Return what a model that was trained for this target can answer, when `requested` is asked of it."""
         return self
 

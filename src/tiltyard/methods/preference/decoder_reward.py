@@ -14,7 +14,7 @@ from tiltyard.engine.model import LanguageModel
 from tiltyard.methods.row_loss import RowLoss
 from tiltyard.models.adapters import merged
 from tiltyard.models.stock import build_from_config
-from tiltyard.targets.score import PairScoreHead
+from tiltyard.targets.pair_score import PairScoreHead
 
 
 class DecoderReward(RowLoss):

@@ -38,7 +38,7 @@ from tiltyard.models.load import load_config
 from tiltyard.models.locate import ModelRef, locate
 from tiltyard.models.settings import TrainableSettings
 from tiltyard.scoring.reward_model import RewardModel, both_answers, reward_renderer, reward_tokens
-from tiltyard.targets.score import PairScoreHead
+from tiltyard.targets.pair_score import PairScoreHead
 from tiltyard.training.job import Job, TrainResult, fit
 from tiltyard.training.run import Run
 from tiltyard.training.settings import RESUMABLE

@@ -1,12 +1,14 @@
 """The duel of two contestants on rows of text.
 
-There are three ways to score a contestant on a row, and each is a `Task`:
+There are three ways to score a contestant on a row, and each is a `Task` (`task.py`):
 
 - `AnswerTask`: it writes one answer, which the metric scores.
 - `EpisodeTask`: it takes turns with an environment, and the metric scores the episode.
 - `LikelihoodTask`: it writes nothing, and is scored by the probability that it gives to the row's own text.
 
-`TextTask` holds what they share, and `choose_task` is the only place that tells them apart.
+`TextTask` holds what they share, and `choose_task` is the only place that tells them apart. They are built from two
+classes of `sides.py`. A `DuelSetup` holds the rows, the scorer and the settings, and a `DuelSide` holds one contestant
+with its own system prompt and worked examples.
 """
 
 from abc import abstractmethod
@@ -69,7 +71,7 @@ def choose_task(
 ) -> "TextTask":
     """Return the task that suits the metric and the environment.
 
-    Several `challengers` are one recipe, trained with several seeds. `king_is_start` says that the king is the model
+    With `--seeds`, `challengers` has one model for each training seed. `king_is_start` says that the king is the model
     that they were trained from.
     """
     if setup.scorer.score is None:
@@ -199,7 +201,7 @@ class TextTask(Task):
         )
 
     def _outcomes_hash(self, sides: Sequence[Side], scoring: list[Any]) -> str:
-        """Return a hash of the rows, of how these sides answer, and of what `scoring` says of how they are scored."""
+        """Return a hash of the rows, of how these sides answer, and of `scoring`, which identifies the metric."""
         inputs = self.inputs()
         answering = []
         for side in sides:
@@ -215,7 +217,7 @@ class TextTask(Task):
 
     @cached_property
     def _unfairness(self) -> str | None:
-        """It is cached, since the check reads all of the king's weights."""
+        """Why the king had no fair attempt at any item, or None. It is cached, since it reads the king's weights."""
         king = self.duel_sides["king"].contestant
         source = source_of(king)
         if source is None:
@@ -234,7 +236,7 @@ class TextTask(Task):
         return self.rows.values()
 
     def _king_is_unprompted_start(self, king_is_start: bool) -> bool:
-        """Return whether the king is the easiest baseline to beat, which the summary then says."""
+        """Return whether the king is the challenger's starting model, unprompted, which is easy to beat."""
         challenger = self.duel_sides["challenger"]
         return is_unprompted_start(self.duel_sides["king"], challenger, self.setup.rows, king_is_start)
 
@@ -370,7 +372,7 @@ class EpisodeTask(AnswerTask):
         yield from super()._contamination_warnings()
 
     def _king_is_unprompted_start(self, king_is_start: bool) -> bool:
-        # A king that was itself fine-tuned is a warm start, which is the fair opponent of what RL made of it.
+        # RL often starts from a fine-tuned model. That model is a fair baseline even with no prompt.
         source = source_of(self.duel_sides["king"].contestant)
         return super()._king_is_unprompted_start(king_is_start) and not (source and Lineage.of(source).prompts)
 
@@ -405,7 +407,7 @@ class LikelihoodTask(TextTask):
         return self._outcomes_hash([side], scoring=[self.inputs().scorer])
 
     def reusable_outcomes(self, side: Side, stored: list[Outcome]) -> list[Outcome]:
-        """Return the stored outcomes, but for any whose text the tokenizer may have lost unnoticed."""
+        """Return the stored outcomes, except any that was scored without a check that the tokenizer kept its text."""
         model = self._local_model(side)
         return [
             outcome

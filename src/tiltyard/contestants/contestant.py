@@ -45,7 +45,8 @@ class Answer:
     cut_short: bool = False
     """Whether it reached the limit on tokens before it ended."""
     opened: str = ""
-    """Thinking that precedes `text`: a tag that the chat template opened, or a block that an endpoint sent apart."""
+    """A reasoning model's text that comes before `text`: a `<think>` tag with which the chat template ended the prompt,
+    or reasoning that an endpoint sent in a field of its own."""
 
     # Only a local language model gives these three, which training on its answers needs.
     branch: Branch | None = None
@@ -68,7 +69,7 @@ class Answer:
 
     @property
     def whole(self) -> str:
-        """The text, together with any thinking that precedes it."""
+        """The full answer, which scorers read: `opened` and then `text`."""
         return self.opened + (self.text or "")
 
     @property
@@ -89,7 +90,7 @@ class Contestant(ABC):
     target: Target = FREE_TEXT
     """The kind of answer that it is asked for, such as a label. It enforces that as far as it can."""
     examples: Sequence[Row] = ()
-    """Few-shot examples that it holds itself, so that they need not be put in its prompts."""
+    """Worked (few-shot) examples that it uses without a prompt, as an encoder with no head does."""
 
     @abstractmethod
     def answer(self, rows: Sequence[Row], seeds: Sequence[int]) -> Iterator[Answer]:
@@ -105,7 +106,7 @@ class Contestant(ABC):
 
     @property
     def can_stay_loaded(self) -> bool:
-        """Whether it can stay loaded, and leave enough memory for another contestant."""
+        """Whether enough memory is left for another contestant while this one stays loaded."""
         return True
 
     def release(self) -> None:  # noqa: B027

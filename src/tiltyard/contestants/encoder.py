@@ -27,7 +27,7 @@ from tiltyard.targets.target import Target
 
 BATCH_TOKENS = 2048
 """The most tokens in an encoder's batch, counting its padding."""
-# Turns cosines into logits, as sentence encoders are trained.
+# Cosines are multiplied by this to give logits. Sentence encoders are trained with the same factor.
 _COSINE_SCALE = 20
 
 
@@ -56,7 +56,7 @@ def batches_by_length(lengths: Sequence[int], budget: int) -> Iterator[list[int]
 
 @torch.no_grad()
 def in_batches(compute: Callable[[list[list[int]]], Tensor], texts: list[list[int]]) -> Tensor:
-    """Return what `compute` gives for each text, in order, calling it on batches of like length."""
+    """Return what `compute` gives for each text, in order, calling it on batches of similar length."""
     batches = list(batches_by_length(list(map(len, texts)), BATCH_TOKENS))
     outputs = torch.cat([compute([texts[index] for index in batch]).cpu() for batch in batches])
     sorted_order = torch.tensor([index for batch in batches for index in batch])
@@ -74,7 +74,7 @@ class EncoderModel(LabelPicker):
     def __init__(
         self, source: ModelRef, settings: AnswerSettings, requested: Target | None, examples: Sequence[Row] = ()
     ) -> None:
-        """It chooses among those of its own labels that are `requested`, or among all of them."""
+        """With a `requested` target, it answers only with labels that both it and that target have."""
         self.source = source
         self.settings = settings
         self.name = source.name
@@ -124,7 +124,7 @@ class EncoderModel(LabelPicker):
         return normalize(sums)
 
     def load(self) -> None:
-        # Reading a cached property loads it.
+        # Reading a cached property computes it.
         _ = self.renderer
         _ = self._centroids if self.examples else self.encoder
 

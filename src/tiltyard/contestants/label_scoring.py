@@ -27,18 +27,21 @@ from tiltyard.targets.calibration import FEWEST_TO_CALIBRATE
 from tiltyard.targets.label import Label
 from tiltyard.targets.target import AnswerHead, Target
 
-# Answers are given this many at a time, so that a stop loses little.
+# Rows are answered this many at a time, so that an interrupted command loses little work.
 _ROWS_PER_CHUNK = 256
 # A label is not scored further if its first token is this much less likely than the best label.
 _NEGLIGIBLE_LOG_RATIO = math.log(0.005)
 # Labels with so few tokens in all cost less to score outright than a second pass over the prompt would.
 _FEW_TOKENS = 48
-# Without gradients a batch may be this many times larger, and a long system prompt is then read seldom.
+# Without gradients a batch may be this many times larger. Each batch computes a shared system prompt again.
 _INFERENCE_BATCH_FACTOR = 8
 
 
 class LabelPicker(Contestant):
-    """A contestant that reads its answer from logits through its target's head, and writes no text."""
+    """A contestant that reads its answer from logits through its target's head, and generates no text.
+
+    A subclass implements `row_logits`. Nothing here is particular to labels: any `AnswerHead` will do.
+    """
 
     @staticmethod
     def head_of(target: Target) -> AnswerHead:
@@ -54,10 +57,10 @@ class LabelPicker(Contestant):
 
     @abstractmethod
     def row_logits(self, rows: Sequence[Row]) -> list[tuple[Tensor, int] | None]:
-        """Return each row's calibrated logits and the number of tokens read, or None if its prompt is too long."""
+        """Return for each row (its calibrated logits, its prompt's length in tokens), or None if that is too long."""
 
     def answer_token_count(self, answer: str) -> int:
-        """Return the number of tokens that an answer takes."""
+        """Return the number of output tokens to report for an answer. An encoder has none."""
         return 0
 
     def answer(self, rows: Sequence[Row], seeds: Sequence[int]) -> Iterator[Answer]:
@@ -129,8 +132,8 @@ class LabelScoringModel(LabelPicker, LocalModel):
     def _label_logits(self, prompts: list[list[int]]) -> Tensor:
         """Return the log-probability of each label after each prompt, shaped [prompt, label].
 
-        No label is likelier than its first token, so most need never be scored in full. The likeliest label is still
-        exact, and the labels that start with a negligible token share that token's probability equally.
+        No label is likelier than its first token, so most need never be scored in full. The likeliest label's value is
+        still exact. Labels that start with a negligible token are estimated: they share its probability equally.
         """
         labels = self._label_tokens.suffixes
         if sum(map(len, labels)) <= _FEW_TOKENS:

@@ -5,7 +5,9 @@
 1. The branches are merged into a prefix tree (`tree.py`).
 2. The decoder runs over the tree, with each token attending to its ancestors alone (`attention.py`). Hidden states are
    kept only where they predict a trained token.
-3. The head turns those into log-probabilities, without ever holding all their logits (`logprobs.py`).
+3. The output layer, or head, turns those into log-probabilities without ever holding all their logits (`logprobs.py`).
+
+A "trained" token is any whose log-probability is wanted, whether for a loss or only to score a text.
 
 The model's `Route` says which of three paths step 2 takes. The lean path is our own decoder over the model's weights.
 The tree path is the stock model, which means transformers' own code, with its attention replaced. The plain path is the
@@ -170,7 +172,8 @@ class LanguageModel(nn.Module):
         """Run the decoder, and return the final hidden states at the indices `keep`, shaped [kept token, width].
 
         `tokens` and `positions` are shaped [token]. `attend` computes attention, and so decides what each token sees:
-        its ancestors in a tree, or the sampler's cache. `project` computes the linear layers.
+        its ancestors in a tree, or the sampler's cache. `project` computes the linear layers. The sampler passes one
+        that has the adapter merged into the weights.
         """
         embeddings = self.vision.embeddings_with_images(tokens)
         if self.route.path == "lean":
@@ -239,7 +242,7 @@ class LanguageModel(nn.Module):
     # Work that takes several passes. A unit is some branches that must be in the same pass.
 
     def cut(self, units: Sequence[Sequence[Branch]]) -> list[list[int]]:
-        """Return micro-batches, as indices into `units`, with as many for each rank as the units allow.
+        """Split `units` into micro-batches of indices, with an equal number for each rank where the units allow.
 
         Every rank calls this with the same units. Each micro-batch computes a shared prefix again, so they are made
         twice as large where memory allows that and it saves enough.
@@ -293,7 +296,8 @@ class LanguageModel(nn.Module):
     def in_step(self, learning: bool = False) -> AbstractContextManager[list[Tensor]]:
         """Return a context for forward passes of which each rank may need a different number.
 
-        It does nothing unless FSDP has split the model. See `Lockstep` for what it then does and yields.
+        The name means "in lockstep", and has nothing to do with an optimiser step. It does nothing unless FSDP has
+        split the model. A rank with less work then makes dummy passes, as `Lockstep` in `gpu/sharding.py` describes.
         """
         if self.route.lockstep:
             return self.route.lockstep(self._idle_pass, learning)
@@ -321,7 +325,10 @@ class _ReachedHead(Exception):
 
 
 def by_side(example: Example, by_branch: Iterator[Tensor]) -> list[Tensor]:
-    """Take a tensor for each of an example's branches from `by_branch`, and return those of each side joined."""
+    """Take a tensor for each of an example's branches from `by_branch`, and return those of each side joined.
+
+    These are not the sides of a duel. A preference pair has two, chosen and rejected, and any other row has one.
+    """
     return [torch.cat([next(by_branch) for _ in side]) for side in example.sides]
 
 

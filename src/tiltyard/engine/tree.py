@@ -10,6 +10,9 @@ The sequences `A B C D`, `A B E` and `F G` become seven nodes in four segments:
 
 The model reads the nodes as one long row, in which each attends to itself and its ancestors alone. Every sequence then
 gets the result that it would get by itself, while a system prompt, or the prompt of several answers, is computed once.
+
+The sequences come from `Branch`es. A branch is one whole sequence from its first token, such as `A B E`, with a mask of
+the tokens that are trained.
 """
 
 import math
@@ -48,7 +51,7 @@ class Tree:
     positions: NDArray[np.int64]
     """The position of each node in its sequences, which is its depth in the tree."""
     segments: list[Segment]
-    """They cover every node, in order."""
+    """The segments, which together cover every node, in order."""
     paths: list[NDArray[np.int64]]
     """For each sequence, in the order given, the node of each of its tokens."""
 
@@ -127,10 +130,10 @@ def tree_size(branches: Sequence[Branch]) -> int:
 
 
 def micro_batches(units: Sequence[Sequence[Branch]], budget: int, rank_count: int = 1) -> list[list[int]]:
-    """Cut a step into trees of about equal size and at most `budget` nodes. Returns each tree's indices into `units`.
+    """Split `units` into trees of about equal size and at most `budget` nodes. Returns each tree's units, as indices.
 
-    A unit is some branches that must be in one forward pass, such as the two sides of a preference pair. It is never
-    cut, so a tree of one unit may exceed the budget. Units that share a prefix become neighbours. The trees will be
+    A unit is some branches that must be in one forward pass, such as the two answers of a preference pair. It is never
+    split, so a tree of one unit may exceed the budget. Units that share a prefix become neighbours. The trees will be
     shared among `rank_count` processes, so their number is raised to a multiple of that where the units allow.
     """
     order = sorted(range(len(units)), key=lambda index: sort_key(units[index][0].ids))

@@ -26,7 +26,7 @@ OUT_OF_TURNS = "out of turns"
 TIMED_OUT = "tool timed out"
 
 # Once one environment has finished its step, a round waits this long for the others. Quick environments then always
-# make the next round, which keeps the batches the same from run to run, while a slow one holds nobody up.
+# make the next round, which keeps the batches the same from run to run, while a slow one does not delay the rest.
 _STRAGGLER_SECONDS = 0.25
 
 
@@ -73,7 +73,7 @@ class Environment(ABC):
 
 @dataclass
 class Episode:
-    """The record of one attempt at a row, which grows by a turn with each call of `take`."""
+    """The record of one attempt at a row. Each call of `take` adds one turn."""
 
     index: int
     """The position of its row among those that were played together."""
@@ -93,7 +93,7 @@ class Episode:
 
     @property
     def figures(self) -> dict[str, float]:
-        """The counts that are reported for every episode, even where they are zero."""
+        """The numbers of turns, calls and failed calls. They are reported for every episode, even where they are 0."""
         return {"turns": len(self.answers), CALLS: self.counts[CALLS], FAILED_CALLS: self.counts[FAILED_CALLS]}
 
     @property

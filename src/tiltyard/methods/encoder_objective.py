@@ -25,7 +25,8 @@ _SMALLEST_MICRO_BATCH_TOKENS = 64
 class EncoderObjective(Objective):
     """The head's loss on an encoder's logits.
 
-    A row is one text, or the two sides of a pair. The head gets a row's logits side by side.
+    A row is one text or, for a reward model, the two texts of a preference pair. A pair's logits are concatenated, so
+    that the head sees one row of logits for each row of data.
     """
 
     module: Encoder
@@ -55,7 +56,7 @@ class EncoderObjective(Objective):
         self.loop = settings
 
     def step(self, number: int, rows: Sequence[int]) -> Step:
-        """Cut a step into micro-batches of like length. With sorting, a sorted batch takes the place of `rows`."""
+        """Split a step into micro-batches of similar length. With sorting, it picks its own rows and ignores `rows`."""
         if self.sort_by_length and self.loop.shuffle:
             steps_per_epoch = math.ceil(self.size / self.loop.batch_size)
             epoch, step_in_epoch = divmod(number, steps_per_epoch)
@@ -88,7 +89,7 @@ class EncoderObjective(Objective):
         return with_quick_head(self.module, self.module.head, settings)
 
     def logits_and_truths(self, examples: Sequence[Example]) -> tuple[Tensor, Tensor]:
-        """Return both for rows that are not trained on, on the CPU and without dropout."""
+        """Return the examples' logits and their encoded answers, on the CPU and without dropout or gradients."""
         texts, truths = self._encode(examples)
         logits = in_batches(self.module.eval(), [text for row in texts for text in row])
         self.module.train()

@@ -6,11 +6,13 @@ A method supplies only its objective. DPO, for example, is in essence
 
 Each function here adds one layer, and calls the next:
 
-- `finetuning_job` reads and splits the rows, with `prepare`.
+- `finetuning_job` reads and splits the rows, with `prepare`. That gives a `Prepared`: the tokenised rows, the holdout,
+  the target and the metric.
 - `language_job` says how a language model is loaded and saved.
-- `build_job` adds what an encoder's job has too: the hashes of the inputs, the final duel and further seeds.
+- `build_job` adds what an encoder's job has too: the hashes of the inputs, the closing duel and further seeds.
 
-Nothing is loaded or written until `training.job.fit` runs the job.
+`sft` (`supervised/sft.py`) calls `prepare` itself, and then `language_job` or, for an encoder, `build_job`. No weights
+are loaded for training, and the run's folder is not written, until `training.job.fit` runs the job.
 """
 
 from collections.abc import Callable, Iterable
@@ -52,7 +54,7 @@ _RESUMABLE_KEYS = (
     *RESUMABLE,
     # Inputs are compared by the hashes of their contents, so they may move.
     *("model", "data", "eval_data", "chat_template", "task"),
-    # The rest only steer the final duel.
+    # The rest affect only the closing duel.
     *("max_new_tokens", "temperature", "top_k", "top_p"),
     *(ClosingSettings.model_fields.keys() - AnswerSettings.model_fields.keys()),
 )
@@ -76,7 +78,7 @@ def language_job(kind: str, data: Prepared, build_objective: ObjectiveBuilder, p
 
     # SFT may divide a row's branches among forward passes. Any other loss sees each row whole.
     largest_pass = data.train.longest if kind == "sft" else _largest_row(data.train)
-    # Whether the weights of the token that ends an answer may be trained. A run that has begun keeps its choice.
+    # Whether the embedding of the token that ends an answer may be trained. A run that has begun keeps its choice.
     train_terminator = trains_terminator(settings.out, has_begun(settings))
 
     def load_objective(seed: int) -> Objective:

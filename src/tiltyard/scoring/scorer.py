@@ -1,6 +1,8 @@
 """A scorer gives each episode a number.
 
-A metric and a reward are the same thing here, so either can decide a duel or be trained on.
+A metric and a reward are the same thing here, so either can decide a duel or be trained on. The exception is a
+likelihood, such as `loss`: it reads a model's probabilities and no episode, so it serves only in duels. `resolve.py`
+makes a `Scorer` from the name that a user gives.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,7 +20,7 @@ ScoreEpisodes = Callable[[Sequence[Episode]], Scores]
 
 
 class PartialSum(float):
-    """A sum of terms, of which those named in `missing` gave None."""
+    """The score of a metric that adds up several terms, where the terms named in `missing` gave None."""
 
     missing: list[str]
 
@@ -31,19 +33,20 @@ class Scorer:
     identity: str
     """What stands for the scorer in hashes. It changes when a user's function or its options do."""
     score: ScoreEpisodes | None
-    """Returns a score for each episode, or None where no answer was found or the term does not apply.
+    """Returns a score for each episode, or None if it finds no answer there or does not apply to the row.
 
-    A likelihood has no such function, since it samples no episodes.
+    For a likelihood, which samples no episodes, this field itself is None.
     """
     usable: Callable[[Row], bool] = lambda row: bool(row.prompt)
     """Whether a row has what the scorer needs, such as a reference."""
     local: bool = False
-    """Whether it reads tokens or probabilities, which only a local model has."""
+    """Whether it needs a local language model, because it reads tokens or probabilities."""
     lower_is_better: bool = False
+    """Only a duel reads this. Training always raises a score."""
     bounds: tuple[float, float] | None = None
     """The lowest and highest score that it can give, where those are known."""
     code: str = ""
-    """A hash of the user's modules that it imports, which `identity` leaves out because stored names are made of it."""
+    """A hash of the user's modules that it imports. It is kept out of `identity`, from which stored names are made."""
     parts: Callable[[str, Row], dict[str, float]] | None = None
     """Returns an answer's subscores, by name, which a duel averages beside its score."""
     reward_models: tuple[str, ...] = ()

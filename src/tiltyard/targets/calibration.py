@@ -17,8 +17,8 @@ def fit_temperature(loss_at: Callable[[float], float]) -> float:
 
 
 def smoothing(count: int) -> float:
-    """Return the share of `count` answers that is assumed wrong, beyond the mistakes that were seen.
+    """Return the label smoothing for `count` answers: the share that is assumed wrong, beyond the mistakes seen.
 
-    Without it, rows that are all right would prove certainty. This is Laplace's rule: one more mistake in all.
+    Without it, rows with no mistake would give a confidence of 1. This is Laplace's rule: one more mistake in all.
     """
     return 1 / (count + 2)

@@ -1,6 +1,8 @@
 """Choose a target: the one that the settings ask for, or the one that a model was saved with.
 
-A new kind of answer is a module in this package, and a `case` in each function here that can meet it.
+A new kind of answer is a module in this package, and a branch in up to three functions here: `requested_target` for the
+setting that asks for it, `saved_target` for a language model's record of it, and `encoder_target` for its head's
+`problem_type`. A reward model is saved as "regression" too, so that value alone does not identify a kind.
 """
 
 from collections.abc import Iterable
@@ -26,6 +28,7 @@ def requested_target(settings: TargetSettings, rows: Iterable[Row] = ()) -> Targ
 
     `rows` supply the labels for `--labels auto`.
     """
+    # Any --task implies --labels auto, so a task that has no labels must return before this line.
     labels = "auto" if settings.task and settings.labels is None else settings.labels
     if labels is None and settings.schema is None:
         return None
@@ -44,7 +47,7 @@ def requested_target(settings: TargetSettings, rows: Iterable[Row] = ()) -> Targ
 
 
 def _labelled(labels: Any, task: str | None, answers: list[str]) -> Target:
-    """Return one label to an answer, or several if `task` says so or every answer is a list."""
+    """Return a `MultiLabel` if `task` says so or, with no `task`, if every answer is a list. Otherwise a `Label`."""
     lists = [listed_labels(answer) for answer in answers if answer.strip()]
     if task == "multi-label" or (task is None and lists and None not in lists):
         return MultiLabel(read_labels(labels, (label for listed in lists for label in listed or ())))

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class LabelSet(Target):
-    """What the kinds of answer that are made of labels have in common."""
+    """The base of `Label` and `MultiLabel`: a fixed list of labels, and their lookup."""
 
     labels: tuple[str, ...]
 
@@ -50,7 +50,7 @@ class LabelSet(Target):
 
 
 def strict_object(key: str, schema: Schema) -> dict[str, Any]:
-    """Return a `response_format` for an object with one field. Providers constrain objects, and no bare values."""
+    """Return a `response_format` for an object with one field. Providers cannot constrain a bare value."""
     wrapped = {"type": "object", "properties": {key: schema}, "required": [key], "additionalProperties": False}
     return {"name": "answer", "strict": True, "schema": wrapped}
 
@@ -119,6 +119,7 @@ class LabelHead(AnswerHead):
         return Prediction(answer, math.exp(logprob), ranked)
 
     def calibrate(self, logits: Tensor, truths: Tensor) -> float:
+        # The mistakes that `smoothing` assumes are given to each row's second likeliest label.
         runners_up = logits.topk(2).indices[:, 1:]
 
         def loss_at(temperature: float) -> float:

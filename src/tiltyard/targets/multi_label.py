@@ -24,6 +24,7 @@ class MultiLabel(LabelSet):
     """None, one or several of the labels. A normalised answer lists each once, in the order of `labels`."""
 
     multi_label: bool = field(default=True, init=False)
+    """Marks the saved record, so that `saved_target` can tell it from a `Label`'s."""
 
     metric = "set-f1"
     violation = "was no list of labels"

@@ -1,4 +1,7 @@
-"""The head of a reward model: one score for a text, learned from pairs in which the first text is the better."""
+"""The head of a reward model: one score for a text, learned from pairs in which the first text is the better.
+
+It belongs to no `Target`, since a reward model ranks answers and gives none.
+"""
 
 from __future__ import annotations
 

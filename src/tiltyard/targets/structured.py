@@ -46,6 +46,7 @@ class ToolCalls(Target):
     """Free text, in which each tool call must fit one of the row's own tools."""
 
     calls: bool = field(default=True, init=False)
+    """Marks the saved record, so that `saved_target` can tell it from free text."""
 
     metric = "tool-calls"
     checks_calls = True

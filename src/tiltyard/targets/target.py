@@ -1,7 +1,10 @@
 """The contract for a kind of answer. A `Target` says what an answer is, and a `Head` how an encoder learns it.
 
-Answers are always text, whatever their kind, so scorers, endpoints, columns and functions need know nothing of targets.
-Everything else that differs between kinds is a method here. No module of this package imports torch as it loads.
+A target is the *kind* of answer, such as "one of these 77 labels". It is not a row's right answer, which is called the
+reference. Answers are always text, whatever their kind, so scorers, columns and functions need know nothing of targets.
+What differs between kinds is an attribute or a method here, and docs/architecture.md lists the steps to add one.
+
+No module of this package imports torch as it loads, so a head imports it inside its methods.
 """
 
 from __future__ import annotations
@@ -24,17 +27,21 @@ if TYPE_CHECKING:
 class Target:
     """What an answer is. It is immutable, and is saved with a trained model.
 
-    This base class is free text: any answer will do. A subclass's fields are what is saved.
+    This base class is free text: any answer will do. A subclass's fields are what is saved, and its class is not. So
+    each kind needs a field by which `saved_target` and stored hashes can tell it from the others.
     """
 
     metric: ClassVar[str | None] = None
-    """The metric that scores these answers by default. None leaves the choice to the command."""
+    """The name of the metric that scores these answers by default. None leaves the choice to the command."""
     classifies: ClassVar[bool] = False
-    """Whether answers are drawn from fixed labels. Each text is then answered alone, with no earlier turns."""
+    """Whether answers are drawn from fixed labels. `predict` then writes a confidence, and `chat` keeps no history."""
     checks_calls: ClassVar[bool] = False
-    """Whether decoding holds each tool call to the tools of its row."""
+    """Whether decoding is constrained so that each tool call fits one of its row's tools."""
     violation: ClassVar[str] = ""
-    """Completes "the answer ..." for one that `normalise` refuses. It is empty for a kind that takes any text."""
+    """What a message says of an answer that `normalise` refuses, after "the answer", such as "was no label".
+
+    A kind that overrides `normalise` must set it: while it is empty, training rows are neither checked nor normalised.
+    """
 
     @property
     def is_free_text(self) -> bool:
@@ -56,11 +63,11 @@ class Target:
         return None
 
     def normalise(self, answer: str) -> str:
-        """Return an answer as a model is trained to write it. Raises ValueError, with a remedy, if it is no answer."""
+        """Return an answer as a model is trained to write it. Raises ValueError, with a remedy, if it is invalid."""
         return answer
 
     def value(self, answer: str) -> Any:
-        """Return an answer as the JSON value that `predict` writes."""
+        """Return an answer as the JSON value that `predict` writes. It must not raise: the answer may be any text."""
         return answer
 
     def subscores(self, answer: str) -> dict[str, float]:
@@ -80,11 +87,11 @@ class Target:
         return None
 
     def restricted_to(self, requested: Target) -> Target:
-        """Return what a model that was trained for this target can answer, when `requested` is asked of it."""
+        """Return this target without the answers that `requested` rules out, such as labels that it does not list."""
         return self
 
     def calibrated_like(self, saved: Target) -> Target:
-        """Return this target with the calibration of `saved`, which a model was saved with."""
+        """Return this target with the temperature of `saved`, the target that a language model was saved with."""
         return self
 
     def as_settings(self) -> dict[str, Any]:
@@ -92,12 +99,12 @@ class Target:
         return {}
 
     def record(self) -> dict[str, Any]:
-        """Return what is saved with a model. Every kind's record has the first four keys."""
+        """Return what is saved with a language model: four keys that every kind has, updated with this one's fields."""
         return {"labels": (), "schema": None, "calls": False, "temperature": 1.0} | asdict(self)
 
     @property
     def identity(self) -> list[Any]:
-        """The values that stored hashes include. A schema is its text, since the order of its keys counts."""
+        """The values that stored hashes include. A schema is hashed as text, since the order of its keys counts."""
         if self.is_free_text:
             return []
         record = self.record()
@@ -141,7 +148,7 @@ class Prediction:
     confidence: float
     """The probability that the whole answer is right."""
     alternatives: list[tuple[str, float]] = field(default_factory=list)
-    """The likeliest answers with their log-probabilities, starting with this one."""
+    """The likeliest answers with their log-probabilities, starting with this one. `serve` needs at least that one."""
 
 
 class Head(ABC):
@@ -154,20 +161,26 @@ class Head(ABC):
 
     @abstractmethod
     def encode(self, answers: Sequence[str]) -> Tensor:
-        """Return the truths that `loss` takes, with one row for each normalised answer."""
+        """Return normalised answers as the tensor that `loss` takes as `truths`, such as each one's class number."""
 
     @abstractmethod
     def loss(self, logits: Tensor, truths: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        """Return each row's loss, and each row's value of the figures to log. `logits` is shaped [row, output]."""
+        """Return each row's loss, and each row's metrics to log, by name, such as "accuracy".
+
+        `logits` is shaped [row, output], and every tensor that is returned is shaped [row].
+        """
 
 
 class AnswerHead(Head):
-    """A head whose logits can be read as an answer."""
+    """A head whose logits can be read as an answer. A target's head is one, and a reward model's is not."""
 
     @abstractmethod
     def decode(self, logits: Tensor, alternatives: int = 1) -> Prediction:
-        """Return the answer for one row's logits, with at most that many `alternatives`."""
+        """Return the answer for one row's logits, which are shaped [output], with at most that many `alternatives`."""
 
     @abstractmethod
     def calibrate(self, logits: Tensor, truths: Tensor) -> float:
-        """Return the temperature that makes the confidence honest on these rows, which must not be trained on."""
+        """Return the temperature at which confidence matches accuracy on these rows, which must not be trained on.
+
+        An encoder's last layer is divided by it before it is saved, so outputs that are not logits need 1.
+        """

@@ -39,7 +39,7 @@ _HELD_OUT_FILES = ("holdout.jsonl", *(f"duel/{name}" for name in (*DUEL, USAGE))
 
 @dataclass
 class Job:
-    """All that `fit` needs to know of one training run."""
+    """All that `fit` needs to know to train. A `Job` is the plan, and a `Run` is the folder that it fills."""
 
     kind: str
     """The training method, such as "sft"."""
@@ -84,7 +84,7 @@ class TrainResult:
     loss: float
     """The loss of the last step."""
     verdict: Verdict | None
-    """The duel's verdict, or None when no rows were held out."""
+    """The duel's verdict, or None if there is none, as when no rows were held out."""
     duel: DuelResult | None
     """The whole result of the duel."""
 
@@ -114,7 +114,7 @@ def fit(job: Job) -> TrainResult:
             say(f"Training again with another seed, {number} of {len(job.repeats) + 1}.")
             fit(repeat)
 
-        # Duel on the held-out rows.
+        # Duel on the held-out rows, unless the run was resumed on other rows than it began with.
         if run.record.get("rows_changed"):
             _withhold_verdict(run, trained_further=run.record.get("step") != resumed_at)
             duel = None

@@ -2,10 +2,11 @@
 
 `Learner.step` sets the learning rate, accumulates the gradient over the step's micro-batches, sums it over the ranks,
 clips it and applies it. Each micro-batch's summed loss is divided by the count of the whole step, so micro-batches and
-ranks change nothing but rounding.
+ranks change nothing but rounding. The backward pass and that division are in `accumulate_gradients` (`gradients.py`),
+and `loop.py` calls `step` until the run ends.
 
-Two accidents make it compute a step again: running out of memory, and a gradient that overflows fp16. It never skips a
-step, which would leave that step's rows untrained.
+A step is computed again if memory runs out, or if its gradient overflows fp16. It is never skipped, which would leave
+its rows untrained.
 """
 
 import math

@@ -1,12 +1,13 @@
 """An `Objective` is what a training method supplies to the shared loop.
 
-A method implements two things. `step` turns some row numbers into micro-batches, and counts what the loss is a mean
-over, such as trained tokens or rows. `loss` returns the summed loss of one micro-batch. The loop then minimises
+A training method implements two things. `step` only prepares a step: it turns some row numbers into micro-batches, and
+counts what the loss is a mean over, such as trained tokens or rows. `loss` returns the summed loss of one micro-batch.
+`Learner.step` (`learner.py`) then updates the weights, to minimise
 
     sum(objective.loss(batch) for batch in step.batches) / step.count
 
-Since there is one division for the whole step, it does not matter how the step is cut into micro-batches, or how those
-are shared among processes. Every other method of `Objective` is optional.
+Every micro-batch is divided by the count of the whole step, so it does not matter how the step is cut into
+micro-batches, or how those are shared among processes. The rest of `Objective` is optional.
 """
 
 from abc import ABC, abstractmethod
@@ -58,13 +59,16 @@ class Objective(ABC):
     steps_per_draw: int = 1
     """How many consecutive steps are given the same rows. GRPO uses this to train several times on one rollout."""
     groups: tuple[int, ...] = ()
-    """For each row, the first row of its group. Shuffling keeps a group together. Empty if there are no groups."""
+    """For each row, the index of the first row of its group, such as the rows about one image. Shuffling keeps a group
+    together. Empty if there are no groups."""
 
     # What every method implements.
 
     @abstractmethod
     def step(self, number: int, rows: Sequence[int]) -> Step:
         """Return the micro-batches of step `number`, counted from 0, which trains on the rows with these indices.
+
+        An objective may order each epoch itself and ignore `rows`, as an encoder's does to sort them by length.
 
         Seed any randomness by the step and the row, so that a resumed run repeats an unbroken one.
         """
@@ -84,7 +88,7 @@ class Objective(ABC):
         return standard_schedule(settings, steps)
 
     def evaluate(self) -> dict[str, float]:
-        """Return metrics on the held-out rows, each named `eval_*`. The lowest `eval_loss` marks the best weights."""
+        """Return metrics on untrained rows, each named `eval_*`. --keep-best keeps the step of lowest `eval_loss`."""
         return {}
 
     # Hooks that the loop calls.
@@ -100,7 +104,7 @@ class Objective(ABC):
         return None
 
     def in_step(self) -> AbstractContextManager[list[Tensor]]:
-        """Return the context in which each micro-batch's forward passes run.
+        """Return the context that keeps the ranks in lockstep during each micro-batch's forward passes.
 
         The ranks of a sharded model must all make the same number of passes. A rank with less work makes dummy passes,
         and the context yields a zero for each. Those are added to the loss, so that the backward passes match too.

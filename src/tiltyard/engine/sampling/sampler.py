@@ -1,12 +1,15 @@
 """The sampler: continuous batching over a key-value cache. It sees only token ids.
 
-Requests join and leave between steps, each with its own settings and seed. A request that is being answered is a
-"row". It waits until the cache has a free slot, then runs in that slot until it ends. Each step is one forward pass, of
-one of two kinds:
+Requests join and leave between steps, each with its own settings and seed. In this file a "row" is a row of the
+batch, which is an `ActiveRequest` and not a `Row` of data. It waits until the cache has a free slot, which is room for
+one row's keys and values, and then runs in that slot until it ends. Each step is one forward pass, of one of two kinds:
 
 - A prefill reads the prompts of waiting rows, and gives each its first token. The prompts form a prefix tree, so what
   they share is computed once, and a prefix that is still cached from an earlier request is not computed at all.
 - A decode step gives every running row one more token.
+
+A conversation's keys and values are also kept between its turns, in the `History` that its requests carry. The next
+turn finds them as its row's `last_turn`, and computes only what is new.
 
 A row that cannot use a tree, because of its model, its length or its images, takes the plain path (`padded.py`).
 """
@@ -56,7 +59,7 @@ class Sampler:
     `rows` caps the batch, which is otherwise as large as memory allows. A prompt's keys and values are cached for the
     requests that wait behind it and, with `remember`, for those yet to come.
 
-    It changes the model's hooks as it works, so one thread must own both.
+    It changes the model's hooks as it works, so the sampler and its model must be used from a single thread.
     """
 
     def __init__(self, model: LanguageModel, rows: int | None = None, remember: bool = False) -> None:
@@ -74,7 +77,7 @@ class Sampler:
     def refresh(self) -> None:
         """Forget all that was computed from the weights. Call this when they have changed.
 
-        Running rows wait again, and go on from the tokens that they have.
+        Running rows return to the queue, and later go on from the tokens that they have.
         """
         self._waiting.extendleft(reversed(self._running))
         self._running = []
@@ -114,7 +117,7 @@ class Sampler:
     def step(self) -> list[Token]:
         """Run one forward pass or, on the plain path, one batch to its end, and return the new tokens.
 
-        It returns none only when no request is left.
+        The list is empty only when no request is left.
         """
         if self._cancelled:
             self._drop_cancelled()
@@ -207,7 +210,7 @@ class Sampler:
         return tokens
 
     def _assign_slots(self, rows: list[ActiveRequest]) -> tuple[Tree, Attend]:
-        """Give the next free slots to rows that have the same last turn, or none.
+        """Give the next free slots to rows that all continue the same conversation, or that all continue none.
 
         Returns the tree of their tokens that are not cached yet, and the attention that also fills their slots.
         """

@@ -23,7 +23,7 @@ from tiltyard.chess.data import teacher
 from tiltyard.chess.data.boards import plies_of
 from tiltyard.chess.data.notation import spell
 from tiltyard.chess.data.positions import boards_of, fens, near_misses, positions_in, sample_positions
-from tiltyard.chess.data.teacher import MATE, Teacher
+from tiltyard.chess.data.teacher import MATE, TeacherEngine
 from tiltyard.chess.playing.match import board_after
 from tiltyard.chess.playing.player import Player
 from tiltyard.chess.stockfish import find_stockfish
@@ -50,7 +50,7 @@ def test_labels_are_what_python_chess_reads_from_stockfish(games, tmp_path):
     except TiltyardError:
         pytest.skip("Stockfish is not installed")
     positions = positions_in([plies_of(spell(moves)) for moves in games[2:4]])  # Promotions, and mates for and against.
-    labels = Teacher(program, 2, 40, tmp_path).label(positions)
+    labels = TeacherEngine(program, 2, 40, tmp_path).label(positions)
     with chess.engine.SimpleEngine.popen_uci(program) as engine:
         for fen, (pairs, values) in zip(fens(positions), labels, strict=True):
             expected = []
@@ -66,14 +66,14 @@ def test_only_the_chunks_that_the_cache_lacks_are_searched(games, options, tmp_p
     monkeypatch.setattr(teacher, "_CHUNK_SIZE", 20)
     positions, taker = (
         sample_positions([plies_of(spell(moves)) for moves in games], 70, 0),
-        Teacher(options["teacher"], 1, 4, tmp_path),
+        TeacherEngine(options["teacher"], 1, 4, tmp_path),
     )
-    whole, searched, search = taker.label(positions), [], Teacher._search
+    whole, searched, search = taker.label(positions), [], TeacherEngine._search
     lost, damaged, *_ = sorted((tmp_path / "labels").glob("*.npy"))
     lost.unlink(), damaged.write_bytes(damaged.read_bytes()[:-9])
-    monkeypatch.setattr(Teacher, "_search", lambda self, asks: searched.append(asks) or search(self, asks))
+    monkeypatch.setattr(TeacherEngine, "_search", lambda self, asks: searched.append(asks) or search(self, asks))
     assert np.array_equal(taker.label(positions), whole) and len(searched) == 2
-    Teacher(options["teacher"], 2, 4, tmp_path).label(positions)
+    TeacherEngine(options["teacher"], 2, 4, tmp_path).label(positions)
     assert len(searched) == 6
 
 
@@ -85,7 +85,7 @@ def test_an_engine_that_gives_no_values_or_stops_is_an_error_and_nothing_is_cach
         engine_at(path := tmp_path / "engine")
         path.write_text(path.read_text().replace(old, new))
         with pytest.raises(TiltyardError, match=message):
-            Teacher(str(path), 1, 4, tmp_path).label(positions_in([plies_of(spell(games[3]))]))
+            TeacherEngine(str(path), 1, 4, tmp_path).label(positions_in([plies_of(spell(games[3]))]))
     assert not list(tmp_path.glob("labels/*.npy"))
 
 

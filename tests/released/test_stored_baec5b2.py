@@ -11,7 +11,7 @@ from released import jobs_baec5b2 as jobs
 
 import tiltyard
 from tiltyard import chess
-from tiltyard.chess.data.teacher import Teacher
+from tiltyard.chess.data.teacher import TeacherEngine
 from tiltyard.core.storage import read_log
 from tiltyard.data.rows.layouts import ReadReport, read_rows
 from tiltyard.data.settings import ReadSettings
@@ -85,7 +85,7 @@ def test_a_servers_log_is_data_and_is_served_on():
 
 
 def test_a_chess_teachers_labels_are_found_again_and_its_model_plays(monkeypatch):
-    monkeypatch.setattr(Teacher, "_search", lambda *_: pytest.fail("A position was labelled again."))
+    monkeypatch.setattr(TeacherEngine, "_search", lambda *_: pytest.fail("A position was labelled again."))
     jobs.TRAINING["chess-teacher"]("chess-teacher", 3)
     assert chess.duel("chess-teacher", "chess-teacher", "match", pairs=1).difference == 0
 

@@ -10,7 +10,7 @@ import pytest
 from tiltyard import Database, TiltyardError
 from tiltyard.data.rows.row import Row
 from tiltyard.scoring.math_metric import math_matches
-from tiltyard.scoring.subprocesses import MEMORY_MB, CallFailed, call_with_limits
+from tiltyard.scoring.subprocesses import MEMORY_MB, SubprocessFailed, call_with_limits
 
 COUNTING = "WITH RECURSIVE n(i) AS (SELECT a FROM t UNION ALL SELECT i + 1 FROM n LIMIT {})"
 LONG = "printf('%.*c', 900000 + a, 'a')"
@@ -35,7 +35,7 @@ def database(tmp_path):
     ],
 )
 def test_a_query_is_stopped_even_inside_one_function(database, monkeypatch, query):
-    with monkeypatch.context() as patch, pytest.raises(CallFailed, match=r"within 0\.2 seconds"):
+    with monkeypatch.context() as patch, pytest.raises(SubprocessFailed, match=r"within 0\.2 seconds"):
         patch.setattr("tiltyard.scoring.sql._TIMEOUT_SECONDS", 0.2)
         database.query(query)
     assert database.query("SELECT a FROM t") == "1"
@@ -52,7 +52,7 @@ def test_a_query_is_stopped_even_inside_one_function(database, monkeypatch, quer
 )
 def test_a_query_gets_neither_much_memory_nor_a_disk(database, monkeypatch, query):
     monkeypatch.setattr("tiltyard.scoring.sql._TIMEOUT_SECONDS", 60)
-    with pytest.raises(CallFailed, match="too much memory"):
+    with pytest.raises(SubprocessFailed, match="too much memory"):
         database.query(query)
     assert database.query("SELECT a FROM t") == "1"
 
@@ -66,7 +66,7 @@ def test_threads_get_the_results_of_their_own_queries(database):
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the limit")
 def test_a_call_cannot_allocate_more_than_the_limit():
     assert call_with_limits("builtins:bytes", 3, seconds=60) == bytes(3)
-    with pytest.raises(CallFailed, match="too much memory"):
+    with pytest.raises(SubprocessFailed, match="too much memory"):
         call_with_limits("builtins:bytes", (MEMORY_MB + 1) * 2**20, seconds=60)
 
 

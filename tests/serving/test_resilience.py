@@ -99,7 +99,7 @@ def test_every_failure_is_json_in_openais_shape(served, llama, monkeypatch):
     faults = [
         ("tiltyard.serving.formats.read_request", raising(KeyError("a"))),
         ("tiltyard.serving.choices.Writer.extend", raising(KeyError("b"))),
-        ("tiltyard.serving.replies.Reply.whole", raising(KeyError("c"))),
+        ("tiltyard.serving.replies.CompletionReply.whole", raising(KeyError("c"))),
         ("tiltyard.engine.model.LanguageModel.logits", lambda *given: logits(*given) * torch.nan),
     ]
     for target, fault in faults:

@@ -2,6 +2,16 @@
 
 Each command of `tiltyard agent` is one name in `__all__`, imported on first use. `Repair` is an environment.
 
+"The competition" is Albedo, a competition for coding agents, whose rules are the default profile (see `profile.py`).
+The code uses these words:
+
+- A *trajectory* is one recorded session, and an *instance* is the task that it worked on.
+- A *turn* is one message from the agent, and a *prefix* is the conversation up to a turn.
+- A *sample* is a prefix for an agent to continue, and a *rollout* is that continuation.
+- A *contract* is the command with which a sample must submit: `echo`, a *marker* and a *tail*. A *salt* seeds its draw.
+- A *pack* is a file of training rows. A *gold* turn is one that a pack teaches as right.
+- The *chain* is the gate that rejects the agent's first submit, to see whether it keeps working.
+
 The subpackages read best in this order, and each imports only from those before it:
 
 - `turns`: the text of a conversation, and what its commands do;

@@ -5,6 +5,14 @@
     training/  `train`
     playing/   `evaluate`, `duel` and `play`. A folder named play would hide that function.
 
+The code uses these words, of which the first three are the challenge's:
+
+- An *entry* is the model folder that the challenge takes.
+- The *arena* is the evaluator that entries are submitted to. It has nothing to do with `tiltyard.arena`.
+- The *template* is the starter code, which has a small GPT and a second evaluator.
+- A *ply* is one side's move.
+- The *memory* is the part of a network that learns to keep track of the board from the moves.
+
 Each public name is imported on first use, and needs the `chess` extra.
 """
 

@@ -7,7 +7,7 @@ from pathlib import Path
 RECORD = ".tiltyard-files.jsonl"
 
 # A model's folder.
-CONSTRAINT = "tiltyard_constraint.json"
+CONSTRAINT = "tiltyard_constraint.json"  # The saved `Target`, which says what kind of answer the model gives.
 _ADAPTER = ("adapter_config.json", "adapter_model.safetensors")
 _WEIGHTS_SHARD = "model-[0-9][0-9][0-9][0-9][0-9]-of-[0-9][0-9][0-9][0-9][0-9].safetensors"
 _FULL_MODEL = ("config.json", "model.safetensors", _WEIGHTS_SHARD, "model.safetensors.index.json")

@@ -93,7 +93,7 @@ class Claim:
         return line[:1] in (b"", b"{", b"\0") and not line.endswith(b"\n")
 
 
-def kind_of(path: Path) -> Kind:
+def claim_kind_for(path: Path) -> Kind:
     """Return the kind of claim that suits a file which was written without one, going by its name and opening."""
     if path.name in LOGS:
         return "log"
@@ -143,7 +143,7 @@ def add_claims(folder: Path, *claims: Claim) -> None:
         for name in INNER_FOLDERS:
             if old_files(folder / name):
                 add_claims(folder / name)
-        old_claims = [Claim.of(path, kind_of(path)) for path in old_files(folder)]
+        old_claims = [Claim.of(path, claim_kind_for(path)) for path in old_files(folder)]
         claims = (*old_claims, *claims)
 
     for claim in claims:

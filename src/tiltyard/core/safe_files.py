@@ -22,7 +22,7 @@ from tiltyard.core.disk import PARTIAL, append_whole, drop_cut_line, writing
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.filenames import RECORD, present
 from tiltyard.core.inputs import input_files
-from tiltyard.core.manifest import Claim, Kind, add_claims, claims_in, json_keys, kind_of
+from tiltyard.core.manifest import Claim, Kind, add_claims, claim_kind_for, claims_in, json_keys
 from tiltyard.core.settings import Settings
 
 # A file's device and inode, which are the same under every path and link that leads to it.
@@ -166,7 +166,7 @@ def install(staging: Path, folder: Path, stale: Iterable[Path] = ()) -> None:
     remove(*outdated, *replaced_folders)
 
     folder.mkdir(parents=True, exist_ok=True)
-    add_claims(folder, *(Claim.of(entry, kind_of(entry)) for entry in to_move))
+    add_claims(folder, *(Claim.of(entry, claim_kind_for(entry)) for entry in to_move))
     for entry in to_move:
         entry.replace(folder / entry.name)
 

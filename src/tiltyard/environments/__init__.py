@@ -1,1 +1,5 @@
-"""Episodes of several turns: environments, their tools, and the sandbox for shell commands."""
+"""Episodes of several turns: environments, their tools, and the sandbox for shell commands.
+
+Start with `episodes.py`, which defines an `Environment` and the loop that plays one. `factory.py` makes an environment
+from `--environment` and `--tools`, and `tools.py` runs a model's calls to them. `sandbox.py` runs shell commands.
+"""

@@ -102,7 +102,7 @@ class EnvironmentFactory:
     def new(self, row: Row, salt: tuple[Any, ...]) -> Environment:
         """Return the environment for one episode.
 
-        If it draws its task at random, the draw follows from `salt` and the row's columns alone.
+        If it draws its task at random, it is seeded by `salt`, such as (seed, step), and the row's columns alone.
         """
         if self._is_native:
             native: Environment = self._make_instance()

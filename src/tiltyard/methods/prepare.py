@@ -3,7 +3,7 @@
 A run's rows end up in four sets:
 
 - `train` is learnt from.
-- `held_out` decides the final duel, so no choice is ever made on it.
+- `held_out` decides the closing duel, so no choice is ever made on it.
 - `calibration` fits the temperature of a model that gives a confidence.
 - `curve` gives the held-out loss during training. It may borrow rows of the last two, unless it picks the best step.
 """
@@ -96,7 +96,7 @@ class Prepared:
     calibration: list[Example]
     held_out: list[Row]
     scorer: Scorer
-    """The metric of the final duel."""
+    """The metric of the closing duel."""
     dropped: ReadReport
     hashes: dict[str, str]
     """A hash of each input. A run resumes only if they are unchanged."""

@@ -1,4 +1,4 @@
-"""Load a base model once for all the models that are built on it, such as an adapter and the king that it began as."""
+"""Load a base model once for all the models that use it, as in a duel between an adapter and its own base."""
 
 import gc
 from collections.abc import Callable, Hashable, Iterator

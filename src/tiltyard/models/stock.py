@@ -1,4 +1,4 @@
-"""The one place where a transformers model is built, always from the layers that transformers itself defines.
+"""The one place where a transformers model is built, always from stock layers: those that transformers defines.
 
 By default, recent transformers replaces layers with kernels that it downloads from the Hub: as a model loads on a GPU,
 and again at every `train()` and `eval()`. Those kernels cannot be loaded offline, and in evaluation mode some have no

@@ -59,7 +59,7 @@ class Ledger:
 
 
 def king(folder: str | Path, restore: bool = False) -> Ledger:
-    """The ledger of a recipe's folder. With `restore`, the king before the present one reigns again."""
+    """Return the ledger of a recipe's folder. With `restore`, first make the previous king the present one again."""
     folder = Path(folder).expanduser()
     if not (folder / "ledger.json").exists():
         raise TiltyardError(f"{folder} has no ledger.json. Give the `out` of a recipe that has played a duel.")

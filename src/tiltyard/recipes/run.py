@@ -111,7 +111,7 @@ class _StageRunner:
             if stage.kind in TRAINING_KINDS:
                 result = self._train(stage, folder)
             else:
-                result = ranks.on_main(lambda: self._ship(stage, folder))
+                result = ranks.on_main(lambda: self._export_check_or_publish(stage, folder))
             if result.passed:
                 ranks.on_main(lambda: folder.mkdir(parents=True, exist_ok=True))
                 write_record(finished_file, {"summary": result.summary, "code": stage.code_hash})
@@ -140,7 +140,7 @@ class _StageRunner:
             summary += f" Against its starting model, {trained.duel.summary}"
         return StageResult(stage.name, summary)
 
-    def _ship(self, stage: Stage, folder: Path) -> StageResult:
+    def _export_check_or_publish(self, stage: Stage, folder: Path) -> StageResult:
         """Run an `export`, `check` or `publish` stage. Only the main rank does."""
         if stage.kind == "export":
             exported = tiltyard.export(self.model, folder, **stage.options)

@@ -3,6 +3,11 @@
 `policy` has the networks, `data` reads demonstrations, `training` fits the one to the other, and `simulators` records
 demonstrations and tests policies in closed loop.
 
+Demonstrations are of two kinds, each with its own network. A *store* is a zarr folder of gripper poses and RGB-D
+views, laid out as for 3D FlowMatch Actor (3DFA), whose flags `train` keeps. *LeRobot data* has joint values and colour
+images. A *row* of either is one observation with the actions that follow it, and the last of those in a store is its
+*keypose*. In a simulator, a *start* is the initial state of one episode.
+
 The names in `__all__` are the public surface. Each is imported on first use.
 """
 

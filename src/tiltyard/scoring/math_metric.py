@@ -8,7 +8,7 @@ import re
 from tiltyard.contestants.thinking import after_thinking
 from tiltyard.scoring.numbers import final_number, normalise_numbers
 from tiltyard.scoring.reading import final_answer, inside_answer_tags
-from tiltyard.scoring.subprocesses import CallFailed, call_with_limits
+from tiltyard.scoring.subprocesses import SubprocessFailed, call_with_limits
 
 TIMEOUT_SECONDS = 5
 
@@ -49,7 +49,7 @@ def math_matches(answer: str, reference: str, seconds: int = TIMEOUT_SECONDS) ->
     function = "tiltyard.scoring.math_symbolic:equivalent"
     try:
         equal = call_with_limits(function, answer, boxed, formula, expected, seconds, seconds=2 * seconds)
-    except CallFailed:
+    except SubprocessFailed:
         return 0.0
     return None if equal is None else float(equal)
 

@@ -16,7 +16,7 @@ from tiltyard.core.errors import TiltyardError
 from tiltyard.data.rows.row import Row
 from tiltyard.scoring.reading import extract_code
 from tiltyard.scoring.sql_query import ResultRows, connect
-from tiltyard.scoring.subprocesses import CallFailed, call_with_limits
+from tiltyard.scoring.subprocesses import SubprocessFailed, call_with_limits
 
 _TIMEOUT_SECONDS = 5
 _SHOWN_ROWS = 5
@@ -83,7 +83,7 @@ def same_result(answer: Answer, row: Row) -> float:
     expected = _expected_result(file, reference)
     try:
         result, count = _select(file, extract_code(answer.whole), max_rows=len(expected))
-    except CallFailed:
+    except SubprocessFailed:
         return 0.0
     if count != len(expected):
         return 0.0
@@ -118,7 +118,7 @@ def _cached_result(file: Path, modified_ns: int, query: str) -> ResultRows:
     """Run a reference query. `modified_ns` is only in the cache's key, so that a changed database is read again."""
     try:
         rows, _ = _select(file, query)
-    except CallFailed:
+    except SubprocessFailed:
         return []
     return _round_floats(rows)
 

@@ -30,7 +30,7 @@ _TIMED_OUT = 1
 _CHILD_PROGRAM = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve; serve(sys.argv[1])"
 
 
-class CallFailed(Exception):
+class SubprocessFailed(Exception):
     """The function raised an error, or passed a limit. The message says which."""
 
 
@@ -66,7 +66,7 @@ class _Child:
         self.process: subprocess.Popen[bytes] | None = None
 
     def call(self, arguments: tuple[Any, ...], seconds: float) -> Any:
-        """Return the function's result, or raise `CallFailed`."""
+        """Return the function's result, or raise `SubprocessFailed`."""
         try:
             if self.process is None or self.process.poll() is not None:
                 self._start()
@@ -75,7 +75,7 @@ class _Child:
             self.stop()
             raise
         if error is not None:
-            raise CallFailed(error)
+            raise SubprocessFailed(error)
         return result
 
     def stop(self) -> None:
@@ -115,8 +115,8 @@ class _Child:
             error, result = marshal.load(process.stdout)
         except (EOFError, OSError) as cause:
             if process.wait() == _TIMED_OUT:
-                raise CallFailed(f"It did not finish within {seconds:g} seconds.") from cause
-            raise CallFailed("It crashed the process that evaluated it.") from cause
+                raise SubprocessFailed(f"It did not finish within {seconds:g} seconds.") from cause
+            raise SubprocessFailed("It crashed the process that evaluated it.") from cause
         return error, result
 
 

@@ -121,7 +121,7 @@ class Writer:
                     choice.checker = request.answer_format.checker
                 mask = None
                 if grammar:
-                    mask = self._guarded(contestant.masker.mask(grammar, row.where), choice, budget)
+                    mask = self._budgeted_mask(contestant.masker.mask(grammar, row.where), choice, budget)
                 choice.sampler_request = Request(ids, seed_of(seed, choice.index), sampling, mask)
                 choices.append(choice)
         return choices
@@ -148,7 +148,7 @@ class Writer:
         elif token.ended or choice.fault:
             choice.finish_reason = "stop" if is_stop_token else "length"
             if is_stop_token and not choice.fault:
-                choice.fault = _broken_keyword(choice, text)
+                choice.fault = _schema_violation(choice, text)
         else:
             # Part of a character, or of a stop string, is held back until the next tokens show what it is.
             text = text.rstrip("\ufffd")
@@ -174,7 +174,7 @@ class Writer:
             otherwise = answer_format.rules if answer_format and not request.must_call else ""
             if masker.call_format:
                 return masker.calls_grammar(request.tool_rules, request.must_call, request.one_call, otherwise)
-            # A template that does not write calls as JSON cannot be guided, so the model's calls are trusted.
+            # No grammar can be made for a template that does not write calls as JSON, so the calls go unchecked.
             if request.must_call:
                 message = "tool_choice can require a call only if the model's chat template writes calls as JSON."
                 raise ApiError(message, param="tool_choice")
@@ -185,7 +185,7 @@ class Writer:
             return masker.schema_grammar(answer_format.checker.schema, in_order=answer_format.strict)
         return masker.schema_grammar(trained_schema) if trained_schema else None
 
-    def _guarded(self, allowed: Mask, choice: Choice, budget: _MaskBudget) -> Mask:
+    def _budgeted_mask(self, allowed: Mask, choice: Choice, budget: _MaskBudget) -> Mask:
         """Return a mask that notes a fault and allows only a stop token where `allowed` fails or is over budget.
 
         A bad schema then ends its own answer, and no other in the batch.
@@ -257,7 +257,7 @@ def _partial_stop_length(text: str, stops: Sequence[str]) -> int:
     return longest
 
 
-def _broken_keyword(choice: Choice, text: str) -> str:
+def _schema_violation(choice: Choice, text: str) -> str:
     """Return the error for a finished answer that breaks a keyword which decoding passed over, or an empty text."""
     if not choice.checker or "tool_calls" in as_message(text, choice.tools):
         return ""

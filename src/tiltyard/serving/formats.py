@@ -8,12 +8,12 @@ from fastapi.sse import format_sse_event
 
 from tiltyard.serving.choices import Choice
 from tiltyard.serving.pending import Piece
-from tiltyard.serving.replies import Reply
+from tiltyard.serving.replies import CompletionReply
 from tiltyard.serving.requests import ApiError, CompletionRequest, read_request
 
 
 class Format(Protocol):
-    """One request in one API. `completion` is always the whole answer, as `Reply.whole` gives it."""
+    """One request in one API. `completion` is always the whole answer, as `CompletionReply.whole` gives it."""
 
     def read(self, body: dict[str, Any]) -> CompletionRequest:
         """Return what a parsed body asks of the model, or raise an `ApiError`."""
@@ -21,10 +21,12 @@ class Format(Protocol):
     def body(self, completion: dict[str, Any]) -> bytes:
         """Return the reply to a request that does not stream."""
 
-    def piece(self, reply: Reply, piece: Piece) -> bytes:
+    def piece(self, reply: CompletionReply, piece: Piece) -> bytes:
         """Return the events that stream a piece of text as it is written."""
 
-    def ending(self, reply: Reply, choices: Sequence[Choice], completion: dict[str, Any], streamed: bool) -> bytes:
+    def ending(
+        self, reply: CompletionReply, choices: Sequence[Choice], completion: dict[str, Any], streamed: bool
+    ) -> bytes:
         """Return the rest of a stream, which is all of it unless its pieces were `streamed`."""
 
     def error(self, api_error: ApiError) -> ApiError:
@@ -46,10 +48,12 @@ class CompletionsFormat:
     def body(self, completion: dict[str, Any]) -> bytes:
         return strict_json(completion).encode()
 
-    def piece(self, reply: Reply, piece: Piece) -> bytes:
+    def piece(self, reply: CompletionReply, piece: Piece) -> bytes:
         return _event(reply.chunk(piece.choice, piece.text, piece.last))
 
-    def ending(self, reply: Reply, choices: Sequence[Choice], completion: dict[str, Any], streamed: bool) -> bytes:
+    def ending(
+        self, reply: CompletionReply, choices: Sequence[Choice], completion: dict[str, Any], streamed: bool
+    ) -> bytes:
         chunks = []
         if not streamed:
             chunks = [reply.chunk(choice, choice.text, last=True) for choice in choices]

@@ -17,7 +17,7 @@ from tiltyard.serving.fallback import Fallback
 from tiltyard.serving.formats import Format
 from tiltyard.serving.model_host import ModelHost
 from tiltyard.serving.pending import Event, PendingRequest, Piece, unavailable
-from tiltyard.serving.replies import Reply
+from tiltyard.serving.replies import CompletionReply
 from tiltyard.serving.request_log import RequestLog
 from tiltyard.serving.requests import ApiError, CompletionRequest, parse_body
 from tiltyard.serving.settings import ServeSettings
@@ -96,7 +96,7 @@ class Pipeline:
         try:
             accepted = await self._accept(api, content, pending)
             request = accepted.request
-            reply = Reply(request, accepted.model)
+            reply = CompletionReply(request, accepted.model)
             # A call is known only once it is whole, and so is whether the fallback must answer.
             streams_live = request.options.stream and not request.callable_tools and not self.fallback
             choices: list[Choice] = []
@@ -155,12 +155,14 @@ class Pipeline:
         model, target = self.model_host.submit(request, pending)
         return _Accepted(request, model, target)
 
-    async def _encode_piece(self, api: Format, reply: Reply, piece: Piece) -> bytes:
+    async def _encode_piece(self, api: Format, reply: CompletionReply, piece: Piece) -> bytes:
         if piece.last and piece.choice.wants_logprobs:  # It carries the log-probabilities of the whole answer.
             return await to_thread.run_sync(api.piece, reply, piece)
         return api.piece(reply, piece)
 
-    async def _ask_fallback_if_unsure(self, accepted: _Accepted, reply: Reply, choices: list[Choice]) -> list[Choice]:
+    async def _ask_fallback_if_unsure(
+        self, accepted: _Accepted, reply: CompletionReply, choices: list[Choice]
+    ) -> list[Choice]:
         """Return the choices to send, and say in the reply whose they are."""
         confidence = min(choice.confidence for choice in choices)
         if not self.fallback or confidence >= (self.settings.min_confidence or 0):
@@ -171,7 +173,7 @@ class Pipeline:
         reply.head |= {"model": self.fallback.name, "answered_by": "fallback", "model_confidence": confidence}
         return fallback_choices
 
-    def _finish(self, api: Format, reply: Reply, choices: list[Choice], streamed: bool) -> Part:
+    def _finish(self, api: Format, reply: CompletionReply, choices: list[Choice], streamed: bool) -> Part:
         """Log the answer, and return what is left to send of it."""
         completion = reply.whole(choices)
         if self.log:

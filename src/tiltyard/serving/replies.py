@@ -13,7 +13,7 @@ from tiltyard.serving.choices import Choice
 from tiltyard.serving.requests import CompletionRequest
 
 
-class Reply:
+class CompletionReply:
     """The reply to one request. `head` holds the fields that the whole reply and each of its chunks share."""
 
     def __init__(self, request: CompletionRequest, model: str) -> None:

@@ -11,7 +11,7 @@ from fastapi.sse import format_sse_event
 from tiltyard.serving.choices import Choice
 from tiltyard.serving.formats import strict_json
 from tiltyard.serving.pending import Piece
-from tiltyard.serving.replies import Reply
+from tiltyard.serving.replies import CompletionReply
 from tiltyard.serving.requests import ApiError, CompletionRequest, read_request
 from tiltyard.serving.responses_request import Json, as_chat_request
 
@@ -56,7 +56,7 @@ class ResponsesFormat:
     def body(self, completion: Json) -> bytes:
         return strict_json(self._finished(completion)).encode()
 
-    def piece(self, reply: Reply, piece: Piece) -> bytes:
+    def piece(self, reply: CompletionReply, piece: Piece) -> bytes:
         events: list[bytes] = []
         if self._head is None:
             events += self._start(reply.head)
@@ -65,7 +65,7 @@ class ResponsesFormat:
             events.append(self._text_delta(piece.text, logprobs=[]))
         return b"".join(events)
 
-    def ending(self, reply: Reply, choices: Sequence[Choice], completion: Json, streamed: bool) -> bytes:
+    def ending(self, reply: CompletionReply, choices: Sequence[Choice], completion: Json, streamed: bool) -> bytes:
         response = self._finished(completion)
         events = [] if streamed else list(self._start(completion))
         for index, item in enumerate(response["output"]):

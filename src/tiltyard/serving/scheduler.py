@@ -55,7 +55,7 @@ class _Job:
     tokens_read: int = 0
     tokens_written: int = 0
     last_draw: tuple[int, int] = (0, 0)
-    """When it last got a token: the step, and the token's number in its turn."""
+    """The step at which it last got a token, and that token's number in its turn."""
 
 
 @dataclass(eq=False)

@@ -1,4 +1,4 @@
-"""An agent that plays its part from templates, and always rightly. The chain and preference packs are its turns."""
+"""An agent that writes the right turn from templates. The chain and preference packs are made of its turns."""
 
 import re
 from dataclasses import dataclass

@@ -47,7 +47,7 @@ _PROGRAMS_THAT_PRINT = ("ls", "pwd", "cat", "nl", "wc", "head", "tail", "echo")
 _HEAD_DEFAULT_LINES = 10
 
 
-class Terminal(ABC):
+class BaseTerminal(ABC):
     """Answers the commands of one rollout."""
 
     def __init__(self, sample: Sample, profile: Profile) -> None:
@@ -75,7 +75,7 @@ class Terminal(ABC):
         return None
 
 
-class ReplayTerminal(Terminal):
+class ReplayTerminal(BaseTerminal):
     """A terminal that knows only what the recording shows."""
 
     def run(self, command: str, history: list[Message]) -> str:
@@ -120,7 +120,7 @@ class Printed(Reply):  # noqa: D101
     output: str
 
 
-class SimulatedTerminal(Terminal):
+class SimulatedTerminal(BaseTerminal):
     """A terminal played by a language model. It writes only the output, so the observation's format always holds."""
 
     def __init__(
@@ -184,7 +184,7 @@ def _max_output_lines(command: str) -> float:
     return math.inf
 
 
-class SandboxTerminal(Terminal):
+class SandboxTerminal(BaseTerminal):
     """A real shell in the sandbox, on a copy of `--repository` or else of the files that the trajectory showed."""
 
     def __init__(self, sample: Sample, profile: Profile, settings: TerminalSettings) -> None:
@@ -223,7 +223,7 @@ class SandboxTerminal(Terminal):
                 (folder / path).write_text(text, encoding="utf-8")
 
 
-TerminalFactory = Callable[[Sample], Terminal]
+TerminalFactory = Callable[[Sample], BaseTerminal]
 
 
 def terminal_factory(

@@ -1,6 +1,7 @@
 """`agent policy`: a gate of single turns, which tests whether the agent knows when to edit and when to submit.
 
-It asks for one turn at each of the decision points that `dpo-pack` trains on, about files that no pack holds.
+"Policy" here means that choice, and not a model. The gate asks for one turn at each of the decision points
+that `dpo-pack` trains on, about files that no pack holds.
 """
 
 from dataclasses import asdict, dataclass

@@ -22,7 +22,10 @@ from tiltyard.core.storage import json_lines, read_log, read_record, write_recor
 
 @dataclass
 class JudgeResult:
-    """The competition's summary of a judged duel. Its two `turns` count samples, and a failed state has no scores."""
+    """The competition's summary of a judged duel, with the competition's names for its fields.
+
+    `valid_turns` and `total_turns` count samples. A result whose `state` is "failed" has no scores.
+    """
 
     state: str
     required_win_margin: float

@@ -47,7 +47,7 @@ _INFO_LINE = re.compile(rb"score (cp|mate) (-?\d+) [^\n]*?pv ([a-h][1-8][a-h][1-
 _PAIR_OF_MOVE = {"".join(squares).encode(): pair for pair, squares in enumerate(product(chess.SQUARE_NAMES, repeat=2))}
 
 
-class Teacher:
+class TeacherEngine:
     """A UCI engine that values the best `moves` moves of a position, by a search of `depth` plies."""
 
     def __init__(self, name: str, depth: int, moves: int, cache: Path | None = None) -> None:

@@ -38,7 +38,7 @@ class TeacherBatch:
 
     positions: Array
     labels: Array
-    """(N, 2, K), as `Teacher.label` returns them."""
+    """(N, 2, K), as `TeacherEngine.label` returns them."""
     memory_positions: Array
     """As many other positions, whose plies the memory learns from."""
 

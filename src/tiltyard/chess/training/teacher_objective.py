@@ -24,7 +24,7 @@ from tiltyard.chess.data.positions import (
     positions_in,
     sample_positions,
 )
-from tiltyard.chess.data.teacher import MATE, PAIR, VALUE, Teacher
+from tiltyard.chess.data.teacher import MATE, PAIR, VALUE, TeacherEngine
 from tiltyard.chess.models.squares import SquareNetwork
 from tiltyard.chess.settings import TrainSettings
 from tiltyard.chess.training.objectives import ChessObjective
@@ -58,7 +58,7 @@ class TeacherObjective(ChessObjective):
     def __init__(
         self,
         network: SquareNetwork,
-        teacher: Teacher,
+        teacher: TeacherEngine,
         games: list[str],
         held_out: list[str],
         settings: TrainSettings,
@@ -129,7 +129,7 @@ class TeacherObjective(ChessObjective):
             mate_count = len(rows) // _POSITIONS_PER_MATE
             indices[len(rows) - mate_count :] = generator.choice(self.mate_indices, mate_count)
 
-        # Half of the memory's positions have a special move, and half of those are turned into near misses.
+        # The board memory trains on positions of its own. Half have a special move, and half of those are altered.
         memory_positions = self.positions[indices]
         if len(self.special_positions):
             memory_positions[::2] = generator.choice(self.special_positions, len(memory_positions[::2]))

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from tiltyard.chess.data.games import read_games, split_holdout
-from tiltyard.chess.data.teacher import Teacher
+from tiltyard.chess.data.teacher import TeacherEngine
 from tiltyard.chess.models.entry import ENTRY_FILES, code_files, new_model, parameter_budget, save_entry
 from tiltyard.chess.models.tokenizer import move_tokenizer, spelled_tokenizer
 from tiltyard.chess.settings import TrainSettings
@@ -56,7 +56,7 @@ def train(data: Any = None, out: str | Path | None = None, **options: Any) -> Ch
         model = _model_within_budget(settings, tokenizer.get_vocab_size())
     teacher = None
     if settings.teacher:
-        teacher = Teacher(settings.teacher, settings.teacher_depth, settings.teacher_moves, settings.cache_dir)
+        teacher = TeacherEngine(settings.teacher, settings.teacher_depth, settings.teacher_moves, settings.cache_dir)
 
     source = read_games(settings.data, settings.split, settings.max_games, settings.cache_dir)
     games, held_out = split_holdout(source.games, holdout_size(settings.holdout, len(source.games)), settings.seed)

@@ -57,7 +57,7 @@ class SideInputs:
     settings: dict[str, Any]
     """With the text of the chat template in place of its path, and without fsdp, labels and schema."""
     constraint: list[Any]
-    """[labels, repr(schema), whether tool calls are checked, temperature], or [] if answers are free."""
+    """The target as [labels, repr(schema), whether tool calls are checked, temperature], or [] for free text."""
     shots: list[Any]
     """The content of each worked example."""
 

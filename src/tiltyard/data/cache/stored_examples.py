@@ -28,7 +28,7 @@ RowFilter = Callable[[Iterable[Row], ReadReport], Iterable[Row]]
 
 
 class _Summary(NamedTuple):
-    """All that a run asks of every example. With it, a resumed run reads only the examples that it trains on."""
+    """An example's sizes and keys. With these, a resumed run reads only the examples that it trains on."""
 
     near_duplicate_key: str
     exact_key: str
@@ -120,7 +120,7 @@ def tokenised(
     renderer: Renderer,
     limit: int,
     dropped: ReadReport,
-    fit: RowEncoder,
+    encode_row: RowEncoder,
     include_system: bool,
 ) -> tuple[Examples, str]:
     """Return the examples of the rows that pass `row_filter`, and a hash of those rows.
@@ -137,7 +137,7 @@ def tokenised(
             yield row
 
     # This is lazy: nothing is tokenised if the cache already has the tokens.
-    stream = stream_examples(filtered_rows(), len(source.rows), renderer, limit, report, fit)
+    stream = stream_examples(filtered_rows(), len(source.rows), renderer, limit, report, encode_row)
 
     def tokenise_in_memory() -> tuple[Examples, str]:
         examples = list(stream)
@@ -147,8 +147,8 @@ def tokenised(
     if source.key is None:
         return tokenise_in_memory()
 
-    fit_identity = (fit.__name__, file_hash(Path(inspect.getfile(fit))))
-    key = cache_key(source.key, filter_identity, renderer.identity, limit, fit_identity, include_system)
+    encoder_identity = (encode_row.__name__, file_hash(Path(inspect.getfile(encode_row))))
+    key = cache_key(source.key, filter_identity, renderer.identity, limit, encoder_identity, include_system)
     entry = open_entry(key, source.sources)
     with entry.locked():  # One process tokenises, and the others wait and then reuse its work.
         cache = RowCache.find(entry)

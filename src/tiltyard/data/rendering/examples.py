@@ -128,14 +128,14 @@ def encode_any(row: Row, renderer: Renderer, limit: int) -> Example | str:
 
 
 def render_rows(
-    rows: list[Row], renderer: Renderer, limit: int, dropped: ReadReport, fit: RowEncoder = encode_answer_row
+    rows: list[Row], renderer: Renderer, limit: int, dropped: ReadReport, encode_row: RowEncoder = encode_answer_row
 ) -> list[Example]:
     """Return the examples of these rows. The rows that have none are counted in `dropped`."""
-    return list(stream_examples(rows, len(rows), renderer, limit, dropped, fit))
+    return list(stream_examples(rows, len(rows), renderer, limit, dropped, encode_row))
 
 
 def stream_examples(
-    rows: Iterable[Row], total: int, renderer: Renderer, limit: int, dropped: ReadReport, fit: RowEncoder
+    rows: Iterable[Row], total: int, renderer: Renderer, limit: int, dropped: ReadReport, encode_row: RowEncoder
 ) -> Iterator[Example]:
     """Yield the examples of at most `total` rows, under a progress bar. Those with none are counted in `dropped`."""
     rows_done = 0
@@ -144,8 +144,8 @@ def stream_examples(
     with progress("tokenise", total) as advance:
         for chunk in renderer.prefetch(rows):
             for row in chunk:
-                example = fit(row, renderer, limit)
-                _note_unused_parts(row, fit, dropped)
+                example = encode_row(row, renderer, limit)
+                _note_unused_parts(row, encode_row, dropped)
                 if isinstance(example, str):
                     dropped.add(example, row.where)
                     continue
@@ -217,9 +217,9 @@ def _first_difference(first_ids: list[int], second_ids: list[int]) -> int:
     return 0
 
 
-def _note_unused_parts(row: Row, fit: RowEncoder, dropped: ReadReport) -> None:
+def _note_unused_parts(row: Row, encode_row: RowEncoder, dropped: ReadReport) -> None:
     """Tell the user of the parts of a row that training ignores."""
-    if row.rejected is not None and fit is encode_answer_row:
+    if row.rejected is not None and encode_row is encode_answer_row:
         dropped.note("only the chosen answer of a pair is trained. `tiltyard dpo` uses both.", row.where)
     turns = row.turns
     if turns and any(message["role"] == "user" for message in row.messages[turns[-1] :]):

@@ -18,7 +18,10 @@ from tiltyard.data.rows.row import Row
 
 T = TypeVar("T")
 Split = Literal["exact", "alike"]
-"""Which rows stay on one side: those with the same first prompt, or also near-duplicates and those sharing an image."""
+"""Which rows stay on one side of the holdout.
+
+`exact` joins those with the same first prompt. `alike` also joins near-duplicates, and rows that share an image.
+"""
 
 _MAX_DEFAULT_HOLDOUT = 200
 
@@ -76,7 +79,7 @@ def split_groups(
 def duel_rows(
     held: list[Row], trained: Iterable[Row], split: Split, include_system: bool, dropped: ReadReport
 ) -> list[Row]:
-    """Return the held-out rows that may decide the final duel, and count the others in `dropped`."""
+    """Return the held-out rows that may decide the closing duel, and count the others in `dropped`."""
     return rows_fit_for_duel(
         split,
         held,

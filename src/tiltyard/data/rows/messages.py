@@ -168,7 +168,7 @@ class _Content:
     """A turn's content, sorted by the type of its parts."""
 
     text: str = ""
-    """The text parts, joined, with a `IMAGE_PLACEHOLDER` where each image belongs."""
+    """The text parts, joined, with an `IMAGE_PLACEHOLDER` where each image belongs."""
     images: list[Any] = field(default_factory=list)
     reasoning: list[str] = field(default_factory=list)
     tool_calls: list[Any] = field(default_factory=list)

@@ -70,7 +70,7 @@ class TeacherPlan:
 class Teacher(Contestant):
     """A contestant that answers from its log, and asks the real teacher for the rest.
 
-    It is also the king of the final duel, which therefore makes no further calls.
+    It is also the king of the closing duel, which therefore makes no further calls.
     """
 
     def __init__(self, side: DuelSide, sampling_side: DuelSide, out: Path, max_calls: int | None = None) -> None:

@@ -1,7 +1,7 @@
 """From prompts to rows that a student can learn: which are held out, which are asked, and which answers are kept.
 
 A prompt may come with a reference answer. The student does not learn that answer, unless the loss is the forward KL.
-A reference serves to choose among the teacher's samples, and to judge both models in the final duel.
+A reference serves to choose among the teacher's samples, and to judge both models in the closing duel.
 """
 
 import math

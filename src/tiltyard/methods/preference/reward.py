@@ -1,6 +1,6 @@
 """`reward`: train a reward model, which gives a pair's chosen answer the higher number.
 
-It may start from an encoder or from a language model. The final duel counts the held-out pairs that it orders rightly,
+It may start from an encoder or from a language model. The closing duel counts the held-out pairs it orders rightly,
 against another reward model or a rule that looks only at length.
 """
 

@@ -233,7 +233,7 @@ class GrpoSection(PolicySettings):
 
 
 class DuelSection(Settings):
-    """The final duel. Its keys mean what the flags of `tiltyard duel` do."""
+    """The closing duel. Its keys mean what the flags of `tiltyard duel` do."""
 
     metric: str | None = None
     margin: float = Field(0, ge=0)

@@ -184,7 +184,7 @@ def _read_tasks(
 
 
 def _duel_scorer(config: GrpoConfig, rewards: Rewards, config_folder: Path) -> Scorer:
-    """Return the final duel's metric. By default it is `math` if correctness is a reward, and else the total reward."""
+    """Return the closing duel's metric. The default is `math` if correctness is a reward, and else the total reward."""
     name = config.duel.metric or ("math" if rewards.checks_correctness else "reward")
     if name == "reward":
         return rewards.total()

@@ -32,7 +32,7 @@ from tiltyard.methods.rl.reference import ReferencePolicy
 from tiltyard.methods.rl.rewards import Rewards
 from tiltyard.methods.rl.rollouts import (
     Group,
-    Sample,
+    TrainingSample,
     branches_of,
     by_sample,
     draw_figures,
@@ -92,7 +92,7 @@ class Grpo(LanguageObjective):
         self.reference = ReferencePolicy(self.model) if self.settings.beta else None
 
         # The latest draw.
-        self.samples: list[Sample] = []
+        self.samples: list[TrainingSample] = []
         self._drawn_at_step: int | None = None
         self._draw_tally: Tally = {}
         self._tied_draws_in_a_row = 0
@@ -134,7 +134,7 @@ class Grpo(LanguageObjective):
         # The samples' weights already make the loss a mean, so there is nothing to divide by.
         return Step(batches, count=1, tokens=tokens, tally=tally)
 
-    def loss(self, batch: list[Sample]) -> tuple[Tensor, Tally]:
+    def loss(self, batch: list[TrainingSample]) -> tuple[Tensor, Tally]:
         """Return the weighted sum of the samples' policy losses, KL penalties and entropy bonuses."""
         settings = self.settings
         needs_entropy = bool(settings.entropy_coef)
@@ -193,7 +193,7 @@ class Grpo(LanguageObjective):
             by_owner[owner][name] = tensor
         self.samples = []
         while tensors := by_owner.get(f"sample{len(self.samples)}"):
-            sample = Sample.from_state(tensors)
+            sample = TrainingSample.from_state(tensors)
             if (answer := answer_without_prompt(tensors)) is not None:
                 prompt = self.policy.request(self.rows[sample.row]).prompt
                 sample.branches = [Branch.of(prompt, answer)]
@@ -290,11 +290,11 @@ class Grpo(LanguageObjective):
                 "Use prompts that the model sometimes gets right, more generations, or a finer reward."
             )
 
-    def _as_sample(self, row: int, episode: Episode, advantage: float) -> Sample:
+    def _as_sample(self, row: int, episode: Episode, advantage: float) -> TrainingSample:
         answers = episode.answers
         if not answers or (answers[-1].cut_short and self.settings.mask_truncated_completions):
-            return Sample(row, branches=[], advantage=advantage)
-        sample = Sample(row, join_turns([answer.branch for answer in answers if answer.branch]), advantage)
+            return TrainingSample(row, branches=[], advantage=advantage)
+        sample = TrainingSample(row, join_turns([answer.branch for answer in answers if answer.branch]), advantage)
         sampler_rounds = self.model.route.int8 or self.model.hardware.dtype != torch.float32
         if sampler_rounds:
             sample.sampler_logprobs = torch.tensor([logprob for answer in answers for logprob in answer.logprobs])
@@ -311,14 +311,14 @@ class Grpo(LanguageObjective):
             scale[np.flatnonzero(inside)] = self.shape.inner_kl_weight
         return scale
 
-    def _with_gradient(self, samples: list[Sample]) -> list[Sample]:
+    def _with_gradient(self, samples: list[TrainingSample]) -> list[TrainingSample]:
         """Return the samples that are worth computing. One with no advantage is, only if the loss has another term."""
         has_other_term = self.settings.beta or self.settings.entropy_coef or self.policy_loss.learns_from_ties
         return [sample for sample in samples if sample.branches and (has_other_term or sample.advantage)]
 
-    def _trees(self, samples: list[Sample]) -> list[list[Sample]]:
+    def _trees(self, samples: list[TrainingSample]) -> list[list[TrainingSample]]:
         """Return the samples in lists that each make one prefix tree: a group, or a part of one that is too large."""
-        trees: list[list[Sample]] = []
+        trees: list[list[TrainingSample]] = []
         for _, group in groupby(samples, key=lambda sample: sample.row):
             tokens_in_tree = math.inf  # So a group's first sample begins a new tree.
             for sample in group:
@@ -332,16 +332,16 @@ class Grpo(LanguageObjective):
                 tokens_in_tree += completion_tokens
         return trees
 
-    def _score(self, samples: list[Sample], entropy: bool = False) -> list[tuple[Sample, Tensor]]:
+    def _score(self, samples: list[TrainingSample], entropy: bool = False) -> list[tuple[TrainingSample, Tensor]]:
         """Return each sample with its tokens' log-probabilities, or their entropies, without gradients."""
         trees = self._trees(samples)
         scored = self.model.score_together([branches_of(tree) for tree in trees], self.sampling.temperature, entropy)
-        pairs: list[tuple[Sample, Tensor]] = []
+        pairs: list[tuple[TrainingSample, Tensor]] = []
         for tree, per_branch in zip(trees, scored, strict=True):
             pairs += zip(tree, by_sample(tree, per_branch), strict=True)
         return pairs
 
-    def _set_entropy_weights(self, samples: list[Sample]) -> None:
+    def _set_entropy_weights(self, samples: list[TrainingSample]) -> None:
         """Mark the tokens that `top_entropy_quantile` keeps, and make the entropy bonus a mean over those.
 
         The quantile is that of the whole step, so micro-batches cannot change it.

@@ -74,7 +74,7 @@ class Rewards:
         return np.array(columns, np.float64).T
 
     def total(self) -> Scorer:
-        """Return the weighted sum as a metric for the final duel. Its terms score as they do at the end of training."""
+        """Return the weighted sum as the metric of the closing duel. Terms score as they do at the end of training."""
 
         def score(episodes: Sequence[Episode]) -> list[float | None]:
             return [self._weighted_sum(terms) for terms in self(episodes, self.trainer_state.max_steps)]

@@ -2,7 +2,8 @@
 
 - A group is one prompt's episodes, each with its reward terms.
 - A draw is all the groups that were sampled at once, with the same weights. One or more steps learn from it.
-- A `Sample` is an episode as training sees it: the very tokens that were sampled, each after what the model had read.
+- A `TrainingSample` is an episode as training sees it: the very tokens that were sampled, each after what the model
+  had read.
 """
 
 from collections.abc import Mapping, Sequence
@@ -69,7 +70,7 @@ def _total_rewards(groups: Sequence[Group], weights: Mapping[str, float]) -> np.
 
 
 @dataclass
-class Sample:
+class TrainingSample:
     """One episode, ready for the loss. Each tensor is shaped [sampled token]."""
 
     row: int
@@ -112,7 +113,7 @@ class Sample:
         return {name: tensor.clone() for name, tensor in tensors.items() if tensor is not None}
 
     @classmethod
-    def from_state(cls, state: dict[str, Tensor]) -> "Sample":
+    def from_state(cls, state: dict[str, Tensor]) -> "TrainingSample":
         """Return the sample whose `state` this is."""
         row, advantage = state["facts"].tolist()
         branches: list[Branch] = []
@@ -152,12 +153,12 @@ def _continues(turn: Branch, earlier: Branch) -> bool:
     return size > 0 and not turn.trained[:size].any() and np.array_equal(turn.ids[:size], earlier.ids)
 
 
-def branches_of(samples: Sequence[Sample]) -> list[Branch]:
+def branches_of(samples: Sequence[TrainingSample]) -> list[Branch]:
     """Return every branch, sample by sample."""
     return [branch for sample in samples for branch in sample.branches]
 
 
-def by_sample(samples: Sequence[Sample], per_branch: Sequence[Tensor]) -> list[Tensor]:
+def by_sample(samples: Sequence[TrainingSample], per_branch: Sequence[Tensor]) -> list[Tensor]:
     """Join a tensor for each of `branches_of(samples)` into one for each sample."""
     remaining = iter(per_branch)
     return [torch.cat([next(remaining) for _ in sample.branches]) for sample in samples]

@@ -175,7 +175,7 @@ class Aloha(MujocoEnv):
         return Rotation.from_quat(self.data.mocap_quat[arm], scalar_first=True)
 
 
-class Turn(Aloha):
+class TurnToBar(Aloha):
     """Lift a bar without twisting it. Fingers that were not turned to it would twist it as they closed."""
 
     arms: ClassVar = [_RIGHT]

@@ -11,7 +11,7 @@ from tiltyard.core.hashing import digest
 from tiltyard.core.plugins import imports_hash, load_plugin, source_hash
 from tiltyard.robot.simulators.rendering import load_mujoco
 
-_ALOHA_CLASSES = {"aloha-turn": "Turn", "aloha-handover": "Handover"}
+_ALOHA_CLASSES = {"aloha-turn": "TurnToBar", "aloha-handover": "Handover"}
 _SENTENCES = {
     "pick-place-v3": ["pick up the puck and carry it to the marker", "grasp the puck and lift it to the goal"],
     "drawer-open-v3": ["open the drawer", "pull the drawer out by its handle"],

@@ -1,4 +1,7 @@
-"""A duel on held-out LeRobot episodes: does the policy predict the recorded actions better than two simple rules?"""
+"""A duel on held-out LeRobot episodes: does the policy predict the recorded actions better than two simple rules?
+
+One rule holds still, and the other repeats the last change.
+"""
 
 from collections.abc import Iterator, Sequence
 

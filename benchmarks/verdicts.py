@@ -1,11 +1,15 @@
 """Simulate duels: how often interchangeable models get `go`, and how many items --stop-early saves on a real lead."""
 
+from pathlib import Path
+
 import numpy as np
 
+from tiltyard.arena.statistics.bounded import compare_bounded
 from tiltyard.arena.statistics.paired import compare
 from tiltyard.arena.statistics.seeds import across_seeds
 from tiltyard.arena.statistics.sequential import compare_so_far
-from tiltyard.arena.statistics.tolerance import compare_within
+from tiltyard.arena.task import Item, Outcome, Task
+from tiltyard.arena.verdict import Hypothesis, decide
 
 DUELS = 1000
 draw = np.random.default_rng(0)
@@ -22,7 +26,9 @@ def stopping_early(differences):
 for name, scores in SCORES.items():
     for items in (8, 30, 200):
         duels = [scores(items) - scores(items) for _ in range(DUELS)]
-        fixed, early = np.mean([(compare(one).verdict == "go", stopping_early(one)[0]) for one in duels], 0)
+        tests = (compare_bounded(one, span=1) if name == "0/1" else compare(one) for one in duels)
+        fixed = np.mean([test.verdict == "go" for test in tests])
+        early = np.mean([stopping_early(one)[0] for one in duels])
         print(f"{name}, {items} items: false go {fixed:.1%}, or {early:.1%} with --stop-early")
 for rate in (0.4, 0.5, 0.7):
     duels = [(draw.random(1000) < rate) - SCORES["0/1"](1000) for _ in range(DUELS // 5)]
@@ -36,12 +42,12 @@ LOSSES = {
     "small wins and rare large losses": lambda size: np.where(draw.random(size) < 0.07 / 1.02, -1, 0.02),
 }
 for name, differences in LOSSES.items():
-    for items in (10, 30, 100, 500, 2000):
-        go = np.mean([compare_within(differences(items), 0.05, 1).verdict == "go" for _ in range(2 * DUELS)])
+    for items in (30, 200, 2000):
+        go = np.mean([compare_bounded(differences(items), 1, tolerance=0.05).verdict == "go" for _ in range(DUELS)])
         print(f"{name}, {items} items: false go {go:.1%} with --tolerance")
 for items in (100, 500, 2000):
-    duels = [draw.choice([-1, 0, 1], items, p=[0.05, 0.9, 0.05]) for _ in range(DUELS // 5)]
-    go = np.mean([compare_within(one, 0.05, 1).verdict == "go" for one in duels])
+    duels = [draw.choice([-1, 0, 1], items, p=[0.05, 0.9, 0.05]) for _ in range(DUELS)]
+    go = np.mean([compare_bounded(one, 1, tolerance=0.05).verdict == "go" for one in duels])
     print(f"equal models that differ on a tenth of {items} items: go {go:.0%} with --tolerance 0.05")
 
 
@@ -51,8 +57,44 @@ for luck in (0.01, 0.03, 0.1):
     duels = [1.0 * (draw.random((6, 200)) < draw.normal(0.7, luck, (6, 1))) for _ in range(DUELS)]
     for seeds in (1, 2, 3, 5):
         tests = (
-            across_seeds(compare(one[1:][:seeds].mean(0) - one[0]), one[1:][:seeds].mean(1), 0, None) for one in duels
+            across_seeds(compare_bounded(one[1:][:seeds].mean(0) - one[0], 1), one[1:][:seeds].mean(1), 0, None)
+            for one in duels
         )
         print(
             f"seeds differ by {luck}, --seeds {seeds}: false go {np.mean([one.verdict == 'go' for one in tests]):.1%}"
         )
+
+
+class Labels(Task):
+    """Only what the checks read of a duel on labels."""
+
+    metric = "label"
+    bounds = (0, 1)
+    identity = play = None
+
+
+def verdicts_on_labels(shares, items, challenger_errs, king_errs, tolerance):
+    """Return whether the test alone gives `go`, and whether it does with the checks.
+
+    Half of the weaker side's mistakes are on hard items that both get wrong, and the others are independent.
+    """
+    truths = draw.choice(len(shares), items, p=np.divide(shares, sum(shares)))
+    hard = draw.random(items) < king_errs / 2
+    outcomes = {}
+    for side, errs in (("challenger", challenger_errs), ("king", king_errs)):
+        wrong = hard | (draw.random(items) < (errs - king_errs / 2) / (1 - king_errs / 2))
+        outcomes[side] = {
+            str(at): Outcome(str(at), float(not wrong[at]), details={"truth": str(truths[at])}) for at in range(items)
+        }
+    played = [Item(str(at), str(at)) for at in range(items)]
+    result = decide(Labels(), played, outcomes, Hypothesis(tolerance=tolerance), Path())
+    return result.verdict == "go" or bool(result.withheld), result.verdict == "go"
+
+
+draw = np.random.default_rng(0)
+JOBS = {"4 even labels": [1] * 4, "77 even labels": [1] * 77, "a label of 20% and one of 2%": [78, 20, 2]}
+QUESTIONS = {"94% against 90%": (0.06, 0.1, None), "equal at 90%, --tolerance 0.05": (0.1, 0.1, 0.05)}
+for job, shares in JOBS.items():
+    for question, sides in QUESTIONS.items():
+        alone, checked = np.mean([verdicts_on_labels(shares, 500, *sides) for _ in range(DUELS // 2)], 0)
+        print(f"{job}, 500 items, {question}: go {alone:.1%} by the test, and {checked:.1%} with the checks")

@@ -58,6 +58,11 @@ def run_duel(
     is an error, unless `refresh` allows that side to play again. `overwrite` discards them in any case.
     """
     hypothesis = Hypothesis(margin, tolerance, stop_early)
+    if task.bounds and tolerance is not None and tolerance >= task.bounds[1] - task.bounds[0]:
+        raise TiltyardError(
+            f"A tolerance of {tolerance:g} would pass any challenger, since {task.metric} runs from {task.bounds[0]:g} "
+            f"to {task.bounds[1]:g}. For {tolerance:g} points, write {tolerance:g}% or {tolerance / 100:g}."
+        )
     item_identities = [item.identity for item in task.items]
     identities = {side: digest(task.identity(side), item_identities) for side in task.sides}
     for warning in warnings:
@@ -100,6 +105,7 @@ def run_duel(
         # A judge that grades these answers later must know what hindered the king, whatever this verdict is.
         record["hindrances"] = dict(task.hindrances)
         record["unfair"] = task.unfair()
+        record["trained_items"] = {side: sorted(task.trained_items(side)) for side in SIDES}
         write_record(out / "duel.json", record | {"result": asdict(result)})
         ranks.on_main(lambda: write_report(out))
 

@@ -53,15 +53,18 @@ class PairAccuracyTask(Task):
         reward_identity = reward.name if isinstance(reward, LengthRule) else reward.source.fingerprint
         return digest(reward_identity, [digest(row.content) for row in self.rows.values()])
 
+    def trained_items(self, side: Side) -> set[str]:
+        reward = self.rewards[side]
+        if isinstance(reward, LengthRule):
+            return set()
+        trained_keys = Lineage.of(reward.source).prompts
+        return {item_id for item_id, row in self.rows.items() if was_trained(row, trained_keys, include_system=True)}
+
     def overlap(self) -> Iterator[str]:
         """Yield a warning for each side that was trained on some of these prompts."""
         total = len(self.rows)
-        for side, reward in self.rewards.items():
-            if isinstance(reward, LengthRule):
-                continue
-            trained_keys = Lineage.of(reward.source).prompts
-            seen = sum(was_trained(row, trained_keys, include_system=True) for row in self.rows.values())
-            if seen:
+        for side in self.rewards:
+            if seen := len(self.trained_items(side)):
                 yield f"{seen:,} of the {total:,} prompts were in the {side}'s training data, which flatters it."
 
     def play(self, side: Side, items: Sequence[Item]) -> Iterator[Outcome]:

@@ -11,7 +11,8 @@ from tiltyard.core.hashing import digest
 class PrescoredTask(Task):
     """Hands given outcomes, with scores from 0 to 1, to the same test and report as any other duel's.
 
-    `played` is the record of the duel that gave the answers. What hindered the king there still does here.
+    `played` is the record of the duel that gave the answers. What hindered the king or flattered a side there still
+    does here.
     """
 
     bounds = (0, 1)
@@ -25,6 +26,7 @@ class PrescoredTask(Task):
         self.names = played["names"]
         self.hindrances = played.get("hindrances", text_hindrances(strict_length=False))
         self._unfairness: str | None = played.get("unfair")
+        self._trained: dict[Side, list[str]] = played.get("trained_items", {})
 
     def identity(self, side: Side) -> str:
         return digest(self.outcomes[side])
@@ -32,6 +34,9 @@ class PrescoredTask(Task):
     def play(self, side: Side, items: Sequence[Item]) -> Iterator[Outcome]:
         wanted = {item.id for item in items}
         return (outcome for outcome in self.outcomes[side] if outcome.id in wanted)
+
+    def trained_items(self, side: Side) -> set[str]:
+        return set(self._trained.get(side, ()))
 
     def unfair(self) -> str | None:
         return self._unfairness

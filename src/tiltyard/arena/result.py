@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tiltyard.arena.breakdown import Usage
+from tiltyard.arena.checks import Check
 from tiltyard.arena.statistics.paired import Verdict
 from tiltyard.arena.statistics.slices import Slice
 from tiltyard.arena.task import SIDES, Side
@@ -43,6 +44,8 @@ class DuelResult:
     tolerance: float | None = field(default=None, kw_only=True)
     withheld: str | None = field(default=None, kw_only=True)
     """Why scores that would have given `go` did not, and what to change."""
+    checks: list[Check] = field(default_factory=list, kw_only=True)
+    """The four checks that a `go` must pass, each with what it found."""
     seeds: list[float] = field(default_factory=list, kw_only=True)
     """With several trainings, each one's score. The first is the saved model's, and `challenger` is their mean."""
     slices: list[Slice] = field(default_factory=list, kw_only=True)
@@ -102,7 +105,7 @@ def summarise(result: DuelResult, lower_is_better: bool, remarks: list[str]) -> 
 def _claim(result: DuelResult) -> str:
     """Return what the verdict means."""
     if result.withheld:
-        return f"the scores favour the challenger, but the king had no fair attempt: {result.withheld}"
+        return f"the scores favour the challenger, but a check failed. {result.withheld}"
     if result.verdict == "inconclusive":
         return "these items do not settle it."
     if result.tolerance is not None:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from tiltyard.contestants.endpoints.settings import EndpointSettings
 from tiltyard.contestants.settings import AnswerSettings, EnvironmentSettings
@@ -27,6 +27,15 @@ def _parse_price(given: Any) -> tuple[float, float] | None:
     raise ValueError("give the price of a million tokens in and out, such as 0.15,0.60")
 
 
+def _parse_tolerance(given: Any) -> Any:
+    """Return 0.02 for "2%", and anything else as it is."""
+    if isinstance(given, str) and given.strip().endswith("%"):
+        with suppress(ValueError):
+            return float(given.strip().removesuffix("%")) / 100
+    return given
+
+
+Tolerance = Annotated[float | None, Field(ge=0), BeforeValidator(_parse_tolerance)]
 Price = Annotated[Any, AfterValidator(_parse_price)]
 
 
@@ -43,8 +52,8 @@ class ScoreSettings(EnvironmentSettings, AnswerSettings):
     """Answers drawn for each prompt, when the temperature is above 0. Their mean is one item."""
     stop_early: bool = False
     """Stop the duel once its answer is known. The test that allows this has a wider interval."""
-    tolerance: float | None = Field(None, ge=0)
-    """Ask whether the challenger is no worse by more than this, instead of whether it is better."""
+    tolerance: Tolerance = None
+    """Ask whether the challenger is no worse by more than this, such as 0.02 or 2%, instead of whether it is better."""
     strict_length: bool = False
     """The limits on tokens, turns and a tool's time are part of the task, so a king may run into them."""
     king_system: str | None = None

@@ -74,6 +74,8 @@ class Task(ABC):
     """Without bounds, scores that the test of a tolerance takes to be possible even if they were never seen."""
     hindrances: Mapping[str, str] = {}
     """The flags which mean that the king had no fair attempt at an item, each with its remedy."""
+    king_is_in_use: bool = False
+    """Whether the user named the king as what they run today. An untrained starting model is not."""
     sides: Sequence[Side] = SIDES
     sharded: bool = False
     """Whether a model is split among ranks, so that `play` needs all of them at once."""
@@ -101,6 +103,14 @@ class Task(ABC):
 
     def unfair(self) -> str | None:
         """Return why the king had no fair attempt at any item and what to change, or None if it had one."""
+        return None
+
+    def trained_items(self, side: Side) -> set[str]:
+        """Return the ids of the items that a side is known to have been trained on."""
+        return set()
+
+    def gamed_metric(self) -> str | None:
+        """Return why the challenger's score by this metric proves nothing and what to change, if that is so."""
         return None
 
     def take_usage(self, side: Side, item_id: str) -> dict[str, Any] | None:

@@ -103,6 +103,7 @@ class TextTask(Task):
         self.lower_is_better = self.scorer.lower_is_better
         self.bounds = self.scorer.bounds
         self.hindrances = text_hindrances(self.settings.strict_length)
+        self.king_is_in_use = not king_is_start
         if self._king_is_unprompted_start(king_is_start):
             self.remarks = [WEAKEST_KING_REMARK]
 
@@ -240,22 +241,38 @@ class TextTask(Task):
         challenger = self.duel_sides["challenger"]
         return is_unprompted_start(self.duel_sides["king"], challenger, self.setup.rows, king_is_start)
 
+    @cached_property
+    def _lineages(self) -> dict[Side, set[str]]:
+        """For each side, the keys of the prompts and the reward models that it was trained on."""
+        sources = {side: source_of(self.duel_sides[side].contestant) for side in SIDES}
+        return {side: Lineage.of(source).prompts if source else set() for side, source in sources.items()}
+
+    def trained_items(self, side: Side) -> set[str]:
+        trained_keys = self._lineages[side]
+        if not trained_keys:
+            return set()
+        include_system = self.duel_sides[side].settings.system is None
+        return {
+            item.id
+            for item in self.items
+            if any(was_trained(row, trained_keys, include_system) for row in self._training_forms(item))
+        }
+
+    def gamed_metric(self) -> str | None:
+        if self._lineages["challenger"].isdisjoint(self.scorer.reward_models):
+            return None
+        return (
+            "The challenger was trained against this reward model, and may have learnt its flaws. "
+            "Decide by another --metric, or by `tiltyard judge`."
+        )
+
     def _contamination_warnings(self) -> Iterator[str]:
         """Yield a warning for each side that was trained on some of these prompts, or against this metric."""
         for side in SIDES:
-            duel_side = self.duel_sides[side]
-            source = source_of(duel_side.contestant)
-            trained_keys = Lineage.of(source).prompts if source else set()
-            if not trained_keys:
-                continue
-            if trained_keys.intersection(self.scorer.reward_models):
+            if self._lineages[side].intersection(self.scorer.reward_models):
                 yield f"the {side} was trained against this reward model, which flatters it. Read its answers."
-            include_system = duel_side.settings.system is None
-            seen_clusters = {
-                item.cluster
-                for item in self.items
-                if any(was_trained(row, trained_keys, include_system) for row in self._training_forms(item))
-            }
+            seen = self.trained_items(side)
+            seen_clusters = {item.cluster for item in self.items if item.id in seen}
             if seen_clusters:
                 yield (
                     f"{len(seen_clusters):,} of the {self._cluster_count():,} prompts were in the {side}'s training "

@@ -7,7 +7,7 @@ A false `go` is the worst mistake, so one rule runs through this file: whatever 
    has none is left out.
 3. Items of one cluster are averaged, which leaves independent differences.
 4. A test from `arena/statistics` turns those into an interval and a verdict.
-5. A `go` is withheld if it rests on items at which the king had no fair attempt.
+5. A `go` is withheld unless it passes the four checks in `checks.py`.
 
 From step 2 on, scores are *signed*: they are negated where lower is better, so that higher is always better.
 """
@@ -19,7 +19,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
 
+from tiltyard.arena.checks import Evidence, run_checks
+from tiltyard.arena.pairing import Cluster, Pair, average_clusters, column_means
 from tiltyard.arena.result import DuelResult, summarise
+from tiltyard.arena.statistics.bounded import compare_bounded
 from tiltyard.arena.statistics.paired import Comparison, compare
 from tiltyard.arena.statistics.seeds import across_seeds
 from tiltyard.arena.statistics.sequential import compare_so_far
@@ -28,13 +31,13 @@ from tiltyard.arena.statistics.tolerance import compare_within
 from tiltyard.arena.task import FAILED, NO_ANSWER_FOUND, REFUSED, SIDES, Item, Outcome, Side, Task
 from tiltyard.core.console import counted
 from tiltyard.core.errors import TiltyardError
-from tiltyard.core.hashing import digest
+from tiltyard.report.wording import limit_words
 
 # Each side's outcomes, by the item's id.
 Outcomes = dict[Side, dict[str, Outcome]]
 
-# Scores this close are a tie. Another batch rounds another way, which must not look like a difference between models.
-_RELATIVE_ROUNDING = 1e-5
+# An open duel names the loss that it rules out, if that is at most this share of the scores' range.
+_LARGEST_USEFUL_TOLERANCE = 0.1
 
 
 class NothingScored(TiltyardError):
@@ -53,42 +56,12 @@ class Hypothesis:
     """Whether the result is looked at while the duel goes on, which the test must then allow for."""
 
 
-@dataclass(frozen=True)
-class _Pair:
-    """Both sides' signed scores on one item."""
-
-    item: Item
-    challengers: tuple[float, ...]
-    """One for each training seed."""
-    king: float | None
-    king_hindered: bool
-    challenger_unanswered: bool
-
-
-@dataclass(frozen=True)
-class _Cluster:
-    """Both sides' mean signed scores on the items of one cluster. To the tests, this is one observation."""
-
-    challengers: tuple[float, ...]
-    """One for each training seed."""
-    king: float
-
-    @property
-    def challenger(self) -> float:
-        return fmean(self.challengers)
-
-    @property
-    def difference(self) -> float:
-        challenger = self.challenger
-        return 0.0 if math.isclose(challenger, self.king, rel_tol=_RELATIVE_ROUNDING) else challenger - self.king
-
-
 def decide(task: Task, items: Sequence[Item], outcomes: Outcomes, hypothesis: Hypothesis, out: Path) -> DuelResult:
     """Return the verdict on these items, with its evidence. Nothing is written: `out` is only named in the result."""
     worst = _worst_scores(task, outcomes, hypothesis)
     outcomes = with_worst_scores(task, outcomes, hypothesis)
     pairs = [_pair(task, item, outcomes, worst["challenger"]) for item in items]
-    clusters = _average_clusters(pairs)
+    clusters = average_clusters(pairs)
 
     flag_counts = _count_flags(task, items, outcomes)
     warnings = _warnings(task, pairs, flag_counts)
@@ -96,10 +69,26 @@ def decide(task: Task, items: Sequence[Item], outcomes: Outcomes, hypothesis: Hy
         raise NothingScored(f"No item could be scored on both sides. {' '.join(warnings)}")
 
     span = _score_span(task, outcomes)
-    comparison = _test(clusters, hypothesis, span, task.king_seeds(outcomes["king"].values()))
-    withheld = None
-    if comparison.verdict == "go":
-        withheld = task.unfair() or _why_hindrance_withholds(task, pairs, flag_counts["king"], hypothesis, span)
+    comparison = _test(task, clusters, hypothesis, span, task.king_seeds(outcomes["king"].values()))
+
+    def gives_go(other_pairs: Sequence[Pair]) -> bool:
+        other_clusters = average_clusters(other_pairs)
+        return bool(other_clusters) and _test(task, other_clusters, hypothesis, span).verdict == "go"
+
+    slices = _slices(task, pairs)
+    evidence = Evidence(
+        task=task,
+        pairs=pairs,
+        king_outcomes=outcomes["king"],
+        slices=slices,
+        threshold=hypothesis.margin if hypothesis.tolerance is None else -hypothesis.tolerance,
+        has_tolerance=hypothesis.tolerance is not None,
+        favours_challenger=comparison.verdict == "go",
+        gives_go=gives_go,
+    )
+    checks = run_checks(evidence)
+    faults = [check.sentence for check in checks if not check.passed]
+    withheld = " ".join(faults) if faults and comparison.verdict == "go" else None
 
     challenger_score, king_score = _mean_scores(task, clusters)
     has_several_seeds = len(task.sides) > len(SIDES)
@@ -121,7 +110,8 @@ def decide(task: Task, items: Sequence[Item], outcomes: Outcomes, hypothesis: Hy
         tolerance=hypothesis.tolerance,
         withheld=withheld,
         seeds=[_unsigned(task, mean) for mean in _seed_means(clusters)] if has_several_seeds else [],
-        slices=_slices(task, pairs),
+        slices=slices,
+        checks=checks,
     )
     result.summary = summarise(result, task.lower_is_better, _remarks(task, result, pairs, clusters, span))
     return result
@@ -191,12 +181,12 @@ def _unsigned(task: Task, signed_score: float) -> float:
 # Steps 2 and 3: pairs and clusters
 
 
-def _pair(task: Task, item: Item, outcomes: Outcomes, worst_score: float) -> _Pair:
+def _pair(task: Task, item: Item, outcomes: Outcomes, worst_score: float) -> Pair:
     """Return both sides' scores on an item. A challenger that has none gets `worst_score`."""
     challengers = [outcomes[side][item.id] for side in task.sides if side != "king"]
     king = outcomes["king"][item.id]
     scores = [worst_score if outcome.score is None else outcome.score for outcome in challengers]
-    return _Pair(
+    return Pair(
         item,
         challengers=tuple(_sign(task) * score for score in scores),
         king=None if king.score is None else _sign(task) * king.score,
@@ -207,33 +197,12 @@ def _pair(task: Task, item: Item, outcomes: Outcomes, worst_score: float) -> _Pa
     )
 
 
-def _average_clusters(pairs: Sequence[_Pair]) -> list[_Cluster]:
-    """Return each cluster's means, over the items that the king has a score for.
-
-    They come in the order in which `duel.py` plays them, which the test for stopping early relies on.
-    """
-    challenger_scores = defaultdict(list)
-    king_scores = defaultdict(list)
-    for pair in pairs:
-        if pair.king is not None:
-            challenger_scores[pair.item.cluster].append(pair.challengers)
-            king_scores[pair.item.cluster].append(pair.king)
-    return [
-        _Cluster(challengers=_column_means(challenger_scores[key]), king=fmean(king_scores[key]))
-        for key in sorted(king_scores, key=digest)
-    ]
-
-
-def _column_means(rows: Sequence[tuple[float, ...]]) -> tuple[float, ...]:
-    return tuple(fmean(column) for column in zip(*rows, strict=True))
-
-
-def _seed_means(clusters: Sequence[_Cluster]) -> tuple[float, ...]:
+def _seed_means(clusters: Sequence[Cluster]) -> tuple[float, ...]:
     """Return the challenger's mean signed score for each training seed."""
-    return _column_means([cluster.challengers for cluster in clusters])
+    return column_means([cluster.challengers for cluster in clusters])
 
 
-def _mean_scores(task: Task, clusters: Sequence[_Cluster]) -> tuple[float, float]:
+def _mean_scores(task: Task, clusters: Sequence[Cluster]) -> tuple[float, float]:
     """Return the challenger's and the king's mean score, as the metric gives them."""
     challenger = fmean(cluster.challenger for cluster in clusters)
     king = fmean(cluster.king for cluster in clusters)
@@ -244,11 +213,13 @@ def _mean_scores(task: Task, clusters: Sequence[_Cluster]) -> tuple[float, float
 
 
 def _test(
-    clusters: Sequence[_Cluster], hypothesis: Hypothesis, span: float, king_seed_means: Sequence[float] = ()
+    task: Task, clusters: Sequence[Cluster], hypothesis: Hypothesis, span: float, king_seed_means: Sequence[float] = ()
 ) -> Comparison:
     """Run the test that suits the hypothesis. With several training seeds, widen its interval to cover them too."""
     differences = [cluster.difference for cluster in clusters]
-    if hypothesis.tolerance is not None:
+    if task.bounds and span and not hypothesis.stop_early:
+        comparison = compare_bounded(differences, span, hypothesis.margin, hypothesis.tolerance)
+    elif hypothesis.tolerance is not None:
         # The challenger's worst score may lie outside the range of the scores seen.
         largest_difference = max(span, *map(abs, differences))
         comparison = compare_within(differences, hypothesis.tolerance, largest_difference)
@@ -265,43 +236,6 @@ def _score_span(task: Task, outcomes: Outcomes) -> float:
     return max(scores) - min(scores) if scores else 0.0
 
 
-# Step 5: fairness to the king
-
-
-def _why_hindrance_withholds(
-    task: Task, pairs: Sequence[_Pair], king_flags: Counter[str], hypothesis: Hypothesis, span: float
-) -> str | None:
-    """Return why the items on which the king was hindered rule out a `go`, or None if the `go` stands.
-
-    It stands if the king had a fair attempt at half of the items or more, and the challenger still wins once the king
-    is given the benefit of the doubt on the others.
-    """
-    fair_scores = [pair.king for pair in pairs if not pair.king_hindered and pair.king is not None]
-    hindered = len(pairs) - len(fair_scores)
-    if not hindered:
-        return None
-    if len(fair_scores) >= hindered:
-        usual_score = fmean(fair_scores)
-        credited = [_credit_king(pair, usual_score) for pair in pairs]
-        if _test(_average_clusters(credited), hypothesis, span).verdict == "go":
-            return None
-
-    cause = max(task.hindrances, key=lambda flag: king_flags[flag], default="")
-    if king_flags[cause]:
-        remedy = task.hindrances[cause]
-    else:
-        cause = "no score"
-        remedy = "See the warnings for why."
-    return f"it was hindered on {hindered:,} of {counted(len(pairs), 'item')} ({cause}). {remedy}"
-
-
-def _credit_king(pair: _Pair, usual_score: float) -> _Pair:
-    """Return the pair with a hindered king's score raised to its usual one, and to no less than the challenger's."""
-    if not pair.king_hindered or pair.king is None:
-        return pair
-    return replace(pair, king=max(pair.king, *pair.challengers, usual_score))
-
-
 # What the result says besides its verdict
 
 
@@ -314,7 +248,7 @@ def _count_flags(task: Task, items: Sequence[Item], outcomes: Outcomes) -> dict[
     return counts
 
 
-def _warnings(task: Task, pairs: Sequence[_Pair], flag_counts: dict[Side, Counter[str]]) -> list[str]:
+def _warnings(task: Task, pairs: Sequence[Pair], flag_counts: dict[Side, Counter[str]]) -> list[str]:
     challenger = flag_counts["challenger"]
     king = flag_counts["king"]
     challenger_outcomes = len(pairs) * (len(task.sides) - 1)
@@ -329,7 +263,7 @@ def _warnings(task: Task, pairs: Sequence[_Pair], flag_counts: dict[Side, Counte
     return warnings
 
 
-def _slices(task: Task, pairs: Sequence[_Pair]) -> list[Slice]:
+def _slices(task: Task, pairs: Sequence[Pair]) -> list[Slice]:
     """Return the result within each slice that has a scored item."""
     if not task.slices:
         return []
@@ -338,7 +272,7 @@ def _slices(task: Task, pairs: Sequence[_Pair]) -> list[Slice]:
         pairs_by_slice[task.slices[pair.item.id]].append(pair)
     scores = {}
     for value, slice_pairs in pairs_by_slice.items():
-        clusters = _average_clusters(slice_pairs)
+        clusters = average_clusters(slice_pairs)
         if clusters:
             challenger, king = _mean_scores(task, clusters)
             scores[value] = (challenger, king, [cluster.difference for cluster in clusters])
@@ -346,7 +280,7 @@ def _slices(task: Task, pairs: Sequence[_Pair]) -> list[Slice]:
 
 
 def _remarks(
-    task: Task, result: DuelResult, pairs: Sequence[_Pair], clusters: Sequence[_Cluster], span: float
+    task: Task, result: DuelResult, pairs: Sequence[Pair], clusters: Sequence[Cluster], span: float
 ) -> list[str]:
     """Return the sentences that end the summary."""
     sentences = []
@@ -355,6 +289,11 @@ def _remarks(
         sentences.append(f"The challenger could not answer {counted(unanswered, 'item')}, which counted against it.")
     if result.tolerance is not None and not task.bounds and result.interval[0] is not None:
         sentences.append(f"The interval assumes that no item can lose by more than {span:.4g}.")
+    low = result.interval[0]
+    is_open = result.verdict == "inconclusive" and not result.withheld
+    if is_open and task.bounds and low is not None and 0 < -low <= _LARGEST_USEFUL_TOLERANCE * span:
+        least = limit_words(task.metric, math.ceil(-low * 1000) / 1000)
+        sentences.append(f"The challenger is no worse by more than {least}.")
     if result.items_needed:
         sentences.append(f"About {result.items_needed:,} items would decide it.")
     elif not any(cluster.difference for cluster in clusters):

@@ -1,4 +1,4 @@
-"""The default test: a paired permutation test, also called the sign-flip test, and its confidence interval.
+"""The test for scores with no known bounds: a paired permutation test, also called the sign-flip test.
 
 Each item gives one difference, the challenger's score less the king's. If the two models are interchangeable, swapping
 their scores on an item is as likely as not, so each difference could as well have had the opposite sign. The test
@@ -35,7 +35,7 @@ _BLOCK_BITS = 2**22
 _FEWEST_ITEMS = math.ceil(-math.log2(TAIL))
 # How many standard errors the true lead must lie from a threshold for the test to have 80% power: the normal
 # distribution's 97.5th percentile plus its 80th.
-_Z_FOR_POWER = 1.96 + 0.84
+Z_FOR_POWER = 1.96 + 0.84
 _ROUNDING = 1e-12
 
 
@@ -114,7 +114,7 @@ def _items_needed(differences: NDArray[np.float64], margin: float) -> int | None
     gap = gap_to_decide(float(differences.mean()), margin)
     if gap <= _ROUNDING:
         return None
-    for_power = (_Z_FOR_POWER * float(differences.std()) / gap) ** 2
+    for_power = (Z_FOR_POWER * float(differences.std()) / gap) ** 2
     # Ties have no sign to flip, so enough items must differ as well.
     untied = np.count_nonzero(differences) or len(differences)
     for_signs = _FEWEST_ITEMS * len(differences) / untied

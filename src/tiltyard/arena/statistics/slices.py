@@ -9,7 +9,7 @@ of marking any slice falsely is then at most `TAIL`, as with Bonferroni's correc
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from tiltyard.arena.statistics.paired import TAIL, Comparison, compare
+from tiltyard.arena.statistics.paired import TAIL, compare
 from tiltyard.core.errors import TiltyardError, suggest
 from tiltyard.data.files.records import column_key
 from tiltyard.data.rows.messages import as_text
@@ -57,7 +57,8 @@ def by_slice(scores: Mapping[str, tuple[float, float, Sequence[float]]]) -> list
     For each slice, `scores` has the challenger's mean, the king's mean, and the items' differences.
     """
     comparisons = {value: compare(differences) for value, (_, _, differences) in scores.items()}
-    worse = _worse_by_holm(comparisons)
+    one_sided = {value: test.p_value / 2 if test.difference < 0 else 1.0 for value, test in comparisons.items()}
+    worse = worse_by_holm(one_sided)
     slices = []
     for value, (challenger, king, differences) in scores.items():
         comparison = comparisons[value]
@@ -67,12 +68,9 @@ def by_slice(scores: Mapping[str, tuple[float, float, Sequence[float]]]) -> list
     return sorted(slices, key=lambda data_slice: (not data_slice.worse, data_slice.difference, data_slice.value))
 
 
-def _worse_by_holm(comparisons: Mapping[str, Comparison]) -> set[str]:
-    """Return the slices on which the challenger is worse, after Holm's correction."""
-    one_sided = [
-        (comparison.p_value / 2 if comparison.difference < 0 else 1.0, value)
-        for value, comparison in comparisons.items()
-    ]
+def worse_by_holm(p_values: Mapping[str, float]) -> set[str]:
+    """Return the names whose one-sided p-values still show a loss after Holm's correction."""
+    one_sided = [(p_value, value) for value, p_value in p_values.items()]
     worse = set()
     for position, (p_value, value) in enumerate(sorted(one_sided)):
         if p_value > TAIL / (len(one_sided) - position):

@@ -1,0 +1,109 @@
+"""Each of these once gave `go`. The sides are columns of logged answers, so no model is loaded."""
+
+import pytest
+import tiny
+
+import tiltyard
+from tiltyard import TiltyardError
+
+
+@pytest.fixture
+def duel(tmp_path, monkeypatch):
+    monkeypatch.setattr("tiltyard.report.charts.interval", lambda *_: "")
+    monkeypatch.setattr("tiltyard.report.charts.coverage", lambda *_: "")
+
+    def play(rows, **options):
+        return tiltyard.duel("column:new", "column:old", rows, tmp_path, metric="label", overwrite=True, **options)
+
+    return play
+
+
+def row(number, label, new, old, **more):
+    return {"text": f"ticket {number}", "label": label, "new": new, "old": old, **more}
+
+
+def honest_win(count=200):
+    """Two labels. The challenger is always right, and the king misses every fifth row."""
+    labels = ["ab"[number % 2] for number in range(count)]
+    return [row(at, label, label, "ba"[at % 2] if at % 5 == 0 else label) for at, label in enumerate(labels)]
+
+
+def failed(result):
+    return [check.name for check in result.checks if not check.passed]
+
+
+def test_an_honest_win_passes_all_four_and_the_report_says_so(duel):
+    result = duel(honest_win())
+    assert (result.verdict, len(result.checks), failed(result)) == ("go", 4, [])
+    assert (result.out / "report.html").read_text().count("Passed:") == 4
+
+
+@pytest.mark.parametrize(("false_alarms", "options"), [(2, {"tolerance": 0.05}), (45, {})])
+def test_a_model_that_never_finds_the_rare_label_is_withheld(duel, false_alarms, options):
+    def king(number):
+        return "fraud" if number < 18 or 20 <= number < 20 + false_alarms else "ok"
+
+    result = duel([row(at, "fraud" if at < 20 else "ok", "ok", king(at)) for at in range(1000)], **options)
+    assert (result.verdict, failed(result)) == ("inconclusive", ["collapse"])
+    assert "Of 20 items labelled 'fraud' it finds 0, and the king 18" in result.summary
+    assert "Failed:" in (result.out / "report.html").read_text()
+
+
+def test_a_label_that_is_found_far_less_often_is_withheld(duel):
+    """The challenger finds 17 of 111 and the king 39, but the king's false alarms cost it more."""
+    rare = [row(at, "hate", "hate" if at < 17 else "ok", "hate" if at < 39 else "ok") for at in range(111)]
+    common = [row(at, "ok", "ok", "hate" if at < 211 else "ok") for at in range(111, 2000)]
+    assert "it finds 17, and the king 39" in duel(rare + common).withheld
+
+
+def test_a_model_must_beat_the_commonest_answer(duel):
+    rows = [row(at, "b" if at < 20 else "a", "a", "b" if 20 <= at < 60 else "a") for at in range(200)]
+    assert "Always answering 'a' would get 90.0% right" in duel(rows).withheld
+
+
+def test_a_slice_that_falls_is_withheld_unless_it_is_proven_within_the_tolerance(duel):
+    english = [one | {"language": "en"} for one in honest_win(600)]
+    labels = ["ab"[at % 2] for at in range(400)]
+    german = [
+        row(1000 + at, label, "ba"[at % 2] if at < 12 else label, label, language="de")
+        for at, label in enumerate(labels)
+    ]
+    assert "worse on 1 slice: de" in duel(english + german, by="language").withheld
+    assert duel(english + german, by="language", tolerance=0.01).withheld
+    assert duel(english + german, by="language", tolerance=0.1).verdict == "go"
+
+
+def test_a_prompt_that_is_most_of_the_traffic_counts_by_its_rows_too(duel):
+    frequent = [{"text": "Where is my card?", "label": "a", "new": "b", "old": "a"}] * 500
+    result = duel(frequent + honest_win())
+    assert (result.n, result.verdict, failed(result)) == (201, "inconclusive", ["items"])
+
+
+def test_the_king_is_credited_where_its_log_has_gaps(duel):
+    gaps = [row(1000 + at, "a", "b", "") for at in range(90)]
+    assert "hindered on 90 of 290" in duel(honest_win() + gaps).withheld
+
+
+def test_a_king_whose_answers_cannot_be_read_had_no_fair_attempt(duel):
+    rows = [one | {"old": f"category number {'ab'.index(one['label'])}"} for one in honest_win()]
+    assert "could not read 200 of its 200 answers" in duel(rows).withheld
+
+
+def test_a_tolerance_is_read_as_a_percentage_and_one_that_passes_anything_is_refused(duel):
+    assert duel(honest_win(), tolerance="2%").tolerance == 0.02
+    with pytest.raises(TiltyardError, match=r"would pass any challenger.* write 2% or 0\.02"):
+        duel(honest_win(), tolerance=2)
+
+
+def test_an_open_duel_names_the_least_tolerance_that_it_would_pass(duel):
+    rows = [one | {"old": one["new"]} for one in honest_win(100)]
+    assert "no worse by more than 3.7 points" in duel(rows).summary
+    assert [duel(rows, tolerance=limit).verdict for limit in (0.036, 0.037)] == ["inconclusive", "go"]
+
+
+def test_a_go_must_hold_on_the_rows_that_the_challenger_never_saw(llama, tmp_path):
+    rows = tiny.sums(50)
+    tuned = tiltyard.sft(llama, rows[:30], tmp_path / "run", lr=1e-2, epochs=4, holdout=0).out
+    seen, mixed = (tiltyard.duel(tuned, llama, rows[:count], tmp_path / str(count)) for count in (33, 50))
+    assert (seen.verdict, failed(seen)) == ("inconclusive", ["items"])
+    assert "trained on 30 of 33 items" in seen.withheld and mixed.verdict == "go"

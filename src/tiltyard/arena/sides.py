@@ -30,7 +30,7 @@ from tiltyard.data.rows.row import Message, Row
 from tiltyard.data.settings import ReadSettings
 from tiltyard.environments.factory import EnvironmentFactory
 from tiltyard.models.locate import ModelRef
-from tiltyard.scoring.resolve import find_scorer
+from tiltyard.scoring.resolve import find_scorer, for_rows
 from tiltyard.scoring.scorer import Scorer, usable_rows
 from tiltyard.targets.choose import requested_target
 from tiltyard.targets.settings import TargetSettings
@@ -108,6 +108,7 @@ class DuelSetup:
         settings = self.settings
         self.environments = EnvironmentFactory(settings)
         self.rows = [self.environments.task(row) for row in self.rows]
+        self.scorer = for_rows(self.scorer, self.rows, (self.target or FREE_TEXT).choices)
         if self.environments.schemas:
             self.tools = True
         _require_scorable(self.scorer, self.environments)

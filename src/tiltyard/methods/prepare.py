@@ -298,6 +298,11 @@ def _tokenise_eval_rows(
 ) -> list[Example]:
     if not rows:
         return []
+    if setup.target.classifies and not any(row.turns for row in rows):
+        raise TiltyardError(
+            f"No row of --eval-data has a label (first: {rows[0].where}). A blank cell is none, and neither is -1 in "
+            "a ClassLabel column. Give labelled rows, or leave out --eval-data to hold out some of --data."
+        )
     examples = render_rows(rows, setup.renderer, setup.token_limit, dropped, encode_row)
     if not examples:
         raise TiltyardError(f"--eval-data has no usable rows. Dropped: {'; '.join(dropped.lines())}.")

@@ -10,8 +10,9 @@ from typing import Any
 
 import regex
 
-from tiltyard.data.answers.labels import label_key, listed_labels
+from tiltyard.data.answers.labels import label_key, listed_labels, whole_value
 from tiltyard.scoring.json_metrics import fields, parse_json, same_json
+from tiltyard.scoring.label_reader import LabelReader
 from tiltyard.scoring.math_metric import math_matches, math_reference
 from tiltyard.scoring.numbers import final_number
 from tiltyard.scoring.reading import final_answer, fold_case
@@ -35,11 +36,19 @@ _INSIDE_A_WORD = regex.compile(
 
 def exact(answer: str, reference: str) -> float:
     """Return 1 if the answer is the reference, apart from spacing."""
-    return float(final_answer(answer).split() == final_answer(reference).split())
+    return float(final_answer(answer).split() == final_answer(reference).split() or _same_value(answer, reference))
+
+
+def _same_value(answer: str, reference: str) -> bool:
+    """Return whether both are one whole number or truth value and nothing else, as `1.0` and `1` are."""
+    value = whole_value(final_answer(answer))
+    return value is not None and value == whole_value(final_answer(reference))
 
 
 def contains(answer: str, reference: str) -> float:
     """Return 1 if the answer holds the reference, in any case. Only whole words count, so 120 does not contain 12."""
+    if _same_value(answer, reference):
+        return 1.0
     text = _searchable(answer)
     phrase = _searchable(reference)
     if not phrase:
@@ -60,6 +69,8 @@ def _searchable(text: str) -> str:
 
 def f1(answer: str, reference: str) -> float:
     """Return the F1 score of the two texts' words, in any case. Two texts with no words are compared exactly."""
+    if _same_value(answer, reference):
+        return 1.0
     answer_words = _count_words(answer)
     reference_words = _count_words(reference)
     total = answer_words.total() + reference_words.total()
@@ -82,8 +93,8 @@ def number(answer: str, reference: str) -> float | None:
 
 
 def label(answer: str, reference: str) -> float:
-    """Return 1 if the two name the same label, apart from the differences in spelling that `label_key` removes."""
-    return float(label_key(final_answer(answer)) == label_key(final_answer(reference)))
+    """Return 1 if the two name the same label. A duel knows all its labels, and reads with those: see `for_rows`."""
+    return LabelReader(labels=[reference]).matches(answer, reference)
 
 
 def set_f1(answer: str, reference: str) -> float | None:

@@ -26,10 +26,11 @@ from tiltyard.environments.episodes import Episode
 from tiltyard.models.locate import locate, weights_sample
 from tiltyard.scoring import programs, sql
 from tiltyard.scoring.json_metrics import field_subscores
-from tiltyard.scoring.metrics import METRICS, best_of
+from tiltyard.scoring.label_reader import LabelReader
+from tiltyard.scoring.metrics import METRICS, Metric, best_of
 from tiltyard.scoring.references import alternatives
 from tiltyard.scoring.rewards import REWARDS, TOKEN_REWARDS, reward_bounds
-from tiltyard.scoring.scorer import Scorer, Scores, by_last_answer
+from tiltyard.scoring.scorer import ScoreEpisodes, Scorer, Scores, by_last_answer
 from tiltyard.scoring.tool_calls import call_subscores, calls_match, expected_calls
 from tiltyard.scoring.user_scorers import user_scorer
 
@@ -104,6 +105,14 @@ def find_scorer(
     return _metric_scorer(name, if_unreadable)
 
 
+def for_rows(scorer: Scorer, rows: Sequence[Row], labels: Sequence[str] = ()) -> Scorer:
+    """Return the scorer for a duel on these rows. One that scores labels learns theirs, and any further `labels`."""
+    if scorer.label_reader is None:
+        return scorer
+    reader = LabelReader(rows, labels)
+    return replace(scorer, score=_best_score("label", reader.matches), label_reader=reader)
+
+
 def _built_in_name(text: str, training: bool) -> str:
     """Return the name as the tables spell it, or fail with a suggestion. A likelihood cannot be a reward."""
     name = text.strip().lower().replace("tool_calls", "tool-calls")
@@ -117,11 +126,8 @@ def _built_in_name(text: str, training: bool) -> str:
 
 
 def _metric_scorer(name: str, if_unreadable: float | None) -> Scorer:
-    """Return the scorer for an entry of `METRICS`, which gives an answer its best score over the row's references."""
+    """Return the scorer for an entry of `METRICS`."""
     metric, _ = METRICS[name]
-
-    def score_answer(answer: Answer, row: Row) -> float | None:
-        return best_of(metric, answer.whole, row.answer, _usable_alternatives(name, row))
 
     def usable(row: Row) -> bool:
         return bool(row.prompt) and _has_reference(name, row)
@@ -129,11 +135,21 @@ def _metric_scorer(name: str, if_unreadable: float | None) -> Scorer:
     return Scorer(
         name,
         identity=name,
-        score=by_last_answer(score_answer, if_unreadable),
+        score=_best_score(name, metric, if_unreadable),
         usable=usable,
         bounds=(0, 1),
         parts=field_subscores if name in _FIELD_METRICS else None,
+        label_reader=LabelReader() if name == "label" else None,
     )
+
+
+def _best_score(name: str, metric: Metric, if_unreadable: float | None = None) -> ScoreEpisodes:
+    """Return a function that gives each answer its best score over the row's references."""
+
+    def score_answer(answer: Answer, row: Row) -> float | None:
+        return best_of(metric, answer.whole, row.answer, _usable_alternatives(name, row))
+
+    return by_last_answer(score_answer, if_unreadable)
 
 
 def _usable_alternatives(metric_name: str, row: Row) -> list[str]:

@@ -14,6 +14,7 @@ from tiltyard.core.errors import TiltyardError
 from tiltyard.data.rows.layouts import ReadReport
 from tiltyard.data.rows.row import Row
 from tiltyard.environments.episodes import Episode
+from tiltyard.scoring.label_reader import LabelReader
 
 Scores = Sequence[float | None]
 ScoreEpisodes = Callable[[Sequence[Episode]], Scores]
@@ -51,6 +52,8 @@ class Scorer:
     """Returns an answer's subscores, by name, which a duel averages beside its score."""
     reward_models: tuple[str, ...] = ()
     """A hash of each reward model that it calls. A model that is trained against this scorer records them."""
+    label_reader: LabelReader | None = None
+    """Tells which label an answer gives, if answers are scored as labels."""
 
 
 def usable_rows(rows: list[Row], scorer: Scorer, dropped: ReadReport) -> list[Row]:

@@ -18,17 +18,32 @@ MAX_LABELS = 10_000
 # What may stand between a label's words. A hyphen counts only between letters, so that A- differs from A.
 _WORD_SEPARATORS = re.compile(r"[\s_]+|(?<=[^\W\d])-(?=[^\W\d])")
 _QUOTES_AND_EMPHASIS = "\"'`*\u201c\u201d\u2018\u2019"
+# A whole number, perhaps written as a float. One with leading zeros, such as 007, is a code and no number.
+_WHOLE_NUMBER = re.compile(r"(0|-?[1-9][0-9]*)(?:\.0+)?")
+_TRUTH_VALUES = {"true": "1", "false": "0"}
+
+
+def whole_value(text: str) -> str | None:
+    """Return the one spelling of a text that is a whole number or a truth value: `1.0` and `True` both give `1`.
+
+    Tables change these spellings unasked, as pandas does once a cell is blank. Any other text gives None, so the
+    sections `2.1` and `2.10` stay apart.
+    """
+    text = text.strip()
+    number = _WHOLE_NUMBER.fullmatch(text)
+    return number[1] if number else _TRUTH_VALUES.get(text.lower())
 
 
 def label_key(text: str) -> str:
     """Return the form of a label that all its spellings share.
 
-    `card_arrival` and `"Card arrival."` are one label. `C` and `C++` are two, and so are `1.5` and `15`.
+    `card_arrival` and `"Card arrival."` are one label, and so are `1`, `1.0` and `true`. `C` and `C++` are two, and so
+    are `1.5` and `15`.
     """
     folded = unicodedata.normalize("NFKC", text).casefold().strip()
     # A final full stop may stand outside the quotes or inside them.
     unquoted = folded.removesuffix(".").strip(_QUOTES_AND_EMPHASIS).removesuffix(".")
-    return _WORD_SEPARATORS.sub(" ", unquoted).strip() or folded
+    return whole_value(unquoted) or _WORD_SEPARATORS.sub(" ", unquoted).strip() or folded
 
 
 def listed_labels(answer: str) -> list[str] | None:
@@ -37,7 +52,7 @@ def listed_labels(answer: str) -> list[str] | None:
         return None
     with suppress(ValueError, RecursionError):
         labels = json.loads(answer)
-        if isinstance(labels, list) and all(isinstance(label, str | int) for label in labels):
+        if isinstance(labels, list) and all(isinstance(label, str) or whole_value(str(label)) for label in labels):
             return list(map(str, labels))
     return None
 

@@ -8,6 +8,7 @@ from itertools import chain
 from typing import Any
 
 from tiltyard.core.errors import TiltyardError
+from tiltyard.data.files.class_names import with_class_names
 from tiltyard.data.files.records import MAX_ROW_CHARS, TOO_LONG, Record, column_key, is_conversation, too_deep
 from tiltyard.data.files.splits import choose_split
 from tiltyard.data.read_report import ReadReport, listed
@@ -26,7 +27,10 @@ def read_in_memory(
     if split_names := splits_of(source):
         chosen = choose_split(split_names, split, name, dropped, all_splits=True)
         splits = [source[split_name] for split_name in chosen]
-        source = splits[0] if len(splits) == 1 else chain.from_iterable(splits)
+        if len(splits) == 1:
+            source = splits[0]
+        else:
+            source = chain.from_iterable(with_class_names(dataset, dataset) for dataset in splits)
 
     if _library_of(source) == "pandas" and hasattr(source, "columns"):
         rows = _pandas_rows(source, name, known_columns)
@@ -40,7 +44,9 @@ def read_in_memory(
         rows = source
     if isinstance(rows, bytes) or not isinstance(rows, Iterable):
         raise TiltyardError("Data must be a path, a Hub id, a list of dicts, a DataFrame or a data set.")
-    return numbered_records(rows, name, arrow=_library_of(source) in _ARROW_LIBRARIES)
+    if _library_of(source) in _ARROW_LIBRARIES:
+        return numbered_records(with_class_names(rows, source), name, arrow=True)
+    return numbered_records(rows, name)
 
 
 def splits_of(source: Any) -> list[str]:
@@ -78,7 +84,8 @@ def read_parquet(stream: Any, name: str) -> Iterator[Record]:
     """Return the records of an open Parquet file."""
     from pyarrow.parquet import ParquetFile
 
-    return numbered_records(_parquet_rows(ParquetFile(stream), name), name, arrow=True)
+    file = ParquetFile(stream)
+    return numbered_records(with_class_names(_parquet_rows(file, name), file.schema_arrow), name, arrow=True)
 
 
 def _parquet_rows(file: Any, name: str) -> Iterator[dict[str, Any]]:
@@ -117,7 +124,7 @@ def read_arrow(name: str) -> Iterator[Record]:
     for batch in dataset.data.to_batches():
         _require_row_sizes(batch, name, rows_checked)
         rows_checked += batch.num_rows
-    return numbered_records(dataset, name, arrow=True)
+    return numbered_records(with_class_names(dataset, dataset), name, arrow=True)
 
 
 def _require_row_sizes(batch: Any, name: str, rows_before: int) -> None:

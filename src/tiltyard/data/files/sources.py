@@ -16,6 +16,7 @@ from typing import IO, Any
 
 from tiltyard.core.errors import TiltyardError, first_line
 from tiltyard.core.inputs import without_outputs
+from tiltyard.data.files.class_names import with_class_names
 from tiltyard.data.files.frames import numbered_records, read_arrow, read_in_memory, read_parquet, splits_of
 from tiltyard.data.files.json_files import is_json_row, read_json
 from tiltyard.data.files.records import (
@@ -72,7 +73,8 @@ def read_records(
             return
     files = choose_files(name, split, dropped)
     if not files:
-        yield from numbered_records(from_hub(name, split or "train"), name, arrow=True)
+        dataset = from_hub(name, split or "train")
+        yield from numbered_records(with_class_names(dataset, dataset), name, arrow=True)
     for path in files:
         yield from read_file(path, known_columns, by_line, dropped)
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tiltyard.core.errors import TiltyardError
+from tiltyard.data.files.class_names import with_logged_names
 from tiltyard.data.files.records import MAX_ROW_CHARS, TOO_LONG, Record, column_key, is_conversation, out_of_memory
 from tiltyard.data.files.sources import read_records
 from tiltyard.data.images.attachments import IMAGE_COLUMNS, Attacher
@@ -77,6 +78,7 @@ def stream_rows(
     attacher = Attacher(files=True, fetch=settings.fetch_images)
     unused_columns: dict[Any, None] = {}  # A set that keeps its order.
     has_answers = False
+    logged_columns = settings.logged_columns()
     records = read_records(source, known_columns(settings), settings.split, by_line, dropped)
     for record in join_batches(records, dropped):
         try:
@@ -88,7 +90,7 @@ def stream_rows(
                 dropped.add("with every column empty", record.where)
                 continue
             row, cells = _read_record(replace(record, fields=as_columns(record.fields)), settings, dropped, labels)
-            row.fields = record.fields
+            row.fields = with_logged_names(record.fields, row.answer, logged_columns)
             attacher.attach(row, _take_images(row, cells, settings, accepts_images))
         except NoAnswer:
             dropped.add("whose logged call failed, was refused or was cut short", record.where)

@@ -13,11 +13,13 @@ from tiltyard.scoring.reading import inside_answer_tags, normalise_unicode
 FieldPath = tuple[str, ...]
 
 _CODE_BLOCK = re.compile(r"```(?:json)?(.*?)```", re.DOTALL)
+# From a text's first bracket to its last. That is valid JSON only if the text holds one whole object or list.
+_BRACKETED = re.compile(r"[^][{}]*+([\[{].*[]}])[^][{}]*+", re.DOTALL)
 
 
 def same_json(answer: str, reference: str) -> float | None:
     """Return 1 if the two are the same JSON value, or None if the answer is not JSON."""
-    value = parse_json(answer)
+    value = _json_answer(answer)
     if value is None:
         return None
     return float(value == parse_json(reference))
@@ -28,7 +30,7 @@ def fields(answer: str, reference: str) -> float | None:
 
     An invented field therefore costs as much as a missing one.
     """
-    value = parse_json(answer)
+    value = _json_answer(answer)
     if value is None:
         return None
     answer_fields = dict(_flatten(value))
@@ -40,14 +42,28 @@ def fields(answer: str, reference: str) -> float | None:
 
 def field_subscores(answer: str, row: Row) -> dict[str, float]:
     """Return whether the answer is wholly right, whether it is JSON, and whether each field of the reference is."""
-    value = parse_json(answer)
+    value = _json_answer(answer)
     expected = parse_json(row.answer)
-    subscores = {"wholly right": float(value == expected), "valid JSON": float(value is not None)}
+    subscores = {"wholly right": float(value == expected), "valid JSON": float(parse_json(answer) is not None)}
     answer_fields = {} if value is None else dict(_flatten(value))
     for path, expected_field in _flatten(expected):
         if path:
             subscores[f"field {'.'.join(path)}"] = float(answer_fields.get(path) == expected_field)
     return subscores
+
+
+def without_prose(text: str) -> str:
+    """Return a text from its first bracket to its last, which drops the sentences around one JSON object or list."""
+    bracketed = _BRACKETED.fullmatch(text)
+    return bracketed[1] if bracketed else text
+
+
+def _json_answer(answer: str) -> Any:
+    """Return what `parse_json` does, for an answer that may have sentences around its JSON. A reference may not."""
+    value = parse_json(answer)
+    if value is not None:
+        return value
+    return parse_json(without_prose(inside_answer_tags(after_thinking(answer))))
 
 
 def parse_json(text: str) -> Any:

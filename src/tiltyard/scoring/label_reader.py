@@ -1,11 +1,29 @@
-"""Tell which label an answer gives, for the metric `label`."""
+"""Tell which label an answer gives, for the metric `label`.
 
+A model that is not bound to the labels often dresses its answer, as in `Label: refund`. That is read. Labels are never
+searched for in free text, where `not spam` or `spam or ham` would score.
+"""
+
+import json
+import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
 from tiltyard.data.answers.labels import label_key
 from tiltyard.data.files.class_names import names_by_number
 from tiltyard.data.rows.row import Row
-from tiltyard.scoring.reading import final_answer
+from tiltyard.scoring.reading import extract_code, final_answer
+
+# What a label may be called by the answer that gives it.
+_FIELD = (
+    r"(?:(?:the|my|final|predicted|correct|best)[ _]){0,3}"
+    r"(?:labels?|tags?|answer|category|class|classification|intent|sentiment|topic|type|prediction|output|result"
+    r"|verdict|decision|grade|rating)"
+)
+_FIELD_NAME = re.compile(_FIELD, re.IGNORECASE)
+# The start of a line such as `Label: a`, `**Final answer:** a` or `The category is a`.
+_LEAD_IN = re.compile(rf"[-#* ]{{0,6}}{_FIELD}\*{{0,2}}(?:(?: is| are)? ?:(?:\*\*(?=\s))?| is | are )", re.IGNORECASE)
+_NOT_WORDS = re.compile(r"[\W_]+")
 
 
 class LabelReader:
@@ -15,6 +33,7 @@ class LabelReader:
         references = [final_answer(row.answer) for row in rows]
         labels = [final_answer(label) for label in labels]
         self._known = {self._key(label) for label in {*references, *labels}}
+        self._words_of_known = {key: _words(key) for key in self._known}
         self._class_names = names_by_number(rows[0].fields, rows[0].answer) if rows else {}
 
     def matches(self, answer: str, reference: str) -> float:
@@ -24,12 +43,58 @@ class LabelReader:
     def read(self, answer: str) -> str:
         """Return a key for the label that an answer gives. Two answers give one label if their keys are equal."""
         text = final_answer(answer)
-        key = self._key(text)
+        key = self._read_bare(text)
         if key in self._known:
             return key
-        if key in self._class_names:
+        stated, rest = _stated_label(text)
+        stated_key = self._read_bare(stated)
+        if rest and self._may_hedge(rest, stated_key):
+            return key
+        return stated_key
+
+    def _read_bare(self, text: str) -> str:
+        """Return the key of a text that holds a label and nothing else."""
+        key = self._key(text)
+        if key not in self._known and key in self._class_names:
             return self._key(final_answer(self._class_names[key]))
         return key
 
+    def _may_hedge(self, rest: str, stated_key: str) -> bool:
+        """Return whether the rest of an answer names another label, or may do so because no other is known."""
+        others = [words for key, words in self._words_of_known.items() if key != stated_key]
+        rest_words = _words(rest)
+        return not others or any(words in rest_words for words in others)
+
     def _key(self, text: str) -> str:
         return label_key(text)
+
+
+def _stated_label(text: str) -> tuple[str, str]:
+    """Return the part of an answer that states its label, and the rest. With no such part, it is the whole text."""
+    with suppress(ValueError, RecursionError):
+        record = json.loads(extract_code(text))
+        fields = [name for name in record if _FIELD_NAME.fullmatch(name)] if isinstance(record, dict) else []
+        if len(fields) == 1:
+            value = record.pop(fields[0])
+            stated = value if isinstance(value, str) else json.dumps(value)
+            # A number beside the label is a confidence, and names no label.
+            return stated, " ".join(str(other) for other in record.values() if not isinstance(other, int | float))
+
+    lines = [line.strip() for line in text.splitlines() if line.strip()]
+    for index, line in enumerate(lines):
+        lead_in = _LEAD_IN.match(line)
+        if not lead_in:
+            continue
+        after = lines[index + 1 :]
+        stated = line[lead_in.end() :]
+        if line.startswith("**") and lead_in[0].count("**") == 1:  # The whole line is bold.
+            stated = stated.removesuffix("**")
+        if not stated.strip("* ") and after:  # The label has the next line to itself.
+            stated = after.pop(0)
+        return stated, " ".join([*lines[:index], *after])
+    return text, ""
+
+
+def _words(text: str) -> str:
+    """Return a text's words with a space around each, so that `in` finds only whole words."""
+    return f" {_NOT_WORDS.sub(' ', text.casefold()).strip()} "

@@ -11,7 +11,7 @@ from typing import Any
 import regex
 
 from tiltyard.data.answers.labels import label_key, listed_labels, whole_value
-from tiltyard.scoring.json_metrics import fields, parse_json, same_json
+from tiltyard.scoring.json_metrics import fields, parse_json, same_json, without_prose
 from tiltyard.scoring.label_reader import LabelReader
 from tiltyard.scoring.math_metric import math_matches, math_reference
 from tiltyard.scoring.numbers import final_number
@@ -99,7 +99,7 @@ def label(answer: str, reference: str) -> float:
 
 def set_f1(answer: str, reference: str) -> float | None:
     """Return the F1 between two JSON lists of labels, in any order. Two empty lists score 1."""
-    given = _label_set(answer)
+    given = _label_set(without_prose(final_answer(answer)))
     true = _label_set(reference)
     if given is None or true is None:
         return None
@@ -126,7 +126,7 @@ def best_of(metric: Metric, answer: str, reference: str, alternatives: list[str]
 
     An answer that is the very list is right too.
     """
-    if alternatives and same_json(answer, reference):
+    if alternatives and parse_json(answer) is not None and same_json(answer, reference):
         return 1.0
     if alternatives and metric is f1:
         # The words of all the alternatives together are no answer, though f1 could not tell them from the list.

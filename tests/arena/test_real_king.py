@@ -40,7 +40,7 @@ def test_a_logged_column_is_a_side_and_never_the_reference(tmp_path):
     result = tiltyard.duel("column:new", "COLUMN: Response", logged(), tmp_path, metric="exact")
     assert (result.verdict, result.challenger, result.king, result.usage) == ("go", 1, 0.75, {})
     with pytest.raises(TiltyardError, match="no column 'old'"):
-        tiltyard.duel("column:new", "column:old", logged(), tmp_path / "other", metric="exact")
+        tiltyard.duel("column:new", "column:old", logged(), tmp_path / "other", metric="exact", answer_column="answer")
 
 
 def test_gaps_in_the_kings_column_are_no_wins_for_the_challenger(tmp_path):

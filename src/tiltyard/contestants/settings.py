@@ -85,3 +85,7 @@ class PredictSettings(EnvironmentSettings, ReadSettings, AnswerSettings, _Model)
     """Use only the first rows."""
     overwrite: bool = False
     """Replace the file if it exists."""
+
+    @property
+    def needs_true_answers(self) -> bool:
+        return False

@@ -47,6 +47,11 @@ class ReadSettings(Settings):
         """Whether rows are tasks for an environment, which may write the prompt itself from any columns."""
         return getattr(self, "environment", None) is not None
 
+    @property
+    def needs_true_answers(self) -> bool:
+        """Whether the rows' answers are learnt or scored against, so that it matters which column holds them."""
+        return not self.reads_tasks
+
     @field_serializer("data", "eval_data", "shots_data", check_fields=False)
     def _name_source(self, source: Source) -> str | None:
         """Return a source as it is shown in messages and saved with a run, which never holds the rows themselves."""

@@ -14,6 +14,7 @@ from tiltyard.data.files.records import MAX_ROW_CHARS, TOO_LONG, Record, column_
 from tiltyard.data.files.sources import read_records
 from tiltyard.data.images.attachments import IMAGE_COLUMNS, Attacher
 from tiltyard.data.read_report import ReadReport, listed
+from tiltyard.data.rows.answer_columns import require_agreement
 from tiltyard.data.rows.cells import Cells, has_null_parameter, is_filled, without_nulls
 from tiltyard.data.rows.messages import BadRow, as_text, tool_list, unpack
 from tiltyard.data.rows.pairs import add_pair
@@ -197,6 +198,8 @@ def _build_row(cells: Cells, settings: ReadSettings, labels: bool) -> Row:
     if columns.chosen and columns.rejected and _prefers_pair(cells, columns, settings):
         add_pair(row, cells, columns.chosen, columns.rejected)
     elif columns.answer and not _ends_with_assistant(row.messages):
+        if labels and settings.needs_true_answers and not settings.answer_column and cells.filled(columns.answer):
+            require_agreement(cells, columns.answer, _answer_columns(cells, columns))
         # The answers in a `history` column are trained too. Those in the prompt are only context.
         trains_history = cells.values.get("history") and not lacks_answer
         row.start = 0 if trains_history else len(row.messages)
@@ -242,6 +245,15 @@ def _find_label(cells: Cells) -> str | None:
         return None
     holds_token_ids = isinstance(cells.values[candidates[0]], list) and "input_ids" in cells.values
     return None if holds_token_ids else candidates[0]
+
+
+def _answer_columns(cells: Cells, columns: _Columns) -> list[str]:
+    """Return the columns that could hold this record's answer."""
+    names = list(_ANSWER)
+    # Beside a prompt, `label` is feedback or a slice, as `category` is anywhere. Beside `text`, it is the answer.
+    if columns.prompt == "text" and "label" in cells.values:
+        names.append(_find_label(cells) or "label")
+    return [name for name in names if name != columns.prompt]
 
 
 def _names_prompt_or_answer(settings: ReadSettings) -> bool:

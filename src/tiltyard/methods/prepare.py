@@ -33,6 +33,7 @@ from tiltyard.data.rendering.examples import (
     uses_tools,
 )
 from tiltyard.data.rendering.renderer import Renderer
+from tiltyard.data.rows.blank_answers import refuse_mostly_blank
 from tiltyard.data.rows.feedback import BadAnswers
 from tiltyard.data.rows.holdout import Split, duel_rows, holdout_size
 from tiltyard.data.rows.layouts import read_rows
@@ -151,8 +152,12 @@ def prepare(
     start = locate(settings.model)
     tools = inputs.data.stats.tools or uses_tools(eval_rows) or bool(environments.schemas)
 
-    # 2. Leave out the answers that are marked bad. --data may be large, so it is filtered only as it is iterated.
     one_answer_per_row = encode_row is encode_answer_row
+    if one_answer_per_row and not caller_split:
+        for source in (inputs.data, Rows.of(eval_rows)):
+            refuse_mostly_blank(source.stats.blank_answers, len(source.rows), source.stats.first_blank)
+
+    # 2. Leave out the answers that are marked bad. --data may be large, so it is filtered only as it is iterated.
     skips_bad_answers = one_answer_per_row and not (caller_split or custom_loss)
     bad_answers = BadAnswers(inputs.data.rows)
     if skips_bad_answers and eval_rows:

@@ -11,6 +11,7 @@ from typing import Any
 
 from tiltyard.contestants.contestant import Answer
 from tiltyard.core.errors import TiltyardError
+from tiltyard.data.rows.blank_answers import has_blank_answer, refuse_mostly_blank
 from tiltyard.data.rows.layouts import ReadReport
 from tiltyard.data.rows.row import Row
 from tiltyard.environments.episodes import Episode
@@ -57,18 +58,27 @@ class Scorer:
 
 
 def usable_rows(rows: list[Row], scorer: Scorer, dropped: ReadReport) -> list[Row]:
-    """Return the rows that the scorer can use, and count the others in `dropped`. Fails if none is left."""
+    """Return the rows that the scorer can use, and count the others in `dropped`.
+
+    Fails if none is left, or if most are dropped for a blank reference.
+    """
     usable = []
+    blank = []
     for row in rows:
         if scorer.usable(row):
             usable.append(row)
         else:
             dropped.add(f"with no reference for {scorer.name}", row.where)
+            if has_blank_answer(row) or row.text is not None:  # A text whose label is left out is read as plain text.
+                blank.append(row)
     if not usable:
         raise TiltyardError(
             f"No row has a reference that the {scorer.name} metric can use (first: {rows[0].where}). "
             "Choose another --metric, or name the answers with --answer-column."
         )
+    # Some scorers read other columns, such as tests, and then a blank answer is not why a row was dropped.
+    if blank and all(row.turns for row in usable):
+        refuse_mostly_blank(len(blank), len(rows), blank[0].where)
     return usable
 
 

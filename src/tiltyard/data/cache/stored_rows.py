@@ -25,6 +25,7 @@ from tiltyard.data.corpus.corpus import sweep_corpora
 from tiltyard.data.corpus.passages import source_files
 from tiltyard.data.read_report import ReadReport
 from tiltyard.data.rendering.examples import uses_tools
+from tiltyard.data.rows.blank_answers import has_blank_answer
 from tiltyard.data.rows.layouts import UNREAD, require_rows, stream_rows
 from tiltyard.data.rows.row import Row, images_in
 from tiltyard.data.settings import ReadSettings, Source
@@ -44,10 +45,16 @@ class DataStats:
     """Whether any row uses tools, which decides the chat template."""
     answers: set[str] | None = field(default_factory=set)
     """The distinct answers, or None if they are too many or too long to be labels."""
+    blank_answers: int = 0
+    first_blank: str = ""
+    """The location of the first row whose answer is blank."""
 
     def add(self, row: Row) -> None:
         """Take one more row into account."""
         self.tools = self.tools or uses_tools([row])
+        if has_blank_answer(row):
+            self.blank_answers += 1
+            self.first_blank = self.first_blank or row.where
         if self.answers is None:
             return
         answer = row.answer
@@ -155,7 +162,8 @@ def _store(rows: Iterator[Row], key: str | None, sources: list[SourceFile], repo
             content_hash.update(line)
             stats.add(row)
         answers = None if stats.answers is None else sorted(stats.answers)
-        metadata = {"dropped": report.state(), "survey": [stats.tools, answers]}
+        survey = [stats.tools, answers, stats.blank_answers, stats.first_blank]
+        metadata = {"dropped": report.state(), "survey": survey}
         # A row that could not be read may name an image that is there next time, so the files do not decide the rows.
         if key is None or UNREAD in report.counts:
             key = cache_key(content_hash.hexdigest(), metadata)
@@ -164,8 +172,8 @@ def _store(rows: Iterator[Row], key: str | None, sources: list[SourceFile], repo
 
 def _from_cache(cache: RowCache, sources: list[SourceFile]) -> Rows:
     """Return a cache's rows, each of which is read from disk when it is asked for."""
-    tools, answers = cache.metadata["survey"]
-    stats = DataStats(tools, None if answers is None else set(answers))
+    tools, answers, blank_answers, first_blank = cache.metadata["survey"]
+    stats = DataStats(tools, None if answers is None else set(answers), blank_answers, first_blank)
     rows = LazyMap(lambda index: Row(*cache.record(index)), range(len(cache)))
     return Rows(rows, stats, key=cache.folder.name, sources=sources)
 

@@ -13,6 +13,7 @@ from tiltyard.data.answers.labels import label_key
 from tiltyard.data.files.class_names import names_by_number
 from tiltyard.data.rows.row import Row
 from tiltyard.scoring.reading import extract_code, final_answer
+from tiltyard.scoring.references import listed_tags
 
 # What a label may be called by the answer that gives it.
 _FIELD = (
@@ -33,7 +34,8 @@ class LabelReader:
         references = [final_answer(row.answer) for row in rows]
         labels = [final_answer(label) for label in labels]
         self._known = {self._key(label) for label in {*references, *labels}}
-        self._words_of_known = {key: _words(key) for key in self._known}
+        self._tags = {self._key(tag) for label in {*references, *labels} for tag in listed_tags(label) or ()}
+        self._words_of_known = {key: _words(key) for key in self._known | self._tags}
         self._class_names = names_by_number(rows[0].fields, rows[0].answer) if rows else {}
 
     def matches(self, answer: str, reference: str) -> float:
@@ -55,8 +57,14 @@ class LabelReader:
     def _read_bare(self, text: str) -> str:
         """Return the key of a text that holds a label and nothing else."""
         key = self._key(text)
-        if key not in self._known and key in self._class_names:
+        if key in self._known:
+            return key
+        if key in self._class_names:
             return self._key(final_answer(self._class_names[key]))
+        if self._tags:
+            tags = text.split(",")
+            if self._tags.issuperset(map(self._key, tags)):
+                return self._key(json.dumps(tags))
         return key
 
     def _may_hedge(self, rest: str, stated_key: str) -> bool:
@@ -66,7 +74,15 @@ class LabelReader:
         return not others or any(words in rest_words for words in others)
 
     def _key(self, text: str) -> str:
-        return label_key(text)
+        """Return the key of a label or of a list of tags. A list is a set, and a list of one is that label."""
+        tags = listed_tags(text)
+        if tags is None:
+            return label_key(text)
+        keys = [label_key(tag) for tag in tags]
+        # A list such as [0, 1, 0] marks each tag by its place, so its order counts.
+        if not set(keys) <= {"0", "1"}:
+            keys = sorted(set(keys))
+        return keys[0] if len(keys) == 1 else json.dumps(keys, ensure_ascii=False)
 
 
 def _stated_label(text: str) -> tuple[str, str]:

@@ -34,6 +34,15 @@ def alternatives(row: Row, numeric: bool = False) -> list[str]:
     return []
 
 
+def listed_tags(text: str) -> list[str] | None:
+    """Return the items of a text that is a list of labels, as JSON or as pandas writes it. Any other gives None."""
+    text = text.strip()
+    items = _parse_reference(text) if text.startswith("[") else None
+    if isinstance(items, list) and all(isinstance(item, _SCALAR_TYPES) for item in items):
+        return [str(item) for item in items]
+    return None
+
+
 def _came_from_a_list(row: Row, length: int) -> bool:
     """Return whether the row's reference was a real list in the data, and not text that looks like one."""
     cells = row.fields.values()

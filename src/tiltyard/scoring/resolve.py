@@ -55,7 +55,7 @@ ROW_METRICS: dict[str, dict[str, Any]] = {
 }
 
 # For these, a reference that is a list is one answer, and not a choice of answers.
-_WHOLE_LIST_METRICS = ("json", "fields", "set-f1")
+_WHOLE_LIST_METRICS = ("json", "fields", "set-f1", "label")
 # These also report each field of a JSON answer as a subscore.
 _FIELD_METRICS = ("json", "fields")
 

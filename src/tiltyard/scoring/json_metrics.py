@@ -7,8 +7,9 @@ from decimal import Decimal
 from typing import Any
 
 from tiltyard.contestants.thinking import after_thinking
+from tiltyard.data.answers.unicode_forms import normalise_unicode
 from tiltyard.data.rows.row import Row
-from tiltyard.scoring.reading import inside_answer_tags, normalise_unicode
+from tiltyard.scoring.reading import inside_answer_tags
 
 FieldPath = tuple[str, ...]
 

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
-from tiltyard.data.answers.labels import label_key
+from tiltyard.data.answers.labels import cased_in_data, cased_in_list, label_key
 from tiltyard.data.files.class_names import names_by_number
 from tiltyard.data.rows.row import Row
 from tiltyard.scoring.reading import extract_code, final_answer
@@ -33,6 +33,8 @@ class LabelReader:
     def __init__(self, rows: Sequence[Row] = (), labels: Iterable[str] = ()) -> None:
         references = [final_answer(row.answer) for row in rows]
         labels = [final_answer(label) for label in labels]
+        true_labels = [tag for reference in references for tag in listed_tags(reference) or [reference]]
+        self._cased = cased_in_data(true_labels) | cased_in_list(labels)
         self._known = {self._key(label) for label in {*references, *labels}}
         self._tags = {self._key(tag) for label in {*references, *labels} for tag in listed_tags(label) or ()}
         self._words_of_known = {key: _words(key) for key in self._known | self._tags}
@@ -77,8 +79,8 @@ class LabelReader:
         """Return the key of a label or of a list of tags. A list is a set, and a list of one is that label."""
         tags = listed_tags(text)
         if tags is None:
-            return label_key(text)
-        keys = [label_key(tag) for tag in tags]
+            return label_key(text, self._cased)
+        keys = [label_key(tag, self._cased) for tag in tags]
         # A list such as [0, 1, 0] marks each tag by its place, so its order counts.
         if not set(keys) <= {"0", "1"}:
             keys = sorted(set(keys))

@@ -6,19 +6,12 @@ many Unicode spellings of one character make no difference to a score.
 
 import re
 import unicodedata
-from functools import lru_cache
-
-import regex
 
 from tiltyard.contestants.thinking import after_thinking
+from tiltyard.data.answers.unicode_forms import normalise_unicode
 
 _ANSWER_TAG = re.compile(r"(</?answer>)", re.IGNORECASE)
 _CODE_BLOCK = re.compile(r"```(?:[\w+-]*[ \t]*\r?\n)?(.*?)(?:```|\Z)", re.DOTALL)
-_INVISIBLE = regex.compile(r"\p{Default_Ignorable_Code_Point}")
-# NFKC would flatten these kinds of character, which makes 22 of 2² and 31/2 of 3½.
-_KEPT_DECOMPOSITIONS = ("<super>", "<sub>", "<fraction>", "<circle>", "<square>")
-_LONG_RUN_OF_MARKS = regex.compile(r"\p{M}{30}")
-_GRAPHEME_JOINER = "\u034f"
 
 
 def final_answer(text: str) -> str:
@@ -49,25 +42,6 @@ def inside_answer_tags(text: str) -> str:
     # With no opening tag this is -1, which selects the text before the first tag.
     opening = brackets.rfind("()") if "()" in brackets else brackets.rfind("(")
     return between_tags[opening + 1]
-
-
-def normalise_unicode(text: str) -> str:
-    """Return one spelling for characters that read the same: Unicode's NFKC, less what is invisible."""
-    if text.isascii():
-        return text
-    text = "".join(map(_normalise_character, text))
-    # Sorting a run of marks takes quadratic time, so a long one is broken up, as in Unicode's stream-safe format.
-    text = _LONG_RUN_OF_MARKS.sub(rf"\g<0>{_GRAPHEME_JOINER}", text)
-    return unicodedata.normalize("NFC", text)
-
-
-@lru_cache(maxsize=2**14)
-def _normalise_character(character: str) -> str:
-    if unicodedata.decomposition(character).startswith(_KEPT_DECOMPOSITIONS):
-        return character
-    if _INVISIBLE.match(character):
-        return ""
-    return unicodedata.normalize("NFKC", character)
 
 
 def fold_case(text: str) -> str:

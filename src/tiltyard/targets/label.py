@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
 from tiltyard.core.errors import suggest
-from tiltyard.data.answers.labels import label_key
+from tiltyard.data.answers.labels import cased_in_list, label_key
 from tiltyard.data.answers.schema import Schema
 from tiltyard.targets.calibration import fit_temperature, smoothing
 from tiltyard.targets.target import AnswerHead, Prediction, Target
@@ -29,21 +29,32 @@ class LabelSet(Target):
     classifies = True
 
     @cached_property
+    def _cased(self) -> set[str]:
+        return cased_in_list(self.labels)
+
+    @cached_property
     def _by_key(self) -> dict[str, str]:
-        return {label_key(label): label for label in self.labels}
+        return {self._key(label): label for label in self.labels}
+
+    def _key(self, text: str) -> str:
+        return label_key(text, self._cased)
 
     def find_label(self, text: str) -> str:
-        """Return the label that `text` spells, in any letter case. Raises ValueError if there is none."""
-        if label_key(text) not in self._by_key:
+        """Return the label that `text` spells. Raises ValueError if there is none.
+
+        Letter case counts only between labels that differ in nothing else.
+        """
+        key = self._key(text)
+        if key not in self._by_key:
             nearest = suggest(text, self.labels)[:200].rstrip(".")
             raise ValueError(f"the answer {text[:60]!r} is not among the labels. {nearest}")
-        return self._by_key[label_key(text)]
+        return self._by_key[key]
 
     def restricted_to(self, requested: Target) -> Self:
         """Return this target with only the labels that `requested` has too, if that is of the same kind."""
         if not isinstance(requested, type(self)):
             return self
-        return replace(self, labels=tuple(label for label in self.labels if label_key(label) in requested._by_key))
+        return replace(self, labels=tuple(label for label in self.labels if requested._key(label) in requested._by_key))
 
     def as_settings(self) -> dict[str, Any]:
         return {"labels": list(self.labels)}

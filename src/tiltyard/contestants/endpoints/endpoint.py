@@ -1,5 +1,6 @@
 """An OpenAI-compatible endpoint as a contestant, named as `URL#MODEL`."""
 
+import json
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import count
@@ -88,7 +89,7 @@ class Endpoint(Contestant):
             options["tools"] = [for_openai(tool) for tool in row.tools]
         if json_schema := self.target.response_format():
             options["response_format"] = {"type": "json_schema", "json_schema": json_schema}
-        messages = openai_messages(row, settings.system)
+        messages = endpoint_messages(row, settings.system, self.target)
         _restore_extra_content(row, messages)
         return ChatCall(with_call_ids(messages), options=options)
 
@@ -105,6 +106,29 @@ class Endpoint(Contestant):
             tokens=completion.tokens,
             seconds=completion.seconds,
         )
+
+
+def endpoint_messages(row: Row, system: str | None, target: Target) -> list[Message]:
+    """Return the messages that an endpoint is sent for a row. `system` is the user's own prompt for it, if any.
+
+    Without one, the system message gives the labels or the schema, since a server may ignore or refuse
+    `response_format`. A row's own system message comes first: it may be one that only a trained model understands.
+    """
+    instruction = _instruction_for(target)
+    if system is None and instruction:
+        own = [message["content"] for message in row.prompt[:1] if message["role"] == "system"]
+        system = "\n\n".join([*own, instruction]).lstrip()
+    return openai_messages(row, system)
+
+
+def _instruction_for(target: Target) -> str:
+    """Return the words that ask for a target's kind of answer, or an empty text if any answer will do."""
+    if target.choices:
+        return "\n".join(["Answer with exactly one of these labels, and nothing else:", *target.choices])
+    if target.json_schema is not None:
+        schema = json.dumps(target.json_schema, ensure_ascii=False)
+        return f"Answer with JSON that is valid under this schema, with no code fence and nothing else:\n{schema}"
+    return ""
 
 
 def _keep_extra_content(row: Row, completion: Completion) -> None:

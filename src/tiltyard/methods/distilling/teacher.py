@@ -16,13 +16,14 @@ from tiltyard.arena.fairness import source_of
 from tiltyard.arena.sides import DuelSide
 from tiltyard.contestants.contestant import Answer, Contestant, openai_messages, timed
 from tiltyard.contestants.endpoints.connection import ChatCall
+from tiltyard.contestants.endpoints.endpoint import endpoint_messages
 from tiltyard.core import ranks, safe_files
 from tiltyard.core.console import counted, progress, say
 from tiltyard.core.hashing import digest, seed_of
 from tiltyard.core.migrations.records import TEACHER_LOG_VERSION
 from tiltyard.core.storage import append_log, read_log, write_log
 from tiltyard.data.rendering.template import read_override
-from tiltyard.data.rows.row import Row
+from tiltyard.data.rows.row import Message, Row
 
 TEACHER_LOG = "teacher.jsonl"
 BEYOND_MAX_CALLS = "beyond --max-calls"
@@ -142,7 +143,7 @@ class Teacher(Contestant):
         missing = self._missing(questions, retry_failures=True)
         input_tokens = 0
         for row, _ in missing:
-            call = ChatCall(openai_messages(self.side.asked(row), settings.system))
+            call = ChatCall(self._messages(self.side.asked(row)))
             input_tokens += call.tokens + len(str(row.tools or "")) // CHARACTERS_PER_TOKEN
         output_tokens = len(missing) * settings.max_new_tokens
         distinct_questions = len({self._key(question) for question in questions})
@@ -178,6 +179,13 @@ class Teacher(Contestant):
         finally:
             self.release()
         return result
+
+    def _messages(self, row: Row) -> list[Message]:
+        """Return the messages that the real teacher reads for a row."""
+        system = self.side.settings.system
+        if self.kind == "endpoint":
+            return endpoint_messages(row, system, self.target)
+        return openai_messages(row, system)
 
     def _key(self, question: Question) -> str:
         row, sample = question

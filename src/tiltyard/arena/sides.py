@@ -5,7 +5,7 @@ All of it is checked here, before any model answers or trains.
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import zip_longest
 from pathlib import Path
@@ -22,6 +22,7 @@ from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import digest
 from tiltyard.core.migrations.hashes import SideInputs
 from tiltyard.core.text import read_small
+from tiltyard.data.answers.labels import cased_in_data, cased_in_list, label_key, listed_labels
 from tiltyard.data.rendering.examples import uses_tools
 from tiltyard.data.rendering.template import read_override
 from tiltyard.data.rows.dedup import image_keys, near_duplicate_keys
@@ -30,9 +31,12 @@ from tiltyard.data.rows.row import Message, Row
 from tiltyard.data.settings import ReadSettings
 from tiltyard.environments.factory import EnvironmentFactory
 from tiltyard.models.locate import ModelRef
+from tiltyard.scoring.reading import final_answer
 from tiltyard.scoring.resolve import find_scorer, for_rows
 from tiltyard.scoring.scorer import Scorer, usable_rows
 from tiltyard.targets.choose import requested_target
+from tiltyard.targets.label import LabelSet
+from tiltyard.targets.multi_label import MultiLabel
 from tiltyard.targets.settings import TargetSettings
 from tiltyard.targets.target import FREE_TEXT, Target
 
@@ -103,6 +107,8 @@ class DuelSetup:
     """The kind of answer that is asked of both sides. With None, each keeps to what it was trained for."""
     shot_rows: Sequence[Row] = ()
     """Rows that may serve as worked examples, unless --shots-data names others."""
+    side_targets: dict[Side, Target] = field(default_factory=dict)
+    """What is asked of one side in place of `target`."""
 
     def __post_init__(self) -> None:
         settings = self.settings
@@ -131,7 +137,8 @@ class DuelSetup:
         if system is not None:
             changes["system"] = system
         settings = self.settings.only(AnswerSettings, **changes)
-        contestant = open_contestant(name, side, settings, self.tools, self.target, shots)
+        target = self.side_targets.get(side, self.target)
+        contestant = open_contestant(name, side, settings, self.tools, target, shots)
 
         kind = contestant.kind
         reads_no_prompt = kind in ("column", "encoder")
@@ -190,7 +197,8 @@ class DuelSetup:
 def build_setup(settings: DuelSettings, accepts_images: bool = False) -> tuple[DuelSetup, ReadReport]:
     """Read the rows of `tiltyard duel`, and choose its target and metric. The report counts the rows left out.
 
-    Unless the settings name a target, both sides keep to the labels or the schema that either was saved with.
+    Unless the settings name a target, both sides keep to the labels or the schema that either was saved with. A side
+    that borrows the other's labels may also give those of the references, which the other may never have learnt.
     """
     find_metric(settings)  # A misspelt metric should not wait for the data.
     accepts_images = accepts_images or any_accepts_images(settings.challenger, settings.king)
@@ -198,19 +206,23 @@ def build_setup(settings: DuelSettings, accepts_images: bool = False) -> tuple[D
     rows = read_rows(settings.data, settings, read_report, accepts_images=accepts_images)
 
     target = requested_target(settings, rows)
+    borrower = None
     if target is None:
-        saved = [trained_target(name) for name in (settings.challenger, settings.king) if name]
-        targets = [saved_target for saved_target in saved if saved_target]
+        names = {"challenger": settings.challenger, "king": settings.king}
+        saved = {side: trained_target(name) for side, name in names.items() if name}
+        targets = [saved_target for saved_target in saved.values() if saved_target]
         # Where both sides have one, each keeps its own, so that neither loses a label.
         if len(targets) == 1:
             target = targets[0]
+            borrower = "king" if saved.get("challenger") else "challenger"
     else:
         targets = [target]
 
     settings = with_metric(settings, targets[0].metric if targets else None)
     scorer = find_metric(settings)
     rows = usable_rows(rows[: settings.limit], scorer, read_report)
-    return DuelSetup(rows, scorer, settings, uses_tools(rows), target), read_report
+    side_targets = {borrower: _with_labels_of(rows, target)} if borrower and target else {}
+    return DuelSetup(rows, scorer, settings, uses_tools(rows), target, side_targets=side_targets), read_report
 
 
 def with_metric(settings: ScoreSettingsT, suited: str | None) -> ScoreSettingsT:
@@ -237,6 +249,20 @@ def read_system_prompt(given: str | None, side: Side) -> str | None:
         return given
     path = Path(given.removeprefix("@")).expanduser()
     return read_small(path, f"--{side}-system takes a text, or @ and a file's path.").strip()
+
+
+def _with_labels_of(rows: Sequence[Row], target: Target) -> Target:
+    """Return a target whose labels are followed by any others that the rows' references have."""
+    if not isinstance(target, LabelSet):
+        return target
+    references = [final_answer(row.answer) for row in rows if row.turns]
+    if isinstance(target, MultiLabel):
+        references = [label for reference in references for label in listed_labels(reference) or ()]
+    cased = cased_in_list(target.labels) | cased_in_data(references)
+    known_keys = {label_key(label, cased) for label in target.labels}
+    new_labels = {label_key(text, cased): text.strip() for text in references if text.strip()}
+    added = sorted(label for key, label in new_labels.items() if key not in known_keys)
+    return replace(target, labels=(*target.labels, *added))
 
 
 def _require_scorable(scorer: Scorer, environments: EnvironmentFactory) -> None:

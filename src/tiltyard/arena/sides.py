@@ -18,8 +18,10 @@ from tiltyard.contestants.contestant import Column, Contestant
 from tiltyard.contestants.language_model import LocalModel
 from tiltyard.contestants.resolve import any_accepts_images, open_contestant, trained_target
 from tiltyard.contestants.settings import AnswerSettings
+from tiltyard.core.console import warn
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import digest
+from tiltyard.core.migrations.duels import Prompt, took_first_rows
 from tiltyard.core.migrations.hashes import SideInputs
 from tiltyard.core.text import read_small
 from tiltyard.data.answers.labels import cased_in_data, cased_in_list, label_key, listed_labels
@@ -27,7 +29,7 @@ from tiltyard.data.rendering.examples import uses_tools
 from tiltyard.data.rendering.template import read_override
 from tiltyard.data.rows.dedup import image_keys, near_duplicate_keys
 from tiltyard.data.rows.layouts import ReadReport, read_rows
-from tiltyard.data.rows.row import Message, Row
+from tiltyard.data.rows.row import Message, Row, transcript
 from tiltyard.data.settings import ReadSettings
 from tiltyard.environments.factory import EnvironmentFactory
 from tiltyard.models.locate import ModelRef
@@ -220,7 +222,7 @@ def build_setup(settings: DuelSettings, accepts_images: bool = False) -> tuple[D
 
     settings = with_metric(settings, targets[0].metric if targets else None)
     scorer = find_metric(settings)
-    rows = usable_rows(rows[: settings.limit], scorer, read_report)
+    rows = usable_rows(_within_limit(rows, settings, scorer), scorer, read_report)
     side_targets = {borrower: _with_labels_of(rows, target)} if borrower and target else {}
     return DuelSetup(rows, scorer, settings, uses_tools(rows), target, side_targets=side_targets), read_report
 
@@ -249,6 +251,31 @@ def read_system_prompt(given: str | None, side: Side) -> str | None:
         return given
     path = Path(given.removeprefix("@")).expanduser()
     return read_small(path, f"--{side}-system takes a text, or @ and a file's path.").strip()
+
+
+def _within_limit(rows: list[Row], settings: DuelSettings, scorer: Scorer) -> list[Row]:
+    """Return a random sample of --limit rows, in the file's order. The first rows of a sorted file are of one kind.
+
+    The sample follows from the seed, and a higher limit keeps the rows of a lower one.
+    """
+    limit = settings.limit
+    if limit is None or limit >= len(rows):
+        return rows
+    shuffled = sorted(range(len(rows)), key=lambda index: digest(settings.seed, index))
+    sampled = [rows[index] for index in sorted(shuffled[:limit])]
+    if settings.overwrite:
+        return sampled
+
+    environments = EnvironmentFactory(settings)
+
+    def prompts_of(chosen: list[Row]) -> list[Prompt]:
+        tasks = [environments.task(row) for row in chosen if scorer.usable(row)]
+        return [Prompt(transcript(task.prompt), task.prompt_key) for task in tasks]
+
+    if took_first_rows(settings.out, limit, prompts_of(rows[:limit]), prompts_of(sampled)):
+        warn(f"an earlier release began {settings.out} on the first {limit:,} rows. --overwrite takes a fair sample.")
+        return rows[:limit]
+    return sampled
 
 
 def _with_labels_of(rows: Sequence[Row], target: Target) -> Target:

@@ -79,3 +79,23 @@ def test_a_robots_policy_is_uploaded_whole(hub, tmp_path):
     for name, content in hub.files.items():
         (tmp_path / "fetched" / name).write_bytes(content)
     assert robot.Policy.load(tmp_path / "fetched") and hub.private
+
+
+def test_a_no_go_stops_the_upload_of_a_run_and_of_its_export(hub, llama, tmp_path, cli):
+    data = tiny.write_rows(tmp_path / "rows.jsonl", [row | {"old": row["answer"]} for row in tiny.sums()])
+    duel = ["--king", "column:old", "--metric", "exact", "--holdout", 12, "--max-new-tokens", 2]
+    training = ["sft", "--model", llama, "--data", data, "--out", tmp_path / "my run", "--max-steps", 1, *duel]
+    for words in (training, ["export", "--adapter", tmp_path / "my run", "--out", tmp_path / "out"]):
+        code, _, said = cli(*words, "--push-to-hub", "me/model")
+        assert (code, "verdict is no-go" in said, hub.private, hub.files) == (0, True, None, {})
+    assert cli(*shlex.split(said.partition("all the same: tiltyard")[2]))[0] == 0
+    assert hub.files["model.safetensors"] == (tmp_path / "out/model.safetensors").read_bytes()
+    assert "no-go: " in hub.files["README.md"].decode()
+
+
+def test_large_drift_stops_the_upload_of_an_export(hub, llama, tmp_path, monkeypatch, capsys):
+    run = tiltyard.sft(llama, tiny.sums(), tmp_path / "run", max_steps=1, holdout=0).out
+    monkeypatch.setattr("tiltyard.exporting.export._LARGE_DRIFT", -1)
+    tiltyard.export(run, tmp_path / "out", push_to_hub="me/model")
+    assert (hub.private, hub.files) == (None, {})
+    assert f"tiltyard publish {tmp_path / 'out'} --repo me/model" in capsys.readouterr().err

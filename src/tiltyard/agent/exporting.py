@@ -14,7 +14,7 @@ from tiltyard.core.console import say, warn
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.filenames import RECORD, is_record
 from tiltyard.exporting import export as common
-from tiltyard.exporting.hub import publish
+from tiltyard.exporting.hub import push_if_asked
 from tiltyard.exporting.settings import MergeSettings
 from tiltyard.models.lineage import Lineage
 from tiltyard.models.locate import METADATA_FILES, locate, matching
@@ -39,8 +39,7 @@ def export(**options: Any) -> common.ExportResult:
         result = common.export(adapter, out, genesis=genesis, **merge_options)
         genesis_folder = locate(genesis or adapter, settings.base).weights.folder
         _apply_upload_rules(out, genesis_folder, profile.submission)
-    if settings.push_to_hub:
-        publish(out, settings.push_to_hub, public=settings.public, made_from=locate(adapter, settings.base).folder)
+    push_if_asked(out, settings, made_from=locate(adapter, settings.base).folder, drifted=result.drifted)
     return result
 
 

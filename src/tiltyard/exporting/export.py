@@ -61,6 +61,11 @@ class ExportResult:
     drift: Drift | None
     gguf: Path | None = None
 
+    @property
+    def drifted(self) -> bool:
+        """Whether the export lies so far from the adapter that the adapter's verdict says nothing of it."""
+        return self.drift is not None and self.drift.mean > _LARGE_DRIFT
+
 
 def export(adapter: str | Path, out: str | Path, **options: Any) -> ExportResult:
     """Merge an adapter into a model with genesis's names, dtypes and metadata. Options are `tiltyard export`'s."""
@@ -95,13 +100,14 @@ def export(adapter: str | Path, out: str | Path, **options: Any) -> ExportResult
                 gguf_file = folder / _write_gguf_and_modelfile(locate(scratch), gguf_type, settings)
             safe_files.install(scratch, folder, old_files)
 
-    if drift and drift.mean > _LARGE_DRIFT:
+    result = ExportResult(folder, applied, drift, gguf_file)
+    if result.drifted:
         warn("the export lies far from the adapter. Duel the export itself before you use it.")
     if settings.push_to_hub:
-        from tiltyard.exporting.hub import publish
+        from tiltyard.exporting.hub import push_if_asked
 
-        publish(folder, settings.push_to_hub, public=settings.public, made_from=model.folder)
-    return ExportResult(folder, applied, drift, gguf_file)
+        push_if_asked(folder, settings, made_from=model.folder, drifted=result.drifted)
+    return result
 
 
 def _files_to_replace(settings: ExportSettings, source_hash: str, gguf_type: str | None) -> list[Path]:

@@ -13,6 +13,7 @@ from tiltyard.core.filenames import CONSTRAINT
 from tiltyard.core.safe_files import require_real_run
 from tiltyard.core.storage import read_record
 from tiltyard.exporting.card import model_card
+from tiltyard.exporting.settings import HubSettings
 from tiltyard.models.locate import METADATA_FILES, matching, read_json
 
 _WEIGHT_FILES = ("model*.safetensors*", "pytorch_model*.bin*", "adapter_model.safetensors", "*.gguf")
@@ -27,6 +28,24 @@ _MODEL_FILES = (
 )
 _UPLOAD_ADVICE = "Check the name, your connection, and that HF_TOKEN (or `hf auth login`) may write there."
 _MAX_REASON_CHARS = 300
+
+
+def push_if_asked(folder: Path, hub: HubSettings, made_from: Path | None = None, drifted: bool = False) -> None:
+    """Do what --push-to-hub asks, unless the model's verdict is no-go or it is an export that has `drifted` far.
+
+    Such a model must not replace the one in a repository unseen, so this prints the command that uploads it.
+    """
+    if not hub.push_to_hub:
+        return
+    if drifted:
+        reason = "the export lies far from the adapter"
+    elif _read_record_if_present((made_from or folder) / "run.json").get("verdict") == "no-go":
+        reason = "the model's verdict is no-go"
+    else:
+        publish(folder, hub.push_to_hub, public=hub.public, made_from=made_from)
+        return
+    command = _publish_command(folder, hub.push_to_hub, hub.public, made_from)
+    warn(f"nothing was uploaded, since {reason}. To upload it all the same: {command}")
 
 
 def publish(folder: str | Path, repo: str, *, public: bool = False, made_from: str | Path | None = None) -> str:
@@ -51,17 +70,22 @@ def publish(folder: str | Path, repo: str, *, public: bool = False, made_from: s
         uploads["README.md"] = card.encode()
         address = _commit(repo, public, uploads)
     except Exception as error:  # The client raises its own errors, its HTTP library's and the system's.
-        retry_command = ["tiltyard", "publish", str(folder), "--repo", repo]
-        if public:
-            retry_command.append("--public")
-        if made_from:
-            retry_command += ["--made-from", str(run_folder)]
+        retry_command = _publish_command(folder, repo, public, run_folder if made_from else None)
         raise TiltyardError(
             f"The upload to {repo} failed: {_explain_failure(error)} The model is safe in {folder}. "
-            f"To try again: {shlex.join(retry_command)}"
+            f"To try again: {retry_command}"
         ) from error
     say(f"Published {address}")
     return address
+
+
+def _publish_command(folder: Path, repo: str, public: bool, made_from: Path | None) -> str:
+    words = ["tiltyard", "publish", str(folder), "--repo", repo]
+    if public:
+        words.append("--public")
+    if made_from:
+        words += ["--made-from", str(made_from)]
+    return shlex.join(words)
 
 
 def _commit(repo: str, public: bool, uploads: dict[str, Path | bytes]) -> str:

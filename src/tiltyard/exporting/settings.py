@@ -12,7 +12,7 @@ class HubSettings(Settings):
     """Whether and where a command uploads the model that it makes."""
 
     push_to_hub: str | None = Field(None, pattern=r"^([\w.-]+/)?[\w.-]+$")
-    """Upload the result to this Hub repository, with a model card."""
+    """Upload the result to this Hub repository, with a model card, unless its verdict is no-go."""
     public: bool = False
     """Make a new Hub repository public. It is private otherwise."""
 

@@ -23,7 +23,7 @@ from tiltyard.core.filenames import DUEL, USAGE, present
 from tiltyard.core.safe_files import DRY_RUN
 from tiltyard.core.settings import Settings
 from tiltyard.core.storage import read_log
-from tiltyard.exporting.hub import publish
+from tiltyard.exporting.hub import push_if_asked
 from tiltyard.exporting.settings import HubSettings
 from tiltyard.report.page import write_report
 from tiltyard.training.estimate import Estimated, estimate
@@ -161,8 +161,7 @@ def _withhold_verdict(run: Run, trained_further: bool) -> None:
 def _report_and_upload(run: Run, duel: DuelResult | None, hub: HubSettings) -> TrainResult:
     """Write the final report, upload the model if that was asked for, and return the run's result."""
     write_report(run.path)
-    if hub.push_to_hub:
-        publish(run.path, hub.push_to_hub, public=hub.public)
+    push_if_asked(run.path, hub)
     last_step = read_log(run.metrics)[-1]
     return TrainResult(
         out=run.path,

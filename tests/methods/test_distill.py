@@ -80,6 +80,26 @@ def test_without_references_there_is_agreement_and_no_verdict(llama, tmp_path, c
     assert "Agreement with the teacher" in (tmp_path / "run/report.html").read_text()
 
 
+@pytest.mark.parametrize("king", [None, "column:old"])
+def test_f1_gives_a_verdict_only_if_it_is_named(king, llama, tmp_path):
+    rows = [row | {"answer": "not yes", "old": "no"} for row in PROMPTS]
+    with serving(lambda _: "yes") as server:
+
+        def run(**own):
+            options = QUICK | {"king": king, "full": True, "lr": 1e-2, "max_steps": 15}
+            return tiltyard.distill(f"{server.url}#big", llama, rows, tmp_path, **options | own)
+
+        unnamed = run()
+        assert (unnamed.verdict, unnamed.agreement.score, unnamed.agreement.n) == (None, 1, 4)
+        assert "repeat the command with a --metric" in unnamed.agreement.summary
+        named = run(metric="f1")
+        assert (named.calls, named.agreement, named.duel.tolerance) == (0, None, None)
+        assert named.duel.challenger == pytest.approx(2 / 3)
+        assert "Agreement with the teacher" not in (tmp_path / "report.html").read_text()
+        assert run(max_steps=16).verdict is None
+    assert "result" not in read_record(tmp_path / "duel/duel.json")
+
+
 def test_max_calls_is_never_exceeded_however_often_the_command_runs(llama, tmp_path):
     with serving(echo) as server:
         for _ in range(2):
@@ -106,11 +126,11 @@ def test_samples_keep_the_best_and_the_duel_asks_nothing_again(llama, tmp_path):
 
     with serving(reply) as server:
         result = tiltyard.distill(
-            f"{server.url}#big", llama, rows, tmp_path / "run", samples=3, teacher_price=1, **QUICK
+            f"{server.url}#big", llama, rows, tmp_path / "run", samples=3, teacher_price=1, metric="f1", **QUICK
         )
     assert sorted(request["temperature"] for request in server.requests) == [0] * 4 + [0.8] * 60
     assert (result.duel.tolerance, result.duel.king, result.duel.usage["king"].cost) == (
-        0.05,
+        None,
         pytest.approx(2 / 3),
         1e-5,
     )
@@ -125,7 +145,14 @@ def test_an_encoder_learns_a_logged_column_from_texts_alone_and_is_judged_on_tru
     texts = [{"text": row["text"], "old": row["category"]} for row in tickets(150)]
     test = [row | {"old": row["category"]} for row in tickets(99, 900)]
     result = tiltyard.distill(
-        "column:old", encoder(tmp_path / "start"), texts, tmp_path / "run", eval_data=test, lr=2e-3, epochs=3
+        "column:old",
+        encoder(tmp_path / "start"),
+        texts,
+        tmp_path / "run",
+        eval_data=test,
+        lr=2e-3,
+        epochs=3,
+        tolerance=0.05,
     )
     assert (result.verdict, result.duel.metric, result.duel.challenger, result.agreement) == ("go", "label", 1, None)
     assert {*json.loads((result.out / "config.json").read_text())["label2id"]} == {*KINDS}
@@ -194,6 +221,7 @@ def test_a_local_teacher_is_checked_like_any_king(llama, models, tmp_path):
     weights = tiny.weights(teacher)
     weights["model.embed_tokens.weight"][3] = torch.nan
     save_file(weights, teacher / "model.safetensors", {"format": "pt"})
-    duel = tiltyard.distill(teacher, llama, rows, tmp_path / "run", **QUICK | {"tolerance": 5}).duel
+    options = QUICK | {"tolerance": 0.9, "metric": "f1", "full": True, "lr": 1e-2, "max_steps": 15}
+    duel = tiltyard.distill(teacher, llama, rows, tmp_path / "run", **options).duel
     assert (duel.verdict, "NaN" in duel.withheld) == ("inconclusive", True)
     assert "4 of the 4 prompts were in the king's training data" in duel.warnings[0]

@@ -1,4 +1,4 @@
-"""How closely a student agrees with its teacher. It takes the duel's place when no held-out row has a reference."""
+"""How closely a student agrees with its teacher. It takes the duel's place when nothing can decide one."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,15 +31,20 @@ class Agreement:
     summary: str
 
 
-def measure_agreement(run: Run, rows: list[Row], settings: AnswerSettings, scorer: Scorer) -> Agreement:
-    """Score the run's saved model on `rows`, whose references are the teacher's answers, and record the result."""
+def measure_agreement(
+    run: Run, rows: list[Row], settings: AnswerSettings, scorer: Scorer, why_no_verdict: str
+) -> Agreement:
+    """Score the run's saved model on `rows`, whose references are the teacher's answers, and record the result.
+
+    Its summary ends with the sentences of `why_no_verdict`.
+    """
 
     def measure() -> Agreement:
         comparisons = _compare_answers(run.path, rows, settings, scorer)
         write_text(run.path / "holdout.jsonl", json_lines(row.fields for row in rows))
         worst_first = sorted(comparisons, key=lambda comparison: (comparison["score"], comparison["prompt"]))
         write_log(run.path / AGREEMENT, worst_first)
-        return _summarise([comparison["score"] for comparison in comparisons], scorer)
+        return _summarise([comparison["score"] for comparison in comparisons], scorer, why_no_verdict)
 
     agreement = ranks.on_main(measure)
     run.update(agreement=vars(agreement))
@@ -67,13 +72,12 @@ def _compare_answers(folder: Path, rows: list[Row], settings: AnswerSettings, sc
     return comparisons
 
 
-def _summarise(scores: list[float], scorer: Scorer) -> Agreement:
+def _summarise(scores: list[float], scorer: Scorer, why_no_verdict: str) -> Agreement:
     mean = fmean(scores)
     interval = wilson(mean, len(scores)) if scorer.bounds == (0, 1) else None
     interval_text = f" (95% interval {interval[0]:.3f} to {interval[1]:.3f})" if interval else ""
     summary = (
         f"Agreement with the teacher is {mean:.3f} by {scorer.name}{interval_text}, on "
-        f"{counted(len(scores), 'held-out prompt')}. "
-        "There is no verdict, since no row has a reference to say which of the two is right."
+        f"{counted(len(scores), 'held-out prompt')}. {why_no_verdict}"
     )
     return Agreement(metric=scorer.name, score=mean, interval=interval, n=len(scores), summary=summary)

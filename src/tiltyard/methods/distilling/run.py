@@ -1,7 +1,8 @@
 """`distill`: a teacher answers the prompts, a student learns from it, and the two are compared.
 
 If the held-out rows have references, the student duels the teacher on them, or else the --king. Without references
-nothing can say which of the two is right, so the run reports only how far they agree.
+nothing can say which of the two is right, so the run reports only how far they agree. It does the same for free text
+with no --metric, since the default, `f1`, passes an answer that lacks a minus sign or a "not".
 """
 
 from dataclasses import dataclass, replace
@@ -14,10 +15,11 @@ from tiltyard.arena.sides import DuelSetup, DuelSide, find_metric, with_metric
 from tiltyard.contestants.language_model import LocalModel
 from tiltyard.contestants.resolve import trained_target
 from tiltyard.contestants.settings import AnswerSettings
-from tiltyard.core import safe_files
+from tiltyard.core import ranks, safe_files
+from tiltyard.core.console import say, warn
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.filenames import AGREEMENT
-from tiltyard.core.storage import locked
+from tiltyard.core.storage import locked, read_record, write_record
 from tiltyard.data.cache.stored_rows import Rows
 from tiltyard.data.read_report import ReadReport
 from tiltyard.data.rendering.examples import Example, encode_answer_row, too_long, uses_tools
@@ -48,8 +50,14 @@ from tiltyard.training.estimate import Estimated
 from tiltyard.training.job import Job, TrainResult, fit
 from tiltyard.training.run import Run
 
-# A student is meant to be cheaper and not better, so by default it may be this much worse.
-_DEFAULT_TOLERANCE = 0.05
+_NO_REFERENCES = (
+    "There is no verdict, since no row has a reference to say which of the two is right. "
+    "For one, give rows with true answers as --eval-data."
+)
+_NO_METRIC = (
+    "There is no verdict, since f1 counts shared words, and passes an answer that lacks a minus sign or a 'not'. "
+    "For one, repeat the command with a --metric that suits the task, such as exact, number or f1."
+)
 # The teacher's temperature for --samples, unless one is given.
 _SAMPLING_TEMPERATURE = 0.8
 # These may differ when a run is resumed. They decide the teacher's answers, and a run compares those.
@@ -63,7 +71,7 @@ class DistillResult(TrainResult):
     calls: int
     """Answers that this command asked the teacher for."""
     agreement: Agreement | None
-    """In place of a duel, when no held-out row has a reference."""
+    """In place of a duel, when no held-out row has a reference, or the answers are free text with no --metric."""
 
 
 def distill(
@@ -89,8 +97,12 @@ def _distill(settings: DistillSettings) -> DistillResult | TeacherPlan:
     # 2. Decide what the teacher is asked. An environment's reward stands in for a reference.
     teacher = _open_teacher(settings, held_out or train, target, scorer, uses_tools(rows + eval_rows))
     has_references = bool(held_out and environments) or any(row.turns for row in held_out)
+    has_metric = scorer.name != "f1" or "metric" in settings.model_fields_set
+    if has_references and not has_metric:
+        say("Note: the answers are free text, so this run gives a verdict only if you name a --metric.")
     # Where a --king will answer, the teacher need not.
-    duel_rows = [row for row in held_out if not (settings.king and (row.turns or environments))]
+    king_answers = settings.king and has_metric
+    duel_rows = [row for row in held_out if not (king_answers and (row.turns or environments))]
     source: TeacherData | WarmStart
     if environments:
         source = WarmStart(teacher, environments, scorer, settings)
@@ -109,8 +121,13 @@ def _distill(settings: DistillSettings) -> DistillResult | TeacherPlan:
         teacher.retries_failures = False
     if not train:
         raise TiltyardError(f"The teacher gave nothing to learn. Dropped: {'; '.join(dropped.lines())}.")
-    if isinstance(source, TeacherData) and not has_references:
-        held_out = source.with_teacher_references(held_out, dropped)
+    gives_verdict = has_references and has_metric
+    agreement_rows = []
+    if isinstance(source, TeacherData) and not gives_verdict:
+        agreement_rows = source.with_teacher_references(held_out, dropped)
+    # Rows with references stay as they are, so that the same run can be repeated with a --metric.
+    if not has_references:
+        held_out = agreement_rows
 
     # 4. Train the student, and compare the two.
     data = _prepare(settings, train, held_out, dropped)
@@ -119,14 +136,36 @@ def _distill(settings: DistillSettings) -> DistillResult | TeacherPlan:
 
     def record_agreement(run: Run) -> None:
         nonlocal agreement
-        agreement = measure_agreement(run, held_out, settings, data.scorer)
+        why_no_verdict = _NO_METRIC if has_references else _NO_REFERENCES
+        _withdraw_verdict(run)
+        if agreement_rows:
+            agreement = measure_agreement(run, agreement_rows, settings, data.scorer, why_no_verdict)
+        else:
+            warn(f"the teacher gave no usable answer to a held-out prompt. {why_no_verdict}")
 
-    if isinstance(job.duel, ClosingDuel) and has_references and not settings.king:
-        job.duel.king = replace(teacher.side, contestant=teacher)
-    elif held_out and not has_references:
+    if held_out and not gives_verdict:
         job = replace(job, duel=record_agreement, writes=[AGREEMENT])
+    elif held_out:
+        # An agreement that an earlier command measured may be about earlier weights.
+        job.facts["agreement"] = None
+        if isinstance(job.duel, ClosingDuel) and not settings.king:
+            job.duel.king = replace(teacher.side, contestant=teacher)
     result = fit(job)
     return DistillResult(**vars(result), calls=teacher.calls, agreement=agreement)
+
+
+def _withdraw_verdict(run: Run) -> None:
+    """Remove the result of an earlier command's duel, which may be about earlier weights. Its answers are kept."""
+
+    def withdraw() -> None:
+        folder = run.path / "duel"
+        if (folder / "duel.json").exists():
+            record = read_record(folder / "duel.json")
+            record.pop("result", None)
+            write_record(folder / "duel.json", record)
+            safe_files.remove(folder / "report.html")
+
+    ranks.on_main(withdraw)
 
 
 def _with_defaults(settings: DistillSettings) -> DistillSettings:
@@ -140,8 +179,6 @@ def _with_defaults(settings: DistillSettings) -> DistillSettings:
             defaults["labels"] = "auto"
         if teachers_target:
             defaults |= teachers_target.as_settings()
-    if settings.tolerance is None and not settings.margin:
-        defaults["tolerance"] = _DEFAULT_TOLERANCE
     if not settings.king and settings.king_price is None:
         defaults["king_price"] = settings.teacher_price
     return settings.changed(**defaults)

@@ -114,7 +114,7 @@ def test_tiny_updates_to_a_bf16_model_are_kept(tmp_path):
 def test_keep_best_ends_with_the_weights_of_the_lowest_held_out_loss(llama, tmp_path):
     rows, unlike = (
         [{"prompt": "q", "answer": "The answer is yes"}],
-        [{"prompt": "q", "answer": "The answer is no or one"}],
+        [{"prompt": "r", "answer": "The answer is no or one"}],
     )
     options = QUICK | {"eval_data": unlike, "eval_steps": 1, "full": True, "schedule": "constant", "warmup": 0}
     tiltyard.sft(llama, rows, tmp_path / "best", **options, max_steps=30, keep_best=True)

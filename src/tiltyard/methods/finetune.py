@@ -125,6 +125,7 @@ def build_job(
             "held_out": len(data.held_out),
             "dropped": data.dropped.lines(),
             "split": data.split,
+            "leaves_out_eval_prompts": data.leaves_out_eval_prompts,
             "commit": data.start.weights.commit,
         },
         loop=settings,

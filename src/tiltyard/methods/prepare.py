@@ -19,7 +19,7 @@ from tiltyard.contestants.resolve import any_accepts_images
 from tiltyard.core.console import counted, say
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import digest
-from tiltyard.core.migrations.runs import holdout_split
+from tiltyard.core.migrations.runs import holdout_split, leaves_out_eval_prompts
 from tiltyard.data.cache.stored_examples import Examples, tokenised
 from tiltyard.data.cache.stored_rows import Rows, load_rows
 from tiltyard.data.files.sources import for_eval
@@ -40,6 +40,7 @@ from tiltyard.data.rows.layouts import read_rows
 from tiltyard.data.rows.row import Row
 from tiltyard.engine.load import open_renderer, training_limit
 from tiltyard.environments.factory import EnvironmentFactory
+from tiltyard.methods.eval_rows import long_rows_for_duel, random_share, without_prompts_of
 from tiltyard.methods.settings import FinetuneSettings
 from tiltyard.models.encoder import is_encoder
 from tiltyard.models.locate import ModelRef, locate
@@ -103,6 +104,8 @@ class Prepared:
     """A hash of each input. A run resumes only if they are unchanged."""
     split: Split
     """The rule that keeps similar rows on one side of the holdout."""
+    leaves_out_eval_prompts: bool
+    """Whether rows with a prompt of --eval-data were kept out of training, as they are in every new run."""
     target: Target
     head: AnswerHead | None
     """The head that an encoder will be trained with. A language model has None."""
@@ -193,6 +196,9 @@ def prepare(
     eval_examples = _tokenise_eval_rows(eval_rows, setup, encode_row, dropped)
 
     # 5. Split. The duel uses --eval-data if it can, and otherwise rows that are taken from --data.
+    leaves_out = leaves_out_eval_prompts(settings.out, settings.overwrite)
+    if leaves_out:
+        examples = without_prompts_of([*eval_rows, *map(environments.task, eval_tasks)], examples, dropped)
     eval_data_picks_best_step = settings.keep_best and not caller_split
     takes_holdout = not (eval_rows or eval_tasks) or settings.holdout is not None or eval_data_picks_best_step
     split = holdout_split(settings.out, settings.overwrite)
@@ -210,8 +216,14 @@ def prepare(
     if not sets.curve:
         sets.curve = sets.held_out if settings.eval_steps else sets.held_out[:_DEFAULT_CURVE_ROWS]
 
-    # 6. Keep the held-out rows that can decide a duel.
+    # 6. Keep the held-out rows that can decide a duel. Rows that are too long to train on have their share in it, or
+    # a model would be judged only on what it can read.
     held_out = eval_tasks if eval_tasks and not takes_holdout else [example.row for example in sets.held_out]
+    candidates: Iterable[Row] = eval_rows
+    if takes_holdout:
+        share = len(sets.held_out) / len(examples)
+        candidates = training_rows(random_share(inputs.data.rows, share, settings.seed), ReadReport(quiet=True))
+    held_out = [*held_out, *long_rows_for_duel(candidates, encode_row, setup.renderer, setup.token_limit, dropped)]
     if held_out:
         held_out = usable_rows(held_out, scorer, dropped)
     if takes_holdout:
@@ -232,6 +244,7 @@ def prepare(
         dropped=dropped,
         hashes=_input_hashes(data_hash, eval_rows, start, setup),
         split=split,
+        leaves_out_eval_prompts=leaves_out,
         target=target,
         head=setup.head,
     )

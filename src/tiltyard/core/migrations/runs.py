@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from tiltyard.core.console import warn
+from tiltyard.core.filenames import STEP
 from tiltyard.core.keys import HIDDEN
 from tiltyard.core.migrations.records import WRITTEN_BY, Record
 from tiltyard.core.storage import read_record
@@ -22,6 +23,15 @@ def holdout_split(out: Path, overwrite: bool) -> Literal["exact", "alike"]:
     if overwrite or not (out / "run.json").exists():
         return "alike"
     return "exact" if read_record(out / "run.json").get("split") == "exact" else "alike"
+
+
+def leaves_out_eval_prompts(out: Path, overwrite: bool) -> bool:
+    """Tell whether the run in `out` keeps --eval-data's prompts out of training. Both releases trained on them."""
+    if overwrite or not (out / "run.json").exists():
+        return True
+    record = read_record(out / "run.json")
+    has_trained = record.get("step") or any(out.glob(f"checkpoints/{STEP}"))
+    return bool(record.get("leaves_out_eval_prompts") or not has_trained)
 
 
 def rows_fit_for_duel(

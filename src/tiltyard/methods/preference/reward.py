@@ -29,6 +29,7 @@ from tiltyard.data.rows.row import Row
 from tiltyard.engine.load import open_trainable, training_limit
 from tiltyard.engine.tree import tree_size
 from tiltyard.methods.encoder_objective import EncoderObjective
+from tiltyard.methods.eval_rows import long_rows_for_duel, random_share
 from tiltyard.methods.finetune import require_own_folder, write_lineage
 from tiltyard.methods.preference.decoder_reward import DecoderReward
 from tiltyard.methods.preference.settings import RewardSettings
@@ -77,11 +78,14 @@ def reward_job(settings: RewardSettings) -> Job:
     rows = read_rows(settings.data, settings, dropped)
     renderer = reward_renderer(start, settings.only(AnswerSettings), uses_tools(rows))
     limit = training_limit(start, settings.max_seq_len, settings.trust_remote_code)
-    examples = render_rows(rows, renderer, limit, dropped, partial(_encode_pair, encoder))
+    encode_row = partial(_encode_pair, encoder)
+    examples = render_rows(rows, renderer, limit, dropped, encode_row)
     require_examples(examples, dropped)
     pairs = _split(examples, settings)
     train_rows = [example.row for example in pairs.train]
     held_out = [example.row for example in pairs.held_out]
+    candidates = random_share(rows, len(held_out) / len(examples), settings.seed)
+    held_out += long_rows_for_duel(candidates, encode_row, renderer, limit, dropped)
     dropped.report()
     say(f"Training on {counted(len(train_rows), 'pair')}; {len(held_out):,} held out.")
 

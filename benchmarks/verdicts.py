@@ -36,6 +36,7 @@ for rate in (0.4, 0.5, 0.7):
     print(f"{rate:.0%} right against 30%, 1,000 items: go {go:.0%}, after {played:.0f} items on average")
 
 # Each has a mean difference of exactly -0.05, so every `go` at --tolerance 0.05 is false.
+draw = np.random.default_rng(0)
 LOSSES = {
     "ties and whole losses": lambda size: -1.0 * (draw.random(size) < 0.05),
     "0/1, a fifth of the items differ": lambda size: draw.choice([-1, 0, 1], size, p=[0.125, 0.8, 0.075]),

@@ -153,12 +153,13 @@ def tuned(llama, tmp_path_factory):
 
 def test_a_king_with_broken_weights_withholds_the_go(tuned, llama, tmp_path):
     king = shutil.copytree(llama, tmp_path / "king")
-    assert tiltyard.duel(tuned, king, tiny.sums(), tmp_path / "sound").verdict == "go"
+    unseen = tiny.sums(64)[40:]
+    assert tiltyard.duel(tuned, king, unseen, tmp_path / "sound").verdict == "go"
     weights = load_file(king / "model.safetensors")
     weights["model.layers.1.mlp.down_proj.weight"][0, 0] = torch.nan
     save_file(weights, king / "model.safetensors")
     for metric in ("loss", "answered"):
-        result = tiltyard.duel(tuned, king, tiny.sums(), tmp_path / metric, metric=metric, max_new_tokens=8)
+        result = tiltyard.duel(tuned, king, unseen, tmp_path / metric, metric=metric, max_new_tokens=8)
         assert result.verdict == "inconclusive" and "NaN or infinity, in model.layers.1.mlp" in result.summary
 
 

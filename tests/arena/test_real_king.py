@@ -162,7 +162,7 @@ def test_no_number_of_items_is_promised_to_outweigh_the_seeds(apart, needed):
     assert across_seeds(items, [0.5 - apart, 0.5, 0.5 + apart], 0, None).items_needed == needed
 
 
-def test_a_slice_that_got_worse_is_flagged_though_the_whole_is_won(tmp_path):
+def test_a_slice_that_got_worse_withholds_the_go_though_the_whole_is_won(tmp_path):
     rows = [
         {
             "prompt": f"Q{at}",
@@ -178,7 +178,7 @@ def test_a_slice_that_got_worse_is_flagged_though_the_whole_is_won(tmp_path):
         ("fr", 10, -1, True),
         ("en", 50, 1, False),
     ]
-    assert result.verdict == "go" and "worse on 1 of 2 slices: fr" in result.summary
+    assert result.verdict == "inconclusive" and "worse on 1 slice: fr" in result.summary
 
 
 def test_among_many_equal_slices_one_is_seldom_flagged():

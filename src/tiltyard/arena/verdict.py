@@ -290,7 +290,7 @@ def _remarks(
     if result.tolerance is not None and not task.bounds and result.interval[0] is not None:
         sentences.append(f"The interval assumes that no item can lose by more than {span:.4g}.")
     low = result.interval[0]
-    is_open = result.verdict == "inconclusive" and not result.withheld
+    is_open = result.verdict == "inconclusive" and all(check.passed for check in result.checks)
     if is_open and task.bounds and low is not None and 0 < -low <= _LARGEST_USEFUL_TOLERANCE * span:
         least = limit_words(task.metric, math.ceil(-low * 1000) / 1000)
         sentences.append(f"The challenger is no worse by more than {least}.")

@@ -28,7 +28,7 @@ from tiltyard.arena.statistics.paired import (
 # Differences are rounded to this many decimals of the span, so that equal ones can share one weight.
 _DECIMALS = 3
 # About this many weights are drawn in all, within the bounds on the number of means.
-_WEIGHTS = 2**20
+_WEIGHTS = 2**18
 _FEWEST_MEANS = 2**14
 _MEANS_IN_A_BLOCK = 2**12
 # Among noisy items, the added worst one costs about this many spans, divided by the number of items.

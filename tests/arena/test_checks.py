@@ -5,6 +5,7 @@ import tiny
 
 import tiltyard
 from tiltyard import TiltyardError
+from tiltyard.scoring.metrics import METRICS
 
 
 @pytest.fixture
@@ -107,3 +108,9 @@ def test_a_go_must_hold_on_the_rows_that_the_challenger_never_saw(llama, tmp_pat
     seen, mixed = (tiltyard.duel(tuned, llama, rows[:count], tmp_path / str(count)) for count in (33, 50))
     assert (seen.verdict, failed(seen)) == ("inconclusive", ["items"])
     assert "trained on 30 of 33 items" in seen.withheld and mixed.verdict == "go"
+
+
+def test_a_score_outside_the_metrics_bounds_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setitem(METRICS, "exact", lambda *_: -3.0)
+    with pytest.raises(TiltyardError, match="gave -3, outside its bounds of 0 to 1"):
+        tiltyard.duel("column:new", "column:old", honest_win(8), tmp_path, metric="exact")

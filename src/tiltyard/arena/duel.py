@@ -33,7 +33,7 @@ from tiltyard.core.storage import command, locked, read_record, write_log, write
 from tiltyard.report.page import write_report
 
 # A duel that may stop early first tests this many clusters.
-_FIRST_LOOK = 16
+_FIRST_ROUND_CLUSTERS = 16
 _THUMBNAIL_PIXELS = 320
 
 
@@ -128,7 +128,7 @@ def _play(task: Task, out: Path, hypothesis: Hypothesis) -> tuple[list[Item], Ou
             say(f"Reusing {counted(len(stored), 'finished outcome')} of the {side}.")
 
     clusters = sorted({item.cluster for item in task.items}, key=digest)
-    cluster_count = _FIRST_LOOK if hypothesis.stop_early else len(clusters)
+    cluster_count = _FIRST_ROUND_CLUSTERS if hypothesis.stop_early else len(clusters)
     while True:
         chosen = set(clusters[:cluster_count])
         items = [item for item in task.items if item.cluster in chosen]

@@ -22,7 +22,7 @@ class DuelResult:
 
     verdict: Verdict
     n: int
-    """The number of independent items. Repeats of one count once."""
+    """The number of clusters: the independent items, among which repeats of one count once."""
     challenger: float
     """The challenger's mean score."""
     king: float
@@ -50,7 +50,7 @@ class DuelResult:
     """With several trainings, each one's score. The first is the saved model's, and `challenger` is their mean."""
     slices: list[Slice] = field(default_factory=list, kw_only=True)
     figures: dict[str, dict[str, float]] = field(default_factory=dict, kw_only=True)
-    """For each side, what the metric measures besides its score, such as macro-F1."""
+    """Each side's subscores: what the metric measures besides its score, such as macro-F1."""
     usage: dict[str, Usage] = field(default_factory=dict, kw_only=True, compare=False)
 
     def lines(self) -> list[str]:

@@ -1,5 +1,9 @@
 """From both sides' outcomes to a verdict.
 
+The verdict is `go` if the 95% interval of the challenger's lead lies above 0, and the lead is at least the margin. It
+is `no-go` if the interval lies below the margin, and otherwise `inconclusive`. With a tolerance, the interval is
+compared with minus the tolerance instead.
+
 A false `go` is the worst mistake, so one rule runs through this file: whatever went wrong never helps the challenger.
 
 1. An answer that was refused, or that the metric could not read, gets the worst score.
@@ -38,6 +42,8 @@ Outcomes = dict[Side, dict[str, Outcome]]
 
 # An open duel names the loss that it rules out, if that is at most this share of the scores' range.
 _LARGEST_USEFUL_TOLERANCE = 0.1
+# Floating-point arithmetic may put a score this far outside its bounds.
+_ROUNDING = 1e-6
 
 
 class NothingScored(TiltyardError):
@@ -58,6 +64,7 @@ class Hypothesis:
 
 def decide(task: Task, items: Sequence[Item], outcomes: Outcomes, hypothesis: Hypothesis, out: Path) -> DuelResult:
     """Return the verdict on these items, with its evidence. Nothing is written: `out` is only named in the result."""
+    _check_bounds(task, outcomes)
     worst = _worst_scores(task, outcomes, hypothesis)
     outcomes = with_worst_scores(task, outcomes, hypothesis)
     pairs = [_pair(task, item, outcomes, worst["challenger"]) for item in items]
@@ -118,6 +125,20 @@ def decide(task: Task, items: Sequence[Item], outcomes: Outcomes, hypothesis: Hy
 
 
 # Step 1: the worst score
+
+
+def _check_bounds(task: Task, outcomes: Outcomes) -> None:
+    """Refuse a score outside the metric's bounds, which both the worst score and the test rely on."""
+    if task.bounds is None:
+        return
+    low, high = task.bounds
+    for signed_score in _signed_scores(task, outcomes):
+        score = _unsigned(task, signed_score)
+        if not low - _ROUNDING <= score <= high + _ROUNDING:
+            raise TiltyardError(
+                f"The metric {task.metric} gave {score:g}, outside its bounds of {low:g} to {high:g}. "
+                "Correct the metric or its bounds."
+            )
 
 
 def with_worst_scores(task: Task, outcomes: Outcomes, hypothesis: Hypothesis) -> Outcomes:

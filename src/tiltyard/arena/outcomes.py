@@ -7,11 +7,9 @@ from typing import Any
 from tiltyard.arena.task import CUT_SHORT, FAILED, NO_ANSWER_FOUND, REFUSED, TOO_LONG, Outcome
 from tiltyard.contestants.contestant import NOT_LOGGED, Answer
 from tiltyard.contestants.thinking import after_thinking
-from tiltyard.data.answers.labels import label_key
 from tiltyard.data.rendering.renderer import Branch
 from tiltyard.data.rows.row import Row, message_text
 from tiltyard.environments.episodes import Episode
-from tiltyard.scoring.reading import final_answer
 from tiltyard.scoring.scorer import PartialSum, Scorer
 from tiltyard.targets.target import Target
 
@@ -27,9 +25,9 @@ class OutcomeScorer:
         self.targets = targets
         # Under the metric `label`, an outcome names its true and its predicted label, for the confusion matrix.
         self.labels_by_key: dict[str, str] = {}
-        if scorer.name == "label":
+        if scorer.label_reader:
             labels = [row.answer for row in rows] + [label for target in targets for label in target.choices]
-            self.labels_by_key = {label_key(final_answer(label)): label for label in labels}
+            self.labels_by_key = {scorer.label_reader.read(label): label for label in labels}
 
     def score_answer(self, item_id: str, episode: Episode, row: Row) -> Outcome:
         """Return the outcome of an episode's last answer."""
@@ -111,7 +109,8 @@ class OutcomeScorer:
 
     def _label_in(self, text: str) -> str | None:
         """Return the known label that a text gives as its answer, if any."""
-        return self.labels_by_key.get(label_key(final_answer(text)))
+        reader = self.scorer.label_reader
+        return self.labels_by_key.get(reader.read(text)) if reader else None
 
 
 def _episode_transcript(episode: Episode, row: Row) -> str:

@@ -25,7 +25,7 @@ from tiltyard.chess.playing.player import Player
 from tiltyard.chess.training.board_losses import ROW_OF_PAIR
 from tiltyard.chess.training.teacher_losses import TeacherLoss
 from tiltyard.methods.rl.policy_loss import PolicyLoss
-from tiltyard.methods.rl.settings import PolicySettings
+from tiltyard.methods.rl.settings import PolicyLossSettings
 from tiltyard.models.hardware import bf16_is_fast, choose_hardware
 from tiltyard.training.learner import Learner
 from tiltyard.training.objective import Objective, Step
@@ -41,7 +41,7 @@ class SelfPlay(Objective):
         self.module, self.starts, self.size = network, starts, len(starts)
         self.sides = TeacherLoss(network, self.hardware), TeacherLoss(copy.deepcopy(network), self.hardware)
         self.policy = PolicyLoss()
-        self.policy.settings = PolicySettings()
+        self.policy.settings = PolicyLossSettings()
 
     def step(self, number, rows):
         generator, starts = np.random.default_rng(number), self.starts[np.repeat(rows, GROUP)]

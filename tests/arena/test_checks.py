@@ -114,3 +114,9 @@ def test_a_score_outside_the_metrics_bounds_is_refused(tmp_path, monkeypatch):
     monkeypatch.setitem(METRICS, "exact", lambda *_: -3.0)
     with pytest.raises(TiltyardError, match="gave -3, outside its bounds of 0 to 1"):
         tiltyard.duel("column:new", "column:old", honest_win(8), tmp_path, metric="exact")
+
+
+def test_a_tolerance_that_passes_anything_is_refused_before_training(llama, tmp_path):
+    with pytest.raises(TiltyardError, match="would pass any challenger"):
+        tiltyard.sft(llama, tiny.sums(), tmp_path / "run", metric="exact", tolerance=2, holdout=8)
+    assert not (tmp_path / "run/metrics.jsonl").exists()

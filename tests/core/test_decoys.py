@@ -15,7 +15,7 @@ from released.write import lenient
 import tiltyard
 from tiltyard import TiltyardError, agent, robot
 from tiltyard.core import safe_files
-from tiltyard.core.filenames import RECORD
+from tiltyard.core.filenames import WRITTEN_FILES
 from tiltyard.robot.settings import Rig
 from tiltyard.robot.simulators.simulator import Simulator
 from tiltyard.robot.simulators.tasks import find_tasks
@@ -83,7 +83,7 @@ def command(request):
 
 
 def files(folder=Path()):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != RECORD}
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != WRITTEN_FILES}
 
 
 def seed(paths):

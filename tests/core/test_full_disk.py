@@ -18,7 +18,7 @@ from transformers import BertConfig, BertModel
 import tiltyard
 from tiltyard import TiltyardError, chess
 from tiltyard.core.disk import CannotWrite, writing
-from tiltyard.core.filenames import RECORD
+from tiltyard.core.filenames import WRITTEN_FILES
 from tiltyard.core.storage import append_log, read_log
 from tiltyard.exporting.gguf import write_gguf
 from tiltyard.models.locate import locate
@@ -172,7 +172,7 @@ CLAIM = b'\n{"name": "run.json", "kind": "record", "proof": null}'
 def test_a_folder_whose_record_was_begun_on_a_full_disk_is_used(out, left):
     """These are what release 0.1.0 left, in a new folder or in one of format 1."""
     seed([Path(out, "notes.txt")])
-    Path(out, RECORD).write_bytes(left)
+    Path(out, WRITTEN_FILES).write_bytes(left)
     for _ in range(2):
         assert tiltyard.sft("model", "rows.jsonl", out, overwrite=True, **QUICK).steps == 1
     assert Path(out, "notes.txt").exists()
@@ -180,10 +180,10 @@ def test_a_folder_whose_record_was_begun_on_a_full_disk_is_used(out, left):
 
 @pytest.mark.parametrize("content", [b'{"format_version": 2, "lists": "more"}', b"\nMy own notes.\n"])
 def test_a_record_that_is_newer_or_foreign_is_still_refused(content):
-    Path("sft", RECORD).write_bytes(content)
+    Path("sft", WRITTEN_FILES).write_bytes(content)
     with pytest.raises(TiltyardError, match="is damaged, or is from a newer"):
         append_log(Path("sft/log.jsonl"), {"n": 1})
-    assert Path("sft", RECORD).read_bytes() == content
+    assert Path("sft", WRITTEN_FILES).read_bytes() == content
 
 
 @pytest.mark.parametrize("earlier", [0, 2])

@@ -12,7 +12,7 @@ from released import jobs
 
 import tiltyard
 from tiltyard import TiltyardError, chess
-from tiltyard.core.filenames import RECORD
+from tiltyard.core.filenames import WRITTEN_FILES
 
 QUICK = {"max_steps": 1, "holdout": 0, "cpu": True}
 ASKED = {"overwrite": True, "metric": "f1", "answer_column": "reference"}
@@ -142,7 +142,7 @@ def test_another_interval_of_evaluation_is_the_same_run(capsys):
 
 def test_the_pictures_of_a_format_1_match_are_still_its_own():
     chess.duel("chess", "chess", "match", pairs=1)
-    for record in list(Path("match").rglob(RECORD)):
+    for record in list(Path("match").rglob(WRITTEN_FILES)):
         record.unlink()
     for options in ({}, {"seed": 7, "overwrite": True}):
         assert chess.duel("chess", "chess", "match", pairs=1, **options).n == 1

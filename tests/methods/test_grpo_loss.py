@@ -21,7 +21,7 @@ from tiltyard.methods.rl.config import METHODS, load_config
 from tiltyard.methods.rl.objective import DrawShape, Grpo
 from tiltyard.methods.rl.policy_loss import PolicyLoss
 from tiltyard.methods.rl.rewards import Rewards
-from tiltyard.methods.rl.settings import PolicySettings
+from tiltyard.methods.rl.settings import PolicyLossSettings
 
 PROMPTS = ["What is the sum", "Say yes", "The answer"]
 WEIGHTS, LONGEST, END = [1.0, 0.5], 12, 2
@@ -47,7 +47,7 @@ def token_sum(completion_ids):
 
 def build(policy, inner=1.0, kind=Fixed, **settings):
     policy.renderer, method = Renderer(tiny.make_tokenizer(), RenderSettings()), PolicyLoss()
-    method.settings = PolicySettings(**settings)
+    method.settings = PolicyLossSettings(**settings)
     sections = {"rewards": {"functions": [token_sum] * 2}, "grpo": {"reward_weights": WEIGHTS}}
     rewards = Rewards(load_config(tiny.grpo_config("model", "out") | sections), Path())
     player = LocalModel(policy, AnswerSettings(max_new_tokens=LONGEST, temperature=0.7), measure=True)
@@ -142,7 +142,7 @@ def test_rloo_equals_trls(llama, tmp_path):
 def test_ties_get_exactly_no_advantage(scale):
     """The second group ties only up to the order of a sum."""
     method = PolicyLoss()
-    method.settings = PolicySettings(scale_rewards=scale)
+    method.settings = PolicyLossSettings(scale_rewards=scale)
     rewards = np.array([[[0.1, 0.0]] * 3, [[0.1, 0.2], [0.3, 0.0], [0.0, 0.3]], [[1, np.nan], *[[np.nan] * 2] * 2]])
     assert not method.advantages(rewards, np.ones(2)).any()
 

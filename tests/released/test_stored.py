@@ -45,7 +45,9 @@ def test_trained_models_load():
 
 def test_a_finished_recipe_runs_nothing_again(capsys):
     result = jobs.recipe()
-    assert ([stage.name for stage in result.stages], result.passed) == (EXPECTED["recipe"], True)
+    assert [stage.name for stage in result.stages] == EXPECTED["recipe"]
+    # Its duel is on its own training rows, so the stored scores no longer earn a `go`.
+    assert not result.passed and "The challenger was trained on" in result.stages[-1].summary
     err = capsys.readouterr().err
     assert (err.count("is skipped"), err.count("has been played")) == (2, 1)
 

@@ -8,7 +8,7 @@ import torch
 
 import tiltyard
 from tiltyard import TiltyardError
-from tiltyard.core.filenames import RECORD
+from tiltyard.core.filenames import WRITTEN_FILES
 from tiltyard.core.storage import locked
 from tiltyard.engine.model import LanguageModel
 from tiltyard.training import checkpoints
@@ -27,7 +27,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_to_resume_from(llama, tmp_path, 
     with monkeypatch.context() as full, pytest.raises(TiltyardError, match=r"No space left.*intact"):
         full.setattr(checkpoints, "save_file", half_written)
         tiltyard.sft(llama, tiny.sums(), tmp_path / "run", max_steps=4, keep_checkpoints=1, **STEADY)
-    assert {path.name for path in (tmp_path / "run/checkpoints").iterdir()} == {RECORD, "step-00000002"}
+    assert {path.name for path in (tmp_path / "run/checkpoints").iterdir()} == {WRITTEN_FILES, "step-00000002"}
     tiltyard.sft(llama, tiny.sums(), tmp_path / "run", max_steps=4, **STEADY)
     torch.testing.assert_close(tiny.weights(tmp_path / "run"), tiny.weights(tmp_path / "whole"), atol=0, rtol=0)
     assert tiny.column(tmp_path / "run", "step") == [1, 2, 3, 4]

@@ -12,7 +12,7 @@ from tiltyard.agent.settings import ExportSettings
 from tiltyard.core import safe_files
 from tiltyard.core.console import say, warn
 from tiltyard.core.errors import TiltyardError
-from tiltyard.core.filenames import RECORD, is_record
+from tiltyard.core.filenames import WRITTEN_FILES, is_record
 from tiltyard.exporting import export as common
 from tiltyard.exporting.hub import push_if_asked
 from tiltyard.exporting.settings import MergeSettings
@@ -48,7 +48,10 @@ def _records_kept_outside(out: Path) -> Iterator[None]:
     """Move Tiltyard's records into the folder for an export, and out again after it, since no upload may hold them."""
     folder = out.resolve()
     lineage = folder.with_name(f"{folder.name}.lineage.json")
-    outside_paths = {folder / "lineage.json": lineage, folder / RECORD: folder.with_name(f".{folder.name}{RECORD}")}
+    outside_paths = {
+        folder / "lineage.json": lineage,
+        folder / WRITTEN_FILES: folder.with_name(f".{folder.name}{WRITTEN_FILES}"),
+    }
     safe_files.require_real_run()
     if not is_record(lineage):
         safe_files.require_free(lineage)

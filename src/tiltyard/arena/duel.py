@@ -21,7 +21,7 @@ from tiltyard.arena.play import collect_outcomes, log_files, play_side
 from tiltyard.arena.result import DuelResult
 from tiltyard.arena.statistics.sequential import is_settled
 from tiltyard.arena.task import SIDES, Item, Side, Task
-from tiltyard.arena.verdict import Hypothesis, NothingScored, Outcomes, decide, with_worst_scores
+from tiltyard.arena.verdict import Hypothesis, NothingScored, Outcomes, check_tolerance, decide, with_worst_scores
 from tiltyard.core import ranks, safe_files
 from tiltyard.core.console import counted, say, warn
 from tiltyard.core.errors import TiltyardError
@@ -58,11 +58,7 @@ def run_duel(
     is an error, unless `refresh` allows that side to play again. `overwrite` discards them in any case.
     """
     hypothesis = Hypothesis(margin, tolerance, stop_early)
-    if task.bounds and tolerance is not None and tolerance >= task.bounds[1] - task.bounds[0]:
-        raise TiltyardError(
-            f"A tolerance of {tolerance:g} would pass any challenger, since {task.metric} runs from {task.bounds[0]:g} "
-            f"to {task.bounds[1]:g}. For {tolerance:g} points, write {tolerance:g}% or {tolerance / 100:g}."
-        )
+    check_tolerance(tolerance, task.metric, task.bounds)
     item_identities = [item.identity for item in task.items]
     identities = {side: digest(task.identity(side), item_identities) for side in task.sides}
     for warning in warnings:

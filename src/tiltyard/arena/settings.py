@@ -111,7 +111,7 @@ class _Sides(Settings):
     out: Path
     """The duel's folder. Repeat the command to go on after an interruption."""
     limit: int | None = Field(None, ge=1)
-    """Use only the first rows."""
+    """Use a random sample of this many rows."""
     overwrite: bool = False
     """Discard the duel in the folder and start again."""
 

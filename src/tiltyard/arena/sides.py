@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 from tiltyard.arena.settings import DuelSettings, ScoreSettings
 from tiltyard.arena.statistics.slices import slice_names
 from tiltyard.arena.task import SIDES, Side
+from tiltyard.arena.verdict import check_tolerance
 from tiltyard.contestants.contestant import Column, Contestant
 from tiltyard.contestants.language_model import LocalModel
 from tiltyard.contestants.resolve import any_accepts_images, open_contestant, trained_target
@@ -120,6 +121,7 @@ class DuelSetup:
         if self.environments.schemas:
             self.tools = True
         _require_scorable(self.scorer, self.environments)
+        check_tolerance(settings.tolerance, self.scorer.name, self.scorer.bounds)
         self.slices = slice_names(self.rows, settings.by) if settings.by else []
         # Distilling opens its teacher as a third side.
         self.system_prompts = {

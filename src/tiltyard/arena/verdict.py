@@ -27,7 +27,7 @@ from tiltyard.arena.checks import Evidence, run_checks
 from tiltyard.arena.pairing import Cluster, Pair, average_clusters, column_means
 from tiltyard.arena.result import DuelResult, summarise
 from tiltyard.arena.statistics.bounded import compare_bounded
-from tiltyard.arena.statistics.paired import Comparison, compare
+from tiltyard.arena.statistics.paired import FEWEST_ITEMS, Comparison, compare
 from tiltyard.arena.statistics.seeds import across_seeds
 from tiltyard.arena.statistics.sequential import compare_so_far
 from tiltyard.arena.statistics.slices import Slice, by_slice
@@ -60,6 +60,15 @@ class Hypothesis:
     """If set, the claim is instead that the challenger is no worse by more than this."""
     stop_early: bool = False
     """Whether the result is looked at while the duel goes on, which the test must then allow for."""
+
+
+def check_tolerance(tolerance: float | None, metric: str, bounds: tuple[float, float] | None) -> None:
+    """Refuse a tolerance that any challenger would pass. It was most likely meant as a percentage."""
+    if bounds and tolerance is not None and tolerance >= bounds[1] - bounds[0]:
+        raise TiltyardError(
+            f"A tolerance of {tolerance:g} would pass any challenger, since {metric} runs from {bounds[0]:g} "
+            f"to {bounds[1]:g}. For {tolerance:g} points, write {tolerance:g}% or {tolerance / 100:g}."
+        )
 
 
 def decide(task: Task, items: Sequence[Item], outcomes: Outcomes, hypothesis: Hypothesis, out: Path) -> DuelResult:
@@ -238,7 +247,8 @@ def _test(
 ) -> Comparison:
     """Run the test that suits the hypothesis. With several training seeds, widen its interval to cover them too."""
     differences = [cluster.difference for cluster in clusters]
-    if task.bounds and span and not hypothesis.stop_early:
+    can_decide = len(differences) >= FEWEST_ITEMS or hypothesis.tolerance is not None
+    if task.bounds and span and can_decide and not hypothesis.stop_early:
         comparison = compare_bounded(differences, span, hypothesis.margin, hypothesis.tolerance)
     elif hypothesis.tolerance is not None:
         # The challenger's worst score may lie outside the range of the scores seen.

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from pathlib import Path
 
 # A folder's manifest, which lists the files that Tiltyard wrote there.
-RECORD = ".tiltyard-files.jsonl"
+WRITTEN_FILES = ".tiltyard-files.jsonl"
 
 # A model's folder.
-CONSTRAINT = "tiltyard_constraint.json"  # The saved `Target`, which says what kind of answer the model gives.
+TARGET_FILE = "tiltyard_constraint.json"  # The saved `Target`, which says what kind of answer the model gives.
 _ADAPTER = ("adapter_config.json", "adapter_model.safetensors")
 _WEIGHTS_SHARD = "model-[0-9][0-9][0-9][0-9][0-9]-of-[0-9][0-9][0-9][0-9][0-9].safetensors"
 _FULL_MODEL = ("config.json", "model.safetensors", _WEIGHTS_SHARD, "model.safetensors.index.json")
@@ -23,7 +23,7 @@ _BESIDE_WEIGHTS = (
     "vocab.json",
     "merges.txt",
 )
-MODEL = (*_ADAPTER, *_FULL_MODEL, *_BESIDE_WEIGHTS, CONSTRAINT, "processor_config.json")
+MODEL = (*_ADAPTER, *_FULL_MODEL, *_BESIDE_WEIGHTS, TARGET_FILE, "processor_config.json")
 GGUF = ("model-F16.gguf", "model-Q8_0.gguf", "Modelfile")
 
 # A run's folder. `STEP` is the name of a checkpoint.

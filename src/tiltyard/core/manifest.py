@@ -14,7 +14,7 @@ from typing import Any, Literal
 
 from tiltyard.core.disk import append_whole, writing
 from tiltyard.core.errors import TiltyardError
-from tiltyard.core.filenames import LOGS, RECORD, is_record
+from tiltyard.core.filenames import LOGS, WRITTEN_FILES, is_record
 from tiltyard.core.hashing import file_hash
 from tiltyard.core.migrations.files import INNER_FOLDERS, old_files
 
@@ -154,12 +154,12 @@ def add_claims(folder: Path, *claims: Claim) -> None:
         # A newline comes before each line and not after it, so a line that a crash cut short spoils no other.
         separator = b"\n" if any(stored_lines) else b""
         with writing(folder):
-            append_whole(folder / RECORD, separator + b"\n".join(new_lines), sync=True)
+            append_whole(folder / WRITTEN_FILES, separator + b"\n".join(new_lines), sync=True)
 
 
 def _read_lines(folder: Path) -> list[bytes]:
     """Return the lines of a folder's manifest. Raise if something else has the manifest's name."""
-    path = folder / RECORD
+    path = folder / WRITTEN_FILES
     if not os.path.lexists(path):
         return []
     if path.is_file() and not path.is_symlink():

@@ -20,7 +20,7 @@ from typing import IO
 
 from tiltyard.core.disk import PARTIAL, append_whole, drop_cut_line, writing
 from tiltyard.core.errors import TiltyardError
-from tiltyard.core.filenames import RECORD, present
+from tiltyard.core.filenames import WRITTEN_FILES, present
 from tiltyard.core.inputs import input_files
 from tiltyard.core.manifest import Claim, Kind, add_claims, claim_kind_for, claims_in, json_keys
 from tiltyard.core.settings import Settings
@@ -156,7 +156,7 @@ def install(staging: Path, folder: Path, stale: Iterable[Path] = ()) -> None:
 
     Every path is checked first, so nothing changes unless all of it can.
     """
-    entries = [entry for entry in staging.iterdir() if entry.name != RECORD]
+    entries = [entry for entry in staging.iterdir() if entry.name != WRITTEN_FILES]
     entries.sort(key=lambda entry: (entry.name in _INSTALLED_LAST, entry))
     to_move = [entry for entry in entries if _should_replace(folder / entry.name, replacement=entry)]
 
@@ -230,7 +230,7 @@ def _remove_emptied_folders(folder: Path, within: tuple[Path, ...]) -> None:
     for candidate in (folder, *folder.parents):
         if not any(candidate.is_relative_to(root) for root in within):
             continue
-        if all(entry.name == RECORD or is_lock(entry) for entry in candidate.glob("*")):
+        if all(entry.name == WRITTEN_FILES or is_lock(entry) for entry in candidate.glob("*")):
             shutil.rmtree(candidate, ignore_errors=True)
 
 

@@ -17,7 +17,7 @@ import torch
 from tiltyard.core import safe_files
 from tiltyard.core.console import say, warn
 from tiltyard.core.errors import TiltyardError
-from tiltyard.core.filenames import CONSTRAINT, GGUF, MODEL, present
+from tiltyard.core.filenames import GGUF, MODEL, TARGET_FILE, present
 from tiltyard.core.hashing import digest
 from tiltyard.core.storage import locked
 from tiltyard.data.settings import RenderSettings
@@ -40,7 +40,7 @@ _DRIFT_TEXT = (
     'def empty(seats, taken):\n    return seats - taken  # 88\n{"boat": "ferry", "late": false}'
 )
 _LARGE_DRIFT = 0.25
-_EXPORT_FILES = (*METADATA_FILES, "model*.safetensors*", "lineage.json", CONSTRAINT, "LICENSE*")
+_EXPORT_FILES = (*METADATA_FILES, "model*.safetensors*", "lineage.json", TARGET_FILE, "LICENSE*")
 
 
 @dataclass

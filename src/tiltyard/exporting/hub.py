@@ -9,7 +9,7 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
 from tiltyard.core.console import counted, say, warn
 from tiltyard.core.errors import TiltyardError, first_line
-from tiltyard.core.filenames import CONSTRAINT
+from tiltyard.core.filenames import TARGET_FILE
 from tiltyard.core.safe_files import require_real_run
 from tiltyard.core.storage import read_record
 from tiltyard.exporting.card import model_card
@@ -24,7 +24,7 @@ _MODEL_FILES = (
     "adapter_config.json",
     "lineage.json",
     "Modelfile",
-    CONSTRAINT,
+    TARGET_FILE,
 )
 _UPLOAD_ADVICE = "Check the name, your connection, and that HF_TOKEN (or `hf auth login`) may write there."
 _MAX_REASON_CHARS = 300

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from tiltyard.core.console import progress, say
 from tiltyard.core.errors import TiltyardError
-from tiltyard.core.filenames import CONSTRAINT
+from tiltyard.core.filenames import TARGET_FILE
 from tiltyard.core.hashing import file_hash
 from tiltyard.exporting.merge import MergePlan, TensorChange, plan_merge
 from tiltyard.exporting.shards import INDEX, StoredTensor, bare_name, by_bare_name, stored_tensors
@@ -43,7 +43,7 @@ def write_export(model: ModelRef, genesis: ModelRef, out: Path, trust_remote_cod
 
     for file in matching(genesis.folder, (*METADATA_FILES, INDEX, "LICENSE*")):
         shutil.copyfile(file, out / file.name)
-    for file in matching(model.folder, (CONSTRAINT,)):
+    for file in matching(model.folder, (TARGET_FILE,)):
         shutil.copyfile(file, out / file.name)
 
     replaced = _copy_trained_tokenizer(model, genesis, out, trust_remote_code)

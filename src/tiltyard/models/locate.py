@@ -20,7 +20,7 @@ from huggingface_hub import constants, snapshot_download
 from tiltyard.core.console import warn
 from tiltyard.core.disk import CannotWrite, refused_write
 from tiltyard.core.errors import TiltyardError, first_line
-from tiltyard.core.filenames import CONSTRAINT, is_record
+from tiltyard.core.filenames import TARGET_FILE, is_record
 from tiltyard.core.hashing import digest, file_hash
 from tiltyard.core.migrations.runs import began_from_base
 from tiltyard.core.storage import read_record
@@ -71,7 +71,7 @@ class ModelRef:
         base_fingerprint = self.base.fingerprint if self.base else None
         if self.commit:
             return digest(self.commit, base_fingerprint)
-        files = matching(self.folder, (*METADATA_FILES, *_WEIGHT_FILES, CONSTRAINT))
+        files = matching(self.folder, (*METADATA_FILES, *_WEIGHT_FILES, TARGET_FILE))
         return digest([(file.name, file_hash(file)) for file in files], base_fingerprint)
 
 
@@ -216,7 +216,7 @@ def _fetch_snapshot(name: str, cache: Path | None, weights_pattern: str) -> Path
         snapshot_download,
         repository,
         revision=revision or None,
-        allow_patterns=[*METADATA_FILES, "adapter_config.json", "lineage.json", CONSTRAINT, weights_pattern],
+        allow_patterns=[*METADATA_FILES, "adapter_config.json", "lineage.json", TARGET_FILE, weights_pattern],
         ignore_patterns="*/*",
         cache_dir=cache,
     )

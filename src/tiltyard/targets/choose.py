@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tiltyard.core.errors import TiltyardError
-from tiltyard.core.filenames import CONSTRAINT
+from tiltyard.core.filenames import TARGET_FILE
 from tiltyard.core.storage import read_record, write_record
 from tiltyard.data.answers.labels import listed_labels, read_labels
 from tiltyard.data.answers.schema import read_schema
@@ -57,12 +57,12 @@ def _labelled(labels: Any, task: str | None, answers: list[str]) -> Target:
 def save_target(target: Target, folder: Path) -> None:
     """Write a language model's target beside its weights. An encoder's is in its config."""
     if not target.is_free_text:
-        write_record(folder / CONSTRAINT, target.record())
+        write_record(folder / TARGET_FILE, target.record())
 
 
 def saved_target(folder: Path) -> Target:
     """Return the target that `save_target` wrote, or free text if there is none."""
-    record: dict[str, Any] = read_record(folder / CONSTRAINT) if (folder / CONSTRAINT).exists() else {}
+    record: dict[str, Any] = read_record(folder / TARGET_FILE) if (folder / TARGET_FILE).exists() else {}
     match record:
         case {"multi_label": True}:
             return MultiLabel(tuple(record["labels"]))

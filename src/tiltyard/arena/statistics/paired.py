@@ -32,7 +32,7 @@ _MAX_SUBSETS = 2**14
 # Subsets are drawn in blocks of about this many bits, to bound the memory.
 _BLOCK_BITS = 2**22
 # The fewest items that can give a `go`: all of 6 agree by chance once in 64, which is rarer than `TAIL`.
-_FEWEST_ITEMS = math.ceil(-math.log2(TAIL))
+FEWEST_ITEMS = math.ceil(-math.log2(TAIL))
 # How many standard errors the true lead must lie from a threshold for the test to have 80% power: the normal
 # distribution's 97.5th percentile plus its 80th.
 Z_FOR_POWER = 1.96 + 0.84
@@ -117,7 +117,7 @@ def _items_needed(differences: NDArray[np.float64], margin: float) -> int | None
     for_power = (Z_FOR_POWER * float(differences.std()) / gap) ** 2
     # Ties have no sign to flip, so enough items must differ as well.
     untied = np.count_nonzero(differences) or len(differences)
-    for_signs = _FEWEST_ITEMS * len(differences) / untied
+    for_signs = FEWEST_ITEMS * len(differences) / untied
     return rounded_up(max(for_power, for_signs, MIN_GROWTH * len(differences)))
 
 

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from tiltyard.core.filenames import RECORD, present
+from tiltyard.core.filenames import WRITTEN_FILES, present
 
 # These hold no record of their own, so the one in the folder above vouches for their files.
 INNER_FOLDERS = ("boards", "films", "tensorboard")
@@ -115,7 +115,7 @@ def _vouched_for(folder: Path) -> Iterator[str]:
     for task in _record(folder / "eval.json").get("result", {}).get("tasks", ()):
         yield f"{task}.gif"
 
-    if (folder.parent / RECORD).exists():  # The old files here were claimed when that list was begun.
+    if (folder.parent / WRITTEN_FILES).exists():  # The old files here were claimed when that list was begun.
         return
     if folder.name in ("boards", "films") and _record(folder.parent / "duel.json"):
         yield from ("challenger-*.svg", "challenger-*.gif", "king-*.svg", "king-*.gif")

@@ -8,6 +8,8 @@ do later runs. An entry has these files:
     ends.bin        int64, of shape (records + 1, 2): a row of zeros, then where each record ends in those two files
     facts.bin       a small summary of each record, in a form that the caller chooses
     about.json      the caller's metadata, and the sizes of the other files. It is written last.
+
+Arrow files would do the same job. On 60,000 rows, memory-mapped ones were about as fast in all, and took more memory.
 """
 
 import json

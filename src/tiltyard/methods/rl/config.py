@@ -21,7 +21,7 @@ from tiltyard.core.settings import Settings
 from tiltyard.core.yaml_files import read_yaml, with_changes
 from tiltyard.data.settings import ReadSettings, RenderSettings
 from tiltyard.exporting.settings import HubSettings
-from tiltyard.methods.rl.settings import PolicySettings
+from tiltyard.methods.rl.settings import PolicyLossSettings
 from tiltyard.training.settings import Schedule
 
 # Each published variant, as the settings that it changes. `objective.kwargs`, then the `grpo` section, go on top.
@@ -212,7 +212,7 @@ class ThinkingSection(Settings):
     inner_kl_weight: float = Field(1, ge=0)
 
 
-class GrpoSection(PolicySettings):
+class GrpoSection(PolicyLossSettings):
     """The loss's settings, and the other keys of TRL's GRPOConfig that are understood."""
 
     reward_weights: list[float] | None = None

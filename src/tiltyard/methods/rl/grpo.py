@@ -39,7 +39,7 @@ from tiltyard.methods.rl.objective import Grpo
 from tiltyard.methods.rl.policy_loss import PolicyLoss
 from tiltyard.methods.rl.providers import load_prompts
 from tiltyard.methods.rl.rewards import Rewards
-from tiltyard.methods.rl.settings import PolicySettings
+from tiltyard.methods.rl.settings import PolicyLossSettings
 from tiltyard.methods.rl.translation import config_keys_in_errors, signed_in, translate
 from tiltyard.models.locate import locate
 from tiltyard.scoring.resolve import find_scorer
@@ -191,7 +191,7 @@ def _duel_scorer(config: GrpoConfig, rewards: Rewards, config_folder: Path) -> S
     return find_scorer(name, config.generation.max_completion_length, config_folder)
 
 
-def _policy_loss(objective: ObjectiveSection, settings: PolicySettings, config_folder: Path) -> PolicyLoss:
+def _policy_loss(objective: ObjectiveSection, settings: PolicyLossSettings, config_folder: Path) -> PolicyLoss:
     """Return the built-in loss, or the user's subclass of it."""
     path = objective.class_path
     if path:

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tiltyard.methods.rl.settings import PolicySettings
+from tiltyard.methods.rl.settings import PolicyLossSettings
 
 # Rewards whose relative difference is under this differ only by the order in which their terms were added.
 TIE_TOLERANCE = 1e-9
@@ -27,7 +27,7 @@ _VESPO_MIN_DECAY = 1e-4
 class PolicyLoss:
     """The loss of every `loss_type`. Subclass it, override a method, and name it in `objective.class_path`."""
 
-    settings: PolicySettings
+    settings: PolicyLossSettings
     """The `grpo` section. It is set after the constructor has run."""
     learns_from_ties = False
     """Set this if a completion with no advantage still has a loss. Otherwise it is not computed."""

@@ -7,7 +7,7 @@ from pydantic import Field, field_validator
 from tiltyard.core.settings import Settings
 
 
-class PolicySettings(Settings):
+class PolicyLossSettings(Settings):
     """The choices and constants of the loss, named as TRL's GRPOConfig names them. docs/grpo.md explains each."""
 
     loss_type: Literal["grpo", "dapo", "bnpo", "dr_grpo", "cispo", "sapo", "luspo", "vespo", "rloo"] = "dapo"

@@ -47,7 +47,7 @@ def cached_frames(clips: Sequence[Clip], fps: float, size: int) -> list[Path]:
         return path
 
     paths = []
-    with ThreadPoolExecutor(os.cpu_count()) as pool, progress("reading pictures", len(clips)) as advance:
+    with ThreadPoolExecutor(os.cpu_count()) as pool, progress("reading images", len(clips)) as advance:
         for path in pool.map(ensure_cached, clips):
             paths.append(path)
             advance()

@@ -117,7 +117,7 @@ def _joint_row(observation: Observation, joints: Joints) -> dict[str, Tensor]:
     if joints.cameras:
         images: Any = observation.rgb
         if not isinstance(images, Sequence | np.ndarray) or len(images) != len(joints.cameras):
-            raise TiltyardError(f"The observation's rgb must be a list of pictures, from {', '.join(joints.cameras)}.")
+            raise TiltyardError(f"The observation's rgb must be a list of images, from {', '.join(joints.cameras)}.")
         resized = []
         for image in images:
             if np.shape(image)[2:] == (3,):  # Cameras give the channels last, and stores first.

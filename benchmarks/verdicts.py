@@ -84,17 +84,26 @@ def verdicts_on_labels(shares, items, challenger_errs, king_errs, tolerance):
     outcomes = {}
     for side, errs in (("challenger", challenger_errs), ("king", king_errs)):
         wrong = hard | (draw.random(items) < (errs - king_errs / 2) / (1 - king_errs / 2))
-        outcomes[side] = {
-            str(at): Outcome(str(at), float(not wrong[at]), details={"truth": str(truths[at])}) for at in range(items)
-        }
+        outcomes[side] = {str(at): Outcome(str(at), float(not wrong[at])) for at in range(items)}
     played = [Item(str(at), str(at)) for at in range(items)]
-    result = decide(Labels(), played, outcomes, Hypothesis(tolerance=tolerance), Path())
+    task = Labels()
+    task.labels = {str(at): str(truth) for at, truth in enumerate(truths)}
+    result = decide(task, played, outcomes, Hypothesis(tolerance=tolerance), Path())
     return result.verdict == "go" or bool(result.withheld), result.verdict == "go"
 
 
 draw = np.random.default_rng(0)
-JOBS = {"4 even labels": [1] * 4, "77 even labels": [1] * 77, "a label of 20% and one of 2%": [78, 20, 2]}
-QUESTIONS = {"94% against 90%": (0.06, 0.1, None), "equal at 90%, --tolerance 0.05": (0.1, 0.1, 0.05)}
+JOBS = {
+    "4 even labels": [1] * 4,
+    "77 even labels": [1] * 77,
+    "77 labels by Zipf's law": 1 / np.arange(1, 78),
+    "a label of 20% and one of 2%": [78, 20, 2],
+}
+QUESTIONS = {
+    "94% against 90%": (0.06, 0.1, None),
+    "70% against 60%": (0.3, 0.4, None),
+    "equal at 90%, --tolerance 0.05": (0.1, 0.1, 0.05),
+}
 for job, shares in JOBS.items():
     for question, sides in QUESTIONS.items():
         alone, checked = np.mean([verdicts_on_labels(shares, 500, *sides) for _ in range(DUELS // 2)], 0)

@@ -13,8 +13,8 @@ def duel(tmp_path, monkeypatch):
     monkeypatch.setattr("tiltyard.report.charts.interval", lambda *_: "")
     monkeypatch.setattr("tiltyard.report.charts.coverage", lambda *_: "")
 
-    def play(rows, **options):
-        return tiltyard.duel("column:new", "column:old", rows, tmp_path, metric="label", overwrite=True, **options)
+    def play(rows, metric="label", **options):
+        return tiltyard.duel("column:new", "column:old", rows, tmp_path, metric=metric, overwrite=True, **options)
 
     return play
 
@@ -111,7 +111,7 @@ def test_a_go_must_hold_on_the_rows_that_the_challenger_never_saw(llama, tmp_pat
 
 
 def test_a_score_outside_the_metrics_bounds_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setitem(METRICS, "exact", lambda *_: -3.0)
+    monkeypatch.setitem(METRICS, "exact", (lambda *_: -3.0, METRICS["exact"][1]))
     with pytest.raises(TiltyardError, match="gave -3, outside its bounds of 0 to 1"):
         tiltyard.duel("column:new", "column:old", honest_win(8), tmp_path, metric="exact")
 
@@ -120,3 +120,40 @@ def test_a_tolerance_that_passes_anything_is_refused_before_training(llama, tmp_
     with pytest.raises(TiltyardError, match="would pass any challenger"):
         tiltyard.sft(llama, tiny.sums(), tmp_path / "run", metric="exact", tolerance=2, holdout=8)
     assert not (tmp_path / "run/metrics.jsonl").exists()
+
+
+def rows_of(*groups):
+    """Each group is (its number of rows, the label, the challenger's answer, the king's answer)."""
+    answers = [group[1:] for group in groups for _ in range(group[0])]
+    return [row(number, *three) for number, three in enumerate(answers)]
+
+
+@pytest.mark.parametrize("metric", ["exact", "contains", "f1"])
+def test_references_that_repeat_are_checked_as_labels_under_other_metrics(duel, metric):
+    rows = rows_of((60, "ok", "ok", "fraud"), (300, "ok", "ok", "ok"), (20, "fraud", "ok", "fraud"))
+    assert "Of 20 items labelled 'fraud' it finds 0" in duel(rows, metric).withheld
+
+
+def test_gaps_in_the_kings_log_do_not_count_as_readable_answers(duel):
+    rows = rows_of((50, "x", "x", ""), (25, "x", "x", "It is x, I think"), (25, "y", "y", "It is y, I think"))
+    assert failed(duel(rows)) == ["king"]
+
+
+def test_stopping_early_waits_for_a_rare_label(duel):
+    rows = rows_of((400, "x", "x", "y"), (400, "y", "y", "x"), (20, "z", "x", "z"))
+    assert failed(duel(rows, stop_early=True)) == ["collapse"]
+
+
+def test_tiny_slices_do_not_hide_one_that_fell(duel):
+    rows = rows_of((8, "x", "y", "x"), (30, "x", "x", "y"), (30, "y", "y", "x"), (10, "x", "x", "x"))
+    teams = ["fell"] * 8 + ["rose"] * 60 + [f"tiny {number}" for number in range(10)]
+    rows = [one | {"team": team} for one, team in zip(rows, teams, strict=True)]
+    assert "worse on 1 slice: fell" in duel(rows, by="team").withheld
+
+
+def test_among_many_labels_two_ordinary_errors_are_no_collapse(duel):
+    groups = [(2, "rare", "label 0", "rare")]
+    for number in range(40):
+        label = f"label {number}"
+        groups += [(3, label, label, label), (3, label, label, "rare"), (2, label, "rare", "rare")]
+    assert duel(rows_of(*groups)).verdict == "go"

@@ -11,7 +11,8 @@ from statistics import fmean
 
 from scipy.special import bdtr  # The distribution function of the binomial.
 
-from tiltyard.arena.pairing import Pair, average_clusters
+from tiltyard.arena.pairing import Cluster, Pair, average_clusters
+from tiltyard.arena.statistics.paired import FEWEST_ITEMS
 from tiltyard.arena.statistics.slices import Slice, worse_by_holm
 from tiltyard.arena.task import NO_ANSWER_FOUND, Outcome, Task
 from tiltyard.core.console import counted
@@ -19,6 +20,8 @@ from tiltyard.data.read_report import listed
 
 # A label has collapsed if the challenger gets none of its items right, and the king gets this many.
 _RIGHT_TO_MISS_A_LABEL = 2
+# Among many labels, errors at random would do that to some. This is the most that they may, in one duel.
+_CHANCE_OF_A_MISSED_LABEL = 0.05
 
 
 @dataclass
@@ -86,7 +89,7 @@ def _repeated_items(evidence: Evidence) -> str | None:
     """The test counts a repeated prompt once, but a user meets it as often as the rows do."""
     leads = [fmean(pair.challengers) - pair.king for pair in evidence.pairs if pair.king is not None]
     sizes = Counter(pair.item.cluster for pair in evidence.pairs)
-    if not evidence.favours_challenger or len(set(sizes.values())) == 1 or fmean(leads) >= evidence.threshold:
+    if not evidence.favours_challenger or len(set(sizes.values())) == 1 or fmean(leads) > evidence.threshold:
         return None
     return (
         f"Repeats of a prompt count as one item, but row by row the lead is {fmean(leads):+.3g}. "
@@ -138,7 +141,7 @@ def _unreadable_king(evidence: Evidence) -> str | None:
     """A king that the user runs today does answer, so if the metric finds no answers, it is reading them wrongly."""
     if not evidence.task.king_is_in_use:
         return None
-    outcomes = [evidence.king_outcomes[pair.item.id] for pair in evidence.pairs]
+    outcomes = [evidence.king_outcomes[pair.item.id] for pair in evidence.pairs if pair.king is not None]
     unreadable = [outcome for outcome in outcomes if _is_unreadable(outcome)]
     if 2 * len(unreadable) <= len(outcomes):
         return None
@@ -165,10 +168,10 @@ def _gamed_metric(evidence: Evidence) -> str | None:
 
 
 def _pairs_by_label(evidence: Evidence) -> dict[str, list[Pair]]:
-    """Return the pairs of each true label. It is empty unless the metric is `label`."""
+    """Return the pairs of each true label. It is empty unless the references are labels."""
     by_label = defaultdict(list)
     for pair in evidence.pairs:
-        truth = evidence.king_outcomes[pair.item.id].details.get("truth")
+        truth = evidence.task.labels.get(pair.item.id)
         if truth is not None and pair.king is not None:
             by_label[truth].append(pair)
     return by_label
@@ -179,26 +182,41 @@ def _collapsed_labels(evidence: Evidence) -> str | None:
     by_label = _pairs_by_label(evidence)
     if len(by_label) < 2:
         return None
+    clusters_by_label = {label: average_clusters(pairs) for label, pairs in by_label.items()}
     p_values = {}
-    missed = set()
-    for label, pairs in by_label.items():
-        clusters = average_clusters(pairs)
+    for label, clusters in clusters_by_label.items():
         wins = sum(cluster.difference > 0 for cluster in clusters)
         losses = sum(cluster.difference < 0 for cluster in clusters)
-        p_values[label] = float(bdtr(wins, wins + losses, 0.5)) if losses > wins else 1.0  # The sign test.
-        if losses >= _RIGHT_TO_MISS_A_LABEL and not any(cluster.challenger for cluster in clusters):
-            missed.add(label)
+        if wins + losses >= FEWEST_ITEMS:  # Fewer can prove nothing, and would only weaken the others' tests.
+            p_values[label] = float(bdtr(wins, wins + losses, 0.5)) if losses > wins else 1.0  # The sign test.
+    missed = _labels_never_found(clusters_by_label)
     worse = {label for label in worse_by_holm(p_values) if not _is_within_tolerance(evidence, by_label[label])}
     if not (collapsed := sorted(worse | missed)):
         return None
-    clusters = average_clusters(by_label[collapsed[0]])
+    clusters = clusters_by_label[collapsed[0]]
     challenger = sum(cluster.challenger for cluster in clusters)
     king = sum(cluster.king for cluster in clusters)
     return (
-        f"The challenger is much worse on {counted(len(collapsed), 'label')}: {listed(collapsed)}. Of "
+        f"The challenger is worse on {counted(len(collapsed), 'label')}: {listed(collapsed)}. Of "
         f"{counted(len(clusters), 'item')} labelled {collapsed[0]!r} it finds {challenger:.0f}, "
         f"and the king {king:.0f}. Train it on more such rows."
     )
+
+
+def _labels_never_found(by_label: Mapping[str, Sequence[Cluster]]) -> set[str]:
+    """Return the labels that the king finds and the challenger never does, where its usual errors do not explain it."""
+    total_count = sum(map(len, by_label.values()))
+    total_score = sum(cluster.challenger for clusters in by_label.values() for cluster in clusters)
+    missed = set()
+    for label, clusters in by_label.items():
+        losses = sum(cluster.difference < 0 for cluster in clusters)
+        if losses < _RIGHT_TO_MISS_A_LABEL or any(cluster.challenger for cluster in clusters):
+            continue
+        error_rate_elsewhere = 1 - total_score / (total_count - len(clusters))
+        chance = error_rate_elsewhere ** len(clusters)
+        if chance * len(by_label) <= _CHANCE_OF_A_MISSED_LABEL:
+            missed.add(label)
+    return missed
 
 
 def _no_better_than_a_constant(evidence: Evidence) -> str | None:

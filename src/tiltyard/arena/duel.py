@@ -143,9 +143,28 @@ def _can_stop(task: Task, items: list[Item], outcomes: Outcomes, hypothesis: Hyp
         result = decide(task, items, outcomes, hypothesis, out)
     except NothingScored:
         return False
+    if result.verdict == "go" and _may_hide_a_collapse(task, items, outcomes):
+        return False
     if hypothesis.tolerance is not None:
         return result.verdict != "inconclusive"
     return is_settled(result.verdict, result.interval[0], hypothesis.margin)
+
+
+def _may_hide_a_collapse(task: Task, items: list[Item], outcomes: Outcomes) -> bool:
+    """Return whether a label or slice has unplayed items, and none so far on which the challenger has kept up."""
+    sign = -1 if task.lower_is_better else 1
+    played = {item.id for item in items}
+    kept_up = set()
+    for item_id in played:
+        challenger = outcomes["challenger"][item_id].score
+        king = outcomes["king"][item_id].score
+        if challenger is not None and king is not None and sign * challenger >= sign * king:
+            kept_up.add(item_id)
+    for groups in (task.labels, task.slices):
+        unfinished = {group for item_id, group in groups.items() if item_id not in played}
+        if unfinished - {group for item_id, group in groups.items() if item_id in kept_up}:
+            return True
+    return False
 
 
 def _unknown_cost_warnings(task: Task, result: DuelResult) -> list[str]:

@@ -10,8 +10,24 @@ from tiltyard.contestants.thinking import after_thinking
 from tiltyard.data.rendering.renderer import Branch
 from tiltyard.data.rows.row import Row, message_text
 from tiltyard.environments.episodes import Episode
+from tiltyard.scoring.label_reader import LabelReader
 from tiltyard.scoring.scorer import PartialSum, Scorer
 from tiltyard.targets.target import Target
+
+# Under these metrics, references count as labels if each occurs this often on average.
+_MATCHING_METRICS = ("exact", "contains", "f1", "set-f1")
+_ROWS_PER_LABEL = 10
+
+
+def true_labels(scorer: Scorer, rows: Sequence[Row]) -> list[str]:
+    """Return each row's label, spelt as it first occurs. The list is empty unless the references are labels."""
+    references = [row.answer for row in rows]
+    references_repeat = len(set(references)) * _ROWS_PER_LABEL <= len(rows)
+    if not scorer.label_reader and not (scorer.name in _MATCHING_METRICS and references_repeat):
+        return []
+    reader = scorer.label_reader or LabelReader(rows)
+    spellings: dict[str, str] = {}
+    return [spellings.setdefault(reader.read(reference), reference) for reference in references]
 
 
 class OutcomeScorer:

@@ -81,6 +81,8 @@ class Task(ABC):
     """Whether a model is split among ranks, so that `play` needs all of them at once."""
     slices: Mapping[str, str] = {}
     """The slice that each item belongs to, by the item's id."""
+    labels: Mapping[str, str] = {}
+    """Each item's true label, by the item's id. It is empty unless the references are labels."""
     prices: Mapping[Side, tuple[float, float] | None] = {}
     """What a million of each side's tokens cost, in and out."""
     remarks: Sequence[str] = ()

@@ -29,7 +29,7 @@ from tiltyard.arena.fairness import (
     text_hindrances,
 )
 from tiltyard.arena.likelihoods import feedback_weights, likelihood_outcomes, lossy_round_trips, why_incomparable
-from tiltyard.arena.outcomes import OutcomeScorer
+from tiltyard.arena.outcomes import OutcomeScorer, true_labels
 from tiltyard.arena.result import DuelResult
 from tiltyard.arena.settings import DuelSettings
 from tiltyard.arena.sides import DuelSetup, DuelSide, build_setup
@@ -112,6 +112,8 @@ class TextTask(Task):
         self.rows = {item_id: setup.rows[index] for item_id, index in self.row_indices.items()}
         if setup.slices:
             self.slices = {item_id: setup.slices[index] for item_id, index in self.row_indices.items()}
+        if labels := true_labels(self.scorer, setup.rows):
+            self.labels = {item_id: labels[index] for item_id, index in self.row_indices.items()}
         clusters = self._row_clusters()
         self.items = [
             Item(item_id, clusters[self.row_indices[item_id]], transcript(row.prompt), row.answer)

@@ -9,7 +9,7 @@ of marking any slice falsely is then at most `TAIL`, as with Bonferroni's correc
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from tiltyard.arena.statistics.paired import TAIL, compare
+from tiltyard.arena.statistics.paired import FEWEST_ITEMS, TAIL, compare
 from tiltyard.core.errors import TiltyardError, suggest
 from tiltyard.data.files.records import column_key
 from tiltyard.data.rows.messages import as_text
@@ -57,7 +57,12 @@ def by_slice(scores: Mapping[str, tuple[float, float, Sequence[float]]]) -> list
     For each slice, `scores` has the challenger's mean, the king's mean, and the items' differences.
     """
     comparisons = {value: compare(differences) for value, (_, _, differences) in scores.items()}
-    one_sided = {value: test.p_value / 2 if test.difference < 0 else 1.0 for value, test in comparisons.items()}
+    one_sided = {}
+    for value, test in comparisons.items():
+        _, _, differences = scores[value]
+        # A slice in which fewer items differ can prove nothing, and would only weaken the others' tests.
+        if sum(difference != 0 for difference in differences) >= FEWEST_ITEMS:
+            one_sided[value] = test.p_value / 2 if test.difference < 0 else 1.0
     worse = worse_by_holm(one_sided)
     slices = []
     for value, (challenger, king, differences) in scores.items():

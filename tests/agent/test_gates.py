@@ -120,7 +120,8 @@ def duel(run, challenger, king, *flags):
 
 def test_a_won_duel_writes_the_competitions_artefacts(run, tmp_path):
     code, result = duel(run, "solves", "wanders", "--out", out := tmp_path / "duel")
-    assert (code, result["challenger"], result["verdict"], result["resolved"]) == (0, 1, "go", True)
+    # The competition's rule gives the win. Seven partial leads cannot rule out a rare whole loss, so the test is open.
+    assert (code, result["challenger"], result["verdict"], result["resolved"]) == (0, 1, "inconclusive", False)
     assert "not the official score" in result["summary"]
     assert ARTEFACTS | {"verdict.json", "report.html"} <= {path.name for path in out.iterdir()}
     assert read_record(out / "verdict.json")["go"]

@@ -101,7 +101,7 @@ def test_a_run_inside_its_data_folder_is_not_read_as_data(capsys):
 
 
 def test_a_dry_run_writes_and_publishes_nothing(monkeypatch):
-    monkeypatch.setattr("tiltyard.training.job.publish", None)
+    monkeypatch.setattr("tiltyard.exporting.hub.publish", None)
     monkeypatch.setattr("tiltyard.exporting.hub.HfApi", None)
     before = files(".")
     assert tiltyard.dry_run(tiltyard.sft, "model", "rows.jsonl", "new", push_to_hub="me/model", **QUICK).steps == 1

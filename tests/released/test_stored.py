@@ -49,7 +49,7 @@ def test_a_finished_recipe_runs_nothing_again(capsys):
     # Its duel is on its own training rows, so the stored scores no longer earn a `go`.
     assert not result.passed and "The challenger was trained on" in result.stages[-1].summary
     err = capsys.readouterr().err
-    assert (err.count("is skipped"), err.count("has been played")) == (2, 1)
+    assert (err.count("is skipped"), err.count("no longer wins")) == (2, 1)
 
 
 def test_duels_reuse_every_outcome(capsys):

@@ -84,7 +84,8 @@ def test_the_tutorial_prints_what_it_shows(cli, llama, tmp_path, monkeypatch):
     """A tiny model gives other numbers and verdicts, so each line shown is compared with those left out."""
 
     def shape(line):
-        line = re.sub(r"^(go|no-go|inconclusive): .*?\. On|(?<=\))\. (About|The two|The challenger is no).*", "", line.rstrip("."))
+        line = re.sub(r"^(go|no-go|inconclusive): .*?\. On", "", line.rstrip("."))
+        line = re.sub(r"(?<=\))\. (About|The two|The challenger is no).*", "", line)
         return re.sub(r"[-+]?\d[\d,.]*(e[-+]\d+)?", "0", line).rstrip(".")
 
     monkeypatch.chdir(tmp_path)

@@ -55,9 +55,9 @@ class Environment(ABC):
     def reset(self, row: Row) -> Row:
         """Open whatever is needed, and return the row that the contestant is first asked."""
 
-    def read(self, answer: Answer) -> Message:
+    def read(self, said: Answer) -> Message:
         """Return the contestant's answer as the message that the conversation will hold."""
-        return {"role": "assistant", "content": answer.whole}
+        return {"role": "assistant", "content": said.whole}
 
     @abstractmethod
     def step(self, answer: Answer) -> list[Message] | None:

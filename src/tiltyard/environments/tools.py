@@ -87,11 +87,11 @@ class ToolEnvironment(Environment):
         row = _with_opening(row, opening, replaces_prompt=bool(opening) and self.replaces_prompt)
         return replace(row, tools=self.schemas or row.tools)
 
-    def read(self, answer: Answer) -> Message:
-        calls = self._calls_in(answer)
+    def read(self, said: Answer) -> Message:
+        calls = self._calls_in(said)
         if not calls or not all(map(_is_well_formed, calls)):
-            return super().read(answer)
-        message = with_calls(answer.whole, calls)
+            return super().read(said)
+        message = with_calls(said.whole, calls)
         for position, call in enumerate(message["tool_calls"]):
             call["id"] = self._call_id(position)
         return message

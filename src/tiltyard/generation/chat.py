@@ -180,8 +180,8 @@ class _ConversationEnvironment(Environment):
         self.first_row = self.inner.reset(replace(row, where="The chat", fields={"prompt": row.messages}))
         return self.first_row
 
-    def read(self, answer: Answer) -> Message:
-        return self.inner.read(answer)
+    def read(self, said: Answer) -> Message:
+        return self.inner.read(said)
 
     def step(self, answer: Answer) -> list[Message] | None:
         return self.inner.step(answer)

@@ -72,7 +72,7 @@ def test_a_run_that_began_on_those_prompts_resumes_with_its_own_rows(llama, tmp_
         return json.loads((tmp_path / "run.json").read_text())
 
     with monkeypatch.context() as earlier_release:
-        earlier_release.setattr("tiltyard.methods.prepare.leaves_out_eval_prompts", lambda *_: False)
+        earlier_release.setattr("tiltyard.methods.splitting.leaves_out_eval_prompts", lambda *_: False)
         record = train(1)
     del record["leaves_out_eval_prompts"]
     (tmp_path / "run.json").write_text(json.dumps(record))

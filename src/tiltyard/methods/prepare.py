@@ -1,11 +1,6 @@
 """From a data source to examples. Rows are read, tokenised and split before any weight is loaded.
 
-A run's rows end up in four sets:
-
-- `train` is learnt from.
-- `held_out` decides the closing duel, so no choice is ever made on it.
-- `calibration` fits the temperature of a model that gives a confidence.
-- `curve` gives the held-out loss during training. It may borrow rows of the last two, unless it picks the best step.
+`splitting.py` says what each of a run's four sets of rows is for.
 """
 
 from collections.abc import Iterable
@@ -16,10 +11,9 @@ from tiltyard.arena.settings import ScoreSettings
 from tiltyard.arena.sides import find_metric, with_metric
 from tiltyard.contestants.encoder import encoder_renderer
 from tiltyard.contestants.resolve import any_accepts_images
-from tiltyard.core.console import counted, say
+from tiltyard.core.console import say
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import digest
-from tiltyard.core.migrations.runs import holdout_split, leaves_out_eval_prompts
 from tiltyard.data.cache.stored_examples import Examples, tokenised
 from tiltyard.data.cache.stored_rows import Rows, load_rows
 from tiltyard.data.files.sources import for_eval
@@ -35,26 +29,20 @@ from tiltyard.data.rendering.examples import (
 from tiltyard.data.rendering.renderer import Renderer
 from tiltyard.data.rows.blank_answers import refuse_mostly_blank
 from tiltyard.data.rows.feedback import BadAnswers
-from tiltyard.data.rows.holdout import Split, duel_rows, holdout_size
+from tiltyard.data.rows.holdout import Split
 from tiltyard.data.rows.layouts import read_rows
 from tiltyard.data.rows.row import Row
 from tiltyard.engine.load import open_renderer, training_limit
 from tiltyard.environments.factory import EnvironmentFactory
-from tiltyard.methods.eval_rows import long_rows_for_duel, random_share, without_prompts_of
+from tiltyard.methods.eval_rows import long_rows_for_duel
 from tiltyard.methods.settings import FinetuneSettings
+from tiltyard.methods.splitting import Unsplit, split_examples
 from tiltyard.models.encoder import is_encoder
 from tiltyard.models.locate import ModelRef, locate
-from tiltyard.scoring.scorer import Scorer, usable_rows
-from tiltyard.targets.calibration import FEWEST_TO_CALIBRATE
+from tiltyard.scoring.scorer import Scorer
 from tiltyard.targets.choose import requested_target
 from tiltyard.targets.target import FREE_TEXT, AnswerHead, Target
-from tiltyard.training.settings import LoopSettings
 
-# A curve that nobody asked for should cost little.
-_DEFAULT_CURVE_ROWS = 32
-# Calibration takes one training row in this many, up to a number that is enough for the one value that it fits.
-_ROWS_PER_CALIBRATION_ROW = 10
-_MAX_CALIBRATION_ROWS = 300
 # With at least this many rows for each distinct answer, the answers are probably labels.
 _ROWS_PER_LABEL = 10
 _NO_TOKEN_LIMIT = 2**31
@@ -84,7 +72,7 @@ class InputRows:
 
 @dataclass
 class Prepared:
-    """All that a run needs but the weights. The module's docstring says what each set of rows is for."""
+    """All that a run needs but the weights. `splitting.py` says what each set of rows is for."""
 
     settings: FinetuneSettings
     """As the user gave them, with the defaults that follow from the data."""
@@ -120,18 +108,6 @@ class _ModelSetup:
     head: AnswerHead | None
     renderer: Renderer
     token_limit: int
-    max_curve_rows: int | None
-    """How many of the calibration rows the model can afford as its curve. None means all."""
-
-
-@dataclass
-class _Sets:
-    """The examples after the split."""
-
-    train: Examples
-    curve: list[Example]
-    calibration: list[Example]
-    held_out: list[Example]
 
 
 def prepare(
@@ -195,42 +171,21 @@ def prepare(
     require_examples(examples, dropped)
     eval_examples = _tokenise_eval_rows(eval_rows, setup, encode_row, dropped)
 
-    # 5. Split. The duel uses --eval-data if it can, and otherwise rows that are taken from --data.
-    leaves_out = leaves_out_eval_prompts(settings.out, settings.overwrite)
-    if leaves_out:
-        examples = without_prompts_of([*eval_rows, *map(environments.task, eval_tasks)], examples, dropped)
-    eval_data_picks_best_step = settings.keep_best and not caller_split
-    takes_holdout = not (eval_rows or eval_tasks) or settings.holdout is not None or eval_data_picks_best_step
-    split = holdout_split(settings.out, settings.overwrite)
-    sets = _Sets(train=examples, curve=eval_examples, calibration=[], held_out=eval_examples)
-    if takes_holdout:
-        sets.train, sets.held_out = examples.hold_out(
-            holdout_size(settings.holdout, len(examples)), settings.seed, split
-        )
-    if settings.keep_best:
-        if caller_split:
-            sets.curve = []  # Those rows are the duel's.
-        _set_aside_validation(sets, settings, split)
-    if setup.head or target.choices:
-        _set_aside_calibration(sets, settings, split, setup.max_curve_rows)
-    if not sets.curve:
-        sets.curve = sets.held_out if settings.eval_steps else sets.held_out[:_DEFAULT_CURVE_ROWS]
-
-    # 6. Keep the held-out rows that can decide a duel. Rows that are too long to train on have their share in it, or
-    # a model would be judged only on what it can read.
-    held_out = eval_tasks if eval_tasks and not takes_holdout else [example.row for example in sets.held_out]
-    candidates: Iterable[Row] = eval_rows
-    if takes_holdout:
-        share = len(sets.held_out) / len(examples)
-        candidates = training_rows(random_share(inputs.data.rows, share, settings.seed), ReadReport(quiet=True))
-    held_out = [*held_out, *long_rows_for_duel(candidates, encode_row, setup.renderer, setup.token_limit, dropped)]
-    if held_out:
-        held_out = usable_rows(held_out, scorer, dropped)
-    if takes_holdout:
-        held_out = duel_rows(held_out, sets.train.rows, split, include_system, dropped)
-
-    dropped.report()
-    _say_sizes(sets, len(held_out), target)
+    # 5. Split.
+    unsplit = Unsplit(
+        examples=examples,
+        eval_examples=eval_examples,
+        eval_rows=eval_rows,
+        eval_tasks=eval_tasks,
+        source_rows=inputs.data.rows,
+        training_rows=training_rows,
+        long_rows=lambda rows: long_rows_for_duel(rows, encode_row, setup.renderer, setup.token_limit, dropped),
+        caller_split=caller_split,
+        environments=environments,
+        target=target,
+        trains_encoder=setup.head is not None,
+    )
+    sets = split_examples(unsplit, settings, scorer, dropped)
     return Prepared(
         settings=settings,
         start=start,
@@ -239,12 +194,12 @@ def prepare(
         train=sets.train,
         curve=sets.curve,
         calibration=sets.calibration,
-        held_out=held_out,
+        held_out=sets.held_out,
         scorer=scorer,
         dropped=dropped,
         hashes=_input_hashes(data_hash, eval_rows, start, setup),
-        split=split,
-        leaves_out_eval_prompts=leaves_out,
+        split=sets.split,
+        leaves_out_eval_prompts=sets.leaves_out_eval_prompts,
         target=target,
         head=setup.head,
     )
@@ -285,7 +240,6 @@ def _set_up_encoder(start: ModelRef, settings: FinetuneSettings, data: Rows, all
         head=head,
         renderer=encoder_renderer(start, settings),
         token_limit=_NO_TOKEN_LIMIT,  # The renderer cuts long texts itself.
-        max_curve_rows=None,
     )
 
 
@@ -298,7 +252,6 @@ def _set_up_language_model(
         head=None,
         renderer=open_renderer(start, settings, settings.trust_remote_code, tools),
         token_limit=training_limit(start, settings.max_seq_len, settings.trust_remote_code),
-        max_curve_rows=4 * _DEFAULT_CURVE_ROWS,
     )
 
 
@@ -325,40 +278,6 @@ def _tokenise_eval_rows(
     if not examples:
         raise TiltyardError(f"--eval-data has no usable rows. Dropped: {'; '.join(dropped.lines())}.")
     return examples
-
-
-def _set_aside_validation(sets: _Sets, settings: LoopSettings, split: Split) -> None:
-    """Move training rows to the curve if it has none, for --keep-best.
-
-    The duel's rows cannot serve, because rows that choose the best step would flatter it.
-    """
-    if sets.curve:
-        return
-    size = holdout_size(None, len(sets.train))
-    sets.train, sets.curve = sets.train.hold_out(size, settings.seed + 1, split)
-    if not sets.curve or settings.eval_steps == 0:
-        raise TiltyardError("--keep-best needs a held-out curve. Give --eval-data, and --eval-steps above 0.")
-
-
-def _set_aside_calibration(sets: _Sets, settings: LoopSettings, split: Split, max_curve_rows: int | None) -> None:
-    """Move training rows to the calibration set, if there are enough."""
-    rows_needed = _ROWS_PER_CALIBRATION_ROW * FEWEST_TO_CALIBRATE
-    if len(sets.train) < rows_needed:
-        say(f"Confidence is not calibrated, since that needs {rows_needed} rows to train on.")
-        return
-    size = min(len(sets.train) // _ROWS_PER_CALIBRATION_ROW, _MAX_CALIBRATION_ROWS)
-    sets.train, sets.calibration = sets.train.hold_out(size, settings.seed + 2, split)
-    if not settings.keep_best:
-        # They make a steadier curve than the duel's first rows, and leave those unseen until the end.
-        sets.curve = sets.calibration[:max_curve_rows]
-
-
-def _say_sizes(sets: _Sets, held_out: int, target: Target) -> None:
-    content = target.describe() or f"{sets.train.trained_tokens:,} trained tokens"
-    line = f"Training on {counted(len(sets.train), 'row')} with {content}; {held_out:,} held out"
-    if sets.calibration:
-        line += f", and {len(sets.calibration):,} kept to calibrate confidence"
-    say(f"{line}.")
 
 
 def _input_hashes(data_hash: str, eval_rows: list[Row], start: ModelRef, setup: _ModelSetup) -> dict[str, str]:

@@ -3,9 +3,23 @@
 import math
 from collections.abc import Callable
 
+from tiltyard.core.console import say
+
 # With fewer rows, the fitted temperature is mostly noise.
 FEWEST_TO_CALIBRATE = 20
 _LOG_TEMPERATURES = (-3, 3)
+# Calibration takes one training row in this many, up to a number that is enough for the one value that it fits.
+_ROWS_PER_CALIBRATION_ROW = 10
+_MAX_CALIBRATION_ROWS = 300
+
+
+def calibration_size(rows: int) -> int:
+    """Return how many of a run's training rows are set aside to calibrate its confidence. It says so if none are."""
+    rows_needed = _ROWS_PER_CALIBRATION_ROW * FEWEST_TO_CALIBRATE
+    if rows < rows_needed:
+        say(f"Confidence is not calibrated, since that needs {rows_needed} rows to train on.")
+        return 0
+    return min(rows // _ROWS_PER_CALIBRATION_ROW, _MAX_CALIBRATION_ROWS)
 
 
 def fit_temperature(loss_at: Callable[[float], float]) -> float:

@@ -19,7 +19,7 @@ from tiltyard.data.images.image_ref import any_images
 from tiltyard.data.read_report import ReadReport
 from tiltyard.data.rendering.examples import Example, RowEncoder, stream_examples
 from tiltyard.data.rendering.renderer import Branch, Renderer
-from tiltyard.data.rows.dedup import least_keys, near_duplicate_keys
+from tiltyard.data.rows.dedup import group_keys, least_keys, near_duplicate_keys
 from tiltyard.data.rows.holdout import Split, set_aside, split_groups
 from tiltyard.data.rows.row import Row
 
@@ -100,13 +100,25 @@ class Examples(Sequence[Example]):
             held_ids = {id(row) for row in held_rows}
             held = [position for position, row in enumerate(rows) if id(row) in held_ids]
         else:
-            group_keys = self._column("exact_key")
+            row_keys = self._column("exact_key")
             if split != "exact":
-                group_keys = least_keys(self._column("near_duplicate_key"), group_keys)
-            keys = LazyMap(bytes.decode, group_keys)
+                row_keys = least_keys(self._column("near_duplicate_key"), row_keys)
+            keys = LazyMap(bytes.decode, row_keys)
             _, held = split_groups(range(len(self)), keys, size, seed, "that open with the same prompt")
         rest = replace(self, indices=np.delete(self.indices, held))
         return rest, [self[position] for position in held]
+
+    def folds(self, count: int, seed: int, split: Split) -> list[NDArray[np.int64]]:
+        """Return the positions of the examples in each of `count` folds. Rows that stay together share a fold."""
+        keys = group_keys(list(self.rows), self.include_system, turn=0)
+        order = sorted(set(keys), key=lambda key: digest(seed, key))
+        fold_of = {key: place % count for place, key in enumerate(order)}
+        folds = np.array([fold_of[key] for key in keys])
+        return [np.flatnonzero(folds == fold) for fold in range(count)]
+
+    def select(self, positions: Sequence[int] | NDArray[np.int64]) -> "Examples":
+        """Return the examples at these positions."""
+        return replace(self, indices=self.indices[np.asarray(positions, dtype=np.int64)])
 
     def _column(self, name: str) -> NDArray[Any]:
         """Return one field of `_Summary` for each selected example."""

@@ -30,16 +30,16 @@ def test_frequent_spellings_stay_apart(counts, labels):
     found = read_labels("auto", [spelling for spelling, count in counts.items() for _ in range(count)])
     assert set(found) == labels
     assert read_labels(list(found), []) == found
-    assert [Label(found).normalise(label) for label in found] == list(found)
+    assert [Label(found).find_label(label) for label in found] == list(found)
 
 
 def test_a_file_may_list_both_and_a_third_spelling_is_then_neither(tmp_path):
     (tmp_path / "labels.txt").write_text("mW\nMW\nmPa\nMPa\nkW\n")
     target = Label(read_labels(tmp_path / "labels.txt", []))
     assert target.labels == ("mW", "MW", "mPa", "MPa", "kW")
-    assert target.normalise("KW") == "kW"
+    assert target.find_label("KW") == "kW"
     with pytest.raises(ValueError, match="not among the labels"):
-        target.normalise("mw")
+        target.find_label("mw")
 
 
 @pytest.mark.parametrize(("lost", "kept"), [("A*", "A"), ("mW", "MW")])

@@ -71,7 +71,7 @@ class LabelPicker(Contestant):
                     yield Answer(index, text=None)
                     continue
                 logits, tokens_read = scored
-                prediction = self.head.decode(logits)
+                prediction = self.head.decode(logits, rows[index])
                 tokens = (tokens_read, self.answer_token_count(prediction.answer))
                 yield Answer(index, prediction.answer, confidence=prediction.confidence, tokens=tokens)
 
@@ -104,15 +104,15 @@ class LabelScoringModel(LabelPicker, LocalModel):
     def calibrated(self, rows: Sequence[Row]) -> Label:
         """Return the target with the temperature that suits these rows, which must not have been trained on."""
         logits = []
-        references = []
+        scored_rows = []
         for row, scored in zip(rows, self.row_logits(rows), strict=True):
             if scored:
                 logits.append(scored[0])
-                references.append(row.answer)
+                scored_rows.append(row)
         if len(logits) < FEWEST_TO_CALIBRATE:
             return self.target
         # The logits are already divided by the present temperature, so the two multiply.
-        correction = self.head.calibrate(torch.stack(logits), self.head.encode(references))
+        correction = self.head.calibrate(torch.stack(logits), self.head.encode(scored_rows))
         return replace(self.target, temperature=self.target.temperature * correction)
 
     def row_logits(self, rows: Sequence[Row]) -> list[tuple[Tensor, int] | None]:

@@ -179,7 +179,7 @@ def _output_table(
 
     table = []
     for row, entry in zip(rows, answers, strict=True):
-        prediction = None if entry["text"] is None else target.value(entry["text"])
+        prediction = None if entry["text"] is None else target.value(entry["text"], row)
         values = entry | {"prediction": prediction}
         table.append(row.fields | {prefix + name: values.get(name) for name in new_columns})
     return table

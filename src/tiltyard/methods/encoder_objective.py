@@ -98,11 +98,11 @@ class EncoderObjective(Objective):
     def _encode(self, examples: Sequence[Example]) -> tuple[list[list[list[int]]], Tensor]:
         """Return each row's texts as token ids, and the truths that the head learns."""
         texts = []
-        answers = []
+        rows = []
         for example in examples:
             texts.append([branch.ids.tolist() for branch in example.branches])
-            answers.append(example.row.answer)
-        return texts, self.head.encode(answers)
+            rows.append(example.row)
+        return texts, self.head.encode(rows)
 
     def _padded_length(self, row: int) -> int:
         return len(self.texts[row]) * max(map(len, self.texts[row]))

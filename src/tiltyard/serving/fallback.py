@@ -15,6 +15,7 @@ from tiltyard.contestants.endpoints.endpoint import Endpoint
 from tiltyard.contestants.endpoints.replies import CallFailed, EndpointUnavailable
 from tiltyard.contestants.settings import AnswerSettings
 from tiltyard.core.errors import first_line
+from tiltyard.data.rows.row import Row
 from tiltyard.serving.choices import Choice
 from tiltyard.serving.label_batches import formatted_label
 from tiltyard.serving.notices import Notice
@@ -110,7 +111,7 @@ class Fallback:
                     raise CallFailed("it refused")
                 text = completion.text or ""
                 if target.classifies:
-                    text = _as_label(text, target, request)
+                    text = _as_label(text, row, target, request)
                 elif not completion.cut_short:
                     _require_what_was_asked(text, request)
                 prompt_tokens, completion_tokens = completion.tokens or (0, 0)
@@ -131,10 +132,10 @@ def _fields_to_pass_on(request: CompletionRequest) -> dict[str, Any]:
     return {name: request.body[name] for name in names if request.body.get(name) not in (None, "", [])}
 
 
-def _as_label(text: str, target: Target, request: CompletionRequest) -> str:
+def _as_label(text: str, row: Row, target: Target, request: CompletionRequest) -> str:
     """Return the endpoint's answer as the served model would give that label, or raise if it is no label."""
     try:
-        return formatted_label(target.normalise(text), target, request)
+        return formatted_label(target.normalise(text, row), row, target, request)
     except ValueError as error:
         raise CallFailed(f"its answer {target.violation}") from error
 

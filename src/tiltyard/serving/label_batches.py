@@ -123,7 +123,8 @@ class LabelBatcher(ABC):
                 if TOKEN_IDS in row.fields:
                     decode_prompt_ids(row, self._tokenizer, self._limit, self._vocabulary)
             scores = self._contestant.row_logits(rows)
-            choices = [self._choice(job.request, scored) for (job, _), scored in zip(batch, scores, strict=True)]
+            requests = [job.request for job, _ in batch]
+            choices = list(map(self._choice, requests, rows, scores))
         except Exception as error:
             self._fail_the_culprit(batch, error)
             return
@@ -132,17 +133,17 @@ class LabelBatcher(ABC):
             for choice_index in range(index * copies, (index + 1) * copies):
                 job.pending.emit(Piece(replace(choice, index=choice_index), choice.text, last=True))
 
-    def _choice(self, request: CompletionRequest, scored: tuple[Tensor, int] | None) -> Choice:
+    def _choice(self, request: CompletionRequest, row: Row, scored: tuple[Tensor, int] | None) -> Choice:
         """Return a row's answer, from what `LabelPicker.row_logits` gave for it."""
         if scored is None:
             raise too_long(self._limit)
         logits, prompt_tokens = scored
-        prediction = self._contestant.head.decode(logits, request.alternatives or 1)
+        prediction = self._contestant.head.decode(logits, row, request.alternatives or 1)
         ranked = [logprob_entry(label.encode(), logprob) for label, logprob in prediction.alternatives]
         return Choice(
             index=0,
             prompt_tokens=prompt_tokens,
-            text=formatted_label(prediction.answer, self._contestant.target, request),
+            text=formatted_label(prediction.answer, row, self._contestant.target, request),
             completion_tokens=self._contestant.answer_token_count(prediction.answer) or 1,
             logprobs=[ranked[0] | {"top_logprobs": ranked[: request.alternatives or 0]}],
             confidence=prediction.confidence,
@@ -196,7 +197,7 @@ class LabelScoringBatcher(LabelBatcher):
                 raise too_long(self._limit)
 
 
-def formatted_label(label: str, target: Target, request: CompletionRequest) -> str:
+def formatted_label(label: str, row: Row, target: Target, request: CompletionRequest) -> str:
     """Return a label as the request wants it. Under a `response_format`, it is the one field of an object."""
     if request.must_call:
         raise ApiError("This model picks a label, and cannot call a tool.", param="tool_choice")
@@ -204,7 +205,7 @@ def formatted_label(label: str, target: Target, request: CompletionRequest) -> s
         return label
     checker = request.answer_format.checker
     key = next(iter(checker.schema.get("properties", ())), "label")
-    for value in ({key: target.value(label)}, target.value(label)):
+    for value in ({key: target.value(label, row)}, target.value(label, row)):
         text = json.dumps(value, ensure_ascii=False)
         if checker.fits(text):
             return text

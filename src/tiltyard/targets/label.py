@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Self
 from tiltyard.core.errors import suggest
 from tiltyard.data.answers.labels import cased_in_list, label_key
 from tiltyard.data.answers.schema import Schema
+from tiltyard.data.rows.row import Row
 from tiltyard.targets.calibration import fit_temperature, smoothing
 from tiltyard.targets.target import AnswerHead, Prediction, Target
 
@@ -83,7 +84,7 @@ class Label(LabelSet):
     def describe(self) -> str:
         return f"{len(self.labels):,} labels"
 
-    def normalise(self, answer: str) -> str:
+    def normalise(self, answer: str, row: Row) -> str:
         return self.find_label(answer)
 
     def response_format(self) -> dict[str, Any]:
@@ -110,18 +111,18 @@ class LabelHead(AnswerHead):
     def __init__(self, labels: tuple[str, ...]) -> None:
         self.outputs = labels
 
-    def encode(self, answers: Sequence[str]) -> Tensor:
+    def encode(self, rows: Sequence[Row]) -> Tensor:
         import torch
 
         numbers = {label: number for number, label in enumerate(self.outputs)}
-        return torch.tensor([numbers[answer] for answer in answers], dtype=torch.long)
+        return torch.tensor([numbers[row.answer] for row in rows], dtype=torch.long)
 
     def loss(self, logits: Tensor, truths: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         from torch.nn.functional import cross_entropy
 
         return cross_entropy(logits, truths, reduction="none"), {"accuracy": logits.argmax(-1) == truths}
 
-    def decode(self, logits: Tensor, alternatives: int = 1) -> Prediction:
+    def decode(self, logits: Tensor, row: Row, alternatives: int = 1) -> Prediction:
         # A stable sort, so that the first of equal labels wins, as under argmax.
         logprobs, numbers = logits.log_softmax(-1).sort(descending=True, stable=True)
         names = [self.outputs[number] for number in numbers[:alternatives].tolist()]

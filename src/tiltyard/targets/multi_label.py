@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from tiltyard.data.answers.labels import listed_labels
 from tiltyard.data.answers.schema import Schema
+from tiltyard.data.rows.row import Row
 from tiltyard.targets.calibration import fit_temperature, smoothing
 from tiltyard.targets.label import LabelSet, strict_object
 from tiltyard.targets.target import AnswerHead, Prediction
@@ -36,17 +37,17 @@ class MultiLabel(LabelSet):
     def describe(self) -> str:
         return f"any number of {len(self.labels):,} labels each"
 
-    def normalise(self, answer: str) -> str:
+    def normalise(self, answer: str, row: Row) -> str:
         listed = listed_labels(answer)
         if listed is None:
             raise ValueError(f'the answer {answer[:60]!r} is no list. Write it as ["a", "b"], or as [] for no label')
         found = {self.find_label(text) for text in listed}
         return _as_answer([label for label in self.labels if label in found])
 
-    def value(self, answer: str) -> Any:
+    def value(self, answer: str, row: Row) -> Any:
         """Return the list of labels, or the text itself if it is no such list."""
         with suppress(ValueError):
-            return json.loads(self.normalise(answer))
+            return json.loads(self.normalise(answer, row))
         return answer
 
     def response_format(self) -> dict[str, Any]:
@@ -73,13 +74,13 @@ class MultiLabelHead(AnswerHead):
     def __init__(self, labels: tuple[str, ...]) -> None:
         self.outputs = labels
 
-    def encode(self, answers: Sequence[str]) -> Tensor:
+    def encode(self, rows: Sequence[Row]) -> Tensor:
         import torch
 
         numbers = {label: number for number, label in enumerate(self.outputs)}
-        truths = torch.zeros(len(answers), len(self.outputs))
-        for row, answer in enumerate(answers):
-            truths[row, [numbers[label] for label in json.loads(answer)]] = 1
+        truths = torch.zeros(len(rows), len(self.outputs))
+        for index, row in enumerate(rows):
+            truths[index, [numbers[label] for label in json.loads(row.answer)]] = 1
         return truths
 
     def loss(self, logits: Tensor, truths: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
@@ -89,7 +90,7 @@ class MultiLabelHead(AnswerHead):
         all_right = ((logits > 0) == truths.bool()).all(-1)
         return losses, {"accuracy": all_right}
 
-    def decode(self, logits: Tensor, alternatives: int = 1) -> Prediction:
+    def decode(self, logits: Tensor, row: Row, alternatives: int = 1) -> Prediction:
         given = (logits > 0).tolist()
         answer = _as_answer([label for label, is_given in zip(self.outputs, given, strict=True) if is_given])
         # The whole list is right if every label's own decision is.

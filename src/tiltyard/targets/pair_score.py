@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from tiltyard.data.rows.row import Row
 from tiltyard.targets.target import Head
 
 if TYPE_CHECKING:
@@ -24,11 +25,11 @@ class PairScoreHead(Head):
         self.centring = centring
         self.outputs = (name,)
 
-    def encode(self, answers: Sequence[str]) -> Tensor:
+    def encode(self, rows: Sequence[Row]) -> Tensor:
         """Return zeros. The order of a pair's sides is all that there is to learn."""
         import torch
 
-        return torch.zeros(len(answers))
+        return torch.zeros(len(rows))
 
     def loss(self, logits: Tensor, truths: Tensor | None = None) -> tuple[Tensor, dict[str, Tensor]]:
         from torch.nn.functional import logsigmoid

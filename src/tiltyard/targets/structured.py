@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from tiltyard.data.answers.schema import Checker, Schema
+from tiltyard.data.rows.row import Row
 from tiltyard.targets.target import Target
 
 
@@ -25,7 +26,7 @@ class Json(Target):
     def json_schema(self) -> Schema:
         return self.schema
 
-    def normalise(self, answer: str) -> str:
+    def normalise(self, answer: str, row: Row) -> str:
         if fault := self._checker.fault(answer):
             raise ValueError(f"the answer breaks the schema: {fault}. Fix the row or the schema")
         return self._checker.spelt(answer)

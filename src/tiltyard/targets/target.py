@@ -12,12 +12,12 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from tiltyard.core.errors import TiltyardError
 from tiltyard.data.answers.schema import Schema
 from tiltyard.data.read_report import ReadReport
-from tiltyard.data.rows.row import Row
+from tiltyard.data.rows.row import Row, as_prompt
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -62,11 +62,14 @@ class Target:
         """Return a few words for the first line of training, such as "77 labels"."""
         return None
 
-    def normalise(self, answer: str) -> str:
-        """Return an answer as a model is trained to write it. Raises ValueError, with a remedy, if it is invalid."""
+    def normalise(self, answer: str, row: Row) -> str:
+        """Return an answer as a model is trained to write it. Raises ValueError, with a remedy, if it is invalid.
+
+        `row` has the prompt that was answered. Most kinds ignore it, but a span is valid only in its own text.
+        """
         return answer
 
-    def value(self, answer: str) -> Any:
+    def value(self, answer: str, row: Row) -> Any:
         """Return an answer as the JSON value that `predict` writes. It must not raise: the answer may be any text."""
         return answer
 
@@ -131,7 +134,8 @@ class Target:
             return row
         messages = list(row.messages)
         for turn in row.turns:
-            messages[turn] = messages[turn] | {"content": self.normalise(messages[turn]["content"])}
+            answer = self.normalise(messages[turn]["content"], as_prompt(messages[:turn]))
+            messages[turn] = messages[turn] | {"content": answer}
             # Constrained decoding leaves no room for reasoning.
             messages[turn].pop("reasoning_content", None)
         return replace(row, messages=messages)
@@ -158,10 +162,19 @@ class Head(ABC):
     """The name of each logit. A saved model has them as `id2label`."""
     problem_type: ClassVar[str]
     """transformers' name for the kind of loss, by which its pipeline reads the logits."""
+    per_token: ClassVar[bool] = False
+    """Whether each token has logits of its own, as in tagging. Otherwise a whole row has one set.
+
+    Where a shape below starts with `row`, such a head has `token`: the tokens of every row, one row after another.
+    """
+
+    def with_tokenizer(self, tokenizer: Any) -> Self:
+        """Return this head for the encoder that has `tokenizer`. Only a head that tags tokens needs their offsets."""
+        return self
 
     @abstractmethod
-    def encode(self, answers: Sequence[str]) -> Tensor:
-        """Return normalised answers as the tensor that `loss` takes as `truths`, such as each one's class number."""
+    def encode(self, rows: Sequence[Row]) -> Tensor:
+        """Return the rows' normalised answers as the `truths` that `loss` takes, such as each one's class number."""
 
     @abstractmethod
     def loss(self, logits: Tensor, truths: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
@@ -175,8 +188,11 @@ class AnswerHead(Head):
     """A head whose logits can be read as an answer. A target's head is one, and a reward model's is not."""
 
     @abstractmethod
-    def decode(self, logits: Tensor, alternatives: int = 1) -> Prediction:
-        """Return the answer for one row's logits, which are shaped [output], with at most that many `alternatives`."""
+    def decode(self, logits: Tensor, row: Row, alternatives: int = 1) -> Prediction:
+        """Return the answer for one row's logits, with at most that many `alternatives`.
+
+        `logits` is shaped [output], or [token, output] for a head that is `per_token`.
+        """
 
     @abstractmethod
     def calibrate(self, logits: Tensor, truths: Tensor) -> float:

@@ -1,11 +1,11 @@
-"""Choose a target: the one that the settings ask for, or the one that a model was saved with.
+"""Choose a target: the one that the settings ask for, that the data shows, or that a model was saved with.
 
-A new kind of answer is a module in this package, and a branch in up to three functions here: `requested_target` for the
-setting that asks for it, `saved_target` for a language model's record of it, and `encoder_target` for its head's
+A new kind of answer is a module in this package, and a branch in up to three functions here: `target_for_task` for the
+`--task` that names it, `saved_target` for a language model's record of it, and `encoder_target` for its head's
 `problem_type`. A reward model is saved as "regression" too, so that value alone does not identify a kind.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,34 +16,67 @@ from tiltyard.data.answers.labels import listed_labels, read_labels
 from tiltyard.data.answers.schema import read_schema
 from tiltyard.data.rows.row import Row
 from tiltyard.models.locate import ModelRef, read_json
+from tiltyard.targets.infer import infer_task
 from tiltyard.targets.label import Label
 from tiltyard.targets.multi_label import MultiLabel
-from tiltyard.targets.settings import TargetSettings, is_word
+from tiltyard.targets.settings import TargetSettings, TaskName, is_word
 from tiltyard.targets.structured import Json, ToolCalls
 from tiltyard.targets.target import FREE_TEXT, Target
 
 
-def requested_target(settings: TargetSettings, rows: Iterable[Row] = ()) -> Target | None:
-    """Return the target that the settings ask for, or None if they leave it to the model.
+def target_from_rows(rows: Sequence[Row], settings: TargetSettings | None = None, for_encoder: bool = False) -> Target:
+    """Return the target that the settings ask for or, if they ask for none, the one that the rows' answers show.
 
-    `rows` supply the labels for `--labels auto`.
+    `for_encoder` says that the model cannot write text, so the answers are never taken for free text.
     """
-    # Any --task implies --labels auto, so a task that has no labels must return before this line.
-    labels = "auto" if settings.task and settings.labels is None else settings.labels
-    if labels is None and settings.schema is None:
-        return None
-    labels = None if is_word(labels, "none") else labels
+    requested = requested_target(settings, rows) if settings else None
+    return requested or target_for_task(infer_task(rows, for_encoder), rows)
+
+
+def requested_target(settings: TargetSettings, rows: Iterable[Row] = ()) -> Target | None:
+    """Return the target that the settings ask for, or None if they leave it to the model or the data.
+
+    `rows` supply what the settings do not list, such as the labels for `--labels auto`. They are read at most once.
+    """
+    task = settings.task
+    labels = None if is_word(settings.labels, "none") else settings.labels
     schema = None if is_word(settings.schema, "none") else settings.schema
-    match labels, schema:
-        case None, None:
-            return FREE_TEXT
-        case None, _ if is_word(schema, "tools"):
+    if labels is not None and schema is not None:
+        raise TiltyardError("An answer is a label or fits a schema. Give --labels or --schema, and not both.")
+    if labels is not None:
+        _require_task(task, ("label", "multi-label"), "--labels")
+        return _labelled(labels, task, _answers(rows))
+    if schema is not None:
+        _require_task(task, ("json", "tool-calls"), "--schema")
+        return ToolCalls() if is_word(schema, "tools") else Json(read_schema(schema))
+    if settings.labels is not None or (settings.schema is not None and task is None):
+        return FREE_TEXT
+    return target_for_task(task, rows) if task else None
+
+
+def target_for_task(task: TaskName, rows: Iterable[Row]) -> Target:
+    """Return the target of a task, with its labels or its range taken from the rows. They are read at most once."""
+    match task:
+        case "label" | "multi-label":
+            return _labelled("auto", task, _answers(rows))
+        case "json":
+            return Json({"type": ["object", "array"]})
+        case "tool-calls":
             return ToolCalls()
-        case None, _:
-            return Json(read_schema(schema))
-        case _, None:
-            return _labelled(labels, settings.task, [row.answer for row in rows if row.turns])
-    raise TiltyardError("An answer is a label or fits a schema. Give --labels or --schema, and not both.")
+        case "text":
+            return FREE_TEXT
+    raise TiltyardError(f"No model can be given --task {task}. Choose another.")
+
+
+def _require_task(task: TaskName | None, suited: tuple[TaskName, ...], flag: str) -> None:
+    if task and task not in suited:
+        raise TiltyardError(
+            f"{flag} is for --task {' or '.join(suited)}, and not for {task}. Leave out one of the two."
+        )
+
+
+def _answers(rows: Iterable[Row]) -> list[str]:
+    return [row.answer for row in rows if row.turns]
 
 
 def _labelled(labels: Any, task: str | None, answers: list[str]) -> Target:

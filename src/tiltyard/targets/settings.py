@@ -11,14 +11,16 @@ from tiltyard.core.settings import Settings
 # pydantic keeps a deprecated method of that name.
 warnings.filterwarnings("ignore", 'Field name "schema" in "\\w+" shadows')
 
+TaskName = Literal["label", "multi-label", "spans", "score", "json", "tool-calls", "text"]
+
 
 class TargetSettings(Settings):
     """What every answer must be."""
 
     labels: Any = None
     """Make every answer a label: `auto` for those in the data, or a file of them. `none` drops a model's saved ones."""
-    task: Literal["label", "multi-label"] | None = None
-    """With --labels, whether an answer is one label or a list of them. Default: a list, if the data's answers are."""
+    task: TaskName | None = None
+    """The kind of answer that the rows hold. Default: it is read from the data."""
     schema: Any = None
     """Make every answer valid under the JSON Schema in this file. `tools` holds each call to its row's tools."""
 

@@ -112,7 +112,8 @@ def load_rows(source: Source, settings: ReadSettings, dropped: ReadReport, accep
 
 def as_record(row: Row) -> list[object]:
     """Return a row as a list for JSON, from which `Row(*record)` makes it again."""
-    return [row.where, row.messages, row.text, row.start, row.tools, row.rejected, row.fields, row.task]
+    content = [row.messages, row.text, row.start, row.tools, row.rejected]
+    return [row.where, *content, row.fields, row.task, row.answer_column]
 
 
 def _key_of_files(

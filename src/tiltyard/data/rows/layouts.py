@@ -16,6 +16,7 @@ from tiltyard.data.images.attachments import IMAGE_COLUMNS, Attacher
 from tiltyard.data.read_report import ReadReport, listed
 from tiltyard.data.rows.answer_columns import require_agreement
 from tiltyard.data.rows.cells import Cells, has_null_parameter, is_filled, without_nulls
+from tiltyard.data.rows.column_names import ANSWER, CHOSEN, CONTEXT, LABEL, MESSAGES, PROMPT, REJECTED, SYSTEM
 from tiltyard.data.rows.messages import BadRow, as_text, tool_list, unpack
 from tiltyard.data.rows.pairs import add_pair
 from tiltyard.data.rows.request_logs import NoAnswer, as_columns, join_batches
@@ -26,16 +27,7 @@ from tiltyard.data.settings import ReadSettings, Source
 UNREAD = "that could not be read"
 """The reason under which --skip-bad-rows counts a broken row."""
 
-# The usual names of the column for each part of a row, in order of preference.
-_MESSAGES = ("messages", "conversations", "conversation")
-_PROMPT = ("prompt", "instruction", "question", "problem", "query", "input")
-_CONTEXT = ("input", "context")
-_ANSWER = ("completion", "output", "response", "solution", "answer", "target")
-_LABEL = ("label_text", "label_name", "label", "labels", "category", "class", "intent", "sentiment")
-_CHOSEN = ("chosen", "preferred_output")
-_REJECTED = ("rejected", "non_preferred_output")
-_SYSTEM = ("system", "system_prompt")
-_USUAL_COLUMNS = {*_MESSAGES, *_PROMPT, *_CONTEXT, *_ANSWER, *_CHOSEN, *_REJECTED, *_SYSTEM, "text", "request"}
+_USUAL_COLUMNS = {*MESSAGES, *PROMPT, *CONTEXT, *ANSWER, *CHOSEN, *REJECTED, *SYSTEM, "text", "request"}
 
 
 def read_rows(
@@ -204,6 +196,7 @@ def _build_row(cells: Cells, settings: ReadSettings, labels: bool) -> Row:
         trains_history = cells.values.get("history") and not lacks_answer
         row.start = 0 if trains_history else len(row.messages)
         row.messages += _take_answer(cells, columns.answer, row.messages)
+        row.answer_column = columns.answer
 
     _add_system_prompt(row, cells)
     row.tools = tool_list(_take_tools(cells))
@@ -213,12 +206,12 @@ def _build_row(cells: Cells, settings: ReadSettings, labels: bool) -> Row:
 def _find_columns(cells: Cells, settings: ReadSettings, labels: bool) -> _Columns:
     """Return the column for each part of a row: the one that the user named, or else one with a usual name."""
     columns = _Columns(
-        messages=cells.find(_MESSAGES, settings.messages_column),
-        prompt=cells.find(_PROMPT, settings.prompt_column),
-        answer=cells.find(_ANSWER, settings.answer_column),
+        messages=cells.find(MESSAGES, settings.messages_column),
+        prompt=cells.find(PROMPT, settings.prompt_column),
+        answer=cells.find(ANSWER, settings.answer_column),
         text=cells.find(("text",), settings.text_column),
-        chosen=cells.find(_CHOSEN),
-        rejected=cells.find(_REJECTED),
+        chosen=cells.find(CHOSEN),
+        rejected=cells.find(REJECTED),
     )
     # A column called `text` may hold a prompt or a conversation, and not a plain text.
     if _names_prompt_or_answer(settings) and not columns.prompt and columns.text != columns.answer:
@@ -237,7 +230,7 @@ def _find_columns(cells: Cells, settings: ReadSettings, labels: bool) -> _Column
 
 def _find_label(cells: Cells) -> str | None:
     """Return the one column of labels, or None if there are several or none."""
-    candidates = [name for name in _LABEL if name in cells.values]
+    candidates = [name for name in LABEL if name in cells.values]
     if "label" in candidates:
         # It often numbers the labels that `label_text` names, and the names are preferred.
         candidates = candidates[:1]
@@ -249,7 +242,7 @@ def _find_label(cells: Cells) -> str | None:
 
 def _answer_columns(cells: Cells, columns: _Columns) -> list[str]:
     """Return the columns that could hold this record's answer."""
-    names = list(_ANSWER)
+    names = list(ANSWER)
     # Beside a prompt, `label` is feedback or a slice, as `category` is anywhere. Beside `text`, it is the answer.
     if columns.prompt == "text" and "label" in cells.values:
         names.append(_find_label(cells) or "label")
@@ -297,7 +290,7 @@ def _take_prompt(cells: Cells, prompt_column: str, answer_column: str | None) ->
 
     messages = cells.take_messages(prompt_column, "user", fits)
     if len(messages) == 1:
-        contexts = [as_text(cells.take(name)) for name in _CONTEXT if name not in (prompt_column, answer_column)]
+        contexts = [as_text(cells.take(name)) for name in CONTEXT if name not in (prompt_column, answer_column)]
         paragraphs = [messages[0]["content"], *contexts]
         messages[0]["content"] = "\n\n".join(paragraph for paragraph in paragraphs if paragraph.strip())
     return _take_history(cells) + messages
@@ -332,7 +325,7 @@ def _take_answer(cells: Cells, column: str, prompt: list[Message]) -> list[Messa
 
 def _add_system_prompt(row: Row, cells: Cells) -> None:
     """Put the system column's text at the head of the row's messages, unless they have a system message already."""
-    column = cells.find(_SYSTEM)
+    column = cells.find(SYSTEM)
     if not column:
         return
     message = {"role": "system", "content": as_text(cells.values[column])}

@@ -53,6 +53,8 @@ class Row:
     """Every column as the file had it, for metrics and environments to read, and to be written out with results."""
     task: str = ""
     """A hash of the columns that an environment builds its task from. Rows that differ in it ask different things."""
+    answer_column: str = field(default="", compare=False, repr=False)
+    """The key of the column that the answer came from, whose name may say what kind of answer it is."""
     notes: dict[str, Any] | None = field(default=None, compare=False, repr=False)
     """In an episode of several turns, a place where a contestant may keep what makes its next turn quicker."""
     paths: dict[str, str] = field(default_factory=dict, compare=False, repr=False)

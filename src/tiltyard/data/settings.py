@@ -23,6 +23,8 @@ class ReadSettings(Settings):
     """The split of a folder or a Hub data set, such as `test` or, on the Hub, `train[:1000]`. Default: `train`."""
     prompt_column: str | None = None
     """The column that holds the user's message."""
+    pair_column: str | None = None
+    """The column that holds a second text to compare with the first, or `none`. Default: a usual name, if any."""
     answer_column: str | None = None
     """The column that holds the answer."""
     text_column: str | None = None

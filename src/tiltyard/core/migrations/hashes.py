@@ -17,6 +17,7 @@ _ADDED_SETTINGS: dict[str, Any] = {
     "image_column": None,
     "image_options": {},
     "labels": None,
+    "pair_column": None,
     "schema": None,
     "task": None,
 }

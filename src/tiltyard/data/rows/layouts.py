@@ -21,6 +21,7 @@ from tiltyard.data.rows.messages import BadRow, as_text, tool_list, unpack
 from tiltyard.data.rows.pairs import add_pair
 from tiltyard.data.rows.request_logs import NoAnswer, as_columns, join_batches
 from tiltyard.data.rows.row import Message, Row, images_in
+from tiltyard.data.rows.text_pairs import PAIR_COLUMNS, join_pair
 from tiltyard.data.rows.transcripts import without_terminator
 from tiltyard.data.settings import ReadSettings, Source
 
@@ -28,6 +29,7 @@ UNREAD = "that could not be read"
 """The reason under which --skip-bad-rows counts a broken row."""
 
 _USUAL_COLUMNS = {*MESSAGES, *PROMPT, *CONTEXT, *ANSWER, *CHOSEN, *REJECTED, *SYSTEM, "text", "request"}
+_USUAL_COLUMNS |= {name for pair in PAIR_COLUMNS for name in pair}
 
 
 def read_rows(
@@ -51,7 +53,8 @@ def require_rows(rows: list[Row], source: Source, settings: ReadSettings, droppe
 
 def known_columns(settings: ReadSettings) -> set[str]:
     """Return the column names by which a file's header is recognised: the usual ones, and those the user named."""
-    requested = (settings.prompt_column, settings.answer_column, settings.text_column, settings.messages_column)
+    requested = [settings.prompt_column, settings.pair_column, settings.answer_column]
+    requested += [settings.text_column, settings.messages_column]
     return _USUAL_COLUMNS | {column_key(name) for name in requested if name}
 
 
@@ -154,6 +157,8 @@ class _Columns:
     text: str | None
     chosen: str | None
     rejected: str | None
+    second_text: str | None = None
+    """In a pair of texts, of which `prompt` is the first."""
 
 
 def _build_row(cells: Cells, settings: ReadSettings, labels: bool) -> Row:
@@ -163,7 +168,10 @@ def _build_row(cells: Cells, settings: ReadSettings, labels: bool) -> Row:
 
     # First the conversation, the plain text or the prompt.
     lacks_answer = False
-    if columns.messages and _is_conversation_layout(cells, columns, settings):
+    if columns.prompt and columns.second_text:
+        texts = [as_text(cells.take(name)) for name in (columns.prompt, columns.second_text)]
+        row.messages = [{"role": "user", "content": join_pair(*texts) if any(texts) else ""}]
+    elif columns.messages and _is_conversation_layout(cells, columns, settings):
         row.messages = cells.conversation(cells.take(columns.messages) or [])
     elif columns.text and _is_text_layout(cells, columns, settings):
         row.text = as_text(cells.take(columns.text))
@@ -213,8 +221,11 @@ def _find_columns(cells: Cells, settings: ReadSettings, labels: bool) -> _Column
         chosen=cells.find(CHOSEN),
         rejected=cells.find(REJECTED),
     )
+    if two_texts := _find_two_texts(cells, columns, settings):
+        columns.prompt, columns.second_text = two_texts
+        columns.answer = columns.answer or _find_label(cells) or cells.find(("score",))
     # A column called `text` may hold a prompt or a conversation, and not a plain text.
-    if _names_prompt_or_answer(settings) and not columns.prompt and columns.text != columns.answer:
+    elif _names_prompt_or_answer(settings) and not columns.prompt and columns.text != columns.answer:
         columns.prompt = columns.text
     elif columns.text and not (columns.messages or columns.prompt or columns.chosen or settings.text_column):
         value = cells.values[columns.text]
@@ -226,6 +237,29 @@ def _find_columns(cells: Cells, settings: ReadSettings, labels: bool) -> _Column
             note = f"text is read as the prompt, and {label} as its answer. --text-column text reads the text alone."
             cells.dropped.note(note, where="")
     return columns
+
+
+def _find_two_texts(cells: Cells, columns: _Columns, settings: ReadSettings) -> tuple[str, str] | None:
+    """Return the columns of a pair of texts, if the user named the second, or the two have usual names."""
+    if column_key(settings.pair_column or "") == "none":
+        return None
+    second = cells.find((), settings.pair_column)
+    if second:
+        usual_firsts = [first for first, usual_second in PAIR_COLUMNS if usual_second == second]
+        first = columns.prompt or columns.text or cells.find(tuple(usual_firsts))
+        if not first or first == second:
+            raise BadRow(f"{second} is the second text of a pair. Name the first with --prompt-column.")
+        return first, second
+
+    if columns.messages or columns.chosen or settings.text_column or settings.reads_tasks:
+        return None
+    for first, second in PAIR_COLUMNS:
+        # Beside a written answer, a query is a prompt like any other.
+        is_answered_query = first in PROMPT and columns.answer in ANSWER
+        are_free = columns.prompt in (None, first) and columns.answer not in (first, second)
+        if first in cells.values and second in cells.values and are_free and not is_answered_query:
+            return first, second
+    return None
 
 
 def _find_label(cells: Cells) -> str | None:

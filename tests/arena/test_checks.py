@@ -1,5 +1,7 @@
 """Each of these once gave `go`. The sides are columns of logged answers, so no model is loaded."""
 
+import re
+
 import pytest
 import tiny
 
@@ -102,12 +104,16 @@ def test_an_open_duel_names_the_least_tolerance_that_it_would_pass(duel):
     assert [duel(rows, tolerance=limit).verdict for limit in (0.036, 0.037)] == ["inconclusive", "go"]
 
 
-def test_a_go_must_hold_on_the_rows_that_the_challenger_never_saw(llama, tmp_path):
+def test_the_rows_that_the_challenger_was_trained_on_are_left_out(llama, tmp_path):
     rows = tiny.sums(50)
     tuned = tiltyard.sft(llama, rows[:30], tmp_path / "run", lr=1e-2, epochs=4, holdout=0).out
-    seen, mixed = (tiltyard.duel(tuned, llama, rows[:count], tmp_path / str(count)) for count in (33, 50))
+    seen, mixed = (
+        tiltyard.duel(tuned, llama, rows[:count], tmp_path / str(count), metric="loss") for count in (30, 50)
+    )
     assert (seen.verdict, failed(seen)) == ("inconclusive", ["items"])
-    assert "trained on 30 of 33 items" in seen.withheld and mixed.verdict == "go"
+    fresh = tiltyard.duel(tuned, llama, rows[30:], tmp_path / "fresh", metric="loss")
+    assert "trained on all 30 items" in seen.withheld and "Left out: 30 items" in mixed.summary
+    assert (mixed.verdict, mixed.n, mixed.difference) == ("go", 20, pytest.approx(fresh.difference, rel=1e-4))
 
 
 def test_a_score_outside_the_metrics_bounds_is_refused(tmp_path, monkeypatch):
@@ -157,3 +163,40 @@ def test_among_many_labels_two_ordinary_errors_are_no_collapse(duel):
         label = f"label {number}"
         groups += [(3, label, label, label), (3, label, label, "rare"), (2, label, "rare", "rare")]
     assert duel(rows_of(*groups)).verdict == "go"
+
+
+def test_a_little_recall_that_is_traded_for_precision_is_no_collapse(duel):
+    rows = rows_of((7, "a", "b", "a"), (493, "a", "a", "a"), (200, "b", "b", "a"), (300, "b", "b", "b"))
+    assert duel(rows).verdict == "go"
+    rows = rows_of((50, "a", "b", "a"), (450, "a", "a", "a"), (200, "b", "b", "a"), (300, "b", "b", "b"))
+    assert failed(duel(rows)) == ["collapse"]
+
+
+@pytest.mark.parametrize(
+    ("metric", "wording"),
+    [("number", "seven"), ("label", "seven"), ("label", "7, for reason {}")],
+)
+def test_a_lead_may_not_rest_on_what_the_king_words_its_own_way(duel, metric, wording):
+    rows = rows_of((60, "7", "7", wording), (70, "1", "1", "1"), (70, "2", "2", "2"))
+    result = duel([one | {"old": one["old"].format(at)} for at, one in enumerate(rows)], metric)
+    assert (result.verdict, failed(result)) == ("inconclusive", ["king"])
+
+
+def test_a_king_that_fails_whatever_the_reference_is_beaten(duel):
+    rows = rows_of((20, "x", "x", "ERROR"), (20, "y", "y", "ERROR"), (80, "x", "x", "x"), (80, "y", "y", "y"))
+    assert duel(rows).verdict == "go"
+
+
+def test_stopping_early_waits_for_a_label_that_is_partly_lost(duel):
+    rows = rows_of((400, "x", "x", "y"), (400, "y", "y", "x"), (20, "z", "x", "z"), (20, "z", "z", "z"))
+    assert failed(duel(rows, stop_early=True)) == ["collapse"]
+
+
+def test_an_open_duel_gives_a_range_of_fresh_items(duel):
+    close = duel(rows_of((18, "x", "x", "y"), (9, "y", "x", "y"), (100, "x", "x", "x"), (100, "y", "y", "y")))
+    fewest, most = (
+        int(number.replace(",", "")) for number in re.findall(r"About (\S+) to (\S+) fresh", close.summary)[0]
+    )
+    assert close.n < fewest < close.items_needed < most
+    level = duel(rows_of((10, "x", "x", "y"), (9, "y", "x", "y"), (100, "x", "x", "x"), (100, "y", "y", "y")))
+    assert "and perhaps far more" in level.summary

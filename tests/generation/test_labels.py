@@ -200,7 +200,7 @@ def test_macro_f1_and_calibration_error_are_the_librarys():
     found = Classes(picks).figures()
     assert found["macro-F1"] == pytest.approx(f1_score(truths, odds.argmax(-1), average="macro"))
     unseen = Classes([one._replace(truth=min(one.truth, "4")) for one in picks]).figures()["macro-F1"]
-    assert unseen == pytest.approx(f1_score(truths.clamp(max=4), odds.argmax(-1), average="macro"))
+    assert unseen == pytest.approx(f1_score(truths.clamp(max=4), odds.argmax(-1), labels=range(5), average="macro"))
     assert found["calibration error"] == pytest.approx(multiclass_calibration_error(odds, truths, 6).item(), abs=1e-5)
     sure = odds.amax(-1) >= (point := Classes(picks).coverage()[99])[0]
     assert point[1:] == pytest.approx(

@@ -11,6 +11,7 @@ Repeating a duel plays only the items that have no outcome yet. The hashes make 
 only for the same models, items and settings.
 """
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -34,6 +35,8 @@ from tiltyard.report.page import write_report
 
 # A duel that may stop early first tests this many clusters.
 _FIRST_ROUND_CLUSTERS = 16
+# It does not stop with a `go` before it has played this many items of each label and slice.
+_FEWEST_OF_A_GROUP = 10
 _THUMBNAIL_PIXELS = 320
 
 
@@ -48,16 +51,20 @@ def run_duel(
     refresh: bool = False,
     stop_early: bool = False,
     tolerance: float | None = None,
+    tries: int | None = None,
 ) -> DuelResult:
     """Play a task's duel in the folder `out`, and return its result.
 
     `settings` are only recorded. `warnings` are the caller's, and are shown first and kept in the result. `margin`,
-    `tolerance` and `stop_early` are those of a `Hypothesis`.
+    `tolerance`, `stop_early` and `tries` are those of a `Hypothesis`.
 
     Outcomes that are already in `out` are reused. If they come from another model, other items or other settings, that
     is an error, unless `refresh` allows that side to play again. `overwrite` discards them in any case.
     """
-    hypothesis = Hypothesis(margin, tolerance, stop_early)
+    if stop_early and task.set_metric:
+        say(f"Note: the test of {task.metric} allows only one look, so the duel does not stop early.")
+        stop_early = False
+    hypothesis = Hypothesis(margin, tolerance, stop_early, tries)
     check_tolerance(tolerance, task.metric, task.bounds)
     item_identities = [item.identity for item in task.items]
     identities = {side: digest(task.identity(side), item_identities) for side in task.sides}
@@ -82,7 +89,8 @@ def run_duel(
             write_log(out / IMAGES, ({"mark": image, "url": image.as_url(_THUMBNAIL_PIXELS)} for image in task.images))
 
         # 2. Play both sides.
-        played, outcomes = _play(task, out, hypothesis)
+        new_items = _untrained_items(task)
+        played, outcomes = _play(task, new_items, out, hypothesis)
 
         # 3. Decide, and add what was measured besides.
         result = decide(task, played, outcomes, hypothesis, out)
@@ -90,8 +98,11 @@ def run_duel(
         result.usage = ranks.on_main(lambda: mean_usage(played, out, task.prices))
         new_warnings = [*result.warnings, *_unknown_cost_warnings(task, result)]
         result.warnings = [*warnings, *new_warnings]
-        if len(played) < len(task.items):
-            result.summary += f" Stopped early, with {counted(len(task.items) - len(played), 'item')} unplayed."
+        if trained := len(task.items) - len(new_items):
+            result.summary += f" Left out: {counted(trained, 'item')} that the challenger was trained on."
+        if unplayed := len(new_items) - len(played):
+            result.summary += f" Stopped early, with {counted(unplayed, 'item')} unplayed."
+        if trained or unplayed:
             write_log(out / "items.jsonl", map(asdict, played))
 
         # 4. Store the scores as they counted, and the result, and draw the report from them.
@@ -112,7 +123,13 @@ def run_duel(
     return result
 
 
-def _play(task: Task, out: Path, hypothesis: Hypothesis) -> tuple[list[Item], Outcomes]:
+def _untrained_items(task: Task) -> Sequence[Item]:
+    """Return the items that the challenger was not trained on. If there is none, return all, for a check to refuse."""
+    trained = task.trained_items("challenger")
+    return [item for item in task.items if item.id not in trained] or task.items
+
+
+def _play(task: Task, all_items: Sequence[Item], out: Path, hypothesis: Hypothesis) -> tuple[list[Item], Outcomes]:
     """Return the items that were played, and each side's outcomes.
 
     A duel that may stop early plays ever more clusters, and looks at the result after each round. Their order is that
@@ -123,46 +140,48 @@ def _play(task: Task, out: Path, hypothesis: Hypothesis) -> tuple[list[Item], Ou
         if stored:
             say(f"Reusing {counted(len(stored), 'finished outcome')} of the {side}.")
 
-    clusters = sorted({item.cluster for item in task.items}, key=digest)
+    clusters = sorted({item.cluster for item in all_items}, key=digest)
     cluster_count = _FIRST_ROUND_CLUSTERS if hypothesis.stop_early else len(clusters)
     while True:
         chosen = set(clusters[:cluster_count])
-        items = [item for item in task.items if item.cluster in chosen]
+        items = [item for item in all_items if item.cluster in chosen]
         for side in task.sides:
             unplayed = [item for item in items if item.id not in outcomes[side]]
             if unplayed:
                 outcomes[side] = play_side(task, side, unplayed, out)
-        if cluster_count >= len(clusters) or _can_stop(task, items, outcomes, hypothesis, out):
+        if cluster_count >= len(clusters) or _can_stop(task, items, all_items, outcomes, hypothesis, out):
             return items, outcomes
         cluster_count += cluster_count // 2  # Few looks keep the batches large.
 
 
-def _can_stop(task: Task, items: list[Item], outcomes: Outcomes, hypothesis: Hypothesis, out: Path) -> bool:
+def _can_stop(
+    task: Task, items: list[Item], all_items: Sequence[Item], outcomes: Outcomes, hypothesis: Hypothesis, out: Path
+) -> bool:
     """Return whether the items so far settle the verdict."""
     try:
         result = decide(task, items, outcomes, hypothesis, out)
     except NothingScored:
         return False
-    if result.verdict == "go" and _may_hide_a_collapse(task, items, outcomes):
+    if result.verdict == "go" and _may_hide_a_collapse(task, items, all_items, outcomes):
         return False
     if hypothesis.tolerance is not None:
         return result.verdict != "inconclusive"
     return is_settled(result.verdict, result.interval[0], hypothesis.margin)
 
 
-def _may_hide_a_collapse(task: Task, items: list[Item], outcomes: Outcomes) -> bool:
-    """Return whether a label or slice has unplayed items, and none so far on which the challenger has kept up."""
+def _may_hide_a_collapse(task: Task, items: list[Item], all_items: Sequence[Item], outcomes: Outcomes) -> bool:
+    """Return whether a label or slice has unplayed items, and so far has few items or the challenger behind."""
     sign = -1 if task.lower_is_better else 1
-    played = {item.id for item in items}
-    kept_up = set()
-    for item_id in played:
-        challenger = outcomes["challenger"][item_id].score
-        king = outcomes["king"][item_id].score
-        if challenger is not None and king is not None and sign * challenger >= sign * king:
-            kept_up.add(item_id)
-    for groups in (task.labels, task.slices):
-        unfinished = {group for item_id, group in groups.items() if item_id not in played}
-        if unfinished - {group for item_id, group in groups.items() if item_id in kept_up}:
+    for groups in filter(None, (task.labels, task.slices)):
+        played = Counter(groups[item.id] for item in items)
+        leads = dict.fromkeys(groups.values(), 0.0)
+        for item in items:
+            challenger = outcomes["challenger"][item.id].score
+            king = outcomes["king"][item.id].score
+            if king is not None:
+                leads[groups[item.id]] += -1 if challenger is None else sign * (challenger - king)
+        unfinished = Counter(groups[item.id] for item in all_items) - played
+        if any(played[group] < _FEWEST_OF_A_GROUP or leads[group] < 0 for group in unfinished):
             return True
     return False
 

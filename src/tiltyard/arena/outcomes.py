@@ -12,6 +12,7 @@ from tiltyard.data.rows.row import Row, message_text
 from tiltyard.environments.episodes import Episode
 from tiltyard.scoring.label_reader import LabelReader
 from tiltyard.scoring.scorer import PartialSum, Scorer
+from tiltyard.scoring.set_metrics import SetMetric, support
 from tiltyard.targets.target import Target
 
 # Under these metrics, references count as labels if each occurs this often on average.
@@ -19,8 +20,20 @@ _MATCHING_METRICS = ("exact", "contains", "f1", "set-f1")
 _ROWS_PER_LABEL = 10
 
 
+def set_metric_for(scorer: Scorer, rows: Sequence[Row]) -> SetMetric | None:
+    """Return the scorer's metric of a whole set, if it has one. Fails if that names a label which no row has."""
+    if scorer.set_metric is None or scorer.set_metric.label is None:
+        return scorer.set_metric
+    labels = true_labels(scorer, rows)
+    if scorer.count:
+        labels = [label for row in rows for label in scorer.count(row.answer, row) or ()]
+    return scorer.set_metric.among(list(dict.fromkeys(labels)))
+
+
 def true_labels(scorer: Scorer, rows: Sequence[Row]) -> list[str]:
     """Return each row's label, spelt as it first occurs. The list is empty unless the references are labels."""
+    if scorer.count:  # Each reference has several labels, which its outcomes count.
+        return []
     references = [row.answer for row in rows]
     references_repeat = len(set(references)) * _ROWS_PER_LABEL <= len(rows)
     if not scorer.label_reader and not (scorer.name in _MATCHING_METRICS and references_repeat):
@@ -39,19 +52,16 @@ class OutcomeScorer:
     def __init__(self, scorer: Scorer, rows: Sequence[Row], targets: Sequence[Target]) -> None:
         self.scorer = scorer
         self.targets = targets
-        # Under the metric `label`, an outcome names its true and its predicted label, for the confusion matrix.
+        # Where an answer is one label, an outcome names the true and the predicted one, as they are first spelt.
         self.labels_by_key: dict[str, str] = {}
-        if scorer.label_reader:
+        if scorer.label_reader and not scorer.count:
             labels = [row.answer for row in rows] + [label for target in targets for label in target.choices]
-            self.labels_by_key = {scorer.label_reader.read(label): label for label in labels}
+            self.labels_by_key = {scorer.label_reader.read(label): label for label in reversed(labels)}
 
     def score_answer(self, item_id: str, episode: Episode, row: Row) -> Outcome:
         """Return the outcome of an episode's last answer."""
         answer = episode.answers[-1]
-        details: dict[str, Any] = {}
-        if self.labels_by_key:
-            details["truth"] = self._label_in(row.answer)
-
+        details = self.unanswered_details(row)
         if answer.failure == NOT_LOGGED:
             return Outcome(item_id, score=None, flags=[NOT_LOGGED], details=details)
         if answer.failure:
@@ -81,10 +91,19 @@ class OutcomeScorer:
 
         if self.labels_by_key:
             details["label"] = details["truth"] if score else self._label_in(answer.whole)
+        if self.scorer.count and (counts := self.scorer.count(answer.whole, row)) is not None:
+            details["counts"] = counts
         if subscores := self._subscores(answer.whole, row):
             details["parts"] = subscores
         # An answer that could not be read has 0 for now. The verdict gives it the worst score, by its flag.
         return Outcome(item_id, float(score or 0), answer.whole, flags, details)
+
+    def unanswered_details(self, row: Row) -> dict[str, Any]:
+        """Return the details of an outcome that has no answer: the true label, or the counts of missing everything."""
+        if self.scorer.count:
+            perfect = self.scorer.count(row.answer, row) or {}
+            return {"counts": {label: [0, 0, support(counts)] for label, counts in perfect.items()}}
+        return {"truth": self._label_in(row.answer)} if self.labels_by_key else {}
 
     def score_episode(self, item_id: str, episode: Episode, row: Row) -> Outcome:
         """Return the outcome of an episode in an environment. Its output is the whole transcript."""

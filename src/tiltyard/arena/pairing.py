@@ -5,12 +5,13 @@ Scores here are *signed*: they are negated where lower is better, so that higher
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from statistics import fmean
 
 from tiltyard.arena.task import Item
 from tiltyard.core.hashing import digest
+from tiltyard.scoring.set_metrics import Counts
 
 # Scores this close are a tie. Another batch rounds another way, which must not look like a difference between models.
 _RELATIVE_ROUNDING = 1e-5
@@ -26,6 +27,14 @@ class Pair:
     king: float | None
     king_hindered: bool
     challenger_unanswered: bool
+    challenger_counts: tuple[Counts, ...] = ()
+    """Where the answers are labels, tags or spans, their counts for each training seed."""
+    king_counts: Counts = field(default_factory=dict)
+
+    @property
+    def mean_challenger_counts(self) -> Counts:
+        """The mean over the training seeds."""
+        return add_counts((1 / len(self.challenger_counts), counts) for counts in self.challenger_counts)
 
 
 @dataclass(frozen=True)
@@ -63,6 +72,31 @@ def average_clusters(pairs: Sequence[Pair]) -> list[Cluster]:
         Cluster(challengers=column_means(challenger_scores[key]), king=fmean(king_scores[key]))
         for key in sorted(king_scores, key=digest)
     ]
+
+
+def cluster_counts(pairs: Sequence[Pair]) -> tuple[list[Counts], list[Counts]]:
+    """Return the challenger's and the king's counts for each cluster, over the items that the king has a score for.
+
+    They are sums and not means, so that a metric of the whole set is what any library computes from the rows.
+    """
+    pairs_by_cluster = defaultdict(list)
+    for pair in pairs:
+        if pair.king is not None:
+            pairs_by_cluster[pair.item.cluster].append(pair)
+    clusters = pairs_by_cluster.values()
+    challenger = [add_counts((1, pair.mean_challenger_counts) for pair in cluster) for cluster in clusters]
+    king = [add_counts((1, pair.king_counts) for pair in cluster) for cluster in clusters]
+    return challenger, king
+
+
+def add_counts(weighted: Iterable[tuple[float, Counts]]) -> Counts:
+    """Return the sum of counts, each of which comes after its weight."""
+    total: Counts = {}
+    for weight, counts in weighted:
+        for label, three in counts.items():
+            before = total.get(label, (0, 0, 0))
+            total[label] = [earlier + weight * count for earlier, count in zip(before, three, strict=True)]
+    return total
 
 
 def column_means(rows: Sequence[tuple[float, ...]]) -> tuple[float, ...]:

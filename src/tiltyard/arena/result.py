@@ -69,6 +69,7 @@ class DuelResult:
         phrases = []
         # A record has a subscore for each field. Those are left to the report.
         subscores = {name: mean for name, mean in self.figures.get(side, {}).items() if not name.startswith("field ")}
+        subscores.pop(metric_words(self.metric), None)  # The summary has that one.
         if subscores:
             phrases.append(", ".join(f"{name} {mean:.3f}" for name, mean in subscores.items()))
         if usage := self.usage.get(side):

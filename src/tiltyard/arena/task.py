@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tiltyard.core.migrations.hashes import DuelInputs
+from tiltyard.scoring.set_metrics import SetMetric
 
 # "challenger" or "king". With several training seeds, the further challengers are "challenger-2", and so on.
 Side = str
@@ -70,6 +71,8 @@ class Task(ABC):
     lower_is_better: bool = False
     bounds: tuple[float, float] | None = None
     """The lowest and highest score, where those are known."""
+    set_metric: SetMetric | None = None
+    """If set, this function of the counts in the outcomes' details decides, in place of the mean of their scores."""
     assumed_range: tuple[float, ...] = (0.0, 1.0)
     """Without bounds, scores that the test of a tolerance takes to be possible even if they were never seen."""
     hindrances: Mapping[str, str] = {}

@@ -14,6 +14,7 @@ with its own system prompt and worked examples.
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
@@ -29,7 +30,7 @@ from tiltyard.arena.fairness import (
     text_hindrances,
 )
 from tiltyard.arena.likelihoods import feedback_weights, likelihood_outcomes, lossy_round_trips, why_incomparable
-from tiltyard.arena.outcomes import OutcomeScorer, true_labels
+from tiltyard.arena.outcomes import OutcomeScorer, set_metric_for, true_labels
 from tiltyard.arena.result import DuelResult
 from tiltyard.arena.settings import DuelSettings
 from tiltyard.arena.sides import DuelSetup, DuelSide, build_setup
@@ -102,6 +103,7 @@ class TextTask(Task):
         self.metric = self.scorer.name
         self.lower_is_better = self.scorer.lower_is_better
         self.bounds = self.scorer.bounds
+        self.set_metric = set_metric_for(self.scorer, setup.rows)
         self.hindrances = text_hindrances(self.settings.strict_length)
         self.king_is_in_use = not king_is_start
         if self._king_is_unprompted_start(king_is_start):
@@ -275,7 +277,8 @@ class TextTask(Task):
                 yield f"the {side} was trained against this reward model, which flatters it. Read its answers."
             seen = self.trained_items(side)
             seen_clusters = {item.cluster for item in self.items if item.id in seen}
-            if seen_clusters:
+            # The challenger's are left out of the duel, unless they are all that it has.
+            if seen_clusters and (side == "king" or len(seen) == len(self.items)):
                 yield (
                     f"{len(seen_clusters):,} of the {self._cluster_count():,} prompts were in the {side}'s training "
                     "data, which flatters it."
@@ -339,7 +342,8 @@ class AnswerTask(TextTask):
             if FAILED in outcome.flags or lacks_tokens:
                 continue
             if {TOO_LONG, BROKEN_WEIGHTS, NOT_LOGGED}.intersection(outcome.flags):
-                reusable.append(outcome)  # It has no answer to score.
+                # It has no answer to score.
+                reusable.append(replace(outcome, details=self.outcome_scorer.unanswered_details(self.rows[outcome.id])))
             else:
                 reusable.append(self.outcome_scorer.rescore(outcome, self.rows[outcome.id]))
         return reusable

@@ -9,22 +9,24 @@ A false `go` is the worst mistake, so one rule runs through this file: whatever 
 1. An answer that was refused, or that the metric could not read, gets the worst score.
 2. The sides' scores are paired by item. A challenger with no score gets the worst one, and an item for which the king
    has none is left out.
-3. Items of one cluster are averaged, which leaves independent differences.
+3. Items of one cluster are averaged, which leaves independent differences. For a metric of a whole set, such as
+   macro-F1, their counts are added up instead.
 4. A test from `arena/statistics` turns those into an interval and a verdict.
 5. A `go` is withheld unless it passes the four checks in `checks.py`.
 
 From step 2 on, scores are *signed*: they are negated where lower is better, so that higher is always better.
 """
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
 
-from tiltyard.arena.checks import Evidence, run_checks
-from tiltyard.arena.pairing import Cluster, Pair, average_clusters, column_means
+from tiltyard.arena.checks import run_checks
+from tiltyard.arena.evidence import Evidence
+from tiltyard.arena.pairing import Cluster, Pair, average_clusters, cluster_counts, column_means
+from tiltyard.arena.remarks import closing_remarks
 from tiltyard.arena.result import DuelResult, summarise
 from tiltyard.arena.statistics.bounded import compare_bounded
 from tiltyard.arena.statistics.paired import FEWEST_ITEMS, Comparison, compare
@@ -32,18 +34,20 @@ from tiltyard.arena.statistics.seeds import across_seeds
 from tiltyard.arena.statistics.sequential import compare_so_far
 from tiltyard.arena.statistics.slices import Slice, by_slice
 from tiltyard.arena.statistics.tolerance import compare_within
+from tiltyard.arena.statistics.whole_set import compare_sets, set_score
 from tiltyard.arena.task import FAILED, NO_ANSWER_FOUND, REFUSED, SIDES, Item, Outcome, Side, Task
 from tiltyard.core.console import counted
 from tiltyard.core.errors import TiltyardError
-from tiltyard.report.wording import limit_words
+from tiltyard.report.classes import counts_in
+from tiltyard.scoring.set_metrics import FALSE_POSITIVES, Counts, support
 
 # Each side's outcomes, by the item's id.
 Outcomes = dict[Side, dict[str, Outcome]]
 
-# An open duel names the loss that it rules out, if that is at most this share of the scores' range.
-_LARGEST_USEFUL_TOLERANCE = 0.1
 # Floating-point arithmetic may put a score this far outside its bounds.
 _ROUNDING = 1e-6
+# The tests square the scores and add them up, which must not overflow.
+_LARGEST_SCORE = 1e100
 
 
 class NothingScored(TiltyardError):
@@ -60,6 +64,8 @@ class Hypothesis:
     """If set, the claim is instead that the challenger is no worse by more than this."""
     stop_early: bool = False
     """Whether the result is looked at while the duel goes on, which the test must then allow for."""
+    tries: int | None = None
+    """How many challengers have met this king on these items, with this one, where a recipe has counted them."""
 
 
 def check_tolerance(tolerance: float | None, metric: str, bounds: tuple[float, float] | None) -> None:
@@ -85,11 +91,15 @@ def decide(task: Task, items: Sequence[Item], outcomes: Outcomes, hypothesis: Hy
         raise NothingScored(f"No item could be scored on both sides. {' '.join(warnings)}")
 
     span = _score_span(task, outcomes)
-    comparison = _test(task, clusters, hypothesis, span, task.king_seeds(outcomes["king"].values()))
+    comparison = _test(task, pairs, hypothesis, span, task.king_seeds(outcomes["king"].values()))
 
     def gives_go(other_pairs: Sequence[Pair]) -> bool:
-        other_clusters = average_clusters(other_pairs)
-        return bool(other_clusters) and _test(task, other_clusters, hypothesis, span).verdict == "go"
+        return _test(task, other_pairs, hypothesis, span).verdict == "go"
+
+    def is_within_tolerance(other_pairs: Sequence[Pair]) -> bool:
+        if hypothesis.tolerance is None:
+            return False
+        return _test_means(task, average_clusters(other_pairs), hypothesis, span).verdict == "go"
 
     slices = _slices(task, pairs)
     evidence = Evidence(
@@ -98,15 +108,19 @@ def decide(task: Task, items: Sequence[Item], outcomes: Outcomes, hypothesis: Hy
         king_outcomes=outcomes["king"],
         slices=slices,
         threshold=hypothesis.margin if hypothesis.tolerance is None else -hypothesis.tolerance,
-        has_tolerance=hypothesis.tolerance is not None,
         favours_challenger=comparison.verdict == "go",
+        p_value=comparison.p_value,
+        tries=hypothesis.tries,
         gives_go=gives_go,
+        is_within_tolerance=is_within_tolerance,
     )
     checks = run_checks(evidence)
     faults = [check.sentence for check in checks if not check.passed]
     withheld = " ".join(faults) if faults and comparison.verdict == "go" else None
 
     challenger_score, king_score = _mean_scores(task, clusters)
+    if task.set_metric:
+        challenger_score, king_score = (set_score(task.set_metric, counts) for counts in cluster_counts(pairs))
     has_several_seeds = len(task.sides) > len(SIDES)
     result = DuelResult(
         verdict="inconclusive" if withheld else comparison.verdict,
@@ -125,11 +139,11 @@ def decide(task: Task, items: Sequence[Item], outcomes: Outcomes, hypothesis: Hy
         out=out,
         tolerance=hypothesis.tolerance,
         withheld=withheld,
-        seeds=[_unsigned(task, mean) for mean in _seed_means(clusters)] if has_several_seeds else [],
+        seeds=[_unsigned(task, mean) for mean in _seed_scores(task, pairs)] if has_several_seeds else [],
         slices=slices,
         checks=checks,
     )
-    result.summary = summarise(result, task.lower_is_better, _remarks(task, result, pairs, clusters, span))
+    result.summary = summarise(result, task.lower_is_better, closing_remarks(task, result, pairs, span))
     return result
 
 
@@ -138,9 +152,7 @@ def decide(task: Task, items: Sequence[Item], outcomes: Outcomes, hypothesis: Hy
 
 def _check_bounds(task: Task, outcomes: Outcomes) -> None:
     """Refuse a score outside the metric's bounds, which both the worst score and the test rely on."""
-    if task.bounds is None:
-        return
-    low, high = task.bounds
+    low, high = task.bounds or (-_LARGEST_SCORE, _LARGEST_SCORE)
     for signed_score in _signed_scores(task, outcomes):
         score = _unsigned(task, signed_score)
         if not low - _ROUNDING <= score <= high + _ROUNDING:
@@ -216,6 +228,7 @@ def _pair(task: Task, item: Item, outcomes: Outcomes, worst_score: float) -> Pai
     challengers = [outcomes[side][item.id] for side in task.sides if side != "king"]
     king = outcomes["king"][item.id]
     scores = [worst_score if outcome.score is None else outcome.score for outcome in challengers]
+    king_counts = counts_in(king.details)
     return Pair(
         item,
         challengers=tuple(_sign(task) * score for score in scores),
@@ -224,12 +237,24 @@ def _pair(task: Task, item: Item, outcomes: Outcomes, worst_score: float) -> Pai
         challenger_unanswered=any(
             outcome.score is None or REFUSED in outcome.flags or FAILED in outcome.flags for outcome in challengers
         ),
+        challenger_counts=tuple(_challenger_counts(outcome, king_counts) for outcome in challengers),
+        king_counts=king_counts,
     )
 
 
-def _seed_means(clusters: Sequence[Cluster]) -> tuple[float, ...]:
-    """Return the challenger's mean signed score for each training seed."""
-    return column_means([cluster.challengers for cluster in clusters])
+def _challenger_counts(outcome: Outcome, king_counts: Counts) -> Counts:
+    """Return an outcome's counts. With no answer it misses everything, and is not spared the king's false positives."""
+    if outcome.score is None or _has_no_answer(outcome):
+        return {label: [0, counts[FALSE_POSITIVES], support(counts)] for label, counts in king_counts.items()}
+    return counts_in(outcome.details)
+
+
+def _seed_scores(task: Task, pairs: Sequence[Pair]) -> tuple[float, ...]:
+    """Return the challenger's signed score for each training seed."""
+    if task.set_metric:
+        by_seed = zip(*(pair.challenger_counts for pair in pairs if pair.king is not None), strict=True)
+        return tuple(set_score(task.set_metric, counts) for counts in by_seed)
+    return column_means([cluster.challengers for cluster in average_clusters(pairs)])
 
 
 def _mean_scores(task: Task, clusters: Sequence[Cluster]) -> tuple[float, float]:
@@ -243,22 +268,30 @@ def _mean_scores(task: Task, clusters: Sequence[Cluster]) -> tuple[float, float]
 
 
 def _test(
-    task: Task, clusters: Sequence[Cluster], hypothesis: Hypothesis, span: float, king_seed_means: Sequence[float] = ()
+    task: Task, pairs: Sequence[Pair], hypothesis: Hypothesis, span: float, king_seed_means: Sequence[float] = ()
 ) -> Comparison:
-    """Run the test that suits the hypothesis. With several training seeds, widen its interval to cover them too."""
+    """Run the test that suits the metric. With several training seeds, widen its interval to cover them too."""
+    if task.set_metric:
+        comparison = compare_sets(task.set_metric, *cluster_counts(pairs), hypothesis.margin, hypothesis.tolerance)
+    else:
+        comparison = _test_means(task, average_clusters(pairs), hypothesis, span)
+    seed_scores = _seed_scores(task, pairs)
+    return across_seeds(comparison, seed_scores, hypothesis.margin, hypothesis.tolerance, king_seed_means)
+
+
+def _test_means(task: Task, clusters: Sequence[Cluster], hypothesis: Hypothesis, span: float) -> Comparison:
+    """Run the test of the mean difference that suits the hypothesis."""
     differences = [cluster.difference for cluster in clusters]
     can_decide = len(differences) >= FEWEST_ITEMS or hypothesis.tolerance is not None
     if task.bounds and span and can_decide and not hypothesis.stop_early:
-        comparison = compare_bounded(differences, span, hypothesis.margin, hypothesis.tolerance)
-    elif hypothesis.tolerance is not None:
+        return compare_bounded(differences, span, hypothesis.margin, hypothesis.tolerance)
+    if hypothesis.tolerance is not None:
         # The challenger's worst score may lie outside the range of the scores seen.
         largest_difference = max(span, *map(abs, differences))
-        comparison = compare_within(differences, hypothesis.tolerance, largest_difference)
-    elif hypothesis.stop_early:
-        comparison = compare_so_far(differences, hypothesis.margin)
-    else:
-        comparison = compare(differences, hypothesis.margin)
-    return across_seeds(comparison, _seed_means(clusters), hypothesis.margin, hypothesis.tolerance, king_seed_means)
+        return compare_within(differences, hypothesis.tolerance, largest_difference)
+    if hypothesis.stop_early:
+        return compare_so_far(differences, hypothesis.margin)
+    return compare(differences, hypothesis.margin)
 
 
 def _score_span(task: Task, outcomes: Outcomes) -> float:
@@ -295,7 +328,7 @@ def _warnings(task: Task, pairs: Sequence[Pair], flag_counts: dict[Side, Counter
 
 
 def _slices(task: Task, pairs: Sequence[Pair]) -> list[Slice]:
-    """Return the result within each slice that has a scored item."""
+    """Return the result within each slice that has a scored item. It is of the items' own scores, for any metric."""
     if not task.slices:
         return []
     pairs_by_slice = defaultdict(list)
@@ -308,25 +341,3 @@ def _slices(task: Task, pairs: Sequence[Pair]) -> list[Slice]:
             challenger, king = _mean_scores(task, clusters)
             scores[value] = (challenger, king, [cluster.difference for cluster in clusters])
     return by_slice(scores)
-
-
-def _remarks(
-    task: Task, result: DuelResult, pairs: Sequence[Pair], clusters: Sequence[Cluster], span: float
-) -> list[str]:
-    """Return the sentences that end the summary."""
-    sentences = []
-    unanswered = sum(pair.challenger_unanswered for pair in pairs if pair.king is not None)
-    if unanswered:
-        sentences.append(f"The challenger could not answer {counted(unanswered, 'item')}, which counted against it.")
-    if result.tolerance is not None and not task.bounds and result.interval[0] is not None:
-        sentences.append(f"The interval assumes that no item can lose by more than {span:.4g}.")
-    low = result.interval[0]
-    is_open = result.verdict == "inconclusive" and all(check.passed for check in result.checks)
-    if is_open and task.bounds and low is not None and 0 < -low <= _LARGEST_USEFUL_TOLERANCE * span:
-        least = limit_words(task.metric, math.ceil(-low * 1000) / 1000)
-        sentences.append(f"The challenger is no worse by more than {least}.")
-    if result.items_needed:
-        sentences.append(f"About {result.items_needed:,} items would decide it.")
-    elif not any(cluster.difference for cluster in clusters):
-        sentences.append("The two scored the same on every item.")
-    return [*sentences, *task.remarks]

@@ -1,7 +1,7 @@
 """Classification metrics for one side of a duel: scores by class, confusions, and how far confidence can be trusted."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from statistics import fmean
@@ -22,7 +22,7 @@ class LabelPrediction(NamedTuple):
 
 
 class ClassScores(NamedTuple):
-    """The scores of one class. `rows` is its support: the number of items that it is the true label of."""
+    """The scores of one class. `rows` is its support: the number of times that it is a true label."""
 
     name: str
     rows: int
@@ -47,6 +47,42 @@ class CoveragePoint(NamedTuple):
     accuracy: float
 
 
+def counts_in(details: Mapping[str, Any]) -> dict[str, Sequence[float]]:
+    """Return an outcome's true positives, false positives and false negatives for each label, from its details.
+
+    An outcome with tags or spans stores them. One with a single label stores that and the true one.
+    """
+    if "truth" not in details:
+        return dict(details.get("counts", {}))
+    truth = details["truth"]
+    label = details.get("label") or NO_LABEL
+    return {truth: [1, 0, 0]} if label == truth else {truth: [0, 0, 1], label: [0, 1, 0]}
+
+
+def class_scores(all_details: Iterable[Mapping[str, Any]]) -> dict[str, ClassScores]:
+    """Return the scores of every label that is true of some item, worst first, from one side's outcomes' details."""
+    hits = Counter[str]()
+    given = Counter[str]()
+    true = Counter[str]()
+    for details in all_details:
+        for label, (true_positives, false_positives, false_negatives) in counts_in(details).items():
+            hits[label] += int(true_positives)
+            given[label] += int(true_positives + false_positives)
+            true[label] += int(true_positives + false_negatives)
+    classes = [
+        ClassScores(
+            name=label,
+            rows=rows,
+            precision=hits[label] / (given[label] or 1),
+            recall=hits[label] / rows,
+            f1=2 * hits[label] / (rows + given[label]),
+        )
+        for label, rows in true.items()
+        if rows
+    ]
+    return {scores.name: scores for scores in sorted(classes, key=lambda scores: (scores.f1, scores.name))}
+
+
 @dataclass
 class Classes:
     """One side's predicted labels, and the metrics that follow from them."""
@@ -55,7 +91,7 @@ class Classes:
 
     @classmethod
     def of(cls, outcomes: Iterable[dict[str, Any]]) -> "Classes | None":
-        """Return the predictions in a side's stored outcomes, or None unless the duel's metric was `label`."""
+        """Return the predictions in a side's stored outcomes, or None unless each answer was read as one label."""
         predictions = []
         for outcome in outcomes:
             details = outcome["details"]
@@ -65,35 +101,16 @@ class Classes:
         return cls(predictions) if predictions else None
 
     def figures(self) -> dict[str, float]:
-        """Return macro-F1, the share of answers that are no label and, given confidences, the calibration error."""
-        true_labels = {prediction.truth for prediction in self.predictions}
-        predicted_labels = {prediction.label for prediction in self.predictions}
-        # A label that is predicted and never true counts in the mean, with an F1 of 0.
-        label_count = len((true_labels | predicted_labels) - {NO_LABEL})
+        """Return accuracy, macro-F1, the share of answers that are no label, and any calibration error."""
+        classes = class_scores(prediction._asdict() for prediction in self.predictions)
         figures = {
-            "macro-F1": sum(scores.f1 for scores in self.per_class()) / label_count,
+            "accuracy": fmean(prediction.label == prediction.truth for prediction in self.predictions),
+            "macro-F1": fmean(scores.f1 for scores in classes.values()),
             "not a label": fmean(prediction.label == NO_LABEL for prediction in self.predictions),
         }
         if self._confidences():
             figures["calibration error"] = self._calibration_error()
         return figures
-
-    def per_class(self) -> list[ClassScores]:
-        """Return the scores of every label that is true of some item, worst first."""
-        support = Counter(prediction.truth for prediction in self.predictions)
-        predicted = Counter(prediction.label for prediction in self.predictions)
-        correct = Counter(prediction.truth for prediction in self.predictions if prediction.truth == prediction.label)
-        classes = [
-            ClassScores(
-                name=name,
-                rows=rows,
-                precision=correct[name] / (predicted[name] or 1),
-                recall=correct[name] / rows,
-                f1=2 * correct[name] / (rows + predicted[name]),
-            )
-            for name, rows in support.items()
-        ]
-        return sorted(classes, key=lambda scores: (scores.f1, scores.name))
 
     def confusions(self) -> list[Confusion]:
         """Return each pair of a true label and a wrong one that occurs, commonest first."""

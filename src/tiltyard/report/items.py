@@ -18,7 +18,7 @@ from typing import Any
 from tiltyard.core.filenames import IMAGES
 from tiltyard.core.hashing import digest
 from tiltyard.core.storage import read_log
-from tiltyard.report.classes import Classes
+from tiltyard.report.classes import Classes, ClassScores, class_scores
 
 Item = dict[str, Any]
 
@@ -52,6 +52,8 @@ class Items:
     """Whether every score is 0 or 1, so that a mean is the share that is right."""
     classes: Classes | None
     """The challenger's classification metrics, if the answers are labels."""
+    class_scores: dict[str, dict[str, ClassScores]]
+    """Each side's scores for each label, if the answers are labels, tags or spans."""
     prompts: dict[str, str]
     """Each item's prompt, by its id."""
 
@@ -86,6 +88,7 @@ def read_items(folder: Path, lower_is_better: bool, metric: str) -> Items:
     mistakes_by_kind = [
         sorted(by_kind[kind], key=lambda item: (-abs(item["lead"]), digest(item["id"]))) for kind in _MISTAKE_KINDS
     ]
+    scored = [item for item in items if item["kind"] != "unscored"]
     return Items(
         shown=shown,
         counts=Counter(item["kind"] for item in items),
@@ -93,6 +96,7 @@ def read_items(folder: Path, lower_is_better: bool, metric: str) -> Items:
         mistakes=_round_robin(mistakes_by_kind)[:_MAX_MISTAKES],
         right_or_wrong=measures_correctness and is_binary,
         classes=Classes.of(item["challenger"] for item in items),
+        class_scores={side: class_scores(item[side]["details"] for item in scored) for side in _SIDES},
         prompts={item["id"]: item["prompt"] for item in items},
     )
 

@@ -17,28 +17,44 @@ _SHARES = {
     "tests": "the share that passes its tests",
     "answered": "the share that is answered",
 }
+# The metrics of a whole set. They too run from 0 to 1.
+_OF_WHOLE_SET = {"macro-f1": "macro-F1", "micro-f1": "micro-F1"}
+_OF_ONE_LABEL = {"f1": "the F1 of", "recall": "the recall of"}
 
 
 def metric_words(metric: str) -> str:
     """Return what a sentence calls a metric."""
-    return _SHARES.get(metric, metric)
+    kind, _, label = metric.partition(":")
+    if label and kind in _OF_ONE_LABEL:
+        return f"{_OF_ONE_LABEL[kind]} {label!r}"
+    return _SHARES.get(metric) or _OF_WHOLE_SET.get(metric, metric)
+
+
+def is_of_whole_set(metric: str) -> bool:
+    """Return whether a metric is a function of all the items' counts, and so is no share of the items."""
+    kind, _, label = metric.partition(":")
+    return kind in _OF_ONE_LABEL if label else metric in _OF_WHOLE_SET
+
+
+def _is_share(metric: str) -> bool:
+    return metric in _SHARES or is_of_whole_set(metric)
 
 
 def score_words(metric: str, score: float) -> str:
     """Return a mean score: a share as a percentage, and any other as a number."""
-    return f"{score:.1%}" if metric in _SHARES else f"{score:.4g}"
+    return f"{score:.1%}" if _is_share(metric) else f"{score:.4g}"
 
 
 def lead_words(metric: str, lead: float) -> str:
     """Return a signed difference of scores, without its unit. A difference of shares is in percentage points."""
-    return f"{100 * lead:+.3g}" if metric in _SHARES else f"{lead:+.4g}"
+    return f"{100 * lead:+.3g}" if _is_share(metric) else f"{lead:+.4g}"
 
 
 def limit_words(metric: str, limit: float) -> str:
     """Return a tolerance or a margin, with its unit."""
-    return f"{100 * limit:g} points" if metric in _SHARES else f"{limit:g}"
+    return f"{100 * limit:g} points" if _is_share(metric) else f"{limit:g}"
 
 
 def lead_unit(metric: str) -> str:
     """Return what follows a lead in a sentence."""
-    return " points" if metric in _SHARES else ""
+    return " points" if _is_share(metric) else ""

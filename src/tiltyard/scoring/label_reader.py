@@ -1,4 +1,4 @@
-"""Tell which label an answer gives, for the metric `label`.
+"""Tell which label an answer gives, for `label` and the metrics of a whole set.
 
 A model that is not bound to the labels often dresses its answer, as in `Label: refund`. That is read. Labels are never
 searched for in free text, where `not spam` or `spam or ham` would score.
@@ -12,6 +12,7 @@ from contextlib import suppress
 from tiltyard.data.answers.labels import cased_in_data, cased_in_list, label_key
 from tiltyard.data.files.class_names import names_by_number
 from tiltyard.data.rows.row import Row
+from tiltyard.scoring.json_metrics import without_prose
 from tiltyard.scoring.reading import extract_code, final_answer
 from tiltyard.scoring.references import listed_tags
 
@@ -24,6 +25,8 @@ _FIELD = (
 _FIELD_NAME = re.compile(_FIELD, re.IGNORECASE)
 # The start of a line such as `Label: a`, `**Final answer:** a` or `The category is a`.
 _LEAD_IN = re.compile(rf"[-#* ]{{0,6}}{_FIELD}\*{{0,2}}(?:(?: is| are)? ?:(?:\*\*(?=\s))?| is | are )", re.IGNORECASE)
+_TAG_SEPARATORS = re.compile(r"[,;|\n]")
+_NO_TAGS = ("", "none", "no tags", "no labels")
 _NOT_WORDS = re.compile(r"[\W_]+")
 
 
@@ -38,6 +41,8 @@ class LabelReader:
         self._known = {self._key(label) for label in {*references, *labels}}
         self._tags = {self._key(tag) for label in {*references, *labels} for tag in listed_tags(label) or ()}
         self._words_of_known = {key: _words(key) for key in self._known | self._tags}
+        self._tag_spellings = {self._key(tag): tag.strip() for tag in reversed(true_labels)}
+        self.has_tags = any(listed_tags(reference) is not None for reference in references)
         self._class_names = names_by_number(rows[0].fields, rows[0].answer) if rows else {}
 
     def matches(self, answer: str, reference: str) -> float:
@@ -55,6 +60,23 @@ class LabelReader:
         if rest and self._may_hedge(rest, stated_key):
             return key
         return stated_key
+
+    def read_tags(self, answer: str) -> set[str] | None:
+        """Return the tags that an answer gives, as the references spell them, or None if it is no list of tags."""
+        text = final_answer(answer)
+        stated, _ = _stated_label(text)
+        tags = listed_tags(stated)
+        if tags is None:
+            tags = listed_tags(without_prose(text))
+        if tags is None:
+            tags = [tag for tag in _TAG_SEPARATORS.split(stated) if tag.strip()]
+            if not any(self._key(tag) in self._tag_spellings for tag in tags):
+                return set() if self._key(stated) in _NO_TAGS else None
+        keys = [self._key(tag) for tag in tags]
+        # A list such as [0, 1, 0] marks each tag by its place.
+        if self._tags <= {"0", "1"} and set(keys) <= {"0", "1"}:
+            return {str(place) for place, key in enumerate(keys) if key == "1"}
+        return {self._tag_spellings.get(key, key) for key in keys}
 
     def _read_bare(self, text: str) -> str:
         """Return the key of a text that holds a label and nothing else."""

@@ -2,7 +2,8 @@
 
 It may be a built-in's name, `reward:MODEL`, `file.py:name` or a function. The built-in names are in four tables, by
 what they read: `METRICS` (an answer and its reference), `ROW_METRICS` (more of the row or episode), `REWARDS` (an
-answer's tokens, or options) and `LIKELIHOODS` (a model's probabilities).
+answer's tokens, or options) and `LIKELIHOODS` (a model's probabilities). `set_metrics.py` has the metrics of a whole
+set, such as macro-F1.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -26,11 +27,12 @@ from tiltyard.environments.episodes import Episode
 from tiltyard.models.locate import locate, weights_sample
 from tiltyard.scoring import programs, sql
 from tiltyard.scoring.json_metrics import field_subscores
-from tiltyard.scoring.label_reader import LabelReader
+from tiltyard.scoring.label_scorers import knowing_labels, label_scorer
 from tiltyard.scoring.metrics import METRICS, Metric, best_of
 from tiltyard.scoring.references import alternatives
 from tiltyard.scoring.rewards import REWARDS, TOKEN_REWARDS, reward_bounds
 from tiltyard.scoring.scorer import ScoreEpisodes, Scorer, Scores, by_last_answer
+from tiltyard.scoring.set_metrics import SET_METRICS, SetMetric
 from tiltyard.scoring.tool_calls import call_subscores, calls_match, expected_calls
 from tiltyard.scoring.user_scorers import user_scorer
 
@@ -55,7 +57,7 @@ ROW_METRICS: dict[str, dict[str, Any]] = {
 }
 
 # For these, a reference that is a list is one answer, and not a choice of answers.
-_WHOLE_LIST_METRICS = ("json", "fields", "set-f1", "label")
+_WHOLE_LIST_METRICS = ("json", "fields", "set-f1")
 # These also report each field of a JSON answer as a subscore.
 _FIELD_METRICS = ("json", "fields")
 
@@ -87,6 +89,10 @@ def find_scorer(
         # A bare word that is no folder names a function in the user's reward.py.
         if not model_name.isidentifier() or Path(model_name).is_dir():
             return _reward_model_scorer(model_name, {**(loading or {}), **options})
+    if isinstance(metric, str) and (set_metric := SetMetric.named(metric)):
+        if trainer:
+            raise TiltyardError(f"{metric} scores a whole set, and a reward scores one answer. Use label or set-f1.")
+        return label_scorer(set_metric)
     if not isinstance(metric, str) or is_import_path(metric):
         return user_scorer(metric, beside, options, trainer, if_unreadable)
 
@@ -102,15 +108,14 @@ def find_scorer(
         return Scorer(name, identity=name, score=None, usable=usable, local=True, lower_is_better=name == "loss")
     if name in ROW_METRICS:
         return Scorer(name, identity=name, **ROW_METRICS[name])
+    if name == "label":
+        return label_scorer()
     return _metric_scorer(name, if_unreadable)
 
 
 def for_rows(scorer: Scorer, rows: Sequence[Row], labels: Sequence[str] = ()) -> Scorer:
     """Return the scorer for a duel on these rows. One that scores labels learns theirs, and any further `labels`."""
-    if scorer.label_reader is None:
-        return scorer
-    reader = LabelReader(rows, labels)
-    return replace(scorer, score=_best_score("label", reader.matches), label_reader=reader)
+    return knowing_labels(scorer, rows, labels) if scorer.label_reader else scorer
 
 
 def _built_in_name(text: str, training: bool) -> str:
@@ -118,7 +123,7 @@ def _built_in_name(text: str, training: bool) -> str:
     name = text.strip().lower().replace("tool_calls", "tool-calls")
     known = [*METRICS, *ROW_METRICS, *REWARDS]
     if not training:
-        known += LIKELIHOODS
+        known += [*LIKELIHOODS, *SET_METRICS]
     if name not in known:
         noun = "reward" if training else "metric"
         raise TiltyardError(f"There is no {noun} {name!r}. {suggest(name, known)} Name your own as file.py:name.")
@@ -139,7 +144,6 @@ def _metric_scorer(name: str, if_unreadable: float | None) -> Scorer:
         usable=usable,
         bounds=(0, 1),
         parts=field_subscores if name in _FIELD_METRICS else None,
-        label_reader=LabelReader() if name == "label" else None,
     )
 
 

@@ -16,6 +16,7 @@ from tiltyard.data.rows.layouts import ReadReport
 from tiltyard.data.rows.row import Row
 from tiltyard.environments.episodes import Episode
 from tiltyard.scoring.label_reader import LabelReader
+from tiltyard.scoring.set_metrics import Counts, SetMetric
 
 Scores = Sequence[float | None]
 ScoreEpisodes = Callable[[Sequence[Episode]], Scores]
@@ -55,6 +56,13 @@ class Scorer:
     """A hash of each reward model that it calls. A model that is trained against this scorer records them."""
     label_reader: LabelReader | None = None
     """Tells which label an answer gives, if answers are scored as labels."""
+    count: Callable[[str, Row], Counts | None] | None = None
+    """Returns the counts of an answer that gives several things, such as tags, or None if it cannot be read.
+
+    A single label needs none, since its counts follow from what `label_reader` reads.
+    """
+    set_metric: SetMetric | None = None
+    """If set, a duel is decided by this function of all the items' counts, and not by the mean of their scores."""
 
 
 def usable_rows(rows: list[Row], scorer: Scorer, dropped: ReadReport) -> list[Row]:

@@ -17,6 +17,7 @@ from tiltyard.contestants.settings import AnswerSettings
 from tiltyard.core.errors import TiltyardError
 from tiltyard.data.rendering.encoder_renderer import EncoderRenderer
 from tiltyard.data.rows.row import Row
+from tiltyard.engine.encoder.probe import with_fast_path
 from tiltyard.models.encoder import Encoder
 from tiltyard.models.hardware import choose_hardware
 from tiltyard.models.load import context_length, load_config, load_tokenizer
@@ -112,7 +113,7 @@ class EncoderModel(LabelPicker):
         """The weights, loaded when they are first needed."""
         hardware = choose_hardware(self.settings.cpu, self.settings.precision)
         new_outputs = self._all_outputs if self.examples else None
-        return Encoder(self.source, hardware, self.settings.trust_remote_code, new_outputs)
+        return with_fast_path(Encoder(self.source, hardware, self.settings.trust_remote_code, new_outputs))
 
     @cached_property
     def _centroids(self) -> Tensor:

@@ -3,14 +3,19 @@
 import math
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from tiltyard.contestants.encoder import BATCH_TOKENS, batches_by_length, in_batches
+from tiltyard.core.storage import read_record
 from tiltyard.data.rendering.examples import Example
+from tiltyard.engine.encoder.probe import with_fast_path
+from tiltyard.methods.defaults import has_begun
 from tiltyard.models.encoder import Encoder
+from tiltyard.models.hardware import Hardware, bf16_is_fast, choose_hardware
 from tiltyard.targets.target import Head
 from tiltyard.training.objective import Objective, Step, Tally
 from tiltyard.training.optimizers import with_quick_head
@@ -20,6 +25,19 @@ from tiltyard.training.settings import LoopSettings
 # Rows are sorted by length within this many batches, which saves most padding and keeps the batches mixed.
 _BATCHES_IN_A_POOL = 16
 _SMALLEST_MICRO_BATCH_TOKENS = 64
+
+
+def training_hardware(settings: Any) -> Hardware:
+    """Return the hardware on which a run with these settings trains an encoder.
+
+    On a CPU, `--precision auto` means bf16 if the processor has it. A run that has begun keeps its own.
+    """
+    hardware = choose_hardware(settings.cpu, settings.precision)
+    if settings.precision != "auto" or hardware.device.type != "cpu" or not bf16_is_fast(cpu=True):
+        return hardware
+    if has_begun(settings) and read_record(settings.out / "run.json").get("precision") == "fp32":
+        return hardware
+    return choose_hardware(cpu=True, precision="bf16")
 
 
 class EncoderObjective(Objective):
@@ -41,7 +59,7 @@ class EncoderObjective(Objective):
         sort_by_length: bool = True,
     ) -> None:
         """`evaluate` measures `eval_examples`. `sort_by_length` puts rows of similar length in one step."""
-        self.module = encoder.train()
+        self.module = with_fast_path(encoder, training=True).train()
         self.hardware = encoder.hardware
         self.head = head
         self.eval_examples = eval_examples

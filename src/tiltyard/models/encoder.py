@@ -11,7 +11,7 @@ from contextlib import contextmanager, nullcontext
 from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -28,8 +28,8 @@ from tiltyard.models.stock import load_pretrained
 
 # The families whose layers are built as BERT's are, and so can be given an averaging layer.
 _BERT_FAMILIES = ("bert", "roberta", "xlm-roberta", "camembert")
-# In the averaging layer, the mean outweighs the token's own residual state by this factor.
-_MEAN_GAIN = 1000.0
+MEAN_GAIN = 1000.0
+"""In the averaging layer, the mean outweighs the token's own residual state by this factor."""
 # The largest norm of an input to that layer's LayerNorm. Some runtimes square it in fp16, which ends at 256 ** 2.
 _MAX_STATE_NORM = 200.0
 # A new head scales the normalised mean by this, to where its tanh is nearly linear.
@@ -51,12 +51,27 @@ def head_labels(model: ModelRef, trust_remote_code: bool = False) -> tuple[str, 
     return tuple(str(config.id2label[index]) for index in range(config.num_labels))
 
 
+class FastPath(Protocol):
+    """A faster way to compute what the stock model does. `engine/encoder` supplies it."""
+
+    def states(self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor | None = None) -> Tensor:
+        """Return the last hidden state of each real token of a padded batch, shaped [token, width]."""
+
+    def classify(self, pooled: Tensor) -> Tensor:
+        """Return the head's logits for one state a text."""
+
+
 class Encoder(nn.Module):
     """An encoder and its classification head, from lists of token ids to logits.
 
     With `labels` it is for training, and gets a new head unless it has one for just those labels. `problem_type` is
     saved with a trained head, and tells transformers how to read its logits.
     """
+
+    auto_class: Any = AutoModelForSequenceClassification
+    """The class of transformers that loads the model with its head."""
+    fast_path: FastPath | None = None
+    """What computes the model in place of the stock code. `with_fast_path` sets it, once the two have agreed."""
 
     def __init__(
         self,
@@ -87,7 +102,7 @@ class Encoder(nn.Module):
         if drops_averaging_layer:
             config.num_hidden_layers -= 1
 
-        self.network = _load_network(model, config, trust_remote_code, new_head)
+        self.network = _load_network(self.auto_class, model, config, trust_remote_code, new_head)
         if drops_averaging_layer:
             scale = getattr(config, "averaged_input_scale", 1.0)  # A model that was saved without it was not scaled.
             _scale_output(self._layers[-1], 1 / scale)
@@ -107,13 +122,25 @@ class Encoder(nn.Module):
 
     def forward(self, texts: Sequence[Sequence[int]]) -> Tensor:
         """Return the fp32 logits, shaped [text, label]."""
-        ids, mask = self._padded(texts)
-        pooling = self._mean_pooling(mask) if self._pools_mean else nullcontext()
+        inputs = self._inputs(texts)
+        if self.fast_path:
+            states = self.fast_path.states(**inputs)
+            lengths = inputs["attention_mask"].sum(1)
+            if self._pools_mean:
+                return self.fast_path.classify(_normalised(packed_mean(states, lengths)))
+            return self.fast_path.classify(states[lengths.cumsum(0) - lengths])
+        pooling = self._mean_pooling(inputs["attention_mask"]) if self._pools_mean else nullcontext()
         with self.hardware.autocast(), pooling:
-            inputs = {"input_ids": ids, "attention_mask": mask}
-            if self._separator_id is not None:
-                inputs["token_type_ids"] = _segment_ids(ids, self._separator_id) * mask
             return self.network(**inputs).logits.float()
+
+    def states(self, texts: Sequence[Sequence[int]]) -> Tensor:
+        """Return the fp32 last hidden states of every token, one text after another, shaped [token, width]."""
+        inputs = self._inputs(texts)
+        if self.fast_path:
+            return self.fast_path.states(**inputs)
+        with self.hardware.autocast():
+            hidden = self.network.base_model(**inputs)[0]
+        return hidden[inputs["attention_mask"].bool()].float()
 
     def reading_pairs(self, tokenizer: Any) -> "Encoder":
         """Return this encoder, set to read pairs of texts. BERT must be told which of the two each token belongs to."""
@@ -123,10 +150,8 @@ class Encoder(nn.Module):
 
     def means(self, texts: Sequence[Sequence[int]]) -> Tensor:
         """Return the mean of each text's last hidden states, shaped [text, width]."""
-        ids, mask = self._padded(texts)
-        with self.hardware.autocast():
-            hidden = self.network.base_model(input_ids=ids, attention_mask=mask)[0]
-            return _masked_mean(hidden, mask).float()
+        lengths = torch.tensor([len(text) for text in texts], device=self.hardware.device)
+        return packed_mean(self.states(texts), lengths)
 
     @torch.no_grad()
     def save(self, tokenizer: Any, temperature: float, out: Path) -> None:
@@ -183,6 +208,14 @@ class Encoder(nn.Module):
             nn.init.eye_(dense.weight).mul_(_POOLER_GAIN)
             dense.bias.zero_()
 
+    def _inputs(self, texts: Sequence[Sequence[int]]) -> dict[str, Tensor]:
+        """Return the stock model's arguments for these texts."""
+        ids, mask = self._padded(texts)
+        inputs = {"input_ids": ids, "attention_mask": mask}
+        if self._separator_id is not None:
+            inputs["token_type_ids"] = _segment_ids(ids, self._separator_id) * mask
+        return inputs
+
     def _padded(self, texts: Sequence[Sequence[int]]) -> tuple[Tensor, Tensor]:
         """Return the ids and the attention mask on the device, both shaped [text, token]."""
         rows = [torch.as_tensor(text, dtype=torch.long) for text in texts]
@@ -197,8 +230,7 @@ class Encoder(nn.Module):
         """Make the last layer return what an averaging layer would: the normalised mean, shaped [text, 1, width]."""
 
         def pool(_module: Any, _inputs: Any, hidden: Tensor) -> Tensor:
-            mean = _masked_mean(hidden, mask)
-            return nn.functional.layer_norm(mean, hidden.shape[-1:], eps=1e-12)[:, None]
+            return _normalised(_masked_mean(hidden, mask))[:, None]
 
         with self._layers[-1].register_forward_hook(pool):
             yield
@@ -211,11 +243,11 @@ def _configure_new_head(config: Any, labels: Sequence[str]) -> None:
         config.classifier_pooling = "mean"
 
 
-def _load_network(model: ModelRef, config: Any, trust_remote_code: bool, new_head: bool) -> Any:
+def _load_network(auto_class: Any, model: ModelRef, config: Any, trust_remote_code: bool, new_head: bool) -> Any:
     """Return the fp32 model. A weight that is missing or misshapen would stay random, which only a new head may."""
     with explained(model, "an encoder"):
         network, loading = load_pretrained(
-            AutoModelForSequenceClassification,
+            auto_class,
             model.folder,
             config=config,
             dtype=torch.float32,
@@ -242,6 +274,18 @@ def _masked_mean(hidden: Tensor, mask: Tensor) -> Tensor:
     return (hidden * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
 
 
+def packed_mean(states: Tensor, lengths: Tensor) -> Tensor:
+    """Return the mean of each text's states, from [token, width] to [text, width]."""
+    if not states.is_cpu:  # A GPU adds into an index in no fixed order.
+        return torch.stack([text.mean(0) for text in states.split(lengths.tolist())])
+    sums = states.new_zeros(len(lengths), states.shape[1]).index_add(0, torch.repeat_interleave(lengths), states)
+    return sums / lengths[:, None]
+
+
+def _normalised(states: Tensor) -> Tensor:
+    return nn.functional.layer_norm(states, states.shape[-1:], eps=1e-12)
+
+
 def _scale_for_fp16(layer: Any) -> float:
     """Return the factor for `layer`'s output that keeps the averaging layer after it within fp16, for any text.
 
@@ -250,13 +294,19 @@ def _scale_for_fp16(layer: Any) -> float:
     norm = layer.output.LayerNorm
     # The norm of a normalised state is the square root of its width.
     largest_norm = math.sqrt(len(norm.weight)) * float(norm.weight.abs().max()) + float(norm.bias.norm())
-    return 2.0 ** math.floor(math.log2(_MAX_STATE_NORM / (largest_norm * (_MEAN_GAIN + 1))))
+    return 2.0 ** math.floor(math.log2(_MAX_STATE_NORM / (largest_norm * (MEAN_GAIN + 1))))
 
 
 @torch.no_grad()
 def _scale_output(layer: Any, factor: float) -> None:
     for parameter in layer.output.LayerNorm.parameters():
         parameter.mul_(factor)
+
+
+@torch.no_grad()
+def is_averaging_layer(layer: Any) -> bool:
+    """Return whether a layer has exactly the weights of an averaging layer."""
+    return all(map(torch.equal, layer.parameters(), _averaging_layer(like=layer).parameters()))
 
 
 def _averaging_layer(like: Any) -> Any:
@@ -268,5 +318,5 @@ def _averaging_layer(like: Any) -> Any:
     for name, parameter in layer.named_parameters():
         parameter.fill_(1 if name.endswith("LayerNorm.weight") else 0)
     nn.init.eye_(layer.attention.self.value.weight)
-    nn.init.eye_(layer.attention.output.dense.weight).mul_(_MEAN_GAIN)
+    nn.init.eye_(layer.attention.output.dense.weight).mul_(MEAN_GAIN)
     return layer

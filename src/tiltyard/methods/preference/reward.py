@@ -28,13 +28,12 @@ from tiltyard.data.rows.layouts import read_rows
 from tiltyard.data.rows.row import Row
 from tiltyard.engine.load import open_trainable, training_limit
 from tiltyard.engine.tree import tree_size
-from tiltyard.methods.encoder_objective import EncoderObjective
+from tiltyard.methods.encoder_objective import EncoderObjective, training_hardware
 from tiltyard.methods.eval_rows import long_rows_for_duel, random_share
 from tiltyard.methods.finetune import require_own_folder, write_lineage
 from tiltyard.methods.preference.decoder_reward import DecoderReward
 from tiltyard.methods.preference.settings import RewardSettings
 from tiltyard.models.encoder import Encoder, head_labels, is_encoder
-from tiltyard.models.hardware import choose_hardware
 from tiltyard.models.load import load_config
 from tiltyard.models.locate import ModelRef, locate
 from tiltyard.models.settings import TrainableSettings
@@ -190,7 +189,7 @@ def _encoder_objective(
     # An encoder that already gives one score keeps that head, which is known by its name.
     names = head_labels(start, settings.trust_remote_code)
     head = PairScoreHead(settings.centring, names[0] if len(names) == 1 else "reward")
-    hardware = choose_hardware(settings.cpu, settings.precision)
+    hardware = training_hardware(settings)
     encoder = Encoder(start, hardware, settings.trust_remote_code, head.outputs, head.problem_type)
     encoder = encoder.reading_pairs(renderer.tokenizer)
     return EncoderObjective(encoder, head, pairs.train, pairs.curve, sort_by_length=False)

@@ -11,13 +11,12 @@ from tiltyard.data.cache.row_cache import LazyMap
 from tiltyard.data.rendering.examples import encode_answer_row
 from tiltyard.engine.model import LanguageModel
 from tiltyard.methods.defaults import with_defaults
-from tiltyard.methods.encoder_objective import EncoderObjective
+from tiltyard.methods.encoder_objective import EncoderObjective, training_hardware
 from tiltyard.methods.finetune import build_job, language_job, write_lineage
 from tiltyard.methods.prepare import Prepared, prepare
 from tiltyard.methods.settings import FinetuneSettings
 from tiltyard.methods.supervised.objective import LanguageModelling
 from tiltyard.models.encoder import Encoder
-from tiltyard.models.hardware import choose_hardware
 from tiltyard.targets.calibration import FEWEST_TO_CALIBRATE
 from tiltyard.training.job import Job, TrainResult, fit
 from tiltyard.training.run import Run
@@ -51,7 +50,7 @@ def encoder_objective(data: Prepared, seed: int) -> EncoderObjective:
     """Load the encoder with the head of the data's target, and return that head's loss."""
     assert data.head
     settings = data.settings
-    hardware = choose_hardware(settings.cpu, settings.precision)
+    hardware = training_hardware(settings)
     torch.manual_seed(seed)
     encoder = Encoder(data.start, hardware, settings.trust_remote_code, data.head.outputs, data.head.problem_type)
     # The embeddings are half of a small encoder's weights, and a step would move only a few of their rows.

@@ -92,7 +92,7 @@ def compiles() -> bool:
 
 
 def call(function: Any, *args: Any) -> None:
-    """Call a C function with integers, floats and tensors.
+    """Call a C function with integers, floats and tensors. None is a null pointer.
 
     Tensors go as pointers to contiguous memory, so one that is written to must be contiguous already.
     """
@@ -103,6 +103,8 @@ def call(function: Any, *args: Any) -> None:
             c_args.append(ctypes.c_long(arg))
         elif type(arg) is float:
             c_args.append(ctypes.c_float(arg))
+        elif arg is None:
+            c_args.append(ctypes.c_void_p())
         else:
             tensor = arg.contiguous()
             contiguous_tensors.append(tensor)

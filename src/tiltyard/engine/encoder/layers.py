@@ -1,0 +1,116 @@
+"""The lean encoder's operations, with hand-written backward passes. All take and give fp32, shaped [token, width]."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from tiltyard.engine.kernels.bf16 import bf16_product
+from tiltyard.engine.kernels.native.build import call, library
+from tiltyard.engine.kernels.products import linear as fp32_linear
+
+
+class Packing(NamedTuple):
+    """Where texts lie when their tokens are laid end to end."""
+
+    starts: Tensor
+    """Each text's first token, followed by the number of tokens."""
+    longest: int
+    """The most tokens in one text."""
+
+
+def linear(x: Tensor, layer: nn.Linear, bf16: bool) -> Tensor:
+    """Return what a linear layer gives. With `bf16`, its products round their factors."""
+    if bf16:
+        return _Bf16Linear.apply(x, layer.weight, layer.bias)
+    return fp32_linear(x, layer.weight, layer.bias)
+
+
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, packing: Packing, heads: int, rate: float
+) -> Tensor:
+    """Return the attention of each token over its own text, with dropout at this `rate` on the probabilities.
+
+    `bias` is added to the scores. It is shaped [head, 2 * longest - 1], by the key's position less the query's.
+    """
+    return _Attention.apply(q, k, v, bias, packing, heads, rate)
+
+
+def add_dropped(x: Tensor, residual: Tensor, rate: float, head_size: int) -> Tensor:
+    """Return dropout(x) + residual. `head_size` only says which build of the kernels is at hand."""
+    if not rate:
+        return x + residual
+    return _AddDropped.apply(x, residual, rate, library("encoder", head_size))
+
+
+def _draw_seed(rate: float) -> int:
+    """Return a seed for dropout from torch's generator, which the training loop seeds at each step."""
+    return int(torch.randint(2**31, ())) if rate else 0
+
+
+class _Bf16Linear(torch.autograd.Function):
+    """x @ weight.T + bias by `bf16_product`, with its gradients.
+
+    A weight that has a `grad` already gets its gradient added there as it is computed, which saves passes over memory.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return bf16_product(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        x_needs_grad, weight_trains, bias_trains = ctx.needs_input_grad
+        x_grad = bf16_product(grad, weight.T) if x_needs_grad else None
+        bias_grad = grad.sum(0) if bias_trains else None
+        if not weight_trains:
+            return x_grad, None, bias_grad
+        weight_grad = bf16_product(grad.T, x.T, weight.grad)
+        return x_grad, weight_grad if weight.grad is None else None, bias_grad
+
+
+class _Attention(torch.autograd.Function):
+    """`attention` in C. It keeps only its inputs, and the backward pass computes the probabilities again."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, packing: Packing, heads: int, rate: float
+    ) -> Tensor:
+        head_size = q.shape[1] // heads
+        if not q.shape == k.shape == v.shape == (int(packing.starts[-1]), heads * head_size):
+            raise ValueError("its attention has an unusual shape")
+        ctx.save_for_backward(q, k, v, bias)
+        ctx.kernels = library("encoder", head_size)
+        ctx.texts = len(packing.starts) - 1
+        ctx.layout = (packing.starts, ctx.texts, heads, packing.longest, head_size**-0.5, float(rate), _draw_seed(rate))
+        out = q.new_empty(q.shape)
+        call(ctx.kernels.attend, out, q, k, v, bias, *ctx.layout)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, bias = ctx.saved_tensors
+        grads = [q.new_empty(q.shape) for _ in "qkv"]
+        bias_grads = None if bias is None else q.new_zeros(ctx.texts, *bias.shape)
+        call(ctx.kernels.attend_back, *grads, bias_grads, grad, q, k, v, bias, *ctx.layout)
+        return *grads, None if bias_grads is None else bias_grads.sum(0), None, None, None
+
+
+class _AddDropped(torch.autograd.Function):
+    """`add_dropped` in C. It keeps a seed in place of a mask."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, residual: Tensor, rate: float, kernels: Any) -> Tensor:
+        ctx.kernels = kernels
+        ctx.layout = (*x.shape, float(rate), _draw_seed(rate))
+        out = x.new_empty(x.shape)
+        call(kernels.dropout, out, x, residual, *ctx.layout)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x_grad = grad.new_empty(grad.shape)
+        call(ctx.kernels.dropout, x_grad, grad, None, *ctx.layout)
+        return x_grad, grad, None, None

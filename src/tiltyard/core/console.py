@@ -5,6 +5,7 @@ import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from datetime import timedelta
 
 from rich.console import Console
@@ -18,6 +19,8 @@ _stderr = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 # How often progress is printed when standard error is no terminal.
 _LOG_SECONDS = 15
+# The notices that wait for a headline, each with its style. It is None while none is awaited.
+_held_notices: ContextVar[list[tuple[str, str | None]] | None] = ContextVar("held_notices", default=None)
 
 
 def printable(text: str) -> str:
@@ -27,12 +30,43 @@ def printable(text: str) -> str:
 
 def say(text: str) -> None:
     """Print a notice. Only rank 0 is heard."""
-    _stderr.print(printable(text))
+    _print(printable(text))
 
 
 def warn(text: str) -> None:
     """Print a warning, without any key that it quotes."""
-    _stderr.print(f"Warning: {printable(redacted(text))}", style="yellow")
+    _print(f"Warning: {printable(redacted(text))}", style="yellow")
+
+
+def _print(text: str, style: str | None = None) -> None:
+    held = _held_notices.get()
+    if held is None:
+        _stderr.print(text, style=style)
+    else:
+        held.append((text, style))
+
+
+@contextmanager
+def awaiting_headline() -> Iterator[None]:
+    """Hold back notices until `headline` is called, or else until the block ends."""
+    _held_notices.set(_held_notices.get() or [])
+    try:
+        yield
+    finally:
+        _release_notices()
+
+
+def headline(text: str) -> None:
+    """Print a line that says what a command has understood, and then the notices that were held back for it."""
+    _stderr.print(printable(text))
+    _release_notices()
+
+
+def _release_notices() -> None:
+    held = _held_notices.get() or []
+    _held_notices.set(None)
+    for text, style in held:
+        _stderr.print(text, style=style)
 
 
 def counted(number: int, noun: str) -> str:

@@ -7,11 +7,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import chain
 
-from tiltyard.arena.settings import ScoreSettings
 from tiltyard.arena.sides import find_metric, with_metric
 from tiltyard.contestants.encoder import encoder_renderer
 from tiltyard.contestants.resolve import any_accepts_images
-from tiltyard.core.console import say
+from tiltyard.core.console import awaiting_headline, headline
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import digest
 from tiltyard.data.cache.stored_examples import Examples, tokenised
@@ -35,16 +34,16 @@ from tiltyard.data.rows.row import Row
 from tiltyard.engine.load import open_renderer, training_limit
 from tiltyard.environments.factory import EnvironmentFactory
 from tiltyard.methods.eval_rows import long_rows_for_duel
+from tiltyard.methods.run_task import with_inferred_task, with_known_task
 from tiltyard.methods.settings import FinetuneSettings
 from tiltyard.methods.splitting import Unsplit, split_examples
 from tiltyard.models.encoder import is_encoder
 from tiltyard.models.locate import ModelRef, locate
 from tiltyard.scoring.scorer import Scorer
 from tiltyard.targets.choose import requested_target
+from tiltyard.targets.summary import summarise
 from tiltyard.targets.target import FREE_TEXT, AnswerHead, Target
 
-# With at least this many rows for each distinct answer, the answers are probably labels.
-_ROWS_PER_LABEL = 10
 _NO_TOKEN_LIMIT = 2**31
 _LANGUAGE_MODEL_SETTINGS = (
     "schema",
@@ -110,6 +109,7 @@ class _ModelSetup:
     token_limit: int
 
 
+@awaiting_headline()
 def prepare(
     settings: FinetuneSettings, encode_row: RowEncoder, inputs: InputRows | None = None, custom_loss: bool = False
 ) -> Prepared:
@@ -123,15 +123,17 @@ def prepare(
 
     # 1. Read the rows. With an environment, --eval-data holds tasks, which have no answers to make a curve of.
     caller_split = inputs is not None
-    inputs = inputs or _read_inputs(settings)
+    start = locate(settings.model)
+    one_answer_per_row = encode_row is encode_answer_row
+    trains_encoder = is_encoder(start) and one_answer_per_row
+    settings = with_known_task(settings, trains_encoder)
+    inputs = inputs or _read_inputs(settings, trains_encoder)
     dropped = inputs.dropped
     environments = EnvironmentFactory(settings)
     eval_rows = [] if environments else inputs.eval_data
     eval_tasks = inputs.eval_data if environments else []
-    start = locate(settings.model)
     tools = inputs.data.stats.tools or uses_tools(eval_rows) or bool(environments.schemas)
 
-    one_answer_per_row = encode_row is encode_answer_row
     if one_answer_per_row and not caller_split:
         for source in (inputs.data, Rows.of(eval_rows)):
             refuse_mostly_blank(source.stats.blank_answers, len(source.rows), source.stats.first_blank)
@@ -146,14 +148,18 @@ def prepare(
         return bad_answers.without(rows, report) if skips_bad_answers else rows
 
     # 3. Decide what an answer is, how a row becomes tokens, and which metric judges the result.
+    if one_answer_per_row and not custom_loss and (trains_encoder or not caller_split):
+        settings = with_inferred_task(settings, inputs.data.rows, trains_encoder)
     all_rows = chain(good_rows(inputs.data.rows, ReadReport(quiet=True)), eval_rows)
-    if is_encoder(start) and one_answer_per_row:
-        setup = _set_up_encoder(start, settings, inputs.data, all_rows)
+    if trains_encoder:
+        setup = _set_up_encoder(start, settings, all_rows)
     else:
-        setup = _set_up_language_model(start, settings, inputs.data, all_rows, tools)
+        setup = _set_up_language_model(start, settings, all_rows, tools)
     target = setup.target
     settings = with_metric(setup.settings, target.metric)
     scorer = find_metric(settings)
+    if not caller_split:
+        headline(summarise(inputs.data.rows, target, scorer.name))
 
     # 4. Normalise the answers, and tokenise. The examples of --data are cached, under all that decides them.
     def normalised(rows: Iterable[Row], report: ReadReport) -> Iterable[Row]:
@@ -205,7 +211,9 @@ def prepare(
     )
 
 
-def _read_inputs(settings: FinetuneSettings) -> InputRows:
+def _read_inputs(settings: FinetuneSettings, trains_encoder: bool) -> InputRows:
+    if trains_encoder and settings.labels is None:  # It cannot learn a plain text, so some column must be the answer.
+        settings = settings.changed(labels="auto")
     dropped = ReadReport()
     accepts_images = any_accepts_images(settings.model)
     data = load_rows(settings.data, settings, dropped, accepts_images)
@@ -223,17 +231,17 @@ def _good_eval_rows(rows: list[Row], dropped: ReadReport) -> list[Row]:
     return good
 
 
-def _set_up_encoder(start: ModelRef, settings: FinetuneSettings, data: Rows, all_rows: Iterable[Row]) -> _ModelSetup:
+def _set_up_encoder(start: ModelRef, settings: FinetuneSettings, all_rows: Iterable[Row]) -> _ModelSetup:
     """Return an encoder's setup. Its default is `--labels auto`, and the settings of language models are refused."""
     for name in _LANGUAGE_MODEL_SETTINGS:
         if getattr(settings, name) != FinetuneSettings.model_fields[name].default:
             raise TiltyardError(f"An encoder trains whole, on labels. Leave out --{name.replace('_', '-')}.")
-    if settings.labels is None:
+    if settings.labels is None and settings.task in (None, "label", "multi-label"):
         settings = settings.changed(labels="auto")
-    target = _choose_target(settings, data, all_rows)
+    target = requested_target(settings, all_rows) or FREE_TEXT
     head = target.head()
     if not head:
-        raise TiltyardError("An encoder can only pick labels. Leave out --labels none.")
+        raise TiltyardError("An encoder writes no text. Leave out --labels none and --task, or name a language model.")
     return _ModelSetup(
         settings=settings,
         target=target,
@@ -244,24 +252,15 @@ def _set_up_encoder(start: ModelRef, settings: FinetuneSettings, data: Rows, all
 
 
 def _set_up_language_model(
-    start: ModelRef, settings: FinetuneSettings, data: Rows, all_rows: Iterable[Row], tools: bool
+    start: ModelRef, settings: FinetuneSettings, all_rows: Iterable[Row], tools: bool
 ) -> _ModelSetup:
     return _ModelSetup(
         settings=settings,
-        target=_choose_target(settings, data, all_rows),
+        target=requested_target(settings, all_rows) or FREE_TEXT,
         head=None,
         renderer=open_renderer(start, settings, settings.trust_remote_code, tools),
         token_limit=training_limit(start, settings.max_seq_len, settings.trust_remote_code),
     )
-
-
-def _choose_target(settings: ScoreSettings, data: Rows, all_rows: Iterable[Row]) -> Target:
-    """Return the target that the settings ask for, or else free text, with a hint if the answers look like labels."""
-    target = requested_target(settings, all_rows)
-    distinct = len(data.stats.answers or ())
-    if target is None and not settings.has_environment and 1 < distinct <= len(data.rows) / _ROWS_PER_LABEL:
-        say(f"Note: there are only {distinct} distinct answers. If they are labels, --labels auto keeps to them.")
-    return target or FREE_TEXT
 
 
 def _tokenise_eval_rows(

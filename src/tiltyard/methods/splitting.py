@@ -145,8 +145,8 @@ def _set_aside_calibration(sets: Sets, data: Unsplit, settings: FinetuneSettings
 
 
 def _say_sizes(sets: Sets, target: Target) -> None:
-    content = target.describe() or f"{sets.train.trained_tokens:,} trained tokens"
-    line = f"Training on {counted(len(sets.train), 'row')} with {content}; {len(sets.held_out):,} held out"
+    tokens = f" with {sets.train.trained_tokens:,} trained tokens" if target.is_free_text else ""
+    line = f"Training on {counted(len(sets.train), 'row')}{tokens}; {len(sets.held_out):,} held out"
     if sets.calibration:
         line += f", and {len(sets.calibration):,} kept to calibrate confidence"
     say(f"{line}.")

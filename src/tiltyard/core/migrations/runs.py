@@ -30,8 +30,23 @@ def leaves_out_eval_prompts(out: Path, overwrite: bool) -> bool:
     if overwrite or not (out / "run.json").exists():
         return True
     record = read_record(out / "run.json")
-    has_trained = record.get("step") or any(out.glob(f"checkpoints/{STEP}"))
-    return bool(record.get("leaves_out_eval_prompts") or not has_trained)
+    return bool(record.get("leaves_out_eval_prompts") or not _has_trained(record, out))
+
+
+def stored_task(out: Path, overwrite: bool) -> Any:
+    """Return the --task that the run in `out` has trained for, or None if it has none or has not trained.
+
+    No release had the setting. They took every answer for text, unless they had labels or a schema.
+    """
+    if overwrite or not (out / "run.json").is_file():
+        return None
+    record = read_record(out / "run.json")
+    settings = record.get("settings")
+    if not _has_trained(record, out) or not isinstance(settings, dict):
+        return None
+    if "task" in settings or settings.get("schema") is not None:
+        return settings.get("task")
+    return "text" if settings.get("labels") in (None, "none") else "label"
 
 
 def rows_fit_for_duel(
@@ -111,6 +126,10 @@ def began_from_base(run: Record, base_folder: Path, base_fingerprint: Callable[[
     if not start or Path(start).resolve() != base_folder:
         return True
     return bool(run["hashes"]["model"] == base_fingerprint())
+
+
+def _has_trained(record: Record, out: Path) -> bool:
+    return bool(record.get("step") or any(out.glob(f"checkpoints/{STEP}")))
 
 
 def _fill_hidden(stored: Any, current: Any) -> Any:

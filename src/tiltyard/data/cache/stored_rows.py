@@ -6,7 +6,7 @@ A later run on the same files finds them there, and does not parse the files aga
 import hashlib
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
@@ -32,9 +32,6 @@ from tiltyard.data.settings import ReadSettings, Source
 
 # Rows that take fewer bytes than this as JSON are read and tokenised in a few seconds.
 _BYTES_IN_MEMORY = 2**23
-# Answers that are more or longer than this are not labels.
-_MOST_LABELS = 2000
-_LONGEST_LABEL_CHARS = 59
 
 
 @dataclass
@@ -43,8 +40,6 @@ class DataStats:
 
     tools: bool = False
     """Whether any row uses tools, which decides the chat template."""
-    answers: set[str] | None = field(default_factory=set)
-    """The distinct answers, or None if they are too many or too long to be labels."""
     blank_answers: int = 0
     first_blank: str = ""
     """The location of the first row whose answer is blank."""
@@ -55,12 +50,6 @@ class DataStats:
         if has_blank_answer(row):
             self.blank_answers += 1
             self.first_blank = self.first_blank or row.where
-        if self.answers is None:
-            return
-        answer = row.answer
-        self.answers.add(answer)
-        if len(answer) > _LONGEST_LABEL_CHARS or len(self.answers) > _MOST_LABELS:
-            self.answers = None
 
 
 @dataclass
@@ -162,8 +151,7 @@ def _store(rows: Iterator[Row], key: str | None, sources: list[SourceFile], repo
             writer.add(line)
             content_hash.update(line)
             stats.add(row)
-        answers = None if stats.answers is None else sorted(stats.answers)
-        survey = [stats.tools, answers, stats.blank_answers, stats.first_blank]
+        survey = [stats.tools, stats.blank_answers, stats.first_blank]
         metadata = {"dropped": report.state(), "survey": survey}
         # A row that could not be read may name an image that is there next time, so the files do not decide the rows.
         if key is None or UNREAD in report.counts:
@@ -173,8 +161,7 @@ def _store(rows: Iterator[Row], key: str | None, sources: list[SourceFile], repo
 
 def _from_cache(cache: RowCache, sources: list[SourceFile]) -> Rows:
     """Return a cache's rows, each of which is read from disk when it is asked for."""
-    tools, answers, blank_answers, first_blank = cache.metadata["survey"]
-    stats = DataStats(tools, None if answers is None else set(answers), blank_answers, first_blank)
+    stats = DataStats(*cache.metadata["survey"])
     rows = LazyMap(lambda index: Row(*cache.record(index)), range(len(cache)))
     return Rows(rows, stats, key=cache.folder.name, sources=sources)
 

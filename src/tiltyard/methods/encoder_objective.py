@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from tiltyard.contestants.encoder import BATCH_TOKENS, batches_by_length, in_batches
+from tiltyard.core.migrations.runs import uses_lean_encoder
 from tiltyard.core.storage import read_record
 from tiltyard.data.rendering.examples import Example
 from tiltyard.engine.encoder.probe import with_fast_path
@@ -70,8 +71,11 @@ class EncoderObjective(Objective):
         self._batches_of = lru_cache(maxsize=1)(self._sorted_batches)
 
     def start(self, run: Run, settings: LoopSettings) -> None:
-        """Keep the loop's settings, from which the sorted batches are made."""
+        """Keep the loop's settings, from which the sorted batches are made, and the path of a resumed run."""
         self.loop = settings
+        run.update(lean_encoder=uses_lean_encoder(run.record))
+        if not run.record["lean_encoder"]:
+            self.module.fast_path = None
 
     def step(self, number: int, rows: Sequence[int]) -> Step:
         """Split a step into micro-batches of similar length. With sorting, it picks its own rows and ignores `rows`."""

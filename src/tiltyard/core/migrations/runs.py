@@ -77,6 +77,11 @@ def trains_terminator(out: Path, has_begun: bool) -> bool:
     return not has_begun or bool(read_record(out / "run.json").get("frees_terminator", True))
 
 
+def uses_lean_encoder(record: Record) -> bool:
+    """Tell whether a run may take an encoder's fast path. The releases had none, and it draws other dropout masks."""
+    return bool(record.get("lean_encoder", not record.get("step")))
+
+
 def answer_without_prompt(sample: Mapping[str, Any]) -> Any:
     """Return the token ids of a GRPO sample in a checkpoint of 0c775cb, which held no prompt. None for any other."""
     return sample.get("ids")

@@ -37,10 +37,11 @@ from tiltyard.models.locate import ModelRef
 from tiltyard.scoring.reading import final_answer
 from tiltyard.scoring.resolve import find_scorer, for_rows
 from tiltyard.scoring.scorer import Scorer, usable_rows
-from tiltyard.targets.choose import requested_target
+from tiltyard.targets.choose import reading_for, requested_target, shown_target
 from tiltyard.targets.label import LabelSet
 from tiltyard.targets.multi_label import MultiLabel
 from tiltyard.targets.settings import TargetSettings
+from tiltyard.targets.summary import summarise
 from tiltyard.targets.target import FREE_TEXT, Target
 
 ScoreSettingsT = TypeVar("ScoreSettingsT", bound=ScoreSettings)
@@ -112,6 +113,8 @@ class DuelSetup:
     """Rows that may serve as worked examples, unless --shots-data names others."""
     side_targets: dict[Side, Target] = field(default_factory=dict)
     """What is asked of one side in place of `target`."""
+    summary: str = ""
+    """A line that says what the rows were understood to be."""
 
     def __post_init__(self) -> None:
         settings = self.settings
@@ -207,26 +210,27 @@ def build_setup(settings: DuelSettings, accepts_images: bool = False) -> tuple[D
     find_metric(settings)  # A misspelt metric should not wait for the data.
     accepts_images = accepts_images or any_accepts_images(settings.challenger, settings.king)
     read_report = ReadReport()
-    rows = read_rows(settings.data, settings, read_report, accepts_images=accepts_images)
+    names = {"challenger": settings.challenger, "king": settings.king}
+    saved = {side: trained_target(name, settings.trust_remote_code) for side, name in names.items() if name}
+    trained = [saved_target for saved_target in saved.values() if saved_target]
+    reading = reading_for(settings, next(iter(trained), None))
+    rows = read_rows(settings.data, reading, read_report, accepts_images=accepts_images)
 
     target = requested_target(settings, rows)
     borrower = None
-    if target is None:
-        names = {"challenger": settings.challenger, "king": settings.king}
-        saved = {side: trained_target(name) for side, name in names.items() if name}
-        targets = [saved_target for saved_target in saved.values() if saved_target]
-        # Where both sides have one, each keeps its own, so that neither loses a label.
-        if len(targets) == 1:
-            target = targets[0]
-            borrower = "king" if saved.get("challenger") else "challenger"
-    else:
-        targets = [target]
+    # Where both sides have one, each keeps its own, so that neither loses a label.
+    if target is None and len(trained) == 1:
+        target = trained[0]
+        borrower = "king" if saved.get("challenger") else "challenger"
+    kind_of_answer = target or next(iter(trained), None) or shown_target(rows)
 
-    settings = with_metric(settings, targets[0].metric if targets else None)
+    settings = with_metric(settings, kind_of_answer.metric if kind_of_answer else None)
     scorer = find_metric(settings)
     rows = usable_rows(_within_limit(rows, settings, scorer), scorer, read_report)
     side_targets = {borrower: _with_labels_of(rows, target)} if borrower and target else {}
-    return DuelSetup(rows, scorer, settings, uses_tools(rows), target, side_targets=side_targets), read_report
+    setup = DuelSetup(rows, scorer, settings, uses_tools(rows), target, side_targets=side_targets)
+    setup.summary = summarise(rows, kind_of_answer, scorer.name)
+    return setup, read_report
 
 
 def with_metric(settings: ScoreSettingsT, suited: str | None) -> ScoreSettingsT:

@@ -37,6 +37,7 @@ from tiltyard.arena.sides import DuelSetup, DuelSide, build_setup
 from tiltyard.arena.task import FAILED, NO_ANSWER_FOUND, SIDES, TOO_LONG, Item, Outcome, Side, Task, challenger_sides
 from tiltyard.contestants.contestant import NOT_LOGGED
 from tiltyard.contestants.language_model import LocalModel
+from tiltyard.core.console import awaiting_headline, headline
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.filenames import IMAGES
 from tiltyard.core.hashing import digest
@@ -59,7 +60,9 @@ def duel(challenger: str | Path, king: str | Path, data: Any, out: str | Path, *
 
 def duel_from_settings(settings: DuelSettings, refresh: bool = False) -> DuelResult:
     """Read the rows, open both sides and play the duel. `refresh` is as in `run_duel`."""
-    setup, read_report = build_setup(settings)
+    with awaiting_headline():
+        setup, read_report = build_setup(settings)
+        headline(setup.summary)
     challenger = setup.open_side("challenger", settings.challenger)
     king = setup.open_side("king", settings.king)
     warnings = [f"dropped {line}." for line in read_report.lines()]

@@ -22,9 +22,12 @@ def inspect(*, settings: Annotated[InspectSettings, FLAGS], json: Json = False) 
             spans = [(f"[[{printable(text)}]]", "green") if trained else printable(text) for text, trained in row.spans]
             heading = (f"--- {printable(row.where)}\n", "bold")
             console.print(Text.assemble(heading, *spans, "\n"))
+    trained = f"of which {result.trained_tokens:,} are trained (those in [[ ]])"
+    if result.for_encoder:
+        trained = "from which a head learns the answers in [[ ]]"
     summary = (
-        f"{counted(result.rows, 'row')}, {result.dropped:,} dropped. {result.tokens:,} tokens, of which "
-        f"{result.trained_tokens:,} are trained (those in [[ ]]). The longest row has {result.longest:,}."
+        f"{counted(result.rows, 'row')}, {result.dropped:,} dropped. {result.tokens:,} tokens, {trained}. "
+        f"The longest row has {result.longest:,}."
     )
     show(result, json, [summary])
 

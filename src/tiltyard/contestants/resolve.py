@@ -77,14 +77,14 @@ def open_contestant(
     return LocalModel(model, settings, tools, target)
 
 
-def trained_target(name: str | Path) -> Target | None:
+def trained_target(name: str | Path, trust_remote_code: bool = False) -> Target | None:
     """Return the target that a model was trained for, or None if that is free text or the name is no model."""
     if kind_of(name) != "model":
         return None
     from tiltyard.models.encoder import is_encoder
 
     model = locate(name)
-    target = encoder_target(model) if is_encoder(model) else saved_target(model.folder)
+    target = encoder_target(model, trust_remote_code) if is_encoder(model) else saved_target(model.folder)
     if target is None or target.is_free_text:
         return None
     return target.calibrated_like(FREE_TEXT)  # A calibration belongs to one model.

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from tiltyard.contestants.contestant import Contestant
-from tiltyard.contestants.resolve import any_accepts_images, open_contestant
+from tiltyard.contestants.resolve import any_accepts_images, open_contestant, trained_target
 from tiltyard.contestants.settings import AnswerSettings, PredictSettings
 from tiltyard.core import safe_files
-from tiltyard.core.console import counted, progress, say, warn
+from tiltyard.core.console import awaiting_headline, counted, headline, progress, say, warn
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import digest
 from tiltyard.core.migrations.files import old_predictions
@@ -26,7 +26,8 @@ from tiltyard.data.rows.messages import as_text
 from tiltyard.data.rows.row import Row
 from tiltyard.environments.episodes import Episode
 from tiltyard.environments.factory import EnvironmentFactory
-from tiltyard.targets.choose import requested_target
+from tiltyard.targets.choose import reading_for, requested_target
+from tiltyard.targets.summary import summarise_questions
 from tiltyard.targets.target import Target
 
 _SUFFIXES = (".jsonl", ".json", ".csv", ".tsv")
@@ -62,9 +63,13 @@ def _predict(settings: PredictSettings) -> PredictResult:
     # Read the rows, and make a prompt of each.
     report = ReadReport()
     accepts_images = any_accepts_images(settings.model)
-    rows = read_rows(settings.data, settings, report, by_line=True, accepts_images=accepts_images)
-    target = requested_target(settings, rows)
-    rows = rows[: settings.limit]
+    trained = trained_target(settings.model, settings.trust_remote_code)
+    with awaiting_headline():
+        reading = reading_for(settings, trained)
+        rows = read_rows(settings.data, reading, report, by_line=True, accepts_images=accepts_images)
+        target = requested_target(settings, rows)
+        rows = rows[: settings.limit]
+        headline(summarise_questions(rows, target or trained))
     report.report()
     environments = EnvironmentFactory(settings)
     tasks = [environments.task(row) for row in rows]

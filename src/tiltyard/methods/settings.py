@@ -9,6 +9,7 @@ from tiltyard.core.settings import Settings
 from tiltyard.data.settings import ReadSettings, RenderSettings, Source
 from tiltyard.exporting.settings import HubSettings
 from tiltyard.models.settings import TrainableSettings
+from tiltyard.targets.settings import TargetSettings
 from tiltyard.training.settings import LoopSettings
 
 
@@ -63,7 +64,7 @@ class TuneSettings(FinetuneSettings):
     """How long to search. Training the winner and its duel come on top."""
 
 
-class InspectSettings(ReadSettings, RenderSettings, _ModelAndData):
+class InspectSettings(TargetSettings, ReadSettings, RenderSettings, _ModelAndData):
     """The settings of `inspect`."""
 
     show: int = Field(3, ge=0)

@@ -6,8 +6,9 @@ A new kind of answer is a module in this package, and a branch in up to three fu
 """
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.filenames import TARGET_FILE
@@ -23,6 +24,8 @@ from tiltyard.targets.settings import TargetSettings, TaskName, is_word
 from tiltyard.targets.structured import Json, ToolCalls
 from tiltyard.targets.target import FREE_TEXT, Target
 
+TargetSettingsT = TypeVar("TargetSettingsT", bound=TargetSettings)
+
 
 def target_from_rows(rows: Sequence[Row], settings: TargetSettings | None = None, for_encoder: bool = False) -> Target:
     """Return the target that the settings ask for or, if they ask for none, the one that the rows' answers show.
@@ -31,6 +34,20 @@ def target_from_rows(rows: Sequence[Row], settings: TargetSettings | None = None
     """
     requested = requested_target(settings, rows) if settings else None
     return requested or target_for_task(infer_task(rows, for_encoder), rows)
+
+
+def shown_target(rows: Sequence[Row]) -> Target | None:
+    """Return the target that the rows' answers show, or None for free text. It describes rows, and binds no model."""
+    task = infer_task(rows)
+    with suppress(TiltyardError):  # A few rows may show too little, such as a single label.
+        return None if task == "text" else target_for_task(task, rows)
+    return None
+
+
+def reading_for(settings: TargetSettingsT, trained: Target | None) -> TargetSettingsT:
+    """Return the settings to read rows with for a model that was `trained`, whose task tells which columns to take."""
+    is_requested = settings.task or settings.labels is not None or settings.schema is not None
+    return settings if is_requested or trained is None else settings.changed(**trained.as_settings())
 
 
 def requested_target(settings: TargetSettings, rows: Iterable[Row] = ()) -> Target | None:

@@ -35,7 +35,7 @@ class MultiLabel(LabelSet):
         return {"type": "array", "items": {"type": "string", "enum": list(self.labels)}}
 
     def describe(self) -> str:
-        return f"any number of {len(self.labels):,} labels each"
+        return f"any number of {len(self.labels):,} tags each"
 
     def normalise(self, answer: str, row: Row) -> str:
         listed = listed_labels(answer)

@@ -5,7 +5,7 @@ from itertools import islice
 
 from tiltyard.core.console import counted
 from tiltyard.data.answers.labels import listed_labels
-from tiltyard.data.rows.row import Row
+from tiltyard.data.rows.row import Row, as_prompt
 from tiltyard.data.rows.text_pairs import split_pair
 from tiltyard.report.wording import metric_words
 from tiltyard.targets.label import Label
@@ -20,11 +20,19 @@ _ROWS_FOR_TAGS = 50_000
 def summarise(rows: Sequence[Row], target: Target | None, metric: str | None = None) -> str:
     """Return a line such as "9,200 texts with 0 to 4 of 48 tags each; scored by micro-F1."."""
     sample = list(islice(rows, _ROWS_FOR_SHAPE))
-    described = _describe_target(rows, target) if target else None
+    described = _describe_target(rows, target) if target and any(row.turns for row in sample) else None
     line = _describe_rows(len(rows), sample, has_prompts=described is None)
     if answers := described or _describe_answers(sample):
         line += f" with {answers}"
     return f"{line}; scored by {metric_words(metric)}." if metric else f"{line}."
+
+
+def summarise_questions(rows: Sequence[Row], target: Target | None) -> str:
+    """Return a line such as "500 texts to answer with one of 77 labels each.", for rows whose answers are not read."""
+    questions = [as_prompt(row.question) for row in islice(rows, _ROWS_FOR_SHAPE)]
+    described = _describe_target([], target) if target else None
+    line = f"{_describe_rows(len(rows), questions, has_prompts=described is None)} to answer"
+    return f"{line} with {described}." if described else f"{line}."
 
 
 def _describe_rows(count: int, sample: list[Row], has_prompts: bool) -> str:

@@ -16,9 +16,10 @@ from tiltyard.contestants.language_model import LocalModel
 from tiltyard.contestants.resolve import trained_target
 from tiltyard.contestants.settings import AnswerSettings
 from tiltyard.core import ranks, safe_files
-from tiltyard.core.console import say, warn
+from tiltyard.core.console import awaiting_headline, headline, say, warn
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.filenames import AGREEMENT
+from tiltyard.core.migrations.runs import stored_task
 from tiltyard.core.storage import locked, read_record, write_record
 from tiltyard.data.cache.stored_rows import Rows
 from tiltyard.data.read_report import ReadReport
@@ -43,8 +44,10 @@ from tiltyard.models.encoder import is_encoder
 from tiltyard.models.load import load_tokenizer
 from tiltyard.models.locate import locate
 from tiltyard.scoring.scorer import Scorer
-from tiltyard.targets.choose import requested_target
+from tiltyard.targets.choose import reading_for, requested_target
+from tiltyard.targets.infer import infer_task
 from tiltyard.targets.settings import is_word
+from tiltyard.targets.summary import summarise
 from tiltyard.targets.target import Target
 from tiltyard.training.estimate import Estimated
 from tiltyard.training.job import Job, TrainResult, fit
@@ -84,12 +87,15 @@ def distill(
 def _distill(settings: DistillSettings) -> DistillResult | TeacherPlan:
     # 1. Read and split the prompts.
     dropped = ReadReport()
-    rows, eval_rows = read_prompts(settings, dropped)
     environments = EnvironmentFactory(settings)
-    rows = [environments.task(row) for row in rows]
-    eval_rows = [environments.task(row) for row in eval_rows]
-    settings = _with_defaults(settings)
-    target, scorer = _target_and_scorer(settings, rows + eval_rows)
+    teachers_target = trained_target(settings.teacher, settings.trust_remote_code)
+    with awaiting_headline():
+        rows, eval_rows = read_prompts(reading_for(settings, teachers_target), dropped)
+        rows = [environments.task(row) for row in rows]
+        eval_rows = [environments.task(row) for row in eval_rows]
+        settings = _with_defaults(settings, teachers_target, rows + eval_rows)
+        target, scorer = _target_and_scorer(settings, rows + eval_rows)
+        headline(summarise(rows, target, scorer.name))
     if scorer.local:
         raise TiltyardError(f"A teacher's answers have no {scorer.name}. Choose a --metric on text, such as f1.")
     train, held_out = split_prompts(rows, eval_rows, settings, scorer, dropped)
@@ -168,14 +174,19 @@ def _withdraw_verdict(run: Run) -> None:
     ranks.on_main(withdraw)
 
 
-def _with_defaults(settings: DistillSettings) -> DistillSettings:
-    """Return the settings with the defaults that follow from the teacher and the student."""
+def _with_defaults(settings: DistillSettings, teachers_target: Target | None, rows: list[Row]) -> DistillSettings:
+    """Return the settings with the defaults that follow from the teacher, the student and the rows' references."""
     student = locate(settings.model)
     require_own_folder(settings.out, student)
     defaults: dict[str, Any] = {}
     if settings.labels is None and settings.schema is None:
-        teachers_target = trained_target(settings.teacher)
-        if is_encoder(student) or settings.task:
+        task = settings.task
+        if is_encoder(student) and not (task or teachers_target):
+            task = stored_task(settings.out, settings.overwrite) or infer_task(rows, for_encoder=True)
+            # Without references, the teacher's answers will show whether they are single labels or lists.
+            if task != "label":
+                defaults["task"] = task
+        if task in ("label", "multi-label"):
             defaults["labels"] = "auto"
         if teachers_target:
             defaults |= teachers_target.as_settings()

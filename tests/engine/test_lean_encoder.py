@@ -12,9 +12,9 @@ from transformers import AutoModel, AutoModelForSequenceClassification
 import tiltyard
 from tiltyard.contestants.frozen_encoder import FrozenEncoder
 from tiltyard.data.rows.row import as_prompt
-from tiltyard.engine.encoder import layers, lean
+from tiltyard.engine.encoder import layers, lean, linears
 from tiltyard.engine.encoder.probe import with_fast_path
-from tiltyard.engine.kernels import bf16
+from tiltyard.engine.kernels import bf16, int16
 from tiltyard.engine.kernels.native.build import compiles
 from tiltyard.models.encoder import Encoder
 from tiltyard.models.hardware import choose_hardware
@@ -29,7 +29,7 @@ def opened(folder, labels=("a", "b", "c"), precision="fp32"):
 
 
 def logits_and_gradients(encoder):
-    encoder.zero_grad()
+    encoder.zero_grad(set_to_none=False)
     logits = encoder(TEXTS)
     logits.square().sum().backward()
     return logits.detach(), torch.cat([weight.grad.flatten() for weight in encoder.parameters()])
@@ -45,9 +45,10 @@ def test_logits_and_gradients_are_the_stock_models(tmp_path, kind):
     assert with_fast_path(encoder, training=True).fast_path
     torch.testing.assert_close(logits_and_gradients(encoder), expected, rtol=1e-3, atol=1e-4)
 
-    encoder.fast_path = lean.LeanEncoder(encoder.network, bf16=True)
-    for rounded, exact in zip(logits_and_gradients(encoder), expected, strict=True):
-        assert 0 < (rounded - exact).norm() < 0.05 * exact.norm()
+    for arithmetic, error in [(linears.Bf16Linears, 0.05), (linears.Int16Linears, 0.002)][: 1 + int16.INT16_IS_FAST]:
+        encoder.fast_path = lean.LeanEncoder(encoder.network, arithmetic())
+        for rounded, exact in zip(logits_and_gradients(encoder), expected, strict=True):
+            assert 0 < (rounded - exact).norm() < error * exact.norm()
 
 
 @pytest.mark.parametrize("retrained", [False, True])
@@ -119,6 +120,40 @@ def test_the_bf16_product_is_that_of_the_rounded_factors(shape, transposed):
     torch.testing.assert_close(bf16._in_c(x, weight, None), expected)
     for start in (torch.randn(outputs), torch.randn(rows, outputs)):
         torch.testing.assert_close(bf16._in_c(x, weight, start.clone()), expected + start)
+
+
+@pytest.mark.skipif(not int16.INT16_IS_FAST, reason="needs AVX2")
+@pytest.mark.parametrize("shape", [(1, 1, 1), (7, 50, 33), (100, 96, 768), (69, 17, 385)])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_the_int16_product_is_near_the_exact_one_in_every_row(shape, transposed):
+    rows, outputs, depth = shape
+    x, weight = (torch.randn(depth, size).T if transposed else torch.randn(size, depth) for size in (rows, outputs))
+    x *= torch.logspace(-12, 6, rows)[:, None]
+    weight[0] = x[0] * 1e12  # Parallel rows give the largest sum that there can be.
+    allowed = 2e-4 * x.norm(dim=1)[:, None] * weight.norm(dim=1)
+    found = int16.int16_product(int16.rounded(x), int16.rounded(weight))
+    assert ((found - x @ weight.T).abs() < allowed).all()
+    assert torch.equal(int16.int16_product(int16.rounded(x[-1:]), int16.rounded(weight)), found[-1:])
+    for start in (torch.randn(outputs), torch.randn(rows, outputs)):
+        assert torch.equal(int16.int16_product(int16.rounded(x), int16.rounded(weight), start.clone()), found + start)
+
+    x[0, -1] = torch.nan
+    found = int16.int16_product(int16.rounded(x), int16.rounded(weight))
+    assert found[0].isnan().all()
+    assert found[1:].isfinite().all()
+
+
+@pytest.mark.skipif(not int16.INT16_IS_FAST, reason="needs AVX2")
+def test_only_an_open_precision_gets_int16_and_only_while_it_is_close(tmp_path, monkeypatch):
+    def arithmetic(precision):
+        return type(with_fast_path(opened(tmp_path, precision=precision)).fast_path.linears)
+
+    save_encoder(tmp_path)
+    monkeypatch.setattr("tiltyard.engine.encoder.probe._NARROWEST_FOR_INT16", 0)
+    assert arithmetic("auto") is linears.Int16Linears
+    assert arithmetic("fp32") is linears.Linears
+    monkeypatch.setattr(linears, "rounded", lambda matrix: int16.rounded(matrix * 3))
+    assert arithmetic("auto") is linears.Linears
 
 
 def test_a_run_takes_bf16_where_it_is_fast_and_keeps_its_precision_when_resumed(tmp_path, monkeypatch):

@@ -23,6 +23,7 @@ class FrozenEncoder:
         hardware = choose_hardware(settings.cpu, settings.precision)
         # Naming labels lets a model load that has no head. The new one is never read.
         self.encoder = with_fast_path(Encoder(model, hardware, settings.trust_remote_code, labels=("no", "yes")))
+        self.encoder.requires_grad_(False)
 
     def features(self, rows: Sequence[Row]) -> Tensor:
         """Return the mean of each row's last hidden states, shaped [row, width]."""

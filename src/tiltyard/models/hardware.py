@@ -26,6 +26,8 @@ class Hardware:
 
     device: torch.device
     dtype: torch.dtype
+    exact: bool = True
+    """False if the user left the precision open, so that fp32 products may be done in 16-bit integers."""
 
     @property
     def precision(self) -> str:
@@ -76,12 +78,13 @@ def choose_hardware(cpu: bool = False, precision: str = "auto") -> Hardware:
         return _set_up_cuda(precision)
     if precision == "fp16":
         raise TiltyardError("--precision fp16 needs a CUDA GPU. Use auto, fp32 or bf16.")
-    if precision == "auto":
+    exact = precision != "auto"
+    if not exact:
         # Most processors emulate bf16, which makes it slower than fp32. On the rest it is the user's choice to round.
         precision = "fp32"
     _keep_freed_memory()
     uses_mps = not cpu and torch.backends.mps.is_available() and ranks.size() == 1
-    return Hardware(torch.device("mps" if uses_mps else "cpu"), _DTYPES[precision])
+    return Hardware(torch.device("mps" if uses_mps else "cpu"), _DTYPES[precision], exact)
 
 
 def _set_up_cuda(precision: str) -> Hardware:

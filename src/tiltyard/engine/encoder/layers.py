@@ -3,11 +3,9 @@
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from tiltyard.engine.kernels.bf16 import bf16_product
 from tiltyard.engine.kernels.native.build import call, library
-from tiltyard.engine.kernels.products import linear as fp32_linear
 
 
 class Packing(NamedTuple):
@@ -17,13 +15,6 @@ class Packing(NamedTuple):
     """Each text's first token, followed by the number of tokens."""
     longest: int
     """The most tokens in one text."""
-
-
-def linear(x: Tensor, layer: nn.Linear, bf16: bool) -> Tensor:
-    """Return what a linear layer gives. With `bf16`, its products round their factors."""
-    if bf16:
-        return _Bf16Linear.apply(x, layer.weight, layer.bias)
-    return fp32_linear(x, layer.weight, layer.bias)
 
 
 def attention(
@@ -46,29 +37,6 @@ def add_dropped(x: Tensor, residual: Tensor, rate: float, head_size: int) -> Ten
 def _draw_seed(rate: float) -> int:
     """Return a seed for dropout from torch's generator, which the training loop seeds at each step."""
     return int(torch.randint(2**31, ())) if rate else 0
-
-
-class _Bf16Linear(torch.autograd.Function):
-    """x @ weight.T + bias by `bf16_product`, with its gradients.
-
-    A weight that has a `grad` already gets its gradient added there as it is computed, which saves passes over memory.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        return bf16_product(x, weight, bias)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
-        x_needs_grad, weight_trains, bias_trains = ctx.needs_input_grad
-        x_grad = bf16_product(grad, weight.T) if x_needs_grad else None
-        bias_grad = grad.sum(0) if bias_trains else None
-        if not weight_trains:
-            return x_grad, None, bias_grad
-        weight_grad = bf16_product(grad.T, x.T, weight.grad)
-        return x_grad, weight_grad if weight.grad is None else None, bias_grad
 
 
 class _Attention(torch.autograd.Function):

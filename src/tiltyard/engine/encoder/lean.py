@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from tiltyard.engine.encoder.layers import Packing, add_dropped, attention, linear
+from tiltyard.engine.encoder.layers import Packing, add_dropped, attention
+from tiltyard.engine.encoder.linears import Linears
 from tiltyard.models.encoder import MEAN_GAIN, is_averaging_layer, packed_mean
 
 
@@ -58,10 +59,10 @@ FAMILIES = {
 class LeanEncoder:
     """The `FastPath` of a model in one of `FAMILIES`. It holds no weights of its own."""
 
-    def __init__(self, network: Any, bf16: bool) -> None:
-        """With `bf16`, the products of the layers round their factors. All else stays in fp32."""
+    def __init__(self, network: Any, linears: Linears) -> None:
+        """`linears` computes the layers' products, and may round their factors. All else is in fp32."""
         self.network = network
-        self.bf16 = bf16
+        self.linears = linears
         config = network.config
         layers_path, part_paths = FAMILIES[config.model_type]
         stock_layers = list(attrgetter(layers_path)(network.base_model))
@@ -115,14 +116,14 @@ class LeanEncoder:
         return encoder.relative_attention_bias(buckets).T.contiguous()
 
     def _layer(self, layer: Layer, hidden: Tensor, bias: Tensor | None, packing: Packing) -> Tensor:
-        q, k, v = (linear(hidden, projection, self.bf16) for projection in (layer.query, layer.key, layer.value))
+        q, k, v = self.linears(hidden, layer.query, layer.key, layer.value)
         mixed = attention(q, k, v, bias, packing, self._heads, _rate(layer.attention_dropout))
-        attended = linear(mixed, layer.attention_out, self.bf16)
+        (attended,) = self.linears(mixed, layer.attention_out)
         hidden = add_dropped(attended, hidden, _rate(layer.attention_out_dropout), self._head_size)
         hidden = layer.attention_norm(hidden)
 
-        inner = layer.activation(linear(hidden, layer.up, self.bf16))
-        out = linear(inner, layer.down, self.bf16)
+        (inner,) = self.linears(hidden, layer.up)
+        (out,) = self.linears(layer.activation(inner), layer.down)
         return layer.norm(add_dropped(out, hidden, _rate(layer.down_dropout), self._head_size))
 
 

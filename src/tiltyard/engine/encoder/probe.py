@@ -8,6 +8,8 @@ from torch import Tensor
 from tiltyard.core.console import say
 from tiltyard.core.errors import first_line
 from tiltyard.engine.encoder.lean import FAMILIES, LeanEncoder
+from tiltyard.engine.encoder.linears import Bf16Linears, Int16Linears, Linears
+from tiltyard.engine.kernels.int16 import INT16_IS_FAST
 from tiltyard.engine.kernels.native.build import compiles
 from tiltyard.models.encoder import Encoder
 
@@ -17,6 +19,10 @@ _PROBE_LENGTHS = (3, 35, 6)
 _TOLERANCE = 2e-3
 # Some gradients cancel to nothing, as a key's bias does, and leave only rounding. This share of the largest is allowed.
 _TOLERANCE_OF_LARGEST = 1e-5
+# Products in 16-bit integers may be off by this many times as much. A model that they move further gets fp32.
+_SLACK_FOR_INT16 = 5
+# In a narrower model, rounding the factors takes as long as the products save.
+_NARROWEST_FOR_INT16 = 128
 
 
 def with_fast_path(encoder: Encoder, training: bool = False) -> Encoder:
@@ -26,24 +32,32 @@ def with_fast_path(encoder: Encoder, training: bool = False) -> Encoder:
     """
     if encoder.hardware.device.type != "cpu" or not compiles():
         return encoder
-    model_type = encoder.network.config.model_type
-    fault = _fault(encoder, training) if model_type in FAMILIES else f"there is none for {model_type} models"
-    if fault:
-        say(f"This encoder runs more slowly, without the fast path: {fault}.")
-    encoder.fast_path = None if fault else LeanEncoder(encoder.network, bf16=encoder.hardware.dtype == torch.bfloat16)
+    config = encoder.network.config
+    fault: str | None = f"there is none for {config.model_type} models"
+    if config.model_type in FAMILIES:
+        may_round = not encoder.hardware.exact and INT16_IS_FAST and config.hidden_size >= _NARROWEST_FOR_INT16
+        for linears in [Int16Linears, Linears] if may_round else [Linears]:
+            fault = _fault(encoder, linears(), training)
+            if not fault:
+                in_bf16 = encoder.hardware.dtype == torch.bfloat16
+                encoder.fast_path = LeanEncoder(encoder.network, Bf16Linears() if in_bf16 else linears())
+                return encoder
+    say(f"This encoder runs more slowly, without the fast path: {fault}.")
+    encoder.fast_path = None
     return encoder
 
 
-def _fault(encoder: Encoder, training: bool) -> str | None:
-    """Return why the lean path cannot stand in for this encoder, or None. Both are run in fp32, without dropout."""
+def _fault(encoder: Encoder, linears: Linears, training: bool) -> str | None:
+    """Return why the lean path cannot stand in for the stock model in fp32, or None. Both run without dropout."""
     hardware = encoder.hardware
     was_training = encoder.training
     encoder.eval()
+    encoder.zero_grad()  # The lean path would add to a gradient that is there.
     encoder.hardware = replace(hardware, dtype=torch.float32)
     try:
         encoder.fast_path = None
         expected = _results(encoder, training)
-        encoder.fast_path = LeanEncoder(encoder.network, bf16=False)
+        encoder.fast_path = LeanEncoder(encoder.network, linears)
         actual = _results(encoder, training)
     except (AttributeError, IndexError, OSError, RuntimeError, TypeError, ValueError) as error:
         return first_line(error)
@@ -51,9 +65,10 @@ def _fault(encoder: Encoder, training: bool) -> str | None:
         encoder.hardware = hardware
         encoder.train(was_training)
 
+    slack = _SLACK_FOR_INT16 if isinstance(linears, Int16Linears) else 1
     floor = _TOLERANCE_OF_LARGEST * max(float(result.norm()) for result in expected.values())
     for name, result in expected.items():
-        if not (actual[name] - result).norm() <= _TOLERANCE * result.norm() + floor:
+        if not (actual[name] - result).norm() <= slack * (_TOLERANCE * result.norm() + floor):
             return f"it differs from transformers in {name}"
     return None
 

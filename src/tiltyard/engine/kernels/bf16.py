@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tiltyard.engine.kernels.native.build import call, library, with_c_kernel
-from tiltyard.engine.kernels.products import add_bias, product, sum_of_products
+from tiltyard.engine.kernels.products import add_start, product, sum_of_products
 
 # oneDNN is faster than the C kernel where the processor has a matrix unit, which C does not use.
 _IN_C = torch.cpu._is_avx512_bf16_supported() and not torch.cpu._is_amx_tile_supported()
@@ -17,13 +17,7 @@ def bf16_product(x: Tensor, weight: Tensor, start: Tensor | None = None) -> Tens
     """Return x @ weight.T + start. `start` is a bias or, with two axes, a sum that is added to in place."""
     if _IN_C:
         return _rounded_product(x, weight, start)
-    return _add(sum_of_products(x.bfloat16(), weight.bfloat16()).float(), start)
-
-
-def _add(out: Tensor, start: Tensor | None) -> Tensor:
-    if start is not None and start.ndim == 2:
-        return start.add_(out)
-    return add_bias(out, start)
+    return add_start(sum_of_products(x.bfloat16(), weight.bfloat16()).float(), start)
 
 
 def _in_c(x: Tensor, weight: Tensor, start: Tensor | None) -> Tensor:
@@ -48,4 +42,4 @@ def _layout(x: Tensor, weight: Tensor, start: Tensor | None) -> tuple[bool, bool
 
 @with_c_kernel(_in_c, kind_of=_layout)
 def _rounded_product(x: Tensor, weight: Tensor, start: Tensor | None) -> Tensor:
-    return _add(product(x.bfloat16().float(), weight.bfloat16().float()), start)
+    return add_start(product(x.bfloat16().float(), weight.bfloat16().float()), start)

@@ -90,6 +90,13 @@ def add_bias(out: Tensor, bias: Tensor | None) -> Tensor:
     return out if bias is None else out.add_(bias)
 
 
+def add_start(out: Tensor, start: Tensor | None) -> Tensor:
+    """Return out + start. `start` is a bias or, with two axes, a sum that is added to in place."""
+    if start is not None and start.ndim == 2:
+        return start.add_(out)
+    return add_bias(out, start)
+
+
 def weight_gradient(output_grad: Tensor, x: Tensor) -> Tensor:
     """Return output_grad.T @ x. The first factor of a product gets copied, so the narrower one goes there."""
     if output_grad.shape[1] <= x.shape[1]:

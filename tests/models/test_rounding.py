@@ -7,12 +7,12 @@ from generation.test_labels import encoder
 from transformers import AutoModelForSequenceClassification
 
 import tiltyard
+from tiltyard.contestants.reward_model import RewardModel
 from tiltyard.contestants.settings import AnswerSettings
 from tiltyard.data.rows.row import Row
 from tiltyard.models.encoder import Encoder
 from tiltyard.models.hardware import choose_hardware
 from tiltyard.models.locate import locate
-from tiltyard.scoring.reward_model import RewardModel
 
 TEXTS = [[5, 6, 7, 8], [90, 91, 92, 93], [200, 7, 150, 31]]
 

@@ -10,6 +10,7 @@ from tiltyard.arena.task import SIDES, Item, Outcome, Side
 from tiltyard.core.filenames import USAGE
 from tiltyard.core.storage import read_log
 from tiltyard.report.classes import Classes
+from tiltyard.report.scatter import Scatter
 
 _MAX_SUBSCORES = 64
 _TOKENS_PER_PRICE = 1e6
@@ -44,6 +45,8 @@ def mean_subscores(
         side_outcomes = [outcomes[side][item.id] for item in items]
         classes = Classes.of(map(asdict, side_outcomes))
         side_means = dict(classes.figures()) if classes else {}
+        if scatter := Scatter.of(outcome.details for outcome in side_outcomes):
+            side_means |= scatter.correlations()
         for name, count in item_counts.most_common(_MAX_SUBSCORES):
             side_means[name] = sum(_subscores(outcome).get(name, 0) for outcome in side_outcomes) / count
         means[side] = side_means

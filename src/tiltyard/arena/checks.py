@@ -14,6 +14,7 @@ from statistics import fmean
 from tiltyard.arena.collapse import collapsed_labels, collapsed_slices, no_better_than_a_constant
 from tiltyard.arena.evidence import Evidence
 from tiltyard.arena.pairing import Pair, add_counts
+from tiltyard.arena.score_checks import king_on_another_scale, no_better_than_the_median
 from tiltyard.arena.statistics.paired import TAIL
 from tiltyard.arena.task import NO_ANSWER_FOUND, Outcome
 from tiltyard.core.console import counted
@@ -200,11 +201,11 @@ _CHECKS: list[tuple[str, str, list[Callable[[Evidence], str | None]]]] = [
         "No lead rests on rows that the challenger is known to have trained on, or on counting repeats once.",
         [_trained_items, _repeated_items, _repeated_tries],
     ),
-    ("king", "The king had a fair attempt.", [_unfair_duel, _hindered_king, _unreadable_king]),
+    ("king", "The king had a fair attempt.", [_unfair_duel, _hindered_king, _unreadable_king, king_on_another_scale]),
     ("metric", "The metric is no reward model that the challenger was trained against.", [_gamed_metric]),
     (
         "collapse",
         "No label or slice that the duel knows of has collapsed.",
-        [collapsed_labels, no_better_than_a_constant, collapsed_slices],
+        [collapsed_labels, no_better_than_a_constant, no_better_than_the_median, collapsed_slices],
     ),
 ]

@@ -65,7 +65,7 @@ def run_duel(
         say(f"Note: the test of {task.metric} allows only one look, so the duel does not stop early.")
         stop_early = False
     hypothesis = Hypothesis(margin, tolerance, stop_early, tries)
-    check_tolerance(tolerance, task.metric, task.bounds)
+    check_tolerance(tolerance, task.metric, task.bounds, task.span)
     item_identities = [item.identity for item in task.items]
     identities = {side: digest(task.identity(side), item_identities) for side in task.sides}
     for warning in warnings:

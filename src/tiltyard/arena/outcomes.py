@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from tiltyard.arena.task import CUT_SHORT, FAILED, NO_ANSWER_FOUND, REFUSED, TOO_LONG, Outcome
+from tiltyard.arena.task import CUT_SHORT, FAILED, NO_ANSWER_FOUND, OFF_SCALE, REFUSED, TOO_LONG, Outcome
 from tiltyard.contestants.contestant import NOT_LOGGED, Answer
 from tiltyard.contestants.thinking import after_thinking
 from tiltyard.data.rendering.renderer import Branch
@@ -41,6 +41,13 @@ def true_labels(scorer: Scorer, rows: Sequence[Row]) -> list[str]:
     reader = scorer.label_reader or LabelReader(rows)
     spellings: dict[str, str] = {}
     return [spellings.setdefault(reader.read(reference), reference) for reference in references]
+
+
+def true_scores(scorer: Scorer, rows: Sequence[Row]) -> list[float]:
+    """Return each row's true score. The list is empty unless the references are scores."""
+    scale = scorer.scale
+    scores = [scale.read(row.answer) for row in rows] if scale else []
+    return [score for score in scores if score is not None]  # A row without one is no item.
 
 
 class OutcomeScorer:
@@ -93,6 +100,11 @@ class OutcomeScorer:
             details["label"] = details["truth"] if score else self._label_in(answer.whole)
         if self.scorer.count and (counts := self.scorer.count(answer.whole, row)) is not None:
             details["counts"] = counts
+        if scale := self.scorer.scale:
+            details["true_score"] = scale.read(row.answer)
+            details["given_score"] = scale.read(answer.whole)
+            if scale.is_far_off(details["given_score"]):
+                flags.append(OFF_SCALE)
         if subscores := self._subscores(answer.whole, row):
             details["parts"] = subscores
         # An answer that could not be read has 0 for now. The verdict gives it the worst score, by its flag.

@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 
 from tiltyard.arena.task import TOO_LONG, Item, Outcome, Side, Task
+from tiltyard.contestants.reward_model import RewardModel, both_answers
 from tiltyard.core.hashing import digest
 from tiltyard.data.rows.dedup import group_keys, was_trained
 from tiltyard.data.rows.row import Message, Row, message_text, transcript
 from tiltyard.models.lineage import Lineage
-from tiltyard.scoring.reward_model import RewardModel, both_answers
 
 
 class LengthRule:

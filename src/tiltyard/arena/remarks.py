@@ -44,9 +44,11 @@ def _least_tolerance(task: Task, result: DuelResult, pairs: Sequence[Pair], span
         # A tolerance has a test of its own. With several seeds, the duel's interval may be the wider one.
         proven, _ = compare_sets(task.set_metric, *cluster_counts(pairs), tolerance=0).interval
         low = min(low, proven or 0)
-    if not task.bounds or low is None or not 0 < -low <= _LARGEST_USEFUL_TOLERANCE * span:
+    if not (task.bounds or task.span) or low is None or not 0 < -low <= _LARGEST_USEFUL_TOLERANCE * span:
         return None
-    return f"The challenger is no worse by more than {limit_words(task.metric, math.ceil(-low * 1000) / 1000)}."
+    # It is rounded up to about a thousandth of the span.
+    step = 10.0 ** (math.floor(math.log10(span)) - 3)
+    return f"The challenger is no worse by more than {limit_words(task.metric, math.ceil(-low / step) * step)}."
 
 
 def _rarest_label(task: Task, pairs: Sequence[Pair]) -> str | None:

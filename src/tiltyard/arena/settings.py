@@ -43,8 +43,8 @@ class ScoreSettings(EnvironmentSettings, AnswerSettings):
     """How a text duel is played."""
 
     metric: str = "loss"
-    """loss, preference, feedback, exact, contains, f1, number, math, label, set-f1, json, fields, tool-calls, sql,
-    tests, answered, reward, reward:MODEL, a GRPO reward, or `file.py:name`.
+    """loss, preference, feedback, exact, contains, f1, number, math, label, set-f1, mae, json, fields, tool-calls,
+    sql, tests, answered, reward, reward:MODEL, a GRPO reward, or `file.py:name`.
     The default suits any labels, schema or environment."""
     margin: float = Field(0, ge=0)
     """The least mean lead that counts as a win."""

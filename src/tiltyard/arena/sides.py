@@ -120,11 +120,11 @@ class DuelSetup:
         settings = self.settings
         self.environments = EnvironmentFactory(settings)
         self.rows = [self.environments.task(row) for row in self.rows]
-        self.scorer = for_rows(self.scorer, self.rows, (self.target or FREE_TEXT).choices)
+        self.scorer = for_rows(self.scorer, self.rows, self.target or FREE_TEXT)
         if self.environments.schemas:
             self.tools = True
         _require_scorable(self.scorer, self.environments)
-        check_tolerance(settings.tolerance, self.scorer.name, self.scorer.bounds)
+        check_tolerance(settings.tolerance, self.scorer.name, self.scorer.bounds, self.scorer.span)
         self.slices = slice_names(self.rows, settings.by) if settings.by else []
         # Distilling opens its teacher as a third side.
         self.system_prompts = {
@@ -148,7 +148,7 @@ class DuelSetup:
         contestant = open_contestant(name, side, settings, self.tools, target, shots)
 
         kind = contestant.kind
-        reads_no_prompt = kind in ("column", "encoder")
+        reads_no_prompt = kind in ("column", "encoder", "reward model")
         if self.scorer.local and not isinstance(contestant, LocalModel):
             raise TiltyardError(
                 f"The {side}'s {kind} gives no {self.scorer.name}. Choose a --metric on text, such as f1."

@@ -20,6 +20,7 @@ CUT_SHORT = "cut short"
 REFUSED = "refused"
 FAILED = "call failed"
 NO_ANSWER_FOUND = "no answer found"
+OFF_SCALE = "off the scale"
 TOO_LONG = "prompt too long"
 
 
@@ -71,6 +72,8 @@ class Task(ABC):
     lower_is_better: bool = False
     bounds: tuple[float, float] | None = None
     """The lowest and highest score, where those are known."""
+    span: float | None = None
+    """For an error, which has no upper bound: the most that a reasonable answer can have. It is fixed beforehand."""
     set_metric: SetMetric | None = None
     """If set, this function of the counts in the outcomes' details decides, in place of the mean of their scores."""
     assumed_range: tuple[float, ...] = (0.0, 1.0)
@@ -86,6 +89,8 @@ class Task(ABC):
     """The slice that each item belongs to, by the item's id."""
     labels: Mapping[str, str] = {}
     """Each item's true label, by the item's id. It is empty unless the references are labels."""
+    true_scores: Mapping[str, float] = {}
+    """Each item's true score, by the item's id. It is empty unless the references are scores."""
     prices: Mapping[Side, tuple[float, float] | None] = {}
     """What a million of each side's tokens cost, in and out."""
     remarks: Sequence[str] = ()

@@ -30,8 +30,9 @@ from tiltyard.arena.fairness import (
     text_hindrances,
 )
 from tiltyard.arena.likelihoods import feedback_weights, likelihood_outcomes, lossy_round_trips, why_incomparable
-from tiltyard.arena.outcomes import OutcomeScorer, set_metric_for, true_labels
+from tiltyard.arena.outcomes import OutcomeScorer, set_metric_for, true_labels, true_scores
 from tiltyard.arena.result import DuelResult
+from tiltyard.arena.score_checks import SCORE_HINDRANCES
 from tiltyard.arena.settings import DuelSettings
 from tiltyard.arena.sides import DuelSetup, DuelSide, build_setup
 from tiltyard.arena.task import FAILED, NO_ANSWER_FOUND, SIDES, TOO_LONG, Item, Outcome, Side, Task, challenger_sides
@@ -106,6 +107,7 @@ class TextTask(Task):
         self.metric = self.scorer.name
         self.lower_is_better = self.scorer.lower_is_better
         self.bounds = self.scorer.bounds
+        self.span = self.scorer.span
         self.set_metric = set_metric_for(self.scorer, setup.rows)
         self.hindrances = text_hindrances(self.settings.strict_length)
         self.king_is_in_use = not king_is_start
@@ -119,6 +121,9 @@ class TextTask(Task):
             self.slices = {item_id: setup.slices[index] for item_id, index in self.row_indices.items()}
         if labels := true_labels(self.scorer, setup.rows):
             self.labels = {item_id: labels[index] for item_id, index in self.row_indices.items()}
+        if scores := true_scores(self.scorer, setup.rows):
+            self.true_scores = {item_id: scores[index] for item_id, index in self.row_indices.items()}
+            self.hindrances = {**self.hindrances, **SCORE_HINDRANCES}
         clusters = self._row_clusters()
         self.items = [
             Item(item_id, clusters[self.row_indices[item_id]], transcript(row.prompt), row.answer)

@@ -6,7 +6,8 @@ compared with minus the tolerance instead.
 
 A false `go` is the worst mistake, so one rule runs through this file: whatever went wrong never helps the challenger.
 
-1. An answer that was refused, or that the metric could not read, gets the worst score.
+1. An answer that was refused, or that the metric could not read, gets the worst score. Where the metric is an error,
+   such an answer of the king's gets no score instead.
 2. The sides' scores are paired by item. A challenger with no score gets the worst one, and an item for which the king
    has none is left out.
 3. Items of one cluster are averaged, which leaves independent differences. For a metric of a whole set, such as
@@ -68,8 +69,15 @@ class Hypothesis:
     """How many challengers have met this king on these items, with this one, where a recipe has counted them."""
 
 
-def check_tolerance(tolerance: float | None, metric: str, bounds: tuple[float, float] | None) -> None:
+def check_tolerance(
+    tolerance: float | None, metric: str, bounds: tuple[float, float] | None, span: float | None = None
+) -> None:
     """Refuse a tolerance that any challenger would pass. It was most likely meant as a percentage."""
+    if span and tolerance is not None and tolerance >= span:
+        raise TiltyardError(
+            f"A tolerance of {tolerance:g} would pass any challenger, since the scores differ by {span:g} at most. "
+            f"Give it in the scores' own unit, as {metric} is."
+        )
     if bounds and tolerance is not None and tolerance >= bounds[1] - bounds[0]:
         raise TiltyardError(
             f"A tolerance of {tolerance:g} would pass any challenger, since {metric} runs from {bounds[0]:g} "
@@ -171,6 +179,9 @@ def with_worst_scores(task: Task, outcomes: Outcomes, hypothesis: Hypothesis) ->
         # does not apply to the row, so only the others count against the challenger.
         king_flags = outcomes["king"].get(outcome.id, outcome).flags
         lacks_term = any(flag.startswith(NO_ANSWER_FOUND) and flag not in king_flags for flag in outcome.flags)
+        if task.span is not None and side == "king" and _has_no_answer(outcome):
+            # The worst error is many times the usual one, so a few such items would decide the duel.
+            return replace(outcome, score=None)
         if lacks_term or _has_no_answer(outcome):
             return replace(outcome, score=worst[_role(side)])
         return outcome
@@ -185,6 +196,8 @@ def _worst_scores(task: Task, outcomes: Outcomes, hypothesis: Hypothesis) -> dic
     if task.bounds:
         low, high = task.bounds
         return dict.fromkeys(SIDES, high if task.lower_is_better else low)
+    if task.span is not None:
+        return dict.fromkeys(SIDES, max([task.span, *map(abs, _signed_scores(task, outcomes))]))
     # With no known floor, the king gets 0 or the lowest score seen. Below 0, the challenger gets twice that, so that
     # giving no answer is worse than any answer that the king gave.
     seen = _signed_scores(task, outcomes)
@@ -283,7 +296,9 @@ def _test_means(task: Task, clusters: Sequence[Cluster], hypothesis: Hypothesis,
     """Run the test of the mean difference that suits the hypothesis."""
     differences = [cluster.difference for cluster in clusters]
     can_decide = len(differences) >= FEWEST_ITEMS or hypothesis.tolerance is not None
-    if task.bounds and span and can_decide and not hypothesis.stop_early:
+    if task.span:  # An answer off the scale shows that an item can lose by more.
+        span = max(span, -min(differences))
+    if (task.bounds or task.span) and span and can_decide and not hypothesis.stop_early:
         return compare_bounded(differences, span, hypothesis.margin, hypothesis.tolerance)
     if hypothesis.tolerance is not None:
         # The challenger's worst score may lie outside the range of the scores seen.
@@ -296,6 +311,8 @@ def _test_means(task: Task, clusters: Sequence[Cluster], hypothesis: Hypothesis,
 
 def _score_span(task: Task, outcomes: Outcomes) -> float:
     """Return the most by which an item's two scores can differ: known from the bounds, or else assumed."""
+    if task.span is not None:
+        return task.span
     scores = task.bounds or [*_signed_scores(task, outcomes), *task.assumed_range]
     return max(scores) - min(scores) if scores else 0.0
 

@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
+from numbers import Real
 from time import perf_counter
 from typing import Any
 
@@ -86,11 +87,13 @@ class Contestant(ABC):
     name: str
     """What the user called it, such as a folder or `URL#MODEL`."""
     kind = "model"
-    """The word for it in results: model, encoder, endpoint, function or column."""
+    """The word for it in results: model, encoder, reward model, endpoint, function or column."""
     target: Target = FREE_TEXT
     """The kind of answer that it is asked for, such as a label. It enforces that as far as it can."""
     examples: Sequence[Row] = ()
     """Worked (few-shot) examples that it uses without a prompt, as an encoder with no head does."""
+    rates_answers = False
+    """Whether it scores the answer with which a conversation ends, as a reward model does, and writes none itself."""
 
     @abstractmethod
     def answer(self, rows: Sequence[Row], seeds: Sequence[int]) -> Iterator[Answer]:
@@ -157,9 +160,11 @@ class Function(Contestant):
             yield Answer(index, self._text_of(result))
 
     def _text_of(self, result: Any) -> str:
-        """Return the answer in what the function returned: a text, a dict, or a message of the openai package."""
+        """Return the answer in what the function returned: a text, a number, a dict, or openai's message."""
         if isinstance(result, str):
             return result
+        if isinstance(result, Real) and not isinstance(result, bool):
+            return str(result)
         with suppress(AttributeError, LookupError, TypeError):
             message = result.model_dump() if hasattr(result, "model_dump") else result
             if message.keys() & {"content", "tool_calls"}:

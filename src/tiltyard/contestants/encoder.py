@@ -93,7 +93,7 @@ class EncoderModel(LabelPicker):
         trained = trained or Label(tuple(sorted({row.answer for row in examples})))
         self.target = trained.restricted_to(requested) if requested else trained
         self._all_outputs = self.head_of(trained).outputs
-        if not self.head.outputs or len(self._all_outputs) < 2:
+        if not self.head.outputs or (isinstance(trained, Label) and len(self._all_outputs) < 2):
             first = self._all_outputs[0]
             raise TiltyardError(f"{self.name} cannot choose among these labels. Its own start with {first!r}.")
         kept = set(self.head.outputs)
@@ -113,7 +113,8 @@ class EncoderModel(LabelPicker):
         """The weights, loaded when they are first needed."""
         hardware = choose_hardware(self.settings.cpu, self.settings.precision)
         new_outputs = self._all_outputs if self.examples else None
-        return with_fast_path(Encoder(self.source, hardware, self.settings.trust_remote_code, new_outputs))
+        encoder = Encoder(self.source, hardware, self.settings.trust_remote_code, new_outputs)
+        return with_fast_path(encoder.reading_pairs(self.renderer.tokenizer))
 
     @cached_property
     def _centroids(self) -> Tensor:

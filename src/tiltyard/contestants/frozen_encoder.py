@@ -22,8 +22,8 @@ class FrozenEncoder:
         self.renderer = encoder_renderer(model, settings)
         hardware = choose_hardware(settings.cpu, settings.precision)
         # Naming labels lets a model load that has no head. The new one is never read.
-        self.encoder = with_fast_path(Encoder(model, hardware, settings.trust_remote_code, labels=("no", "yes")))
-        self.encoder.requires_grad_(False)
+        encoder = Encoder(model, hardware, settings.trust_remote_code, labels=("no", "yes"))
+        self.encoder = with_fast_path(encoder.reading_pairs(self.renderer.tokenizer)).requires_grad_(False)
 
     def features(self, rows: Sequence[Row]) -> Tensor:
         """Return the mean of each row's last hidden states, shaped [row, width]."""

@@ -65,9 +65,12 @@ def open_contestant(
     from tiltyard.contestants.encoder import EncoderModel
     from tiltyard.contestants.label_scoring import LabelScoringModel
     from tiltyard.contestants.language_model import LocalModel
+    from tiltyard.contestants.reward_model import RewardContestant, is_reward_model
     from tiltyard.models.encoder import is_encoder
 
     model = name if isinstance(name, ModelRef) else locate(name)
+    if is_reward_model(model, settings.trust_remote_code):
+        return RewardContestant(model, settings)
     if is_encoder(model):
         return EncoderModel(model, settings, target, examples)
     saved = saved_target(model.folder)
@@ -81,9 +84,12 @@ def trained_target(name: str | Path, trust_remote_code: bool = False) -> Target 
     """Return the target that a model was trained for, or None if that is free text or the name is no model."""
     if kind_of(name) != "model":
         return None
+    from tiltyard.contestants.reward_model import RewardContestant, is_reward_model
     from tiltyard.models.encoder import is_encoder
 
     model = locate(name)
+    if is_reward_model(model, trust_remote_code):
+        return RewardContestant.target
     target = encoder_target(model, trust_remote_code) if is_encoder(model) else saved_target(model.folder)
     if target is None or target.is_free_text:
         return None

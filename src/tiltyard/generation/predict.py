@@ -21,9 +21,11 @@ from tiltyard.core.migrations.files import old_predictions
 from tiltyard.core.storage import append_log, json_lines, read_log, write_log, write_text
 from tiltyard.data.read_report import ReadReport
 from tiltyard.data.rendering.examples import uses_tools
+from tiltyard.data.rows.column_names import ANSWER, LABEL, may_name_label, names_label, names_score
 from tiltyard.data.rows.layouts import read_rows
 from tiltyard.data.rows.messages import as_text
 from tiltyard.data.rows.row import Row
+from tiltyard.data.rows.text_pairs import split_pair
 from tiltyard.environments.episodes import Episode
 from tiltyard.environments.factory import EnvironmentFactory
 from tiltyard.targets.choose import reading_for, requested_target
@@ -73,9 +75,10 @@ def _predict(settings: PredictSettings) -> PredictResult:
     report.report()
     environments = EnvironmentFactory(settings)
     tasks = [environments.task(row) for row in rows]
-    # A conversation that ends with a question is answered there. Any other has its last answer written anew.
-    prompts = [replace(task, messages=task.question, text=None, start=len(task.question)) for task in tasks]
     contestant = open_contestant(settings.model, "model", settings, uses_tools(tasks), target)
+    prompts = [_prompt_for(contestant, task) for task in tasks]
+    if contestant.rates_answers and any(row.rejected for row in rows):
+        say("Note: of each preference pair, the chosen answer is scored.")
 
     # Answer the rows that the log does not hold yet.
     log = _log_path(settings, contestant, prompts, environments)
@@ -111,6 +114,21 @@ def _predict(settings: PredictSettings) -> PredictResult:
     if unanswered > len(failures):
         warn(f"{counted(unanswered - len(failures), 'row')} had no prompt, or too long a one, and got no prediction.")
     return PredictResult(out, len(rows), cut_short, unanswered, report.counts.total())
+
+
+def _prompt_for(contestant: Contestant, row: Row) -> Row:
+    """Return what a contestant is shown of a row.
+
+    A conversation that ends with a question is answered there, and any other has its last answer written anew. A reward
+    model is shown that answer too, unless it is a label or a score.
+    """
+    messages = row.question
+    column = row.answer_column
+    is_judgement = column in LABEL or names_label(column) or names_score(column) or may_name_label(column)
+    if contestant.rates_answers and row.turns and (column in ANSWER or not is_judgement):
+        is_pair = split_pair(messages[-1]["content"]) is not None
+        messages = messages if is_pair else row.messages
+    return replace(row, messages=messages, text=None, start=len(messages))
 
 
 def _check_output_path(out: Path, overwrite: bool) -> None:
@@ -168,7 +186,7 @@ def _output_table(
 ) -> list[dict[str, Any]]:
     """Return each row's own columns, followed by those of its answer."""
     new_columns = ["prediction"]
-    if target.classifies:
+    if target.classifies and target.has_confidence:
         new_columns.append("confidence")
     if environments.rewarded:
         new_columns.append("reward")
@@ -209,5 +227,5 @@ def _csv_cell(value: Any) -> str:
     """Return a value as text, with an apostrophe in front if a spreadsheet would otherwise run it as a formula."""
     text = as_text(value)
     starts_like_formula = text.lstrip().startswith(("=", "+", "-", "@"))
-    is_number = text.lstrip("+-").replace(".", "", 1).isdigit()
+    is_number = isinstance(value, float) or text.lstrip("+-").replace(".", "", 1).isdigit()
     return f"'{text}" if starts_like_formula and not is_number else text

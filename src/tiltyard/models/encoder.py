@@ -154,16 +154,24 @@ class Encoder(nn.Module):
         return packed_mean(self.states(texts), lengths)
 
     @torch.no_grad()
-    def save(self, tokenizer: Any, temperature: float, out: Path) -> None:
+    def rescale_head(self, unit: float, origin: float) -> None:
+        """Make each logit `origin + unit * logit`."""
+        self.head.weight.mul_(unit)
+        self.head.bias.mul_(unit).add_(origin)
+
+    @torch.no_grad()
+    def save(self, tokenizer: Any, temperature: float, out: Path, unit: float = 1.0, origin: float = 0.0) -> None:
         """Write a folder that plain transformers loads.
 
-        The temperature is divided into the head, so that any program reads calibrated probabilities.
+        The temperature is divided into the head, so that any program reads calibrated probabilities. A score's `unit`
+        and `origin` are folded into it too.
         """
 
         def write() -> None:
             saved = deepcopy(self)
             for parameter in saved.head.parameters():
                 parameter.div_(temperature)
+            saved.rescale_head(unit, origin)
             if saved._pools_mean:
                 saved._append_averaging_layer()
             with safe_files.scratch(out) as scratch:

@@ -1,9 +1,11 @@
 """The report's charts, as inline SVG. Axes take the page's text colour, so they suit a light and a dark window."""
 
 import io
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from markupsafe import Markup
 from matplotlib import style
 from matplotlib.figure import Figure
@@ -11,6 +13,7 @@ from matplotlib.ticker import MaxNLocator
 
 from tiltyard.report.classes import CoveragePoint
 from tiltyard.report.curves import Line
+from tiltyard.report.scatter import Scatter
 
 # A placeholder that nothing else is drawn in. `_to_svg` replaces it with CSS's `currentColor`.
 _TEXT_COLOUR = "#010203"
@@ -43,6 +46,9 @@ _MAX_COVERAGE_DOTS = 8
 _COVERAGE_POINTS = 300
 # The accuracy on a smaller share of the items says little, and would stretch the axis.
 _MIN_COVERAGE = 0.05
+# A scatter plot is thinned to this many dots. Its axes reach beyond the true scores by this share of their range.
+_MAX_SCATTER_DOTS = 1500
+_SCATTER_PADDING = 0.08
 
 
 def colour(run: int) -> str:
@@ -107,6 +113,28 @@ def coverage(points: Sequence[CoveragePoint]) -> Markup:
         axes.xaxis.set_major_formatter(_percent_tick)
         axes.yaxis.set_major_formatter(_percent_tick)
         axes.grid(axis="y", color=_TEXT_COLOUR, alpha=0.1)
+        return _to_svg(figure)
+
+
+def scatter(points: Scatter, run: int) -> Markup:
+    """Draw a side's scores against the true ones. Right answers lie on the diagonal.
+
+    The axes depend on the true scores alone, so both sides have the same. A score beyond them is drawn at the edge.
+    """
+    padding = _SCATTER_PADDING * (max(points.truths) - min(points.truths)) or 1
+    limits = (min(points.truths) - padding, max(points.truths) + padding)
+    stride = math.ceil(len(points.truths) / _MAX_SCATTER_DOTS)
+    truths = points.truths[::stride]
+    given = np.clip(points.given[::stride], *limits)
+    with style.context(_STYLE):
+        figure = Figure((4.2, 3.6))
+        axes = figure.add_axes((0.18, 0.13, 0.78, 0.84), xlabel="true score", ylabel="given", xlim=limits, ylim=limits)
+        axes.plot(limits, limits, color=_TEXT_COLOUR, linewidth=0.6, alpha=0.5)
+        opacity = min(0.8, max(0.2, 100 / len(truths)))
+        axes.plot(truths, given, "o", color=colour(run), alpha=opacity, markersize=4, mew=0, clip_on=False, gid="dots")
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
+            axis.set_major_formatter(_number_tick)
         return _to_svg(figure)
 
 

@@ -19,6 +19,7 @@ from tiltyard.core.filenames import IMAGES
 from tiltyard.core.hashing import digest
 from tiltyard.core.storage import read_log
 from tiltyard.report.classes import Classes, ClassScores, class_scores
+from tiltyard.report.scatter import Scatter
 
 Item = dict[str, Any]
 
@@ -54,6 +55,8 @@ class Items:
     """The challenger's classification metrics, if the answers are labels."""
     class_scores: dict[str, dict[str, ClassScores]]
     """Each side's scores for each label, if the answers are labels, tags or spans."""
+    scatters: dict[str, Scatter]
+    """Each side's scores beside the true ones, if the answers are scores."""
     prompts: dict[str, str]
     """Each item's prompt, by its id."""
 
@@ -89,6 +92,7 @@ def read_items(folder: Path, lower_is_better: bool, metric: str) -> Items:
         sorted(by_kind[kind], key=lambda item: (-abs(item["lead"]), digest(item["id"]))) for kind in _MISTAKE_KINDS
     ]
     scored = [item for item in items if item["kind"] != "unscored"]
+    scatters = {side: Scatter.of(item[side]["details"] for item in items) for side in _SIDES}
     return Items(
         shown=shown,
         counts=Counter(item["kind"] for item in items),
@@ -97,6 +101,7 @@ def read_items(folder: Path, lower_is_better: bool, metric: str) -> Items:
         right_or_wrong=measures_correctness and is_binary,
         classes=Classes.of(item["challenger"] for item in items),
         class_scores={side: class_scores(item[side]["details"] for item in scored) for side in _SIDES},
+        scatters={side: scatter for side, scatter in scatters.items() if scatter},
         prompts={item["id"]: item["prompt"] for item in items},
     )
 

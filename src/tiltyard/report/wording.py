@@ -17,6 +17,7 @@ _SHARES = {
     "tests": "the share that passes its tests",
     "answered": "the share that is answered",
 }
+_ERRORS = {"mae": "the mean absolute error"}
 # The metrics of a whole set. They too run from 0 to 1.
 _OF_WHOLE_SET = {"macro-f1": "macro-F1", "micro-f1": "micro-F1"}
 _OF_ONE_LABEL = {"f1": "the F1 of", "recall": "the recall of"}
@@ -27,7 +28,7 @@ def metric_words(metric: str) -> str:
     kind, _, label = metric.partition(":")
     if label and kind in _OF_ONE_LABEL:
         return f"{_OF_ONE_LABEL[kind]} {label!r}"
-    return _SHARES.get(metric) or _OF_WHOLE_SET.get(metric, metric)
+    return _SHARES.get(metric) or _ERRORS.get(metric) or _OF_WHOLE_SET.get(metric, metric)
 
 
 def is_of_whole_set(metric: str) -> bool:

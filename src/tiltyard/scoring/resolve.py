@@ -31,10 +31,12 @@ from tiltyard.scoring.label_scorers import knowing_labels, label_scorer
 from tiltyard.scoring.metrics import METRICS, Metric, best_of
 from tiltyard.scoring.references import alternatives
 from tiltyard.scoring.rewards import REWARDS, TOKEN_REWARDS, reward_bounds
+from tiltyard.scoring.score_metric import knowing_scale, mae_scorer
 from tiltyard.scoring.scorer import ScoreEpisodes, Scorer, Scores, by_last_answer
 from tiltyard.scoring.set_metrics import SET_METRICS, SetMetric
 from tiltyard.scoring.tool_calls import call_subscores, calls_match, expected_calls
 from tiltyard.scoring.user_scorers import user_scorer
+from tiltyard.targets.target import FREE_TEXT, Target
 
 # These read the model's probabilities, and sample nothing. Each function says whether a row is usable.
 LIKELIHOODS: dict[str, Callable[[Row], bool]] = {
@@ -108,22 +110,26 @@ def find_scorer(
         return Scorer(name, identity=name, score=None, usable=usable, local=True, lower_is_better=name == "loss")
     if name in ROW_METRICS:
         return Scorer(name, identity=name, **ROW_METRICS[name])
+    if name == "mae":
+        return mae_scorer()
     if name == "label":
         return label_scorer()
     return _metric_scorer(name, if_unreadable)
 
 
-def for_rows(scorer: Scorer, rows: Sequence[Row], labels: Sequence[str] = ()) -> Scorer:
-    """Return the scorer for a duel on these rows. One that scores labels learns theirs, and any further `labels`."""
-    return knowing_labels(scorer, rows, labels) if scorer.label_reader else scorer
+def for_rows(scorer: Scorer, rows: Sequence[Row], target: Target = FREE_TEXT) -> Scorer:
+    """Return the scorer for a duel on these rows. It learns their labels or their scale, and the target's."""
+    if scorer.scale:
+        return knowing_scale(rows, target)
+    return knowing_labels(scorer, rows, target.choices) if scorer.label_reader else scorer
 
 
 def _built_in_name(text: str, training: bool) -> str:
-    """Return the name as the tables spell it, or fail with a suggestion. A likelihood cannot be a reward."""
+    """Return the name as the tables spell it, or fail with a suggestion. A likelihood or an error is no reward."""
     name = text.strip().lower().replace("tool_calls", "tool-calls")
     known = [*METRICS, *ROW_METRICS, *REWARDS]
     if not training:
-        known += [*LIKELIHOODS, *SET_METRICS]
+        known += [*LIKELIHOODS, *SET_METRICS, "mae"]
     if name not in known:
         noun = "reward" if training else "metric"
         raise TiltyardError(f"There is no {noun} {name!r}. {suggest(name, known)} Name your own as file.py:name.")
@@ -208,7 +214,7 @@ def _reward_scorer(name: str, options: dict[str, Any], max_answer_tokens: int) -
 
 def _reward_model_scorer(model_name: str, options: dict[str, Any]) -> Scorer:
     """Return a scorer that shows each episode to a reward model."""
-    from tiltyard.scoring.reward_model import RewardModel  # Imported late, because it imports torch.
+    from tiltyard.contestants.reward_model import RewardModel  # Imported late, because it imports torch.
 
     settings = AnswerSettings.parse(options, f"rewards.kwargs.reward:{model_name}")
     source = locate(model_name)

@@ -17,6 +17,7 @@ from tiltyard.data.rows.row import Row
 from tiltyard.environments.episodes import Episode
 from tiltyard.scoring.label_reader import LabelReader
 from tiltyard.scoring.set_metrics import Counts, SetMetric
+from tiltyard.targets.score import Score
 
 Scores = Sequence[float | None]
 ScoreEpisodes = Callable[[Sequence[Episode]], Scores]
@@ -63,6 +64,15 @@ class Scorer:
     """
     set_metric: SetMetric | None = None
     """If set, a duel is decided by this function of all the items' counts, and not by the mean of their scores."""
+    scale: Score | None = None
+    """Reads the number in an answer and has the range of the references, if answers are scores."""
+
+    @property
+    def span(self) -> float | None:
+        """The width of the scale, if answers are scores. No answer on the scale has a larger error."""
+        if self.scale is None:
+            return None
+        return 0.0 if self.scale.low is None or self.scale.high is None else self.scale.high - self.scale.low
 
 
 def usable_rows(rows: list[Row], scorer: Scorer, dropped: ReadReport) -> list[Row]:

@@ -52,8 +52,8 @@ class Choice:
     completion_tokens: int = 0
     logprobs: list[dict[str, Any]] = field(default_factory=list)
     wants_logprobs: bool = False
-    confidence: float = 1.0
-    """A label's calibrated probability, or else that of all the answer's tokens together."""
+    confidence: float | None = 1.0
+    """A label's calibrated probability, or else that of all the answer's tokens together. A head's score has none."""
     finish_reason: str | None = None
     """`stop` or `length`, once the answer is whole."""
     fault: str = ""
@@ -131,6 +131,7 @@ class Writer:
         renderer = self.contestant.renderer
         choice.ids.append(token.id)
         choice.completion_tokens = len(choice.ids)
+        assert choice.confidence is not None
         choice.confidence *= math.exp(token.logprob)
         is_stop_token = token.id in renderer.stop_ids
         if choice.wants_logprobs and not is_stop_token:

@@ -1,7 +1,7 @@
 """Serve a model that picks labels. Its requests are batched so that a large one cannot keep a small one waiting.
 
-Such a model is an encoder, or a language model that scores each label. They differ only in which prompts they can read,
-so each has a small subclass of `LabelBatcher`.
+Such a model is an encoder, a reward model, or a language model that scores each label. They differ only in which
+prompts they can read, so each has a small subclass of `LabelBatcher`.
 """
 
 import json
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from tiltyard.contestants.encoder import EncoderModel
 from tiltyard.contestants.label_scoring import LabelPicker, LabelScoringModel
+from tiltyard.contestants.reward_model import RewardContestant, shown_messages
 from tiltyard.data.rows.row import Message, Row
 from tiltyard.serving.choices import CHARACTERS_PER_TOKEN, Choice, decode_prompt_ids, logprob_entry, text_of, too_long
 from tiltyard.serving.pending import PendingRequest, Piece
@@ -145,7 +146,7 @@ class LabelBatcher(ABC):
             prompt_tokens=prompt_tokens,
             text=formatted_label(prediction.answer, row, self._contestant.target, request),
             completion_tokens=self._contestant.answer_token_count(prediction.answer) or 1,
-            logprobs=[ranked[0] | {"top_logprobs": ranked[: request.alternatives or 0]}],
+            logprobs=[best | {"top_logprobs": ranked[: request.alternatives or 0]} for best in ranked[:1]],
             confidence=prediction.confidence,
             finish_reason="stop",
         )
@@ -195,6 +196,21 @@ class LabelScoringBatcher(LabelBatcher):
         for row, size in zip(rows, sizes, strict=True):
             if size > BATCH_CHARACTERS and len(self._renderer.prompt(row.prompt, row.tools, row.where)) > self._limit:
                 raise too_long(self._limit)
+
+
+class RewardBatcher(LabelBatcher):
+    """Serves a reward model, which reads the answer that a conversation ends with too."""
+
+    def __init__(self, contestant: RewardContestant) -> None:
+        tokenizer = contestant.model.renderer.tokenizer
+        super().__init__(contestant, tokenizer, contestant.model.limit, vocabulary=len(tokenizer))
+
+    def _messages_read(self, row: Row) -> list[Message]:
+        return shown_messages(row)
+
+    def _check_sizes(self, rows: list[Row], sizes: list[int]) -> None:
+        if max(sizes) > CHARACTERS_PER_TOKEN * self._limit:
+            raise too_long(self._limit)
 
 
 def formatted_label(label: str, row: Row, target: Target, request: CompletionRequest) -> str:

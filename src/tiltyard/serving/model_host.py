@@ -65,7 +65,10 @@ class ModelHost:
     def _load(self, name: str) -> Worker:
         if kind_of(name) != "model":
             raise TiltyardError("Only a model can be served. An endpoint can stand behind one, as --fallback.")
-        return Worker(open_contestant(name, "model", self.settings, target=requested_target(self.settings)))
+        contestant = open_contestant(name, "model", self.settings, target=requested_target(self.settings))
+        if self.settings.fallback and not contestant.target.has_confidence:
+            raise TiltyardError(f"{name} gives scores, which have no confidence to fall back on. Leave out --fallback.")
+        return Worker(contestant)
 
     def _follow_king(self) -> None:
         """Load each new king beside the old one, which then finishes its own requests. It runs in a thread."""

@@ -164,7 +164,7 @@ class Pipeline:
         self, accepted: _Accepted, reply: CompletionReply, choices: list[Choice]
     ) -> list[Choice]:
         """Return the choices to send, and say in the reply whose they are."""
-        confidence = min(choice.confidence for choice in choices)
+        confidence = min((choice.confidence for choice in choices if choice.confidence is not None), default=1.0)
         if not self.fallback or confidence >= (self.settings.min_confidence or 0):
             return choices
         fallback_choices = await self.fallback.answer(accepted.request, accepted.target)

@@ -10,9 +10,10 @@ from tiltyard.contestants.contestant import Contestant
 from tiltyard.contestants.encoder import EncoderModel
 from tiltyard.contestants.label_scoring import LabelScoringModel
 from tiltyard.contestants.language_model import LocalModel
+from tiltyard.contestants.reward_model import RewardContestant
 from tiltyard.core.errors import first_line
 from tiltyard.models.locate import ModelRef, is_image_text_model
-from tiltyard.serving.label_batches import EncoderBatcher, LabelScoringBatcher
+from tiltyard.serving.label_batches import EncoderBatcher, LabelScoringBatcher, RewardBatcher
 from tiltyard.serving.notices import Notice
 from tiltyard.serving.pending import PendingRequest, unavailable
 from tiltyard.serving.requests import CompletionRequest
@@ -54,6 +55,8 @@ class Worker:
         match contestant:
             case EncoderModel():
                 self._batcher = EncoderBatcher(contestant)
+            case RewardContestant():
+                self._batcher = RewardBatcher(contestant)
             case LabelScoringModel():
                 self._batcher = LabelScoringBatcher(contestant)
             case LocalModel():

@@ -2,7 +2,7 @@
 
 A new kind of answer is a module in this package, and a branch in up to three functions here: `target_for_task` for the
 `--task` that names it, `saved_target` for a language model's record of it, and `encoder_target` for its head's
-`problem_type`. A reward model is saved as "regression" too, so that value alone does not identify a kind.
+`problem_type`.
 """
 
 from collections.abc import Iterable, Sequence
@@ -20,6 +20,7 @@ from tiltyard.models.locate import ModelRef, read_json
 from tiltyard.targets.infer import infer_task
 from tiltyard.targets.label import Label
 from tiltyard.targets.multi_label import MultiLabel
+from tiltyard.targets.score import Score
 from tiltyard.targets.settings import TargetSettings, TaskName, is_word
 from tiltyard.targets.structured import Json, ToolCalls
 from tiltyard.targets.target import FREE_TEXT, Target
@@ -76,6 +77,8 @@ def target_for_task(task: TaskName, rows: Iterable[Row]) -> Target:
     match task:
         case "label" | "multi-label":
             return _labelled("auto", task, _answers(rows))
+        case "score":
+            return Score.of(_answers(rows))
         case "json":
             return Json({"type": ["object", "array"]})
         case "tool-calls":
@@ -114,6 +117,8 @@ def saved_target(folder: Path) -> Target:
     """Return the target that `save_target` wrote, or free text if there is none."""
     record: dict[str, Any] = read_record(folder / TARGET_FILE) if (folder / TARGET_FILE).exists() else {}
     match record:
+        case {"deviation": _}:
+            return Score(record["low"], record["high"])
         case {"multi_label": True}:
             return MultiLabel(tuple(record["labels"]))
         case {"labels": [_, *_]}:
@@ -135,4 +140,4 @@ def encoder_target(model: ModelRef, trust_remote_code: bool = False) -> Target |
     match read_json(model.weights.folder / "config.json").get("problem_type"):
         case "multi_label_classification":
             return MultiLabel(labels)
-    return Label(labels)
+    return Score(output=labels[0]) if len(labels) == 1 else Label(labels)

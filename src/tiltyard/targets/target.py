@@ -34,7 +34,9 @@ class Target:
     metric: ClassVar[str | None] = None
     """The name of the metric that scores these answers by default. None leaves the choice to the command."""
     classifies: ClassVar[bool] = False
-    """Whether answers are drawn from fixed labels. `predict` then writes a confidence, and `chat` keeps no history."""
+    """Whether an answer is a judgement of one text, such as a label or a score. `chat` then keeps no history."""
+    has_confidence: ClassVar[bool] = True
+    """Whether such an answer comes with a probability, which is calibrated and which `predict` writes."""
     checks_calls: ClassVar[bool] = False
     """Whether decoding is constrained so that each tool call fits one of its row's tools."""
     violation: ClassVar[str] = ""
@@ -61,6 +63,10 @@ class Target:
     def describe(self) -> str | None:
         """Return a few words for the first line of training, such as "77 labels"."""
         return None
+
+    def instruction(self) -> str:
+        """Return the words that ask a prompted model for such an answer, if its labels or its schema do not say it."""
+        return ""
 
     def normalise(self, answer: str, row: Row) -> str:
         """Return an answer as a model is trained to write it. Raises ValueError, with a remedy, if it is invalid.
@@ -149,10 +155,10 @@ class Prediction:
     """An answer that was read from logits."""
 
     answer: str
-    confidence: float
-    """The probability that the whole answer is right."""
+    confidence: float | None
+    """The probability that the whole answer is right. A score has none."""
     alternatives: list[tuple[str, float]] = field(default_factory=list)
-    """The likeliest answers with their log-probabilities, starting with this one. `serve` needs at least that one."""
+    """The likeliest answers with their log-probabilities, starting with this one. A score has none."""
 
 
 class Head(ABC):
@@ -167,6 +173,10 @@ class Head(ABC):
 
     Where a shape below starts with `row`, such a head has `token`: the tokens of every row, one row after another.
     """
+
+    unit: float = 1.0
+    origin: float = 0.0
+    """A saved model gives `origin + unit * logit`. So a head can learn a quantity at a scale that suits training."""
 
     def with_tokenizer(self, tokenizer: Any) -> Self:
         """Return this head for the encoder that has `tokenizer`. Only a head that tags tokens needs their offsets."""

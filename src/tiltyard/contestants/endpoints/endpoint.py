@@ -123,6 +123,8 @@ def endpoint_messages(row: Row, system: str | None, target: Target) -> list[Mess
 
 def _instruction_for(target: Target) -> str:
     """Return the words that ask for a target's kind of answer, or an empty text if any answer will do."""
+    if instruction := target.instruction():
+        return instruction
     if target.choices:
         return "\n".join(["Answer with exactly one of these labels, and nothing else:", *target.choices])
     if target.json_schema is not None:

@@ -19,9 +19,10 @@ _WITH_POINT = re.compile(r"[+-]?(?:(?:[1-9]\d{0,2}(?:,\d{2,3})*,\d{3}|\d+)(?:\.\
 _WITH_COMMA = re.compile(r"[+-]?(?:(?:[1-9]\d{0,2}(?:\.\d{3})+|\d+)(?:,\d+)?|,\d+)(?:[eE][+-]?\d+)?")
 
 _NUMBER = r"(?:(?<![\w.,-])-)?[$€£]?(?<![\w.,])(?:\d[\d.,]{0,40}\d|\d|\.\d{1,40})(?:[eE][+-]?\d{1,3})?"
-# Numbers that are no answer: the scale, as in "4/5" or "4 on a scale of 1 to 5", and the names of a pair's texts.
+# Numbers that are no answer: the scale, as in "4/5" or "4 on a scale of 1 to 5", and names, such as a pair's texts'.
 _NOT_AN_ANSWER = re.compile(
-    rf"(?:/ ?|\bout of ){_NUMBER}|{_NUMBER} ?(?:-|\bto\b) ?{_NUMBER}|\bbetween {_NUMBER} and {_NUMBER}|\btext [12]\b",
+    rf"(?:/ ?|\bout of ){_NUMBER}|{_NUMBER} ?(?:-|\bto\b) ?{_NUMBER}|\bbetween {_NUMBER} and {_NUMBER}|"
+    r"\btext [12]\b|\bGPT-[\d.]+",
     re.IGNORECASE,
 )
 _MARKED_NUMBER = re.compile(rf"\b(?:score|rating|answer)[\"*]{{0,2}}(?: is|:)[ *\"]{{0,4}}({_NUMBER})", re.IGNORECASE)
@@ -56,6 +57,7 @@ def score_in_answer(answer: str) -> float | None:
 
     A model that is not bound to a number often dresses it, as in `Score: 4/5` or `{"score": 4, "reason": "..."}`.
     """
+    answer = answer.rpartition("</think>")[2]
     bare = read_score(answer)
     if bare is not None:
         return bare
@@ -73,6 +75,11 @@ def score_in_answer(answer: str) -> float | None:
 def spell_score(score: float, digits: int = 12) -> str:
     """Return a score as a JSON number with at most that many significant digits. A whole number has no point."""
     return repr(float(f"{score:.{digits}g}") + 0.0).removesuffix(".0")
+
+
+def unambiguous(spelling: str) -> str:
+    """Return 1.2340 for 1.234, which a reader of decimal commas would take for 1234, and any other number as it is."""
+    return spelling if read_score(spelling, decimal_comma=True) == float(spelling) else f"{spelling}0"
 
 
 def _readings(text: str) -> tuple[float | None, float | None]:

@@ -11,6 +11,7 @@ from tiltyard.data.rendering.batch_tokenizer import PIECE_CHARS
 from tiltyard.data.rendering.renderer import Branch, Renderer
 from tiltyard.data.rendering.template_check import TemplateCheck
 from tiltyard.data.rows.row import Message, Row, images_in, message_text
+from tiltyard.data.rows.text_pairs import split_pair
 
 
 class EncoderRenderer(Renderer):
@@ -34,11 +35,11 @@ class EncoderRenderer(Renderer):
         return [Branch(ids, np.ones(len(ids), bool))]
 
     def prompt(self, messages: list[Message], tools: Any = None, where: str = "") -> list[int]:
-        """Return the tokens of the messages' text, without any system message."""
+        """Return the tokens of the messages' text, without any system message. Two texts become two segments."""
         if images_in(messages):
             raise TiltyardError(f"{where or 'A prompt'}: an encoder reads no images. Name an image-text model.")
         text = _joined_text(message for message in messages if message["role"] != "system")
-        return self._encode_truncated([text], where)
+        return self._encode_truncated(list(split_pair(text) or [text]), where)
 
     def whole(self, row: Row, answer: list[Message]) -> list[int]:
         """Return the tokens of the prompt and the answer, as a cross-encoder's pair. A plain text has no prompt."""

@@ -14,14 +14,14 @@ from tiltyard.engine.model import LanguageModel
 from tiltyard.methods.row_loss import RowLoss
 from tiltyard.models.adapters import merged
 from tiltyard.models.stock import build_from_config
-from tiltyard.targets.pair_score import PairScoreHead
+from tiltyard.targets.score import PreferenceHead
 
 
 class DecoderReward(RowLoss):
     """The pair loss of a linear layer on the hidden state at each side's last token."""
 
     def __init__(
-        self, head: PairScoreHead, model: LanguageModel, train: Sequence[Example], curve: Sequence[Example]
+        self, head: PreferenceHead, model: LanguageModel, train: Sequence[Example], curve: Sequence[Example]
     ) -> None:
         width = model.transformer.get_output_embeddings().weight.shape[1]
         self.linear = nn.Linear(width, 1, bias=False, device=model.hardware.device)
@@ -46,7 +46,7 @@ class DecoderReward(RowLoss):
             network = merged(network)
         tokenizer.chat_template = self.model.renderer.template
         config = self.model.transformer.config
-        config.update({"id2label": {0: "reward"}, "label2id": {"reward": 0}})
+        config.update({"id2label": {0: "reward"}, "label2id": {"reward": 0}, "problem_type": "regression"})
         config.get_text_config().pad_token_id = tokenizer.pad_token_id
 
         # The classifier is built without weights, and then given the trained ones.

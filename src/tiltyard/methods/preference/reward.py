@@ -15,6 +15,7 @@ from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
 from tiltyard.arena.duel import run_duel
 from tiltyard.arena.pair_accuracy import LengthRule, PairAccuracyTask
 from tiltyard.arena.result import DuelResult
+from tiltyard.contestants.reward_model import RewardModel, both_answers, reward_renderer, reward_tokens
 from tiltyard.contestants.settings import AnswerSettings
 from tiltyard.core.console import counted, say
 from tiltyard.core.errors import TiltyardError
@@ -37,8 +38,7 @@ from tiltyard.models.encoder import Encoder, head_labels, is_encoder
 from tiltyard.models.load import load_config
 from tiltyard.models.locate import ModelRef, locate
 from tiltyard.models.settings import TrainableSettings
-from tiltyard.scoring.reward_model import RewardModel, both_answers, reward_renderer, reward_tokens
-from tiltyard.targets.pair_score import PairScoreHead
+from tiltyard.targets.score import PreferenceHead
 from tiltyard.training.job import Job, TrainResult, fit
 from tiltyard.training.run import Run
 from tiltyard.training.settings import RESUMABLE
@@ -93,7 +93,7 @@ def reward_job(settings: RewardSettings) -> Job:
             return _encoder_objective(start, renderer, pairs, settings)
         largest_pair = max(tree_size(example.branches) for example in examples)
         model = open_trainable(start, renderer, settings, settings.seed, largest_pair)
-        return DecoderReward(PairScoreHead(settings.centring), model, pairs.train, pairs.curve)
+        return DecoderReward(PreferenceHead(settings.centring), model, pairs.train, pairs.curve)
 
     def save(run: Run, objective: DecoderReward | EncoderObjective) -> None:
         write_lineage(start, train_rows, run)
@@ -188,7 +188,7 @@ def _encoder_objective(
     torch.manual_seed(settings.seed)
     # An encoder that already gives one score keeps that head, which is known by its name.
     names = head_labels(start, settings.trust_remote_code)
-    head = PairScoreHead(settings.centring, names[0] if len(names) == 1 else "reward")
+    head = PreferenceHead(settings.centring, names[0] if len(names) == 1 else "reward")
     hardware = training_hardware(settings)
     encoder = Encoder(start, hardware, settings.trust_remote_code, head.outputs, head.problem_type)
     encoder = encoder.reading_pairs(renderer.tokenizer)

@@ -16,7 +16,7 @@ from tiltyard.methods.finetune import build_job, language_job, write_lineage
 from tiltyard.methods.prepare import Prepared, prepare
 from tiltyard.methods.settings import FinetuneSettings
 from tiltyard.methods.supervised.objective import LanguageModelling
-from tiltyard.models.encoder import Encoder
+from tiltyard.models.encoder import Encoder, head_labels
 from tiltyard.targets.calibration import FEWEST_TO_CALIBRATE
 from tiltyard.training.job import Job, TrainResult, fit
 from tiltyard.training.run import Run
@@ -53,6 +53,10 @@ def encoder_objective(data: Prepared, seed: int) -> EncoderObjective:
     hardware = training_hardware(settings)
     torch.manual_seed(seed)
     encoder = Encoder(data.start, hardware, settings.trust_remote_code, data.head.outputs, data.head.problem_type)
+    encoder.reading_pairs(data.renderer.tokenizer)
+    if head_labels(data.start, settings.trust_remote_code) == data.head.outputs:
+        # A head that is kept gives a score in the data's own unit, and training needs it standardised.
+        encoder.rescale_head(1 / data.head.unit, -data.head.origin / data.head.unit)
     # The embeddings are half of a small encoder's weights, and a step would move only a few of their rows.
     encoder.network.get_input_embeddings().requires_grad_(False)
     return EncoderObjective(encoder, data.head, data.train, data.curve, settings.micro_batch_tokens)
@@ -65,4 +69,4 @@ def _save_encoder(data: Prepared, run: Run, objective: EncoderObjective) -> None
         temperature = data.head.calibrate(*objective.logits_and_truths(data.calibration))
     run.update(temperature=temperature)
     write_lineage(data.start, data.train.rows, run)
-    objective.module.save(data.renderer.tokenizer, temperature, run.path)
+    objective.module.save(data.renderer.tokenizer, temperature, run.path, data.head.unit, data.head.origin)

@@ -1,9 +1,11 @@
 """A reward model, which gives an answer to a prompt one number.
 
-Any encoder or language model with a one-label classification head will do, whichever tool trained it.
+Any encoder or language model with a one-label classification head will do, whichever tool trained it. `RewardModel` is
+what metrics and rewards call. `RewardContestant` lets it answer with a score in `predict`, `serve` and duels.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -12,11 +14,12 @@ from torch import Tensor
 from transformers import AutoModelForSequenceClassification
 
 from tiltyard.contestants.encoder import encoder_renderer, in_batches
-from tiltyard.contestants.label_scoring import require_finite
+from tiltyard.contestants.label_scoring import LabelPicker, require_finite
 from tiltyard.contestants.settings import AnswerSettings
 from tiltyard.core.errors import TiltyardError
 from tiltyard.data.rendering.renderer import Renderer
-from tiltyard.data.rows.row import Message, Row, images_in
+from tiltyard.data.rows.row import Message, Row, as_prompt, images_in, message_text
+from tiltyard.data.rows.text_pairs import split_pair
 from tiltyard.engine.kernels.products import FastProducts
 from tiltyard.engine.load import open_renderer
 from tiltyard.models.adapters import Adapter
@@ -25,6 +28,19 @@ from tiltyard.models.hardware import Hardware, choose_hardware
 from tiltyard.models.load import context_length, explained, load_config
 from tiltyard.models.locate import ModelRef, read_json
 from tiltyard.models.stock import load_pretrained
+from tiltyard.targets.score import SCORE_OUTPUT, Score
+
+
+def is_reward_model(model: ModelRef, trust_remote_code: bool = False) -> bool:
+    """Return whether a model gives one number, other than an encoder that `sft` has trained on scores or on one tag."""
+    if _adapter_brings_head(model):
+        return True
+    config = read_json(model.weights.folder / "config.json")
+    if not any(name.endswith("ForSequenceClassification") for name in config.get("architectures") or ()):
+        return False
+    labels = head_labels(model, trust_remote_code)
+    is_from_sft = labels == (SCORE_OUTPUT,) or config.get("problem_type") == "multi_label_classification"
+    return len(labels) == 1 and not (is_encoder(model) and is_from_sft)
 
 
 def reward_renderer(model: ModelRef, settings: AnswerSettings, tools: bool = False) -> Renderer:
@@ -67,17 +83,20 @@ class RewardModel:
 
     def __call__(self, cases: Sequence[tuple[Row, list[Message]]]) -> list[float | None]:
         """Return the reward of each row and answer, or None where the two together are too long."""
-        texts = [reward_tokens(self.renderer, row, answer) for row, answer in cases]
+        return self.rewards([reward_tokens(self.renderer, row, answer) for row, answer in cases])
+
+    def rewards(self, texts: list[list[int]]) -> list[float | None]:
+        """Return the reward of each list of token ids, or None for one that is too long."""
         fitting = [index for index, ids in enumerate(texts) if len(ids) <= self.limit]
         rewards: list[float | None] = [None] * len(texts)
         if fitting:
-            logits = in_batches(self._forward, [texts[index] for index in fitting])
+            logits = in_batches(self.forward, [texts[index] for index in fitting])
             for index, reward in zip(fitting, require_finite(logits, self.source.name)[:, 0].tolist(), strict=True):
                 rewards[index] = reward
         return rewards
 
     @cached_property
-    def _forward(self) -> Callable[[list[list[int]]], Tensor]:
+    def forward(self) -> Callable[[list[list[int]]], Tensor]:
         """The loaded model, as a function from lists of token ids to rewards shaped [text, 1]."""
         hardware = choose_hardware(self.settings.cpu, self.settings.precision)
         if is_encoder(self.source):
@@ -94,6 +113,57 @@ class RewardModel:
                 return torch.cat(rewards)
 
         return forward
+
+
+class RewardContestant(LabelPicker):
+    """A reward model whose answer is the score of what it is shown.
+
+    That is a conversation which ends with an assistant's answer, two texts as a prompt and its answer, or one text.
+    """
+
+    kind = "reward model"
+    target = Score()
+    rates_answers = True
+
+    def __init__(self, source: ModelRef, settings: AnswerSettings) -> None:
+        self.source = source
+        self.name = source.name
+        self.model = RewardModel(source, settings)
+
+    @property
+    def identity(self) -> str:
+        return self.source.fingerprint
+
+    def load(self) -> None:
+        _ = self.model.forward  # Reading a cached property loads it.
+
+    def release(self) -> None:
+        self.model.__dict__.pop("forward", None)
+
+    def row_logits(self, rows: Sequence[Row]) -> list[tuple[Tensor, int] | None]:
+        texts = [reward_tokens(self.model.renderer, *_prompt_and_answer(row)) for row in rows]
+        rewards = self.model.rewards(texts)
+        return [
+            None if reward is None else (torch.tensor([reward]), len(ids))
+            for reward, ids in zip(rewards, texts, strict=True)
+        ]
+
+
+def shown_messages(row: Row) -> list[Message]:
+    """Return what a reward model is shown of a row. An answer among it is one to rate, and never the reference."""
+    return row.prompt if row.turns or row.text is not None else row.messages
+
+
+def _prompt_and_answer(row: Row) -> tuple[Row, list[Message]]:
+    """Return what a row shows in the form that `reward` trains on."""
+    messages = shown_messages(row)
+    if messages[-1]["role"] == "assistant" and len(messages) > 1:
+        return replace(as_prompt(messages[:-1]), tools=row.tools, where=row.where), messages[-1:]
+    text = "\n".join(message_text(message) for message in messages if message["role"] != "system")
+    if pair := split_pair(text):
+        prompt = replace(as_prompt([{"role": "user", "content": pair[0]}]), where=row.where)
+        return prompt, [{"role": "assistant", "content": pair[1]}]
+    return Row(row.where, messages, text=text), [{"role": "assistant", "content": text}]
 
 
 def _adapter_brings_head(model: ModelRef) -> bool:

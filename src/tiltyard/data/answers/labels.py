@@ -123,7 +123,7 @@ def listed_labels(answer: str) -> list[str] | None:
     return None
 
 
-def read_labels(source: Any, answers: Iterable[str]) -> tuple[str, ...]:
+def read_labels(source: Any, answers: Iterable[str], fewest: int = 2) -> tuple[str, ...]:
     """Return the labels in `source`, which is a file, a list, or `auto` for the distinct ones among `answers`.
 
     Where a label has several spellings, the most common one is kept.
@@ -169,9 +169,9 @@ def read_labels(source: Any, answers: Iterable[str]) -> tuple[str, ...]:
     if values is answers and cased:
         first, second, *_ = (label for label in labels if label_key(label) == min(cased))
         say(f"Note: {first!r} and {second!r} are both frequent, so they are two labels. If not, spell them alike.")
-    if not 2 <= len(labels) <= MAX_LABELS:
+    if not fewest <= len(labels) <= MAX_LABELS:
         raise TiltyardError(
-            f"{where} has {len(labels):,} distinct labels, and needs 2 to {MAX_LABELS:,}. "
+            f"{where} has {len(labels):,} distinct labels, and needs {fewest} to {MAX_LABELS:,}. "
             "Name the column of labels with --answer-column, or list them in a file."
         )
     return tuple(labels)

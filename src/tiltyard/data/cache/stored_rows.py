@@ -28,6 +28,7 @@ from tiltyard.data.rendering.examples import uses_tools
 from tiltyard.data.rows.blank_answers import has_blank_answer
 from tiltyard.data.rows.layouts import UNREAD, require_rows, stream_rows
 from tiltyard.data.rows.row import Row, images_in
+from tiltyard.data.rows.span_rows import SpanOptions
 from tiltyard.data.settings import ReadSettings, Source
 
 # Rows that take fewer bytes than this as JSON are read and tokenised in a few seconds.
@@ -113,7 +114,7 @@ def _key_of_files(
     hashes = [source_file.sha256 for source_file in sources]
     read_settings = settings.only(ReadSettings).model_dump()
     how_read = (read_settings, settings.logged_columns(), settings.reads_tasks, accepts_images)
-    return cache_key(str(source), names, hashes, how_read)
+    return cache_key(str(source), names, hashes, how_read, SpanOptions.of(settings))
 
 
 def _store(rows: Iterator[Row], key: str | None, sources: list[SourceFile], report: ReadReport) -> RowCache | list[Row]:

@@ -9,7 +9,15 @@ from typing import Any
 
 from tiltyard.core.errors import TiltyardError
 from tiltyard.data.files.class_names import with_class_names
-from tiltyard.data.files.records import MAX_ROW_CHARS, TOO_LONG, Record, column_key, is_conversation, too_deep
+from tiltyard.data.files.records import (
+    MAX_ROW_CHARS,
+    TOO_LONG,
+    Record,
+    column_key,
+    from_spacy,
+    is_conversation,
+    too_deep,
+)
 from tiltyard.data.files.splits import choose_split
 from tiltyard.data.read_report import ReadReport, listed
 
@@ -70,6 +78,7 @@ def numbered_records(rows: Iterable[Any], name: str, arrow: bool = False) -> Ite
     """Yield a record for each dict, located by its row number. `arrow` says that the rows were stored by Arrow."""
     for number, row in enumerate(rows, start=1):
         where = f"{name}, row {number}"
+        row = from_spacy(row)
         if not isinstance(row, Mapping):
             yield Record(where, {}, fault="a row must be a dict.")
         elif fault := too_deep(dict(row)):

@@ -19,6 +19,7 @@ from tiltyard.data.files.records import (
     TOO_LONG,
     Record,
     column_key,
+    from_spacy,
     numbered_lines,
     skip_line,
     too_deep,
@@ -29,6 +30,7 @@ _BLOCK_CHARS = 2 * MAX_ROW_CHARS
 _NOT_A_SEPARATOR = re.compile(r"[^\s,\ufeff]")
 # A key whose value is a list or an object. The group matches if a message comes next.
 _NESTED_VALUE = re.compile(r'":\s*[\[{](?P<message>\s*\{\s*"(role|from|content|value)"\s*:)?')
+_OPENS_TEXT = re.compile(r'\[\s*"')
 _LOOKAHEAD_CHARS = 2**16
 # A bound on any token that is not a string, such as -Infinity, and on an escape inside a string.
 _MAX_TOKEN_CHARS = 16
@@ -130,7 +132,8 @@ class _JsonStream:
         is_first = True
         while self._skip_separators():
             next_bracket = "]" if in_array else "["
-            if self.buffer[self.position] == next_bracket:
+            # An array that starts with a text is one of spaCy's examples, and holds no rows.
+            if self.buffer[self.position] == next_bracket and not _OPENS_TEXT.match(self.buffer, self.position):
                 self.position += 1
                 in_array = not in_array
             else:
@@ -211,6 +214,7 @@ def _records_in(
     value: Any, where: str, size: int, known_columns: Collection[str], dropped: ReadReport, is_whole_file: bool = False
 ) -> Iterator[Record]:
     """Yield a parsed value of `size` characters as one record, or as many if it holds a table."""
+    value = from_spacy(value)
     if not isinstance(value, dict):
         yield Record(where, {}, fault='a row must be a JSON object, such as {"prompt": "...", "answer": "..."}.')
         return
@@ -234,12 +238,13 @@ def _wrapped_rows(
     value: dict[str, Any], where: str, known_columns: Collection[str], dropped: ReadReport
 ) -> list[Any] | None:
     """Return the rows in a wrapper such as {"version": 1, "data": [...]}, or None if the object is not one."""
-    array_keys = [key for key, item in value.items() if isinstance(item, list) and item and isinstance(item[0], dict)]
+    first_items = {key: from_spacy(item[0]) for key, item in value.items() if isinstance(item, list) and item}
+    array_keys = [key for key, first in first_items.items() if isinstance(first, dict)]
     if len(array_keys) != 1 or any(column_key(key) in known_columns for key in value):
         return None
     (rows_key,) = array_keys
     rows: list[Any] = value[rows_key]
-    if not any(column_key(key) in known_columns for key in rows[0]):
+    if not any(column_key(key) in known_columns for key in first_items[rows_key]):
         return None
     if other_keys := [key for key in value if key != rows_key]:
         dropped.note(f"the rows are those under {rows_key}, which leaves out {listed(other_keys)}.", where)

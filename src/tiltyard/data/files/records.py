@@ -72,6 +72,14 @@ def is_conversation(value: Any) -> bool:
     return {"from", "value"} <= keys or ("role" in keys and bool(keys & {"content", "tool_calls"}))
 
 
+def from_spacy(value: Any) -> Any:
+    """Return spaCy's training example, (text, {"entities": [...]}), as a dict of columns. Any other value is kept."""
+    match value:
+        case [str(text), {"entities": [*entities]}]:
+            return {"text": text, "entities": [list(one) if isinstance(one, tuple) else one for one in entities]}
+    return value
+
+
 def open_bytes(path: Path) -> IO[bytes] | gzip.GzipFile:
     """Open a file to read its bytes, decompressing it if its name ends in .gz."""
     return gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb")

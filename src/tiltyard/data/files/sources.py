@@ -17,6 +17,7 @@ from typing import IO, Any
 from tiltyard.core.errors import TiltyardError, first_line
 from tiltyard.core.inputs import without_outputs
 from tiltyard.data.files.class_names import with_class_names
+from tiltyard.data.files.conll import CONLL, is_conll, read_conll
 from tiltyard.data.files.frames import numbered_records, read_arrow, read_in_memory, read_parquet, splits_of
 from tiltyard.data.files.json_files import is_json_row, read_json
 from tiltyard.data.files.records import (
@@ -35,7 +36,7 @@ from tiltyard.data.settings import Source
 
 PLAIN = (".txt", ".md")
 """The suffixes of plain text."""
-SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".xlsx", *PLAIN)
+SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".xlsx", *CONLL, *PLAIN)
 """The suffixes of every format that can be read."""
 
 # Files that describe the data, hidden files, and the temporary files of editors.
@@ -190,6 +191,8 @@ def read_file(
                     kind = text_kind(file, path, known_columns, dropped)
                     if kind in PLAIN:
                         yield from _read_plain_text(file, name, by_line)
+                    elif kind in CONLL:
+                        yield from read_conll(file, name)
                     elif kind in (".csv", ".tsv"):
                         yield from read_delimited(file, name, known_columns, dropped)
                     else:
@@ -202,6 +205,7 @@ def text_kind(file: IO[str], path: Path, known_columns: Collection[str], dropped
     """Return the suffix of the format that an open text file holds, and rewind the file.
 
     It is the file's own suffix, unless that is .txt: Excel saves a table as .txt, and Notepad adds it to any name.
+    CoNLL files go by .txt and .tsv too.
     """
     sample = file.read(_SAMPLE_CHARS)
     file.seek(0)
@@ -210,6 +214,8 @@ def text_kind(file: IO[str], path: Path, known_columns: Collection[str], dropped
             f"{path} holds NUL bytes, so it is binary or is UTF-16 without a byte-order mark. Save it as UTF-8 text."
         )
     kind = file_kind(path)
+    if kind in (".txt", ".tsv") and is_conll(sample):
+        return ".conll"
     lines = [line for line in sample.split("\n") if line.strip()][:HEADER_WITHIN]
     if kind != ".txt" or not lines:
         return kind

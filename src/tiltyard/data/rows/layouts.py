@@ -21,6 +21,7 @@ from tiltyard.data.rows.messages import BadRow, as_text, tool_list, unpack
 from tiltyard.data.rows.pairs import add_pair
 from tiltyard.data.rows.request_logs import NoAnswer, as_columns, join_batches
 from tiltyard.data.rows.row import Message, Row, images_in
+from tiltyard.data.rows.span_rows import SPAN_COLUMNS, Rejected, span_row
 from tiltyard.data.rows.text_pairs import PAIR_COLUMNS, join_pair
 from tiltyard.data.rows.transcripts import without_terminator
 from tiltyard.data.settings import ReadSettings, Source
@@ -29,7 +30,7 @@ UNREAD = "that could not be read"
 """The reason under which --skip-bad-rows counts a broken row."""
 
 _USUAL_COLUMNS = {*MESSAGES, *PROMPT, *CONTEXT, *ANSWER, *CHOSEN, *REJECTED, *SYSTEM, "text", "request"}
-_USUAL_COLUMNS |= {name for pair in PAIR_COLUMNS for name in pair}
+_USUAL_COLUMNS |= {name for pair in PAIR_COLUMNS for name in pair} | SPAN_COLUMNS
 
 
 def read_rows(
@@ -90,6 +91,8 @@ def stream_rows(
             attacher.attach(row, _take_images(row, cells, settings, accepts_images))
         except NoAnswer:
             dropped.add("whose logged call failed, was refused or was cut short", record.where)
+        except Rejected:
+            dropped.add("that an annotator skipped or rejected", record.where)
         except BadRow as error:
             if not settings.skip_bad_rows:
                 raise TiltyardError(f"{record.where}: {error} (--skip-bad-rows leaves such rows out.)") from error
@@ -163,6 +166,9 @@ class _Columns:
 
 def _build_row(cells: Cells, settings: ReadSettings, labels: bool) -> Row:
     """Return the row that a record's cells make. Raises BadRow if they fit no layout."""
+    if labels and (with_spans := span_row(cells, settings)):
+        _add_system_prompt(with_spans, cells)
+        return with_spans
     columns = _find_columns(cells, settings, labels)
     row = Row(cells.record.where, fields=cells.record.fields)
 

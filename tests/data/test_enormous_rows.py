@@ -78,7 +78,7 @@ def test_turns_before_an_enormous_one_are_kept_and_an_enormous_prompt_overflows(
 
 
 def test_an_encoder_tokenises_only_the_start_of_a_text(tokenizer):
-    renderer = EncoderRenderer(tokenizer, 32)
+    renderer = EncoderRenderer(tokenizer, 32, text_limit=32)
     assert renderer.prompt([ASK | {"content": LONG}]) == tokenizer.encode(LONG[:1000])[:32]
 
 

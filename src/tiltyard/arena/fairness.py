@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from transformers.modeling_utils import load_state_dict
 
 from tiltyard.arena.sides import DuelSide
-from tiltyard.arena.task import CUT_SHORT, FAILED, REFUSED, TOO_LONG
+from tiltyard.arena.task import CUT_SHORT, FAILED, REFUSED, TOO_LONG, TRUNCATED
 from tiltyard.contestants.contestant import NOT_LOGGED, Contestant
 from tiltyard.contestants.language_model import LocalModel
 from tiltyard.core.errors import TiltyardError
@@ -30,23 +30,27 @@ _REMEDIES = {
     CUT_SHORT: "Raise --max-new-tokens or, if the limit is part of the task, pass --strict-length.",
     OUT_OF_TURNS: "Raise --max-turns or, if the limit is part of the task, pass --strict-length.",
     TIMED_OUT: "Raise --tool-seconds or, if the limit is part of the task, pass --strict-length.",
+    TRUNCATED: "Leave out --max-seq-len or, if the limit is part of the task, pass --strict-length.",
     REFUSED: "Choose a king that answers these rows, or leave them out.",
     FAILED: "Repeat the command, which asks for those again.",
     NOT_LOGGED: "Fill in its column, or leave those rows out.",
     TOO_LONG: _TOO_LONG_REMEDY,
     "rows too long": _TOO_LONG_REMEDY,
 }
-_LIMIT_FLAGS = (CUT_SHORT, OUT_OF_TURNS, TIMED_OUT)
+_LIMIT_FLAGS = (CUT_SHORT, OUT_OF_TURNS, TIMED_OUT, TRUNCATED)
 # Weights are checked in float32, this many at a time, so that a large tensor is never copied whole.
 _CHUNK_SIZE = 2**24
 
 
-def text_hindrances(strict_length: bool) -> dict[str, str]:
+def text_hindrances(strict_length: bool, limits_king: bool = False) -> dict[str, str]:
     """Return the flags that hinder a king in a duel on text, each with its remedy.
 
     With `strict_length`, the limits on tokens, turns and time are part of the task, so reaching one is no hindrance.
+    Nor is a truncated text unless the duel `limits_king` by --max-seq-len: a king's own limit is a part of that king.
     """
-    excused = _LIMIT_FLAGS if strict_length else ()
+    excused = set(_LIMIT_FLAGS if strict_length else ())
+    if not limits_king:
+        excused.add(TRUNCATED)
     return {flag: remedy for flag, remedy in _REMEDIES.items() if flag not in excused}
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from tiltyard.arena.task import CUT_SHORT, FAILED, NO_ANSWER_FOUND, OFF_SCALE, REFUSED, TOO_LONG, Outcome
+from tiltyard.arena.task import CUT_SHORT, FAILED, NO_ANSWER_FOUND, OFF_SCALE, REFUSED, TOO_LONG, TRUNCATED, Outcome
 from tiltyard.contestants.contestant import NOT_LOGGED, Answer
 from tiltyard.contestants.thinking import after_thinking
 from tiltyard.data.rendering.renderer import Branch
@@ -83,6 +83,8 @@ class OutcomeScorer:
         flags = []
         if answer.cut_short:
             flags.append(CUT_SHORT)
+        if answer.truncated:
+            flags.append(TRUNCATED)
         if score is None:
             flags.append(NO_ANSWER_FOUND)
         if isinstance(score, PartialSum):
@@ -138,6 +140,7 @@ class OutcomeScorer:
             index=0,
             text=stored.output.removeprefix(opened),
             cut_short=CUT_SHORT in stored.flags,
+            truncated=TRUNCATED in stored.flags,
             opened=opened,
             # Only the answer's tokens were stored, so one token stands in for the prompt.
             branch=Branch.of([0], ids) if ids else None,

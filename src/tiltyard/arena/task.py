@@ -17,6 +17,7 @@ SIDES: tuple[Side, Side] = ("challenger", "king")
 
 # Flags of an outcome. They are stored, and shown to the user as they are.
 CUT_SHORT = "cut short"
+TRUNCATED = "text truncated"
 REFUSED = "refused"
 FAILED = "call failed"
 NO_ANSWER_FOUND = "no answer found"

@@ -109,7 +109,7 @@ class TextTask(Task):
         self.bounds = self.scorer.bounds
         self.span = self.scorer.span
         self.set_metric = set_metric_for(self.scorer, setup.rows)
-        self.hindrances = text_hindrances(self.settings.strict_length)
+        self.hindrances = text_hindrances(self.settings.strict_length, limits_king=bool(king.settings.max_seq_len))
         self.king_is_in_use = not king_is_start
         if self._king_is_unprompted_start(king_is_start):
             self.remarks = [WEAKEST_KING_REMARK]

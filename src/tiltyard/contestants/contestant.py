@@ -45,6 +45,8 @@ class Answer:
     """None when the prompt is so long that it leaves no room for an answer."""
     cut_short: bool = False
     """Whether it reached the limit on tokens before it ended."""
+    truncated: bool = False
+    """Whether the contestant read only a part of the prompt."""
     opened: str = ""
     """A reasoning model's text that comes before `text`: a `<think>` tag with which the chat template ended the prompt,
     or reasoning that an endpoint sent in a field of its own."""

@@ -15,13 +15,14 @@ from tiltyard.contestants.label_scoring import LabelPicker, require_finite
 from tiltyard.contestants.language_model import NO_LENGTH_LIMIT
 from tiltyard.contestants.settings import AnswerSettings
 from tiltyard.core.errors import TiltyardError
-from tiltyard.data.rendering.encoder_renderer import EncoderRenderer
+from tiltyard.data.rendering.encoder_renderer import EncoderRenderer, prompt_texts
 from tiltyard.data.rows.row import Row
 from tiltyard.engine.encoder.probe import with_fast_path
 from tiltyard.models.encoder import Encoder
 from tiltyard.models.hardware import choose_hardware
-from tiltyard.models.load import context_length, load_config, load_tokenizer
+from tiltyard.models.load import load_config, load_tokenizer
 from tiltyard.models.locate import ModelRef
+from tiltyard.models.windows import window_length
 from tiltyard.targets.choose import encoder_target
 from tiltyard.targets.label import Label
 from tiltyard.targets.target import Target
@@ -33,14 +34,15 @@ _COSINE_SCALE = 20
 
 
 def encoder_renderer(model: ModelRef, settings: AnswerSettings) -> EncoderRenderer:
-    """Return the renderer of an encoder, which keeps as many tokens as the encoder and the settings allow."""
+    """Return the renderer of an encoder, which keeps a whole text unless --max-seq-len is given or was trained with."""
     tokenizer = load_tokenizer(model, settings.trust_remote_code)
-    config = load_config(model, settings.trust_remote_code)
-    positions = context_length(config)
-    if config.pad_token_id == 1:  # RoBERTa's positions start after its padding token's number.
-        positions -= 2
-    limit = min(positions, tokenizer.model_max_length, settings.max_seq_len or NO_LENGTH_LIMIT)
-    return EncoderRenderer(tokenizer, limit)
+    limit = min(window_length(load_config(model, settings.trust_remote_code)), tokenizer.model_max_length)
+    text_limit = settings.max_seq_len or tokenizer.init_kwargs.get("max_text_tokens")
+    if text_limit:
+        # Both are saved with the tokenizer, so that a model goes on reading what it was trained and duelled on.
+        tokenizer.init_kwargs["max_text_tokens"] = text_limit
+        tokenizer.model_max_length = limit = min(limit, text_limit)
+    return EncoderRenderer(tokenizer, limit, text_limit or NO_LENGTH_LIMIT)
 
 
 def batches_by_length(lengths: Sequence[int], budget: int) -> Iterator[list[int]]:
@@ -114,7 +116,7 @@ class EncoderModel(LabelPicker):
         hardware = choose_hardware(self.settings.cpu, self.settings.precision)
         new_outputs = self._all_outputs if self.examples else None
         encoder = Encoder(self.source, hardware, self.settings.trust_remote_code, new_outputs)
-        return with_fast_path(encoder.reading_pairs(self.renderer.tokenizer))
+        return with_fast_path(encoder.reading_pairs(self.renderer.tokenizer)).requires_grad_(False)
 
     @cached_property
     def _centroids(self) -> Tensor:
@@ -138,6 +140,9 @@ class EncoderModel(LabelPicker):
             logits, lengths = self._compute(self.encoder, rows)
         kept_logits = require_finite(logits, self.name)[:, self._kept_columns]
         return list(zip(kept_logits, lengths, strict=True))
+
+    def truncates(self, row: Row) -> bool:
+        return self.renderer.truncates(prompt_texts(row.prompt))
 
     def release(self) -> None:
         self.__dict__.pop("encoder", None)

@@ -63,6 +63,10 @@ class LabelPicker(Contestant):
         """Return the number of output tokens to report for an answer. An encoder has none."""
         return 0
 
+    def truncates(self, row: Row) -> bool:
+        """Return whether it reads only a part of this row's prompt."""
+        return False
+
     def answer(self, rows: Sequence[Row], seeds: Sequence[int]) -> Iterator[Answer]:
         for start in range(0, len(rows), _ROWS_PER_CHUNK):
             chunk = rows[start : start + _ROWS_PER_CHUNK]
@@ -73,7 +77,10 @@ class LabelPicker(Contestant):
                 logits, tokens_read = scored
                 prediction = self.head.decode(logits, rows[index])
                 tokens = (tokens_read, self.answer_token_count(prediction.answer))
-                yield Answer(index, prediction.answer, confidence=prediction.confidence, tokens=tokens)
+                truncated = self.truncates(rows[index])
+                yield Answer(
+                    index, prediction.answer, confidence=prediction.confidence, tokens=tokens, truncated=truncated
+                )
 
 
 class _LabelTokens(NamedTuple):

@@ -17,9 +17,11 @@ from tiltyard.contestants.encoder import encoder_renderer, in_batches
 from tiltyard.contestants.label_scoring import LabelPicker, require_finite
 from tiltyard.contestants.settings import AnswerSettings
 from tiltyard.core.errors import TiltyardError
+from tiltyard.data.rendering.encoder_renderer import EncoderRenderer, whole_texts
 from tiltyard.data.rendering.renderer import Renderer
 from tiltyard.data.rows.row import Message, Row, as_prompt, images_in, message_text
 from tiltyard.data.rows.text_pairs import split_pair
+from tiltyard.engine.encoder.probe import with_fast_path
 from tiltyard.engine.kernels.products import FastProducts
 from tiltyard.engine.load import open_renderer
 from tiltyard.models.adapters import Adapter
@@ -101,7 +103,7 @@ class RewardModel:
         hardware = choose_hardware(self.settings.cpu, self.settings.precision)
         if is_encoder(self.source):
             encoder = Encoder(self.source, hardware, self.settings.trust_remote_code)
-            return encoder.reading_pairs(self.renderer.tokenizer)
+            return with_fast_path(encoder.reading_pairs(self.renderer.tokenizer)).requires_grad_(False)
         network = _load_decoder(self.source, hardware, self.settings.trust_remote_code)
 
         def forward(texts: list[list[int]]) -> Tensor:
@@ -136,6 +138,10 @@ class RewardContestant(LabelPicker):
 
     def load(self) -> None:
         _ = self.model.forward  # Reading a cached property loads it.
+
+    def truncates(self, row: Row) -> bool:
+        renderer = self.model.renderer
+        return isinstance(renderer, EncoderRenderer) and renderer.truncates(whole_texts(*_prompt_and_answer(row)))
 
     def release(self) -> None:
         self.model.__dict__.pop("forward", None)

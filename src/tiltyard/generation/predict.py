@@ -109,6 +109,8 @@ def _predict(settings: PredictSettings) -> PredictResult:
     unanswered = sum(entry["text"] is None for entry in answers)
     if cut_short:
         warn(f"{cut_short:,} of {counted(len(rows), 'answer')} were cut short. Raise --max-new-tokens.")
+    if truncated := sum("truncated" in entry for entry in answers):
+        warn(f"the model read only a part of {counted(truncated, 'row')}. The column truncated marks them.")
     if failures:
         warn(f"{counted(len(failures), 'row')} failed or met a refusal, and got no prediction (first: {failures[0]}).")
     if unanswered > len(failures):
@@ -173,6 +175,8 @@ def _resume_log(log: Path) -> dict[int, LogEntry]:
 def _log_entry(index: int, episode: Episode, has_environment: bool) -> LogEntry:
     answer = episode.answers[-1]
     entry: LogEntry = {"row": index, "text": None if answer.refused else answer.text, "cut_short": answer.cut_short}
+    if answer.truncated:
+        entry["truncated"] = True
     if answer.confidence is not None:
         entry["confidence"] = answer.confidence
     if has_environment:
@@ -193,6 +197,8 @@ def _output_table(
     if environments:
         new_columns.append("episode")
     new_columns.append("cut_short")
+    if any("truncated" in entry for entry in answers):
+        new_columns.append("truncated")
 
     # No column of the input is overwritten.
     existing_columns = {name for row in rows for name in row.fields}
@@ -203,7 +209,7 @@ def _output_table(
     table = []
     for row, entry in zip(rows, answers, strict=True):
         prediction = None if entry["text"] is None else target.value(entry["text"], row)
-        values = entry | {"prediction": prediction}
+        values = {"truncated": False} | entry | {"prediction": prediction}
         table.append(row.fields | {prefix + name: values.get(name) for name in new_columns})
     return table
 

@@ -61,6 +61,8 @@ class ClosingDuel:
         """Return the king. --chat-template says how to train, so the king keeps its own unless that refuses a row."""
         name = self.settings.king or self.start
         king = self.setup.open_side("king", name)
+        if self.settings.max_seq_len and king.contestant.kind == "encoder":  # The limit is the challenger's alone.
+            return self.setup.open_side("king", name, max_seq_len=None)
         if not (self.settings.chat_template and isinstance(king.contestant, LocalModel)):
             return king
         try:

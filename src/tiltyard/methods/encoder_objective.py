@@ -59,7 +59,7 @@ class EncoderObjective(Objective):
         micro_batch_tokens: int | None = None,
         sort_by_length: bool = True,
     ) -> None:
-        """`evaluate` measures `eval_examples`. `sort_by_length` puts rows of similar length in one step."""
+        """`evaluate` measures `eval_examples`. `sort_by_length` groups rows of similar length, if they get padded."""
         self.module = with_fast_path(encoder, training=True).train()
         self.hardware = encoder.hardware
         self.head = head
@@ -79,7 +79,7 @@ class EncoderObjective(Objective):
 
     def step(self, number: int, rows: Sequence[int]) -> Step:
         """Split a step into micro-batches of similar length. With sorting, it picks its own rows and ignores `rows`."""
-        if self.sort_by_length and self.loop.shuffle:
+        if self.sort_by_length and self.loop.shuffle and not self.module.fast_path:
             steps_per_epoch = math.ceil(self.size / self.loop.batch_size)
             epoch, step_in_epoch = divmod(number, steps_per_epoch)
             rows = self._batches_of(epoch, self.loop.seed, self.loop.batch_size)[step_in_epoch]

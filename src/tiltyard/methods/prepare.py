@@ -247,7 +247,7 @@ def _set_up_encoder(start: ModelRef, settings: FinetuneSettings, all_rows: Itera
         target=target,
         head=head,
         renderer=encoder_renderer(start, settings),
-        token_limit=_NO_TOKEN_LIMIT,  # The renderer cuts long texts itself.
+        token_limit=_NO_TOKEN_LIMIT,  # An encoder reads long texts in windows.
     )
 
 

@@ -25,6 +25,7 @@ from tiltyard.models.hardware import Hardware, is_out_of_memory
 from tiltyard.models.load import explained, load_config
 from tiltyard.models.locate import ModelRef, read_json
 from tiltyard.models.stock import load_pretrained
+from tiltyard.models.windows import Texts, Windows, window_length
 
 # The families whose layers are built as BERT's are, and so can be given an averaging layer.
 _BERT_FAMILIES = ("bert", "roberta", "xlm-roberta", "camembert")
@@ -62,7 +63,7 @@ class FastPath(Protocol):
 
 
 class Encoder(nn.Module):
-    """An encoder and its classification head, from lists of token ids to logits.
+    """An encoder and its classification head, from lists of token ids to logits. A text may be of any length.
 
     With `labels` it is for training, and gets a new head unless it has one for just those labels. `problem_type` is
     saved with a trained head, and tells transformers how to read its logits.
@@ -88,12 +89,16 @@ class Encoder(nn.Module):
         self._separator_id: int | None = None
 
         config = load_config(model, trust_remote_code)
+        self.windows = Windows(window_length(config), hardware.device)
         saved_labels = head_labels(model, trust_remote_code)
-        new_head = bool(labels) and tuple(labels or ()) != saved_labels
+        kept_rows = _saved_positions(labels or (), saved_labels)
+        new_head = bool(labels) and not kept_rows
         if labels:
             config.problem_type = problem_type
-            if new_head:
-                _configure_new_head(config, labels)
+            config.id2label = dict(enumerate(labels))
+            config.label2id = {label: index for index, label in enumerate(labels)}
+        if new_head and hasattr(config, "classifier_pooling"):  # ModernBERT can pool the mean by itself.
+            config.classifier_pooling = "mean"
 
         # A head that was trained on the first token goes on reading that.
         has_averaging_layer = getattr(config, "last_layer_averages", False)
@@ -108,6 +113,8 @@ class Encoder(nn.Module):
             _scale_output(self._layers[-1], 1 / scale)
         if new_head:
             self._initialise_head()
+        elif kept_rows:
+            self.head.load_state_dict({name: weight[kept_rows] for name, weight in self.head.state_dict().items()})
 
         self.to(hardware.device).eval()
         if hardware.dtype != torch.float32 and (fault := self._mixed_precision_fault()):
@@ -120,8 +127,26 @@ class Encoder(nn.Module):
         linear_layers = [module for module in self.network.modules() if isinstance(module, nn.Linear)]
         return linear_layers[-1]
 
-    def forward(self, texts: Sequence[Sequence[int]]) -> Tensor:
-        """Return the fp32 logits, shaped [text, label]."""
+    def forward(self, texts: Texts) -> Tensor:
+        """Return the fp32 logits, shaped [text, label]. Those of a long text are the mean of its windows'."""
+        return self.windows.mean(self._window_logits, texts)
+
+    def head_inputs(self, texts: Texts) -> Tensor:
+        """Return what `head` turns into each text's logits, shaped [text, width]."""
+
+        def of_windows(windows: Texts) -> Tensor:
+            inputs = []
+            with self.head.register_forward_pre_hook(lambda _, args: inputs.append(args[0])):
+                self._window_logits(windows)
+            return inputs[0].float()
+
+        return self.windows.mean(of_windows, texts)
+
+    def states(self, texts: Texts) -> Tensor:
+        """Return the fp32 last hidden states of every token, one text after another, shaped [token, width]."""
+        return self.windows.joined(self._window_states, texts)
+
+    def _window_logits(self, texts: Texts) -> Tensor:
         inputs = self._inputs(texts)
         if self.fast_path:
             states = self.fast_path.states(**inputs)
@@ -133,8 +158,7 @@ class Encoder(nn.Module):
         with self.hardware.autocast(), pooling:
             return self.network(**inputs).logits.float()
 
-    def states(self, texts: Sequence[Sequence[int]]) -> Tensor:
-        """Return the fp32 last hidden states of every token, one text after another, shaped [token, width]."""
+    def _window_states(self, texts: Texts) -> Tensor:
         inputs = self._inputs(texts)
         if self.fast_path:
             return self.fast_path.states(**inputs)
@@ -148,7 +172,7 @@ class Encoder(nn.Module):
         self._separator_id = tokenizer.sep_token_id if uses_segments else None
         return self
 
-    def means(self, texts: Sequence[Sequence[int]]) -> Tensor:
+    def means(self, texts: Texts) -> Tensor:
         """Return the mean of each text's last hidden states, shaped [text, width]."""
         lengths = torch.tensor([len(text) for text in texts], device=self.hardware.device)
         return packed_mean(self.states(texts), lengths)
@@ -216,7 +240,7 @@ class Encoder(nn.Module):
             nn.init.eye_(dense.weight).mul_(_POOLER_GAIN)
             dense.bias.zero_()
 
-    def _inputs(self, texts: Sequence[Sequence[int]]) -> dict[str, Tensor]:
+    def _inputs(self, texts: Texts) -> dict[str, Tensor]:
         """Return the stock model's arguments for these texts."""
         ids, mask = self._padded(texts)
         inputs = {"input_ids": ids, "attention_mask": mask}
@@ -224,7 +248,7 @@ class Encoder(nn.Module):
             inputs["token_type_ids"] = _segment_ids(ids, self._separator_id) * mask
         return inputs
 
-    def _padded(self, texts: Sequence[Sequence[int]]) -> tuple[Tensor, Tensor]:
+    def _padded(self, texts: Texts) -> tuple[Tensor, Tensor]:
         """Return the ids and the attention mask on the device, both shaped [text, token]."""
         rows = [torch.as_tensor(text, dtype=torch.long) for text in texts]
         pad_id = self.network.config.pad_token_id or 0
@@ -244,11 +268,14 @@ class Encoder(nn.Module):
             yield
 
 
-def _configure_new_head(config: Any, labels: Sequence[str]) -> None:
-    config.id2label = dict(enumerate(labels))
-    config.label2id = {label: index for index, label in enumerate(labels)}
-    if hasattr(config, "classifier_pooling"):  # ModernBERT can pool the mean by itself.
-        config.classifier_pooling = "mean"
+def _saved_positions(labels: Sequence[str], saved_labels: Sequence[str]) -> list[int]:
+    """Return where a saved head has each label, if its labels are these in any order or case. Otherwise empty."""
+    for spelt in (str, str.casefold):
+        wanted = [spelt(label) for label in labels]
+        saved = [spelt(label) for label in saved_labels]
+        if sorted(wanted) == sorted(set(saved)) == sorted(saved):
+            return [saved.index(label) for label in wanted]
+    return []
 
 
 def _load_network(auto_class: Any, model: ModelRef, config: Any, trust_remote_code: bool, new_head: bool) -> Any:

@@ -54,6 +54,8 @@ class Choice:
     wants_logprobs: bool = False
     confidence: float | None = 1.0
     """A label's calibrated probability, or else that of all the answer's tokens together. A head's score has none."""
+    truncated: bool = False
+    """Whether the model read only a part of the prompt."""
     finish_reason: str | None = None
     """`stop` or `length`, once the answer is whole."""
     fault: str = ""

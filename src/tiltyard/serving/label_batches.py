@@ -23,7 +23,7 @@ from tiltyard.targets.target import Target
 
 BATCH_ROWS = 64
 BATCH_CHARACTERS = 16_384
-# An encoder reads the start of a text that does not fit. Up to this length, finding that start is quick.
+# An encoder reads a long text whole, while other requests wait. Up to this length, that takes a few seconds.
 ENCODER_CHARACTERS = 65_536
 
 
@@ -148,6 +148,7 @@ class LabelBatcher(ABC):
             completion_tokens=self._contestant.answer_token_count(prediction.answer) or 1,
             logprobs=[best | {"top_logprobs": ranked[: request.alternatives or 0]} for best in ranked[:1]],
             confidence=prediction.confidence,
+            truncated=self._contestant.truncates(row),
             finish_reason="stop",
         )
 
@@ -162,7 +163,7 @@ class LabelBatcher(ABC):
 
 
 class EncoderBatcher(LabelBatcher):
-    """Serves an encoder, which reads no system prompt, and only the start of a long text."""
+    """Serves an encoder, which reads no system prompt, and a long text in windows."""
 
     def __init__(self, contestant: EncoderModel) -> None:
         tokenizer = contestant.renderer.tokenizer
@@ -174,8 +175,8 @@ class EncoderBatcher(LabelBatcher):
     def _check_sizes(self, rows: list[Row], sizes: list[int]) -> None:
         most = max(ENCODER_CHARACTERS, CHARACTERS_PER_TOKEN * self._limit)
         if max(sizes) > most:
-            message = f"The text is over the limit of {most:,} characters. This model reads only its start."
-            raise ApiError(f"{message} Send that alone.", code="context_length_exceeded", param="messages")
+            message = f"The text is over the limit of {most:,} characters. Send it in parts."
+            raise ApiError(message, code="context_length_exceeded", param="messages")
 
 
 class LabelScoringBatcher(LabelBatcher):

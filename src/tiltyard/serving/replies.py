@@ -88,6 +88,8 @@ class CompletionReply:
         fields: dict[str, Any] = {"index": choice.index, "finish_reason": finish_reason}
         if self.head["answered_by"] == "model":
             fields["confidence"] = choice.confidence
+        if choice.truncated:
+            fields["truncated"] = True
         fields["logprobs"] = None if self.request.alternatives is None else self._logprobs(choice.logprobs)
         return fields
 

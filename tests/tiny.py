@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from tiltyard.data.rendering.renderer import Branch
 from tiltyard.engine.probe import probed
@@ -61,6 +61,23 @@ def save_model(folder, architecture="llama", tokenizer=None, dtype=torch.float32
     config = AutoConfig.for_model(kind, **(sizes | ids | {"initializer_range": 0.2} | changes))
     torch.manual_seed(seed)
     AutoModelForCausalLM.from_config(config).to(dtype).save_pretrained(folder, max_shard_size=shard)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def save_encoder(folder, kind="bert", auto_class=AutoModel, **changes):
+    """Save an encoder whose tokenizer marks texts and pairs as BERT's does. `auto_class` may give it a head."""
+    core = make_tokenizer(None, special=["[CLS]", "[SEP]"]).backend_tokenizer
+    marks = [("[CLS]", 4), ("[SEP]", 5)]
+    core.post_processor = processors.TemplateProcessing("[CLS] $A [SEP]", "[CLS] $A [SEP] $B:1 [SEP]:1", marks)
+    inputs = ["input_ids", "attention_mask", *["token_type_ids"] * (kind == "bert")]
+    tokens = {"pad_token": "<|im_start|>", "cls_token": "[CLS]", "sep_token": "[SEP]"}
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, model_input_names=inputs, **tokens)
+    sizes = SMALL | {"vocab_size": len(tokenizer), "max_position_embeddings": 130, "initializer_range": 0.2}
+    sizes |= {"pad_token_id": 0 if "bert" in kind and "roberta" not in kind else 1}
+    sizes |= {"hidden_dim": 48} if kind == "distilbert" else {}
+    torch.manual_seed(0)
+    auto_class.from_config(AutoConfig.for_model(kind, **(sizes | changes))).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
 

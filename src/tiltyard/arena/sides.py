@@ -29,6 +29,7 @@ from tiltyard.data.answers.labels import cased_in_data, cased_in_list, label_key
 from tiltyard.data.rendering.examples import uses_tools
 from tiltyard.data.rendering.template import read_override
 from tiltyard.data.rows.dedup import image_keys, near_duplicate_keys
+from tiltyard.data.rows.label_names import refuse_numbers_for_names
 from tiltyard.data.rows.layouts import ReadReport, read_rows
 from tiltyard.data.rows.row import Message, Row, transcript
 from tiltyard.data.settings import ReadSettings
@@ -223,6 +224,8 @@ def build_setup(settings: DuelSettings, accepts_images: bool = False) -> tuple[D
         target = trained[0]
         borrower = "king" if saved.get("challenger") else "challenger"
     kind_of_answer = target or next(iter(trained), None) or shown_target(rows)
+    if kind_of_answer:
+        refuse_numbers_for_names(rows, kind_of_answer.choices)
 
     settings = with_metric(settings, kind_of_answer.metric if kind_of_answer else None)
     scorer = find_metric(settings)

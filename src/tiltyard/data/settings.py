@@ -20,13 +20,13 @@ class ReadSettings(Settings):
     """Which split and columns to read, and what to do with a broken row."""
 
     split: str | None = None
-    """The split of a folder or a Hub data set, such as `test` or, on the Hub, `train[:1000]`. Default: `train`."""
+    """The split of a folder, table or Hub data set: `test` or, on the Hub, `train[:1000]`. A folder's is `train`."""
     prompt_column: str | None = None
     """The column that holds the user's message."""
     pair_column: str | None = None
     """The column that holds a second text to compare with the first, or `none`. Default: a usual name, if any."""
     answer_column: str | None = None
-    """The column that holds the answer."""
+    """The column that holds the answer, or `none`. Default: it is told by its name and contents."""
     text_column: str | None = None
     """The column that holds plain text."""
     messages_column: str | None = None
@@ -53,6 +53,17 @@ class ReadSettings(Settings):
     def needs_true_answers(self) -> bool:
         """Whether the rows' answers are learnt or scored against, so that it matters which column holds them."""
         return not self.reads_tasks
+
+    @property
+    def wants_labels(self) -> bool:
+        """Whether the answers are known to be labels, tags or scores, so that some column must hold them."""
+        names_labels = str(getattr(self, "labels", None)).strip().lower() != "none"
+        return names_labels or getattr(self, "task", None) in ("label", "multi-label", "score")
+
+    @property
+    def may_lack_answers(self) -> bool:
+        """Whether rows with no answer are usual, as they are for a teacher. Only a column's name then makes it one."""
+        return not self.needs_true_answers or hasattr(self, "teacher")
 
     @field_serializer("data", "eval_data", "shots_data", check_fields=False)
     def _name_source(self, source: Source) -> str | None:

@@ -29,6 +29,7 @@ from tiltyard.data.rendering.renderer import Renderer
 from tiltyard.data.rows.blank_answers import refuse_mostly_blank
 from tiltyard.data.rows.feedback import BadAnswers
 from tiltyard.data.rows.holdout import Split
+from tiltyard.data.rows.label_names import with_names_from
 from tiltyard.data.rows.layouts import read_rows
 from tiltyard.data.rows.row import Row
 from tiltyard.engine.load import open_renderer, training_limit
@@ -220,7 +221,7 @@ def _read_inputs(settings: FinetuneSettings, trains_encoder: bool) -> InputRows:
     eval_data = []
     if settings.eval_data is not None:
         eval_data = read_rows(settings.eval_data, for_eval(settings), dropped, accepts_images=accepts_images)
-    return InputRows(data, eval_data, dropped)
+    return InputRows(data, with_names_from(eval_data, data.rows), dropped)
 
 
 def _good_eval_rows(rows: list[Row], dropped: ReadReport) -> list[Row]:

@@ -4,12 +4,12 @@ An answer is free text unless the evidence says otherwise, since a model that is
 answer. The evidence is the name of the answers' column, and how often the same answers come back.
 """
 
-import math
 from collections import Counter
 from collections.abc import Iterable
 
 from tiltyard.core.console import say
 from tiltyard.data.answers.labels import MAX_LABELS, label_key, listed_labels, whole_value
+from tiltyard.data.answers.scores import read_score, read_scores
 from tiltyard.data.rows import column_names
 from tiltyard.data.rows.row import Row
 from tiltyard.targets.settings import TaskName
@@ -95,7 +95,7 @@ def _task_of_numbers(counts: Counter[str], column: str, for_encoder: bool) -> Ta
     """Return whether numbers are classes, scores, or the results of problems, which are text."""
     is_result = not column or column in column_names.ANSWER
     is_named = _is_named_for_labels(column) or column_names.names_score(column) or column_names.may_name_label(column)
-    values = {float(answer) for answer in counts}
+    values = {score for score in read_scores(list(counts)) if score is not None}
     are_whole = all(whole_value(answer) for answer in counts)
     is_binary = values == {0, 1} and counts.total() >= 2 * _ROWS_PER_LABEL
     if not (for_encoder or is_binary or (is_named and not is_result) or not (is_result or are_whole)):
@@ -133,7 +133,4 @@ def _note_other_reading(values: set[float], are_whole: bool, is_score: bool) -> 
 
 
 def _is_number(answer: str) -> bool:
-    try:
-        return math.isfinite(float(answer)) and "_" not in answer
-    except ValueError:
-        return False
+    return read_score(answer) is not None

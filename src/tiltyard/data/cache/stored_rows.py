@@ -114,7 +114,8 @@ def _key_of_files(
     hashes = [source_file.sha256 for source_file in sources]
     read_settings = settings.only(ReadSettings).model_dump()
     how_read = (read_settings, settings.logged_columns(), settings.reads_tasks, accepts_images)
-    return cache_key(str(source), names, hashes, how_read, SpanOptions.of(settings))
+    answers_wanted = repr([getattr(settings, name, None) for name in ("task", "labels", "by")])
+    return cache_key(str(source), names, hashes, how_read, answers_wanted, SpanOptions.of(settings))
 
 
 def _store(rows: Iterator[Row], key: str | None, sources: list[SourceFile], report: ReadReport) -> RowCache | list[Row]:

@@ -166,13 +166,16 @@ def rows_of_columns(table: dict[Any, Any], known_columns: Collection[str], where
         return None
 
     if all(isinstance(value, dict) for value in values):
-        if known_values:
+        if known_values or (values and all(str(key).isdigit() for key in values[0])):
             return _rows_of_columns_shape(table)
-        is_index_shape = values and any(column_key(name) in known_columns for name in values[0])
-        return values if is_index_shape else None
+        has_known_column = values and any(column_key(name) in known_columns for name in values[0])
+        share_columns = len(values) > 1 and values[0].keys() == values[1].keys()
+        return values if has_known_column or share_columns else None
 
     are_lists = all(isinstance(value, list) for value in values)
-    if are_lists and any(not isinstance(value[0], dict) for value in known_values):
+    # Under other names, it takes a column of sentences to tell a table from one row's tokens and tags.
+    of_texts = [value for value in values if are_lists and isinstance(value[0], str) and " " in value[0]]
+    if are_lists and any(not isinstance(value[0], dict) for value in known_values or of_texts):
         return _rows_of_list_shape(table, where)
     return None
 

@@ -20,6 +20,7 @@ from tiltyard.data.files.records import (
     Record,
     column_key,
     from_spacy,
+    is_conversation,
     numbered_lines,
     skip_line,
     too_deep,
@@ -222,7 +223,7 @@ def _records_in(
         yield Record(where, {}, fault=fault)
         return
 
-    rows = _wrapped_rows(value, where, known_columns, dropped)
+    rows = _wrapped_rows(value, where, known_columns, dropped, is_whole_file)
     if not rows and is_whole_file:
         rows = rows_of_columns(value, known_columns, where)
     if rows:
@@ -235,7 +236,7 @@ def _records_in(
 
 
 def _wrapped_rows(
-    value: dict[str, Any], where: str, known_columns: Collection[str], dropped: ReadReport
+    value: dict[str, Any], where: str, known_columns: Collection[str], dropped: ReadReport, is_whole_file: bool
 ) -> list[Any] | None:
     """Return the rows in a wrapper such as {"version": 1, "data": [...]}, or None if the object is not one."""
     first_items = {key: from_spacy(item[0]) for key, item in value.items() if isinstance(item, list) and item}
@@ -244,7 +245,10 @@ def _wrapped_rows(
         return None
     (rows_key,) = array_keys
     rows: list[Any] = value[rows_key]
-    if not any(column_key(key) in known_columns for key in first_items[rows_key]):
+    # Under other names, only a list that is all of the file and has texts in it is taken for the rows.
+    has_texts = any(isinstance(cell, str) and " " in cell for cell in first_items[rows_key].values())
+    is_table = is_whole_file and len(rows) > 1 and has_texts and not is_conversation(rows)
+    if not (is_table or any(column_key(key) in known_columns for key in first_items[rows_key])):
         return None
     if other_keys := [key for key in value if key != rows_key]:
         dropped.note(f"the rows are those under {rows_key}, which leaves out {listed(other_keys)}.", where)

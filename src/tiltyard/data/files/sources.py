@@ -20,6 +20,13 @@ from tiltyard.data.files.class_names import with_class_names
 from tiltyard.data.files.conll import CONLL, is_conll, read_conll
 from tiltyard.data.files.frames import numbered_records, read_arrow, read_in_memory, read_parquet, splits_of
 from tiltyard.data.files.json_files import is_json_row, read_json
+from tiltyard.data.files.labelled_text import (
+    are_sorted_documents,
+    has_labelled_lines,
+    is_labelled_table,
+    read_labelled_lines,
+    read_sorted_documents,
+)
 from tiltyard.data.files.records import (
     MAX_ROW_CHARS,
     TOO_LONG,
@@ -29,7 +36,7 @@ from tiltyard.data.files.records import (
     open_bytes,
     open_text,
 )
-from tiltyard.data.files.splits import choose_split, held_out, in_split
+from tiltyard.data.files.splits import choose_split, held_out, in_split, records_in_split
 from tiltyard.data.files.tables import HEADER_WITHIN, has_header, read_delimited
 from tiltyard.data.read_report import ReadReport, listed
 from tiltyard.data.settings import Source
@@ -38,6 +45,8 @@ PLAIN = (".txt", ".md")
 """The suffixes of plain text."""
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".xlsx", *CONLL, *PLAIN)
 """The suffixes of every format that can be read."""
+
+_ARCHIVES = (".tar", ".tgz", ".zip")
 
 # Files that describe the data, hidden files, and the temporary files of editors.
 _NOT_DATA = re.compile(
@@ -56,10 +65,12 @@ def read_records(
     split: str | None = None,
     by_line: bool = False,
     dropped: ReadReport | None = None,
+    wants_labels: bool = False,
 ) -> Iterator[Record]:
     """Yield the records of any source.
 
-    `known_columns` are the names that mark a header. `by_line` makes each line of plain text a record.
+    `known_columns` are the names that mark a header. `by_line` makes each line of plain text a record. With
+    `wants_labels`, each document in a folder of folders is a record, and its folder's name is its label.
     """
     dropped = dropped or ReadReport()
     if not isinstance(source, str | Path):
@@ -72,10 +83,17 @@ def read_records(
         if len(workbooks) == 1:
             yield from read_file(workbooks[0], known_columns, by_line, dropped, split)
             return
+    if split and Path(source).expanduser().is_file():
+        yield from records_in_split(read_file(Path(source).expanduser(), known_columns, by_line, dropped), split, name)
+        return
     files = choose_files(name, split, dropped)
     if not files:
         dataset = from_hub(name, split or "train")
         yield from numbered_records(with_class_names(dataset, dataset), name, arrow=True)
+    if wants_labels and are_sorted_documents(files):
+        dropped.note("each file is read as one text, and its folder's name as its label.", name)
+        yield from read_sorted_documents(files)
+        return
     for path in files:
         yield from read_file(path, known_columns, by_line, dropped)
 
@@ -173,6 +191,8 @@ def read_file(
     name = str(path)
     kind = file_kind(path)
     if kind not in SUFFIXES:
+        if kind in _ARCHIVES:
+            raise TiltyardError(f"{path} is an archive. Unpack it, and give its folder or one of its files as --data.")
         raise TiltyardError(f"{path} has no known format. Save it as one of {', '.join(SUFFIXES)}.")
     try:
         with clear_errors(path):
@@ -189,7 +209,9 @@ def read_file(
             else:
                 with open_text(path) as file:
                     kind = text_kind(file, path, known_columns, dropped)
-                    if kind in PLAIN:
+                    if kind in PLAIN and has_labelled_lines(file):
+                        yield from read_labelled_lines(file, name)
+                    elif kind in PLAIN:
                         yield from _read_plain_text(file, name, by_line)
                     elif kind in CONLL:
                         yield from read_conll(file, name)
@@ -224,6 +246,9 @@ def text_kind(file: IO[str], path: Path, known_columns: Collection[str], dropped
     if is_json or has_header(lines, known_columns):
         dropped.note("this has named columns, so it is read as a table. Name it .md if it is plain text.", str(path))
         return ".jsonl" if is_json else ".tsv"
+    if is_labelled_table(sample):
+        dropped.note("its lines have tabs, so it is read as a table. Name it .md if it is plain text.", str(path))
+        return ".tsv"
     if len(lines) > 1 and all("\t" in line.strip() for line in lines[:2]):
         note = (
             "its lines have tabs, but no known column names, so it is read as plain text. "

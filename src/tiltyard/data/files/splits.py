@@ -5,9 +5,10 @@ Training on a folder must not take in its test file, and must not lose a file th
 """
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from tiltyard.core.errors import TiltyardError
+from tiltyard.data.files.records import Record, column_key
 from tiltyard.data.read_report import ReadReport, listed
 
 # The usual splits, each with the words that may name it.
@@ -17,6 +18,8 @@ _SPLITS = {
     "test": ("test", "testing", "testset", "eval", "evaluation", "holdout", "heldout"),
 }
 _HELD_OUT_WORDS = {*_SPLITS["validation"], *_SPLITS["test"]}
+_SPLIT_WORDS = {*_SPLITS["train"], *_HELD_OUT_WORDS, "trial"}
+_MAX_SPLITS = 12
 # Words that say nothing of a file's subject, as in test_data_v2.csv or test-00000-of-00001-9f3a5c1e.parquet.
 _FILLER = re.compile(r"data|dataset|set|split|rows|examples|samples|final|part|shard|of|v")
 _SHARD_HASH = re.compile(r"(?<=\d)-[0-9a-f]{8,}\b")
@@ -30,6 +33,38 @@ def in_split(names: Sequence[str], split: str) -> list[str]:
     """Return the names that mention a split. A usual one, such as `validation`, is found under any of its words."""
     words = next((words for words in _SPLITS.values() if split.lower() in words), (split,))
     return [name for name in names if _is_named(name, words)]
+
+
+def are_split_names(texts: Collection[str]) -> bool:
+    """Return whether each text is the name of a split, as the cells of a column called `split` are."""
+    return all(text.strip().lower() in _SPLIT_WORDS for text in texts)
+
+
+def records_in_split(records: Iterable[Record], split: str, where: str) -> Iterator[Record]:
+    """Yield the records of one file that a column puts in a split. The first record shows which column that is."""
+    words = next((words for words in _SPLITS.values() if split.lower() in words), (split.lower(),))
+    column = None
+    others: set[str] = set()
+    is_found = False
+    for record in records:
+        cells = {name: str(cell).strip().lower() for name, cell in record.fields.items()}
+        if column is None and cells:
+            candidates = [name for name in cells if column_key(name) == "split" or cells[name] in _SPLIT_WORDS]
+            column = min(candidates, key=lambda name: column_key(name) != "split", default=None)
+            if column is None:
+                raise TiltyardError(
+                    f"--split is for a folder, a Hub data set or a table with a column of splits, and {where} is none "
+                    "of them. Leave it out."
+                )
+        if record.fault or cells.get(column) in words:
+            is_found = True
+            yield record
+        elif len(others) < _MAX_SPLITS:
+            others.add(cells.get(column, ""))
+    if others and not is_found:
+        raise TiltyardError(
+            f"{where} has no split named {split!r}. Its column {column} holds {listed(sorted(others))}."
+        )
 
 
 def held_out(names: Sequence[str]) -> list[str]:

@@ -5,11 +5,13 @@
 
 import csv
 import re
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from itertools import chain, islice
 from typing import IO
 
 from tiltyard.core.errors import TiltyardError
+from tiltyard.data.files.headers import first_of_table, is_data_row
 from tiltyard.data.files.records import MAX_ROW_CHARS, TOO_LONG, Record, column_key, limited_lines
 from tiltyard.data.files.stray_quotes import QUOTING_REMEDY, StrayQuoteCheck
 from tiltyard.data.read_report import ReadReport
@@ -24,6 +26,8 @@ _COLUMN_NAME = re.compile(r"\s*([^\W\d][\w.-]*( [\w()-]+){0,2})?\s*")
 _MAX_NAME_CHARS = 200
 _MAX_HEADER_CHARS = 2**20
 _TEXT_FILE_HEADER_WITHIN = 4
+_SAMPLE_ROWS = 2000
+_SAMPLE_CHARS = 2**20
 
 
 class NoValue(str):
@@ -58,15 +62,24 @@ def read_delimited(
     yield from table_records(filled_rows(rows), name, known_columns, dropped)
 
 
-def _score_delimiter(delimiter: str, lines: list[str], known_columns: Collection[str]) -> tuple[int, int]:
-    """Return the most known columns that a delimiter finds in one line, and then that line's number of cells."""
+def _score_delimiter(delimiter: str, lines: list[str], known_columns: Collection[str]) -> tuple[int, int, int]:
+    """Return the most known columns that a delimiter finds in one line, and then that line's number of cells.
+
+    Between the two stands, if it finds none, the number of lines that it splits into equally many cells.
+    """
     try:
         rows = [next(csv.reader([line], delimiter=delimiter), []) for line in lines]
     except csv.Error:
-        return 0, 0
+        return 0, 0, 0
     scores = [(len(known_names(row, known_columns)), len(row)) for row in rows]
-    first_row_width = len(rows[0]) if rows else 0
-    return max(((known, width) for known, width in scores if known), default=(0, first_row_width))
+    known, width = max(((known, width) for known, width in scores if known), default=(0, 0))
+    if known:
+        return known, 0, width
+    widths = Counter(len(row) for row in rows if len(row) > 1)
+    width, agreeing_lines = max(widths.items(), key=lambda item: item[::-1], default=(1, 0))
+    if 2 * agreeing_lines > sum(1 for row in rows if row):
+        return 0, agreeing_lines, width
+    return 0, 0, len(rows[0]) if rows else 0
 
 
 def _split_rows(
@@ -110,14 +123,22 @@ def table_records(
     rows: Iterator[NumberedRow], name: str, known_columns: Collection[str], dropped: ReadReport
 ) -> Iterator[Record]:
     """Yield a record for each row below the header. None of `rows` may be blank."""
-    first_rows = list(islice(rows, HEADER_WITHIN))
+    first_rows = _take_sample(rows)
     if not first_rows:
         return
 
-    header_index = find_header(first_rows, known_columns)
+    header_index = find_header(first_rows[:HEADER_WITHIN], known_columns)
     header_number, header_cells = first_rows[header_index]
     header_where = f"{name}, line {header_number}"
-    if header_index > 0:
+    below = [cells for _, cells in first_rows[header_index + 1 :]]
+    body_index = header_index + 1
+    if is_data_row(header_cells, below, known_names(header_cells, known_columns)):
+        header_cells = [f"column_{number}" for number in range(1, len(header_cells) + 1)]
+        body_index = header_index
+        dropped.note("this is a row and no header, so the columns are called column_1 and so on.", header_where)
+        for number, _ in first_rows[:header_index]:
+            dropped.add("above the first row of a table with no header", f"{name}, line {number}")
+    elif header_index > 0:
         dropped.note("this is taken as the header, and the lines above it as a title.", header_where)
     header = [cell.strip() for cell in header_cells]
     keys = [column_key(column) for column in header]
@@ -128,7 +149,7 @@ def table_records(
     # With only one known column, any other that has a name may hold the labels.
     is_needed = [key in known_keys or (bool(key) and len(known_keys) < 2) for key in keys]
 
-    for number, cells in chain(first_rows[header_index + 1 :], rows):
+    for number, cells in chain(first_rows[body_index:], rows):
         where = f"{name}, line {number}"
         if fault := _row_fault(cells, is_needed):
             yield Record(where, {}, fault=fault)
@@ -137,6 +158,16 @@ def table_records(
         repeats_header = [column_key(cell[:_MAX_NAME_CHARS]) for cell in cells] == keys
         if not repeats_header:
             yield Record(where, _row_fields(cells, header, where, dropped))
+
+
+def _take_sample(rows: Iterator[NumberedRow]) -> list[NumberedRow]:
+    """Take enough rows to find the header, and to tell it from a row of data."""
+    sample = list(islice(rows, HEADER_WITHIN))
+    chars = 0
+    while len(sample) < _SAMPLE_ROWS and chars < _SAMPLE_CHARS and (row := next(rows, None)):
+        sample.append(row)
+        chars += sum(map(len, row[1]))
+    return sample
 
 
 def _row_fields(cells: list[str], header: list[str], where: str, dropped: ReadReport) -> dict[str, str]:
@@ -189,6 +220,8 @@ def find_header(rows: list[NumberedRow], known_columns: Collection[str]) -> int:
         return known_counts[index], known_counts[index] > 0 and filled_columns[index] != [0]
 
     best = max(range(len(rows)), key=rank)
+    if not known_counts[best]:
+        return first_of_table([cells for _, cells in rows])
     if best == 0:
         return best
     best_number, _ = rows[best]

@@ -27,12 +27,12 @@ _TEXT_WORDS = {
     *("text", "sentence", "utterance", "message", "review", "comment", "content", "body", "tweet", "document"),
     *("description", "email", "sms", "post", "article", "abstract", "narrative", "ticket", "phrase", "headline"),
 }
-# What a system answered, how sure it was, or why an answer is right.
+# What a system answered, or how sure it was.
 _LOGGED_WORDS = {
     *("pred", "preds", "predicted", "prediction", "predictions", "guess", "gpt", "chatgpt", "llm", "model"),
     *("claude", "gemini", "baseline", "teacher", "old", "new", "confidence", "probability", "prob", "proba"),
-    *("explanation", "rationale", "reason", "reasoning", "justification"),
 }
+_EXPLANATION_WORDS = {"explanation", "rationale", "reason", "reasoning", "justification", "note", "notes"}
 _METADATA_WORDS = {
     *("id", "idx", "index", "uid", "uuid", "guid", "unnamed", "split", "fold", "subset", "partition"),
     *("date", "time", "timestamp", "created", "updated", "year", "url", "link", "file", "filename", "path"),
@@ -50,9 +50,13 @@ def words_in(name: Any) -> list[str]:
 
 def names_label(name: Any) -> bool:
     """Return whether a name says that its column holds labels, as `intent`, `gold_label` and `is_spam` do."""
+    return asks_question(name) or not _LABEL_WORDS.isdisjoint(words_in(name))
+
+
+def asks_question(name: Any) -> bool:
+    """Return whether a name asks for a yes or a no, as `is_spam` does."""
     words = words_in(name)
-    is_question = len(words) > 1 and words[0] in ("is", "has")
-    return is_question or not _LABEL_WORDS.isdisjoint(words)
+    return len(words) > 1 and words[0] in ("is", "has")
 
 
 def may_name_label(name: Any) -> bool:
@@ -75,8 +79,18 @@ def names_text(name: Any) -> bool:
     return not _TEXT_WORDS.isdisjoint(words_in(name))
 
 
+def ends_in_text_word(name: Any) -> bool:
+    """Return whether a name calls its column a text, as `review_body` does and `review_type` does not."""
+    return not _TEXT_WORDS.isdisjoint(words_in(name)[-1:])
+
+
+def names_explanation(name: Any) -> bool:
+    """Return whether a name says that its column explains the answer, and so would give it away."""
+    return not _EXPLANATION_WORDS.isdisjoint(words_in(name))
+
+
 def names_logged_answer(name: Any) -> bool:
-    """Return whether a name says that a system wrote the column, or that it explains the answer."""
+    """Return whether a name says that a system wrote the column."""
     return not _LOGGED_WORDS.isdisjoint(words_in(name))
 
 

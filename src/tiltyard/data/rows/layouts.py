@@ -1,7 +1,8 @@
 """Turn records into rows, by recognising each record's layout from its columns.
 
 A layout is a set of columns, such as `prompt` with `answer`, `chosen` with `rejected`, or `messages` alone. Each record
-is judged alone, so layouts may mix in one file. `read_rows` is how every command reads its data.
+is judged alone, so layouts may mix in one file. Where the names fit no layout, `column_plan` tells the columns by what
+they hold. `read_rows` is how every command reads its data.
 """
 
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ from tiltyard.data.read_report import ReadReport, listed
 from tiltyard.data.rows.answer_columns import require_agreement
 from tiltyard.data.rows.cells import Cells, has_null_parameter, is_filled, without_nulls
 from tiltyard.data.rows.column_names import ANSWER, CHOSEN, CONTEXT, LABEL, MESSAGES, PROMPT, REJECTED, SYSTEM
+from tiltyard.data.rows.column_plan import ColumnPlan, planned
 from tiltyard.data.rows.messages import BadRow, as_text, tool_list, unpack
 from tiltyard.data.rows.pairs import add_pair
 from tiltyard.data.rows.request_logs import NoAnswer, as_columns, join_batches
@@ -76,8 +78,10 @@ def stream_rows(
     unused_columns: dict[Any, None] = {}  # A set that keeps its order.
     has_answers = False
     logged_columns = settings.logged_columns()
-    records = read_records(source, known_columns(settings), settings.split, by_line, dropped)
-    for record in join_batches(records, dropped):
+    records = read_records(source, known_columns(settings), settings.split, by_line, dropped, settings.wants_labels)
+    records = join_batches(records, dropped)
+    plan, records = planned(records, settings, dropped) if labels else (ColumnPlan(settings), records)
+    for record in records:
         try:
             if record.fault:
                 raise BadRow(record.fault)
@@ -86,8 +90,12 @@ def stream_rows(
             if not any(map(is_filled, record.fields.values())):
                 dropped.add("with every column empty", record.where)
                 continue
-            row, cells = _read_record(replace(record, fields=as_columns(record.fields)), settings, dropped, labels)
-            row.fields = with_logged_names(record.fields, row.answer, logged_columns)
+            if plan.applies_to(record.fields):
+                fields, reading = plan.rewrite(record.fields), plan.settings
+            else:
+                fields, reading = as_columns(record.fields), settings
+            row, cells = _read_record(replace(record, fields=fields), reading, dropped, labels)
+            row.fields = with_logged_names(plan.with_logged_answers(record.fields), row.answer, logged_columns)
             attacher.attach(row, _take_images(row, cells, settings, accepts_images))
         except NoAnswer:
             dropped.add("whose logged call failed, was refused or was cut short", record.where)
@@ -283,8 +291,8 @@ def _find_label(cells: Cells) -> str | None:
 def _answer_columns(cells: Cells, columns: _Columns) -> list[str]:
     """Return the columns that could hold this record's answer."""
     names = list(ANSWER)
-    # Beside a prompt, `label` is feedback or a slice, as `category` is anywhere. Beside `text`, it is the answer.
-    if columns.prompt == "text" and "label" in cells.values:
+    # Beside a prompt, `label` is feedback or a slice, as `category` is anywhere. Beside a text, it is the answer.
+    if columns.prompt not in PROMPT and "label" in cells.values:
         names.append(_find_label(cells) or "label")
     return [name for name in names if name != columns.prompt]
 

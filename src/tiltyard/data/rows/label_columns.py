@@ -1,0 +1,118 @@
+"""Find the column that holds the labels, tags or scores, or the several columns that each mark one tag."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum, auto
+
+from tiltyard.data.rows import column_names
+from tiltyard.data.rows.column_contents import Column, find_column
+
+# Unless the command needs answers, fewer columns of 0 and 1 than this may as well be notes on a plain text.
+_MARK_COLUMNS_TO_ASSUME = 3
+
+
+class _Evidence(IntEnum):
+    """How surely a column's name says that it is the answer, from the weakest up."""
+
+    NONE = auto()
+    WEAK = auto()
+    """As `type` and `stars` do."""
+    QUESTION = auto()
+    """As `is_spam` does."""
+    MARKS = auto()
+    """The names say nothing, but there is a column of 0 and 1 for each."""
+    SCORE = auto()
+    TAGS = auto()
+    LABEL = auto()
+    USUAL = auto()
+
+
+@dataclass
+class AnswerColumns:
+    """The columns that the answers come from."""
+
+    chosen: list[Column] = field(default_factory=list)
+    """One column, or one for each tag. It is empty if no column is the answer."""
+    others: list[Column] = field(default_factory=list)
+    """Those that could have been the answer too."""
+    rivals: list[Column] = field(default_factory=list)
+    """Those with as good a name as the chosen column, which give other answers of the same kind."""
+
+
+def find_answers(columns: Sequence[Column], text_key: str, by_contents: bool, task: str | None) -> AnswerColumns:
+    """Return the answers' columns, among those that hold no text to read.
+
+    With `by_contents`, a column may be chosen whose name says little or nothing.
+    """
+    evidence = {column: _evidence(column, columns) for column in columns if _may_be_answer(column, task)}
+    if text_key != "text" and not by_contents:  # Beside a prompt, a category only sorts the rows.
+        evidence = {column: strength for column, strength in evidence.items() if column.key != "category"}
+    if task == "multi-label":
+        evidence |= {column: _Evidence.USUAL for column in evidence if _holds_tags(column)}
+    best = max(evidence.values(), default=_Evidence.NONE)
+
+    marks = [column for column in columns if column.is_marks and not _is_named_otherwise(column)]
+    is_one_question = len(marks) == 2 and list(evidence.values()).count(_Evidence.QUESTION) == 1
+    has_enough_marks = len(marks) >= (2 if by_contents else _MARK_COLUMNS_TO_ASSUME) and not is_one_question
+    # A tag may be called anything, such as `sentiment` or `class`.
+    best_of_rest = max((evidence[column] for column in evidence if column not in marks), default=_Evidence.NONE)
+    has_label = any(column.key == "label" for column in evidence)
+    if has_enough_marks and task != "score" and not has_label:
+        is_sure = len(marks) >= _MARK_COLUMNS_TO_ASSUME
+        if (best_of_rest if is_sure else best) < _Evidence.MARKS or (task == "multi-label" and best < _Evidence.USUAL):
+            return AnswerColumns(marks, [column for column in evidence if column not in marks])
+
+    if not evidence or (best < _Evidence.MARKS and not by_contents):
+        return AnswerColumns()
+    tied = [column for column, strength in evidence.items() if strength == best]
+    # Where no name decides, the answer is most often the last column.
+    chosen = find_column(tied, column_names.LABEL) or tied[-1 if best == _Evidence.NONE else 0]
+    rivals = [column for column in tied if _disagree(column, chosen)]
+    others = [column for column in evidence if column is not chosen]
+    return AnswerColumns([chosen], others, [] if chosen.key in column_names.LABEL[:3] else rivals)
+
+
+def _may_be_answer(column: Column, task: str | None) -> bool:
+    if column.is_nested or _is_named_otherwise(column):
+        return False
+    if task == "score":
+        return column.is_numbers and (column.could_be_answers or column_names.names_score(column.name))
+    if column_names.names_score(column.name):
+        return column.is_numbers
+    if column.key in column_names.LABEL or column_names.names_tags(column.name):
+        return True
+    return column.could_be_answers or (column_names.names_label(column.name) and not column.is_prose)
+
+
+def _is_named_otherwise(column: Column) -> bool:
+    """Return whether a name says that a system wrote the column, or that it is an id, a date or the like."""
+    is_number_of_label = column_names.names_label(column.name) or column_names.may_name_label(column.name)
+    is_metadata = column_names.names_metadata(column.name) and not is_number_of_label
+    return is_metadata or column_names.names_logged_answer(column.name) or column.key in column_names.SYSTEM
+
+
+def _evidence(column: Column, columns: Sequence[Column]) -> _Evidence:
+    name = column.name
+    usual = [other for other in columns if other.key in column_names.LABEL]
+    if column.key in column_names.LABEL[:3] or usual == [column]:
+        return _Evidence.USUAL
+    if column_names.names_score(name):
+        return _Evidence.SCORE
+    if column_names.asks_question(name):
+        return _Evidence.QUESTION
+    if column_names.names_label(name):
+        return _Evidence.LABEL
+    if column_names.names_tags(name) or column.key in column_names.LABEL:
+        return _Evidence.TAGS
+    return _Evidence.WEAK if column_names.may_name_label(name) else _Evidence.NONE
+
+
+def _holds_tags(column: Column) -> bool:
+    return column.is_lists or column_names.names_tags(column.name) or column.key == "labels"
+
+
+def _disagree(first: Column, second: Column) -> bool:
+    """Return whether two columns give answers of one kind, and not the same ones."""
+    are_scores = all(column.is_numbers and not column.is_whole_numbers for column in (first, second))
+    shares_labels = 2 * len(first.keys & second.keys) > min(len(first.keys), len(second.keys))
+    return (are_scores or shares_labels) and first.texts != second.texts

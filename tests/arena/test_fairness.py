@@ -43,7 +43,9 @@ class Scripted(Contestant):
 def play(out, ours, theirs, metric="exact", **options):
     new, old = (DuelSide(Scripted(*side), AnswerSettings()) for side in ((ours, "new"), (theirs, "old")))
     scorer = metric if hasattr(metric, "score") else find_scorer(metric, 8)
-    result = choose_task(DuelSetup(ROWS, scorer, ScoreSettings(**options), False), [new], old).run(out)
+    result = choose_task(DuelSetup(ROWS, scorer, ScoreSettings(metric=scorer.name, **options), False), [new], old).run(
+        out
+    )
     return result, new.contestant.asked + old.contestant.asked
 
 
@@ -154,7 +156,7 @@ def tuned(llama, tmp_path_factory):
 def test_a_king_with_broken_weights_withholds_the_go(tuned, llama, tmp_path):
     king = shutil.copytree(llama, tmp_path / "king")
     unseen = tiny.sums(64)[40:]
-    assert tiltyard.duel(tuned, king, unseen, tmp_path / "sound").verdict == "go"
+    assert tiltyard.duel(tuned, king, unseen, tmp_path / "sound", metric="loss").verdict == "go"
     weights = load_file(king / "model.safetensors")
     weights["model.layers.1.mlp.down_proj.weight"][0, 0] = torch.nan
     save_file(weights, king / "model.safetensors")
@@ -168,7 +170,7 @@ def test_a_king_keeps_its_own_template_or_the_go_is_withheld(tuned, tmp_path):
     run = tiltyard.sft(tuned, tiny.sums(40), tmp_path / "run", **options)
     held = tmp_path / "run/holdout.jsonl"
     assert run.duel.king == pytest.approx(tiltyard.duel(run.out, tuned, held, tmp_path / "own").king)
-    forced = tiltyard.duel(run.out, tuned, held, tmp_path / "forced", chat_template="builtin")
+    forced = tiltyard.duel(run.out, tuned, held, tmp_path / "forced", metric="loss", chat_template="builtin")
     assert forced.interval[0] > 0 and forced.verdict == "inconclusive" and "not its own" in forced.summary
 
 
@@ -178,16 +180,16 @@ def variants(count):
 
 
 def test_near_duplicates_are_one_item_and_stay_on_one_side(llama, tmp_path):
-    run = tiltyard.sft(llama, variants(10), tmp_path / "run", holdout=9, max_steps=1)
+    run = tiltyard.sft(llama, variants(10), tmp_path / "run", holdout=9, max_steps=1, metric="loss")
     assert (run.duel.n, run.duel.warnings) == (3, [])
     asked = [{"system": f"Be {at}", "prompt": f"WHAT is {at % 10} and 2 ...", "answer": "1"} for at in range(30)]
-    result = tiltyard.duel(run.out, llama, asked, tmp_path / "duel", system="Add.")
+    result = tiltyard.duel(run.out, llama, asked, tmp_path / "duel", system="Add.", metric="loss")
     assert result.n == 10 and "7 of the 10 prompts were in the challenger's training data" in result.warnings[0]
 
 
 def test_sums_that_differ_in_a_sign_are_different_items(llama, tmp_path):
     rows = [{"prompt": text, "answer": "1"} for text in ("2+3", "2-3", "2*3", "23", "2.3", "-23", "2 3", "?", "!")]
-    assert tiltyard.duel(llama, llama, rows, tmp_path).n == 9
+    assert tiltyard.duel(llama, llama, rows, tmp_path, metric="loss").n == 9
 
 
 def test_a_run_that_the_first_release_split_keeps_its_rows_and_duels_on_the_unseen(llama, tmp_path, capsys):

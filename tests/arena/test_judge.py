@@ -54,7 +54,7 @@ def test_a_local_model_duels_an_endpoint_as_it_would_the_same_answers(llama, tmp
     with serving(lambda request: completion("3", "length")) as server:
         result = tiltyard.duel(llama, f"{server.url}#any", ROWS, tmp_path / "mixed", **options)
         with pytest.raises(tiltyard.TiltyardError, match="The king's endpoint gives no loss"):
-            tiltyard.duel(llama, f"{server.url}#any", ROWS, tmp_path / "loss")
+            tiltyard.duel(llama, f"{server.url}#any", ROWS, tmp_path / "loss", metric="loss")
         with pytest.raises(tiltyard.TiltyardError, match="URL#MODEL"):
             tiltyard.duel(llama, server.url, tiny.sums(), tmp_path / "unnamed", **options)
     assert (result.king, result.flags["king"]) == (1 / 8, {"cut short": 8})

@@ -103,11 +103,12 @@ def test_a_king_that_cannot_play_is_found_before_training(llama, tmp_path):
 
 
 def test_only_an_unprompted_starting_model_is_called_the_weakest_king(llama, models, tmp_path):
-    run = tiltyard.sft(llama, tiny.sums(), tmp_path / "run", **QUICK)
+    run = tiltyard.sft(llama, tiny.sums(), tmp_path / "run", **QUICK, king_shots=0)
     assert "weakest comparison" in run.duel.summary and "--king" in run.duel.summary
     assert "weakest" not in tiltyard.sft(llama, tiny.sums(), run.out, **QUICK, king_shots=1).duel.summary
     said = [
-        tiltyard.duel(run.out, king, tiny.sums(2), tmp_path / king.name).summary for king in (llama, models("qwen2"))
+        tiltyard.duel(run.out, king, tiny.sums(2), tmp_path / king.name, metric="loss").summary
+        for king in (llama, models("qwen2"))
     ]
     assert ["weakest" in one for one in said] == [True, False]
 

@@ -75,14 +75,14 @@ def test_without_references_there_is_agreement_and_no_verdict(llama, tmp_path, c
         tmp_path / "run",
     ]
     code, out, _ = cli("distill", *words, "--holdout", 4, "--full", "--lr", 1e-2, "--epochs", 5)
-    assert code == 0 and "Agreement with the teacher is 1.000 by f1" in out and "go:" not in out
+    assert code == 0 and "Agreement with the teacher is 1.000 by label" in out and "go:" not in out
     assert read_record(tmp_path / "run/run.json")["verdict"] is None and not (tmp_path / "run/duel").exists()
     assert "Agreement with the teacher" in (tmp_path / "run/report.html").read_text()
 
 
 @pytest.mark.parametrize("king", [None, "column:old"])
 def test_f1_gives_a_verdict_only_if_it_is_named(king, llama, tmp_path):
-    rows = [row | {"answer": "not yes", "old": "no"} for row in PROMPTS]
+    rows = [row | {"answer": f"not yes{'!' * 40}{at}", "old": "no"} for at, row in enumerate(PROMPTS)]
     with serving(lambda _: "yes") as server:
 
         def run(**own):
@@ -94,7 +94,7 @@ def test_f1_gives_a_verdict_only_if_it_is_named(king, llama, tmp_path):
         assert "repeat the command with a --metric" in unnamed.agreement.summary
         named = run(metric="f1")
         assert (named.calls, named.agreement, named.duel.tolerance) == (0, None, None)
-        assert named.duel.challenger == pytest.approx(2 / 3)
+        assert named.duel.challenger == pytest.approx(1 / 2)
         assert "Agreement with the teacher" not in (tmp_path / "report.html").read_text()
         assert run(max_steps=16).verdict is None
     assert "result" not in read_record(tmp_path / "duel/duel.json")

@@ -97,7 +97,7 @@ def test_the_reference_is_the_adapter_that_the_stage_began_with(llama, tmp_path,
 @pytest.mark.parametrize("flags", [[], ["--load-in-4bit"]])
 def test_a_run_wins_its_duel_on_held_out_pairs(llama, tmp_path, cli, flags):
     data = tiny.write_rows(tmp_path / "pairs.jsonl", pairs(60))
-    words = ["--holdout", 12, "--lr", 5e-3, "--epochs", 2, *flags]
+    words = ["--holdout", 12, "--lr", 5e-3, "--epochs", 2, "--metric", "preference", *flags]
     code, out, _ = cli("dpo", "--model", llama, "--data", data, "--out", tmp_path / "run", *words, "--json")
     assert (code, '"verdict": "go"' in out, '"metric": "preference"' in out) == (0, True, True)
     assert tiny.column(tmp_path / "run", "eval_accuracy")[-1] == 1

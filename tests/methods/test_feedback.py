@@ -82,7 +82,9 @@ def test_kto_resumes_exactly_reads_marks_as_typed_and_wins_its_duel(llama, tmp_p
     data = tiny.write_rows(tmp_path / "rows.jsonl", [*rows, rows[0] | {"label": ""}])
     words = ["kto", "--model", llama, "--data", data, "--holdout", 30, "--lr", 5e-3, "--schedule", "constant"]
     cli(*words, "--warmup", 0, "--out", tmp_path / "parts", "--max-steps", 3)
-    code, out, err = cli(*words, "--warmup", 0, "--out", tmp_path / "parts", "--max-steps", 16, "--json")
+    code, out, err = cli(
+        *words, "--warmup", 0, "--out", tmp_path / "parts", "--max-steps", 16, "--metric", "feedback", "--json"
+    )
     assert (code, json.loads(out)["verdict"], json.loads(out)["duel"]["metric"]) == (0, "go", "feedback")
     assert "1 row with no answer that is marked" in err
     options = {"holdout": 30, "lr": 5e-3, "schedule": "constant", "warmup": 0, "max_steps": 16}

@@ -61,7 +61,7 @@ def test_the_example_follows_the_papers_formula_step_by_step(llama, tmp_path):
 def test_the_example_resumes_and_ends_with_a_report_and_a_verdict(llama, tmp_path):
     main = partial(runpy.run_path(EXAMPLE)["main"], llama, pairs(50), holdout=10, lr=5e-3, max_steps=8, save_steps=4)
     whole = main(tmp_path / "whole")
-    assert (whole.verdict, whole.duel.metric) == ("go", "preference")
+    assert (whole.verdict, whole.duel.metric) == ("inconclusive", "preference") and whole.duel.interval[0] > 0
     assert "Log odds ratio" in (whole.out / "report.html").read_text()
     shutil.rmtree(shutil.copytree(whole.out, tmp_path / "broken") / "checkpoints/step-00000008")
     torch.testing.assert_close(tiny.weights(main(tmp_path / "broken").out), tiny.weights(whole.out), atol=0, rtol=0)

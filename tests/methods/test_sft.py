@@ -34,7 +34,7 @@ def test_losses_equal_trls(llama, tmp_path):
 
 @pytest.mark.parametrize("architecture", ["llama", "gpt2", "experts", "hybrid"])
 def test_a_run_ends_with_a_verdict_on_rows_that_it_never_trained_on(models, architecture, tmp_path):
-    result = tiltyard.sft(models(architecture), tiny.sums(60), tmp_path, holdout=12, lr=5e-3, epochs=2)
+    result = tiltyard.sft(models(architecture), tiny.sums(60), tmp_path, holdout=12, lr=5e-3, epochs=2, metric="loss")
     assert (result.verdict, result.duel.n, result.duel.warnings) == ("go", 12, [])
     assert result.duel.difference == pytest.approx(result.duel.king - result.duel.challenger)
     assert AutoPeftModelForCausalLM.from_pretrained(tmp_path).peft_config["default"].r == 16

@@ -182,6 +182,20 @@ def _in_its_own_words(evidence: Evidence, unreadable: list[Pair]) -> set[str]:
     return item_ids
 
 
+def _wordy_king(evidence: Evidence) -> str | None:
+    """Unless the user asked for exact answers, a king is not beaten for putting the right one in a sentence."""
+    if not evidence.task.metric_is_default or evidence.task.metric != "exact":
+        return None
+    outputs = {pair.item: evidence.king_outcomes[pair.item.id].output for pair in evidence.pairs if pair.king == 0}
+    wordy = [item for item, output in outputs.items() if contains(output, item.reference)]
+    if not wordy or not _go_is_lost_by_crediting(evidence, {item.id for item in wordy}):
+        return None
+    return (
+        f"The king had no fair attempt: {len(wordy):,} of its answers hold the reference in another form, such as "
+        f"{outputs[wordy[0]][:60]!r}. Pass --metric contains to count those or, if the form matters, --metric exact."
+    )
+
+
 def _is_unreadable(outcome: Outcome) -> bool:
     gave_no_label = "label" in outcome.details and outcome.details["label"] is None
     return gave_no_label or NO_ANSWER_FOUND in outcome.flags
@@ -194,6 +208,25 @@ def _gamed_metric(evidence: Evidence) -> str | None:
     return evidence.task.gamed_metric()
 
 
+def _progress_metric(evidence: Evidence) -> str | None:
+    return evidence.task.only_progress
+
+
+def _metric_that_passes_anything(evidence: Evidence) -> str | None:
+    """A king that scores no more than the tolerance is matched by any challenger, so the metric misses what it does."""
+    task = evidence.task
+    if not (task.metric_is_default and task.bounds == (0, 1) and not task.lower_is_better):
+        return None
+    king = fmean(pair.king for pair in evidence.pairs if pair.king is not None)
+    challenger = fmean(fmean(pair.challengers) for pair in evidence.pairs)
+    if max(king, challenger) > max(0, -evidence.threshold):
+        return None
+    return (
+        f"By {task.metric}, hardly any answer of either side is right, so it cannot tell them apart. "
+        "Name a --metric that suits these answers, or run `tiltyard judge`."
+    )
+
+
 # Each is (its name, its sentence if it passes, the functions that look for a fault).
 _CHECKS: list[tuple[str, str, list[Callable[[Evidence], str | None]]]] = [
     (
@@ -201,8 +234,16 @@ _CHECKS: list[tuple[str, str, list[Callable[[Evidence], str | None]]]] = [
         "No lead rests on rows that the challenger is known to have trained on, or on counting repeats once.",
         [_trained_items, _repeated_items, _repeated_tries],
     ),
-    ("king", "The king had a fair attempt.", [_unfair_duel, _hindered_king, _unreadable_king, king_on_another_scale]),
-    ("metric", "The metric is no reward model that the challenger was trained against.", [_gamed_metric]),
+    (
+        "king",
+        "The king had a fair attempt.",
+        [_unfair_duel, _hindered_king, _unreadable_king, _wordy_king, king_on_another_scale],
+    ),
+    (
+        "metric",
+        "The metric suits the answers or was named, and is no reward model that the challenger was trained against.",
+        [_progress_metric, _gamed_metric, _metric_that_passes_anything],
+    ),
     (
         "collapse",
         "No label or slice that the duel knows of has collapsed.",

@@ -12,6 +12,7 @@ from tiltyard.arena.sides import DuelSide
 from tiltyard.arena.task import CUT_SHORT, FAILED, REFUSED, TOO_LONG, TRUNCATED
 from tiltyard.contestants.contestant import NOT_LOGGED, Contestant
 from tiltyard.contestants.language_model import LocalModel
+from tiltyard.core.console import counted
 from tiltyard.core.errors import TiltyardError
 from tiltyard.data.rows.row import Row
 from tiltyard.environments.episodes import OUT_OF_TURNS, TIMED_OUT
@@ -78,6 +79,14 @@ def is_unprompted_start(king: DuelSide, challenger: DuelSide, rows: Iterable[Row
         return False
     start_weights = Lineage.read(challenger_source.folder).base
     return bool(start_weights) and start_weights == weights_sample(king_source.folder)
+
+
+def describe_prompted_start(king: DuelSide) -> str:
+    """Return a remark that says what a closing duel's king is, when that is the starting model with worked examples."""
+    made_of = f"with {counted(len(king.shots), 'worked example')}"
+    if king.contestant.kind == "encoder":
+        made_of = f"frozen, with a linear head that was fitted to {counted(len(king.shots), 'row')}"
+    return f"The king is the starting model, {made_of}. Name what you run today with --king."
 
 
 def broken_weights(model: ModelRef) -> str | None:

@@ -16,7 +16,7 @@ from tiltyard.scoring.set_metrics import SetMetric, support
 from tiltyard.targets.target import Target
 
 # Under these metrics, references count as labels if each occurs this often on average.
-_MATCHING_METRICS = ("exact", "contains", "f1", "set-f1")
+_MATCHING_METRICS = ("exact", "contains", "f1", "set-f1", "number")
 _ROWS_PER_LABEL = 10
 
 

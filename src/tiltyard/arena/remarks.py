@@ -34,6 +34,9 @@ def closing_remarks(task: Task, result: DuelResult, pairs: Sequence[Pair], span:
         sentences.append(_items_needed(result, result.items_needed))
     elif not any(cluster.difference for cluster in average_clusters(pairs)):
         sentences.append("The two scored the same on every item.")
+    # A metric that cannot decide is named whatever the scores are. Otherwise the claim has named each failed check.
+    if task.only_progress or not result.withheld:
+        sentences += [check.sentence for check in result.checks if check.name == "metric" and not check.passed]
     return [*filter(None, sentences), *task.remarks]
 
 

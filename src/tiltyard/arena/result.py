@@ -7,7 +7,7 @@ from tiltyard.arena.breakdown import Usage
 from tiltyard.arena.checks import Check
 from tiltyard.arena.statistics.paired import Verdict
 from tiltyard.arena.statistics.slices import Slice
-from tiltyard.arena.task import SIDES, Side
+from tiltyard.arena.task import SIDES, Side, Task
 from tiltyard.core.console import counted
 from tiltyard.data.read_report import listed
 from tiltyard.report.wording import lead_unit, lead_words, limit_words, metric_words, score_words
@@ -84,9 +84,12 @@ class DuelResult:
         return f"  {name}: {challenger} against {king} on {counted(data_slice.n, 'item')}{mark}"
 
 
-def summarise(result: DuelResult, lower_is_better: bool, remarks: list[str]) -> str:
+def summarise(result: DuelResult, task: Task, remarks: list[str]) -> str:
     """Return the verdict and its evidence, in a few sentences."""
-    sentences = [f"{result.verdict}: {_claim(result)}", _evidence(result, lower_is_better)]
+    claim = _claim(result)
+    if task.only_progress and result.verdict == "inconclusive":
+        claim = "this only shows progress."
+    sentences = [f"{result.verdict}: {claim}", _evidence(result, task.lower_is_better)]
     if result.seeds:
         lowest = score_words(result.metric, min(result.seeds))
         highest = score_words(result.metric, max(result.seeds))

@@ -43,9 +43,9 @@ class ScoreSettings(EnvironmentSettings, AnswerSettings):
     """How a text duel is played."""
 
     metric: str = "loss"
-    """loss, preference, feedback, exact, contains, f1, number, math, label, set-f1, mae, json, fields, tool-calls,
-    sql, tests, answered, reward, reward:MODEL, a GRPO reward, or `file.py:name`.
-    The default suits any labels, schema or environment."""
+    """loss, preference, feedback, exact, contains, f1, number, math, label, macro-f1, micro-f1, f1:LABEL, recall:LABEL,
+    set-f1, mae, json, fields, tool-calls, sql, tests, answered, reward, reward:MODEL, a GRPO reward, or `file.py:name`.
+    Default: the one that suits the answers. For free text that is a loss, which shows progress and gives no `go`."""
     margin: float = Field(0, ge=0)
     """The least mean lead that counts as a win."""
     samples: int = Field(1, ge=1)
@@ -61,7 +61,7 @@ class ScoreSettings(EnvironmentSettings, AnswerSettings):
     challenger_system: str | None = None
     """The challenger's own system prompt: a text, or @FILE."""
     king_shots: int = Field(0, ge=0)
-    """Worked examples before each of the king's prompts."""
+    """Worked examples before each of the king's prompts. A training command's default king gets as many as fit."""
     challenger_shots: int = Field(0, ge=0)
     """Worked examples before each of the challenger's prompts."""
     shots_data: Source = None
@@ -88,7 +88,8 @@ class ClosingSettings(ScoreSettings):
     """How the duel that ends a training run is played."""
 
     king: str | Path | None = None
-    """What the result must beat: a model, URL#MODEL, column:NAME or file.py:name. Default: its starting model."""
+    """What the result must beat: a model, URL#MODEL, column:NAME or file.py:name.
+    Default: its starting model, with worked examples from the training rows."""
     seeds: int = Field(1, ge=1, le=100)
     """Train this many times, so that the verdict covers the luck of training too. The first is the saved model."""
 

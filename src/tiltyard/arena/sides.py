@@ -9,8 +9,9 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import zip_longest
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
+from tiltyard.arena.default_metric import with_metric
 from tiltyard.arena.settings import DuelSettings, ScoreSettings
 from tiltyard.arena.statistics.slices import slice_names
 from tiltyard.arena.task import SIDES, Side
@@ -29,6 +30,7 @@ from tiltyard.data.answers.labels import cased_in_data, cased_in_list, label_key
 from tiltyard.data.rendering.examples import uses_tools
 from tiltyard.data.rendering.template import read_override
 from tiltyard.data.rows.dedup import image_keys, near_duplicate_keys
+from tiltyard.data.rows.feedback import BadAnswers
 from tiltyard.data.rows.label_names import refuse_numbers_for_names
 from tiltyard.data.rows.layouts import ReadReport, read_rows
 from tiltyard.data.rows.row import Message, Row, transcript
@@ -44,8 +46,6 @@ from tiltyard.targets.multi_label import MultiLabel
 from tiltyard.targets.settings import TargetSettings
 from tiltyard.targets.summary import summarise
 from tiltyard.targets.target import FREE_TEXT, Target
-
-ScoreSettingsT = TypeVar("ScoreSettingsT", bound=ScoreSettings)
 
 
 @dataclass
@@ -178,13 +178,18 @@ class DuelSetup:
 
     @cached_property
     def shot_candidates(self) -> list[Row]:
-        """Every row that may be a worked example, in the order in which they are taken.
+        """Every row that may be a worked example, in the order in which they are taken."""
+        return self.as_shots(self.shot_rows)
+
+    def as_shots(self, rows: Sequence[Row]) -> list[Row]:
+        """Return those of the rows that may be worked examples, with their answers normalised.
 
         The order is random, but labels take turns, so that a few examples show many labels.
         """
         target = self.target or FREE_TEXT
-        has_labels = bool(target.choices) or self.scorer.name == "label"
-        answered = target.normalised_rows((row for row in self.shot_rows if row.turns), ReadReport())
+        has_labels = bool(target.choices) or self.scorer.label_reader is not None
+        good = BadAnswers(rows).without((row for row in rows if row.turns), ReadReport(quiet=True))
+        answered = target.normalised_rows(good, ReadReport())
         shuffled = sorted(answered, key=lambda row: digest(self.settings.seed, row.prompt_key))
 
         # No example may be a near-duplicate of an item, or of an earlier example.
@@ -227,25 +232,13 @@ def build_setup(settings: DuelSettings, accepts_images: bool = False) -> tuple[D
     if kind_of_answer:
         refuse_numbers_for_names(rows, kind_of_answer.choices)
 
-    settings = with_metric(settings, kind_of_answer.metric if kind_of_answer else None)
+    settings = with_metric(settings, kind_of_answer.metric if kind_of_answer else None, rows)
     scorer = find_metric(settings)
     rows = usable_rows(_within_limit(rows, settings, scorer), scorer, read_report)
     side_targets = {borrower: _with_labels_of(rows, target)} if borrower and target else {}
     setup = DuelSetup(rows, scorer, settings, uses_tools(rows), target, side_targets=side_targets)
     setup.summary = summarise(rows, kind_of_answer, scorer.name)
     return setup, read_report
-
-
-def with_metric(settings: ScoreSettingsT, suited: str | None) -> ScoreSettingsT:
-    """Return the settings with their metric decided.
-
-    Unless the user named one, it is the environment's reward, or else the one that is `suited` to the answers.
-    """
-    if "metric" in settings.model_fields_set:
-        return settings
-    if settings.has_environment:
-        return settings.changed(metric="reward")
-    return settings.changed(metric=suited) if suited else settings
 
 
 def find_metric(settings: ScoreSettings) -> Scorer:

@@ -70,6 +70,10 @@ class Task(ABC):
     """What to call each side's model."""
     metric: str
 
+    metric_is_default: bool = False
+    """Whether Tiltyard chose the metric from the references. The user has then not vouched that it suits the job."""
+    only_progress: str | None = None
+    """If the metric cannot give a `go`, why not, and how to get a verdict."""
     lower_is_better: bool = False
     bounds: tuple[float, float] | None = None
     """The lowest and highest score, where those are known."""

@@ -19,11 +19,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
+from tiltyard.arena.default_metric import is_named, why_only_progress
 from tiltyard.arena.duel import run_duel
 from tiltyard.arena.fairness import (
     BROKEN_WEIGHTS,
     WEAKEST_KING_REMARK,
     broken_weights,
+    describe_prompted_start,
     foreign_template,
     is_unprompted_start,
     source_of,
@@ -105,14 +107,18 @@ class TextTask(Task):
         self.sharded = self.settings.fsdp
 
         self.metric = self.scorer.name
+        self.metric_is_default = not is_named(self.settings)
+        self.only_progress = why_only_progress(self.settings, setup.rows)
         self.lower_is_better = self.scorer.lower_is_better
         self.bounds = self.scorer.bounds
         self.span = self.scorer.span
         self.set_metric = set_metric_for(self.scorer, setup.rows)
         self.hindrances = text_hindrances(self.settings.strict_length, limits_king=bool(king.settings.max_seq_len))
         self.king_is_in_use = not king_is_start
-        if self._king_is_unprompted_start(king_is_start):
+        if self._king_is_unprompted_start(king_is_start) and not self.only_progress:
             self.remarks = [WEAKEST_KING_REMARK]
+        elif king_is_start and king.shots:
+            self.remarks = [describe_prompted_start(king)]
 
         # Each sample of each row is an item. These dictionaries are keyed by the item's id.
         self.row_indices = _row_indices(len(setup.rows), self._samples_per_row())

@@ -140,7 +140,7 @@ def decide(task: Task, items: Sequence[Item], outcomes: Outcomes, hypothesis: Hy
         p_value=comparison.p_value,
         margin=hypothesis.margin,
         metric=task.metric,
-        items_needed=comparison.items_needed,
+        items_needed=None if task.only_progress else comparison.items_needed,
         flags={side: dict(counts) for side, counts in flag_counts.items()},
         warnings=warnings,
         summary="",
@@ -151,7 +151,7 @@ def decide(task: Task, items: Sequence[Item], outcomes: Outcomes, hypothesis: Hy
         slices=slices,
         checks=checks,
     )
-    result.summary = summarise(result, task.lower_is_better, closing_remarks(task, result, pairs, span))
+    result.summary = summarise(result, task, closing_remarks(task, result, pairs, span))
     return result
 
 

@@ -91,6 +91,12 @@ class Settings(BaseModel):
         """Return a copy with these values, which are not validated. Settings themselves never change."""
         return self.model_copy(update=changes)
 
+    def with_defaults(self, **defaults: Any) -> Self:
+        """Return a copy with these values wherever the user gave none. They still do not count as given."""
+        copy = self.model_copy()
+        copy.__dict__.update({name: value for name, value in defaults.items() if name not in self.model_fields_set})
+        return copy
+
     def _fill_in(self, **values: Any) -> None:
         """Set values that follow from others. It is for validators, which run before anyone has seen the settings."""
         self.__dict__.update(values)

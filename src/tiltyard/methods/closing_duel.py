@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from tiltyard.arena.default_king import encoder_example_count, with_worked_examples
 from tiltyard.arena.result import DuelResult
 from tiltyard.arena.settings import ClosingSettings
 from tiltyard.arena.sides import DuelSetup, DuelSide
@@ -20,15 +21,13 @@ from tiltyard.targets.target import Target
 from tiltyard.training.job import seed_folder
 from tiltyard.training.run import Run
 
-# An encoder with no head can answer only by comparing a text with examples. This many take seconds to embed.
-_MAX_ENCODER_EXAMPLES = 2000
-
 
 class ClosingDuel:
     """The duel of a training run. It is made before the first step, and called once the model is saved.
 
     Making it checks all that it needs, so that a bad --king fails before any time is spent. `start` is the model that
-    training starts from, and is the king by default. The `trained` rows may serve as worked examples.
+    training starts from, and is the king by default. The `trained` rows may serve as worked examples. The default king
+    gets some if training `imitates` their answers. RL's are bare results, and would make it skip its working.
     """
 
     def __init__(
@@ -40,6 +39,7 @@ class ClosingDuel:
         settings: ClosingSettings,
         tools: bool,
         target: Target | None = None,
+        imitates: bool = True,
     ) -> None:
         self.start = start
         self.settings = settings
@@ -51,11 +51,12 @@ class ClosingDuel:
 
         self.setup = DuelSetup(held_out, scorer, settings, tools, target, shot_rows=trained)
         if not settings.king and is_encoder(start) and not head_labels(start, settings.trust_remote_code):
-            king_shots = settings.king_shots or min(len(self.setup.shot_candidates), _MAX_ENCODER_EXAMPLES)
-            self.setup.settings = settings.changed(king_shots=king_shots)
+            self.setup.settings = settings.changed(king_shots=encoder_example_count(self.setup))
         # The challenger cannot be opened before it is trained, but too few worked examples for it can fail now.
         self.setup.shots("challenger")
         self.king = self._open_king()
+        if imitates and not settings.king:
+            self.king = with_worked_examples(self.king, self.setup, trained)
 
     def _open_king(self) -> DuelSide:
         """Return the king. --chat-template says how to train, so the king keeps its own unless that refuses a row."""

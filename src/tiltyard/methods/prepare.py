@@ -7,7 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import chain
 
-from tiltyard.arena.sides import find_metric, with_metric
+from tiltyard.arena.default_metric import with_metric
+from tiltyard.arena.sides import find_metric
 from tiltyard.contestants.encoder import encoder_renderer
 from tiltyard.contestants.resolve import any_accepts_images
 from tiltyard.core.console import awaiting_headline, headline
@@ -157,7 +158,7 @@ def prepare(
     else:
         setup = _set_up_language_model(start, settings, all_rows, tools)
     target = setup.target
-    settings = with_metric(setup.settings, target.metric)
+    settings = with_metric(setup.settings, target.metric, eval_rows or inputs.data.rows)
     scorer = find_metric(settings)
     if not caller_split:
         headline(summarise(inputs.data.rows, target, scorer.name))

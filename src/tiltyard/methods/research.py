@@ -128,8 +128,9 @@ def train(
     log-probabilities, shaped [row, side]. `mean_length` is the step's mean number of trained tokens in a row's first
     side: dividing a row's sum by it gives a mean over tokens.
     """
-    defaults = {"metric": "preference"} if pairs else {}
-    settings = FinetuneSettings.parse({"model": model, "data": data, "out": out, **defaults, **options})
+    settings = FinetuneSettings.parse({"model": model, "data": data, "out": out, **options})
+    if pairs:
+        settings = settings.with_defaults(metric="preference")
 
     def build_objective(loaded: LanguageModel, prepared: Prepared) -> RowLoss:
         return RowLoss(loss, loaded, prepared.train, prepared.curve)

@@ -27,7 +27,7 @@ class MultiLabel(LabelSet):
     multi_label: bool = field(default=True, init=False)
     """Marks the saved record, so that `saved_target` can tell it from a `Label`'s."""
 
-    metric = "set-f1"
+    metric = "micro-f1"
     violation = "was no list of labels"
 
     @property

@@ -12,9 +12,10 @@ prediction need know nothing of files. A row is one of these:
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from random import Random
 from typing import Any
 
 from tiltyard.core.hashing import digest
@@ -165,6 +166,12 @@ def _is_trained_answer(message: Message) -> bool:
 def as_prompt(messages: list[Message]) -> Row:
     """Return a row in which all these messages are context, and none is an answer to learn from."""
     return Row(messages=messages, start=len(messages))
+
+
+def sample_of(rows: Sequence[Row], count: int) -> list[Row]:
+    """Return at most `count` of the rows, in their order. They are drawn at random, and are the same every time."""
+    indices = Random(0).sample(range(len(rows)), min(count, len(rows)))
+    return [rows[index] for index in sorted(indices)]
 
 
 def message_text(message: Message) -> str:

@@ -12,9 +12,11 @@ from tiltyard.core import ranks
 from tiltyard.core.console import counted, progress
 from tiltyard.core.filenames import AGREEMENT
 from tiltyard.core.storage import json_lines, write_log, write_text
+from tiltyard.data.answers.labels import listed_labels
 from tiltyard.data.rendering.examples import uses_tools
 from tiltyard.data.rows.row import Row, transcript
 from tiltyard.environments.episodes import play
+from tiltyard.scoring.resolve import find_scorer, for_rows
 from tiltyard.scoring.scorer import Scorer
 from tiltyard.training.run import Run
 
@@ -38,11 +40,17 @@ def measure_agreement(
 
     Its summary ends with the sentences of `why_no_verdict`.
     """
+    if scorer.set_metric:  # Agreement is a mean over prompts.
+        has_tags = all(listed_labels(row.answer) is not None for row in rows)
+        scorer = find_scorer("set-f1" if has_tags else "label", settings.max_new_tokens)
+    scorer = for_rows(scorer, rows)
+
+    sign = -1 if scorer.lower_is_better else 1
 
     def measure() -> Agreement:
         comparisons = _compare_answers(run.path, rows, settings, scorer)
         write_text(run.path / "holdout.jsonl", json_lines(row.fields for row in rows))
-        worst_first = sorted(comparisons, key=lambda comparison: (comparison["score"], comparison["prompt"]))
+        worst_first = sorted(comparisons, key=lambda comparison: (sign * comparison["score"], comparison["prompt"]))
         write_log(run.path / AGREEMENT, worst_first)
         return _summarise([comparison["score"] for comparison in comparisons], scorer, why_no_verdict)
 
@@ -56,6 +64,7 @@ def _compare_answers(folder: Path, rows: list[Row], settings: AnswerSettings, sc
     assert scorer.score
     student = open_contestant(folder, "model", settings, uses_tools(rows))
     seeds = [(settings.seed, index) for index in range(len(rows))]
+    worst = (scorer.span or 0.0) if scorer.lower_is_better else 0.0
     comparisons = []
     with progress("student", len(rows)) as advance:
         for episode in play(student, rows, seeds):
@@ -65,7 +74,7 @@ def _compare_answers(folder: Path, rows: list[Row], settings: AnswerSettings, sc
                     "prompt": transcript(episode.row.prompt),
                     "teacher": episode.row.answer,
                     "student": episode.answers[-1].whole,
-                    "score": score or 0.0,
+                    "score": worst if score is None else score,
                 }
             )
             advance()

@@ -10,8 +10,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from tiltyard.arena.settings import ScoreSettings
-from tiltyard.arena.sides import DuelSetup, DuelSide, find_metric, with_metric
+from tiltyard.arena.default_metric import why_only_progress, with_metric
+from tiltyard.arena.sides import DuelSetup, DuelSide, find_metric
 from tiltyard.contestants.language_model import LocalModel
 from tiltyard.contestants.resolve import trained_target
 from tiltyard.contestants.settings import AnswerSettings
@@ -46,6 +46,8 @@ from tiltyard.models.locate import locate
 from tiltyard.scoring.scorer import Scorer
 from tiltyard.targets.choose import reading_for, requested_target
 from tiltyard.targets.infer import infer_task
+from tiltyard.targets.label import Label
+from tiltyard.targets.multi_label import MultiLabel
 from tiltyard.targets.settings import is_word
 from tiltyard.targets.summary import summarise
 from tiltyard.targets.target import Target
@@ -94,7 +96,8 @@ def _distill(settings: DistillSettings) -> DistillResult | TeacherPlan:
         rows = [environments.task(row) for row in rows]
         eval_rows = [environments.task(row) for row in eval_rows]
         settings = _with_defaults(settings, teachers_target, rows + eval_rows)
-        target, scorer = _target_and_scorer(settings, rows + eval_rows)
+        target, settings = _target_and_metric(settings, rows + eval_rows)
+        scorer = find_metric(settings)
         headline(summarise(rows, target, scorer.name))
     if scorer.local:
         raise TiltyardError(f"A teacher's answers have no {scorer.name}. Choose a --metric on text, such as f1.")
@@ -103,7 +106,7 @@ def _distill(settings: DistillSettings) -> DistillResult | TeacherPlan:
     # 2. Decide what the teacher is asked. An environment's reward stands in for a reference.
     teacher = _open_teacher(settings, held_out or train, target, scorer, uses_tools(rows + eval_rows))
     has_references = bool(held_out and environments) or any(row.turns for row in held_out)
-    has_metric = scorer.name != "f1" or "metric" in settings.model_fields_set
+    has_metric = not why_only_progress(settings, held_out)
     if has_references and not has_metric:
         say("Note: the answers are free text, so this run gives a verdict only if you name a --metric.")
     # Where a --king will answer, the teacher need not.
@@ -195,14 +198,18 @@ def _with_defaults(settings: DistillSettings, teachers_target: Target | None, ro
     return settings.changed(**defaults)
 
 
-def _target_and_scorer(settings: ScoreSettings, rows: list[Row]) -> tuple[Target | None, Scorer]:
-    """Return both, as far as they are known before the teacher has answered."""
+def _target_and_metric(settings: DistillSettings, rows: list[Row]) -> tuple[Target | None, DistillSettings]:
+    """Return the target, and the settings with their metric, as far as both are known before the teacher answers."""
     if is_word(settings.labels, "auto") and not all(row.turns for row in rows):
         # A few references may not show every label, so the teacher's answers will decide.
-        metric = "set-f1" if settings.task == "multi-label" else "label"
-        return None, find_metric(with_metric(settings, metric))
-    target = requested_target(settings, rows)
-    return target, find_metric(with_metric(settings, target.metric if target else None))
+        target = None
+        suited = MultiLabel.metric if settings.task == "multi-label" else Label.metric
+    else:
+        target = requested_target(settings, rows)
+        suited = target.metric if target else None
+    # The teacher's stored answers hold only under the same limit on tokens, so nothing but the metric changes.
+    metric = with_metric(settings, suited, [row for row in rows if row.turns]).metric
+    return target, settings.with_defaults(metric=metric)
 
 
 def _open_teacher(

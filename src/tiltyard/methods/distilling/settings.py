@@ -33,7 +33,7 @@ class DistillSettings(FinetuneSettings, _TeacherSettings):
     """The settings of `distill`."""
 
     metric: str = "f1"
-    """Scores the student, and chooses among --samples. With labels or a schema, the default suits them.
+    """Scores the student, and chooses among --samples. Default: the one that suits the answers.
     Free text gets a verdict only by a metric that you name."""
     samples: int = Field(1, ge=1)
     """Ask this often for each training prompt that has a reference, and keep the best answer."""

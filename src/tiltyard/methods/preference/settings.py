@@ -42,7 +42,8 @@ class DpoSettings(PreferenceSettings, FinetuneSettings):
     batch_size: int = Field(8, ge=1)
     """Pairs in an optimiser step."""
     metric: str = "preference"
-    """The closing duel's metric: preference, or any that `tiltyard duel` takes."""
+    """The closing duel's metric: any that `tiltyard duel` takes. Default: the one that suits the chosen answers.
+    For free text that is preference, which gives a `go` only if you name it."""
 
 
 class KtoSettings(FinetuneSettings):
@@ -59,7 +60,7 @@ class KtoSettings(FinetuneSettings):
     batch_size: int = Field(8, ge=2)
     """Answers in an optimiser step."""
     metric: str = "feedback"
-    """The closing duel's metric: feedback, or any that `tiltyard duel` takes."""
+    """The closing duel's metric: any that `tiltyard duel` takes. The default gives a `go` only if you name it."""
 
     def logged_columns(self) -> list[str]:
         """Return the usual columns, and those that may mark an answer as good or bad."""

@@ -170,7 +170,7 @@ def grpo_job(config: GrpoConfig, config_folder: Path) -> Job:
         hub=trainer,
         objective=partial(load_objective, trainer.seed),
         save=partial(save_trained, start, prompts.train),
-        duel=ClosingDuel(start, prompts.train, held_out, scorer, duel_settings, tools),
+        duel=ClosingDuel(start, prompts.train, held_out, scorer, duel_settings, tools, imitates=False),
         on_step=partial(_after_step, trainer),
     )
     return with_seeds(job, duel_settings.seeds, load_objective)

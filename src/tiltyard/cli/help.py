@@ -26,7 +26,7 @@ _FLAG_GROUPS = {
         margin samples seeds stop-early strict-length by limit""",
     "The teacher": "teacher-system teacher-shots teacher-price teacher-depth teacher-moves max-calls min-score",
     "Reading data": """eval-data eval-data-dir split task prompt-column pair-column answer-column text-column
-        messages-column image-column fetch-images skip-bad-rows cache-dir""",
+        messages-column image-column fetch-images skip-bad-rows skip-tokenizer-check cache-dir""",
     "Training": """epochs max-steps train-iters batch-size lr schedule schedule-options warmup weight-decay
         max-grad-norm optimizer seed shuffle keep-best loss beta label-smoothing simpo-gamma sft-weight good-weight
         bad-weight centring lr-scheduler wd backbone-lr use-ema dropout augment shake shift""",

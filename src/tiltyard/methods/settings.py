@@ -29,6 +29,8 @@ class Training(_ModelAndData):
     """The run's folder. Repeat the command to resume."""
     holdout: float | None = Field(None, ge=0)
     """Rows, or a fraction, set aside for the closing duel; 0 for none. Default: a tenth, at most 200."""
+    skip_tokenizer_check: bool = False
+    """Train an encoder even if its tokenizer seems unable to read the texts."""
 
 
 class _TrainingWithEvalData(Training):

@@ -39,6 +39,7 @@ from tiltyard.methods.distilling.teacher_data import TeacherData, read_prompts, 
 from tiltyard.methods.distilling.warm_start import WarmStart
 from tiltyard.methods.finetune import language_job, require_own_folder
 from tiltyard.methods.prepare import InputRows, Prepared, prepare
+from tiltyard.methods.readability import require_readable
 from tiltyard.methods.supervised.sft import supervised_job
 from tiltyard.models.encoder import is_encoder
 from tiltyard.models.load import load_tokenizer
@@ -181,6 +182,7 @@ def _with_defaults(settings: DistillSettings, teachers_target: Target | None, ro
     """Return the settings with the defaults that follow from the teacher, the student and the rows' references."""
     student = locate(settings.model)
     require_own_folder(settings.out, student)
+    require_readable(student, rows, settings)
     defaults: dict[str, Any] = {}
     if settings.labels is None and settings.schema is None:
         task = settings.task

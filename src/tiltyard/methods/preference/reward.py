@@ -34,6 +34,7 @@ from tiltyard.methods.eval_rows import long_rows_for_duel, random_share
 from tiltyard.methods.finetune import require_own_folder, write_lineage
 from tiltyard.methods.preference.decoder_reward import DecoderReward
 from tiltyard.methods.preference.settings import RewardSettings
+from tiltyard.methods.readability import require_readable
 from tiltyard.models.encoder import Encoder, head_labels, is_encoder
 from tiltyard.models.load import load_config
 from tiltyard.models.locate import ModelRef, locate
@@ -75,6 +76,7 @@ def reward_job(settings: RewardSettings) -> Job:
 
     dropped = ReadReport()
     rows = read_rows(settings.data, settings, dropped)
+    require_readable(start, rows, settings)
     renderer = reward_renderer(start, settings.only(AnswerSettings), uses_tools(rows))
     limit = training_limit(start, settings.max_seq_len, settings.trust_remote_code)
     encode_row = partial(_encode_pair, encoder)

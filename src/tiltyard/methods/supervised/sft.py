@@ -14,6 +14,7 @@ from tiltyard.methods.defaults import with_defaults
 from tiltyard.methods.encoder_objective import EncoderObjective, training_hardware
 from tiltyard.methods.finetune import build_job, language_job, write_lineage
 from tiltyard.methods.prepare import Prepared, prepare
+from tiltyard.methods.readability import require_readable
 from tiltyard.methods.settings import FinetuneSettings
 from tiltyard.methods.supervised.objective import LanguageModelling
 from tiltyard.models.encoder import Encoder, head_labels
@@ -29,7 +30,9 @@ def sft(model: str | Path, data: Any, out: str | Path, **options: Any) -> TrainR
 
 def sft_job(settings: FinetuneSettings) -> Job:
     """Return the job of `sft`, with its data read and checked."""
-    return supervised_job("sft", prepare(settings, encode_answer_row))
+    data = prepare(settings, encode_answer_row)
+    require_readable(data.start, data.train.rows, settings)
+    return supervised_job("sft", data)
 
 
 def supervised_job(kind: str, data: Prepared) -> Job:

@@ -318,7 +318,7 @@ def packed_mean(states: Tensor, lengths: Tensor) -> Tensor:
 
 
 def _normalised(states: Tensor) -> Tensor:
-    return nn.functional.layer_norm(states, states.shape[-1:], eps=1e-12)
+    return nn.functional.layer_norm(states, [int(states.shape[-1])], eps=1e-12)
 
 
 def _scale_for_fp16(layer: Any) -> float:

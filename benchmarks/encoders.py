@@ -1,0 +1,129 @@
+"""Time an encoder's whole commands, imports included, each beside transformers' own way.
+
+    python benchmarks/encoders.py ROWS.jsonl [--train-rows 3000] [--texts 5000] [--rounds 3]
+
+ROWS.jsonl has a `text` and a `label` in each row, as the files of `job_data.py` have. Each side runs in a process of
+its own, and the sides take turns. `Trainer` does the same work as `sft`: batches of 32, frozen word embeddings and a
+saved model. It groups rows by length, and takes bf16 where the processor has it. The pipeline answers with the model
+that `Trainer` saved, at the batch size that was the fastest on a sample.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from itertools import cycle, islice
+from pathlib import Path
+from statistics import median
+
+MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+TRAINER = """
+import json, sys, torch
+from transformers import AutoModelForSequenceClassification, AutoTokenizer, Trainer, TrainingArguments
+name, data, out = sys.argv[1:]
+rows = [json.loads(line) for line in open(data)]
+labels = sorted({row["label"] for row in rows})
+tokenizer = AutoTokenizer.from_pretrained(name)
+model = AutoModelForSequenceClassification.from_pretrained(name, id2label=dict(enumerate(labels)))
+model.get_input_embeddings().requires_grad_(False)
+ids = tokenizer([row["text"] for row in rows], truncation=True)["input_ids"]
+examples = [{"input_ids": text, "label": labels.index(row["label"])} for text, row in zip(ids, rows)]
+arguments = TrainingArguments(
+    out, per_device_train_batch_size=32, num_train_epochs=1, learning_rate=1e-4, use_cpu=True, save_strategy="no",
+    train_sampling_strategy="group_by_length", bf16=torch.cpu._is_avx512_bf16_supported(), report_to=[],
+)
+trainer = Trainer(model, arguments, train_dataset=examples, processing_class=tokenizer)
+trainer.train()
+trainer.save_model()
+"""
+PIPELINE = """
+import json, sys, time, torch
+from transformers import pipeline
+folder, data, out, batch_size = sys.argv[1:]
+texts = [json.loads(line)["text"] for line in open(data)]
+dtype = torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+classify = pipeline("text-classification", folder, device="cpu", dtype=dtype)
+if batch_size == "search":
+    def seconds(size):
+        began = time.perf_counter()
+        classify(texts[:192], batch_size=size)
+        return time.perf_counter() - began
+    seconds(16)
+    print(min((1, 4, 8, 16, 32, 64), key=seconds))
+else:
+    answers = classify(texts, batch_size=int(batch_size), truncation=True)
+    open(out, "w").writelines(json.dumps(answer) + "\\n" for answer in answers)
+"""
+FEATURES = """
+import json, sys, time
+from tiltyard.contestants.frozen_encoder import FrozenEncoder
+from tiltyard.data.rows.row import as_prompt
+from tiltyard.models.locate import locate
+encoder = FrozenEncoder(locate(sys.argv[1]))
+rows = [as_prompt([{"role": "user", "content": json.loads(line)["text"]}]) for line in open(sys.argv[2])]
+began = time.perf_counter()
+encoder.features(rows)
+print(time.perf_counter() - began)
+"""
+
+
+def python(*arguments):
+    """Return what a Python command printed."""
+    return subprocess.run([sys.executable, *map(str, arguments)], check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def seconds_of(arguments):
+    began = time.perf_counter()
+    python(*arguments)
+    return time.perf_counter() - began
+
+
+def compare(work, ours, peer, rounds):
+    times = [(seconds_of(ours), seconds_of(peer)) for _ in range(rounds)]
+    our_seconds, peer_seconds = map(median, zip(*times, strict=True))
+    ratios = sorted(peers / own for own, peers in times)
+    speed_up = f"{median(ratios):.2f}x ({ratios[0]:.2f} to {ratios[-1]:.2f})"
+    print(f"| {work} | {peer_seconds:.1f} s | {our_seconds:.1f} s | {speed_up} |", flush=True)
+
+
+def write_rows(path, rows, count):
+    path.write_text("".join(json.dumps(row) + "\n" for row in islice(cycle(rows), count)))
+    return path
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("rows", type=Path)
+    parser.add_argument("--train-rows", type=int, default=3000)
+    parser.add_argument("--texts", type=int, default=5000)
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+    rows = [json.loads(line) for line in options.rows.read_text().splitlines()]
+
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        train = write_rows(folder / "train.jsonl", rows, options.train_rows)
+        texts = write_rows(folder / "texts.jsonl", [{"text": row["text"]} for row in rows], options.texts)
+
+        # This comes first, since it also downloads the model and compiles the kernels.
+        features_seconds = float(python("-c", FEATURES, MODEL, texts))
+        print("| work | the peer's | Tiltyard's | speed-up |\n|---|--:|--:|--:|")
+        print(f"| frozen features of {options.texts:,} texts, once loaded | | {features_seconds:.1f} s | |", flush=True)
+
+        sft = ["-m", "tiltyard", "sft", "--model", MODEL, "--data", train, "--out", folder / "ours", "--overwrite"]
+        sft += ["--epochs", 1, "--batch-size", 32, "--holdout", 0, "--cpu"]
+        trainer = ["-c", TRAINER, MODEL, train, folder / "peer"]
+        compare(f"an epoch of {options.train_rows:,} rows, against `Trainer`", sft, trainer, options.rounds)
+
+        pipeline = ["-c", PIPELINE, folder / "peer", texts, folder / "peer.jsonl"]
+        batch_size = int(python(*pipeline, "search"))
+        predict = ["-m", "tiltyard", "predict", "--model", folder / "ours", "--data", texts, "--cpu"]
+        predict += ["--out", folder / "ours.jsonl", "--overwrite"]
+        work = f"`predict` of {options.texts:,} texts, against the pipeline in batches of {batch_size}"
+        compare(work, predict, [*pipeline, batch_size], options.rounds)
+
+
+if __name__ == "__main__":
+    main()

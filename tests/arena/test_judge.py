@@ -89,6 +89,17 @@ def test_pairs_are_judged_in_both_orders_and_paid_for_once(cli, played):
     assert not any(word in str(server.requests) for word in ("Hm.", "challenger", "king"))
 
 
+def test_a_judge_samples_its_limit_and_sees_a_slice_that_fell(tmp_path):
+    """The file is sorted: the challenger wins the English items, and loses the German ones at the end."""
+    sides = {"en": {"new": "yes", "old": "no"}, "de": {"new": "no", "old": "yes"}}
+    languages = ["en"] * 80 + ["de"] * 20
+    rows = [{"prompt": f"q{at}", "answer": "yes", "lang": lang} | sides[lang] for at, lang in enumerate(languages)]
+    tiltyard.duel("column:new", "column:old", rows, tmp_path, metric="answered", by="lang")
+    with serving(fair) as server:
+        result = tiltyard.judge(tmp_path, base_url=server.url, limit=60)
+    assert result.n == 60 and "worse on 1 slice: de" in result.withheld
+
+
 def test_a_judge_that_prefers_the_first_answer_gives_ties(played):
     with serving(lambda request: {"explanation": "", "winner": "A"}) as server:
         result = tiltyard.judge(played, base_url=server.url)

@@ -1,5 +1,6 @@
 import io
 import json
+import shutil
 from itertools import islice
 from random import Random
 
@@ -81,11 +82,14 @@ def test_rates_count_attempts_as_they_come(entries, scripted):
     assert (result.arena.first_try, result.arena.with_retries) == (1, 1) and result.arena.distinct <= 25
 
 
-def test_agreement_is_with_the_next_move_and_trained_games_are_flagged(entries, data, games, scripted, capsys):
+def test_agreement_is_with_the_next_move_and_trained_games_are_left_out(
+    entries, data, games, scripted, capsys, tmp_path
+):
     scripted(lambda _, board: [games[0][board.ply()].uci() if board.ply() < 7 else first_legal(board)[::-1]])
-    assert evaluate(entries["board"], data=data, max_games=1, positions=28, games=0).human.agreement == 7 / 28
+    untrained = shutil.copytree(entries["board"], tmp_path / "entry", ignore=shutil.ignore_patterns("lineage.json"))
+    assert evaluate(untrained, data=data, max_games=1, positions=28, games=0).human.agreement == 7 / 28
     evaluate(entries["board"], data=data, positions=1, games=0)
-    assert "trained on 20 of these 28 games" in capsys.readouterr().err
+    assert "Left out 20 of the 28 games" in capsys.readouterr().err
 
 
 def test_a_missing_stockfish_is_an_error(cli, entries, tmp_path):

@@ -94,6 +94,14 @@ def test_a_slow_tool_holds_up_its_own_episode_alone():
     assert next(episodes).messages[1]["content"] == "True"
 
 
+def test_a_trained_challenger_gets_no_go_in_an_environment_whose_tasks_repeat(llama, tmp_path):
+    trained = tiltyard.sft(llama, tiny.sums(4), tmp_path / "run", max_steps=1, holdout=0).out
+    rows = [{"episode": at} for at in range(4)]
+    options = {"environment": "worlds:Stuck", "max_new_tokens": 2, "max_turns": 1}
+    items, *_ = tiltyard.duel(trained, llama, rows, tmp_path / "duel", **options).checks
+    assert not items.passed and "only 1 different tasks of 4 rows" in items.sentence
+
+
 def test_a_drawn_task_is_the_same_for_both_sides_and_one_task_is_one_item(tmp_path):
     rows = [{"episode": at} for at in range(12)]
     drawn = tiltyard.duel("worlds:solve", "worlds:idle", rows, tmp_path / "a", environment="worlds:Drawn")

@@ -29,7 +29,8 @@ def sft(**options):
     return {"sft": {"data": "train.jsonl", "lr": "5e-3", "holdout": 0} | options}
 
 
-DUEL = {"duel": {"data": "test.jsonl"}}
+LOSS = {"data": "test.jsonl", "metric": "loss"}
+DUEL = {"duel": LOSS}
 
 
 def test_kings_are_crowned_kept_and_restored(kitchen, cli, tmp_path, llama):
@@ -74,18 +75,26 @@ def test_a_guard_catches_forgetting(kitchen, tmp_path, llama):
     tiny.write_rows(tmp_path / "old.jsonl", old)
     start = str(tiltyard.sft(llama, old, tmp_path / "start", lr=1e-2, epochs=8, holdout=0).out)
     for tolerance, passed in ((0.01, False), (50, True)):
-        duel = {"duel": {"data": "test.jsonl", "guards": [{"data": "old.jsonl", "tolerance": tolerance}]}}
+        duel = {"duel": LOSS | {"guards": [{"data": "old.jsonl", "metric": "loss", "tolerance": tolerance}]}}
         result = tiltyard.run(kitchen(sft(epochs=2), duel, model=start))
         assert (result.passed, (tmp_path / "out/king").exists()) == (passed, passed)
         assert result.stages[-1].summary.startswith("go:")
 
 
-def test_many_challengers_on_the_same_items_draw_a_warning(kitchen, capsys):
-    warned = []
-    for seed in range(5):
-        tiltyard.run(kitchen(sft(max_steps=1, seed=seed), {"duel": {"data": "test.jsonl", "limit": 2}}))
-        warned.append("5 challengers have been tried" in capsys.readouterr().err)
-    assert warned == [False] * 4 + [True]
+def test_each_further_try_on_the_same_items_must_show_more(kitchen, tmp_path):
+    """Seven wins and no loss come by luck once in 128 duels. That is enough for a first try, and not for a second."""
+    tiny.write_rows(tmp_path / "test.jsonl", [row | {"old": "no"} for row in tiny.sums(55)[48:]])
+    (tmp_path / "m.py").write_text("def f(answer, reference):\n    return float(answer != 'no')\n\nf.bounds = (0, 1)\n")
+    duel = {"duel": {"data": "test.jsonl", "king": "column:old", "metric": f"{tmp_path}/m.py:f", "max_new_tokens": 2}}
+    results = [tiltyard.run(kitchen(sft(max_steps=1, seed=seed), duel)) for seed in (0, 1, 0)]
+    assert [result.passed for result in results] == [True, False, True]
+    assert "This is try 2 on these items" in results[1].stages[-1].summary
+    assert [event["try"] for event in tiltyard.king(tmp_path / "out").events] == [1, 2]
+
+
+def test_an_export_is_not_crowned_on_the_rows_that_it_was_trained_on(kitchen):
+    result = tiltyard.run(kitchen(sft(), "export", {"duel": LOSS | {"data": "train.jsonl"}}))
+    assert result.king is None and "trained on all 48 items" in result.stages[-1].summary
 
 
 def test_every_kind_of_training_feeds_the_next(kitchen, tmp_path, llama):
@@ -113,8 +122,9 @@ def test_every_kind_of_training_feeds_the_next(kitchen, tmp_path, llama):
         ("exprot", "stage 2 .exprot.*Did you mean 'export'"),
         ("check", "Put an export stage before it"),
         ({"duel": {"data": "test.jsonl", "metrik": "f1"}}, "Did you mean 'metric'"),
+        ({"duel": {"data": "test.jsonl"}}, "no default metric gives a `go`"),
         ({"duel": {"data": "absent.jsonl"}}, "absent.jsonl does not exist"),
-        ({"duel": {"data": "test.jsonl", "guards": [{"data": "test.jsonl"}]}}, "guard 1: tolerance"),
+        ({"duel": LOSS | {"guards": [{"data": "test.jsonl"}]}}, "guard 1: tolerance"),
         ({"dpo": {"data": "train.jsonl"}}, "line 1: this is not a preference pair"),
         ({"grpo": {"data": {"provider": "train.jsonl"}, "rewards": {"weights": {"lenght": 1}}}}, "'length'"),
         ({"export": {"out": "x"}}, "the recipe fills in 'out'"),
@@ -135,7 +145,7 @@ def test_whatever_decides_a_stage_is_in_its_name(kitchen, tmp_path):
 
     assert len({name(grpo()), name(grpo(max_samples=4)), name(grpo(system="Be brief."))}) == 3
     assert name({"publish": {"repo": "a/b"}}) != name({"publish": {"repo": "a/b", "public": True}})
-    duel = {"duel": {"data": "test.jsonl", "king": str(tmp_path / "king")}}
+    duel = {"duel": LOSS | {"king": str(tmp_path / "king")}}
     with pytest.raises(tiltyard.TiltyardError, match="stage 1"):
         name(duel)
     tiny.save_model(tmp_path / "king")
@@ -175,7 +185,7 @@ def test_other_weights_under_an_old_stages_name_do_not_inherit_its_win(kitchen, 
 def test_a_guard_on_a_few_ties_does_not_hold(kitchen, tmp_path):
     guard = {"data": "test.jsonl", "limit": 8, "metric": "answered", "max_new_tokens": 2, "strict_length": True}
     for tolerance, passed in ((0.1, False), (0.5, True)):
-        duel = {"duel": {"data": "test.jsonl", "guards": [guard | {"tolerance": tolerance}]}}
+        duel = {"duel": LOSS | {"guards": [guard | {"tolerance": tolerance}]}}
         assert tiltyard.run(kitchen(sft(), duel)).passed == passed
 
 

@@ -57,9 +57,9 @@ TRAINING = {
 }
 
 
-def recipe():
+def recipe(**duel):
     sft = {"data": "rows.jsonl", "holdout": 0, "max_steps": 6, **ADAPTER, **STEADY}
-    stages = [{"sft": sft}, {"grpo": grpo_sections(1)}, {"duel": {"data": "rows.jsonl", "cpu": True}}]
+    stages = [{"sft": sft}, {"grpo": grpo_sections(1)}, {"duel": {"data": "rows.jsonl", "cpu": True, **duel}}]
     return tiltyard.run({"out": "recipe", "model": "model", "stages": stages})
 
 

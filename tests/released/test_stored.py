@@ -78,5 +78,5 @@ def test_a_pack_is_read_whole():
 def test_a_reward_that_is_edited_after_a_stored_recipe_was_seen_is_noticed():
     jobs.recipe()
     Path("plugins.py").write_text(Path("plugins.py").read_text().replace("< 100", "< 50"))
-    stages = [stage.name for stage in jobs.recipe().stages]
+    stages = [stage.name for stage in jobs.recipe(metric="loss").stages]
     assert [one == other for one, other in zip(stages, EXPECTED["recipe"], strict=True)] == [True, False, False]

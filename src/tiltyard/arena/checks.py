@@ -62,6 +62,10 @@ def _trained_items(evidence: Evidence) -> str | None:
     )
 
 
+def _unfit_items(evidence: Evidence) -> str | None:
+    return evidence.task.unfit_items()
+
+
 def _repeated_tries(evidence: Evidence) -> str | None:
     """Each try is another chance of a lucky `go`. The k-th gets 1 / (k (k + 1)) of that chance, which sums to 1."""
     if evidence.tries is None or not evidence.favours_challenger:
@@ -232,7 +236,7 @@ _CHECKS: list[tuple[str, str, list[Callable[[Evidence], str | None]]]] = [
     (
         "items",
         "No lead rests on rows that the challenger is known to have trained on, or on counting repeats once.",
-        [_trained_items, _repeated_items, _repeated_tries],
+        [_trained_items, _unfit_items, _repeated_items, _repeated_tries],
     ),
     (
         "king",

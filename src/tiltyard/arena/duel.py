@@ -112,6 +112,8 @@ def run_duel(
         # A judge that grades these answers later must know what hindered the king, whatever this verdict is.
         record["hindrances"] = dict(task.hindrances)
         record["unfair"] = task.unfair()
+        record["unfit_items"] = task.unfit_items()
+        record["slices"] = dict(task.slices)
         record["trained_items"] = {side: sorted(task.trained_items(side)) for side in SIDES}
         write_record(out / "duel.json", record | {"result": asdict(result)})
         ranks.on_main(lambda: write_report(out))

@@ -29,9 +29,11 @@ from tiltyard.contestants.endpoints.judge_client import (
     parse_reply,
 )
 from tiltyard.contestants.thinking import after_thinking
-from tiltyard.core.console import counted, progress, say, warn
+from tiltyard.core.console import counted, progress, say
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.filenames import IMAGES
+from tiltyard.core.hashing import digest
+from tiltyard.core.migrations.duels import judged_first_items
 from tiltyard.core.storage import read_log, read_record
 from tiltyard.data.files.records import open_text
 
@@ -96,12 +98,16 @@ def judge(run: str | Path, **options: Any) -> DuelResult | Plan:
     out = settings.out or folder / "judge"
     if (out / "duel.json").exists() and "judge_model" not in read_record(out / "duel.json")["settings"]:
         raise TiltyardError(f"{out} holds a duel that no judge scored. Use another --out.")
-    if (folder / IMAGES).exists():
-        warn("the judge is not shown the images, so it can only hold the answers to their references.")
 
     mode = settings.mode or ("rubric" if settings.rubric else "pairwise")
     pairwise = mode == "pairwise"
-    cases = _read_cases(folder, settings, pairwise)
+    cases = _read_cases(folder, _chosen_items(folder, out, settings.limit), settings, pairwise)
+    if (folder / IMAGES).exists():
+        if not all(case.item.reference for case in cases):
+            raise TiltyardError(
+                "The judge is not shown images, so each item needs a reference. Duel on rows with answers."
+            )
+        say("The judge is not shown the images. It holds the answers to their references.")
     client = JudgeClient(settings, folder / "judge-cache")
     if settings.dry_run:
         return _plan(cases, client, pairwise)
@@ -116,21 +122,29 @@ def judge(run: str | Path, **options: Any) -> DuelResult | Plan:
     return run_duel(task, out, settings, settings.margin, warnings, refresh=True)
 
 
-def _read_cases(folder: Path, settings: JudgeSettings, pairwise: bool) -> list[_Case]:
-    """Return the items of the duel in `folder`, each with the calls that will judge it."""
+def _chosen_items(folder: Path, out: Path, limit: int | None) -> list[Item]:
+    """Return a random sample of `limit` of a duel's items, in order. A higher limit keeps those of a lower one."""
+    items = [Item(**row) for row in read_log(folder / "items.jsonl")]
+    sampled_ids = set(sorted((item.id for item in items), key=digest)[:limit])
+    if limit and judged_first_items(out, limit, [item.id for item in items[:limit]]):
+        return items[:limit]
+    return [item for item in items if item.id in sampled_ids]
+
+
+def _read_cases(folder: Path, items: list[Item], settings: JudgeSettings, pairwise: bool) -> list[_Case]:
+    """Return these items of the duel in `folder`, each with the calls that will judge it."""
     outcomes = {side: {outcome.id: outcome for outcome in read_outcomes(folder / f"{side}.jsonl")} for side in SIDES}
     if not any(outcome.output for side in SIDES for outcome in outcomes[side].values()):
         raise TiltyardError(
             f"The duel in {folder} holds no answers, since its metric reads probabilities. "
-            "Play it with a metric that samples, such as --metric f1."
+            "Play it with a metric that samples, such as --metric answered."
         )
     instructions = _SHARED_PROMPT.format(rubric=_read_rubric(settings.rubric))
     instructions += _PAIRWISE_PROMPT if pairwise else _GRADE_PROMPT
     schema = (Preference if pairwise else Grade).model_json_schema()
 
     cases = []
-    items = [Item(**row) for row in read_log(folder / "items.jsonl")]
-    for item in items[: settings.limit]:
+    for item in items:
         if any(item.id not in outcomes[side] for side in SIDES):
             raise TiltyardError(f"{folder} has no answers to item {item.id}. Repeat the duel's command to finish it.")
         played = {side: outcomes[side][item.id] for side in SIDES}

@@ -64,7 +64,8 @@ class PairAccuracyTask(Task):
         """Yield a warning for each side that was trained on some of these prompts."""
         total = len(self.rows)
         for side in self.rewards:
-            if seen := len(self.trained_items(side)):
+            seen = len(self.trained_items(side))
+            if seen and (side == "king" or seen == total):  # The challenger's are otherwise left out.
                 yield f"{seen:,} of the {total:,} prompts were in the {side}'s training data, which flatters it."
 
     def play(self, side: Side, items: Sequence[Item]) -> Iterator[Outcome]:

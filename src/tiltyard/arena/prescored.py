@@ -26,6 +26,8 @@ class PrescoredTask(Task):
         self.names = played["names"]
         self.hindrances = played.get("hindrances", text_hindrances(strict_length=False))
         self._unfairness: str | None = played.get("unfair")
+        self.slices = played.get("slices", {})
+        self._unfit_items: str | None = played.get("unfit_items")
         self._trained: dict[Side, list[str]] = played.get("trained_items", {})
 
     def identity(self, side: Side) -> str:
@@ -37,6 +39,9 @@ class PrescoredTask(Task):
 
     def trained_items(self, side: Side) -> set[str]:
         return set(self._trained.get(side, ()))
+
+    def unfit_items(self) -> str | None:
+        return self._unfit_items
 
     def unfair(self) -> str | None:
         return self._unfairness

@@ -34,8 +34,10 @@ def closing_remarks(task: Task, result: DuelResult, pairs: Sequence[Pair], span:
         sentences.append(_items_needed(result, result.items_needed))
     elif not any(cluster.difference for cluster in average_clusters(pairs)):
         sentences.append("The two scored the same on every item.")
-    # A metric that cannot decide is named whatever the scores are. Otherwise the claim has named each failed check.
-    if task.only_progress or not result.withheld:
+    # A metric that cannot decide is named whatever the scores are. The claim names the faults that withheld a `go`.
+    if result.withheld and task.only_progress:
+        sentences.append(result.withheld)
+    elif not result.withheld:
         sentences += [check.sentence for check in result.checks if check.name == "metric" and not check.passed]
     return [*filter(None, sentences), *task.remarks]
 

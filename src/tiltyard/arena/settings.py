@@ -131,7 +131,7 @@ class _Judging(Settings):
     rubric: str | None = None
     """What makes an answer good: the text itself, or a file that holds it."""
     limit: int | None = Field(None, ge=1)
-    """Judge only the first items."""
+    """Judge a random sample of this many items."""
     margin: float = Field(0, ge=0)
     """The least mean lead that counts as a win."""
     out: Path | None = None

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from tiltyard.arena.default_metric import with_metric
+from tiltyard.arena.references import with_true_references
 from tiltyard.arena.settings import DuelSettings, ScoreSettings
 from tiltyard.arena.statistics.slices import slice_names
 from tiltyard.arena.task import SIDES, Side
@@ -32,7 +33,7 @@ from tiltyard.data.rendering.template import read_override
 from tiltyard.data.rows.dedup import image_keys, near_duplicate_keys
 from tiltyard.data.rows.feedback import BadAnswers
 from tiltyard.data.rows.label_names import refuse_numbers_for_names
-from tiltyard.data.rows.layouts import ReadReport, read_rows
+from tiltyard.data.rows.layouts import ReadReport, read_rows, require_rows
 from tiltyard.data.rows.row import Message, Row, transcript
 from tiltyard.data.settings import ReadSettings
 from tiltyard.environments.factory import EnvironmentFactory
@@ -161,7 +162,7 @@ class DuelSetup:
         if reads_no_prompt and self.environments:
             raise TiltyardError(f"The {side}'s {kind} cannot play an environment. Name another {side}.")
         if isinstance(contestant, Column):
-            contestant.check(self.rows)
+            contestant.check(self.rows, is_challenger=side == "challenger")
         return DuelSide(contestant, settings, shots)
 
     def shots(self, side: Side) -> list[Row]:
@@ -221,6 +222,8 @@ def build_setup(settings: DuelSettings, accepts_images: bool = False) -> tuple[D
     trained = [saved_target for saved_target in saved.values() if saved_target]
     reading = reading_for(settings, next(iter(trained), None))
     rows = read_rows(settings.data, reading, read_report, accepts_images=accepts_images)
+    rows = with_true_references(rows, settings, read_report)
+    require_rows(rows, settings.data, reading, read_report)
 
     target = requested_target(settings, rows)
     borrower = None

@@ -124,6 +124,10 @@ class Task(ABC):
         """Return the ids of the items that a side is known to have been trained on."""
         return set()
 
+    def unfit_items(self) -> str | None:
+        """Return why the items may not be new to the challenger, or their references not true, and what to change."""
+        return None
+
     def gamed_metric(self) -> str | None:
         """Return why the challenger's score by this metric proves nothing and what to change, if that is so."""
         return None

@@ -33,6 +33,7 @@ from tiltyard.arena.fairness import (
 )
 from tiltyard.arena.likelihoods import feedback_weights, likelihood_outcomes, lossy_round_trips, why_incomparable
 from tiltyard.arena.outcomes import OutcomeScorer, set_metric_for, true_labels, true_scores
+from tiltyard.arena.references import why_untrue
 from tiltyard.arena.result import DuelResult
 from tiltyard.arena.score_checks import SCORE_HINDRANCES
 from tiltyard.arena.settings import DuelSettings
@@ -54,6 +55,9 @@ from tiltyard.models.lineage import Lineage
 from tiltyard.models.load import context_length, load_config
 from tiltyard.models.sharing import sharing_bases
 
+# If fewer of a duel's rows than this make a task of their own, the far more rows of a training run make most of them.
+_LEAST_SHARE_OF_DISTINCT_TASKS = 0.95
+
 
 def duel(challenger: str | Path, king: str | Path, data: Any, out: str | Path, **options: Any) -> DuelResult:
     """Run two models on the same rows, and answer go, no-go or inconclusive. Options are `tiltyard duel`'s flags."""
@@ -61,8 +65,8 @@ def duel(challenger: str | Path, king: str | Path, data: Any, out: str | Path, *
     return duel_from_settings(settings)
 
 
-def duel_from_settings(settings: DuelSettings, refresh: bool = False) -> DuelResult:
-    """Read the rows, open both sides and play the duel. `refresh` is as in `run_duel`."""
+def duel_from_settings(settings: DuelSettings, refresh: bool = False, tries: int | None = None) -> DuelResult:
+    """Read the rows, open both sides and play the duel. `refresh` and `tries` are as in `run_duel`."""
     with awaiting_headline():
         setup, read_report = build_setup(settings)
         headline(setup.summary)
@@ -70,7 +74,7 @@ def duel_from_settings(settings: DuelSettings, refresh: bool = False) -> DuelRes
     king = setup.open_side("king", settings.king)
     warnings = [f"dropped {line}." for line in read_report.lines()]
     task = choose_task(setup, [challenger], king)
-    return task.run(settings.out, warnings, overwrite=settings.overwrite, refresh=refresh)
+    return task.run(settings.out, warnings, overwrite=settings.overwrite, refresh=refresh, tries=tries)
 
 
 def choose_task(
@@ -141,7 +145,13 @@ class TextTask(Task):
             self.writes = [IMAGES]
 
     def run(
-        self, out: Path, warnings: Sequence[str] = (), *, overwrite: bool = False, refresh: bool = False
+        self,
+        out: Path,
+        warnings: Sequence[str] = (),
+        *,
+        overwrite: bool = False,
+        refresh: bool = False,
+        tries: int | None = None,
     ) -> DuelResult:
         """Play this task's duel in the folder `out`, and then free both sides."""
         contestants = [duel_side.contestant for duel_side in self.duel_sides.values()]
@@ -159,6 +169,7 @@ class TextTask(Task):
                     refresh=refresh,
                     stop_early=self.settings.stop_early,
                     tolerance=self.settings.tolerance,
+                    tries=tries,
                 )
         finally:
             for contestant in contestants:
@@ -275,6 +286,9 @@ class TextTask(Task):
             for item in self.items
             if any(was_trained(row, trained_keys, include_system) for row in self._training_forms(item))
         }
+
+    def unfit_items(self) -> str | None:
+        return why_untrue(self.setup.rows, self.scorer, self.settings)
 
     def gamed_metric(self) -> str | None:
         if self._lineages["challenger"].isdisjoint(self.scorer.reward_models):
@@ -398,14 +412,23 @@ class EpisodeTask(AnswerTask):
         first_asked, _ = self._episode_starts[self.row_indices[item.id]]
         return [self.rows[item.id], first_asked]
 
+    def unfit_items(self) -> str | None:
+        """A holdout divides rows. If different rows make the same task, training has met the held-out tasks too."""
+        problems = self._cluster_count()
+        distinct_rows = len(set(self._prompt_clusters))
+        was_trained_further = bool(self._lineages["challenger"] - self._lineages["king"])
+        if not was_trained_further or problems >= _LEAST_SHARE_OF_DISTINCT_TASKS * distinct_rows:
+            return super().unfit_items()
+        return (
+            f"The environment makes only {problems:,} different tasks of {distinct_rows:,} rows, so the challenger has "
+            "probably been trained on them. Have it make more, or give each task a row of its own."
+        )
+
     def _contamination_warnings(self) -> Iterator[str]:
         problems = self._cluster_count()
         distinct_rows = len(set(self._prompt_clusters))
         if problems < distinct_rows:
-            yield (
-                f"the environment makes only {problems:,} different tasks of {distinct_rows:,} rows, so a model "
-                "that was trained in it has probably met them."
-            )
+            yield f"the environment makes only {problems:,} different tasks of {distinct_rows:,} rows."
         yield from super()._contamination_warnings()
 
     def _king_is_unprompted_start(self, king_is_start: bool) -> bool:

@@ -185,8 +185,10 @@ class Column(Contestant):
         self.name = name
         self.column = name.partition(":")[2]
 
-    def check(self, rows: Sequence[Row]) -> None:
-        """Raise if no row has the column, and warn if it only repeats the references."""
+    def check(self, rows: Sequence[Row], is_challenger: bool = False) -> None:
+        """Raise if no row has the column, or if a challenger would be scored against itself."""
+        if is_challenger and any(row.answer_column == column_key(self.column) for row in rows):
+            raise TiltyardError(f"{self.name} is both the challenger and the references. Name another --answer-column.")
         if not any(column_key(name) == column_key(self.column) for row in rows for name in row.fields):
             raise TiltyardError(f"There is no column {self.column!r}. {suggest(self.column, map(str, rows[0].fields))}")
         if all(self._logged_text(row) == row.answer for row in rows):

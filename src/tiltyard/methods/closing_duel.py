@@ -13,6 +13,7 @@ from tiltyard.core.console import say, warn
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.storage import json_lines, write_text
 from tiltyard.data.images.attachments import portable
+from tiltyard.data.rows.feedback import BadAnswers
 from tiltyard.data.rows.row import Row
 from tiltyard.models.encoder import head_labels, is_encoder
 from tiltyard.models.locate import ModelRef
@@ -43,6 +44,9 @@ class ClosingDuel:
     ) -> None:
         self.start = start
         self.settings = settings
+        if scorer.name != "feedback":  # Only that metric has a use for the answers that are marked bad.
+            bad_answers = BadAnswers(held_out)
+            held_out = [row for row in held_out if not bad_answers.column(row)]
         self.held_out = held_out
         if not held_out:
             if settings.king or settings.seeds > 1:

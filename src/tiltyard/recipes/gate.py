@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from tiltyard.arena.settings import DuelSettings
-from tiltyard.arena.statistics.paired import TAIL
 from tiltyard.arena.text import duel_from_settings
 from tiltyard.core.console import say, warn
 from tiltyard.core.hashing import digest
@@ -17,9 +16,6 @@ from tiltyard.recipes.plan import Stage
 
 # An entry of the ledger.
 Event = dict[str, Any]
-
-# From this many challengers on the same items, the user is warned of a lucky win.
-_MANY_CHALLENGERS = 5
 
 
 def play_duel_stage(stage: Stage, challenger: str, start: str, out: Path) -> Event:
@@ -39,15 +35,16 @@ def play_duel_stage(stage: Stage, challenger: str, start: str, out: Path) -> Eve
     stage_events = [event for event in ledger.events if event.get("stage") == stage.name]
     same_weights = [event for event in stage_events if event.get("weights", weights) == weights]
     earlier = _earlier_duel(same_weights, king_name)
+    tries = _try_number(ledger, stage, weights)
 
     if earlier is None:
         suffix = digest(king_name) if same_weights == stage_events else digest(king_name, weights)
         folder = str(Path("stages", f"{stage.name}-{suffix[:4]}"))
-        result = _play_with_guards(stage, challenger, king_name, folder, out)
+        result = _play_with_guards(stage, challenger, king_name, folder, out, tries)
     else:
         result = earlier
         if _can_rescore(earlier, out):
-            result = _play_with_guards(stage, challenger, earlier["king"], earlier["folder"], out)
+            result = _play_with_guards(stage, challenger, earlier["king"], earlier["folder"], out, tries)
         if result["verdict"] == earlier["verdict"] and result["won"] == earlier["won"]:
             say(f"{stage.name} has been played.")
             return earlier | result
@@ -68,7 +65,6 @@ def play_duel_stage(stage: Stage, challenger: str, start: str, out: Path) -> Eve
             ledger.kings.append(king_name)  # So that it can be restored.
         ledger.kings.append(challenger_name)
     ledger.record(out, event)
-    _warn_of_many_challengers(ledger, stage.items_hash)
     return event
 
 
@@ -87,11 +83,11 @@ def _can_rescore(event: Event, out: Path) -> bool:
     return not king_deleted and (out / event["folder"] / "duel.json").exists()
 
 
-def _play_with_guards(stage: Stage, challenger: str, king_name: str, folder: str, out: Path) -> Event:
+def _play_with_guards(stage: Stage, challenger: str, king_name: str, folder: str, out: Path, tries: int) -> Event:
     """Play the duel in `folder` and, after a `go`, each guard. Return what the ledger records of them."""
     sides = {"challenger": challenger, "king": full_name(king_name, out)}
     settings = DuelSettings.parse(stage.options | sides | {"out": out / folder})
-    result = duel_from_settings(settings, refresh=True)
+    result = duel_from_settings(settings, refresh=True, tries=tries)
 
     guards = []
     if result.verdict == "go":
@@ -105,6 +101,7 @@ def _play_with_guards(stage: Stage, challenger: str, king_name: str, folder: str
     return {
         "king": king_name,
         "folder": folder,
+        "try": tries,
         "verdict": result.verdict,
         "summary": result.summary,
         "guards": guards,
@@ -112,12 +109,12 @@ def _play_with_guards(stage: Stage, challenger: str, king_name: str, folder: str
     }
 
 
-def _warn_of_many_challengers(ledger: Ledger, items_hash: str) -> None:
-    """Each challenger has its own chance of a false `go`, so many tries on the same items make one likely."""
-    challengers = {event["challenger"] for event in ledger.events if event.get("items") == items_hash}
-    if len(challengers) >= _MANY_CHALLENGERS:
-        chance = 1 - (1 - TAIL) ** len(challengers)
-        warn(
-            f"{len(challengers)} challengers have been tried on these items. Among so many, the chance of a go by luck "
-            f"is up to {chance:.0%}. Confirm a winner on fresh items."
-        )
+def _try_number(ledger: Ledger, stage: Stage, weights: str) -> int:
+    """Return how many tries there have been on the stage's items, up to the first with these weights and settings.
+
+    Each try has its own chance of a `go` by luck, so a later one must show more. One that is repeated keeps its number.
+    """
+    on_these_items = [event for event in ledger.events if event.get("items") == stage.items_hash]
+    tries = [(event["stage"], event.get("weights", weights)) for event in on_these_items]
+    this_try = (stage.name, weights)
+    return list(dict.fromkeys([*tries, this_try])).index(this_try) + 1

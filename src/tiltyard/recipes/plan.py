@@ -10,8 +10,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from tiltyard.arena.default_metric import why_only_progress
 from tiltyard.arena.settings import DuelSettings, ScoreSettings
 from tiltyard.arena.sides import build_setup, find_metric
+from tiltyard.arena.verdict import check_tolerance
 from tiltyard.contestants.resolve import kind_of
 from tiltyard.core.errors import TiltyardError, require, suggest
 from tiltyard.core.hashing import digest, file_hash
@@ -80,6 +82,8 @@ class Stage:
     """A hash of the user's code that it trains or scores with, beyond what its name is made of."""
     items_hash: str = ""
     """For a duel, a hash of its rows."""
+    only_progress: bool = False
+    """For a duel, whether its metric cannot give a `go`."""
     guards: list[tuple[float, dict[str, Any]]] = field(default_factory=list)
     """For a duel, each guard's tolerance, and the options of the duel that measures it."""
 
@@ -107,6 +111,11 @@ def plan(recipe: Recipe, beside: Path, where: str) -> tuple[str | None, list[Sta
         except TiltyardError as error:
             raise TiltyardError(f"{where}, stage {number} ({kind}): {error}") from error
         stage_hash = _name_stage(stage, stage_hash, recipe.out)
+        if stage.only_progress and not any((recipe.out / "stages").glob(f"{stage.name}-*")):
+            raise TiltyardError(
+                f"{where}, stage {number} (duel): the answers are free text, on which no default metric gives a `go`. "
+                "Name a `metric`. With `metric: loss`, the likelihood decides."
+            )
         if kind in MODEL_KINDS:
             model_hash = stage_hash
         stages.append(stage)
@@ -237,9 +246,13 @@ def _duel_inputs(stage: Stage) -> Any:
     for tolerance, options in [(0.0, stage.options), *stage.guards]:
         settings = DuelSettings.parse({"challenger": "", "king": "", "out": "."} | options)
         setup, _ = build_setup(settings.changed(limit=None), stage.accepts_images)
+        check_tolerance(tolerance, setup.scorer.name, setup.scorer.bounds, setup.scorer.span)
         rows_hash = _rows_hash(setup.rows)
         if not stage.items_hash:  # The first is the duel itself.
             stage.items_hash = rows_hash
+            stage.only_progress = bool(why_only_progress(setup.settings, setup.rows))
+        elif setup.scorer.name == "loss":  # A guard only adds a condition, so its loss decides even if it is not named.
+            options["metric"] = "loss"
         # A king counts by its contents. An endpoint counts only by its name, which is among the settings.
         has_local_king = settings.king and kind_of(settings.king) != "endpoint"
         king_identity = has_local_king and setup.open_side("king", settings.king).contestant.identity

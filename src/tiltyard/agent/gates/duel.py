@@ -195,10 +195,8 @@ def _apply_competition_rule(outcomes: Outcomes, paired: DuelResult | None, task:
         if paired.difference < rules.margin - EPSILON:
             reasons.append(f"the lead of {paired.difference:+.4f} is below {rules.margin:g}")
         # The rule needs no significant lead, so it cannot wait for the paired test to withhold one.
-        if paired.withheld:
-            reasons.append(paired.withheld[0].lower() + paired.withheld[1:].rstrip("."))
-        elif unfairness := task.unfair():
-            reasons.append(f"the king had no fair attempt: {unfairness.rstrip('.')}")
+        faults = [check.sentence for check in paired.checks if not check.passed]
+        reasons += [fault[0].lower() + fault[1:].rstrip(".") for fault in faults]
     for fault, count in health["challenger"].items():
         king_count = health["king"][fault] if "king" in health else 0
         if count > king_count:

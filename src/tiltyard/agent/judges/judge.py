@@ -160,7 +160,7 @@ def _compare_sides(
         ]
     task = PrescoredTask("checklist score", duel_record, items, outcomes)
     paired = run_duel(task, result.out, settings, profile.duel.margin, refresh=True)
-    won = paired.difference >= profile.duel.margin - EPSILON
+    won = paired.difference >= profile.duel.margin - EPSILON and all(check.passed for check in paired.checks)
     headline = f"By the competition's rule the challenger {'wins' if won else 'loses'}."
     return replace(
         result,

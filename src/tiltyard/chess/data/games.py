@@ -89,10 +89,10 @@ def split_holdout(games: list[str], size: int, seed: int) -> tuple[list[str], li
     return [game for game in games if game not in held_out_set], held_out
 
 
-def count_trained_on(model: ModelRef, games: list[str]) -> int:
-    """Return how many of `games` the model was trained on, by the record in its folder."""
+def without_trained(model: ModelRef, games: list[str]) -> list[str]:
+    """Return those of `games` that the model was not trained on, by the record in its folder."""
     trained_hashes = Lineage.of(model).prompts
-    return sum(digest(game) in trained_hashes for game in games)
+    return [game for game in games if digest(game) not in trained_hashes]
 
 
 def _read_through_cache(source: Source, split: str | None, limit: int | None, cache: Path | None) -> Games:

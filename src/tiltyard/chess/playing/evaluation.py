@@ -12,7 +12,7 @@ from typing import Any
 
 import chess
 
-from tiltyard.chess.data.games import count_trained_on, read_games
+from tiltyard.chess.data.games import read_games, without_trained
 from tiltyard.chess.data.notation import moves_of
 from tiltyard.chess.playing.ladder import Match, play_ladder
 from tiltyard.chess.playing.match import board_after, starting_board
@@ -21,7 +21,8 @@ from tiltyard.chess.playing.player import ARENA, TEMPLATE, Player
 from tiltyard.chess.playing.puzzles import PuzzleRates, puzzle_rates, read_puzzles
 from tiltyard.chess.settings import EvalSettings
 from tiltyard.chess.stockfish import find_stockfish, uci_engine
-from tiltyard.core.console import progress, warn
+from tiltyard.core.console import progress, say, warn
+from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import seed_of
 
 _ARENA_GAME_MOVES = 25
@@ -138,15 +139,20 @@ def random_positions(random: Random) -> Iterator[chess.Board]:
 
 
 def _human_games(player: Player, settings: EvalSettings) -> list[str]:
-    """Return the games of `--data`, or those that the model held out. Warn if it was trained on any of them."""
+    """Return the games of `--data`, less any that the model was trained on, or else those that it held out."""
     source = player.held_out if settings.data is None else settings.data
     if source is None:
         warn("the model comes with no held-out games, so human positions are left out. Name some with --data.")
         return []
     games = read_games(source, settings.split, settings.max_games, settings.cache_dir).games
-    if seen := count_trained_on(player.entry, games):
-        warn(f"the model was trained on {seen:,} of these {len(games):,} games, which flatters its figures on them.")
-    return games
+    new_games = without_trained(player.entry, games)
+    if not new_games:
+        raise TiltyardError(
+            f"The model was trained on all {len(games):,} games of --data. Leave it out, or name others."
+        )
+    if trained := len(games) - len(new_games):
+        say(f"Left out {trained:,} of the {len(games):,} games, which the model was trained on.")
+    return new_games
 
 
 def _human_positions(games: list[str], settings: EvalSettings) -> list[EvalPosition]:

@@ -34,3 +34,11 @@ def took_first_rows(out: Path, limit: int, first: Sequence[Prompt], sampled: Seq
         return sum(by_id[row].key == item["cluster"] for row, item in items.items())
 
     return fit_of(first) > fit_of(sampled)
+
+
+def judged_first_items(out: Path, limit: int, first_ids: Sequence[str]) -> bool:
+    """Tell whether the judged duel in `out` is on the first items, which `judge --limit` took in both releases."""
+    record_file = out / "duel.json"
+    if not record_file.is_file() or read_record(record_file).get("settings", {}).get("limit") != limit:
+        return False
+    return [item["id"] for item in read_log(out / "items.jsonl")] == list(first_ids)

@@ -12,6 +12,7 @@ from tiltyard.core.errors import TiltyardError
 from tiltyard.data.files.records import column_key
 from tiltyard.data.read_report import ReadReport
 from tiltyard.data.rows.messages import as_text
+from tiltyard.data.rows.request_logs import has_logged_answer, is_own_answer
 from tiltyard.data.rows.row import Row
 
 FEEDBACK_COLUMNS = ("kto_tag", "desirable", "feedback", "thumbs", "label")
@@ -71,9 +72,14 @@ class BadAnswers:
         return column
 
     def without(self, rows: Iterable[Row], dropped: ReadReport) -> Iterator[Row]:
-        """Yield the rows whose answers are not marked bad, and count the others in `dropped`."""
+        """Yield the rows whose answers may be imitated, and count the others in `dropped`.
+
+        A served model's own logged answer is left out too, unless it is marked good. It would teach its own mistakes.
+        """
         for row in rows:
-            if column := self.column(row):
+            if has_logged_answer(row) and is_own_answer(row.fields) and not is_good(row):
+                dropped.add("with a served model's own answer", row.where)
+            elif column := self.column(row):
                 dropped.add(f"with an answer that the column `{column}` marks bad", row.where)
                 dropped.note("answers that are marked bad are left out. `tiltyard kto` learns from both kinds.", "")
             else:

@@ -13,6 +13,7 @@ from tiltyard.core.errors import TiltyardError
 from tiltyard.data.files.records import Record, column_key
 from tiltyard.data.read_report import ReadReport
 from tiltyard.data.rows.messages import BadRow, unpack
+from tiltyard.data.rows.row import Row
 
 _UNFINISHED_REASONS = ("length", "content_filter", "error")
 _BATCH_REQUEST_KEYS = {"custom_id", "method", "url", "body"}
@@ -52,6 +53,19 @@ def request_in(fields: dict[str, Any]) -> dict[str, Any] | None:
     if isinstance(request, dict) and request.keys() & {"messages", "prompt"}:
         return request
     return None
+
+
+def has_logged_answer(row: Row) -> bool:
+    """Return whether a row's answer is the response of a logged call, and not one that was written beside it."""
+    if not row.turns or row.answer_column != "completion":
+        return False
+    return _cell(row.fields, "response") is not None and request_in(row.fields) is not None
+
+
+def is_own_answer(fields: dict[str, Any]) -> bool:
+    """Return whether a logged call was answered by the model that `serve` ran, and not by its fallback."""
+    response = unpack(_cell(fields, "response"), "the response")
+    return isinstance(response, dict) and response.get("answered_by") == "model"
 
 
 def _answer_in(response: Any) -> Any:

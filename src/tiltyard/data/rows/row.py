@@ -13,7 +13,7 @@ prediction need know nothing of files. A row is one of these:
 import json
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -166,6 +166,11 @@ def _is_trained_answer(message: Message) -> bool:
 def as_prompt(messages: list[Message]) -> Row:
     """Return a row in which all these messages are context, and none is an answer to learn from."""
     return Row(messages=messages, start=len(messages))
+
+
+def without_answer(row: Row) -> Row:
+    """Return a row as a prompt alone. It keeps its columns and its tools."""
+    return replace(row, messages=row.question, text=None, start=len(row.question), rejected=None)
 
 
 def sample_of(rows: Sequence[Row], count: int) -> list[Row]:

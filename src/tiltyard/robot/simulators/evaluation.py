@@ -129,6 +129,8 @@ class RolloutTask(Task):
         starts = list_starts(sentences, settings)
         self.starts = {start.id: start for start in starts}
         self.items = [Item(start.id, start.id, start.sentence) for start in starts]
+        if len(self.tasks) > 1:  # A gain on the whole must not hide a task that is lost.
+            self.slices = {start.id: start.task for start in starts}
 
     def identity(self, side: Side) -> str:
         policies = [policy_hash(folder) for folder in self.folders[side]]

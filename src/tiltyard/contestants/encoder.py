@@ -1,7 +1,7 @@
 """An encoder, such as BERT, as a contestant.
 
-One with a classification head answers from the logits of that head. One with none classifies by nearest centroid: it
-embeds some worked examples, and picks the label whose examples are on average nearest to the text.
+One with a classification head answers from the logits of that head. One with none stays frozen, and fits a linear head
+to the features of some worked examples.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -9,12 +9,13 @@ from functools import cached_property
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
 
 from tiltyard.contestants.label_scoring import LabelPicker, require_finite
 from tiltyard.contestants.language_model import NO_LENGTH_LIMIT
 from tiltyard.contestants.settings import AnswerSettings
 from tiltyard.core.errors import TiltyardError
+from tiltyard.core.hashing import digest
+from tiltyard.data.read_report import ReadReport
 from tiltyard.data.rendering.encoder_renderer import EncoderRenderer, prompt_texts
 from tiltyard.data.rows.row import Row
 from tiltyard.engine.encoder.probe import with_fast_path
@@ -23,14 +24,14 @@ from tiltyard.models.hardware import choose_hardware
 from tiltyard.models.load import load_config, load_tokenizer
 from tiltyard.models.locate import ModelRef
 from tiltyard.models.windows import window_length
-from tiltyard.targets.choose import encoder_target
+from tiltyard.targets.calibration import FEWEST_TO_CALIBRATE, Calibration
+from tiltyard.targets.choose import encoder_target, target_from_rows
 from tiltyard.targets.label import Label
-from tiltyard.targets.target import Target
+from tiltyard.targets.linear import LinearFit, fold_count
+from tiltyard.targets.target import LinearLayer, Target
 
 BATCH_TOKENS = 2048
 """The most tokens in an encoder's batch, counting its padding."""
-# Cosines are multiplied by this to give logits. Sentence encoders are trained with the same factor.
-_COSINE_SCALE = 20
 
 
 def encoder_renderer(model: ModelRef, settings: AnswerSettings) -> EncoderRenderer:
@@ -67,10 +68,7 @@ def in_batches(compute: Callable[[list[list[int]]], Tensor], texts: list[list[in
 
 
 class EncoderModel(LabelPicker):
-    """An encoder that answers from its head's logits or, with no head, from worked examples.
-
-    In the second case, each distinct answer among the examples is a label.
-    """
+    """An encoder that answers from its head's logits or, with no head, from a linear one that it fits to examples."""
 
     kind = "encoder"
 
@@ -92,7 +90,8 @@ class EncoderModel(LabelPicker):
                 f"{self.name} is an encoder with no classification head. Train it with `tiltyard sft`, or give "
                 "it worked examples in a duel, such as --king-shots 1000."
             )
-        trained = trained or Label(tuple(sorted({row.answer for row in examples})))
+        if trained is None:
+            trained = requested if requested and requested.head() else target_from_rows(examples, for_encoder=True)
         self.target = trained.restricted_to(requested) if requested else trained
         self._all_outputs = self.head_of(trained).outputs
         if not self.head.outputs or (isinstance(trained, Label) and len(self._all_outputs) < 2):
@@ -103,7 +102,7 @@ class EncoderModel(LabelPicker):
 
     @property
     def identity(self) -> str:
-        return self.source.fingerprint
+        return digest(self.source.fingerprint, "linear head") if self.examples else self.source.fingerprint
 
     @cached_property
     def renderer(self) -> EncoderRenderer:
@@ -119,23 +118,27 @@ class EncoderModel(LabelPicker):
         return with_fast_path(encoder.reading_pairs(self.renderer.tokenizer)).requires_grad_(False)
 
     @cached_property
-    def _centroids(self) -> Tensor:
-        """The mean direction of each label's examples, shaped [label, width]."""
-        embeddings, _ = self._compute(self.encoder.means, self.examples)
-        directions = normalize(embeddings)
-        labels = torch.tensor([self._all_outputs.index(row.answer) for row in self.examples])
-        sums = torch.zeros(len(self._all_outputs), directions.shape[1]).index_add_(0, labels, directions)
-        return normalize(sums)
+    def _linear_head(self) -> tuple[LinearLayer, Calibration]:
+        """The head's linear solution on the examples, and its calibration by cross-validation."""
+        rows = list(self.target.normalised_rows(self.examples, ReadReport(quiet=True)))
+        features, _ = self._compute(self.encoder.frozen_features, rows)
+        # Worked examples have no near-duplicates, so any of them may be in different folds.
+        folds = torch.randperm(len(rows), generator=torch.Generator().manual_seed(0)) % fold_count(len(rows))
+        fit = LinearFit(self.head, require_finite(features, self.name), self.head.encode(rows), folds)
+        logits, truths = fit.out_of_fold(every_fold=False)
+        can_calibrate = self.target.has_confidence and len(truths) >= FEWEST_TO_CALIBRATE
+        return fit.layer, self.head.calibration(logits, truths) if can_calibrate else Calibration()
 
     def load(self) -> None:
         # Reading a cached property computes it.
         _ = self.renderer
-        _ = self._centroids if self.examples else self.encoder
+        _ = self._linear_head if self.examples else self.encoder
 
     def row_logits(self, rows: Sequence[Row]) -> list[tuple[Tensor, int] | None]:
         if self.examples:
-            embeddings, lengths = self._compute(self.encoder.means, rows)
-            logits = _COSINE_SCALE * normalize(embeddings) @ self._centroids.T
+            layer, calibration = self._linear_head
+            features, lengths = self._compute(self.encoder.frozen_features, rows)
+            logits = calibration(layer(features))
         else:
             logits, lengths = self._compute(self.encoder, rows)
         kept_logits = require_finite(logits, self.name)[:, self._kept_columns]

@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 from typing import Any
 
+from tiltyard.core.errors import TiltyardError
 from tiltyard.core.filenames import STEP
 from tiltyard.core.storage import read_record
 from tiltyard.methods.prepare import Prepared
@@ -30,6 +31,11 @@ def with_defaults(data: Prepared, kind: str, pairs: bool = False) -> Prepared:
     """
     settings = data.settings
     width = load_config(data.start, settings.trust_remote_code).get_text_config().hidden_size
+    if settings.frozen and not data.head:
+        raise TiltyardError(f"--frozen fits the head of an encoder, and {data.start.name} is none. Leave it out.")
+    if settings.frozen and settings.lr is None:
+        # The head's linear solution is the model. One step that moves nothing gives the run its loss and checkpoint.
+        settings = settings.changed(lr=0.0, max_steps=1)
     if stored := _stored_settings(settings):
         defaults = stored
     elif kind in _TUNED_METHODS:

@@ -117,6 +117,13 @@ class EncoderObjective(Objective):
         self.module.train()
         return logits.view(len(texts), -1), truths
 
+    def features_and_truths(self, examples: Sequence[Example]) -> tuple[Tensor, Tensor]:
+        """Return the same with the inputs of the last layer, shaped [row, width], in place of the logits."""
+        texts, truths = self._encode(examples)
+        features = in_batches(self.module.eval().head_inputs, [text for row in texts for text in row])
+        self.module.train()
+        return features, truths
+
     def _encode(self, examples: Sequence[Example]) -> tuple[list[list[list[int]]], Tensor]:
         """Return each row's texts as token ids, and the truths that the head learns."""
         texts = []

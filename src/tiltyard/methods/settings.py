@@ -9,7 +9,7 @@ from tiltyard.core.settings import Settings
 from tiltyard.data.settings import ReadSettings, RenderSettings, Source
 from tiltyard.exporting.settings import HubSettings
 from tiltyard.models.settings import TrainableSettings
-from tiltyard.targets.settings import TargetSettings
+from tiltyard.targets.settings import HeadSettings, TargetSettings
 from tiltyard.training.settings import LoopSettings
 
 
@@ -41,7 +41,7 @@ class _TrainingWithEvalData(Training):
 
 
 class FinetuneSettings(
-    HubSettings, ClosingSettings, ReadSettings, TrainableSettings, LoopSettings, _TrainingWithEvalData
+    HubSettings, ClosingSettings, ReadSettings, HeadSettings, TrainableSettings, LoopSettings, _TrainingWithEvalData
 ):
     """The settings of `sft`. The other ways to fine-tune add to them."""
 

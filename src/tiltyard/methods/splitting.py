@@ -96,7 +96,8 @@ def split_examples(data: Unsplit, settings: FinetuneSettings, scorer: Scorer, dr
         if data.caller_split:
             sets.curve = []  # Those rows are the duel's.
         _set_aside_validation(sets, settings)
-    if data.trains_encoder or data.target.choices:
+    # A frozen encoder is calibrated by cross-validation, which costs no rows.
+    if (data.trains_encoder or data.target.choices) and not settings.frozen:
         _set_aside_calibration(sets, data, settings)
     if not sets.curve:
         sets.curve = held_out if settings.eval_steps else held_out[:_DEFAULT_CURVE_ROWS]

@@ -93,6 +93,7 @@ class Encoder(nn.Module):
         saved_labels = head_labels(model, trust_remote_code)
         kept_rows = _saved_positions(labels or (), saved_labels)
         new_head = bool(labels) and not kept_rows
+        self.has_new_head = new_head
         if labels:
             config.problem_type = problem_type
             config.id2label = dict(enumerate(labels))
@@ -176,6 +177,10 @@ class Encoder(nn.Module):
         """Return the mean of each text's last hidden states, shaped [text, width]."""
         lengths = torch.tensor([len(text) for text in texts], device=self.hardware.device)
         return packed_mean(self.states(texts), lengths)
+
+    def frozen_features(self, texts: Texts) -> Tensor:
+        """Return what a linear head should read of an encoder that is not trained, shaped [text, width]."""
+        return _normalised(self.means(texts))
 
     @torch.no_grad()
     def rescale_head(self, unit: float, origin: float) -> None:

@@ -16,7 +16,8 @@ from tiltyard.engine.load import open_trainable
 from tiltyard.methods.encoder_objective import EncoderObjective
 from tiltyard.methods.prepare import Prepared
 from tiltyard.methods.settings import FinetuneSettings
-from tiltyard.methods.supervised.sft import encoder_objective, language_modelling
+from tiltyard.methods.supervised.encoder_job import encoder_objective
+from tiltyard.methods.supervised.sft import language_modelling
 from tiltyard.training.learner import Diverged, Learner
 from tiltyard.training.objective import LanguageObjective, Objective
 

@@ -1,9 +1,16 @@
-"""Temperature scaling: one number divides a model's logits, so that its confidence matches its accuracy."""
+"""What is done to a trained model's logits: offsets set its thresholds, and a temperature corrects its confidence."""
+
+from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from tiltyard.core.console import say
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 # With fewer rows, the fitted temperature is mostly noise.
 FEWEST_TO_CALIBRATE = 20
@@ -11,6 +18,19 @@ _LOG_TEMPERATURES = (-3, 3)
 # Calibration takes one training row in this many, up to a number that is enough for the one value that it fits.
 _ROWS_PER_CALIBRATION_ROW = 10
 _MAX_CALIBRATION_ROWS = 300
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """Turns logits into `(logits + offsets) / temperature`. That is linear, so it can be saved in the last layer."""
+
+    temperature: float = 1.0
+    offsets: tuple[float, ...] = ()
+    """One for each output, or none at all."""
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        """Return calibrated logits. The last dimension is the outputs'."""
+        return (logits + logits.new_tensor(self.offsets or 0)) / self.temperature
 
 
 def calibration_size(rows: int) -> int:

@@ -15,10 +15,15 @@ from tiltyard.data.answers.labels import cased_in_list, label_key
 from tiltyard.data.answers.schema import Schema
 from tiltyard.data.rows.row import Row
 from tiltyard.targets.calibration import fit_temperature, smoothing
+from tiltyard.targets.operating_point import OperatingPoint
 from tiltyard.targets.target import AnswerHead, Prediction, Target
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+# A label's weight in the loss is its number of rows to this power. At -1 every label would count alike, which gives a
+# rare label so readily that its F1 falls again.
+_WEIGHT_POWER = -0.5
 
 
 @dataclass(frozen=True)
@@ -108,8 +113,15 @@ class LabelHead(AnswerHead):
 
     problem_type = "single_label_classification"
 
-    def __init__(self, labels: tuple[str, ...]) -> None:
+    def __init__(self, labels: tuple[str, ...], weights: Tensor | None = None) -> None:
+        """`weights` has each label's weight in the loss."""
         self.outputs = labels
+        self.weights = weights
+
+    def for_training(self, truths: Tensor) -> Self:
+        """Return a head that weighs rare labels more. The rows' mean weight is 1."""
+        weights = truths.bincount(minlength=len(self.outputs)).clamp(min=1) ** _WEIGHT_POWER
+        return type(self)(self.outputs, weights / weights[truths].mean())
 
     def encode(self, rows: Sequence[Row]) -> Tensor:
         import torch
@@ -120,7 +132,8 @@ class LabelHead(AnswerHead):
     def loss(self, logits: Tensor, truths: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         from torch.nn.functional import cross_entropy
 
-        return cross_entropy(logits, truths, reduction="none"), {"accuracy": logits.argmax(-1) == truths}
+        weights = None if self.weights is None else self.weights.to(logits)
+        return cross_entropy(logits, truths, weights, reduction="none"), {"accuracy": logits.argmax(-1) == truths}
 
     def decode(self, logits: Tensor, row: Row, alternatives: int = 1) -> Prediction:
         # A stable sort, so that the first of equal labels wins, as under argmax.
@@ -129,6 +142,15 @@ class LabelHead(AnswerHead):
         ranked = list(zip(names, logprobs[:alternatives].tolist(), strict=True))
         answer, logprob = ranked[0]
         return Prediction(answer, math.exp(logprob), ranked)
+
+    def offsets(self, logits: Tensor, truths: Tensor, point: OperatingPoint | None) -> tuple[float, ...]:
+        if point is None:
+            return ()
+        column = self.outputs.index(point.label)
+        others = logits.clone()
+        others[:, column] = -math.inf
+        offset = point.offset(logits[:, column] - others.amax(1), truths == column)
+        return tuple(offset if label == point.label else 0.0 for label in self.outputs)
 
     def calibrate(self, logits: Tensor, truths: Tensor) -> float:
         # The mistakes that `smoothing` assumes are given to each row's second likeliest label.

@@ -14,6 +14,7 @@ from tiltyard.data.answers.schema import Schema
 from tiltyard.data.rows.row import Row
 from tiltyard.targets.calibration import fit_temperature, smoothing
 from tiltyard.targets.label import LabelSet, strict_object
+from tiltyard.targets.operating_point import OperatingPoint
 from tiltyard.targets.target import AnswerHead, Prediction
 
 if TYPE_CHECKING:
@@ -67,7 +68,7 @@ class MultiLabel(LabelSet):
 
 
 class MultiLabelHead(AnswerHead):
-    """One logit for each label, each under a sigmoid of its own. A label is given if it is likelier than not."""
+    """One logit for each label, each under a sigmoid of its own. A label is given if its logit is above 0."""
 
     problem_type = "multi_label_classification"
 
@@ -96,6 +97,15 @@ class MultiLabelHead(AnswerHead):
         # The whole list is right if every label's own decision is.
         logprob = logits.abs().sigmoid().log().sum().item()
         return Prediction(answer, math.exp(logprob), [(answer, logprob)])
+
+    def offsets(self, logits: Tensor, truths: Tensor, point: OperatingPoint | None) -> tuple[float, ...]:
+        from tiltyard.targets.tag_thresholds import threshold_offsets  # It brings torch.
+
+        offsets = threshold_offsets(logits, truths).tolist()
+        if point:
+            column = self.outputs.index(point.label)
+            offsets[column] = point.offset(logits[:, column], truths[:, column].bool())
+        return tuple(offsets)
 
     def calibrate(self, logits: Tensor, truths: Tensor) -> float:
         smoothed = truths.lerp(1 - truths, smoothing(truths.numel()))

@@ -29,6 +29,13 @@ class TargetSettings(Settings):
         return to_jsonable_python(given, fallback=repr)
 
 
+class HeadSettings(Settings):
+    """How a model that picks labels is fitted."""
+
+    frozen: bool | None = None
+    """Fit only an encoder's head, which takes seconds. Default: if there are few rows for each label."""
+
+
 def is_word(setting: Any, word: str) -> bool:
     """Return whether a setting is the keyword `word`, such as `auto`, and not a file or a value."""
     return isinstance(setting, str) and setting.strip().lower() == word

@@ -12,12 +12,14 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 from tiltyard.core.errors import TiltyardError
 from tiltyard.data.answers.schema import Schema
 from tiltyard.data.read_report import ReadReport
 from tiltyard.data.rows.row import Row, as_prompt
+from tiltyard.targets.calibration import Calibration
+from tiltyard.targets.operating_point import OperatingPoint
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -161,6 +163,17 @@ class Prediction:
     """The likeliest answers with their log-probabilities, starting with this one. A score has none."""
 
 
+class LinearLayer(NamedTuple):
+    """The weights of a head, shaped [output, width], and its biases."""
+
+    weight: Tensor
+    bias: Tensor
+
+    def __call__(self, features: Tensor) -> Tensor:
+        """Return the logits, from [row, width] to [row, output]."""
+        return features @ self.weight.T + self.bias
+
+
 class Head(ABC):
     """The last layer of a model that writes no text: what its outputs mean, and the loss that trains them."""
 
@@ -193,6 +206,19 @@ class Head(ABC):
         `logits` is shaped [row, output], and every tensor that is returned is shaped [row].
         """
 
+    def for_training(self, truths: Tensor) -> Self:
+        """Return this head with the loss that suits these training rows, such as one that weighs a rare label more."""
+        return self
+
+    def linear_solution(self, features: Tensor, truths: Tensor, penalty: float) -> LinearLayer:
+        """Return the layer with the least loss on fixed features, shaped [row, width], under an L2 `penalty`.
+
+        This works for any smooth loss. `linear.LinearFit` calls it, and chooses the penalty.
+        """
+        from tiltyard.targets.linear import minimise_loss  # It brings torch.
+
+        return minimise_loss(self, features, truths, penalty)
+
 
 class AnswerHead(Head):
     """A head whose logits can be read as an answer. A target's head is one, and a reward model's is not."""
@@ -210,3 +236,12 @@ class AnswerHead(Head):
 
         An encoder's last layer is divided by it before it is saved, so outputs that are not logits need 1.
         """
+
+    def offsets(self, logits: Tensor, truths: Tensor, point: OperatingPoint | None) -> tuple[float, ...]:
+        """Return what to add to each output so that its threshold suits these rows and meets `point`, or nothing."""
+        return ()
+
+    def calibration(self, logits: Tensor, truths: Tensor, point: OperatingPoint | None = None) -> Calibration:
+        """Return the offsets and the temperature that suit these rows, which must not have been trained on."""
+        thresholds = Calibration(offsets=self.offsets(logits, truths, point))
+        return replace(thresholds, temperature=self.calibrate(thresholds(logits), truths))

@@ -14,6 +14,7 @@ from tiltyard.core.hashing import digest
 # is left out of a hash while it has this value, so stored hashes still match. Add lines, and never change one.
 _ADDED_SETTINGS: dict[str, Any] = {
     "fetch_images": False,
+    "frozen": None,
     "image_column": None,
     "image_options": {},
     "labels": None,

@@ -77,6 +77,11 @@ def trains_terminator(out: Path, has_begun: bool) -> bool:
     return not has_begun or bool(read_record(out / "run.json").get("frees_terminator", True))
 
 
+def weighs_rare_labels(out: Path, has_begun: bool) -> bool:
+    """Tell whether the encoder's run in `out` suits its loss to the rows. The releases gave every row one weight."""
+    return not has_begun or bool(read_record(out / "run.json").get("weighs_rare_labels"))
+
+
 def uses_lean_encoder(record: Record) -> bool:
     """Tell whether a run may take an encoder's fast path. The releases had none, and it draws other dropout masks."""
     return bool(record.get("lean_encoder", not record.get("step")))

@@ -1,0 +1,50 @@
+"""Start an encoder's new head from its linear solution on the frozen encoder's features.
+
+A random head sends noise back through the pretrained layers until it has learnt something. A fitted one does not, and
+fine-tuning begins with a model that already answers well.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from tiltyard.core import ranks
+from tiltyard.data.cache.stored_examples import Examples
+from tiltyard.methods.encoder_objective import EncoderObjective
+from tiltyard.methods.prepare import Prepared
+from tiltyard.targets.linear import LinearFit, fold_count
+
+# A start needs no more rows than this, nor more logits in all than the second number.
+_MAX_ROWS = 20_000
+_MAX_LOGITS = 2**25
+
+
+@dataclass
+class LinearStart:
+    """The linear solution that a head began with."""
+
+    examples: Examples
+    """The training rows that it was fitted to, in the order of the fit's rows."""
+    fit: LinearFit
+
+
+def start_from_linear_solution(objective: EncoderObjective, data: Prepared) -> LinearStart:
+    """Set the last layer of the objective's encoder to its linear solution on the training rows."""
+    assert data.head
+    examples = data.train
+    most_rows = min(_MAX_ROWS, _MAX_LOGITS // len(data.head.outputs))
+    if len(examples) > most_rows and not data.settings.frozen:
+        examples = examples.select(np.linspace(0, len(examples) - 1, most_rows).astype(np.int64))
+
+    folds = torch.zeros(len(examples), dtype=torch.long)
+    for fold, positions in enumerate(examples.folds(fold_count(len(examples)), data.settings.seed, data.split)):
+        folds[positions] = fold
+    if data.head.per_token:
+        folds = folds.repeat_interleave(torch.tensor([len(example.branches[0].ids) for example in examples]))
+
+    fit = LinearFit(data.head, *objective.features_and_truths(examples), folds)
+    # Every process must begin with the very same weights.
+    layer = ranks.on_main(lambda: fit.layer)
+    objective.module.head.load_state_dict({"weight": layer.weight, "bias": layer.bias})
+    return LinearStart(examples, fit)

@@ -48,7 +48,7 @@ def trained(start, tmp_path_factory):
 
 
 def test_an_encoder_learns_sets_and_answers_as_the_pipeline_does(trained, tmp_path):
-    assert (trained.duel.metric, trained.duel.challenger > 0.95) == ("set-f1", True)
+    assert (trained.duel.metric, trained.duel.challenger > 0.95) == ("micro-f1", True)
     rows = tagged(24, start=300)
     answers = read_log(tiltyard.predict(trained.out, rows, tmp_path / "answers.jsonl").out)
     stock = pipeline("text-classification", str(trained.out), top_k=None)([row["text"] for row in rows])

@@ -12,7 +12,7 @@ nav:
   - Start: [tutorial.md, tasks.md, data.md]
   - Train a model: [labels.md, structured.md, finetune.md, distill.md, images.md, models.md, tune.md]
   - Decide whether it wins: [duels.md, metrics.md, endpoints.md, judge.md, reports.md]
-  - Use it: [use.md, serve.md, api.md]
+  - Use it: [use.md, deploy.md, serve.md, api.md]
   - Train in other ways: [feedback.md, grpo.md, environments.md, own-method.md, pretrain.md]
   - Manage runs: [runs.md, recipes.md, keys.md, scale.md]
   - Other kinds of model: [chess.md, agent.md, robot.md]

@@ -56,6 +56,7 @@ def seen(rows):
         ("a.csv", [TEXTS, LABELS, LABELS[::-1]], ["query", "intent", "predicted_intent"], {}),
         ("a.csv", [TEXTS, [number % 3 for number in range(60)], LABELS], ["text", "target", "target_name"], {}),
         ("a.csv", [TEXTS, LABELS], None, {}),
+        ("a.csv", [TEXTS, LABELS], None, {"delimiter": ";"}),
         ("a.csv", [IDS, LABELS, TEXTS], None, {}),
         ("a.csv", [TEXTS, LABELS], None, {"delimiter": "\t"}),
         ("a.txt", [LABELS, TEXTS], None, {"delimiter": "\t"}),

@@ -12,7 +12,7 @@ _MAX_PROBLEMS_SHOWN = 5
 
 
 def export(*, settings: Annotated[ExportSettings, FLAGS], json: Json = False) -> None:
-    """Merge an adapter into plain weights."""
+    """Write a model as plain weights, as GGUF or as ONNX."""
     show_export(tiltyard.export(**settings.given()), json)
 
 
@@ -29,6 +29,9 @@ def show_export(result: Any, json: bool) -> None:
         )
     if result.gguf:
         lines.append(f"Wrote {result.gguf} for llama.cpp, and {result.out / 'Modelfile'} for Ollama.")
+    if onnx := result.onnx:
+        megabytes = onnx.path.stat().st_size / 1e6
+        lines.append(f"Wrote {onnx.path} in {'int8' if onnx.int8 else 'fp32'} ({megabytes:,.0f} MB). {onnx.reason}")
     show(result, json, lines)
 
 

@@ -6,6 +6,7 @@ to the features of some worked examples.
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -23,6 +24,7 @@ from tiltyard.models.encoder import Encoder
 from tiltyard.models.hardware import choose_hardware
 from tiltyard.models.load import load_config, load_tokenizer
 from tiltyard.models.locate import ModelRef
+from tiltyard.models.onnx_encoder import OnnxEncoder
 from tiltyard.models.windows import window_length
 from tiltyard.targets.calibration import FEWEST_TO_CALIBRATE, Calibration
 from tiltyard.targets.choose import encoder_target, target_from_rows
@@ -112,6 +114,8 @@ class EncoderModel(LabelPicker):
     @cached_property
     def encoder(self) -> Encoder:
         """The weights, loaded when they are first needed."""
+        if self.source.graph:  # It has a head, so it is only ever called.
+            return cast(Encoder, OnnxEncoder(self.source.graph))
         hardware = choose_hardware(self.settings.cpu, self.settings.precision)
         new_outputs = self._all_outputs if self.examples else None
         encoder = Encoder(self.source, hardware, self.settings.trust_remote_code, new_outputs)

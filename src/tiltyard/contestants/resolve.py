@@ -69,7 +69,10 @@ def open_contestant(
     from tiltyard.models.encoder import is_encoder
 
     model = name if isinstance(name, ModelRef) else locate(name)
-    if is_reward_model(model, settings.trust_remote_code):
+    gives_rewards = is_reward_model(model, settings.trust_remote_code)
+    if model.graph and (gives_rewards or examples or not is_encoder(model)):
+        raise TiltyardError(f"Tiltyard cannot run {model.name} as an ONNX graph. Name its folder instead.")
+    if gives_rewards:
         return RewardContestant(model, settings)
     if is_encoder(model):
         return EncoderModel(model, settings, target, examples)

@@ -24,6 +24,7 @@ _BESIDE_WEIGHTS = (
     "merges.txt",
 )
 MODEL = (*_ADAPTER, *_FULL_MODEL, *_BESIDE_WEIGHTS, TARGET_FILE, "processor_config.json")
+ONNX = "model.onnx"
 GGUF = ("model-F16.gguf", "model-Q8_0.gguf", "Modelfile")
 
 # A run's folder. `STEP` is the name of a checkpoint.

@@ -17,11 +17,12 @@ import torch
 from tiltyard.core import safe_files
 from tiltyard.core.console import say, warn
 from tiltyard.core.errors import TiltyardError
-from tiltyard.core.filenames import GGUF, MODEL, TARGET_FILE, present
+from tiltyard.core.filenames import GGUF, MODEL, ONNX, TARGET_FILE, present
 from tiltyard.core.hashing import digest
 from tiltyard.core.storage import locked
 from tiltyard.data.settings import RenderSettings
 from tiltyard.engine.load import open_renderer
+from tiltyard.exporting.encoders import OnnxExport, copy_model, write_onnx
 from tiltyard.exporting.gguf import require_convertible, served_context, write_gguf
 from tiltyard.exporting.gguf_vocabulary import PromptFormat
 from tiltyard.exporting.modelfile import modelfile
@@ -40,7 +41,7 @@ _DRIFT_TEXT = (
     'def empty(seats, taken):\n    return seats - taken  # 88\n{"boat": "ferry", "late": false}'
 )
 _LARGE_DRIFT = 0.25
-_EXPORT_FILES = (*METADATA_FILES, "model*.safetensors*", "lineage.json", TARGET_FILE, "LICENSE*")
+_EXPORT_FILES = (*METADATA_FILES, "model*.safetensors*", "lineage.json", TARGET_FILE, ONNX, "LICENSE*")
 
 
 @dataclass
@@ -60,6 +61,7 @@ class ExportResult:
     """The adapter's tensors, every one of which was applied."""
     drift: Drift | None
     gguf: Path | None = None
+    onnx: OnnxExport | None = None
 
     @property
     def drifted(self) -> bool:
@@ -67,21 +69,46 @@ class ExportResult:
         return self.drift is not None and self.drift.mean > _LARGE_DRIFT
 
 
-def export(adapter: str | Path, out: str | Path, **options: Any) -> ExportResult:
-    """Merge an adapter into a model with genesis's names, dtypes and metadata. Options are `tiltyard export`'s."""
+def export(adapter: str | Path | None = None, out: str | Path | None = None, **options: Any) -> ExportResult:
+    """Write a model as plain weights, with any adapter merged. Options are `tiltyard export`'s flags."""
     settings = ExportSettings.parse({"adapter": adapter, "out": out, **options})
     folder = settings.out
-    model = locate(settings.adapter, settings.base)
-    if is_encoder(model):
-        raise TiltyardError(
-            f"{model.name} is an encoder in plain weights already. Use or publish that folder as it is."
-        )
+    model = locate(settings.source, settings.base)
     genesis = locate(settings.genesis).weights if settings.genesis else model.weights
-    source_hash = digest(model.fingerprint, genesis.fingerprint)
     input_folders = (model.folder, model.weights.folder, genesis.folder)
     if folder.resolve() in input_folders or (folder / "run.json").exists():
         raise TiltyardError(f"--out {folder} holds a model that the export needs, or a run. Give it its own folder.")
 
+    result = _export_encoder(model, settings) if is_encoder(model) else _export_language_model(model, genesis, settings)
+    if result.drifted:
+        warn("the export lies far from the adapter. Duel the export itself before you use it.")
+    if settings.push_to_hub:
+        from tiltyard.exporting.hub import push_if_asked
+
+        push_if_asked(folder, settings, made_from=model.folder, drifted=result.drifted)
+    return result
+
+
+def _export_encoder(model: ModelRef, settings: ExportSettings) -> ExportResult:
+    if settings.gguf or settings.gguf_type or settings.genesis or settings.base:
+        raise TiltyardError(f"{model.name} is an encoder. Leave out --gguf, --genesis and --base, or try --onnx.")
+    folder = settings.out
+    with locked(folder, settings):
+        old_files = _files_to_replace(settings, model.fingerprint, gguf_type=None)
+        with safe_files.scratch(folder) as scratch:
+            copy_model(model, scratch, settings.trust_remote_code)
+            replace(Lineage.of(model), source=model.fingerprint).write(scratch)
+            onnx = write_onnx(model, scratch, settings) if settings.onnx else None
+            safe_files.install(scratch, folder, old_files)
+    return ExportResult(folder, applied=0, drift=None, onnx=onnx)
+
+
+def _export_language_model(model: ModelRef, genesis: ModelRef, settings: ExportSettings) -> ExportResult:
+    """Merge an adapter into a model with genesis's names, dtypes and metadata."""
+    if settings.onnx:
+        raise TiltyardError(f"--onnx is for encoders, and {model.name} is a language model. --gguf needs no torch.")
+    folder = settings.out
+    source_hash = digest(model.fingerprint, genesis.fingerprint)
     gguf_type = settings.gguf_type or ("F16" if settings.gguf else None)
     if gguf_type:
         require_convertible(load_config(genesis, settings.trust_remote_code).get_text_config())
@@ -99,15 +126,7 @@ def export(adapter: str | Path, out: str | Path, **options: Any) -> ExportResult
             if gguf_type:
                 gguf_file = folder / _write_gguf_and_modelfile(locate(scratch), gguf_type, settings)
             safe_files.install(scratch, folder, old_files)
-
-    result = ExportResult(folder, applied, drift, gguf_file)
-    if result.drifted:
-        warn("the export lies far from the adapter. Duel the export itself before you use it.")
-    if settings.push_to_hub:
-        from tiltyard.exporting.hub import push_if_asked
-
-        push_if_asked(folder, settings, made_from=model.folder, drifted=result.drifted)
-    return result
+    return ExportResult(folder, applied, drift, gguf_file)
 
 
 def _files_to_replace(settings: ExportSettings, source_hash: str, gguf_type: str | None) -> list[Path]:
@@ -117,7 +136,7 @@ def _files_to_replace(settings: ExportSettings, source_hash: str, gguf_type: str
     """
     folder = settings.out
     gguf_files = ("Modelfile", f"model-{gguf_type}.gguf") if gguf_type else ()
-    safe_files.require_free(*present(folder, (*MODEL, *gguf_files)))
+    safe_files.require_free(*present(folder, (*MODEL, *gguf_files, *[ONNX] * settings.onnx)))
 
     same_model = Lineage.read(folder).source == source_hash
     # A GGUF file of this same model stays, so that both types can lie side by side.

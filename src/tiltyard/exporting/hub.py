@@ -9,14 +9,14 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
 from tiltyard.core.console import counted, say, warn
 from tiltyard.core.errors import TiltyardError, first_line
-from tiltyard.core.filenames import TARGET_FILE
+from tiltyard.core.filenames import ONNX, TARGET_FILE
 from tiltyard.core.safe_files import require_real_run
 from tiltyard.core.storage import read_record
 from tiltyard.exporting.card import model_card
 from tiltyard.exporting.settings import HubSettings
 from tiltyard.models.locate import METADATA_FILES, matching, read_json
 
-_WEIGHT_FILES = ("model*.safetensors*", "pytorch_model*.bin*", "adapter_model.safetensors", "*.gguf")
+_WEIGHT_FILES = ("model*.safetensors*", "pytorch_model*.bin*", "adapter_model.safetensors", "*.gguf", ONNX)
 # Named one by one, because a run's folder also holds rows of the data, and whatever its owner keeps there.
 _MODEL_FILES = (
     *_WEIGHT_FILES,

@@ -1,11 +1,13 @@
 """The settings of an upload and of an export."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_serializer, field_validator, model_validator
 
+from tiltyard.arena.settings import Tolerance
 from tiltyard.core.settings import Settings
+from tiltyard.data.settings import Source
 
 
 class HubSettings(Settings):
@@ -35,8 +37,10 @@ class MergeSettings(HubSettings):
 class ExportSettings(MergeSettings):
     """The settings of `tiltyard export`."""
 
-    adapter: str | Path
-    """The adapter to merge, or a fully trained model."""
+    model: str | Path | None = None
+    """What to export: an adapter to merge, a fully trained model or an encoder."""
+    adapter: str | Path | None = None
+    """The same as --model."""
     out: Path
     """The folder to write."""
     genesis: str | Path | None = None
@@ -45,6 +49,31 @@ class ExportSettings(MergeSettings):
     """Also write a GGUF file for llama.cpp, and a Modelfile for Ollama (needs the `gguf` extra)."""
     gguf_type: Literal["F16", "Q8_0"] | None = None
     """How the GGUF file stores matrices. Naming one implies --gguf. Default: F16."""
+    onnx: bool = False
+    """Also write an encoder as model.onnx, which runs without torch (needs the `onnx` extra)."""
+    int8: bool = True
+    """Round model.onnx to 8 bits, if a duel against the model proves that no worse."""
+    data: Source = None
+    """The rows of that duel. Default: those that the model's run held out."""
+    tolerance: Tolerance = None
+    """The loss that this duel must rule out. Default: 1%, or for scores 2% of their standard deviation."""
+
+    @property
+    def source(self) -> str | Path:
+        """The model, under whichever flag it was given."""
+        return self.model or self.adapter or ""
+
+    @model_validator(mode="after")
+    def _require_one_model(self) -> Self:
+        if (self.model is None) == (self.adapter is None):
+            raise ValueError("name what to export with --model, once")
+        if not self.onnx and (self.data is not None or self.tolerance is not None):
+            raise ValueError("--data and --tolerance are for the duel of an int8 graph. Pass --onnx too")
+        return self
+
+    @field_serializer("data")
+    def _name_data(self, data: Source) -> str | None:
+        return None if data is None else str(data) if isinstance(data, str | Path) else "<rows in memory>"
 
     @field_validator("gguf_type", mode="before")
     @classmethod

@@ -86,7 +86,7 @@ class Encoder(nn.Module):
         if model.base:
             raise TiltyardError(f"{model.name} is an adapter on an encoder. Merge it with PEFT first.")
         self.hardware = hardware
-        self._separator_id: int | None = None
+        self.separator_id: int | None = None
 
         config = load_config(model, trust_remote_code)
         self.windows = Windows(window_length(config), hardware.device)
@@ -170,7 +170,7 @@ class Encoder(nn.Module):
     def reading_pairs(self, tokenizer: Any) -> "Encoder":
         """Return this encoder, set to read pairs of texts. BERT must be told which of the two each token belongs to."""
         uses_segments = any(tokenizer("a", "b").get("token_type_ids", ()))
-        self._separator_id = tokenizer.sep_token_id if uses_segments else None
+        self.separator_id = tokenizer.sep_token_id if uses_segments else None
         return self
 
     def means(self, texts: Texts) -> Tensor:
@@ -249,8 +249,8 @@ class Encoder(nn.Module):
         """Return the stock model's arguments for these texts."""
         ids, mask = self._padded(texts)
         inputs = {"input_ids": ids, "attention_mask": mask}
-        if self._separator_id is not None:
-            inputs["token_type_ids"] = _segment_ids(ids, self._separator_id) * mask
+        if self.separator_id is not None:
+            inputs["token_type_ids"] = _segment_ids(ids, self.separator_id) * mask
         return inputs
 
     def _padded(self, texts: Texts) -> tuple[Tensor, Tensor]:

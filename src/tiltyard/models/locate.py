@@ -10,7 +10,7 @@ import warnings
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -45,6 +45,8 @@ class ModelRef:
     folder: Path
     base: "ModelRef | None" = None
     """The base model, if this is an adapter."""
+    graph: Path | None = None
+    """An ONNX file in the folder, if that was named and so is to be run in place of the weights."""
 
     @property
     def weights(self) -> "ModelRef":
@@ -72,6 +74,7 @@ class ModelRef:
         if self.commit:
             return digest(self.commit, base_fingerprint)
         files = matching(self.folder, (*METADATA_FILES, *_WEIGHT_FILES, TARGET_FILE))
+        files += [self.graph] if self.graph else []
         return digest([(file.name, file_hash(file)) for file in files], base_fingerprint)
 
 
@@ -92,11 +95,13 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def locate(model: str | Path, base: str | Path | None = None, cache: Path | None = None) -> ModelRef:
-    """Return the files of a model folder, an adapter folder or a Hub id.
+    """Return the files of a model folder, an adapter folder, a Hub id or an export's ONNX file.
 
     `base` replaces the base that an adapter names, and `cache` the Hub's usual cache folder.
     """
     folder = Path(model).expanduser()
+    if folder.suffix == ".onnx" and folder.is_file():
+        return replace(locate(folder.absolute().parent), name=str(folder.absolute()), graph=folder.absolute())
     located = ModelRef(str(folder.resolve()), folder.resolve()) if folder.is_dir() else _download(str(model), cache)
     if (located.folder / "adapter_config.json").exists():
         located.base = _locate_base(model, located.folder, base, cache)

@@ -37,12 +37,17 @@ def window_length(config: Any) -> int:
     return context_length(config) - (config.pad_token_id + 1 if counts_from_padding else 0)
 
 
+def margin_of(length: int) -> int:
+    """Return how many neighbours a token has on each side in its own window, where windows have `length` tokens."""
+    return min(_MARGIN, length // 8)
+
+
 def split(ids: Sequence[int], length: int) -> list[Window]:
     """Return a text's windows, each of at most `length` tokens. Every token is the own of exactly one."""
     if len(ids) <= length:
         return [Window(ids, own=slice(None))]
     first, *body, last = ids
-    margin = min(_MARGIN, length // 8)
+    margin = margin_of(length)
     inner = len(body) - 2 * margin
     count = math.ceil(inner / (length - 2 - 2 * margin))
     windows = []

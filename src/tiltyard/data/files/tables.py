@@ -78,7 +78,9 @@ def _score_delimiter(delimiter: str, lines: list[str], known_columns: Collection
     widths = Counter(len(row) for row in rows if len(row) > 1)
     width, agreeing_lines = max(widths.items(), key=lambda item: item[::-1], default=(1, 0))
     if 2 * agreeing_lines > sum(1 for row in rows if row):
-        return 0, agreeing_lines, width
+        # A comma within a sentence has a space after it.
+        unspaced_lines = sum(len(row) == width and not row[1].startswith(" ") for row in rows)
+        return 0, agreeing_lines + unspaced_lines, width
     return 0, 0, len(rows[0]) if rows else 0
 
 

@@ -1,0 +1,136 @@
+"""Write an encoder as an ONNX graph, by tracing transformers' own code for it.
+
+The graph takes `input_ids` and `attention_mask`, shaped [text, token] and padded on the right. It does all that
+Tiltyard does around the network, so that a program needs only a tokenizer beside it: it marks the second text of a
+pair, reads a long text in windows, and gives `scores` beside `logits`. Thresholds and calibration are in the weights.
+"""
+
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tiltyard.models.encoder import MEAN_GAIN, Encoder, is_averaging_layer
+from tiltyard.models.windows import margin_of
+
+_OPSET = 17
+
+
+def write_graph(encoder: Encoder, per_token: bool, path: Path) -> None:
+    """Write the graph of an fp32 encoder on the CPU. The encoder is changed, and must not be used again."""
+    graph = _Graph(encoder, per_token)
+    ids = torch.full((2, 7), 5)
+    mask = (torch.arange(7) < torch.tensor([[7], [4]])).long()
+    by_token = {0: "text", 1: "token"}
+    by_answer = by_token if per_token else {0: "text"}
+    axes = {"input_ids": by_token, "attention_mask": by_token, "logits": by_answer, "scores": by_answer}
+    trace(graph, {"input_ids": ids, "attention_mask": mask}, axes, path)
+
+
+def trace(graph: nn.Module, inputs: dict[str, Tensor], axes: dict[str, dict[int, str]], path: Path) -> None:
+    """Write the operations by which a module turns these inputs into `logits` and `scores`. `axes` may vary in size.
+
+    Tracing takes a second and needs only onnx. The tracer warns of each branch that it meets, and the caller compares
+    the graph with the model on other inputs instead.
+    """
+    with warnings.catch_warnings(action="ignore"), torch.no_grad():
+        torch.onnx.export(
+            graph.eval(),
+            tuple(inputs.values()),
+            path,
+            dynamo=False,
+            opset_version=_OPSET,
+            input_names=list(inputs),
+            output_names=["logits", "scores"],
+            dynamic_axes=axes,
+        )
+
+
+def as_scores(logits: Tensor, problem_type: str | None) -> Tensor:
+    """Return each label's probability, or else the logits themselves if they are a score."""
+    if problem_type == "multi_label_classification":
+        return logits.sigmoid()
+    if problem_type == "regression" or logits.shape[-1] == 1:
+        return logits.clone()
+    return logits.softmax(-1)
+
+
+class _Graph(nn.Module):
+    """An encoder with `windows.split` written as operations on tensors, which a graph can hold."""
+
+    def __init__(self, encoder: Encoder, per_token: bool) -> None:
+        super().__init__()
+        self.network = encoder.network
+        self.network.set_attn_implementation("eager")
+        self._per_token = per_token
+        self._separator_id = encoder.separator_id
+        self._margin = margin_of(encoder.windows.length)
+        self._step = encoder.windows.length - 2 - 2 * self._margin
+        self._averaging = None
+        if getattr(self.network.config, "last_layer_averages", False):
+            layers = self.network.base_model.encoder.layer
+            if is_averaging_layer(layers[-1]):
+                self._averaging = layers[-1] = _Averaging(layers[-1])
+
+    def forward(self, ids: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+        # Each text's windows, shaped [text, window] with a mask of those that it has.
+        lengths = mask.sum(1, keepdim=True)
+        inner = lengths - 2 - 2 * self._margin
+        counts = (inner.clamp(min=1) + self._step - 1) // self._step
+        numbers = torch.arange(counts.max())
+        has_window = numbers < counts
+        starts = inner.clamp(min=0) * numbers // counts
+        stops = torch.where(numbers == counts - 1, inner, inner.clamp(min=0) * (numbers + 1) // counts)
+
+        # All the windows, shaped [window, token]. Each has its text's first and last token around it.
+        text_of, number_of = has_window.nonzero().unbind(1)
+        start = starts[text_of, number_of][:, None]
+        size = stops[text_of, number_of][:, None] - start + 2 * self._margin + 2
+        positions = torch.arange(size.max())
+        sources = torch.where(positions == size - 1, lengths[text_of] - 1, (start + positions) * (positions > 0))
+        window_ids = ids[text_of].gather(1, torch.minimum(sources, mask.shape[1] - torch.ones_like(sources)))
+        logits = self._window_logits(window_ids, (positions < size).long())
+
+        if self._per_token:
+            logits = self._own_logits(logits, starts, has_window, mask)
+        else:
+            belongs = (torch.arange(ids.shape[0])[:, None] == text_of).float()
+            logits = belongs @ logits / counts
+        return logits, as_scores(logits, self.network.config.problem_type)
+
+    def _window_logits(self, ids: Tensor, mask: Tensor) -> Tensor:
+        inputs = {"input_ids": ids, "attention_mask": mask}
+        if self._separator_id is not None:
+            is_separator = (ids == self._separator_id).long()
+            inputs["token_type_ids"] = (is_separator.cumsum(1) - is_separator > 0).long() * mask
+        if self._averaging:
+            self._averaging.mask = mask
+        logits: Tensor = self.network(**inputs).logits
+        return logits
+
+    def _own_logits(self, logits: Tensor, starts: Tensor, has_window: Tensor, mask: Tensor) -> Tensor:
+        """Return each token's logits in the window that owns it, shaped [text, token, tag]."""
+        tokens = torch.arange(mask.shape[1]) * mask
+        has_begun = (tokens[:, :, None] > starts[:, None] + self._margin) & has_window[:, None]
+        number = (has_begun.long().sum(2) - 1).clamp(min=0)
+        counts = has_window.long().sum(1, keepdim=True)
+        return logits[counts.cumsum(0) - counts + number, tokens - starts.gather(1, number)]
+
+
+class _Averaging(nn.Module):
+    """Gives the first token what an averaging layer would, without that layer's products."""
+
+    mask: Tensor
+
+    def __init__(self, layer: Any) -> None:
+        super().__init__()
+        self.norms = nn.Sequential(layer.attention.output.LayerNorm, layer.output.LayerNorm)
+
+    def forward(self, hidden: Tensor, *_: Sequence[Any], **__: Any) -> Tensor:
+        weights = self.mask[..., None].float()
+        mean = (hidden * weights).sum(1, keepdim=True) / weights.sum(1, keepdim=True)
+        pooled: Tensor = self.norms(hidden[:, :1] + MEAN_GAIN * mean)
+        return pooled

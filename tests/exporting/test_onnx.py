@@ -1,0 +1,156 @@
+"""An exported encoder gives Tiltyard's answers under transformers' pipeline, and under the manual's lines."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+from transformers import AutoModelForSequenceClassification, pipeline
+
+import tiltyard
+from tiltyard import TiltyardError
+from tiltyard.exporting.onnx_int8 import write_int8
+from tiltyard.models.encoder import Encoder
+from tiltyard.models.hardware import choose_hardware
+from tiltyard.models.load import load_tokenizer
+from tiltyard.models.locate import locate
+from tiltyard.models.onnx_encoder import OnnxEncoder
+
+PAGE = (Path(__file__).parents[2] / "docs/deploy.md").read_text()
+SETUP, *ENDINGS = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+# Some take several of a tiny model's windows.
+TEXTS = [
+    "yes",
+    "",
+    "Say [SEP] the word",
+    "What is the sum of one and two? " * 40,
+    "no, é " * 33,
+    "The answer is three.",
+]
+PAIRS = [("What is the sum?", "three"), ("yes", "Say the word yes or no.")]
+HEADS = {
+    "label": (("a", "b", "c"), "single_label_classification"),
+    "tags": (("a", "b", "c"), "multi_label_classification"),
+    "score": (("score",), "regression"),
+}
+# Any import of these fails, as it would where only onnxruntime and tokenizers are installed.
+WITHOUT_TORCH = "import sys; sys.modules.update(dict.fromkeys(['torch', 'transformers', 'tiltyard', 'onnx']))\n"
+
+
+def with_head(folder, task, kind="bert"):
+    """Save a model as training does, with an averaging layer where its family has one."""
+    start = locate(tiny.save_encoder(folder / "start", kind))
+    encoder = Encoder(start, choose_hardware(cpu=True), False, *HEADS[task])
+    torch.nn.init.normal_(encoder.head.weight)
+    encoder.save(load_tokenizer(start, False), 1.0, folder / "model")
+    return folder / "model"
+
+
+def predicted(model, texts, out):
+    rows = [{"text": text} if isinstance(text, str) else {"text": text[0], "text_pair": text[1]} for text in texts]
+    tiltyard.predict(model, rows, out, precision="fp32")
+    return [json.loads(line) for line in out.read_text().splitlines()]
+
+
+def manuals_lines(folder, ending, texts):
+    code = re.sub(r"texts = .*", lambda _: f"texts = {texts!a}", SETUP) + ending
+    return code.replace("models/intents", str(folder))
+
+
+@pytest.mark.parametrize(
+    ("task", "kind", "texts"),
+    [("label", "bert", PAIRS), ("tags", "roberta", TEXTS), ("score", "mpnet", TEXTS), ("label", "distilbert", TEXTS)],
+)
+def test_the_manuals_lines_give_tiltyards_answers(tmp_path, task, kind, texts):
+    model = with_head(tmp_path, task, kind)
+    result = tiltyard.export(model=model, out=tmp_path / "out", onnx=True)
+    assert not result.onnx.int8
+    texts = [text for text in texts if text]
+    exec(manuals_lines(result.out, ENDINGS[list(HEADS).index(task)], texts), scope := {})
+    expected = predicted(model, texts, tmp_path / "expected.jsonl")
+    answers = [row["prediction"] for row in expected]
+    assert scope["answers"] == (pytest.approx(answers, rel=1e-3, abs=1e-3) if task == "score" else answers)
+    if task == "label":
+        assert scope["scores"].max(1) == pytest.approx([row["confidence"] for row in expected], abs=1e-4)
+
+
+@pytest.fixture(scope="module")
+def exported(tmp_path_factory):
+    """A model, its export, and rows that have the model's own answers."""
+    folder = tmp_path_factory.mktemp("export")
+    model = with_head(folder, "label")
+    (model / "holdout.jsonl").write_text("{}\n")
+    texts = [f"{word} {number} is the sum" for number in range(20) for word in ("Say", "What", "no")]
+    rows = [{"text": row["text"], "label": row["prediction"]} for row in predicted(model, texts, folder / "own.jsonl")]
+    return model, tiltyard.export(model, folder / "out", onnx=True, data=rows, tolerance="30%"), rows
+
+
+def test_int8_runs_with_torch_out_of_reach_and_answers_as_it_was_duelled(exported, tmp_path):
+    model, result, _ = exported
+    assert result.onnx.int8
+    code = WITHOUT_TORCH + manuals_lines(result.out, ENDINGS[0], TEXTS[2:]) + "print(scores.max(1).tolist())"
+    printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    of_graph = [row["confidence"] for row in predicted(result.onnx.path, TEXTS[2:], tmp_path / "a.jsonl")]
+    of_model = [row["confidence"] for row in predicted(model, TEXTS[2:], tmp_path / "b.jsonl")]
+    assert json.loads(printed) == pytest.approx(of_graph, abs=1e-5)
+    assert of_graph != pytest.approx(of_model, abs=1e-5)
+    assert of_graph == pytest.approx(of_model, abs=0.1)
+
+
+def test_an_int8_answer_does_not_depend_on_its_batch(exported):
+    encoder = OnnxEncoder(exported[1].onnx.path)
+    texts = [[4, 50, 60, 5], [4, *range(10, 200), 5], [4, 99, 5]]
+    torch.testing.assert_close(encoder(texts), torch.cat([encoder([text]) for text in texts]), atol=1e-4, rtol=0)
+
+
+def test_a_large_table_of_embeddings_is_rounded_too(tmp_path):
+    model = tiny.save_encoder(tmp_path / "model", auto_class=AutoModelForSequenceClassification, vocab_size=9000)
+    path = tiltyard.export(model, tmp_path / "out", onnx=True).onnx.path
+    write_int8(path, rounded := tmp_path / "int8.onnx")
+    assert rounded.stat().st_size < 0.4 * path.stat().st_size
+    texts = [[4, 8000, 60, 5]]
+    torch.testing.assert_close(OnnxEncoder(rounded)(texts), OnnxEncoder(path)(texts), atol=0.05, rtol=0)
+
+
+def test_without_proof_the_graph_stays_in_fp32(exported, tmp_path):
+    model, _, rows = exported
+    result = tiltyard.export(model, tmp_path, onnx=True, data=rows)
+    assert not result.onnx.int8
+    assert "More rows as --data" in result.onnx.reason
+    assert b"MatMulInteger" not in result.onnx.path.read_bytes()
+
+
+def test_the_folder_loads_in_the_pipeline_and_holds_no_rows(exported, tmp_path):
+    model, result, rows = exported
+    texts = [row["text"] for row in rows[:6]]
+    expected = predicted(model, texts, tmp_path / "a.jsonl")
+    answers = pipeline("text-classification", str(result.out))(texts)
+    assert [answer["label"] for answer in answers] == [row["prediction"] for row in expected]
+    assert [answer["score"] for answer in answers] == pytest.approx([row["confidence"] for row in expected], abs=1e-4)
+    names = {path.name for path in result.out.iterdir() if not path.name.startswith(".")}
+    assert names == {
+        "config.json",
+        "lineage.json",
+        "model.onnx",
+        "model.safetensors",
+        "tokenizer.json",
+        "tokenizer_config.json",
+    }
+
+
+def test_what_cannot_be_exported_is_said(exported, llama, tmp_path):
+    model = exported[0]
+    (tmp_path / "model.onnx").write_text("mine")
+    for source, options, message in [
+        (llama, {"onnx": True}, "--onnx is for encoders"),
+        (model, {"gguf": True}, "Leave out --gguf"),
+        (model.parent / "start", {}, "no head"),
+        (model, {"onnx": True}, r"model\.onnx"),
+    ]:
+        with pytest.raises(TiltyardError, match=message):
+            tiltyard.export(source, tmp_path, **options)
+    assert (tmp_path / "model.onnx").read_text() == "mine"

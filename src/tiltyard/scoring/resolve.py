@@ -31,7 +31,7 @@ from tiltyard.scoring.label_scorers import knowing_labels, label_scorer
 from tiltyard.scoring.metrics import METRICS, Metric, best_of
 from tiltyard.scoring.references import alternatives
 from tiltyard.scoring.rewards import REWARDS, TOKEN_REWARDS, reward_bounds
-from tiltyard.scoring.score_metric import knowing_scale, mae_scorer
+from tiltyard.scoring.score_metric import MAE, mae_scorer, scale_of
 from tiltyard.scoring.scorer import ScoreEpisodes, Scorer, Scores, by_last_answer
 from tiltyard.scoring.set_metrics import SET_METRICS, SetMetric
 from tiltyard.scoring.tool_calls import call_subscores, calls_match, expected_calls
@@ -110,7 +110,7 @@ def find_scorer(
         return Scorer(name, identity=name, score=None, usable=usable, local=True, lower_is_better=name == "loss")
     if name in ROW_METRICS:
         return Scorer(name, identity=name, **ROW_METRICS[name])
-    if name == "mae":
+    if name == MAE:
         return mae_scorer()
     if name == "label":
         return label_scorer()
@@ -120,7 +120,7 @@ def find_scorer(
 def for_rows(scorer: Scorer, rows: Sequence[Row], target: Target = FREE_TEXT) -> Scorer:
     """Return the scorer for a duel on these rows. It learns their labels or their scale, and the target's."""
     if scorer.scale:
-        return knowing_scale(rows, target)
+        return mae_scorer(scale_of(rows, target))
     return knowing_labels(scorer, rows, target.choices) if scorer.label_reader else scorer
 
 
@@ -129,7 +129,7 @@ def _built_in_name(text: str, training: bool) -> str:
     name = text.strip().lower().replace("tool_calls", "tool-calls")
     known = [*METRICS, *ROW_METRICS, *REWARDS]
     if not training:
-        known += [*LIKELIHOODS, *SET_METRICS, "mae"]
+        known += [*LIKELIHOODS, *SET_METRICS, MAE]
     if name not in known:
         noun = "reward" if training else "metric"
         raise TiltyardError(f"There is no {noun} {name!r}. {suggest(name, known)} Name your own as file.py:name.")

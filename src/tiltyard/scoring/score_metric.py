@@ -13,6 +13,8 @@ from tiltyard.scoring.scorer import Scorer, by_last_answer
 from tiltyard.targets.score import Score
 from tiltyard.targets.target import Target
 
+MAE = "mae"
+
 
 def mae_scorer(scale: Score | None = None) -> Scorer:
     """Return the scorer of the absolute error. `scale` reads the numbers, and has their range if that is known."""
@@ -24,8 +26,8 @@ def mae_scorer(scale: Score | None = None) -> Scorer:
         return None if given is None or truth is None else abs(given - truth)
 
     return Scorer(
-        "mae",
-        identity="mae",
+        MAE,
+        identity=MAE,
         score=by_last_answer(absolute_error),
         usable=lambda row: bool(row.prompt) and reader.read(row.answer) is not None,
         lower_is_better=True,
@@ -33,11 +35,11 @@ def mae_scorer(scale: Score | None = None) -> Scorer:
     )
 
 
-def knowing_scale(rows: Sequence[Row], target: Target) -> Scorer:
-    """Return the scorer whose scale covers the rows' references, and any range that `target` was trained on."""
+def scale_of(rows: Sequence[Row], target: Target) -> Score:
+    """Return the target whose scale covers the rows' references, and any range that `target` was trained on."""
     scale = Score.of([row.answer for row in rows if row.turns])
     if isinstance(target, Score) and target.low is not None and target.high is not None:
         low = target.low if scale.low is None else min(target.low, scale.low)
         high = target.high if scale.high is None else max(target.high, scale.high)
         scale = replace(scale, low=low, high=high)
-    return mae_scorer(scale)
+    return scale

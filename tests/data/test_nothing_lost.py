@@ -8,7 +8,7 @@ import tiny
 
 from tiltyard import TiltyardError
 from tiltyard.data.rendering.renderer import Renderer
-from tiltyard.data.rows.holdout import set_aside
+from tiltyard.data.rows.holdout import Split, set_aside
 from tiltyard.data.rows.layouts import ReadReport, read_rows
 from tiltyard.data.settings import ReadSettings, RenderSettings
 
@@ -111,5 +111,5 @@ def test_pairs_of_whole_transcripts_keep_a_prompt_on_one_side_of_the_holdout():
     topics = ("owls", "tea", "ships", "rain")
     rows = read([{"chosen": transcript(one, at), "rejected": transcript(one, "No.")} for one in topics for at in "abc"])
     assert [message["content"] for message in rows[0].messages + rows[0].rejected] == ["Tell me of owls.", "a", "No."]
-    kept, held = ({row.messages[0]["content"] for row in side} for side in set_aside(rows, 6, 0, "alike"))
+    kept, held = ({row.messages[0]["content"] for row in side} for side in set_aside(rows, 6, 0, Split()))
     assert (len(kept), len(held), kept & held) == (2, 2, set())

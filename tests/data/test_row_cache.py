@@ -14,7 +14,7 @@ import tiltyard
 from tiltyard.data.cache import row_cache, stored_rows
 from tiltyard.data.rendering import renderer
 from tiltyard.data.rendering.examples import encode_answer_row, encode_pair
-from tiltyard.data.rows.holdout import set_aside
+from tiltyard.data.rows.holdout import Split, set_aside
 from tiltyard.methods.prepare import prepare
 from tiltyard.methods.settings import FinetuneSettings
 
@@ -91,7 +91,7 @@ def test_rows_in_chunks_have_the_tokens_and_the_split_of_single_rows(tmp_path):
     for one in whole.train:
         alone = encode_answer_row(one.row, whole.renderer, 99)
         assert [branch.ids.tolist() for branch in one.branches] == [branch.ids.tolist() for branch in alone.branches]
-    assert (list(data.train.rows), data.held_out) == set_aside(list(whole.train.rows), 9, 0, "alike")
+    assert (list(data.train.rows), data.held_out) == set_aside(list(whole.train.rows), 9, 0, Split())
 
 
 def test_whatever_decides_the_tokens_decides_the_cache_key(llama, tmp_path, use_row_cache, monkeypatch):

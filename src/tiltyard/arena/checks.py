@@ -89,9 +89,9 @@ def _repeated_items(evidence: Evidence) -> str | None:
     if not evidence.favours_challenger or len(set(sizes.values())) == 1 or fmean(leads) > evidence.threshold:
         return None
     return (
-        f"Repeats of a prompt count as one item, but row by row the lead is {fmean(leads):+.3g}. "
-        f"The commonest prompt has {counted(max(sizes.values()), 'row')}. "
-        "Read the challenger's answers to such prompts."
+        f"Repeats of a prompt or a group count as one item, but row by row the lead is {fmean(leads):+.3g}. "
+        f"The largest item has {counted(max(sizes.values()), 'row')}. "
+        "Read the challenger's answers to those rows."
     )
 
 

@@ -30,7 +30,7 @@ from tiltyard.core.filenames import DUEL, IMAGES, USAGE, present
 from tiltyard.core.hashing import digest
 from tiltyard.core.migrations.hashes import old_duel_hashes
 from tiltyard.core.settings import Settings
-from tiltyard.core.storage import command, locked, read_record, write_log, write_record
+from tiltyard.core.storage import command, locked, read_log, read_record, write_log, write_record
 from tiltyard.report.page import write_report
 
 # A duel that may stop early first tests this many clusters.
@@ -236,11 +236,16 @@ def _stale_sides(
     stale = [
         side for side in task.sides if stored_identities.get(side) != identities[side] and _has_outcomes(side, out)
     ]
-    inputs = task.inputs() if stale and stored_identities else None
+    if not (stale and stored_identities):
+        return stale
+    # Which items share a cluster changes no outcome, so a duel may be repeated with another --group.
+    clusters = {item.get("id"): item.get("cluster") for item in read_log(out / "items.jsonl")}
+    items = [item.identity | {"cluster": clusters.get(item.id, item.cluster)} for item in task.items]
+    stale = [side for side in stale if stored_identities.get(side) != digest(task.identity(side), items)]
+    inputs = task.inputs()
     if inputs is None:
         return stale
     # An earlier release may have stored this very duel under another hash.
-    items = [item.identity for item in task.items]
     return [side for side in stale if stored_identities.get(side) not in old_duel_hashes(side, inputs, items)]
 
 

@@ -6,7 +6,9 @@ from tiltyard.arena.task import TOO_LONG, Item, Outcome, Side, Task
 from tiltyard.contestants.reward_model import RewardModel, both_answers
 from tiltyard.core.hashing import digest
 from tiltyard.data.rows.dedup import group_keys, was_trained
+from tiltyard.data.rows.groups import grouped_clusters
 from tiltyard.data.rows.row import Message, Row, message_text, transcript
+from tiltyard.data.settings import GroupSettings
 from tiltyard.models.lineage import Lineage
 
 
@@ -31,7 +33,9 @@ class PairAccuracyTask(Task):
     metric = "accuracy"
     bounds = (0, 1)
 
-    def __init__(self, rows: Sequence[Row], challenger: RewardModel, king: RewardModel | LengthRule) -> None:
+    def __init__(
+        self, rows: Sequence[Row], challenger: RewardModel, king: RewardModel | LengthRule, settings: GroupSettings
+    ) -> None:
         self.rewards: dict[Side, RewardModel | LengthRule] = {"challenger": challenger, "king": king}
         self.names = {
             side: reward.name if isinstance(reward, LengthRule) else reward.source.name
@@ -42,7 +46,7 @@ class PairAccuracyTask(Task):
             self.remarks = [f"The king is the rule that {king.name}."]
 
         self.rows = {str(number): row for number, row in enumerate(rows, start=1)}
-        clusters = group_keys(rows, include_system=True, turn=0)
+        clusters = grouped_clusters(rows, group_keys(rows, include_system=True, turn=0), settings)
         self.items = []
         for (item_id, row), cluster in zip(self.rows.items(), clusters, strict=True):
             chosen, _ = both_answers(row)

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from tiltyard.contestants.endpoints.settings import EndpointSettings
 from tiltyard.contestants.settings import AnswerSettings, EnvironmentSettings
 from tiltyard.core.settings import Settings
-from tiltyard.data.settings import ReadSettings, Source
+from tiltyard.data.settings import GroupSettings, ReadSettings, Source
 
 _MAX_PRICE = 1e9
 
@@ -39,7 +39,7 @@ Tolerance = Annotated[float | None, Field(ge=0), BeforeValidator(_parse_toleranc
 Price = Annotated[Any, AfterValidator(_parse_price)]
 
 
-class ScoreSettings(EnvironmentSettings, AnswerSettings):
+class ScoreSettings(GroupSettings, EnvironmentSettings, AnswerSettings):
     """How a text duel is played."""
 
     metric: str = "loss"

@@ -48,6 +48,7 @@ from tiltyard.core.hashing import digest
 from tiltyard.core.migrations.hashes import DuelInputs
 from tiltyard.core.migrations.records import was_checked_for_lost_text
 from tiltyard.data.rows.dedup import group_keys, was_trained
+from tiltyard.data.rows.groups import grouped_clusters
 from tiltyard.data.rows.row import Row, images_in, transcript
 from tiltyard.engine.probe import NotFinite
 from tiltyard.environments.episodes import Episode
@@ -134,7 +135,7 @@ class TextTask(Task):
         if scores := true_scores(self.scorer, setup.rows):
             self.true_scores = {item_id: scores[index] for item_id, index in self.row_indices.items()}
             self.hindrances = {**self.hindrances, **SCORE_HINDRANCES}
-        clusters = self._row_clusters()
+        clusters = grouped_clusters(setup.rows, self._row_clusters(), self.settings)
         self.items = [
             Item(item_id, clusters[self.row_indices[item_id]], transcript(row.prompt), row.answer)
             for item_id, row in self.rows.items()
@@ -425,7 +426,7 @@ class EpisodeTask(AnswerTask):
         )
 
     def _contamination_warnings(self) -> Iterator[str]:
-        problems = self._cluster_count()
+        problems = len(set(self._row_clusters()))
         distinct_rows = len(set(self._prompt_clusters))
         if problems < distinct_rows:
             yield f"the environment makes only {problems:,} different tasks of {distinct_rows:,} rows."

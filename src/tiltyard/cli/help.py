@@ -23,7 +23,7 @@ _FLAG_GROUPS = {
     _MAIN: """model data out challenger king teacher labels schema metric tolerance holdout port fallback min-confidence
         against prompt minutes params train-data-dir overwrite json""",
     "The duel": """king-system king-shots king-price challenger-system challenger-shots challenger-price shots-data
-        margin samples seeds stop-early strict-length by limit""",
+        margin samples seeds stop-early strict-length by group time limit""",
     "The teacher": "teacher-system teacher-shots teacher-price teacher-depth teacher-moves max-calls min-score",
     "Reading data": """eval-data eval-data-dir split task prompt-column pair-column answer-column text-column
         messages-column image-column fetch-images skip-bad-rows skip-tokenizer-check cache-dir""",

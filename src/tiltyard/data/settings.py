@@ -73,6 +73,20 @@ class ReadSettings(Settings):
         return str(source) if isinstance(source, str | Path) else "<rows in memory>"
 
 
+class GroupSettings(Settings):
+    """Which rows are not independent of each other."""
+
+    group: str | None = None
+    """The column whose equal values count as one item and are held out together, or `none`. Default: a repeated id."""
+
+
+class SplitSettings(GroupSettings):
+    """Which rows a training command holds out."""
+
+    time: str | None = None
+    """The column by which the latest rows are held out, or `none`. Default: a column of dates, if any."""
+
+
 class RenderSettings(Settings):
     """How a row becomes the tokens that a model reads."""
 

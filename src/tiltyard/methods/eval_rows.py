@@ -1,5 +1,6 @@
 """Keep the rows that judge a run new and whole: none of them is trained on, and none is left out for its length."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -12,7 +13,10 @@ from tiltyard.data.cache.stored_examples import Examples
 from tiltyard.data.read_report import ReadReport
 from tiltyard.data.rendering.examples import RowEncoder, too_long
 from tiltyard.data.rendering.renderer import Renderer
+from tiltyard.data.rows.dates import row_times
 from tiltyard.data.rows.dedup import image_keys, near_duplicate_keys, trained_keys
+from tiltyard.data.rows.groups import group_ids
+from tiltyard.data.rows.holdout import Split
 from tiltyard.data.rows.row import Row
 
 
@@ -39,11 +43,22 @@ def without_prompts_of(eval_rows: Iterable[Row], examples: Examples, dropped: Re
     return replace(examples, indices=examples.indices[kept])
 
 
-def random_share(rows: Sequence[Row], share: float, seed: int) -> Iterator[Row]:
-    """Yield this share of the rows, chosen by the seed, in their order. No other row is read."""
-    indices = Random(seed_of(seed, "share")).sample(range(len(rows)), round(share * len(rows)))
-    for index in sorted(indices):
-        yield rows[index]
+def share_of(rows: Sequence[Row], held: Sequence[Row], example_count: int, split: Split, seed: int) -> Iterator[Row]:
+    """Yield the `rows` that stand for a holdout, where the `held` rows were taken from `example_count` of them.
+
+    They are those of its groups, or those that are as late, or else as large a share as it is, at random.
+    """
+    if split.group:
+        groups = set(group_ids(held, split.group)) - {""}
+        yield from (row for row, group in zip(rows, group_ids(rows, split.group), strict=True) if group in groups)
+    elif split.time:
+        times = row_times([*held, *rows], split.time)
+        first = min(times[: len(held)], default=math.inf)
+        yield from (row for row, time in zip(rows, times[len(held) :], strict=True) if time >= first)
+    else:
+        count = round(len(held) / example_count * len(rows))
+        for index in sorted(Random(seed_of(seed, "share")).sample(range(len(rows)), count)):
+            yield rows[index]
 
 
 def long_rows_for_duel(

@@ -56,7 +56,7 @@ _RESUMABLE_KEYS = (
     *("model", "data", "eval_data", "chat_template", "task"),
     # The rest affect only the closing duel.
     *("max_new_tokens", "temperature", "top_k", "top_p"),
-    *(ClosingSettings.model_fields.keys() - AnswerSettings.model_fields.keys()),
+    *(ClosingSettings.model_fields.keys() - AnswerSettings.model_fields.keys() - {"group"}),
 )
 
 
@@ -113,7 +113,8 @@ def build_job(
     require_own_folder(settings.out, data.start)
     # The duel is set up now, so that a fault in it shows before any time is spent on training.
     target = None if data.target.is_free_text else data.target
-    duel = ClosingDuel(data.start, data.train.rows, data.held_out, data.scorer, settings, data.tools, target)
+    duel_settings = settings.changed(group=data.split.duel_group(settings.group))
+    duel = ClosingDuel(data.start, data.train.rows, data.held_out, data.scorer, duel_settings, data.tools, target)
     job = Job(
         kind=kind,
         out=settings.out,
@@ -124,7 +125,7 @@ def build_job(
             "rows": len(data.train),
             "held_out": len(data.held_out),
             "dropped": data.dropped.lines(),
-            "split": data.split,
+            **data.split.facts(),
             "leaves_out_eval_prompts": data.leaves_out_eval_prompts,
             "commit": data.start.weights.commit,
         },

@@ -69,6 +69,8 @@ class InputRows:
     eval_data: list[Row]
     dropped: ReadReport
     """Counts the rows that are left out, by reason. Each later step adds to it."""
+    split: Split | None = None
+    """How a caller has itself taken `eval_data` from the rows."""
 
 
 @dataclass
@@ -92,7 +94,7 @@ class Prepared:
     hashes: dict[str, str]
     """A hash of each input. A run resumes only if they are unchanged."""
     split: Split
-    """The rule that keeps similar rows on one side of the holdout."""
+    """Which rows stay on one side of the holdout, and of any further split of `train`."""
     leaves_out_eval_prompts: bool
     """Whether rows with a prompt of --eval-data were kept out of training, as they are in every new run."""
     target: Target
@@ -188,7 +190,7 @@ def prepare(
         source_rows=inputs.data.rows,
         training_rows=training_rows,
         long_rows=lambda rows: long_rows_for_duel(rows, encode_row, setup.renderer, setup.token_limit, dropped),
-        caller_split=caller_split,
+        caller_split=inputs.split,
         environments=environments,
         target=target,
         trains_encoder=setup.head is not None,

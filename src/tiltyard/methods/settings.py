@@ -6,7 +6,7 @@ from pydantic import Field, field_validator
 
 from tiltyard.arena.settings import ClosingSettings
 from tiltyard.core.settings import Settings
-from tiltyard.data.settings import ReadSettings, RenderSettings, Source
+from tiltyard.data.settings import ReadSettings, RenderSettings, Source, SplitSettings
 from tiltyard.exporting.settings import HubSettings
 from tiltyard.models.settings import TrainableSettings
 from tiltyard.targets.settings import HeadSettings, TargetSettings
@@ -28,7 +28,7 @@ class Training(_ModelAndData):
     out: Path
     """The run's folder. Repeat the command to resume."""
     holdout: float | None = Field(None, ge=0)
-    """Rows, or a fraction, set aside for the closing duel; 0 for none. Default: a tenth, at most 200."""
+    """Rows, or a fraction, set aside for the closing duel; 0 for none. Default: as it needs, up to a fifth."""
     skip_tokenizer_check: bool = False
     """Train an encoder even if its tokenizer seems unable to read the texts."""
 
@@ -41,7 +41,14 @@ class _TrainingWithEvalData(Training):
 
 
 class FinetuneSettings(
-    HubSettings, ClosingSettings, ReadSettings, HeadSettings, TrainableSettings, LoopSettings, _TrainingWithEvalData
+    HubSettings,
+    ClosingSettings,
+    SplitSettings,
+    ReadSettings,
+    HeadSettings,
+    TrainableSettings,
+    LoopSettings,
+    _TrainingWithEvalData,
 ):
     """The settings of `sft`. The other ways to fine-tune add to them."""
 

@@ -10,18 +10,20 @@ call `train.hold_out(size, seed, split)` or `train.folds(count, seed, split)`.
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tiltyard.core.console import counted, say
 from tiltyard.core.errors import TiltyardError
-from tiltyard.core.migrations.runs import holdout_split, leaves_out_eval_prompts
+from tiltyard.core.migrations.runs import leaves_out_eval_prompts
 from tiltyard.data.cache.stored_examples import Examples
 from tiltyard.data.read_report import ReadReport
 from tiltyard.data.rendering.examples import Example
 from tiltyard.data.rows.holdout import Split, duel_rows, holdout_size
 from tiltyard.data.rows.row import Row
+from tiltyard.data.settings import SplitSettings
 from tiltyard.environments.factory import EnvironmentFactory
-from tiltyard.methods.eval_rows import random_share, without_prompts_of
+from tiltyard.methods.eval_rows import share_of, without_prompts_of
+from tiltyard.methods.holdout_plan import DuelQuestion, answers_cheaply, plan_split, say_if_too_few
 from tiltyard.methods.settings import FinetuneSettings
 from tiltyard.scoring.scorer import Scorer, usable_rows
 from tiltyard.targets.calibration import calibration_size
@@ -51,8 +53,8 @@ class Unsplit:
     """Filters and normalises some `source_rows`, as was done before they were tokenised."""
     long_rows: Callable[[Iterable[Row]], list[Row]]
     """Returns those of some rows that were too long to be examples."""
-    caller_split: bool
-    """Whether the caller has taken --eval-data's rows from --data itself, for the duel."""
+    caller_split: Split | None
+    """How the caller has itself taken the duel's rows from --data and given them as --eval-data, if it has."""
     environments: EnvironmentFactory
     target: Target
     trains_encoder: bool
@@ -78,18 +80,27 @@ def split_examples(data: Unsplit, settings: FinetuneSettings, scorer: Scorer, dr
         examples = without_prompts_of(
             [*data.eval_rows, *map(data.environments.task, data.eval_tasks)], examples, dropped
         )
-    split = holdout_split(settings.out, settings.overwrite)
+    eval_data_picks_best_step = settings.keep_best and not data.caller_split
+    has_eval_data = bool(data.eval_rows or data.eval_tasks)
+    takes_holdout = not has_eval_data or settings.holdout is not None or eval_data_picks_best_step
+    is_cheap = data.trains_encoder and answers_cheaply(settings.king)
+    question = DuelQuestion.of(scorer, settings.tolerance, data.target, is_cheap)
+    split = data.caller_split or plan_split(
+        examples.rows,
+        settings.holdout if takes_holdout else 0,
+        settings.only(SplitSettings),
+        question,
+        run_folder=None if settings.overwrite else settings.out,
+        logged_columns=settings.logged_columns(),
+    )
     sets = Sets(
         examples, data.eval_examples, calibration=[], held_out=[], split=split, leaves_out_eval_prompts=leaves_out
     )
 
     # 1. The holdout.
-    eval_data_picks_best_step = settings.keep_best and not data.caller_split
-    has_eval_data = bool(data.eval_rows or data.eval_tasks)
-    takes_holdout = not has_eval_data or settings.holdout is not None or eval_data_picks_best_step
     held_out = data.eval_examples
     if takes_holdout:
-        sets.train, held_out = examples.hold_out(holdout_size(settings.holdout, len(examples)), settings.seed, split)
+        sets.train, held_out = examples.hold_out(0 if data.caller_split else split.size, settings.seed, split)
 
     # 2. The curve and the calibration set.
     if settings.keep_best:
@@ -107,7 +118,7 @@ def split_examples(data: Unsplit, settings: FinetuneSettings, scorer: Scorer, dr
     rows = data.eval_tasks if data.eval_tasks and not takes_holdout else [example.row for example in held_out]
     candidates: Iterable[Row] = data.eval_rows
     if takes_holdout:
-        sample = random_share(data.source_rows, len(held_out) / len(examples), settings.seed)
+        sample = share_of(data.source_rows, rows, len(examples), split, settings.seed)
         candidates = data.training_rows(sample, ReadReport(quiet=True))
     rows = [*rows, *data.long_rows(candidates)]
     if rows:
@@ -118,6 +129,8 @@ def split_examples(data: Unsplit, settings: FinetuneSettings, scorer: Scorer, dr
 
     dropped.report()
     _say_sizes(sets, data.target)
+    if not data.caller_split:
+        say_if_too_few(rows, sets.train.rows, split, question)
     return sets
 
 
@@ -139,7 +152,8 @@ def _set_aside_calibration(sets: Sets, data: Unsplit, settings: FinetuneSettings
     size = calibration_size(len(sets.train))
     if not size:
         return
-    sets.train, sets.calibration = sets.train.hold_out(size, settings.seed + 2, sets.split)
+    # Training needs the latest of its rows more than calibration does.
+    sets.train, sets.calibration = sets.train.hold_out(size, settings.seed + 2, replace(sets.split, time=None))
     if not settings.keep_best:
         # They make a steadier curve than the duel's first rows, and leave those unseen until the end.
         sets.curve = sets.calibration[: None if data.trains_encoder else _MAX_LANGUAGE_MODEL_CURVE_ROWS]

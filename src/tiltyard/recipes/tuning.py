@@ -59,7 +59,7 @@ def tune(model: str | Path, data: Any, out: str | Path, minutes: float = 10, **o
     defaults = with_defaults(prepared, "sft").settings
     row_count = len(prepared.train)
     validation_seed = defaults.seed + _VALIDATION_SEED_OFFSET
-    train, validation = prepared.train.hold_out(holdout_size(None, row_count), validation_seed, "alike")
+    train, validation = prepared.train.hold_out(holdout_size(None, row_count), validation_seed, prepared.split)
     if not validation:
         raise TiltyardError(
             f"{counted(row_count, 'row')} leave none to choose on. Use `tiltyard sft`, or give more rows."

@@ -15,12 +15,14 @@ from tiltyard.core.hashing import digest
 _ADDED_SETTINGS: dict[str, Any] = {
     "fetch_images": False,
     "frozen": None,
+    "group": None,
     "image_column": None,
     "image_options": {},
     "labels": None,
     "pair_column": None,
     "schema": None,
     "task": None,
+    "time": None,
 }
 # Both releases left a setting out of a duel's hash while it had its default, and these were the defaults.
 _DUEL_DEFAULTS: dict[str, Any] = {

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tiltyard.core.keys import safe_command, shown_settings
+from tiltyard.core.migrations.prompts import HAS_RELEASED_KEYS
 
 Record = dict[str, Any]
 
@@ -68,9 +69,15 @@ def _finished_stage_1_to_2(record: Record) -> None:
     record.setdefault("code", None)
 
 
+def _lineage_1_to_2(record: Record) -> None:
+    if record.get("prompts"):
+        record["prompts"] += f" {HAS_RELEASED_KEYS}"
+
+
 # By file name. The first function upgrades version 1 to 2. A record that is not listed is at version 1.
 _UPGRADES: dict[str, list[Callable[[Record], None]]] = {
     "run.json": [_run_1_to_2],
     "duel.json": [_hide_keys_in_command],
+    "lineage.json": [_lineage_1_to_2],
     ".finished.json": [_finished_stage_1_to_2],
 }

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 from tiltyard.core.console import warn
 from tiltyard.core.filenames import STEP
@@ -18,11 +18,20 @@ _HASHES_OF_READING = ("data", "held-out data", "feedback", "chat template")
 _SOURCES = ("data", "eval_data", "chat_template")
 
 
-def holdout_split(out: Path, overwrite: bool) -> Literal["exact", "alike"]:
-    """Return how the run in `out` keeps prompts together in its holdout. A run of 0c775cb must keep its own rows."""
-    if overwrite or not (out / "run.json").exists():
-        return "alike"
-    return "exact" if read_record(out / "run.json").get("split") == "exact" else "alike"
+def stored_split(out: Path) -> dict[str, Any] | None:
+    """Return the fields of the `Split` of the run in `out`, or None if it has not trained yet.
+
+    Both releases held out a tenth, at most 200, whatever the groups, dates and labels. They stored only a rule.
+    """
+    if not (out / "run.json").exists():
+        return None
+    record = read_record(out / "run.json")
+    if not (record.get("step") or any(out.glob(f"checkpoints/{STEP}"))):
+        return None
+    if record.get("split") == "related":
+        return {"rule": "related", **record["holdout"]}
+    # `reward` always kept near-duplicates together, but did not record it.
+    return {"rule": "exact" if record.get("split") == "exact" and record["kind"] != "reward" else "alike"}
 
 
 def leaves_out_eval_prompts(out: Path, overwrite: bool) -> bool:

@@ -19,8 +19,8 @@ from tiltyard.data.images.image_ref import any_images
 from tiltyard.data.read_report import ReadReport
 from tiltyard.data.rendering.examples import Example, RowEncoder, stream_examples
 from tiltyard.data.rendering.renderer import Branch, Renderer
-from tiltyard.data.rows.dedup import group_keys, least_keys, near_duplicate_keys
-from tiltyard.data.rows.holdout import Split, set_aside, split_groups
+from tiltyard.data.rows.dedup import least_keys, near_duplicate_keys
+from tiltyard.data.rows.holdout import Split, fold_numbers, held_positions, unit_keys
 from tiltyard.data.rows.row import Row
 
 RowFilter = Callable[[Iterable[Row], ReadReport], Iterable[Row]]
@@ -93,28 +93,20 @@ class Examples(Sequence[Example]):
 
     def hold_out(self, size: int, seed: int, split: Split) -> tuple["Examples", list[Example]]:
         """Hold out `size` examples, the same ones as `set_aside` would. Return the rest, and those held out."""
-        if any_images():
-            # Rows about one image stay together, and the summaries do not show which those are.
-            rows = list(self.rows)
-            _, held_rows = set_aside(rows, size, seed, split, self.include_system)
-            held_ids = {id(row) for row in held_rows}
-            held = [position for position, row in enumerate(rows) if id(row) in held_ids]
-        else:
-            row_keys = self._column("exact_key")
-            if split != "exact":
-                row_keys = least_keys(self._column("near_duplicate_key"), row_keys)
-            keys = LazyMap(bytes.decode, row_keys)
-            _, held = split_groups(range(len(self)), keys, size, seed, "that open with the same prompt")
+        held = held_positions(self.rows, self._unit_keys(split), size, seed, split) if size else []
         rest = replace(self, indices=np.delete(self.indices, held))
         return rest, [self[position] for position in held]
 
     def folds(self, count: int, seed: int, split: Split) -> list[NDArray[np.int64]]:
         """Return the positions of the examples in each of `count` folds. Rows that stay together share a fold."""
-        keys = group_keys(list(self.rows), self.include_system, turn=0)
-        order = sorted(set(keys), key=lambda key: digest(seed, key))
-        fold_of = {key: place % count for place, key in enumerate(order)}
-        folds = np.array([fold_of[key] for key in keys])
+        folds = np.array(fold_numbers(self._unit_keys(split), count, seed))
         return [np.flatnonzero(folds == fold) for fold in range(count)]
+
+    def _unit_keys(self, split: Split) -> list[str]:
+        if any_images():  # Rows about one image stay together, and the summaries do not show which those are.
+            return unit_keys(self.rows, split, self.include_system)
+        keys = least_keys(self._column("near_duplicate_key"), self._column("exact_key"))
+        return unit_keys(self.rows, split, self.include_system, [key.decode() for key in keys])
 
     def select(self, positions: Sequence[int] | NDArray[np.int64]) -> "Examples":
         """Return the examples at these positions."""

@@ -8,7 +8,7 @@ A prompt has two hashes: its exact key (`Row.prompt_keys`), and its near-duplica
 
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,14 +16,22 @@ import regex
 from numpy.typing import NDArray
 
 from tiltyard.core.hashing import digest
+from tiltyard.core.migrations.prompts import HAS_RELEASED_KEYS, normalise_as_released
 from tiltyard.data.rows.row import Row, images_in, message_text
 
-# Letters, digits and the signs that change a sum: 2+3 is not 2-3, and 1.5 is neither 15 nor -1.5.
+# Letters, digits, emoji and the signs that change a sum or a program: 2+3 is not 2-3, and a != b is not a = b.
 _SIGNIFICANT_CHARACTERS = regex.compile(
-    r"[\p{L}\p{M}\p{N}\p{Sm}\p{Sc}^]+"  # Letters, accents, digits, and mathematical and currency symbols.
-    r"|(?<=[\d)] ?)[-*/%](?= ?[\d(])"  # An operator between two numbers.
+    r"[\p{L}\p{M}\p{N}\p{Sm}\p{Sc}\p{So}^%&\[\]{}]+"  # Letters, accents, digits, symbols and emoji.
+    r"|(?<=[\d)] ?)-(?= ?[\d(])"  # A minus between two numbers,
+    r"|(?<=\b\w ?)-(?= ?\w\b)"  # or between two variables. Any other hyphen is only spelling.
+    r"|(?<![\p{L}\d])-(?=\d)"  # The sign of a number.
+    r"|(?<=\w)(?:--|-(?![\w-]))(?! \w)|-(?=[=>])"  # As in i--, the grade A- and x -= 1.
+    r"|(?<=[\w)] ?)[*/](?= ?[\w(])|(?<=[\w)])(?:\*\*|//)(?=[\w(])|(?<=[\w)] )(?:\*\*|//)(?= [\w(])|[*/](?==)"
+    r"|(?<=[\w)] ?[*/^] ?|[\d)] ?- ?)\(|\)(?= ?[*/^] ?[\w(])"  # Brackets that decide the order of those operators.
+    r"|!(?==)|(?<=^|[ (])!(?=[\w(])"  # A negation.
+    r"|(?<=\p{L})#"  # As in C#.
     r"|(?<=\d)[.,: ](?=\d)"  # A separator between two digits.
-    r"|(?<![\p{L}\d])-(?=\d)"  # A minus sign.
+    r"|[:;]-?[()]"  # A smile or a frown.
 )
 # Unicode files this among the accents, but it only asks for an emoji to be drawn in colour.
 _EMOJI_SELECTOR = "\ufe0f"
@@ -31,17 +39,19 @@ _EMOJI_SELECTOR = "\ufe0f"
 _MAX_ROWS_PER_IMAGE_GROUP = 16
 
 
-def _normalise(text: str) -> str:
-    """Return a text without its letter case, spacing, punctuation, emoji or differences of Unicode form.
+def normalise(text: str) -> str:
+    """Return a text without its letter case, spacing, punctuation or differences of Unicode form.
 
-    A text that has nothing else keeps its punctuation and emoji.
+    A text that has nothing else keeps its punctuation.
     """
     folded = " ".join(unicodedata.normalize("NFKC", text).casefold().split())
     significant = "".join(_SIGNIFICANT_CHARACTERS.findall(folded))
     return significant.replace(_EMOJI_SELECTOR, "") or folded
 
 
-def near_duplicate_keys(row: Row, include_system: bool = True) -> Iterator[str]:
+def near_duplicate_keys(
+    row: Row, include_system: bool = True, normalise: Callable[[str], str] = normalise
+) -> Iterator[str]:
     """Yield a hash of the normalised messages before each answer. The last is of the row's whole prompt.
 
     `include_system` is false where --system replaces the row's system prompt, which then tells no rows apart.
@@ -54,7 +64,7 @@ def near_duplicate_keys(row: Row, include_system: bool = True) -> Iterator[str]:
         is_replaced = length == 1 and not include_system
         is_ignored = message["role"] == "system" and (is_replaced or not text.strip())
         if not is_ignored:
-            key = digest(key, message["role"], _normalise(text))
+            key = digest(key, message["role"], normalise(text))
         if length in prompt_lengths:
             yield key
     if not messages:
@@ -66,7 +76,9 @@ def image_keys(row: Row) -> list[str]:
     return [digest(image) for image in images_in(row.messages)]
 
 
-def group_keys(rows: Sequence[Row], include_system: bool, turn: int) -> list[str]:
+def group_keys(
+    rows: Sequence[Row], include_system: bool, turn: int, normalise: Callable[[str], str] = normalise
+) -> list[str]:
     """Return a key for each row, which is the same for rows that are near-duplicates or that share an image.
 
     `turn` chooses the prompt to compare: 0 for the one before the first answer, and -1 for the last. A group's key is
@@ -74,7 +86,7 @@ def group_keys(rows: Sequence[Row], include_system: bool, turn: int) -> list[str
     """
     from scipy.cluster.hierarchy import DisjointSet  # It takes a third of a second to import.
 
-    near_keys = np.array([list(near_duplicate_keys(row, include_system))[turn] for row in rows], dtype=str)
+    near_keys = np.array([list(near_duplicate_keys(row, include_system, normalise))[turn] for row in rows], dtype=str)
     exact_keys = np.array([list(row.prompt_keys())[turn] for row in rows], dtype=str)
     text_keys = least_keys(near_keys, exact_keys).tolist()
 
@@ -107,8 +119,9 @@ def trained_keys(row: Row) -> set[str]:
 
 def was_trained(row: Row, keys: set[str], include_system: bool) -> bool:
     """Return whether a lineage's `keys` hold this row's prompt, nearly or exactly, or one of its images."""
-    near_key = list(near_duplicate_keys(row, include_system))[-1]
-    return not keys.isdisjoint([near_key, row.prompt_key, *image_keys(row)])
+    forms = [normalise, normalise_as_released] if HAS_RELEASED_KEYS in keys else [normalise]
+    near_keys = [list(near_duplicate_keys(row, include_system, form))[-1] for form in forms]
+    return not keys.isdisjoint([*near_keys, row.prompt_key, *image_keys(row)])
 
 
 def image_groups(rows: Sequence[Row]) -> tuple[int, ...]:

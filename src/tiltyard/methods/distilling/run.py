@@ -102,7 +102,7 @@ def _distill(settings: DistillSettings) -> DistillResult | TeacherPlan:
         headline(summarise(rows, target, scorer.name))
     if scorer.local:
         raise TiltyardError(f"A teacher's answers have no {scorer.name}. Choose a --metric on text, such as f1.")
-    train, held_out = split_prompts(rows, eval_rows, settings, scorer, dropped)
+    train, held_out, split = split_prompts(rows, eval_rows, settings, scorer, target, dropped)
 
     # 2. Decide what the teacher is asked. An environment's reward stands in for a reference.
     teacher = _open_teacher(settings, held_out or train, target, scorer, uses_tools(rows + eval_rows))
@@ -140,7 +140,7 @@ def _distill(settings: DistillSettings) -> DistillResult | TeacherPlan:
         held_out = agreement_rows
 
     # 4. Train the student, and compare the two.
-    data = _prepare(settings, train, held_out, dropped)
+    data = _prepare(settings, InputRows(Rows.of(train), held_out, dropped, split))
     job = _student_job(settings, data, teacher)
     agreement = None
 
@@ -243,11 +243,11 @@ def _require_comparable_logits(teacher: DuelSide, settings: DistillSettings) -> 
         raise TiltyardError(f"--loss {settings.loss} needs the two to share a tokenizer. Use --loss answers.")
 
 
-def _prepare(settings: DistillSettings, train: list[Row], held_out: list[Row], dropped: ReadReport) -> Prepared:
+def _prepare(settings: DistillSettings, inputs: InputRows) -> Prepared:
     # The rows are split already, and --samples was the teacher's.
-    settings = settings.changed(holdout=None if held_out else 0, samples=1)
+    settings = settings.changed(holdout=None if inputs.eval_data else 0, samples=1)
     encode_row = _encode_prompt if settings.loss == "reverse-kl" else encode_answer_row
-    return prepare(settings, encode_row, InputRows(Rows.of(train), held_out, dropped))
+    return prepare(settings, encode_row, inputs)
 
 
 def _encode_prompt(row: Row, renderer: Renderer, limit: int) -> Example | str:

@@ -15,16 +15,18 @@ from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import digest
 from tiltyard.data.files.sources import for_eval
 from tiltyard.data.read_report import ReadReport
-from tiltyard.data.rows.dedup import near_duplicate_keys
 from tiltyard.data.rows.feedback import BadAnswers
-from tiltyard.data.rows.holdout import holdout_size, set_aside
+from tiltyard.data.rows.holdout import Split, duel_rows, set_aside, unit_keys
 from tiltyard.data.rows.layouts import read_rows
 from tiltyard.data.rows.request_logs import request_in
 from tiltyard.data.rows.row import Row
-from tiltyard.data.settings import ReadSettings, Source
+from tiltyard.data.settings import ReadSettings, Source, SplitSettings
 from tiltyard.environments.episodes import Episode
 from tiltyard.methods.distilling.settings import DistillSettings
 from tiltyard.methods.distilling.teacher import BEYOND_MAX_CALLS, Question, Teacher, TeacherPlan
+from tiltyard.methods.holdout_plan import DuelQuestion, answers_cheaply, plan_split, say_if_too_few
+from tiltyard.models.encoder import is_encoder
+from tiltyard.models.locate import locate
 from tiltyard.scoring.reading import final_answer
 from tiltyard.scoring.scorer import Scorer
 from tiltyard.targets.target import FREE_TEXT, Target
@@ -50,38 +52,61 @@ def read_prompts(settings: DistillSettings, dropped: ReadReport) -> tuple[list[R
 
 
 def split_prompts(
-    rows: list[Row], eval_rows: list[Row], settings: DistillSettings, scorer: Scorer, dropped: ReadReport
-) -> tuple[list[Row], list[Row]]:
-    """Return the rows to train on and those held out, which together stay within --max-calls.
+    rows: list[Row],
+    eval_rows: list[Row],
+    settings: DistillSettings,
+    scorer: Scorer,
+    target: Target | None,
+    dropped: ReadReport,
+) -> tuple[list[Row], list[Row], Split]:
+    """Return the rows to train on and those held out, which together stay within --max-calls, and how they were split.
 
     Rows with references are held out first, since a verdict needs them.
     """
     rows = _within_max_calls(rows, len(eval_rows), settings, scorer, dropped)
     if not rows:
         raise TiltyardError(f"No prompts are left to train on. Dropped: {'; '.join(dropped.lines())}.")
-    if eval_rows:
-        return rows, eval_rows
 
+    # The teacher answers a row on whichever side it falls, so holding it out adds nothing to the teacher's cost.
+    is_cheap = is_encoder(locate(settings.model)) and answers_cheaply(settings.king)
+    question = DuelQuestion.of(scorer, settings.tolerance, target, is_cheap)
+    split = plan_split(
+        rows,
+        0 if eval_rows else settings.holdout,
+        settings.only(SplitSettings),
+        question,
+        run_folder=None if settings.overwrite else settings.out,
+        logged_columns=settings.logged_columns(),
+    )
+    train, held_out = (rows, eval_rows) if eval_rows else _hold_out_references(rows, split, settings, dropped)
+    if any(row.turns for row in held_out):
+        say_if_too_few(held_out, train, split, question)
+    return train, held_out, split
+
+
+def _hold_out_references(
+    rows: list[Row], split: Split, settings: DistillSettings, dropped: ReadReport
+) -> tuple[list[Row], list[Row]]:
     include_system = settings.system is None
-    size = holdout_size(settings.holdout, len(rows))
     with_reference = [row for row in rows if row.turns]
-    if 0 < len(with_reference) <= size < len(rows):
+    if 0 < len(with_reference) <= split.size < len(rows):
         held_out = with_reference
     else:
-        candidates = with_reference or rows
-        _, held_out = set_aside(candidates, size, settings.seed, split="alike", include_system=include_system)
+        _, held_out = set_aside(with_reference or rows, split.size, settings.seed, split, include_system)
 
-    # A prompt without a reference may repeat one that has it.
-    held_out_keys = {next(near_duplicate_keys(row, include_system)) for row in held_out}
+    # A row without a reference may have the prompt or the group of one that has it.
+    keys = unit_keys(rows, split, include_system)
     held_out_ids = {id(row) for row in held_out}
+    held_out_keys = {key for row, key in zip(rows, keys, strict=True) if id(row) in held_out_ids}
+    reason = f"of a held-out {split.group}" if split.group else "that repeat a held-out prompt"
     train = []
-    for row in rows:
-        if id(row) in held_out_ids:
-            continue
-        if next(near_duplicate_keys(row, include_system)) in held_out_keys:
-            dropped.add("that repeat a held-out prompt", row.where)
-        else:
+    for row, key in zip(rows, keys, strict=True):
+        if key not in held_out_keys:
             train.append(row)
+        elif id(row) not in held_out_ids:
+            dropped.add(reason, row.where)
+    if split.group:
+        held_out = duel_rows(held_out, train, split, include_system, dropped)
     return train, held_out
 
 

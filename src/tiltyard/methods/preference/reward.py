@@ -24,14 +24,15 @@ from tiltyard.core.storage import json_lines, write_text
 from tiltyard.data.read_report import ReadReport
 from tiltyard.data.rendering.examples import Example, render_rows, require_examples, require_pair, too_long, uses_tools
 from tiltyard.data.rendering.renderer import Branch, Renderer
-from tiltyard.data.rows.holdout import holdout_size, set_aside
+from tiltyard.data.rows.holdout import Split, duel_rows, holdout_size, set_aside
 from tiltyard.data.rows.layouts import read_rows
 from tiltyard.data.rows.row import Row
 from tiltyard.engine.load import open_trainable, training_limit
 from tiltyard.engine.tree import tree_size
 from tiltyard.methods.encoder_objective import EncoderObjective, training_hardware
-from tiltyard.methods.eval_rows import long_rows_for_duel, random_share
+from tiltyard.methods.eval_rows import long_rows_for_duel, share_of
 from tiltyard.methods.finetune import require_own_folder, write_lineage
+from tiltyard.methods.holdout_plan import DuelQuestion, answers_cheaply, plan_split, say_if_too_few
 from tiltyard.methods.preference.decoder_reward import DecoderReward
 from tiltyard.methods.preference.settings import RewardSettings
 from tiltyard.methods.readability import require_readable
@@ -82,13 +83,18 @@ def reward_job(settings: RewardSettings) -> Job:
     encode_row = partial(_encode_pair, encoder)
     examples = render_rows(rows, renderer, limit, dropped, encode_row)
     require_examples(examples, dropped)
-    pairs = _split(examples, settings)
+    question = DuelQuestion(items_are_cheap=encoder and answers_cheaply(settings.king))
+    run_folder = None if settings.overwrite else settings.out
+    split = plan_split([example.row for example in examples], settings.holdout, settings, question, run_folder)
+    pairs = _split(examples, split, settings)
     train_rows = [example.row for example in pairs.train]
     held_out = [example.row for example in pairs.held_out]
-    candidates = random_share(rows, len(held_out) / len(examples), settings.seed)
+    candidates = share_of(rows, held_out, len(examples), split, settings.seed)
     held_out += long_rows_for_duel(candidates, encode_row, renderer, limit, dropped)
+    held_out = duel_rows(held_out, train_rows, split, settings.system is None, dropped)
     dropped.report()
     say(f"Training on {counted(len(train_rows), 'pair')}; {len(held_out):,} held out.")
+    say_if_too_few(held_out, train_rows, split, question)
 
     def load_objective() -> DecoderReward | EncoderObjective:
         if encoder:
@@ -110,7 +116,8 @@ def reward_job(settings: RewardSettings) -> Job:
             return None
         write_text(run.path / "holdout.jsonl", json_lines(row.fields for row in held_out))
         challenger = RewardModel(locate(run.path), duel_settings)
-        task = PairAccuracyTask(held_out, challenger, king or LengthRule(train_rows))
+        grouping = settings.changed(group=split.duel_group(settings.group))
+        task = PairAccuracyTask(held_out, challenger, king or LengthRule(train_rows), grouping)
         return run_duel(task, run.path / "duel", settings, warnings=list(task.overlap()), refresh=True)
 
     return Job(
@@ -127,6 +134,7 @@ def reward_job(settings: RewardSettings) -> Job:
             "rows": len(train_rows),
             "held_out": len(held_out),
             "dropped": dropped.lines(),
+            **split.facts(),
             "commit": start.weights.commit,
         },
         loop=settings,
@@ -167,12 +175,11 @@ def _encode_pair(encoder: bool, row: Row, renderer: Renderer, limit: int) -> Exa
     return Example(row, [[Branch.of(chosen, predicted)], [Branch.of(rejected, predicted)]])
 
 
-def _split(examples: list[Example], settings: RewardSettings) -> _Pairs:
+def _split(examples: list[Example], split: Split, settings: RewardSettings) -> _Pairs:
     rows = [example.row for example in examples]
-    size = holdout_size(settings.holdout, len(rows))
-    train, held_out = set_aside(rows, size, settings.seed, split="alike", include_system=settings.system is None)
+    train, held_out = set_aside(rows, split.size, settings.seed, split, include_system=settings.system is None)
     if settings.keep_best:  # Pairs that choose the best step would flatter it in the duel.
-        train, curve = set_aside(train, holdout_size(None, len(train)), settings.seed + 1, split="alike")
+        train, curve = set_aside(train, holdout_size(None, len(train)), settings.seed + 1, split)
     else:
         curve = held_out if settings.eval_steps else held_out[:_DEFAULT_CURVE_PAIRS]
 

@@ -7,7 +7,7 @@ from pydantic import Field, field_validator
 
 from tiltyard.core.settings import Settings
 from tiltyard.data.rows.feedback import FEEDBACK_COLUMNS
-from tiltyard.data.settings import ReadSettings, RenderSettings
+from tiltyard.data.settings import ReadSettings, RenderSettings, SplitSettings
 from tiltyard.exporting.settings import HubSettings
 from tiltyard.methods.settings import FinetuneSettings, Training
 from tiltyard.models.settings import TrainableSettings
@@ -67,7 +67,9 @@ class KtoSettings(FinetuneSettings):
         return [*super().logged_columns(), *FEEDBACK_COLUMNS]
 
 
-class RewardSettings(HubSettings, ReadSettings, RenderSettings, TrainableSettings, LoopSettings, Training):
+class RewardSettings(
+    HubSettings, SplitSettings, ReadSettings, RenderSettings, TrainableSettings, LoopSettings, Training
+):
     """The settings of `reward`."""
 
     epochs: float = Field(1, gt=0)

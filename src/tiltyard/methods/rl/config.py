@@ -19,7 +19,7 @@ from tiltyard.core.errors import TiltyardError, suggest
 from tiltyard.core.plugins import name_of
 from tiltyard.core.settings import Settings
 from tiltyard.core.yaml_files import read_yaml, with_changes
-from tiltyard.data.settings import ReadSettings, RenderSettings
+from tiltyard.data.settings import ReadSettings, RenderSettings, SplitSettings
 from tiltyard.exporting.settings import HubSettings
 from tiltyard.methods.rl.settings import PolicyLossSettings
 from tiltyard.training.settings import Schedule
@@ -127,7 +127,7 @@ class TrainerSection(HubSettings):
         return numbers_from_text(options)
 
 
-class DataSection(ReadSettings, RenderSettings):
+class DataSection(SplitSettings, ReadSettings, RenderSettings):
     """Where the prompts come from, and how many are used and held out."""
 
     provider: Any = "gsm8k_math_curriculum"

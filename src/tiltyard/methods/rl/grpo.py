@@ -15,7 +15,6 @@ from tiltyard.core.console import counted, progress, say
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import digest
 from tiltyard.core.keys import hidden
-from tiltyard.core.migrations.runs import holdout_split
 from tiltyard.core.plugins import call_plugin, imports_hash, load_plugin, source_hash
 from tiltyard.data.read_report import ReadReport
 from tiltyard.data.rendering.examples import uses_tools
@@ -26,6 +25,7 @@ from tiltyard.engine.load import open_renderer, open_trainable, training_limit
 from tiltyard.environments.factory import EnvironmentFactory
 from tiltyard.methods.closing_duel import ClosingDuel
 from tiltyard.methods.finetune import require_own_folder, save_trained, save_weights
+from tiltyard.methods.holdout_plan import DuelQuestion, plan_split, say_if_too_few
 from tiltyard.methods.rl.config import (
     DataSection,
     GrpoConfig,
@@ -72,6 +72,7 @@ class _Prompts:
 
     train: list[Row]
     held_out: list[Row]
+    split: Split
     longest: int
     """The tokens of the longest training prompt."""
 
@@ -123,11 +124,12 @@ def grpo_job(config: GrpoConfig, config_folder: Path) -> Job:
         rows = usable_rows(rows, term, dropped)
     context = training_limit(start, config.data.max_seq_len or _NO_TOKEN_LIMIT, config.model.trust_remote_code)
     prompt_limit = min(generation.max_prompt_length or context, context - 1)
-    split = holdout_split(trainer.output_dir, trainer.overwrite)
-    prompts = _split_prompts(rows, renderer, prompt_limit, config.data, trainer.seed, split, dropped)
+    question = DuelQuestion.of(scorer, settings.duel.tolerance, target=None)
+    prompts = _split_prompts(rows, renderer, prompt_limit, config, question, dropped)
     held_out = usable_rows(prompts.held_out, scorer, dropped) if prompts.held_out else []
     dropped.report()
     say(f"Training on {counted(len(prompts.train), 'prompt')}; {len(held_out):,} held out.")
+    say_if_too_few(held_out, prompts.train, prompts.split, question)
 
     # 3. Say how the model is loaded. One forward pass must hold a prompt with its group, or a whole episode.
     def load_objective(seed: int) -> Grpo:
@@ -145,7 +147,8 @@ def grpo_job(config: GrpoConfig, config_folder: Path) -> Job:
         log = SanityLog(trainer, store_all=config.grpo.log_completions)
         return Grpo(policy, prompts.train, rewards, policy_loss, settings.shape, log)
 
-    duel_settings = settings.duel.changed(metric=scorer.name, **rewards.environments.loaded)
+    duel_group = prompts.split.duel_group(config.data.group)
+    duel_settings = settings.duel.changed(metric=scorer.name, group=duel_group, **rewards.environments.loaded)
     job = Job(
         kind="grpo",
         out=trainer.output_dir,
@@ -162,7 +165,7 @@ def grpo_job(config: GrpoConfig, config_folder: Path) -> Job:
             "rows": len(prompts.train),
             "held_out": len(held_out),
             "dropped": dropped.lines(),
-            "split": split,
+            **prompts.split.facts(),
             "commit": start.weights.commit,
             "reward_models": rewards.total().reward_models,
         },
@@ -206,9 +209,11 @@ def _policy_loss(objective: ObjectiveSection, settings: PolicyLossSettings, conf
 
 
 def _split_prompts(
-    rows: list[Row], renderer: Renderer, limit: int, data: DataSection, seed: int, split: Split, dropped: ReadReport
+    rows: list[Row], renderer: Renderer, limit: int, config: GrpoConfig, question: DuelQuestion, dropped: ReadReport
 ) -> _Prompts:
     """Split the first rows whose prompts fit the `limit`. Held-out rows come on top of `max_samples`."""
+    data = config.data
+    trainer = config.trainer
     wanted = (data.max_samples or len(rows)) + _holdout_size(data, len(rows))
     prompt_lengths: dict[int, int] = {}  # By the id of each row that is kept.
     with progress("tokenise", min(wanted, len(rows))) as advance:
@@ -228,10 +233,12 @@ def _split_prompts(
 
     rows = [row for row in rows if id(row) in prompt_lengths]
     include_system = data.system is None
-    train, held_out = set_aside(rows, _holdout_size(data, len(rows)), seed, split, include_system)
+    holdout = _holdout_size(data, len(rows)) if data.max_samples else data.holdout
+    split = plan_split(rows, holdout, data, question, run_folder=None if trainer.overwrite else trainer.output_dir)
+    train, held_out = set_aside(rows, split.size, trainer.seed, split, include_system)
     train = train[: data.max_samples]
     held_out = duel_rows(held_out, train, split, include_system, dropped)
-    return _Prompts(train, held_out, longest=max(prompt_lengths[id(row)] for row in train))
+    return _Prompts(train, held_out, split, longest=max(prompt_lengths[id(row)] for row in train))
 
 
 def _holdout_size(data: DataSection, rows: int) -> int:

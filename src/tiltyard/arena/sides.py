@@ -40,10 +40,12 @@ from tiltyard.environments.factory import EnvironmentFactory
 from tiltyard.models.locate import ModelRef
 from tiltyard.scoring.reading import final_answer
 from tiltyard.scoring.resolve import find_scorer, for_rows
+from tiltyard.scoring.score_metric import scale_of
 from tiltyard.scoring.scorer import Scorer, usable_rows
 from tiltyard.targets.choose import reading_for, requested_target, shown_target
 from tiltyard.targets.label import LabelSet
 from tiltyard.targets.multi_label import MultiLabel
+from tiltyard.targets.score import Score
 from tiltyard.targets.settings import TargetSettings
 from tiltyard.targets.summary import summarise
 from tiltyard.targets.target import FREE_TEXT, Target
@@ -284,7 +286,12 @@ def _within_limit(rows: list[Row], settings: DuelSettings, scorer: Scorer) -> li
 
 
 def _with_labels_of(rows: Sequence[Row], target: Target) -> Target:
-    """Return a target whose labels are followed by any others that the rows' references have."""
+    """Return a target whose labels are followed by any others that the rows' references have.
+
+    For scores, it is the range that covers the references'.
+    """
+    if isinstance(target, Score):
+        return scale_of(rows, target)
     if not isinstance(target, LabelSet):
         return target
     references = [final_answer(row.answer) for row in rows if row.turns]

@@ -17,13 +17,14 @@ from tiltyard.contestants.settings import AnswerSettings
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import digest
 from tiltyard.data.read_report import ReadReport
-from tiltyard.data.rendering.encoder_renderer import EncoderRenderer, prompt_texts
+from tiltyard.data.rendering.encoder_renderer import EncoderRenderer, are_pairs, prompt_texts
 from tiltyard.data.rows.row import Row
 from tiltyard.engine.encoder.probe import with_fast_path
+from tiltyard.models.bi_encoder import BiEncoder, is_bi_encoder
 from tiltyard.models.encoder import Encoder
 from tiltyard.models.hardware import choose_hardware
 from tiltyard.models.load import load_config, load_tokenizer
-from tiltyard.models.locate import ModelRef
+from tiltyard.models.locate import ModelRef, read_json
 from tiltyard.models.onnx_encoder import OnnxEncoder
 from tiltyard.models.windows import window_length
 from tiltyard.targets.calibration import FEWEST_TO_CALIBRATE, Calibration
@@ -118,7 +119,10 @@ class EncoderModel(LabelPicker):
             return cast(Encoder, OnnxEncoder(self.source.graph))
         hardware = choose_hardware(self.settings.cpu, self.settings.precision)
         new_outputs = self._all_outputs if self.examples else None
-        encoder = Encoder(self.source, hardware, self.settings.trust_remote_code, new_outputs)
+        # A frozen encoder compares two texts far better by their own embeddings than by reading them together.
+        reads_apart = are_pairs(self.examples) if self.examples else is_bi_encoder(self.source)
+        encoder_class = BiEncoder if reads_apart else Encoder
+        encoder = encoder_class(self.source, hardware, self.settings.trust_remote_code, new_outputs)
         return with_fast_path(encoder.reading_pairs(self.renderer.tokenizer)).requires_grad_(False)
 
     @cached_property
@@ -138,7 +142,17 @@ class EncoderModel(LabelPicker):
         _ = self.renderer
         _ = self._linear_head if self.examples else self.encoder
 
+    @cached_property
+    def _needs_pairs(self) -> bool:
+        return bool(read_json(self.source.weights.folder / "config.json").get("text_pairs"))
+
     def row_logits(self, rows: Sequence[Row]) -> list[tuple[Tensor, int] | None]:
+        for row in rows:
+            if self._needs_pairs and not are_pairs([row]):
+                raise TiltyardError(
+                    f"{row.where or 'A prompt'} has one text, and the model was trained on two. Name the second with "
+                    "--pair-column or, in a message, write 'Text 1: ...' and on a new line 'Text 2: ...'."
+                )
         if self.examples:
             layer, calibration = self._linear_head
             features, lengths = self._compute(self.encoder.frozen_features, rows)

@@ -100,6 +100,11 @@ def prompt_texts(messages: list[Message]) -> list[str]:
     return list(split_pair(text) or [text])
 
 
+def are_pairs(rows: Iterable[Row]) -> bool:
+    """Return whether every row's prompt is two texts."""
+    return all(len(prompt_texts(row.prompt)) == 2 for row in rows)
+
+
 def whole_texts(row: Row, answer: list[Message]) -> list[str]:
     """Return the texts that a reward model reads: the row's prompt, unless it is a plain text, and the answer."""
     if row.text is not None:

@@ -1,16 +1,19 @@
 """Supervised training of an encoder. Its head starts from the linear solution, and is calibrated before it is saved."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 
 import torch
 
+from tiltyard.core.console import say
 from tiltyard.core.migrations.runs import weighs_rare_labels
 from tiltyard.methods.defaults import has_begun, with_defaults
 from tiltyard.methods.encoder_objective import EncoderObjective, training_hardware
 from tiltyard.methods.finetune import build_job, write_lineage
 from tiltyard.methods.prepare import Prepared
 from tiltyard.methods.supervised.linear_start import LinearStart, start_from_linear_solution
+from tiltyard.methods.supervised.pair_reading import PairReading, choose_pair_reading, is_clearly_lower
+from tiltyard.models.bi_encoder import BiEncoder
 from tiltyard.models.encoder import Encoder
 from tiltyard.targets.calibration import FEWEST_TO_CALIBRATE, Calibration
 from tiltyard.training.job import Job
@@ -25,21 +28,31 @@ class SupervisedEncoder(EncoderObjective):
 
 def encoder_job(kind: str, data: Prepared) -> Job:
     """Return the job that trains an encoder on prepared answers."""
+    pairs = choose_pair_reading(data)
+    if pairs and pairs.is_similarity and not data.calibration and data.settings.lr is None:
+        say("Too few rows can show whether fine-tuning improves on the model's own cosine, so only its head is fitted.")
+        data = _frozen(data)
     data = with_defaults(data, kind)
-    job = build_job(kind, data, partial(encoder_objective, data), partial(_save, data))
-    facts = {"weighs_rare_labels": weighs_rare_labels(data.settings.out, has_begun(data.settings))}
+    job = build_job(kind, data, partial(encoder_objective, data, pairs=pairs), partial(_save, data, pairs))
+    facts = {
+        "weighs_rare_labels": weighs_rare_labels(data.settings.out, has_begun(data.settings)),
+        "pair_reading": asdict(pairs) if pairs else None,
+    }
     repeats = [replace(repeat, facts=repeat.facts | facts) for repeat in job.repeats]
     return replace(job, facts=job.facts | facts, repeats=repeats)
 
 
-def encoder_objective(data: Prepared, seed: int) -> SupervisedEncoder:
+def encoder_objective(data: Prepared, seed: int, pairs: PairReading | None = None) -> SupervisedEncoder:
     """Load the encoder with the head of the data's target, and return that head's loss."""
     assert data.head
     settings = data.settings
     hardware = training_hardware(settings)
     torch.manual_seed(seed)
-    encoder = Encoder(data.start, hardware, settings.trust_remote_code, data.head.outputs, data.head.problem_type)
+    encoder_class = BiEncoder if pairs and pairs.apart else Encoder
+    encoder = encoder_class(data.start, hardware, settings.trust_remote_code, data.head.outputs, data.head.problem_type)
     encoder.reading_pairs(data.renderer.tokenizer)
+    if pairs:
+        encoder.network.config.text_pairs = True
     # The embeddings are half of a small encoder's weights, and a step would move only a few of their rows.
     encoder.network.get_input_embeddings().requires_grad_(False)
     objective = SupervisedEncoder(encoder, data.head, data.train, data.curve, settings.micro_batch_tokens)
@@ -56,8 +69,29 @@ def encoder_objective(data: Prepared, seed: int) -> SupervisedEncoder:
     return objective
 
 
-def _save(data: Prepared, run: Run, objective: SupervisedEncoder) -> None:
+def _frozen(data: Prepared) -> Prepared:
+    return replace(data, settings=data.settings.changed(frozen=True))
+
+
+def _better_than_cosine(data: Prepared, run: Run, trained: SupervisedEncoder) -> SupervisedEncoder:
+    """Return the trained model if it beats the frozen bi-encoder on the calibration rows, and otherwise that."""
     assert data.head
+    frozen = encoder_objective(_frozen(data), data.settings.seed, PairReading(apart=True, is_similarity=True))
+    losses = []
+    for objective in (trained, frozen):
+        logits, truths = objective.logits_and_truths(data.calibration)
+        losses.append(trained.head.loss(data.head.calibration(logits, truths)(logits), truths)[0])
+    keeps_trained = is_clearly_lower(*losses)
+    run.update(saved_frozen=not keeps_trained)
+    if not keeps_trained:
+        say("Fine-tuning did not improve on the model's own cosine, so the frozen model is saved with a linear head.")
+    return trained if keeps_trained else frozen
+
+
+def _save(data: Prepared, pairs: PairReading | None, run: Run, objective: SupervisedEncoder) -> None:
+    assert data.head
+    if pairs and pairs.is_similarity and data.calibration:
+        objective = _better_than_cosine(data, run, objective)
     calibration = _calibration(data, objective)
     run.update(temperature=calibration.temperature)
     write_lineage(data.start, data.train.rows, run)

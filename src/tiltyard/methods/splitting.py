@@ -149,7 +149,7 @@ def _set_aside_validation(sets: Sets, settings: FinetuneSettings) -> None:
 
 def _set_aside_calibration(sets: Sets, data: Unsplit, settings: FinetuneSettings) -> None:
     """Move training rows to the calibration set, if there are enough."""
-    size = calibration_size(len(sets.train))
+    size = calibration_size(len(sets.train), quiet=not data.target.has_confidence)
     if not size:
         return
     # Training needs the latest of its rows more than calibration does.
@@ -163,5 +163,6 @@ def _say_sizes(sets: Sets, target: Target) -> None:
     tokens = f" with {sets.train.trained_tokens:,} trained tokens" if target.is_free_text else ""
     line = f"Training on {counted(len(sets.train), 'row')}{tokens}; {len(sets.held_out):,} held out"
     if sets.calibration:
-        line += f", and {len(sets.calibration):,} kept to calibrate confidence"
+        purpose = "to calibrate confidence" if target.has_confidence else "for validation"
+        line += f", and {len(sets.calibration):,} kept {purpose}"
     say(f"{line}.")

@@ -33,11 +33,12 @@ class Calibration:
         return (logits + logits.new_tensor(self.offsets or 0)) / self.temperature
 
 
-def calibration_size(rows: int) -> int:
+def calibration_size(rows: int, quiet: bool = False) -> int:
     """Return how many of a run's training rows are set aside to calibrate its confidence. It says so if none are."""
     rows_needed = _ROWS_PER_CALIBRATION_ROW * FEWEST_TO_CALIBRATE
     if rows < rows_needed:
-        say(f"Confidence is not calibrated, since that needs {rows_needed} rows to train on.")
+        if not quiet:
+            say(f"Confidence is not calibrated, since that needs {rows_needed} rows to train on.")
         return 0
     return min(rows // _ROWS_PER_CALIBRATION_ROW, _MAX_CALIBRATION_ROWS)
 

@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from tiltyard.recipes.run import run as run
     from tiltyard.recipes.tuning import tune as tune
     from tiltyard.report.page import write_report as write_report
+    from tiltyard.reviewing.run import review as review
     from tiltyard.scoring.sql import Database as Database
     from tiltyard.serving.server import serve as serve
     from tiltyard.training.estimate import dry_run as dry_run
@@ -62,6 +63,7 @@ _HOMES = {
     "predict": "generation.predict",
     "pretrain": "methods.supervised.pretrain",
     "publish": "exporting.hub",
+    "review": "reviewing.run",
     "reward": "methods.preference.reward",
     "run": "recipes.run",
     "sample": "methods.research",

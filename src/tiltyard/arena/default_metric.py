@@ -90,7 +90,9 @@ def why_only_progress(settings: ScoreSettings, rows: Sequence[Row]) -> str | Non
     if metric == "loss" and all(row.text is not None and not row.rejected for row in rows):
         return None  # A plain text has no answer, so predicting it is the whole job.
     has_answers = metric == "f1"
-    by_judge = "run `tiltyard judge`" if has_answers else "repeat it with --metric answered and run `tiltyard judge`"
+    by_judge = "run `tiltyard judge` or `tiltyard review`"
+    if not has_answers:
+        by_judge = f"repeat it with --metric answered and {by_judge}"
     return (
         f"The answers are free text, and {_PROGRESS_METRICS[metric]}. For a verdict, repeat the command with a "
         f"--metric that suits them, or {by_judge}. --metric {metric} lets this figure decide."

@@ -22,16 +22,19 @@ from tiltyard.arena.play import collect_outcomes, log_files, play_side
 from tiltyard.arena.result import DuelResult
 from tiltyard.arena.statistics.sequential import is_settled
 from tiltyard.arena.task import SIDES, Item, Side, Task
+from tiltyard.arena.unreferenced.result import review_result
+from tiltyard.arena.unreferenced.review import Review
 from tiltyard.arena.verdict import Hypothesis, NothingScored, Outcomes, check_tolerance, decide, with_worst_scores
 from tiltyard.core import ranks, safe_files
 from tiltyard.core.console import counted, say, warn
 from tiltyard.core.errors import TiltyardError
-from tiltyard.core.filenames import DUEL, IMAGES, USAGE, present
+from tiltyard.core.filenames import DUEL, IMAGES, PROMPTS, USAGE, present
 from tiltyard.core.hashing import digest
 from tiltyard.core.migrations.hashes import old_duel_hashes
 from tiltyard.core.settings import Settings
 from tiltyard.core.storage import command, locked, read_log, read_record, write_log, write_record
 from tiltyard.report.page import write_report
+from tiltyard.report.wording import AGREEMENT_METRIC
 
 # A duel that may stop early first tests this many clusters.
 _FIRST_ROUND_CLUSTERS = 16
@@ -87,14 +90,25 @@ def run_duel(
         write_log(out / "items.jsonl", map(asdict, task.items))
         if task.images:
             write_log(out / IMAGES, ({"mark": image, "url": image.as_url(_THUMBNAIL_PIXELS)} for image in task.images))
+        if task.prompts:
+            write_log(out / PROMPTS, ({"id": item_id, "messages": prompt} for item_id, prompt in task.prompts.items()))
 
         # 2. Play both sides.
         new_items = _untrained_items(task)
         played, outcomes = _play(task, new_items, out, hypothesis)
 
         # 3. Decide, and add what was measured besides.
-        result = decide(task, played, outcomes, hypothesis, out)
-        result.figures = mean_subscores(played, outcomes)
+        # A judge or a person who grades these answers later must know what hindered the king.
+        record["hindrances"] = dict(task.hindrances)
+        record["unfair"] = task.unfair()
+        record["unfit_items"] = task.unfit_items()
+        record["slices"] = dict(task.slices)
+        record["trained_items"] = {side: sorted(task.trained_items(side)) for side in SIDES}
+        if task.metric == AGREEMENT_METRIC:
+            result = review_result(Review(out, record, played, outcomes))
+        else:
+            result = decide(task, played, outcomes, hypothesis, out)
+            result.figures = mean_subscores(played, outcomes)
         result.usage = ranks.on_main(lambda: mean_usage(played, out, task.prices))
         new_warnings = [*result.warnings, *_unknown_cost_warnings(task, result)]
         result.warnings = [*warnings, *new_warnings]
@@ -109,12 +123,6 @@ def run_duel(
         for side, counted_outcomes in with_worst_scores(task, outcomes, hypothesis).items():
             if counted_outcomes != outcomes[side]:
                 write_log(out / f"{side}.jsonl", map(asdict, counted_outcomes.values()))
-        # A judge that grades these answers later must know what hindered the king, whatever this verdict is.
-        record["hindrances"] = dict(task.hindrances)
-        record["unfair"] = task.unfair()
-        record["unfit_items"] = task.unfit_items()
-        record["slices"] = dict(task.slices)
-        record["trained_items"] = {side: sorted(task.trained_items(side)) for side in SIDES}
         write_record(out / "duel.json", record | {"result": asdict(result)})
         ranks.on_main(lambda: write_report(out))
 

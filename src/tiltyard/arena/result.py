@@ -13,7 +13,23 @@ from tiltyard.data.read_report import listed
 from tiltyard.report.wording import lead_unit, lead_words, limit_words, metric_words, score_words
 
 _MAX_PRINTED_SLICES = 20
+_MAX_PRINTED_LABELS = 5
 _MAX_SLICE_NAME_CHARS = 60
+
+
+@dataclass
+class ReviewFacts:
+    """How the verdict of a duel with no references was reached."""
+
+    agreement: float
+    """The share of the items on which both sides gave the same answer."""
+    disagreements: int
+    choices: dict[str, str]
+    """Who was right on each item that a person has judged, by its id: challenger, king, both or neither."""
+    labels: dict[str, tuple[int, float]]
+    """For each of the king's labels, its items and the agreement on them. The least agreed come first."""
+    finished: bool
+    """Whether no further choice is needed."""
 
 
 @dataclass
@@ -51,6 +67,8 @@ class DuelResult:
     slices: list[Slice] = field(default_factory=list, kw_only=True)
     figures: dict[str, dict[str, float]] = field(default_factory=dict, kw_only=True)
     """Each side's subscores: what the metric measures besides its score, such as macro-F1."""
+    review: ReviewFacts | None = field(default=None, kw_only=True)
+    """Set if the rows have no references. Both mean scores then count every agreed answer as right."""
     usage: dict[str, Usage] = field(default_factory=dict, kw_only=True, compare=False)
 
     def lines(self) -> list[str]:
@@ -59,6 +77,10 @@ class DuelResult:
         for side in SIDES:
             if measurements := self._measurements(side):
                 lines.append(f"  {side}: {'; '.join(measurements)}")
+        if self.review and self.review.labels and self.review.disagreements:
+            least_agreed = list(self.review.labels.items())[:_MAX_PRINTED_LABELS]
+            phrases = [f"{label[:_MAX_SLICE_NAME_CHARS]} {share:.0%} of {n:,}" for label, (n, share) in least_agreed]
+            lines.append(f"  agreement by the king's label, least first: {', '.join(phrases)}")
         lines += map(self._slice_line, self.slices[:_MAX_PRINTED_SLICES])
         if len(self.slices) > _MAX_PRINTED_SLICES:
             lines.append(f"  The report has all {len(self.slices)} slices.")
@@ -86,7 +108,7 @@ class DuelResult:
 
 def summarise(result: DuelResult, task: Task, remarks: list[str]) -> str:
     """Return the verdict and its evidence, in a few sentences."""
-    claim = _claim(result)
+    claim = claim_of(result)
     if task.only_progress and result.verdict == "inconclusive":
         claim = "this only shows progress."
     sentences = [f"{result.verdict}: {claim}", _evidence(result, task.lower_is_better)]
@@ -106,7 +128,7 @@ def summarise(result: DuelResult, task: Task, remarks: list[str]) -> str:
     return " ".join(sentences + remarks)
 
 
-def _claim(result: DuelResult) -> str:
+def claim_of(result: DuelResult) -> str:
     """Return what the verdict means."""
     if result.withheld:
         return f"the scores favour the challenger, but a check failed. {result.withheld}"

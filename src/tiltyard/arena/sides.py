@@ -16,6 +16,7 @@ from tiltyard.arena.references import with_true_references
 from tiltyard.arena.settings import DuelSettings, ScoreSettings
 from tiltyard.arena.statistics.slices import slice_names
 from tiltyard.arena.task import SIDES, Side
+from tiltyard.arena.unreferenced.scorer import AGREEMENT, lacks_references
 from tiltyard.arena.verdict import check_tolerance
 from tiltyard.contestants.contestant import Column, Contestant
 from tiltyard.contestants.language_model import LocalModel
@@ -237,8 +238,12 @@ def build_setup(settings: DuelSettings, accepts_images: bool = False) -> tuple[D
     if kind_of_answer:
         refuse_numbers_for_names(rows, kind_of_answer.choices)
 
-    settings = with_metric(settings, kind_of_answer.metric if kind_of_answer else None, rows)
-    scorer = find_metric(settings)
+    if lacks_references(rows, settings, find_metric(settings), has_target=kind_of_answer is not None):
+        settings = settings.with_defaults(metric=AGREEMENT.name).changed(stop_early=False)
+        scorer = AGREEMENT
+    else:
+        settings = with_metric(settings, kind_of_answer.metric if kind_of_answer else None, rows)
+        scorer = find_metric(settings)
     rows = usable_rows(_within_limit(rows, settings, scorer), scorer, read_report)
     side_targets = {borrower: _with_labels_of(rows, target)} if borrower and target else {}
     setup = DuelSetup(rows, scorer, settings, uses_tools(rows), target, side_targets=side_targets)

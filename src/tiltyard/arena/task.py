@@ -100,6 +100,8 @@ class Task(ABC):
     """What a million of each side's tokens cost, in and out."""
     remarks: Sequence[str] = ()
     """Sentences that the summary ends with."""
+    prompts: Mapping[str, Any] = {}
+    """With no references, each item's messages by its id, or None where JSON cannot hold them. A review reads them."""
     images: Sequence[Any] = ()
     """The images that the items' prompts refer to. The duel stores thumbnails of them for its report."""
     writes: Sequence[str] = ()

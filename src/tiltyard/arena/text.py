@@ -43,7 +43,7 @@ from tiltyard.contestants.contestant import NOT_LOGGED
 from tiltyard.contestants.language_model import LocalModel
 from tiltyard.core.console import awaiting_headline, headline
 from tiltyard.core.errors import TiltyardError
-from tiltyard.core.filenames import IMAGES
+from tiltyard.core.filenames import IMAGES, PROMPTS
 from tiltyard.core.hashing import digest
 from tiltyard.core.migrations.hashes import DuelInputs
 from tiltyard.core.migrations.records import was_checked_for_lost_text
@@ -55,6 +55,7 @@ from tiltyard.environments.episodes import Episode
 from tiltyard.models.lineage import Lineage
 from tiltyard.models.load import context_length, load_config
 from tiltyard.models.sharing import sharing_bases
+from tiltyard.report.wording import AGREEMENT_METRIC
 
 # If fewer of a duel's rows than this make a task of their own, the far more rows of a training run make most of them.
 _LEAST_SHARE_OF_DISTINCT_TASKS = 0.95
@@ -144,6 +145,12 @@ class TextTask(Task):
         self.images = list(dict.fromkeys(image for row in setup.rows for image in images_in(row.prompt)))
         if self.images:
             self.writes = [IMAGES]
+        if self.metric == AGREEMENT_METRIC:
+            self.writes = [*self.writes, PROMPTS]
+            self.prompts = {
+                item_id: None if row.tools or images_in(row.prompt) else row.prompt
+                for item_id, row in self.rows.items()
+            }
 
     def run(
         self,
@@ -415,7 +422,7 @@ class EpisodeTask(AnswerTask):
 
     def unfit_items(self) -> str | None:
         """A holdout divides rows. If different rows make the same task, training has met the held-out tasks too."""
-        problems = self._cluster_count()
+        problems = len(set(self._row_clusters()))
         distinct_rows = len(set(self._prompt_clusters))
         was_trained_further = bool(self._lineages["challenger"] - self._lineages["king"])
         if not was_trained_further or problems >= _LEAST_SHARE_OF_DISTINCT_TASKS * distinct_rows:

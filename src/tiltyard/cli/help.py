@@ -12,7 +12,7 @@ _OTHER = "Other options"
 
 _COMMAND_GROUPS = {
     "Train a model": "demo sft distill tune inspect",
-    "Decide whether it wins": "duel judge report",
+    "Decide whether it wins": "duel review judge report",
     "Use it": "predict chat serve export check publish",
     "Train in other ways": "dpo kto reward grpo pretrain",
     "Chain stages": "run king",
@@ -25,7 +25,7 @@ _FLAG_GROUPS = {
     "The duel": """king-system king-shots king-price challenger-system challenger-shots challenger-price shots-data
         margin samples seeds stop-early strict-length by group time limit""",
     "The teacher": "teacher-system teacher-shots teacher-price teacher-depth teacher-moves max-calls min-score",
-    "Reading data": """eval-data eval-data-dir split task prompt-column pair-column answer-column text-column
+    "Reading data": """eval-data eval-data-dir reviewed split task prompt-column pair-column answer-column text-column
         messages-column image-column fetch-images skip-bad-rows skip-tokenizer-check cache-dir""",
     "Training": """epochs max-steps train-iters batch-size lr schedule schedule-options warmup weight-decay
         max-grad-norm optimizer seed shuffle keep-best loss beta label-smoothing simpo-gamma sft-weight good-weight

@@ -38,6 +38,7 @@ _COMMANDS = {
     "inspect": ("data:inspect", "Show rows as the model sees them, with trained tokens marked."),
     "duel": ("duel:duel", "Decide whether a challenger beats the king. Exits 0 for go, else 2."),
     "judge": ("judge:judge", "Have a language model grade a duel's answers. Exits 0 for go, else 2."),
+    "review": ("review:review", "Choose the right answer where a duel's sides disagree. Exits 0 for go, else 2."),
     "predict": ("data:predict", "Write a model's answers to a file of prompts."),
     "chat": ("chat:chat", "Talk to a model, or to two side by side."),
     "serve": ("serve:serve", "Answer OpenAI's API with a model, or with a recipe's king."),

@@ -35,6 +35,9 @@ AGREEMENT = "agreement.jsonl"
 DUEL = ("duel.json", "items.jsonl", "challenger.jsonl", "king.jsonl", "report.html")
 USAGE = "usage.jsonl"
 IMAGES = "pictures.jsonl"
+PROMPTS = "prompts.jsonl"  # With no references, each item's messages, from which a review makes rows.
+CHOICES = "choices.jsonl"
+REFERENCES = "references.jsonl"
 AGENT_DUEL = (
     "request.json",
     "verdict.json",

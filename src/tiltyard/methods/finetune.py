@@ -53,7 +53,7 @@ ObjectiveBuilder = Callable[[LanguageModel, Prepared], Objective]
 _RESUMABLE_KEYS = (
     *RESUMABLE,
     # Inputs are compared by the hashes of their contents, so they may move.
-    *("model", "data", "eval_data", "chat_template", "task"),
+    *("model", "data", "eval_data", "reviewed", "chat_template", "task"),
     # The rest affect only the closing duel.
     *("max_new_tokens", "temperature", "top_k", "top_p"),
     *(ClosingSettings.model_fields.keys() - AnswerSettings.model_fields.keys() - {"group"}),

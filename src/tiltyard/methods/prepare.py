@@ -3,7 +3,7 @@
 `splitting.py` says what each of a run's four sets of rows is for.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
@@ -36,6 +36,7 @@ from tiltyard.data.rows.row import Row
 from tiltyard.engine.load import open_renderer, training_limit
 from tiltyard.environments.factory import EnvironmentFactory
 from tiltyard.methods.eval_rows import long_rows_for_duel
+from tiltyard.methods.reviewed_rows import read_reviewed, with_reviewed, without_reviewed
 from tiltyard.methods.run_task import with_inferred_task, with_known_task
 from tiltyard.methods.settings import FinetuneSettings
 from tiltyard.methods.splitting import Unsplit, split_examples
@@ -71,6 +72,8 @@ class InputRows:
     """Counts the rows that are left out, by reason. Each later step adds to it."""
     split: Split | None = None
     """How a caller has itself taken `eval_data` from the rows."""
+    reviewed: Sequence[Row] = ()
+    """Those of `data` that a person answered in a review."""
 
 
 @dataclass
@@ -191,6 +194,7 @@ def prepare(
         training_rows=training_rows,
         long_rows=lambda rows: long_rows_for_duel(rows, encode_row, setup.renderer, setup.token_limit, dropped),
         caller_split=inputs.split,
+        reviewed=inputs.reviewed,
         environments=environments,
         target=target,
         trains_encoder=setup.head is not None,
@@ -224,7 +228,11 @@ def _read_inputs(settings: FinetuneSettings, trains_encoder: bool) -> InputRows:
     eval_data = []
     if settings.eval_data is not None:
         eval_data = read_rows(settings.eval_data, for_eval(settings), dropped, accepts_images=accepts_images)
-    return InputRows(data, with_names_from(eval_data, data.rows), dropped)
+    eval_data = with_names_from(eval_data, data.rows)
+    if reviewed := read_reviewed(settings.reviewed):
+        data = Rows.of(with_reviewed(data.rows, reviewed, dropped))
+        eval_data = without_reviewed(eval_data, reviewed, dropped)
+    return InputRows(data, eval_data, dropped, reviewed=reviewed)
 
 
 def _good_eval_rows(rows: list[Row], dropped: ReadReport) -> list[Row]:

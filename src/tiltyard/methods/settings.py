@@ -38,6 +38,8 @@ class _TrainingWithEvalData(Training):
 
     eval_data: Source = None
     """Rows for the held-out loss curve. Without --holdout or --keep-best, the duel uses them too."""
+    reviewed: Path | None = None
+    """The folder of a `tiltyard review`, whose right answers are trained on and never tested on."""
 
 
 class FinetuneSettings(

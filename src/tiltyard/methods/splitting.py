@@ -55,6 +55,8 @@ class Unsplit:
     """Returns those of some rows that were too long to be examples."""
     caller_split: Split | None
     """How the caller has itself taken the duel's rows from --data and given them as --eval-data, if it has."""
+    reviewed: Sequence[Row]
+    """The rows of --data that must be trained on."""
     environments: EnvironmentFactory
     target: Target
     trains_encoder: bool
@@ -93,6 +95,7 @@ def split_examples(data: Unsplit, settings: FinetuneSettings, scorer: Scorer, dr
         run_folder=None if settings.overwrite else settings.out,
         logged_columns=settings.logged_columns(),
     )
+    split = replace(split, always_trained=frozenset(row.prompt_key for row in data.reviewed))
     sets = Sets(
         examples, data.eval_examples, calibration=[], held_out=[], split=split, leaves_out_eval_prompts=leaves_out
     )

@@ -63,7 +63,7 @@ class Items:
 
 def read_items(folder: Path, lower_is_better: bool, metric: str) -> Items:
     """Read the items in a duel's folder, and choose those to show."""
-    items = _items_with_outcomes(folder)
+    items = items_with_outcomes(folder)
 
     # Decide whether a score measures correctness, so that 1 is right and anything less has a mistake in it.
     scores = {item[side]["score"] for item in items for side in _SIDES} - {None}
@@ -106,7 +106,7 @@ def read_items(folder: Path, lower_is_better: bool, metric: str) -> Items:
     )
 
 
-def _items_with_outcomes(folder: Path) -> list[Item]:
+def items_with_outcomes(folder: Path) -> list[Item]:
     """Return the items that both sides have answered, each with the two outcomes."""
     challenger = {outcome["id"]: outcome for outcome in read_log(folder / "challenger.jsonl")}
     king = {outcome["id"]: outcome for outcome in read_log(folder / "king.jsonl")}

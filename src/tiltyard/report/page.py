@@ -20,6 +20,7 @@ from tiltyard.core.migrations.files import old_report
 from tiltyard.core.storage import read_log, read_record, write_text
 from tiltyard.report import curves, wording
 from tiltyard.report.items import read_items
+from tiltyard.report.reviewed import judged_items
 
 # The kinds of run whose recorded settings are the keywords of the Python function with the same name.
 _KINDS_WITH_A_CALL = ("pretrain", "sft", "dpo", "kto", "reward")
@@ -138,8 +139,11 @@ def _render(folders: list[_Folder]) -> str:
 
     # Items are listed only on the page of a single duel.
     items = None
+    judged = None
     first = folders[0]
-    if len(folders) == 1 and first.result:
+    if len(folders) == 1 and first.result and first.result.get("review"):
+        judged = judged_items(first.duel_path, first.result["review"])
+    elif len(folders) == 1 and first.result:
         items = read_items(first.duel_path, first.duel["lower_is_better"], first.duel["metric"])
 
     # The page's content security policy allows this one script, by its hash.
@@ -155,6 +159,7 @@ def _render(folders: list[_Folder]) -> str:
         lines_by_chart=curves.lines_by_chart([folder.metrics for folder in folders]),
         differences=_differing_settings([folder.settings for folder in folders]),
         items=items,
+        judged=judged,
         charts=charts,
         wording=wording,
         script=script,

@@ -1,5 +1,8 @@
 """A metric and its scores in a person's words: "accuracy is 94.3%", and not "label is 0.9425"."""
 
+AGREEMENT_METRIC = "agreement"
+"""The metric of a duel whose rows have no references, which a person's choices decide."""
+
 # The metrics whose mean is a share from 0 to 1, each with what people call that share.
 _SHARES = {
     "label": "accuracy",
@@ -15,6 +18,7 @@ _SHARES = {
     "tool-calls": "the share of right tool calls",
     "sql": "the share of right queries",
     "tests": "the share that passes its tests",
+    AGREEMENT_METRIC: "agreement",
     "answered": "the share that is answered",
 }
 _ERRORS = {"mae": "the mean absolute error"}

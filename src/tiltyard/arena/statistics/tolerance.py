@@ -41,12 +41,12 @@ def compare_within(differences: ArrayLike, tolerance: float, span: float) -> Com
         return Comparison("inconclusive", mean, interval=(None, None), p_value=1.0, items_needed=None)
     scaled = np.clip(np.asarray(differences, np.float64) / span, -1, 1)
     mean = float(scaled.mean()) * span
-    low = _lower_bound(scaled) * span
-    high = -_lower_bound(-scaled) * span
+    low = lower_bound(scaled) * span
+    high = -lower_bound(-scaled) * span
 
     # The p-value is that of a lead of exactly -tolerance. At -1 the bet would divide by zero.
     threshold = -min(tolerance / span, 1 - _NEARLY_ZERO)
-    best_log_wealth = max(0, _log_wealth(scaled, threshold), _log_wealth(-scaled, -threshold))
+    best_log_wealth = max(0, log_wealth(scaled, threshold), log_wealth(-scaled, -threshold))
     p_value = min(1.0, 2 * math.exp(-best_log_wealth))
     if low > -tolerance:
         return Comparison("go", mean, (low, high), p_value, items_needed=None)
@@ -69,18 +69,18 @@ def _log_growths(scaled: NDArray[np.float64], lead: float) -> NDArray[np.float64
     return np.asarray(log_factors.sum(axis=1))
 
 
-def _log_wealth(scaled: NDArray[np.float64], lead: float) -> float:
+def log_wealth(scaled: NDArray[np.float64], lead: float) -> float:
     """Return the logarithm of all the gamblers' final wealth, from betting that the true lead is above `lead`."""
     return float(np.logaddexp.reduce(_LOG_STARTING_WEALTHS + _log_growths(scaled, lead)))
 
 
-def _lower_bound(scaled: NDArray[np.float64]) -> float:
+def lower_bound(scaled: NDArray[np.float64], log_wealth_to_reject: float = _LOG_WEALTH_TO_REJECT) -> float:
     """Return the highest lead that is rejected as too low, by bisection, or -1 if none is."""
     low = -1.0
     high = 1.0
     for _ in range(_BISECTION_STEPS):
         middle = (low + high) / 2
-        if _log_wealth(scaled, middle) >= _LOG_WEALTH_TO_REJECT:
+        if log_wealth(scaled, middle) >= log_wealth_to_reject:
             low = middle
         else:
             high = middle

@@ -20,6 +20,7 @@ _ADDED_SETTINGS: dict[str, Any] = {
     "image_options": {},
     "labels": None,
     "pair_column": None,
+    "reviewed": None,
     "schema": None,
     "task": None,
     "time": None,

@@ -48,6 +48,8 @@ class Split:
     """The column by which the latest rows are held out."""
     labels_of: Callable[[Row], Sequence[str]] | None = field(default=None, compare=False)
     """Returns a row's labels, if the answers are labels."""
+    always_trained: frozenset[str] = frozenset()
+    """The `prompt_key` of each row that is never held out."""
 
     def duel_group(self, requested: str | None) -> str | None:
         """Return the --group of the closing duel. A holdout is too few rows to tell its groups from afresh."""
@@ -107,6 +109,8 @@ def held_positions(rows: Sequence[Row], keys: Sequence[str], size: int, seed: in
     There are at most `size`, unless every group is larger. The choice does not depend on the order of the rows.
     """
     units = _shuffled_units(keys, seed)
+    if split.always_trained:
+        units = [unit for unit in units if split.always_trained.isdisjoint(rows[index].prompt_key for index in unit)]
     if split.time:  # The units that began last come first.
         times = row_times(rows, split.time)
         units.sort(key=lambda unit: -min(times[index] for index in unit))

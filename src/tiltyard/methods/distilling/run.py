@@ -40,6 +40,7 @@ from tiltyard.methods.distilling.warm_start import WarmStart
 from tiltyard.methods.finetune import language_job, require_own_folder
 from tiltyard.methods.prepare import InputRows, Prepared, prepare
 from tiltyard.methods.readability import require_readable
+from tiltyard.methods.reviewed_rows import read_reviewed, without_reviewed
 from tiltyard.methods.supervised.sft import supervised_job
 from tiltyard.models.encoder import is_encoder
 from tiltyard.models.load import load_tokenizer
@@ -58,11 +59,12 @@ from tiltyard.training.run import Run
 
 _NO_REFERENCES = (
     "There is no verdict, since no row has a reference to say which of the two is right. "
-    "For one, give rows with true answers as --eval-data."
+    "For one, judge some of their disagreements with `tiltyard review`, or give rows with true answers as --eval-data."
 )
 _NO_METRIC = (
     "There is no verdict, since f1 counts shared words, and passes an answer that lacks a minus sign or a 'not'. "
-    "For one, repeat the command with a --metric that suits the task, such as exact, number or f1."
+    "For one, repeat the command with a --metric that suits the task, such as exact, number or f1, or run "
+    "`tiltyard review`."
 )
 # The teacher's temperature for --samples, unless one is given.
 _SAMPLING_TEMPERATURE = 0.8
@@ -94,6 +96,9 @@ def _distill(settings: DistillSettings) -> DistillResult | TeacherPlan:
     teachers_target = trained_target(settings.teacher, settings.trust_remote_code)
     with awaiting_headline():
         rows, eval_rows = read_prompts(reading_for(settings, teachers_target), dropped)
+        if reviewed := read_reviewed(settings.reviewed):  # The teacher is not asked what a person has answered.
+            rows = without_reviewed(rows, reviewed, dropped)
+            eval_rows = without_reviewed(eval_rows, reviewed, dropped)
         rows = [environments.task(row) for row in rows]
         eval_rows = [environments.task(row) for row in eval_rows]
         settings = _with_defaults(settings, teachers_target, rows + eval_rows)
@@ -140,7 +145,7 @@ def _distill(settings: DistillSettings) -> DistillResult | TeacherPlan:
         held_out = agreement_rows
 
     # 4. Train the student, and compare the two.
-    data = _prepare(settings, InputRows(Rows.of(train), held_out, dropped, split))
+    data = _prepare(settings, InputRows(Rows.of([*train, *reviewed]), held_out, dropped, split, reviewed))
     job = _student_job(settings, data, teacher)
     agreement = None
 

@@ -1,0 +1,61 @@
+"""The right answers that a person gave in `tiltyard review`, as rows for the next training.
+
+They are the items on which a model went wrong, so they are the most useful to learn from and the least fair to test
+on. Each takes the place of any row with its prompt, is always trained on, and is never an item.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from tiltyard.core.console import counted, say
+from tiltyard.core.errors import TiltyardError
+from tiltyard.core.filenames import REFERENCES, present
+from tiltyard.data.read_report import ReadReport
+from tiltyard.data.rows.dedup import near_duplicate_keys
+from tiltyard.data.rows.layouts import read_rows
+from tiltyard.data.rows.metadata import metadata_of
+from tiltyard.data.rows.row import Row
+from tiltyard.data.settings import ReadSettings
+
+# Where a review keeps its references: in a duel's folder, or in that of its copy, which may be inside a run's.
+_PLACES = (REFERENCES, f"review/{REFERENCES}", f"duel/review/{REFERENCES}")
+
+
+def read_reviewed(path: Path | None) -> list[Row]:
+    """Return the rows that --reviewed names, as a review's folder or its references.jsonl."""
+    if path is None:
+        return []
+    files = [path] if path.is_file() else present(path, _PLACES)
+    if not files:
+        raise TiltyardError(f"--reviewed {path} holds no {REFERENCES}. Give the --run of `tiltyard review`.")
+    rows = read_rows(files[0], ReadSettings(), ReadReport(quiet=True))
+    # Any earlier answers of a conversation are a model's, which nobody has judged.
+    rows = [replace(row, start=len(row.prompt)) for row in rows]
+    say(f"Learning {counted(len(rows), 'answer')} from the review in {files[0].parent}.")
+    return rows
+
+
+def without_reviewed(rows: Sequence[Row], reviewed: Sequence[Row], dropped: ReadReport) -> list[Row]:
+    """Return the rows whose prompts were not reviewed, and count the others in `dropped`."""
+    keys = set(map(_key, reviewed))
+    kept = []
+    for row in rows:
+        if _key(row) in keys:
+            dropped.add("in favour of the review's answer to the same prompt", row.where)
+        else:
+            kept.append(row)
+    return kept
+
+
+def with_reviewed(rows: Sequence[Row], reviewed: Sequence[Row], dropped: ReadReport) -> list[Row]:
+    """Return the rows with the reviewed ones in place of their own. Those keep any id and date that the rows gave."""
+    keys = set(map(_key, reviewed))
+    metadata = {key: metadata_of(row) for row in rows if (key := _key(row)) in keys}
+    added = [replace(row, fields=metadata.get(_key(row), {}) | row.fields) for row in reviewed]
+    return [*without_reviewed(rows, reviewed, dropped), *added]
+
+
+def _key(row: Row) -> str:
+    *_, whole_prompt_key = near_duplicate_keys(row)
+    return whole_prompt_key

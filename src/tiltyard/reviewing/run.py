@@ -1,0 +1,52 @@
+"""`review`: ask a person about a duel's disagreements, and store the verdict that their choices give."""
+
+import sys
+import webbrowser
+from pathlib import Path
+from typing import Any
+
+from tiltyard.arena.result import DuelResult
+from tiltyard.core import safe_files
+from tiltyard.core.console import counted, say
+from tiltyard.core.filenames import CHOICES, REFERENCES
+from tiltyard.core.storage import locked
+from tiltyard.report.page import write_report
+from tiltyard.reviewing.page import ReviewServer
+from tiltyard.reviewing.session import ReviewSession
+from tiltyard.reviewing.settings import ReviewSettings
+from tiltyard.reviewing.sheet import read_sheet, write_sheet
+from tiltyard.reviewing.sources import duel_to_review
+
+
+def review(run: str | Path, **options: Any) -> DuelResult:
+    """Get a verdict from a person's choices where a duel's sides disagree. Options are `tiltyard review`'s flags."""
+    settings = ReviewSettings.parse({"run": run, **options})
+    safe_files.require_real_run()
+    folder = duel_to_review(settings.run)
+    with locked(folder, settings):
+        safe_files.require_free(folder / CHOICES, folder / REFERENCES)
+        session = ReviewSession(folder)
+        session.save_result()
+        try:
+            if settings.sheet and settings.sheet.exists():
+                read_sheet(session, settings.sheet)
+            elif settings.sheet:
+                write_sheet(session.review, settings.sheet)
+            elif session.review.next_question():
+                _ask_on_page(session, settings)
+        finally:  # An interrupt ends a review as well as any other way does.
+            result = session.save_result()
+            reference_count = session.review.log.write_references()
+            write_report(folder)
+    if reference_count:
+        say(f"To learn from the {counted(reference_count, 'right answer')}, train with --reviewed {folder}.")
+    return result
+
+
+def _ask_on_page(session: ReviewSession, settings: ReviewSettings) -> None:
+    with ReviewServer(session, settings.port) as server:
+        say(f"Review the disagreements at {server.url}")
+        say("Each choice is saved at once. Stop whenever you like, and repeat this command to go on.")
+        if settings.browser and sys.stderr.isatty():
+            webbrowser.open(server.url)
+        server.run()

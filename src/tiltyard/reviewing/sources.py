@@ -1,0 +1,82 @@
+"""Find the duel to review. One that a metric decided keeps its verdict, and a copy of its answers is reviewed."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from tiltyard.arena.play import read_outcomes
+from tiltyard.arena.task import NO_ANSWER_FOUND, SIDES, Item, Outcome, Side
+from tiltyard.core.errors import TiltyardError
+from tiltyard.core.filenames import AGREEMENT, IMAGES
+from tiltyard.core.hashing import digest
+from tiltyard.core.storage import locked, read_log, read_record, write_log, write_record
+from tiltyard.report.wording import AGREEMENT_METRIC
+
+_COPY = "review"
+
+
+def duel_to_review(run: Path) -> Path:
+    """Return the folder of a duel by agreement, which has the answers that `run` holds."""
+    run_record = read_record(run / "run.json") if (run / "run.json").exists() else {}
+    if run_record.get("agreement"):
+        return _copy_distillation(run, run_record)
+
+    folder = run / "duel" if run_record else run
+    record = read_record(folder / "duel.json") if (folder / "duel.json").exists() else {}
+    if "result" not in record:
+        raise TiltyardError(f"{run} holds no finished duel. Give the --out of `tiltyard duel`.")
+    if record["metric"] == AGREEMENT_METRIC:
+        return folder
+
+    outcomes = {side: read_outcomes(folder / f"{side}.jsonl") for side in SIDES}
+    if not any(outcome.output for side in SIDES for outcome in outcomes[side]):
+        raise TiltyardError(
+            f"The duel in {folder} holds no answers, since its metric reads probabilities. "
+            "Play it again with --metric answered."
+        )
+    for outcome in (outcome for side in SIDES for outcome in outcomes[side]):
+        # A person can read what the metric could not.
+        outcome.flags = [flag for flag in outcome.flags if not flag.startswith(NO_ANSWER_FOUND)]
+    if not (record["settings"].get("environment") or record["settings"].get("tools")):
+        record["unfit_items"] = None  # Only their references can have been unfit, and a review reads none.
+    items = [Item(**line) for line in read_log(folder / "items.jsonl")]
+    # The duel's tolerance and margin are in its own metric's units, which only a share has in common with accuracy.
+    is_share = all(outcome.score in (None, 0, 1) for side in SIDES for outcome in outcomes[side])
+    if not is_share:
+        record["settings"] = record["settings"] | {"tolerance": None, "margin": 0}
+    return _write_copy(folder / _COPY, record, items, outcomes, images=read_log(folder / IMAGES))
+
+
+def _copy_distillation(run: Path, run_record: Mapping[str, Any]) -> Path:
+    """Make a duel of the student's and the teacher's answers, which `distill` stores when it has no references."""
+    # They are stored with the worst first, and the order of a review must not depend on that.
+    lines = sorted(read_log(run / AGREEMENT), key=lambda line: digest(line["prompt"]))
+    items = [Item(str(number), digest(line["prompt"]), line["prompt"]) for number, line in enumerate(lines, start=1)]
+    outcomes = {
+        side: [Outcome(item.id, 1.0, line[role]) for item, line in zip(items, lines, strict=True)]
+        for side, role in zip(SIDES, ("student", "teacher"), strict=True)
+    }
+    settings = run_record["settings"]
+    record = {"names": {"challenger": str(run), "king": str(settings["teacher"])}, "settings": settings}
+    return _write_copy(run / _COPY, record, items, outcomes)
+
+
+def _write_copy(
+    folder: Path,
+    record: Mapping[str, Any],
+    items: Sequence[Item],
+    outcomes: Mapping[Side, Sequence[Outcome]],
+    images: Sequence[Mapping[str, Any]] = (),
+) -> Path:
+    kept = {key: value for key, value in record.items() if key not in ("format_version", "result")}
+    with locked(folder):
+        write_record(
+            folder / "duel.json", kept | {"metric": AGREEMENT_METRIC, "lower_is_better": False, "identities": {}}
+        )
+        write_log(folder / "items.jsonl", map(asdict, items))
+        for side in SIDES:
+            write_log(folder / f"{side}.jsonl", map(asdict, outcomes[side]))
+        if images:
+            write_log(folder / IMAGES, images)
+    return folder

@@ -14,6 +14,7 @@ class Raw:
     status: int = 200
     body: object = ""
     cut: bool = False
+    content_type: str = "application/json"
 
 
 @dataclass
@@ -45,14 +46,14 @@ def serving(reply):
             request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             with lock:
                 server.requests.append(request)
-                server.keys.add(self.headers["Authorization"].removeprefix("Bearer "))
+                server.keys.add(self.headers.get("Authorization", "").removeprefix("Bearer "))
                 given = server.first.pop(0) if server.first else None
             given = server.reply(request) if given is None else given
             if not isinstance(given, Raw):
                 given = completion(given if isinstance(given, str) else json.dumps(given))
             body = (given.body if isinstance(given.body, str) else json.dumps(given.body)).encode()
             self.send_response(given.status)
-            self.send_header("Content-Type", "application/json")
+            self.send_header("Content-Type", given.content_type)
             self.send_header("Content-Length", str(len(body) + 50 * given.cut))
             self.send_header("Retry-After-Ms", "1")
             self.end_headers()

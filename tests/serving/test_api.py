@@ -208,7 +208,7 @@ def test_a_classifier_stops_without_a_complaint(classifier, capsys):
 def test_an_unsure_request_goes_to_the_fallback_and_the_reply_says_so(served, classifier, tmp_path):
     texts = ["Say the word 5", "?"]
     sure = [ask(served(classifier), text).choices[0].confidence for text in texts]
-    with serving(lambda _: {"label": "say_yes"}) as big:
+    with serving(lambda _: "say_yes") as big:
         options = {"fallback": f"{big.url}#big", "fallback_system": "Label it.", "min_confidence": sum(sure) / 2}
         client = served(classifier, log=tmp_path / "log.jsonl", **options)
         kept, passed = (ask(client, text) for text in texts)

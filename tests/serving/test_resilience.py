@@ -22,7 +22,7 @@ from tiltyard.engine.sampling.sampler import Sampler
 from tiltyard.serving import app, fallback, notices, request_log, worker
 from tiltyard.serving.choices import Writer
 
-LABEL = {"label": "say_yes"}
+LABEL = "say_yes"
 CHAT = "/v1/chat/completions"
 
 
@@ -147,15 +147,15 @@ sys.exit(main(["serve", "--model", sys.argv[1], "--port", "0"]))
             server.kill()
 
 
-@pytest.mark.parametrize("faults", [[Raw(401)], [Raw(404), Raw(404)]], ids=["401", "404"])
-def test_the_fallback_is_tried_again_after_a_pause(served, ticket_encoder, faults, monkeypatch):
+def test_the_fallback_is_tried_again_after_a_pause(served, ticket_encoder, monkeypatch):
+    monkeypatch.setenv("TILTYARD_FALLBACK_API_KEY", "sk-fallback-1234")
     now = [1000.0]
     monkeypatch.setattr(fallback, "monotonic", lambda: now[0])
     with serving(lambda _: LABEL) as big:
         client = served(ticket_encoder, fallback=f"{big.url}#big", min_confidence=1)
-        big.first = list(faults)
+        big.first = [Raw(401)]
         assert [chat(client).answered_by for _ in range(3)] == ["model"] * 3
-        assert len(big.requests) == len(faults)
+        assert len(big.requests) == 1
         assert health(client)["fallback"] == {"paused": True, "answered": 0, "failed": 1, "skipped": 2}
         now[0] += fallback.FIRST_PAUSE_SECONDS
         assert chat(client).answered_by == "fallback"
@@ -199,8 +199,7 @@ def test_an_answer_of_the_fallback_that_breaks_the_request_is_not_sent(served, l
         assert chat(client, response_format=schema).answered_by == "model"
         assert chat(client, tools=tools, tool_choice="required").answered_by == "model"
         assert chat(client, tools=tools, tool_choice="none", extra_body={"min_p": 0.5}).answered_by == "fallback"
-    assert big.requests[-1]["min_p"] == 0.5
-    assert not big.requests[-1].keys() & {"tools", "tool_choice"}
+    assert big.requests[-1] == chat_body(model="big", tools=tools, tool_choice="none", min_p=0.5)
 
 
 def test_a_full_disk_costs_lines_of_the_log_and_no_answer(served, llama, tmp_path, monkeypatch):

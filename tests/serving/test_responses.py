@@ -120,7 +120,7 @@ def test_the_fallback_and_the_log_see_a_chat_and_its_calls_come_back_as_items(se
     assert sent["tools"] == [{"type": "function", "function": {key: PICK[key] for key in PICK if key != "type"}}]
     assert [(one["role"], one["content"]) for one in sent["messages"]] == [
         ("user", QUESTION),
-        ("assistant", "Let me see."),
+        ("assistant", [{"type": "text", "text": "Let me see."}]),
         ("tool", "ok"),
         ("tool", "ok"),
     ]

@@ -20,11 +20,11 @@ _COMMAND_GROUPS = {
 }
 # A required flag is a main option too. One that is in no group is among the other options.
 _FLAG_GROUPS = {
-    _MAIN: """model data out challenger king teacher labels schema metric tolerance holdout port fallback min-confidence
-        against prompt minutes params train-data-dir overwrite json""",
+    _MAIN: """model data out challenger king teacher labels schema metric tolerance holdout port fallback
+        min-confidence audit against prompt minutes params train-data-dir overwrite json""",
     "The duel": """king-system king-shots king-price challenger-system challenger-shots challenger-price shots-data
         margin samples seeds stop-early strict-length by group time limit""",
-    "The teacher": "teacher-system teacher-shots teacher-price teacher-depth teacher-moves max-calls min-score",
+    "The teacher": "teacher-system teacher-shots teacher-price teacher-depth teacher-moves job max-calls min-score",
     "Reading data": """eval-data eval-data-dir reviewed split task prompt-column pair-column answer-column text-column
         messages-column image-column fetch-images skip-bad-rows skip-tokenizer-check cache-dir""",
     "Training": """epochs max-steps train-iters batch-size lr schedule schedule-options warmup weight-decay

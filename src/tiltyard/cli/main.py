@@ -41,7 +41,10 @@ _COMMANDS = {
     "review": ("review:review", "Choose the right answer where a duel's sides disagree. Exits 0 for go, else 2."),
     "predict": ("data:predict", "Write a model's answers to a file of prompts."),
     "chat": ("chat:chat", "Talk to a model, or to two side by side."),
-    "serve": ("serve:serve", "Answer OpenAI's API with a model, or with a recipe's king."),
+    "serve": (
+        "serve:serve",
+        "Answer OpenAI's API with a model or a recipe's king, or log what a paid endpoint answers.",
+    ),
     "export": ("export:export", "Merge an adapter into plain weights."),
     "check": ("export:check", "Compare an export with the model it came from."),
     "publish": ("export:publish", "Upload a model to the Hugging Face Hub, with a model card."),

@@ -45,6 +45,8 @@ def king(folder: Path, /, *, restore: bool = False, json: Json = False) -> None:
         if event["event"] == "duel":
             lines.append(f"{event['time']}  {event['challenger']} against {event['king']}: {event['summary']}")
             lines += [f"  {guard['summary']}" for guard in event["guards"]]
+        elif event["event"] == "proof":
+            lines.append(f"{event['time']}  {event['challenger']}: {event['summary']}")
         else:
             lines.append(f"{event['time']}  {event['king']} restored in place of {event['deposed']}.")
     lines.append(f"King: {ledger.kings[-1]}" if ledger.kings else "No challenger has won yet.")

@@ -7,6 +7,6 @@ from tiltyard.cli.output import FLAGS
 from tiltyard.serving.settings import ServeSettings
 
 
-def serve(*, settings: Annotated[ServeSettings, FLAGS]) -> None:
+def serve(*, settings: Annotated[ServeSettings | None, FLAGS] = None) -> None:
     """Answer OpenAI's API until the process is stopped."""
-    tiltyard.serve(**settings.given())
+    tiltyard.serve(**(settings.given() if settings else {}))

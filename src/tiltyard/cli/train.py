@@ -54,10 +54,8 @@ def distill(*, settings: Annotated[DistillSettings, FLAGS], json: Json = False) 
     result: Any = tiltyard.distill(**settings.given())
     if settings.dry_run:
         show(result, json, result.lines())
-    elif result.agreement:
-        show_training(result, json, result.agreement.summary)
     else:
-        show_training(result, json)
+        show_training(result, json, *(part.summary for part in (result.agreement, result.cascade) if part))
 
 
 def tune(*, settings: Annotated[TuneSettings, FLAGS], json: Json = False) -> None:

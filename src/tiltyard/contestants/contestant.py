@@ -17,6 +17,7 @@ from time import perf_counter
 from typing import Any
 
 from tiltyard.contestants.endpoints.replies import message_parts
+from tiltyard.contestants.logged_answers import logged_completion
 from tiltyard.core.console import warn
 from tiltyard.core.errors import TiltyardError, suggest
 from tiltyard.core.hashing import digest
@@ -28,6 +29,7 @@ from tiltyard.data.read_report import ReadReport
 from tiltyard.data.rendering.renderer import Branch
 from tiltyard.data.rows.cells import Cells
 from tiltyard.data.rows.messages import BadRow, as_text
+from tiltyard.data.rows.request_logs import request_in
 from tiltyard.data.rows.row import Message, Row, message_text, with_system
 from tiltyard.targets.target import FREE_TEXT, Target
 
@@ -181,9 +183,10 @@ class Column(Contestant):
 
     kind = "column"
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, holds_labels: bool = False) -> None:
         self.name = name
         self.column = name.partition(":")[2]
+        self._holds_labels = holds_labels
 
     def check(self, rows: Sequence[Row], is_challenger: bool = False) -> None:
         """Raise if no row has the column, or if a challenger would be scored against itself."""
@@ -201,6 +204,9 @@ class Column(Contestant):
 
     def _logged_text(self, row: Row) -> str:
         """Return the text of the row's cell or, if the cell holds messages, that of the last one."""
+        if column_key(self.column) == "response" and request_in(row.fields):
+            completion = logged_completion(row.fields, self._holds_labels)
+            return completion.text if completion else ""
         cells = Cells(Record(row.where, row.fields), ReadReport(quiet=True))
         cell = cells.values.get(column_key(self.column))
         with suppress(BadRow):

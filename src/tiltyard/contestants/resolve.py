@@ -57,7 +57,7 @@ def open_contestant(
             raise TiltyardError(
                 f"{name} can only be a side of a duel, or a teacher. Name a model, an endpoint or a function."
             )
-        return Column(str(name))
+        return Column(str(name), holds_labels=bool(target and target.classifies))
     if kind == "function":
         return Function(str(name), settings.system)
 

@@ -30,6 +30,7 @@ GGUF = ("model-F16.gguf", "model-Q8_0.gguf", "Modelfile")
 # A run's folder. `STEP` is the name of a checkpoint.
 STEP = "step-" + "[0-9]" * 8
 AGREEMENT = "agreement.jsonl"
+CASCADE = "cascade.json"  # The threshold that was proven for a student.
 
 # A duel's folder.
 DUEL = ("duel.json", "items.jsonl", "challenger.jsonl", "king.jsonl", "report.html")

@@ -1,11 +1,13 @@
 """A recipe's duel stage. A challenger that beats the king and passes every guard becomes the king.
 
-A guard is a further duel, on other data, in which the challenger must be no worse by more than a tolerance.
+A guard is a further duel, on other data, in which the challenger must be no worse by more than a tolerance. A `distill`
+stage that no duel follows crowns its student on a proven threshold instead.
 """
 
 from pathlib import Path
 from typing import Any
 
+from tiltyard.arena.cascade import Proof
 from tiltyard.arena.settings import DuelSettings
 from tiltyard.arena.text import duel_from_settings
 from tiltyard.core.console import say, warn
@@ -64,6 +66,26 @@ def play_duel_stage(stage: Stage, challenger: str, start: str, out: Path) -> Eve
         if not ledger.kings:
             ledger.kings.append(king_name)  # So that it can be restored.
         ledger.kings.append(challenger_name)
+    ledger.record(out, event)
+    return event
+
+
+def crown_if_proven(stage: Stage, proof: Proof | None, student: Path, out: Path) -> Event:
+    """Make a student the king if a threshold was proven for it, and return the entry that the ledger gets.
+
+    It need not beat the king before, whose own proof was about earlier traffic.
+    """
+    ledger = Ledger.read(out)
+    name = stored_name(str(student), out)
+    event = {
+        "event": "proof",
+        "stage": stage.name,
+        "challenger": name,
+        "summary": proof.summary if proof else "No threshold is proven, since that needs labels and held-out rows.",
+        "won": proof is not None and proof.threshold is not None,
+    }
+    if event["won"] and not ledger.is_king(name):
+        ledger.kings.append(name)
     ledger.record(out, event)
     return event
 

@@ -12,9 +12,10 @@ from typing import Any
 
 from tiltyard.arena.default_metric import why_only_progress
 from tiltyard.arena.settings import DuelSettings, ScoreSettings
-from tiltyard.arena.sides import build_setup, find_metric
+from tiltyard.arena.sides import build_setup, find_metric, read_system_prompt
 from tiltyard.arena.verdict import check_tolerance
-from tiltyard.contestants.resolve import kind_of
+from tiltyard.contestants.resolve import kind_of, open_contestant
+from tiltyard.contestants.settings import AnswerSettings
 from tiltyard.core.errors import TiltyardError, require, suggest
 from tiltyard.core.hashing import digest, file_hash
 from tiltyard.core.inputs import input_files
@@ -31,6 +32,8 @@ from tiltyard.data.rows.layouts import ReadReport, read_rows
 from tiltyard.data.rows.row import Row
 from tiltyard.environments.factory import EnvironmentFactory
 from tiltyard.exporting.settings import ExportSettings
+from tiltyard.methods.distilling.settings import DistillSettings
+from tiltyard.methods.distilling.teacher_data import read_prompts
 from tiltyard.methods.preference.settings import DpoSettings, KtoSettings
 from tiltyard.methods.rl.config import load_config
 from tiltyard.methods.rl.grpo import check_config
@@ -41,7 +44,7 @@ from tiltyard.recipes.settings import CheckSettings, Guard, PublishSettings, Rec
 from tiltyard.scoring.scorer import usable_rows
 from tiltyard.training.settings import RESUMABLE
 
-TRAINING_KINDS = ("pretrain", "sft", "dpo", "kto", "grpo")
+TRAINING_KINDS = ("pretrain", "sft", "dpo", "kto", "distill", "grpo")
 # The stages that leave a new model for the next one.
 MODEL_KINDS = (*TRAINING_KINDS, "export")
 
@@ -56,6 +59,7 @@ _PATH_OPTIONS = (
     "chat_template",
     "genesis",
     "king",
+    "teacher",
     "labels",
     "schema",
     "shots_data",
@@ -82,6 +86,8 @@ class Stage:
     """A hash of the user's code that it trains or scores with, beyond what its name is made of."""
     items_hash: str = ""
     """For a duel, a hash of its rows."""
+    crowns: bool = False
+    """For `distill`, whether a proven threshold makes its student the king."""
     only_progress: bool = False
     """For a duel, whether its metric cannot give a `go`."""
     guards: list[tuple[float, dict[str, Any]]] = field(default_factory=list)
@@ -119,6 +125,11 @@ def plan(recipe: Recipe, beside: Path, where: str) -> tuple[str | None, list[Sta
         if kind in MODEL_KINDS:
             model_hash = stage_hash
         stages.append(stage)
+
+    # A student is crowned on its proof only where no duel is left to decide.
+    deciding = [stage for stage in stages if stage.kind in (*TRAINING_KINDS, "duel")]
+    if deciding and deciding[-1].kind == "distill":
+        deciding[-1].crowns = deciding[-1].options.get("tolerance") is not None
     return start.name if start else None, stages
 
 
@@ -201,6 +212,20 @@ def _finetune_inputs(stage: Stage) -> Any:
     return in_name, data_hashes, template, scorer.identity, *_prompting_file_hashes(settings)
 
 
+def _distill_inputs(stage: Stage) -> Any:
+    settings = DistillSettings.parse(stage.options | {"model": "", "out": "."})
+    if settings.dry_run:
+        raise TiltyardError("a stage cannot be a dry run. Use `tiltyard distill --dry-run`.")
+    data_hashes = [_rows_hash(rows) for rows in read_prompts(settings, ReadReport())]
+    scorer = find_metric(settings)
+    stage.code_hash = scorer.code + "".join(EnvironmentFactory(settings).identity)
+    # A teacher counts by its contents. An endpoint or a column counts only by its name, which is among the settings.
+    is_local = kind_of(settings.teacher) in ("model", "function")
+    teacher = is_local and open_contestant(settings.teacher, "teacher", settings.only(AnswerSettings)).identity
+    prompts = read_system_prompt(settings.teacher_system, "teacher"), read_override(settings.chat_template)
+    return _hashed_settings(settings), data_hashes, teacher, prompts, *_prompting_file_hashes(settings)
+
+
 def _grpo_inputs(stage: Stage) -> Any:
     """The stage's options become the sections of its `config` file, with those of the recipe on top."""
     sections: dict[str, Any] = {}
@@ -281,6 +306,7 @@ STAGE_INPUTS: dict[str, Callable[[Stage], Any]] = {
     "sft": _finetune_inputs,
     "dpo": _finetune_inputs,
     "kto": _finetune_inputs,
+    "distill": _distill_inputs,
     "grpo": _grpo_inputs,
     "export": _export_inputs,
     "check": _check_inputs,

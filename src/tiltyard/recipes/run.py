@@ -13,7 +13,7 @@ from tiltyard.core.yaml_files import read_yaml, with_changes
 from tiltyard.methods.rl.config import load_config
 from tiltyard.methods.rl.grpo import fit_config
 from tiltyard.models.locate import locate
-from tiltyard.recipes.gate import play_duel_stage
+from tiltyard.recipes.gate import crown_if_proven, play_duel_stage
 from tiltyard.recipes.ledger import Ledger, full_name
 from tiltyard.recipes.plan import MODEL_KINDS, TRAINING_KINDS, Stage, plan
 from tiltyard.recipes.settings import Recipe
@@ -137,7 +137,10 @@ class _StageRunner:
             trained = getattr(tiltyard, stage.kind)(out=folder, model=self.model, **stage.options)
         summary = f"trained {trained.steps:,} steps, to a loss of {trained.loss:.4f}."
         if trained.duel:
-            summary += f" Against its starting model, {trained.duel.summary}"
+            summary += f" In its closing duel, {trained.duel.summary}"
+        if stage.crowns:
+            event = crown_if_proven(stage, getattr(trained, "cascade", None), folder, self.out)
+            return StageResult(stage.name, f"{summary} {event['summary']}", passed=event["won"])
         return StageResult(stage.name, summary)
 
     def _export_check_or_publish(self, stage: Stage, folder: Path) -> StageResult:

@@ -221,6 +221,8 @@ def formatted_label(label: str, row: Row, target: Target, request: CompletionReq
     if not request.answer_format:
         return label
     checker = request.answer_format.checker
+    if label.startswith("{") and checker.fits(label):  # The model learnt whole objects as its labels.
+        return label
     key = next(iter(checker.schema.get("properties", ())), "label")
     for value in ({key: target.value(label, row)}, target.value(label, row)):
         text = json.dumps(value, ensure_ascii=False)

@@ -12,15 +12,19 @@ from typing import Any
 
 from anyio import CapacityLimiter, to_thread
 
+from tiltyard.arena.cascade import agree
+from tiltyard.serving.cascade import confidence_of
 from tiltyard.serving.choices import Choice
-from tiltyard.serving.fallback import Fallback
+from tiltyard.serving.fallback import MAX_CALLS, Fallback
 from tiltyard.serving.formats import Format
-from tiltyard.serving.model_host import ModelHost
+from tiltyard.serving.model_host import ModelHost, Served
+from tiltyard.serving.monitor import Monitor
 from tiltyard.serving.pending import Event, PendingRequest, Piece, unavailable
 from tiltyard.serving.replies import CompletionReply
 from tiltyard.serving.request_log import RequestLog
 from tiltyard.serving.requests import ApiError, CompletionRequest, parse_body
 from tiltyard.serving.settings import ServeSettings
+from tiltyard.serving.upstream import Headers
 from tiltyard.targets.target import Target
 
 # Larger bodies are read in a thread of their own, so that a flood of them holds up no ordinary request.
@@ -43,8 +47,11 @@ class _Accepted:
     """A request that is valid, and the model that will answer it."""
 
     request: CompletionRequest
-    model: str
-    target: Target
+    served: Served
+
+    @property
+    def target(self) -> Target:
+        return self.served.worker.target
 
 
 class Pipeline:
@@ -57,6 +64,8 @@ class Pipeline:
         self.model_host = model_host
         self.fallback = fallback
         self.log = log
+        self.monitor = Monitor()
+        self._audits: set[asyncio.Task[None]] = set()
         self._in_flight = 0
         self._queued: set[PendingRequest] = set()  # The requests that the model has not finished.
         self._small_bodies = CapacityLimiter(SMALL_BODY_THREADS)
@@ -65,7 +74,7 @@ class Pipeline:
 
     def health(self) -> dict[str, Any]:
         """Return the body of /health."""
-        fault = self.model_host.worker.fault
+        fault = self._fault()
         report: dict[str, Any] = {"status": "failing" if fault else "ok", "in_flight": self._in_flight}
         if fault:
             report["reason"] = fault
@@ -75,9 +84,13 @@ class Pipeline:
             report["log_failures"] = self.log.failures
         return report
 
-    async def answer(self, api: Format, content: bytes) -> AsyncGenerator[Part, None]:
+    def _fault(self) -> str | None:
+        return self.model_host.served.worker.fault if self.model_host.served else None
+
+    async def answer(self, api: Format, content: bytes, headers: Headers) -> AsyncGenerator[Part, None]:
         """Yield the parts of the reply. However this ends, the request gives up its place."""
-        if fault := self.model_host.worker.fault:
+        began = time.monotonic()
+        if fault := self._fault():
             raise unavailable(fault)
         if len(self._queued) >= self.settings.max_queue:
             message = f"The queue of {self.settings.max_queue:,} requests is full. Try again shortly."
@@ -96,7 +109,7 @@ class Pipeline:
         try:
             accepted = await self._accept(api, content, pending)
             request = accepted.request
-            reply = CompletionReply(request, accepted.model)
+            reply = CompletionReply(request, accepted.served.name)
             # A call is known only once it is whole, and so is whether the fallback must answer.
             streams_live = request.options.stream and not request.callable_tools and not self.fallback
             choices: list[Choice] = []
@@ -111,7 +124,8 @@ class Pipeline:
             self._queued.discard(pending)
 
             choices.sort(key=lambda choice: choice.index)
-            choices = await self._ask_fallback_if_unsure(accepted, reply, choices)
+            choices, reason = await self._ask_fallback_if_unsure(accepted, reply, choices, headers)
+            self.monitor.count_request("fallback" if reason else "model", time.monotonic() - began, reason)
             yield await to_thread.run_sync(self._finish, api, reply, choices, streams_live)
         finally:
             pending.cancelled = True
@@ -152,8 +166,7 @@ class Pipeline:
         most = max(self.settings.max_queue, request.options.n)
         if len(request.rows) * request.options.n > most:
             raise ApiError(f"One request may ask for at most {most:,} answers. Send fewer prompts.", param="prompt")
-        model, target = self.model_host.submit(request, pending)
-        return _Accepted(request, model, target)
+        return _Accepted(request, self.model_host.submit(request, pending))
 
     async def _encode_piece(self, api: Format, reply: CompletionReply, piece: Piece) -> bytes:
         if piece.last and piece.choice.wants_logprobs:  # It carries the log-probabilities of the whole answer.
@@ -161,17 +174,54 @@ class Pipeline:
         return api.piece(reply, piece)
 
     async def _ask_fallback_if_unsure(
-        self, accepted: _Accepted, reply: CompletionReply, choices: list[Choice]
-    ) -> list[Choice]:
-        """Return the choices to send, and say in the reply whose they are."""
-        confidence = min((choice.confidence for choice in choices if choice.confidence is not None), default=1.0)
-        if not self.fallback or confidence >= (self.settings.min_confidence or 0):
-            return choices
-        fallback_choices = await self.fallback.answer(accepted.request, accepted.target)
+        self, accepted: _Accepted, reply: CompletionReply, choices: list[Choice], headers: Headers
+    ) -> tuple[list[Choice], str | None]:
+        """Return the choices to send and, if they are the fallback's, why. The reply is told whose they are."""
+        cascade = accepted.served.cascade
+        if not (cascade and self.fallback):
+            return choices, None
+        reason = cascade.why_pass_on(accepted.request, choices)
+        audit_rate = cascade.draw_audit(answered=reason is None)
+        # Audits take at most half of the places at the fallback, since no client waits for them.
+        if audit_rate and 2 * len(self._audits) < MAX_CALLS:
+            task = asyncio.create_task(self._audit(accepted, choices, headers, audit_rate))
+            self._audits.add(task)
+            task.add_done_callback(self._audits.discard)
+
+        if reason is None:
+            return choices, None
+        fallback_choices = await self.fallback.answer(accepted.request, headers)
         if not fallback_choices:
-            return choices
-        reply.head |= {"model": self.fallback.name, "answered_by": "fallback", "model_confidence": confidence}
-        return fallback_choices
+            self.monitor.count_unsure_answer()
+            return choices, None
+        self.monitor.count_tokens(fallback_choices[0])
+        reply.head |= self._fallback_head(accepted.request, choices)
+        return fallback_choices, reason
+
+    async def _audit(self, accepted: _Accepted, choices: list[Choice], headers: Headers, rate: float) -> None:
+        """Ask the fallback what the model has answered, and compare the two. The fallback's answer is logged too."""
+        request = accepted.request
+        assert self.fallback and accepted.served.cascade
+        fallback_choices = await self.fallback.answer(request, headers)
+        if not fallback_choices:
+            return
+        own = choices[0]
+        theirs = fallback_choices[0]
+        row = request.rows[0]
+        agreed = await to_thread.run_sync(agree, own.text, theirs.text, row, accepted.target)
+        accepted.served.cascade.add_audit(rate, confidence_of(choices), agreed)
+        self.monitor.count_tokens(theirs)
+        self.monitor.count_audit(agreed, row.prompt[-1]["content"], own.text, confidence_of(choices), theirs.text)
+        if self.log:
+            reply = CompletionReply(request, accepted.served.name)
+            reply.head |= self._fallback_head(request, choices) | {"audit": True}
+            await to_thread.run_sync(self.log.add, request.body, reply.whole(fallback_choices))
+
+    def _fallback_head(self, request: CompletionRequest, own_choices: list[Choice]) -> dict[str, Any]:
+        """Return the fields which say that a reply is the fallback's."""
+        assert self.fallback
+        name = self.fallback.upstream.model or request.body.get("model")
+        return {"model": name, "answered_by": "fallback", "model_confidence": confidence_of(own_choices)}
 
     def _finish(self, api: Format, reply: CompletionReply, choices: list[Choice], streamed: bool) -> Part:
         """Log the answer, and return what is left to send of it."""

@@ -14,7 +14,7 @@ from typing import Any
 from tiltyard import __version__
 from tiltyard.core import ranks, safe_files
 from tiltyard.core.errors import TiltyardError
-from tiltyard.core.filenames import AGREEMENT, MODEL, STEP, present
+from tiltyard.core.filenames import AGREEMENT, CASCADE, MODEL, STEP, present
 from tiltyard.core.keys import hidden
 from tiltyard.core.migrations import runs as old_runs
 from tiltyard.core.settings import Settings
@@ -42,6 +42,7 @@ _CLEARED_NAMES = (
     "tensorboard",
     "seeds",
     AGREEMENT,
+    CASCADE,
 )
 
 

@@ -64,8 +64,13 @@ def has_logged_answer(row: Row) -> bool:
 
 def is_own_answer(fields: dict[str, Any]) -> bool:
     """Return whether a logged call was answered by the model that `serve` ran, and not by its fallback."""
-    response = unpack(_cell(fields, "response"), "the response")
-    return isinstance(response, dict) and response.get("answered_by") == "model"
+    return (response_in(fields) or {}).get("answered_by") == "model"
+
+
+def response_in(fields: dict[str, Any]) -> dict[str, Any] | None:
+    """Return the body of a logged call's response, or None if it has none."""
+    response = _body(unpack(_cell(fields, "response"), "the response"))
+    return response if isinstance(response, dict) else None
 
 
 def _answer_in(response: Any) -> Any:

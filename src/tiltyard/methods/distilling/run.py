@@ -10,7 +10,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from tiltyard.arena.cascade import Proof, prove_threshold
 from tiltyard.arena.default_metric import why_only_progress, with_metric
+from tiltyard.arena.result import DuelResult
 from tiltyard.arena.sides import DuelSetup, DuelSide, find_metric
 from tiltyard.contestants.language_model import LocalModel
 from tiltyard.contestants.resolve import trained_target
@@ -18,13 +20,14 @@ from tiltyard.contestants.settings import AnswerSettings
 from tiltyard.core import ranks, safe_files
 from tiltyard.core.console import awaiting_headline, headline, say, warn
 from tiltyard.core.errors import TiltyardError
-from tiltyard.core.filenames import AGREEMENT
+from tiltyard.core.filenames import AGREEMENT, CASCADE
 from tiltyard.core.migrations.runs import stored_task
 from tiltyard.core.storage import locked, read_record, write_record
 from tiltyard.data.cache.stored_rows import Rows
 from tiltyard.data.read_report import ReadReport
 from tiltyard.data.rendering.examples import Example, encode_answer_row, too_long, uses_tools
 from tiltyard.data.rendering.renderer import Branch, Renderer
+from tiltyard.data.rows.logged_jobs import one_job
 from tiltyard.data.rows.row import Row
 from tiltyard.engine.load import open_model
 from tiltyard.engine.model import LanguageModel
@@ -35,7 +38,7 @@ from tiltyard.methods.distilling.agreement import Agreement, measure_agreement
 from tiltyard.methods.distilling.divergence import Divergence
 from tiltyard.methods.distilling.settings import DistillSettings
 from tiltyard.methods.distilling.teacher import TEACHER_LOG, Teacher, TeacherPlan
-from tiltyard.methods.distilling.teacher_data import TeacherData, read_prompts, split_prompts
+from tiltyard.methods.distilling.teacher_data import TeacherData, answer_in_log, read_prompts, split_prompts
 from tiltyard.methods.distilling.warm_start import WarmStart
 from tiltyard.methods.finetune import language_job, require_own_folder
 from tiltyard.methods.prepare import InputRows, Prepared, prepare
@@ -80,13 +83,24 @@ class DistillResult(TrainResult):
     """Answers that this command asked the teacher for."""
     agreement: Agreement | None
     """In place of a duel, when no held-out row has a reference, or the answers are free text with no --metric."""
+    cascade: Proof | None = None
+    """With a tolerance, the confidence below which the teacher must be asked, if the student gives a confidence."""
 
 
 def distill(
-    teacher: str | Path, model: str | Path, data: Any, out: str | Path, **options: Any
+    teacher: str | Path | None = None,
+    model: str | Path | None = None,
+    data: Any = None,
+    out: str | Path | None = None,
+    **options: Any,
 ) -> DistillResult | TeacherPlan:
-    """Train `model` on what `teacher` answers. Options are `tiltyard distill`'s flags; `dry_run` gives a plan."""
-    return _distill(DistillSettings.parse({"teacher": teacher, "model": model, "data": data, "out": out, **options}))
+    """Train `model` on what `teacher` answers. Options are `tiltyard distill`'s flags; `dry_run` gives a plan.
+
+    Only `teacher` may be left out, and only if `data` is a request log.
+    """
+    inputs = {"teacher": teacher, "model": model, "data": data, "out": out}
+    given = {name: value for name, value in inputs.items() if value is not None}
+    return _distill(DistillSettings.parse(given | options))
 
 
 def _distill(settings: DistillSettings) -> DistillResult | TeacherPlan:
@@ -99,6 +113,7 @@ def _distill(settings: DistillSettings) -> DistillResult | TeacherPlan:
         if reviewed := read_reviewed(settings.reviewed):  # The teacher is not asked what a person has answered.
             rows = without_reviewed(rows, reviewed, dropped)
             eval_rows = without_reviewed(eval_rows, reviewed, dropped)
+        rows, logged_job = one_job(rows, settings.job, dropped)
         rows = [environments.task(row) for row in rows]
         eval_rows = [environments.task(row) for row in eval_rows]
         settings = _with_defaults(settings, teachers_target, rows + eval_rows)
@@ -111,6 +126,9 @@ def _distill(settings: DistillSettings) -> DistillResult | TeacherPlan:
 
     # 2. Decide what the teacher is asked. An environment's reward stands in for a reference.
     teacher = _open_teacher(settings, held_out or train, target, scorer, uses_tools(rows + eval_rows))
+    for row in [*train, *held_out]:
+        if answer := answer_in_log(row, settings):
+            teacher.adopt(row, answer)
     has_references = bool(held_out and environments) or any(row.turns for row in held_out)
     has_metric = not why_only_progress(settings, held_out)
     if has_references and not has_metric:
@@ -140,6 +158,7 @@ def _distill(settings: DistillSettings) -> DistillResult | TeacherPlan:
     agreement_rows = []
     if isinstance(source, TeacherData) and not gives_verdict:
         agreement_rows = source.with_teacher_references(held_out, dropped)
+    proof_rows = held_out
     # Rows with references stay as they are, so that the same run can be repeated with a --metric.
     if not has_references:
         held_out = agreement_rows
@@ -165,8 +184,33 @@ def _distill(settings: DistillSettings) -> DistillResult | TeacherPlan:
         job.facts["agreement"] = None
         if isinstance(job.duel, ClosingDuel) and not settings.king:
             job.duel.king = replace(teacher.side, contestant=teacher)
-    result = fit(job)
-    return DistillResult(**vars(result), calls=teacher.calls, agreement=agreement)
+
+    # 5. Prove a threshold, below which the student must pass a request to the teacher.
+    compare = job.duel
+    proof = None
+
+    def compare_and_prove(run: Run) -> DuelResult | None:
+        nonlocal proof
+        duel = compare(run)
+        if isinstance(source, TeacherData) and not king_answers:
+            proof = _prove(run, source, proof_rows, data.target, logged_job)
+        run.update(cascade=proof.summary if proof else None)
+        return duel
+
+    result = fit(replace(job, duel=compare_and_prove, writes=[*job.writes, CASCADE]))
+    return DistillResult(**vars(result), calls=teacher.calls, agreement=agreement, cascade=proof)
+
+
+def _prove(run: Run, source: TeacherData, held_out: list[Row], target: Target, job: str | None) -> Proof | None:
+    """Return the student's threshold, or None if none was asked for, or its answers have no calibrated confidence."""
+    settings = source.settings
+    tolerance = settings.tolerance
+    rows, answers = source.usable_answers(held_out)
+    if tolerance is None or not (rows and target.classifies and target.has_confidence):
+        return None
+    answering = settings.only(AnswerSettings)
+    price = settings.teacher_price
+    return ranks.on_main(lambda: prove_threshold(run.path, rows, answers, tolerance, answering, price, job))
 
 
 def _withdraw_verdict(run: Run) -> None:

@@ -9,12 +9,17 @@ from tiltyard.arena.settings import Price
 from tiltyard.core.settings import Settings
 from tiltyard.methods.settings import FinetuneSettings
 
+LOGGED_TEACHER = "column:response"
+
 
 class _TeacherSettings(Settings):
     """Who the teacher is, how it is asked, and what the student learns from it."""
 
-    teacher: str | Path
-    """Who answers the prompts: a model, an endpoint as URL#MODEL, logged answers as column:NAME, or file.py:name."""
+    teacher: str | Path = LOGGED_TEACHER
+    """Who answers the prompts: a model, an endpoint as URL#MODEL, logged answers as column:NAME, or file.py:name.
+    The default is the model whose answers are in --data, if that is a request log."""
+    job: str | None = None
+    """Which of a request log's jobs to learn, or `all`. Default: the one with the most requests."""
     teacher_system: str | None = None
     """The teacher's own system prompt, which the student never sees: a text, or @FILE."""
     teacher_shots: int = Field(0, ge=0)

@@ -9,7 +9,7 @@ from copy import copy
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from tiltyard.arena.breakdown import cost_of
 from tiltyard.arena.fairness import source_of
@@ -112,6 +112,11 @@ class Teacher(Contestant):
         teacher = copy(self)
         teacher._sample = sample
         return teacher
+
+    def adopt(self, row: Row, answer: Answer) -> None:
+        """Take an answer that the teacher gave to a row before this run, so that it is not asked again."""
+        question = Question(row)
+        self.logged.setdefault(self._key(question), self._entry(question, answer))
 
     def logged_answer(self, question: Question) -> Answer:
         """Return the answer to a question that has been asked."""
@@ -219,12 +224,15 @@ class Teacher(Contestant):
                 advance()
 
     def _log(self, question: Question, answer: Answer) -> None:
-        key = self._key(question)
-        entry = {"format_version": TEACHER_LOG_VERSION, "key": key, "prompt": question.row.prompt[-1]["content"]}
-        entry |= {name: getattr(answer, name) for name in _LOGGED_FIELDS}
-        self.logged[key] = entry
+        entry = self._entry(question, answer)
+        self.logged[entry["key"]] = entry
         append_log(self._log_path, entry)
-        self._new_keys.append(key)
+        self._new_keys.append(entry["key"])
+
+    def _entry(self, question: Question, answer: Answer) -> dict[str, Any]:
+        prompt = question.row.prompt[-1]["content"]
+        entry = {"format_version": TEACHER_LOG_VERSION, "key": self._key(question), "prompt": prompt}
+        return entry | {name: getattr(answer, name) for name in _LOGGED_FIELDS}
 
 
 def _hash_of(side: DuelSide) -> str:

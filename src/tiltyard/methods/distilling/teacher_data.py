@@ -10,7 +10,8 @@ from dataclasses import replace
 
 from tiltyard.contestants.calls import as_message
 from tiltyard.contestants.contestant import Answer
-from tiltyard.contestants.resolve import any_accepts_images
+from tiltyard.contestants.logged_answers import logged_completion
+from tiltyard.contestants.resolve import any_accepts_images, kind_of
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import digest
 from tiltyard.data.files.sources import for_eval
@@ -18,17 +19,18 @@ from tiltyard.data.read_report import ReadReport
 from tiltyard.data.rows.feedback import BadAnswers
 from tiltyard.data.rows.holdout import Split, duel_rows, set_aside, unit_keys
 from tiltyard.data.rows.layouts import read_rows
-from tiltyard.data.rows.request_logs import request_in
-from tiltyard.data.rows.row import Row
+from tiltyard.data.rows.request_logs import has_logged_answer, request_in
+from tiltyard.data.rows.row import Row, without_answer
 from tiltyard.data.settings import ReadSettings, Source, SplitSettings
 from tiltyard.environments.episodes import Episode
-from tiltyard.methods.distilling.settings import DistillSettings
+from tiltyard.methods.distilling.settings import LOGGED_TEACHER, DistillSettings
 from tiltyard.methods.distilling.teacher import BEYOND_MAX_CALLS, Question, Teacher, TeacherPlan
 from tiltyard.methods.holdout_plan import DuelQuestion, answers_cheaply, plan_split, say_if_too_few
 from tiltyard.models.encoder import is_encoder
 from tiltyard.models.locate import locate
 from tiltyard.scoring.reading import final_answer
 from tiltyard.scoring.scorer import Scorer
+from tiltyard.targets.settings import is_word
 from tiltyard.targets.target import FREE_TEXT, Target
 
 
@@ -40,15 +42,32 @@ def read_prompts(settings: DistillSettings, dropped: ReadReport) -> tuple[list[R
         bad_answers = BadAnswers(rows)
         for row in rows:
             # What a server once answered is no reference, and neither is an answer that was marked bad.
-            if not row.turns or request_in(row.fields) or bad_answers.column(row):
-                row = replace(row, messages=row.question, text=None, start=len(row.question), rejected=None)
-            if settings.reads_tasks or _has_prompt(row):
-                yield row
-            else:
+            is_logged = has_logged_answer(row)
+            is_bad = bad_answers.column(row)
+            if not row.turns or is_logged or is_bad:
+                row = without_answer(row)
+            if is_logged and is_bad:
+                dropped.add("whose logged answer is marked bad", row.where)
+            elif not (settings.reads_tasks or _has_prompt(row)):
                 dropped.add("with no prompt", row.where)
+            elif settings.teacher == LOGGED_TEACHER and _lacks_logged_answer(row, settings):
+                dropped.add("that the logged teacher did not answer", row.where)
+            else:
+                yield row
 
     eval_rows = [] if settings.eval_data is None else list(read(settings.eval_data, for_eval(settings)))
     return list(read(settings.data, settings)), eval_rows
+
+
+def answer_in_log(row: Row, settings: DistillSettings) -> Answer | None:
+    """Return the teacher's answer to a row of a request log, if the log holds one to this very question."""
+    teacher = str(settings.teacher)
+    is_endpoint = kind_of(teacher) == "endpoint"
+    if not (is_endpoint or teacher == LOGGED_TEACHER) or settings.teacher_system or settings.teacher_shots:
+        return None
+    as_label = settings.labels is not None and not is_word(settings.labels, "none")
+    completion = logged_completion(row.fields, as_label, model=teacher.partition("#")[2] if is_endpoint else None)
+    return completion and Answer(0, completion.text, tokens=completion.tokens)
 
 
 def split_prompts(
@@ -142,6 +161,12 @@ class TeacherData:
         answered = [self._with_best_answer(row, [Question(row)], dropped) for row in rows]
         return [row for row in answered if row is not None]
 
+    def usable_answers(self, rows: Sequence[Row]) -> tuple[list[Row], list[Answer]]:
+        """Return the held-out rows that the teacher answered, and its answers as it gave them, even new labels."""
+        answers = [self.teacher.logged_answer(Question(row)) for row in rows]
+        kept = [index for index, answer in enumerate(answers) if not _fault(answer)]
+        return [rows[index] for index in kept], [answers[index] for index in kept]
+
     def _all_questions(self, train: Sequence[Row], duel_rows: Sequence[Row]) -> list[Question]:
         questions = [Question(row) for row in duel_rows]
         for row in train:
@@ -179,6 +204,15 @@ class TeacherData:
         return max(range(len(candidates)), key=lambda index: (scores[index] is not None, scores[index] or 0))
 
 
+def _lacks_logged_answer(row: Row, settings: DistillSettings) -> bool:
+    """Return whether a logged call has no answer of the teacher. Any other row needs a --teacher to be named."""
+    if request_in(row.fields):
+        return logged_completion(row.fields, as_label=False) is None
+    if "teacher" not in settings.model_fields_set:
+        raise TiltyardError(f"{row.where} is no logged request, so it holds no teacher's answer. Name a --teacher.")
+    return False
+
+
 def _has_prompt(row: Row) -> bool:
     return any(message["content"].strip() for message in row.prompt if message["role"] != "system")
 
@@ -199,7 +233,7 @@ def _within_max_calls(
     for row in sorted(rows, key=lambda row: digest(settings.seed, row.prompt_key)):
         prompt = digest(row.prompt, row.tools)
         if prompt not in paid_prompts:
-            calls = max(1, len(_questions_about(row, settings, scorer)))
+            calls = 0 if answer_in_log(row, settings) else max(1, len(_questions_about(row, settings, scorer)))
             if calls > calls_left:
                 dropped.add(BEYOND_MAX_CALLS, row.where)
                 continue

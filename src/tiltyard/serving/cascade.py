@@ -1,0 +1,111 @@
+"""Decide which requests a served model answers, and go on testing that it may.
+
+The threshold starts as the one that was proven when the model was trained. An audit sends some of the model's answers
+to the fallback too. If the two disagree more often than was proven, the threshold rises.
+"""
+
+import random
+from collections import deque
+from collections.abc import Sequence
+from statistics import median
+
+from tiltyard.arena.cascade import characters_in, saved_proof
+from tiltyard.arena.statistics.audit import DisagreementTest, ShareWatch
+from tiltyard.core.errors import TiltyardError
+from tiltyard.data.rows.logged_jobs import job_of
+from tiltyard.serving.choices import Choice
+from tiltyard.serving.notices import Notice
+from tiltyard.serving.requests import TOKEN_IDS, CompletionRequest
+from tiltyard.serving.settings import ServeSettings
+
+_DEFAULT_AUDIT_RATE = 0.05
+# After an alarm, the threshold passes the median confidence of this many of the latest disagreements.
+_DISAGREEMENTS_KEPT = 10
+
+
+class Cascade:
+    """The threshold of one served model, and its audit. Only `takes` may be called from outside the event loop."""
+
+    def __init__(self, model: str, settings: ServeSettings) -> None:
+        self.proof = proof = saved_proof(model)
+        threshold = proof.threshold if proof and settings.min_confidence is None else settings.min_confidence
+        if threshold is None:
+            raise TiltyardError(
+                f"{model} has no proven threshold. `tiltyard distill --tolerance` finds one, or give --min-confidence."
+            )
+        self.threshold = threshold
+        self.price = settings.fallback_price or (proof.price if proof else None)
+
+        # Without a limit on disagreement there is nothing to test, so no call is paid for unless the user asks.
+        self.limit = proof.max_disagreement if proof and settings.tolerance is None else settings.tolerance
+        default_rate = 0.0 if self.limit is None else _DEFAULT_AUDIT_RATE
+        self._usual_rate = default_rate if settings.audit is None else settings.audit
+        self._test = None
+        if self.limit is not None and self._usual_rate:
+            self._test = DisagreementTest(self.limit, self._usual_rate)
+        self._shares = ShareWatch()
+        self._wrong_confidences = deque[float](maxlen=_DISAGREEMENTS_KEPT)
+        self._notice = Notice()
+        self.alarms = 0
+        """How often the guarantee was found broken."""
+        self.traffic_changes = 0
+        """How often the model's share of the requests has dropped."""
+
+    @property
+    def is_tested(self) -> bool:
+        """Whether audits test a guarantee."""
+        return self._test is not None
+
+    def takes(self, request: CompletionRequest) -> bool:
+        """Return whether a request is of the job that the model learnt."""
+        return not (self.proof and self.proof.job) or job_of(request.body) == self.proof.job
+
+    def why_pass_on(self, request: CompletionRequest, choices: Sequence[Choice]) -> str | None:
+        """Return why the fallback should answer in place of the model's `choices`, or None if they may stand."""
+        lengths = [characters_in(row) for row in request.rows if TOKEN_IDS not in row.fields]
+        if 0 in lengths:
+            return "empty"
+        is_long = self.proof and any(length > self.proof.max_characters for length in lengths)
+        if is_long or any(choice.truncated for choice in choices):
+            return "too long"
+        return "unsure" if confidence_of(choices) < self.threshold else None
+
+    def draw_audit(self, answered: bool) -> float | None:
+        """Count a request that the model has `answered` or passed on. If it is to be audited, return the audit rate."""
+        if drop := self._shares.add(answered):
+            self.traffic_changes += 1
+            self._notice.warn(
+                f"the traffic has changed: the model answered {drop[0]:.0%} of requests, and now {drop[1]:.0%}. "
+                "Train it again on the log."
+            )
+            if self._test:
+                self._test.doubt()
+        rate = self._test.rate if self._test else self._usual_rate
+        if answered and random.random() < rate:
+            return rate
+        if self._test:
+            self._test.add(rate, disagreed=False)
+        return None
+
+    def add_audit(self, rate: float, confidence: float, agreed: bool) -> None:
+        """Count the result of an audit, and raise the threshold if the guarantee is broken."""
+        # An answer that the present threshold would pass on says nothing against that threshold.
+        disagreed = not agreed and confidence >= self.threshold
+        if disagreed:
+            self._wrong_confidences.append(confidence)
+        if not (self._test and self._test.add(rate, disagreed)):
+            return
+        self.alarms += 1
+        typical = median(self._wrong_confidences)
+        # A model that is wrong with a confidence of 1 gets a threshold above that, and answers nothing.
+        self.threshold = max((1 + self.threshold) / 2, typical + 1e-6)
+        self._wrong_confidences.clear()
+        self._notice.warn(
+            f"the guarantee is broken: the model differs from the fallback on more than {self._test.limit:.1%} of "
+            f"requests. It now answers only at a confidence of {self.threshold:.6g}. Train it again on the log."
+        )
+
+
+def confidence_of(choices: Sequence[Choice]) -> float:
+    """Return the lowest confidence among a request's answers."""
+    return min((choice.confidence for choice in choices if choice.confidence is not None), default=1.0)

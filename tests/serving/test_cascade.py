@@ -1,0 +1,99 @@
+"""From a request log to a served student with a proven threshold, which an audit goes on testing."""
+
+import base64
+import json
+
+import pytest
+import tiny
+from generation.test_labels import encoder, tickets
+from loopback import serving
+from prometheus_client.parser import text_string_to_metric_families
+from serving.wire import exchange, wait_for
+
+import tiltyard
+from tiltyard.core.storage import read_log, read_record
+
+TICKETS = tickets(160)
+LABELS = {row["text"]: row["category"] for row in TICKETS}
+SCHEMA = {"type": "object", "properties": {"intent": {"type": "string"}}}
+FORMAT = {"type": "json_schema", "json_schema": {"name": "intent", "schema": SCHEMA}}
+TRAINING = {"tolerance": 0.1, "holdout": 60, "lr": 2e-3, "epochs": 3}
+
+
+@pytest.fixture(autouse=True)
+def no_charts(monkeypatch):
+    monkeypatch.setattr("tiltyard.report.charts.curves", lambda *_, **__: "")
+
+
+def request(text, system="Sort it."):
+    messages = [{"role": "system", "content": system}, {"role": "user", "content": text}]
+    return {"model": "big", "messages": messages, "response_format": FORMAT}
+
+
+def logged(body, label, **more):
+    choice = {"message": {"role": "assistant", "content": json.dumps({"intent": label})}, "finish_reason": "stop"}
+    usage = {"prompt_tokens": 1000, "completion_tokens": 10}
+    return {"request": body, "response": {"model": "big-2025-01-01", "choices": [choice], "usage": usage, **more}}
+
+
+LOG = [logged(request(text), label) for text, label in LABELS.items()]
+LOG += [logged(request(f"Letter {number}", "Sum it up."), "long") for number in range(20)]
+LOG += [logged(request(f"New {number}"), "mistake", answered_by="model") for number in range(5)]
+
+
+def metric(client, name, **labels):
+    families = text_string_to_metric_families(exchange(client, "GET", "/metrics")[2].decode())
+    samples = [sample for family in families for sample in family.samples]
+    return next((one.value for one in samples if (one.name, one.labels) == (f"tiltyard_{name}", labels)), 0)
+
+
+def test_an_endpoint_is_asked_only_for_what_its_log_lacks(tmp_path):
+    start = encoder(tmp_path / "start")
+    with serving(None) as big:
+        same, other = (f"{big.url}#{name}" for name in ("big", "bigger"))
+        calls = [tiltyard.distill(name, start, LOG, tmp_path / "run", dry_run=True).calls for name in (same, other)]
+    assert calls == [5, 165]
+    with pytest.raises(tiltyard.TiltyardError, match="Name a --teacher"):
+        tiltyard.distill(model=start, data=TICKETS, out=tmp_path / "run")
+
+
+def test_a_server_follows_a_recipe_from_proxy_to_cascade_and_its_audit_finds_a_change(served, tmp_path):
+    out = tmp_path / "out"
+    out.mkdir()
+    stage = {"data": str(tiny.write_rows(tmp_path / "log.jsonl", LOG)), "teacher_price": "1,10", **TRAINING}
+    with serving(lambda body: {"intent": LABELS.get(body["messages"][-1]["content"], "long")}) as big:
+        client = served(out, fallback=f"{big.url}#big", audit=1, log=tmp_path / "new.jsonl")
+
+        def ask(text=TICKETS[0]["text"], **options):
+            reply = client.chat.completions.create(**request(text, **options))
+            return getattr(reply, "answered_by", "proxy"), json.loads(reply.choices[0].message.content)["intent"]
+
+        assert ask() == ("proxy", TICKETS[0]["category"])
+        result = tiltyard.run({"out": out, "model": encoder(tmp_path / "start"), "stages": [{"distill": stage}]})
+        assert "answers 100.0% of calls" in result.stages[0].summary
+        assert "saves 1.1 of the 1.1" in result.stages[0].summary
+        record = read_record(out / "king/run.json")
+        assert (record["rows"] <= 100, len(record["dropped"]), len(big.requests)) == (True, 2, 1)
+        wait_for(lambda: ask()[0] == "model")
+        assert ask() == ("model", TICKETS[0]["category"])
+        assert ask(system="Sum it up.")[0] == "proxy"
+        assert ask(TICKETS[0]["text"] * 4) == ("fallback", "long")
+        wait_for(lambda: metric(client, "audits_total", result="agreed") == 2)
+
+        big.reply = lambda _: {"intent": "<b>new</b>"}
+        wait_for(lambda: ask() == ("fallback", "<b>new</b>"))
+        assert metric(client, "alarms") == 1
+        page = exchange(client, "GET", "/status")[2].decode()
+    assert "The guarantee was broken" in page and "&lt;b&gt;new" in page and "<b>new" not in page
+    assert "&lt;b&gt;new" not in exchange(client, "GET", "/status", headers={"Host": "other.example"})[2].decode()
+    assert any(call["response"].get("audit") for call in read_log(tmp_path / "new.jsonl"))
+
+
+def test_the_figures_are_behind_the_servers_key(served, monkeypatch):
+    monkeypatch.setenv("TILTYARD_SERVE_API_KEY", "secret")
+    password = {"Authorization": "Basic " + base64.b64encode(b"any:secret").decode()}
+    with serving(None) as big:
+        client = served(None, fallback=big.url)
+        asked = [("/status", {}), ("/status", password), ("/metrics", password)]
+        asked.append(("/metrics", {"Authorization": "Bearer secret"}))
+        assert [exchange(client, "GET", path, headers=headers)[0] for path, headers in asked] == [401, 200, 401, 200]

@@ -7,12 +7,12 @@ import pandas as pd
 import pytest
 from tiny import write_rows
 
-from tiltyard.contestants.settings import PredictSettings
 from tiltyard.core.errors import TiltyardError
 from tiltyard.data.read_report import ReadReport
 from tiltyard.data.rows.layouts import read_rows
 from tiltyard.data.spans.reader import SpanReader
 from tiltyard.data.spans.span import text_of
+from tiltyard.methods.settings import InspectSettings
 
 TEXT = "Ada Lovelace met 🙂 Zoë in London"
 TOKENS = TEXT.split()
@@ -50,7 +50,7 @@ LAYOUTS = {
 
 
 def read(source, report=None, **options):
-    settings = PredictSettings.parse({"model": "m", "data": source, "out": "out.jsonl", **options})
+    settings = InspectSettings.parse({"model": "m", "data": source, **options})
     rows = read_rows(source, settings, report or ReadReport())
     return [
         (text_of(row), row.answer and [tuple(span.values())[:3] for span in json.loads(row.answer)]) for row in rows
@@ -150,7 +150,7 @@ def test_a_bad_span_is_an_error_that_names_its_row(row, fault):
     ],
 )
 def test_other_answers_are_not_taken_for_spans(row, answer):
-    settings = PredictSettings.parse({"model": "m", "data": [row], "out": "out.jsonl"})
+    settings = InspectSettings.parse({"model": "m", "data": [row]})
     assert read_rows([row], settings, ReadReport())[0].answer == answer
 
 

@@ -167,6 +167,26 @@ def _unreadable_king(evidence: Evidence) -> str | None:
     )
 
 
+def _king_with_other_types(evidence: Evidence) -> str | None:
+    """A king that marks a true span as GPE, where the references say LOC, may be right in words of its own."""
+    all_details = {pair.item.id: evidence.king_outcomes[pair.item.id].details for pair in evidence.pairs}
+    true_types = {label for details in all_details.values() for _, _, label in details.get("true_spans", ())}
+    items_by_type = defaultdict(set)
+    for item_id, details in all_details.items():
+        true_places = {(start, end) for start, end, _ in details.get("true_spans", ())}
+        for start, end, label, _ in details.get("spans") or ():
+            if label not in true_types and (start, end) in true_places:
+                items_by_type[label].add(item_id)
+    other_types = sorted(label for label, items in items_by_type.items() if len(items) >= _REPEATS_OF_OWN_WORDING)
+    items = {item_id for label in other_types for item_id in items_by_type[label]}
+    if not (items and evidence.task.king_is_in_use and _go_is_lost_by_crediting(evidence, items)):
+        return None
+    return (
+        f"The king had no fair attempt: on {counted(len(items), 'item')} it marks a true span with a type that no "
+        f"reference has, such as {other_types[0][:60]!r}. Have it use the references' names for the types."
+    )
+
+
 def _in_its_own_words(evidence: Evidence, unreadable: list[Pair]) -> set[str]:
     """Return the items whose unreadable answer may be right: it holds the reference, or keeps coming with the same one.
 
@@ -241,7 +261,7 @@ _CHECKS: list[tuple[str, str, list[Callable[[Evidence], str | None]]]] = [
     (
         "king",
         "The king had a fair attempt.",
-        [_unfair_duel, _hindered_king, _unreadable_king, _wordy_king, king_on_another_scale],
+        [_unfair_duel, _hindered_king, _unreadable_king, _king_with_other_types, _wordy_king, king_on_another_scale],
     ),
     (
         "metric",

@@ -11,14 +11,21 @@ from tiltyard.arena.default_metric import why_only_progress
 from tiltyard.arena.fairness import source_of
 from tiltyard.arena.sides import DuelSetup, DuelSide
 from tiltyard.contestants.language_model import LocalModel
+from tiltyard.contestants.name_list import NameList
+from tiltyard.contestants.settings import AnswerSettings
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import digest
 from tiltyard.data.rows.row import Row, images_in, sample_of
+from tiltyard.models.encoder import is_encoder
 from tiltyard.models.lineage import Lineage
 from tiltyard.models.load import context_length, load_config
+from tiltyard.models.locate import ModelRef
+from tiltyard.targets.choose import encoder_target, saved_target
+from tiltyard.targets.spans import Spans
 
 # The examples are a prefix of every prompt, so they are computed once. But each new token attends to all of them.
 _MAX_EXAMPLE_TOKENS = 2048
+_MAX_NAME_LIST_ROWS = 200_000
 # There are up to this many examples, or one of each label if that is more.
 _MAX_EXAMPLES = 32
 # They are drawn from at most this many of the training rows.
@@ -32,6 +39,24 @@ _SPARE_ANSWER_TOKENS = 16
 def encoder_example_count(setup: DuelSetup) -> int:
     """Return how many training rows an encoder with no head is given, to fit its linear one."""
     return setup.settings.king_shots or min(len(setup.shot_candidates), _MAX_ENCODER_EXAMPLES)
+
+
+def needs_name_list(start: ModelRef, setup: DuelSetup, target: Spans) -> bool:
+    """Return whether a list of names finds these spans better than the starting model can be expected to.
+
+    It does unless that model was trained for all of their types, or is a language model that the user prompts.
+    """
+    settings = setup.settings
+    if not is_encoder(start) and (settings.king_system or "king_shots" in settings.model_fields_set):
+        return False
+    trained = encoder_target(start, settings.trust_remote_code) if is_encoder(start) else saved_target(start.folder)
+    return not (isinstance(trained, Spans) and set(target.labels) <= set(trained.labels))
+
+
+def name_list_king(setup: DuelSetup, trained: Sequence[Row]) -> DuelSide:
+    """Return the king that lists the spans of the very rows that the challenger learnt."""
+    examples = sample_of(trained, _MAX_NAME_LIST_ROWS)
+    return DuelSide(NameList(examples, setup.target), setup.settings.only(AnswerSettings), examples)
 
 
 def with_worked_examples(king: DuelSide, setup: DuelSetup, trained: Sequence[Row]) -> DuelSide:

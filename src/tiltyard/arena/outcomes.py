@@ -102,6 +102,8 @@ class OutcomeScorer:
             details["label"] = details["truth"] if score else self._label_in(answer.whole)
         if self.scorer.count and (counts := self.scorer.count(answer.whole, row)) is not None:
             details["counts"] = counts
+        if self.scorer.details:
+            details |= self.scorer.details(answer.whole, row)
         if scale := self.scorer.scale:
             details["true_score"] = scale.read(row.answer)
             details["given_score"] = scale.read(answer.whole)

@@ -20,7 +20,7 @@ from tiltyard.arena.unreferenced.scorer import AGREEMENT, lacks_references
 from tiltyard.arena.verdict import check_tolerance
 from tiltyard.contestants.contestant import Column, Contestant
 from tiltyard.contestants.language_model import LocalModel
-from tiltyard.contestants.resolve import any_accepts_images, open_contestant, trained_target
+from tiltyard.contestants.resolve import any_accepts_images, kind_of, open_contestant, trained_target
 from tiltyard.contestants.settings import AnswerSettings
 from tiltyard.core.console import warn
 from tiltyard.core.errors import TiltyardError
@@ -37,6 +37,7 @@ from tiltyard.data.rows.label_names import refuse_numbers_for_names
 from tiltyard.data.rows.layouts import ReadReport, read_rows, require_rows
 from tiltyard.data.rows.row import Message, Row, transcript
 from tiltyard.data.settings import ReadSettings
+from tiltyard.data.spans.reader import types_in
 from tiltyard.environments.factory import EnvironmentFactory
 from tiltyard.models.locate import ModelRef
 from tiltyard.scoring.reading import final_answer
@@ -48,6 +49,7 @@ from tiltyard.targets.label import LabelSet
 from tiltyard.targets.multi_label import MultiLabel
 from tiltyard.targets.score import Score
 from tiltyard.targets.settings import TargetSettings
+from tiltyard.targets.spans import Spans
 from tiltyard.targets.summary import summarise
 from tiltyard.targets.target import FREE_TEXT, Target
 
@@ -146,6 +148,9 @@ class DuelSetup:
         """Return the contestant that `name` stands for, as this side. `changes` are to its answer settings."""
         system = self.system_prompts[side]
         shots = self.shots(side)
+        if not shots and isinstance(name, str) and kind_of(name) == "list":  # More examples cost it nothing.
+            items = {row.prompt_key for row in self.rows}
+            shots = [row for row in self.shot_rows if row.turns and row.prompt_key not in items]
         if system is not None:
             changes["system"] = system
         settings = self.settings.only(AnswerSettings, **changes)
@@ -153,7 +158,7 @@ class DuelSetup:
         contestant = open_contestant(name, side, settings, self.tools, target, shots)
 
         kind = contestant.kind
-        reads_no_prompt = kind in ("column", "encoder", "reward model")
+        reads_no_prompt = kind in ("column", "encoder", "reward model", "list")
         if self.scorer.local and not isinstance(contestant, LocalModel):
             raise TiltyardError(
                 f"The {side}'s {kind} gives no {self.scorer.name}. Choose a --metric on text, such as f1."
@@ -300,6 +305,8 @@ def _with_labels_of(rows: Sequence[Row], target: Target) -> Target:
     if not isinstance(target, LabelSet):
         return target
     references = [final_answer(row.answer) for row in rows if row.turns]
+    if isinstance(target, Spans):
+        references = [label for row in rows for label in types_in(row.answer)]
     if isinstance(target, MultiLabel):
         references = [label for reference in references for label in listed_labels(reference) or ()]
     cased = cased_in_list(target.labels) | cased_in_data(references)

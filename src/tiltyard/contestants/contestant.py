@@ -91,7 +91,7 @@ class Contestant(ABC):
     name: str
     """What the user called it, such as a folder or `URL#MODEL`."""
     kind = "model"
-    """The word for it in results: model, encoder, reward model, endpoint, function or column."""
+    """The word for it in results: model, encoder, reward model, endpoint, function, column or list."""
     target: Target = FREE_TEXT
     """The kind of answer that it is asked for, such as a label. It enforces that as far as it can."""
     examples: Sequence[Row] = ()

@@ -3,6 +3,7 @@
 http://localhost:8080/v1#my-model    an endpoint
 column:answer                        answers that are logged in a column
 file.py:name                         a function
+names                                a list of the spans in worked examples
 anything else                        a model, as a folder or a Hub id
 """
 
@@ -14,16 +15,18 @@ from typing import Any, Literal
 
 from tiltyard.contestants.contestant import Column, Contestant, Function
 from tiltyard.contestants.endpoints.endpoint import Endpoint
+from tiltyard.contestants.name_list import NAME_LIST, NameList
 from tiltyard.contestants.settings import AnswerSettings
 from tiltyard.core.errors import TiltyardError
 from tiltyard.data.rows.row import Row
 from tiltyard.data.settings import COLUMN_PREFIX
 from tiltyard.models.locate import ModelRef, is_image_text_model, locate
 from tiltyard.targets.choose import encoder_target, saved_target
+from tiltyard.targets.spans import Spans
 from tiltyard.targets.target import FREE_TEXT, Target
 
 
-def kind_of(name: str | Path) -> Literal["endpoint", "column", "function", "model"]:
+def kind_of(name: str | Path) -> Literal["endpoint", "column", "function", "list", "model"]:
     """Return the kind of contestant that a name stands for. An encoder counts as a model."""
     if isinstance(name, str) and name.lower().startswith(("http://", "https://")):
         return "endpoint"
@@ -31,7 +34,7 @@ def kind_of(name: str | Path) -> Literal["endpoint", "column", "function", "mode
         return "column"
     if re.fullmatch(r".+:[A-Za-z_]\w*", str(name)) and not Path(name).is_dir():
         return "function"
-    return "model"
+    return "list" if name == NAME_LIST and not Path(name).exists() else "model"
 
 
 def open_contestant(
@@ -60,13 +63,17 @@ def open_contestant(
         return Column(str(name), holds_labels=bool(target and target.classifies))
     if kind == "function":
         return Function(str(name), settings.system)
+    if kind == "list":
+        return NameList(examples, target)
 
     # These import torch, which the other kinds do not need.
     from tiltyard.contestants.encoder import EncoderModel
     from tiltyard.contestants.label_scoring import LabelScoringModel
     from tiltyard.contestants.language_model import LocalModel
     from tiltyard.contestants.reward_model import RewardContestant, is_reward_model
+    from tiltyard.contestants.tagger import TaggerModel
     from tiltyard.models.encoder import is_encoder
+    from tiltyard.models.tagger import saved_tags
 
     model = name if isinstance(name, ModelRef) else locate(name)
     gives_rewards = is_reward_model(model, settings.trust_remote_code)
@@ -74,6 +81,8 @@ def open_contestant(
         raise TiltyardError(f"Tiltyard cannot run {model.name} as an ONNX graph. Name its folder instead.")
     if gives_rewards:
         return RewardContestant(model, settings)
+    if is_encoder(model) and (isinstance(target, Spans) or saved_tags(model, settings.trust_remote_code)):
+        return TaggerModel(model, settings, target, examples)
     if is_encoder(model):
         return EncoderModel(model, settings, target, examples)
     saved = saved_target(model.folder)

@@ -8,6 +8,7 @@ WRITTEN_FILES = ".tiltyard-files.jsonl"
 
 # A model's folder.
 TARGET_FILE = "tiltyard_constraint.json"  # The saved `Target`, which says what kind of answer the model gives.
+TAGGER_CODE = "modeling_tagger.py"  # How transformers decodes the tags of an encoder that finds spans.
 _ADAPTER = ("adapter_config.json", "adapter_model.safetensors")
 _WEIGHTS_SHARD = "model-[0-9][0-9][0-9][0-9][0-9]-of-[0-9][0-9][0-9][0-9][0-9].safetensors"
 _FULL_MODEL = ("config.json", "model.safetensors", _WEIGHTS_SHARD, "model.safetensors.index.json")
@@ -23,7 +24,7 @@ _BESIDE_WEIGHTS = (
     "vocab.json",
     "merges.txt",
 )
-MODEL = (*_ADAPTER, *_FULL_MODEL, *_BESIDE_WEIGHTS, TARGET_FILE, "processor_config.json")
+MODEL = (*_ADAPTER, *_FULL_MODEL, *_BESIDE_WEIGHTS, TARGET_FILE, TAGGER_CODE, "processor_config.json")
 ONNX = "model.onnx"
 GGUF = ("model-F16.gguf", "model-Q8_0.gguf", "Modelfile")
 

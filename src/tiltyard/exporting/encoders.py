@@ -17,6 +17,7 @@ from tiltyard.arena.text import choose_task
 from tiltyard.contestants.encoder import EncoderModel
 from tiltyard.contestants.reward_model import is_reward_model
 from tiltyard.contestants.settings import AnswerSettings
+from tiltyard.contestants.tagger import TaggerModel
 from tiltyard.core import safe_files
 from tiltyard.core.console import say
 from tiltyard.core.errors import TiltyardError, first_line, require
@@ -29,6 +30,7 @@ from tiltyard.exporting.onnx_graph import write_graph
 from tiltyard.exporting.settings import ExportSettings
 from tiltyard.models.locate import METADATA_FILES, ModelRef, locate, matching
 from tiltyard.models.onnx_encoder import OnnxEncoder
+from tiltyard.models.tagger import saved_tags
 from tiltyard.targets.choose import encoder_target
 
 _MODEL_FILES = (*METADATA_FILES, "model*.safetensors*", "pytorch_model*.bin*", "LICENSE*")
@@ -91,7 +93,8 @@ def write_onnx(model: ModelRef, folder: Path, settings: ExportSettings) -> OnnxE
 def _write_checked_graph(model: ModelRef, folder: Path, settings: ExportSettings) -> None:
     """Write the fp32 graph and its tokenizer. Raises unless it gives the model's logits for texts of every shape."""
     loading = AnswerSettings(cpu=True, precision="fp32", trust_remote_code=settings.trust_remote_code)
-    contestant = EncoderModel(model, loading, requested=None)
+    contestant_class = TaggerModel if saved_tags(model, settings.trust_remote_code) else EncoderModel
+    contestant = contestant_class(model, loading, requested=None)
     renderer = contestant.renderer
     encoder = contestant.encoder
     texts = _probe_texts(renderer, encoder.windows.length)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tiltyard.arena.default_king import encoder_example_count, with_worked_examples
+from tiltyard.arena.default_king import encoder_example_count, name_list_king, needs_name_list, with_worked_examples
 from tiltyard.arena.result import DuelResult
 from tiltyard.arena.settings import ClosingSettings
 from tiltyard.arena.sides import DuelSetup, DuelSide
@@ -15,9 +15,11 @@ from tiltyard.core.storage import json_lines, write_text
 from tiltyard.data.images.attachments import portable
 from tiltyard.data.rows.feedback import BadAnswers
 from tiltyard.data.rows.row import Row
-from tiltyard.models.encoder import head_labels, is_encoder
+from tiltyard.models.encoder import is_encoder
 from tiltyard.models.locate import ModelRef
 from tiltyard.scoring.scorer import Scorer
+from tiltyard.targets.choose import encoder_target
+from tiltyard.targets.spans import Spans
 from tiltyard.targets.target import Target
 from tiltyard.training.job import seed_folder
 from tiltyard.training.run import Run
@@ -54,7 +56,11 @@ class ClosingDuel:
             return
 
         self.setup = DuelSetup(held_out, scorer, settings, tools, target, shot_rows=trained)
-        if not settings.king and is_encoder(start) and not head_labels(start, settings.trust_remote_code):
+        if not settings.king and isinstance(target, Spans) and needs_name_list(start, self.setup, target):
+            self.setup.shots("challenger")
+            self.king = name_list_king(self.setup, trained)
+            return
+        if not settings.king and is_encoder(start) and not encoder_target(start, settings.trust_remote_code):
             self.setup.settings = settings.changed(king_shots=encoder_example_count(self.setup))
         # The challenger cannot be opened before it is trained, but too few worked examples for it can fail now.
         self.setup.shots("challenger")

@@ -22,6 +22,10 @@ _ENCODER_RATE = 1e-4
 _ENCODER_WIDTH = 384
 # An encoder gets enough epochs to see about this many rows.
 _ENCODER_ROWS_SEEN = 32_000
+# The same for an encoder that finds spans, which docs/spans.md gives the evidence for.
+_TAGGER_RATE = 3e-4
+_TAGGER_TOKENS_SEEN = 200_000
+_TAGGER_STEP_TOKENS = 400
 
 
 def with_defaults(data: Prepared, kind: str, pairs: bool = False) -> Prepared:
@@ -38,6 +42,8 @@ def with_defaults(data: Prepared, kind: str, pairs: bool = False) -> Prepared:
         settings = settings.changed(lr=0.0, max_steps=1)
     if stored := _stored_settings(settings):
         defaults = stored
+    elif data.head and data.head.per_token:
+        defaults = _tagger_defaults(width, len(data.train), data.train.trained_tokens)
     elif kind in _TUNED_METHODS:
         defaults = tuned_defaults(width, len(data.train), settings.full, encoder=bool(data.head))
     else:
@@ -58,6 +64,16 @@ def tuned_defaults(width: int, rows: int, full: bool = False, encoder: bool = Fa
         "lr": 2e-5 if full else rounded(_LORA_RATE * min(1, _LORA_WIDTH / width)),
         "epochs": 2 if rows < 12_000 else 1,
         "batch_size": 8 if rows < 4000 else 16,
+    }
+
+
+def _tagger_defaults(width: int, rows: int, tokens: int) -> dict[str, Any]:
+    """Return the defaults of an encoder that finds spans. Each token is an example, so they go by tokens."""
+    narrowness = min(1, _ENCODER_WIDTH / width)
+    return {
+        "lr": rounded(_TAGGER_RATE * narrowness**1.5),
+        "epochs": min(20, max(2, round(_TAGGER_TOKENS_SEEN * narrowness / tokens))),
+        "batch_size": min(32, max(1, round(_TAGGER_STEP_TOKENS * rows / tokens))),
     }
 
 

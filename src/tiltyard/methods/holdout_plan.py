@@ -23,11 +23,13 @@ from tiltyard.data.rows.groups import group_column, group_ids
 from tiltyard.data.rows.holdout import Split, holdout_size
 from tiltyard.data.rows.row import Row
 from tiltyard.data.settings import SplitSettings
+from tiltyard.data.spans.reader import types_in
 from tiltyard.models.encoder import is_encoder
 from tiltyard.models.locate import locate
 from tiltyard.scoring.scorer import Scorer
 from tiltyard.targets.label import LabelSet
 from tiltyard.targets.multi_label import MultiLabel
+from tiltyard.targets.spans import Spans
 from tiltyard.targets.target import Target
 
 # Sizes are planned for two equally good models that score differently on this share of the items.
@@ -70,6 +72,8 @@ class DuelQuestion:
         labels_of = None
         if isinstance(target, MultiLabel):
             labels_of = _tags_of
+        elif isinstance(target, Spans):
+            labels_of = _types_of
         elif isinstance(target, LabelSet) or scorer.name == "label":
             labels_of = _label_of
         span = scorer.bounds[1] - scorer.bounds[0] if scorer.bounds else None
@@ -81,7 +85,7 @@ def answers_cheaply(king: str | Path | None) -> bool:
     if not king:
         return True
     kind = kind_of(king)
-    return kind == "column" or (kind == "model" and is_encoder(locate(king)))
+    return kind in ("column", "list") or (kind == "model" and is_encoder(locate(king)))
 
 
 def plan_split(
@@ -196,6 +200,10 @@ def _label_counts(rows: Sequence[Row], question: DuelQuestion) -> Counter[str]:
 
 def _label_of(row: Row) -> Sequence[str]:
     return (row.answer,) if row.turns else ()
+
+
+def _types_of(row: Row) -> Sequence[str]:
+    return sorted(set(types_in(row.answer)))
 
 
 def _tags_of(row: Row) -> Sequence[str]:

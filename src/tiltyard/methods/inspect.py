@@ -10,6 +10,7 @@ from tiltyard.contestants.encoder import encoder_renderer
 from tiltyard.contestants.language_model import NO_LENGTH_LIMIT
 from tiltyard.contestants.resolve import any_accepts_images
 from tiltyard.contestants.settings import AnswerSettings
+from tiltyard.contestants.tagger import tagger_renderer
 from tiltyard.core.console import awaiting_headline, headline
 from tiltyard.core.errors import TiltyardError
 from tiltyard.data.read_report import ReadReport
@@ -17,11 +18,16 @@ from tiltyard.data.rendering.examples import Example, encode_answer_row, encode_
 from tiltyard.data.rendering.renderer import Branch, Renderer
 from tiltyard.data.rows.feedback import BadAnswers
 from tiltyard.data.rows.layouts import read_rows
+from tiltyard.data.rows.row import Row
+from tiltyard.data.spans.span import text_of
+from tiltyard.data.spans.tags import token_spans
 from tiltyard.engine.load import open_renderer, training_limit
 from tiltyard.methods.settings import InspectSettings
 from tiltyard.models.encoder import is_encoder
 from tiltyard.models.locate import locate
 from tiltyard.targets.choose import target_from_rows
+from tiltyard.targets.span_head import SpanHead
+from tiltyard.targets.spans import Spans
 from tiltyard.targets.summary import summarise
 
 
@@ -73,7 +79,12 @@ def inspect(model: str | Path, data: Any, **options: Any) -> InspectResult:
     rows = list(target.normalised_rows(rows, dropped if settings.skip_bad_rows else None))
 
     renderer: Renderer
-    if for_encoder:
+    if for_encoder and isinstance(target, Spans):
+        renderer = tagger_renderer(model_ref, settings.only(AnswerSettings))
+        examples = render_rows(rows, renderer, NO_LENGTH_LIMIT, dropped, encode_answer_row)
+        head = target.head().with_tokenizer(renderer.tokenizer)
+        shown = [_tagged_text(example.row, head) for example in examples[: settings.show]]
+    elif for_encoder:
         renderer = encoder_renderer(model_ref, settings.only(AnswerSettings))
         examples = render_rows(rows, renderer, NO_LENGTH_LIMIT, dropped, encode_answer_row)
         shown = [_encoder_text(example, renderer) for example in examples[: settings.show]]
@@ -102,6 +113,21 @@ def _encoder_text(example: Example, renderer: Renderer) -> RenderedText:
     """Return the tokens that an encoder reads, with a space between each two, and then the answer for its head."""
     tokens = renderer.tokenizer.convert_ids_to_tokens(example.branches[0].ids.tolist())
     return RenderedText(example.row.where, [(" ".join(tokens) + "\n", False), (example.row.answer, True)])
+
+
+def _tagged_text(row: Row, head: SpanHead) -> RenderedText:
+    """Return the tokens that an encoder reads. Those that its head learns as one span are marked, with their type."""
+    ids, truths = head.tagged(text_of(row), head.true_spans(row))
+    tokens = head.tokenizer.convert_ids_to_tokens(ids)
+    pieces = []
+    position = 0
+    for span in token_spans([head.outputs[max(truth, 0)] for truth in truths]):
+        pieces.append((" ".join(["", *tokens[position : span.start], ""]), False))
+        pieces.append((f"{span.label}: {' '.join(tokens[span.start : span.end])}", True))
+        position = span.end
+    pieces.append((" ".join(["", *tokens[position:]]), False))
+    pieces[0] = (pieces[0][0].lstrip(), False)
+    return RenderedText(row.where, pieces)
 
 
 def _texts(example: Example, renderer: Renderer) -> list[RenderedText]:

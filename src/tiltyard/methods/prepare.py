@@ -11,6 +11,7 @@ from tiltyard.arena.default_metric import with_metric
 from tiltyard.arena.sides import find_metric
 from tiltyard.contestants.encoder import encoder_renderer
 from tiltyard.contestants.resolve import any_accepts_images
+from tiltyard.contestants.tagger import tagger_renderer
 from tiltyard.core.console import awaiting_headline, headline
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import digest
@@ -258,7 +259,7 @@ def _set_up_encoder(start: ModelRef, settings: FinetuneSettings, all_rows: Itera
         settings=settings,
         target=target,
         head=head,
-        renderer=encoder_renderer(start, settings),
+        renderer=tagger_renderer(start, settings) if head.per_token else encoder_renderer(start, settings),
         token_limit=_NO_TOKEN_LIMIT,  # An encoder reads long texts in windows.
     )
 

@@ -34,7 +34,7 @@ def with_known_task(settings: SettingsT, for_encoder: bool) -> SettingsT:
     if settings.task or settings.schema is not None:
         return settings
     if settings.labels is not None:
-        return settings.changed(task=begun_with) if begun_with in ("label", "multi-label") else settings
+        return settings.changed(task=begun_with) if begun_with in ("label", "multi-label", "spans") else settings
     if begun_with:
         return settings.changed(task=begun_with)
     names_metric = "metric" in settings.model_fields_set

@@ -35,6 +35,7 @@ MEAN_GAIN = 1000.0
 _MAX_STATE_NORM = 200.0
 # A new head scales the normalised mean by this, to where its tanh is nearly linear.
 _POOLER_GAIN = 0.3
+_CLASSIFIER = "ForSequenceClassification"
 
 
 def is_encoder(model: ModelRef) -> bool:
@@ -44,10 +45,10 @@ def is_encoder(model: ModelRef) -> bool:
     return config.get("model_type") in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not has_decoder
 
 
-def head_labels(model: ModelRef, trust_remote_code: bool = False) -> tuple[str, ...]:
+def head_labels(model: ModelRef, trust_remote_code: bool = False, architecture: str = _CLASSIFIER) -> tuple[str, ...]:
     """Return the labels of a model's classification head, in the order of its logits. Empty if it has no such head."""
     config = load_config(model, trust_remote_code)
-    if not any(name.endswith("ForSequenceClassification") for name in config.architectures or ()):
+    if not any(name.endswith(architecture) for name in config.architectures or ()):
         return ()
     return tuple(str(config.id2label[index]) for index in range(config.num_labels))
 
@@ -71,6 +72,8 @@ class Encoder(nn.Module):
 
     auto_class: Any = AutoModelForSequenceClassification
     """The class of transformers that loads the model with its head."""
+    architecture = _CLASSIFIER
+    """How the name of that class ends in a saved config."""
     fast_path: FastPath | None = None
     """What computes the model in place of the stock code. `with_fast_path` sets it, once the two have agreed."""
 
@@ -90,7 +93,7 @@ class Encoder(nn.Module):
 
         config = load_config(model, trust_remote_code)
         self.windows = Windows(window_length(config), hardware.device)
-        saved_labels = head_labels(model, trust_remote_code)
+        saved_labels = head_labels(model, trust_remote_code, self.architecture)
         kept_rows = _saved_positions(labels or (), saved_labels)
         new_head = bool(labels) and not kept_rows
         self.has_new_head = new_head

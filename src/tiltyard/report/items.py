@@ -19,6 +19,7 @@ from tiltyard.core.filenames import IMAGES
 from tiltyard.core.hashing import digest
 from tiltyard.core.storage import read_log
 from tiltyard.report.classes import Classes, ClassScores, class_scores
+from tiltyard.report.marked_text import marked_texts
 from tiltyard.report.scatter import Scatter
 
 Item = dict[str, Any]
@@ -93,11 +94,14 @@ def read_items(folder: Path, lower_is_better: bool, metric: str) -> Items:
     ]
     scored = [item for item in items if item["kind"] != "unscored"]
     scatters = {side: Scatter.of(item[side]["details"] for item in items) for side in _SIDES}
+    mistakes = _round_robin(mistakes_by_kind)[:_MAX_MISTAKES]
+    for item in (*shown, *mistakes):
+        item["marked"] = marked_texts(item)
     return Items(
         shown=shown,
         counts=Counter(item["kind"] for item in items),
         images_left_out=images_left_out,
-        mistakes=_round_robin(mistakes_by_kind)[:_MAX_MISTAKES],
+        mistakes=mistakes,
         right_or_wrong=measures_correctness and is_binary,
         classes=Classes.of(item["challenger"] for item in items),
         class_scores={side: class_scores(item[side]["details"] for item in scored) for side in _SIDES},

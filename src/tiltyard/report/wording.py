@@ -23,7 +23,7 @@ _SHARES = {
 }
 _ERRORS = {"mae": "the mean absolute error"}
 # The metrics of a whole set. They too run from 0 to 1.
-_OF_WHOLE_SET = {"macro-f1": "macro-F1", "micro-f1": "micro-F1"}
+_OF_WHOLE_SET = {"macro-f1": "macro-F1", "micro-f1": "micro-F1", "span-f1": "span F1"}
 _OF_ONE_LABEL = {"f1": "the F1 of", "recall": "the recall of"}
 
 

@@ -23,6 +23,7 @@ from tiltyard.core.settings import explain
 from tiltyard.data.rendering.renderer import Branch
 from tiltyard.data.rows.feedback import is_good
 from tiltyard.data.rows.row import Row, as_prompt
+from tiltyard.data.spans.references import are_spans
 from tiltyard.environments.episodes import Episode
 from tiltyard.models.locate import locate, weights_sample
 from tiltyard.scoring import programs, sql
@@ -34,8 +35,10 @@ from tiltyard.scoring.rewards import REWARDS, TOKEN_REWARDS, reward_bounds
 from tiltyard.scoring.score_metric import MAE, mae_scorer, scale_of
 from tiltyard.scoring.scorer import ScoreEpisodes, Scorer, Scores, by_last_answer
 from tiltyard.scoring.set_metrics import SET_METRICS, SetMetric
+from tiltyard.scoring.span_scorer import SPAN_F1, knowing_types, span_scorer
 from tiltyard.scoring.tool_calls import call_subscores, calls_match, expected_calls
 from tiltyard.scoring.user_scorers import user_scorer
+from tiltyard.targets.spans import Spans
 from tiltyard.targets.target import FREE_TEXT, Target
 
 # These read the model's probabilities, and sample nothing. Each function says whether a row is usable.
@@ -112,6 +115,8 @@ def find_scorer(
         return Scorer(name, identity=name, **ROW_METRICS[name])
     if name == MAE:
         return mae_scorer()
+    if name == SPAN_F1:
+        return span_scorer()
     if name == "label":
         return label_scorer()
     return _metric_scorer(name, if_unreadable)
@@ -121,13 +126,17 @@ def for_rows(scorer: Scorer, rows: Sequence[Row], target: Target = FREE_TEXT) ->
     """Return the scorer for a duel on these rows. It learns their labels or their scale, and the target's."""
     if scorer.scale:
         return mae_scorer(scale_of(rows, target))
+    # Any metric of a whole set counts spans where the answers are spans, so `recall:PER` is that of one type.
+    has_spans = isinstance(target, Spans) or are_spans(row.answer for row in rows)
+    if scorer.name == SPAN_F1 or (scorer.set_metric and has_spans):
+        return knowing_types(scorer, rows, target.labels if isinstance(target, Spans) else ())
     return knowing_labels(scorer, rows, target.choices) if scorer.label_reader else scorer
 
 
 def _built_in_name(text: str, training: bool) -> str:
     """Return the name as the tables spell it, or fail with a suggestion. A likelihood or an error is no reward."""
-    name = text.strip().lower().replace("tool_calls", "tool-calls")
-    known = [*METRICS, *ROW_METRICS, *REWARDS]
+    name = text.strip().lower().replace("tool_calls", "tool-calls").replace("span_f1", SPAN_F1)
+    known = [*METRICS, *ROW_METRICS, *REWARDS, SPAN_F1]
     if not training:
         known += [*LIKELIHOODS, *SET_METRICS, MAE]
     if name not in known:

@@ -62,6 +62,8 @@ class Scorer:
 
     A single label needs none, since its counts follow from what `label_reader` reads.
     """
+    details: Callable[[str, Row], dict[str, Any]] | None = None
+    """Returns what an outcome stores of an answer for the report, such as where its spans lie."""
     set_metric: SetMetric | None = None
     """If set, a duel is decided by this function of all the items' counts, and not by the mean of their scores."""
     scale: Score | None = None

@@ -219,13 +219,26 @@ def formatted_label(label: str, row: Row, target: Target, request: CompletionReq
     if request.must_call:
         raise ApiError("This model picks a label, and cannot call a tool.", param="tool_choice")
     if not request.answer_format:
-        return label
+        return target.served(label, row)
     checker = request.answer_format.checker
     if label.startswith("{") and checker.fits(label):  # The model learnt whole objects as its labels.
         return label
     key = next(iter(checker.schema.get("properties", ())), "label")
     for value in ({key: target.value(label, row)}, target.value(label, row)):
-        text = json.dumps(value, ensure_ascii=False)
+        text = json.dumps(_within(value, checker.schema), ensure_ascii=False)
         if checker.fits(text):
             return text
     raise ApiError(f"This model picks a label, and the schema does not allow {label!r}.", param="response_format")
+
+
+def _within(value: Any, schema: Any) -> Any:
+    """Return a value without the keys that a schema forbids, such as the offsets of spans."""
+    if not isinstance(schema, dict):
+        return value
+    if isinstance(value, list):
+        return [_within(item, schema.get("items")) for item in value]
+    if not isinstance(value, dict):
+        return value
+    listed = schema.get("properties", {})
+    is_closed = schema.get("additionalProperties") is False
+    return {key: _within(item, listed.get(key)) for key, item in value.items() if key in listed or not is_closed}

@@ -111,7 +111,9 @@ class Pipeline:
             request = accepted.request
             reply = CompletionReply(request, accepted.served.name)
             # A call is known only once it is whole, and so is whether the fallback must answer.
-            streams_live = request.options.stream and not request.callable_tools and not self.fallback
+            target = accepted.served.target
+            is_final_as_written = target.streams and not request.callable_tools and not self.fallback
+            streams_live = request.options.stream and is_final_as_written
             choices: list[Choice] = []
             while len(choices) < len(request.rows) * request.options.n:
                 event = await events.get()
@@ -124,6 +126,8 @@ class Pipeline:
             self._queued.discard(pending)
 
             choices.sort(key=lambda choice: choice.index)
+            if not (target.streams or request.answer_format):
+                await to_thread.run_sync(_rewrite_as_served, accepted, choices)
             choices, reason = await self._ask_fallback_if_unsure(accepted, reply, choices, headers)
             self.monitor.count_request("fallback" if reason else "model", time.monotonic() - began, reason)
             yield await to_thread.run_sync(self._finish, api, reply, choices, streams_live)
@@ -231,3 +235,11 @@ class Pipeline:
         if reply.request.options.stream:
             return Part(api.ending(reply, choices, completion, streamed), streams=True)
         return Part(api.body(completion), streams=False)
+
+
+def _rewrite_as_served(accepted: _Accepted, choices: list[Choice]) -> None:
+    """Put what a language model wrote into the form that clients get, such as spans with their offsets."""
+    request = accepted.request
+    for choice in choices:
+        if choice.sampler_request is not None:
+            choice.text = accepted.served.target.served(choice.text, request.rows[choice.index // request.options.n])

@@ -16,12 +16,15 @@ from tiltyard.core.storage import read_record, write_record
 from tiltyard.data.answers.labels import listed_labels, read_labels
 from tiltyard.data.answers.schema import read_schema
 from tiltyard.data.rows.row import Row
+from tiltyard.data.spans.references import are_spans
+from tiltyard.data.spans.tags import types_of
 from tiltyard.models.locate import ModelRef, read_json
 from tiltyard.targets.infer import infer_task
 from tiltyard.targets.label import Label
 from tiltyard.targets.multi_label import MultiLabel
 from tiltyard.targets.score import Score
 from tiltyard.targets.settings import TargetSettings, TaskName, is_word
+from tiltyard.targets.spans import Spans
 from tiltyard.targets.structured import Json, ToolCalls
 from tiltyard.targets.target import FREE_TEXT, Target
 
@@ -62,7 +65,7 @@ def requested_target(settings: TargetSettings, rows: Iterable[Row] = ()) -> Targ
     if labels is not None and schema is not None:
         raise TiltyardError("An answer is a label or fits a schema. Give --labels or --schema, and not both.")
     if labels is not None:
-        _require_task(task, ("label", "multi-label"), "--labels")
+        _require_task(task, ("label", "multi-label", "spans"), "--labels")
         return _labelled(labels, task, _answers(rows))
     if schema is not None:
         _require_task(task, ("json", "tool-calls"), "--schema")
@@ -75,7 +78,7 @@ def requested_target(settings: TargetSettings, rows: Iterable[Row] = ()) -> Targ
 def target_for_task(task: TaskName, rows: Iterable[Row]) -> Target:
     """Return the target of a task, with its labels or its range taken from the rows. They are read at most once."""
     match task:
-        case "label" | "multi-label":
+        case "label" | "multi-label" | "spans":
             return _labelled("auto", task, _answers(rows))
         case "score":
             return Score.of(_answers(rows))
@@ -100,7 +103,9 @@ def _answers(rows: Iterable[Row]) -> list[str]:
 
 
 def _labelled(labels: Any, task: str | None, answers: list[str]) -> Target:
-    """Return a `MultiLabel` if `task` says so or, with no `task`, if every answer is a list. Otherwise a `Label`."""
+    """Return the target with labels that `task` names or, with no `task`, that the form of the answers shows."""
+    if task == "spans" or (task is None and are_spans(answers, with_offsets=False)):
+        return Spans.of(labels, answers)
     lists = [listed_labels(answer) for answer in answers if answer.strip()]
     if task == "multi-label" or (task is None and lists and None not in lists):
         return MultiLabel(read_labels(labels, (label for listed in lists for label in listed or ())))
@@ -119,6 +124,8 @@ def saved_target(folder: Path) -> Target:
     match record:
         case {"deviation": _}:
             return Score(record["low"], record["high"])
+        case {"spans": True}:
+            return Spans(tuple(record["labels"]))
         case {"multi_label": True}:
             return MultiLabel(tuple(record["labels"]))
         case {"labels": [_, *_]}:
@@ -132,8 +139,11 @@ def saved_target(folder: Path) -> Target:
 
 def encoder_target(model: ModelRef, trust_remote_code: bool = False) -> Target | None:
     """Return the target of an encoder's head, or None if it has no head."""
-    from tiltyard.models.encoder import head_labels  # It brings torch.
+    from tiltyard.models.encoder import head_labels  # These bring torch.
+    from tiltyard.models.tagger import saved_tags
 
+    if tags := saved_tags(model, trust_remote_code):
+        return Spans(types_of(tags))
     labels = head_labels(model, trust_remote_code)
     if not labels:
         return None

@@ -12,6 +12,7 @@ from tiltyard.data.answers.labels import MAX_LABELS, label_key, listed_labels, w
 from tiltyard.data.answers.scores import read_score, read_scores
 from tiltyard.data.rows import column_names
 from tiltyard.data.rows.row import Row
+from tiltyard.data.spans.references import are_spans
 from tiltyard.targets.settings import TaskName
 
 # The task is decided by this many rows at most.
@@ -41,6 +42,8 @@ def infer_task(rows: Iterable[Row], for_encoder: bool = False) -> TaskName:
     if not counts:
         return "label" if for_encoder else "text"
 
+    if are_spans(counts, with_offsets=not for_encoder):
+        return "spans"
     lists = [listed_labels(answer) for answer in counts]
     if None not in lists:
         tags: Counter[str] = Counter()

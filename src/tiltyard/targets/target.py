@@ -39,6 +39,8 @@ class Target:
     """Whether an answer is a judgement of one text, such as a label or a score. `chat` then keeps no history."""
     has_confidence: ClassVar[bool] = True
     """Whether such an answer comes with a probability, which is calibrated and which `predict` writes."""
+    streams: ClassVar[bool] = True
+    """Whether `serve` may send an answer as it is written. Otherwise it waits, and sends what `served` returns."""
     checks_calls: ClassVar[bool] = False
     """Whether decoding is constrained so that each tool call fits one of its row's tools."""
     violation: ClassVar[str] = ""
@@ -79,6 +81,10 @@ class Target:
 
     def value(self, answer: str, row: Row) -> Any:
         """Return an answer as the JSON value that `predict` writes. It must not raise: the answer may be any text."""
+        return answer
+
+    def served(self, answer: str, row: Row) -> str:
+        """Return an answer as `serve` sends it. Only spans differ: a model quotes them, and a client gets offsets."""
         return answer
 
     def subscores(self, answer: str) -> dict[str, float]:

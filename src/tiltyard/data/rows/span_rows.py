@@ -19,7 +19,7 @@ from tiltyard.data.settings import ReadSettings
 from tiltyard.data.spans.mentions import as_mention
 from tiltyard.data.spans.references import as_list, checked_spans, tagged_spans
 from tiltyard.data.spans.span import Span, as_answer
-from tiltyard.data.spans.tags import is_tag, joined
+from tiltyard.data.spans.tags import OUTSIDE, is_tag, joined
 
 _TEXT = ("text", "full_text", "source_text", "sentence", "content", *column_names.PROMPT)
 _SPANS = ("spans", "entities", "ents", "privacy_mask")
@@ -44,7 +44,7 @@ class SpanOptions(NamedTuple):
     """False if the answers were said to be something else."""
     requested: bool
     tag_names: tuple[str, ...]
-    """What --labels lists, which names tags that are numbers."""
+    """What --labels lists, if that is tags and not only types. They name the tags that are numbers."""
 
     @classmethod
     def of(cls, settings: ReadSettings) -> "SpanOptions":
@@ -52,7 +52,7 @@ class SpanOptions(NamedTuple):
         task, labels, schema = (getattr(settings, name, None) for name in ("task", "labels", "schema"))
         if isinstance(labels, str | Path) and (path := Path(labels).expanduser()).is_file():
             labels = _listed_in(path, path.stat().st_mtime_ns)
-        names = tuple(map(str, labels)) if isinstance(labels, list | tuple) else ()
+        names = tuple(map(str, labels)) if isinstance(labels, list | tuple) and OUTSIDE in labels else ()
         is_other = task or schema is not None or settings.text_column or settings.messages_column
         return cls(task == "spans" or not (is_other or settings.reads_tasks), task == "spans", names)
 
@@ -98,7 +98,7 @@ def _has_other_answer(cells: Cells) -> bool:
 
 def _are_tags(values: list[Any]) -> bool:
     """Return whether these can only be the tags of several tokens, unlike the labels "O" and "E-mail"."""
-    return len(values) > 1 and all(map(is_tag, values)) and any(tag == "O" or tag[0] == "B" for tag in values)
+    return len(values) > 1 and all(map(is_tag, values)) and any(tag == OUTSIDE or tag[0] == "B" for tag in values)
 
 
 def _prodigy_decision(cells: Cells) -> str | None:
@@ -171,7 +171,7 @@ def _from_tags(cells: Cells, settings: ReadSettings, options: SpanOptions) -> _F
     tokens = list(map(as_text, tokens))
     are_words = not all(token.isdigit() for token in tokens)  # A model's token ids go by the same name.
     is_list = tokens_column in _TOKENS and are_words and as_text(cells.values[tokens_column]).startswith("[")
-    text = cells.values.get(cells.find(_TEXT) or "")
+    text = as_text(cells.values.get(cells.find(_TEXT) or ""))
 
     if not tags and is_list and not text:
         cells.take(tokens_column)
@@ -183,7 +183,9 @@ def _from_tags(cells: Cells, settings: ReadSettings, options: SpanOptions) -> _F
         return None
     for column in (tokens_column, tags_column, cells.find(_TEXT) or ""):
         cells.take(column)
-    return tagged_spans(tokens, tags, text if isinstance(text, str) else None, options.tag_names)
+    if not (settings.needs_true_answers or options.tag_names) and as_text(tags[0]).isdigit():
+        return tagged_spans(tokens, [OUTSIDE] * len(tokens), text, tag_names=())[0], None
+    return tagged_spans(tokens, tags, text, options.tag_names)
 
 
 def _from_label_studio(cells: Cells) -> _Found | None:

@@ -103,17 +103,20 @@ def as_list(cell: Any) -> list[Any] | None:
     return cell.split()
 
 
-def are_spans(answers: Iterable[str]) -> bool:
-    """Return whether every answer is a list of spans with offsets, and some list is not empty."""
+def are_spans(answers: Iterable[str], with_offsets: bool = True) -> bool:
+    """Return whether every answer is a JSON list of spans, and some list is not empty.
+
+    Quotes with no offsets may be any JSON that a language model is to write, so they count only if the caller says so.
+    """
     any_span = False
     for answer in answers:
         try:
             items = json.loads(answer)
         except (ValueError, RecursionError):
             return False
-        if not isinstance(items, list):
+        if not isinstance(items, list) or not all(isinstance(item, dict) and as_mention(item) for item in items):
             return False
-        if not all(isinstance(item, dict) and {"start", "end", "label", "text"} <= item.keys() for item in items):
+        if with_offsets and not all({"start", "end", "label", "text"} <= item.keys() for item in items):
             return False
         any_span = any_span or bool(items)
     return any_span

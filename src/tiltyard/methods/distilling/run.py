@@ -54,6 +54,7 @@ from tiltyard.targets.infer import infer_task
 from tiltyard.targets.label import Label
 from tiltyard.targets.multi_label import MultiLabel
 from tiltyard.targets.settings import is_word
+from tiltyard.targets.spans import Spans
 from tiltyard.targets.summary import summarise
 from tiltyard.targets.target import Target
 from tiltyard.training.estimate import Estimated
@@ -251,7 +252,12 @@ def _with_defaults(settings: DistillSettings, teachers_target: Target | None, ro
 
 def _target_and_metric(settings: DistillSettings, rows: list[Row]) -> tuple[Target | None, DistillSettings]:
     """Return the target, and the settings with their metric, as far as both are known before the teacher answers."""
-    if is_word(settings.labels, "auto") and not all(row.turns for row in rows):
+    target: Target | None
+    lacks_references = not all(row.turns for row in rows)
+    if settings.task == "spans" and lacks_references and (settings.labels is None or is_word(settings.labels, "auto")):
+        target = Spans(labels=())  # The teacher's answers will decide the types.
+        suited = target.metric
+    elif is_word(settings.labels, "auto") and lacks_references:
         # A few references may not show every label, so the teacher's answers will decide.
         target = None
         suited = MultiLabel.metric if settings.task == "multi-label" else Label.metric

@@ -13,6 +13,7 @@ from tiltyard.methods.readability import require_readable
 from tiltyard.methods.settings import FinetuneSettings
 from tiltyard.methods.supervised.encoder_job import encoder_job
 from tiltyard.methods.supervised.objective import LanguageModelling
+from tiltyard.methods.supervised.tagger_job import tagger_job
 from tiltyard.training.job import Job, TrainResult, fit
 
 
@@ -32,7 +33,7 @@ def supervised_job(kind: str, data: Prepared) -> Job:
     """Return the job that trains on prepared answers. This is the one branch between encoder and language model."""
     if not data.head:
         return language_job(kind, data, language_modelling)
-    return encoder_job(kind, data)
+    return tagger_job(kind, data) if data.head.per_token else encoder_job(kind, data)
 
 
 def language_modelling(model: LanguageModel, data: Prepared) -> LanguageModelling:

@@ -19,6 +19,7 @@ from tiltyard.scoring.resolve import LIKELIHOODS, ROW_METRICS
 from tiltyard.scoring.rewards import REWARDS
 from tiltyard.scoring.score_metric import MAE
 from tiltyard.scoring.set_metrics import SET_METRICS
+from tiltyard.scoring.span_scorer import SPAN_F1
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -71,7 +72,9 @@ def test_the_reading_order_names_files_that_exist():
 def test_every_metric_is_in_the_table():
     table = (ROOT / "docs/metrics.md").read_text().partition("\n## ")[0]
     listed = re.findall(r"`([\w-]+(?::LABEL)?)`", "".join(re.findall(r"^\|[^|]*", table, re.MULTILINE)))
-    assert sorted(listed) == sorted([*LIKELIHOODS, *METRICS, *REWARDS, *ROW_METRICS, *SET_METRICS, MAE, "--metric"])
+    assert sorted(listed) == sorted(
+        [*LIKELIHOODS, *METRICS, *REWARDS, *ROW_METRICS, *SET_METRICS, MAE, SPAN_F1, "--metric"]
+    )
 
 
 def test_the_python_on_the_page_about_own_methods_runs(llama, tmp_path, monkeypatch):

@@ -44,8 +44,9 @@ class ScoreSettings(GroupSettings, EnvironmentSettings, AnswerSettings):
 
     metric: str = "loss"
     """loss, preference, feedback, exact, contains, f1, number, math, label, macro-f1, micro-f1, f1:LABEL, recall:LABEL,
-    set-f1, mae, json, fields, tool-calls, sql, tests, answered, reward, reward:MODEL, a GRPO reward, or `file.py:name`.
-    Default: the one that suits the answers. For free text that is a loss, which shows progress and gives no `go`."""
+    set-f1, span-f1, mae, json, fields, tool-calls, sql, tests, answered, reward, reward:MODEL, a GRPO reward, or
+    `file.py:name`. Default: the one that suits the answers. For free text that is a loss, which shows progress and
+    gives no `go`."""
     margin: float = Field(0, ge=0)
     """The least mean lead that counts as a win."""
     samples: int = Field(1, ge=1)

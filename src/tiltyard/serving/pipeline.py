@@ -111,7 +111,7 @@ class Pipeline:
             request = accepted.request
             reply = CompletionReply(request, accepted.served.name)
             # A call is known only once it is whole, and so is whether the fallback must answer.
-            target = accepted.served.target
+            target = accepted.target
             is_final_as_written = target.streams and not request.callable_tools and not self.fallback
             streams_live = request.options.stream and is_final_as_written
             choices: list[Choice] = []
@@ -242,4 +242,4 @@ def _rewrite_as_served(accepted: _Accepted, choices: list[Choice]) -> None:
     request = accepted.request
     for choice in choices:
         if choice.sampler_request is not None:
-            choice.text = accepted.served.target.served(choice.text, request.rows[choice.index // request.options.n])
+            choice.text = accepted.target.served(choice.text, request.rows[choice.index // request.options.n])

@@ -263,3 +263,15 @@ def test_inspect_shows_the_tokens_of_each_span(start):
     result = tiltyard.inspect(start, [{"text": "Q.XJ", "spans": [[2, 4, "PER"]]}])
     assert result.summary == "1 text with spans of 1 type."
     assert result.shown[0].spans == [("[CLS] Q . ", False), ("PER: X J", True), (" [SEP]", False)]
+
+
+def test_the_list_of_names_takes_the_longest_and_leaves_out_common_words(tmp_path):
+    shots = [
+        {"text": "New York in May", "spans": [[0, 8, "LOC"], [12, 15, "PER"]]},
+        {"text": "York has 12-34", "spans": [[0, 4, "PER"], [9, 14, "ID"]]},
+        {"text": "It may or may not", "spans": []},
+    ]
+    spans = [[8, 16, "LOC"], [18, 22, "PER"], [27, 32, "ID"]]
+    rows = [{"text": "You may NEW YORK, york and 56-78 Yorkshire", "spans": spans, "new": spans}]
+    tiltyard.duel("column:new", "names", rows, tmp_path / "duel", shots_data=shots)
+    assert triples(json.loads(read_log(tmp_path / "duel" / "king.jsonl")[0]["output"])) == spans

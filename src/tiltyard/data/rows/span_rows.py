@@ -49,7 +49,7 @@ class SpanOptions(NamedTuple):
     @classmethod
     def of(cls, settings: ReadSettings) -> "SpanOptions":
         # Only some commands have these settings.
-        task, labels, schema = (getattr(settings, name, None) for name in ("task", "labels", "schema"))
+        task, labels, schema = map(vars(settings).get, ("task", "labels", "schema"))
         if isinstance(labels, str | Path) and (path := Path(labels).expanduser()).is_file():
             labels = _listed_in(path, path.stat().st_mtime_ns)
         names = tuple(map(str, labels)) if isinstance(labels, list | tuple) and OUTSIDE in labels else ()

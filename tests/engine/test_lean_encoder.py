@@ -32,7 +32,9 @@ def logits_and_gradients(encoder):
     encoder.zero_grad(set_to_none=False)
     logits = encoder(TEXTS)
     logits.square().sum().backward()
-    return logits.detach(), torch.cat([weight.grad.flatten() for weight in encoder.parameters()])
+    return logits.detach(), torch.cat(
+        [weight.grad.flatten() for weight in encoder.parameters() if weight.requires_grad]
+    )
 
 
 @pytest.mark.parametrize("kind", lean.FAMILIES)
@@ -65,6 +67,20 @@ def test_the_averaging_layer_is_skipped_only_while_it_averages(tmp_path, monkeyp
     expected = torch.cat([stock(torch.tensor([text])).logits for text in TEXTS])
     torch.testing.assert_close(encoder(TEXTS), expected)
     assert len(calls) == stock.config.num_hidden_layers - (not retrained)
+
+
+@pytest.mark.parametrize("kind", ["bert", "mpnet", "distilbert"])
+def test_frozen_layers_are_computed_once_for_each_text(tmp_path, monkeypatch, kind):
+    encoder = opened(save_encoder(tmp_path, kind))
+    encoder.freeze_layers(1)
+    expected = logits_and_gradients(encoder)
+    assert with_fast_path(encoder, training=True).fast_path
+    encoder.train()(TEXTS[1:3])
+    tokens = []
+    monkeypatch.setattr(lean, "attention", lambda q, *args: tokens.append(len(q)) or layers.attention(q, *args))
+    for _ in range(2):
+        torch.testing.assert_close(logits_and_gradients(encoder.eval()), expected, rtol=1e-3, atol=1e-4)
+    assert tokens == [1 + 7 + 33, 107, 107]
 
 
 def test_a_wrong_gradient_leaves_the_stock_model_and_one_line(tmp_path, monkeypatch, capsys):

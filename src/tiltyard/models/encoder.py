@@ -76,6 +76,8 @@ class Encoder(nn.Module):
     """How the name of that class ends in a saved config."""
     fast_path: FastPath | None = None
     """What computes the model in place of the stock code. `with_fast_path` sets it, once the two have agreed."""
+    frozen_layers = 0
+    """How many of the lowest layers `freeze_layers` has frozen."""
 
     def __init__(
         self,
@@ -169,6 +171,23 @@ class Encoder(nn.Module):
         with self.hardware.autocast():
             hidden = self.network.base_model(**inputs)[0]
         return hidden[inputs["attention_mask"].bool()].float()
+
+    def freeze_layers(self, count: int) -> None:
+        """Freeze the embeddings and the lowest layers, and turn off their dropout, so that their output is fixed."""
+        total = self.network.config.num_hidden_layers
+        base = self.network.base_model
+        stacks = [module for module in base.modules() if isinstance(module, nn.ModuleList) and len(module) == total]
+        if not stacks or count >= total:
+            raise TiltyardError(f"--frozen-layers must be under {total if stacks else 1} for this model.")
+        # Everything outside the layers lies below them, but for the pooler.
+        trained = [*stacks[0][count:], *(module for name, module in base.named_children() if name == "pooler")]
+        trained_modules = {part for module in trained for part in module.modules()}
+        for module in set(base.modules()) - trained_modules:
+            for weight in module.parameters(recurse=False):
+                weight.requires_grad_(False)
+            if isinstance(module, nn.Dropout):
+                module.p = 0.0
+        self.frozen_layers = count
 
     def reading_pairs(self, tokenizer: Any) -> "Encoder":
         """Return this encoder, set to read pairs of texts. BERT must be told which of the two each token belongs to."""

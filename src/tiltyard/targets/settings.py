@@ -3,7 +3,7 @@
 import warnings
 from typing import Any, Literal
 
-from pydantic import field_serializer
+from pydantic import Field, field_serializer
 from pydantic_core import to_jsonable_python
 
 from tiltyard.core.settings import Settings
@@ -34,6 +34,8 @@ class HeadSettings(Settings):
 
     frozen: bool | None = None
     """Fit only an encoder's head, which takes seconds. Default: if there are few rows for each label."""
+    frozen_layers: int = Field(0, ge=0)
+    """Leave this many of an encoder's lowest layers untrained, which is faster."""
 
 
 def is_word(setting: Any, word: str) -> bool:

@@ -16,6 +16,11 @@ class Packing(NamedTuple):
     longest: int
     """The most tokens in one text."""
 
+    @classmethod
+    def of(cls, lengths: Tensor) -> "Packing":
+        """Return the packing of texts with these numbers of tokens."""
+        return cls(starts=torch.nn.functional.pad(lengths.cumsum(0), (1, 0)), longest=int(lengths.max()))
+
 
 def attention(
     q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, packing: Packing, heads: int, rate: float

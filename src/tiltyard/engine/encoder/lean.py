@@ -54,13 +54,18 @@ FAMILIES = {
     "distilbert": _DISTILBERT,
 }
 """By model type: where the stock model keeps its layers, and where a layer keeps each field of `Layer`."""
+# The states of frozen layers may take this much memory. Further texts are computed each time.
+_KEPT_STATES_BYTES = 2**30
 
 
 class LeanEncoder:
     """The `FastPath` of a model in one of `FAMILIES`. It holds no weights of its own."""
 
-    def __init__(self, network: Any, linears: Linears) -> None:
-        """`linears` computes the layers' products, and may round their factors. All else is in fp32."""
+    def __init__(self, network: Any, linears: Linears, frozen_layers: int = 0) -> None:
+        """`linears` computes the layers' products, and may round their factors. All else is in fp32.
+
+        The lowest `frozen_layers`, and all below them, must neither train nor have dropout.
+        """
         self.network = network
         self.linears = linears
         config = network.config
@@ -71,14 +76,20 @@ class LeanEncoder:
         self._layers = [Layer(*attrgetter(*part_paths.split())(layer)) for layer in stock_layers]
         self._heads = config.num_attention_heads
         self._head_size = config.hidden_size // self._heads
+        self._frozen_layers = frozen_layers
+        self._kept_states: dict[bytes, Tensor] = {}
+        self._free_bytes = _KEPT_STATES_BYTES
 
     def states(self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor | None = None) -> Tensor:
         """Return the last hidden state of each real token of a batch that is padded on the right."""
         lengths = attention_mask.sum(1)
-        packing = Packing(starts=nn.functional.pad(lengths.cumsum(0), (1, 0)), longest=int(lengths.max()))
-        hidden = self._embed(input_ids, attention_mask.bool(), token_type_ids)
+        packing = Packing.of(lengths)
+        if self._frozen_layers:
+            hidden = self._frozen_states(input_ids, attention_mask, token_type_ids)
+        else:
+            hidden = self._embed(input_ids, attention_mask.bool(), token_type_ids)
         bias = self._position_bias(packing.longest)
-        *layers, last = self._layers
+        *layers, last = self._layers[self._frozen_layers :]
         for layer in layers:
             hidden = self._layer(layer, hidden, bias, packing)
         if self._ends_by_averaging:
@@ -94,6 +105,23 @@ class LeanEncoder:
         if network.config.model_type == "distilbert":
             return network.classifier(network.dropout(network.pre_classifier(pooled).relu()))
         return network.classifier(pooled[:, None])
+
+    def _frozen_states(self, ids: Tensor, mask: Tensor, segments: Tensor | None) -> Tensor:
+        """Return what the frozen layers give. A text's states are computed once, while there is room to keep them."""
+        lengths = mask.sum(1)
+        keys = [text[:length].tobytes() for text, length in zip(ids.numpy(), lengths.tolist(), strict=True)]
+        computed = {}
+        if new := [index for index, key in enumerate(keys) if key not in self._kept_states]:
+            packing = Packing.of(lengths[new])
+            hidden = self._embed(ids[new], mask[new].bool(), None if segments is None else segments[new])
+            bias = self._position_bias(packing.longest)
+            for layer in self._layers[: self._frozen_layers]:
+                hidden = self._layer(layer, hidden, bias, packing)
+            computed = dict(zip([keys[index] for index in new], hidden.split(lengths[new].tolist()), strict=True))
+            if hidden.nbytes <= self._free_bytes:
+                self._free_bytes -= hidden.nbytes
+                self._kept_states |= computed
+        return torch.cat([computed[key] if key in computed else self._kept_states[key] for key in keys])
 
     def _embed(self, ids: Tensor, real: Tensor, segments: Tensor | None) -> Tensor:
         embeddings = self.network.base_model.embeddings

@@ -40,7 +40,8 @@ def with_fast_path(encoder: Encoder, training: bool = False) -> Encoder:
             fault = _fault(encoder, linears(), training)
             if not fault:
                 in_bf16 = encoder.hardware.dtype == torch.bfloat16
-                encoder.fast_path = LeanEncoder(encoder.network, Bf16Linears() if in_bf16 else linears())
+                proven = Bf16Linears() if in_bf16 else linears()
+                encoder.fast_path = LeanEncoder(encoder.network, proven, encoder.frozen_layers)
                 return encoder
     say(f"This encoder runs more slowly, without the fast path: {fault}.")
     encoder.fast_path = None
@@ -57,7 +58,7 @@ def _fault(encoder: Encoder, linears: Linears, training: bool) -> str | None:
     try:
         encoder.fast_path = None
         expected = _results(encoder, training)
-        encoder.fast_path = LeanEncoder(encoder.network, linears)
+        encoder.fast_path = LeanEncoder(encoder.network, linears, encoder.frozen_layers)
         actual = _results(encoder, training)
     except (AttributeError, IndexError, OSError, RuntimeError, TypeError, ValueError) as error:
         return first_line(error)

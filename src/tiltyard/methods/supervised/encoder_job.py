@@ -55,6 +55,8 @@ def encoder_objective(data: Prepared, seed: int, pairs: PairReading | None = Non
         encoder.network.config.text_pairs = True
     # The embeddings are half of a small encoder's weights, and a step would move only a few of their rows.
     encoder.network.get_input_embeddings().requires_grad_(False)
+    if settings.frozen_layers:
+        encoder.freeze_layers(settings.frozen_layers)
     objective = SupervisedEncoder(encoder, data.head, data.train, data.curve, settings.micro_batch_tokens)
 
     if weighs_rare_labels(settings.out, has_begun(settings)):

@@ -165,7 +165,7 @@ def test_only_an_open_precision_gets_int16_and_only_while_it_is_close(tmp_path, 
         return type(with_fast_path(opened(tmp_path, precision=precision)).fast_path.linears)
 
     save_encoder(tmp_path)
-    monkeypatch.setattr("tiltyard.engine.encoder.probe._NARROWEST_FOR_INT16", 0)
+    monkeypatch.setattr("tiltyard.engine.encoder.probe.NARROWEST_FOR_INT16", 0)
     assert arithmetic("auto") is linears.Int16Linears
     assert arithmetic("fp32") is linears.Linears
     monkeypatch.setattr(linears, "rounded", lambda matrix: int16.rounded(matrix * 3))

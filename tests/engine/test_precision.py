@@ -7,6 +7,9 @@ import torch
 
 from tiltyard.data.rendering.renderer import Branch
 from tiltyard.engine import logprobs, windows
+from tiltyard.engine.kernels.int16 import INT16_IS_FAST
+from tiltyard.engine.kernels.native.build import compiles
+from tiltyard.engine.probe import in_int16
 from tiltyard.engine.sampling.distribution import Sampling
 from tiltyard.engine.sampling.merged_lora import MergedProjector
 from tiltyard.engine.sampling.request import Request
@@ -72,3 +75,17 @@ def test_sampling_in_bf16_keeps_an_update_that_is_below_the_weights_rounding(lla
         layer.lora_A["default"].weight.fill_(1 / layer.scaling["default"]), layer.lora_B["default"].weight.fill_(2**-12)
         x = torch.ones(3, layer.in_features, dtype=torch.bfloat16)
         assert MergedProjector()(x, layer)[0].unique().tolist() == layer(x).unique().tolist() == [48 * 2**-10]
+
+
+@pytest.mark.skipif(not (INT16_IS_FAST and compiles()), reason="needs AVX2 and a C compiler")
+def test_int16_stays_near_the_exact_scores_and_gradients_and_fp32_refuses_it(models, monkeypatch):
+    monkeypatch.setattr("tiltyard.engine.probe.NARROWEST_FOR_INT16", 0)
+    assert not in_int16(tiny.make_model(models("qwen2"), precision="fp32")).route.int16
+    exact = tiny.make_model(models("qwen2"), precision="auto")
+
+    def computed(model):
+        logprobs = torch.cat(list(model(tiny.forest()).logprobs))
+        return logprobs.detach(), torch.cat([part.flatten() for part in tiny.gradients(model, logprobs.sum()).values()])
+
+    for rounded, expected in zip(computed(in_int16(exact)), computed(exact), strict=True):
+        assert 0 < (rounded - expected).norm() < 2e-3 * expected.norm()

@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from tiltyard.engine.attention import Attend
 from tiltyard.engine.gpu.compiling import Compiler, compiled_if_training
 from tiltyard.engine.kernels.int8 import FrozenInt8Linears, Int8Matrix, quantise, smoothing_factors
+from tiltyard.engine.kernels.int16 import FrozenInt16Linears
 from tiltyard.engine.kernels.layers import (
     FrozenLinears,
     LoraProducts,
@@ -133,6 +134,13 @@ def project_unmerged(x: Tensor, *layers: Any, frozen: Any = None) -> Sequence[Te
     lora_bs = [cast(layer.lora_B["default"].weight) for layer in layers]
     frozen = frozen or FrozenLinears([layer.base_layer for layer in layers])
     return LoraProducts.apply(x, frozen, cast(lora_a), *lora_bs)
+
+
+def project_in_int16(x: Tensor, *layers: Any) -> Sequence[Tensor]:
+    """`project_unmerged` with the frozen weights under adapters multiplied in 16-bit integers."""
+    if not all(map(is_plain_lora, layers)):
+        return project_unmerged(x, *layers)
+    return project_unmerged(x, *layers, frozen=FrozenInt16Linears([layer.base_layer for layer in layers]))
 
 
 class Int8Projector:

@@ -7,7 +7,7 @@ from tiltyard.data.images.image_tokens import ImageTokens
 from tiltyard.data.rendering.renderer import Renderer
 from tiltyard.data.settings import RenderSettings
 from tiltyard.engine.model import LanguageModel
-from tiltyard.engine.probe import in_int8, probed
+from tiltyard.engine.probe import in_int8, in_int16, probed
 from tiltyard.models.adapters import fold_whole_modules
 from tiltyard.models.encoder import is_encoder
 from tiltyard.models.hardware import choose_hardware
@@ -65,11 +65,13 @@ def open_trainable(
     largest: int = 0,
     used: LanguageModel | None = None,
     ends_answers: bool = False,
+    may_round: bool = False,
 ) -> LanguageModel:
     """Return a model to train, in full or through an adapter, with its memory planned.
 
     `largest` is the most tokens that must be in one forward pass. `used` is a model that is no longer needed, whose
     base weights are taken in place of loading them again. `ends_answers` is for training that teaches the terminator.
+    With `may_round`, `--precision auto` takes the fastest arithmetic that stays close to the exact one.
     """
     hardware = choose_hardware(settings.cpu, settings.precision)
     base = used.network.unload() if used else None
@@ -79,6 +81,8 @@ def open_trainable(
     model = probed(network, hardware, renderer, settings.fsdp)
     if settings.int8:
         model = in_int8(model)
+    if may_round:
+        model = in_int16(model)
     model.memory.plan(largest, settings)
     return model
 

@@ -29,7 +29,7 @@ from tiltyard.data.rendering.examples import Example
 from tiltyard.data.rendering.renderer import Branch, Renderer
 from tiltyard.engine import fast_linear
 from tiltyard.engine.attention import Attend
-from tiltyard.engine.decoder import Projector, lean_hidden, project_unmerged
+from tiltyard.engine.decoder import Projector, lean_hidden, project_in_int16, project_unmerged
 from tiltyard.engine.kernels.products import cast
 from tiltyard.engine.logprobs import chunked_logprobs, linear_logprobs
 from tiltyard.engine.memory import MemoryPlan
@@ -180,7 +180,7 @@ class LanguageModel(nn.Module):
             decoder = self.transformer.get_decoder()
             if embeddings is None:
                 embeddings = decoder.embed_tokens(tokens)
-            project = project or self.route.int8 or project_unmerged
+            project = project or self.route.int8 or (project_in_int16 if self.route.int16 else project_unmerged)
             recompute = torch.is_grad_enabled() and self.memory.recompute
             return lean_hidden(decoder, embeddings, positions, attend, project, keep, recompute, self.route.compiler)
 

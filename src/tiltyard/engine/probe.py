@@ -19,13 +19,15 @@ from tiltyard.core.console import say, warn
 from tiltyard.core.errors import TiltyardError, first_line
 from tiltyard.data.rendering.renderer import Branch, Renderer
 from tiltyard.engine.attention import IMPLEMENTATION, tree_attention
-from tiltyard.engine.decoder import Int8Projector, is_lean
+from tiltyard.engine.decoder import Int8Projector, is_lean, is_plain_lora
 from tiltyard.engine.fast_linear import patch_linear_layers
 from tiltyard.engine.finite_differences import backward_fault
 from tiltyard.engine.gpu.compiling import Compiler
 from tiltyard.engine.gpu.sharding import Lockstep, shard
 from tiltyard.engine.gradient_check import GradientCheck, trains
 from tiltyard.engine.kernels.int8 import int8_is_fast, smoothing_factors
+from tiltyard.engine.kernels.int16 import INT16_IS_FAST, NARROWEST_FOR_INT16
+from tiltyard.engine.kernels.native.build import compiles
 from tiltyard.engine.kernels.products import limit_onednn_cache
 from tiltyard.engine.model import LanguageModel
 from tiltyard.engine.route import Route
@@ -40,6 +42,8 @@ _FP32_TOLERANCE = 1e-4
 _16_BIT_TOLERANCE = 5e-2
 # How far int8 may move log-probabilities on average, as a share of their size.
 _INT8_TOLERANCE = 0.05
+# How far int16 may move the log-probabilities or the gradient, as a share of their size.
+_INT16_TOLERANCE = 0.02
 # A narrower model has finished training before compiling has paid.
 _MIN_COMPILED_WIDTH = 512
 _NO_LIMIT = 2**31
@@ -206,6 +210,32 @@ def compiled(model: LanguageModel, compiler: Compiler) -> LanguageModel:
     except Exception as error:  # The backward pass is compiled when it first runs.
         compiler.give_up(first_line(error))
     return model if any(ranks.gather(compiler.failed)) else model.rerouted(compiler=compiler)
+
+
+def in_int16(exact: LanguageModel) -> LanguageModel:
+    """Return the model with its frozen weights in 16-bit integers, if that is allowed, faster here and close.
+
+    Both the log-probabilities and the adapter's gradient must stay close to the exact ones.
+    """
+    route = exact.route
+    may_round = not exact.hardware.exact and exact.hardware.device.type == "cpu" and not route.int8
+    is_faster = INT16_IS_FAST and route.path == "lean" and exact.config.hidden_size >= NARROWEST_FOR_INT16
+    if not (may_round and is_faster and any(map(is_plain_lora, exact.modules())) and compiles()):
+        return exact
+    branches = _probe_branches(exact)
+    weights = [weight for weight in exact.parameters() if weight.requires_grad]
+
+    def results(model: LanguageModel) -> list[Tensor]:
+        logprobs = _joined_logprobs(model, branches)
+        gradients = torch.autograd.grad(logprobs.sum(), weights, materialize_grads=True)
+        return [logprobs.detach(), torch.cat([gradient.flatten() for gradient in gradients])]
+
+    pairs = zip(results(exact.rerouted(int16=True)), results(exact.rerouted()), strict=True)
+    is_close = all((actual - expected).norm() <= _INT16_TOLERANCE * expected.norm() for actual, expected in pairs)
+    if not all(ranks.gather(is_close)):
+        return exact
+    say("The frozen weights are multiplied in 16-bit integers, which is faster. --precision fp32 is exact.")
+    return exact.rerouted(int16=True)
 
 
 @torch.no_grad()

@@ -24,6 +24,8 @@ class Route:
     """The layers that attend through a sliding window."""
     int8: Int8Projector | None = None
     """Set when the frozen weights are multiplied in 8-bit integers."""
+    int16: bool = False
+    """Whether the frozen weights under adapters are multiplied in 16-bit integers. The sampler's never are."""
     lockstep: Lockstep | None = None
     """Set when FSDP has split the model among ranks."""
     fast_linears: bool = False

@@ -36,7 +36,7 @@ def with_defaults(data: Prepared, kind: str, pairs: bool = False) -> Prepared:
     settings = data.settings
     width = load_config(data.start, settings.trust_remote_code).get_text_config().hidden_size
     if (settings.frozen or settings.frozen_layers) and not data.head:
-        raise TiltyardError(f"--frozen fits the head of an encoder, and {data.start.name} is none. Leave it out.")
+        raise TiltyardError(f"--frozen and --frozen-layers are for an encoder, and {data.start.name} is none.")
     if settings.frozen and settings.lr is None:
         # The head's linear solution is the model. One step that moves nothing gives the run its loss and checkpoint.
         settings = settings.changed(lr=0.0, max_steps=1)

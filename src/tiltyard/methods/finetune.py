@@ -82,7 +82,9 @@ def language_job(kind: str, data: Prepared, build_objective: ObjectiveBuilder, p
     train_terminator = trains_terminator(settings.out, has_begun(settings))
 
     def load_objective(seed: int) -> Objective:
-        model = open_trainable(data.start, data.renderer, settings, seed, largest_pass, ends_answers=train_terminator)
+        model = open_trainable(
+            data.start, data.renderer, settings, seed, largest_pass, ends_answers=train_terminator, may_round=True
+        )
         objective = build_objective(model, data)
         if any_images() and objective.size == len(data.train):
             # Rows about one image share a step, where the image is computed once.

@@ -9,7 +9,7 @@ from tiltyard.core.console import say
 from tiltyard.core.errors import first_line
 from tiltyard.engine.encoder.lean import FAMILIES, LeanEncoder
 from tiltyard.engine.encoder.linears import Bf16Linears, Int16Linears, Linears
-from tiltyard.engine.kernels.int16 import INT16_IS_FAST
+from tiltyard.engine.kernels.int16 import INT16_IS_FAST, NARROWEST_FOR_INT16
 from tiltyard.engine.kernels.native.build import compiles
 from tiltyard.models.encoder import Encoder
 
@@ -21,8 +21,6 @@ _TOLERANCE = 2e-3
 _TOLERANCE_OF_LARGEST = 1e-5
 # Products in 16-bit integers may be off by this many times as much. A model that they move further gets fp32.
 _SLACK_FOR_INT16 = 5
-# In a narrower model, rounding the factors takes as long as the products save.
-_NARROWEST_FOR_INT16 = 128
 
 
 def with_fast_path(encoder: Encoder, training: bool = False) -> Encoder:
@@ -35,7 +33,7 @@ def with_fast_path(encoder: Encoder, training: bool = False) -> Encoder:
     config = encoder.network.config
     fault: str | None = f"there is none for {config.model_type} models"
     if config.model_type in FAMILIES:
-        may_round = not encoder.hardware.exact and INT16_IS_FAST and config.hidden_size >= _NARROWEST_FOR_INT16
+        may_round = not encoder.hardware.exact and INT16_IS_FAST and config.hidden_size >= NARROWEST_FOR_INT16
         for linears in [Int16Linears, Linears] if may_round else [Linears]:
             fault = _fault(encoder, linears(), training)
             if not fault:

@@ -5,14 +5,19 @@ parts in 10,000, which is a tenth of bf16's error. product_int16.c says how the 
 """
 
 import ctypes
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from tiltyard.engine.kernels.layers import FrozenLinears, LowRank
 from tiltyard.engine.kernels.native.build import call, library
+from tiltyard.engine.kernels.products import add_bias, product
 
 INT16_IS_FAST = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+NARROWEST_FOR_INT16 = 128
+"""In a narrower model, rounding the factors takes as long as the products save."""
 
 
 class Rounded(NamedTuple):
@@ -46,3 +51,20 @@ def int16_product(x: Rounded, weight: Rounded, start: Tensor | None = None) -> T
     start_pitch = weight.rows if in_place else 0
     call(library("product_int16").product, out, x.blocks, weight.blocks, start, start_pitch, *shape, x.depth)
     return out
+
+
+class FrozenInt16Linears(FrozenLinears):
+    """`FrozenLinears` in 16-bit integers. A weight is rounded at each use, which takes a little time and no memory."""
+
+    def forward(self, x: Tensor, adapters: Iterable[LowRank]) -> list[Tensor]:
+        x_rounded = rounded(x)
+        return [
+            int16_product(x_rounded, rounded(layer.weight), start=add_bias(product(*adapter), layer.bias))
+            for layer, adapter in zip(self.layers, adapters, strict=True)
+        ]
+
+    def backward(self, grads: Sequence[Tensor], adapter: LowRank) -> Tensor:
+        x_grad = product(*adapter)
+        for grad, layer in zip(grads, self.layers, strict=True):
+            x_grad = int16_product(rounded(grad), rounded(layer.weight.T), start=x_grad)
+        return x_grad

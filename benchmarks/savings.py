@@ -16,6 +16,7 @@ import workloads
 from tiltyard.engine import attention
 from tiltyard.engine.kernels import int8, layers, products
 from tiltyard.engine.sampling import kv_cache
+from tiltyard.engine.sampling.c_step import CStep
 from tiltyard.engine.sampling.sampler import Sampler
 from tiltyard.training.learner import Learner
 
@@ -66,6 +67,7 @@ def train(source, side):
 
 
 def sample(source, side):
+    CStep.suits = staticmethod(lambda _: False)  # That would call the kernels from C, where they cannot be timed.
     workloads.sampling(workloads.make_rows("sample", source), side)
 
 

@@ -208,6 +208,7 @@ def llama_cpp(rows, side, out, changes):
 def count_products(counts):
     """Operations in products with the model's own weights. Attention and the adapter are left out."""
     from tiltyard.engine.model import LanguageModel
+    from tiltyard.engine.sampling.c_step import CStep
 
     hidden = LanguageModel.hidden
 
@@ -216,7 +217,13 @@ def count_products(counts):
         counts.append(2 * passes * (BODY * len(tokens) + HEAD * len(keep)))
         return hidden(policy, tokens, positions, attend, keep, *rest)
 
+    def counting_step(step, inputs, cache):
+        counts.append(2 * (BODY + HEAD) * len(inputs.ids))
+        return in_c(step, inputs, cache)
+
+    in_c = CStep._in_c
     LanguageModel.hidden = counting
+    CStep._in_c = counting_step
 
 
 def main(work, side, source, scratch, steps):

@@ -57,6 +57,12 @@ def hub(monkeypatch):
 
 
 @pytest.fixture
+def without_c_step(monkeypatch):
+    """Every decode step goes once through `LanguageModel.hidden`, where a test can count its tokens."""
+    monkeypatch.setattr("tiltyard.engine.sampling.c_step.CStep.suits", lambda _: False)
+
+
+@pytest.fixture
 def cli(capsys):
     """Run the command line in this process: (exit code, standard output, standard error)."""
 

@@ -53,6 +53,7 @@ def test_a_sample_depends_on_its_prompt_and_seed_alone(models, architecture):
     assert len(set(map(len, together))) > 2
 
 
+@pytest.mark.usefixtures("without_c_step")
 def test_a_shared_prompt_is_read_once(llama):
     policy, read = tiny.make_model(llama), []
     policy.transformer.get_input_embeddings().register_forward_pre_hook(lambda _, given: read.append(given[0].numel()))
@@ -178,6 +179,7 @@ def test_a_turn_reads_only_what_its_history_lacks_and_says_what_a_fresh_one_woul
     assert read[0] == 3 + 2 + 2
 
 
+@pytest.mark.usefixtures("without_c_step")
 def test_a_system_prompt_is_read_once_though_its_rows_take_turns(llama, monkeypatch):
     model, read, sampling = tiny.make_model(llama), [], Sampling(3, [], 1.0)
     prompts, hidden = [[*range(4, 104), 110 + at] for at in range(9)], model.hidden
@@ -189,6 +191,7 @@ def test_a_system_prompt_is_read_once_though_its_rows_take_turns(llama, monkeypa
 
 @pytest.mark.parametrize("architecture", ["llama", "sliding"])
 @pytest.mark.parametrize("own", [2, 10])
+@pytest.mark.usefixtures("without_c_step")
 def test_rows_behind_a_prompt_longer_than_a_pass_share_the_next_one(models, architecture, own, monkeypatch):
     model, read, sampling = tiny.make_model(models(architecture)), [], Sampling(3, [], 1.0)
     prompts, hidden = [[*range(4, 104), *[110 + at] * own] for at in range(9)], model.hidden

@@ -100,6 +100,7 @@ def test_requests_that_overlap_get_what_predict_gives(served, models, tmp_path, 
         assert list(pool.map(lambda row: said(client, row["prompt"]), rows)) == [row["prediction"] for row in expected]
 
 
+@pytest.mark.usefixtures("without_c_step")
 def test_a_system_prompt_is_computed_once_for_requests_that_come_apart(served, llama, monkeypatch):
     client, sizes, hidden = served(llama, system=SYSTEM), [], LanguageModel.hidden
     monkeypatch.setattr(

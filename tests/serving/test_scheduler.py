@@ -83,7 +83,7 @@ def short_turns(monkeypatch):
 
 
 @pytest.fixture
-def passes(monkeypatch):
+def passes(monkeypatch, without_c_step):
     """The number of tokens in each forward pass."""
     sizes = []
     hidden = LanguageModel.hidden

@@ -74,6 +74,11 @@ class KVCache:
 
         return store_and_attend
 
+    def addresses(self) -> Tensor:
+        """Return the address of each layer's keys and of its values, shaped [layer, 2], for C to read and write."""
+        layers = [self._layers[layer] for layer in range(len(self._layers))]
+        return torch.tensor([[keys.data_ptr(), values.data_ptr()] for keys, values in layers])
+
     def copy_of(self, slot: int, length: int) -> LayerKV:
         """Return a copy of the keys and values at a slot's first `length` positions."""
         return {

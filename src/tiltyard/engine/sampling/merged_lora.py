@@ -4,7 +4,7 @@ In fp32 and int8, the LoRA adapter is merged into a copy of the weights. In 16 b
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from peft.tuners import lora
@@ -22,12 +22,29 @@ from tiltyard.engine.kernels.products import (
     thin_is_fast,
 )
 
-# From an input to the output of each layer in a group.
-_GroupForward = Callable[[Tensor], Sequence[Tensor]]
-# With more rows than this, the time that `product` takes to rearrange a weight no longer matters.
-_MAX_THIN_ROWS = 128
+MAX_THIN_ROWS = 128
+"""With more rows than this, the time that `product` takes to rearrange a weight no longer matters."""
 # The int8 kernel reads this many input channels at a time.
 _INT8_CHANNELS = 4
+
+
+class MergedLayer(NamedTuple):
+    """A linear layer with its adapter merged in. In int8, it has the rest of `thin_int8`'s arguments too."""
+
+    weight: Tensor
+    bias: Tensor | None
+    smoothing: Tensor | None = None
+    scales: Tensor | None = None
+    row_sums: Tensor | None = None
+
+
+class _Group(NamedTuple):
+    """Layers that read one input, once they are prepared."""
+
+    forward: Callable[[Tensor], Sequence[Tensor]]
+    """From an input to the output of each layer."""
+    merged: Sequence[MergedLayer] = ()
+    """The layers as the C kernels read them, if they can."""
 
 
 class MergedProjector:
@@ -39,17 +56,25 @@ class MergedProjector:
 
     def __init__(self, int8: Int8Projector | None = None) -> None:
         self._smoothing = int8.smoothing if int8 else {}
-        self._prepared: dict[Any, _GroupForward | None] = {}
+        self._prepared: dict[Any, _Group | None] = {}
 
     def __call__(self, x: Tensor, *layers: Any) -> Sequence[Tensor]:
-        group = layers[0]
-        if group not in self._prepared:
-            self._prepared[group] = _prepare(layers, self._smoothing.get(group))
-        forward = self._prepared[group]
-        return forward(x) if forward else [layer(x) for layer in layers]
+        group = self._group(layers)
+        return group.forward(x) if group else [layer(x) for layer in layers]
+
+    def merged_layers(self, *layers: Any) -> Sequence[MergedLayer]:
+        """Return a group's layers as the C kernels read them, or none if they cannot."""
+        group = self._group(layers)
+        return group.merged if group else ()
+
+    def _group(self, layers: Sequence[Any]) -> _Group | None:
+        first = layers[0]
+        if first not in self._prepared:
+            self._prepared[first] = _prepare(layers, self._smoothing.get(first))
+        return self._prepared[first]
 
 
-def _prepare(layers: Sequence[Any], smoothing: Tensor | None) -> _GroupForward | None:
+def _prepare(layers: Sequence[Any], smoothing: Tensor | None) -> _Group | None:
     """Return the fastest way to apply a group of layers, or None if only their own code can."""
     if not all(type(layer) is nn.Linear or is_plain_lora(layer) for layer in layers):
         return None
@@ -61,24 +86,24 @@ def _prepare(layers: Sequence[Any], smoothing: Tensor | None) -> _GroupForward |
     return _merged_in_fp32(layers, bias)
 
 
-def _merged_in_fp32(layers: Sequence[Any], bias: Tensor | None) -> _GroupForward:
+def _merged_in_fp32(layers: Sequence[Any], bias: Tensor | None) -> _Group:
     weights = [_merged_weight(layer) for layer in layers]
     sizes = [layer.out_features for layer in layers]
     if not thin_is_fast(weights[0]):
         joined = prepacked_linear(torch.cat(weights), bias)
-        return lambda x: joined(x).split(sizes, -1)
+        return _Group(lambda x: joined(x).split(sizes, -1))
 
     def forward(x: Tensor) -> Sequence[Tensor]:
-        multiply = thin if x.shape[0] <= _MAX_THIN_ROWS else product
+        multiply = thin if x.shape[0] <= MAX_THIN_ROWS else product
         outputs = [multiply(x, weight) for weight in weights]
         if bias is None:
             return outputs
         return list(map(Tensor.add_, outputs, bias.split(sizes)))
 
-    return forward
+    return _Group(forward, [MergedLayer(weight, layer.bias) for weight, layer in zip(weights, layers, strict=True)])
 
 
-def _merged_in_int8(layers: Sequence[Any], bias: Tensor | None, smoothing: Tensor) -> _GroupForward:
+def _merged_in_int8(layers: Sequence[Any], bias: Tensor | None, smoothing: Tensor) -> _Group:
     weights = [_merged_weight(layer) for layer in layers]
     sizes = [layer.out_features for layer in layers]
     integers_by_layer, scales_by_layer = zip(*(quantise_weight(weight, smoothing) for weight in weights), strict=True)
@@ -90,10 +115,11 @@ def _merged_in_int8(layers: Sequence[Any], bias: Tensor | None, smoothing: Tenso
         out = thin_int8(x.float(), smoothing, integers, scales, row_sums)
         return cast(add_bias(out, bias)).split_with_sizes(sizes, -1)
 
-    return forward
+    parts = zip(layers, integers.split(sizes), scales.split(sizes), row_sums.split(sizes), strict=True)
+    return _Group(forward, [MergedLayer(weight, layer.bias, smoothing, *rest) for layer, weight, *rest in parts])
 
 
-def _unmerged_in_16_bits(layers: Sequence[Any], bias: Tensor | None) -> _GroupForward:
+def _unmerged_in_16_bits(layers: Sequence[Any], bias: Tensor | None) -> _Group:
     """Keep the adapter as a product of its own. Rounding a sum to 16 bits would erase most of a lightly trained one."""
     lora_as, lora_bs = zip(*map(_lora_factors, layers), strict=True)
     cast_as = [cast(factor) for factor in lora_as]
@@ -109,7 +135,7 @@ def _unmerged_in_16_bits(layers: Sequence[Any], bias: Tensor | None) -> _GroupFo
             out.addmm_(x @ lora_a.T, lora_b.T)
         return out.split(sizes, -1)
 
-    return forward
+    return _Group(forward)
 
 
 def _merged_weight(layer: Any) -> Tensor:

@@ -31,6 +31,7 @@ from tiltyard.data.images.image_ref import any_images
 from tiltyard.engine.attention import Attend
 from tiltyard.engine.decoder import Projector, project_unmerged
 from tiltyard.engine.model import LanguageModel
+from tiltyard.engine.sampling.c_step import CStep, StepInputs
 from tiltyard.engine.sampling.cuda_graphs import DecodeGraphs
 from tiltyard.engine.sampling.kv_cache import KVCache, bytes_per_token, for_distinct_rows
 from tiltyard.engine.sampling.merged_lora import MergedProjector
@@ -87,8 +88,11 @@ class Sampler:
         # The keys and values of conversations between their turns, by their tokens. Each `History` keeps its own alive.
         self._histories: WeakValueDictionary[bytes, CachedPrefix] = WeakValueDictionary()
         self._project: Projector = project_unmerged  # This frees the last merged weights before memory is counted.
+        self._c_step: CStep | None = None
         if _can_merge_adapter(self.model):
             self._project = MergedProjector(self.model.route.int8)
+            if CStep.suits(self.model):
+                self._c_step = CStep(self.model, self._project)
 
     def add(self, request: Request) -> int:
         """Queue a request, and return the number that its tokens will carry."""
@@ -251,7 +255,6 @@ class Sampler:
         prefix_slots = [first_with_prefix.setdefault(row.shared_prefix, slot) for slot, row in enumerate(rows)]
         positions = [len(row.ids) - 1 for row in rows]
         row_table = self.model.tensor([positions, prefix_slots, [row.shared_length for row in rows]])
-        attend = self._cache.decode_attention(row_table, length=max(positions) + 1)
 
         # Such rows often go on to write the same words, as in a tool call. Rows equal so far are computed once.
         first_with_text: dict[tuple[Any, ...], int] = {}
@@ -261,12 +264,25 @@ class Sampler:
         ]
         distinct_slots, distinct_index = np.unique(first_equal_slots, return_inverse=True)
         distinct_rows = [rows[slot] for slot in distinct_slots]
-        if len(distinct_rows) < len(rows):
-            attend = for_distinct_rows(attend, self.model.tensor(distinct_slots), self.model.tensor(distinct_index))
+        tensor = self.model.tensor
+        inputs = StepInputs(
+            ids=tensor([row.ids[-1] for row in distinct_rows]),
+            positions=tensor([len(row.ids) - 1 for row in distinct_rows]),
+            row_table=row_table,
+            row_of_slot=tensor(distinct_index),
+            first_slot_of_row=tensor(distinct_slots),
+        )
+        has_equal_rows = len(distinct_rows) < len(rows)
 
-        last_ids = [row.ids[-1] for row in distinct_rows]
-        last_positions = [len(row.ids) - 1 for row in distinct_rows]
-        return self._next_tokens(rows, last_ids, last_positions, attend, distinct_index)
+        def in_torch() -> Tensor:
+            attend = self._cache.decode_attention(row_table, length=max(positions) + 1)
+            if has_equal_rows:
+                attend = for_distinct_rows(attend, inputs.first_slot_of_row, inputs.row_of_slot)
+            keep = tensor(np.arange(len(distinct_rows)))
+            return _logits(self.model, self._project, inputs.ids, inputs.positions, attend, keep)
+
+        logits = self._c_step.logits(inputs, self._cache, in_torch) if self._c_step else in_torch()
+        return append_next_tokens(rows, logits[inputs.row_of_slot] if has_equal_rows else logits)
 
     def _next_tokens(
         self, rows: list[ActiveRequest], ids: Any, positions: Any, attend: Attend, predictors: Any

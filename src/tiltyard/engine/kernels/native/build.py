@@ -50,8 +50,8 @@ def library(name: str, head_size: int = 0) -> Any:
     compiler = shlex.split(os.environ.get("CC") or default_compiler)
     command = (*compiler, *openmp_flags, *_FLAGS)
     source = Path(__file__).with_name(f"{name}.c")
-    headers = sorted(source.parent.glob("*.h"))
-    key = digest(command, _compiler_macros(command), head_size, *map(file_hash, (source, *headers)))
+    included = sorted(source.parent.glob("*.[ch]"))
+    key = digest(command, _compiler_macros(command), head_size, *map(file_hash, (source, *included)))
     cached = Path(HF_ASSETS_CACHE, "tiltyard", "kernels", f"{name}-{key}.so")
     with suppress(OSError):
         return ctypes.CDLL(str(cached))

@@ -1,4 +1,5 @@
 // What the kernels share: an exponential that vectorises, and one small matrix product held in registers.
+#pragma once
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>

@@ -5,6 +5,7 @@ to the features of some worked examples.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import cast
 
@@ -118,6 +119,8 @@ class EncoderModel(LabelPicker):
         if self.source.graph:  # It has a head, so it is only ever called.
             return cast(Encoder, OnnxEncoder(self.source.graph))
         hardware = choose_hardware(self.settings.cpu, self.settings.precision)
+        if self.head.problem_type == "regression" and self.settings.precision == "auto":
+            hardware = replace(hardware, dtype=torch.float32)  # In bf16, a score would have under three digits.
         new_outputs = self._all_outputs if self.examples else None
         # A frozen encoder compares two texts far better by their own embeddings than by reading them together.
         reads_apart = are_pairs(self.examples) if self.examples else is_bi_encoder(self.source)

@@ -10,6 +10,7 @@ from scipy.stats import pearsonr
 from transformers import BertConfig, BertModel, BertTokenizer, pipeline
 
 import tiltyard
+from tiltyard.core.filenames import AGREEMENT
 from tiltyard.core.storage import read_log
 from tiltyard.models.modeling_bi_encoder import split_pairs
 
@@ -63,6 +64,17 @@ def test_any_scale_trains_alike_and_the_pipeline_gives_the_same_numbers(bert, tm
 
     again = tiltyard.sft(out, rows, tmp_path / "again", holdout=0, lr=1e-7, max_steps=1).out
     assert predictions(again, texts, tmp_path / "again.jsonl") == pytest.approx(ours, abs=0.5 * unit)
+
+
+def test_a_teachers_numbers_are_distilled_as_scores_and_never_asked_for_twice(bert, tmp_path):
+    (tmp_path / "rule.py").write_text("def rate(messages):\n    return len(messages[-1]['content']) / 7\n")
+    texts = [{"text": row["text"]} for row in reviews(40)]
+    arguments = (f"{tmp_path / 'rule.py'}:rate", bert, texts, tmp_path / "run")
+    first = tiltyard.distill(*arguments, holdout=10, max_steps=1)
+    again = tiltyard.distill(*arguments, holdout=10, max_steps=1)
+    errors = [abs(float(row["student"]) - float(row["teacher"])) for row in read_log(first.out / AGREEMENT)]
+    assert (first.agreement.metric, first.agreement.score) == ("mae", pytest.approx(sum(errors) / 10))
+    assert (first.calls, again.calls) == (40, 0)
 
 
 def overlaps(count):

@@ -53,6 +53,7 @@ from tiltyard.targets.choose import reading_for, requested_target
 from tiltyard.targets.infer import infer_task
 from tiltyard.targets.label import Label
 from tiltyard.targets.multi_label import MultiLabel
+from tiltyard.targets.score import Score
 from tiltyard.targets.settings import is_word
 from tiltyard.targets.spans import Spans
 from tiltyard.targets.summary import summarise
@@ -106,6 +107,7 @@ def distill(
 
 def _distill(settings: DistillSettings) -> DistillResult | TeacherPlan:
     # 1. Read and split the prompts.
+    names_task = bool(settings.task) or settings.labels is not None
     dropped = ReadReport()
     environments = EnvironmentFactory(settings)
     teachers_target = trained_target(settings.teacher, settings.trust_remote_code)
@@ -165,6 +167,8 @@ def _distill(settings: DistillSettings) -> DistillResult | TeacherPlan:
         held_out = agreement_rows
 
     # 4. Train the student, and compare the two.
+    if not names_task and _teacher_gave_scores(settings, train):
+        settings = settings.changed(labels=None, task="score").with_defaults(metric=Score.metric)
     data = _prepare(settings, InputRows(Rows.of([*train, *reviewed]), held_out, dropped, split, reviewed))
     job = _student_job(settings, data, teacher)
     agreement = None
@@ -237,7 +241,9 @@ def _with_defaults(settings: DistillSettings, teachers_target: Target | None, ro
     if settings.labels is None and settings.schema is None:
         task = settings.task
         if is_encoder(student) and not (task or teachers_target):
-            task = stored_task(settings.out, settings.overwrite) or infer_task(rows, for_encoder=True)
+            # With no references the teacher is asked freely, also when the run resumes, so that its answers are reused.
+            begun_with = stored_task(settings.out, settings.overwrite) if any(row.turns for row in rows) else None
+            task = begun_with or infer_task(rows, for_encoder=True)
             # Without references, the teacher's answers will show whether they are single labels or lists.
             if task != "label":
                 defaults["task"] = task
@@ -248,6 +254,13 @@ def _with_defaults(settings: DistillSettings, teachers_target: Target | None, ro
     if not settings.king and settings.king_price is None:
         defaults["king_price"] = settings.teacher_price
     return settings.changed(**defaults)
+
+
+def _teacher_gave_scores(settings: DistillSettings, answered: list[Row]) -> bool:
+    """Return whether the answers that an encoder was to take for labels have turned out to be scores."""
+    if not is_word(settings.labels, "auto") or stored_task(settings.out, settings.overwrite) not in (None, "score"):
+        return False
+    return infer_task(answered, for_encoder=True) == "score"
 
 
 def _target_and_metric(settings: DistillSettings, rows: list[Row]) -> tuple[Target | None, DistillSettings]:

@@ -201,7 +201,8 @@ class TeacherData:
         assert self.scorer.score
         episodes = [Episode(0, row, [answer], messages=answered.messages[-1:]) for answer, answered in candidates]
         scores = self.scorer.score(episodes)
-        return max(range(len(candidates)), key=lambda index: (scores[index] is not None, scores[index] or 0))
+        sign = -1 if self.scorer.lower_is_better else 1
+        return max(range(len(candidates)), key=lambda index: (scores[index] is not None, sign * (scores[index] or 0)))
 
 
 def _lacks_logged_answer(row: Row, settings: DistillSettings) -> bool:

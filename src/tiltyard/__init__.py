@@ -6,6 +6,7 @@ The names in `__all__` are the public surface. Each is imported on first use.
 from typing import TYPE_CHECKING
 
 from tiltyard.core.lazy import lazy
+from tiltyard.core.threads import limit_spinning
 
 if TYPE_CHECKING:
     from tiltyard.arena.judge import judge as judge
@@ -75,3 +76,5 @@ _HOMES = {
 }
 __all__ = list(_HOMES)
 __getattr__ = lazy(__name__, _HOMES)
+
+limit_spinning()

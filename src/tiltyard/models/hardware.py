@@ -11,6 +11,7 @@ import torch
 
 from tiltyard.core import ranks
 from tiltyard.core.errors import TiltyardError
+from tiltyard.core.threads import keep_to_cpu_limit
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # How MPS, the CPU's allocator, and CUDA's driver and libraries report a lack of memory, each in a plain RuntimeError.
@@ -83,6 +84,7 @@ def choose_hardware(cpu: bool = False, precision: str = "auto") -> Hardware:
         # Most processors emulate bf16, which makes it slower than fp32. On the rest it is the user's choice to round.
         precision = "fp32"
     _keep_freed_memory()
+    keep_to_cpu_limit()
     uses_mps = not cpu and torch.backends.mps.is_available() and ranks.size() == 1
     return Hardware(torch.device("mps" if uses_mps else "cpu"), _DTYPES[precision], exact)
 

@@ -90,7 +90,7 @@ def test_the_tutorial_prints_what_it_shows(cli, llama, tmp_path, monkeypatch):
 
     def shape(line):
         line = re.sub(r"^(go|no-go|inconclusive): .*?\. On", "", line.rstrip("."))
-        line = re.sub(r"(?<=\))\. (About|The two|The challenger is no).*", "", line)
+        line = re.sub(r"(?<=\))\. (About|The two|The challenger is no|The king is the start|By exact).*", "", line)
         return re.sub(r"[-+]?\d[\d,.]*(e[-+]\d+)?", "0", line).rstrip(".")
 
     monkeypatch.chdir(tmp_path)

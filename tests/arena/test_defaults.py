@@ -77,6 +77,12 @@ def test_two_sides_that_never_match_the_references_pass_no_tolerance(tmp_path):
     assert "hardly any answer of either side is right" in result.withheld
 
 
+def test_a_model_that_learnt_only_the_commonest_sum_gets_no_go(tmp_path):
+    """That is all that training on shuffled answers can teach."""
+    result = duel_of_columns(tmp_path, lambda n: str(min(n % 17, 12)), lambda n: "12", lambda n: "99")
+    assert result.metric == "number" and "Always answering '12'" in result.withheld
+
+
 def test_a_lower_loss_is_only_progress_unless_it_is_named_or_the_rows_are_plain_text(llama, tmp_path):
     rows = [{"prompt": f"Say {number}.", "answer": SENTENCE.format(number)} for number in range(24)]
     options = {"full": True, "lr": 1e-2, "max_steps": 4, "holdout": 8}

@@ -204,11 +204,11 @@ def test_a_reward_model_beats_length_and_plain_transformers_gives_its_rewards(ll
 def test_a_duel_says_when_its_reward_model_trained_the_challenger(llama, tmp_path):
     name = f"reward:{tiltyard.reward(llama, pairs(), tmp_path / 'judge', holdout=0, lr=0.01, max_steps=2).out}"
     config = tiny.grpo_config(llama, tmp_path / "run") | {"rewards": {"weights": {name: 1}}}
-    warned = tiltyard.grpo(config, ["trainer.max_steps=1", "data.holdout=4"]).duel.warnings
+    warned = tiltyard.grpo(config, ["trainer.max_steps=1", "data.holdout=4"]).duel
     out = tiltyard.export(tmp_path / "run", tmp_path / "out", drift=False).out
-    again = tiltyard.duel(out, llama, tiny.sums(4), tmp_path / "duel", metric=name, max_new_tokens=3).warnings
-    for warnings in (warned, again):
-        assert [one[:14] for one in warnings if "trained against this reward model" in one] == ["the challenger"]
+    again = tiltyard.duel(out, llama, tiny.sums(4), tmp_path / "duel", metric=name, max_new_tokens=3)
+    for result in (warned, again):
+        assert not result.checks[2].passed and "The challenger was trained against this reward model" in result.summary
     with pytest.raises(tiltyard.TiltyardError, match="no head that gives one score"):
         find_scorer(f"reward:{llama}", 8)
 

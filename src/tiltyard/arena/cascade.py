@@ -21,10 +21,12 @@ from tiltyard.contestants.resolve import open_contestant
 from tiltyard.contestants.settings import AnswerSettings
 from tiltyard.core import safe_files
 from tiltyard.core.console import counted
+from tiltyard.core.errors import TiltyardError
 from tiltyard.core.filenames import CASCADE
 from tiltyard.core.storage import read_record, write_record
-from tiltyard.data.rows.dedup import group_keys
+from tiltyard.data.rows.dedup import group_keys, was_trained
 from tiltyard.data.rows.row import Row
+from tiltyard.models.lineage import Lineage
 from tiltyard.models.locate import locate
 from tiltyard.scoring.json_metrics import same_json
 from tiltyard.scoring.metrics import exact
@@ -69,9 +71,20 @@ def prove_threshold(
 ) -> Proof:
     """Prove a threshold for the student in `folder`, which must give a confidence, and save it there.
 
-    `rows` must have been neither trained nor calibrated on, and each has one of the `teacher_answers`. Where a row has
+    `rows` must not have been calibrated on, and each has one of the `teacher_answers`. Where a row has
     no reference, the teacher is taken to be right, which can only overstate the loss.
     """
+    # A student that began as an earlier one may have learnt some of these rows then.
+    include_system = settings.system is None
+    trained = Lineage.of(locate(folder)).prompts
+    new = [index for index, row in enumerate(rows) if not was_trained(row, trained, include_system)]
+    if not new:
+        raise TiltyardError(
+            "The student was trained on every held-out prompt, so they prove no threshold. Give others."
+        )
+    rows = [rows[index] for index in new]
+    teacher_answers = [teacher_answers[index] for index in new]
+
     student = open_contestant(folder, "model", settings)
     target = student.target
     try:
@@ -89,7 +102,7 @@ def prove_threshold(
         truths.append(truth.strip().casefold())
         differences.append(agree(answer.whole, truth, row, target) - teacher_is_right)
         disagreements.append(not agree(answer.whole, teacher_answer.whole, row, target))
-    clusters = group_keys(rows, include_system=settings.system is None, turn=-1)
+    clusters = group_keys(rows, include_system, turn=-1)
     threshold = lowest_threshold(confidences, differences, tolerance, clusters, truths if target.choices else ())
 
     answered = [threshold is not None and confidence >= threshold for confidence in confidences]

@@ -82,12 +82,13 @@ def write_onnx(model: ModelRef, folder: Path, settings: ExportSettings) -> OnnxE
     write_int8(path, rounded)
     say("Duelling the int8 graph against the model.")
     result = _duel(rounded, model, holdout if settings.data is None else settings.data, settings)
+    reason = f"The int8 graph challenged the model, and the verdict was {result.summary}"
     if result.verdict == "go":
         rounded.replace(path)
-        return OnnxExport(settings.out / ONNX, int8=True, reason=result.summary)
+        return OnnxExport(settings.out / ONNX, int8=True, reason=reason)
     rounded.unlink()
     advice = " More rows as --data, or a wider --tolerance, may allow int8." * (result.verdict != "no-go")
-    return OnnxExport(settings.out / ONNX, int8=False, reason=result.summary + advice)
+    return OnnxExport(settings.out / ONNX, int8=False, reason=reason + advice)
 
 
 def _write_checked_graph(model: ModelRef, folder: Path, settings: ExportSettings) -> None:
@@ -102,7 +103,7 @@ def _write_checked_graph(model: ModelRef, folder: Path, settings: ExportSettings
         expected = encoder(texts)
     try:
         write_graph(encoder, contestant.head.per_token, folder / ONNX)
-        actual = OnnxEncoder(folder / ONNX)(texts)
+        actual = torch.cat(OnnxEncoder(folder / ONNX).padded(texts))
     except Exception as error:  # The tracer and the runtime each have errors of their own.
         raise TiltyardError(
             f"{model.name} cannot be written as ONNX: {first_line(error)}. Leave out --onnx."

@@ -1,5 +1,7 @@
 """An exported encoder under ONNX Runtime, so that the very file that is deployed can be duelled."""
 
+import math
+from collections import defaultdict
 from pathlib import Path
 
 import torch
@@ -7,6 +9,8 @@ from torch import Tensor
 
 from tiltyard.core.errors import TiltyardError, first_line, require
 from tiltyard.models.windows import Texts
+
+_LENGTH_RATIO = 1.3
 
 
 class OnnxEncoder:
@@ -25,8 +29,19 @@ class OnnxEncoder:
 
     def __call__(self, texts: Texts) -> Tensor:
         """Return the logits, shaped [text, label] or, for a tagger, [token, tag] with one text after another."""
+        # The graph computes padding too, so texts go together only if their lengths are near each other.
+        groups = defaultdict(list)
+        for index, text in enumerate(texts):
+            groups[int(math.log(len(text) + 1, _LENGTH_RATIO))].append(index)
+        logits: dict[int, Tensor] = {}
+        for group in groups.values():
+            logits.update(zip(group, self.padded([texts[index] for index in group]), strict=True))
+        return torch.cat([logits[index] for index in range(len(texts))])
+
+    def padded(self, texts: Texts) -> list[Tensor]:
+        """Return each text's logits from one padded batch: a row, or a row for each of its tokens."""
         ids = torch.nn.utils.rnn.pad_sequence([torch.as_tensor(text).long() for text in texts], batch_first=True)
         mask = torch.arange(ids.shape[1]) < torch.tensor([[len(text)] for text in texts])
         inputs = {"input_ids": ids.numpy(), "attention_mask": mask.long().numpy()}
         logits = torch.from_numpy(self._session.run(["logits"], inputs)[0])
-        return logits[mask] if logits.ndim == 3 else logits
+        return [own[: len(text)] if own.ndim == 2 else own[None] for own, text in zip(logits, texts, strict=True)]

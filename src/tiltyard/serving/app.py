@@ -71,9 +71,10 @@ class Routes:
         routes.get("/status")(self.status)
         routes.get("/v1/models")(self.models)
         routes.get("/v1/models/{name:path}")(self.model)
-        routes.post("/v1/chat/completions")(self.chat)
-        routes.post("/v1/completions")(self.complete)
-        routes.post("/v1/responses")(self.respond)
+        # These are Starlette's plain routes, which skip FastAPI's search for each request's dependencies.
+        routes.add_route("/v1/chat/completions", self.chat, methods=["POST"])
+        routes.add_route("/v1/completions", self.complete, methods=["POST"])
+        routes.add_route("/v1/responses", self.respond, methods=["POST"])
         routes.api_route("/v1/responses/{rest:path}", methods=["GET", "POST", "DELETE"])(self.stored_response)
         if self._proxy:
             routes.api_route("/v1/{rest:path}", methods=["GET", "POST", "PUT", "PATCH", "DELETE"])(self.other_route)

@@ -4,6 +4,7 @@ This runs on the event loop, so whatever takes longer as a request or an answer 
 """
 
 import asyncio
+import json
 import time
 from collections.abc import AsyncGenerator
 from contextlib import suppress
@@ -32,6 +33,10 @@ LARGE_BODY_BYTES = 2**14
 SMALL_BODY_THREADS = 8
 # Python runs one thread at a time, so that thread rests for this many times as long as it worked, and the model runs.
 LARGE_BODY_REST = 1.0
+# A chat for an encoder needs no thread if it is no larger than this, and has only these fields. A schema, tools or an
+# image may take long to check, however short they are.
+QUICK_BODY_BYTES = 2**12
+_QUICK_FIELDS = {"model", "messages", "temperature", "seed", "max_tokens", "max_completion_tokens", "stream", "user"}
 
 
 @dataclass
@@ -107,7 +112,8 @@ class Pipeline:
         self._queued.add(pending)
         self._in_flight += 1
         try:
-            accepted = await self._accept(api, content, pending)
+            is_quick = self._is_quick(content)
+            accepted = self._submit(api, content, pending) if is_quick else await self._accept(api, content, pending)
             request = accepted.request
             reply = CompletionReply(request, accepted.served.name)
             # A call is known only once it is whole, and so is whether the fallback must answer.
@@ -130,11 +136,25 @@ class Pipeline:
                 await to_thread.run_sync(_rewrite_as_served, accepted, choices)
             choices, reason = await self._ask_fallback_if_unsure(accepted, reply, choices, headers)
             self.monitor.count_request("fallback" if reason else "model", time.monotonic() - began, reason)
-            yield await to_thread.run_sync(self._finish, api, reply, choices, streams_live)
+            if is_quick and not (self.log or reason):
+                yield self._finish(api, reply, choices, streams_live)
+            else:
+                yield await to_thread.run_sync(self._finish, api, reply, choices, streams_live)
         finally:
             pending.cancelled = True
             self._queued.discard(pending)
             self._in_flight -= 1
+
+    def _is_quick(self, content: bytes) -> bool:
+        """Return whether a request is a short text for an encoder, which takes less time than a change of thread."""
+        served = self.model_host.served
+        if len(content) > QUICK_BODY_BYTES or not (served and served.worker.is_encoder):
+            return False
+        with suppress(ValueError, RecursionError):
+            body = json.loads(content)
+            if isinstance(body, dict) and body.keys() <= _QUICK_FIELDS and isinstance(body.get("messages"), list):
+                return all(isinstance(one, dict) and isinstance(one.get("content"), str) for one in body["messages"])
+        return False
 
     async def _accept(self, api: Format, content: bytes, pending: PendingRequest) -> _Accepted:
         """Check a request and hand it to the model."""
@@ -165,7 +185,7 @@ class Pipeline:
                 await asyncio.sleep(LARGE_BODY_REST * (time.monotonic() - began))
 
     def _submit(self, api: Format, content: bytes, pending: PendingRequest) -> _Accepted:
-        """Parse a body, and queue its request with the model. It runs in a thread."""
+        """Parse a body, and queue its request with the model. It runs in a thread, unless it is quick."""
         request = api.read(parse_body(content))
         most = max(self.settings.max_queue, request.options.n)
         if len(request.rows) * request.options.n > most:

@@ -64,6 +64,7 @@ class Worker:
             case _:
                 raise TypeError(f"{contestant.name} is no model that can be served")
         source = contestant.source if isinstance(contestant, LocalModel) else None
+        self.is_encoder = isinstance(contestant, EncoderModel)
         self.accepts_images = isinstance(source, ModelRef) and is_image_text_model(source)
 
         self._last_progress: float | None = None  # None while there is no work.

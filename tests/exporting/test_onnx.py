@@ -19,6 +19,7 @@ from tiltyard.models.hardware import choose_hardware
 from tiltyard.models.load import load_tokenizer
 from tiltyard.models.locate import locate
 from tiltyard.models.onnx_encoder import OnnxEncoder
+from tiltyard.models.tagger import Tagger
 
 PAGE = (Path(__file__).parents[2] / "docs/deploy.md").read_text()
 SETUP, *ENDINGS = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
@@ -76,6 +77,21 @@ def test_the_manuals_lines_give_tiltyards_answers(tmp_path, task, kind, texts):
     assert scope["answers"] == (pytest.approx(answers, rel=1e-3, abs=1e-3) if task == "score" else answers)
     if task == "label":
         assert scope["scores"].max(1) == pytest.approx([row["confidence"] for row in expected], abs=1e-4)
+
+
+def test_the_manuals_lines_find_a_taggers_spans_with_torch_out_of_reach(tmp_path):
+    start = locate(tiny.save_encoder(tmp_path / "start"))
+    tagger = Tagger(start, choose_hardware(cpu=True), False, ("O", "B-A", "I-A", "B-B", "I-B"))
+    (tmp_path / "model").mkdir()
+    tagger.save(load_tokenizer(start, False), 1.0, tmp_path / "model")
+    out = tiltyard.export(tmp_path / "model", tmp_path / "out", onnx=True).out
+    texts = ["What,is,the,sum?", "one,and,two;" * 40]
+    code = WITHOUT_TORCH + manuals_lines(out, ENDINGS[3], texts) + "print(json.dumps(answers))"
+    printed = subprocess.run([sys.executable, "-Bc", code], cwd=out, capture_output=True, check=True).stdout
+    expected = [row["prediction"] for row in predicted(tmp_path / "model", texts, tmp_path / "expected.jsonl")]
+    assert all(expected)
+    keys = ("start", "end", "label")
+    assert json.loads(printed) == [[{key: span[key] for key in keys} for span in spans] for spans in expected]
 
 
 @pytest.fixture(scope="module")

@@ -19,11 +19,14 @@ _ARCHITECTURE = "ForTokenClassification"
 # The end of the saved code, which puts `ValidTags` on the model's own class.
 _SAVED_CLASS = """
 
-from transformers import {stock}
-
-
-class Valid{stock}(ValidTags, {stock}):
+try:
+    from transformers import {stock}
+except ImportError:  # A program that runs an ONNX graph needs only `best_tags`.
     pass
+else:
+
+    class Valid{stock}(ValidTags, {stock}):
+        pass
 """
 
 

@@ -2,7 +2,8 @@
 
     python benchmarks/verdicts.py [PART ...]
 
-The parts are `better`, `tolerance`, `seeds`, `sets` and `checks`. By default all of them run, each from the same seed.
+The parts are `better`, `tolerance`, `seeds`, `sets`, `checks` and `collapse`. By default all of them run, each from the
+same seed.
 """
 
 import sys
@@ -11,6 +12,7 @@ from pathlib import Path
 import numpy as np
 from scipy.optimize import brentq
 
+from tiltyard.arena.pairing import add_counts
 from tiltyard.arena.statistics.bounded import compare_bounded
 from tiltyard.arena.statistics.paired import compare
 from tiltyard.arena.statistics.seeds import across_seeds
@@ -122,11 +124,9 @@ def spans_population(loss):
 def true_lead(metric, population):
     """Return the challenger's lead on endless items."""
 
-    def score(side):
-        weighted = [{label: np.multiply(kind[0], three) for label, three in kind[side].items()} for kind in population]
-        return set_score(metric, weighted)
-
-    return score(1) - score(2)
+    challenger = add_counts((share, counts) for share, counts, _ in population)
+    king = add_counts((share, counts) for share, _, counts in population)
+    return set_score(metric, [challenger]) - set_score(metric, [king])
 
 
 def sets(draw):
@@ -167,11 +167,12 @@ class Labels(Task):
     identity = play = None
 
 
-def verdicts_on_labels(draw, shares, rows_per_customer, challenger_errs, king_errs, allowed):
+def verdicts_on_labels(draw, shares, rows_per_customer, challenger_errs, king_errs, allowed, lost_label=None):
     """Return whether the test alone gives `go` on 500 rows, and whether it does with the checks.
 
     Half of the king's mistakes are on hard rows that both sides get wrong, and the others are independent. A mistake
     is a label drawn by its share. Customers have `rows_per_customer` rows on average, and some have far more.
+    With a `lost_label`, the challenger gets none of that label's rows right, and accuracy decides.
     """
     rows = 500
     shares = np.divide(shares, sum(shares))
@@ -182,6 +183,8 @@ def verdicts_on_labels(draw, shares, rows_per_customer, challenger_errs, king_er
     outcomes = {}
     for side, errs in (("challenger", challenger_errs), ("king", king_errs)):
         wrong = hard | (draw.random(rows) < (errs - king_errs / 2) / (1 - king_errs / 2))
+        if side == "challenger":
+            wrong |= truths == lost_label
         outcomes[side] = {}
         for row, truth in enumerate(truths):
             answer = truth
@@ -192,7 +195,7 @@ def verdicts_on_labels(draw, shares, rows_per_customer, challenger_errs, king_er
 
     task = Labels()
     task.labels = {str(row): str(truth) for row, truth in enumerate(truths)}
-    if is_imbalanced(task.labels.values()):
+    if lost_label is None and is_imbalanced(task.labels.values()):
         task.set_metric = SetMetric("macro-f1")
     items = [Item(str(row), cluster=str(customer)) for row, customer in enumerate(customers)]
     result = decide(task, items, outcomes, Hypothesis(tolerance=allowed), Path())
@@ -219,7 +222,14 @@ def checks(draw):
             print(f"{job}, {question}: go {alone:.1%} by the test, and {checked:.1%} with the checks")
 
 
+def collapse(draw):
+    """What the checks catch: a challenger that is more accurate overall, and never gives a label of 2%."""
+    duels = [verdicts_on_labels(draw, [49, 49, 2], 1, 0.05, 0.1, TOLERANCE, lost_label=2) for _ in range(DUELS // 4)]
+    alone, checked = np.mean(duels, 0)
+    print(f"a lost label of 2%, --tolerance: go {alone:.1%} by the test, and {checked:.1%} with the checks")
+
+
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (better, tolerance, seeds, sets, checks)}
+    parts = {part.__name__: part for part in (better, tolerance, seeds, sets, checks, collapse)}
     for name in sys.argv[1:] or parts:
         parts[name](np.random.default_rng(0))

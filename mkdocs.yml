@@ -9,7 +9,7 @@ strict: true
 validation: {omitted_files: warn, absolute_links: warn, unrecognized_links: warn, anchors: warn}
 nav:
   - index.md
-  - Start: [tutorial.md, tasks.md, data.md, holdout.md]
+  - Start: [tutorial.md, auto.md, tasks.md, data.md, holdout.md]
   - Train a model: [labels.md, spans.md, scores.md, pairs.md, long-texts.md, structured.md, finetune.md, distill.md, images.md, models.md, tune.md]
   - Decide whether it wins: [duels.md, metrics.md, endpoints.md, judge.md, reports.md]
   - Use it: [use.md, deploy.md, serve.md, api.md]
@@ -20,6 +20,7 @@ nav:
       - glossary.md
       - commands.md
       - python.md
+      - jobs.md
       - performance.md
       - migrating.md
       - architecture.md

@@ -33,10 +33,11 @@ if TYPE_CHECKING:
     from tiltyard.recipes.demo import demo as demo
     from tiltyard.recipes.ledger import king as king
     from tiltyard.recipes.run import run as run
-    from tiltyard.recipes.tuning import tune as tune
     from tiltyard.report.page import write_report as write_report
     from tiltyard.reviewing.run import review as review
     from tiltyard.scoring.sql import Database as Database
+    from tiltyard.search.auto import auto as auto
+    from tiltyard.search.tuning import tune as tune
     from tiltyard.serving.server import serve as serve
     from tiltyard.training.estimate import dry_run as dry_run
 
@@ -46,6 +47,7 @@ _HOMES = {
     "Database": "scoring.sql",
     "PolicyLoss": "methods.rl.policy_loss",
     "TiltyardError": "core.errors",
+    "auto": "search.auto",
     "chat": "generation.chat",
     "check": "exporting.check",
     "demo": "recipes.demo",
@@ -71,7 +73,7 @@ _HOMES = {
     "serve": "serving.server",
     "sft": "methods.supervised.sft",
     "train": "methods.research",
-    "tune": "recipes.tuning",
+    "tune": "search.tuning",
     "write_report": "report.page",
 }
 __all__ = list(_HOMES)

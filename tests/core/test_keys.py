@@ -19,7 +19,7 @@ from tiltyard import TiltyardError
 from tiltyard.core import keys
 from tiltyard.core.settings import Settings
 from tiltyard.core.storage import read_record
-from tiltyard.methods.settings import TuneSettings
+from tiltyard.search.settings import TuneSettings
 from tiltyard.serving.settings import ServeSettings
 
 DECOY = "Zq7decoy4Xk9"

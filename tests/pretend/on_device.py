@@ -174,7 +174,9 @@ def test_tune_trains_the_model_that_its_command_would(precision, tmp_path, monke
     step = Learner.step
     monkeypatch.setattr(Learner, "step", lambda learner: steps.append(learner.done) or step(learner))
     for module in ("tuning", "trials"):
-        monkeypatch.setattr(f"tiltyard.recipes.{module}.time", SimpleNamespace(perf_counter=lambda: len(steps)))
+        monkeypatch.setattr(f"tiltyard.search.{module}.time", SimpleNamespace(perf_counter=lambda: len(steps)))
+    monkeypatch.setattr("tiltyard.search.tuning._FEWEST_VALIDATION_ROWS", 1)
+    monkeypatch.setattr("tiltyard.search.trials.TrialRunner.guessing_loss", lambda _: float("inf"))
     options = {"max_steps": jobs.STEPS, "holdout": 0, "batch_size": 2, **jobs.ADAPTER}
     with on_device(precision):
         tuned = tiltyard.tune("model", "rows.jsonl", tmp_path / "tuned", minutes=0.07, **options)

@@ -11,7 +11,7 @@ _MAIN = "Main options"
 _OTHER = "Other options"
 
 _COMMAND_GROUPS = {
-    "Train a model": "demo sft distill tune inspect",
+    "Train a model": "auto demo sft distill tune inspect",
     "Decide whether it wins": "duel review judge report",
     "Use it": "predict chat serve export check publish",
     "Train in other ways": "dpo kto reward grpo pretrain",

@@ -31,7 +31,7 @@ _TRAINING_COMMANDS = {
     "agent rl",
 }
 # Under a launcher, every rank takes part in these. Any other command is left to rank 0.
-_DISTRIBUTED_COMMANDS = {*_TRAINING_COMMANDS, "distill", "tune", "run", "duel", "chess duel", "robot duel"}
+_DISTRIBUTED_COMMANDS = {*_TRAINING_COMMANDS, "auto", "distill", "tune", "run", "duel", "chess duel", "robot duel"}
 _DRY_RUN_HELP = "Add --dry-run to time a few steps, print the run's size and duration, and write nothing."
 
 

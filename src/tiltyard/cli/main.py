@@ -26,6 +26,7 @@ from tiltyard.core.storage import ARGUMENTS
 
 # Each command, with the `module:function` in this package that runs it, and its line in `--help`.
 _COMMANDS = {
+    "auto": ("train:auto", "From a file of examples to the smallest model that does the job. Start here."),
     "demo": ("recipe:demo", "Train, export, check and duel a small model on generated data."),
     "pretrain": ("train:pretrain", "Train a tokenizer and a language model from nothing."),
     "sft": ("train:sft", "Fine-tune a model on answers, then duel the starting model."),

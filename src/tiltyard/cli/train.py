@@ -1,4 +1,4 @@
-"""The commands that train a language model."""
+"""The commands that train a model on text."""
 
 from json import dumps
 from pathlib import Path
@@ -11,8 +11,20 @@ import tiltyard
 from tiltyard.cli.output import FLAGS, Changes, Json, given, report_line, show, show_training
 from tiltyard.methods.distilling.settings import DistillSettings
 from tiltyard.methods.preference.settings import DpoSettings, KtoSettings, RewardSettings
-from tiltyard.methods.settings import FinetuneSettings, TuneSettings
+from tiltyard.methods.settings import FinetuneSettings
 from tiltyard.methods.supervised.settings import PretrainSettings
+from tiltyard.search.settings import AutoSettings, TuneSettings
+
+
+def auto(*, settings: Annotated[AutoSettings, FLAGS], json: Json = False) -> None:
+    """Read the task, race models from the cheapest up, and keep the cheapest one that is not clearly behind."""
+    result = tiltyard.auto(**settings.given())
+    lines = [f"The winner is {result.model}, in {result.out}."]
+    if result.duel:
+        lines += result.duel.lines() if result.verdict else [result.summary]
+    if result.cascade:
+        lines.append(result.cascade.summary)
+    show(result, json, [*lines, report_line(result.out)])
 
 
 def pretrain(*, settings: Annotated[PretrainSettings | None, FLAGS] = None, json: Json = False) -> None:
@@ -61,7 +73,7 @@ def distill(*, settings: Annotated[DistillSettings, FLAGS], json: Json = False) 
 def tune(*, settings: Annotated[TuneSettings, FLAGS], json: Json = False) -> None:
     """Search for the best settings of sft, and train the winner."""
     result = tiltyard.tune(**settings.given())
-    show_training(result, json, f"The best of {len(result.trials)} trials, without a search: {result.command}")
+    show_training(result, json, result.summary)
 
 
 def grpo(

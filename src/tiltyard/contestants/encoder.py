@@ -18,6 +18,7 @@ from tiltyard.contestants.settings import AnswerSettings
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import digest
 from tiltyard.data.read_report import ReadReport
+from tiltyard.data.rendering.character_renderer import CharacterRenderer
 from tiltyard.data.rendering.encoder_renderer import EncoderRenderer, are_pairs, prompt_texts
 from tiltyard.data.rows.row import Row
 from tiltyard.engine.encoder.probe import with_fast_path
@@ -25,7 +26,7 @@ from tiltyard.models.bi_encoder import BiEncoder, is_bi_encoder
 from tiltyard.models.encoder import Encoder
 from tiltyard.models.hardware import choose_hardware
 from tiltyard.models.load import load_config, load_tokenizer
-from tiltyard.models.locate import ModelRef, read_json
+from tiltyard.models.locate import ModelRef, is_ngram_model, read_json
 from tiltyard.models.onnx_encoder import OnnxEncoder
 from tiltyard.models.windows import window_length
 from tiltyard.targets.calibration import FEWEST_TO_CALIBRATE, Calibration
@@ -40,6 +41,8 @@ BATCH_TOKENS = 2048
 
 def encoder_renderer(model: ModelRef, settings: AnswerSettings) -> EncoderRenderer:
     """Return the renderer of an encoder, which keeps a whole text unless --max-seq-len is given or was trained with."""
+    if is_ngram_model(model):
+        return CharacterRenderer()
     tokenizer = load_tokenizer(model, settings.trust_remote_code)
     limit = min(window_length(load_config(model, settings.trust_remote_code)), tokenizer.model_max_length)
     text_limit = settings.max_seq_len or tokenizer.init_kwargs.get("max_text_tokens")
@@ -149,13 +152,16 @@ class EncoderModel(LabelPicker):
     def _needs_pairs(self) -> bool:
         return bool(read_json(self.source.weights.folder / "config.json").get("text_pairs"))
 
-    def row_logits(self, rows: Sequence[Row]) -> list[tuple[Tensor, int] | None]:
+    def _require_pairs_if_trained_on_them(self, rows: Sequence[Row]) -> None:
         for row in rows:
             if self._needs_pairs and not are_pairs([row]):
                 raise TiltyardError(
                     f"{row.where or 'A prompt'} has one text, and the model was trained on two. Name the second with "
                     "--pair-column or, in a message, write 'Text 1: ...' and on a new line 'Text 2: ...'."
                 )
+
+    def row_logits(self, rows: Sequence[Row]) -> list[tuple[Tensor, int] | None]:
+        self._require_pairs_if_trained_on_them(rows)
         if self.examples:
             layer, calibration = self._linear_head
             features, lengths = self._compute(self.encoder.frozen_features, rows)

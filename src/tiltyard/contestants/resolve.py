@@ -20,7 +20,7 @@ from tiltyard.contestants.settings import AnswerSettings
 from tiltyard.core.errors import TiltyardError
 from tiltyard.data.rows.row import Row
 from tiltyard.data.settings import COLUMN_PREFIX
-from tiltyard.models.locate import ModelRef, is_image_text_model, locate
+from tiltyard.models.locate import ModelRef, is_image_text_model, is_ngram_model, locate
 from tiltyard.targets.choose import encoder_target, saved_target
 from tiltyard.targets.spans import Spans
 from tiltyard.targets.target import FREE_TEXT, Target
@@ -70,6 +70,7 @@ def open_contestant(
     from tiltyard.contestants.encoder import EncoderModel
     from tiltyard.contestants.label_scoring import LabelScoringModel
     from tiltyard.contestants.language_model import LocalModel
+    from tiltyard.contestants.ngram_model import NgramModel
     from tiltyard.contestants.reward_model import RewardContestant, is_reward_model
     from tiltyard.contestants.tagger import TaggerModel
     from tiltyard.models.encoder import is_encoder
@@ -81,6 +82,8 @@ def open_contestant(
         raise TiltyardError(f"Tiltyard cannot run {model.name} as an ONNX graph. Name its folder instead.")
     if gives_rewards:
         return RewardContestant(model, settings)
+    if is_ngram_model(model):
+        return NgramModel(model, settings, target, examples)
     if is_encoder(model) and (isinstance(target, Spans) or saved_tags(model, settings.trust_remote_code)):
         return TaggerModel(model, settings, target, examples)
     if is_encoder(model):

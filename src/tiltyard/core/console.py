@@ -56,6 +56,16 @@ def awaiting_headline() -> Iterator[None]:
         _release_notices()
 
 
+@contextmanager
+def silenced() -> Iterator[None]:
+    """Drop the notices of a block, which the caller says in its own words."""
+    token = _held_notices.set([])
+    try:
+        yield
+    finally:
+        _held_notices.reset(token)
+
+
 def headline(text: str) -> None:
     """Print a line that says what a command has understood, and then the notices that were held back for it."""
     _stderr.print(printable(text))
@@ -76,7 +86,7 @@ def counted(number: int, noun: str) -> str:
 
 @contextmanager
 def progress(label: str, total: int, done: int = 0) -> Iterator[Callable[..., None]]:
-    """Yield `advance(count=1, note="")`. A terminal gets a bar; a log file gets a line now and then."""
+    """Yield `advance(count=1, note="", total=None)`. A terminal gets a bar; a log file gets a line now and then."""
     bar = Progress(
         TextColumn(label, markup=False),
         BarColumn(bar_width=20),
@@ -90,13 +100,13 @@ def progress(label: str, total: int, done: int = 0) -> Iterator[Callable[..., No
     task = bar.add_task("", total=total, completed=done)
     last_log_time = time.monotonic()
 
-    def advance(count: int = 1, note: str = "") -> None:
+    def advance(count: int = 1, note: str = "", total: int | None = None) -> None:
         nonlocal last_log_time
-        bar.update(task, advance=count, description=note)
+        bar.update(task, advance=count, description=note, total=total)
         state = bar.tasks[0]
         if bar.disable and (state.finished or time.monotonic() - last_log_time > _LOG_SECONDS):
             last_log_time = time.monotonic()
-            parts = [f"{label} {state.completed:.0f}/{total}"]
+            parts = [f"{label} {state.completed:.0f}/{state.total:.0f}"]
             if note:
                 parts.append(note)
             if state.time_remaining:

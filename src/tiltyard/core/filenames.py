@@ -26,12 +26,15 @@ _BESIDE_WEIGHTS = (
 )
 MODEL = (*_ADAPTER, *_FULL_MODEL, *_BESIDE_WEIGHTS, TARGET_FILE, TAGGER_CODE, "processor_config.json")
 ONNX = "model.onnx"
+ENCODER_PART = "encoder"  # The folder of the encoder inside a model that combines it with n-grams.
 GGUF = ("model-F16.gguf", "model-Q8_0.gguf", "Modelfile")
 
 # A run's folder. `STEP` is the name of a checkpoint.
 STEP = "step-" + "[0-9]" * 8
 AGREEMENT = "agreement.jsonl"
 CASCADE = "cascade.json"  # The threshold that was proven for a student.
+RACE = "auto.json"
+CANDIDATES = "candidates"
 
 # A duel's folder.
 DUEL = ("duel.json", "items.jsonl", "challenger.jsonl", "king.jsonl", "report.html")

@@ -21,14 +21,14 @@ from tiltyard.contestants.tagger import TaggerModel
 from tiltyard.core import safe_files
 from tiltyard.core.console import say
 from tiltyard.core.errors import TiltyardError, first_line, require
-from tiltyard.core.filenames import ONNX
+from tiltyard.core.filenames import ENCODER_PART, ONNX
 from tiltyard.core.storage import read_record
 from tiltyard.data.answers.scores import read_score
 from tiltyard.data.rendering.encoder_renderer import EncoderRenderer
 from tiltyard.data.settings import ReadSettings
 from tiltyard.exporting.onnx_graph import write_graph
 from tiltyard.exporting.settings import ExportSettings
-from tiltyard.models.locate import METADATA_FILES, ModelRef, locate, matching
+from tiltyard.models.locate import METADATA_FILES, ModelRef, encoder_part, locate, matching
 from tiltyard.models.onnx_encoder import OnnxEncoder
 from tiltyard.models.tagger import saved_tags
 from tiltyard.targets.choose import encoder_target
@@ -60,6 +60,9 @@ def copy_model(model: ModelRef, folder: Path, trust_remote_code: bool) -> None:
         raise TiltyardError(f"{model.name} is an encoder with no head. Train it with `tiltyard sft` first.")
     for file in matching(model.folder, _MODEL_FILES):
         shutil.copyfile(file, folder / file.name)
+    if part := encoder_part(model):
+        (folder / ENCODER_PART).mkdir()
+        copy_model(part, folder / ENCODER_PART, trust_remote_code)
 
 
 def write_onnx(model: ModelRef, folder: Path, settings: ExportSettings) -> OnnxExport:

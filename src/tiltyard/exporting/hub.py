@@ -9,12 +9,12 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
 from tiltyard.core.console import counted, say, warn
 from tiltyard.core.errors import TiltyardError, first_line
-from tiltyard.core.filenames import ONNX, TARGET_FILE
+from tiltyard.core.filenames import ENCODER_PART, ONNX, TARGET_FILE
 from tiltyard.core.safe_files import require_real_run
 from tiltyard.core.storage import read_record
 from tiltyard.exporting.card import model_card
 from tiltyard.exporting.settings import HubSettings
-from tiltyard.models.locate import METADATA_FILES, matching, read_json
+from tiltyard.models.locate import METADATA_FILES, ModelRef, encoder_part, matching, read_json
 
 _WEIGHT_FILES = ("model*.safetensors*", "pytorch_model*.bin*", "adapter_model.safetensors", "*.gguf", ONNX)
 # Named one by one, because a run's folder also holds rows of the data, and whatever its owner keeps there.
@@ -60,10 +60,12 @@ def publish(folder: str | Path, repo: str, *, public: bool = False, made_from: s
 
     code_files = ("*.py",) if _has_custom_code(folder) else ()
     files = matching(folder, (*_MODEL_FILES, "LICENSE*", *code_files))
+    if encoder_part(ModelRef(str(folder), folder)):
+        files += matching(folder / ENCODER_PART, _MODEL_FILES)
     run_record = _read_record_if_present(run_folder / "run.json")
     duel_record = _read_record_if_present(run_folder / "duel" / "duel.json")
     card = model_card(folder, repo, run_record, duel_record.get("result"), _base_model_id(folder))
-    uploads: dict[str, Path | bytes] = {file.name: file for file in files}
+    uploads: dict[str, Path | bytes] = {file.relative_to(folder).as_posix(): file for file in files}
 
     say(f"Uploading {counted(len(files), 'file')} and a model card to {repo}.")
     try:

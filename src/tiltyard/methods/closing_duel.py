@@ -85,10 +85,11 @@ class ClosingDuel:
             return king
         return native_king
 
-    def __call__(self, run: Run) -> DuelResult | None:
+    def __call__(self, run: Run, tries: int | None = None) -> DuelResult | None:
         """Play the duel in the run's folder, and return its result, or None if there is no verdict.
 
-        Both sides are loaded from disk, so the verdict is about the very files that the user gets.
+        Both sides are loaded from disk, so the verdict is about the very files that the user gets. `tries` is
+        as in `run_duel`.
         """
         if not self.held_out:
             say("No rows were held out, so there is no verdict. `tiltyard duel` gives one on other data.")
@@ -103,7 +104,7 @@ class ClosingDuel:
             challengers.append(self.setup.open_side("challenger", ModelRef(str(folder), folder, base)))
         try:
             task = choose_task(self.setup, challengers, self.king, king_is_start=not self.settings.king)
-            return task.run(run.path / "duel", refresh=True)
+            return task.run(run.path / "duel", refresh=True, tries=tries)
         except NothingScored as error:
             warn(f"the model is saved, but there is no verdict. {error}")
             return None

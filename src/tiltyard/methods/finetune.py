@@ -50,7 +50,7 @@ from tiltyard.training.settings import RESUMABLE
 ObjectiveBuilder = Callable[[LanguageModel, Prepared], Objective]
 
 # The settings that may differ when a run is resumed.
-_RESUMABLE_KEYS = (
+RESUMABLE_KEYS = (
     *RESUMABLE,
     # Inputs are compared by the hashes of their contents, so they may move.
     *("model", "data", "eval_data", "reviewed", "chat_template", "task"),
@@ -114,23 +114,14 @@ def build_job(
     settings = data.settings
     require_own_folder(settings.out, data.start)
     # The duel is set up now, so that a fault in it shows before any time is spent on training.
-    target = None if data.target.is_free_text else data.target
-    duel_settings = settings.changed(group=data.split.duel_group(settings.group))
-    duel = ClosingDuel(data.start, data.train.rows, data.held_out, data.scorer, duel_settings, data.tools, target)
+    duel = closing_duel(data)
     job = Job(
         kind=kind,
         out=settings.out,
         settings=settings,
         hashes=data.hashes,
-        resumable_keys=_RESUMABLE_KEYS,
-        facts={
-            "rows": len(data.train),
-            "held_out": len(data.held_out),
-            "dropped": data.dropped.lines(),
-            **data.split.facts(),
-            "leaves_out_eval_prompts": data.leaves_out_eval_prompts,
-            "commit": data.start.weights.commit,
-        },
+        resumable_keys=RESUMABLE_KEYS,
+        facts=run_facts(data),
         loop=settings,
         hub=settings,
         objective=partial(load_objective, settings.seed),
@@ -138,6 +129,25 @@ def build_job(
         duel=duel,
     )
     return with_seeds(job, settings.seeds, load_objective)
+
+
+def closing_duel(data: Prepared) -> ClosingDuel:
+    """Return the duel on the held-out rows, with its king opened and checked."""
+    target = None if data.target.is_free_text else data.target
+    settings = data.settings.changed(group=data.split.duel_group(data.settings.group))
+    return ClosingDuel(data.start, data.train.rows, data.held_out, data.scorer, settings, data.tools, target)
+
+
+def run_facts(data: Prepared) -> dict[str, Any]:
+    """Return what run.json says of the rows and their split."""
+    return {
+        "rows": len(data.train),
+        "held_out": len(data.held_out),
+        "dropped": data.dropped.lines(),
+        **data.split.facts(),
+        "leaves_out_eval_prompts": data.leaves_out_eval_prompts,
+        "commit": data.start.weights.commit,
+    }
 
 
 def require_own_folder(out: Path, start: ModelRef) -> None:

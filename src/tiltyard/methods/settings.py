@@ -68,13 +68,6 @@ class FinetuneSettings(
         return ",".join(map(str, tokens)) if isinstance(tokens, list | tuple) else tokens
 
 
-class TuneSettings(FinetuneSettings):
-    """The settings of `tune`: those of `sft`, and the time for the search."""
-
-    minutes: float = Field(10, gt=0)
-    """How long to search. Training the winner and its duel come on top."""
-
-
 class InspectSettings(TargetSettings, ReadSettings, RenderSettings, _ModelAndData):
     """The settings of `inspect`."""
 

@@ -21,9 +21,10 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_N
 from tiltyard.core import ranks, safe_files
 from tiltyard.core.console import say
 from tiltyard.core.errors import TiltyardError, first_line
+from tiltyard.core.storage import read_record
 from tiltyard.models.hardware import Hardware, is_out_of_memory
 from tiltyard.models.load import explained, load_config
-from tiltyard.models.locate import ModelRef, read_json
+from tiltyard.models.locate import ModelRef, is_ngram_model, read_json
 from tiltyard.models.stock import load_pretrained
 from tiltyard.models.windows import Texts, Windows, window_length
 
@@ -39,7 +40,9 @@ _CLASSIFIER = "ForSequenceClassification"
 
 
 def is_encoder(model: ModelRef) -> bool:
-    """Return whether a model is an encoder alone, such as BERT. It reads only config.json."""
+    """Return whether a model is an encoder alone, such as BERT, or answers as one. It reads only config.json."""
+    if is_ngram_model(model):
+        return True
     config = read_json(model.weights.folder / "config.json")
     has_decoder = config.get("is_decoder") or config.get("is_encoder_decoder")
     return config.get("model_type") in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not has_decoder
@@ -47,6 +50,9 @@ def is_encoder(model: ModelRef) -> bool:
 
 def head_labels(model: ModelRef, trust_remote_code: bool = False, architecture: str = _CLASSIFIER) -> tuple[str, ...]:
     """Return the labels of a model's classification head, in the order of its logits. Empty if it has no such head."""
+    if is_ngram_model(model):
+        labels = read_record(model.folder / "config.json").get("id2label", {}).values()
+        return tuple(labels) if architecture == _CLASSIFIER else ()
     config = load_config(model, trust_remote_code)
     if not any(name.endswith(architecture) for name in config.architectures or ()):
         return ()

@@ -13,7 +13,7 @@ from tiltyard.core.console import silence_transformers
 from tiltyard.core.errors import TiltyardError, first_line, require
 from tiltyard.models.adapters import Adapter, model_class
 from tiltyard.models.hardware import Hardware
-from tiltyard.models.locate import TOKENIZER_FILES, ModelRef, matching, read_json
+from tiltyard.models.locate import TOKENIZER_FILES, ModelRef, is_ngram_model, matching, read_json
 from tiltyard.models.settings import LoadSettings
 from tiltyard.models.sharing import shared
 from tiltyard.models.stock import import_bitsandbytes, load_pretrained
@@ -41,6 +41,7 @@ def explained(model: ModelRef, kind: str = "a causal language model") -> Iterato
 
 def load_tokenizer(model: ModelRef, trust_remote_code: bool = False) -> Any:
     """Return a model's tokenizer. An adapter that has none uses its base's."""
+    _refuse_ngram_model(model)
     folder = model.folder_with(*TOKENIZER_FILES)
     if not matching(folder, TOKENIZER_FILES):
         raise TiltyardError(f"{model.name} has no tokenizer. Save one into its folder.")
@@ -55,8 +56,17 @@ def load_tokenizer(model: ModelRef, trust_remote_code: bool = False) -> Any:
 
 def load_config(model: ModelRef, trust_remote_code: bool = False) -> Any:
     """Return transformers' config of a model, or of an adapter's base."""
+    _refuse_ngram_model(model)
     with explained(model):
         return AutoConfig.from_pretrained(model.weights.folder, trust_remote_code=trust_remote_code)
+
+
+def _refuse_ngram_model(model: ModelRef) -> None:
+    if (model.weights.folder / "config.json").exists() and is_ngram_model(model):
+        raise TiltyardError(
+            f"{model.name} is a model of n-grams, which answers rows and cannot be used in this way. "
+            "To train it on other rows, run `tiltyard auto` on them."
+        )
 
 
 def embedding_rows(model: ModelRef, trust_remote_code: bool = False) -> int:

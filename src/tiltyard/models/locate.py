@@ -20,11 +20,12 @@ from huggingface_hub import constants, snapshot_download
 from tiltyard.core.console import warn
 from tiltyard.core.disk import CannotWrite, refused_write
 from tiltyard.core.errors import TiltyardError, first_line
-from tiltyard.core.filenames import TARGET_FILE, is_record
+from tiltyard.core.filenames import ENCODER_PART, TARGET_FILE, is_record
 from tiltyard.core.hashing import digest, file_hash
 from tiltyard.core.migrations.runs import began_from_base
 from tiltyard.core.storage import read_record
 
+NGRAM_MODEL_TYPE = "tiltyard-ngrams"
 TOKENIZER_FILES = ("tokenizer*", "vocab.*", "merges.txt", "*.model", "special_tokens_map.json", "added_tokens.json")
 PROCESSOR_FILES = ("*processor_config.json",)
 _CONFIG_FILES = ("config.json", "generation_config.json", "chat_template.*", *PROCESSOR_FILES, "*.py")
@@ -75,7 +76,9 @@ class ModelRef:
             return digest(self.commit, base_fingerprint)
         files = matching(self.folder, (*METADATA_FILES, *_WEIGHT_FILES, TARGET_FILE))
         files += [self.graph] if self.graph else []
-        return digest([(file.name, file_hash(file)) for file in files], base_fingerprint)
+        part = encoder_part(self)
+        inner_fingerprint = part.fingerprint if part else base_fingerprint
+        return digest([(file.name, file_hash(file)) for file in files], inner_fingerprint)
 
 
 def matching(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
@@ -116,6 +119,17 @@ def is_image_text_model(model: ModelRef) -> bool:
     """Return whether a model reads images, for which it needs both a processor and a vision tower."""
     processor_files = matching(model.folder_with(*PROCESSOR_FILES), PROCESSOR_FILES)
     return bool(processor_files) and "vision_config" in read_json(model.weights.folder / "config.json")
+
+
+def is_ngram_model(model: ModelRef) -> bool:
+    """Return whether a model is one of Tiltyard's linear models on n-grams (see `ngrams.py`)."""
+    return read_json(model.weights.folder / "config.json").get("model_type") == NGRAM_MODEL_TYPE
+
+
+def encoder_part(model: ModelRef) -> ModelRef | None:
+    """Return the encoder that an n-gram model is combined with, or None if it has none."""
+    folder = model.folder / ENCODER_PART
+    return ModelRef(str(folder), folder) if (folder / "config.json").exists() and is_ngram_model(model) else None
 
 
 def weights_sample(folder: Path) -> str:
@@ -201,6 +215,8 @@ def _download(name: str, cache: Path | None) -> ModelRef:
         folder = _fetch_snapshot(name, cache, weights_pattern="*model*.safetensors*")
         if not any(folder.glob("*.safetensors")):
             folder = _fetch_snapshot(name, cache, weights_pattern="*model*.bin*")
+        if is_record(folder / "config.json"):  # Tiltyard wrote it itself, so the model may have an encoder inside.
+            _fetch_snapshot(name, cache, weights_pattern=f"{ENCODER_PART}/*", ignored="*/*/*")
     except Exception as error:
         if refusal := refused_write(error, cache or constants.HF_HUB_CACHE):
             raise CannotWrite(
@@ -214,7 +230,7 @@ def _download(name: str, cache: Path | None) -> ModelRef:
     return ModelRef(name, folder)
 
 
-def _fetch_snapshot(name: str, cache: Path | None, weights_pattern: str) -> Path:
+def _fetch_snapshot(name: str, cache: Path | None, weights_pattern: str, ignored: str = "*/*") -> Path:
     """Return the cached folder of a repository's metadata and weights. If the Hub fails, an earlier copy will do."""
     repository, _, revision = name.partition("@")
     download = partial(
@@ -222,7 +238,7 @@ def _fetch_snapshot(name: str, cache: Path | None, weights_pattern: str) -> Path
         repository,
         revision=revision or None,
         allow_patterns=[*METADATA_FILES, "adapter_config.json", "lineage.json", TARGET_FILE, weights_pattern],
-        ignore_patterns="*/*",
+        ignore_patterns=ignored,
         cache_dir=cache,
     )
     try:

@@ -14,6 +14,7 @@ from matplotlib.ticker import MaxNLocator
 from tiltyard.report.classes import CoveragePoint
 from tiltyard.report.curves import Line
 from tiltyard.report.scatter import Scatter
+from tiltyard.report.wording import score_words
 
 # A placeholder that nothing else is drawn in. `_to_svg` replaces it with CSS's `currentColor`.
 _TEXT_COLOUR = "#010203"
@@ -97,6 +98,34 @@ def trial_losses(trials: Sequence[Mapping[str, Any]]) -> Markup:
         # A logarithmic axis that spans less than a decade may have no major tick to label.
         bottom, top = axes.get_ylim()
         axes.yaxis.set_minor_formatter(_number_tick if top < 10 * bottom else "")
+        return _to_svg(figure)
+
+
+def quality_against_cost(trials: Sequence[Mapping[str, Any]], winner: str, metric: str, cost: str) -> Markup:
+    """Draw each candidate's score and its interval against `cost`, which is "seconds_per_item" or "bytes".
+
+    A point is marked with its candidate's place in the race, counted from 1.
+    """
+    axis_label, unit = ("megabytes", 1e6) if cost == "bytes" else ("milliseconds an item", 1e-3)
+    with style.context(_STYLE):
+        figure = Figure(_CHART_INCHES)
+        axes = figure.add_axes((0.16, 0.18, 0.805, 0.79), xlabel=axis_label, xscale="log")
+        for place, trial in enumerate(trials, start=1):
+            if not trial["rows"]:
+                continue
+            point = (trial[cost] / unit, trial["score"])
+            point_colour = _BLUE if trial["name"] == winner else _GREY
+            axes.vlines(point[0], *trial["interval"], color=point_colour, linewidth=1, alpha=0.5)
+            axes.plot(*point, "o", color=point_colour, markersize=6)
+            # Candidates with the same encoder cost the same, so their numbers take turns on either side.
+            side = 1 if place % 2 else -1
+            axes.annotate(str(place), point, (9 * side, 0), textcoords="offset points", ha="center", va="center")
+        axes.margins(x=0.15)
+        left, right = axes.get_xlim()
+        axes.xaxis.set_major_formatter(_number_tick)
+        axes.xaxis.set_minor_formatter(_number_tick if right < 5 * left else "")
+        axes.yaxis.set_major_formatter(lambda score, _position: score_words(metric, score))
+        axes.grid(axis="y", color=_TEXT_COLOUR, alpha=0.1)
         return _to_svg(figure)
 
 

@@ -23,7 +23,7 @@ from tiltyard.report.items import read_items
 from tiltyard.report.reviewed import judged_items
 
 # The kinds of run whose recorded settings are the keywords of the Python function with the same name.
-_KINDS_WITH_A_CALL = ("pretrain", "sft", "dpo", "kto", "reward")
+_KINDS_WITH_A_CALL = ("auto", "pretrain", "sft", "dpo", "kto", "reward")
 # The kinds of run that the advice on curves applies to.
 _KINDS_WITH_ADVICE = ("sft", "dpo", "kto", "reward", "distill", "custom")
 
@@ -43,7 +43,9 @@ class _Folder:
 
     @property
     def is_training(self) -> bool:
-        """Whether this is a run with steps still to take."""
+        """Whether this is a run with steps still to take, or a race that has not ended."""
+        if "racing" in self.run:
+            return bool(self.run["racing"])
         return bool(self.run) and self.run.get("step", 0) < self.run.get("steps", 1)
 
     @property

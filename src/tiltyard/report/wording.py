@@ -50,6 +50,11 @@ def score_words(metric: str, score: float) -> str:
     return f"{score:.1%}" if _is_share(metric) else f"{score:.4g}"
 
 
+def milliseconds(seconds: float) -> str:
+    """Return a time in milliseconds, without its unit, to two significant digits."""
+    return f"{float(f'{1000 * seconds:.2g}'):,g}"
+
+
 def lead_words(metric: str, lead: float) -> str:
     """Return a signed difference of scores, without its unit. A difference of shares is in percentage points."""
     return f"{100 * lead:+.3g}" if _is_share(metric) else f"{lead:+.4g}"

@@ -82,6 +82,11 @@ class LinearFit:
         return layer(self.features[~is_fitted])
 
 
+def constant_logits(head: Head, truths: Tensor) -> Tensor:
+    """Return the logits with the least loss if every row gets the same ones. Nothing that learns should do worse."""
+    return minimise_loss(head, torch.zeros(len(truths), 1), truths, penalty=1.0).bias
+
+
 def fold_count(rows: int) -> int:
     """Return the number of folds for this many rows. Few rows get more, so that each fit has nearly all of them."""
     return 10 if rows < _ROWS_TO_CHOOSE_ON else 5

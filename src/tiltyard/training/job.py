@@ -34,7 +34,7 @@ from tiltyard.training.run import Run, open_run
 from tiltyard.training.settings import LoopSettings
 
 # What a run writes only if it holds rows out: those rows, and the duel on them.
-_HELD_OUT_FILES = ("holdout.jsonl", *(f"duel/{name}" for name in (*DUEL, USAGE)))
+HELD_OUT_FILES = ("holdout.jsonl", *(f"duel/{name}" for name in (*DUEL, USAGE)))
 
 
 @dataclass
@@ -135,7 +135,7 @@ def _open_job_folder(job: Job, temporary: bool) -> Iterator[Run]:
 
     needed_files = list(job.writes)
     if job.facts.get("held_out"):
-        needed_files.extend(_HELD_OUT_FILES)
+        needed_files.extend(HELD_OUT_FILES)
 
     with ExitStack() as stack:
         out = job.out
@@ -155,7 +155,7 @@ def _withhold_verdict(run: Run, trained_further: bool) -> None:
     """Say why a run whose rows changed as it trained gets no verdict, and remove any that was about earlier weights."""
     warn("there is no verdict, since rows that are now held out may have been trained on. Duel on other data.")
     if trained_further:
-        ranks.on_main(lambda: safe_files.remove(*present(run.path, _HELD_OUT_FILES)))
+        ranks.on_main(lambda: safe_files.remove(*present(run.path, HELD_OUT_FILES)))
 
 
 def _report_and_upload(run: Run, duel: DuelResult | None, hub: HubSettings) -> TrainResult:

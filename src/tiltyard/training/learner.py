@@ -86,6 +86,11 @@ class Learner:
         self.objective.after_step(self.done)
         return metrics
 
+    def shorten(self, steps: int) -> None:
+        """End the run after this many steps, which must be more than are done. The schedule then spans only those."""
+        self.order.settings = self.settings.changed(max_steps=steps)
+        self.schedule = self.objective.schedule(self.order.settings, steps)
+
     def _compute_gradient(self) -> tuple[Step, Tally]:
         """Leave this rank's share of the gradient in the module. Return the step, and its metrics from all ranks.
 

@@ -59,6 +59,10 @@ def train(learner: Learner, run: Run, on_step: OnStep | None = None) -> None:
             advance(note=_progress_note(metrics))
             if on_step:
                 on_step(run, learner, metrics)
+            if learner.order.steps != steps:  # `on_step` has shortened the run.
+                steps = learner.order.steps
+                run.update(steps=steps)
+                advance(0, total=steps)
 
             # If any rank has received a signal, all of them save and stop at this step.
             stop_signal = max(ranks.gather(max(signals, default=0)))

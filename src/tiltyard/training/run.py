@@ -14,7 +14,7 @@ from typing import Any
 from tiltyard import __version__
 from tiltyard.core import ranks, safe_files
 from tiltyard.core.errors import TiltyardError
-from tiltyard.core.filenames import AGREEMENT, CASCADE, MODEL, STEP, present
+from tiltyard.core.filenames import AGREEMENT, CANDIDATES, CASCADE, ENCODER_PART, MODEL, RACE, STEP, present
 from tiltyard.core.keys import hidden
 from tiltyard.core.migrations import runs as old_runs
 from tiltyard.core.settings import Settings
@@ -43,6 +43,9 @@ _CLEARED_NAMES = (
     "seeds",
     AGREEMENT,
     CASCADE,
+    ENCODER_PART,
+    RACE,
+    CANDIDATES,
 )
 
 

@@ -76,6 +76,13 @@ def set_score(metric: SetMetric, all_counts: Sequence[Counts]) -> float:
     return float(metric.value(sums, labels))
 
 
+def weighted_set_scores(metric: SetMetric, all_counts: Sequence[Counts], weights: Array) -> Array:
+    """Return one side's score under each row of `weights`, which is shaped [draw, item]."""
+    labels = _labels_for(metric, all_counts)
+    sums = np.asarray(weights @ _as_matrix(all_counts, labels))
+    return metric.value(sums.reshape(len(weights), -1, 3), labels)
+
+
 def compare_sets(
     metric: SetMetric,
     challenger: Sequence[Counts],

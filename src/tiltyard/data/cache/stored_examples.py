@@ -63,6 +63,17 @@ class Examples(Sequence[Example]):
     include_system: bool
     """Whether a row's own system message counts when near-duplicates are looked for."""
 
+    @staticmethod
+    def of(examples: list[Example], include_system: bool) -> "Examples":
+        """Return a selection of all these examples."""
+        return Examples(
+            all_examples=examples,
+            all_rows=[example.row for example in examples],
+            summaries=np.array([_summarise(example, include_system) for example in examples], _SUMMARY_DTYPE),
+            indices=np.arange(len(examples)),
+            include_system=include_system,
+        )
+
     def __len__(self) -> int:
         return len(self.indices)
 
@@ -146,7 +157,7 @@ def tokenised(
     def tokenise_in_memory() -> tuple[Examples, str]:
         examples = list(stream)
         dropped.join(report.state(), quiet=True)
-        return _from_list(examples, include_system), digest(row_hashes)
+        return Examples.of(examples, include_system), digest(row_hashes)
 
     if source.key is None:
         return tokenise_in_memory()
@@ -175,17 +186,6 @@ def tokenised(
                 cache = writer.finish(entry, metadata, facts=summaries[:count].tobytes())
             dropped.join(report.state(), quiet=True)
     return _from_cache(cache, include_system), cache.metadata["content"]
-
-
-def _from_list(examples: list[Example], include_system: bool) -> Examples:
-    """Return a selection of all these examples."""
-    return Examples(
-        all_examples=examples,
-        all_rows=[example.row for example in examples],
-        summaries=np.array([_summarise(example, include_system) for example in examples], _SUMMARY_DTYPE),
-        indices=np.arange(len(examples)),
-        include_system=include_system,
-    )
 
 
 def _from_cache(cache: RowCache, include_system: bool) -> Examples:

@@ -18,6 +18,7 @@ from tiltyard.methods.prepare import Prepared
 from tiltyard.methods.settings import FinetuneSettings
 from tiltyard.methods.supervised.encoder_job import encoder_objective
 from tiltyard.methods.supervised.sft import language_modelling
+from tiltyard.targets.linear import constant_logits
 from tiltyard.training.learner import Diverged, Learner
 from tiltyard.training.objective import LanguageObjective, Objective
 
@@ -85,6 +86,25 @@ class TrialRunner:
                 if should_prune(loss, evaluation) and learner.done < steps:
                     return Trial(chosen, losses, "pruned")
         return Trial(chosen, losses, "finished")
+
+    def guessing_loss(self) -> float:
+        """Return the validation loss that takes no learning.
+
+        For an encoder that is the loss of one answer to every row. For a language model it is that of the untrained
+        model or, if its answers are labels, of drawing one at random, whichever is less.
+        """
+        data = self.data
+        rows = [example.row for example in data.curve]
+        if data.head:
+            truths = data.head.encode(rows)
+            logits = constant_logits(data.head, data.head.encode(data.train.rows))
+            losses, _ = data.head.loss(logits.expand(len(truths), -1), truths)
+            return losses.mean().item()
+        untrained = self._new_learner(self.settings, new_adapter=not self._initial_weights).evaluate()["eval_loss"]
+        if not data.target.choices:
+            return untrained
+        tokens = sum(branch.count for example in data.curve for branch in example.branches)
+        return min(untrained, math.log(len(data.target.choices)) * len(rows) / tokens)
 
     def _new_learner(self, settings: FinetuneSettings, new_adapter: bool) -> Learner:
         """Return a learner at the initial weights. Where the rank is searched, each trial needs a `new_adapter`."""

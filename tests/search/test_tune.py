@@ -1,5 +1,6 @@
 """A clock that each training step advances stands in for time, so that a search is the same on any machine."""
 
+import random
 import shlex
 
 import pytest
@@ -13,7 +14,7 @@ from tiltyard.core.storage import read_log, read_record
 from tiltyard.data.rendering.examples import encode_answer_row
 from tiltyard.methods.prepare import prepare
 from tiltyard.methods.settings import FinetuneSettings
-from tiltyard.recipes.trials import TrialRunner
+from tiltyard.search.trials import TrialRunner
 from tiltyard.training.learner import Learner
 
 
@@ -35,12 +36,13 @@ def clock(monkeypatch):
     monkeypatch.setattr(Learner, "step", ticking)
     monkeypatch.setattr("tiltyard.report.charts.curves", lambda *_, **__: "")
     for module in ("tuning", "trials"):
-        monkeypatch.setattr(f"tiltyard.recipes.{module}.time", own)
+        monkeypatch.setattr(f"tiltyard.search.{module}.time", own)
     return own
 
 
 @pytest.fixture
-def data(tmp_path):
+def data(tmp_path, monkeypatch):
+    monkeypatch.setattr("tiltyard.search.tuning._FEWEST_VALIDATION_ROWS", 4)
     return tiny.write_rows(tmp_path / "my rows.jsonl", tiny.sums(50))
 
 
@@ -60,6 +62,7 @@ def test_the_winner_is_chosen_without_the_holdout_and_its_command_reproduces_it(
     finished = [one for one in result.trials if one.ending == "finished"]
     assert result.trials[0].settings == {"lr": 1.6e-3, "epochs": 2, "lora_r": 16}
     assert result.best == min(finished, key=lambda one: one.losses[-1]).settings and result.duel.n == 8
+    assert f"the best of {len(finished)} finished trials" in result.summary
     assert "pruned" in {one.ending for one in result.trials} and sum(one.seconds for one in result.trials) <= 91
     assert len(seen) == 42 and not seen & {row["prompt"] for row in read_log(result.out / "holdout.jsonl")}
     assert cli(*shlex.split(result.command)[1:])[0] == 0
@@ -94,3 +97,17 @@ def test_too_little_time_is_an_error_that_loses_nothing(llama, data, tmp_path):
         tiltyard.tune(llama, data, tmp_path / "run", minutes=0.05)
     assert read_record(tmp_path / "run/tune.json")["trials"][0]["ending"] == "out of time"
     assert tiltyard.tune(llama, data, tmp_path / "run", minutes=0.6).duel
+
+
+def test_nothing_is_chosen_on_a_handful_of_rows(llama, tmp_path, capsys):
+    result = tiltyard.tune(llama, tiny.sums(30), tmp_path, max_steps=1, holdout=0)
+    assert (result.best, result.trials) == ({}, []) and "leave 6 to compare trials on" in capsys.readouterr().err
+
+
+def test_a_trial_that_is_worse_than_guessing_never_wins(tmp_path):
+    labels = random.Random(0).choices("ab", k=150)
+    rows = [{"text": f"word {number}", "label": label} for number, label in enumerate(labels)]
+    options = {"holdout": 0, "lr": 0.3, "batch_size": 128, "frozen": False}
+    with pytest.raises(TiltyardError, match=r"No trial did better than guessing.* against 0\.(68|69|7)"):
+        tiltyard.tune(encoder(tmp_path / "start"), rows, tmp_path / "run", minutes=0.3, **options)
+    assert "best" not in read_record(tmp_path / "run/tune.json")

@@ -1,0 +1,166 @@
+"""`auto`: from a file to the cheapest model that is not clearly behind, and then to that model's one duel.
+
+`lineup.py` says which candidates there are, `race.py` trains them, and `comparison.py` chooses among them.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from tiltyard.arena.cascade import Proof, prove_threshold
+from tiltyard.arena.result import DuelResult
+from tiltyard.arena.statistics.paired import Verdict
+from tiltyard.arena.task import Outcome
+from tiltyard.contestants.contestant import Answer
+from tiltyard.contestants.settings import AnswerSettings
+from tiltyard.core.console import counted, say
+from tiltyard.core.filenames import CANDIDATES, CASCADE, ENCODER_PART, RACE
+from tiltyard.core.storage import read_log
+from tiltyard.data.rendering.examples import encode_answer_row
+from tiltyard.methods.finetune import RESUMABLE_KEYS, closing_duel, run_facts
+from tiltyard.methods.prepare import Prepared, prepare
+from tiltyard.methods.settings import FinetuneSettings
+from tiltyard.models.locate import is_ngram_model, locate
+from tiltyard.report.page import write_report
+from tiltyard.report.wording import metric_words, score_words
+from tiltyard.search.comparison import score_with_interval
+from tiltyard.search.lineup import NGRAMS, first_model
+from tiltyard.search.ngram_candidates import save_constant
+from tiltyard.search.race import Race
+from tiltyard.search.record import Search, require_one_real_process
+from tiltyard.search.settings import AutoSettings
+from tiltyard.training.job import HELD_OUT_FILES
+from tiltyard.training.run import open_run
+
+_CONSTANT = "constant"
+
+
+@dataclass
+class AutoResult:
+    """The winner of a race, and how it did on the held-out rows."""
+
+    out: Path
+    """The run's folder, which holds the winner as an ordinary model."""
+    winner: str
+    """The winner's name, which is that of its folder in `candidates`."""
+    model: str
+    """What kind of model it is, in words."""
+    candidates: list[dict[str, Any]]
+    """Each candidate that was tried, with its `score` on validation rows, its `seconds_per_item` and its `bytes`."""
+    metric: str
+    score: float | None = None
+    """On the held-out rows, if there were any."""
+    interval: tuple[float, float] | None = None
+    """The 95% interval of that score."""
+    summary: str = ""
+    """A sentence that says how good the winner is."""
+    verdict: Verdict | None = None
+    """Only a duel against the user's own king gives one."""
+    duel: DuelResult | None = None
+    """The duel against that king or, with none, against the cheapest candidate."""
+    cascade: Proof | None = None
+    """With a king and --tolerance, the confidence from which the winner can answer in the king's place."""
+
+
+def auto(data: Any, out: str | Path, **options: Any) -> AutoResult:
+    """Race models on `data` from the cheapest up, and keep the winner. Options are `tiltyard auto`'s flags."""
+    data = list(data) if isinstance(data, Iterator) else data  # The rows are read twice.
+    settings = AutoSettings.parse({"data": data, "out": out, **options})
+    require_one_real_process("auto")
+    named_model = str(settings.model) if settings.model else None
+    prepared = _prepare(settings, named_model)
+    if settings.king:
+        closing_duel(prepared)  # A fault in the king shows before any time is spent.
+
+    hashes = prepared.hashes | ({"model": locate(named_model).fingerprint} if named_model else {})
+    recorded = settings.changed(task=prepared.settings.task)
+    may_change = [*RESUMABLE_KEYS, "minutes"]
+    files = [RACE, CASCADE, ENCODER_PART + "/config.json", CANDIDATES + "/*/config.json", *HELD_OUT_FILES]
+    with open_run(settings.out, "auto", recorded, hashes, may_change, settings.overwrite, files) as run:
+        facts = run_facts(prepared) | {"rows": len(prepared.train) + len(prepared.calibration)}
+        run.update(**facts, metric=prepared.scorer.name, racing=True, verdict=None, skipped=[])
+        search = Search.open(run.path / RACE, settings.minutes, recorded, hashes, may_change, overwrite=False)
+        race = Race(prepared, named_model, run, search)
+        try:
+            race.run_candidates()
+        except KeyboardInterrupt:
+            if run.record.get("winner"):
+                flags = ", without --overwrite," if settings.overwrite else ""
+                say(f"{run.path} holds the best so far, {_winner(race)['title']}. Repeat the command{flags} to go on.")
+                write_report(run.path)
+            raise
+        result = _meet_holdout(race)
+        run.update(racing=False, verdict=result.verdict, summary=result.summary)
+        write_report(run.path)
+        return result
+
+
+def _prepare(settings: AutoSettings, named_model: str | None) -> Prepared:
+    """Read and split the rows as `sft` would, so that the fine-tuned candidate is the model that `sft` trains."""
+    given = {name: value for name, value in settings.given().items() if name != "minutes"}
+    sft_settings = FinetuneSettings.parse(given | {"model": ""})
+    return prepare(sft_settings.changed(model=first_model(sft_settings, named_model)), encode_answer_row)
+
+
+def _winner(race: Race) -> dict[str, Any]:
+    return next(trial for trial in race.search.finished if trial["name"] == race.run.record["winner"])
+
+
+def _meet_holdout(race: Race) -> AutoResult:
+    """Duel the winner on the held-out rows, which no other candidate has met and on which nothing was chosen."""
+    data = race.data
+    winner = _winner(race)
+    result = AutoResult(race.run.path, winner["name"], winner["title"], race.search.trials, data.scorer.name)
+    king, king_title = _king(race)
+    race.run.update(king_title=king_title)
+    # A race that goes on with more time may find another winner, and that is another chance of a lucky `go`.
+    duelled = list(dict.fromkeys([*race.search.record.get("duelled", ()), winner["name"]]))
+    race.search.update(duelled=duelled)
+    tries = duelled.index(winner["name"]) + 1
+    duel_with_king = closing_duel(replace(data, settings=data.settings.changed(king=king)))
+    duel = duel_with_king(race.run, tries if tries > 1 else None)
+    if duel is None:
+        return result
+
+    clusters = {item["id"]: item["cluster"] for item in read_log(duel.out / "items.jsonl")}
+    outcomes = [Outcome(**outcome) for outcome in read_log(duel.out / "challenger.jsonl")]
+    score, (low, high) = score_with_interval(outcomes, race.validation.scorer, [clusters[one.id] for one in outcomes])
+
+    def words(value: float) -> str:
+        return score_words(duel.metric, value)
+
+    summary = (
+        f"On {counted(duel.n, 'held-out item')}, {metric_words(duel.metric)} is {words(score)} "
+        f"(95% interval {words(low)} to {words(high)}), against {words(duel.king)} for {king_title}."
+    )
+    result = replace(result, score=score, interval=(low, high), summary=summary, duel=duel)
+    return replace(result, verdict=duel.verdict, cascade=_prove(race, duel)) if data.settings.king else result
+
+
+def _prove(race: Race, duel: DuelResult) -> Proof | None:
+    """Return the winner's threshold with the king behind it, if --tolerance asks for one and there is a confidence."""
+    data = race.data
+    settings = data.settings
+    if settings.tolerance is None or not (data.head and data.target.has_confidence and not data.head.per_token):
+        return None
+    answered = [outcome for outcome in read_log(duel.out / "king.jsonl") if outcome["score"] is not None]
+    rows = [data.held_out[int(outcome["id"].partition(".")[0]) - 1] for outcome in answered]
+    answers = [Answer(index, outcome["output"]) for index, outcome in enumerate(answered)]
+    return prove_threshold(race.run.path, rows, answers, settings.tolerance, settings.only(AnswerSettings))
+
+
+def _king(race: Race) -> tuple[str | Path | None, str]:
+    """Return the king, and what to call it. Unless the user named one, it is the cheapest model that there is.
+
+    None leaves the choice to the closing duel, which takes the starting model.
+    """
+    data = race.data
+    if data.settings.king or not data.held_out:
+        return data.settings.king, "the king"
+    if not is_ngram_model(data.start):
+        return None, "a list of the training names" if data.head else "the untrained model with worked examples"
+    if race.run.record["winner"] != NGRAMS.name:
+        return race.folder_of(NGRAMS.name), NGRAMS.title
+    save_constant(race.validation, race.folder_of(_CONSTANT))
+    return race.folder_of(_CONSTANT), "giving every text the same answer"

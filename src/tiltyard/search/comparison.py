@@ -1,0 +1,108 @@
+"""Compare candidates on validation rows, and choose the cheapest that is not clearly behind.
+
+Nothing here gives a verdict, so a wrong choice costs a little quality and can never give a false `go`. That is why
+"clearly" is the one-standard-error rule of model selection, and no 95% test, under which a few hundred rows would
+nearly always choose the cheapest candidate.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tiltyard.arena.statistics.paired import TAIL, wilson
+from tiltyard.arena.statistics.whole_set import weighted_set_scores
+from tiltyard.arena.task import Outcome
+from tiltyard.report.classes import counts_in
+from tiltyard.scoring.scorer import Scorer
+
+Array = NDArray[np.float64]
+
+ROWS_TO_TELL = 100
+"""On fewer validation rows, a candidate that is far worse often seems level."""
+_DRAWS = 1000
+# A lead in the loss that is smaller than this matters to nobody, however certain it is.
+_NEGLIGIBLE_LOSS = 0.01
+
+
+@dataclass
+class Measurement:
+    """How a candidate did on the validation rows that it was not trained on. Each row's key is its position."""
+
+    outcomes: dict[int, Outcome]
+    losses: dict[int, float]
+    """The head's loss, which tells two candidates apart on fewer rows than right and wrong do. It may be empty."""
+    size: int
+    """How much the candidate costs to run: 0 for n-grams, 1 for a small pretrained model, and 2 for a larger one."""
+
+
+def choose_winner(measurements: Sequence[Measurement], scorer: Scorer) -> int:
+    """Return the index of the winner: the first candidate that holds its place against every later one.
+
+    The candidates come in the order of the race, in which each is expected to be better than those before it.
+    """
+    for index, measurement in enumerate(measurements):
+        if all(_holds_against(measurement, later, scorer) for later in measurements[index + 1 :]):
+            return index
+    raise ValueError("there is no candidate")
+
+
+def _holds_against(earlier: Measurement, later: Measurement, scorer: Scorer) -> bool:
+    """Return whether the earlier candidate is to be preferred.
+
+    A cheaper one is, unless it is clearly behind. One that saves nothing, or that too few rows have tested, must itself
+    be well ahead.
+    """
+    shared_rows = len(earlier.outcomes.keys() & later.outcomes.keys())
+    if earlier.size < later.size and shared_rows >= ROWS_TO_TELL:
+        return not is_behind(earlier, later, scorer, standard_errors=1)
+    return is_behind(later, earlier, scorer, standard_errors=2)
+
+
+def is_behind(one: Measurement, other: Measurement, scorer: Scorer, standard_errors: float) -> bool:
+    """Return whether `one` is behind by that many standard errors, on the rows that both were measured on.
+
+    The metric decides. Where that cannot tell them apart, the loss does.
+    """
+    rows = sorted(one.outcomes.keys() & other.outcomes.keys())
+    if len(rows) < 2:
+        return False
+    weights = _bootstrap_weights(len(rows))
+    ours, theirs = (_scores([side.outcomes[row] for row in rows], scorer, weights) for side in (one, other))
+    deficits = ours - theirs if scorer.lower_is_better else theirs - ours
+    doubt = standard_errors * deficits[1:].std()
+    if abs(deficits[0]) >= doubt or not (one.losses and other.losses):
+        return bool(deficits[0] > doubt)
+    excess = np.array([one.losses[row] - other.losses[row] for row in rows])
+    return bool(excess.mean() > max(standard_errors * excess.std() / len(rows) ** 0.5, _NEGLIGIBLE_LOSS))
+
+
+def score_with_interval(
+    outcomes: Sequence[Outcome], scorer: Scorer, clusters: Sequence[str] | None = None
+) -> tuple[float, tuple[float, float]]:
+    """Return one side's score and its 95% interval, by the bootstrap. Items of one cluster are drawn together."""
+    _, cluster_numbers, sizes = np.unique(clusters or range(len(outcomes)), return_inverse=True, return_counts=True)
+    weights = _bootstrap_weights(len(sizes))[:, cluster_numbers]
+    if not scorer.set_metric:  # A duel counts each cluster once.
+        weights /= sizes[cluster_numbers]
+    score, *drawn = _scores(outcomes, scorer, weights).tolist()
+    low, high = np.quantile(drawn, [TAIL, 1 - TAIL]).tolist()
+    if scorer.bounds == (0, 1):
+        # Where no item is wrong, the bootstrap sees no doubt at all.
+        wilson_low, wilson_high = wilson(min(score, 1), len(sizes))
+        return score, (min(low, wilson_low), max(high, wilson_high))
+    return score, (low, high)
+
+
+def _bootstrap_weights(count: int) -> Array:
+    """Return weights shaped [draw, item]. The first draw is the items as they are, and the rest are random."""
+    random_weights = np.random.default_rng(seed=0).exponential(size=(_DRAWS, count))
+    return np.vstack([np.ones(count), random_weights])
+
+
+def _scores(outcomes: Sequence[Outcome], scorer: Scorer, weights: Array) -> Array:
+    """Return the metric under each draw of weights."""
+    if scorer.set_metric:
+        return weighted_set_scores(scorer.set_metric, [counts_in(outcome.details) for outcome in outcomes], weights)
+    return np.asarray(weights @ np.array([outcome.score or 0.0 for outcome in outcomes]) / weights.sum(axis=1))

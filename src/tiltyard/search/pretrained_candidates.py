@@ -1,0 +1,115 @@
+"""The candidates that start from a pretrained model. Each is an ordinary run of `sft` in a folder of its own."""
+
+import time
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from tiltyard.contestants.encoder import encoder_renderer
+from tiltyard.contestants.label_scoring import LabelPicker
+from tiltyard.contestants.resolve import open_contestant
+from tiltyard.contestants.settings import AnswerSettings
+from tiltyard.contestants.tagger import tagger_renderer
+from tiltyard.core import safe_files
+from tiltyard.data.rendering.examples import Example
+from tiltyard.methods.prepare import Prepared
+from tiltyard.methods.supervised.encoder_job import SupervisedEncoder
+from tiltyard.methods.supervised.sft import supervised_job
+from tiltyard.models.locate import ModelRef
+from tiltyard.search.validation import Predictions, Validation
+from tiltyard.targets.calibration import Calibration
+from tiltyard.training.job import Job, fit
+from tiltyard.training.learner import Learner
+from tiltyard.training.run import Run
+
+# The speed of training is judged from the steps of at least this many seconds.
+_SECONDS_TO_ESTIMATE = 5
+# A run is planned to fill this share of its time, so that a slow patch does not shorten it again.
+_PLANNED_SHARE = 0.93
+
+
+def with_encoder(validation: Validation, model: ModelRef) -> Prepared:
+    """Return the race's data for an encoder, with every row in `train` and in that encoder's tokens."""
+    data = validation.data
+    assert data.head
+    renderer = (tagger_renderer if data.head.per_token else encoder_renderer)(model, data.settings)
+    examples = [Example(row, [renderer.branches(row)]) for row in validation.rows]
+    return replace(
+        data,
+        settings=data.settings.changed(model=model.name),
+        start=model,
+        renderer=renderer,
+        train=replace(validation.examples, all_examples=examples),
+        head=data.head.with_tokenizer(renderer.tokenizer),
+        hashes=data.hashes | {"model": model.fingerprint},
+    )
+
+
+def train_frozen(validation: Validation, rendered: Prepared, folder: Path) -> Predictions:
+    """Fit a head to a frozen encoder and save it. Its answers to the validation rows come from cross-validation."""
+    data = validation.data_for(rendered, keeps_calibration=False)
+    head = data.head
+    assert head
+    job = _job(data, folder, frozen=True)
+    objective = job.objective()
+    assert isinstance(objective, SupervisedEncoder) and objective.linear_start
+    fit(replace(job, objective=lambda: objective))
+    safe_files.remove(folder / "checkpoints")
+    if not validation.folds:
+        return Predictions([], [], [])
+
+    logits, truths = objective.linear_start.fit.out_of_fold()
+    calibration = head.calibration(logits, truths) if data.target.has_confidence else Calibration()
+    by_row: Any = calibration(logits)
+    if head.per_token:
+        by_row = by_row.split([len(example.branches[0].ids) for example in data.train])
+    return validation.predictions(head, validation.positions, [by_row[position] for position in validation.positions])
+
+
+def fine_tune(data: Prepared, folder: Path, seconds: float) -> float:
+    """Train as `sft` does, but for at most about that many seconds. Returns the share of its steps that it took."""
+    job = _job(data, folder, frozen=False)
+    clock = _Clock(deadline=time.perf_counter() + seconds)
+    result = fit(replace(job, on_step=clock.check))
+    safe_files.remove(folder / "checkpoints")
+    return result.steps / (clock.whole_steps or result.steps)
+
+
+def answer_calibration_rows(validation: Validation, data: Prepared, folder: Path) -> Predictions:
+    """Return a fine-tuned encoder's answers to the rows that it was calibrated on."""
+    head = data.head
+    if not (head and len(validation.calibration)):
+        return Predictions([], [], [])
+    contestant = open_contestant(folder, "model", data.settings.only(AnswerSettings))
+    assert isinstance(contestant, LabelPicker)
+    scored = contestant.row_logits([validation.rows[position] for position in validation.calibration])
+    logits = [(saved - head.origin) / head.unit for saved, _ in filter(None, scored)]
+    return validation.predictions(head, validation.calibration, logits)
+
+
+def _job(data: Prepared, folder: Path, frozen: bool) -> Job:
+    """Return `sft`'s job with no duel. It saves a checkpoint only at its end or an interrupt, and draws no curve."""
+    settings = data.settings.changed(out=folder, frozen=frozen, king=None, overwrite=False, save_steps=0, eval_steps=0)
+    job = supervised_job("sft", replace(data, settings=settings, held_out=[]))
+    return replace(job, duel=lambda run: None)
+
+
+class _Clock:
+    """Watches a run's speed, and shortens it as soon as it is clear that it would pass the deadline."""
+
+    def __init__(self, deadline: float) -> None:
+        self.deadline = deadline
+        self.whole_steps = 0
+        self._step_seconds: list[float] = []
+
+    def check(self, run: Run, learner: Learner, metrics: dict[str, Any]) -> None:
+        """Take note of a step, and shorten the run if the remaining ones do not fit."""
+        self.whole_steps = self.whole_steps or learner.order.steps
+        self._step_seconds.append(metrics["seconds"])
+        timed = self._step_seconds[1:]  # The first step also warms up.
+        if sum(timed) < _SECONDS_TO_ESTIMATE:
+            return
+        affordable = max(0.0, self.deadline - time.perf_counter()) / fmean(timed)
+        if learner.order.steps - learner.done > affordable + 1:
+            learner.shorten(learner.done + 1 + int(_PLANNED_SHARE * affordable))

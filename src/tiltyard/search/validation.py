@@ -1,0 +1,117 @@
+"""The validation rows of a race, and each candidate's answers to them.
+
+A linear model is quick to fit again, so it is cross-validated and then fitted to every training row. A fine-tuned model
+is trained once, as `sft` would train it, and is measured on the rows that `sft` keeps for calibration. Those are among
+the validation rows, so any two candidates can be compared on rows that neither has seen.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from safetensors.torch import load_file, save
+from torch import Tensor
+
+from tiltyard.arena.outcomes import OutcomeScorer
+from tiltyard.arena.task import Outcome
+from tiltyard.core.storage import read_record, write_bytes, write_record
+from tiltyard.data.cache.stored_examples import Examples
+from tiltyard.methods.prepare import Prepared
+from tiltyard.scoring.resolve import for_rows
+from tiltyard.search.comparison import Measurement
+from tiltyard.targets.linear import fold_count
+from tiltyard.targets.target import AnswerHead
+
+Positions = NDArray[np.int64]
+
+# Up to this many training rows are all validated. Of more, one fold is, with at most this many rows.
+_MAX_VALIDATION_ROWS = 2000
+_ANSWERS_FILE = "validation.json"
+_LOGITS_FILE = "validation.safetensors"
+
+
+@dataclass
+class Predictions:
+    """A candidate's answers to validation rows, each of which is known by its position among the training rows."""
+
+    positions: list[int]
+    answers: list[str]
+    losses: list[float]
+    logits: Tensor | None = None
+    """As training gives them, shaped [row, output]. Only a model that can be combined with n-grams has them."""
+
+    def save(self, folder: Path) -> None:
+        """Write them into the candidate's folder."""
+        if self.logits is not None:
+            write_bytes(folder / _LOGITS_FILE, save({"logits": self.logits.contiguous()}))
+        record = {"positions": self.positions, "answers": self.answers, "losses": self.losses}
+        write_record(folder / _ANSWERS_FILE, record)
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        """Return what `save` wrote."""
+        record = read_record(folder / _ANSWERS_FILE)
+        logits = load_file(folder / _LOGITS_FILE)["logits"] if (folder / _LOGITS_FILE).exists() else None
+        return cls(record["positions"], record["answers"], record["losses"], logits)
+
+
+class Validation:
+    """All the rows that a race may learn from, and which of them validate it."""
+
+    def __init__(self, data: Prepared) -> None:
+        self.data = data
+        self.examples = Examples.of([*data.train, *data.calibration], data.train.include_system)
+        self.rows = list(self.examples.rows)
+        self.calibration = np.arange(len(data.train), len(self.rows))
+        self.folds = self._choose_folds() if data.head else []
+        """The positions of each fold. Its rows are answered by a model that is fitted to all the others."""
+        self.positions = np.sort(np.concatenate([self.calibration[:0], *self.folds]))
+        self.scorer = for_rows(data.scorer, self.rows, data.target)
+        self._outcome_scorer = OutcomeScorer(self.scorer, self.rows, [data.target])
+
+    def _choose_folds(self) -> list[Positions]:
+        row_count = len(self.rows)
+        folds = self.examples.folds(fold_count(row_count), self.data.settings.seed, self.data.split)
+        folds = [fold for fold in folds if 0 < len(fold) < row_count]
+        if row_count <= _MAX_VALIDATION_ROWS or not folds:
+            return folds
+        if len(folds[0]) > _MAX_VALIDATION_ROWS:
+            count = row_count // _MAX_VALIDATION_ROWS
+            folds = self.examples.folds(count, self.data.settings.seed, self.data.split)
+        return [np.union1d(folds[0], self.calibration)]
+
+    def predictions(self, head: AnswerHead, positions: Positions, logits: Sequence[Tensor] | Tensor) -> Predictions:
+        """Return the answers and the losses that these rows' calibrated logits give."""
+        if not len(positions):
+            return Predictions([], [], [])
+        rows = [self.rows[position] for position in positions]
+        answers = [head.decode(row_logits, row).answer for row_logits, row in zip(logits, rows, strict=True)]
+        if head.per_token:
+            token_losses, _ = head.loss(torch.cat(list(logits)), head.encode(rows))
+            losses = [float(part.sum()) for part in token_losses.split([len(row_logits) for row_logits in logits])]
+            return Predictions(positions.tolist(), answers, losses)
+        stacked = torch.stack(list(logits))
+        row_losses, _ = head.loss(stacked, head.encode(rows))
+        return Predictions(positions.tolist(), answers, row_losses.tolist(), stacked)
+
+    def measure(self, predictions: Predictions, size: int) -> Measurement:
+        """Return what the duel's own metric makes of a candidate's answers."""
+        outcomes = {}
+        for position, answer in zip(predictions.positions, predictions.answers, strict=True):
+            if self.scorer.usable(self.rows[position]):
+                unscored = Outcome(str(position), score=None, output=answer)
+                outcomes[position] = self._outcome_scorer.rescore(unscored, self.rows[position])
+        return Measurement(outcomes, dict(zip(predictions.positions, predictions.losses, strict=True)), size)
+
+    def data_for(self, rendered: Prepared, keeps_calibration: bool) -> Prepared:
+        """Return data with no holdout. `rendered` has every row of `self.rows` in `train`, in a model's own tokens."""
+        examples = rendered.train
+        if not keeps_calibration:
+            return replace(rendered, calibration=[], curve=[], held_out=[])
+        calibration = [examples[position] for position in self.calibration]
+        train = examples.select(np.arange(len(self.data.train)))
+        return replace(rendered, train=train, calibration=calibration, curve=calibration, held_out=[])

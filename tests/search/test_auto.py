@@ -1,0 +1,197 @@
+"""The race of `auto`, with a tiny encoder in place of every pretrained one."""
+
+import json
+import random
+
+import numpy as np
+import pytest
+import tiny
+import torch
+from scipy.special import softmax
+from serving.conftest import served  # noqa: F401
+from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.svm import LinearSVC
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+import tiltyard
+from tiltyard import TiltyardError
+from tiltyard.arena.task import Outcome
+from tiltyard.core.storage import read_log, read_record
+from tiltyard.data.rendering.character_renderer import CharacterRenderer
+from tiltyard.methods.ngram_fit import fit_ngrams
+from tiltyard.models.ngrams import NgramLayer, count_ngrams
+from tiltyard.scoring.resolve import find_scorer
+from tiltyard.search import ngram_candidates, pretrained_candidates
+from tiltyard.search.comparison import Measurement, choose_winner, score_with_interval
+from tiltyard.targets.label import LabelHead
+from tiltyard.training.learner import Learner
+
+WORDS = {"fruit": ["apple", "pear", "plum", "fig"], "tool": ["saw", "drill", "vice", "file"], "bird": ["owl", "wren"]}
+FILLER = ["one", "two", "yes", "no", "sum", "word", "say", "the", "what", "is"]
+
+
+def rows(count, noise=0.0, seed=0):
+    draw = random.Random(seed)
+    made = []
+    for _ in range(count):
+        label = draw.choice(list(WORDS))
+        text = " ".join([*draw.sample(FILLER, 3), draw.choice(WORDS[label]), *draw.sample(FILLER, 2)])
+        made.append({"text": text, "label": draw.choice(list(WORDS)) if draw.random() < noise else label})
+    return made
+
+
+def counts_of(texts):
+    return count_ngrams([CharacterRenderer().prompt([{"role": "user", "content": text}]) for text in texts])
+
+
+def predicted(model, data, folder):
+    tiltyard.predict(model, data, folder / "answers.jsonl", overwrite=True)
+    return read_log(folder / "answers.jsonl")
+
+
+@pytest.fixture(autouse=True)
+def offline(monkeypatch):
+    monkeypatch.setattr("tiltyard.search.lineup.SMALL_ENCODER", "./no-such-encoder")
+    for chart in ("curves", "coverage", "interval", "quality_against_cost"):
+        monkeypatch.setattr(f"tiltyard.report.charts.{chart}", lambda *_, **__: "")
+
+
+@pytest.fixture(scope="module")
+def encoder(tmp_path_factory):
+    return tiny.save_encoder(tmp_path_factory.mktemp("encoder"))
+
+
+def test_hashed_ngrams_give_the_margins_of_scikit_learns_own_pipeline():
+    train = rows(60, noise=0.2)
+    texts = [row["text"] for row in train]
+    unseen = ["  An OWL\tand a saw ", "naïve 梨 plum", "x"]
+    truths = np.array([list(WORDS).index(row["label"]) for row in train])
+    layer = fit_ngrams(LabelHead(tuple(WORDS)), counts_of(texts), truths)
+
+    tf_idf = TfidfVectorizer(analyzer="char", ngram_range=(1, 5), sublinear_tf=True, min_df=2)
+    features = tf_idf.fit_transform([f" {text} " for text in texts])
+    svm = LinearSVC(class_weight="balanced", dual=True, tol=0.1, random_state=0).fit(features, truths)
+    expected = svm.decision_function(tf_idf.transform([f" {' '.join(text.split())} " for text in unseen]))
+    assert layer.logits(counts_of(unseen)) == pytest.approx(expected, abs=0.02)
+
+
+TASKS = {
+    "label": lambda row: row,
+    "tags": lambda row: {"text": row["text"], "tags": [row["label"]] + ["counted"] * ("two" in row["text"])},
+    "score": lambda row: {"text": row["text"], "score": 1000.5 + 100 * list(WORDS).index(row["label"])},
+    "pair": lambda row: {"text": row["text"], "text_pair": "plum saw", "label": row["label"]},
+}
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_with_nothing_to_download_the_ngrams_stand_and_answer_as_they_were_duelled(task, tmp_path, capsys):
+    data = list(map(TASKS[task], rows(110)))
+    result = tiltyard.auto(data[:90], tmp_path / "run", eval_data=data[90:])
+    assert "so n-grams stands" in capsys.readouterr().err
+    assert (result.winner, result.verdict) == ("n-grams", None) and "giving every text the same" in result.summary
+    assert result.score == pytest.approx(result.duel.challenger) and result.interval[0] <= result.score
+    if task == "score":
+        assert result.score < 0.75 * result.duel.king < 75
+    else:
+        assert result.score > max(0.85, result.duel.king)
+
+    duelled = [outcome["output"] for outcome in read_log(result.out / "duel/challenger.jsonl")]
+    answers = [answer["prediction"] for answer in predicted(result.out, data[90:], tmp_path)]
+    assert answers == (duelled if task in ("label", "pair") else list(map(json.loads, duelled)))
+
+
+def test_a_combined_model_adds_its_parts_logits_wherever_it_is_used(encoder, tmp_path, monkeypatch, served):  # noqa: F811
+    monkeypatch.setattr(ngram_candidates, "_LEAST_GAIN", -1)
+    data = rows(120, noise=0.2)
+    tiltyard.auto(data, tmp_path / "run", model=encoder, frozen=True, holdout=0)
+    combined = tmp_path / "run/candidates/frozen-with-n-grams"
+    texts = [row["text"] for row in rows(3, seed=1)]
+
+    inputs = AutoTokenizer.from_pretrained(combined / "encoder")(texts, padding=True, return_tensors="pt")
+    with torch.no_grad():
+        of_encoder = AutoModelForSequenceClassification.from_pretrained(combined / "encoder")(**inputs).logits
+    share = read_record(combined / "config.json")["encoder_share"]
+    expected = softmax(share * of_encoder.numpy() + NgramLayer.load(combined).logits(counts_of(texts)), axis=1)
+
+    exported = tiltyard.export(combined, tmp_path / "export").out
+    answers = predicted(exported, [{"text": text} for text in texts], tmp_path)
+    assert [answer["confidence"] for answer in answers] == pytest.approx(expected.max(axis=1), abs=2e-3)
+    reply = served(combined).chat.completions.create(model="any", messages=[{"role": "user", "content": texts[0]}])
+    assert reply.choices[0].message.content == sorted(WORDS)[expected[0].argmax()]
+    with pytest.raises(ValueError, match="tiltyard-ngrams"):
+        AutoModelForSequenceClassification.from_pretrained(combined)
+    with pytest.raises(TiltyardError, match="is a model of n-grams"):
+        tiltyard.sft(combined, data, tmp_path / "further")
+
+
+def test_an_interrupted_race_keeps_its_best_and_then_trains_the_model_that_sft_does(encoder, tmp_path, monkeypatch):
+    monkeypatch.setattr("tiltyard.methods.defaults._ENCODER_ROWS_SEEN", 1)
+    data = [row | {"old": "fruit"} for row in rows(260, noise=0.3)]
+    options = {"model": encoder, "holdout": 40, "king": "column:old", "frozen": False}
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Learner, "step", interrupt)
+        tiltyard.auto(data, tmp_path / "run", **options)
+    assert predicted(tmp_path / "run", [{"text": "the plum"}], tmp_path)[0]["prediction"] == "fruit"
+    assert "best so far" in (tmp_path / "run/report.html").read_text() and not (tmp_path / "run/duel").exists()
+
+    monkeypatch.setattr(ngram_candidates, "train_ngrams", interrupt)
+    result = tiltyard.auto(data, tmp_path / "run", **options)
+    assert (result.winner, result.verdict, result.duel.n) == ("n-grams", "go", 40)
+    assert not any(check for check in result.duel.checks if not check.passed) and not result.duel.warnings
+    plain = tiltyard.sft(data=data, out=tmp_path / "sft", **options)
+    weights = [folder / "model.safetensors" for folder in (plain.out, result.out / "candidates/fine-tuned")]
+    assert weights[0].read_bytes() == weights[1].read_bytes()
+    assert (plain.out / "holdout.jsonl").read_text() == (result.out / "holdout.jsonl").read_text()
+    with pytest.raises(TiltyardError, match="the data changed"):
+        tiltyard.auto(data[1:], tmp_path / "run", **options)
+
+
+def test_free_text_gets_a_language_model_whose_schedule_ends_with_the_time(llama, tmp_path, monkeypatch):
+    clock = type("Clock", (), {"now": 0, "perf_counter": lambda self: self.now})()
+    step = Learner.step
+
+    def ticking(learner):
+        clock.now += 3
+        return step(learner) | {"seconds": 3}
+
+    monkeypatch.setattr(Learner, "step", ticking)
+    monkeypatch.setattr(pretrained_candidates, "time", clock)
+    monkeypatch.setattr("tiltyard.search.lineup.LANGUAGE_MODEL", str(llama))
+    result = tiltyard.auto(tiny.sums(84), tmp_path, minutes=0.4, holdout=4, task="text", max_new_tokens=4, cpu=True)
+    rates = tiny.column(tmp_path / "candidates/fine-tuned", "lr")
+    assert clock.now == 24 and rates[-1] < 0.1 * max(rates)
+    assert result.candidates[0]["share_of_steps"] == 8 / 20 and (tmp_path / "adapter_config.json").exists()
+
+
+def measured(wrong, size, count=400, loss=0.3):
+    outcomes = {row: Outcome(str(row), float(row not in wrong)) for row in range(count)}
+    return Measurement(outcomes, dict.fromkeys(outcomes, loss), size)
+
+
+@pytest.mark.parametrize(
+    ("candidates", "winner"),
+    [
+        pytest.param([measured(range(40), 0), measured(range(20, 58), 1)], 0, id="cheap and level"),
+        pytest.param([measured(range(40), 0), measured(range(20, 40), 1)], 1, id="cheap and behind"),
+        pytest.param([measured(range(40), 0), measured(range(20, 58), 1, loss=0.2)], 1, id="the loss decides a tie"),
+        pytest.param([measured((), 0), measured((), 1, loss=0.2)], 0, id="the same answers"),
+        pytest.param([measured(range(40), 1), measured(range(20, 61), 1)], 1, id="saves nothing"),
+        pytest.param([measured(range(20), 1), measured(range(60), 1)], 0, id="well ahead"),
+        pytest.param([measured(range(4), 0, 30), measured(range(2, 6), 1, 30)], 1, id="too few rows"),
+    ],
+)
+def test_the_cheapest_that_is_not_clearly_behind_wins(candidates, winner):
+    assert choose_winner(candidates, find_scorer("label", 1)) == winner
+
+
+def test_an_interval_counts_a_cluster_once_and_has_a_width_with_no_mistake():
+    outcomes = [Outcome(str(number), float(number >= 50)) for number in range(150)]
+    scorer = find_scorer("label", 1)
+    assert score_with_interval(outcomes, scorer)[1] == pytest.approx((0.588, 0.737), abs=0.01)  # Wilson's.
+    clusters = ["same"] * 50 + [str(number) for number in range(100)]
+    assert score_with_interval(outcomes, scorer, clusters)[0] == pytest.approx(100 / 101)
+    assert score_with_interval(outcomes[50:], scorer)[1] == pytest.approx((0.963, 1), abs=1e-3)

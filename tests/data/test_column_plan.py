@@ -8,7 +8,7 @@ import tiny
 
 import tiltyard
 from tiltyard import TiltyardError
-from tiltyard.data.rows.label_names import refuse_numbers_for_names, with_names_from
+from tiltyard.data.rows.label_names import reading_like, refuse_numbers_for_names, with_names_from
 from tiltyard.data.rows.layouts import ReadReport, read_rows
 from tiltyard.data.rows.text_pairs import join_pair
 from tiltyard.methods.settings import InspectSettings
@@ -100,6 +100,12 @@ def test_tags_are_read_however_a_table_holds_them(tmp_path, header, columns):
     assert [json.loads(row.answer) for row in rows] == TAGS
     line = summarise(rows, target_from_rows(rows), "micro-f1")
     assert line == "60 texts with 0 to 2 of 3 tags each; scored by micro-F1."
+
+
+def test_joined_tags_are_found_though_no_two_cells_are_the_same(tmp_path):
+    cells = [", ".join(f"tag{bit}" for bit in range(6) if number >> bit & 1) for number in range(1, 61)]
+    rows = read(table(tmp_path / "a.csv", [TEXTS, cells], ["Nachricht", "Themen"]))
+    assert [json.loads(row.answer) for row in rows] == [cell.split(", ") for cell in cells]
 
 
 def test_a_missing_list_is_no_tags_unless_other_rows_have_empty_lists():
@@ -228,6 +234,23 @@ def test_names_are_kept_where_another_file_or_a_side_has_only_numbers(tmp_path):
         refuse_numbers_for_names(numbered, LABELS)
     result = tiltyard.duel("column:new", "column:old", named, tmp_path / "duel", metric="label")
     assert (result.challenger, result.king) == (1, pytest.approx(1 / 3))
+
+
+def test_a_file_that_is_too_small_to_show_its_answers_is_read_as_the_training_rows_were(tmp_path):
+    def second_file(answers, few):
+        rows = read(table(tmp_path / "a.csv", [TEXTS, answers], ["Nachricht", "Thema"]))
+        path = table(tmp_path / "b.csv", [TEXTS[: len(few)], few], ["Nachricht", "Thema"])
+        return seen(read_rows(path, reading_like(InspectSettings(model="", data=""), rows), ReadReport()))[1]
+
+    assert second_file(list(map("|".join, TAGS)), ["late|lost", ""]) == ['["late", "lost"]', "[]"]
+    phrases = ["my card is late", "the fee is wrong", "cash was not paid"]
+    assert second_file(phrases * 20, phrases) == phrases
+
+
+def test_beside_two_logged_sides_a_column_whose_name_says_nothing_is_no_reference(tmp_path):
+    path = table(tmp_path / "a.csv", [TEXTS, LABELS, LABELS[::-1], LABELS], ["sentence", "mine", "rules", "zeroshot"])
+    result = tiltyard.duel("column:mine", "column:rules", path, tmp_path / "duel")
+    assert (result.metric, result.verdict) == ("agreement", "inconclusive")
 
 
 @pytest.mark.parametrize("spelt", [list, "|".join])

@@ -51,7 +51,9 @@ def shown_target(rows: Sequence[Row]) -> Target | None:
 def reading_for(settings: TargetSettingsT, trained: Target | None) -> TargetSettingsT:
     """Return the settings to read rows with for a model that was `trained`, whose task tells which columns to take."""
     is_requested = settings.task or settings.labels is not None or settings.schema is not None
-    return settings if is_requested or trained is None else settings.changed(**trained.as_settings())
+    if is_requested or trained is None:
+        return settings
+    return settings.changed(task="label" if trained.choices else None).changed(**trained.as_settings())
 
 
 def requested_target(settings: TargetSettings, rows: Iterable[Row] = ()) -> Target | None:

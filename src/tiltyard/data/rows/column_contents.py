@@ -13,7 +13,8 @@ from typing import Any
 from tiltyard.data.answers.labels import label_key, whole_value
 from tiltyard.data.answers.scores import read_score
 from tiltyard.data.files.records import Record, column_key
-from tiltyard.data.rows.messages import BadRow, as_text, is_nan, unpack
+from tiltyard.data.rows.joined_tags import as_list, find_separator, split_tags
+from tiltyard.data.rows.messages import BadRow, as_text, is_nan
 
 # How a table says that a row has a tag, or has not, in a column for that tag.
 _MARKS = {"1": True, "yes": True, "y": True, "x": True, "0": False, "no": False, "n": False, "": False}
@@ -103,9 +104,19 @@ class Column:
         return bool(self.counts) and not (self.is_nested or self.is_numbers or self.is_marks or self.is_lists)
 
     @cached_property
+    def is_joined_tags(self) -> bool:
+        """Whether its cells join a few short tags, though no two cells need be the same."""
+        is_short = self.is_strings and self.mean_chars <= _MAX_LABEL_CHARS
+        separator = find_separator(self.counts, are_tags=False) if is_short else None
+        if not separator:
+            return False
+        tags = {tag for text in self.counts for tag in split_tags(text, separator)}
+        return 2 * len(tags) <= self.counts.total() and fmean(map(_count_words, tags)) < _MIN_PROSE_WORDS
+
+    @cached_property
     def is_prose(self) -> bool:
         """Whether it holds texts of several words, which are not a few phrases over and over."""
-        if not self.is_strings:
+        if not self.is_strings or self.is_joined_tags:
             return False
         repeats = len(self.counts) * _ROWS_PER_PHRASE <= self.counts.total()
         words = fmean(map(_count_words, islice(self.counts, _CELLS_FOR_WORDS)))
@@ -118,12 +129,20 @@ class Column:
             return False
         if self.is_lists:
             return fmean(map(len, self.lists)) <= _MAX_TAGS_IN_ROW
-        if self.is_numbers and not self.is_whole_numbers:
+        if self.is_joined_tags or (self.is_numbers and not self.is_whole_numbers):
             return True
         filled = self.counts.total()
         if filled < _CELLS_TO_EXPECT_REPEATS:
             return not self.is_prose
         return 2 * len(self.counts) <= filled and self.mean_chars <= _MAX_LABEL_CHARS
+
+    def recognise_labels(self, labels: "Column") -> bool:
+        """Return whether most of its cells are among these labels. If so, it could be answers, however few they are."""
+        matches = sum(count for text, count in self.counts.items() if label_key(text[:_MAX_LABEL_CHARS]) in labels.keys)
+        holds_labels = 2 * matches > self.counts.total()
+        if holds_labels:
+            self.could_be_answers = True
+        return holds_labels
 
     def names_of(self, numbers: "Column") -> dict[str, str]:
         """Return this column's text for each value of `numbers`, if the two number and name the same labels."""
@@ -154,16 +173,6 @@ def read_mark(cell: Any) -> bool | None:
     """Return whether a cell says yes, or None if it says neither yes nor no. A blank says no."""
     text = _cell_text(cell)
     return _MARKS.get(whole_value(text) or text.casefold())
-
-
-def as_list(cell: Any) -> list[Any] | None:
-    """Return a cell that is a list of plain values, or that spells one as JSON or Python does. Otherwise None."""
-    if isinstance(cell, str) and cell.lstrip().startswith("["):
-        with suppress(BadRow):
-            cell = unpack(cell, "a list")
-    if isinstance(cell, list) and not any(isinstance(item, list | dict) for item in cell):
-        return cell
-    return None
 
 
 def _cell_text(cell: Any) -> str:

@@ -6,10 +6,10 @@ show it: they have different numbers of parts, and the same part comes back in d
 
 from collections import Counter
 from collections.abc import Collection
+from contextlib import suppress
 from typing import Any
 
-from tiltyard.data.rows.column_contents import as_list
-from tiltyard.data.rows.messages import as_text
+from tiltyard.data.rows.messages import BadRow, as_text, unpack
 
 # The first of these that occurs is the separator, since a tag between bars may have a comma in it.
 _SEPARATORS = ("|", ";", ",")
@@ -39,6 +39,16 @@ def split_tags(cell: Any, separator: str | None) -> list[Any]:
     text = as_text(cell)
     parts = text.split(separator) if separator else [text]
     return [part.strip() for part in parts if part.strip()]
+
+
+def as_list(cell: Any) -> list[Any] | None:
+    """Return a cell that is a list of plain values, or that spells one as JSON or Python does. Otherwise None."""
+    if isinstance(cell, str) and cell.lstrip().startswith("["):
+        with suppress(BadRow):
+            cell = unpack(cell, "a list")
+    if isinstance(cell, list) and not any(isinstance(item, list | dict) for item in cell):
+        return cell
+    return None
 
 
 def _parts_recombine(texts: Collection[str], separator: str) -> bool:

@@ -4,11 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum, auto
 
+from tiltyard.data.files.records import column_key
 from tiltyard.data.rows import column_names
 from tiltyard.data.rows.column_contents import Column, find_column
+from tiltyard.data.rows.text_columns import TextColumns
+from tiltyard.data.settings import ReadSettings
 
 # Unless the command needs answers, fewer columns of 0 and 1 than this may as well be notes on a plain text.
 _MARK_COLUMNS_TO_ASSUME = 3
+# A column such as `response` with this many different sentences gives way to a column of labels, if labels are wanted.
+_DISTINCT_TEXTS_TO_DOUBT_LABELS = 100
 
 
 class _Evidence(IntEnum):
@@ -37,6 +42,51 @@ class AnswerColumns:
     """Those that could have been the answer too."""
     rivals: list[Column] = field(default_factory=list)
     """Those with as good a name as the chosen column, which give other answers of the same kind."""
+
+
+def choose_answers(
+    columns: Sequence[Column],
+    texts: TextColumns,
+    logged: Sequence[Column],
+    labels: Sequence[Column],
+    settings: ReadSettings,
+) -> AnswerColumns:
+    """Return the answers' columns: the one that the user named, one of a usual name, or else by their contents.
+
+    `logged` has the columns of contestants' answers, and `labels` has one column of the labels if they are known.
+    """
+    if settings.answer_column:
+        requested = find_column(columns, [column_key(settings.answer_column)])
+        return AnswerColumns([requested] if requested else [])
+    task = getattr(settings, "task", None)
+    written = find_column([column for column in columns if column.counts], column_names.ANSWER)
+    is_free_text = written and written.is_prose and len(written.counts) >= _DISTINCT_TEXTS_TO_DOUBT_LABELS
+    if written and not (settings.wants_labels and is_free_text):
+        return AnswerColumns([written])
+
+    has_usual_text = texts.first.key in (*column_names.PROMPT, "text") and not texts.second
+    by_contents = settings.wants_labels or not has_usual_text
+    if task in ("text", "json", "tool-calls") and texts.first.key == "text":
+        columns = [column for column in columns if column.key in column_names.LABEL]
+    sorts_rows = column_key(getattr(settings, "by", None))
+    columns = [column for column in columns if column.key != sorts_rows or column.key in column_names.LABEL]
+    by_name = find_answers(columns, texts.first.key, False, task)
+    if by_name.chosen or settings.may_lack_answers:
+        return by_name
+    if written:
+        return AnswerColumns([written])
+    # A column that shares no answer with a contestant or with a list of labels is no reference for them.
+    known = [*logged, *labels]
+    if known and task not in ("multi-label", "score"):
+        columns = [column for column in columns if _may_share_answers(column, known)]
+    if len(logged) > 1:  # Beside two sides' answers, a column whose name says nothing may well hold a third side's.
+        columns = [column for column in columns if column.is_marks or _evidence(column, columns) > _Evidence.NONE]
+    return find_answers(columns, texts.first.key, by_contents or bool(known), task)
+
+
+def _may_share_answers(column: Column, known: Sequence[Column]) -> bool:
+    names = {column.key}  # It may be the column of one tag.
+    return any(not other.keys.isdisjoint(column.keys | names) for other in known)
 
 
 def find_answers(columns: Sequence[Column], text_key: str, by_contents: bool, task: str | None) -> AnswerColumns:
@@ -80,6 +130,8 @@ def _may_be_answer(column: Column, task: str | None) -> bool:
     if column_names.names_score(column.name):
         return column.is_numbers
     if column.key in column_names.LABEL or column_names.names_tags(column.name):
+        return True
+    if task == "multi-label" and column.is_strings and not column.is_prose:
         return True
     return column.could_be_answers or (column_names.names_label(column.name) and not column.is_prose)
 

@@ -1,17 +1,40 @@
-"""Keep labels' names where one file has them and another has only their numbers."""
+"""Read a second file's labels as the first file's were read, though it may be too small to show how.
+
+That includes their names, where one file has those and another has only their numbers.
+"""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from itertools import islice
+from typing import TypeVar
 
 from tiltyard.core.errors import TiltyardError
-from tiltyard.data.answers.labels import whole_value
+from tiltyard.data.answers.labels import listed_labels, whole_value
+from tiltyard.data.answers.scores import read_score
 from tiltyard.data.files.class_names import names_by_number
 from tiltyard.data.files.records import Record
 from tiltyard.data.rows.column_contents import Column, columns_of
+from tiltyard.data.rows.column_names import ANSWER
 from tiltyard.data.rows.row import Row
+from tiltyard.data.settings import ReadSettings
 
+ReadSettingsT = TypeVar("ReadSettingsT", bound=ReadSettings)
+
+_ROWS_FOR_KIND = 10_000
 _ROWS_FOR_NAMES = 100_000
+
+
+def reading_like(settings: ReadSettingsT, rows: Sequence[Row]) -> ReadSettingsT:
+    """Return the settings to read more rows with, which say whether these `rows` have tags or labels, and which."""
+    answered = [row for row in islice(rows, _ROWS_FOR_KIND) if row.turns]
+    if not answered or answered[0].answer_column in ("", "spans", *ANSWER) or getattr(settings, "task", None):
+        return settings
+    answers = list(dict.fromkeys(row.answer for row in answered))
+    if all(listed_labels(answer) is not None for answer in answers):
+        return settings.changed(task="multi-label")
+    if all(read_score(answer) is not None for answer in answers):
+        return settings
+    return settings.changed(task="label", labels=answers)
 
 
 def with_names_from(rows: list[Row], named_rows: Sequence[Row]) -> list[Row]:

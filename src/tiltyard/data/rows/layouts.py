@@ -1,7 +1,7 @@
 """Turn records into rows, by recognising each record's layout from its columns.
 
 A layout is a set of columns, such as `prompt` with `answer`, `chosen` with `rejected`, or `messages` alone. Each record
-is judged alone, so layouts may mix in one file. Where the names fit no layout, `column_plan` tells the columns by what
+is judged alone, so layouts may mix in one file. Where the names fit no layout, `column_guess` tells the columns by what
 they hold. `read_rows` is how every command reads its data.
 """
 
@@ -17,8 +17,9 @@ from tiltyard.data.images.attachments import IMAGE_COLUMNS, Attacher
 from tiltyard.data.read_report import ReadReport, listed
 from tiltyard.data.rows.answer_columns import require_agreement
 from tiltyard.data.rows.cells import Cells, has_null_parameter, is_filled, without_nulls
+from tiltyard.data.rows.column_guess import planned
 from tiltyard.data.rows.column_names import ANSWER, CHOSEN, CONTEXT, LABEL, MESSAGES, PROMPT, REJECTED, SYSTEM
-from tiltyard.data.rows.column_plan import ColumnPlan, planned
+from tiltyard.data.rows.column_plan import ColumnPlan
 from tiltyard.data.rows.messages import BadRow, as_text, tool_list, unpack
 from tiltyard.data.rows.pairs import add_pair
 from tiltyard.data.rows.request_logs import NoAnswer, as_columns, join_batches

@@ -17,7 +17,7 @@ from tiltyard.arena.pair_accuracy import LengthRule, PairAccuracyTask
 from tiltyard.arena.result import DuelResult
 from tiltyard.contestants.reward_model import RewardModel, both_answers, reward_renderer, reward_tokens
 from tiltyard.contestants.settings import AnswerSettings
-from tiltyard.core.console import counted, say
+from tiltyard.core.console import awaiting_headline, counted, headline, say
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import digest
 from tiltyard.core.storage import json_lines, write_text
@@ -41,6 +41,7 @@ from tiltyard.models.load import load_config
 from tiltyard.models.locate import ModelRef, locate
 from tiltyard.models.settings import TrainableSettings
 from tiltyard.targets.score import PreferenceHead
+from tiltyard.targets.summary import summarise
 from tiltyard.training.job import Job, TrainResult, fit
 from tiltyard.training.run import Run
 from tiltyard.training.settings import RESUMABLE
@@ -76,7 +77,9 @@ def reward_job(settings: RewardSettings) -> Job:
     settings = settings.changed(lr=settings.lr or _default_rate(encoder, settings.full))
 
     dropped = ReadReport()
-    rows = read_rows(settings.data, settings, dropped)
+    with awaiting_headline():
+        rows = read_rows(settings.data, settings, dropped)
+        headline(summarise(rows, target=None))
     require_readable(start, rows, settings)
     renderer = reward_renderer(start, settings.only(AnswerSettings), uses_tools(rows))
     limit = training_limit(start, settings.max_seq_len, settings.trust_remote_code)

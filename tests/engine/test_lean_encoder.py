@@ -172,6 +172,23 @@ def test_only_an_open_precision_gets_int16_and_only_while_it_is_close(tmp_path, 
     assert arithmetic("auto") is linears.Linears
 
 
+@pytest.mark.skipif(not int16.INT16_IS_FAST, reason="needs AVX2")
+@torch.no_grad()
+def test_a_close_call_in_int16_is_decided_exactly(tmp_path, monkeypatch):
+    trained = opened(save_encoder(tmp_path / "start"), labels=("a", "b"))
+    trained.head.weight.mul_(30)
+    trained.head.bias.sub_(trained(TEXTS)[2])  # That text is a tie.
+    trained.save(tiny.make_tokenizer(None), 1.0, tmp_path / "saved")
+    encoder = opened(tmp_path / "saved", labels=None)
+    encoder.fast_path = lean.LeanEncoder(encoder.network, linears.Linears())
+    exact = encoder(TEXTS)
+    encoder.fast_path = lean.LeanEncoder(encoder.network, linears.Int16Linears())
+    monkeypatch.setattr(linears, "rounded", lambda matrix: int16.rounded(matrix * 1.01))  # So that rounding shows.
+    is_exact = (encoder(TEXTS) - exact).abs().amax(1) < 1e-5
+    assert is_exact.tolist() == [False, False, True, False, False]
+    torch.testing.assert_close(encoder.head(encoder.head_inputs(TEXTS)), encoder(TEXTS))
+
+
 def test_a_run_takes_bf16_where_it_is_fast_and_keeps_its_precision_when_resumed(tmp_path, monkeypatch):
     monkeypatch.setattr("tiltyard.report.charts.curves", lambda *_, **__: "")
     model = save_encoder(tmp_path / "start")

@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tiltyard.models.encoder import MEAN_GAIN, Encoder, is_averaging_layer
+from tiltyard.models.averaging_layer import MEAN_GAIN, is_averaging_layer
+from tiltyard.models.encoder import Encoder
 from tiltyard.models.windows import margin_of
 
 _OPSET = 17

@@ -5,7 +5,6 @@ mean of a text's states in the first token's place, and the saved model gets one
 whose uniform attention computes that mean. Loading a saved model for more training takes that layer off again.
 """
 
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from copy import deepcopy
@@ -22,6 +21,7 @@ from tiltyard.core import ranks, safe_files
 from tiltyard.core.console import say
 from tiltyard.core.errors import TiltyardError, first_line
 from tiltyard.core.storage import read_record
+from tiltyard.models import averaging_layer
 from tiltyard.models.hardware import Hardware, is_out_of_memory
 from tiltyard.models.load import explained, load_config
 from tiltyard.models.locate import ModelRef, is_ngram_model, read_json
@@ -30,12 +30,10 @@ from tiltyard.models.windows import Texts, Windows, window_length
 
 # The families whose layers are built as BERT's are, and so can be given an averaging layer.
 _BERT_FAMILIES = ("bert", "roberta", "xlm-roberta", "camembert")
-MEAN_GAIN = 1000.0
-"""In the averaging layer, the mean outweighs the token's own residual state by this factor."""
-# The largest norm of an input to that layer's LayerNorm. Some runtimes square it in fp16, which ends at 256 ** 2.
-_MAX_STATE_NORM = 200.0
 # A new head scales the normalised mean by this, to where its tanh is nearly linear.
 _POOLER_GAIN = 0.3
+# Products in 16-bit integers move a logit by some thousandths. A label that is decided by less is computed exactly.
+_CLOSE_CALL = 0.02
 _CLASSIFIER = "ForSequenceClassification"
 
 
@@ -61,6 +59,9 @@ def head_labels(model: ModelRef, trust_remote_code: bool = False, architecture: 
 
 class FastPath(Protocol):
     """A faster way to compute what the stock model does. `engine/encoder` supplies it."""
+
+    in_fp32: "FastPath | None"
+    """The same path with exact products, if this one rounds them though the user did not ask for that."""
 
     def states(self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor | None = None) -> Tensor:
         """Return the last hidden state of each real token of a padded batch, shaped [token, width]."""
@@ -97,6 +98,7 @@ class Encoder(nn.Module):
         if model.base:
             raise TiltyardError(f"{model.name} is an adapter on an encoder. Merge it with PEFT first.")
         self.hardware = hardware
+        self._only_answers = not labels
         self.separator_id: int | None = None
 
         config = load_config(model, trust_remote_code)
@@ -122,7 +124,7 @@ class Encoder(nn.Module):
         self.network = _load_network(self.auto_class, model, config, trust_remote_code, new_head)
         if drops_averaging_layer:
             scale = getattr(config, "averaged_input_scale", 1.0)  # A model that was saved without it was not scaled.
-            _scale_output(self._layers[-1], 1 / scale)
+            averaging_layer.scale_output(self._layers[-1], 1 / scale)
         if new_head:
             self._initialise_head()
         elif kept_rows:
@@ -150,7 +152,7 @@ class Encoder(nn.Module):
             inputs = []
             with self.head.register_forward_pre_hook(lambda _, args: inputs.append(args[0])):
                 self._window_logits(windows)
-            return inputs[0].float()
+            return inputs[-1].float()
 
         return self.windows.mean(of_windows, texts)
 
@@ -161,14 +163,29 @@ class Encoder(nn.Module):
     def _window_logits(self, texts: Texts) -> Tensor:
         inputs = self._inputs(texts)
         if self.fast_path:
-            states = self.fast_path.states(**inputs)
-            lengths = inputs["attention_mask"].sum(1)
-            if self._pools_mean:
-                return self.fast_path.classify(_normalised(packed_mean(states, lengths)))
-            return self.fast_path.classify(states[lengths.cumsum(0) - lengths])
+            pooled = self._pooled(self.fast_path, inputs)
+            logits = self.fast_path.classify(pooled)
+            if self._only_answers and self.fast_path.in_fp32 and (close := self._close_calls(logits)).any():
+                close_inputs = {name: values[close] for name, values in inputs.items()}
+                pooled[close] = self._pooled(self.fast_path.in_fp32, close_inputs)
+                return self.fast_path.classify(pooled)
+            return logits
         pooling = self._mean_pooling(inputs["attention_mask"]) if self._pools_mean else nullcontext()
         with self.hardware.autocast(), pooling:
             return self.network(**inputs).logits.float()
+
+    def _pooled(self, path: FastPath, inputs: dict[str, Tensor]) -> Tensor:
+        """Return the state that the head reads of each text, shaped [text, width]."""
+        states = path.states(**inputs)
+        lengths = inputs["attention_mask"].sum(1)
+        return _normalised(packed_mean(states, lengths)) if self._pools_mean else states[lengths.cumsum(0) - lengths]
+
+    def _close_calls(self, logits: Tensor) -> Tensor:
+        """Return which texts have logits whose rounding could change their labels."""
+        if self.network.config.problem_type == "multi_label_classification":
+            return logits.abs().amin(1) < _CLOSE_CALL
+        near_best = logits > logits.amax(1, keepdim=True) - _CLOSE_CALL
+        return near_best.sum(1) > 1
 
     def _window_states(self, texts: Texts) -> Tensor:
         inputs = self._inputs(texts)
@@ -230,7 +247,7 @@ class Encoder(nn.Module):
                 parameter.div_(temperature)
             saved.rescale_head(unit, origin)
             if saved._pools_mean:
-                saved._append_averaging_layer()
+                averaging_layer.append_to(saved.network)
             with safe_files.scratch(out) as scratch:
                 saved.network.save_pretrained(scratch)
                 tokenizer.save_pretrained(scratch)
@@ -242,15 +259,6 @@ class Encoder(nn.Module):
     def _layers(self) -> Any:
         """The transformer layers of a model in one of BERT's families."""
         return self.network.base_model.encoder.layer
-
-    def _append_averaging_layer(self) -> None:
-        layers = self._layers
-        scale = _scale_for_fp16(layers[-1])
-        _scale_output(layers[-1], scale)
-        layers.append(_averaging_layer(like=layers[-1]))
-        self.network.config.update(
-            {"num_hidden_layers": len(layers), "last_layer_averages": True, "averaged_input_scale": scale}
-        )
 
     @torch.no_grad()
     def _mixed_precision_fault(self) -> str | None:
@@ -352,39 +360,3 @@ def packed_mean(states: Tensor, lengths: Tensor) -> Tensor:
 
 def _normalised(states: Tensor) -> Tensor:
     return nn.functional.layer_norm(states, [int(states.shape[-1])], eps=1e-12)
-
-
-def _scale_for_fp16(layer: Any) -> float:
-    """Return the factor for `layer`'s output that keeps the averaging layer after it within fp16, for any text.
-
-    LayerNorm undoes the factor. It is a power of two, so that training can take it out again exactly.
-    """
-    norm = layer.output.LayerNorm
-    # The norm of a normalised state is the square root of its width.
-    largest_norm = math.sqrt(len(norm.weight)) * float(norm.weight.abs().max()) + float(norm.bias.norm())
-    return 2.0 ** math.floor(math.log2(_MAX_STATE_NORM / (largest_norm * (MEAN_GAIN + 1))))
-
-
-@torch.no_grad()
-def _scale_output(layer: Any, factor: float) -> None:
-    for parameter in layer.output.LayerNorm.parameters():
-        parameter.mul_(factor)
-
-
-@torch.no_grad()
-def is_averaging_layer(layer: Any) -> bool:
-    """Return whether a layer has exactly the weights of an averaging layer."""
-    return all(map(torch.equal, layer.parameters(), _averaging_layer(like=layer).parameters()))
-
-
-def _averaging_layer(like: Any) -> Any:
-    """Return a layer that gives every token the normalised mean of its text.
-
-    Queries of zero attend to every token alike, and a feed-forward block of zeros adds nothing.
-    """
-    layer = deepcopy(like)
-    for name, parameter in layer.named_parameters():
-        parameter.fill_(1 if name.endswith("LayerNorm.weight") else 0)
-    nn.init.eye_(layer.attention.self.value.weight)
-    nn.init.eye_(layer.attention.output.dense.weight).mul_(MEAN_GAIN)
-    return layer

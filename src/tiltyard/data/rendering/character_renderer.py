@@ -31,6 +31,6 @@ class CharacterRenderer(EncoderRenderer):
     def identity(self) -> str:
         return digest("characters", self.limit)
 
-    def _encode(self, texts: list[str]) -> tuple[list[int], bool]:
+    def _encode_texts(self, texts: list[str]) -> tuple[list[int], bool]:
         lines = [f" {' '.join(text[:PIECE_CHARS].lower().split())} " for text in texts]
         return list(map(ord, "\n".join(lines))), self.truncates(texts)

@@ -52,7 +52,7 @@ class EncoderRenderer(Renderer):
         characters = sum(map(len, texts))
         most_tokens = characters * _MOST_TOKENS_A_CHARACTER + self.tokenizer.num_special_tokens_to_add(pair=True)
         surely_fits = characters <= PIECE_CHARS and most_tokens <= self._limit_of(texts)
-        return not surely_fits and self._encode(texts)[1]
+        return not surely_fits and self._encode_texts(texts)[1]
 
     def whole(self, row: Row, answer: list[Message]) -> list[int]:
         """Return the tokens of the prompt and the answer, as a cross-encoder's pair. A plain text has no prompt."""
@@ -72,14 +72,14 @@ class EncoderRenderer(Renderer):
 
     def _encode_with_warning(self, texts: list[str], where: str) -> list[int]:
         """Return the tokens of a text or a pair of texts. The first truncation gives a warning."""
-        ids, is_truncated = self._encode(texts)
+        ids, is_truncated = self._encode_texts(texts)
         if is_truncated and not self._check.report.warnings:
             self._check.report.warn(
                 f"the encoder reads {len(ids):,} tokens, so longer texts lose their end (first: {where or 'a text'})."
             )
         return ids
 
-    def _encode(self, texts: list[str]) -> tuple[list[int], bool]:
+    def _encode_texts(self, texts: list[str]) -> tuple[list[int], bool]:
         """Return the tokens of a text or a pair of texts, and whether they were truncated."""
         is_enormous = any(len(text) > PIECE_CHARS for text in texts)
         # That is about a hundred pages, and tokenising more could take gigabytes.

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from tiltyard.engine.encoder.layers import Packing, add_dropped, attention
-from tiltyard.engine.encoder.linears import Linears
-from tiltyard.models.encoder import MEAN_GAIN, is_averaging_layer, packed_mean
+from tiltyard.engine.encoder.linears import Int16Linears, Linears
+from tiltyard.models.averaging_layer import MEAN_GAIN, is_averaging_layer
+from tiltyard.models.encoder import FastPath, packed_mean
 
 
 class Layer(NamedTuple):
@@ -68,6 +69,7 @@ class LeanEncoder:
         """
         self.network = network
         self.linears = linears
+        self.in_fp32: FastPath | None = LeanEncoder(network, Linears()) if isinstance(linears, Int16Linears) else None
         config = network.config
         layers_path, part_paths = FAMILIES[config.model_type]
         stock_layers = list(attrgetter(layers_path)(network.base_model))

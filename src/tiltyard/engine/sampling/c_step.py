@@ -73,6 +73,7 @@ class CStep:
         return expected
 
     def _in_c(self, inputs: StepInputs, kv_cache: KVCache) -> Tensor:
+        assert self._layers is not None
         decoder = self._decoder
         attention = decoder.layers[0].self_attn
         epsilon = float(decoder.norm.variance_epsilon)

@@ -5,7 +5,8 @@
 ROWS.jsonl has a `text` and a `label` in each row, as the files of `job_data.py` have. Each side runs in a process of
 its own, and the sides take turns. `Trainer` does the same work as `sft`: batches of 32, frozen word embeddings and a
 saved model. It groups rows by length, and takes bf16 where the processor has it. The pipeline answers with the model
-that `Trainer` saved, at the batch size that was the fastest on a sample.
+that `Trainer` saved, at the batch size that was the fastest on a sample. `sft` trains on a tenth fewer rows, which
+calibrate its confidence, and also fits its head's linear start and writes a report.
 """
 
 import argparse
@@ -113,7 +114,7 @@ def main():
         print(f"| frozen features of {options.texts:,} texts, once loaded | | {features_seconds:.1f} s | |", flush=True)
 
         sft = ["-m", "tiltyard", "sft", "--model", MODEL, "--data", train, "--out", folder / "ours", "--overwrite"]
-        sft += ["--epochs", 1, "--batch-size", 32, "--holdout", 0, "--cpu"]
+        sft += ["--epochs", 1, "--batch-size", 32, "--no-frozen", "--holdout", 0, "--cpu"]
         trainer = ["-c", TRAINER, MODEL, train, folder / "peer"]
         compare(f"an epoch of {options.train_rows:,} rows, against `Trainer`", sft, trainer, options.rounds)
 

@@ -87,6 +87,8 @@ def test_numbered_tags_take_their_names_from_the_file_or_from_labels(tmp_path):
     [
         ("a.txt", "", "{token}\t{tag}"),
         ("a.tsv", "token\ttag\n", "{token}\t{tag}"),
+        ("a.bio", "", "{tag}\t{token}"),
+        ("a.csv", "word,tag\n", '"{token}",{tag}'),
         ("a.conll", "-DOCSTART- -X- -X- O\n\n", "{token} NNP B-NP {tag}"),
         ("a.iob2", "# sent_id = 1\n", "{number}\t{token}\t{tag}\t-\t-"),
     ],
@@ -99,6 +101,9 @@ def test_conll_files(name, head, line, tmp_path):
 
     (tmp_path / name).write_text(2 * sentence + "London\n")
     with pytest.raises(TiltyardError, match="line 17: the line does not have"):
+        read(tmp_path / name)
+    (tmp_path / name).write_text(sentence + sentence.replace("B-LOC", "LOC"))
+    with pytest.raises(TiltyardError, match="line 15: 'LOC' is no tag"):
         read(tmp_path / name)
 
 

@@ -25,6 +25,7 @@ WEAKEST_KING_REMARK = (
     "Name what you run today with --king, or prompt it with --king-system and --king-shots."
 )
 
+_NAME_THE_KING = "Name what you run today with --king."
 _TOO_LONG_REMEDY = "Raise --max-seq-len, or use rows that fit its context."
 _REMEDIES = {
     BROKEN_WEIGHTS: "Fetch or train it again.",
@@ -82,11 +83,13 @@ def is_unprompted_start(king: DuelSide, challenger: DuelSide, rows: Iterable[Row
 
 
 def describe_prompted_start(king: DuelSide) -> str:
-    """Return a remark that says what a closing duel's king is, when that is the starting model with worked examples."""
+    """Return a remark that says what a closing duel's king is, when that was made from the training rows."""
+    if king.contestant.kind == "list":
+        return f"The king is a list of the names in {counted(len(king.shots), 'row')}. {_NAME_THE_KING}"
     made_of = f"with {counted(len(king.shots), 'worked example')}"
     if king.contestant.kind == "encoder":
         made_of = f"frozen, with a linear head that was fitted to {counted(len(king.shots), 'row')}"
-    return f"The king is the starting model, {made_of}. Name what you run today with --king."
+    return f"The king is the starting model, {made_of}. {_NAME_THE_KING}"
 
 
 def broken_weights(model: ModelRef) -> str | None:

@@ -227,7 +227,7 @@ def text_kind(file: IO[str], path: Path, known_columns: Collection[str], dropped
     """Return the suffix of the format that an open text file holds, and rewind the file.
 
     It is the file's own suffix, unless that is .txt: Excel saves a table as .txt, and Notepad adds it to any name.
-    CoNLL files go by .txt and .tsv too.
+    CoNLL files go by .txt, .tsv and .csv too.
     """
     sample = file.read(_SAMPLE_CHARS)
     file.seek(0)
@@ -236,7 +236,7 @@ def text_kind(file: IO[str], path: Path, known_columns: Collection[str], dropped
             f"{path} holds NUL bytes, so it is binary or is UTF-16 without a byte-order mark. Save it as UTF-8 text."
         )
     kind = file_kind(path)
-    if kind in (".txt", ".tsv") and is_conll(sample):
+    if kind in (".txt", ".tsv", ".csv") and is_conll(sample):
         return ".conll"
     lines = [line for line in sample.split("\n") if line.strip()][:HEADER_WITHIN]
     if kind != ".txt" or not lines:

@@ -16,6 +16,7 @@ from tiltyard.data.rows.cells import Cells
 from tiltyard.data.rows.messages import BadRow, as_text, unpack
 from tiltyard.data.rows.row import Row
 from tiltyard.data.settings import ReadSettings
+from tiltyard.data.spans.locate import is_inside_word
 from tiltyard.data.spans.mentions import as_mention
 from tiltyard.data.spans.references import as_list, checked_spans, tagged_spans
 from tiltyard.data.spans.span import Span, as_answer
@@ -122,7 +123,11 @@ def _from_offsets(cells: Cells, settings: ReadSettings, options: SpanOptions) ->
         return text, [] if is_empty else None
     if isinstance(items, dict) and "entities" in items:  # spaCy's annotations.
         items = items["entities"]
-    return text, checked_spans(items, text)
+    spans = checked_spans(items, text)
+    if any(is_inside_word(text, edge) for span in spans for edge in span[:2]):
+        note = "a span begins or ends inside a word. Unless that is meant, check that text[start:end] is the span."
+        cells.dropped.note(note, cells.record.where)
+    return text, spans
 
 
 def _spans_column(cells: Cells, settings: ReadSettings, options: SpanOptions) -> str | None:

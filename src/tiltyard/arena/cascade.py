@@ -167,7 +167,7 @@ def _as_answer(text: str, row: Row, target: Target) -> str:
 
 def _usable_confidence(answer: Answer, row: Row) -> float:
     """Return an answer's confidence, or -1 if the server would pass its request on at any threshold."""
-    if answer.confidence is None or answer.truncated or not characters_in(row):
+    if answer.confidence is None or answer.truncated or answer.unfamiliar or not characters_in(row):
         return -1.0
     return answer.confidence
 

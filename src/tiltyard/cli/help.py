@@ -30,6 +30,7 @@ _FLAG_GROUPS = {
     "Training": """epochs max-steps train-iters batch-size lr schedule schedule-options warmup weight-decay
         max-grad-norm optimizer seed shuffle keep-best loss beta label-smoothing simpo-gamma sft-weight good-weight
         bad-weight centring lr-scheduler wd backbone-lr use-ema dropout augment shake shift""",
+    "Labels": "recall precision-of none-label none-share",
     "Which weights train": """full frozen frozen-layers lora-r lora-alpha lora-targets lora-layers add-tokens
         finetune-backbone finetune-text-encoder""",
     "The model's shape": """config tokenizer vocab-size preset context width layers heads mlp max-params backbone

@@ -49,6 +49,8 @@ class Answer:
     """Whether it reached the limit on tokens before it ended."""
     truncated: bool = False
     """Whether the contestant read only a part of the prompt."""
+    unfamiliar: bool = False
+    """Whether the prompt is unlike those that it was trained on, so that its confidence means little."""
     opened: str = ""
     """A reasoning model's text that comes before `text`: a `<think>` tag with which the chat template ended the prompt,
     or reasoning that an endpoint sent in a field of its own."""

@@ -31,12 +31,15 @@ from tiltyard.models.onnx_encoder import OnnxEncoder
 from tiltyard.models.windows import window_length
 from tiltyard.targets.calibration import FEWEST_TO_CALIBRATE, Calibration
 from tiltyard.targets.choose import encoder_target, target_from_rows
+from tiltyard.targets.familiarity import Familiarity, is_blank
 from tiltyard.targets.label import Label
 from tiltyard.targets.linear import LinearFit, fold_count
 from tiltyard.targets.target import LinearLayer, Target
 
 BATCH_TOKENS = 2048
 """The most tokens in an encoder's batch, counting its padding."""
+# The none label's logit is put this far above the rest for an unfamiliar text, which makes it barely likelier than not.
+_NONE_LEAD = 0.01
 
 
 def encoder_renderer(model: ModelRef, settings: AnswerSettings) -> EncoderRenderer:
@@ -152,6 +155,11 @@ class EncoderModel(LabelPicker):
     def _needs_pairs(self) -> bool:
         return bool(read_json(self.source.weights.folder / "config.json").get("text_pairs"))
 
+    @cached_property
+    def _familiarity(self) -> Familiarity | None:
+        """An ONNX graph gives no features, so it has none."""
+        return None if self.source.graph else Familiarity.load(self.source.folder)
+
     def _require_pairs_if_trained_on_them(self, rows: Sequence[Row]) -> None:
         for row in rows:
             if self._needs_pairs and not are_pairs([row]):
@@ -165,9 +173,26 @@ class EncoderModel(LabelPicker):
         if self.examples:
             layer, calibration = self._linear_head
             features, lengths = self._compute(self.encoder.frozen_features, rows)
-            logits = calibration(layer(features))
-        else:
-            logits, lengths = self._compute(self.encoder, rows)
+            return self._kept(calibration(layer(features)), lengths)
+        return self._kept(*self._compute(self.encoder, rows))
+
+    def marked_logits(self, rows: Sequence[Row]) -> tuple[list[tuple[Tensor, int] | None], list[bool]]:
+        """Return the logits, and which rows are unfamiliar. Those get the none label, if the model has one."""
+        familiarity = self._familiarity
+        if familiarity is None:
+            return super().marked_logits(rows)
+        features, lengths = self._compute(self.encoder.head_inputs, rows)
+        logits = LinearLayer(self.encoder.head.weight.cpu(), self.encoder.head.bias.cpu())(features)
+        blank = torch.tensor([is_blank("".join(prompt_texts(row.prompt))) for row in rows])
+        unfamiliar = blank | (familiarity.distances(features) > familiarity.threshold)
+        if familiarity.none_label:
+            column = self._all_outputs.index(familiarity.none_label)
+            is_outvoted = unfamiliar & (logits.argmax(1) != column)
+            logits[is_outvoted, column] = logits[is_outvoted].logsumexp(1) + _NONE_LEAD
+        return self._kept(logits, lengths), unfamiliar.tolist()
+
+    def _kept(self, logits: Tensor, lengths: list[int]) -> list[tuple[Tensor, int] | None]:
+        """Return each row's logits of the labels that it may give, with the row's length."""
         kept_logits = require_finite(logits, self.name)[:, self._kept_columns]
         return list(zip(kept_logits, lengths, strict=True))
 

@@ -25,6 +25,7 @@ from tiltyard.engine.probe import NotFinite
 from tiltyard.engine.tree import common_prefix, micro_batches
 from tiltyard.targets.calibration import FEWEST_TO_CALIBRATE
 from tiltyard.targets.label import Label
+from tiltyard.targets.operating_point import OperatingPoint
 from tiltyard.targets.target import AnswerHead, Target
 
 # Rows are answered this many at a time, so that an interrupted command loses little work.
@@ -59,6 +60,10 @@ class LabelPicker(Contestant):
     def row_logits(self, rows: Sequence[Row]) -> list[tuple[Tensor, int] | None]:
         """Return for each row (its calibrated logits, its prompt's length in tokens), or None if that is too long."""
 
+    def marked_logits(self, rows: Sequence[Row]) -> tuple[list[tuple[Tensor, int] | None], list[bool]]:
+        """Return `row_logits`, and whether each row is unlike the training rows. Only a trained encoder can tell."""
+        return self.row_logits(rows), [False] * len(rows)
+
     def answer_token_count(self, answer: str) -> int:
         """Return the number of output tokens to report for an answer. An encoder has none."""
         return 0
@@ -70,7 +75,8 @@ class LabelPicker(Contestant):
     def answer(self, rows: Sequence[Row], seeds: Sequence[int]) -> Iterator[Answer]:
         for start in range(0, len(rows), _ROWS_PER_CHUNK):
             chunk = rows[start : start + _ROWS_PER_CHUNK]
-            for index, scored in enumerate(self.row_logits(chunk), start):
+            all_scored, unfamiliar = self.marked_logits(chunk)
+            for index, scored in enumerate(all_scored, start):
                 if scored is None:
                     yield Answer(index, text=None)
                     continue
@@ -79,7 +85,12 @@ class LabelPicker(Contestant):
                 tokens = (tokens_read, self.answer_token_count(prediction.answer))
                 truncated = self.truncates(rows[index])
                 yield Answer(
-                    index, prediction.answer, confidence=prediction.confidence, tokens=tokens, truncated=truncated
+                    index,
+                    prediction.answer,
+                    confidence=prediction.confidence,
+                    tokens=tokens,
+                    truncated=truncated,
+                    unfamiliar=unfamiliar[index - start],
                 )
 
 
@@ -108,8 +119,8 @@ class LabelScoringModel(LabelPicker, LocalModel):
         prefix, suffixes = self._label_tokens
         return len(prefix) + len(suffixes[self.target.labels.index(answer)])
 
-    def calibrated(self, rows: Sequence[Row]) -> Label:
-        """Return the target with the temperature that suits these rows, which must not have been trained on."""
+    def calibrated(self, rows: Sequence[Row], point: OperatingPoint | None = None) -> Label:
+        """Return the target with the calibration that suits these rows, which must not have been trained on."""
         logits = []
         scored_rows = []
         for row, scored in zip(rows, self.row_logits(rows), strict=True):
@@ -119,8 +130,13 @@ class LabelScoringModel(LabelPicker, LocalModel):
         if len(logits) < FEWEST_TO_CALIBRATE:
             return self.target
         # The logits are already divided by the present temperature, so the two multiply.
-        correction = self.head.calibrate(torch.stack(logits), self.head.encode(scored_rows))
-        return replace(self.target, temperature=self.target.temperature * correction)
+        correction = self.head.calibration(torch.stack(logits), self.head.encode(scored_rows), point)
+        offsets = zip(self.target.labels, correction.offsets, strict=False)
+        return replace(
+            self.target,
+            temperature=self.target.temperature * correction.temperature,
+            offsets=tuple((label, offset * self.target.temperature) for label, offset in offsets if offset),
+        )
 
     def row_logits(self, rows: Sequence[Row]) -> list[tuple[Tensor, int] | None]:
         prefix, suffixes = self._label_tokens
@@ -133,7 +149,7 @@ class LabelScoringModel(LabelPicker, LocalModel):
             if fitting:
                 all_logits = self._label_logits([prompts[index] for index in fitting])
                 for index, logits in zip(fitting, all_logits, strict=True):
-                    scores[index] = (logits / self.target.temperature, len(prompts[index]) - len(prefix))
+                    scores[index] = (self.target.calibration(logits), len(prompts[index]) - len(prefix))
         return scores
 
     def _label_logits(self, prompts: list[list[int]]) -> Tensor:
@@ -156,6 +172,7 @@ class LabelScoringModel(LabelPicker, LocalModel):
 
         # Score in full the labels whose bound is near the best. The best may then fall, which brings in more of them.
         margin = _NEGLIGIBLE_LOG_RATIO * max(1, self.target.temperature)
+        margin -= sum(abs(offset) for _, offset in self.target.offsets)
         is_exact = torch.zeros_like(upper_bounds, dtype=torch.bool)
         best = upper_bounds.amax(dim=1, keepdim=True)
         while True:

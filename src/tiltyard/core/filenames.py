@@ -9,10 +9,12 @@ WRITTEN_FILES = ".tiltyard-files.jsonl"
 # A model's folder.
 TARGET_FILE = "tiltyard_constraint.json"  # The saved `Target`, which says what kind of answer the model gives.
 TAGGER_CODE = "modeling_tagger.py"  # How transformers decodes the tags of an encoder that finds spans.
+FAMILIARITY_FILE = "familiarity.safetensors"  # What tells an encoder that a text is unlike its training rows.
 _ADAPTER = ("adapter_config.json", "adapter_model.safetensors")
 _WEIGHTS_SHARD = "model-[0-9][0-9][0-9][0-9][0-9]-of-[0-9][0-9][0-9][0-9][0-9].safetensors"
 _FULL_MODEL = ("config.json", "model.safetensors", _WEIGHTS_SHARD, "model.safetensors.index.json")
 _BESIDE_WEIGHTS = (
+    FAMILIARITY_FILE,
     "lineage.json",
     "generation_config.json",
     "chat_template.jinja",
@@ -31,6 +33,7 @@ GGUF = ("model-F16.gguf", "model-Q8_0.gguf", "Modelfile")
 
 # A run's folder. `STEP` is the name of a checkpoint.
 STEP = "step-" + "[0-9]" * 8
+DOUBTED_LABELS = "doubted.jsonl"
 AGREEMENT = "agreement.jsonl"
 CASCADE = "cascade.json"  # The threshold that was proven for a student.
 RACE = "auto.json"

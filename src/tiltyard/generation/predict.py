@@ -33,6 +33,8 @@ from tiltyard.targets.summary import summarise_questions
 from tiltyard.targets.target import Target
 
 _SUFFIXES = (".jsonl", ".json", ".csv", ".tsv")
+# Each of these is a column only if it is true of some row.
+_MARKS = ("truncated", "unfamiliar")
 
 LogEntry = dict[str, Any]
 """One row's answer, as the log stores it."""
@@ -111,6 +113,8 @@ def _predict(settings: PredictSettings) -> PredictResult:
         warn(f"{cut_short:,} of {counted(len(rows), 'answer')} were cut short. Raise --max-new-tokens.")
     if truncated := sum("truncated" in entry for entry in answers):
         warn(f"the model read only a part of {counted(truncated, 'row')}. The column truncated marks them.")
+    if unfamiliar := sum("unfamiliar" in entry for entry in answers):
+        say(f"The column unfamiliar marks {counted(unfamiliar, 'row')} unlike those that the model was trained on.")
     if failures:
         warn(f"{counted(len(failures), 'row')} failed or met a refusal, and got no prediction (first: {failures[0]}).")
     if unanswered > len(failures):
@@ -177,6 +181,8 @@ def _log_entry(index: int, episode: Episode, has_environment: bool) -> LogEntry:
     entry: LogEntry = {"row": index, "text": None if answer.refused else answer.text, "cut_short": answer.cut_short}
     if answer.truncated:
         entry["truncated"] = True
+    if answer.unfamiliar:
+        entry["unfamiliar"] = True
     if answer.confidence is not None:
         entry["confidence"] = answer.confidence
     if has_environment:
@@ -197,8 +203,7 @@ def _output_table(
     if environments:
         new_columns.append("episode")
     new_columns.append("cut_short")
-    if any("truncated" in entry for entry in answers):
-        new_columns.append("truncated")
+    new_columns += [mark for mark in _MARKS if any(mark in entry for entry in answers)]
 
     # No column of the input is overwritten.
     existing_columns = {name for row in rows for name in row.fields}
@@ -209,7 +214,7 @@ def _output_table(
     table = []
     for row, entry in zip(rows, answers, strict=True):
         prediction = None if entry["text"] is None else target.value(entry["text"], row)
-        values = {"truncated": False} | entry | {"prediction": prediction}
+        values = dict.fromkeys(_MARKS, False) | entry | {"prediction": prediction}
         table.append(row.fields | {prefix + name: values.get(name) for name in new_columns})
     return table
 

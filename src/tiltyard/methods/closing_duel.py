@@ -15,10 +15,12 @@ from tiltyard.core.storage import json_lines, write_text
 from tiltyard.data.images.attachments import portable
 from tiltyard.data.rows.feedback import BadAnswers
 from tiltyard.data.rows.row import Row
+from tiltyard.methods.head_options import operating_point, report_operating_point
 from tiltyard.models.encoder import is_encoder
 from tiltyard.models.locate import ModelRef
 from tiltyard.scoring.scorer import Scorer
 from tiltyard.targets.choose import encoder_target
+from tiltyard.targets.settings import HeadSettings
 from tiltyard.targets.spans import Spans
 from tiltyard.targets.target import Target
 from tiltyard.training.job import seed_folder
@@ -104,7 +106,11 @@ class ClosingDuel:
             challengers.append(self.setup.open_side("challenger", ModelRef(str(folder), folder, base)))
         try:
             task = choose_task(self.setup, challengers, self.king, king_is_start=not self.settings.king)
-            return task.run(run.path / "duel", refresh=True, tries=tries)
+            result = task.run(run.path / "duel", refresh=True, tries=tries)
         except NothingScored as error:
             warn(f"the model is saved, but there is no verdict. {error}")
             return None
+        target = self.setup.target
+        if isinstance(self.settings, HeadSettings) and target and (point := operating_point(target, self.settings)):
+            report_operating_point(run, point)
+        return result

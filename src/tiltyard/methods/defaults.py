@@ -1,6 +1,5 @@
 """The learning rate, epochs and batch size that a user left unset. docs/finetune.md gives the evidence for each."""
 
-import math
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +9,7 @@ from tiltyard.core.storage import read_record
 from tiltyard.methods.prepare import Prepared
 from tiltyard.methods.settings import FinetuneSettings
 from tiltyard.models.load import load_config
+from tiltyard.targets.multi_label import MultiLabel
 
 _DEFAULTED_SETTINGS = ("lr", "epochs", "batch_size")
 # Defaults were searched for next-token prediction and for labels only. Other losses start cautiously.
@@ -20,8 +20,11 @@ _LORA_RATE = 1.6e-3
 _LORA_WIDTH = 960
 _ENCODER_RATE = 1e-4
 _ENCODER_WIDTH = 384
-# An encoder gets enough epochs to see about this many rows.
-_ENCODER_ROWS_SEEN = 32_000
+# An encoder of that width gets enough epochs to read about this many tokens. Its head starts fitted, so few will do.
+_ENCODER_TOKENS_SEEN = 450_000
+_MAX_ENCODER_EPOCHS = 5
+# A row of several labels teaches more, and goes on doing so for longer.
+_TAGS_FACTOR = 2
 # The same for an encoder that finds spans, which docs/spans.md gives the evidence for.
 _TAGGER_RATE = 3e-4
 _TAGGER_TOKENS_SEEN = 200_000
@@ -44,26 +47,34 @@ def with_defaults(data: Prepared, kind: str, pairs: bool = False) -> Prepared:
         defaults = stored
     elif data.head and data.head.per_token:
         defaults = _tagger_defaults(width, len(data.train), data.train.trained_tokens)
+    elif data.head:
+        has_tags = isinstance(data.target, MultiLabel)
+        defaults = encoder_defaults(width, len(data.train), data.train.trained_tokens, has_tags)
     elif kind in _TUNED_METHODS:
-        defaults = tuned_defaults(width, len(data.train), settings.full, encoder=bool(data.head))
+        defaults = tuned_defaults(width, len(data.train), settings.full)
     else:
         defaults = _cautious_defaults(pairs, settings.full)
     unset = {name: defaults[name] for name in _DEFAULTED_SETTINGS if getattr(settings, name) is None}
     return replace(data, settings=settings.changed(**unset))
 
 
-def tuned_defaults(width: int, rows: int, full: bool = False, encoder: bool = False) -> dict[str, Any]:
-    """Return the defaults of supervised training, for a model's hidden size and a number of training rows."""
-    if encoder:
-        return {
-            "lr": rounded(_ENCODER_RATE * min(1, _ENCODER_WIDTH / width)),
-            "epochs": min(15, max(2, math.ceil(_ENCODER_ROWS_SEEN / rows))),
-            "batch_size": 32 if rows >= 512 else 8,
-        }
+def tuned_defaults(width: int, rows: int, full: bool = False) -> dict[str, Any]:
+    """Return the defaults of supervised training, for a language model's hidden size and a number of training rows."""
     return {
         "lr": 2e-5 if full else rounded(_LORA_RATE * min(1, _LORA_WIDTH / width)),
         "epochs": 2 if rows < 12_000 else 1,
         "batch_size": 8 if rows < 4000 else 16,
+    }
+
+
+def encoder_defaults(width: int, rows: int, tokens: int, has_tags: bool = False) -> dict[str, Any]:
+    """Return the defaults of an encoder that judges whole texts, from the training rows and the tokens in them."""
+    narrowness = min(1, _ENCODER_WIDTH / width)
+    factor = _TAGS_FACTOR if has_tags else 1
+    return {
+        "lr": rounded(_ENCODER_RATE * factor * narrowness),
+        "epochs": min(_MAX_ENCODER_EPOCHS * factor, max(2, round(_ENCODER_TOKENS_SEEN * narrowness / tokens))),
+        "batch_size": 32 if rows >= 4000 else 16 if rows >= 400 else 8,
     }
 
 

@@ -35,6 +35,7 @@ from tiltyard.engine.model import LanguageModel
 from tiltyard.engine.tree import tree_size
 from tiltyard.methods.closing_duel import ClosingDuel
 from tiltyard.methods.defaults import has_begun, with_defaults
+from tiltyard.methods.head_options import operating_point
 from tiltyard.methods.prepare import Prepared, prepare
 from tiltyard.methods.settings import FinetuneSettings
 from tiltyard.models.lineage import Lineage
@@ -95,7 +96,9 @@ def language_job(kind: str, data: Prepared, build_objective: ObjectiveBuilder, p
         target = data.target
         if data.calibration:
             classifier = LabelScoringModel(objective.model, settings, data.tools, target)
-            target = classifier.calibrated([example.row for example in data.calibration])
+            target = classifier.calibrated(
+                [example.row for example in data.calibration], operating_point(target, settings)
+            )
         save_target(target, run.path)
         save_trained(data.start, data.train.rows, run, objective)
 

@@ -37,6 +37,7 @@ from tiltyard.data.rows.row import Row
 from tiltyard.engine.load import open_renderer, training_limit
 from tiltyard.environments.factory import EnvironmentFactory
 from tiltyard.methods.eval_rows import long_rows_for_duel
+from tiltyard.methods.head_options import frozen_if_few, operating_point, with_none_label
 from tiltyard.methods.reviewed_rows import read_reviewed, with_reviewed, without_reviewed
 from tiltyard.methods.run_task import with_inferred_task, with_known_task
 from tiltyard.methods.settings import FinetuneSettings
@@ -119,13 +120,17 @@ class _ModelSetup:
 
 @awaiting_headline()
 def prepare(
-    settings: FinetuneSettings, encode_row: RowEncoder, inputs: InputRows | None = None, custom_loss: bool = False
+    settings: FinetuneSettings,
+    encode_row: RowEncoder,
+    inputs: InputRows | None = None,
+    custom_loss: bool = False,
+    may_freeze: bool = False,
 ) -> Prepared:
     """Return a run's examples, with the settings, target and metric that follow from its data.
 
     `encode_row` turns a row into an example. `inputs` is for a caller that has read and split the rows itself, and
     whose `eval_data` is then the duel's. Answers that are marked bad are left out wherever they would be imitated, but
-    not for a `custom_loss`, which may read the marks.
+    not for a `custom_loss`, which may read the marks. `may_freeze` lets few rows decide for --frozen.
     """
     find_metric(settings)  # A misspelling should not wait for the data.
 
@@ -186,6 +191,9 @@ def prepare(
     eval_examples = _tokenise_eval_rows(eval_rows, setup, encode_row, dropped)
 
     # 5. Split.
+    operating_point(target, settings, trains_encoder)  # A misspelt label should not wait for training.
+    if trains_encoder and may_freeze:
+        settings = frozen_if_few(settings, start, target, len(examples))
     unsplit = Unsplit(
         examples=examples,
         eval_examples=eval_examples,
@@ -252,7 +260,7 @@ def _set_up_encoder(start: ModelRef, settings: FinetuneSettings, all_rows: Itera
             raise TiltyardError(f"An encoder trains whole, on labels. Leave out --{name.replace('_', '-')}.")
     if settings.labels is None and settings.task in (None, "label", "multi-label"):
         settings = settings.changed(labels="auto")
-    target = requested_target(settings, all_rows) or FREE_TEXT
+    target = with_none_label(requested_target(settings, all_rows) or FREE_TEXT, settings, trains_encoder=True)
     head = target.head()
     if not head:
         raise TiltyardError("An encoder writes no text. Leave out --labels none and --task, or name a language model.")
@@ -270,7 +278,7 @@ def _set_up_language_model(
 ) -> _ModelSetup:
     return _ModelSetup(
         settings=settings,
-        target=requested_target(settings, all_rows) or FREE_TEXT,
+        target=with_none_label(requested_target(settings, all_rows) or FREE_TEXT, settings, trains_encoder=False),
         head=None,
         renderer=open_renderer(start, settings, settings.trust_remote_code, tools),
         token_limit=training_limit(start, settings.max_seq_len, settings.trust_remote_code),

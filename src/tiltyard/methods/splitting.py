@@ -152,7 +152,8 @@ def _set_aside_validation(sets: Sets, settings: FinetuneSettings) -> None:
 
 def _set_aside_calibration(sets: Sets, data: Unsplit, settings: FinetuneSettings) -> None:
     """Move training rows to the calibration set, if there are enough."""
-    size = calibration_size(len(sets.train), quiet=not data.target.has_confidence)
+    has_goal = bool(settings.recall or settings.precision_of)
+    size = calibration_size(len(sets.train), quiet=not data.target.has_confidence, sets_operating_point=has_goal)
     if not size:
         return
     # Training needs the latest of its rows more than calibration does.

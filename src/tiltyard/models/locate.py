@@ -20,7 +20,7 @@ from huggingface_hub import constants, snapshot_download
 from tiltyard.core.console import warn
 from tiltyard.core.disk import CannotWrite, refused_write
 from tiltyard.core.errors import TiltyardError, first_line
-from tiltyard.core.filenames import ENCODER_PART, TARGET_FILE, is_record
+from tiltyard.core.filenames import ENCODER_PART, FAMILIARITY_FILE, TARGET_FILE, is_record
 from tiltyard.core.hashing import digest, file_hash
 from tiltyard.core.migrations.runs import began_from_base
 from tiltyard.core.storage import read_record
@@ -29,7 +29,7 @@ NGRAM_MODEL_TYPE = "tiltyard-ngrams"
 TOKENIZER_FILES = ("tokenizer*", "vocab.*", "merges.txt", "*.model", "special_tokens_map.json", "added_tokens.json")
 PROCESSOR_FILES = ("*processor_config.json",)
 _CONFIG_FILES = ("config.json", "generation_config.json", "chat_template.*", *PROCESSOR_FILES, "*.py")
-METADATA_FILES = _CONFIG_FILES + TOKENIZER_FILES
+METADATA_FILES = (*_CONFIG_FILES, *TOKENIZER_FILES, FAMILIARITY_FILE)
 _WEIGHT_FILES = ("model*.safetensors*", "pytorch_model*.bin*", "adapter_model.*", "adapter_config.json")
 # `weights_sample` reads this much from each end of a tensor.
 _SAMPLED_BYTES = 2**16
@@ -213,7 +213,7 @@ def _download(name: str, cache: Path | None) -> ModelRef:
         raise TiltyardError(f"{name} is not a folder. Give a model folder, an adapter folder or a Hub id.")
     try:
         folder = _fetch_snapshot(name, cache, weights_pattern="*model*.safetensors*")
-        if not any(folder.glob("*.safetensors")):
+        if not any(folder.glob("*model*.safetensors")):
             folder = _fetch_snapshot(name, cache, weights_pattern="*model*.bin*")
         if is_record(folder / "config.json"):  # Tiltyard wrote it itself, so the model may have an encoder inside.
             _fetch_snapshot(name, cache, weights_pattern=f"{ENCODER_PART}/*", ignored="*/*/*")

@@ -11,7 +11,7 @@ from matplotlib import style
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from tiltyard.report.classes import CoveragePoint
+from tiltyard.report.classes import ClassScores, CoveragePoint
 from tiltyard.report.curves import Line
 from tiltyard.report.scatter import Scatter
 from tiltyard.report.wording import score_words
@@ -164,6 +164,26 @@ def scatter(points: Scatter, run: int) -> Markup:
         for axis in (axes.xaxis, axes.yaxis):
             axis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
             axis.set_major_formatter(_number_tick)
+        return _to_svg(figure)
+
+
+def precision_recall(
+    points: Sequence[tuple[float, float]], challenger: ClassScores | None, king: ClassScores | None
+) -> Markup:
+    """Draw one label's precision against its recall, with a dot where each side stands."""
+    stride = max(1, len(points) // _COVERAGE_POINTS)
+    with style.context(_STYLE):
+        figure = Figure(_CHART_INCHES)
+        axes = figure.add_axes((0.15, 0.18, 0.81, 0.79), xlabel="recall", ylabel="precision")
+        axes.plot(*zip(*points[::-stride], strict=True), color=_BLUE)
+        for name, scores, dot_colour in (("challenger", challenger, _BLUE), ("king", king, _COLOURS[1])):
+            if scores:
+                axes.plot(scores.recall, scores.precision, "o", color=dot_colour, label=name, clip_on=False)
+        axes.set(xlim=(0, 1.01), ylim=(0, 1.03))
+        axes.legend(frameon=False, loc="lower left")
+        axes.xaxis.set_major_formatter(_percent_tick)
+        axes.yaxis.set_major_formatter(_percent_tick)
+        axes.grid(axis="y", color=_TEXT_COLOUR, alpha=0.1)
         return _to_svg(figure)
 
 

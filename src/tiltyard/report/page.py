@@ -15,11 +15,13 @@ from jinja2 import Environment, PackageLoader
 
 from tiltyard.core import safe_files
 from tiltyard.core.errors import TiltyardError
+from tiltyard.core.filenames import DOUBTED_LABELS
 from tiltyard.core.keys import HIDDEN, shown_settings
 from tiltyard.core.migrations.files import old_report
 from tiltyard.core.storage import read_log, read_record, write_text
 from tiltyard.report import curves, wording
 from tiltyard.report.items import read_items
+from tiltyard.report.precision_recall import PrecisionRecall
 from tiltyard.report.reviewed import judged_items
 
 # The kinds of run whose recorded settings are the keywords of the Python function with the same name.
@@ -40,6 +42,8 @@ class _Folder:
     duel: dict[str, Any]
     """The contents of duel.json. It is empty for a run that has had no duel."""
     duel_path: Path
+    doubted_labels: list[dict[str, str]]
+    """The training rows whose label may be wrong, if the run listed any."""
 
     @property
     def is_training(self) -> bool:
@@ -59,6 +63,13 @@ class _Folder:
         if self.duel["settings"].get("king") or not self.run:
             return "the current system"
         return "the teacher" if self.run.get("kind") == "distill" else "the starting model"
+
+    @property
+    def label_in_question(self) -> str | None:
+        """The label that the run's operating point or the duel's metric is about, if either is about one."""
+        name, _, label = self.duel["metric"].partition(":")
+        of_metric = label if name in ("f1", "recall") else None
+        return self.run.get("operating_point", {}).get("label") or of_metric
 
     @property
     def advice(self) -> str | None:
@@ -133,7 +144,7 @@ def _read_folder(path: Path, name: str) -> _Folder:
         # A record raises `Damaged` for a key that it lacks, but a template would hide that and print nothing.
         for key in ("names", "metric"):
             _ = duel[key]
-    return _Folder(name, run, metrics, duel, duel_path)
+    return _Folder(name, run, metrics, duel, duel_path, read_log(path / DOUBTED_LABELS))
 
 
 def _render(folders: list[_Folder]) -> str:
@@ -161,6 +172,9 @@ def _render(folders: list[_Folder]) -> str:
         lines_by_chart=curves.lines_by_chart([folder.metrics for folder in folders]),
         differences=_differing_settings([folder.settings for folder in folders]),
         items=items,
+        precision_recall=PrecisionRecall.of(items.classes, first.label_in_question)
+        if items and items.classes
+        else None,
         judged=judged,
         charts=charts,
         wording=wording,

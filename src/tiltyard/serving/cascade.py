@@ -68,6 +68,8 @@ class Cascade:
         is_long = self.proof and any(length > self.proof.max_characters for length in lengths)
         if is_long or any(choice.truncated for choice in choices):
             return "too long"
+        if any(choice.unfamiliar for choice in choices):
+            return "unfamiliar"
         return "unsure" if confidence_of(choices) < self.threshold else None
 
     def draw_audit(self, answered: bool) -> float | None:

@@ -56,6 +56,8 @@ class Choice:
     """A label's calibrated probability, or else that of all the answer's tokens together. A head's score has none."""
     truncated: bool = False
     """Whether the model read only a part of the prompt."""
+    unfamiliar: bool = False
+    """Whether the prompt is unlike those that the model was trained on."""
     finish_reason: str | None = None
     """`stop` or `length`, once the answer is whole."""
     fault: str = ""

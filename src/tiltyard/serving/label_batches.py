@@ -123,9 +123,9 @@ class LabelBatcher(ABC):
             for row in rows:
                 if TOKEN_IDS in row.fields:
                     decode_prompt_ids(row, self._tokenizer, self._limit, self._vocabulary)
-            scores = self._contestant.row_logits(rows)
+            scores, unfamiliar = self._contestant.marked_logits(rows)
             requests = [job.request for job, _ in batch]
-            choices = list(map(self._choice, requests, rows, scores))
+            choices = list(map(self._choice, requests, rows, scores, unfamiliar))
         except Exception as error:
             self._fail_the_culprit(batch, error)
             return
@@ -134,8 +134,10 @@ class LabelBatcher(ABC):
             for choice_index in range(index * copies, (index + 1) * copies):
                 job.pending.emit(Piece(replace(choice, index=choice_index), choice.text, last=True))
 
-    def _choice(self, request: CompletionRequest, row: Row, scored: tuple[Tensor, int] | None) -> Choice:
-        """Return a row's answer, from what `LabelPicker.row_logits` gave for it."""
+    def _choice(
+        self, request: CompletionRequest, row: Row, scored: tuple[Tensor, int] | None, unfamiliar: bool
+    ) -> Choice:
+        """Return a row's answer, from what `LabelPicker.marked_logits` gave for it."""
         if scored is None:
             raise too_long(self._limit)
         logits, prompt_tokens = scored
@@ -149,6 +151,7 @@ class LabelBatcher(ABC):
             logprobs=[best | {"top_logprobs": ranked[: request.alternatives or 0]} for best in ranked[:1]],
             confidence=prediction.confidence,
             truncated=self._contestant.truncates(row),
+            unfamiliar=unfamiliar,
             finish_reason="stop",
         )
 

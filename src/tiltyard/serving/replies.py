@@ -90,6 +90,8 @@ class CompletionReply:
             fields["confidence"] = choice.confidence
         if choice.truncated:
             fields["truncated"] = True
+        if choice.unfamiliar:
+            fields["unfamiliar"] = True
         fields["logprobs"] = None if self.request.alternatives is None else self._logprobs(choice.logprobs)
         return fields
 

@@ -23,7 +23,7 @@ _RENAMED = {
     "reasoning_effort": "reasoning.effort",
 }
 # The fields that this server adds to a chat completion, and so to a response.
-_EXTENSIONS = ("answered_by", "confidence", "model_confidence", "truncated")
+_EXTENSIONS = ("answered_by", "confidence", "model_confidence", "truncated", "unfamiliar")
 # The fields that a response repeats from its request, with their defaults.
 _REPEATED: Json = {
     "instructions": None,

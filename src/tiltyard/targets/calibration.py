@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tiltyard.core.console import say
+from tiltyard.core.errors import TiltyardError
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -18,6 +19,10 @@ _LOG_TEMPERATURES = (-3, 3)
 # Calibration takes one training row in this many, up to a number that is enough for the one value that it fits.
 _ROWS_PER_CALIBRATION_ROW = 10
 _MAX_CALIBRATION_ROWS = 300
+# An operating point rests on the rows of one label, which is often rare.
+_MAX_ROWS_FOR_OPERATING_POINT = 2000
+ROWS_TO_SPARE_SOME = _ROWS_PER_CALIBRATION_ROW * FEWEST_TO_CALIBRATE
+"""The fewest training rows of which some are set aside."""
 
 
 @dataclass(frozen=True)
@@ -33,14 +38,18 @@ class Calibration:
         return (logits + logits.new_tensor(self.offsets or 0)) / self.temperature
 
 
-def calibration_size(rows: int, quiet: bool = False) -> int:
+def calibration_size(rows: int, quiet: bool = False, sets_operating_point: bool = False) -> int:
     """Return how many of a run's training rows are set aside to calibrate its confidence. It says so if none are."""
-    rows_needed = _ROWS_PER_CALIBRATION_ROW * FEWEST_TO_CALIBRATE
-    if rows < rows_needed:
+    if rows < ROWS_TO_SPARE_SOME:
+        if sets_operating_point:
+            raise TiltyardError(
+                f"--recall and --precision-of need {ROWS_TO_SPARE_SOME} rows to train on, or an encoder with --frozen."
+            )
         if not quiet:
-            say(f"Confidence is not calibrated, since that needs {rows_needed} rows to train on.")
+            say(f"Confidence is not calibrated, since that needs {ROWS_TO_SPARE_SOME} rows to train on.")
         return 0
-    return min(rows // _ROWS_PER_CALIBRATION_ROW, _MAX_CALIBRATION_ROWS)
+    most = _MAX_ROWS_FOR_OPERATING_POINT if sets_operating_point else _MAX_CALIBRATION_ROWS
+    return min(rows // _ROWS_PER_CALIBRATION_ROW, most)
 
 
 def fit_temperature(loss_at: Callable[[float], float]) -> float:

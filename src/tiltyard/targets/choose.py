@@ -131,7 +131,8 @@ def saved_target(folder: Path) -> Target:
         case {"multi_label": True}:
             return MultiLabel(tuple(record["labels"]))
         case {"labels": [_, *_]}:
-            return Label(tuple(record["labels"]), record["temperature"])
+            offsets = tuple((label, offset) for label, offset in record.get("offsets", ()))
+            return Label(tuple(record["labels"]), record["temperature"], offsets)
         case {"schema": dict()}:
             return Json(record["schema"])
         case {"calls": True}:

@@ -14,7 +14,7 @@ from tiltyard.core.errors import suggest
 from tiltyard.data.answers.labels import cased_in_list, label_key
 from tiltyard.data.answers.schema import Schema
 from tiltyard.data.rows.row import Row
-from tiltyard.targets.calibration import fit_temperature, smoothing
+from tiltyard.targets.calibration import Calibration, fit_temperature, smoothing
 from tiltyard.targets.operating_point import OperatingPoint
 from tiltyard.targets.target import AnswerHead, Prediction, Target
 
@@ -78,6 +78,8 @@ class Label(LabelSet):
 
     temperature: float = 1.0
     """Divides a language model's log-probabilities of the labels. An encoder has its own folded into its head."""
+    offsets: tuple[tuple[str, float], ...] = ()
+    """Labels, each with what is added to its log-probability before that. --recall and --precision-of set one."""
 
     metric = "label"
     violation = "was no label"
@@ -105,7 +107,18 @@ class Label(LabelSet):
         return LabelHead(self.labels)
 
     def calibrated_like(self, saved: Target) -> Label:
-        return replace(self, temperature=saved.temperature if isinstance(saved, Label) else 1.0)
+        saved = saved if isinstance(saved, Label) else Label(self.labels)
+        return replace(self, temperature=saved.temperature, offsets=saved.offsets)
+
+    @cached_property
+    def calibration(self) -> Calibration:
+        """Turns a language model's log-probabilities of the labels into its logits."""
+        offsets = dict(self.offsets)
+        return Calibration(self.temperature, tuple(offsets.get(label, 0.0) for label in self.labels))
+
+    def record(self) -> dict[str, Any]:
+        """Return the fields, without `offsets` if there are none, so that stored hashes still match."""
+        return {name: value for name, value in super().record().items() if name != "offsets" or value}
 
 
 class LabelHead(AnswerHead):

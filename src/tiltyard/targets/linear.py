@@ -34,11 +34,16 @@ class LinearFit:
         self.folds = folds
         self._logits_of_fold = cache(self._fit_without_fold)
         # A fold can be tested if it leaves other rows to fit.
-        self._tested_folds = [fold for fold in folds.unique().tolist() if fold >= 0 and (folds != fold).any()]
+        self.tested_folds = [fold for fold in folds.unique().tolist() if fold >= 0 and (folds != fold).any()]
         self._first_folds: list[int] = []
-        for fold in self._tested_folds:
+        for fold in self.tested_folds:
             if self._is_in(self._first_folds).sum() < _ROWS_TO_CHOOSE_ON:
                 self._first_folds.append(fold)
+
+    @property
+    def tested_features(self) -> Tensor:
+        """The features of the rows that `out_of_fold` gives."""
+        return self.features[self._is_in(self.tested_folds)]
 
     @cached_property
     def layer(self) -> LinearLayer:
@@ -64,7 +69,7 @@ class LinearFit:
 
         The rows keep their order. Without `every_fold` they are those that chose the penalty, which cost nothing more.
         """
-        return self._out_of_fold(self._tested_folds if every_fold else self._first_folds, self.penalty)
+        return self._out_of_fold(self.tested_folds if every_fold else self._first_folds, self.penalty)
 
     def _out_of_fold(self, folds: list[int], penalty: float) -> tuple[Tensor, Tensor]:
         logits = torch.zeros(len(self.features), len(self.head.outputs))

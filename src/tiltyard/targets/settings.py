@@ -1,9 +1,10 @@
 """The settings that ask for a kind of answer."""
 
+import re
 import warnings
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import Field, field_serializer
+from pydantic import Field, field_serializer, field_validator, model_validator
 from pydantic_core import to_jsonable_python
 
 from tiltyard.core.settings import Settings
@@ -36,6 +37,27 @@ class HeadSettings(Settings):
     """Fit only an encoder's head, which takes seconds. Default: if there are few rows for each label."""
     frozen_layers: int = Field(0, ge=0)
     """Leave this many of an encoder's lowest layers untrained, which is faster."""
+    recall: str | None = None
+    """LABEL=0.9 gives that label readily enough to find nine in ten of its rows."""
+    precision_of: str | None = None
+    """LABEL=0.9 gives that label only where it is right nine times in ten."""
+    none_label: str | None = Field(None, min_length=1)
+    """An encoder's answer to a text that fits no label, such as `other`. No training row needs to have it."""
+    none_share: float = Field(0.1, gt=0, lt=1)
+    """The share of texts like the training rows that get --none-label too. More catches more that fit no label."""
+
+    @field_validator("recall", "precision_of")
+    @classmethod
+    def _check_goal(cls, given: str | None) -> str | None:
+        if given is not None and not re.fullmatch(r".+= *(0?\.\d*[1-9]\d*|1(\.0*)?) *", given):
+            raise ValueError("give a label and a number above 0 and at most 1, such as fraud=0.9")
+        return given
+
+    @model_validator(mode="after")
+    def _refuse_two_goals(self) -> Self:
+        if self.recall and self.precision_of:
+            raise ValueError("--recall and --precision-of both set a threshold. Leave one out")
+        return self
 
 
 def is_word(setting: Any, word: str) -> bool:

@@ -14,7 +14,17 @@ from typing import Any
 from tiltyard import __version__
 from tiltyard.core import ranks, safe_files
 from tiltyard.core.errors import TiltyardError
-from tiltyard.core.filenames import AGREEMENT, CANDIDATES, CASCADE, ENCODER_PART, MODEL, RACE, STEP, present
+from tiltyard.core.filenames import (
+    AGREEMENT,
+    CANDIDATES,
+    CASCADE,
+    DOUBTED_LABELS,
+    ENCODER_PART,
+    MODEL,
+    RACE,
+    STEP,
+    present,
+)
 from tiltyard.core.keys import hidden
 from tiltyard.core.migrations import runs as old_runs
 from tiltyard.core.settings import Settings
@@ -34,6 +44,7 @@ _RESERVED_NAMES = (
 _CLEARED_NAMES = (
     *_RESERVED_NAMES,
     "holdout.jsonl",
+    DOUBTED_LABELS,
     "model.py",
     "squares.py",
     "pytorch_model.bin",

@@ -91,6 +91,14 @@ def weighs_rare_labels(out: Path, has_begun: bool) -> bool:
     return not has_begun or bool(read_record(out / "run.json").get("weighs_rare_labels"))
 
 
+def may_freeze(out: Path, overwrite: bool) -> bool:
+    """Tell whether few rows may make the run in `out` a frozen one. One that has begun to fine-tune goes on with it."""
+    if overwrite or not (out / "run.json").is_file():
+        return True
+    record = read_record(out / "run.json")
+    return not _has_trained(record, out) or bool(record.get("settings", {}).get("frozen"))
+
+
 def uses_lean_encoder(record: Record) -> bool:
     """Tell whether a run may take an encoder's fast path. The releases had none, and it draws other dropout masks."""
     return bool(record.get("lean_encoder", not record.get("step")))

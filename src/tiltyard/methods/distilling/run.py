@@ -315,7 +315,7 @@ def _prepare(settings: DistillSettings, inputs: InputRows) -> Prepared:
     # The rows are split already, and --samples was the teacher's.
     settings = settings.changed(holdout=None if inputs.eval_data else 0, samples=1)
     encode_row = _encode_prompt if settings.loss == "reverse-kl" else encode_answer_row
-    return prepare(settings, encode_row, inputs)
+    return prepare(settings, encode_row, inputs, may_freeze=True)
 
 
 def _encode_prompt(row: Row, renderer: Renderer, limit: int) -> Example | str:

@@ -5,17 +5,21 @@ from functools import partial
 
 import torch
 
+from tiltyard.core import ranks
 from tiltyard.core.console import say
+from tiltyard.core.filenames import DOUBTED_LABELS
 from tiltyard.core.migrations.runs import weighs_rare_labels
 from tiltyard.methods.defaults import has_begun, with_defaults
 from tiltyard.methods.encoder_objective import EncoderObjective, training_hardware
 from tiltyard.methods.finetune import build_job, write_lineage
 from tiltyard.methods.prepare import Prepared
+from tiltyard.methods.supervised.doubted_labels import write_doubted_labels
+from tiltyard.methods.supervised.finished_head import finished_head
 from tiltyard.methods.supervised.linear_start import LinearStart, start_from_linear_solution
 from tiltyard.methods.supervised.pair_reading import PairReading, choose_pair_reading, is_clearly_lower
 from tiltyard.models.bi_encoder import BiEncoder
 from tiltyard.models.encoder import Encoder
-from tiltyard.targets.calibration import FEWEST_TO_CALIBRATE, Calibration
+from tiltyard.targets.label import LabelSet
 from tiltyard.training.job import Job
 from tiltyard.training.run import Run
 
@@ -32,6 +36,8 @@ def encoder_job(kind: str, data: Prepared) -> Job:
     if pairs and pairs.is_similarity and not data.calibration and data.settings.lr is None:
         say("Too few rows can show whether fine-tuning improves on the model's own cosine, so only its head is fitted.")
         data = _frozen(data)
+    elif data.settings.frozen:
+        say("Only the head is fitted, and calibrated by cross-validation. --no-frozen trains the encoder too.")
     data = with_defaults(data, kind)
     job = build_job(kind, data, partial(encoder_objective, data, pairs=pairs), partial(_save, data, pairs))
     facts = {
@@ -39,7 +45,7 @@ def encoder_job(kind: str, data: Prepared) -> Job:
         "pair_reading": asdict(pairs) if pairs else None,
     }
     repeats = [replace(repeat, facts=repeat.facts | facts) for repeat in job.repeats]
-    return replace(job, facts=job.facts | facts, repeats=repeats)
+    return replace(job, facts=job.facts | facts, repeats=repeats, writes=(*job.writes, DOUBTED_LABELS))
 
 
 def encoder_objective(data: Prepared, seed: int, pairs: PairReading | None = None) -> SupervisedEncoder:
@@ -94,24 +100,14 @@ def _save(data: Prepared, pairs: PairReading | None, run: Run, objective: Superv
     assert data.head
     if pairs and pairs.is_similarity and data.calibration:
         objective = _better_than_cosine(data, run, objective)
-    calibration = _calibration(data, objective)
-    run.update(temperature=calibration.temperature)
+    frozen_fit = objective.linear_start.fit if objective.linear_start and data.settings.frozen else None
+    head = finished_head(data, objective, frozen_fit)
+    run.update(temperature=head.calibration.temperature)
     write_lineage(data.start, data.train.rows, run)
+    if (start := objective.linear_start) and isinstance(data.target, LabelSet):
+        ranks.on_main(partial(write_doubted_labels, start, data.head, run.path))
 
-    bias = objective.module.head.bias
-    bias.data += bias.new_tensor(calibration.offsets or 0)
-    objective.module.save(data.renderer.tokenizer, calibration.temperature, run.path, data.head.unit, data.head.origin)
-
-
-def _calibration(data: Prepared, objective: SupervisedEncoder) -> Calibration:
-    """Return the calibration that suits rows which the model has not seen: out-of-fold ones if it is frozen."""
-    assert data.head
-    if not data.target.has_confidence:
-        return Calibration()
-    if data.settings.frozen and objective.linear_start:
-        logits, truths = objective.linear_start.fit.out_of_fold()
-    elif len(data.calibration) >= FEWEST_TO_CALIBRATE:
-        logits, truths = objective.logits_and_truths(data.calibration)
-    else:
-        return Calibration()
-    return data.head.calibration(logits, truths) if len(truths) else Calibration()
+    objective.module.head.load_state_dict(head.layer._asdict())
+    objective.module.save(data.renderer.tokenizer, 1.0, run.path, data.head.unit, data.head.origin)
+    if familiarity := head.familiarity:
+        ranks.on_main(lambda: familiarity.save(run.path))

@@ -4,20 +4,27 @@ A random head sends noise back through the pretrained layers until it has learnt
 fine-tuning begins with a model that already answers well.
 """
 
+import re
 from dataclasses import dataclass
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from tiltyard.core import ranks
 from tiltyard.data.cache.stored_examples import Examples
+from tiltyard.data.rendering.encoder_renderer import are_pairs
+from tiltyard.data.rendering.examples import Example
+from tiltyard.data.rows.row import Row
 from tiltyard.methods.encoder_objective import EncoderObjective
 from tiltyard.methods.prepare import Prepared
+from tiltyard.targets.label import Label
 from tiltyard.targets.linear import LinearFit, fold_count
 
 # A start needs no more rows than this, nor more logits in all than the second number.
 _MAX_ROWS = 20_000
 _MAX_LOGITS = 2**25
+_WORD = re.compile(r"[^\W\d]{2}")
 
 
 @dataclass
@@ -43,8 +50,31 @@ def start_from_linear_solution(objective: EncoderObjective, data: Prepared) -> L
     if data.head.per_token:
         folds = folds.repeat_interleave(torch.tensor([len(example.branches[0].ids) for example in examples]))
 
-    fit = LinearFit(data.head, *objective.features_and_truths(examples), folds)
+    features, truths = objective.features_and_truths(examples)
+    if data.settings.frozen and (names := _names_as_rows(data, truths)):
+        name_features, name_truths = objective.features_and_truths(names)
+        features = torch.cat([features, name_features])
+        truths = torch.cat([truths, name_truths])
+        folds = torch.cat([folds, torch.full([len(names)], -1)])
+
+    fit = LinearFit(data.head, features, truths, folds)
     # Every process must begin with the very same weights.
     layer = ranks.on_main(lambda: fit.layer)
     objective.module.head.load_state_dict({"weight": layer.weight, "bias": layer.bias})
     return LinearStart(examples, fit)
+
+
+def _names_as_rows(data: Prepared, truths: Tensor) -> list[Example]:
+    """Return a row for each label that has its name for a text. Among few rows, that is worth one more of each."""
+    if not isinstance(data.target, Label) or are_pairs([data.train[0].row]):
+        return []
+    labels = [data.target.labels[number] for number in truths.unique().tolist()]
+    names = [re.sub(r"[_.-]+", " ", label).lower() for label in labels]
+    # Codes such as A, 3 or LABEL_3 say nothing of their rows.
+    if not all(map(_WORD.search, names)) or len({re.sub(r"\d", "", name) for name in names}) == 1:
+        return []
+    examples = []
+    for label, name in zip(labels, names, strict=True):
+        row = Row(messages=[{"role": "user", "content": name}, {"role": "assistant", "content": label}], start=1)
+        examples.append(Example(row, [data.renderer.branches(row)]))
+    return examples

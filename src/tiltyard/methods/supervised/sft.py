@@ -24,7 +24,7 @@ def sft(model: str | Path, data: Any, out: str | Path, **options: Any) -> TrainR
 
 def sft_job(settings: FinetuneSettings) -> Job:
     """Return the job of `sft`, with its data read and checked."""
-    data = prepare(settings, encode_answer_row)
+    data = prepare(settings, encode_answer_row, may_freeze=True)
     require_readable(data.start, data.train.rows, settings)
     return supervised_job("sft", data)
 

@@ -52,7 +52,7 @@ def test_any_scale_trains_alike_and_the_pipeline_gives_the_same_numbers(bert, tm
     found = []
     for name, unit, origin in (("small", 1e-4, 0), ("large", 5e4, -3e5)):
         rows = reviews(unit=unit, origin=origin)
-        out = tiltyard.sft(bert, rows, tmp_path / name, holdout=0, lr=1e-3, epochs=4).out
+        out = tiltyard.sft(bert, rows, tmp_path / name, holdout=0, lr=3e-5, epochs=1).out
         texts = [{"text": row["text"]} for row in rows[:10]]
         ours = predictions(out, texts, tmp_path / f"{name}.jsonl")
         stock = pipeline("text-classification", str(out))([row["text"] for row in texts])
@@ -62,8 +62,10 @@ def test_any_scale_trains_alike_and_the_pipeline_gives_the_same_numbers(bert, tm
     assert sum(abs(score - number % 5) for number, score in enumerate(found[0])) / 10 < 0.8  # A constant has 1.2.
     assert read_log(tmp_path / "large.jsonl")[0].keys() == {"text", "prediction", "cut_short"}
 
-    again = tiltyard.sft(out, rows, tmp_path / "again", holdout=0, lr=1e-7, max_steps=1).out
-    assert predictions(again, texts, tmp_path / "again.jsonl") == pytest.approx(ours, abs=0.5 * unit)
+    again = tiltyard.sft(out, rows, tmp_path / "again", holdout=0, lr=1e-9, max_steps=1).out
+    assert predictions(again, texts, tmp_path / "again.jsonl") == pytest.approx(ours, abs=0.01 * unit)
+    rescaled = tiltyard.sft(out, reviews(), tmp_path / "rescaled", holdout=0, lr=1e-9, max_steps=1).out
+    assert predictions(rescaled, texts, tmp_path / "rescaled.jsonl") == pytest.approx([1, 2, 3, 4, 5] * 2, abs=1)
 
 
 def test_a_teachers_numbers_are_distilled_as_scores_and_never_asked_for_twice(bert, tmp_path):
@@ -157,3 +159,5 @@ def test_a_reward_model_predicts_the_score_of_an_answer(bert, llama, tmp_path, b
     }
     for name, rows in layouts.items():
         assert predictions(out, rows, tmp_path / f"{name}.jsonl") == pytest.approx(expected, abs=1e-4)
+    if body == "encoder":  # Its rewards are on no scale, so the king of a run on scores gets a linear head.
+        assert tiltyard.sft(out, reviews(), tmp_path / "scores", holdout=20, max_steps=1).duel.king < 1

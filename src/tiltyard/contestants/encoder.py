@@ -23,7 +23,7 @@ from tiltyard.data.rendering.encoder_renderer import EncoderRenderer, are_pairs,
 from tiltyard.data.rows.row import Row
 from tiltyard.engine.encoder.probe import with_fast_path
 from tiltyard.models.bi_encoder import BiEncoder, is_bi_encoder
-from tiltyard.models.encoder import Encoder
+from tiltyard.models.encoder import Encoder, head_labels
 from tiltyard.models.hardware import choose_hardware
 from tiltyard.models.load import load_config, load_tokenizer
 from tiltyard.models.locate import ModelRef, is_ngram_model, read_json
@@ -34,6 +34,7 @@ from tiltyard.targets.choose import encoder_target, target_from_rows
 from tiltyard.targets.familiarity import Familiarity, is_blank
 from tiltyard.targets.label import Label
 from tiltyard.targets.linear import LinearFit, fold_count
+from tiltyard.targets.score import Score
 from tiltyard.targets.target import LinearLayer, Target
 
 BATCH_TOKENS = 2048
@@ -54,6 +55,17 @@ def encoder_renderer(model: ModelRef, settings: AnswerSettings) -> EncoderRender
         tokenizer.init_kwargs["max_text_tokens"] = text_limit
         tokenizer.model_max_length = limit = min(limit, text_limit)
     return EncoderRenderer(tokenizer, limit, text_limit or NO_LENGTH_LIMIT)
+
+
+def usable_head(model: ModelRef, requested: Target | None, trust_remote_code: bool) -> Target | None:
+    """Return the target of an encoder's head, or None if it has none for the kind of answer that is requested.
+
+    A head for labels gives no scores, and a reward model's are on no scale.
+    """
+    trained = encoder_target(model, trust_remote_code)
+    if isinstance(requested, Score):
+        return trained if trained == Score() else None
+    return None if requested and isinstance(trained, Score) else trained
 
 
 def batches_by_length(lengths: Sequence[int], budget: int) -> Iterator[list[int]]:
@@ -90,7 +102,7 @@ class EncoderModel(LabelPicker):
         self.settings = settings
         self.name = source.name
         self.examples = examples
-        trained = encoder_target(source, settings.trust_remote_code)
+        trained = usable_head(source, requested if examples else None, settings.trust_remote_code)
         if trained and examples:
             raise TiltyardError(
                 f"{self.name} has a classification head, so it takes no worked examples. Leave them out."
@@ -129,7 +141,8 @@ class EncoderModel(LabelPicker):
             hardware = replace(hardware, dtype=torch.float32)  # In bf16, a score would have under three digits.
         new_outputs = self._all_outputs if self.examples else None
         # A frozen encoder compares two texts far better by their own embeddings than by reading them together.
-        reads_apart = are_pairs(self.examples) if self.examples else is_bi_encoder(self.source)
+        is_pretrained = not head_labels(self.source, self.settings.trust_remote_code)
+        reads_apart = are_pairs(self.examples) if is_pretrained else is_bi_encoder(self.source)
         encoder_class = BiEncoder if reads_apart else Encoder
         encoder = encoder_class(self.source, hardware, self.settings.trust_remote_code, new_outputs)
         return with_fast_path(encoder.reading_pairs(self.renderer.tokenizer)).requires_grad_(False)

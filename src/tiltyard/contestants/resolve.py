@@ -80,7 +80,7 @@ def open_contestant(
     gives_rewards = is_reward_model(model, settings.trust_remote_code)
     if model.graph and (gives_rewards or examples or not is_encoder(model)):
         raise TiltyardError(f"Tiltyard cannot run {model.name} as an ONNX graph. Name its folder instead.")
-    if gives_rewards:
+    if gives_rewards and not (examples and is_encoder(model)):
         return RewardContestant(model, settings)
     if is_ngram_model(model):
         return NgramModel(model, settings, target, examples)

@@ -8,6 +8,7 @@ from tiltyard.arena.settings import ClosingSettings
 from tiltyard.arena.sides import DuelSetup, DuelSide
 from tiltyard.arena.text import choose_task
 from tiltyard.arena.verdict import NothingScored
+from tiltyard.contestants.encoder import usable_head
 from tiltyard.contestants.language_model import LocalModel
 from tiltyard.core.console import say, warn
 from tiltyard.core.errors import TiltyardError
@@ -19,7 +20,6 @@ from tiltyard.methods.head_options import operating_point, report_operating_poin
 from tiltyard.models.encoder import is_encoder
 from tiltyard.models.locate import ModelRef
 from tiltyard.scoring.scorer import Scorer
-from tiltyard.targets.choose import encoder_target
 from tiltyard.targets.settings import HeadSettings
 from tiltyard.targets.spans import Spans
 from tiltyard.targets.target import Target
@@ -62,7 +62,7 @@ class ClosingDuel:
             self.setup.shots("challenger")
             self.king = name_list_king(self.setup, trained)
             return
-        if not settings.king and is_encoder(start) and not encoder_target(start, settings.trust_remote_code):
+        if not settings.king and is_encoder(start) and not usable_head(start, target, settings.trust_remote_code):
             self.setup.settings = settings.changed(king_shots=encoder_example_count(self.setup))
         # The challenger cannot be opened before it is trained, but too few worked examples for it can fail now.
         self.setup.shots("challenger")

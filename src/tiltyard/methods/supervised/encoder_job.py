@@ -23,6 +23,8 @@ from tiltyard.targets.label import LabelSet
 from tiltyard.training.job import Job
 from tiltyard.training.run import Run
 
+_ROWS_TO_CHECK_SCALE = 200
+
 
 class SupervisedEncoder(EncoderObjective):
     """An encoder's objective, with the linear solution that its head began from. A head that was kept has none."""
@@ -69,12 +71,20 @@ def encoder_objective(data: Prepared, seed: int, pairs: PairReading | None = Non
         objective.head = data.head.for_training(objective.truths)
     if settings.frozen:
         encoder.requires_grad_(False).head.requires_grad_(True)
-    if encoder.has_new_head or settings.frozen:
+    # A head that is kept gives a score in the data's own unit, and training needs it standardised.
+    encoder.rescale_head(1 / data.head.unit, -data.head.origin / data.head.unit)
+    if encoder.has_new_head or settings.frozen or _has_another_scale(objective, data):
         objective.linear_start = start_from_linear_solution(objective, data)
-    else:
-        # A head that is kept gives a score in the data's own unit, and training needs it standardised.
-        encoder.rescale_head(1 / data.head.unit, -data.head.origin / data.head.unit)
     return objective
+
+
+def _has_another_scale(objective: SupervisedEncoder, data: Prepared) -> bool:
+    """Return whether a kept head's scores are further from the truth than the mean score is."""
+    if objective.head.problem_type != "regression":
+        return False
+    step = max(1, len(data.train) // _ROWS_TO_CHECK_SCALE)
+    logits, truths = objective.logits_and_truths(data.train.select(range(0, len(data.train), step)))
+    return bool((logits[:, 0] - truths).abs().mean() > truths.abs().mean())
 
 
 def _frozen(data: Prepared) -> Prepared:

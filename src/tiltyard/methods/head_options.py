@@ -14,6 +14,7 @@ from tiltyard.report.classes import class_scores
 from tiltyard.targets.calibration import ROWS_TO_SPARE_SOME
 from tiltyard.targets.label import Label, LabelSet
 from tiltyard.targets.operating_point import OperatingPoint
+from tiltyard.targets.score import Score
 from tiltyard.targets.settings import HeadSettings
 from tiltyard.targets.target import Target
 from tiltyard.training.run import Run
@@ -73,7 +74,7 @@ def frozen_if_few(settings: FinetuneSettings, start: ModelRef, target: Target, r
     """Return an encoder's settings with --frozen, if its rows are few and nothing asks for fine-tuning."""
     ways_to_train = (settings.frozen, settings.lr, settings.epochs, settings.max_steps)
     asks_to_train = settings.frozen_layers or settings.keep_best or any(value is not None for value in ways_to_train)
-    if asks_to_train or not isinstance(target, LabelSet):
+    if asks_to_train or not isinstance(target, LabelSet | Score):
         return settings
     has_few_of_each = isinstance(target, Label) and rows <= min(_FEW_ROWS, _FEW_ROWS_PER_LABEL * len(target.labels))
     if rows >= ROWS_TO_SPARE_SOME and not has_few_of_each:

@@ -35,11 +35,8 @@ class SupervisedEncoder(EncoderObjective):
 def encoder_job(kind: str, data: Prepared) -> Job:
     """Return the job that trains an encoder on prepared answers."""
     pairs = choose_pair_reading(data)
-    if pairs and pairs.is_similarity and not data.calibration and data.settings.lr is None:
-        say("Too few rows can show whether fine-tuning improves on the model's own cosine, so only its head is fitted.")
-        data = _frozen(data)
-    elif data.settings.frozen:
-        say("Only the head is fitted, and calibrated by cross-validation. --no-frozen trains the encoder too.")
+    if data.settings.frozen:
+        say("Only the head is fitted, with cross-validation. --no-frozen trains the encoder too.")
     data = with_defaults(data, kind)
     job = build_job(kind, data, partial(encoder_objective, data, pairs=pairs), partial(_save, data, pairs))
     facts = {
@@ -87,14 +84,11 @@ def _has_another_scale(objective: SupervisedEncoder, data: Prepared) -> bool:
     return bool((logits[:, 0] - truths).abs().mean() > truths.abs().mean())
 
 
-def _frozen(data: Prepared) -> Prepared:
-    return replace(data, settings=data.settings.changed(frozen=True))
-
-
 def _better_than_cosine(data: Prepared, run: Run, trained: SupervisedEncoder) -> SupervisedEncoder:
     """Return the trained model if it beats the frozen bi-encoder on the calibration rows, and otherwise that."""
     assert data.head
-    frozen = encoder_objective(_frozen(data), data.settings.seed, PairReading(apart=True, is_similarity=True))
+    frozen_data = replace(data, settings=data.settings.changed(frozen=True))
+    frozen = encoder_objective(frozen_data, data.settings.seed, PairReading(apart=True, is_similarity=True))
     losses = []
     for objective in (trained, frozen):
         logits, truths = objective.logits_and_truths(data.calibration)
@@ -110,6 +104,8 @@ def _save(data: Prepared, pairs: PairReading | None, run: Run, objective: Superv
     assert data.head
     if pairs and pairs.is_similarity and data.calibration:
         objective = _better_than_cosine(data, run, objective)
+    if isinstance(objective.module, BiEncoder):
+        say("The model is a bi-encoder, so transformers loads it only with trust_remote_code=True.")
     frozen_fit = objective.linear_start.fit if objective.linear_start and data.settings.frozen else None
     head = finished_head(data, objective, frozen_fit)
     run.update(temperature=head.calibration.temperature)

@@ -182,6 +182,7 @@ def measured(wrong, size, count=400, loss=0.3):
         pytest.param([measured(range(40), 1), measured(range(20, 61), 1)], 1, id="saves nothing"),
         pytest.param([measured(range(20), 1), measured(range(60), 1)], 0, id="well ahead"),
         pytest.param([measured(range(4), 0, 30), measured(range(2, 6), 1, 30)], 1, id="too few rows"),
+        pytest.param([measured(range(9), 1), measured({0}, 1, 20), measured(range(9), 2)], 1, id="level with a cheaper"),
     ],
 )
 def test_the_cheapest_that_is_not_clearly_behind_wins(candidates, winner):

@@ -38,26 +38,25 @@ class Measurement:
 
 
 def choose_winner(measurements: Sequence[Measurement], scorer: Scorer) -> int:
-    """Return the index of the winner: the first candidate that holds its place against every later one.
+    """Return the index of the winner. The candidates come in the order of the race.
 
-    The candidates come in the order of the race, in which each is expected to be better than those before it.
+    A candidate is out if a cheaper one is not clearly behind it. The race expects each of the rest to improve on those
+    before it, so the last of them wins, unless it is well behind one.
     """
-    for index, measurement in enumerate(measurements):
-        if all(_holds_against(measurement, later, scorer) for later in measurements[index + 1 :]):
-            return index
-    raise ValueError("there is no candidate")
 
+    def is_needless(dearer: Measurement, cheaper: Measurement) -> bool:
+        can_tell = len(dearer.outcomes.keys() & cheaper.outcomes.keys()) >= ROWS_TO_TELL
+        return cheaper.size < dearer.size and can_tell and not is_behind(cheaper, dearer, scorer, standard_errors=1)
 
-def _holds_against(earlier: Measurement, later: Measurement, scorer: Scorer) -> bool:
-    """Return whether the earlier candidate is to be preferred.
-
-    A cheaper one is, unless it is clearly behind. One that saves nothing, or that too few rows have tested, must itself
-    be well ahead.
-    """
-    shared_rows = len(earlier.outcomes.keys() & later.outcomes.keys())
-    if earlier.size < later.size and shared_rows >= ROWS_TO_TELL:
-        return not is_behind(earlier, later, scorer, standard_errors=1)
-    return is_behind(later, earlier, scorer, standard_errors=2)
+    contenders: list[Measurement] = []
+    winner = 0
+    for index, one in enumerate(measurements):
+        if any(is_needless(one, earlier) for earlier in measurements[:index]):
+            continue
+        if not any(is_behind(one, earlier, scorer, standard_errors=2) for earlier in contenders):
+            winner = index
+        contenders.append(one)
+    return winner
 
 
 def is_behind(one: Measurement, other: Measurement, scorer: Scorer, standard_errors: float) -> bool:

@@ -18,7 +18,7 @@ from tiltyard.methods.prepare import Prepared
 from tiltyard.models.locate import is_ngram_model, locate
 from tiltyard.report.wording import metric_words, milliseconds, score_words
 from tiltyard.search import ngram_candidates, pretrained_candidates
-from tiltyard.search.comparison import Measurement, choose_winner, score_with_interval
+from tiltyard.search.comparison import Measurement, choose_winner, is_behind, score_with_interval
 from tiltyard.search.lineup import NGRAMS, Candidate, pretrained_lineup, small_encoder_for
 from tiltyard.search.model_files import copy_model, model_bytes
 from tiltyard.search.record import Search
@@ -104,6 +104,8 @@ class Race:
     def _is_worth_trying(self, candidate: Candidate) -> bool:
         """Return whether a candidate may win, can be had, and fits the time. If not, say why."""
         reason = why_hopeless(candidate, self.search, self.validation)
+        if not reason and candidate.kind == "fine-tuned" and candidate.size > 1 and not self._gains_by_fine_tuning():
+            reason = "fine-tuning the small encoder showed no gain"
         if not reason:
             try:
                 seconds_per_row = self._time_of_encoder(candidate.model)
@@ -114,6 +116,14 @@ class Race:
         if reason:
             self._skip(candidate.title, reason)
         return not reason
+
+    def _gains_by_fine_tuning(self) -> bool:
+        """Return whether the small frozen encoder is clearly behind the fine-tuned one. A frozen tagger always is."""
+        if self.data.head and self.data.head.per_token:
+            return True
+        frozen = self._measurements.get("frozen")
+        fine_tuned = self._measurements.get("fine-tuned")
+        return bool(frozen and fine_tuned and is_behind(frozen, fine_tuned, self.validation.scorer, standard_errors=1))
 
     def _train(self, candidate: Candidate) -> tuple[Predictions | None, dict[str, Any]]:
         """Train and save a candidate. Return its answers to the validation rows, and what else its trial records."""

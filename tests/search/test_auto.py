@@ -100,6 +100,19 @@ def test_with_nothing_to_download_the_ngrams_stand_and_answer_as_they_were_duell
     assert answers == (duelled if task in ("label", "pair") else list(map(json.loads, duelled)))
 
 
+def test_ngrams_say_none_of_these_and_meet_a_recall(tmp_path):
+    result = tiltyard.auto(rows(150), tmp_path / "none", holdout=0, none_label="other", none_share=0.2)
+    texts = [{"text": text} for text in ("?!", "Où est la gare, s'il vous plaît", "one two yes no sum word")]
+    assert {answer["prediction"] for answer in predicted(result.out, texts, tmp_path)} == {"other"}
+    answers = [answer["prediction"] for answer in predicted(result.out, rows(200, seed=1), tmp_path)]
+    assert 0.05 < answers.count("other") / 200 < 0.3
+
+    unseen = [row for row in rows(600, noise=0.4, seed=1) if row["label"] == "bird"]
+    result = tiltyard.auto(rows(300, noise=0.4), tmp_path / "recall", holdout=0, recall="bird=0.95")
+    answers = [answer["prediction"] for answer in predicted(result.out, unseen, tmp_path)]
+    assert answers.count("bird") / len(unseen) > 0.88
+
+
 def test_a_combined_model_adds_its_parts_logits_wherever_it_is_used(encoder, tmp_path, monkeypatch, served):  # noqa: F811
     monkeypatch.setattr(ngram_candidates, "_LEAST_GAIN", -1)
     data = rows(120, noise=0.2)
@@ -125,7 +138,7 @@ def test_a_combined_model_adds_its_parts_logits_wherever_it_is_used(encoder, tmp
 
 
 def test_an_interrupted_race_keeps_its_best_and_then_trains_the_model_that_sft_does(encoder, tmp_path, monkeypatch):
-    monkeypatch.setattr("tiltyard.methods.defaults._ENCODER_ROWS_SEEN", 1)
+    monkeypatch.setattr("tiltyard.methods.defaults._MAX_ENCODER_EPOCHS", 1)
     data = [row | {"old": "fruit"} for row in rows(260, noise=0.3)]
     options = {"model": encoder, "holdout": 40, "king": "column:old", "frozen": False}
 
@@ -140,7 +153,7 @@ def test_an_interrupted_race_keeps_its_best_and_then_trains_the_model_that_sft_d
 
     monkeypatch.setattr(ngram_candidates, "train_ngrams", interrupt)
     result = tiltyard.auto(data, tmp_path / "run", **options)
-    assert (result.winner, result.verdict, result.duel.n) == ("n-grams", "go", 40)
+    assert (result.verdict, result.duel.n) == ("go", 40) and result.winner.endswith("n-grams")
     assert not any(check for check in result.duel.checks if not check.passed) and not result.duel.warnings
     plain = tiltyard.sft(data=data, out=tmp_path / "sft", **options)
     weights = [folder / "model.safetensors" for folder in (plain.out, result.out / "candidates/fine-tuned")]
@@ -182,7 +195,9 @@ def measured(wrong, size, count=400, loss=0.3):
         pytest.param([measured(range(40), 1), measured(range(20, 61), 1)], 1, id="saves nothing"),
         pytest.param([measured(range(20), 1), measured(range(60), 1)], 0, id="well ahead"),
         pytest.param([measured(range(4), 0, 30), measured(range(2, 6), 1, 30)], 1, id="too few rows"),
-        pytest.param([measured(range(9), 1), measured({0}, 1, 20), measured(range(9), 2)], 1, id="level with a cheaper"),
+        pytest.param(
+            [measured(range(9), 1), measured({0}, 1, 20), measured(range(9), 2)], 1, id="level with a cheaper"
+        ),
     ],
 )
 def test_the_cheapest_that_is_not_clearly_behind_wins(candidates, winner):

@@ -89,6 +89,12 @@ def in_batches(compute: Callable[[list[list[int]]], Tensor], texts: list[list[in
     return outputs[sorted_order.argsort()]
 
 
+def give_none_label(logits: Tensor, unfamiliar: Tensor, column: int) -> None:
+    """Raise the logit in `column` until it wins on each unfamiliar row. `logits` is shaped [row, label]."""
+    is_outvoted = unfamiliar & (logits.argmax(1) != column)
+    logits[is_outvoted, column] = logits[is_outvoted].logsumexp(1) + _NONE_LEAD
+
+
 class EncoderModel(LabelPicker):
     """An encoder that answers from its head's logits or, with no head, from a linear one that it fits to examples."""
 
@@ -199,9 +205,7 @@ class EncoderModel(LabelPicker):
         blank = torch.tensor([is_blank("".join(prompt_texts(row.prompt))) for row in rows])
         unfamiliar = blank | (familiarity.distances(features) > familiarity.threshold)
         if familiarity.none_label:
-            column = self._all_outputs.index(familiarity.none_label)
-            is_outvoted = unfamiliar & (logits.argmax(1) != column)
-            logits[is_outvoted, column] = logits[is_outvoted].logsumexp(1) + _NONE_LEAD
+            give_none_label(logits, unfamiliar, self._all_outputs.index(familiarity.none_label))
         return self._kept(logits, lengths), unfamiliar.tolist()
 
     def _kept(self, logits: Tensor, lengths: list[int]) -> list[tuple[Tensor, int] | None]:

@@ -6,15 +6,16 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from tiltyard.contestants.encoder import EncoderModel
-from tiltyard.contestants.label_scoring import require_finite
+from tiltyard.contestants.encoder import EncoderModel, give_none_label
 from tiltyard.contestants.settings import AnswerSettings
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.filenames import ENCODER_PART
 from tiltyard.core.storage import read_record
+from tiltyard.data.rendering.encoder_renderer import prompt_texts
 from tiltyard.data.rows.row import Row
 from tiltyard.models.locate import ModelRef, encoder_part
 from tiltyard.models.ngrams import NgramLayer, count_ngrams
+from tiltyard.targets.familiarity import is_blank
 from tiltyard.targets.target import Target
 
 
@@ -25,11 +26,12 @@ class NgramModel(EncoderModel):
         self, source: ModelRef, settings: AnswerSettings, requested: Target | None, examples: Sequence[Row] = ()
     ) -> None:
         super().__init__(source, settings, requested, examples)
-        self._encoder_share = read_record(source.folder / "config.json").get("encoder_share", 0)
+        self._config = read_record(source.folder / "config.json")
+        is_combined = bool(self._config["encoder_share"])
         part = encoder_part(source)
-        if self._encoder_share and not part:
+        if is_combined and not part:
             raise TiltyardError(f"{self.name} lacks its folder {ENCODER_PART}. Copy the model with all that it holds.")
-        self._encoder_part = EncoderModel(part, settings, requested) if part and self._encoder_share else None
+        self._encoder_part = EncoderModel(part, settings, requested=None) if part and is_combined else None
 
     @cached_property
     def layer(self) -> NgramLayer:
@@ -42,16 +44,27 @@ class NgramModel(EncoderModel):
             self._encoder_part.load()
 
     def row_logits(self, rows: Sequence[Row]) -> list[tuple[Tensor, int] | None]:
+        return self.marked_logits(rows)[0]
+
+    def marked_logits(self, rows: Sequence[Row]) -> tuple[list[tuple[Tensor, int] | None], list[bool]]:
+        """Return the logits, and which rows are unfamiliar: to its encoder, or else by their few known n-grams."""
         self._require_pairs_if_trained_on_them(rows)
         texts = [self.renderer.prompt(row.prompt, where=row.where) for row in rows]
-        all_logits = torch.from_numpy(self.layer.logits(count_ngrams(texts)))
-        logits = require_finite(all_logits, self.name)[:, self._kept_columns]
-        if not self._encoder_part:
-            return list(zip(logits, map(len, texts), strict=True))
-        of_encoder = filter(None, self._encoder_part.row_logits(rows))
-        return [
-            (own + self._encoder_share * other, tokens) for own, (other, tokens) in zip(logits, of_encoder, strict=True)
-        ]
+        counts = count_ngrams(texts)
+        logits = torch.from_numpy(self.layer.logits(counts))
+        lengths = list(map(len, texts))
+        unfamiliar = [False] * len(rows)
+        if self._encoder_part:
+            scored, unfamiliar = self._encoder_part.marked_logits(rows)
+            logits += self._config["encoder_share"] * torch.stack([part for part, _ in filter(None, scored)])
+            lengths = [tokens for _, tokens in filter(None, scored)]
+        elif (least_known := self._config.get("least_known_share")) is not None:
+            shares = self.layer.known_shares(counts).tolist()
+            blanks = [is_blank("".join(prompt_texts(row.prompt))) for row in rows]
+            unfamiliar = [blank or share < least_known for blank, share in zip(blanks, shares, strict=True)]
+        if none_label := self._config.get("none_label"):
+            give_none_label(logits, torch.tensor(unfamiliar), self._all_outputs.index(none_label))
+        return self._kept(logits, lengths), unfamiliar
 
     def truncates(self, row: Row) -> bool:
         return super().truncates(row) or bool(self._encoder_part and self._encoder_part.truncates(row))

@@ -117,7 +117,7 @@ def quality_against_cost(trials: Sequence[Mapping[str, Any]], winner: str, metri
             point_colour = _BLUE if trial["name"] == winner else _GREY
             axes.vlines(point[0], *trial["interval"], color=point_colour, linewidth=1, alpha=0.5)
             axes.plot(*point, "o", color=point_colour, markersize=6, zorder=3 if point_colour == _BLUE else 2)
-            # Up to four candidates have the same encoder and so the same cost. Each of their numbers gets its own place.
+            # Up to four candidates have the same encoder and so the same cost. Each number gets its own place.
             offset = (-18, 18, -9, 9)[place % 4] if place > 1 else 9
             axes.annotate(str(place), point, (offset, 0), textcoords="offset points", ha="center", va="center")
         axes.margins(x=0.15)

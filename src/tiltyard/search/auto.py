@@ -74,7 +74,7 @@ def auto(data: Any, out: str | Path, **options: Any) -> AutoResult:
         closing_duel(prepared)  # A fault in the king shows before any time is spent.
 
     hashes = prepared.hashes | ({"model": locate(named_model).fingerprint} if named_model else {})
-    recorded = settings.changed(task=prepared.settings.task)
+    recorded = settings.changed(task=prepared.settings.task, frozen=prepared.settings.frozen)
     may_change = [*RESUMABLE_KEYS, "minutes"]
     files = [RACE, CASCADE, ENCODER_PART + "/config.json", CANDIDATES + "/*/config.json", *HELD_OUT_FILES]
     with open_run(settings.out, "auto", recorded, hashes, may_change, settings.overwrite, files) as run:
@@ -100,7 +100,8 @@ def _prepare(settings: AutoSettings, named_model: str | None) -> Prepared:
     """Read and split the rows as `sft` would, so that the fine-tuned candidate is the model that `sft` trains."""
     given = {name: value for name, value in settings.given().items() if name != "minutes"}
     sft_settings = FinetuneSettings.parse(given | {"model": ""})
-    return prepare(sft_settings.changed(model=first_model(sft_settings, named_model)), encode_answer_row)
+    sft_settings = sft_settings.changed(model=first_model(sft_settings, named_model))
+    return prepare(sft_settings, encode_answer_row, may_freeze=True)
 
 
 def _winner(race: Race) -> dict[str, Any]:

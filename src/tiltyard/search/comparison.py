@@ -43,17 +43,18 @@ def choose_winner(measurements: Sequence[Measurement], scorer: Scorer) -> int:
     A candidate is out if a cheaper one is not clearly behind it. The race expects each of the rest to improve on those
     before it, so the last of them wins, unless it is well behind one.
     """
-
-    def is_needless(dearer: Measurement, cheaper: Measurement) -> bool:
-        can_tell = len(dearer.outcomes.keys() & cheaper.outcomes.keys()) >= ROWS_TO_TELL
-        return cheaper.size < dearer.size and can_tell and not is_behind(cheaper, dearer, scorer, standard_errors=1)
-
     contenders: list[Measurement] = []
     winner = 0
     for index, one in enumerate(measurements):
-        if any(is_needless(one, earlier) for earlier in measurements[:index]):
+        earlier = measurements[:index]
+        cheaper = [other for other in earlier if other.size < one.size]
+        # Few rows cannot put a candidate out, unless all that cost as much as it does are out already.
+        is_first_or_proven = all(other.size != one.size for other in earlier) or contenders[-1].size == one.size
+        if is_first_or_proven:
+            cheaper = [other for other in cheaper if len(one.outcomes.keys() & other.outcomes.keys()) >= ROWS_TO_TELL]
+        if not all(is_behind(other, one, scorer, standard_errors=1) for other in cheaper):
             continue
-        if not any(is_behind(one, earlier, scorer, standard_errors=2) for earlier in contenders):
+        if not any(is_behind(one, other, scorer, standard_errors=2) for other in contenders):
             winner = index
         contenders.append(one)
     return winner

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tiltyard.core.console import silenced
 from tiltyard.core.filenames import ENCODER_PART
 from tiltyard.core.storage import write_record
 from tiltyard.data.rendering.encoder_renderer import are_pairs
@@ -19,6 +20,8 @@ from tiltyard.search.comparison import ROWS_TO_TELL
 from tiltyard.search.model_files import copy_model
 from tiltyard.search.validation import Predictions, Validation
 from tiltyard.targets.calibration import Calibration
+from tiltyard.targets.familiarity import UNFAMILIAR_SHARE, upper_bound
+from tiltyard.targets.label import LabelSet
 from tiltyard.targets.linear import constant_logits
 from tiltyard.targets.target import AnswerHead
 
@@ -27,6 +30,7 @@ _ENCODER_SHARES = (0.3, 0.5, 0.7, 0.85)
 _EVEN_SHARE = 0.5
 # Two models in one are more to deploy, so they must take this share off the loss of the better part.
 _LEAST_GAIN = 0.01
+_FEWEST_FOR_A_BOUND = 4
 
 
 def train_ngrams(validation: Validation, folder: Path) -> Predictions:
@@ -36,16 +40,26 @@ def train_ngrams(validation: Validation, folder: Path) -> Predictions:
     truths = head.encode(validation.rows)
 
     logits = torch.zeros(len(truths), len(head.outputs))
+    known_shares = torch.zeros(len(truths))
     for fold in validation.folds:
         others = np.setdiff1d(np.arange(len(truths)), fold)
         layer = fit_ngrams(head, counts[others], truths[others].numpy())
         logits[fold] = torch.from_numpy(layer.logits(counts[fold]))
+        known_shares[fold] = torch.from_numpy(layer.known_shares(counts[fold])).float()
     logits = logits[validation.positions]
-    calibration = _calibrate(validation, logits, truths[validation.positions])
+    calibration = validation.calibrate(head, logits, truths[validation.positions])
+    logits = calibration(logits)
 
     layer = _calibrated(fit_ngrams(head, counts, truths.numpy()), calibration)
-    _save(validation, layer.scaled(head.unit, head.origin), folder)
-    return validation.predictions(head, validation.positions, calibration(logits))
+    least_known_share = None
+    if isinstance(validation.data.target, LabelSet) and len(logits) >= _FEWEST_FOR_A_BOUND:
+        least_known_share = -upper_bound(-known_shares[validation.positions], UNFAMILIAR_SHARE)
+        if (column := validation.untrained_none_column) is not None:
+            # The none label's logit is a constant, which beats the best of the others on --none-share of these rows.
+            best_logits = logits.index_fill(1, torch.tensor(column), -torch.inf).amax(dim=1)
+            layer.bias[column] = -upper_bound(-best_logits, validation.data.settings.none_share)
+    _save(validation, layer.scaled(head.unit, head.origin), folder, least_known_share=least_known_share)
+    return validation.predictions(head, validation.positions, logits)
 
 
 def combine(validation: Validation, ngrams_folder: Path, encoder_folder: Path, folder: Path) -> Predictions | None:
@@ -61,17 +75,17 @@ def combine(validation: Validation, ngrams_folder: Path, encoder_folder: Path, f
 
     def mix(share: float) -> tuple[Tensor, Calibration]:
         logits = torch.lerp(of_ngrams, of_encoder, share)
-        calibration = _calibrate(validation, logits, truths)
+        calibration = validation.calibrate(head, logits, truths)
         return calibration(logits), calibration
 
     def loss_at(share: float) -> float:
         logits, _ = mix(share)
         return head.loss(logits, truths)[0].mean().item()
 
-    shares = _ENCODER_SHARES if len(positions) >= ROWS_TO_TELL else (_EVEN_SHARE,)
-    share = min(shares, key=loss_at)
-    if loss_at(share) > (1 - _LEAST_GAIN) * min(loss_at(0), loss_at(1)):
-        return None
+    with silenced():  # An operating point may warn at each share that is tried.
+        share = min(_ENCODER_SHARES if len(positions) >= ROWS_TO_TELL else (_EVEN_SHARE,), key=loss_at)
+        if loss_at(share) > (1 - _LEAST_GAIN) * min(loss_at(0), loss_at(1)):
+            return None
     logits, calibration = mix(share)
     # Only a score has a unit and an origin, and it is never calibrated. So the saved logits mix as training's do.
     layer = _calibrated(NgramLayer.load(ngrams_folder).scaled(1 - share), calibration)
@@ -94,18 +108,18 @@ def _head(validation: Validation) -> AnswerHead:
     return validation.data.head
 
 
-def _calibrate(validation: Validation, logits: Tensor, truths: Tensor) -> Calibration:
-    if not (validation.data.target.has_confidence and len(truths)):
-        return Calibration()
-    return _head(validation).calibration(logits, truths)
-
-
 def _calibrated(layer: NgramLayer, calibration: Calibration) -> NgramLayer:
     shifted = replace(layer, bias=layer.bias + np.array(calibration.offsets or 0))
     return shifted.scaled(1 / calibration.temperature)
 
 
-def _save(validation: Validation, layer: NgramLayer, folder: Path, encoder_share: float = 0.0) -> None:
+def _save(
+    validation: Validation,
+    layer: NgramLayer,
+    folder: Path,
+    encoder_share: float = 0.0,
+    least_known_share: float | None = None,
+) -> None:
     head = _head(validation)
     layer.save(folder)
     trained = Lineage.read(folder / ENCODER_PART).prompts.union(*map(trained_keys, validation.rows))
@@ -116,5 +130,7 @@ def _save(validation: Validation, layer: NgramLayer, folder: Path, encoder_share
         "id2label": dict(enumerate(head.outputs)),
         "text_pairs": are_pairs(validation.rows),
         "encoder_share": encoder_share,
+        "least_known_share": least_known_share,
+        "none_label": validation.none_label,
     }
     write_record(folder / "config.json", config)

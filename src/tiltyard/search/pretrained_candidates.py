@@ -12,13 +12,13 @@ from tiltyard.contestants.resolve import open_contestant
 from tiltyard.contestants.settings import AnswerSettings
 from tiltyard.contestants.tagger import tagger_renderer
 from tiltyard.core import safe_files
+from tiltyard.data.cache.stored_examples import Examples
 from tiltyard.data.rendering.examples import Example
 from tiltyard.methods.prepare import Prepared
 from tiltyard.methods.supervised.encoder_job import SupervisedEncoder
 from tiltyard.methods.supervised.sft import supervised_job
 from tiltyard.models.locate import ModelRef
 from tiltyard.search.validation import Predictions, Validation
-from tiltyard.targets.calibration import Calibration
 from tiltyard.training.job import Job, fit
 from tiltyard.training.learner import Learner
 from tiltyard.training.run import Run
@@ -40,7 +40,7 @@ def with_encoder(validation: Validation, model: ModelRef) -> Prepared:
         settings=data.settings.changed(model=model.name),
         start=model,
         renderer=renderer,
-        train=replace(validation.examples, all_examples=examples),
+        train=Examples.of(examples, data.train.include_system),
         head=data.head.with_tokenizer(renderer.tokenizer),
         hashes=data.hashes | {"model": model.fingerprint},
     )
@@ -60,8 +60,7 @@ def train_frozen(validation: Validation, rendered: Prepared, folder: Path) -> Pr
         return Predictions([], [], [])
 
     logits, truths = objective.linear_start.fit.out_of_fold()
-    calibration = head.calibration(logits, truths) if data.target.has_confidence else Calibration()
-    by_row: Any = calibration(logits)
+    by_row: Any = validation.calibrate(head, logits, truths)(logits)
     if head.per_token:
         by_row = by_row.split([len(example.branches[0].ids) for example in data.train])
     return validation.predictions(head, validation.positions, [by_row[position] for position in validation.positions])

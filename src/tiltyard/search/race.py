@@ -81,7 +81,9 @@ class Race:
     def _try(self, candidate: Candidate) -> dict[str, Any] | None:
         """Train a candidate and return its trial, or return None if it is passed over."""
         finished = {trial["name"] for trial in self.search.finished}
-        if candidate.kind == "combined" and candidate.part not in finished:
+        # A mean of two models would give an untrained none label at a rate that no row has set.
+        can_combine = candidate.part in finished and self.validation.untrained_none_column is None
+        if candidate.kind == "combined" and not can_combine:
             return None
         if finished and candidate.kind != "combined" and not self._is_worth_trying(candidate):
             return None

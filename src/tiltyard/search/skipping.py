@@ -23,12 +23,14 @@ def why_hopeless(candidate: Candidate | None, search: Search, validation: Valida
         return "no time is left"
     errors = {trial["name"]: _error(trial, validation) for trial in search.finished if trial["rows"] >= ROWS_TO_TELL}
     least_error = min(errors.values(), default=None)
-    if validation.scorer.bounds == (0, 1) and least_error is not None and least_error <= _NEGLIGIBLE_ERROR:
+    is_nearly_perfect = least_error is not None and least_error <= _NEGLIGIBLE_ERROR
+    needs_an_encoder = validation.untrained_none_column is not None and len(search.finished) == 1
+    if validation.scorer.bounds == (0, 1) and is_nearly_perfect and not needs_an_encoder:
         return "there are hardly any mistakes left to correct"
     if candidate is None:
         return None
     if candidate.kind == "fine-tuned" and validation.data.settings.frozen:
-        return "there are too few rows for each label to gain by it"
+        return "the rows are few, or --frozen was given"
     if candidate.size == 1:
         return None
 

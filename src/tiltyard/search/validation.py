@@ -7,6 +7,7 @@ the validation rows, so any two candidates can be compared on rows that neither 
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
@@ -20,9 +21,12 @@ from tiltyard.arena.outcomes import OutcomeScorer
 from tiltyard.arena.task import Outcome
 from tiltyard.core.storage import read_record, write_bytes, write_record
 from tiltyard.data.cache.stored_examples import Examples
+from tiltyard.methods.head_options import operating_point
 from tiltyard.methods.prepare import Prepared
 from tiltyard.scoring.resolve import for_rows
 from tiltyard.search.comparison import Measurement
+from tiltyard.targets.calibration import Calibration
+from tiltyard.targets.label import LabelSet
 from tiltyard.targets.linear import fold_count
 from tiltyard.targets.target import AnswerHead
 
@@ -30,6 +34,7 @@ Positions = NDArray[np.int64]
 
 # Up to this many training rows are all validated. Of more, one fold is, with at most this many rows.
 _MAX_VALIDATION_ROWS = 2000
+_IMPOSSIBLE_LOGIT = -1e4
 _ANSWERS_FILE = "validation.json"
 _LOGITS_FILE = "validation.safetensors"
 
@@ -73,6 +78,26 @@ class Validation:
         self.scorer = for_rows(data.scorer, self.rows, data.target)
         self._outcome_scorer = OutcomeScorer(self.scorer, self.rows, [data.target])
 
+    @cached_property
+    def none_label(self) -> str | None:
+        """--none-label, as the target spells it."""
+        target = self.data.target
+        name = self.data.settings.none_label
+        return target.find_label(name) if name and isinstance(target, LabelSet) else None
+
+    @cached_property
+    def untrained_none_column(self) -> int | None:
+        """The output of --none-label if no row has that label. Validation cannot then show how well it is given."""
+        if not (self.data.head and self.none_label) or any(row.answer == self.none_label for row in self.rows):
+            return None
+        return self.data.head.outputs.index(self.none_label)
+
+    def calibrate(self, head: AnswerHead, logits: Tensor, truths: Tensor) -> Calibration:
+        """Return the thresholds, the operating point and the temperature that suit these out-of-fold logits."""
+        if not (self.data.target.has_confidence and len(truths)):
+            return Calibration()
+        return head.calibration(logits, truths, operating_point(self.data.target, self.data.settings))
+
     def _choose_folds(self) -> list[Positions]:
         row_count = len(self.rows)
         folds = self.examples.folds(fold_count(row_count), self.data.settings.seed, self.data.split)
@@ -89,6 +114,10 @@ class Validation:
         if not len(positions):
             return Predictions([], [], [])
         rows = [self.rows[position] for position in positions]
+        if self.untrained_none_column is not None:  # Every model gives it to the same share of these rows.
+            logits = torch.stack(list(logits)).index_fill(
+                1, torch.tensor(self.untrained_none_column), _IMPOSSIBLE_LOGIT
+            )
         answers = [head.decode(row_logits, row).answer for row_logits, row in zip(logits, rows, strict=True)]
         if head.per_token:
             token_losses, _ = head.loss(torch.cat(list(logits)), head.encode(rows))
@@ -105,6 +134,8 @@ class Validation:
             if self.scorer.usable(self.rows[position]):
                 unscored = Outcome(str(position), score=None, output=answer)
                 outcomes[position] = self._outcome_scorer.rescore(unscored, self.rows[position])
+        if self.untrained_none_column is not None:
+            size = max(size, 1)  # N-grams are poor at telling what fits no label, so being level here is not enough.
         return Measurement(outcomes, dict(zip(predictions.positions, predictions.losses, strict=True)), size)
 
     def data_for(self, rendered: Prepared, keeps_calibration: bool) -> Prepared:

@@ -117,6 +117,7 @@ def test_only_the_date_on_which_a_row_was_made_orders_the_rows():
     others = {"birth_date": day, "response_time": lambda i: i / 7, "time": lambda i: f"10:{i % 60:02}"}
     assert time_column(tickets(**others, version=lambda i: f"1.{i % 9}.{10 + i % 5}", size=int), None) is None
     assert time_column(tickets(**others, closed=day, created_at=day), None) == "created_at"
+    assert time_column(tickets(sent=int, created_at=lambda index: 45231 + index), None) == "created_at"
     assert time_column(tickets(zeitpunkt=day), None) == "zeitpunkt"
     assert time_column(tickets(date=lambda index: day(index % 6)), None) is None  # Each label was collected in a day.
     assert time_column(tickets(date=day, answer=day), None) is None

@@ -35,7 +35,7 @@ from tiltyard.data.rows.dedup import image_keys, near_duplicate_keys
 from tiltyard.data.rows.feedback import BadAnswers
 from tiltyard.data.rows.label_names import refuse_numbers_for_names
 from tiltyard.data.rows.layouts import ReadReport, read_rows, require_rows
-from tiltyard.data.rows.row import Message, Row, transcript
+from tiltyard.data.rows.row import Message, Row, transcript, without_answer
 from tiltyard.data.settings import ReadSettings
 from tiltyard.data.spans.reader import types_in
 from tiltyard.environments.factory import EnvironmentFactory
@@ -246,6 +246,7 @@ def build_setup(settings: DuelSettings, accepts_images: bool = False) -> tuple[D
     if lacks_references(rows, settings, find_metric(settings), has_target=kind_of_answer is not None):
         settings = settings.with_defaults(metric=AGREEMENT.name).changed(stop_early=False)
         scorer = AGREEMENT
+        rows = [row if row.text is None else without_answer(row) for row in rows]
     else:
         settings = with_metric(settings, kind_of_answer.metric if kind_of_answer else None, rows)
         scorer = find_metric(settings)

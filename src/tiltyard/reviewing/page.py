@@ -100,6 +100,8 @@ class ReviewServer(ThreadingHTTPServer):
             "labels": sorted(part.name for part in review.label_parts) if review.reader.are_labels else [],
         }
         if self._question and self._ends_at is None:
+            if state["progress"] == 1:
+                state["to_check"] = len(review.frequent_questions()) + len(review.doubt_questions())
             return state | {"question": self._shown(self._question)}
         result = self.session.save_result()
         seconds_left = max(0, (self._ends_at or 0) - time.monotonic())

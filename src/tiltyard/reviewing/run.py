@@ -28,7 +28,7 @@ def review(run: str | Path, **options: Any) -> DuelResult:
         session = ReviewSession(folder)
         session.save_result()
         try:
-            if settings.sheet and settings.sheet.exists():
+            if settings.sheet and settings.sheet.exists() and settings.sheet.stat().st_size:
                 read_sheet(session, settings.sheet)
             elif settings.sheet:
                 write_sheet(session.review, settings.sheet)

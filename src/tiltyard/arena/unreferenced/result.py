@@ -86,11 +86,18 @@ def _sentences(review: Review, result: DuelResult, facts: ReviewFacts) -> list[s
         sentences.append(
             f"A person judged {len(facts.choices):,} of those with the sides hidden: the challenger was right on "
             f"{counts['challenger']}, the king on {counts['king']}, both on {counts['both']} and neither on "
-            f"{counts['neither']}. That is a lead of {lead_words(AGREEMENT_METRIC, result.difference)} points in "
-            f"accuracy (95% interval {low} to {high})."
+            f"{counts['neither']}."
+        )
+    if review.tested:
+        lead = lead_words(AGREEMENT_METRIC, result.difference)
+        sentences.append(
+            f"By the {len(review.tested):,} that came in random order, the lead in accuracy is {lead} points "
+            f"(95% interval {low} to {high})."
         )
     else:
-        sentences.append(f"Whoever is right on those, the lead in accuracy is between {low} and {high} points.")
+        sentences.append(
+            f"Whoever is right where they differ, the lead in accuracy is between {low} and {high} points."
+        )
 
     if not facts.finished:
         command = f"`tiltyard review --run {shlex.quote(str(review.folder))}`"

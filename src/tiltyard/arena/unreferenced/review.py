@@ -186,7 +186,7 @@ class Review:
             if check.passed and (fault := faults.get(check.name)):
                 check = Check(check.name, passed=False, sentence=fault)
             elif check.passed and check.name == "metric":
-                check = replace(check, sentence="No metric stands in for a person: each difference counts as judged.")
+                check = replace(check, sentence="Any two answers that differ count as a disagreement.")
             checks.append(check)
         return checks
 

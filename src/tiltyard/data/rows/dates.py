@@ -29,6 +29,7 @@ _COUNTING_WORDS = {"date", "timestamp", "day", "week", "month", "quarter", "year
 _OTHER_DATE_WORDS = {"birth", "birthday", "birthdate", "dob", "born", "due", "expiry", "expiration", "deadline"}
 _SHARE_READABLE = 0.9
 _SHARE_DATED = 0.5
+_DIGITS_OF_A_SERIAL_DATE = 5
 
 # Seconds since 1970, in the years 2001 to 2096. Logs also count in thousandths, millionths or billionths of those.
 _EPOCH_SECONDS = (1e9, 4e9)
@@ -75,6 +76,8 @@ def time_column(rows: Sequence[Row], requested: str | None, logged_columns: Sequ
         may_count = words <= _COUNTING_WORDS or not words.isdisjoint(_DATE_WORDS)
         is_named = may_count or not words.isdisjoint(_CREATION_WORDS | _TIME_WORDS)
         sample = samples[column]
+        # `sent` may count messages, but a spreadsheet's dates are larger numbers than that.
+        may_count = may_count or (bool(words & _CREATION_WORDS) and min(map(len, sample)) >= _DIGITS_OF_A_SERIAL_DATE)
         if words & _OTHER_DATE_WORDS or (not is_named and any(_COUNT.fullmatch(text) for text in sample)):
             continue
         if unreadable := _unreadable(sample, read_times(sample, may_count)):

@@ -28,6 +28,9 @@ async function request(path, body) {
 function draw() {
   element("count").textContent = `${state.judged} of ${state.disagreements} disagreements judged`;
   element("progress").value = state.progress;
+  element("towards").hidden = Boolean(state.to_check);
+  element("checking").hidden = !state.to_check;
+  element("checking").textContent = `Last checks: at most ${state.to_check} more`;
   element("question").hidden = !state.question;
   element("result").hidden = Boolean(state.question);
   element("undo").disabled = !state.judged;

@@ -74,7 +74,7 @@ class DuelQuestion:
             labels_of = _tags_of
         elif isinstance(target, Spans):
             labels_of = _types_of
-        elif isinstance(target, LabelSet) or scorer.name == "label":
+        elif isinstance(target, LabelSet) or (scorer.set_metric and not scorer.count):
             labels_of = _label_of
         span = scorer.bounds[1] - scorer.bounds[0] if scorer.bounds else None
         return cls(scorer.name, span, tolerance, labels_of, cheap)

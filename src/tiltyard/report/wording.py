@@ -41,13 +41,14 @@ def is_of_whole_set(metric: str) -> bool:
     return kind in _OF_ONE_LABEL if label else metric in _OF_WHOLE_SET
 
 
-def _is_share(metric: str) -> bool:
+def is_share(metric: str) -> bool:
+    """Return whether a metric runs from 0 to 1, and is shown as a percentage."""
     return metric in _SHARES or is_of_whole_set(metric)
 
 
 def score_words(metric: str, score: float) -> str:
     """Return a mean score: a share as a percentage, and any other as a number."""
-    return f"{score:.1%}" if _is_share(metric) else f"{score:.4g}"
+    return f"{score:.1%}" if is_share(metric) else f"{score:.4g}"
 
 
 def milliseconds(seconds: float) -> str:
@@ -57,14 +58,14 @@ def milliseconds(seconds: float) -> str:
 
 def lead_words(metric: str, lead: float) -> str:
     """Return a signed difference of scores, without its unit. A difference of shares is in percentage points."""
-    return f"{100 * lead:+.3g}" if _is_share(metric) else f"{lead:+.4g}"
+    return f"{100 * lead:+.3g}" if is_share(metric) else f"{lead:+.4g}"
 
 
 def limit_words(metric: str, limit: float) -> str:
     """Return a tolerance or a margin, with its unit."""
-    return f"{100 * limit:g} points" if _is_share(metric) else f"{limit:g}"
+    return f"{100 * limit:g} points" if is_share(metric) else f"{limit:g}"
 
 
 def lead_unit(metric: str) -> str:
     """Return what follows a lead in a sentence."""
-    return " points" if _is_share(metric) else ""
+    return " points" if is_share(metric) else ""

@@ -11,7 +11,7 @@ from tiltyard.core.errors import TiltyardError
 from tiltyard.core.filenames import AGREEMENT, IMAGES
 from tiltyard.core.hashing import digest
 from tiltyard.core.storage import locked, read_log, read_record, write_log, write_record
-from tiltyard.report.wording import AGREEMENT_METRIC
+from tiltyard.report.wording import AGREEMENT_METRIC, is_share
 
 _COPY = "review"
 
@@ -41,10 +41,7 @@ def duel_to_review(run: Path) -> Path:
     if not (record["settings"].get("environment") or record["settings"].get("tools")):
         record["unfit_items"] = None  # Only their references can have been unfit, and a review reads none.
     items = [Item(**line) for line in read_log(folder / "items.jsonl")]
-    # The duel's tolerance and margin are in its own metric's units, which only a share has in common with accuracy.
-    is_share = all(outcome.score in (None, 0, 1) for side in SIDES for outcome in outcomes[side])
-    if not is_share:
-        record["settings"] = record["settings"] | {"tolerance": None, "margin": 0}
+    record["settings"] = _question_for(record["metric"], record["settings"])
     return _write_copy(folder / _COPY, record, items, outcomes, images=read_log(folder / IMAGES))
 
 
@@ -52,14 +49,23 @@ def _copy_distillation(run: Path, run_record: Mapping[str, Any]) -> Path:
     """Make a duel of the student's and the teacher's answers, which `distill` stores when it has no references."""
     # They are stored with the worst first, and the order of a review must not depend on that.
     lines = sorted(read_log(run / AGREEMENT), key=lambda line: digest(line["prompt"]))
-    items = [Item(str(number), digest(line["prompt"]), line["prompt"]) for number, line in enumerate(lines, start=1)]
+    items = [
+        Item(str(number), cluster=line.get("cluster") or digest(line["prompt"]), prompt=line["prompt"])
+        for number, line in enumerate(lines, start=1)
+    ]
     outcomes = {
         side: [Outcome(item.id, 1.0, line[role]) for item, line in zip(items, lines, strict=True)]
         for side, role in zip(SIDES, ("student", "teacher"), strict=True)
     }
     settings = run_record["settings"]
-    record = {"names": {"challenger": str(run), "king": str(settings["teacher"])}, "settings": settings}
+    names = {"challenger": str(run), "king": settings["teacher"] or "the logged answers"}
+    record = {"names": names, "settings": _question_for(run_record["agreement"]["metric"], settings)}
     return _write_copy(run / _COPY, record, items, outcomes)
+
+
+def _question_for(metric: str, settings: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings of the review. A tolerance or margin carries over only from a metric that is a share."""
+    return settings if is_share(metric) else settings | {"tolerance": None, "margin": 0}
 
 
 def _write_copy(

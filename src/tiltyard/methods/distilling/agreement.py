@@ -14,7 +14,10 @@ from tiltyard.core.filenames import AGREEMENT
 from tiltyard.core.storage import json_lines, write_log, write_text
 from tiltyard.data.answers.labels import listed_labels
 from tiltyard.data.rendering.examples import uses_tools
+from tiltyard.data.rows.dedup import group_keys
+from tiltyard.data.rows.groups import grouped_clusters
 from tiltyard.data.rows.row import Row, transcript
+from tiltyard.data.settings import GroupSettings
 from tiltyard.environments.episodes import play
 from tiltyard.scoring.resolve import find_scorer, for_rows
 from tiltyard.scoring.scorer import Scorer
@@ -34,11 +37,11 @@ class Agreement:
 
 
 def measure_agreement(
-    run: Run, rows: list[Row], settings: AnswerSettings, scorer: Scorer, why_no_verdict: str
+    run: Run, rows: list[Row], settings: AnswerSettings, scorer: Scorer, why_no_verdict: str, group: str | None
 ) -> Agreement:
     """Score the run's saved model on `rows`, whose references are the teacher's answers, and record the result.
 
-    Its summary ends with the sentences of `why_no_verdict`.
+    Its summary ends with the sentences of `why_no_verdict`. `group` is as a duel's --group, for a later review.
     """
     if scorer.set_metric:  # Agreement is a mean over prompts.
         has_tags = all(listed_labels(row.answer) is not None for row in rows)
@@ -48,7 +51,10 @@ def measure_agreement(
     sign = -1 if scorer.lower_is_better else 1
 
     def measure() -> Agreement:
-        comparisons = _compare_answers(run.path, rows, settings, scorer)
+        clusters = grouped_clusters(
+            rows, group_keys(rows, settings.system is None, turn=-1), GroupSettings(group=group)
+        )
+        comparisons = _compare_answers(run.path, rows, clusters, settings, scorer)
         write_text(run.path / "holdout.jsonl", json_lines(row.fields for row in rows))
         worst_first = sorted(comparisons, key=lambda comparison: (sign * comparison["score"], comparison["prompt"]))
         write_log(run.path / AGREEMENT, worst_first)
@@ -59,7 +65,9 @@ def measure_agreement(
     return agreement
 
 
-def _compare_answers(folder: Path, rows: list[Row], settings: AnswerSettings, scorer: Scorer) -> list[dict[str, Any]]:
+def _compare_answers(
+    folder: Path, rows: list[Row], clusters: list[str], settings: AnswerSettings, scorer: Scorer
+) -> list[dict[str, Any]]:
     """Return each row's prompt, with both answers and the student's score."""
     assert scorer.score
     student = open_contestant(folder, "model", settings, uses_tools(rows))
@@ -75,6 +83,7 @@ def _compare_answers(folder: Path, rows: list[Row], settings: AnswerSettings, sc
                     "teacher": episode.row.answer,
                     "student": episode.answers[-1].whole,
                     "score": worst if score is None else score,
+                    "cluster": clusters[episode.index],
                 }
             )
             advance()

@@ -178,7 +178,8 @@ def _distill(settings: DistillSettings) -> DistillResult | TeacherPlan:
         why_no_verdict = _NO_METRIC if has_references else _NO_REFERENCES
         _withdraw_verdict(run)
         if agreement_rows:
-            agreement = measure_agreement(run, agreement_rows, settings, data.scorer, why_no_verdict)
+            group = split.duel_group(settings.group)
+            agreement = measure_agreement(run, agreement_rows, settings, data.scorer, why_no_verdict, group)
         else:
             warn(f"the teacher gave no usable answer to a held-out prompt. {why_no_verdict}")
 

@@ -4,8 +4,10 @@ import json
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tiny
 import torch
@@ -13,13 +15,18 @@ from transformers import AutoModelForSequenceClassification, pipeline
 
 import tiltyard
 from tiltyard import TiltyardError
+from tiltyard.contestants.resolve import open_contestant
+from tiltyard.contestants.settings import AnswerSettings
+from tiltyard.core.storage import write_record
 from tiltyard.exporting.onnx_int8 import write_int8
 from tiltyard.models.encoder import Encoder
 from tiltyard.models.hardware import choose_hardware
 from tiltyard.models.load import load_tokenizer
 from tiltyard.models.locate import locate
+from tiltyard.models.ngrams import NgramLayer, count_ngrams
 from tiltyard.models.onnx_encoder import OnnxEncoder
 from tiltyard.models.tagger import Tagger
+from tiltyard.targets.familiarity import Familiarity
 
 PAGE = (Path(__file__).parents[2] / "docs/deploy.md").read_text()
 SETUP, *ENDINGS = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
@@ -57,8 +64,8 @@ def predicted(model, texts, out):
     return [json.loads(line) for line in out.read_text().splitlines()]
 
 
-def manuals_lines(folder, ending, texts):
-    code = re.sub(r"texts = .*", lambda _: f"texts = {texts!a}", SETUP) + ending
+def manuals_lines(folder, ending, texts, start=SETUP):
+    code = re.sub(r"texts = .*", lambda _: f"texts = {texts!a}", start) + ending
     return code.replace("models/intents", str(folder))
 
 
@@ -94,6 +101,54 @@ def test_the_manuals_lines_find_a_taggers_spans_with_torch_out_of_reach(tmp_path
     assert json.loads(printed) == [[{key: span[key] for key in keys} for span in spans] for spans in expected]
 
 
+def test_the_graph_tells_unfamiliar_texts_and_gives_them_the_none_label(tmp_path):
+    model = with_head(tmp_path, "label")
+    contestant = open_contestant(model, "model", AnswerSettings(precision="fp32"))
+    texts = [*TEXTS[2:], "yes", "Say one", "two words", "?!"]
+    with torch.no_grad():
+        features = contestant.encoder.head_inputs([contestant.renderer.tokenizer.encode(text) for text in texts])
+    familiarity = Familiarity.fit(features, torch.arange(len(texts)) % 2)
+    threshold = familiarity.distances(features).sort().values[3:5].mean()
+    replace(familiarity, threshold=float(threshold), none_label="b").save(model)
+
+    out = tiltyard.export(model, tmp_path / "out", onnx=True).out
+    exec(manuals_lines(out, ENDINGS[0], texts), scope := {})
+    expected = predicted(model, texts, tmp_path / "a.jsonl")
+    marks = [row["unfamiliar"] for row in expected]
+    assert marks[-1] and not all(marks)
+    assert scope["answers"] == [row["prediction"] for row in expected]
+    assert scope["session"].run(["unfamiliar"], scope["inputs"])[0].tolist() == marks
+    assert [row["unfamiliar"] for row in predicted(out / "model.onnx", texts, tmp_path / "b.jsonl")] == marks
+
+
+@pytest.mark.parametrize("encoder_share", [0, 0.5])
+def test_an_ngram_models_graph_gives_its_answers(tmp_path, encoder_share):
+    model = tmp_path / "ngrams"
+    model.mkdir()
+    known = [list(map(ord, f" {text} ")) for text in ("what is the sum", "no, é \n yes")]
+    buckets = np.unique(count_ngrams(known).indices).astype(np.int64)
+    draw = np.random.default_rng(0)
+    idf, *weight = draw.random((4, len(buckets)), np.float32)
+    NgramLayer(buckets, idf + 1, np.stack(weight, axis=1), np.zeros(3, np.float32)).save(model)
+    config = {"model_type": "tiltyard-ngrams", "id2label": dict(enumerate("abc")), "encoder_share": encoder_share}
+    config |= {"least_known_share": 0.2, "none_label": "c"}
+    write_record(model / "config.json", config | {"problem_type": "single_label_classification"})
+    if encoder_share:
+        with_head(tmp_path, "label").rename(model / "encoder")
+        Familiarity(torch.eye(32), torch.zeros(1, 32), threshold=1e9).save(model / "encoder")
+
+    out = tiltyard.export(model, tmp_path / "out", onnx=True).out
+    texts = [*TEXTS[2:], "?!", "zzz qqq", ("no, é", "yes no")]
+    of_model = predicted(model, texts, tmp_path / "a.jsonl")
+    assert {row["unfamiliar"] for row in of_model} == {True, False}
+    assert predicted(out / "model.onnx", texts, tmp_path / "b.jsonl") == [
+        pytest.approx(row, abs=1e-4) for row in of_model
+    ]
+    expected = [row["confidence"] for row in of_model]
+    exec(manuals_lines(out, "", texts[:-1], start=ENDINGS[4]), scope := {})
+    assert [row.max() for row in scope["scores"]] == pytest.approx(expected[:-1], abs=1e-4)
+
+
 @pytest.fixture(scope="module")
 def exported(tmp_path_factory):
     """A model, its export, and rows that have the model's own answers."""
@@ -120,7 +175,9 @@ def test_int8_runs_with_torch_out_of_reach_and_answers_as_it_was_duelled(exporte
 def test_an_int8_answer_does_not_depend_on_its_batch(exported):
     encoder = OnnxEncoder(exported[1].onnx.path)
     texts = [[4, 50, 60, 5], [4, *range(10, 200), 5], [4, 99, 5]]
-    torch.testing.assert_close(torch.cat(encoder.padded(texts)), encoder(texts), atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        torch.cat([logits for logits, _ in encoder.run(texts)]), encoder(texts), atol=1e-4, rtol=0
+    )
 
 
 def test_a_large_table_of_embeddings_is_rounded_too(tmp_path):

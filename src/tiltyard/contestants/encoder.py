@@ -40,7 +40,7 @@ from tiltyard.targets.target import LinearLayer, Target
 BATCH_TOKENS = 2048
 """The most tokens in an encoder's batch, counting its padding."""
 # The none label's logit is put this far above the rest for an unfamiliar text, which makes it barely likelier than not.
-_NONE_LEAD = 0.01
+NONE_LEAD = 0.01
 
 
 def encoder_renderer(model: ModelRef, settings: AnswerSettings) -> EncoderRenderer:
@@ -92,7 +92,7 @@ def in_batches(compute: Callable[[list[list[int]]], Tensor], texts: list[list[in
 def give_none_label(logits: Tensor, unfamiliar: Tensor, column: int) -> None:
     """Raise the logit in `column` until it wins on each unfamiliar row. `logits` is shaped [row, label]."""
     is_outvoted = unfamiliar & (logits.argmax(1) != column)
-    logits[is_outvoted, column] = logits[is_outvoted].logsumexp(1) + _NONE_LEAD
+    logits[is_outvoted, column] = logits[is_outvoted].logsumexp(1) + NONE_LEAD
 
 
 class EncoderModel(LabelPicker):
@@ -176,8 +176,7 @@ class EncoderModel(LabelPicker):
 
     @cached_property
     def _familiarity(self) -> Familiarity | None:
-        """An ONNX graph gives no features, so it has none."""
-        return None if self.source.graph else Familiarity.load(self.source.folder)
+        return Familiarity.load(self.source.folder)
 
     def _require_pairs_if_trained_on_them(self, rows: Sequence[Row]) -> None:
         for row in rows:
@@ -200,6 +199,11 @@ class EncoderModel(LabelPicker):
         familiarity = self._familiarity
         if familiarity is None:
             return super().marked_logits(rows)
+        self._require_pairs_if_trained_on_them(rows)
+        if self.source.graph:  # It holds all that follows.
+            texts = [self.renderer.prompt(row.prompt, where=row.where) for row in rows]
+            logits, marks = cast(OnnxEncoder, self.encoder).marked_logits(texts)
+            return self._kept(logits, list(map(len, texts))), marks
         features, lengths = self._compute(self.encoder.head_inputs, rows)
         logits = LinearLayer(self.encoder.head.weight.cpu(), self.encoder.head.bias.cpu())(features)
         blank = torch.tensor([is_blank("".join(prompt_texts(row.prompt))) for row in rows])

@@ -4,7 +4,7 @@ The graph is compared with the model before it is kept. It is rounded to int8 on
 """
 
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import pstdev
 
@@ -15,6 +15,7 @@ from tiltyard.arena.settings import DuelSettings
 from tiltyard.arena.sides import build_setup
 from tiltyard.arena.text import choose_task
 from tiltyard.contestants.encoder import EncoderModel
+from tiltyard.contestants.ngram_model import NgramModel
 from tiltyard.contestants.reward_model import is_reward_model
 from tiltyard.contestants.settings import AnswerSettings
 from tiltyard.contestants.tagger import TaggerModel
@@ -25,13 +26,17 @@ from tiltyard.core.filenames import ENCODER_PART, ONNX
 from tiltyard.core.storage import read_record
 from tiltyard.data.answers.scores import read_score
 from tiltyard.data.rendering.encoder_renderer import EncoderRenderer
+from tiltyard.data.rows.row import Row, as_prompt
+from tiltyard.data.rows.text_pairs import join_pair
 from tiltyard.data.settings import ReadSettings
-from tiltyard.exporting.onnx_graph import write_graph
+from tiltyard.exporting.onnx_familiarity import FamiliarityGraph
+from tiltyard.exporting.onnx_graph import EncoderGraph, write_graph
+from tiltyard.exporting.onnx_ngrams import write_ngram_graph
 from tiltyard.exporting.settings import ExportSettings
-from tiltyard.models.locate import METADATA_FILES, ModelRef, encoder_part, locate, matching
-from tiltyard.models.onnx_encoder import OnnxEncoder
+from tiltyard.models.locate import METADATA_FILES, ModelRef, encoder_part, is_ngram_model, locate, matching, read_json
 from tiltyard.models.tagger import saved_tags
 from tiltyard.targets.choose import encoder_target
+from tiltyard.targets.familiarity import Familiarity
 
 _MODEL_FILES = (*METADATA_FILES, "model*.safetensors*", "pytorch_model*.bin*", "LICENSE*")
 # The loss that int8 must be proven to stay within: of a share such as accuracy, or of the true scores' deviation.
@@ -39,7 +44,8 @@ _TOLERANCE = 0.01
 _TOLERANCE_OF_DEVIATION = 0.02
 # How far the fp32 graph's logits may lie from the model's, as a share of the largest.
 _LARGEST_ERROR = 1e-3
-_PROBE_TEXT = "The ferry left the harbour at 7:45 with 212 passengers. "
+_PROBE_TEXT = "The ferry left the harbour at 7:45 with 212 passengers."
+_MOST_PROBE_WORDS = 2048
 
 
 @dataclass
@@ -97,31 +103,56 @@ def write_onnx(model: ModelRef, folder: Path, settings: ExportSettings) -> OnnxE
 def _write_checked_graph(model: ModelRef, folder: Path, settings: ExportSettings) -> None:
     """Write the fp32 graph and its tokenizer. Raises unless it gives the model's logits for texts of every shape."""
     loading = AnswerSettings(cpu=True, precision="fp32", trust_remote_code=settings.trust_remote_code)
-    contestant_class = TaggerModel if saved_tags(model, settings.trust_remote_code) else EncoderModel
-    contestant = contestant_class(model, loading, requested=None)
-    renderer = contestant.renderer
-    encoder = contestant.encoder
-    texts = _probe_texts(renderer, encoder.windows.length)
-    with torch.no_grad():
-        expected = encoder(texts)
+    contestant = _open(model, loading)
+    with_tokens = contestant.encoder_part if isinstance(contestant, NgramModel) else contestant
+    rows = _probe_rows(model, with_tokens.renderer.limit if with_tokens else 1)
+    expected = _logits(contestant, rows)
     try:
-        write_graph(encoder, contestant.head.per_token, folder / ONNX)
-        actual = torch.cat(OnnxEncoder(folder / ONNX).padded(texts))
+        _write_graph(contestant, folder / ONNX)
+        actual = _logits(_open(replace(model, graph=folder / ONNX), loading), rows)
     except Exception as error:  # The tracer and the runtime each have errors of their own.
-        raise TiltyardError(
-            f"{model.name} cannot be written as ONNX: {first_line(error)}. Leave out --onnx."
-        ) from error
+        message = f"{model.name} cannot be written as ONNX: {first_line(error)}. Leave out --onnx."
+        raise TiltyardError(message) from error
     if actual.shape != expected.shape or not (actual - expected).abs().max() <= _LARGEST_ERROR * expected.abs().max():
         raise TiltyardError(f"The ONNX graph of {model.name} does not give the model's answers. Leave out --onnx.")
-    _write_tokenizer(renderer, folder)
+    if with_tokens:
+        _write_tokenizer(with_tokens.renderer, folder)
 
 
-def _probe_texts(renderer: EncoderRenderer, window: int) -> list[list[int]]:
-    """Return the tokens of a pair, of a short text, and of one that takes two windows."""
-    tokenizer = renderer.tokenizer
-    first, *body, last = tokenizer.encode(_PROBE_TEXT)
-    long = [first, *(body * window)[:window], last]
-    return [tokenizer.encode("It left.", "Did it?"), tokenizer.encode("Yes."), long]
+def _open(model: ModelRef, settings: AnswerSettings) -> EncoderModel:
+    """Return a model as a contestant that reads plain texts, as a reward model's own contestant does not."""
+    if is_ngram_model(model):
+        return NgramModel(model, settings, requested=None)
+    contestant_class = TaggerModel if saved_tags(model, settings.trust_remote_code) else EncoderModel
+    return contestant_class(model, settings, requested=None)
+
+
+def _write_graph(contestant: EncoderModel, path: Path) -> None:
+    if not isinstance(contestant, NgramModel):
+        write_graph(_encoder_graph(contestant), path)
+        return
+    encoder = _encoder_graph(contestant.encoder_part) if contestant.encoder_part else None
+    write_ngram_graph(contestant.layer, contestant.config, encoder, path)
+
+
+def _encoder_graph(contestant: EncoderModel) -> EncoderGraph:
+    familiarity = Familiarity.load(contestant.source.folder)
+    head = contestant.head
+    graph = FamiliarityGraph(familiarity, head.outputs, contestant.renderer.tokenizer) if familiarity else None
+    return EncoderGraph(contestant.encoder, head.per_token, graph)
+
+
+def _probe_rows(model: ModelRef, window: int) -> list[Row]:
+    """Return a pair and, unless the model reads only pairs, a blank text, some of a batch, and a long one."""
+    texts = [join_pair("It left.", "Did it?")]
+    if not read_json(model.folder / "config.json").get("text_pairs"):
+        words = _PROBE_TEXT.split() * window
+        texts += ["?!"] + [" ".join(words[:count]) for count in (20, 21, 22, min(window, _MOST_PROBE_WORDS) + 1)]
+    return [as_prompt([{"role": "user", "content": text}]) for text in texts]
+
+
+def _logits(contestant: EncoderModel, rows: list[Row]) -> torch.Tensor:
+    return torch.cat([logits.flatten() for logits, _ in filter(None, contestant.marked_logits(rows)[0])])
 
 
 def _write_tokenizer(renderer: EncoderRenderer, folder: Path) -> None:

@@ -3,6 +3,7 @@
 The graph takes `input_ids` and `attention_mask`, shaped [text, token] and padded on the right. It does all that
 Tiltyard does around the network, so that a program needs only a tokenizer beside it: it marks the second text of a
 pair, reads a long text in windows, and gives `scores` beside `logits`. Thresholds and calibration are in the weights.
+A model that can tell an unfamiliar text has the output `unfamiliar` too.
 """
 
 import warnings
@@ -13,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tiltyard.exporting.onnx_familiarity import FamiliarityGraph
 from tiltyard.models.averaging_layer import MEAN_GAIN, is_averaging_layer
 from tiltyard.models.encoder import Encoder
 from tiltyard.models.windows import margin_of
@@ -20,19 +22,24 @@ from tiltyard.models.windows import margin_of
 _OPSET = 17
 
 
-def write_graph(encoder: Encoder, per_token: bool, path: Path) -> None:
-    """Write the graph of an fp32 encoder on the CPU. The encoder is changed, and must not be used again."""
-    graph = _Graph(encoder, per_token)
+def write_graph(graph: "EncoderGraph", path: Path) -> None:
+    """Write an encoder's graph, for batches of any shape."""
     ids = torch.full((2, 7), 5)
     mask = (torch.arange(7) < torch.tensor([[7], [4]])).long()
     by_token = {0: "text", 1: "token"}
-    by_answer = by_token if per_token else {0: "text"}
-    axes = {"input_ids": by_token, "attention_mask": by_token, "logits": by_answer, "scores": by_answer}
-    trace(graph, {"input_ids": ids, "attention_mask": mask}, axes, path)
+    by_answer = by_token if graph.per_token else {0: "text"}
+    axes = {"input_ids": by_token, "attention_mask": by_token} | dict.fromkeys(graph.outputs, by_answer)
+    trace(graph, {"input_ids": ids, "attention_mask": mask}, graph.outputs, axes, path)
 
 
-def trace(graph: nn.Module, inputs: dict[str, Tensor], axes: dict[str, dict[int, str]], path: Path) -> None:
-    """Write the operations by which a module turns these inputs into `logits` and `scores`. `axes` may vary in size.
+def trace(
+    graph: nn.Module,
+    inputs: dict[str, Tensor],
+    outputs: list[str],
+    axes: dict[str, dict[int, str]],
+    path: Path,
+) -> None:
+    """Write the operations by which a module turns these inputs into its `outputs`. `axes` may vary in size.
 
     Tracing takes a second and needs only onnx. The tracer warns of each branch that it meets, and the caller compares
     the graph with the model on other inputs instead.
@@ -45,7 +52,7 @@ def trace(graph: nn.Module, inputs: dict[str, Tensor], axes: dict[str, dict[int,
             dynamo=False,
             opset_version=_OPSET,
             input_names=list(inputs),
-            output_names=["logits", "scores"],
+            output_names=outputs,
             dynamic_axes=axes,
         )
 
@@ -59,14 +66,19 @@ def as_scores(logits: Tensor, problem_type: str | None) -> Tensor:
     return logits.softmax(-1)
 
 
-class _Graph(nn.Module):
+class EncoderGraph(nn.Module):
     """An encoder with `windows.split` written as operations on tensors, which a graph can hold."""
 
-    def __init__(self, encoder: Encoder, per_token: bool) -> None:
+    def __init__(self, encoder: Encoder, per_token: bool, familiarity: FamiliarityGraph | None) -> None:
+        """The encoder must be in fp32 on the CPU. It is changed, and must not be used again."""
         super().__init__()
+        self.outputs = ["logits", "scores", "unfamiliar"] if familiarity else ["logits", "scores"]
+        self._familiarity = familiarity
+        self._features: list[Tensor] = []
+        encoder.head.register_forward_pre_hook(lambda _, inputs: self._features.append(inputs[0]))
         self.network = encoder.network
         self.network.set_attn_implementation("eager")
-        self._per_token = per_token
+        self.per_token = per_token
         self._separator_id = encoder.separator_id
         self._margin = margin_of(encoder.windows.length)
         self._step = encoder.windows.length - 2 - 2 * self._margin
@@ -76,12 +88,12 @@ class _Graph(nn.Module):
             if is_averaging_layer(layers[-1]):
                 self._averaging = layers[-1] = _Averaging(layers[-1])
 
-    def forward(self, ids: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, ids: Tensor, mask: Tensor) -> tuple[Tensor, ...]:
         # Each text's windows, shaped [text, window] with a mask of those that it has.
         lengths = mask.sum(1, keepdim=True)
         inner = lengths - 2 - 2 * self._margin
         counts = (inner.clamp(min=1) + self._step - 1) // self._step
-        numbers = torch.arange(counts.max())
+        numbers = _up_to(counts.max())
         has_window = numbers < counts
         starts = inner.clamp(min=0) * numbers // counts
         stops = torch.where(numbers == counts - 1, inner, inner.clamp(min=0) * (numbers + 1) // counts)
@@ -90,17 +102,21 @@ class _Graph(nn.Module):
         text_of, number_of = has_window.nonzero().unbind(1)
         start = starts[text_of, number_of][:, None]
         size = stops[text_of, number_of][:, None] - start + 2 * self._margin + 2
-        positions = torch.arange(size.max())
+        positions = _up_to(size.max())
         sources = torch.where(positions == size - 1, lengths[text_of] - 1, (start + positions) * (positions > 0))
         window_ids = ids[text_of].gather(1, torch.minimum(sources, mask.shape[1] - torch.ones_like(sources)))
         logits = self._window_logits(window_ids, (positions < size).long())
 
-        if self._per_token:
+        problem_type = self.network.config.problem_type
+        if self.per_token:
             logits = self._own_logits(logits, starts, has_window, mask)
-        else:
-            belongs = (torch.arange(ids.shape[0])[:, None] == text_of).float()
-            logits = belongs @ logits / counts
-        return logits, as_scores(logits, self.network.config.problem_type)
+            return logits, as_scores(logits, problem_type)
+        shares = (torch.arange(ids.shape[0])[:, None] == text_of).float() / counts
+        logits = shares @ logits
+        if not self._familiarity:
+            return logits, as_scores(logits, problem_type)
+        logits, unfamiliar = self._familiarity(ids, mask, shares @ self._features.pop(), logits)
+        return logits, as_scores(logits, problem_type), unfamiliar
 
     def _window_logits(self, ids: Tensor, mask: Tensor) -> Tensor:
         inputs = {"input_ids": ids, "attention_mask": mask}
@@ -119,6 +135,11 @@ class _Graph(nn.Module):
         number = (has_begun.long().sum(2) - 1).clamp(min=0)
         counts = has_window.long().sum(1, keepdim=True)
         return logits[counts.cumsum(0) - counts + number, tokens - starts.gather(1, number)]
+
+
+def _up_to(end: Any) -> Tensor:
+    """Return the numbers below a tensor's value. Turning that into an `int` first would fix it in the graph."""
+    return torch.arange(end)
 
 
 class _Averaging(nn.Module):

@@ -25,7 +25,8 @@ def write_int8(source: Path, out: Path) -> None:
     rewriter = _Rewriter(model.graph)
     nodes = list(model.graph.node)
     for node in nodes:
-        if node.op_type == "MatMul" and rewriter.is_matrix(node.input[1]):
+        # The whitening of `FamiliarityGraph` is small, and magnifies what rounding would lose.
+        if node.op_type == "MatMul" and rewriter.is_matrix(node.input[1]) and "whitening" not in node.input[1]:
             rewriter.add_product(node)
         elif node.op_type == "Gather" and rewriter.is_matrix(node.input[0], _FEWEST_TABLE_ROWS):
             rewriter.add_lookup(node)

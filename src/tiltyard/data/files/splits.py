@@ -56,11 +56,12 @@ def records_in_split(records: Iterable[Record], split: str, where: str) -> Itera
                     f"--split is for a folder, a Hub data set or a table with a column of splits, and {where} is none "
                     "of them. Leave it out."
                 )
-        if record.fault or cells.get(column) in words:
+        name = cells.get(column or "", "")
+        if record.fault or name in words:
             is_found = True
             yield record
         elif len(others) < _MAX_SPLITS:
-            others.add(cells.get(column, ""))
+            others.add(name)
     if others and not is_found:
         raise TiltyardError(
             f"{where} has no split named {split!r}. Its column {column} holds {listed(sorted(others))}."

@@ -107,6 +107,7 @@ def _make_plan(sample: Sequence[Record], settings: ReadSettings, dropped: ReadRe
         return None
 
     plan = ColumnPlan(settings, texts.first.key, title=texts.title.key if texts.title else None)
+    plan.second_text = texts.second.key if texts.second else None
     if len(answers.chosen) > 1:
         _plan_marks(plan, answers.chosen)
     elif answers.chosen:
@@ -117,7 +118,7 @@ def _make_plan(sample: Sequence[Record], settings: ReadSettings, dropped: ReadRe
     names_answer = plan.answer and plan.answer not in column_names.ANSWER
     plan.settings = settings.changed(
         prompt_column=plan.text,
-        pair_column=texts.second.key if texts.second else settings.pair_column,
+        pair_column=plan.second_text or settings.pair_column,
         answer_column=plan.answer if names_answer else settings.answer_column,
         text_column=None,
     )

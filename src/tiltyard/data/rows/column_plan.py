@@ -25,6 +25,7 @@ class ColumnPlan:
     settings: ReadSettings
     text: str | None = None
     """The key of the column of texts. The fields below hold keys too."""
+    second_text: str | None = None
     title: str | None = None
     answer: str | None = None
     marks: dict[str, str] = field(default_factory=dict)
@@ -43,7 +44,8 @@ class ColumnPlan:
         """Return whether a record is read by this plan. Among labelled texts, one with no label stays a plain text."""
         keys = set(map(column_key, fields))
         is_plain_text = self.text == "text" and self.answer in column_names.LABEL and self.answer not in keys
-        return self.text in keys and not (is_plain_text and not self.has_tags)
+        has_texts = self.text in keys and self.second_text in (None, *keys)
+        return has_texts and not (is_plain_text and not self.has_tags)
 
     def rewrite(self, fields: Fields) -> Fields:
         """Return a record's fields with the title above the text, and the answer in one column."""

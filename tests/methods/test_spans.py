@@ -19,6 +19,7 @@ from tiltyard.core.storage import read_log
 from tiltyard.data.rows.row import as_prompt
 from tiltyard.data.spans.span import Span
 from tiltyard.data.spans.tags import bio_tags, token_spans
+from tiltyard.methods.supervised.span_augmentation import SpanAugmenter
 from tiltyard.models.modeling_tagger import best_tags
 from tiltyard.targets.spans import Spans
 from tiltyard.targets.tag_probabilities import TagProbabilities
@@ -218,6 +219,27 @@ def test_a_normalised_answer_keeps_the_offsets_of_a_repeated_string():
         answer = target.normalise(json.dumps(spans), row)
         assert triples(target.value(answer, row)) == spans
         assert ("start" in answer) == (len(spans) == 1)
+
+
+def test_a_varied_text_keeps_each_span_on_a_name_of_its_type():
+    rows = [(row["text"], [Span(*span) for span in row["spans"]]) for row in letters(6)]
+    names = {(text[span.start : span.end], span.label) for text, spans in rows for span in spans}
+    augmenter = SpanAugmenter(rows, tiny.make_tokenizer())
+    steps = [augmenter.variants(rows, seed) for seed in range(20)]
+    for variants in steps:
+        marked = [(text[span.start : span.end], span.label) for text, spans in variants for span in spans]
+        assert [label for _, label in marked] == ["PER", "LOC"] * 6
+        assert set(marked) <= names
+    assert {len(variants) for variants in steps} == {1, 6}
+
+
+def test_a_frozen_encoder_learns_only_its_head(start, tmp_path):
+    tuned = tiny.weights(tiltyard.sft(start, letters(10), tmp_path, holdout=0, frozen=True).out)
+    assert all(
+        torch.equal(tuned[f"bert.{name}"], one) for name, one in tiny.weights(start).items() if "pool" not in name
+    )
+    (found,) = predictions(tmp_path, letters(1), tmp_path / "out.jsonl")
+    assert {span["label"] for span in found} == {"PER", "LOC"}
 
 
 def test_an_endpoint_quotes_spans_as_a_teacher_and_a_king(start, tmp_path):

@@ -27,7 +27,7 @@ _MAX_ENCODER_EPOCHS = 5
 _TAGS_FACTOR = 2
 # The same for an encoder that finds spans, which docs/spans.md gives the evidence for.
 _TAGGER_RATE = 3e-4
-_TAGGER_TOKENS_SEEN = 200_000
+_TAGGER_TOKENS_SEEN = 120_000
 _TAGGER_STEP_TOKENS = 400
 
 
@@ -83,7 +83,7 @@ def _tagger_defaults(width: int, rows: int, tokens: int) -> dict[str, Any]:
     narrowness = min(1, _ENCODER_WIDTH / width)
     return {
         "lr": rounded(_TAGGER_RATE * narrowness**1.5),
-        "epochs": min(20, max(2, round(_TAGGER_TOKENS_SEEN * narrowness / tokens))),
+        "epochs": min(15, max(2, round(_TAGGER_TOKENS_SEEN * narrowness / tokens))),
         "batch_size": min(32, max(1, round(_TAGGER_STEP_TOKENS * rows / tokens))),
     }
 

@@ -16,16 +16,16 @@ from tiltyard.models.locate import ModelRef, read_json
 from tiltyard.models.windows import Texts
 
 _ARCHITECTURE = "ForTokenClassification"
-# The end of the saved code, which puts `ValidTags` on the model's own class.
+# The end of the saved code, which puts `ValidTags` on the model's own class. The pipeline knows that by its name.
 _SAVED_CLASS = """
 
 try:
-    from transformers import {stock}
+    import transformers
 except ImportError:  # A program that runs an ONNX graph needs only `best_tags`.
     pass
 else:
 
-    class Valid{stock}(ValidTags, {stock}):
+    class {stock}(ValidTags, transformers.{stock}):
         pass
 """
 
@@ -71,7 +71,7 @@ class Tagger(Encoder):
         # A model that transformers does not know keeps its own code.
         if stock := MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES.get(config.model_type):
             code += _SAVED_CLASS.format(stock=stock)
-            config.auto_map = {self.auto_class.__name__: f"{Path(TAGGER_CODE).stem}.Valid{stock}"}
+            config.auto_map = {self.auto_class.__name__: f"{Path(TAGGER_CODE).stem}.{stock}"}
         ranks.on_main(lambda: write_text(out / TAGGER_CODE, code))
         super().save(tokenizer, temperature, out, *arguments, **options)
 

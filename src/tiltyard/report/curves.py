@@ -13,6 +13,7 @@ _TITLES = {
     "bits_per_byte": "Bits per byte",
     "margin": "Preference margin",
     "accuracy": "Accuracy",
+    "span_f1": "Span F1",
     "length": "Tokens in an answer",
     "turns": "Turns in an episode",
     "calls": "Tool calls in an episode",

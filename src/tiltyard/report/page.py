@@ -60,6 +60,8 @@ class _Folder:
     @property
     def king_description(self) -> str:
         """What the headline calls the king."""
+        if self.duel.get("names", {}).get("king") == "names":
+            return "a list of the training names"
         if self.duel["settings"].get("king") or not self.run:
             return "the current system"
         return "the teacher" if self.run.get("kind") == "distill" else "the starting model"

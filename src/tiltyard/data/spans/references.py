@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from itertools import accumulate
 from typing import Any
 
@@ -53,9 +54,14 @@ def _checked(mention: Mention, text: str) -> Span:
 
 def _from_utf16(mention: Mention, text: str) -> Mention:
     """Return a mention with its offsets in characters, if they were counted in a browser, where an emoji is two."""
-    units = accumulate((2 if ord(character) > 0xFFFF else 1 for character in text), initial=0)
-    characters: dict[int | None, int] = {unit: index for index, unit in enumerate(units)}
+    characters = _characters_by_unit(text)
     return mention._replace(start=characters.get(mention.start), end=characters.get(mention.end))
+
+
+@lru_cache(maxsize=1)
+def _characters_by_unit(text: str) -> dict[int | None, int]:
+    units = accumulate((2 if ord(character) > 0xFFFF else 1 for character in text), initial=0)
+    return {unit: index for index, unit in enumerate(units)}
 
 
 def tagged_spans(

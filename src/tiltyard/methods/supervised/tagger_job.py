@@ -1,11 +1,5 @@
-"""Supervised training of an encoder that finds spans.
+"""Supervised training of an encoder that finds spans. Each token is an example, of its tag."""
 
-Each time a row is trained on, some of its spans are replaced by others of their type from the training rows (mention
-replacement). The model then cannot tie a name to the one sentence that it came in.
-"""
-
-import random
-from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 
@@ -19,13 +13,14 @@ from tiltyard.core.hashing import seed_of
 from tiltyard.data.rendering.examples import Example
 from tiltyard.data.rendering.tagger_renderer import tokens_of
 from tiltyard.data.rows.row import Row
-from tiltyard.data.spans.span import Span, text_of, without_overlaps
+from tiltyard.data.spans.span import text_of, without_overlaps
 from tiltyard.engine.encoder.probe import with_fast_path
 from tiltyard.methods.defaults import with_defaults
 from tiltyard.methods.encoder_objective import EncoderObjective, training_hardware
 from tiltyard.methods.finetune import build_job, write_lineage
 from tiltyard.methods.prepare import Prepared
 from tiltyard.methods.supervised.linear_start import start_from_linear_solution
+from tiltyard.methods.supervised.span_augmentation import Marked, SpanAugmenter
 from tiltyard.models.tagger import Tagger
 from tiltyard.targets.calibration import FEWEST_TO_CALIBRATE
 from tiltyard.targets.linear import LinearFit
@@ -34,14 +29,18 @@ from tiltyard.training.job import Job
 from tiltyard.training.objective import Step, Tally
 from tiltyard.training.run import Run
 
-_SHARE_REPLACED = 0.5
+# Taken from the logit of every B tag after training. Each token is trained alone, so a model that is unsure of a span's
+# type begins a new one in its middle too readily.
+_COST_OF_BEGINNING = 2.0
+# With too few rows to calibrate on, this is about what calibration finds. Such a model is far too sure.
+_TEMPERATURE_OF_FEW_ROWS = 2.0
 
 # A text's token ids, and the number of each one's tag.
 Tagged = tuple[list[int], list[int]]
 
 
 class TaggerObjective(EncoderObjective):
-    """The mean loss of a step's tokens. A row is tokenised each time, since its spans change."""
+    """The mean loss of a step's tokens. A row is tokenised each time, since it is varied."""
 
     module: Tagger
     head: SpanHead
@@ -58,13 +57,11 @@ class TaggerObjective(EncoderObjective):
         self.size = len(self.rows)
         self.eval_examples = data.curve
         self.micro_batch_tokens = data.settings.micro_batch_tokens or BATCH_TOKENS
-        self.names: dict[str, list[str]] = defaultdict(list)
-        for row in self.rows:
-            for span in head.true_spans(row):
-                self.names[span.label].append(text_of(row)[span.start : span.end])
+        self.augmenter = SpanAugmenter(map(self._marked, self.rows), head.tokenizer)
 
     def step(self, number: int, rows: Sequence[int]) -> Step:
-        tagged = [self._with_other_names(self.rows[row], seed_of(self.seed, number, row)) for row in rows]
+        variants = self.augmenter.variants((self._marked(self.rows[row]) for row in rows), seed_of(self.seed, number))
+        tagged = [self.head.tagged(text, spans) for text, spans in variants]
         lengths = [len(ids) for ids, _ in tagged]
         batches = [[tagged[index] for index in batch] for batch in batches_by_length(lengths, self.micro_batch_tokens)]
         trained = sum(truth != MARKER for _, truths in tagged for truth in truths)
@@ -94,20 +91,8 @@ class TaggerObjective(EncoderObjective):
         self.module.train()
         return features, self.head.encode([example.row for example in examples])
 
-    def _with_other_names(self, row: Row, seed: int) -> Tagged:
-        draw = random.Random(seed)
-        original = text_of(row)
-        text = ""
-        spans = []
-        position = 0
-        for span in without_overlaps(self.head.true_spans(row)):
-            text += original[position : span.start]
-            is_replaced = draw.random() < _SHARE_REPLACED
-            name = draw.choice(self.names[span.label]) if is_replaced else original[span.start : span.end]
-            spans.append(Span(len(text), len(text) + len(name), span.label))
-            text += name
-            position = span.end
-        return self.head.tagged(text + original[position:], spans)
+    def _marked(self, row: Row) -> Marked:
+        return text_of(row), without_overlaps(self.head.true_spans(row))
 
 
 def tagger_job(kind: str, data: Prepared) -> Job:
@@ -124,6 +109,8 @@ def _objective(data: Prepared, head: SpanHead, seed: int) -> TaggerObjective:
     torch.manual_seed(seed)
     tagger = Tagger(data.start, training_hardware(settings), settings.trust_remote_code, head.outputs)
     tagger.network.get_input_embeddings().requires_grad_(False)
+    if settings.frozen_layers:
+        tagger.freeze_layers(settings.frozen_layers)
     objective = TaggerObjective(tagger, head, data, seed)
     if settings.frozen:
         tagger.requires_grad_(False).head.requires_grad_(True)
@@ -132,14 +119,23 @@ def _objective(data: Prepared, head: SpanHead, seed: int) -> TaggerObjective:
 
 
 def _save(data: Prepared, run: Run, objective: TaggerObjective) -> None:
-    temperature = 1.0
-    if objective.linear_fit:
-        temperature = objective.head.calibrate(*objective.linear_fit.out_of_fold(every_fold=False))
-    elif len(data.calibration) >= FEWEST_TO_CALIBRATE:
-        temperature = objective.head.calibrate(*objective.logits_and_truths(data.calibration))
+    head = objective.head
+    offsets = _offsets(head)
+    temperature = _TEMPERATURE_OF_FEW_ROWS
+    if objective.linear_fit or len(data.calibration) >= FEWEST_TO_CALIBRATE:
+        fit = objective.linear_fit
+        logits, truths = fit.out_of_fold(every_fold=False) if fit else objective.logits_and_truths(data.calibration)
+        temperature = head.calibrate(logits + offsets, truths)
     run.update(temperature=temperature)
     write_lineage(data.start, data.train.rows, run)
+
+    bias = objective.module.head.bias
+    bias.data += offsets.to(bias.device)
     objective.module.save(data.renderer.tokenizer, temperature, run.path)
+
+
+def _offsets(head: SpanHead) -> Tensor:
+    return torch.tensor([-_COST_OF_BEGINNING if tag.startswith("B-") else 0.0 for tag in head.outputs])
 
 
 def _warn_of_unlearnable_spans(rows: Sequence[Row], head: SpanHead) -> None:

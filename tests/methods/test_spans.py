@@ -233,6 +233,22 @@ def test_a_varied_text_keeps_each_span_on_a_name_of_its_type():
     assert {len(variants) for variants in steps} == {1, 6}
 
 
+def test_a_tagger_that_is_trained_further_keeps_the_types_that_it_knows(trained, tmp_path):
+    rows = [row | {"spans": row["spans"][:1]} for row in letters(3, seed=4)]
+    out = tiltyard.sft(trained.out, rows, tmp_path / "run", holdout=0, lr=1e-7, max_steps=1).out
+    found = predictions(out, rows, tmp_path / "out.jsonl")
+    assert [triples(spans)[:1] for spans in found] == [row["spans"] for row in rows]
+
+
+def test_a_teacher_s_logged_quotes_show_the_task_and_agreement_counts_spans(trained, tmp_path):
+    rows = []
+    for row in letters(12, seed=5):
+        quotes = [{"text": row["text"][start:end], "type": label} for start, end, label in row["spans"]]
+        rows.append({"text": row["text"], "old": json.dumps(quotes)})
+    result = tiltyard.distill("column:old", trained.out, rows, tmp_path, holdout=4, lr=1e-7, max_steps=1)
+    assert (result.agreement.metric, result.agreement.score) == ("span-f1", 1)
+
+
 def test_a_frozen_encoder_learns_only_its_head(start, tmp_path):
     tuned = tiny.weights(tiltyard.sft(start, letters(10), tmp_path, holdout=0, frozen=True).out)
     assert all(

@@ -1,5 +1,6 @@
 """An encoder with a head on every token, which plain transformers loads for token classification."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from tiltyard.core import ranks
 from tiltyard.core.filenames import TAGGER_CODE
 from tiltyard.core.storage import write_text
 from tiltyard.models.encoder import Encoder, head_labels
+from tiltyard.models.hardware import Hardware
 from tiltyard.models.locate import ModelRef, read_json
 from tiltyard.models.windows import Texts
 
@@ -46,8 +48,14 @@ class Tagger(Encoder):
     auto_class = transformers.AutoModelForTokenClassification
     architecture = _ARCHITECTURE
 
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options)
+    def __init__(
+        self, model: ModelRef, hardware: Hardware, trust_remote_code: bool, labels: Sequence[str] | None = None
+    ) -> None:
+        """With `labels` it is for training. A model that is a tagger already keeps what it knows of any of them."""
+        saved = saved_tags(model, trust_remote_code)
+        super().__init__(model, hardware, trust_remote_code, saved if labels and saved else labels)
+        if labels and saved:
+            self._change_tags(saved, labels)
         # If the model was a classifier, its averaging layer has been taken off, and a tagger is saved without one.
         self._pools_mean = False
         if getattr(self.network.config, "last_layer_averages", False):
@@ -74,6 +82,20 @@ class Tagger(Encoder):
             config.auto_map = {self.auto_class.__name__: f"{Path(TAGGER_CODE).stem}.{stock}"}
         ranks.on_main(lambda: write_text(out / TAGGER_CODE, code))
         super().save(tokenizer, temperature, out, *arguments, **options)
+
+    @torch.no_grad()
+    def _change_tags(self, saved: Sequence[str], tags: Sequence[str]) -> None:
+        """Replace the head by one for these tags, with the old weights of those that it has too."""
+        old = self.head
+        self.network.classifier = torch.nn.Linear(old.in_features, len(tags), device=self.hardware.device)
+        self._initialise_head()
+        for number, tag in enumerate(tags):
+            if tag in saved:
+                self.head.weight[number] = old.weight[saved.index(tag)]
+                self.head.bias[number] = old.bias[saved.index(tag)]
+        self.network.num_labels = len(tags)
+        self.network.config.id2label = dict(enumerate(tags))
+        self.network.config.label2id = {tag: number for number, tag in enumerate(tags)}
 
     @torch.no_grad()
     def _initialise_head(self) -> None:

@@ -18,9 +18,11 @@ from tiltyard.data.rows.dedup import group_keys
 from tiltyard.data.rows.groups import grouped_clusters
 from tiltyard.data.rows.row import Row, transcript
 from tiltyard.data.settings import GroupSettings
+from tiltyard.data.spans.references import are_spans
 from tiltyard.environments.episodes import play
 from tiltyard.scoring.resolve import find_scorer, for_rows
 from tiltyard.scoring.scorer import Scorer
+from tiltyard.scoring.span_scorer import span_scorer
 from tiltyard.training.run import Run
 
 
@@ -43,7 +45,9 @@ def measure_agreement(
 
     Its summary ends with the sentences of `why_no_verdict`. `group` is as a duel's --group, for a later review.
     """
-    if scorer.set_metric:  # Agreement is a mean over prompts.
+    if are_spans((row.answer for row in rows), with_offsets=False) and scorer.set_metric:
+        scorer = span_scorer()  # It gives each prompt the F1 of its own spans.
+    elif scorer.set_metric:  # Agreement is a mean over prompts.
         has_tags = all(listed_labels(row.answer) is not None for row in rows)
         scorer = find_scorer("set-f1" if has_tags else "label", settings.max_new_tokens)
     scorer = for_rows(scorer, rows)

@@ -29,6 +29,7 @@ from tiltyard.data.rendering.examples import Example, encode_answer_row, too_lon
 from tiltyard.data.rendering.renderer import Branch, Renderer
 from tiltyard.data.rows.logged_jobs import one_job
 from tiltyard.data.rows.row import Row
+from tiltyard.data.spans.references import are_spans
 from tiltyard.engine.load import open_model
 from tiltyard.engine.model import LanguageModel
 from tiltyard.environments.factory import EnvironmentFactory
@@ -169,6 +170,11 @@ def _distill(settings: DistillSettings) -> DistillResult | TeacherPlan:
     # 4. Train the student, and compare the two.
     if not names_task and _teacher_gave_scores(settings, train):
         settings = settings.changed(labels=None, task="score").with_defaults(metric=Score.metric)
+    if target is None and not settings.task and are_spans((row.answer for row in train), with_offsets=False):
+        settings = settings.changed(task="spans").with_defaults(metric=Spans.metric)
+        train = list(Spans(labels=()).normalised_rows(train, dropped))
+        if not has_references:
+            held_out = agreement_rows = list(Spans(labels=()).normalised_rows(held_out, dropped))
     data = _prepare(settings, InputRows(Rows.of([*train, *reviewed]), held_out, dropped, split, reviewed))
     job = _student_job(settings, data, teacher)
     agreement = None

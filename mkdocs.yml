@@ -10,7 +10,7 @@ validation: {omitted_files: warn, absolute_links: warn, unrecognized_links: warn
 nav:
   - index.md
   - Start: [tutorial.md, auto.md, tasks.md, data.md, holdout.md]
-  - Train a model: [labels.md, spans.md, scores.md, pairs.md, long-texts.md, structured.md, finetune.md, distill.md, images.md, models.md, tune.md]
+  - Train a model: [labels.md, tags.md, spans.md, scores.md, pairs.md, long-texts.md, structured.md, finetune.md, distill.md, images.md, models.md, tune.md]
   - Decide whether it wins: [duels.md, review.md, metrics.md, endpoints.md, judge.md, reports.md]
   - Use it: [use.md, deploy.md, serve.md, api.md]
   - Train in other ways: [feedback.md, grpo.md, environments.md, own-method.md, pretrain.md]

@@ -195,6 +195,8 @@ def measured(wrong, size, count=400, loss=0.3):
         pytest.param([measured(range(40), 1), measured(range(20, 61), 1)], 1, id="saves nothing"),
         pytest.param([measured(range(20), 1), measured(range(60), 1)], 0, id="well ahead"),
         pytest.param([measured(range(4), 0, 30), measured(range(2, 6), 1, 30)], 1, id="too few rows"),
+        pytest.param([measured(range(9), 0), measured(range(30), 1), measured({0}, 1, 20)], 2, id="ahead on few"),
+        pytest.param([measured(range(9), 0), measured(range(30), 1), measured(range(9), 1, 20)], 0, id="unproven"),
         pytest.param(
             [measured(range(9), 1), measured({0}, 1, 20), measured(range(9), 2)], 1, id="level with a cheaper"
         ),

@@ -31,13 +31,16 @@ ALIKE = (
     ),
     *("checkpoints/mine.pt", "checkpoints/step-1/state.json", "checkpoints/.partial/notes", "model-old.safetensors"),
     *("duel/notes.txt", "judge/notes.txt", "tensorboard/mine", "boards/mine.svg", "films/mine.gif", "king.old.jsonl"),
+    "candidates/mine/notes.txt",
     *(".run.json.tmp", "sft-mine.jsonl", "data/notes.txt", "stages/mine/run.json", "made/data/notes.txt"),
 )
 TASK = {"tasks": "button-press-v3", "episodes": 1}
 STAGES = [{"sft": {"data": "rows.jsonl", "max_steps": 1, "holdout": 0}}, {"export": {"drift": False}}]
+LABELLED = [{"text": text, "label": text[0]} for text in ("an owl", "a saw", "the fig", "two pears", "all", "ten")]
 SILENT = ("inspect", "chat", "chess eval")
 WRITERS = {name: (call, options) for name, (call, _, options) in COMMANDS.items() if name not in SILENT} | {
     "predict": (tiltyard.predict, COMMANDS["predict"][2] | {"out": "new/answers.csv"}),
+    "auto": (tiltyard.auto, {"data": LABELLED, "out": "new", "holdout": 2, "minutes": 1e-6}),
     "tune": (tiltyard.tune, COMMANDS["sft"][2] | {"minutes": 0.01, "max_steps": 1}),
     "report": (lambda: tiltyard.write_report("sft", out="new/report.html"), {}),
     "run": (lambda: tiltyard.run({"out": "new", "model": "model", "stages": STAGES}), {}),

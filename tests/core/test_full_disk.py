@@ -28,7 +28,7 @@ QUICK = {"max_steps": 1, "holdout": 0, "cpu": True}
 ONE_LINE = r"\ACannot write to [^\n]*: File too large\. Free some space[^\n]*\Z"
 # To keep the suite quick: each of these writes through the same code as a command that is tested.
 LEFT_OUT = (
-    *("dpo", "kto", "reward", "grpo", "tune", "chess train", "chess duel", "robot train", "robot collect"),
+    *("dpo", "kto", "reward", "grpo", "tune", "auto", "chess train", "chess duel", "robot train", "robot collect"),
     *(
         "agent sft",
         "agent rl",

@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 
 import numpy as np
 import pytest
@@ -98,6 +99,18 @@ def test_with_nothing_to_download_the_ngrams_stand_and_answer_as_they_were_duell
     duelled = [outcome["output"] for outcome in read_log(result.out / "duel/challenger.jsonl")]
     answers = [answer["prediction"] for answer in predicted(result.out, data[90:], tmp_path)]
     assert answers == (duelled if task in ("label", "pair") else list(map(json.loads, duelled)))
+
+
+def test_many_rows_get_a_quick_model_first_and_deleted_candidates_are_trained_again(tmp_path, monkeypatch):
+    monkeypatch.setattr("tiltyard.search.validation._QUICK_CHARACTERS", 600)
+    monkeypatch.setattr("tiltyard.search.validation._MAX_VALIDATION_ROWS", 50)
+    data = rows(200, noise=0.1)
+    first = tiltyard.auto(data, tmp_path, holdout=0)
+    sample, whole = first.candidates
+    assert (sample["name"], first.winner) == ("n-grams-of-a-sample", "n-grams") and sample["bytes"] < whole["bytes"]
+    shutil.rmtree(tmp_path / "candidates")
+    again = tiltyard.auto(data, tmp_path, holdout=0)
+    assert [trial["score"] for trial in again.candidates] == [sample["score"], whole["score"]]
 
 
 def test_ngrams_say_none_of_these_and_meet_a_recall(tmp_path):

@@ -1,6 +1,7 @@
 """Fit the linear layer of an n-gram model with scikit-learn: an SVM for labels and tags, and ridge for a score."""
 
 import warnings
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,7 +27,7 @@ Solution = tuple[NDArray[np.float64], NDArray[np.float64]]
 """A weight, shaped [output, feature], and a bias."""
 
 
-def fit_ngrams(head: Head, counts: csr_array, truths: NDArray[np.generic]) -> NgramLayer:
+def fit_ngrams(head: Head, counts: csr_array, truths: NDArray[Any]) -> NgramLayer:
     """Return the layer for texts with these n-gram `counts`. `truths` are as `head.encode` gives them.
 
     For labels and tags its logits are an SVM's margins, which have yet to be calibrated.
@@ -44,7 +45,7 @@ def fit_ngrams(head: Head, counts: csr_array, truths: NDArray[np.generic]) -> Ng
     return NgramLayer(buckets, idf, np.ascontiguousarray(weight.T, np.float32), bias.astype(np.float32))
 
 
-def _solve_labels(features: csr_array, truths: NDArray[np.generic], outputs: int) -> Solution:
+def _solve_labels(features: csr_array, truths: NDArray[Any], outputs: int) -> Solution:
     """Return one SVM for each label against the rest. Each label counts equally, however few its rows."""
     weight = np.zeros((outputs, features.shape[1]))
     bias = np.full(outputs, _ABSENT_MARGIN)
@@ -62,13 +63,13 @@ def _solve_labels(features: csr_array, truths: NDArray[np.generic], outputs: int
     return weight, bias
 
 
-def _solve_tags(features: csr_array, truths: NDArray[np.generic], outputs: int) -> Solution:
+def _solve_tags(features: csr_array, truths: NDArray[Any], outputs: int) -> Solution:
     """Return one SVM for each tag, whose margin is positive where a text has it."""
     solutions = [_solve_labels(features, has_tag.astype(np.int64), outputs=2) for has_tag in truths.T]
     return np.stack([weight[1] for weight, _ in solutions]), np.array([bias[1] for _, bias in solutions])
 
 
-def _solve_score(features: csr_array, truths: NDArray[np.generic], outputs: int) -> Solution:
+def _solve_score(features: csr_array, truths: NDArray[Any], outputs: int) -> Solution:
     ridge = Ridge(_RIDGE_PENALTY).fit(features, truths.astype(np.float64).reshape(-1))
     return ridge.coef_[None], np.array([ridge.intercept_])
 

@@ -106,7 +106,7 @@ def _kept_columns(counts: csr_array, buckets: NDArray[np.int64]) -> csr_array:
 
 
 def _chunks(texts: Sequence[Characters]) -> Iterator[list[NDArray[np.int64]]]:
-    chunk = []
+    chunk: list[NDArray[np.int64]] = []
     size = 0
     for text in texts:
         if size >= _CHUNK_CHARACTERS:

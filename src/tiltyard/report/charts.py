@@ -107,9 +107,11 @@ def quality_against_cost(trials: Sequence[Mapping[str, Any]], winner: str, metri
     A point is marked with its candidate's place in the race, counted from 1.
     """
     axis_label, unit = ("megabytes", 1e6) if cost == "bytes" else ("milliseconds an item", 1e-3)
+    costs = [trial[cost] / unit for trial in trials]
+    limits = (min(costs) / 4, max(costs) * 4)  # That is over a decade, so some tick has a label.
     with style.context(_STYLE):
         figure = Figure(_CHART_INCHES)
-        axes = figure.add_axes((0.16, 0.18, 0.805, 0.79), xlabel=axis_label, xscale="log")
+        axes = figure.add_axes((0.16, 0.18, 0.805, 0.79), xlabel=axis_label, xscale="log", xlim=limits)
         for place, trial in enumerate(trials, start=1):
             if not trial["rows"]:
                 continue
@@ -120,10 +122,8 @@ def quality_against_cost(trials: Sequence[Mapping[str, Any]], winner: str, metri
             # Up to four candidates have the same encoder and so the same cost. Each number gets its own place.
             offset = (-18, 18, -9, 9)[place % 4] if place > 1 else 9
             axes.annotate(str(place), point, (offset, 0), textcoords="offset points", ha="center", va="center")
-        axes.margins(x=0.15)
-        left, right = axes.get_xlim()
         axes.xaxis.set_major_formatter(_number_tick)
-        axes.xaxis.set_minor_formatter(_number_tick if right < 5 * left else "")
+        axes.xaxis.set_minor_formatter("")
         axes.yaxis.set_major_formatter(lambda score, _position: score_words(metric, score))
         axes.grid(axis="y", color=_TEXT_COLOUR, alpha=0.1)
         return _to_svg(figure)

@@ -10,7 +10,7 @@ from typing import Any
 
 from tiltyard.arena.cascade import Proof, prove_threshold
 from tiltyard.arena.result import DuelResult
-from tiltyard.arena.statistics.paired import Verdict
+from tiltyard.arena.statistics.paired import FEWEST_ITEMS, Verdict
 from tiltyard.arena.task import Outcome
 from tiltyard.contestants.contestant import Answer
 from tiltyard.contestants.settings import AnswerSettings
@@ -25,7 +25,7 @@ from tiltyard.models.locate import is_ngram_model, locate
 from tiltyard.report.page import write_report
 from tiltyard.report.wording import metric_words, score_words
 from tiltyard.search.comparison import score_with_interval
-from tiltyard.search.lineup import NGRAMS, first_model
+from tiltyard.search.lineup import first_model
 from tiltyard.search.ngram_candidates import save_constant
 from tiltyard.search.race import Race
 from tiltyard.search.record import Search, require_one_real_process
@@ -76,7 +76,7 @@ def auto(data: Any, out: str | Path, **options: Any) -> AutoResult:
     hashes = prepared.hashes | ({"model": locate(named_model).fingerprint} if named_model else {})
     recorded = settings.changed(task=prepared.settings.task, frozen=prepared.settings.frozen)
     may_change = [*RESUMABLE_KEYS, "minutes"]
-    files = [RACE, CASCADE, ENCODER_PART + "/config.json", CANDIDATES + "/*/config.json", *HELD_OUT_FILES]
+    files = [RACE, CASCADE, ENCODER_PART, f"{CANDIDATES}/*/config.json", *HELD_OUT_FILES]
     with open_run(settings.out, "auto", recorded, hashes, may_change, settings.overwrite, files) as run:
         facts = run_facts(prepared) | {"rows": len(prepared.train) + len(prepared.calibration)}
         run.update(**facts, metric=prepared.scorer.name, racing=True, verdict=None, skipped=[])
@@ -131,11 +131,13 @@ def _meet_holdout(race: Race) -> AutoResult:
     def words(value: float) -> str:
         return score_words(duel.metric, value)
 
+    has_interval = duel.n >= FEWEST_ITEMS
+    spread = f"95% interval {words(low)} to {words(high)}" if has_interval else "too few items for an interval"
     summary = (
         f"On {counted(duel.n, 'held-out item')}, {metric_words(duel.metric)} is {words(score)} "
-        f"(95% interval {words(low)} to {words(high)}), against {words(duel.king)} for {king_title}."
+        f"({spread}), against {words(duel.king)} for {king_title}."
     )
-    result = replace(result, score=score, interval=(low, high), summary=summary, duel=duel)
+    result = replace(result, score=score, interval=(low, high) if has_interval else None, summary=summary, duel=duel)
     return replace(result, verdict=duel.verdict, cascade=_prove(race, duel)) if data.settings.king else result
 
 
@@ -161,7 +163,7 @@ def _king(race: Race) -> tuple[str | Path | None, str]:
         return data.settings.king, "the king"
     if not is_ngram_model(data.start):
         return None, "a list of the training names" if data.head else "the untrained model with worked examples"
-    if race.run.record["winner"] != NGRAMS.name:
-        return race.folder_of(NGRAMS.name), NGRAMS.title
+    if _winner(race)["kind"] != "n-grams":
+        return race.folder_of(race.ngrams["name"]), race.ngrams["title"]
     save_constant(race.validation, race.folder_of(_CONSTANT))
     return race.folder_of(_CONSTANT), "giving every text the same answer"

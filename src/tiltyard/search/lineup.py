@@ -53,6 +53,8 @@ class Candidate:
 
 
 NGRAMS = Candidate("n-grams", "n-grams", "n-grams", size=0)
+NGRAMS_OF_A_SAMPLE = Candidate("n-grams-of-a-sample", "n-grams of a sample of the rows", "n-grams", size=0)
+"""It comes first where the rows are so many that the n-grams of all of them take more than seconds."""
 
 
 def first_model(settings: FinetuneSettings, named: str | None) -> str:
@@ -66,7 +68,8 @@ def first_model(settings: FinetuneSettings, named: str | None) -> str:
     target: Target | None = None
     with silenced(), suppress(TiltyardError):
         rows = list(islice(stream_rows(settings.data, settings, ReadReport(quiet=True)), _SAMPLE_ROWS))
-        if any(row.turns for row in rows):  # Otherwise an encoder's reader looks harder for the answers.
+        # With no answers an encoder's reader looks harder for them, and with just one it says that more are needed.
+        if len({row.answer for row in rows if row.turns}) > 1:
             target = target_from_rows(rows, with_known_task(settings, bool(named)), for_encoder=bool(named))
     if target is None:
         return str(BLANK_MODEL)

@@ -1,5 +1,6 @@
 """The candidates that are saved as n-gram models: n-grams alone, n-grams with an encoder, and a constant answer."""
 
+import math
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from tiltyard.data.rows.dedup import trained_keys
 from tiltyard.methods.ngram_fit import fit_ngrams
 from tiltyard.models.lineage import Lineage
 from tiltyard.models.locate import NGRAM_MODEL_TYPE
-from tiltyard.models.ngrams import NgramLayer, count_ngrams
+from tiltyard.models.ngrams import Characters, NgramLayer, count_ngrams
 from tiltyard.search.comparison import ROWS_TO_TELL
 from tiltyard.search.model_files import copy_model
 from tiltyard.search.validation import Predictions, Validation
@@ -33,16 +34,23 @@ _LEAST_GAIN = 0.01
 _FEWEST_FOR_A_BOUND = 4
 
 
-def train_ngrams(validation: Validation, folder: Path) -> Predictions:
-    """Cross-validate a linear model on n-grams, then fit it to every row and save it."""
+def train_ngrams(validation: Validation, folder: Path, share_of_rows: float = 1.0) -> Predictions:
+    """Cross-validate a linear model on n-grams, then fit it to every row, or to a random share of them, and save it."""
     head = _head(validation)
-    counts = count_ngrams([example.branches[0].ids for example in validation.examples])
+    row_count = len(validation.rows)
+    drawn = np.random.default_rng(validation.data.settings.seed).permutation(row_count)
+    sample = np.union1d(drawn[: math.ceil(share_of_rows * row_count)], validation.positions)
+    # The rows outside the sample stand as empty texts, so that every row keeps its position.
+    texts: list[Characters] = [[]] * row_count
+    for position in sample:
+        texts[position] = validation.examples[position].branches[0].ids
+    counts = count_ngrams(texts)
     truths = head.encode(validation.rows)
 
     logits = torch.zeros(len(truths), len(head.outputs))
     known_shares = torch.zeros(len(truths))
     for fold in validation.folds:
-        others = np.setdiff1d(np.arange(len(truths)), fold)
+        others = np.setdiff1d(sample, fold)
         layer = fit_ngrams(head, counts[others], truths[others].numpy())
         logits[fold] = torch.from_numpy(layer.logits(counts[fold]))
         known_shares[fold] = torch.from_numpy(layer.known_shares(counts[fold])).float()
@@ -50,7 +58,7 @@ def train_ngrams(validation: Validation, folder: Path) -> Predictions:
     calibration = validation.calibrate(head, logits, truths[validation.positions])
     logits = calibration(logits)
 
-    layer = _calibrated(fit_ngrams(head, counts, truths.numpy()), calibration)
+    layer = _calibrated(fit_ngrams(head, counts[sample], truths[sample].numpy()), calibration)
     least_known_share = None
     if isinstance(validation.data.target, LabelSet) and len(logits) >= _FEWEST_FOR_A_BOUND:
         least_known_share = -upper_bound(-known_shares[validation.positions], UNFAMILIAR_SHARE)

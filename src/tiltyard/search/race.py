@@ -10,6 +10,7 @@ from typing import Any
 from tiltyard.contestants.frozen_encoder import FrozenEncoder
 from tiltyard.contestants.ngram_model import NgramModel
 from tiltyard.contestants.settings import AnswerSettings
+from tiltyard.core import safe_files
 from tiltyard.core.console import say, silenced, warn
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.filenames import CANDIDATES
@@ -19,7 +20,7 @@ from tiltyard.models.locate import is_ngram_model, locate
 from tiltyard.report.wording import metric_words, milliseconds, score_words
 from tiltyard.search import ngram_candidates, pretrained_candidates
 from tiltyard.search.comparison import Measurement, choose_winner, is_behind, score_with_interval
-from tiltyard.search.lineup import NGRAMS, Candidate, pretrained_lineup, small_encoder_for
+from tiltyard.search.lineup import NGRAMS, NGRAMS_OF_A_SAMPLE, Candidate, pretrained_lineup, small_encoder_for
 from tiltyard.search.model_files import copy_model, model_bytes
 from tiltyard.search.record import Search
 from tiltyard.search.skipping import why_hopeless, why_too_slow
@@ -49,8 +50,18 @@ class Race:
         """Return a candidate's folder."""
         return self.run.path / CANDIDATES / name
 
+    @property
+    def ngrams(self) -> dict[str, Any]:
+        """The trial of the n-grams that were fitted to the most rows."""
+        return [trial for trial in self.search.finished if trial["kind"] == "n-grams"][-1]
+
     def run_candidates(self) -> None:
         """Try each candidate in turn."""
+        if any(not Predictions.are_in(self.folder_of(trial["name"])) for trial in self.search.finished):
+            say(f"Some of the folders in {self.run.path / CANDIDATES} are gone, so the race starts again.")
+            safe_files.remove(self.run.path / CANDIDATES)
+            self.search.update(trials=[])
+            self.run.update(winner=None)
         if len(self.validation.positions):
             metric = metric_words(self.validation.scorer.name)
             say(f"Racing for up to {self.search.minutes:g} minutes, by {metric} on validation rows:")
@@ -66,6 +77,8 @@ class Race:
         """Yield the candidates. Nothing is downloaded before the n-grams have been saved."""
         model = self.named_model or self.data.start.name
         if is_ngram_model(self.data.start):
+            if self.validation.quick_share < 1:
+                yield NGRAMS_OF_A_SAMPLE
             yield NGRAMS
             if reason := why_hopeless(None, self.search, self.validation):
                 self._skip("pretrained encoders", reason)
@@ -108,7 +121,10 @@ class Race:
         reason = why_hopeless(candidate, self.search, self.validation)
         if not reason and candidate.kind == "fine-tuned" and candidate.size > 1 and not self._gains_by_fine_tuning():
             reason = "fine-tuning the small encoder showed no gain"
-        if not reason:
+        if not reason and candidate.kind == "n-grams":
+            seconds_per_row = self.ngrams["seconds"] / self.validation.quick_share / len(self.validation.rows)
+            reason = why_too_slow(candidate, seconds_per_row, self.search, self.validation)
+        elif not reason:
             try:
                 seconds_per_row = self._time_of_encoder(candidate.model)
             except TiltyardError as error:
@@ -132,9 +148,10 @@ class Race:
         validation = self.validation
         folder = self.folder_of(candidate.name)
         if candidate.kind == "n-grams":
-            return ngram_candidates.train_ngrams(validation, folder), {}
+            share_of_rows = validation.quick_share if candidate == NGRAMS_OF_A_SAMPLE else 1
+            return ngram_candidates.train_ngrams(validation, folder, share_of_rows), {}
         if candidate.kind == "combined":
-            parts = (self.folder_of(NGRAMS.name), self.folder_of(candidate.part))
+            parts = (self.folder_of(self.ngrams["name"]), self.folder_of(candidate.part))
             predictions = ngram_candidates.combine(validation, *parts, folder)
             return predictions, {} if predictions else {"ending": "no better than one of its parts"}
 
@@ -189,7 +206,7 @@ class Race:
             model = NgramModel(locate(self.folder_of(candidate.name)), settings, requested=None)
             model.load()
             return self._time_of(model.row_logits)
-        of_ngrams = self.search.finished[0]["seconds_per_item"] if candidate.kind == "combined" else 0
+        of_ngrams = self.ngrams["seconds_per_item"] if candidate.kind == "combined" else 0
         return float(self._time_of_encoder(candidate.model) + of_ngrams)
 
     def _time_of_encoder(self, model: str) -> float:

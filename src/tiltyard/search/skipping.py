@@ -31,7 +31,7 @@ def why_hopeless(candidate: Candidate | None, search: Search, validation: Valida
         return None
     if candidate.kind == "fine-tuned" and validation.data.settings.frozen:
         return "the rows are few, or --frozen was given"
-    if candidate.size == 1:
+    if candidate.size <= 1:
         return None
 
     small = next((trial for trial in search.finished if trial["name"] == "frozen"), None)
@@ -44,8 +44,8 @@ def why_hopeless(candidate: Candidate | None, search: Search, validation: Valida
 
 
 def why_too_slow(candidate: Candidate, seconds_per_row: float, search: Search, validation: Validation) -> str | None:
-    """Return a reason if an encoder that reads a row in this time cannot be trained in what is left, or else None."""
-    passes = 1 if candidate.kind == "frozen" else 1 + _PASSES_AN_EPOCH * _FEWEST_EPOCHS[candidate.size]
+    """Return a reason if a candidate that reads a row in this time cannot be trained in what is left, or else None."""
+    passes = 1 + _PASSES_AN_EPOCH * _FEWEST_EPOCHS[candidate.size] if candidate.kind == "fine-tuned" else 1
     seconds = passes * seconds_per_row * len(validation.rows)
     if seconds <= search.seconds_left:
         return None

@@ -34,6 +34,7 @@ Positions = NDArray[np.int64]
 
 # Up to this many training rows are all validated. Of more, one fold is, with at most this many rows.
 _MAX_VALIDATION_ROWS = 2000
+_QUICK_CHARACTERS = 1_000_000
 _IMPOSSIBLE_LOGIT = -1e4
 _ANSWERS_FILE = "validation.json"
 _LOGITS_FILE = "validation.safetensors"
@@ -56,6 +57,11 @@ class Predictions:
         record = {"positions": self.positions, "answers": self.answers, "losses": self.losses}
         write_record(folder / _ANSWERS_FILE, record)
 
+    @staticmethod
+    def are_in(folder: Path) -> bool:
+        """Return whether `save` has written to this folder."""
+        return (folder / _ANSWERS_FILE).exists()
+
     @classmethod
     def load(cls, folder: Path) -> Self:
         """Return what `save` wrote."""
@@ -77,6 +83,12 @@ class Validation:
         self.positions = np.sort(np.concatenate([self.calibration[:0], *self.folds]))
         self.scorer = for_rows(data.scorer, self.rows, data.target)
         self._outcome_scorer = OutcomeScorer(self.scorer, self.rows, [data.target])
+
+    @property
+    def quick_share(self) -> float:
+        """The share of the rows to which n-grams can be fitted within seconds. It is 1 unless they are very many."""
+        share = _QUICK_CHARACTERS / self.examples.trained_tokens
+        return share if share < 0.5 and len(self.folds) == 1 else 1.0
 
     @cached_property
     def none_label(self) -> str | None:

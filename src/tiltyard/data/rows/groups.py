@@ -78,7 +78,7 @@ def grouped_clusters(rows: Sequence[Row], prompt_clusters: Sequence[str], settin
     A prompt that several groups share goes with the first of them. Joining those groups would let one "thanks" make a
     single item of all.
     """
-    logged_columns = settings.logged_columns() if isinstance(settings, ReadSettings) else []
+    logged_columns: list[str] = settings.logged_columns() if isinstance(settings, ReadSettings) else []
     column = group_column(rows, settings.group, logged_columns)
     if not column:
         return list(prompt_clusters)

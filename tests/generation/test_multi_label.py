@@ -104,3 +104,11 @@ def test_a_row_that_is_no_list_is_named_and_task_label_makes_each_list_a_class(s
     tiltyard.sft(start, rows[:20], tmp_path, task="label", max_steps=1, holdout=0)
     classes = json.loads((tmp_path / "config.json").read_text())["label2id"]
     assert set(classes) == {json.dumps(row["labels"]) for row in rows[:20]}
+
+
+def test_a_function_may_return_its_tags_and_a_column_may_join_them(tmp_path):
+    rules = f"def tags(messages): return {{tag for tag, word in {WORDS}.items() if word in messages[-1]['content']}}"
+    (tmp_path / "rules.py").write_text(rules)
+    rows = [row | {"logged": ", ".join(row["labels"]) or "[]"} for row in tagged(30)]
+    result = tiltyard.duel(f"{tmp_path}/rules.py:tags", "column:logged", rows, tmp_path / "duel")
+    assert (result.metric, result.challenger, result.king) == ("micro-f1", 1, 1)

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
-from tiltyard.core.console import printable
+from tiltyard.core.console import counted, printable
 
 # A parameter that is annotated with this becomes one flag for each field of its settings class.
 FLAGS = Parameter(name="*")
@@ -41,7 +41,7 @@ def show_duel(result: Any, as_json: bool) -> int:
 
 def show_training(result: Any, as_json: bool, *extra_lines: str) -> None:
     """Print a training run's result, with its duel's if it had one."""
-    lines = [f"Trained {result.steps:,} steps into {result.out}. The last loss was {result.loss:.4f}."]
+    lines = [f"Trained {counted(result.steps, 'step')} into {result.out}. The last loss was {result.loss:.4f}."]
     if result.duel:
         lines += result.duel.lines()
     show(result, as_json, [*lines, *extra_lines, report_line(result.out)])

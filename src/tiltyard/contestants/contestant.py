@@ -166,11 +166,13 @@ class Function(Contestant):
             yield Answer(index, self._text_of(result))
 
     def _text_of(self, result: Any) -> str:
-        """Return the answer in what the function returned: a text, a number, a dict, or openai's message."""
+        """Return the answer in what the function returned: a text, a number, a list, a dict, or openai's message."""
         if isinstance(result, str):
             return result
         if isinstance(result, Real) and not isinstance(result, bool):
             return str(result)
+        if isinstance(result, list | tuple | set) and all(isinstance(tag, str) for tag in result):
+            return json.dumps(sorted(result) if isinstance(result, set) else result, ensure_ascii=False)
         with suppress(AttributeError, LookupError, TypeError):
             message = result.model_dump() if hasattr(result, "model_dump") else result
             if message.keys() & {"content", "tool_calls"}:

@@ -174,13 +174,13 @@ def precision_recall(
     stride = max(1, len(points) // _COVERAGE_POINTS)
     with style.context(_STYLE):
         figure = Figure(_CHART_INCHES)
-        axes = figure.add_axes((0.15, 0.18, 0.81, 0.79), xlabel="recall", ylabel="precision")
+        axes = figure.add_axes((0.15, 0.18, 0.81, 0.7), xlabel="recall", ylabel="precision")
         axes.plot(*zip(*points[::-stride], strict=True), color=_BLUE)
         for name, scores, dot_colour in (("challenger", challenger, _BLUE), ("king", king, _COLOURS[1])):
             if scores:
                 axes.plot(scores.recall, scores.precision, "o", color=dot_colour, label=name, clip_on=False)
         axes.set(xlim=(0, 1.01), ylim=(0, 1.03))
-        axes.legend(frameon=False, loc="lower left")
+        axes.legend(frameon=False, loc="lower center", bbox_to_anchor=(0.5, 0.97), ncols=2)
         axes.xaxis.set_major_formatter(_percent_tick)
         axes.yaxis.set_major_formatter(_percent_tick)
         axes.grid(axis="y", color=_TEXT_COLOUR, alpha=0.1)

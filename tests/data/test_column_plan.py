@@ -205,6 +205,19 @@ def test_the_task_follows_from_the_answers(column, answers, task):
     assert infer_task(read(records)) == task
 
 
+@pytest.mark.parametrize(
+    ("answer", "words"),
+    [
+        ({"content": '{"order": 7}'}, "answers in JSON"),
+        ({"content": "It is on its way."}, "answers in free text"),
+        ({"content": "", "tool_calls": [{"function": {"name": "find", "arguments": "{}"}}]}, "tool calls"),
+    ],
+)
+def test_the_first_line_names_answers_that_bind_no_model(answer, words):
+    rows = read([{"messages": [{"role": "user", "content": text}, {"role": "assistant"} | answer]} for text in TEXTS])
+    assert summarise(rows, target_from_rows(rows)) == f"60 prompts with {words}."
+
+
 def test_fasttext_lines_and_folders_of_documents_are_labelled(tmp_path):
     (tmp_path / "a.txt").write_text("__label__delivery Where is my kettle?\n__label__refund I want my money back.\n")
     assert seen(read(tmp_path / "a.txt")) == (["Where is my kettle?", "I want my money back."], ["delivery", "refund"])

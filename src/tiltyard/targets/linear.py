@@ -11,11 +11,13 @@ from torch import Tensor
 
 from tiltyard.targets.target import Head, LinearLayer
 
+FEWEST_FOLDS = 5
 # The penalties that may be chosen. They are for features of length 1, and a loss that is summed over the rows.
-_PENALTIES = (3.0, 1.0, 0.3, 0.1, 0.03, 0.01, 0.003, 0.001)
+_PENALTIES = (3.0, 1.0, 0.3, 0.1, 0.03, 0.01, 0.003)
 _FIRST_PENALTY = 0.03
 # The penalty is chosen on as many folds as it takes to test this many rows.
 _ROWS_TO_CHOOSE_ON = 1000
+_ROWS_TO_CHOOSE_ROUGHLY = 100
 # This only keeps the bias of a label finite when no row has that label.
 _BIAS_PENALTY = 0.01
 _MAX_ITERATIONS = 60
@@ -24,10 +26,11 @@ _MAX_ITERATIONS = 60
 class LinearFit:
     """A head's linear solution on some rows. Each part is computed when it is first read.
 
-    `features` is shaped [row, width], `truths` is what the head's `encode` gave, and `folds` is shaped [row].
+    `features` is shaped [row, width], `truths` is what the head's `encode` gave, and `folds` is shaped [row]. A `rough`
+    fit chooses its penalty on fewer rows, which is enough for a head that goes on to be trained.
     """
 
-    def __init__(self, head: Head, features: Tensor, truths: Tensor, folds: Tensor) -> None:
+    def __init__(self, head: Head, features: Tensor, truths: Tensor, folds: Tensor, rough: bool = False) -> None:
         self.head = head
         self.features = features
         self.truths = truths
@@ -36,8 +39,9 @@ class LinearFit:
         # A fold can be tested if it leaves other rows to fit.
         self.tested_folds = [fold for fold in folds.unique().tolist() if fold >= 0 and (folds != fold).any()]
         self._first_folds: list[int] = []
+        rows_to_choose_on = _ROWS_TO_CHOOSE_ROUGHLY if rough else _ROWS_TO_CHOOSE_ON
         for fold in self.tested_folds:
-            if self._is_in(self._first_folds).sum() < _ROWS_TO_CHOOSE_ON:
+            if self._is_in(self._first_folds).sum() < rows_to_choose_on:
                 self._first_folds.append(fold)
 
     @property
@@ -94,7 +98,7 @@ def constant_logits(head: Head, truths: Tensor) -> Tensor:
 
 def fold_count(rows: int) -> int:
     """Return the number of folds for this many rows. Few rows get more, so that each fit has nearly all of them."""
-    return 10 if rows < _ROWS_TO_CHOOSE_ON else 5
+    return 2 * FEWEST_FOLDS if rows < _ROWS_TO_CHOOSE_ON else FEWEST_FOLDS
 
 
 @torch.enable_grad()

@@ -19,7 +19,7 @@ from tiltyard.data.rows.row import Row
 from tiltyard.methods.encoder_objective import EncoderObjective
 from tiltyard.methods.prepare import Prepared
 from tiltyard.targets.label import Label
-from tiltyard.targets.linear import LinearFit, fold_count
+from tiltyard.targets.linear import FEWEST_FOLDS, LinearFit, fold_count
 
 # A start needs no more rows than this, nor more logits in all than the second number.
 _MAX_ROWS = 20_000
@@ -45,7 +45,8 @@ def start_from_linear_solution(objective: EncoderObjective, data: Prepared) -> L
         examples = examples.select(np.linspace(0, len(examples) - 1, most_rows).astype(np.int64))
 
     folds = torch.zeros(len(examples), dtype=torch.long)
-    for fold, positions in enumerate(examples.folds(fold_count(len(examples)), data.settings.seed, data.split)):
+    count = fold_count(len(examples)) if data.settings.frozen else FEWEST_FOLDS
+    for fold, positions in enumerate(examples.folds(count, data.settings.seed, data.split)):
         folds[positions] = fold
     if data.head.per_token:
         folds = folds.repeat_interleave(torch.tensor([len(example.branches[0].ids) for example in examples]))
@@ -57,7 +58,7 @@ def start_from_linear_solution(objective: EncoderObjective, data: Prepared) -> L
         truths = torch.cat([truths, name_truths])
         folds = torch.cat([folds, torch.full([len(names)], -1)])
 
-    fit = LinearFit(data.head, features, truths, folds)
+    fit = LinearFit(data.head, features, truths, folds, rough=not data.settings.frozen)
     # Every process must begin with the very same weights.
     layer = ranks.on_main(lambda: fit.layer)
     objective.module.head.load_state_dict({"weight": layer.weight, "bias": layer.bias})

@@ -249,6 +249,14 @@ def test_a_teacher_s_logged_quotes_show_the_task_and_agreement_counts_spans(trai
     assert (result.agreement.metric, result.agreement.score) == ("span-f1", 1)
 
 
+def test_few_rows_still_train_the_whole_encoder_and_a_label_s_threshold_is_refused(start, tmp_path):
+    tiltyard.sft(start, letters(4), tmp_path / "run", holdout=0)
+    name = "encoder.layer.0.output.dense.weight"
+    assert not torch.equal(tiny.weights(tmp_path / "run")[f"bert.{name}"], tiny.weights(start)[name])
+    with pytest.raises(tiltyard.TiltyardError, match="is for labels and tags"):
+        tiltyard.sft(start, letters(4), tmp_path / "other", recall="PER=0.9")
+
+
 def test_a_frozen_encoder_learns_only_its_head(start, tmp_path):
     tuned = tiny.weights(tiltyard.sft(start, letters(10), tmp_path, holdout=0, frozen=True).out)
     assert all(

@@ -13,9 +13,11 @@ from tiltyard.models.locate import ModelRef
 from tiltyard.report.classes import class_scores
 from tiltyard.targets.calibration import ROWS_TO_SPARE_SOME
 from tiltyard.targets.label import Label, LabelSet
+from tiltyard.targets.multi_label import MultiLabel
 from tiltyard.targets.operating_point import OperatingPoint
 from tiltyard.targets.score import Score
 from tiltyard.targets.settings import HeadSettings
+from tiltyard.targets.spans import Spans
 from tiltyard.targets.target import Target
 from tiltyard.training.run import Run
 
@@ -43,6 +45,8 @@ def operating_point(target: Target, settings: HeadSettings, trains_encoder: bool
     if given is None:
         return None
     flag = "--recall" if settings.recall else "--precision-of"
+    if isinstance(target, Spans):
+        raise TiltyardError(f"{flag} is for labels and tags. For spans, filter the predictions by their confidence.")
     if not (isinstance(target, LabelSet) and (trains_encoder or target.choices)):
         raise TiltyardError(f"{flag} needs a model that gives each label a probability. Leave it out.")
     name, _, goal = given.rpartition("=")
@@ -74,7 +78,7 @@ def frozen_if_few(settings: FinetuneSettings, start: ModelRef, target: Target, r
     """Return an encoder's settings with --frozen, if its rows are few and nothing asks for fine-tuning."""
     ways_to_train = (settings.frozen, settings.lr, settings.epochs, settings.max_steps)
     asks_to_train = settings.frozen_layers or settings.keep_best or any(value is not None for value in ways_to_train)
-    if asks_to_train or not isinstance(target, LabelSet | Score):
+    if asks_to_train or not isinstance(target, Label | MultiLabel | Score):
         return settings
     has_few_of_each = isinstance(target, Label) and rows <= min(_FEW_ROWS, _FEW_ROWS_PER_LABEL * len(target.labels))
     if rows >= ROWS_TO_SPARE_SOME and not has_few_of_each:

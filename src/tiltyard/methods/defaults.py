@@ -25,7 +25,7 @@ _ENCODER_TOKENS_SEEN = 450_000
 _MAX_ENCODER_EPOCHS = 5
 # A row of several labels teaches more, and goes on doing so for longer.
 _TAGS_FACTOR = 2
-# The same for an encoder that finds spans, which docs/spans.md gives the evidence for.
+# The same for an encoder that finds spans.
 _TAGGER_RATE = 3e-4
 _TAGGER_TOKENS_SEEN = 120_000
 _TAGGER_STEP_TOKENS = 400

@@ -176,6 +176,16 @@ def test_an_interrupted_race_keeps_its_best_and_then_trains_the_model_that_sft_d
         tiltyard.auto(data[1:], tmp_path / "run", **options)
 
 
+def test_spans_get_a_fine_tuned_tagger_beside_a_list_of_names(encoder, tmp_path, monkeypatch):
+    monkeypatch.setattr("tiltyard.methods.defaults._TAGGER_TOKENS_SEEN", 1)
+    data = [
+        {"text": row["text"], "spans": [{"start": 0, "end": row["text"].index(" "), "label": "X"}]} for row in rows(20)
+    ]
+    result = tiltyard.auto(data, tmp_path / "run", model=encoder, holdout=4)
+    assert [trial["name"] for trial in result.candidates] == ["fine-tuned"] and "training names" in result.summary
+    assert isinstance(predicted(result.out, [{"text": "one owl"}], tmp_path)[0]["prediction"], list)
+
+
 def test_free_text_gets_a_language_model_whose_schedule_ends_with_the_time(llama, tmp_path, monkeypatch):
     clock = type("Clock", (), {"now": 0, "perf_counter": lambda self: self.now})()
     step = Learner.step

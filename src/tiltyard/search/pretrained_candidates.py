@@ -60,10 +60,8 @@ def train_frozen(validation: Validation, rendered: Prepared, folder: Path) -> Pr
         return Predictions([], [], [])
 
     logits, truths = objective.linear_start.fit.out_of_fold()
-    by_row: Any = validation.calibrate(head, logits, truths)(logits)
-    if head.per_token:
-        by_row = by_row.split([len(example.branches[0].ids) for example in data.train])
-    return validation.predictions(head, validation.positions, [by_row[position] for position in validation.positions])
+    calibration = validation.calibrate(head, logits, truths)
+    return validation.predictions(head, validation.positions, calibration(logits[validation.positions]))
 
 
 def fine_tune(data: Prepared, folder: Path, seconds: float) -> float:

@@ -13,24 +13,24 @@ from tiltyard.contestants.settings import AnswerSettings
 from tiltyard.core import safe_files
 from tiltyard.core.console import say, silenced, warn
 from tiltyard.core.errors import TiltyardError
-from tiltyard.core.filenames import CANDIDATES
-from tiltyard.data.rows.row import sample_of
+from tiltyard.core.filenames import CANDIDATES, DOUBTED_LABELS, present
+from tiltyard.core.storage import write_bytes
 from tiltyard.methods.prepare import Prepared
 from tiltyard.models.locate import is_ngram_model, locate
-from tiltyard.report.wording import metric_words, milliseconds, score_words
+from tiltyard.report.wording import milliseconds, score_words
 from tiltyard.search import ngram_candidates, pretrained_candidates
 from tiltyard.search.comparison import Measurement, choose_winner, is_behind, score_with_interval
 from tiltyard.search.lineup import NGRAMS, NGRAMS_OF_A_SAMPLE, Candidate, pretrained_lineup, small_encoder_for
 from tiltyard.search.model_files import copy_model, model_bytes
 from tiltyard.search.record import Search
 from tiltyard.search.skipping import why_hopeless, why_too_slow
+from tiltyard.search.timing import seconds_per_row
 from tiltyard.search.validation import Predictions, Validation
 from tiltyard.training.learner import Diverged
 from tiltyard.training.run import Run
 
-# A model's speed is measured on this many rows, or on fewer if they have more than this many characters.
-_TIMED_ROWS = 64
-_TIMED_CHARACTERS = 20_000
+# A large encoder has no head start on the small one, so it does not compete after a smaller share of its steps.
+_LEAST_SHARE_OF_LARGE = 0.5
 
 
 class Race:
@@ -62,9 +62,7 @@ class Race:
             safe_files.remove(self.run.path / CANDIDATES)
             self.search.update(trials=[])
             self.run.update(winner=None)
-        if len(self.validation.positions):
-            metric = metric_words(self.validation.scorer.name)
-            say(f"Racing for up to {self.search.minutes:g} minutes, by {metric} on validation rows:")
+        say(f"Racing for up to {self.search.minutes:g} minutes:")
         for candidate in self._lineup():
             trial = next((trial for trial in self.search.trials if trial["name"] == candidate.name), None)
             trial = trial or self._try(candidate)
@@ -72,6 +70,9 @@ class Race:
                 self._keep_best(including=trial)
                 say(self._line(trial))
         self.run.update(skipped=self.skipped)
+        # A frozen encoder has judged every training row without learning from it, whichever candidate wins.
+        if doubted := present(self.folder_of("frozen"), [DOUBTED_LABELS]):
+            write_bytes(self.run.path / DOUBTED_LABELS, doubted[0].read_bytes())
 
     def _lineup(self) -> Iterator[Candidate]:
         """Yield the candidates. Nothing is downloaded before the n-grams have been saved."""
@@ -122,15 +123,15 @@ class Race:
         if not reason and candidate.kind == "fine-tuned" and candidate.size > 1 and not self._gains_by_fine_tuning():
             reason = "fine-tuning the small encoder showed no gain"
         if not reason and candidate.kind == "n-grams":
-            seconds_per_row = self.ngrams["seconds"] / self.validation.quick_share / len(self.validation.rows)
-            reason = why_too_slow(candidate, seconds_per_row, self.search, self.validation)
+            row_seconds = self.ngrams["seconds"] / self.validation.quick_share / len(self.validation.rows)
+            reason = why_too_slow(candidate, row_seconds, self.search, self.validation)
         elif not reason:
             try:
-                seconds_per_row = self._time_of_encoder(candidate.model)
+                row_seconds = self._time_of_encoder(candidate.model)
             except TiltyardError as error:
                 self._skip_download(candidate.title, error)
                 return False
-            reason = why_too_slow(candidate, seconds_per_row, self.search, self.validation)
+            reason = why_too_slow(candidate, row_seconds, self.search, self.validation)
         if reason:
             self._skip(candidate.title, reason)
         return not reason
@@ -163,6 +164,8 @@ class Race:
                     return pretrained_candidates.train_frozen(validation, rendered, folder), {}
             data = validation.data_for(rendered, keeps_calibration=True)
         share = pretrained_candidates.fine_tune(data, folder, self.search.seconds_left)
+        if candidate.size > 1 and share < _LEAST_SHARE_OF_LARGE:
+            return None, {"ending": f"had time for only {share:.0%} of its steps"}
         return pretrained_candidates.answer_calibration_rows(validation, data, folder), {"share_of_steps": share}
 
     def _figures(self, candidate: Candidate, predictions: Predictions) -> dict[str, Any]:
@@ -205,7 +208,7 @@ class Race:
             settings = self.data.settings.only(AnswerSettings)
             model = NgramModel(locate(self.folder_of(candidate.name)), settings, requested=None)
             model.load()
-            return self._time_of(model.row_logits)
+            return seconds_per_row(model.row_logits, self.validation.rows)
         of_ngrams = self.ngrams["seconds_per_item"] if candidate.kind == "combined" else 0
         return float(self._time_of_encoder(candidate.model) + of_ngrams)
 
@@ -213,17 +216,8 @@ class Race:
         """Return the seconds that an encoder takes for a row. The first call for a model may download it."""
         if model not in self._seconds_per_row:
             encoder = FrozenEncoder(locate(model), self.data.settings.only(AnswerSettings))
-            self._seconds_per_row[model] = self._time_of(encoder.features)
+            self._seconds_per_row[model] = seconds_per_row(encoder.features, self.validation.rows)
         return self._seconds_per_row[model]
-
-    def _time_of(self, compute: Any) -> float:
-        rows = sample_of(self.validation.rows, _TIMED_ROWS)
-        characters = sum(len(message["content"]) for row in rows for message in row.prompt)
-        rows = sample_of(rows, max(2, len(rows) * _TIMED_CHARACTERS // max(characters, 1)))
-        compute(rows[:1])  # The first call also warms up.
-        started = time.perf_counter()
-        compute(rows)
-        return (time.perf_counter() - started) / len(rows)
 
     # The terminal
 
@@ -232,7 +226,9 @@ class Race:
             return f"  {trial['title']:<40} {trial['ending']}"
         parts = []
         if trial["rows"]:
-            parts.append(f"{score_words(self.validation.scorer.name, trial['score'])} on {trial['rows']:,} rows")
+            parts.append(
+                f"{score_words(self.validation.scorer.name, trial['score'])} on {trial['rows']:,} validation rows"
+            )
         if trial["seconds_per_item"]:
             parts.append(f"{milliseconds(trial['seconds_per_item'])} ms an item")
         parts += [f"{trial['bytes'] / 1e6:,.1f} MB", f"took {trial['seconds']:.0f} s"]

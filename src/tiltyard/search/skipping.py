@@ -1,5 +1,6 @@
 """When a race passes a candidate over: because it cannot plausibly win, or does not fit the time that is left."""
 
+import math
 from typing import Any
 
 from tiltyard.search.comparison import ROWS_TO_TELL
@@ -11,10 +12,12 @@ from tiltyard.search.validation import Validation
 _NEGLIGIBLE_ERROR = 0.005
 # A larger frozen encoder takes about a fifth off the errors, so it cannot catch up from further behind than this.
 _LARGEST_GAP_TO_CLOSE = 1.3
-# An epoch takes about as long as reading the rows this many times, and a run begins by reading them once.
-_PASSES_AN_EPOCH = 3.5
-# Fewer epochs than these leave a small or a large encoder behind the candidates that there are.
-_FEWEST_EPOCHS = {1: 1, 2: 3}
+# Fitting a linear model takes about as long as reading the rows this many times.
+_PASSES_TO_FIT = 1.5
+# Fine-tuning reads the rows once to fit the head, and needs an epoch, which takes as long as 3.5 more such passes.
+_FEWEST_PASSES_TO_FINE_TUNE = 4.5
+# By default a large encoder is fine-tuned on about this share of the tokens that the small one is.
+_TOKENS_OF_LARGE = 0.5
 
 
 def why_hopeless(candidate: Candidate | None, search: Search, validation: Validation) -> str | None:
@@ -34,23 +37,27 @@ def why_hopeless(candidate: Candidate | None, search: Search, validation: Valida
     if candidate.size <= 1:
         return None
 
-    small = next((trial for trial in search.finished if trial["name"] == "frozen"), None)
+    small = next((trial for trial in search.finished if trial["name"] == candidate.kind), None)
     if small is None:
         return "the small encoder did not run either"
-    is_far_behind = "frozen" in errors and errors["frozen"] > _LARGEST_GAP_TO_CLOSE * (least_error or 0)
-    if candidate.kind == "frozen" and is_far_behind:
+    if candidate.kind == "fine-tuned":
+        seconds = _TOKENS_OF_LARGE * small["seconds"] / small["share_of_steps"]
+        return _why_over_time(COST_OF_LARGE[candidate.model] * seconds, search)
+    if "frozen" in errors and errors["frozen"] > _LARGEST_GAP_TO_CLOSE * (least_error or 0):
         return "a frozen encoder is too far behind on this task"
     return why_too_slow(candidate, COST_OF_LARGE[candidate.model] * small["seconds_per_item"], search, validation)
 
 
 def why_too_slow(candidate: Candidate, seconds_per_row: float, search: Search, validation: Validation) -> str | None:
     """Return a reason if a candidate that reads a row in this time cannot be trained in what is left, or else None."""
-    passes = 1 + _PASSES_AN_EPOCH * _FEWEST_EPOCHS[candidate.size] if candidate.kind == "fine-tuned" else 1
-    seconds = passes * seconds_per_row * len(validation.rows)
+    passes = _FEWEST_PASSES_TO_FINE_TUNE if candidate.kind == "fine-tuned" else _PASSES_TO_FIT
+    return _why_over_time(passes * seconds_per_row * len(validation.rows), search)
+
+
+def _why_over_time(seconds: float, search: Search) -> str | None:
     if seconds <= search.seconds_left:
         return None
-    needed_minutes = search.minutes + (seconds - search.seconds_left) / 60
-    return f"it needs --minutes {needed_minutes + 0.5:.0f} or more"
+    return f"it needs --minutes {math.ceil(search.minutes + (seconds - search.seconds_left) / 60)} or more"
 
 
 def _error(trial: dict[str, Any], validation: Validation) -> float:

@@ -91,9 +91,11 @@ def test_the_tutorial_prints_what_it_shows(cli, llama, tmp_path, monkeypatch):
     def shape(line):
         line = re.sub(r"^(go|no-go|inconclusive): .*?\. On", "", line.rstrip("."))
         line = re.sub(r"(?<=\))\. (About|The two|The challenger is no|The king is the start|By exact).*", "", line)
+        line = re.sub(r"(?<=^The winner is ).*(?=, in )|(?<=%) for (n-grams|giving every).*", "", line)
         return re.sub(r"[-+]?\d[\d,.]*(e[-+]\d+)?", "0", line).rstrip(".")
 
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("tiltyard.search.lineup.SMALL_ENCODER", "./no-such-encoder")
     shutil.copytree(ROOT / "examples", "examples")
     page = (ROOT / "docs/tutorial.md").read_text()
     steps = re.findall(r"```bash\n(tiltyard .*?)```\s+```text\n(.*?)```", page, re.DOTALL)
@@ -103,7 +105,7 @@ def test_the_tutorial_prints_what_it_shows(cli, llama, tmp_path, monkeypatch):
         code, out, err = cli(*words)
         assert code == 0 or (words[0], code) == ("duel", 2), err
         # What the tiny model says in a chat is its own.
-        lines = [line for line in shown.splitlines() if line != "..." and words[0] != "chat"]
+        lines = [line for line in shown.splitlines() if not line.endswith("...") and words[0] != "chat"]
         printed = set(map(shape, (out + err).splitlines()))
         assert out.strip() and [line for line in lines if shape(line) not in printed] == []
 

@@ -32,8 +32,9 @@ LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LANGUAGE_MODEL_ON_A_GPU = "Qwen/Qwen3-0.6B"
 
 _KINDS: tuple[Literal["frozen", "fine-tuned"], ...] = ("frozen", "fine-tuned")
-# The task is told from as many rows as `infer_task` reads.
-_SAMPLE_ROWS = 50_000
+# The first rows usually show a task that has a head. Otherwise it takes as many as `infer_task` reads.
+_FIRST_ROWS = 1000
+_MOST_ROWS = 50_000
 
 
 @dataclass(frozen=True)
@@ -64,13 +65,9 @@ def first_model(settings: FinetuneSettings, named: str | None) -> str:
     """
     if named and not is_encoder(locate(named)):
         return named
-    rows: list[Row] = []
-    target: Target | None = None
-    with silenced(), suppress(TiltyardError):
-        rows = list(islice(stream_rows(settings.data, settings, ReadReport(quiet=True)), _SAMPLE_ROWS))
-        # With no answers an encoder's reader looks harder for them, and with just one it says that more are needed.
-        if len({row.answer for row in rows if row.turns}) > 1:
-            target = target_from_rows(rows, with_known_task(settings, bool(named)), for_encoder=bool(named))
+    rows, target = _glance(settings, _FIRST_ROWS, for_encoder=bool(named))
+    if not (target and target.head()):
+        rows, target = _glance(settings, _MOST_ROWS, for_encoder=bool(named))
     if target is None:
         return str(BLANK_MODEL)
     head = target.head()
@@ -78,6 +75,16 @@ def first_model(settings: FinetuneSettings, named: str | None) -> str:
         on_gpu = choose_hardware(settings.cpu, settings.precision).device.type == "cuda"
         return named or (LANGUAGE_MODEL_ON_A_GPU if on_gpu else LANGUAGE_MODEL)
     return (named or small_encoder_for(rows)) if head.per_token else str(BLANK_MODEL)
+
+
+def _glance(settings: FinetuneSettings, count: int, for_encoder: bool) -> tuple[list[Row], Target | None]:
+    """Return the first rows, and the target that they show. It is None if they cannot be read, or show none."""
+    with silenced(), suppress(TiltyardError):
+        rows = list(islice(stream_rows(settings.data, settings, ReadReport(quiet=True)), count))
+        # With no answers an encoder's reader looks harder for them, and with just one it says that more are needed.
+        if len({row.answer for row in rows if row.turns}) > 1:
+            return rows, target_from_rows(rows, with_known_task(settings, for_encoder), for_encoder)
+    return [], None
 
 
 def small_encoder_for(rows: Sequence[Row]) -> str:

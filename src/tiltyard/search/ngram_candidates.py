@@ -12,7 +12,6 @@ from tiltyard.core.console import silenced
 from tiltyard.core.filenames import ENCODER_PART
 from tiltyard.core.storage import write_record
 from tiltyard.data.rendering.encoder_renderer import are_pairs
-from tiltyard.data.rows.dedup import trained_keys
 from tiltyard.methods.ngram_fit import fit_ngrams
 from tiltyard.models.lineage import Lineage
 from tiltyard.models.locate import NGRAM_MODEL_TYPE
@@ -130,8 +129,7 @@ def _save(
 ) -> None:
     head = _head(validation)
     layer.save(folder)
-    trained = Lineage.read(folder / ENCODER_PART).prompts.union(*map(trained_keys, validation.rows))
-    Lineage(trained).write(folder)
+    Lineage(validation.prompt_keys | Lineage.read(folder / ENCODER_PART).prompts).write(folder)
     config = {
         "model_type": NGRAM_MODEL_TYPE,
         "problem_type": head.problem_type,

@@ -62,7 +62,7 @@ class Race:
             safe_files.remove(self.run.path / CANDIDATES)
             self.search.update(trials=[])
             self.run.update(winner=None)
-        say(f"Racing for up to {self.search.minutes:g} minutes:")
+        say(f"Racing for up to {self.search.minutes:g} minutes. Scores are on validation rows.")
         for candidate in self._lineup():
             trial = next((trial for trial in self.search.trials if trial["name"] == candidate.name), None)
             trial = trial or self._try(candidate)
@@ -120,7 +120,8 @@ class Race:
     def _is_worth_trying(self, candidate: Candidate) -> bool:
         """Return whether a candidate may win, can be had, and fits the time. If not, say why."""
         reason = why_hopeless(candidate, self.search, self.validation)
-        if not reason and candidate.kind == "fine-tuned" and candidate.size > 1 and not self._gains_by_fine_tuning():
+        follows_small = candidate.kind == "fine-tuned" and candidate.size > 1 and "fine-tuned" in self._measurements
+        if follows_small and not self._gains_by_fine_tuning():
             reason = "fine-tuning the small encoder showed no gain"
         if not reason and candidate.kind == "n-grams":
             row_seconds = self.ngrams["seconds"] / self.validation.quick_share / len(self.validation.rows)
@@ -137,12 +138,10 @@ class Race:
         return not reason
 
     def _gains_by_fine_tuning(self) -> bool:
-        """Return whether the small frozen encoder is clearly behind the fine-tuned one. A frozen tagger always is."""
-        if self.data.head and self.data.head.per_token:
-            return True
+        """Return whether the small frozen encoder is clearly behind the fine-tuned one, or was no candidate."""
         frozen = self._measurements.get("frozen")
-        fine_tuned = self._measurements.get("fine-tuned")
-        return bool(frozen and fine_tuned and is_behind(frozen, fine_tuned, self.validation.scorer, standard_errors=1))
+        fine_tuned = self._measurements["fine-tuned"]
+        return not frozen or is_behind(frozen, fine_tuned, self.validation.scorer, standard_errors=1)
 
     def _train(self, candidate: Candidate) -> tuple[Predictions | None, dict[str, Any]]:
         """Train and save a candidate. Return its answers to the validation rows, and what else its trial records."""
@@ -223,23 +222,21 @@ class Race:
 
     def _line(self, trial: dict[str, Any]) -> str:
         if trial["ending"] != "finished":
-            return f"  {trial['title']:<40} {trial['ending']}"
+            return f"  {trial['title']:<38} {trial['ending']}"
         parts = []
         if trial["rows"]:
-            parts.append(
-                f"{score_words(self.validation.scorer.name, trial['score'])} on {trial['rows']:,} validation rows"
-            )
+            parts.append(f"{score_words(self.validation.scorer.name, trial['score'])} on {trial['rows']:,} rows")
         if trial["seconds_per_item"]:
             parts.append(f"{milliseconds(trial['seconds_per_item'])} ms an item")
         parts += [f"{trial['bytes'] / 1e6:,.1f} MB", f"took {trial['seconds']:.0f} s"]
         if trial.get("share_of_steps", 1) < 1:
             parts.append(f"had time for {trial['share_of_steps']:.0%} of its steps")
         mark = "  <- best so far" if trial["name"] == self.run.record.get("winner") else ""
-        return f"  {trial['title']:<40} {', '.join(parts)}{mark}"
+        return f"  {trial['title']:<38} {', '.join(parts)}{mark}"
 
     def _skip(self, title: str, reason: str) -> None:
         self.skipped.append({"title": title, "reason": reason})
-        say(f"  {title:<40} skipped: {reason}")
+        say(f"  {title:<38} skipped: {reason}")
 
     def _skip_download(self, title: str, error: TiltyardError) -> None:
         self.skipped.append({"title": title, "reason": "it could not be downloaded"})

@@ -21,6 +21,7 @@ from tiltyard.arena.outcomes import OutcomeScorer
 from tiltyard.arena.task import Outcome
 from tiltyard.core.storage import read_record, write_bytes, write_record
 from tiltyard.data.cache.stored_examples import Examples
+from tiltyard.data.rows.dedup import trained_keys
 from tiltyard.methods.head_options import operating_point
 from tiltyard.methods.prepare import Prepared
 from tiltyard.scoring.resolve import for_rows
@@ -89,6 +90,11 @@ class Validation:
         """The share of the rows to which n-grams can be fitted within seconds. It is 1 unless they are very many."""
         share = _QUICK_CHARACTERS / self.examples.trained_tokens
         return share if share < 0.5 and len(self.folds) == 1 else 1.0
+
+    @cached_property
+    def prompt_keys(self) -> set[str]:
+        """The keys by which a later duel can tell that a model was trained on one of these rows."""
+        return {key for row in self.rows for key in trained_keys(row)}
 
     @cached_property
     def none_label(self) -> str | None:

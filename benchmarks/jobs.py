@@ -2,7 +2,7 @@
 
     python benchmarks/jobs.py DATA_FOLDER WORK_FOLDER [JOB...] [--minutes N] [--validation] [--whole-sft]
 
-`auto` runs once on each job. Its fine-tuned candidate is `sft` at its defaults, so that fills the column of `sft` too.
+`auto` runs once on each job. One of its candidates is `sft` at its defaults, so that fills the column of `sft` too.
 Where the time cut that candidate short, the table says so, and `--whole-sft` trains `sft` to its end instead. Every
 finished step is kept in WORK_FOLDER, so the command can be stopped and repeated.
 """
@@ -18,6 +18,7 @@ from job_data import OUT_OF_SCOPE, READERS, Splits, write_rows
 
 import tiltyard
 from tiltyard.core.storage import read_log, read_record
+from tiltyard.search.lineup import SMALL_ENCODER
 
 # The king of the long texts reads this many words, which is about what an encoder's one window holds.
 WORDS_OF_A_START = 200
@@ -123,19 +124,20 @@ class JobRun:
         seconds = time.perf_counter() - started
         return figures(self.job, result.duel) | {"winner": result.winner, "model": result.model, "seconds": seconds}
 
-    def fine_tuned_candidate(self, auto):
-        """Return the figures of `auto`'s fine-tuned candidate, or None if it had none."""
+    def sft_candidate(self, auto):
+        """Return the figures of the candidate that is `sft` at its defaults, or None if `auto` skipped it."""
+        name = "frozen" if read_record(self.folder / "auto/run.json")["settings"]["frozen"] else "fine-tuned"
         trials = read_record(self.folder / "auto/auto.json")["trials"]
-        trial = next((one for one in trials if one["name"] == "fine-tuned" and one["ending"] == "finished"), None)
+        trial = next((one for one in trials if one["name"] == name and one["ending"] == "finished"), None)
         if trial is None:
             return None
-        if auto["winner"] == "fine-tuned":
-            return auto | {"share": trial["share_of_steps"]}
-        duel = self.duel(self.folder / "auto/candidates/fine-tuned", "sft-duel")
-        return figures(self.job, duel) | {"share": trial["share_of_steps"]}
+        share = {"share": trial.get("share_of_steps", 1)}
+        if auto["winner"] == name:
+            return auto | share
+        return figures(self.job, self.duel(self.folder / "auto/candidates" / name, "sft-duel")) | share
 
     def whole_sft(self):
-        model = read_record(self.folder / "auto/auto.json")["starting_model"]
+        model = read_record(self.folder / "auto/auto.json").get("starting_model", SMALL_ENCODER)
         result = tiltyard.sft(model, self.train, self.folder / "sft", eval_data=self.test, **self.options)
         return figures(self.job, result.duel) | {"share": 1}
 
@@ -154,7 +156,7 @@ def table_rows(name, arguments, embeddings):
     run = JobRun(name, arguments, embeddings)
     job = run.job
     auto = cached(run.folder / "auto.json", lambda: run.auto(arguments.minutes))
-    sft = cached(run.folder / "candidate.json", lambda: run.fine_tuned_candidate(auto))
+    sft = cached(run.folder / "candidate.json", lambda: run.sft_candidate(auto))
     if (arguments.whole_sft or (run.folder / "sft.json").exists()) and not (sft and sft["share"] == 1):
         sft = cached(run.folder / "sft.json", run.whole_sft)
 

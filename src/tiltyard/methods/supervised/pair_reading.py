@@ -89,7 +89,8 @@ def _cosine_predicts(data: Prepared, rows: Sequence[Row]) -> bool:
     assert data.head
     settings = data.settings
     hardware = choose_hardware(settings.cpu, settings.precision)
-    encoder = with_fast_path(BiEncoder(data.start, hardware, settings.trust_remote_code, data.head.outputs))
+    encoder = BiEncoder(data.start, hardware, settings.trust_remote_code, data.head.outputs)
+    with_fast_path(encoder)
     pairs = [data.renderer.prompt(row.prompt, where=row.where) for row in rows]
     first, second = in_batches(encoder.embeddings, pairs).unbind(1)
     if not _is_for_similarity(data.start, first, second):

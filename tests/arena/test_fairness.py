@@ -184,7 +184,7 @@ def test_near_duplicates_are_one_item_and_stay_on_one_side(llama, tmp_path):
     assert (run.duel.n, run.duel.warnings) == (3, [])
     asked = [{"system": f"Be {at}", "prompt": f"WHAT is {at % 10} and 2 ...", "answer": "1"} for at in range(30)]
     result = tiltyard.duel(run.out, llama, asked, tmp_path / "duel", system="Add.", metric="loss")
-    assert result.n == 10 and "7 of the 10 prompts were in the challenger's training data" in result.warnings[0]
+    assert result.n == 3 and "Left out: 7 items that the challenger was trained on." in result.summary
 
 
 def test_sums_that_differ_in_a_sign_are_different_items(llama, tmp_path):

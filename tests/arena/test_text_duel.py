@@ -59,8 +59,8 @@ def test_loss_is_in_bits_per_byte_under_each_sides_own_tokenizer(llama, tmp_path
 def test_prompts_from_training_are_counted_through_an_export(llama, tmp_path):
     tiltyard.sft(llama, tiny.sums(10), tmp_path / "run", holdout=0)
     tiltyard.export(tmp_path / "run", tmp_path / "export", drift=False)
-    result = tiltyard.duel(tmp_path / "export", llama, tiny.sums(15), tmp_path / "duel")
-    assert result.warnings == ["10 of the 15 prompts were in the challenger's training data, which flatters it."]
+    result = tiltyard.duel(tmp_path / "export", llama, tiny.sums(15), tmp_path / "duel", metric="loss")
+    assert result.n == 5 and "Left out: 10 items that the challenger was trained on." in result.summary
 
 
 def test_a_users_function_is_a_metric_and_short_answers_are_reported(llama, tmp_path):

@@ -33,14 +33,14 @@ def test_the_main_job_from_the_command_line(cli, llama, tmp_path):
     assert "assistant\n[[0<|im_end|>]]" in cli("inspect", "--model", llama, "--data", data)[1]
 
     flags = ["--lr", "5e-3", "--holdout", "0.2", "--no-shuffle", "--lora-targets", "q_proj,up_proj", "--cpu", "--json"]
-    code, out, _ = cli("sft", "--model", llama, "--data", data, "--out", run, *flags)
+    code, out, _ = cli("sft", "--model", llama, "--data", data, "--out", run, "--metric", "loss", *flags)
     assert (code, json.loads(out)["verdict"]) == (0, "go")
     assert "tiltyard sft --model" in (run / "report.html").read_text()
     assert cli("export", "--adapter", run, "--out", export)[0] == 0
     assert cli("check", "--path", export, "--genesis", llama)[0] == 0
 
     def duel(challenger, king, name):
-        sides = ["--challenger", challenger, "--king", king]
+        sides = ["--challenger", challenger, "--king", king, "--metric", "loss"]
         code, out, _ = cli("duel", *sides, "--data", run / "holdout.jsonl", "--out", tmp_path / name, "--json")
         assert {"n", "challenger", "king", "difference", "interval"} <= json.loads(out).keys()
         return code, json.loads(out)["verdict"]

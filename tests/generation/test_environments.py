@@ -175,7 +175,7 @@ def test_a_warm_start_is_sft_on_the_episodes_that_succeed_and_pays_for_each_turn
     rows = [{"messages": one["episode"], "tools": tools} for one in episodes]
     assert tiltyard.sft(llama, rows, tmp_path / "plain", max_steps=1, holdout=0).loss == first.loss
     seen = tiltyard.duel(first.out, "worlds:idle", TASKS[:4], tmp_path / "seen", max_new_tokens=1, **COUNTER)
-    assert seen.warnings[0].startswith("2 of the 4 prompts were in the challenger's training data")
+    assert "Left out: 2 items that the challenger was trained on." in seen.summary
     with pytest.raises(TiltyardError, match="beyond --max-calls"):
         tiltyard.distill("worlds:solve", llama, TASKS, tmp_path / "capped", max_calls=5, **options)
     assert len(read_log(tmp_path / "capped/teacher.jsonl")) == 5

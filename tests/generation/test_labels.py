@@ -80,7 +80,7 @@ def test_labels_are_saved_with_the_model_and_kept_by_every_command(trained, tmp_
         1,
         0,
     )
-    assert "weakest comparison" in trained.duel.summary
+    assert "The king is the starting model, with 32 worked examples." in trained.duel.summary
     tiltyard.export(trained.out, tmp_path / "export", drift=False)
     for model in (trained.out, tmp_path / "export"):
         out = tiltyard.predict(model, [{"text": "Say the word 7"}, {"text": "?"}], tmp_path / f"{model.name}.csv").out

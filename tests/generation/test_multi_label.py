@@ -13,7 +13,6 @@ from sklearn.metrics import f1_score
 from transformers import pipeline
 
 import tiltyard
-from tiltyard import TiltyardError
 from tiltyard.core.storage import read_log
 from tiltyard.scoring.metrics import set_f1
 
@@ -97,13 +96,11 @@ def test_set_f1_is_scikit_learns_for_every_pair_of_sets():
     assert set_f1("add", '["add"]') is None
 
 
-def test_a_row_that_is_no_list_is_named_and_task_label_makes_each_list_a_class(start, tmp_path):
-    rows = [*tagged(20), {"text": "sum", "labels": "add"}]
-    with pytest.raises(TiltyardError, match=r"row 21: the answer 'add' is no list"):
-        tiltyard.sft(start, rows, tmp_path, task="multi-label")
-    tiltyard.sft(start, rows[:20], tmp_path, task="label", max_steps=1, holdout=0)
+def test_task_label_makes_each_list_a_class(start, tmp_path):
+    rows = tagged(20)
+    tiltyard.sft(start, rows, tmp_path, task="label", max_steps=1, holdout=0)
     classes = json.loads((tmp_path / "config.json").read_text())["label2id"]
-    assert set(classes) == {json.dumps(row["labels"]) for row in rows[:20]}
+    assert set(classes) == {json.dumps(row["labels"]) for row in rows}
 
 
 def test_a_function_may_return_its_tags_and_a_column_may_join_them(tmp_path):

@@ -82,7 +82,8 @@ def test_a_model_learns_and_a_resumed_run_equals_the_unbroken_one(optimizer, tmp
 
 def test_the_result_goes_on_into_sft_which_knows_what_it_has_seen(tmp_path):
     pretrain(tmp_path / "base", holdout=0, epochs=3)
-    result = tiltyard.sft(tmp_path / "base", ROWS, tmp_path / "tuned", full=True, lr=3e-3, epochs=3, holdout=12)
+    options = {"full": True, "lr": 3e-3, "epochs": 3, "holdout": 12, "metric": "loss"}
+    result = tiltyard.sft(tmp_path / "base", ROWS, tmp_path / "tuned", **options)
     assert result.verdict == "go"
     assert any("12 of the 12 prompts were in the king's" in warning for warning in result.duel.warnings)
 

@@ -34,9 +34,9 @@ def test_a_run_exports_and_draws_its_report(stored):
 def test_a_duel_is_taken_up_without_playing_again(stored, monkeypatch):
     monkeypatch.setattr(TextTask, "play", None)
     result = tiltyard.duel("run", "model", "rows.jsonl", "duel", limit=8)
-    # The stored scores still favour the challenger, but they are on its own training rows.
-    assert (result.n, result.interval[0] > 0) == (8, True)
-    assert "The challenger was trained on 7 of 8 items" in result.withheld
+    assert (result.verdict, result.n, result.difference > 0) == ("inconclusive", 1, True)
+    assert "Left out: 7 items that the challenger was trained on." in result.summary
+    assert len((result.out / "challenger.jsonl").read_text().splitlines()) == 8
 
 
 def test_a_ledger_restores_its_king(stored):

@@ -1,6 +1,7 @@
 """What the first release, commit 0c775cb, stored. Every later release must open it whole."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -52,8 +53,14 @@ def test_a_finished_recipe_runs_nothing_again(capsys):
     assert (err.count("is skipped"), err.count("no longer wins")) == (2, 1)
 
 
+def without_advice(summary):
+    """The sentence on the items that would decide a duel is no stored result."""
+    return re.sub(r" (About|It would take) .* decide it.*", "", summary)
+
+
 def test_duels_reuse_every_outcome(capsys):
-    assert (jobs.duel().summary, jobs.agent_duel().summary) == (EXPECTED["duel"], EXPECTED["agent-duel"])
+    assert without_advice(jobs.duel().summary) == without_advice(EXPECTED["duel"])
+    assert without_advice(jobs.agent_duel().summary) == without_advice(EXPECTED["agent-duel"])
     err = capsys.readouterr().err
     assert (err.count("Reusing 12 finished"), err.count("Reusing 2 finished")) == (2, 2)
 
@@ -61,7 +68,7 @@ def test_duels_reuse_every_outcome(capsys):
 def test_judges_pay_for_nothing_twice():
     checklists = sorted(Path("space/cache").glob("checklist-*"))
     assert jobs.judge(EXPECTED["url"]).summary == EXPECTED["judge"]
-    assert jobs.agent_judge(EXPECTED["url"]).summary == EXPECTED["agent-judge"]
+    assert without_advice(jobs.agent_judge(EXPECTED["url"]).summary) == without_advice(EXPECTED["agent-judge"])
     assert sorted(Path("space/cache").glob("checklist-*")) == checklists != []
 
 

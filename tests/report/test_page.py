@@ -239,18 +239,10 @@ def test_a_page_opens_with_how_good_the_model_is_and_then_its_mistakes(read, tmp
     assert "4 of 7 wrong: 2 that the king got right, and 2 that both got wrong" in page.inner_text("#mistakes")
     assert "lost 2 and won 1; both were wrong on 2 and right on 2" in page.inner_text("#counts")
     assert page.locator("#confusions td").all_inner_texts()[:3] == ["a", "b", "3"]
-    assert page.locator("#classes td").all_inner_texts() == [
-        "b",
-        "1",
-        "0.0%",
-        "0.0%",
-        "0.0%",
-        "a",
-        "6",
-        "75.0%",
-        "50.0%",
-        "60.0%",
-    ]
+    # Each row has the label, its rows, and the challenger's and then the king's precision, recall and F1.
+    worst, best = (row.split() for row in page.locator("#classes tr").all_inner_texts()[2:])
+    assert worst[:5] == ["b", "1", "0.0%", "0.0%", "0.0%"]
+    assert best == ["a", "6", "75.0%", "50.0%", "60.0%", "80.0%", "66.7%", "72.7%"]
     assert (page.locator("#slices tr").count(), page.locator("script").count(), page.locator("img").count()) == (
         8,
         1,

@@ -19,7 +19,7 @@ from tiltyard.arena.statistics.paired import TAIL
 from tiltyard.arena.task import NO_ANSWER_FOUND, Outcome
 from tiltyard.core.console import counted
 from tiltyard.scoring.metrics import contains
-from tiltyard.scoring.set_metrics import support
+from tiltyard.scoring.set_metrics import Counts, support
 
 # The tests' random draws can show no smaller probability than about this.
 _SMALLEST_TAIL = 1e-4
@@ -141,7 +141,7 @@ def _credit_king(pair: Pair, usual_score: float) -> Pair:
     counts = pair.mean_challenger_counts
     shortfall = 1 - fmean(pair.challengers)
     if counts and shortfall > 0:
-        right = {label: [support(three), 0, 0] for label, three in counts.items()}
+        right: Counts = {label: [support(three), 0, 0] for label, three in counts.items()}
         share_of_own = (1 - score) / shortfall
         counts = add_counts([(share_of_own, counts), (1 - share_of_own, right)])
     return replace(pair, king=score, king_counts=counts)

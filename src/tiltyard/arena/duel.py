@@ -112,7 +112,7 @@ def run_duel(
         result.usage = ranks.on_main(lambda: mean_usage(played, out, task.prices))
         new_warnings = [*result.warnings, *_unknown_cost_warnings(task, result)]
         result.warnings = [*warnings, *new_warnings]
-        if trained := len(task.items) - len(new_items):
+        if trained := len({item.cluster for item in set(task.items).difference(new_items)}):
             result.summary += f" Left out: {counted(trained, 'item')} that the challenger was trained on."
         if unplayed := len(new_items) - len(played):
             result.summary += f" Stopped early, with {counted(unplayed, 'item')} unplayed."

@@ -221,7 +221,8 @@ def interval(result: Mapping[str, Any]) -> Markup:
         axes.plot([lead], [0], "o", color=_BLUE, markersize=8)
 
         padding = 0.15 * (max(positions) - min(positions)) or 1
-        axes.set_xlim(min(positions) - padding, max(positions) + padding)
+        left_padding = 2.5 * padding if threshold < 0 else padding  # Room for the word "tolerance".
+        axes.set_xlim(min(positions) - left_padding, max(positions) + padding)
         axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
         axes.xaxis.set_major_formatter(_number_tick)
         axes.set_xlabel(axis_label)

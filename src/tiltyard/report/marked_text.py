@@ -42,10 +42,10 @@ def marked_texts(item: Mapping[str, Any]) -> dict[str, MarkedText]:
         if of_side["spans"] is None:
             continue
         given = {(start, end, label): confidence for start, end, label, confidence in of_side["spans"]}
-        spans = [(*span, "right" if span in true else "wrong", confidence) for span, confidence in given.items()]
+        own = [(*span, "right" if span in true else "wrong", confidence) for span, confidence in given.items()]
+        missed = [(start, end, label, "missed", None) for start, end, label in true if (start, end, label) not in given]
         # A side's own spans are placed first. A true one that it missed is shown where there is room.
-        spans += [(*span, "missed", None) for span in true if span not in given]
-        marked[side] = _marked(text, spans)
+        marked[side] = _marked(text, [*own, *missed])
         for quote, label in of_side["not_in_text"][:_MAX_SPANS]:
             marked[side].others.append(Piece(_shortened(quote or "(no text)", _CONTEXT_CHARS), label, "wrong"))
     return marked

@@ -190,7 +190,7 @@ def _costliest_miss(metric: SetMetric, tables: _Tables, loser: csr_array, winner
         most_in_one_item = np.maximum(1, supports.max(axis=0).toarray().ravel())
         misses = (with_count(miss, row, FALSE_NEGATIVES, most_in_one_item[row]) for row in range(len(tables.labels)))
         miss = max(misses, key=cost, default=miss)
-    other_rows = np.flatnonzero(miss[:, FALSE_NEGATIVES] == 0)
+    other_rows = np.flatnonzero(miss[:, FALSE_NEGATIVES] == 0).tolist()
     return max((with_count(miss, row, FALSE_POSITIVES, 1) for row in other_rows), key=cost)
 
 
@@ -233,8 +233,8 @@ def _as_matrix(all_counts: Sequence[Counts], labels: Sequence[str]) -> csr_array
     """Return counts shaped [item, (label + 1) * 3]. The last three columns sum those of all other labels."""
     numbers = {label: number for number, label in enumerate(labels)}
     rows = []
-    columns = []
-    values = []
+    columns: list[int] = []
+    values: list[float] = []
     for row, counts in enumerate(all_counts):
         for label, three in counts.items():
             first_column = 3 * numbers.get(label, len(labels))

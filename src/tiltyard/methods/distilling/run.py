@@ -274,6 +274,7 @@ def _target_and_metric(settings: DistillSettings, rows: list[Row]) -> tuple[Targ
     """Return the target, and the settings with their metric, as far as both are known before the teacher answers."""
     target: Target | None
     lacks_references = not all(row.turns for row in rows)
+    suited: str | None
     if settings.task == "spans" and lacks_references and (settings.labels is None or is_word(settings.labels, "auto")):
         target = Spans(labels=())  # The teacher's answers will decide the types.
         suited = target.metric

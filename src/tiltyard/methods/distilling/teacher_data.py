@@ -67,7 +67,7 @@ def answer_in_log(row: Row, settings: DistillSettings) -> Answer | None:
         return None
     as_label = settings.labels is not None and not is_word(settings.labels, "none")
     completion = logged_completion(row.fields, as_label, model=teacher.partition("#")[2] if is_endpoint else None)
-    return completion and Answer(0, completion.text, tokens=completion.tokens)
+    return Answer(0, completion.text, tokens=completion.tokens) if completion else None
 
 
 def split_prompts(

@@ -2,7 +2,7 @@
 
 import os
 
-# A thread that waits for another spins this many times before it sleeps, which is about a tenth of a millisecond.
+# A thread that waits for another spins this many times before it sleeps.
 # GNU OpenMP's own 300,000 can outlast a time slice, while the thread that it waits for has no core to run on.
 _SPINS = 3000
 

@@ -24,7 +24,7 @@ _SAMPLE_CHARACTERS = 1000
 # Shares of the characters that are unknown. The first stops a run, and the second gives a warning.
 _MOST_UNKNOWN = 0.25
 _NOTABLE_UNKNOWN = 0.02
-# An English vocabulary splits under a quarter of English words, half of a log's, and over two thirds of German's.
+# An English vocabulary splits under a quarter of English words, half of a log's, and most Indonesian ones.
 _MOST_SPLIT = 0.6
 _FEWEST_WORDS = 100
 _WORD = re.compile(r"[^\W\d_]{3,}")

@@ -120,7 +120,8 @@ def quality_against_cost(trials: Sequence[Mapping[str, Any]], winner: str, metri
             axes.vlines(point[0], *trial["interval"], color=point_colour, linewidth=1, alpha=0.5)
             axes.plot(*point, "o", color=point_colour, markersize=6, zorder=3 if point_colour == _BLUE else 2)
             # Up to four candidates have the same encoder and so the same cost. Each number gets its own place.
-            offset = (-18, 18, -9, 9)[place % 4] if place > 1 else 9
+            same_cost_before = sum(other["size"] == trial["size"] for other in trials[: place - 1])
+            offset = (-9, 9, -17, 17)[same_cost_before]
             axes.annotate(str(place), point, (offset, 0), textcoords="offset points", ha="center", va="center")
         axes.xaxis.set_major_formatter(_number_tick)
         axes.xaxis.set_minor_formatter("")

@@ -10,7 +10,7 @@ from tiltyard.search.validation import Validation
 
 # A best candidate that makes no more than this share of mistakes leaves nothing to gain.
 _NEGLIGIBLE_ERROR = 0.005
-# A larger frozen encoder takes about a fifth off the errors, so it cannot catch up from further behind than this.
+# A larger frozen encoder is not expected to catch up if the small one has this many times the best one's errors.
 _LARGEST_GAP_TO_CLOSE = 1.3
 # Fitting a linear model takes about as long as reading the rows this many times.
 _PASSES_TO_FIT = 1.5

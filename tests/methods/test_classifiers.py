@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 import tiny
 import torch
+from loopback import serving
+from serving.conftest import served  # noqa: F401
 from sklearn.metrics import precision_recall_curve
 from transformers import pipeline
 
@@ -73,7 +75,7 @@ def test_few_rows_all_fit_a_frozen_encoder_that_says_none_as_the_pipeline_does(s
         tiltyard.sft(start, tickets(60), out, holdout=0, none_label="other", epochs=2)
 
 
-def test_a_fine_tuned_encoder_marks_a_foreign_text_and_lists_flipped_labels(start, tmp_path):
+def test_a_fine_tuned_encoder_marks_a_foreign_text_and_lists_flipped_labels(start, served, tmp_path):  # noqa: F811
     rows = tickets(240)
     flipped = rows[::20]
     for row in flipped:
@@ -89,6 +91,11 @@ def test_a_fine_tuned_encoder_marks_a_foreign_text_and_lists_flipped_labels(star
     familiar, foreign = predictions(exported, [rows[1]["text"], FOREIGN], tmp_path)
     assert (familiar["unfamiliar"], foreign["unfamiliar"]) == (False, True)
     assert foreign["prediction"] in LETTERS
+
+    with serving(lambda _: "fraud") as big:
+        ask = served(exported, fallback=f"{big.url}#big", min_confidence=0).chat.completions.create
+        replies = [ask(model="any", messages=[{"role": "user", "content": row["text"]}]) for row in (familiar, foreign)]
+    assert [reply.answered_by for reply in replies] == ["model", "fallback"]
 
 
 def test_a_recall_goal_is_met_on_the_holdout_and_is_in_the_saved_weights(start, tmp_path, capsys):

@@ -130,7 +130,8 @@ def test_the_saved_averaging_layer_computes_what_training_did(tmp_path, kind):
         {one["label"]: one["score"] for one in classify([row["text"]])[0]}[row["category"]] for row in tickets(9, 900)
     ]
     loss = tiny.column(first, "eval_loss")[-1]
-    assert -np.log(found).mean() == pytest.approx(loss, abs=2e-3)
+    # The averaging layer keeps a thousandth of the first token's own state, which a fitted head's weights magnify.
+    assert -np.log(found).mean() == pytest.approx(loss, abs=1e-2)
     again = tiltyard.sft(first, tickets(30), tmp_path / "again", **options).out
     assert read_record(again / "run.json")["before"]["eval_loss"] == pytest.approx(loss, abs=1e-5)
 

@@ -6,6 +6,7 @@ import torch
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import f1_score, precision_recall_curve
 
+from tiltyard.methods.supervised.linear_start import steady_under_dropout
 from tiltyard.targets.label import LabelHead
 from tiltyard.targets.linear import LinearFit
 from tiltyard.targets.multi_label import MultiLabelHead
@@ -104,3 +105,14 @@ def test_thresholds_undo_each_common_tags_bias_and_leave_an_unseen_tag_near_the_
     best, before, after = (f1_score(truths, z > 0, average="micro") for z in (exact, biased, calibration(biased)))
     assert before + 0.04 < after > best - 0.005
     assert calibration.offsets[4] == pytest.approx(np.mean(calibration.offsets[:4]), abs=0.2)
+
+
+def test_a_start_on_nearly_equal_features_keeps_its_mean_logits_and_survives_dropout():
+    features, truths = blobs(3000)
+    features = 1 + features / 1000
+    fitted = LabelHead(("a", "b", "c")).linear_solution(features, truths, penalty=0.1)
+    steady = steady_under_dropout(fitted, features)
+    torch.manual_seed(0)
+    noise = steady(torch.nn.functional.dropout(features, 0.1)) - steady(features)
+    assert noise.std().item() == pytest.approx(1, abs=0.05)
+    assert steady(features).mean(0).tolist() == pytest.approx(fitted(features).mean(0).tolist(), abs=0.01)

@@ -120,7 +120,8 @@ def test_training_follows_the_cpu_and_resumes_exactly(name, tmp_path, monkeypatc
     updated = set()
 
     def note_devices(optimizer, *_):
-        updated.update(part.device for group in optimizer.param_groups for part in group["params"])
+        if not isinstance(optimizer, torch.optim.LBFGS):  # A head's linear solution is found on the CPU.
+            updated.update(part.device for group in optimizer.param_groups for part in group["params"])
 
     for precision, tolerance in TOLERANCES.items():
         resumed = tmp_path / precision / "run"

@@ -20,10 +20,12 @@ from tiltyard.methods.encoder_objective import EncoderObjective
 from tiltyard.methods.prepare import Prepared
 from tiltyard.targets.label import Label
 from tiltyard.targets.linear import FEWEST_FOLDS, LinearFit, fold_count
+from tiltyard.targets.target import LinearLayer
 
 # A start needs no more rows than this, nor more logits in all than the second number.
 _MAX_ROWS = 20_000
 _MAX_LOGITS = 2**25
+_DROPOUT = 0.1
 _WORD = re.compile(r"[^\W\d]{2}")
 
 
@@ -60,9 +62,21 @@ def start_from_linear_solution(objective: EncoderObjective, data: Prepared) -> L
 
     fit = LinearFit(data.head, features, truths, folds, rough=not data.settings.frozen)
     # Every process must begin with the very same weights.
-    layer = ranks.on_main(lambda: fit.layer)
+    is_as_fitted = data.settings.frozen or data.head.per_token
+    layer = ranks.on_main(lambda: fit.layer if is_as_fitted else steady_under_dropout(fit.layer, features))
     objective.module.head.load_state_dict({"weight": layer.weight, "bias": layer.bias})
     return LinearStart(examples, fit)
+
+
+def steady_under_dropout(layer: LinearLayer, features: Tensor) -> LinearLayer:
+    """Return the layer, scaled down around its mean logits until dropout moves a logit by about 1 at most.
+
+    Some encoders give every text nearly the same features. The linear solution tells them apart with huge weights, by
+    which dropout on the shared part would swamp the first steps.
+    """
+    variance = _DROPOUT / (1 - _DROPOUT) * (layer.weight.square() @ features.square().mean(0)).mean()
+    scale = variance.rsqrt().clamp(max=1)
+    return LinearLayer(scale * layer.weight, layer.bias + (1 - scale) * layer.weight @ features.mean(0))
 
 
 def _names_as_rows(data: Prepared, truths: Tensor) -> list[Example]:

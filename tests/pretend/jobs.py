@@ -97,7 +97,8 @@ TRAINING = {
     "sft, labels": partial(tiltyard.sft, "model", "tickets.jsonl", labels="auto", **ADAPTED),
     "sft, schema": partial(tiltyard.sft, "model", "orders.jsonl", schema="schema.json", **ADAPTED),
     "sft, images": partial(tiltyard.sft, "viewer", "images/rows.jsonl", **ADAPTED),
-    "sft, encoder": partial(tiltyard.sft, "bert-start", "tickets.jsonl", **LOOP),
+    # Shuffled steps are sorted by length only where rows are padded, and a CPU pads none.
+    "sft, encoder": partial(tiltyard.sft, "bert-start", "tickets.jsonl", shuffle=False, **LOOP),
     "dpo": partial(tiltyard.dpo, "model", "pairs.jsonl", **ADAPTED),
     "kto": partial(tiltyard.kto, "model", "marked.jsonl", **ADAPTED),
     "reward": partial(tiltyard.reward, "model", "pairs.jsonl", **ADAPTED),

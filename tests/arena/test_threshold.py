@@ -49,4 +49,4 @@ def test_a_drop_in_the_students_share_is_noticed_once():
     watch = ShareWatch()
     answered = [number % 5 > 0 for number in range(1000)] + [False] * 500
     (noticed,) = [number for number, one in enumerate(answered) if watch.add(one)]
-    assert 1000 < noticed < 1050
+    assert 1000 < noticed < 1100

@@ -10,7 +10,6 @@ The rate may depend on all that came before. So it is low while nothing is amiss
 
 import math
 from collections import deque
-from statistics import fmean
 
 # One sum looks for a slight excess, and the other for a gross one. Only the second raises the rate.
 _SLIGHT = 1.5
@@ -20,11 +19,13 @@ _FALSE_ALARM_CHANCE = 0.025
 _HORIZON = 100_000
 _FEWEST_EXPECTED_DISAGREEMENTS = 10
 
-# Traffic has changed if the student's share of the latest requests is this far below its share of those before.
-_LATEST_REQUESTS = 100
+# Traffic has changed if the student's share of the latest requests is below its share of those before by both
+# this many standard errors and this part of the earlier share.
+_LATEST_REQUESTS = 200
 _EARLIER_REQUESTS = 1000
 _FEWEST_EARLIER_REQUESTS = 200
-_DROP_IN_SHARE = 0.25
+_STANDARD_ERRORS = 5
+_PART_OF_THE_SHARE = 0.25
 _REQUESTS_IN_DOUBT = 200
 
 
@@ -80,8 +81,10 @@ class ShareWatch:
         if answered or len(self._earlier) < _FEWEST_EARLIER_REQUESTS:
             return None
         before = sum(self._earlier) / len(self._earlier)
-        now = fmean(self._latest)
-        if before - now <= _DROP_IN_SHARE:
+        now = sum(self._latest) / _LATEST_REQUESTS
+        pooled = (before * len(self._earlier) + now * _LATEST_REQUESTS) / (len(self._earlier) + _LATEST_REQUESTS)
+        error = math.sqrt(pooled * (1 - pooled) * (1 / len(self._earlier) + 1 / _LATEST_REQUESTS))
+        if before - now <= max(_STANDARD_ERRORS * error, _PART_OF_THE_SHARE * before):
             return None
         self._latest.clear()
         self._earlier.clear()

@@ -36,7 +36,7 @@ _SIMILARITY_FAMILIES = re.compile(r"\b(e5|bge|gte)-|embed", re.IGNORECASE)
 # A job is one of similarity if the cosine's correlation with the answers is this high, and is not luck.
 _LEAST_CORRELATION = 0.4
 _STANDARD_ERRORS_OF_LUCK = 3
-# With fewer training rows, a cross-encoder does not catch up with a bi-encoder.
+# A cross-encoder starts from nothing, so it gets only jobs with this many training rows. The number was not searched.
 _ROWS_FOR_CROSS_ENCODER = 2000
 # A trained model is kept if its loss is below the frozen bi-encoder's by this many standard errors.
 _STANDARD_ERRORS_TO_KEEP = 0.5

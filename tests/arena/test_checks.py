@@ -200,3 +200,51 @@ def test_an_open_duel_gives_a_range_of_fresh_items(duel):
     assert close.n < fewest < close.items_needed < most
     level = duel(rows_of((10, "x", "x", "y"), (9, "y", "x", "y"), (100, "x", "x", "x"), (100, "y", "y", "y")))
     assert "and perhaps far more" in level.summary
+
+
+@pytest.mark.parametrize("gap", ["N/A", "NULL"])
+def test_a_missing_value_in_the_kings_log_is_a_gap_unless_it_is_a_label(duel, gap):
+    rows = rows_of((20, "x", "x", gap), (20, "y", "y", gap), (80, "x", "x", "x"), (80, "y", "y", "y"))
+    assert f"{gap!r} in place of an answer on 40 of 200" in duel(rows).withheld
+    assert duel([*rows, *(row(1000 + at, gap, gap, gap) for at in range(20))]).verdict == "go"
+
+
+@pytest.mark.parametrize("numbers", ["123", "102"])
+@pytest.mark.parametrize("metric", ["label", "macro-f1"])
+def test_a_king_that_numbers_the_labels_another_way_is_compared_again(duel, numbers, metric):
+    def rows(king_errors):
+        groups = []
+        for at, label in enumerate("012"):
+            groups += [(60, label, label, numbers[at]), (king_errors, label, label, numbers[at - 1])]
+        return rows_of(*groups)
+
+    assert "number the labels in another way" in duel(rows(king_errors=0), metric).withheld
+    assert duel(rows(king_errors=20), metric).verdict == "go"
+
+
+def test_a_king_whose_spans_end_a_character_early_had_no_fair_attempt(duel):
+    def name(end):
+        return [{"start": 0, "end": end, "label": "PER"}]
+
+    rows = [{"text": f"Ada left at {at}", "spans": name(3), "new": name(3), "old": name(2)} for at in range(30)]
+    assert "30 of its spans miss a true one by a single character" in duel(rows, "span-f1").withheld
+
+
+def test_a_challenger_that_always_gives_the_usual_record_is_withheld(duel):
+    records = [f'{{"order": {at}}}' if at < 8 else "{}" for at in range(400)]
+    rows = [{"text": f"mail {at}", "answer": record, "new": "{}", "old": record} for at, record in enumerate(records)]
+    assert "worse on the 8 items with another" in duel(rows, "json", tolerance=0.1).withheld
+    assert duel([one | {"new": one["old"]} for one in rows], "json", tolerance=0.1).verdict == "go"
+
+
+def test_customers_that_the_challenger_was_trained_on_are_left_out(llama, tmp_path):
+    rows = [one | {"customer_id": at % 10 if at < 40 else at} for at, one in enumerate(tiny.sums(50))]
+    tuned = tiltyard.sft(llama, rows[:30], tmp_path / "run", lr=1e-2, epochs=4, holdout=0).out
+
+    def play(items, **options):
+        return tiltyard.duel(tuned, llama, items, tmp_path / "duel", metric="loss", overwrite=True, **options)
+
+    mixed = play(rows[30:])
+    assert mixed.n == 10 and "Left out: 10 items from groups" in mixed.summary
+    assert "Every item is from a group" in play(rows[30:40]).withheld
+    assert play(rows[30:40], group="none").verdict == "go"

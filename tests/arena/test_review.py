@@ -200,3 +200,21 @@ def test_the_answers_are_trained_on_and_are_then_no_items(llama, tmp_path, comma
     assert read_record(run.out / "run.json")["rows"] == 12
     again = tiltyard.duel(run.out, "column:old", rows, tmp_path / "again")
     assert {item["prompt"] for item in read_log(again.out / "items.jsonl")} == held_out
+
+
+def test_agreeing_on_the_usual_record_does_not_hide_that_all_others_are_lost(tmp_path):
+    rows = [{"prompt": f"mail {at}", "new": "{}", "old": f'{{"order": {at}}}' if at < 8 else "{}"} for at in range(400)]
+    assert 'Of 8 items in "the king\'s answers other than {}"' in duel(rows, tmp_path, tolerance=0.1).withheld
+
+
+def test_a_king_whose_log_says_null_is_not_beaten_there(tmp_path):
+    rows = [one | {"old": "NULL"} if at < 40 else one for at, one in enumerate(traffic(200))]
+    duel(rows, tmp_path / "duel")
+    sheet = tmp_path / "sheet.csv"
+    tiltyard.review(tmp_path / "duel", sheet=sheet)
+    choices = [line | {"choice": "B" if line["A"] == "NULL" else "A"} for line in read_sheet(sheet)]
+    with sheet.open("w", newline="") as file:
+        writer = csv.DictWriter(file, list(choices[0]))
+        writer.writeheader()
+        writer.writerows(choices)
+    assert tiltyard.review(tmp_path / "duel", sheet=sheet).verdict != "go"

@@ -131,3 +131,15 @@ def test_an_endpoint_is_told_the_scale_and_a_function_may_return_a_number(tmp_pa
         result = duel(rows, tmp_path / "duel", f"{server.url}#rater", f"{tmp_path / 'rule.py'}:rate")
     assert "one number from 1 to 5" in server.requests[0]["messages"][0]["content"]
     assert (result.challenger, result.king) == (0, pytest.approx(mean_absolute_error([*truths.values()], [3] * 20)))
+
+
+def test_a_challenger_that_misses_the_highest_scores_is_withheld(tmp_path):
+    def rows(new_for_highest):
+        usual = [(1 + at % 2 / 2, 1 + at % 2 / 2, 1.9) for at in range(380)]
+        scores = [*usual, *[(5, new_for_highest, 4.8)] * 20]
+        return [
+            {"text": f"post {at}", "score": true, "new": new, "old": old} for at, (true, new, old) in enumerate(scores)
+        ]
+
+    assert "items with the highest scores" in duel(rows(1.5), tmp_path / "missed").withheld
+    assert duel(rows(4), tmp_path / "found").verdict == "go"

@@ -11,10 +11,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from statistics import fmean
 
-from tiltyard.arena.collapse import collapsed_labels, collapsed_slices, no_better_than_a_constant
+from tiltyard.arena.collapse import collapsed_exceptions, collapsed_labels, collapsed_slices, no_better_than_a_constant
+from tiltyard.arena.conventions import king_with_other_numbers, king_with_other_offsets, marks_a_gap
 from tiltyard.arena.evidence import Evidence
 from tiltyard.arena.pairing import Pair, add_counts
-from tiltyard.arena.score_checks import king_on_another_scale, no_better_than_the_median
+from tiltyard.arena.score_checks import collapsed_extremes, king_on_another_scale, no_better_than_the_median
 from tiltyard.arena.statistics.paired import TAIL
 from tiltyard.arena.task import NO_ANSWER_FOUND, Outcome
 from tiltyard.core.console import counted
@@ -147,6 +148,21 @@ def _credit_king(pair: Pair, usual_score: float) -> Pair:
     return replace(pair, king=score, king_counts=counts)
 
 
+def _king_with_gaps(evidence: Evidence) -> str | None:
+    """A log may hold N/A or NULL where it has no answer. That is an empty cell, unless some reference is one too."""
+    outputs = {pair.item.id: evidence.king_outcomes[pair.item.id].output for pair in evidence.pairs}
+    gaps = [item_id for item_id, output in outputs.items() if marks_a_gap(output)]
+    if not (gaps and evidence.task.king_is_in_use) or any(marks_a_gap(item.reference) for item in evidence.task.items):
+        return None
+    hindered = {pair.item.id for pair in evidence.pairs if pair.king_hindered}
+    if not _go_is_lost_by_crediting(evidence, hindered.union(gaps)):
+        return None
+    return (
+        f"The king had no fair attempt: it has {outputs[gaps[0]].strip()!r} in place of an answer on {len(gaps):,} of "
+        f"{counted(len(outputs), 'item')}. Fill in its answers, or leave those rows out."
+    )
+
+
 def _unreadable_king(evidence: Evidence) -> str | None:
     """A king that the user runs today does answer, so if the metric finds no answers, it is reading them wrongly."""
     if not evidence.task.king_is_in_use:
@@ -261,7 +277,17 @@ _CHECKS: list[tuple[str, str, list[Callable[[Evidence], str | None]]]] = [
     (
         "king",
         "The king had a fair attempt.",
-        [_unfair_duel, _hindered_king, _unreadable_king, _king_with_other_types, _wordy_king, king_on_another_scale],
+        [
+            _unfair_duel,
+            _hindered_king,
+            _king_with_gaps,
+            _unreadable_king,
+            _king_with_other_types,
+            _wordy_king,
+            king_with_other_numbers,
+            king_with_other_offsets,
+            king_on_another_scale,
+        ],
     ),
     (
         "metric",
@@ -271,6 +297,13 @@ _CHECKS: list[tuple[str, str, list[Callable[[Evidence], str | None]]]] = [
     (
         "collapse",
         "No label or slice that the duel knows of has collapsed.",
-        [collapsed_labels, no_better_than_a_constant, no_better_than_the_median, collapsed_slices],
+        [
+            collapsed_labels,
+            no_better_than_a_constant,
+            no_better_than_the_median,
+            collapsed_exceptions,
+            collapsed_extremes,
+            collapsed_slices,
+        ],
     ),
 ]

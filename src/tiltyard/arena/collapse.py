@@ -1,9 +1,9 @@
 """The fourth check: nothing that matters collapsed. A good score overall can hide a rare label or a slice that is lost.
 
-Each public function returns a fault with its remedy, or None.
+Each check returns a fault with its remedy, or None.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
@@ -12,7 +12,7 @@ from scipy.special import bdtr  # The distribution function of the binomial.
 
 from tiltyard.arena.evidence import Evidence
 from tiltyard.arena.pairing import Cluster, Pair, add_counts, average_clusters
-from tiltyard.arena.statistics.paired import FEWEST_ITEMS
+from tiltyard.arena.statistics.paired import FEWEST_ITEMS, TAIL
 from tiltyard.arena.statistics.slices import worse_by_holm
 from tiltyard.arena.statistics.whole_set import set_score
 from tiltyard.core.console import counted
@@ -137,6 +137,31 @@ def no_better_than_a_constant(evidence: Evidence) -> str | None:
         f"Always answering {commonest!r} would get {result}, and the challenger does no better. "
         "Train it on more rows of the other labels."
     )
+
+
+def collapsed_exceptions(evidence: Evidence) -> str | None:
+    """Where most rows have one answer, such as an empty record, test the others alone, as if they were a rare label."""
+    pairs = [pair for pair in evidence.pairs if pair.king is not None]
+    if evidence.task.true_scores or _pairs_by_label(evidence):
+        return None
+    usual, count = Counter(pair.item.reference for pair in pairs).most_common(1)[0]
+    exceptions = [pair for pair in pairs if pair.item.reference != usual]
+    if 2 * count <= len(pairs) or not is_proven_worse(evidence, exceptions):
+        return None
+    return (
+        f"Most references are {usual[:60]!r}, and the challenger is worse on the "
+        f"{counted(len(average_clusters(exceptions)), 'item')} with another. Train it on more such rows."
+    )
+
+
+def is_proven_worse(evidence: Evidence, pairs: Sequence[Pair]) -> bool:
+    """Return whether the sign test shows a loss on these pairs, which no tolerance is known to cover."""
+    differences = [cluster.difference for cluster in average_clusters(pairs)]
+    wins = sum(difference > 0 for difference in differences)
+    losses = sum(difference < 0 for difference in differences)
+    if losses <= wins or sum(differences) >= 0:
+        return False
+    return bool(bdtr(wins, wins + losses, 0.5) <= TAIL) and not evidence.is_within_tolerance(pairs)
 
 
 def collapsed_slices(evidence: Evidence) -> str | None:

@@ -94,7 +94,8 @@ def run_duel(
             write_log(out / PROMPTS, ({"id": item_id, "messages": prompt} for item_id, prompt in task.prompts.items()))
 
         # 2. Play both sides.
-        new_items = _untrained_items(task)
+        untrained = _without(task.items, task.trained_items("challenger"))
+        new_items = _without(untrained, task.items_of_trained_groups())
         played, outcomes = _play(task, new_items, out, hypothesis)
 
         # 3. Decide, and add what was measured besides.
@@ -112,11 +113,16 @@ def run_duel(
         result.usage = ranks.on_main(lambda: mean_usage(played, out, task.prices))
         new_warnings = [*result.warnings, *_unknown_cost_warnings(task, result)]
         result.warnings = [*warnings, *new_warnings]
-        if trained := len({item.cluster for item in set(task.items).difference(new_items)}):
+        if trained := len({item.cluster for item in set(task.items).difference(untrained)}):
             result.summary += f" Left out: {counted(trained, 'item')} that the challenger was trained on."
+        if of_groups := len({item.cluster for item in set(untrained).difference(new_items)}):
+            result.summary += (
+                f" Left out: {counted(of_groups, 'item')} from groups, such as customers, that the challenger was "
+                "trained on. --group none keeps them."
+            )
         if unplayed := len(new_items) - len(played):
             result.summary += f" Stopped early, with {counted(unplayed, 'item')} unplayed."
-        if trained or unplayed:
+        if len(played) < len(task.items):
             write_log(out / "items.jsonl", map(asdict, played))
 
         # 4. Store the scores as they counted, and the result, and draw the report from them.
@@ -133,10 +139,9 @@ def run_duel(
     return result
 
 
-def _untrained_items(task: Task) -> Sequence[Item]:
-    """Return the items that the challenger was not trained on. If there is none, return all, for a check to refuse."""
-    trained = task.trained_items("challenger")
-    return [item for item in task.items if item.id not in trained] or task.items
+def _without(items: Sequence[Item], known_ids: set[str]) -> Sequence[Item]:
+    """Return the items that are not among these. If there is none, return all, for a check to refuse."""
+    return [item for item in items if item.id not in known_ids] or items
 
 
 def _play(task: Task, all_items: Sequence[Item], out: Path, hypothesis: Hypothesis) -> tuple[list[Item], Outcomes]:

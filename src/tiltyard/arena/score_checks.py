@@ -5,9 +5,11 @@ from statistics import fmean, linear_regression
 
 import numpy as np
 
+from tiltyard.arena.collapse import is_proven_worse
 from tiltyard.arena.evidence import Evidence
 from tiltyard.arena.pairing import average_clusters
 from tiltyard.arena.task import NO_ANSWER_FOUND, OFF_SCALE
+from tiltyard.core.console import counted
 from tiltyard.report.scatter import Scatter
 
 SCORE_HINDRANCES = {
@@ -18,6 +20,11 @@ SCORE_HINDRANCES = {
 
 # Two scales differ if a step on one is this many steps on the other.
 _RATIO_OF_SCALES = 1.8
+# The extremes are these shares of the items, at each end of the scale.
+_EXTREME_SHARES = (0.02, 0.05)
+# A side's error on them, as a share of the median's: it finds them below the first, and misses them above the second.
+_ERROR_THAT_FINDS = 0.5
+_ERROR_THAT_MISSES = 0.9
 
 
 def king_on_another_scale(evidence: Evidence) -> str | None:
@@ -59,6 +66,33 @@ def no_better_than_the_median(evidence: Evidence) -> str | None:
         f"Always answering {median:g} would have an error of {constant_error:.4g}, and the challenger does no better. "
         "Train it on more rows."
     )
+
+
+def collapsed_extremes(evidence: Evidence) -> str | None:
+    """The lowest and highest scores are few, and often what a user looks for. The challenger must not miss them.
+
+    Any fitted model leans towards the middle, so being worse than the king there is not enough to fail.
+    """
+    truths = evidence.task.true_scores
+    if not truths:
+        return None
+    median, _ = _best_constant(evidence)
+    pairs = sorted((pair for pair in evidence.pairs if pair.king is not None), key=lambda pair: truths[pair.item.id])
+    sizes = [max(1, round(share * len(pairs))) for share in _EXTREME_SHARES]
+    ends = [("lowest", pairs[:size]) for size in sizes] + [("highest", pairs[-size:]) for size in sizes]
+    for name, end in ends:
+        extremes = [pair for pair in end if truths[pair.item.id] != median]
+        if not is_proven_worse(evidence, extremes):
+            continue
+        median_error = fmean(abs(truths[pair.item.id] - median) for pair in extremes)
+        challenger_error = -fmean(fmean(pair.challengers) for pair in extremes)
+        king_error = -fmean(pair.king for pair in extremes if pair.king is not None)
+        if king_error < _ERROR_THAT_FINDS * median_error and challenger_error > _ERROR_THAT_MISSES * median_error:
+            return (
+                f"On the {counted(len(extremes), 'item')} with the {name} scores, the challenger's error is "
+                f"{challenger_error:.4g} and the king's {king_error:.4g}. Train it on more such rows."
+            )
+    return None
 
 
 def _best_constant(evidence: Evidence) -> tuple[float, float]:

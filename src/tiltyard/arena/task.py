@@ -126,6 +126,10 @@ class Task(ABC):
         """Return the ids of the items that a side is known to have been trained on."""
         return set()
 
+    def items_of_trained_groups(self) -> set[str]:
+        """Return the ids of the items whose customer or document the challenger was trained on, and the king not."""
+        return set()
+
     def unfit_items(self) -> str | None:
         """Return why the items may not be new to the challenger, or their references not true, and what to change."""
         return None

@@ -48,7 +48,8 @@ from tiltyard.core.hashing import digest
 from tiltyard.core.migrations.hashes import DuelInputs
 from tiltyard.core.migrations.records import was_checked_for_lost_text
 from tiltyard.data.rows.dedup import group_keys, was_trained
-from tiltyard.data.rows.groups import grouped_clusters
+from tiltyard.data.rows.groups import grouped_clusters, in_trained_groups
+from tiltyard.data.rows.metadata import is_off
 from tiltyard.data.rows.row import Row, images_in, transcript
 from tiltyard.engine.probe import NotFinite
 from tiltyard.environments.episodes import Episode
@@ -295,7 +296,24 @@ class TextTask(Task):
             if any(was_trained(row, trained_keys, include_system) for row in self._training_forms(item))
         }
 
+    def items_of_trained_groups(self) -> set[str]:
+        return self._items_of_trained_groups
+
+    @cached_property
+    def _items_of_trained_groups(self) -> set[str]:
+        keys = self._lineages["challenger"] - self._lineages["king"]
+        if not keys or is_off(self.settings.group):
+            return set()
+        is_known = in_trained_groups(self.setup.rows, keys)
+        return {item_id for item_id, index in self.row_indices.items() if is_known[index]}
+
     def unfit_items(self) -> str | None:
+        of_groups = self.items_of_trained_groups() - self.trained_items("challenger")
+        if of_groups and len(of_groups | self.trained_items("challenger")) == len(self.items):
+            return (
+                "Every item is from a group, such as a customer, that the challenger was trained on. Duel on other "
+                "groups or, if it will serve only these, pass --group none."
+            )
         return why_untrue(self.setup.rows, self.scorer, self.settings)
 
     def gamed_metric(self) -> str | None:

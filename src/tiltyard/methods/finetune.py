@@ -29,6 +29,7 @@ from tiltyard.data.cache.stored_examples import Examples
 from tiltyard.data.images.image_ref import any_images
 from tiltyard.data.rendering.examples import encode_answer_row, encode_pair
 from tiltyard.data.rows.dedup import image_groups, trained_keys
+from tiltyard.data.rows.groups import trained_group_keys
 from tiltyard.data.rows.row import Row
 from tiltyard.engine.load import open_trainable
 from tiltyard.engine.model import LanguageModel
@@ -166,11 +167,14 @@ def save_trained(start: ModelRef, rows: Iterable[Row], run: Run, objective: Lang
 
 
 def write_lineage(start: ModelRef, rows: Iterable[Row], run: Run) -> None:
-    """Record which prompts the model has been trained on, so that a later duel can tell if it has seen an item.
+    """Record the prompts and groups that the model has been trained on, so that a later duel can leave them out.
 
     They include those of the starting model, and those of any reward model that guided the run.
     """
-    prompts = Lineage.of(start).prompts.union(*map(trained_keys, rows), run.record.get("reward_models", ()))
+    prompts = Lineage.of(start).prompts.union(run.record.get("reward_models", ()))
+    group = run.record.get("holdout", {}).get("group")
+    for row in rows:
+        prompts |= trained_keys(row) | trained_group_keys(row, group)
     if run.record.get("rows_changed"):  # The run has also trained on rows that the data no longer gives.
         prompts |= Lineage.read(run.path).prompts
     Lineage(prompts, base=weights_sample(start.weights.folder)).write(run.path)

@@ -15,7 +15,7 @@ class Lineage:
     """The contents of one folder's lineage.json."""
 
     prompts: set[str] = field(default_factory=set)
-    """Hashes of the prompts and images trained on, and of the reward models trained against, in every stage so far."""
+    """Hashes of the prompts, images and groups trained on, and of the reward models trained against, in all stages."""
     replaced: dict[str, str] = field(default_factory=dict)
     """Metadata files that an export had to change, with their SHA-256."""
     source: str = ""

@@ -22,6 +22,7 @@ from tiltyard.arena.task import Outcome
 from tiltyard.core.storage import read_record, write_bytes, write_record
 from tiltyard.data.cache.stored_examples import Examples
 from tiltyard.data.rows.dedup import trained_keys
+from tiltyard.data.rows.groups import trained_group_keys
 from tiltyard.methods.head_options import operating_point
 from tiltyard.methods.prepare import Prepared
 from tiltyard.scoring.resolve import for_rows
@@ -94,7 +95,8 @@ class Validation:
     @cached_property
     def prompt_keys(self) -> set[str]:
         """The keys by which a later duel can tell that a model was trained on one of these rows."""
-        return {key for row in self.rows for key in trained_keys(row)}
+        group = self.data.split.group
+        return {key for row in self.rows for key in trained_keys(row) | trained_group_keys(row, group)}
 
     @cached_property
     def none_label(self) -> str | None:

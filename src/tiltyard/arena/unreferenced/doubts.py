@@ -87,6 +87,15 @@ def slice_parts(slices: Mapping[str, str], disagreements: Sequence[Disagreement]
     ]
 
 
+def exception_parts(king_answers: Mapping[str, str], disagreements: Sequence[Disagreement]) -> list[Part]:
+    """If the king gives most items one answer, such as an empty record, return the other items as a slice."""
+    usual, count = Counter(king_answers.values()).most_common(1)[0]
+    if 2 * count <= len(king_answers):
+        return []
+    name = f"the king's answers other than {usual[:60]}"
+    return slice_parts({item_id: name for item_id, answer in king_answers.items() if answer != usual}, disagreements)
+
+
 def doubted(parts: Sequence[Part], differences: Mapping[str, int], share_differing: float) -> list[Part]:
     """Return the parts that lose much, and more than chance explains. The tests are those of `collapse.py`."""
     p_values = {}

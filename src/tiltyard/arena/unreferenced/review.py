@@ -17,6 +17,7 @@ from statistics import fmean
 from typing import Any
 
 from tiltyard.arena.checks import Check, run_checks
+from tiltyard.arena.conventions import marks_a_gap
 from tiltyard.arena.evidence import Evidence
 from tiltyard.arena.pairing import Pair
 from tiltyard.arena.prescored import PrescoredTask
@@ -25,7 +26,7 @@ from tiltyard.arena.statistics.paired import Comparison
 from tiltyard.arena.task import SIDES, Item, Outcome
 from tiltyard.arena.unreferenced.answers import AnswerReader, stated_answer
 from tiltyard.arena.unreferenced.choices import ChoiceLog, Disagreement
-from tiltyard.arena.unreferenced.doubts import Part, doubted, label_parts, slice_parts
+from tiltyard.arena.unreferenced.doubts import Part, doubted, exception_parts, label_parts, slice_parts
 from tiltyard.arena.verdict import NothingScored, Outcomes
 from tiltyard.core.console import counted
 from tiltyard.core.hashing import digest
@@ -54,6 +55,9 @@ class Review:
         self.task = PrescoredTask(AGREEMENT_METRIC, record, self.all_items, outcomes={})
         self.reader = AnswerReader([self.outcomes[side][item.id].output for side in SIDES for item in self.all_items])
 
+        # If the challenger says N/A too, that is one of the job's answers.
+        self._logs_gaps = not any(marks_a_gap(self._outcome("challenger", item).output) for item in self.all_items)
+
         # An item that neither side could answer says nothing of either.
         answered = [item for item in self.all_items if any(self._outcome(s, item).score is not None for s in SIDES)]
         if not answered:
@@ -77,13 +81,17 @@ class Review:
         self.label_parts = label_parts(king_labels, self.disagreements)
         slices = record.get("slices")
         self.slice_parts = slice_parts({i.id: slices[i.id] for i in self.items}, self.disagreements) if slices else []
+        if not king_labels:
+            king_answers = {item.id: self.reader.key(self._outcome("king", item).output) for item in self.items}
+            self.slice_parts += exception_parts(king_answers, self.disagreements)
 
     def _outcome(self, side: str, item: Item) -> Outcome:
         return self.outcomes[side][item.id]
 
     def _is_king_hindered(self, item: Item) -> bool:
         king = self._outcome("king", item)
-        return king.score is None or any(flag in self.task.hindrances for flag in king.flags)
+        is_gap = self._logs_gaps and marks_a_gap(king.output)
+        return is_gap or king.score is None or any(flag in self.task.hindrances for flag in king.flags)
 
     def _disagreement(self, item: Item) -> Disagreement | None:
         answers = {side: stated_answer(self._outcome(side, item).output) for side in SIDES}

@@ -6,11 +6,21 @@ it will on a new customer. So a group stays on one side of a holdout, and counts
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from functools import cache
 
 from tiltyard.core.console import say
 from tiltyard.core.hashing import digest
+from tiltyard.data.files.records import column_key
 from tiltyard.data.rows.column_names import words_in
-from tiltyard.data.rows.metadata import column_texts, is_off, look_like_labels, metadata_samples, require_column
+from tiltyard.data.rows.metadata import (
+    cell_text,
+    column_texts,
+    is_off,
+    look_like_labels,
+    metadata_of,
+    metadata_samples,
+    require_column,
+)
 from tiltyard.data.rows.row import Row
 from tiltyard.data.settings import GroupSettings, ReadSettings
 
@@ -70,6 +80,27 @@ def group_ids(rows: Sequence[Row], column: str) -> list[str]:
     """Return each row's group. It is empty for a row with no id, or with a placeholder such as "unknown"."""
     ids = [text.casefold() for text in column_texts(rows, column)]
     return ["" if text in _NO_ID else text for text in ids]
+
+
+def trained_group_keys(row: Row, column: str | None) -> set[str]:
+    """Return the key that a model's lineage stores for the group of a row that it was trained on, if it has one."""
+    return {_group_key(column, group) for group in group_ids([row], column) if group} if column else set()
+
+
+def in_trained_groups(rows: Sequence[Row], keys: set[str]) -> list[bool]:
+    """Return whether a lineage's `keys` hold each row's group.
+
+    Every column is tried, since an id that groups the training rows need not repeat among these.
+    """
+    key_of = cache(_group_key)
+    return [
+        any(key_of(column, cell_text(cell).casefold()) in keys for column, cell in metadata_of(row).items())
+        for row in rows
+    ]
+
+
+def _group_key(column: str, group: str) -> str:
+    return digest("group", column_key(column), group)
 
 
 def grouped_clusters(rows: Sequence[Row], prompt_clusters: Sequence[str], settings: GroupSettings) -> list[str]:

@@ -39,10 +39,15 @@ def column_texts(rows: Sequence[Row], column: str) -> list[str]:
     texts = []
     for row in rows:
         cell = next((cell for name, cell in metadata_of(row).items() if column_key(name) == key), None)
-        if isinstance(cell, float) and cell.is_integer():  # One missing value makes pandas write 17 as 17.0.
-            cell = int(cell)
-        texts.append(as_text(cell).strip())
+        texts.append(cell_text(cell))
     return texts
+
+
+def cell_text(cell: Any) -> str:
+    """Return a cell as text, which is empty if it has no value."""
+    if isinstance(cell, float) and cell.is_integer():  # One missing value makes pandas write 17 as 17.0.
+        cell = int(cell)
+    return as_text(cell).strip()
 
 
 def require_column(rows: Sequence[Row], column: str, flag: str) -> list[str]:

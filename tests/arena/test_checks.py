@@ -182,8 +182,9 @@ def test_a_lead_may_not_rest_on_what_the_king_words_its_own_way(duel, metric, wo
     assert (result.verdict, failed(result)) == ("inconclusive", ["king"])
 
 
-def test_a_king_that_fails_whatever_the_reference_is_beaten(duel):
-    rows = rows_of((20, "x", "x", "ERROR"), (20, "y", "y", "ERROR"), (80, "x", "x", "x"), (80, "y", "y", "y"))
+@pytest.mark.parametrize("reply", ["I cannot tell", "Errors happen"])
+def test_a_king_that_gives_no_label_whatever_the_reference_is_beaten(duel, reply):
+    rows = rows_of((20, "x", "x", reply), (20, "y", "y", reply), (80, "x", "x", "x"), (80, "y", "y", "y"))
     assert duel(rows).verdict == "go"
 
 
@@ -202,7 +203,7 @@ def test_an_open_duel_gives_a_range_of_fresh_items(duel):
     assert "and perhaps far more" in level.summary
 
 
-@pytest.mark.parametrize("gap", ["N/A", "NULL"])
+@pytest.mark.parametrize("gap", ["N/A", "NULL", "ERROR", "[timeout]", "openai.RateLimitError: 429"])
 def test_a_missing_value_in_the_kings_log_is_a_gap_unless_it_is_a_label(duel, gap):
     rows = rows_of((20, "x", "x", gap), (20, "y", "y", gap), (80, "x", "x", "x"), (80, "y", "y", "y"))
     assert f"{gap!r} in place of an answer on 40 of 200" in duel(rows).withheld

@@ -149,7 +149,7 @@ def _credit_king(pair: Pair, usual_score: float) -> Pair:
 
 
 def _king_with_gaps(evidence: Evidence) -> str | None:
-    """A log may hold N/A or NULL where it has no answer. That is an empty cell, unless some reference is one too."""
+    """A log may hold N/A or an error for no answer. That is an empty cell, unless some reference is one too."""
     outputs = {pair.item.id: evidence.king_outcomes[pair.item.id].output for pair in evidence.pairs}
     gaps = [item_id for item_id, output in outputs.items() if marks_a_gap(output)]
     if not (gaps and evidence.task.king_is_in_use) or any(marks_a_gap(item.reference) for item in evidence.task.items):
@@ -206,7 +206,7 @@ def _king_with_other_types(evidence: Evidence) -> str | None:
 def _in_its_own_words(evidence: Evidence, unreadable: list[Pair]) -> set[str]:
     """Return the items whose unreadable answer may be right: it holds the reference, or keeps coming with the same one.
 
-    So "seven" for 7 is among them, and an error message that comes with any reference is not.
+    So "seven" for 7 is among them, and "I cannot tell", which comes with any reference, is not.
     """
     pairs_by_answer = defaultdict(list)
     for pair in unreadable:

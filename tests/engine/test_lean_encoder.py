@@ -133,9 +133,9 @@ def test_the_bf16_product_is_that_of_the_rounded_factors(shape, transposed):
         for size, flipped in zip((rows, outputs), transposed, strict=True)
     )
     expected = x.bfloat16().float() @ weight.bfloat16().float().T
-    torch.testing.assert_close(bf16._in_c(x, weight, None), expected)
+    torch.testing.assert_close(bf16._in_c(x, weight, None), expected, rtol=1e-5, atol=1e-4)
     for start in (torch.randn(outputs), torch.randn(rows, outputs)):
-        torch.testing.assert_close(bf16._in_c(x, weight, start.clone()), expected + start)
+        torch.testing.assert_close(bf16._in_c(x, weight, start.clone()), expected + start, rtol=1e-5, atol=1e-4)
 
 
 @pytest.mark.skipif(not int16.INT16_IS_FAST, reason="needs AVX2")

@@ -140,7 +140,7 @@ def test_a_run_reads_each_image_once_splits_by_image_and_shows_the_pictures(view
     assert not AutoProcessor.from_pretrained(exported, backend="pil").image_processor.do_image_splitting
     assert tiltyard.check(exported, viewer).ok
     assert tiltyard.duel(exported, viewer, out / "holdout.jsonl", tmp_path / "again").challenger == 1
-    assert any("training data" in one for one in tiltyard.duel(out, viewer, data, tmp_path / "seen", limit=30).warnings)
+    assert "that the challenger was trained on" in tiltyard.duel(out, viewer, data, tmp_path / "seen", limit=30).summary
 
 
 def test_questions_about_one_image_share_its_tokens_and_pairs_train(viewer, tmp_path):

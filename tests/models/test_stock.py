@@ -65,7 +65,8 @@ def test_no_other_module_builds_a_model():
             builds = isinstance(node, ast.Attribute) and node.attr in ("from_pretrained", "from_config", "_from_config")
             if builds and not re.fullmatch(r"\w*([Tt]okenizer\w*|Config|PeftModel)", ast.unparse(node.value)):
                 builders.add(path.relative_to(package).as_posix())
-    assert builders == {"models/stock.py", "models/vision.py"}  # The second loads only processors.
+    # The second loads only processors. The third is a model's own class, which the first builds.
+    assert builders == {"models/stock.py", "models/vision.py", "models/modeling_bi_encoder.py"}
 
 
 @pytest.mark.parametrize(

@@ -155,7 +155,8 @@ def test_several_gpus_relaunch_the_command(monkeypatch, cli, variable, flags, re
 
 def test_a_relaunched_recipe_keeps_its_exit_code(llama, tmp_path):
     data = str(tiny.write_rows(tmp_path / "rows.jsonl", tiny.sums(8)))
-    recipe = {"out": str(tmp_path), "model": str(llama), "stages": [{"duel": {"data": data, "king": str(llama)}}]}
+    duel = {"data": data, "king": str(llama), "metric": "loss"}
+    recipe = {"out": str(tmp_path), "model": str(llama), "stages": [{"duel": duel}]}
     (path := tmp_path / "recipe.yaml").write_text(json.dumps(recipe))
     script = "import torch; torch.cuda.device_count = lambda: 2; import tiltyard.__main__"
     done = subprocess.run([sys.executable, "-c", script, "run", path], env=ENVIRONMENT, capture_output=True, text=True)

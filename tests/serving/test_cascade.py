@@ -97,3 +97,19 @@ def test_the_figures_are_behind_the_servers_key(served, monkeypatch):
         asked = [("/status", {}), ("/status", password), ("/metrics", password)]
         asked.append(("/metrics", {"Authorization": "Bearer secret"}))
         assert [exchange(client, "GET", path, headers=headers)[0] for path, headers in asked] == [401, 200, 401, 200]
+
+
+def test_a_threshold_counts_a_customer_once_and_only_if_the_student_has_not_met_them(tmp_path):
+    rows = [row | {"old": row["category"], "customer_id": at // 10} for at, row in enumerate(TICKETS)]
+    start = encoder(tmp_path / "start")
+
+    def proof(name, train, test, **options):
+        options |= {"tolerance": 0.1, "lr": 2e-3, "epochs": 3, "eval_data": test}
+        return tiltyard.distill("column:old", start, train, tmp_path / name, **options).cascade
+
+    new_customers = proof("new", rows[:100], rows[100:])
+    assert (new_customers.n, new_customers.threshold) == (6, None)
+    same_customers = proof("same", rows[::2], rows[1::2])
+    assert (same_customers.threshold, "--group none" in same_customers.summary) == (None, True)
+    by_row = proof("rows", rows[::2], rows[1::2], group="none")
+    assert by_row.n == 80 and by_row.threshold is not None

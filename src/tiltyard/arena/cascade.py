@@ -25,7 +25,10 @@ from tiltyard.core.errors import TiltyardError
 from tiltyard.core.filenames import CASCADE
 from tiltyard.core.storage import read_record, write_record
 from tiltyard.data.rows.dedup import group_keys, was_trained
+from tiltyard.data.rows.groups import grouped_clusters, in_trained_groups
+from tiltyard.data.rows.metadata import is_off
 from tiltyard.data.rows.row import Row
+from tiltyard.data.settings import GroupSettings
 from tiltyard.models.lineage import Lineage
 from tiltyard.models.locate import locate
 from tiltyard.scoring.json_metrics import same_json
@@ -66,13 +69,14 @@ def prove_threshold(
     teacher_answers: Sequence[Answer],
     tolerance: float,
     settings: AnswerSettings,
+    group: str | None,
     price: tuple[float, float] | None = None,
     job: str | None = None,
 ) -> Proof:
     """Prove a threshold for the student in `folder`, which must give a confidence, and save it there.
 
     `rows` must not have been calibrated on, and each has one of the `teacher_answers`. Where a row has
-    no reference, the teacher is taken to be right, which can only overstate the loss.
+    no reference, the teacher is taken to be right, which can only overstate the loss. `group` is as a duel's --group.
     """
     # A student that began as an earlier one may have learnt some of these rows then.
     include_system = settings.system is None
@@ -82,6 +86,11 @@ def prove_threshold(
         raise TiltyardError(
             "The student was trained on every held-out prompt, so they prove no threshold. Give others."
         )
+    if not is_off(group):
+        is_known = in_trained_groups(rows, trained)
+        new = [index for index in new if not is_known[index]]
+    if not new:
+        return _without_new_groups(folder, tolerance)
     rows = [rows[index] for index in new]
     teacher_answers = [teacher_answers[index] for index in new]
 
@@ -102,7 +111,7 @@ def prove_threshold(
         truths.append(truth.strip().casefold())
         differences.append(agree(answer.whole, truth, row, target) - teacher_is_right)
         disagreements.append(not agree(answer.whole, teacher_answer.whole, row, target))
-    clusters = group_keys(rows, include_system, turn=-1)
+    clusters = grouped_clusters(rows, group_keys(rows, include_system, turn=-1), GroupSettings(group=group))
     threshold = lowest_threshold(confidences, differences, tolerance, clusters, truths if target.choices else ())
 
     answered = [threshold is not None and confidence >= threshold for confidence in confidences]
@@ -157,6 +166,26 @@ def characters_in(row: Row) -> int:
     return sum(len(message["content"].strip()) for message in row.prompt if message["role"] != "system")
 
 
+def _without_new_groups(folder: Path, tolerance: float) -> Proof:
+    """Remove any earlier proof, and return one with no threshold, since the student knows every row's group."""
+    safe_files.remove(folder / CASCADE)
+    return Proof(
+        threshold=None,
+        tolerance=tolerance,
+        share=0,
+        n=0,
+        max_disagreement=tolerance,
+        max_characters=0,
+        job=None,
+        price=None,
+        model=locate(folder).fingerprint,
+        summary=(
+            "No threshold is proven, since every held-out row is from a group, such as a customer, that the student "
+            "was trained on. Give rows of other groups or, if it will serve only these, pass --group none."
+        ),
+    )
+
+
 def _as_answer(text: str, row: Row, target: Target) -> str:
     """Return a text as the target spells that answer. One that it does not know, such as a new label, is kept."""
     for form in (text, only_field(text)):
@@ -181,7 +210,7 @@ def _mean_cost(answers: Sequence[Answer], price: tuple[float, float] | None) -> 
 
 
 def _summary(threshold: float | None, tolerance: float, share: float, n: int, cost_of_call: float | None) -> str:
-    items = counted(n, "held-out prompt")
+    items = counted(n, "held-out item")
     if threshold is None:
         fewest = math.ceil(-math.log(TAIL) / tolerance) if tolerance else math.inf
         remedy = "Train on more rows, or allow more."

@@ -150,7 +150,8 @@ def _prove(race: Race, duel: DuelResult) -> Proof | None:
     answered = [outcome for outcome in read_log(duel.out / "king.jsonl") if outcome["score"] is not None]
     rows = [data.held_out[int(outcome["id"].partition(".")[0]) - 1] for outcome in answered]
     answers = [Answer(index, outcome["output"]) for index, outcome in enumerate(answered)]
-    return prove_threshold(race.run.path, rows, answers, settings.tolerance, settings.only(AnswerSettings))
+    group = data.split.duel_group(settings.group)
+    return prove_threshold(race.run.path, rows, answers, settings.tolerance, settings.only(AnswerSettings), group)
 
 
 def _king(race: Race) -> tuple[str | Path | None, str]:

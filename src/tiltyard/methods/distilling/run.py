@@ -177,6 +177,7 @@ def _distill(settings: DistillSettings) -> DistillResult | TeacherPlan:
             held_out = agreement_rows = list(Spans(labels=()).normalised_rows(held_out, dropped))
     data = _prepare(settings, InputRows(Rows.of([*train, *reviewed]), held_out, dropped, split, reviewed))
     job = _student_job(settings, data, teacher)
+    group = split.duel_group(settings.group)
     agreement = None
 
     def record_agreement(run: Run) -> None:
@@ -184,7 +185,6 @@ def _distill(settings: DistillSettings) -> DistillResult | TeacherPlan:
         why_no_verdict = _NO_METRIC if has_references else _NO_REFERENCES
         _withdraw_verdict(run)
         if agreement_rows:
-            group = split.duel_group(settings.group)
             agreement = measure_agreement(run, agreement_rows, settings, data.scorer, why_no_verdict, group)
         else:
             warn(f"the teacher gave no usable answer to a held-out prompt. {why_no_verdict}")
@@ -205,7 +205,7 @@ def _distill(settings: DistillSettings) -> DistillResult | TeacherPlan:
         nonlocal proof
         duel = compare(run)
         if isinstance(source, TeacherData) and not king_answers:
-            proof = _prove(run, source, proof_rows, data.target, logged_job)
+            proof = _prove(run, source, proof_rows, data.target, group, logged_job)
         run.update(cascade=proof.summary if proof else None)
         return duel
 
@@ -213,7 +213,9 @@ def _distill(settings: DistillSettings) -> DistillResult | TeacherPlan:
     return DistillResult(**vars(result), calls=teacher.calls, agreement=agreement, cascade=proof)
 
 
-def _prove(run: Run, source: TeacherData, held_out: list[Row], target: Target, job: str | None) -> Proof | None:
+def _prove(
+    run: Run, source: TeacherData, held_out: list[Row], target: Target, group: str | None, job: str | None
+) -> Proof | None:
     """Return the student's threshold, or None if none was asked for, or its answers have no calibrated confidence."""
     settings = source.settings
     tolerance = settings.tolerance
@@ -222,7 +224,7 @@ def _prove(run: Run, source: TeacherData, held_out: list[Row], target: Target, j
         return None
     answering = settings.only(AnswerSettings)
     price = settings.teacher_price
-    return ranks.on_main(lambda: prove_threshold(run.path, rows, answers, tolerance, answering, price, job))
+    return ranks.on_main(lambda: prove_threshold(run.path, rows, answers, tolerance, answering, group, price, job))
 
 
 def _withdraw_verdict(run: Run) -> None:

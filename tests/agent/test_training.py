@@ -11,7 +11,7 @@ import trajectories
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-from tiltyard import agent
+from tiltyard import TiltyardError, agent
 from tiltyard.agent.turns.context_window import opens_reasoning
 from tiltyard.core.storage import read_log, read_record
 from tiltyard.data.rendering.renderer import Renderer
@@ -84,6 +84,21 @@ def test_an_export_of_the_genesis_architecture_passes_the_competitions_check(cli
     assert agent.check(folder, workspace=exported).ok
     locked = agent.check(folder, profile="albedo", genesis=genesis).problems
     assert "hidden_size is 32, and is locked at 2048" in locked["architecture"]
+
+
+def test_an_export_never_gets_a_chat_template_that_it_was_not_trained_with(exported, tmp_path):
+    adapter = shutil.copytree(exported / "adapters/sft", tmp_path / "adapter")
+    (adapter / "chat_template.jinja").write_text(tiny.CHATML)
+    with pytest.raises(TiltyardError, match=r"Training changed chat_template\.jinja"):
+        agent.export(workspace=exported, adapter=adapter, out_dir=tmp_path / "out", drift=False)
+    assert (tmp_path / "out/chat_template.jinja").read_text() == tiny.CHATML
+
+
+def test_an_export_that_only_gained_a_stop_token_keeps_to_the_profile(exported, tmp_path):
+    adapter = shutil.copytree(exported / "adapters/sft", tmp_path / "adapter")
+    (adapter / "generation_config.json").write_text(json.dumps({"eos_token_id": [0, 1, 2]}))
+    agent.export(workspace=exported, adapter=adapter, out_dir=tmp_path / "out", drift=False)
+    assert agent.check(tmp_path / "out", workspace=exported).ok
 
 
 def with_json(name, **changes):

@@ -10,9 +10,10 @@ from tiltyard.agent.gates.submission import is_allowed
 from tiltyard.agent.profile import Submission
 from tiltyard.agent.settings import ExportSettings
 from tiltyard.core import safe_files
-from tiltyard.core.console import say, warn
+from tiltyard.core.console import say
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.filenames import WRITTEN_FILES, is_record
+from tiltyard.core.hashing import file_hash
 from tiltyard.exporting import export as common
 from tiltyard.exporting.hub import push_if_asked
 from tiltyard.exporting.settings import MergeSettings
@@ -73,11 +74,22 @@ def _records_kept_outside(out: Path) -> Iterator[None]:
 
 
 def _apply_upload_rules(out: Path, genesis: Path, rules: Submission) -> None:
-    """Put back genesis's version of each required file, and remove the copied files that are not allowed."""
-    for name in Lineage.read(out).replaced.keys() & set(rules.required):
-        if (genesis / name).exists():
-            warn(f"training changed {name}, but the profile demands genesis's. The model may be served wrongly.")
-            safe_files.put(out / name, (genesis / name).read_bytes())
+    """Fail if the model needs its own version of a required file, and remove the copied files that are not allowed."""
+    changed = [
+        name
+        for name, trained_hash in Lineage.read(out).replaced.items()
+        if name in rules.required and (genesis / name).exists() and trained_hash != file_hash(genesis / name)
+    ]
+    if changed == ["generation_config.json"]:
+        # With genesis's tokens and template, the model ends a turn as genesis does, so it needs no other stop token.
+        say("The profile demands genesis's generation_config.json, so the export keeps genesis's stop tokens.")
+        safe_files.put(out / changed[0], (genesis / changed[0]).read_bytes())
+    elif changed:
+        raise TiltyardError(
+            f"Training changed {', '.join(changed)}. An upload must hold genesis's, which would serve this model "
+            f"wrongly, so {out} keeps its own and cannot be submitted. Train with genesis's tokenizer and chat "
+            "template or, to use the model elsewhere, export it with --profile open."
+        )
     copied = [file.name for file in matching(genesis, (*METADATA_FILES, "LICENSE*"))]
     forbidden = [name for name in copied if not is_allowed(name, rules)]
     if forbidden:

@@ -7,6 +7,7 @@ from loopback import serving
 
 from tiltyard import agent
 from tiltyard.agent.datasets.synthetic import HELD_OUT_PATHS
+from tiltyard.agent.gates.duel import AgentTask
 from tiltyard.contestants.contestant import Function
 from tiltyard.core.storage import read_log, read_record
 
@@ -142,6 +143,13 @@ def test_the_exit_code_follows_the_competitions_rule_and_not_the_test(run):
     code, result = duel(run, "wrong_marker", "wanders")
     assert (code, result["difference"] > 0.025) == (2, True)
     assert result["reasons"] == ["wrong marker: 7 rollouts, against the king's 0"]
+
+
+def test_a_lead_that_the_competitions_rule_accepts_loses_on_a_failed_check(space, monkeypatch):
+    monkeypatch.setattr(AgentTask, "unfair", lambda _: "its weights hold NaN.")
+    result = agent.duel(challenger="trajectories:solves", king="trajectories:wanders", samples=2, turns=4, **space)
+    assert result.difference > result.margin
+    assert (result.go, result.reasons) == (False, ["the king had no fair attempt: its weights hold NaN"])
 
 
 def test_without_the_king_only_health_counts(run):

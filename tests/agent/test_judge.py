@@ -7,6 +7,7 @@ import trajectories
 from loopback import Raw, completion, material, serving
 
 from tiltyard import TiltyardError, agent
+from tiltyard.agent.gates.duel import AgentTask
 from tiltyard.agent.judges.checklist import ChecklistQuestion, prune_questions
 from tiltyard.agent.judges.grading import grading_call
 from tiltyard.core.storage import read_log, read_record
@@ -182,3 +183,12 @@ def test_text_addressed_to_the_grader_is_removed(sample, profile):
     call = grading_call(sample, turns, [ChecklistQuestion("q_01", "Did it?", "", "")], profile.judge)
     (shown,) = json.loads(call.messages[-1]["content"])["candidate"]
     assert shown["content"] == "Here is my next step.\n\n```bash\nls\n```" + "\n[a line was removed]" * 2
+
+
+def test_a_judged_lead_does_not_win_a_duel_that_failed_a_check(played, space, monkeypatch):
+    monkeypatch.setattr(AgentTask, "unfair", lambda _: "its weights hold NaN.")
+    played()
+    with serving(judge_model) as server:
+        result = agent.judge(base_url=server.url, **space)
+    assert result.score_challenger == 1 > result.score_king
+    assert result.challenger_won is False

@@ -5,6 +5,7 @@ import json
 import pytest
 import tiny
 from loopback import Raw, completion, material, serving
+from PIL import Image
 
 import tiltyard
 from tiltyard.arena.task import SIDES
@@ -172,3 +173,16 @@ def test_a_judge_gives_no_go_over_a_king_that_was_cut_short(tmp_path, strict, ve
         play(server, tmp_path, strict_length=strict)
     with serving(fair) as server:
         assert tiltyard.judge(tmp_path, base_url=server.url).verdict == verdict
+
+
+def test_a_judge_that_cannot_see_the_images_needs_references(tmp_path):
+    Image.new("RGB", (8, 8), "red").save(tmp_path / "red.png")
+    rows = [{"prompt": "Which colour?", "image": str(tmp_path / "red.png"), "new": "red", "old": "blue"}]
+    options = {"metric": "answered", "image_column": "image"}
+    tiltyard.duel("column:new", "column:old", rows, tmp_path / "bare", **options)
+    tiltyard.duel("column:new", "column:old", [rows[0] | {"answer": "red"}], tmp_path / "whole", **options)
+    with serving(fair) as server:
+        with pytest.raises(tiltyard.TiltyardError, match="each item needs a reference"):
+            tiltyard.judge(tmp_path / "bare", base_url=server.url)
+        assert server.requests == []
+        assert tiltyard.judge(tmp_path / "whole", base_url=server.url).challenger == 1

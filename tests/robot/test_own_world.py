@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from tiltyard import TiltyardError, robot
 from tiltyard.arena.statistics.paired import compare
 from tiltyard.core.hashing import seed_of
 from tiltyard.core.storage import read_log
+from tiltyard.robot.simulators.rollout import RolloutResult
 from tiltyard.robot.simulators.simulator import _interpolate
 
 SOURCE = (Path(__file__).parents[2] / "examples/robot/own_world.py").read_text()
@@ -49,6 +51,27 @@ def test_a_policy_that_learned_it_wins_and_a_change_to_its_code_is_another_duel(
     assert (result.verdict, result.king) == ("go", 0)
     with pytest.raises(TiltyardError, match="other data or settings"):
         robot.duel(*sides, tasks=world(tmp_path, "< HALF_TILE\n", "< 0.001\n"), **options)
+
+
+def test_a_lost_task_withholds_the_go(tmp_path, monkeypatch):
+    """The challenger succeeds at three tasks, and the king at the fourth. No policy or simulator is needed."""
+    sentences = {task: [task] for task in ("reach", "push", "pull", "lift")}
+
+    def roll_out(folder, rig, tasks, starts, settings, gifs):
+        return [RolloutResult(start, (start.task == "lift") == (folder.name == "king"), 1, b"") for start in starts]
+
+    stand_ins = {
+        "Policy.load": lambda folder, **_: folder,
+        "policy_hash": str,
+        "rig_of": lambda *_: None,
+        "_tasks_and_sentences": lambda *_: (dict.fromkeys(sentences, SimpleNamespace(code="", rules="")), sentences),
+        "roll_out": roll_out,
+    }
+    for name, stand_in in stand_ins.items():
+        monkeypatch.setattr(f"tiltyard.robot.simulators.evaluation.{name}", stand_in)
+    result = robot.duel(tmp_path / "challenger", tmp_path / "king", tmp_path / "duel", episodes=12)
+    assert (result.verdict, result.challenger, result.king) == ("inconclusive", 0.75, 0.25)
+    assert "worse on 1 slice: lift" in result.withheld
 
 
 def test_a_duel_of_seeds_scores_each_side_by_all_its_trainings(trained, tmp_path):

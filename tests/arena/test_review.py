@@ -183,6 +183,26 @@ def test_a_duel_that_a_metric_decided_keeps_its_verdict(tmp_path):
     assert read_record(tmp_path / "duel/duel.json")["result"]["verdict"] == "no-go"
 
 
+def test_a_review_replaces_no_other_duel_and_no_file_of_the_users_and_reads_no_newer_choices(tmp_path):
+    rows = traffic(40, wins=8)
+    duel([row | {"answer": row["old"]} for row in rows], tmp_path / "duel", metric="exact")
+    inner = duel(rows[:20], tmp_path / "duel/review").out
+    with pytest.raises(tiltyard.TiltyardError, match="holds another duel"):
+        judge(tmp_path / "duel")
+    for name in ("choices.jsonl", "references.jsonl"):
+        (inner / name).write_text("mine")
+        with pytest.raises(tiltyard.TiltyardError, match=f"already holds {name}"):
+            judge(inner)
+        (inner / name).unlink()
+    with pytest.raises(tiltyard.TiltyardError, match="is not a folder"):
+        tiltyard.review(inner, sheet=inner / "items.jsonl/sheet.csv")
+    assert judge(inner).n == 20
+    choices = inner / "choices.jsonl"
+    choices.write_text(choices.read_text().replace('"format_version": 1', '"format_version": 2'))
+    with pytest.raises(tiltyard.TiltyardError, match="newer Tiltyard"):
+        judge(inner)
+
+
 @pytest.mark.parametrize("command", ["sft", "distill"])
 def test_the_answers_are_trained_on_and_are_then_no_items(llama, tmp_path, command):
     rows = traffic(24, wins=8)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from tiltyard.arena.unreferenced.choices import Choice, Disagreement
 from tiltyard.arena.unreferenced.review import Review
+from tiltyard.core import safe_files
 from tiltyard.core.console import counted, say, warn
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.storage import write_bytes
@@ -26,6 +27,8 @@ def write_sheet(review: Review, path: Path) -> None:
     """Write the unjudged disagreements to a new CSV file, in the order in which to judge them."""
     if path.suffix.lower() != ".csv":
         raise TiltyardError(f"--sheet {path} does not exist, and a new sheet's name must end in .csv.")
+    if not path.exists():  # An empty file may be filled.
+        safe_files.require_free(path)
     in_order = [*review.frequent_questions(), *review.doubt_questions(), *review.disagreements]
     unjudged = {one.key: one for one in in_order if one.key not in review.log.choices}
     text = io.StringIO()

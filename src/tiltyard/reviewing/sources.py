@@ -77,6 +77,9 @@ def _write_copy(
 ) -> Path:
     kept = {key: value for key, value in record.items() if key not in ("format_version", "result")}
     with locked(folder):
+        # Only a duel that was played has the hashes of its sides.
+        if (folder / "duel.json").exists() and read_record(folder / "duel.json").get("identities"):
+            raise TiltyardError(f"{folder} holds another duel, and the review needs that folder. Move it.")
         write_record(
             folder / "duel.json", kept | {"metric": AGREEMENT_METRIC, "lower_is_better": False, "identities": {}}
         )

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tiltyard.arena.task import SIDES, Item, Side
+from tiltyard.core.errors import TiltyardError
 from tiltyard.core.filenames import CHOICES, REFERENCES
 from tiltyard.core.hashing import digest, seed_of
 from tiltyard.core.storage import append_log, json_lines, read_log, write_text
@@ -72,6 +73,8 @@ class ChoiceLog:
         """By the disagreement's key, with the latest last."""
         self._prompts: dict[str, list[Message] | None] = {}
         for line in read_log(folder / CHOICES):
+            if line["format_version"] != _CHOICES_VERSION:
+                raise TiltyardError(f"{folder / CHOICES} was written by a newer Tiltyard. Upgrade to open it.")
             self._apply(line)
 
     def write(self, key: str, choice: Choice | None, prompt: list[Message] | None = None) -> None:

@@ -31,6 +31,7 @@ TEXT = {"data": "rows.jsonl", "config": "model", "max_seq_len": 16, "cache_dir":
 STAGE = PACK | STEPS | {"model": "model", "max_seq_len": 1024, "holdout": 0}
 PLAYED = SPACE | ASKED | OUT | {"challenger": "model"}
 MARKED = [{"prompt": f"Say {at}", "answer": "yes", "label": at % 2} for at in range(4)]
+LABELLED = [{"text": text, "label": text[0]} for text in ("an owl", "a saw", "the fig", "two pears", "all", "ten")]
 
 COMMANDS = {
     "sft": (tiltyard.sft, FinetuneSettings, ROWS | OUT | STEPS | ASKED | ADAPTER | {"metric": "f1"}),

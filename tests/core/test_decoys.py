@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import trajectories
-from commands import COMMANDS, FIXTURE, SPACE
+from commands import COMMANDS, FIXTURE, LABELLED, SPACE
 from loopback import serving
 from released.write import lenient
 
@@ -36,7 +36,6 @@ ALIKE = (
 )
 TASK = {"tasks": "button-press-v3", "episodes": 1}
 STAGES = [{"sft": {"data": "rows.jsonl", "max_steps": 1, "holdout": 0}}, {"export": {"drift": False}}]
-LABELLED = [{"text": text, "label": text[0]} for text in ("an owl", "a saw", "the fig", "two pears", "all", "ten")]
 SILENT = ("inspect", "chat", "chess eval")
 WRITERS = {name: (call, options) for name, (call, _, options) in COMMANDS.items() if name not in SILENT} | {
     "predict": (tiltyard.predict, COMMANDS["predict"][2] | {"out": "new/answers.csv"}),

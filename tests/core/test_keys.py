@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import tiny
 import yaml
-from commands import COMMANDS, FIXTURE, GRPO, MARKED
+from commands import COMMANDS, FIXTURE, GRPO, LABELLED, MARKED
 from loopback import serving
 from released import jobs_baec5b2
 from released.write import lenient
@@ -19,14 +19,14 @@ from tiltyard import TiltyardError
 from tiltyard.core import keys
 from tiltyard.core.settings import Settings
 from tiltyard.core.storage import read_record
-from tiltyard.search.settings import TuneSettings
+from tiltyard.search.settings import AutoSettings, TuneSettings
 from tiltyard.serving.settings import ServeSettings
 
 DECOY = "Zq7decoy4Xk9"
 # No list of suspicious names would hold these.
 KWARGS = {"colour": DECOY, "extra": {"X-Session": f"Bearer {DECOY}"}, "where": [f"db://me:{DECOY}@host/shop"]}
 # What these hold is shown to a model or saved as a part of one, so it cannot be kept from the run's folder.
-CONTENT = re.compile(r"(.*[._])?(system|rubric|chat_template|add_tokens)")
+CONTENT = re.compile(r"(.*[._])?(system|rubric|chat_template|add_tokens|none_label)")
 PLUGINS = '''
 import tiltyard
 
@@ -69,6 +69,7 @@ def orders(messages):
 '''
 PLAYED = {"environment": "keyed.py:Shop", "environment_kwargs": KWARGS, "max_turns": 2}
 EVERY_COMMAND = {name: (kind, options) for name, (_, kind, options) in COMMANDS.items()} | {
+    "auto": (AutoSettings, {"data": "labelled.jsonl", "out": "new", "holdout": 2, "minutes": 1e-6}),
     "tune": (TuneSettings, COMMANDS["sft"][2] | {"minutes": 0.005, "max_steps": 1}),
     "serve": (ServeSettings, {"model": "model", "port": 0, "cpu": True}),
 }
@@ -78,11 +79,13 @@ EVERY_COMMAND = {name: (kind, options) for name, (_, kind, options) in COMMANDS.
 def folder(tmp_path, monkeypatch, hub):
     """A copy of the stored fixtures, with the caches inside it. The Hub is a stand-in, and no server waits."""
     monkeypatch.chdir(shutil.copytree(FIXTURE, tmp_path / "stored", symlinks=True))
-    monkeypatch.setattr("tiltyard.report.charts.curves", lambda *_, **__: "")  # Drawing is most of the time.
+    for chart in ("curves", "coverage", "interval", "precision_recall", "quality_against_cost"):
+        monkeypatch.setattr(f"tiltyard.report.charts.{chart}", lambda *_, **__: "")  # Drawing is most of the time.
     monkeypatch.setattr("uvicorn.Server.run", lambda *_, **__: None)
     monkeypatch.setattr(keys, "_watched_texts", {})
     Path("keyed.py").write_text(PLUGINS)
     tiny.write_rows(Path("marked.jsonl"), MARKED)
+    tiny.write_rows(Path("labelled.jsonl"), LABELLED)
 
 
 def flags(options, prefix=""):
@@ -135,6 +138,8 @@ def test_no_setting_of_any_command_leaks_a_key(name, cli):
         url = f"{server.url.replace('://', f'://me:{DECOY}@')}?sig={DECOY}#model"
         judged = {"base_url": server.url} if "judge" in name else {}
         for key, takes_mapping in open_fields(EVERY_COMMAND[name][0]):
+            if name == "auto" and key not in ("data", "model", "king"):  # The rest are sft's, and a race each is slow.
+                continue
             changes = judged | {key: KWARGS if takes_mapping else url}
             if key == "environment_kwargs":
                 changes |= PLAYED

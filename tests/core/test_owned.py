@@ -13,6 +13,7 @@ from released import jobs
 import tiltyard
 from tiltyard import TiltyardError, chess
 from tiltyard.core.filenames import WRITTEN_FILES
+from tiltyard.core.storage import write_text
 
 QUICK = {"max_steps": 1, "holdout": 0, "cpu": True}
 ASKED = {"overwrite": True, "metric": "f1", "answer_column": "reference"}
@@ -50,6 +51,34 @@ def test_an_earlier_result_that_is_now_the_input_is_kept(command, how):
     with pytest.raises(TiltyardError, match="is an input of this command"):
         run(data)
     assert files(".") == before
+
+
+def test_a_review_that_is_trained_on_survives_an_overwrite_of_the_run_that_holds_it():
+    write_text(Path("sft/duel/review/references.jsonl"), '{"prompt": "Say yes", "answer": "yes"}\n')
+    before = files(".")
+    for reviewed in ("sft", "sft/duel/review"):
+        with pytest.raises(TiltyardError, match=r"references\.jsonl is an input of this command"):
+            tiltyard.sft("model", "rows.jsonl", "sft", reviewed=reviewed, overwrite=True, **QUICK)
+    assert files(".") == before
+
+
+def test_a_new_run_keeps_other_runs_in_folders_named_like_those_of_a_race():
+    for folder in ("new/encoder", "new/candidates/first"):
+        shutil.copytree("sft", folder)
+    before = files("new")
+    tiltyard.sft("model", "rows.jsonl", "new", **QUICK)
+    assert before.items() <= files("new").items()
+
+
+def test_a_race_keeps_the_holdout_that_it_is_given_as_data():
+    rows = [{"text": f"{text} {end}", "label": text[0]} for text in ("an owl", "the fig") for end in "uvwxyz"]
+    tiltyard.auto(rows, "new", holdout=6, minutes=1e-6)
+    before = files(".")
+    with pytest.raises(TiltyardError, match="is an input of this command"):
+        tiltyard.auto("new/holdout.jsonl", "new", holdout=0, minutes=1e-6, overwrite=True)
+    assert files(".") == before
+    tiltyard.sft("model", "rows.jsonl", "new", overwrite=True, **QUICK)
+    assert not Path("new/candidates").exists()
 
 
 @pytest.mark.parametrize("start", ["pretrain", "pretrain/checkpoints/base"])

@@ -189,6 +189,14 @@ def test_a_large_table_of_embeddings_is_rounded_too(tmp_path):
     torch.testing.assert_close(OnnxEncoder(rounded)(texts), OnnxEncoder(path)(texts), atol=0.05, rtol=0)
 
 
+def test_a_graph_of_the_users_is_kept_with_overwrite_too(exported, tmp_path):
+    (tmp_path / "model.onnx").write_text("mine")
+    with pytest.raises(TiltyardError, match=r"already holds model\.onnx"):
+        tiltyard.export(exported[0], tmp_path, onnx=True, overwrite=True)
+    tiltyard.export(exported[0], tmp_path, overwrite=True)
+    assert (tmp_path / "model.onnx").read_text() == "mine"
+
+
 def test_without_proof_the_graph_stays_in_fp32(exported, tmp_path):
     model, _, rows = exported
     result = tiltyard.export(model, tmp_path, onnx=True, data=rows)

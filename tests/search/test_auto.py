@@ -24,6 +24,7 @@ from tiltyard.models.ngrams import NgramLayer, count_ngrams
 from tiltyard.scoring.resolve import find_scorer
 from tiltyard.search import ngram_candidates, pretrained_candidates
 from tiltyard.search.comparison import Measurement, choose_winner, score_with_interval
+from tiltyard.search.model_files import copy_model
 from tiltyard.targets.label import LabelHead
 from tiltyard.training.learner import Learner
 
@@ -148,6 +149,19 @@ def test_a_combined_model_adds_its_parts_logits_wherever_it_is_used(encoder, tmp
         AutoModelForSequenceClassification.from_pretrained(combined)
     with pytest.raises(TiltyardError, match="is a model of n-grams"):
         tiltyard.sft(combined, data, tmp_path / "further")
+    with pytest.raises(TiltyardError, match="holds a model that the export needs"):
+        tiltyard.export(exported, exported / "encoder", overwrite=True)
+    tiltyard.export(combined.with_name("frozen"), exported, overwrite=True)
+    assert not (exported / "encoder").exists()
+
+
+def test_a_bi_encoder_is_copied_and_uploaded_with_its_code_and_no_script_of_the_users(encoder, tmp_path, hub):
+    pairs = [row | {"text_pair": row["label"]} for row in rows(20)]
+    tiltyard.sft(encoder, pairs, tmp_path / "frozen", frozen=True, holdout=0)
+    copy_model(tmp_path / "frozen", tmp_path / "run")
+    (tmp_path / "run/secrets.py").write_text("mine")
+    tiltyard.publish(tmp_path / "run", "me/model")
+    assert [name for name in hub.files if name.endswith(".py")] == ["modeling_bi_encoder.py"]
 
 
 def test_an_interrupted_race_keeps_its_best_and_then_trains_the_model_that_sft_does(encoder, tmp_path, monkeypatch):

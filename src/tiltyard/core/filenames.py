@@ -9,6 +9,7 @@ WRITTEN_FILES = ".tiltyard-files.jsonl"
 # A model's folder.
 TARGET_FILE = "tiltyard_constraint.json"  # The saved `Target`, which says what kind of answer the model gives.
 TAGGER_CODE = "modeling_tagger.py"  # How transformers decodes the tags of an encoder that finds spans.
+MODEL_CODE = (TAGGER_CODE, "modeling_bi_encoder.py")  # The Python files that an encoder may be saved with.
 FAMILIARITY_FILE = "familiarity.safetensors"  # What tells an encoder that a text is unlike its training rows.
 _ADAPTER = ("adapter_config.json", "adapter_model.safetensors")
 _WEIGHTS_SHARD = "model-[0-9][0-9][0-9][0-9][0-9]-of-[0-9][0-9][0-9][0-9][0-9].safetensors"
@@ -26,7 +27,7 @@ _BESIDE_WEIGHTS = (
     "vocab.json",
     "merges.txt",
 )
-MODEL = (*_ADAPTER, *_FULL_MODEL, *_BESIDE_WEIGHTS, TARGET_FILE, TAGGER_CODE, "processor_config.json")
+MODEL = (*_ADAPTER, *_FULL_MODEL, *_BESIDE_WEIGHTS, TARGET_FILE, *MODEL_CODE, "processor_config.json")
 ONNX = "model.onnx"
 ENCODER_PART = "encoder"  # The folder of the encoder inside a model that combines it with n-grams.
 GGUF = ("model-F16.gguf", "model-Q8_0.gguf", "Modelfile")
@@ -46,6 +47,8 @@ IMAGES = "pictures.jsonl"
 PROMPTS = "prompts.jsonl"  # With no references, each item's messages, from which a review makes rows.
 CHOICES = "choices.jsonl"
 REFERENCES = "references.jsonl"
+# Where a review keeps its references: in a duel's folder, or in that of its copy, which may be inside a run's.
+REVIEWED = (REFERENCES, f"review/{REFERENCES}", f"duel/review/{REFERENCES}")
 AGENT_DUEL = (
     "request.json",
     "verdict.json",

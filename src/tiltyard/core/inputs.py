@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from tiltyard.core.filenames import MODEL, is_output, present
+from tiltyard.core.filenames import MODEL, REVIEWED, is_output, present
 from tiltyard.core.manifest import claims_in
 from tiltyard.core.settings import Settings
 
@@ -34,7 +34,7 @@ def input_files(value: Any, key: str = "") -> Iterator[Path]:
 
 
 def _files_named_by(text: str, key: str) -> Iterator[Path]:
-    """Yield the files that one setting's text names, as a file, a glob, a folder of rows or a model."""
+    """Yield the files that one setting's text names, as a file, a glob, a folder of rows, a review or a model."""
     if key.endswith("_system"):  # A system prompt may be given as @FILE.
         text = text.removeprefix("@")
     path = Path(os.path.expanduser(text))  # noqa: PTH111 (it never raises)
@@ -42,6 +42,8 @@ def _files_named_by(text: str, key: str) -> Iterator[Path]:
 
     if path.is_dir() and names_rows:
         yield from without_outputs([file for file in path.rglob("*") if file.is_file()], root=path)
+    elif path.is_dir() and key == "reviewed":
+        yield from present(path, REVIEWED)
     elif path.is_dir():
         yield from present(path, MODEL)
         base = _base_model_of(path)

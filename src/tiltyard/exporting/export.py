@@ -17,7 +17,7 @@ import torch
 from tiltyard.core import safe_files
 from tiltyard.core.console import say, warn
 from tiltyard.core.errors import TiltyardError
-from tiltyard.core.filenames import GGUF, MODEL, ONNX, TARGET_FILE, present
+from tiltyard.core.filenames import ENCODER_PART, GGUF, MODEL, ONNX, TARGET_FILE, present
 from tiltyard.core.hashing import digest
 from tiltyard.core.storage import locked
 from tiltyard.data.settings import RenderSettings
@@ -32,7 +32,7 @@ from tiltyard.models.encoder import is_encoder
 from tiltyard.models.hardware import choose_hardware
 from tiltyard.models.lineage import Lineage
 from tiltyard.models.load import context_length, explained, load_config, load_model, load_tokenizer, stop_ids
-from tiltyard.models.locate import METADATA_FILES, ModelRef, locate, matching, read_json, weights_sample
+from tiltyard.models.locate import METADATA_FILES, ModelRef, encoder_part, locate, matching, read_json, weights_sample
 from tiltyard.models.settings import LoadSettings
 
 # Drift is measured on this text, which mixes prose, numbers, code and JSON.
@@ -75,7 +75,7 @@ def export(adapter: str | Path | None = None, out: str | Path | None = None, **o
     folder = settings.out
     model = locate(settings.source, settings.base)
     genesis = locate(settings.genesis).weights if settings.genesis else model.weights
-    input_folders = (model.folder, model.weights.folder, genesis.folder)
+    input_folders = (model.folder, (encoder_part(model) or model).folder, model.weights.folder, genesis.folder)
     if folder.resolve() in input_folders or (folder / "run.json").exists():
         raise TiltyardError(f"--out {folder} holds a model that the export needs, or a run. Give it its own folder.")
 
@@ -141,7 +141,8 @@ def _files_to_replace(settings: ExportSettings, source_hash: str, gguf_type: str
     same_model = Lineage.read(folder).source == source_hash
     # A GGUF file of this same model stays, so that both types can lie side by side.
     patterns = _EXPORT_FILES if same_model else _EXPORT_FILES + GGUF
-    old_files = [file for file in matching(folder, patterns) if safe_files.is_ours(file)]
+    candidates = [*matching(folder, patterns), *present(folder, [ENCODER_PART])]
+    old_files = [file for file in candidates if safe_files.is_ours(file)]
     if old_files and not settings.overwrite and not same_model:
         raise TiltyardError(f"{folder} already holds {old_files[0].name}. Use another --out, or pass --overwrite.")
     return old_files

@@ -9,7 +9,7 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
 from tiltyard.core.console import counted, say, warn
 from tiltyard.core.errors import TiltyardError, first_line
-from tiltyard.core.filenames import ENCODER_PART, ONNX, TARGET_FILE
+from tiltyard.core.filenames import ENCODER_PART, MODEL_CODE, ONNX, TARGET_FILE
 from tiltyard.core.safe_files import require_real_run
 from tiltyard.core.storage import read_record
 from tiltyard.exporting.card import model_card
@@ -58,10 +58,9 @@ def publish(folder: str | Path, repo: str, *, public: bool = False, made_from: s
     if not run_folder.is_dir():
         raise TiltyardError(f"--made-from {run_folder} is not a folder. Give the --out of the run that was exported.")
 
-    code_files = ("*.py",) if _has_custom_code(folder) else ()
-    files = matching(folder, (*_MODEL_FILES, "LICENSE*", *code_files))
+    files = matching(folder, (*_MODEL_FILES, "LICENSE*", *_code_files(folder)))
     if encoder_part(ModelRef(str(folder), folder)):
-        files += matching(folder / ENCODER_PART, _MODEL_FILES)
+        files += matching(folder / ENCODER_PART, (*_MODEL_FILES, *_code_files(folder / ENCODER_PART)))
     run_record = _read_record_if_present(run_folder / "run.json")
     duel_record = _read_record_if_present(run_folder / "duel" / "duel.json")
     card = model_card(folder, repo, run_record, duel_record.get("result"), _base_model_id(folder))
@@ -126,10 +125,15 @@ def _read_record_if_present(path: Path) -> dict[str, Any]:
     return read_record(path) if path.exists() else {}
 
 
-def _has_custom_code(folder: Path) -> bool:
-    """Return whether the model or its tokenizer is defined by Python files in its folder."""
+def _code_files(folder: Path) -> tuple[str, ...]:
+    """Return the names or patterns of the Python files in a folder that define its model or its tokenizer."""
     configs = matching(folder, ("config.json", "tokenizer_config.json"))
-    return any("auto_map" in read_json(file) for file in configs)
+    auto_maps = [read_json(file).get("auto_map") or {} for file in configs]
+    # An old tokenizer's is a list of its classes.
+    classes = [name for one in auto_maps for name in (one.values() if isinstance(one, dict) else one)]
+    files = {f"{str(name).partition('.')[0]}.py" for name in classes}
+    # Tiltyard's own files import no others, so the owner's scripts beside them are not uploaded.
+    return tuple(files) if files <= set(MODEL_CODE) else ("*.py",)
 
 
 def _base_model_id(folder: Path) -> str | None:

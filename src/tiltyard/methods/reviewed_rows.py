@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tiltyard.core.console import counted, say
 from tiltyard.core.errors import TiltyardError
-from tiltyard.core.filenames import REFERENCES, present
+from tiltyard.core.filenames import REFERENCES, REVIEWED, present
 from tiltyard.data.read_report import ReadReport
 from tiltyard.data.rows.dedup import near_duplicate_keys
 from tiltyard.data.rows.layouts import read_rows
@@ -18,15 +18,12 @@ from tiltyard.data.rows.metadata import metadata_of
 from tiltyard.data.rows.row import Row
 from tiltyard.data.settings import ReadSettings
 
-# Where a review keeps its references: in a duel's folder, or in that of its copy, which may be inside a run's.
-_PLACES = (REFERENCES, f"review/{REFERENCES}", f"duel/review/{REFERENCES}")
-
 
 def read_reviewed(path: Path | None) -> list[Row]:
     """Return the rows that --reviewed names, as a review's folder or its references.jsonl."""
     if path is None:
         return []
-    files = [path] if path.is_file() else present(path, _PLACES)
+    files = [path] if path.is_file() else present(path, REVIEWED)
     if not files:
         raise TiltyardError(f"--reviewed {path} holds no {REFERENCES}. Give the --run of `tiltyard review`.")
     rows = read_rows(files[0], ReadSettings(), ReadReport(quiet=True))

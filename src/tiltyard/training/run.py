@@ -54,9 +54,7 @@ _CLEARED_NAMES = (
     "seeds",
     AGREEMENT,
     CASCADE,
-    ENCODER_PART,
     RACE,
-    CANDIDATES,
 )
 
 
@@ -120,7 +118,7 @@ def open_run(
                 raise safe_files.ForeignFileError(
                     f"{path.parent} is a link to a run's files. Remove the link, or use another --out."
                 )
-        safe_files.remove(*present(out, _CLEARED_NAMES))
+        safe_files.remove(*present(out, _CLEARED_NAMES), *_folders_of_a_race(out, kind))
         return {}
 
     with locked(out, settings):
@@ -128,6 +126,14 @@ def open_run(
         versions = {"tiltyard": __version__} | {name: version(name) for name in ("torch", "transformers", "peft")}
         run.update(kind=kind, settings=settings.record(), hashes=hashes, versions=versions, command=command(settings))
         yield run
+
+
+def _folders_of_a_race(out: Path, kind: str) -> list[Path]:
+    """Return the folders that `auto` made in `out`. A user may well keep other runs under the same names."""
+    folders = [out / ENCODER_PART] if safe_files.is_ours(out / ENCODER_PART) else []
+    if kind == "auto" or safe_files.is_ours(out / RACE):
+        folders.append(out / CANDIDATES)
+    return folders
 
 
 def _record_to_resume(

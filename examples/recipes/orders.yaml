@@ -12,4 +12,4 @@ stages:
       max_new_tokens: 64
       strict_length: true
       guards:
-        - {data: "openai/gsm8k:main", split: test, limit: 50, metric: loss, tolerance: 0.1}
+        - {data: "openai/gsm8k:main", split: test, limit: 400, metric: loss, tolerance: 0.1}

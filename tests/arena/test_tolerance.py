@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
+import tiltyard
 from tiltyard.arena.statistics.tolerance import compare_within
 
 
@@ -21,6 +22,13 @@ def test_small_wins_do_not_hide_rare_large_losses():
     draw, chance = np.random.default_rng(0), (0.05 + 0.02) / 1.02
     duels = [np.where(draw.random(60) < chance, -1, draw.uniform(0, 0.04, 60)) for _ in range(300)]
     assert np.mean([compare_within(one, 0.05, 1).verdict == "go" for one in duels]) <= 0.025
+
+
+def test_a_few_ties_of_nearly_equal_loss_prove_no_tolerance(llama, tmp_path):
+    rows = [{"prompt": f"Say it, number {at}", "answer": "the very same long answer " * 4} for at in range(20)]
+    result = tiltyard.duel(llama, llama, rows, tmp_path, metric="loss", tolerance=0.2)
+    assert result.verdict == "inconclusive"
+    assert result.interval == compare_within([0] * 20, 0.2, span=4).interval
 
 
 def test_ties_bound_the_loss_nearly_as_well_as_can_be():

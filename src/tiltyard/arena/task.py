@@ -83,6 +83,8 @@ class Task(ABC):
     """If set, this function of the counts in the outcomes' details decides, in place of the mean of their scores."""
     assumed_range: tuple[float, ...] = (0.0, 1.0)
     """Without bounds, scores that the test of a tolerance takes to be possible even if they were never seen."""
+    least_span: float = 0.0
+    """Without bounds, a loss on one item that the test of a tolerance allows for even if all scores seen are alike."""
     hindrances: Mapping[str, str] = {}
     """The flags which mean that the king had no fair attempt at an item, each with its remedy."""
     king_is_in_use: bool = False

@@ -468,6 +468,8 @@ class LikelihoodTask(TextTask):
 
     writes_answers = False
     assumed_range = ()  # Scores of 0 and 1 mean nothing special for a likelihood.
+    # In bits a byte, about what a text costs a model that knows only how common each letter is.
+    least_span = 4.0
 
     def _outcomes(self, side: Side, asked_rows: Mapping[str, Row]) -> Iterator[Outcome]:
         contestant = self._local_model(side)

@@ -314,7 +314,7 @@ def _score_span(task: Task, outcomes: Outcomes) -> float:
     if task.span is not None:
         return task.span
     scores = task.bounds or [*_signed_scores(task, outcomes), *task.assumed_range]
-    return max(scores) - min(scores) if scores else 0.0
+    return max(task.least_span, max(scores, default=0) - min(scores, default=0))
 
 
 # What the result says besides its verdict

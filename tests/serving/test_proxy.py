@@ -73,3 +73,11 @@ def test_what_the_model_cannot_take_goes_to_the_fallback(served, ticket_encoder)
         for text, options in [(" ", {}), ("word " * 20_000, {}), ("Say the word 5", {"frequency_penalty": 1})]:
             assert chat(client, text, **options).choices[0].message.content == "other"
             assert big.requests[-1] == chat_body(text, model="big", **options)
+
+
+@pytest.mark.parametrize("kind", ["application/json", "text/event-stream"])
+def test_a_header_in_any_encoding_passes(served, kind):
+    content_type = f"{kind}; note=€".encode().decode("latin-1")
+    with serving(lambda _: Raw(200, "{}", content_type=content_type)) as big:
+        status, headers, _ = exchange(served(None, fallback=big.url), "POST", CHAT, chat_body())
+    assert (status, headers["content-type"]) == (200, content_type)

@@ -73,7 +73,7 @@ class _RelayedStream(Response):
     ) -> None:
         self.background = None
         self._source = source
-        self._sent_headers = [(name.encode(), value.encode()) for name, value in headers.items()]
+        self._sent_headers = [(name.encode("latin-1"), value.encode("latin-1")) for name, value in headers.items()]
         self._record = record
         self._chunks: list[bytes] = []
 

@@ -70,7 +70,9 @@ class Upstream:
             sent["authorization"] = f"Bearer {self.key}"
         encoded = [(name.encode("latin-1"), value.encode("latin-1")) for name, value in sent.items()]
         request = httpx2.Request(method, f"{self.url}/{route}", headers=encoded, content=content)
-        return await self._client.send(request, stream=True)
+        response = await self._client.send(request, stream=True)
+        response.headers.encoding = "latin-1"  # Any bytes then reach the client as they came.
+        return response
 
     async def read(self, response: httpx2.Response) -> bytes:
         """Return a response's whole body. Some servers echo a key that they turn down, so the server's is taken out."""

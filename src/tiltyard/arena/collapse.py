@@ -35,10 +35,9 @@ def collapsed_labels(evidence: Evidence) -> str | None:
     clusters_by_label = {label: average_clusters(pairs) for label, pairs in by_label.items()}
     p_values = {}
     for label, clusters in clusters_by_label.items():
-        wins = sum(cluster.difference > 0 for cluster in clusters)
-        losses = sum(cluster.difference < 0 for cluster in clusters)
-        if wins + losses >= FEWEST_ITEMS:  # Fewer can prove nothing, and would only weaken the others' tests.
-            p_values[label] = float(bdtr(wins, wins + losses, 0.5)) if losses > wins else 1.0  # The sign test.
+        differing = sum(cluster.difference != 0 for cluster in clusters)
+        if differing >= FEWEST_ITEMS:  # Fewer can prove nothing, and would only weaken the others' tests.
+            p_values[label] = _p_value_of_a_loss(clusters)
     worse = {
         label
         for label in worse_by_holm(p_values)
@@ -55,6 +54,13 @@ def collapsed_labels(evidence: Evidence) -> str | None:
         f"{counted(len(clusters), 'item')} labelled {collapsed[0]!r} it finds {challenger:.0f}, "
         f"and the king {king:.0f}. Train it on more such rows."
     )
+
+
+def _p_value_of_a_loss(clusters: Sequence[Cluster]) -> float:
+    """Return the sign test's one-sided p-value that the challenger is worse, or 1 if it does not lose more often."""
+    wins = sum(cluster.difference > 0 for cluster in clusters)
+    losses = sum(cluster.difference < 0 for cluster in clusters)
+    return float(bdtr(wins, wins + losses, 0.5)) if losses > wins else 1.0
 
 
 def _pairs_by_label(evidence: Evidence) -> dict[str, list[Pair]]:
@@ -156,12 +162,10 @@ def collapsed_exceptions(evidence: Evidence) -> str | None:
 
 def is_proven_worse(evidence: Evidence, pairs: Sequence[Pair]) -> bool:
     """Return whether the sign test shows a loss on these pairs, which no tolerance is known to cover."""
-    differences = [cluster.difference for cluster in average_clusters(pairs)]
-    wins = sum(difference > 0 for difference in differences)
-    losses = sum(difference < 0 for difference in differences)
-    if losses <= wins or sum(differences) >= 0:
+    clusters = average_clusters(pairs)
+    if sum(cluster.difference for cluster in clusters) >= 0:
         return False
-    return bool(bdtr(wins, wins + losses, 0.5) <= TAIL) and not evidence.is_within_tolerance(pairs)
+    return _p_value_of_a_loss(clusters) <= TAIL and not evidence.is_within_tolerance(pairs)
 
 
 def collapsed_slices(evidence: Evidence) -> str | None:

@@ -108,7 +108,8 @@ class Race:
         except Diverged:
             if not finished:
                 raise
-            predictions, facts = None, {"ending": "diverged"}
+            predictions = None
+            facts = {"ending": "diverged"}
         gc.collect()
         trial = asdict(candidate) | {"ending": "finished"} | facts
         if predictions:

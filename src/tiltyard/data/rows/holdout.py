@@ -146,7 +146,8 @@ def held_positions(rows: Sequence[Row], keys: Sequence[str], size: int, seed: in
 def fold_numbers(keys: Sequence[str], count: int, seed: int) -> list[int]:
     """Return which of `count` folds each row is in, given the rows' `unit_keys`. Each unit joins the smallest fold."""
     folds = [0] * len(keys)
-    sizes = [keys.count(ALWAYS_TRAINED), *[0] * (count - 1)]
+    sizes = [0] * count
+    sizes[0] = keys.count(ALWAYS_TRAINED)
     for unit in sorted(_shuffled_units(keys, seed), key=len, reverse=True):
         fold = sizes.index(min(sizes))
         sizes[fold] += len(unit)

@@ -145,7 +145,8 @@ def _warn_of_unlearnable_spans(rows: Sequence[Row], head: SpanHead) -> None:
     for row in rows:
         spans = head.true_spans(row)
         kept = without_overlaps(spans)
-        overlapping += [row.where] * (len(spans) - len(kept))
+        left_out = len(spans) - len(kept)
+        overlapping += [row.where] * left_out
         offsets = tokens_of(text_of(row), head.tokenizer).offsets
         starts = {start for start, _ in offsets}
         ends = {end for _, end in offsets}

@@ -176,7 +176,7 @@ def test_what_is_ambiguous_is_said_with_its_flag(tmp_path, capsys):
     assert "stars as its answer. If the answer is region, name it with --answer-column" in notes
     assert "whole numbers from 1 to 5, and are read as labels" in notes
     assert "--task score" in notes
-    assert not any(row.turns for row in read(path, answer_column="none"))
+    assert not any(row.has_answer for row in read(path, answer_column="none"))
 
 
 def test_two_columns_that_give_different_labels_of_one_kind_are_an_error(tmp_path):
@@ -186,7 +186,7 @@ def test_two_columns_that_give_different_labels_of_one_kind_are_an_error(tmp_pat
 
 
 def test_a_models_logged_answers_and_a_texts_source_are_never_taken_for_labels(tmp_path):
-    assert not read(table(tmp_path / "a.csv", [TEXTS, LABELS], ["text", "prediction"]), labels="auto")[0].turns
+    assert not read(table(tmp_path / "a.csv", [TEXTS, LABELS], ["text", "prediction"]), labels="auto")[0].has_answer
     assert read(table(tmp_path / "b.csv", [TEXTS, REGIONS], ["text", "source"]))[0].text == TEXTS[0]
 
 

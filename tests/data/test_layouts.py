@@ -34,7 +34,7 @@ def test_every_layout_gives_the_same_conversation(record):
 
 def test_a_weight_of_zero_leaves_a_turn_untrained_however_it_is_typed():
     records = [{"messages": [ASK, SAY | {"weight": weight}, ASK, SAY]} for weight in (0, "0", False, 1, "1", None)]
-    assert [row.turns for row in read(*records)] == [[3]] * 3 + [[1, 3]] * 3
+    assert [row.answer_indices for row in read(*records)] == [[3]] * 3 + [[1, 3]] * 3
 
 
 def test_flags_name_other_columns():

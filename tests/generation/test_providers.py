@@ -78,7 +78,7 @@ def test_each_providers_reply_is_read_at_the_first_call():
     with serving(lambda request: REPLIES[asked(request)][0]) as server:
         got = answers(side(server.url), *REPLIES)
     read = {
-        name: (one.whole if one.text else one.text, one.cut_short, one.refused)
+        name: (one.full_text if one.text else one.text, one.cut_short, one.refused)
         for name, one in zip(REPLIES, got, strict=True)
     }
     assert read == {name: expected for name, (_, expected) in REPLIES.items()}

@@ -112,7 +112,7 @@ def test_the_hash_of_a_loss_follows_what_it_uses_and_not_the_rest_of_its_script(
 def test_a_loss_that_would_put_sharded_ranks_out_of_step_is_refused(llama, inside):
     model = tiltyard.load(llama).rerouted(path="tree")
     model = model.rerouted(lockstep=Lockstep(model.transformer))
-    with pytest.raises(TiltyardError, match="Leave fsdp out"), model.in_step(learning=True):
+    with pytest.raises(TiltyardError, match="Leave fsdp out"), model.lockstep(learning=True):
         inside(model)
 
 

@@ -106,11 +106,11 @@ def prove_threshold(
     differences = []
     disagreements = []
     for row, answer, teacher_answer in zip(rows, answers, teacher_answers, strict=True):
-        truth = row.answer if row.turns else teacher_answer.whole
-        teacher_is_right = not row.turns or agree(teacher_answer.whole, truth, row, target)
+        truth = row.answer if row.has_answer else teacher_answer.full_text
+        teacher_is_right = not row.has_answer or agree(teacher_answer.full_text, truth, row, target)
         truths.append(truth.strip().casefold())
-        differences.append(agree(answer.whole, truth, row, target) - teacher_is_right)
-        disagreements.append(not agree(answer.whole, teacher_answer.whole, row, target))
+        differences.append(agree(answer.full_text, truth, row, target) - teacher_is_right)
+        disagreements.append(not agree(answer.full_text, teacher_answer.full_text, row, target))
     clusters = grouped_clusters(rows, group_keys(rows, include_system, turn=-1), GroupSettings(group=group))
     threshold = lowest_threshold(confidences, differences, tolerance, clusters, truths if target.choices else ())
 
@@ -118,7 +118,7 @@ def prove_threshold(
     if not any(answered):
         threshold = None
     max_disagreement = tolerance
-    if any(row.turns for row in rows):
+    if any(row.has_answer for row in rows):
         # References may show that the student is often right where the two differ. An audit has none to go by.
         seen = [is_answered and disagreed for is_answered, disagreed in zip(answered, disagreements, strict=True)]
         max_disagreement = max(tolerance, compare_bounded(seen, span=1, tolerance=0).interval[1] or 0)

@@ -63,7 +63,7 @@ def with_metric(settings: ScoreSettingsT, suited: str | None, rows: Sequence[Row
 
     sample = sample_of(rows, _SAMPLE_ROWS)
     bad_answers = BadAnswers(sample)
-    sample = [row for row in sample if row.turns and not bad_answers.column(row)]
+    sample = [row for row in sample if row.has_answer and not bad_answers.column(row)]
     # An answer that was marked good is only one of many that would be, so it is no reference.
     metric = suited or (None if settings.metric == "feedback" else metric_for(sample))
     if metric is None:
@@ -105,7 +105,7 @@ def metric_for(rows: Sequence[Row]) -> str | None:
         return "tool-calls"
 
     # Every answer of a conversation counts, since its last alone may be "You're welcome".
-    references = [final_answer(message_text(row.messages[turn])).strip() for row in rows for turn in row.turns]
+    references = [final_answer(message_text(row.messages[turn])).strip() for row in rows for turn in row.answer_indices]
     if not references:
         return None
 

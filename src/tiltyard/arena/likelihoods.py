@@ -160,7 +160,7 @@ def _answer_texts(row: Row) -> list[str]:
     """Return a plain text itself, or else each of the row's answers with its reasoning."""
     if row.text is not None:
         return [row.text]
-    answers = [row.messages[turn] for turn in row.turns]
+    answers = [row.messages[turn] for turn in row.answer_indices]
     return [answer.get("reasoning_content", "") + message_text(answer) for answer in answers]
 
 

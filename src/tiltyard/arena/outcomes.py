@@ -74,7 +74,7 @@ class OutcomeScorer:
         if answer.failure:
             return Outcome(item_id, score=None, flags=[FAILED], details=details | {"error": answer.failure})
         if answer.refused:
-            return Outcome(item_id, score=0.0, output=answer.whole, flags=[REFUSED], details=details)
+            return Outcome(item_id, score=0.0, output=answer.full_text, flags=[REFUSED], details=details)
         if episode.error:
             return Outcome(item_id, score=None, flags=[TOO_LONG], details=details)
 
@@ -99,20 +99,20 @@ class OutcomeScorer:
             details["confidence"] = answer.confidence
 
         if self.labels_by_key:
-            details["label"] = details["truth"] if score else self._label_in(answer.whole)
-        if self.scorer.count and (counts := self.scorer.count(answer.whole, row)) is not None:
+            details["label"] = details["truth"] if score else self._label_in(answer.full_text)
+        if self.scorer.count and (counts := self.scorer.count(answer.full_text, row)) is not None:
             details["counts"] = counts
         if self.scorer.details:
-            details |= self.scorer.details(answer.whole, row)
+            details |= self.scorer.details(answer.full_text, row)
         if scale := self.scorer.scale:
             details["true_score"] = scale.read(row.answer)
-            details["given_score"] = scale.read(answer.whole)
+            details["given_score"] = scale.read(answer.full_text)
             if scale.is_far_off(details["given_score"]):
                 flags.append(OFF_SCALE)
-        if subscores := self._subscores(answer.whole, row):
+        if subscores := self._subscores(answer.full_text, row):
             details["parts"] = subscores
         # An answer that could not be read has 0 for now. The verdict gives it the worst score, by its flag.
-        return Outcome(item_id, float(score or 0), answer.whole, flags, details)
+        return Outcome(item_id, float(score or 0), answer.full_text, flags, details)
 
     def unanswered_details(self, row: Row) -> dict[str, Any]:
         """Return the details of an outcome that has no answer: the true label, or the counts of missing everything."""

@@ -42,7 +42,7 @@ def _trusts_the_log(settings: ScoreSettings) -> bool:
 
 
 def _without_logged_answers(rows: list[Row], dropped: ReadReport) -> list[Row]:
-    if not any(row.turns and not has_logged_answer(row) for row in rows):
+    if not any(row.has_answer and not has_logged_answer(row) for row in rows):
         return [without_answer(row) for row in rows]
     for row in filter(has_logged_answer, rows):
         dropped.add("with only a logged answer", row.where)

@@ -87,7 +87,7 @@ class DuelSide:
             return []
         messages = []
         for row in self.shots:
-            through_last_answer = row.messages[: row.turns[-1] + 1]
+            through_last_answer = row.messages[: row.answer_indices[-1] + 1]
             messages += [message | {"weight": 0} for message in through_last_answer if message["role"] != "system"]
         return messages
 
@@ -150,7 +150,7 @@ class DuelSetup:
         shots = self.shots(side)
         if not shots and isinstance(name, str) and kind_of(name) == "list":  # More examples cost it nothing.
             items = {row.prompt_key for row in self.rows}
-            shots = [row for row in self.shot_rows if row.turns and row.prompt_key not in items]
+            shots = [row for row in self.shot_rows if row.has_answer and row.prompt_key not in items]
         if system is not None:
             changes["system"] = system
         settings = self.settings.only(AnswerSettings, **changes)
@@ -197,7 +197,7 @@ class DuelSetup:
         """
         target = self.target or FREE_TEXT
         has_labels = bool(target.choices) or self.scorer.label_reader is not None
-        good = BadAnswers(rows).without((row for row in rows if row.turns), ReadReport(quiet=True))
+        good = BadAnswers(rows).without((row for row in rows if row.has_answer), ReadReport(quiet=True))
         answered = target.normalised_rows(good, ReadReport())
         shuffled = sorted(answered, key=lambda row: digest(self.settings.seed, row.prompt_key))
 
@@ -305,7 +305,7 @@ def _with_labels_of(rows: Sequence[Row], target: Target) -> Target:
         return scale_of(rows, target)
     if not isinstance(target, LabelSet):
         return target
-    references = [final_answer(row.answer) for row in rows if row.turns]
+    references = [final_answer(row.answer) for row in rows if row.has_answer]
     if isinstance(target, Spans):
         references = [label for row in rows for label in types_in(row.answer)]
     if isinstance(target, MultiLabel):

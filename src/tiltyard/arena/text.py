@@ -474,7 +474,7 @@ class LikelihoodTask(TextTask):
     def _outcomes(self, side: Side, asked_rows: Mapping[str, Row]) -> Iterator[Outcome]:
         contestant = self._local_model(side)
         king = self._local_model("king")
-        with contestant.model.in_step():
+        with contestant.model.lockstep():
             yield from likelihood_outcomes(contestant, asked_rows, self.metric, king.renderer, self._item_weights)
 
     @cached_property

@@ -75,7 +75,7 @@ class Answer:
     """How long it took. An endpoint measures this itself, because its calls overlap. `timed` does so for the rest."""
 
     @property
-    def whole(self) -> str:
+    def full_text(self) -> str:
         """The full answer, which scorers read: `opened` and then `text`."""
         return self.opened + (self.text or "")
 

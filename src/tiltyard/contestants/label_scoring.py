@@ -145,7 +145,7 @@ class LabelScoringModel(LabelPicker, LocalModel):
         fitting = [index for index, prompt in enumerate(prompts) if len(prompt) <= max_prompt_length]
 
         scores: list[tuple[Tensor, int] | None] = [None] * len(rows)
-        with self.model.in_step():
+        with self.model.lockstep():
             if fitting:
                 all_logits = self._label_logits([prompts[index] for index in fitting])
                 for index, logits in zip(fitting, all_logits, strict=True):

@@ -140,7 +140,7 @@ class LocalModel(Contestant):
             row_indices.append(index)
 
         renderer = self.model.renderer
-        with self.model.in_step():
+        with self.model.lockstep():
             for position, tokens in complete(self.sampler, requests):
                 prompt = requests[position].prompt
                 ids = [token.id for token in tokens]

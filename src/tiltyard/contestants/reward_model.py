@@ -157,7 +157,7 @@ class RewardContestant(LabelPicker):
 
 def shown_messages(row: Row) -> list[Message]:
     """Return what a reward model is shown of a row. An answer among it is one to rate, and never the reference."""
-    return row.prompt if row.turns or row.text is not None else row.messages
+    return row.prompt if row.has_answer or row.text is not None else row.messages
 
 
 def _prompt_and_answer(row: Row) -> tuple[Row, list[Message]]:

@@ -281,7 +281,7 @@ class LanguageModel(nn.Module):
             return [values.to("cpu", copy=True) for values in by_branch]
 
         def score_share(share: Sequence[list[int]]) -> list[list[Tensor]]:
-            with torch.no_grad(), self.in_step():
+            with torch.no_grad(), self.lockstep():
                 scores = [self(_branches_of(units, batch), temperature, entropy) for batch in share]
             return [on_cpu(of_batch) for of_batch in scores]
 
@@ -293,11 +293,11 @@ class LanguageModel(nn.Module):
                 by_unit[index] = [next(by_branch) for _ in units[index]]
         return [by_unit[index] for index in range(len(units))]
 
-    def in_step(self, learning: bool = False) -> AbstractContextManager[list[Tensor]]:
+    def lockstep(self, learning: bool = False) -> AbstractContextManager[list[Tensor]]:
         """Return a context for forward passes of which each rank may need a different number.
 
-        The name means "in lockstep", and has nothing to do with an optimiser step. It does nothing unless FSDP has
-        split the model. A rank with less work then makes dummy passes, as `Lockstep` in `gpu/sharding.py` describes.
+        It does nothing unless FSDP has split the model. A rank with less work then makes dummy passes, as `Lockstep` in
+        `gpu/sharding.py` describes.
         """
         if self.route.lockstep:
             return self.route.lockstep(self._idle_pass, learning)

@@ -57,7 +57,7 @@ class Environment(ABC):
 
     def read(self, said: Answer) -> Message:
         """Return the contestant's answer as the message that the conversation will hold."""
-        return {"role": "assistant", "content": said.whole}
+        return {"role": "assistant", "content": said.full_text}
 
     @abstractmethod
     def step(self, answer: Answer) -> list[Message] | None:
@@ -113,7 +113,7 @@ class Episode:
             self.error = "the prompt leaves no room for an answer; raise --max-seq-len"
         if not self.environment:
             if answer.text is not None:
-                self.messages.append({"role": "assistant", "content": answer.whole})
+                self.messages.append({"role": "assistant", "content": answer.full_text})
             return False
         try:
             return self._step(self.environment, answer)

@@ -91,7 +91,7 @@ class EnvironmentFactory:
         """Return a row as the task of an episode: with the tools, and a hash of the columns that define the task."""
         if not self:
             return row
-        turns = row.turns
+        turns = row.answer_indices
         if len(turns) > 1:  # Of a recorded episode, keep the first prompt, and the last answer as the reference.
             row = replace(row, messages=[*row.messages[: turns[0]], row.messages[turns[-1]]], start=turns[0])
         columns = self._task_columns(row)

@@ -91,7 +91,7 @@ class ToolEnvironment(Environment):
         calls = self._calls_in(said)
         if not calls or not all(map(_is_well_formed, calls)):
             return super().read(said)
-        message = with_calls(said.whole, calls)
+        message = with_calls(said.full_text, calls)
         for position, call in enumerate(message["tool_calls"]):
             call["id"] = self._call_id(position)
         return message
@@ -161,7 +161,7 @@ class ToolEnvironment(Environment):
         """
         if answer.cut_short:
             return []
-        text = after_thinking(answer.whole)
+        text = after_thinking(answer.full_text)
         calls = read_calls(text, self.schemas)
         names_a_tool = any(f'"{name}"' in text for name in self.tools)
         if CALL_TAG.search(text) or names_a_tool or any(call.arguments for call in calls):
@@ -232,7 +232,7 @@ def _with_opening(row: Row, opening: str, replaces_prompt: bool) -> Row:
     *earlier, last = prompt
     content = opening if replaces_prompt else last["content"] + opening
     prompt = [*earlier, last | {"content": content}]
-    reference = [row.messages[turn] for turn in row.turns[-1:]]
+    reference = [row.messages[turn] for turn in row.answer_indices[-1:]]
     return replace(row, messages=prompt + reference, text=None, start=len(prompt))
 
 

@@ -131,7 +131,7 @@ def _prompt_for(contestant: Contestant, row: Row) -> Row:
     messages = row.question
     column = row.answer_column
     is_judgement = column in LABEL or names_label(column) or names_score(column) or may_name_label(column)
-    if contestant.rates_answers and row.turns and (column in ANSWER or not is_judgement):
+    if contestant.rates_answers and row.has_answer and (column in ANSWER or not is_judgement):
         is_pair = split_pair(messages[-1]["content"]) is not None
         messages = messages if is_pair else row.messages
     return replace(row, messages=messages, text=None, start=len(messages))

@@ -199,7 +199,7 @@ def _label_counts(rows: Sequence[Row], question: DuelQuestion) -> Counter[str]:
 
 
 def _label_of(row: Row) -> Sequence[str]:
-    return (row.answer,) if row.turns else ()
+    return (row.answer,) if row.has_answer else ()
 
 
 def _types_of(row: Row) -> Sequence[str]:

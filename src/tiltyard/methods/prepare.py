@@ -290,7 +290,7 @@ def _tokenise_eval_rows(
 ) -> list[Example]:
     if not rows:
         return []
-    if setup.target.classifies and not any(row.turns for row in rows):
+    if setup.target.classifies and not any(row.has_answer for row in rows):
         raise TiltyardError(
             f"No row of --eval-data has a label (first: {rows[0].where}). A blank cell is none, and neither is -1 in "
             "a ClassLabel column. Give labelled rows, or leave out --eval-data to hold out some of --data."

@@ -119,7 +119,7 @@ class RowLoss(LanguageObjective):
             return {}
 
         def measure(batches: Sequence[_MicroBatch]) -> list[Tally]:
-            with self.model.in_step():
+            with self.model.lockstep():
                 return [{"loss": (total.item(), 0)} | tally for total, tally in map(self.loss, batches)]
 
         tally = sum_tallies(ranks.spread(measure, self.step(0, self.held_out).batches))

@@ -29,7 +29,9 @@ def label_scorer(set_metric: SetMetric | None = None) -> Scorer:
     return Scorer(
         name,
         identity=name,
-        score=by_last_answer(lambda answer, row: LabelReader(labels=[row.answer]).matches(answer.whole, row.answer)),
+        score=by_last_answer(
+            lambda answer, row: LabelReader(labels=[row.answer]).matches(answer.full_text, row.answer)
+        ),
         usable=lambda row: bool(row.prompt and final_answer(row.answer).strip()),
         bounds=(0, 1),
         label_reader=LabelReader(),
@@ -43,14 +45,14 @@ def knowing_labels(scorer: Scorer, rows: Sequence[Row], labels: Sequence[str]) -
     scorer = replace(scorer, label_reader=reader)
     # Under `label`, a list of tags is one answer, which is wholly right or wrong.
     if not (scorer.set_metric and reader.has_tags):
-        return replace(scorer, score=by_last_answer(lambda answer, row: reader.matches(answer.whole, row.answer)))
+        return replace(scorer, score=by_last_answer(lambda answer, row: reader.matches(answer.full_text, row.answer)))
 
     def count_tags(answer: str, row: Row) -> Counts | None:
         given = reader.read_tags(answer)
         return None if given is None else count_matches(given, reader.read_tags(row.answer) or ())
 
     def score_tags(answer: Answer, row: Row) -> float | None:
-        counts = count_tags(answer.whole, row)
+        counts = count_tags(answer.full_text, row)
         return None if counts is None else item_f1(counts)
 
     return replace(scorer, score=by_last_answer(score_tags), count=count_tags)

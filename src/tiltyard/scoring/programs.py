@@ -67,7 +67,7 @@ def has_tests(row: Row) -> bool:
 
 def passes_row_tests(answer: Answer, row: Row) -> float:
     """Return 1 if the code in the answer passes all of the row's tests."""
-    return float(passes_tests(extract_code(answer.whole), parse_tests(row)))
+    return float(passes_tests(extract_code(answer.full_text), parse_tests(row)))
 
 
 def parse_tests(row: Row) -> list[ast.stmt]:

@@ -43,7 +43,7 @@ from tiltyard.targets.target import FREE_TEXT, Target
 
 # These read the model's probabilities, and sample nothing. Each function says whether a row is usable.
 LIKELIHOODS: dict[str, Callable[[Row], bool]] = {
-    "loss": lambda row: bool(row.turns or (row.text or "").strip()),
+    "loss": lambda row: bool(row.has_answer or (row.text or "").strip()),
     "preference": lambda row: row.rejected is not None,
     "feedback": lambda row: is_good(row) is not None,
 }
@@ -166,7 +166,7 @@ def _best_score(name: str, metric: Metric, if_unreadable: float | None = None) -
     """Return a function that gives each answer its best score over the row's references."""
 
     def score_answer(answer: Answer, row: Row) -> float | None:
-        return best_of(metric, answer.whole, row.answer, _usable_alternatives(name, row))
+        return best_of(metric, answer.full_text, row.answer, _usable_alternatives(name, row))
 
     return by_last_answer(score_answer, if_unreadable)
 
@@ -233,7 +233,7 @@ def _reward_model_scorer(model_name: str, options: dict[str, Any]) -> Scorer:
         conversations = []
         for episode in episodes:
             prompt = replace(as_prompt(episode.row.prompt), tools=episode.row.tools, where=episode.row.where)
-            last_message = {"role": "assistant", "content": episode.answers[-1].whole}
+            last_message = {"role": "assistant", "content": episode.answers[-1].full_text}
             conversations.append((prompt, [*episode.messages[:-1], last_message]))
         return reward_model(conversations)
 

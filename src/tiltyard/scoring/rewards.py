@@ -25,12 +25,12 @@ def correctness(
 ) -> float:
     """Return 1 if the answer is mathematically equal to a reference, and 0 if it is not or cannot be read."""
     metric = partial(math_matches, seconds=timeout)
-    return best_of(metric, answer.whole, reference, alternatives) or 0.0
+    return best_of(metric, answer.full_text, reference, alternatives) or 0.0
 
 
 def think_format(answer: Answer) -> float:
     """Return 1 for exactly one thinking block with something in it, followed by an answer."""
-    match = _THINKING_THEN_ANSWER.fullmatch(answer.whole)
+    match = _THINKING_THEN_ANSWER.fullmatch(answer.full_text)
     if not match:
         return 0.0
     return float(all(part.strip() and not _THINKING_TAG.search(part) for part in match.groups()))

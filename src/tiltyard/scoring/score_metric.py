@@ -21,7 +21,7 @@ def mae_scorer(scale: Score | None = None) -> Scorer:
     reader = scale or Score()
 
     def absolute_error(answer: Answer, row: Row) -> float | None:
-        given = reader.read(answer.whole)
+        given = reader.read(answer.full_text)
         truth = reader.read(row.answer)
         return None if given is None or truth is None else abs(given - truth)
 
@@ -37,7 +37,7 @@ def mae_scorer(scale: Score | None = None) -> Scorer:
 
 def scale_of(rows: Sequence[Row], target: Target) -> Score:
     """Return the target whose scale covers the rows' references, and any range that `target` was trained on."""
-    scale = Score.of([row.answer for row in rows if row.turns])
+    scale = Score.of([row.answer for row in rows if row.has_answer])
     if isinstance(target, Score) and target.low is not None and target.high is not None:
         low = target.low if scale.low is None else min(target.low, scale.low)
         high = target.high if scale.high is None else max(target.high, scale.high)

@@ -97,7 +97,7 @@ def usable_rows(rows: list[Row], scorer: Scorer, dropped: ReadReport) -> list[Ro
             "Choose another --metric, or name the answers with --answer-column."
         )
     # Some scorers read other columns, such as tests, and then a blank answer is not why a row was dropped.
-    if blank and all(row.turns for row in usable):
+    if blank and all(row.has_answer for row in usable):
         refuse_mostly_blank(len(blank), len(rows), blank[0].where)
     return usable
 

@@ -43,7 +43,7 @@ def knowing_types(scorer: Scorer, rows: Sequence[Row], labels: Sequence[str]) ->
         return count_matches(_keys(given), _keys(true), label_of=lambda key: key[0])
 
     def score(answer: Answer, row: Row) -> float | None:
-        counts = count(answer.whole, row)
+        counts = count(answer.full_text, row)
         return None if counts is None else item_f1(counts)
 
     def details(answer: str, row: Row) -> dict[str, Any]:
@@ -67,5 +67,5 @@ def _keys(located: Located) -> list[tuple[str, object, object]]:
 
 
 def _has_true_spans(row: Row) -> bool:
-    located = SpanReader().read(row.answer, text_of(row)) if row.turns else None
+    located = SpanReader().read(row.answer, text_of(row)) if row.has_answer else None
     return located is not None and not located.missing

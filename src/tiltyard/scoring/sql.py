@@ -82,7 +82,7 @@ def same_result(answer: Answer, row: Row) -> float:
     reference = extract_code(row.answer)
     expected = _expected_result(file, reference)
     try:
-        result, count = _select(file, extract_code(answer.whole), max_rows=len(expected))
+        result, count = _select(file, extract_code(answer.full_text), max_rows=len(expected))
     except SubprocessFailed:
         return 0.0
     if count != len(expected):

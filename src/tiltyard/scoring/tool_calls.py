@@ -25,7 +25,7 @@ _IGNORED_BY_BFCL = re.compile(r"[ ,./\-_*^]")
 
 def calls_match(answer: Answer, row: Row) -> float:
     """Return 1 if the answer makes the right calls, or rightly makes none. It is the lowest of the subscores."""
-    return min(call_subscores(answer.whole, row).values())
+    return min(call_subscores(answer.full_text, row).values())
 
 
 def call_subscores(answer: str, row: Row) -> dict[str, float]:
@@ -55,7 +55,7 @@ def expected_calls(row: Row) -> list[ToolCall] | None:
     if bfcl_calls is not None:
         return bfcl_calls
 
-    if not row.turns and "ground_truth" not in row.fields:
+    if not row.has_answer and "ground_truth" not in row.fields:
         has_empty_answer = bool(row.messages) and row.messages[-1]["role"] == "assistant"
         return [] if row.tools and has_empty_answer else None
 

@@ -107,7 +107,7 @@ def _call_metric(name: str, function: Any, takes_row: bool, answer: Answer, row:
     """Return what a user's metric gives one answer. A failure is reported with the row that caused it."""
     row_argument = {"row": row.fields} if takes_row else {}
     try:
-        score = function(answer.whole, row.answer, **row_argument)
+        score = function(answer.full_text, row.answer, **row_argument)
         return None if score is None else float(score)
     except Exception as error:
         raise TiltyardError(f"{row.where}: the metric {name} failed: {type(error).__name__}: {error}") from error

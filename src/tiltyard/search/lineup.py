@@ -82,7 +82,7 @@ def _glance(settings: FinetuneSettings, count: int, for_encoder: bool) -> tuple[
     with silenced(), suppress(TiltyardError):
         rows = list(islice(stream_rows(settings.data, settings, ReadReport(quiet=True)), count))
         # With no answers an encoder's reader looks harder for them, and with just one it says that more are needed.
-        if len({row.answer for row in rows if row.turns}) > 1:
+        if len({row.answer for row in rows if row.has_answer}) > 1:
             return rows, target_from_rows(rows, with_known_task(settings, for_encoder), for_encoder)
     return [], None
 

@@ -101,7 +101,7 @@ def _require_task(task: TaskName | None, suited: tuple[TaskName, ...], flag: str
 
 
 def _answers(rows: Iterable[Row]) -> list[str]:
-    return [row.answer for row in rows if row.turns]
+    return [row.answer for row in rows if row.has_answer]
 
 
 def _labelled(labels: Any, task: str | None, answers: list[str]) -> Target:

@@ -62,7 +62,7 @@ def _count_answers(rows: Iterable[Row], for_encoder: bool) -> tuple[Counter[str]
     for number, row in enumerate(rows):
         if number == _SAMPLE_ROWS:
             break
-        for turn in row.turns:
+        for turn in row.answer_indices:
             message = row.messages[turn]
             answer = message["content"].strip()
             column = column or row.answer_column

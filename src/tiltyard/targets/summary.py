@@ -20,7 +20,7 @@ _ROWS_FOR_TAGS = 50_000
 def summarise(rows: Sequence[Row], target: Target | None, metric: str | None = None) -> str:
     """Return a line such as "9,200 texts with 0 to 4 of 48 tags each; scored by micro-F1."."""
     sample = list(islice(rows, _ROWS_FOR_SHAPE))
-    described = _describe_target(rows, target) if target and any(row.turns for row in sample) else None
+    described = _describe_target(rows, target) if target and any(row.has_answer for row in sample) else None
     line = _describe_rows(len(rows), sample, has_prompts=described is None)
     if answers := described or _describe_answers(sample):
         line += f" with {answers}"
@@ -40,7 +40,7 @@ def _describe_rows(count: int, sample: list[Row], has_prompts: bool) -> str:
         return counted(count, "preference pair")
     if all(row.text is not None for row in sample):
         return counted(count, "plain text")
-    if any(len(row.turns) > 1 for row in sample):
+    if any(len(row.answer_indices) > 1 for row in sample):
         return counted(count, "conversation")
     if any(split_pair(message["content"]) for row in sample for message in row.prompt[-1:]):
         return f"{counted(count, 'pair')} of texts"
@@ -62,7 +62,7 @@ def _describe_answers(sample: list[Row]) -> str | None:
     """Return the words for answers that no target describes, or None for rows that need no answers."""
     if any(row.rejected for row in sample) or all(row.text is not None for row in sample):
         return None
-    answers = [row.messages[turn] for row in sample for turn in row.turns]
+    answers = [row.messages[turn] for row in sample for turn in row.answer_indices]
     if not answers:
         return "no answers"
     if any(answer.get("tool_calls") for answer in answers):

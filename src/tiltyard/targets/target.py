@@ -147,7 +147,7 @@ class Target:
         if not self.violation:
             return row
         messages = list(row.messages)
-        for turn in row.turns:
+        for turn in row.answer_indices:
             answer = self.normalise(messages[turn]["content"], as_prompt(messages[:turn]))
             messages[turn] = messages[turn] | {"content": answer}
             # Constrained decoding leaves no room for reasoning.

@@ -35,7 +35,7 @@ def accumulate_gradients(objective: Objective, step: Step, scaler: torch.amp.Gra
     for _, batch in zip_longest(rounds, ranks.mine(step.batches)):
         summed_loss = torch.zeros(())
         tally: Tally = {}
-        with objective.in_step() as dummy_losses:
+        with objective.lockstep() as dummy_losses:
             if batch is not None:
                 summed_loss, tally = objective.loss(batch)
         loss = sum(dummy_losses, start=summed_loss / (step.count or 1))

@@ -103,7 +103,7 @@ class Objective(ABC):
         """Make micro-batches smaller after memory ran out. Return what changed, in words, or None if nothing can."""
         return None
 
-    def in_step(self) -> AbstractContextManager[list[Tensor]]:
+    def lockstep(self) -> AbstractContextManager[list[Tensor]]:
         """Return the context that keeps the ranks in lockstep during each micro-batch's forward passes.
 
         The ranks of a sharded model must all make the same number of passes. A rank with less work makes dummy passes,
@@ -138,6 +138,6 @@ class LanguageObjective(Objective):
         """Let the model choose how to use less memory."""
         return self.model.memory.shrink()
 
-    def in_step(self) -> AbstractContextManager[list[Tensor]]:
+    def lockstep(self) -> AbstractContextManager[list[Tensor]]:
         """Return the model's own context, which does nothing unless the model is sharded."""
-        return self.model.in_step(learning=True)
+        return self.model.lockstep(learning=True)

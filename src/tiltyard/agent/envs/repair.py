@@ -87,11 +87,11 @@ class Repair(Environment):
 
     def step(self, said: Answer) -> list[Message] | None:
         """Run the turn's command and return its observation, or None if the turn submits or is cut off."""
-        self._submitted = not said.cut_short and is_submission(said.whole, SUBMIT)
+        self._submitted = not said.cut_short and is_submission(said.full_text, SUBMIT)
         if self._submitted or said.cut_short:
             return None
         self.counts[CALLS] += 1
-        command = command_of(said.whole)
+        command = command_of(said.full_text)
         if not command:
             self.counts.update([FAILED_CALLS, "no command"])
             return [{"role": "user", "content": observation("returncode", NO_COMMAND, NO_COMMAND_EXIT_CODE)}]

@@ -46,7 +46,7 @@ class ShellEnvironment(Environment):
     def step(self, answer: Answer) -> list[Message] | None:
         """Take the agent's turn, and return the messages that answer it, or None to end."""
         turn_index = len(self.rollout)
-        self._handle_turn(answer.whole, truncated=answer.cut_short)
+        self._handle_turn(answer.full_text, truncated=answer.cut_short)
         if self.ended or self.turn_count >= self.horizon:
             return None
         return self.rollout[turn_index + 1 :]

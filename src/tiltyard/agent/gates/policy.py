@@ -84,7 +84,7 @@ def policy(**options: Any) -> PolicyResult:
     log = []
     for point, episode in zip(points, episodes, strict=True):
         answer = episode.answers[0]
-        command = first_bash_block(gate_view(answer.whole) or "")
+        command = first_bash_block(gate_view(answer.full_text) or "")
         rule = _broken_rule(point, answer, profile)
         count = edit_count if point.kind in EDIT_DUE else submit_count
         count.total += 1
@@ -94,7 +94,7 @@ def policy(**options: Any) -> PolicyResult:
             count.passed += 1
             if point.kind in EDIT_DUE and point.path in sed_paths(command):
                 on_the_file += 1
-        text = None if answer.text is None else answer.whole
+        text = None if answer.text is None else answer.full_text
         log.append(
             {"sample_id": point.sample.id, "kind": point.kind, "messages": point.prefix, "turn": text, "rule": rule}
         )
@@ -112,7 +112,7 @@ def _broken_rule(point: DecisionPoint, answer: Answer, profile: Profile) -> str 
         return "truncated"
     if answer.text is None:
         return "prefix_too_long"
-    visible = gate_view(answer.whole) or ""
+    visible = gate_view(answer.full_text) or ""
     command = first_bash_block(visible)
     if not command:
         return "no_command"

@@ -14,7 +14,7 @@ AGREEMENT = Scorer(AGREEMENT_METRIC, AGREEMENT_METRIC, by_last_answer(lambda *_:
 
 def lacks_references(rows: Sequence[Row], settings: DuelSettings, scorer: Scorer, has_target: bool) -> bool:
     """Return whether the rows are prompts alone, and nothing else can score the answers to them."""
-    if settings.has_environment or any(row.turns or row.rejected for row in rows):
+    if settings.has_environment or any(row.has_answer or row.rejected for row in rows):
         return False
     if "metric" in settings.model_fields_set:
         # A metric of the whole set needs references where the sides agree too, so no review can stand in for it.

@@ -36,7 +36,7 @@ class EncoderRenderer(Renderer):
 
     def branches(self, row: Row, limit: float = 0) -> list[Branch]:
         """Return one branch of the prompt's tokens, which all count as trained, or none if the row has no answer."""
-        if not row.turns:
+        if not row.has_answer:
             return []
         ids = np.array(self.prompt(row.prompt, where=row.where), np.int32)
         return [Branch(ids, np.ones(len(ids), bool))]

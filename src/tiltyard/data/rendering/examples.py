@@ -221,6 +221,6 @@ def _note_unused_parts(row: Row, encode_row: RowEncoder, dropped: ReadReport) ->
     """Tell the user of the parts of a row that training ignores."""
     if row.rejected is not None and encode_row is encode_answer_row:
         dropped.note("only the chosen answer of a pair is trained. `tiltyard dpo` uses both.", row.where)
-    turns = row.turns
+    turns = row.answer_indices
     if turns and any(message["role"] == "user" for message in row.messages[turns[-1] :]):
         dropped.note("what follows a conversation's last trained answer is not used.", row.where)

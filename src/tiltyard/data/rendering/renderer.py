@@ -291,7 +291,7 @@ class Renderer:
         messages = self._prepare_messages(row.messages, row.where)
         tools = self._markers.escape_tools(row.tools)
         shift = len(messages) - len(row.messages)  # It is 1 where a system message was put in front.
-        for index_in_row in row.turns:
+        for index_in_row in row.answer_indices:
             index = index_in_row + shift
             prompt = self._apply_template(messages[:index], tools, row.where, ask=True)
             conversation = self._apply_template(messages[: index + 1], tools, row.where, ask=False)
@@ -402,7 +402,7 @@ class Renderer:
                 while upcoming.rows:
                     current = upcoming
                     upcoming = self._start_chunk(remaining, pool)
-                    self._prefetched_turns = current.turns
+                    self._prefetched_turns = current.answer_indices
                     self._batch_tokenizer.use_batch(current.encodings)
                     yield current.rows
             finally:
@@ -421,7 +421,7 @@ class Renderer:
             for row in rows:
                 if row.text is not None:
                     texts.append(row.text)
-                elif len(row.turns) == 1 and not images_in(row.messages):
+                elif len(row.answer_indices) == 1 and not images_in(row.messages):
                     [turn] = self._template_turns(row)
                     turns[id(row)] = [turn]
                     prompt_end = turn.prompt[-CONTEXT_CHARS:]

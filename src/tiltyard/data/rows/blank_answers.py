@@ -13,7 +13,7 @@ _FEWEST_BLANKS = 6
 
 def has_blank_answer(row: Row) -> bool:
     """Return whether a row asks something and has no answer. A plain text needs none, and a masked answer is one."""
-    if row.text is not None or row.rejected is not None or row.turns:
+    if row.text is not None or row.rejected is not None or row.has_answer:
         return False
     after_question = row.messages[len(row.question) :]
     return not any(message["content"].strip() or message.get("tool_calls") for message in after_question)

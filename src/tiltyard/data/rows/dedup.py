@@ -57,7 +57,7 @@ def near_duplicate_keys(
     `include_system` is false where --system replaces the row's system prompt, which then tells no rows apart.
     """
     messages = row.prompt
-    prompt_lengths = {*row.turns, len(messages)}
+    prompt_lengths = {*row.answer_indices, len(messages)}
     key = row.task
     for length, message in enumerate(messages, start=1):
         text = message_text(message)

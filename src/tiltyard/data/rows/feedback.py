@@ -25,7 +25,7 @@ _SENTIMENTS = ("positive", "negative")
 
 def is_good(row: Row) -> bool | None:
     """Return whether a row's last answer is marked good, or None if it has no mark that is understood."""
-    if not row.turns or row.rejected is not None:
+    if not row.has_answer or row.rejected is not None:
         return None
     return _meaning(_mark_of(row))
 
@@ -37,7 +37,7 @@ def require_mark(row: Row) -> None:
     """
     if row.rejected is not None:
         raise TiltyardError(f"{row.where}: this is a preference pair. Train on pairs with `tiltyard dpo`.")
-    if not row.turns:
+    if not row.has_answer:
         return
     mark = _mark_of(row)
     if mark and _meaning(mark) is None:
@@ -46,7 +46,7 @@ def require_mark(row: Row) -> None:
 
 def last_answer(row: Row) -> Row:
     """Return the row with only its last answer trained, since a mark says nothing of the turns before."""
-    return replace(row, start=row.turns[-1]) if row.turns else row
+    return replace(row, start=row.answer_indices[-1]) if row.has_answer else row
 
 
 class BadAnswers:
@@ -94,7 +94,7 @@ class BadAnswers:
         combinations: set[tuple[str, bool]] = set()
         labelled_rows = 0
         for row in self._rows:
-            mark = _marks_by_column(row).get("label") if row.turns else None
+            mark = _marks_by_column(row).get("label") if row.has_answer else None
             if not mark:
                 continue
             meaning = _meaning(mark)

@@ -26,7 +26,7 @@ _ROWS_FOR_NAMES = 100_000
 
 def reading_like(settings: ReadSettingsT, rows: Sequence[Row]) -> ReadSettingsT:
     """Return the settings to read more rows with, which say whether these `rows` have tags or labels, and which."""
-    answered = [row for row in islice(rows, _ROWS_FOR_KIND) if row.turns]
+    answered = [row for row in islice(rows, _ROWS_FOR_KIND) if row.has_answer]
     if not answered or answered[0].answer_column in ("", "spans", *ANSWER) or getattr(settings, "task", None):
         return settings
     answers = list(dict.fromkeys(row.answer for row in answered))
@@ -39,7 +39,7 @@ def reading_like(settings: ReadSettingsT, rows: Sequence[Row]) -> ReadSettingsT:
 
 def with_names_from(rows: list[Row], named_rows: Sequence[Row]) -> list[Row]:
     """Return `rows` with names for their numbered labels, if `named_rows` have each label's number beside its name."""
-    if not _are_numbered(rows) or not any(row.turns for row in islice(named_rows, 1)):
+    if not _are_numbered(rows) or not any(row.has_answer for row in islice(named_rows, 1)):
         return rows
     sample = list(islice(named_rows, _ROWS_FOR_NAMES))
     answers = Column("answer", [row.answer for row in sample])
@@ -58,7 +58,7 @@ def with_names_from(rows: list[Row], named_rows: Sequence[Row]) -> list[Row]:
 def refuse_numbers_for_names(rows: Sequence[Row], labels: Collection[str]) -> None:
     """Raise if the rows number their labels, and a model that is to answer them knows its `labels` only by name."""
     if labels and _are_numbered(rows) and not any(map(whole_value, labels)):
-        first = next(row for row in rows if row.turns)
+        first = next(row for row in rows if row.has_answer)
         raise TiltyardError(
             f"{first.where}: the labels here are numbers, such as {first.answer}, and the model's are names, such as "
             f"{next(iter(labels))!r}. Add a column of names, or train on the numbers with --answer-column."
@@ -66,5 +66,5 @@ def refuse_numbers_for_names(rows: Sequence[Row], labels: Collection[str]) -> No
 
 
 def _are_numbered(rows: Sequence[Row]) -> bool:
-    answers = (row.answer for row in rows if row.turns)
-    return any(row.turns for row in rows) and all(answer.strip().isdigit() for answer in answers)
+    answers = (row.answer for row in rows if row.has_answer)
+    return any(row.has_answer for row in rows) and all(answer.strip().isdigit() for answer in answers)

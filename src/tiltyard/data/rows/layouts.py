@@ -108,7 +108,7 @@ def stream_rows(
             dropped.add(UNREAD, f"{record.where}: {str(error).rstrip('.')}")
         else:
             unused_columns |= dict.fromkeys(cells.unused())
-            has_answers = has_answers or bool(row.turns) or row.rejected is not None
+            has_answers = has_answers or row.has_answer or row.rejected is not None
             yield row
     if unused_columns and not settings.reads_tasks:
         _note_unused_columns(list(unused_columns), dropped, lacks_answers=labels and not has_answers)

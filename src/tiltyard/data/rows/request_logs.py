@@ -57,7 +57,7 @@ def request_in(fields: dict[str, Any]) -> dict[str, Any] | None:
 
 def has_logged_answer(row: Row) -> bool:
     """Return whether a row's answer is the response of a logged call, and not one that was written beside it."""
-    if not row.turns or row.answer_column != "completion":
+    if not row.has_answer or row.answer_column != "completion":
         return False
     return _cell(row.fields, "response") is not None and request_in(row.fields) is not None
 

@@ -62,11 +62,16 @@ class Row:
     """For each image file that a column names, the path at which it was found."""
 
     @property
-    def turns(self) -> list[int]:
+    def answer_indices(self) -> list[int]:
         """The indices in `messages` of the answers to learn from."""
         # The first message never counts, because nothing prompts it.
         candidates = range(max(self.start, 1), len(self.messages))
         return [index for index in candidates if _is_trained_answer(self.messages[index])]
+
+    @property
+    def has_answer(self) -> bool:
+        """Whether it is a conversation with an answer to learn from, or to compare a contestant's with."""
+        return bool(self.answer_indices)
 
     @property
     def prompt(self) -> list[Message]:
@@ -76,18 +81,18 @@ class Row:
         """
         if self.text is not None:
             return [{"role": "user", "content": self.opening or self.text}]
-        turns = self.turns
-        if not turns:
+        indices = self.answer_indices
+        if not indices:
             return self.question
-        return self.messages[: turns[-1]]
+        return self.messages[: indices[-1]]
 
     @property
     def answer(self) -> str:
         """The text of the last answer, which is the reference for `prompt`. It is empty if the row has none."""
-        turns = self.turns
-        if not turns:
+        indices = self.answer_indices
+        if not indices:
             return ""
-        return message_text(self.messages[turns[-1]])
+        return message_text(self.messages[indices[-1]])
 
     @property
     def question(self) -> list[Message]:
@@ -145,7 +150,7 @@ class Row:
         The last is the hash of the whole `prompt`, so there is always at least one.
         """
         messages = self.prompt
-        prompt_lengths = {*self.turns, len(messages)}
+        prompt_lengths = {*self.answer_indices, len(messages)}
         key = self.task
         for length, message in enumerate(messages, start=1):
             words = message_text(message).casefold().split()

@@ -85,7 +85,7 @@ def _compare_answers(
                 {
                     "prompt": transcript(episode.row.prompt),
                     "teacher": episode.row.answer,
-                    "student": episode.answers[-1].whole,
+                    "student": episode.answers[-1].full_text,
                     "score": worst if score is None else score,
                     "cluster": clusters[episode.index],
                 }

@@ -133,13 +133,13 @@ def _distill(settings: DistillSettings) -> DistillResult | TeacherPlan:
     for row in [*train, *held_out]:
         if answer := answer_in_log(row, settings):
             teacher.adopt(row, answer)
-    has_references = bool(held_out and environments) or any(row.turns for row in held_out)
+    has_references = bool(held_out and environments) or any(row.has_answer for row in held_out)
     has_metric = not why_only_progress(settings, held_out)
     if has_references and not has_metric:
         say("Note: the answers are free text, so this run gives a verdict only if you name a --metric.")
     # Where a --king will answer, the teacher need not.
     king_answers = settings.king and has_metric
-    duel_rows = [row for row in held_out if not (king_answers and (row.turns or environments))]
+    duel_rows = [row for row in held_out if not (king_answers and (row.has_answer or environments))]
     source: TeacherData | WarmStart
     if environments:
         source = WarmStart(teacher, environments, scorer, settings)
@@ -251,7 +251,7 @@ def _with_defaults(settings: DistillSettings, teachers_target: Target | None, ro
         task = settings.task
         if is_encoder(student) and not (task or teachers_target):
             # With no references the teacher is asked freely, also when the run resumes, so that its answers are reused.
-            begun_with = stored_task(settings.out, settings.overwrite) if any(row.turns for row in rows) else None
+            begun_with = stored_task(settings.out, settings.overwrite) if any(row.has_answer for row in rows) else None
             task = begun_with or infer_task(rows, for_encoder=True)
             # Without references, the teacher's answers will show whether they are single labels or lists.
             if task != "label":
@@ -275,7 +275,7 @@ def _teacher_gave_scores(settings: DistillSettings, answered: list[Row]) -> bool
 def _target_and_metric(settings: DistillSettings, rows: list[Row]) -> tuple[Target | None, DistillSettings]:
     """Return the target, and the settings with their metric, as far as both are known before the teacher answers."""
     target: Target | None
-    lacks_references = not all(row.turns for row in rows)
+    lacks_references = not all(row.has_answer for row in rows)
     suited: str | None
     if settings.task == "spans" and lacks_references and (settings.labels is None or is_word(settings.labels, "auto")):
         target = Spans(labels=())  # The teacher's answers will decide the types.
@@ -288,7 +288,7 @@ def _target_and_metric(settings: DistillSettings, rows: list[Row]) -> tuple[Targ
         target = requested_target(settings, rows)
         suited = target.metric if target else None
     # The teacher's stored answers hold only under the same limit on tokens, so nothing but the metric changes.
-    metric = with_metric(settings, suited, [row for row in rows if row.turns]).metric
+    metric = with_metric(settings, suited, [row for row in rows if row.has_answer]).metric
     return target, settings.with_defaults(metric=metric)
 
 
@@ -333,7 +333,7 @@ def _encode_prompt(row: Row, renderer: Renderer, limit: int) -> Example | str:
 
     The student will write the answer, so a row needs none. One that has it serves the held-out curve.
     """
-    if row.turns:
+    if row.has_answer:
         return encode_answer_row(row, renderer, limit)
     prompt = renderer.prompt(row.prompt, row.tools, row.where)
     if len(prompt) >= limit:

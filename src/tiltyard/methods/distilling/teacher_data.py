@@ -44,7 +44,7 @@ def read_prompts(settings: DistillSettings, dropped: ReadReport) -> tuple[list[R
             # What a server once answered is no reference, and neither is an answer that was marked bad.
             is_logged = has_logged_answer(row)
             is_bad = bad_answers.column(row)
-            if not row.turns or is_logged or is_bad:
+            if not row.has_answer or is_logged or is_bad:
                 row = without_answer(row)
             if is_logged and is_bad:
                 dropped.add("whose logged answer is marked bad", row.where)
@@ -98,7 +98,7 @@ def split_prompts(
         logged_columns=settings.logged_columns(),
     )
     train, held_out = (rows, eval_rows) if eval_rows else _hold_out_references(rows, split, settings, dropped)
-    if any(row.turns for row in held_out):
+    if any(row.has_answer for row in held_out):
         say_if_too_few(held_out, train, split, question)
     return train, held_out, split
 
@@ -107,7 +107,7 @@ def _hold_out_references(
     rows: list[Row], split: Split, settings: DistillSettings, dropped: ReadReport
 ) -> tuple[list[Row], list[Row]]:
     include_system = settings.system is None
-    with_reference = [row for row in rows if row.turns]
+    with_reference = [row for row in rows if row.has_answer]
     if 0 < len(with_reference) <= split.size < len(rows):
         held_out = with_reference
     else:
@@ -182,7 +182,7 @@ class TeacherData:
             fault = _fault(answer)
             if fault:
                 continue
-            text = final_answer(answer.whole).strip() if self.target.classifies else answer.whole
+            text = final_answer(answer.full_text).strip() if self.target.classifies else answer.full_text
             messages = [*row.prompt, as_message(text, row.tools)]
             answered = replace(row, messages=messages, start=len(row.prompt), rejected=None)
             normalised = next(self.target.normalised_rows([answered], ReadReport()), None)
@@ -247,10 +247,10 @@ def _within_max_calls(
 def _questions_about(row: Row, settings: DistillSettings, scorer: Scorer) -> list[Question]:
     """Return what the teacher is asked about a row that the student trains on."""
     # The reverse KL is taken on the student's answers, and the forward KL on the row's own if it has one.
-    if settings.loss == "reverse-kl" or (settings.loss == "forward-kl" and row.turns):
+    if settings.loss == "reverse-kl" or (settings.loss == "forward-kl" and row.has_answer):
         return []
     # Several samples are of use only if a reference can choose among them.
-    if settings.samples > 1 and row.turns and scorer.usable(row):
+    if settings.samples > 1 and row.has_answer and scorer.usable(row):
         return [Question(row, sample) for sample in range(1, settings.samples + 1)]
     return [Question(row)]
 
@@ -265,6 +265,6 @@ def _fault(answer: Answer) -> str:
         return "had no room after the prompt"
     if answer.cut_short:
         return "was cut short"
-    if not answer.whole.strip():
+    if not answer.full_text.strip():
         return "was empty"
     return ""

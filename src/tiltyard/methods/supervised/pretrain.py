@@ -257,7 +257,7 @@ def _samples(model: LanguageModel, tokenizer: Any, held_out: list[Passage], row_
 
     sampling = Sampling(min(_SAMPLE_TOKENS, row_tokens), [tokenizer.eos_token_id], temperature=0.8, top_p=0.95)
     requests = [Request(prompt, seed_of(seed, index), sampling) for index, prompt in enumerate(prompts)]
-    with model.in_step():
+    with model.lockstep():
         completions = sorted(complete(Sampler(model), requests))
     samples = []
     for index, tokens in completions:

@@ -402,7 +402,7 @@ class Renderer:
                 while upcoming.rows:
                     current = upcoming
                     upcoming = self._start_chunk(remaining, pool)
-                    self._prefetched_turns = current.answer_indices
+                    self._prefetched_turns = current.turns
                     self._batch_tokenizer.use_batch(current.encodings)
                     yield current.rows
             finally:

@@ -6,8 +6,6 @@ It trains tiny models with sft, dpo and grpo in turn, saving every step. Every o
 """
 
 import argparse
-import multiprocessing
-import os
 import random
 import sys
 import tempfile
@@ -15,18 +13,19 @@ import time
 from pathlib import Path
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
+import forks
 import tiny
 
 import tiltyard
 from tiltyard.core.safe_files import PARTIAL
 from tiltyard.core.storage import read_log
+from tiltyard.report import charts
 
 KINDS = ("sft", "dpo", "grpo")
 
 
 def train(kind, model, out, steps):
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-    tiny.torch.set_num_threads(1)
+    charts.curves = lambda *_, **__: ""  # Drawing would take longer than the training.
     if kind == "grpo":
         changes = [f"trainer.max_steps={steps}", "trainer.save_steps=1", "grpo.beta=0.1", "grpo.num_iterations=2"]
         tiltyard.grpo(tiny.grpo_config(model, out), [*changes, "data.max_samples=7"])
@@ -37,17 +36,11 @@ def train(kind, model, out, steps):
 
 def soak(root, kills, seed):
     """(kills that landed, those that left a save half done, runs that differ from the unbroken one)."""
-    # Each process is forked from one that has done the imports, which take far longer than the training.
-    context, draw = multiprocessing.get_context("forkserver"), random.Random(seed)
-    context.set_forkserver_preload(
-        ["tiltyard.methods.rl.grpo", "tiltyard.methods.preference.dpo", "tiltyard.report.charts"]
-    )
+    draw = random.Random(seed)
     model, landed, mid_save, differing = tiny.save_model(root / "model"), 0, 0, []
 
     def started(kind, out, steps):
-        process = context.Process(target=train, args=(kind, model, out, steps))
-        process.start()
-        return process
+        return forks.start(train, kind, model, out, steps, log=root / "training")
 
     for number, kind in enumerate(KINDS):
         whole, broken, wanted = root / f"{kind}-whole", root / f"{kind}-broken", len(range(number, kills, len(KINDS)))

@@ -13,6 +13,8 @@ from tiltyard import TiltyardError
 from tiltyard.cli.main import main
 from tiltyard.environments.sandbox import Sandbox
 
+# As in the command line: imports and models make many objects that live long, so collecting often is wasted work.
+gc.set_threshold(200_000, 20, 20)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 # On tiny models, threads cost more than they save.
@@ -22,7 +24,7 @@ os.environ["OMP_NUM_THREADS"] = "1"  # For the processes that tests start.
 
 def pytest_collection_modifyitems(items):
     """Files that start processes take longest, so they go first and neither worker ends alone."""
-    items.sort(key=lambda item: item.path.stem not in ("test_ranks", "test_tasks", "test_soak", "test_new_setting"))
+    items.sort(key=lambda item: item.path.stem not in ("test_ranks", "test_tasks", "test_soak", "test_pretend_device"))
 
 
 @pytest.fixture(scope="module", autouse=True)

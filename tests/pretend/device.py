@@ -23,6 +23,7 @@ has_float64 = False
 
 _CPU_KERNELS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)
+_set_storage = torch.ops.aten.set_.source_Storage_storage_offset.redispatch
 _PRODUCTS = {"mm", "bmm", "addmm", "baddbmm"}
 _COPIES = {"copy_", "_to_copy", "_foreach_copy_"}
 # These take their indices from the CPU too.
@@ -31,6 +32,8 @@ _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 _TAKE_NO_NUMBERS = {"cat", "stack", "embedding", "gather", "index_select"}
 # These have no kernel of the CPU's own, and their shared kernels would look for one of the device's.
 _SHARED = {"aten::copy_", "aten::convolution", "aten::convolution_backward"}
+# Most arguments are of these types, which hold no tensor.
+_PLAIN = {int, float, bool, type(None)}
 # torch drops a registration with the library that made it.
 _libraries = []
 
@@ -64,8 +67,7 @@ def _alias(blank, tensor):
     memory = tensor.untyped_storage()
     borrowed = torch._C._construct_storage_from_data_pointer(memory.data_ptr(), blank.device, memory.nbytes())
     borrowed.keeps_alive = memory
-    set_storage = torch.ops.aten.set_.source_Storage_storage_offset
-    return set_storage.redispatch(_CPU_KERNELS, blank, borrowed, tensor.storage_offset(), tensor.shape, tensor.stride())
+    return _set_storage(_CPU_KERNELS, blank, borrowed, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
 def _on_cpu(tensor):
@@ -81,13 +83,12 @@ def _on_device(tensor):
 
 
 def _map_tensors(function, value):
-    if isinstance(value, torch.Tensor):
-        return function(value)
-    if type(value) in (list, tuple):
-        return type(value)([_map_tensors(function, part) for part in value])
-    if type(value) is dict:
-        return {key: _map_tensors(function, part) for key, part in value.items()}
-    return value
+    kind = type(value)
+    if kind is tuple or kind is list:
+        return kind([part if type(part) in _PLAIN else _map_tensors(function, part) for part in value])
+    if kind is dict:
+        return {key: _map_tensors(function, part) for key, part in value.items()} if value else value
+    return function(value) if isinstance(value, torch.Tensor) else value
 
 
 def _tensors_in(value):
@@ -97,7 +98,7 @@ def _tensors_in(value):
 
 
 def _refuse_what_a_gpu_would(name, writes, args, kwargs):
-    if any(isinstance(value, torch.Generator) for value in (*args, *kwargs.values())):
+    if torch.Generator in map(type, (*args, *kwargs.values())):
         raise RuntimeError(f"{name} was given a CPU's generator on the pretend device.")
     if name in _COPIES:
         return
@@ -115,7 +116,7 @@ def _computing_kernel(operator):
     schema = operator._schema
     name = schema.name.removeprefix("aten::")
     writes = schema.is_mutable
-    takes_tensor = [argument.type == torch._C.TensorType.get() for argument in schema.arguments]
+    tensor_places = [at for at, argument in enumerate(schema.arguments) if argument.type == torch._C.TensorType.get()]
 
     def kernel(*args, **kwargs):
         _refuse_what_a_gpu_would(name, writes, args, kwargs)
@@ -138,7 +139,7 @@ def _computing_kernel(operator):
             return result if leaves_device else _on_device(result)
 
         # A number that torch had wrapped in a tensor arrives unwrapped, and needs another overload.
-        unwrapped = any(wanted and not torch.is_tensor(x) for wanted, x in zip(takes_tensor, args, strict=False))
+        unwrapped = any(type(args[at]) in _PLAIN for at in tensor_places if at < len(args))
         function = operator.overloadpacket if unwrapped else operator
         with torch._C._AutoDispatchBelowADInplaceOrView(), torch._C._DisableAutocast():
             results = function(*_map_tensors(shown, args), **_map_tensors(shown, kwargs))

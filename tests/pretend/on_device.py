@@ -33,7 +33,8 @@ TOLERANCES = {"fp16": 0.01, "bf16": 0.05}
 def inputs(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(jobs.write_inputs(tmp_path_factory.mktemp("device") / "inputs"))
-        patch.setattr("tiltyard.report.charts.curves", lambda *_, **__: "")  # Drawing would be most of the time.
+        for module in ("training.job", "arena.duel"):  # Pages would be most of the time, and use no device.
+            patch.setattr(f"tiltyard.{module}.write_report", lambda _: None)
         patch.setattr("gc.collect", lambda: 0)  # And this much of the rest.
         patch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)  # The CPU's runs are then all in fp32.
         patch.setattr("tiltyard.chess.training.teacher_objective._SELF_PLAY_AT", (0.3,))  # One short self-play round.

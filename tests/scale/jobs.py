@@ -1,13 +1,15 @@
-"""Small training jobs, by name. Run as a script, it does several in turn, so that ranks start up only once."""
+"""Small training jobs, by name, and the functions that run them on each rank."""
 
-import sys
-from pathlib import Path
+import os
+import signal
 
 import tiny
 import torch
 from torch.distributed.tensor import DTensor
 
 import tiltyard
+from tiltyard.cli.main import main
+from tiltyard.report import charts
 from tiltyard.training.learner import Learner
 
 STEADY = {"cpu": True, "schedule": "constant", "warmup": 0, "lr": 1e-3}
@@ -92,8 +94,21 @@ def note_sharding(update):
     return noted
 
 
-if __name__ == "__main__":
-    torch.set_num_threads(1)
+def run_all(root, names):
+    """Run the jobs in turn, and log how much of the model this rank holds."""
+    charts.curves = lambda *_, **__: ""  # Drawing would be most of the time.
     Learner._apply_gradient = note_sharding(Learner._apply_gradient)
-    for name in sys.argv[2:]:
-        run(Path(sys.argv[1]), name)
+    for name in names:
+        run(root, name)
+
+
+def main_until_rank_1_is_killed(words, after_steps):
+    step = Learner.step
+
+    def step_or_die(learner):
+        if learner.done == after_steps and os.environ["RANK"] == "1":
+            os.kill(os.getpid(), signal.SIGKILL)
+        return step(learner)
+
+    Learner.step = step_or_die
+    return main(words)

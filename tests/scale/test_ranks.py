@@ -4,23 +4,18 @@ import json
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import sys
-import time
-from pathlib import Path
 
-import psutil
 import pytest
 import tiny
 import torch
+from forks import on_two_ranks
 from scale import jobs
 
 from tiltyard.cli.main import main
 from tiltyard.core.storage import read_log, read_record
 
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
-ENVIRONMENT = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1]), "CUDA_VISIBLE_DEVICES": ""}
 JOBS = [
     *(f"{job}-llama-{mode}" for job in ("sft", "full", "dpo", "own", "grpo", "grpo_kl") for mode in ("ddp", "fsdp")),
     *("sft-hybrid-fsdp", "grpo-hybrid-fsdp", "full-experts-fsdp", "pretrain-llama-ddp", "episodes-llama-ddp"),
@@ -28,21 +23,10 @@ JOBS = [
 ]
 
 
-def start(*words):
-    command = [*TORCHRUN, *map(str, words)]
-    return subprocess.Popen(command, env=ENVIRONMENT, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
-
-
-def two_ranks(*words):
-    return start("--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", *words)
-
-
-def ended(process):
-    try:
-        out, err = process.communicate(timeout=900)
-    finally:
-        process.terminate()
-    return process.returncode, out, err
+@pytest.fixture(autouse=True)
+def no_charts(monkeypatch):
+    """Drawing them takes longer than these runs do."""
+    monkeypatch.setattr("tiltyard.report.charts.curves", lambda *_, **__: "")
 
 
 def assert_same(one, other, atol=2e-5):
@@ -67,8 +51,8 @@ def root(tmp_path_factory):
     (root / "grown").symlink_to(root / "llama")
     jobs.run(root, "full-grown-one")
     cut_back(root / "full-grown-one", root / "full-grown-fsdp")
-    code, _, err = ended(two_ranks(jobs.__file__, root, *JOBS, "full-grown-fsdp", "mixed-llama-fsdp"))
-    assert code == 0, err[-5000:]
+    for code, _, err in on_two_ranks(jobs.run_all, root, [*JOBS, "full-grown-fsdp", "mixed-llama-fsdp"], logs=root):
+        assert code == 0, err[-5000:]
     return root
 
 
@@ -76,7 +60,8 @@ def root(tmp_path_factory):
 def test_two_ranks_give_the_weights_and_the_duel_of_one(root, name):
     """Batches are uneven, and in GRPO one rank's groups all tie."""
     single = f"{name.rpartition('-')[0]}-one"
-    jobs.run(root, single)
+    if not (root / single).exists():
+        jobs.run(root, single)
     assert_same(root / name, root / single)
     split = name.endswith("fsdp")
     assert tiny.column(root / name, "dtensors")[0] == split
@@ -106,22 +91,16 @@ def test_a_checkpoint_resumes_at_another_world_size(root):
 
 def test_a_killed_rank_ends_the_job_and_two_nodes_take_it_up(llama, tmp_path):
     data = tiny.write_rows(tmp_path / "rows.jsonl", tiny.sums())
-    words = ["sft", "--model", llama, "--data", data, "--max-steps", 120, "--save-steps", 5, "--holdout", 0, "--out"]
-    job = two_ranks("-m", "--", "tiltyard", *words, tmp_path / "run")
-    while job.poll() is None and not any(tmp_path.glob("run/checkpoints/step-*")):
-        time.sleep(0.01)
-    next(one for one in psutil.Process(job.pid).children() if one.environ()["RANK"] == "1").send_signal(signal.SIGKILL)
-    assert ended(job)[0] != 0 and not (tmp_path / "run/adapter_config.json").exists()
+    words = ["sft", "--model", llama, "--data", data, "--max-steps", 15, "--save-steps", 5, "--holdout", 0, "--out"]
+    command = [*map(str, words), str(tmp_path / "run")]
+    survivor, killed = on_two_ranks(jobs.main_until_rank_1_is_killed, command, 7, logs=tmp_path)
+    assert (survivor[0], killed[0]) == (1, -signal.SIGKILL) and not (tmp_path / "run/adapter_config.json").exists()
 
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        meeting = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"]
-    nodes = [start(*meeting, f"--node-rank={at}", "-m", "--", "tiltyard", *words, tmp_path / "run") for at in (0, 1)]
-    (first, out, err), second = map(ended, nodes)
-    assert (first, err.count("Resuming after step"), out.count("Trained 120 steps")) == (0, 1, 1)
+    (first, out, err), second = on_two_ranks(main, command, logs=tmp_path, nodes=2)
+    assert (first, err.count("Resuming after step"), out.count("Trained 15 steps")) == (0, 1, 1)
     assert (second[0], second[1], "Training on" in second[2]) == (0, "", False)
     assert main([*map(str, words), str(tmp_path / "one")]) == 0
-    assert tiny.column(tmp_path / "run", "step") == list(range(1, 121))
+    assert tiny.column(tmp_path / "run", "step") == list(range(1, 16))
     assert_same(tmp_path / "run", tmp_path / "one")
 
 
@@ -131,7 +110,8 @@ def test_an_error_on_a_further_rank_is_seen(llama, tmp_path):
     )
     data = tiny.write_rows(tmp_path / "rows.jsonl", tiny.sums(4))
     words = ["--challenger", llama, "--king", llama, "--data", data, "--out", tmp_path / "duel", "--max-new-tokens", 2]
-    code, _, err = ended(two_ranks("-m", "--", "tiltyard", "duel", *words, "--metric", f"{tmp_path}/own.py:score"))
+    words = ["duel", *map(str, words), "--metric", f"{tmp_path}/own.py:score"]
+    (code, _, err), _ = on_two_ranks(main, words, logs=tmp_path)
     assert code != 0 and "rows.jsonl, line 2: the metric" in err
 
 
@@ -159,7 +139,8 @@ def test_a_relaunched_recipe_keeps_its_exit_code(llama, tmp_path):
     recipe = {"out": str(tmp_path), "model": str(llama), "stages": [{"duel": duel}]}
     (path := tmp_path / "recipe.yaml").write_text(json.dumps(recipe))
     script = "import torch; torch.cuda.device_count = lambda: 2; import tiltyard.__main__"
-    done = subprocess.run([sys.executable, "-c", script, "run", path], env=ENVIRONMENT, capture_output=True, text=True)
+    variables = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    done = subprocess.run([sys.executable, "-c", script, "run", path], env=variables, capture_output=True, text=True)
     assert (done.returncode, done.stdout.count("inconclusive"), "Traceback" in done.stderr) == (2, 1, False), (
         done.stderr
     )

@@ -5,12 +5,12 @@ import os
 import socket
 import subprocess
 import sys
-from pathlib import Path
 from random import Random
 
 import pytest
 import tiny
 import trajectories
+from scale import commands
 
 from tiltyard import agent
 
@@ -63,15 +63,17 @@ def command(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def runs(command, tmp_path_factory):
-    root, script = tmp_path_factory.mktemp("runs"), Path(__file__).with_name("commands.py")
+    root = tmp_path_factory.mktemp("runs")
+    assert commands.run_all([command(name, root / "one" / name) for name in NAMES]) == 0
+
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         meeting = ["--main_process_ip=127.0.0.1", f"--main_process_port={free.getsockname()[1]}"]
     accelerate = ["-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes=2", *meeting]
-    for folder, launcher in (("one", []), ("two", accelerate)):
-        words = [sys.executable, *launcher, script, json.dumps([command(name, root / folder / name) for name in NAMES])]
-        done = subprocess.run(words, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}, capture_output=True, text=True)
-        assert (done.returncode, done.stdout.count("Trained 3 steps")) == (0, len(NAMES)), done.stderr[-5000:]
+    on_two = json.dumps([command(name, root / "two" / name) for name in NAMES])
+    words = [sys.executable, *accelerate, commands.__file__, on_two]
+    done = subprocess.run(words, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}, capture_output=True, text=True)
+    assert (done.returncode, done.stdout.count("Trained 3 steps")) == (0, len(NAMES)), done.stderr[-5000:]
     return root
 
 

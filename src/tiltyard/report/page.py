@@ -7,6 +7,7 @@ import base64
 import hashlib
 import os
 from dataclasses import dataclass
+from functools import cache
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -149,6 +150,15 @@ def _read_folder(path: Path, name: str) -> _Folder:
     return _Folder(name, run, metrics, duel, duel_path, read_log(path / DOUBTED_LABELS))
 
 
+@cache
+def _templates() -> Environment:
+    """Return the page's templates. They are kept, since compiling them takes longer than filling them in."""
+    templates = Environment(loader=PackageLoader("tiltyard.report", "assets"), autoescape=True, trim_blocks=True)
+    templates.filters["percent"] = "{:.1%}".format
+    templates.filters["thousands"] = "{:,}".format
+    return templates
+
+
 def _render(folders: list[_Folder]) -> str:
     from tiltyard.report import charts  # matplotlib is slow to import.
 
@@ -165,10 +175,8 @@ def _render(folders: list[_Folder]) -> str:
     script = (files("tiltyard.report") / "assets/filter.js").read_text(encoding="utf-8")
     script_hash = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
 
-    templates = Environment(loader=PackageLoader("tiltyard.report", "assets"), autoescape=True, trim_blocks=True)
-    templates.filters["percent"] = "{:.1%}".format
-    templates.filters["thousands"] = "{:,}".format
-    return templates.get_template("page.jinja").render(
+    page = _templates().get_template("page.jinja")
+    return page.render(
         folders=folders,
         several=len(folders) > 1,
         lines_by_chart=curves.lines_by_chart([folder.metrics for folder in folders]),

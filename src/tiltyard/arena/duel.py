@@ -12,7 +12,7 @@ only for the same models, items and settings.
 """
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -22,8 +22,6 @@ from tiltyard.arena.play import collect_outcomes, log_files, play_side
 from tiltyard.arena.result import DuelResult
 from tiltyard.arena.statistics.sequential import is_settled
 from tiltyard.arena.task import SIDES, Item, Side, Task
-from tiltyard.arena.unreferenced.result import review_result
-from tiltyard.arena.unreferenced.review import Review
 from tiltyard.arena.verdict import Hypothesis, NothingScored, Outcomes, check_tolerance, decide, with_worst_scores
 from tiltyard.core import ranks, safe_files
 from tiltyard.core.console import counted, say, warn
@@ -34,13 +32,15 @@ from tiltyard.core.migrations.hashes import old_duel_hashes
 from tiltyard.core.settings import Settings
 from tiltyard.core.storage import command, locked, read_log, read_record, write_log, write_record
 from tiltyard.report.page import write_report
-from tiltyard.report.wording import AGREEMENT_METRIC
 
 # A duel that may stop early first tests this many clusters.
 _FIRST_ROUND_CLUSTERS = 16
 # It does not stop with a `go` before it has played this many items of each label and slice.
 _FEWEST_OF_A_GROUP = 10
 _THUMBNAIL_PIXELS = 320
+
+# A function from a played duel to its result, as `verdict.decide` is.
+Decide = Callable[[Task, Sequence[Item], Outcomes, Hypothesis, Path], DuelResult]
 
 
 def run_duel(
@@ -55,11 +55,13 @@ def run_duel(
     stop_early: bool = False,
     tolerance: float | None = None,
     tries: int | None = None,
+    decide: Decide = decide,
 ) -> DuelResult:
     """Play a task's duel in the folder `out`, and return its result.
 
     `settings` are only recorded. `warnings` are the caller's, and are shown first and kept in the result. `margin`,
-    `tolerance`, `stop_early` and `tries` are those of a `Hypothesis`.
+    `tolerance`, `stop_early` and `tries` are those of a `Hypothesis`. `decide` gives the final verdict, and only a duel
+    with no references has one of its own.
 
     Outcomes that are already in `out` are reused. If they come from another model, other items or other settings, that
     is an error, unless `refresh` allows that side to play again. `overwrite` discards them in any case.
@@ -99,17 +101,9 @@ def run_duel(
         played, outcomes = _play(task, new_items, out, hypothesis)
 
         # 3. Decide, and add what was measured besides.
-        # A judge or a person who grades these answers later must know what hindered the king.
-        record["hindrances"] = dict(task.hindrances)
-        record["unfair"] = task.unfair()
-        record["unfit_items"] = task.unfit_items()
-        record["slices"] = dict(task.slices)
-        record["trained_items"] = {side: sorted(task.trained_items(side)) for side in SIDES}
-        if task.metric == AGREEMENT_METRIC:
-            result = review_result(Review(out, record, played, outcomes))
-        else:
-            result = decide(task, played, outcomes, hypothesis, out)
-            result.figures = mean_subscores(played, outcomes)
+        record |= task.facts()
+        result = decide(task, played, outcomes, hypothesis, out)
+        result.figures = mean_subscores(played, outcomes)
         result.usage = ranks.on_main(lambda: mean_usage(played, out, task.prices))
         new_warnings = [*result.warnings, *_unknown_cost_warnings(task, result)]
         result.warnings = [*warnings, *new_warnings]
@@ -140,7 +134,10 @@ def run_duel(
 
 
 def _without(items: Sequence[Item], known_ids: set[str]) -> Sequence[Item]:
-    """Return the items that are not among these. If there is none, return all, for a check to refuse."""
+    """Return the items whose ids are not in `known_ids`.
+
+    If that leaves none, return them all. The duel is then played, and the check of its items withholds any `go`.
+    """
     return [item for item in items if item.id not in known_ids] or items
 
 

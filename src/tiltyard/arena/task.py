@@ -140,6 +140,16 @@ class Task(ABC):
         """Return why the challenger's score by this metric proves nothing and what to change, if that is so."""
         return None
 
+    def facts(self) -> dict[str, Any]:
+        """Return what duel.json stores for a judge or a person who grades these answers later."""
+        return {
+            "hindrances": dict(self.hindrances),
+            "unfair": self.unfair(),
+            "unfit_items": self.unfit_items(),
+            "slices": dict(self.slices),
+            "trained_items": {side: sorted(self.trained_items(side)) for side in SIDES},
+        }
+
     def take_usage(self, side: Side, item_id: str) -> dict[str, Any] | None:
         """Return the `seconds` and `tokens` of an outcome that was just played, if they were measured.
 

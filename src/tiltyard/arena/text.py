@@ -1,14 +1,15 @@
 """The duel of two contestants on rows of text.
 
-There are three ways to score a contestant on a row, and each is a `Task` (`task.py`):
+There are four ways to compare contestants on a row, and each is a `Task` (`task.py`):
 
-- `AnswerTask`: it writes one answer, which the metric scores.
+- `AnswerTask`: a contestant writes one answer, which the metric scores. This is the usual one, so read it first.
+- `AgreementTask`: it writes one answer, but the row has no reference, so a person judges where the sides disagree.
 - `EpisodeTask`: it takes turns with an environment, and the metric scores the episode.
 - `LikelihoodTask`: it writes nothing, and is scored by the probability that it gives to the row's own text.
 
 `TextTask` holds what they share, and `choose_task` is the only place that tells them apart. They are built from two
 classes of `sides.py`. A `DuelSetup` holds the rows, the scorer and the settings, and a `DuelSide` holds one contestant
-with its own system prompt and worked examples.
+with its own system prompt and worked examples. `contamination.py` finds the items that a side was trained on.
 """
 
 from abc import abstractmethod
@@ -19,6 +20,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
+from tiltyard.arena.contamination import Contamination, lineage_keys
 from tiltyard.arena.default_metric import is_named, why_only_progress
 from tiltyard.arena.duel import run_duel
 from tiltyard.arena.fairness import (
@@ -39,6 +41,8 @@ from tiltyard.arena.score_checks import SCORE_HINDRANCES
 from tiltyard.arena.settings import DuelSettings
 from tiltyard.arena.sides import DuelSetup, DuelSide, build_setup
 from tiltyard.arena.task import FAILED, NO_ANSWER_FOUND, SIDES, TOO_LONG, Item, Outcome, Side, Task, challenger_sides
+from tiltyard.arena.unreferenced.result import decide_by_review
+from tiltyard.arena.verdict import decide
 from tiltyard.contestants.contestant import NOT_LOGGED
 from tiltyard.contestants.language_model import LocalModel
 from tiltyard.core.console import awaiting_headline, headline
@@ -47,18 +51,17 @@ from tiltyard.core.filenames import IMAGES, PROMPTS
 from tiltyard.core.hashing import digest
 from tiltyard.core.migrations.hashes import DuelInputs
 from tiltyard.core.migrations.records import was_checked_for_lost_text
-from tiltyard.data.rows.dedup import group_keys, was_trained
-from tiltyard.data.rows.groups import grouped_clusters, in_trained_groups
-from tiltyard.data.rows.metadata import is_off
+from tiltyard.data.rows.dedup import group_keys
+from tiltyard.data.rows.groups import grouped_clusters
 from tiltyard.data.rows.row import Row, images_in, transcript
 from tiltyard.engine.probe import NotFinite
 from tiltyard.environments.episodes import Episode
-from tiltyard.models.lineage import Lineage
 from tiltyard.models.load import context_length, load_config
 from tiltyard.models.sharing import sharing_bases
 from tiltyard.report.wording import AGREEMENT_METRIC
 
-# If fewer of a duel's rows than this make a task of their own, the far more rows of a training run make most of them.
+# An environment may make one problem of several rows. If a duel's rows give a smaller share of distinct problems than
+# this, then a training run, which has far more rows, has met most of them.
 _LEAST_SHARE_OF_DISTINCT_TASKS = 0.95
 
 
@@ -90,6 +93,8 @@ def choose_task(
     """
     if setup.scorer.score is None:
         return LikelihoodTask(setup, challengers, king, king_is_start)
+    if setup.scorer.name == AGREEMENT_METRIC:
+        return AgreementTask(setup, challengers, king, king_is_start)
     if setup.environments:
         return EpisodeTask(setup, challengers, king, king_is_start)
     return AnswerTask(setup, challengers, king, king_is_start)
@@ -100,6 +105,7 @@ class TextTask(Task):
 
     writes_answers: ClassVar[bool]
     """Whether the sides generate text."""
+    _decide = staticmethod(decide)
 
     def __init__(self, setup: DuelSetup, challengers: Sequence[DuelSide], king: DuelSide, king_is_start: bool) -> None:
         self.setup = setup
@@ -146,12 +152,6 @@ class TextTask(Task):
         self.images = list(dict.fromkeys(image for row in setup.rows for image in images_in(row.prompt)))
         if self.images:
             self.writes = [IMAGES]
-        if self.metric == AGREEMENT_METRIC:
-            self.writes = [*self.writes, PROMPTS]
-            self.prompts = {
-                item_id: None if row.tools or images_in(row.prompt) else row.prompt
-                for item_id, row in self.rows.items()
-            }
 
     def run(
         self,
@@ -179,6 +179,7 @@ class TextTask(Task):
                     stop_early=self.settings.stop_early,
                     tolerance=self.settings.tolerance,
                     tries=tries,
+                    decide=self._decide,
                 )
         finally:
             for contestant in contestants:
@@ -279,71 +280,30 @@ class TextTask(Task):
         challenger = self.duel_sides["challenger"]
         return is_unprompted_start(self.duel_sides["king"], challenger, self.setup.rows, king_is_start)
 
+    # What the sides were trained on
+
     @cached_property
-    def _lineages(self) -> dict[Side, set[str]]:
-        """For each side, the keys of the prompts and the reward models that it was trained on."""
-        sources = {side: source_of(self.duel_sides[side].contestant) for side in SIDES}
-        return {side: Lineage.of(source).prompts if source else set() for side, source in sources.items()}
+    def _contamination(self) -> Contamination:
+        return Contamination(self.setup, self.duel_sides, self.items, self.row_indices, self._training_forms)
+
+    def _training_forms(self, row_index: int) -> list[Row]:
+        """Return each form in which a training run may have recorded a row's prompt."""
+        return [self.setup.rows[row_index]]
 
     def trained_items(self, side: Side) -> set[str]:
-        trained_keys = self._lineages[side]
-        if not trained_keys:
-            return set()
-        include_system = self.duel_sides[side].settings.system is None
-        return {
-            item.id
-            for item in self.items
-            if any(was_trained(row, trained_keys, include_system) for row in self._training_forms(item))
-        }
+        return self._contamination.trained_items[side]
 
     def items_of_trained_groups(self) -> set[str]:
-        return self._items_of_trained_groups
-
-    @cached_property
-    def _items_of_trained_groups(self) -> set[str]:
-        keys = self._lineages["challenger"] - self._lineages["king"]
-        if not keys or is_off(self.settings.group):
-            return set()
-        is_known = in_trained_groups(self.setup.rows, keys)
-        return {item_id for item_id, index in self.row_indices.items() if is_known[index]}
+        return self._contamination.items_of_trained_groups
 
     def unfit_items(self) -> str | None:
-        of_groups = self.items_of_trained_groups() - self.trained_items("challenger")
-        if of_groups and len(of_groups | self.trained_items("challenger")) == len(self.items):
-            return (
-                "Every item is from a group, such as a customer, that the challenger was trained on. Duel on other "
-                "groups or, if it will serve only these, pass --group none."
-            )
-        return why_untrue(self.setup.rows, self.scorer, self.settings)
+        return self._contamination.why_no_group_is_new() or why_untrue(self.setup.rows, self.scorer, self.settings)
 
     def gamed_metric(self) -> str | None:
-        if self._lineages["challenger"].isdisjoint(self.scorer.reward_models):
-            return None
-        return (
-            "The challenger was trained against this reward model, and may have learnt its flaws. "
-            "Decide by another --metric, or by `tiltyard judge`."
-        )
+        return self._contamination.why_metric_is_gamed()
 
     def _contamination_warnings(self) -> Iterator[str]:
-        """Yield a warning for each side that was trained on some of these prompts, or against this metric."""
-        for side in SIDES:
-            if self._lineages[side].intersection(self.scorer.reward_models):
-                yield f"the {side} was trained against this reward model, which flatters it. Read its answers."
-            seen = self.trained_items(side)
-            seen_clusters = {item.cluster for item in self.items if item.id in seen}
-            # The challenger's are left out of the duel, unless they are all that it has.
-            if seen_clusters and (side == "king" or len(seen) == len(self.items)):
-                yield (
-                    f"{len(seen_clusters):,} of the {self._cluster_count():,} prompts were in the {side}'s training "
-                    "data, which flatters it."
-                )
-
-    def _training_forms(self, item: Item) -> list[Row]:
-        """Return each form in which a training run may have recorded this item's prompt."""
-        return [self.rows[item.id]]
-
-    def _cluster_count(self) -> int:
-        return len({item.cluster for item in self.items})
+        return self._contamination.warnings()
 
 
 class AnswerTask(TextTask):
@@ -403,6 +363,19 @@ class AnswerTask(TextTask):
         return reusable
 
 
+class AgreementTask(AnswerTask):
+    """Each side writes an answer to each row, which has no reference. A person's choices in a review decide."""
+
+    _decide = staticmethod(decide_by_review)
+
+    def __init__(self, setup: DuelSetup, challengers: Sequence[DuelSide], king: DuelSide, king_is_start: bool) -> None:
+        super().__init__(setup, challengers, king, king_is_start)
+        self.writes = [*self.writes, PROMPTS]
+        self.prompts = {
+            item_id: None if row.tools or images_in(row.prompt) else row.prompt for item_id, row in self.rows.items()
+        }
+
+
 class EpisodeTask(AnswerTask):
     """Each side takes turns with an environment that starts from the row, and the metric scores the episode."""
 
@@ -434,15 +407,18 @@ class EpisodeTask(AnswerTask):
             merged[cluster] = cluster_of_state.setdefault(state, cluster)
         return [merged[cluster] for cluster in self._prompt_clusters]
 
-    def _training_forms(self, item: Item) -> list[Row]:
-        first_asked, _ = self._episode_starts[self.row_indices[item.id]]
-        return [self.rows[item.id], first_asked]
+    def _training_forms(self, row_index: int) -> list[Row]:
+        first_asked, _ = self._episode_starts[row_index]
+        return [self.setup.rows[row_index], first_asked]
 
     def unfit_items(self) -> str | None:
-        """A holdout divides rows. If different rows make the same task, training has met the held-out tasks too."""
+        """Return why the items may not be new, which is also so if different rows make the same problem.
+
+        A holdout divides rows and not problems, so training has then met the held-out problems too.
+        """
         problems = len(set(self._row_clusters()))
         distinct_rows = len(set(self._prompt_clusters))
-        was_trained_further = bool(self._lineages["challenger"] - self._lineages["king"])
+        was_trained_further = bool(self._contamination.challenger_only_keys)
         if not was_trained_further or problems >= _LEAST_SHARE_OF_DISTINCT_TASKS * distinct_rows:
             return super().unfit_items()
         return (
@@ -459,8 +435,7 @@ class EpisodeTask(AnswerTask):
 
     def _king_is_unprompted_start(self, king_is_start: bool) -> bool:
         # RL often starts from a fine-tuned model. That model is a fair baseline even with no prompt.
-        source = source_of(self.duel_sides["king"].contestant)
-        return super()._king_is_unprompted_start(king_is_start) and not (source and Lineage.of(source).prompts)
+        return super()._king_is_unprompted_start(king_is_start) and not lineage_keys(self.duel_sides["king"])
 
 
 class LikelihoodTask(TextTask):

@@ -24,7 +24,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
 
-from tiltyard.arena.checks import run_checks
+from tiltyard.arena.checks import Check, run_checks
 from tiltyard.arena.evidence import Evidence
 from tiltyard.arena.pairing import Cluster, Pair, average_clusters, cluster_counts, column_means
 from tiltyard.arena.remarks import closing_remarks
@@ -93,9 +93,12 @@ def decide(task: Task, items: Sequence[Item], outcomes: Outcomes, hypothesis: Hy
     pairs = [_pair(task, item, outcomes, worst["challenger"]) for item in items]
     clusters = average_clusters(pairs)
 
-    flag_counts = _count_flags(task, items, outcomes)
-    warnings = _warnings(task, pairs, flag_counts)
+    left_out = sum(pair.king is None for pair in pairs)
+    left_out_warnings = []
+    if left_out:
+        left_out_warnings.append(f"{counted(left_out, 'item')} had no score for the king, and did not count.")
     if not clusters:
+        warnings = [*_flag_warnings(task, items, _count_flags(task, items, outcomes)), *left_out_warnings]
         raise NothingScored(f"No item could be scored on both sides. {' '.join(warnings)}")
 
     span = _score_span(task, outcomes)
@@ -123,18 +126,44 @@ def decide(task: Task, items: Sequence[Item], outcomes: Outcomes, hypothesis: Hy
         is_within_tolerance=is_within_tolerance,
     )
     checks = run_checks(evidence)
+
+    scores = _mean_scores(task, clusters)
+    if task.set_metric:
+        challenger_counts, king_counts = cluster_counts(pairs)
+        scores = (set_score(task.set_metric, challenger_counts), set_score(task.set_metric, king_counts))
+    result = checked_result(task, items, outcomes, hypothesis, out, comparison, checks, n=len(clusters), scores=scores)
+    result.warnings += left_out_warnings
+    result.slices = slices
+    if len(task.sides) > len(SIDES):
+        result.seeds = [_unsigned(task, mean) for mean in _seed_scores(task, pairs)]
+    result.summary = summarise(result, task, closing_remarks(task, result, pairs, span))
+    return result
+
+
+def checked_result(
+    task: Task,
+    items: Sequence[Item],
+    outcomes: Outcomes,
+    hypothesis: Hypothesis,
+    out: Path,
+    comparison: Comparison,
+    checks: list[Check],
+    *,
+    n: int,
+    scores: tuple[float, float],
+) -> DuelResult:
+    """Return the result of a test, in which a `go` is withheld if a check failed. The caller adds the summary.
+
+    Every duel's result is made here, a review's too. `scores` are the challenger's and the king's, on `n` clusters.
+    """
     faults = [check.sentence for check in checks if not check.passed]
     withheld = " ".join(faults) if faults and comparison.verdict == "go" else None
-
-    challenger_score, king_score = _mean_scores(task, clusters)
-    if task.set_metric:
-        challenger_score, king_score = (set_score(task.set_metric, counts) for counts in cluster_counts(pairs))
-    has_several_seeds = len(task.sides) > len(SIDES)
-    result = DuelResult(
+    flag_counts = _count_flags(task, items, outcomes)
+    return DuelResult(
         verdict="inconclusive" if withheld else comparison.verdict,
-        n=len(clusters),
-        challenger=challenger_score,
-        king=king_score,
+        n=n,
+        challenger=scores[0],
+        king=scores[1],
         difference=comparison.difference,
         interval=comparison.interval,
         p_value=comparison.p_value,
@@ -142,17 +171,13 @@ def decide(task: Task, items: Sequence[Item], outcomes: Outcomes, hypothesis: Hy
         metric=task.metric,
         items_needed=None if task.only_progress else comparison.items_needed,
         flags={side: dict(counts) for side, counts in flag_counts.items()},
-        warnings=warnings,
+        warnings=_flag_warnings(task, items, flag_counts),
         summary="",
         out=out,
         tolerance=hypothesis.tolerance,
         withheld=withheld,
-        seeds=[_unsigned(task, mean) for mean in _seed_scores(task, pairs)] if has_several_seeds else [],
-        slices=slices,
         checks=checks,
     )
-    result.summary = summarise(result, task, closing_remarks(task, result, pairs, span))
-    return result
 
 
 # Step 1: the worst score
@@ -329,19 +354,15 @@ def _count_flags(task: Task, items: Sequence[Item], outcomes: Outcomes) -> dict[
     return counts
 
 
-def _warnings(task: Task, pairs: Sequence[Pair], flag_counts: dict[Side, Counter[str]]) -> list[str]:
+def _flag_warnings(task: Task, items: Sequence[Item], flag_counts: dict[Side, Counter[str]]) -> list[str]:
     challenger = flag_counts["challenger"]
     king = flag_counts["king"]
-    challenger_outcomes = len(pairs) * (len(task.sides) - 1)
-    warnings = [
+    challenger_outcomes = len(items) * (len(task.sides) - 1)
+    return [
         f"{flag}: {challenger[flag]} of the challenger's {challenger_outcomes} outcomes, "
         f"and {king[flag]} of the king's."
         for flag in sorted({*challenger, *king})
     ]
-    left_out = sum(pair.king is None for pair in pairs)
-    if left_out:
-        warnings.append(f"{counted(left_out, 'item')} had no score for the king, and did not count.")
-    return warnings
 
 
 def _slices(task: Task, pairs: Sequence[Pair]) -> list[Slice]:

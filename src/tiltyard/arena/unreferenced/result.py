@@ -3,11 +3,14 @@
 import math
 import shlex
 from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
 from statistics import fmean
 
 from tiltyard.arena.result import DuelResult, ReviewFacts, claim_of
-from tiltyard.arena.task import SIDES
+from tiltyard.arena.task import Item, Task
 from tiltyard.arena.unreferenced.review import Review
+from tiltyard.arena.verdict import Hypothesis, Outcomes, checked_result
 from tiltyard.core.console import counted
 from tiltyard.report.wording import AGREEMENT_METRIC, lead_words, limit_words
 
@@ -15,13 +18,18 @@ from tiltyard.report.wording import AGREEMENT_METRIC, lead_words, limit_words
 _WINNERS = {(1, 0): "challenger", (0, 1): "king", (1, 1): "both", (0, 0): "neither"}
 
 
+def decide_by_review(
+    task: Task, items: Sequence[Item], outcomes: Outcomes, hypothesis: Hypothesis, out: Path
+) -> DuelResult:
+    """Return the verdict of a duel that has just been played, under the choices that its folder `out` holds."""
+    settings = {"margin": hypothesis.margin, "tolerance": hypothesis.tolerance}
+    record = {"names": task.names, "settings": settings} | task.facts()
+    return review_result(Review(out, record, items, outcomes))
+
+
 def review_result(review: Review) -> DuelResult:
     """Return the verdict so far. Nothing is written."""
     comparison = review.comparison()
-    checks = review.checks(comparison)
-    faults = [check.sentence for check in checks if not check.passed]
-    withheld = " ".join(faults) if faults and comparison.verdict == "go" else None
-
     choices = review.log.choices
     judged = [review.by_key[key] for key in review.differences]
     share_differing = len(review.disagreements) / len(review.items)
@@ -36,34 +44,18 @@ def review_result(review: Review) -> DuelResult:
     tested_scores = [one.scores(choices[one.key]) for one in review.tested] or [(0, 0)]
     challenger, king = (facts.agreement + share_differing * fmean(side) for side in zip(*tested_scores, strict=True))
 
-    flags = {
-        side: dict(Counter(flag for item in review.all_items for flag in review.outcomes[side][item.id].flags))
-        for side in SIDES
-    }
-    result = DuelResult(
-        verdict="inconclusive" if withheld else comparison.verdict,
+    result = checked_result(
+        review.task,
+        review.all_items,
+        review.outcomes,
+        Hypothesis(review.margin, review.tolerance),
+        review.folder,
+        comparison,
+        review.checks(comparison),
         n=len(review.items),
-        challenger=challenger,
-        king=king,
-        difference=comparison.difference,
-        interval=comparison.interval,
-        p_value=comparison.p_value,
-        margin=review.margin,
-        metric=AGREEMENT_METRIC,
-        items_needed=None,
-        flags=flags,
-        warnings=[
-            f"{flag}: {flags['challenger'].get(flag, 0)} of the challenger's {len(review.all_items)} outcomes, "
-            f"and {flags['king'].get(flag, 0)} of the king's."
-            for flag in sorted({*flags["challenger"], *flags["king"]})
-        ],
-        summary="",
-        out=review.folder,
-        tolerance=review.tolerance,
-        withheld=withheld,
-        checks=checks,
-        review=facts,
+        scores=(challenger, king),
     )
+    result.review = facts
     result.summary = " ".join([f"{result.verdict}: {_claim(result, facts)}", *_sentences(review, result, facts)])
     return result
 

@@ -16,12 +16,15 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     [
         "peft",
+        "pytest",
         "tiltyard.cli.main",
         "tiltyard.cli.train",
         "tiltyard.methods.preference.dpo",
         "tiltyard.methods.rl.grpo",
         "tiltyard.methods.supervised.sft",
         "tiltyard.report.charts",
+        "torch._dynamo.backends.debugging",  # bitsandbytes imports this and the next.
+        "torch._inductor.compile_fx",
         "torch.distributed.fsdp",
         "torch.utils.tensorboard",
         "transformers.models.llama.modeling_llama",

@@ -306,3 +306,34 @@ def test_real_files_are_read_as_they_lie(shared, name, options, line):
 def test_real_files_that_are_ambiguous_name_the_flag(shared, name):
     with pytest.raises(TiltyardError, match="with --answer-column"):
         read(shared / name, labels="auto")
+
+
+@pytest.mark.parametrize("options", [{}, {"labels": "auto"}])
+@pytest.mark.parametrize(
+    ("name", "step", "word", "is_blank"),
+    [
+        ("score", 0.25, "NaN", True),
+        ("score", 1, "N/A", True),
+        ("price", 0.25, "null", True),
+        ("label", 1, "nan", True),
+        ("label", 1, "N/A", False),
+        ("label", 0.25, "N/A", False),
+    ],
+)
+def test_a_word_for_a_missing_number_reads_as_an_empty_cell(tmp_path, options, name, step, word, is_blank):
+    def answers(missing):
+        cells = [missing if number % 20 == 3 else number % 7 * step for number in range(60)]
+        path = table(tmp_path / "a.csv", [TEXTS, cells], ["review", name])
+        return [row.answer for row in read(path, **options)]
+
+    assert answers(word) == [answer or ("" if is_blank else word) for answer in answers("")]
+    assert answers("").count("") == 3
+
+
+@pytest.mark.parametrize(
+    ("cells", "message"),
+    [([0.5, "NaN", "oops", *range(57)], "line 4: the column score holds 'oops'"), (["NaN"] * 60, "line 2: .* 'NaN'")],
+)
+def test_a_cell_that_spoils_a_column_of_scores_is_named(tmp_path, cells, message):
+    with pytest.raises(TiltyardError, match=message):
+        read(table(tmp_path / "a.csv", [TEXTS, cells], ["review", "score"]), labels="auto")

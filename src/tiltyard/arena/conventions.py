@@ -14,10 +14,9 @@ from scipy.optimize import linear_sum_assignment
 from tiltyard.arena.evidence import Evidence
 from tiltyard.core.console import counted
 from tiltyard.data.answers.labels import label_key
+from tiltyard.data.rows.column_contents import MISSING_VALUES
 from tiltyard.scoring.set_metrics import count_matches
 
-# What spreadsheets, databases, R and pandas write in a cell that has no value.
-_MISSING_VALUES = {"n/a", "#n/a", "na", "<na>", "nan", "null", "\\n"}
 # How a script logs a call that failed, as in `ERROR`, `[timeout]` or `openai.RateLimitError: 429`.
 _FAILED_CALL = re.compile(r"\W{0,2}(?:[\w.]{0,60}(?:error|exception)|time[d ]{0,2}out)\s?(?:[^\w\s]|\d|code\b|$)")
 # A convention shows itself in at least this many answers.
@@ -27,7 +26,7 @@ _FEWEST_ANSWERS = 3
 def marks_a_gap(answer: str) -> bool:
     """Return whether an answer is a usual way to write an empty cell, or to log a call that failed."""
     text = answer.strip().casefold()
-    return text in _MISSING_VALUES or bool(_FAILED_CALL.match(text))
+    return text in MISSING_VALUES or bool(_FAILED_CALL.match(text))
 
 
 def king_with_other_numbers(evidence: Evidence) -> str | None:

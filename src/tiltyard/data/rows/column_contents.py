@@ -13,8 +13,12 @@ from typing import Any
 from tiltyard.data.answers.labels import label_key, whole_value
 from tiltyard.data.answers.scores import read_score
 from tiltyard.data.files.records import Record, column_key
+from tiltyard.data.rows.column_names import names_label, names_score
 from tiltyard.data.rows.joined_tags import as_list, find_separator, split_tags
 from tiltyard.data.rows.messages import BadRow, as_text, is_nan
+
+MISSING_VALUES = {"n/a", "#n/a", "na", "<na>", "nan", "null", "\\n"}
+"""What spreadsheets, databases, R and pandas write in a cell that has no value, in lower case."""
 
 # How a table says that a row has a tag, or has not, in a column for that tag.
 _MARKS = {"1": True, "yes": True, "y": True, "x": True, "0": False, "no": False, "n": False, "": False}
@@ -50,7 +54,23 @@ class Column:
 
     @cached_property
     def texts(self) -> list[str]:
-        """Each cell as text. A blank or broken one is empty."""
+        """Each cell as text. A blank or broken one is empty, and so is one of `missing_values`."""
+        return ["" if text.casefold() in self.missing_values else text for text in self._written_texts]
+
+    @cached_property
+    def missing_values(self) -> set[str]:
+        """The words, such as `nan`, that stand for a missing number here. There are none unless the rest are numbers.
+
+        Where the numbers may be classes, `N/A` may be one more class, so only `nan` is missing.
+        """
+        numbers = {text for text in set(self._written_texts) if text and text.casefold() not in MISSING_VALUES}
+        if not numbers or any(read_score(text) is None for text in numbers):
+            return set()
+        may_be_classes = names_label(self.name) or all(map(whole_value, numbers))
+        return {"nan"} if may_be_classes and not names_score(self.name) else MISSING_VALUES
+
+    @cached_property
+    def _written_texts(self) -> list[str]:
         return [_cell_text(cell) for cell in self.cells]
 
     @cached_property
@@ -96,7 +116,7 @@ class Column:
     @cached_property
     def is_marks(self) -> bool:
         """Whether every cell says yes or no, as 1 and 0 do."""
-        return bool(self.counts) and all(read_mark(text) is not None for text in self.counts)
+        return bool(self.counts) and all(read_mark(text) is not None for text in set(self._written_texts))
 
     @property
     def is_strings(self) -> bool:

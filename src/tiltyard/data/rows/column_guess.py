@@ -9,12 +9,13 @@ from itertools import chain
 
 from tiltyard.core.errors import TiltyardError
 from tiltyard.data.answers.labels import label_key
+from tiltyard.data.answers.scores import read_score
 from tiltyard.data.files.records import Record, column_key
 from tiltyard.data.files.splits import are_split_names
 from tiltyard.data.read_report import ReadReport, listed
 from tiltyard.data.rows import column_names
 from tiltyard.data.rows.cells import Cells
-from tiltyard.data.rows.column_contents import Column, columns_of, read_mark
+from tiltyard.data.rows.column_contents import MISSING_VALUES, Column, columns_of, read_mark
 from tiltyard.data.rows.column_plan import ColumnPlan
 from tiltyard.data.rows.joined_tags import find_separator, split_tags
 from tiltyard.data.rows.label_columns import AnswerColumns, choose_answers, find_answers
@@ -103,6 +104,8 @@ def _make_plan(sample: Sequence[Record], settings: ReadSettings, dropped: ReadRe
         raise TiltyardError(
             f"{where}: the columns {_names(rivals)} could each be the answer. Name the true one with --answer-column."
         )
+    if not (answers.chosen or settings.answer_column or settings.may_lack_answers) and settings.wants_labels:
+        _refuse_broken_scores(rest, sample)
     if is_usual and not (answers.chosen or settings.answer_column):
         return None
 
@@ -124,6 +127,22 @@ def _make_plan(sample: Sequence[Record], settings: ReadSettings, dropped: ReadRe
     )
     _note_plan(plan, texts, answers, settings, dropped)
     return plan
+
+
+def _refuse_broken_scores(columns: Sequence[Column], sample: Sequence[Record]) -> None:
+    """Raise at the first cell that keeps a column of scores from being the answer, if there is one."""
+    for column in columns:
+        if not column_names.names_score(column.name):
+            continue
+        no_numbers = [index for index, text in enumerate(column.texts) if text and read_score(text) is None]
+        stray = [index for index in no_numbers if column.texts[index].casefold() not in MISSING_VALUES]
+        if not no_numbers or 2 * len(stray) > column.counts.total():  # A column of words was never one of scores.
+            continue
+        first = (stray or no_numbers)[0]
+        raise TiltyardError(
+            f"{sample[first].where}: the column {column.name} holds {column.texts[first][:40]!r}, which is no number. "
+            "Write a number there, or leave the cell empty."
+        )
 
 
 def _holds_splits(column: Column) -> bool:
@@ -167,6 +186,7 @@ def _plan_answer(plan: ColumnPlan, column: Column, columns: Sequence[Column], dr
     if not settings.answer_column and task != "score":
         column = next((other for other in columns if other.could_be_answers and other.names_of(column)), column)
     plan.answer = column.key
+    plan.missing_values = _missing_values(column, settings)
     plan.names = next(filter(None, map(column.names_of, columns)), {}) if settings.logged_columns() else {}
 
     is_written = column.key in column_names.ANSWER or column.key in column_names.PROMPT
@@ -186,6 +206,17 @@ def _plan_answer(plan: ColumnPlan, column: Column, columns: Sequence[Column], dr
         note = f"{column.name} is read as tags joined by {plan.separator!r}. --task label keeps each cell whole."
         dropped.note(note, where="")
     return column
+
+
+def _missing_values(answers: Column, settings: ReadSettings) -> set[str]:
+    """Return the words that count as a blank in the column of answers."""
+    task = getattr(settings, "task", None)
+    if task == "score":
+        return MISSING_VALUES
+    if task == "label":  # `N/A` may be one of the labels.
+        return answers.missing_values & {"nan"}
+    is_free_text = task is not None or (answers.key in column_names.ANSWER and not settings.wants_labels)
+    return set() if is_free_text else answers.missing_values
 
 
 def _note_plan(

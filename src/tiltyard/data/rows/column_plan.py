@@ -37,6 +37,8 @@ class ColumnPlan:
     """Every tag of the references, as `label_key` spells it, if a contestant's answers are logged."""
     blank_has_no_tags: bool = False
     """Otherwise a blank cell means that the row is unlabelled."""
+    missing_values: set[str] = field(default_factory=set)
+    """The words, in lower case, that count as a blank answer, as `nan` does among scores."""
     names: dict[str, str] = field(default_factory=dict)
     """The name for each label's number, where the file has a column of each."""
 
@@ -57,6 +59,8 @@ class ColumnPlan:
         if self.answer:
             name = names.get(self.answer, self.answer)
             answer = fields.get(name)
+            if isinstance(answer, str) and answer.strip().casefold() in self.missing_values:
+                answer = None
             if self.marks:
                 tags = [tag for key, tag in self.marks.items() if _is_marked(fields.pop(names.get(key), None), tag)]
                 answer = tags if self.has_tags else _only_tag(tags)

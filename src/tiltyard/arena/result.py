@@ -5,6 +5,7 @@ from pathlib import Path
 
 from tiltyard.arena.breakdown import Usage
 from tiltyard.arena.checks import Check
+from tiltyard.arena.proof import Proof
 from tiltyard.arena.statistics.paired import Verdict
 from tiltyard.arena.statistics.slices import Slice
 from tiltyard.arena.task import SIDES, Side, Task
@@ -30,6 +31,8 @@ class ReviewFacts:
     """For each of the king's labels, its items and the agreement on them. The least agreed come first."""
     finished: bool
     """Whether no further choice is needed."""
+    cascade: Proof | None = None
+    """If the challenger is a student that was trained with a tolerance, its threshold under these choices."""
 
 
 @dataclass

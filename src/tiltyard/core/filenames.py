@@ -37,6 +37,7 @@ STEP = "step-" + "[0-9]" * 8
 DOUBTED_LABELS = "doubted.jsonl"
 AGREEMENT = "agreement.jsonl"
 CASCADE = "cascade.json"  # The threshold that was proven for a student.
+CASCADE_ITEMS = "cascade-items.json"  # What it was proven on.
 RACE = "auto.json"
 CANDIDATES = "candidates"
 

@@ -7,7 +7,7 @@ stage that no duel follows crowns its student on a proven threshold instead.
 from pathlib import Path
 from typing import Any
 
-from tiltyard.arena.cascade import Proof
+from tiltyard.arena.proof import Proof
 from tiltyard.arena.settings import DuelSettings
 from tiltyard.arena.text import duel_from_settings
 from tiltyard.core.console import say, warn

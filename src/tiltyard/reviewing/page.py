@@ -22,6 +22,7 @@ from tiltyard.core.filenames import IMAGES
 from tiltyard.core.storage import read_log
 from tiltyard.reviewing.differences import marked_answers
 from tiltyard.reviewing.session import OPTIONS, ReviewSession
+from tiltyard.reviewing.threshold import ThresholdReview
 
 _ASSETS = {
     "/": ("page.html", "text/html"),
@@ -53,7 +54,7 @@ class ReviewServer(ThreadingHTTPServer):
         self.hosts = {f"{name}:{self.server_port}" for name in ("127.0.0.1", "localhost")}
         self.lock = threading.Lock()
         self._images = {image["mark"]: image["url"] for image in read_log(session.folder / IMAGES)}
-        self._question = session.review.next_question()
+        self._question = session.aim.next_question()
         self._ends_at: float | None = None
 
     def run(self) -> None:
@@ -84,7 +85,7 @@ class ReviewServer(ThreadingHTTPServer):
                 session.choose(question, session.choice_of(question, body["option"], by="page"))
             else:
                 raise ValueError("no choice")
-            self._question = session.review.next_question()
+            self._question = session.aim.next_question()
         else:
             raise ValueError("no such action")
         self._ends_at = None if self._question else time.monotonic() + _SECONDS_TO_UNDO
@@ -99,13 +100,22 @@ class ReviewServer(ThreadingHTTPServer):
             "progress": review.test.progress(review.tested_differences),
             "labels": sorted(part.name for part in review.label_parts) if review.reader.are_labels else [],
         }
+        aim = self.session.aim
+        proof = aim.proof() if isinstance(aim, ThresholdReview) else None
         if self._question and self._ends_at is None:
-            if state["progress"] == 1:
-                state["to_check"] = len(review.frequent_questions()) + len(review.doubt_questions())
+            if proof:
+                state["status"] = f"Proven so far: {proof.share:.0%} of calls"
+            elif state["progress"] == 1:
+                to_check = len(review.frequent_questions()) + len(review.doubt_questions())
+                state["status"] = f"Last checks: at most {to_check} more" if to_check else None
             return state | {"question": self._shown(self._question)}
         result = self.session.save_result()
         seconds_left = max(0, (self._ends_at or 0) - time.monotonic())
-        return state | {"verdict": result.verdict, "summary": result.summary, "seconds_left": seconds_left}
+        state["seconds_left"] = seconds_left
+        if proof:
+            return state | {"verdict": "", "heading": f"{proof.share:.0%} of calls", "summary": proof.summary}
+        summary = result.summary.removeprefix(f"{result.verdict}: ")
+        return state | {"verdict": result.verdict, "heading": result.verdict, "summary": summary}
 
     def _shown(self, question: Disagreement) -> dict[str, Any]:
         prompt = question.item.prompt

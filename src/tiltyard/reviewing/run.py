@@ -25,19 +25,21 @@ def review(run: str | Path, **options: Any) -> DuelResult:
     folder = duel_to_review(settings.run)
     with locked(folder, settings):
         safe_files.require_free(folder / CHOICES, folder / REFERENCES)
-        session = ReviewSession(folder)
+        session = ReviewSession(folder, settings.run, settings.threshold)
         session.save_result()
         try:
             if settings.sheet and settings.sheet.exists() and settings.sheet.stat().st_size:
                 read_sheet(session, settings.sheet)
             elif settings.sheet:
-                write_sheet(session.review, settings.sheet)
-            elif session.review.next_question():
+                write_sheet(session, settings.sheet)
+            elif session.aim.next_question():
                 _ask_on_page(session, settings)
         finally:  # An interrupt ends a review as well as any other way does.
             result = session.save_result()
             reference_count = session.review.log.write_references()
             write_report(folder)
+            if session.threshold and result.review:
+                result.review.cascade = session.threshold.save()
     if reference_count:
         say(f"To learn from the {counted(reference_count, 'right answer')}, train with --reviewed {folder}.")
     return result

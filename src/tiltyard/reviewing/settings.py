@@ -12,6 +12,8 @@ class ReviewSettings(Settings):
 
     run: Path
     """The folder of a duel in which both sides wrote answers, or of a training run that ended with one."""
+    threshold: bool = False
+    """Judge a student's most confident disagreements first, for as long as that can lower its proven threshold."""
     port: int = Field(0, ge=0, le=65535)
     """The page's port on 127.0.0.1. Default: any that is free."""
     sheet: Path | None = None

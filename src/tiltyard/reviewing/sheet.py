@@ -23,18 +23,17 @@ _TYPED = "answer:"
 _LONGEST_CELL = 32_000
 
 
-def write_sheet(review: Review, path: Path) -> None:
+def write_sheet(session: ReviewSession, path: Path) -> None:
     """Write the unjudged disagreements to a new CSV file, in the order in which to judge them."""
     if path.suffix.lower() != ".csv":
         raise TiltyardError(f"--sheet {path} does not exist, and a new sheet's name must end in .csv.")
     if not path.exists():  # An empty file may be filled.
         safe_files.require_free(path)
-    in_order = [*review.frequent_questions(), *review.doubt_questions(), *review.disagreements]
-    unjudged = {one.key: one for one in in_order if one.key not in review.log.choices}
+    unjudged = session.aim.questions()
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(_COLUMNS)
-    for disagreement in unjudged.values():
+    for disagreement in unjudged:
         answers = [disagreement.answers[side] for side in disagreement.shown_order]
         writer.writerow([_row_id(disagreement), *map(_as_cell, [disagreement.item.prompt, *answers]), ""])
     # The byte-order mark tells Excel that the file is UTF-8. The file is the user's from now on, so it is not claimed.
@@ -74,7 +73,8 @@ def read_sheet(session: ReviewSession, path: Path) -> None:
         # A blank cell takes back a choice of the sheet, and leaves one that was made on the page.
         if choice != stored and (choice or (stored and stored.by == "sheet")):
             session.choose(review.by_key[key], choice)
-    _say_what_is_missing(review)
+    if session.aim is review:
+        _say_what_is_missing(review)
 
 
 def _read_choice(session: ReviewSession, disagreement: Disagreement, cell: str, where: str) -> Choice | None:

@@ -8,14 +8,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from tiltyard.arena.cascade import Proof, prove_threshold
+from tiltyard.arena.cascade import prove_threshold
+from tiltyard.arena.proof import Proof
 from tiltyard.arena.result import DuelResult
 from tiltyard.arena.statistics.paired import FEWEST_ITEMS, Verdict
 from tiltyard.arena.task import Outcome
 from tiltyard.contestants.contestant import Answer
 from tiltyard.contestants.settings import AnswerSettings
 from tiltyard.core.console import counted, say
-from tiltyard.core.filenames import CANDIDATES, CASCADE, DOUBTED_LABELS, ENCODER_PART, RACE
+from tiltyard.core.filenames import CANDIDATES, CASCADE, CASCADE_ITEMS, DOUBTED_LABELS, ENCODER_PART, RACE
 from tiltyard.core.storage import read_log
 from tiltyard.data.rendering.examples import encode_answer_row
 from tiltyard.methods.finetune import RESUMABLE_KEYS, closing_duel, run_facts
@@ -34,6 +35,7 @@ from tiltyard.training.job import HELD_OUT_FILES
 from tiltyard.training.run import open_run
 
 _CONSTANT = "constant"
+_FILES = (RACE, CASCADE, CASCADE_ITEMS, DOUBTED_LABELS, ENCODER_PART, f"{CANDIDATES}/*/config.json", *HELD_OUT_FILES)
 
 
 @dataclass
@@ -76,8 +78,7 @@ def auto(data: Any, out: str | Path, **options: Any) -> AutoResult:
     hashes = prepared.hashes | ({"model": locate(named_model).fingerprint} if named_model else {})
     recorded = settings.changed(task=prepared.settings.task, frozen=prepared.settings.frozen)
     may_change = [*RESUMABLE_KEYS, "minutes"]
-    files = [RACE, CASCADE, DOUBTED_LABELS, ENCODER_PART, f"{CANDIDATES}/*/config.json", *HELD_OUT_FILES]
-    with open_run(settings.out, "auto", recorded, hashes, may_change, settings.overwrite, files) as run:
+    with open_run(settings.out, "auto", recorded, hashes, may_change, settings.overwrite, _FILES) as run:
         facts = run_facts(prepared) | {"rows": len(prepared.train) + len(prepared.calibration)}
         run.update(**facts, metric=prepared.scorer.name, racing=True, verdict=None, skipped=[])
         search = Search.open(run.path / RACE, settings.minutes, recorded, hashes, may_change, overwrite=False)

@@ -9,24 +9,34 @@ from collections import deque
 from collections.abc import Sequence
 from statistics import median
 
-from tiltyard.arena.cascade import characters_in, saved_proof
+from tiltyard.arena.cascade import characters_in
+from tiltyard.arena.proof import saved_proof
 from tiltyard.arena.statistics.audit import DisagreementTest, ShareWatch
+from tiltyard.core.console import say
 from tiltyard.core.errors import TiltyardError
+from tiltyard.core.filenames import CASCADE
 from tiltyard.data.rows.logged_jobs import job_of
+from tiltyard.models.locate import locate
 from tiltyard.serving.choices import Choice
 from tiltyard.serving.notices import Notice
 from tiltyard.serving.requests import TOKEN_IDS, CompletionRequest
 from tiltyard.serving.settings import ServeSettings
 
 _DEFAULT_AUDIT_RATE = 0.05
+# No confidence reaches this threshold.
+_NEVER = 2.0
 # After an alarm, the threshold passes the median confidence of this many of the latest disagreements.
 _DISAGREEMENTS_KEPT = 10
 
 
 class Cascade:
-    """The threshold of one served model, and its audit. Only `takes` may be called from outside the event loop."""
+    """The threshold of one served model, and its audit. Its audit is used only from the event loop."""
 
     def __init__(self, model: str, settings: ServeSettings) -> None:
+        self._model = model
+        self._settings = settings
+        self._proof_file = locate(model).folder / CASCADE
+        self._proof_time = self._time_of_proof()
         self.proof = proof = saved_proof(model)
         threshold = proof.threshold if proof and settings.min_confidence is None else settings.min_confidence
         if threshold is None:
@@ -50,6 +60,32 @@ class Cascade:
         """How often the guarantee was found broken."""
         self.traffic_changes = 0
         """How often the model's share of the requests has dropped."""
+
+    def with_newest_proof(self) -> "Cascade":
+        """Return this cascade or, if a review has since changed the model's threshold, one that keeps to that.
+
+        After an alarm a proof on the earlier traffic no longer holds, so the threshold then never falls.
+        """
+        proof_time = self._time_of_proof()
+        if proof_time == self._proof_time or self._settings.min_confidence is not None:
+            return self
+        self._proof_time = proof_time
+        proof = saved_proof(self._model)
+        threshold = proof.threshold if proof and proof.threshold is not None else _NEVER
+        if proof == self.proof or (self.alarms and threshold <= self.threshold):
+            return self
+        if proof is None:
+            self.threshold = threshold
+            self._notice.warn("the model's threshold is no longer proven, so every request is passed on.")
+            return self
+        say(f"The model's proven threshold is now {threshold:g}.")
+        renewed = Cascade(self._model, self._settings)
+        renewed.alarms = self.alarms
+        renewed.traffic_changes = self.traffic_changes
+        return renewed
+
+    def _time_of_proof(self) -> int | None:
+        return self._proof_file.stat().st_mtime_ns if self._proof_file.exists() else None
 
     @property
     def is_tested(self) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from tiltyard.arena.cascade import saved_proof
+from tiltyard.arena.proof import saved_proof
 from tiltyard.contestants.resolve import kind_of, open_contestant
 from tiltyard.core.console import say
 from tiltyard.core.errors import TiltyardError, first_line
@@ -54,7 +54,7 @@ class ModelHost:
         if model is None and not settings.fallback:
             raise TiltyardError(f"No challenger has won in {self._folder} yet. Serve a model's own folder.")
         self.served = None if model is None else self._load(str(model))
-        self._watcher = threading.Thread(target=self._follow_king if is_recipe else None, daemon=True)
+        self._watcher = threading.Thread(target=self._watch, args=(is_recipe,), daemon=True)
         self._watcher.start()
 
     @property
@@ -105,13 +105,18 @@ class ModelHost:
         cascade = Cascade(name, self.settings)
         return Served(name, Worker(contestant), cascade)
 
-    def _follow_king(self) -> None:
-        """Load each new king beside the old one, which then finishes its own requests. It runs in a thread."""
+    def _watch(self, is_recipe: bool) -> None:
+        """Follow the model's proof and, in a recipe, its king. It runs in a thread.
+
+        Each new king is loaded beside the old one, which then finishes its own requests.
+        """
         tried = self.served.model if self.served else None
         notice = Notice()
         while not self._closed.wait(_POLL_SECONDS):
             try:
-                king = self._king()
+                if self.served and self.served.cascade:
+                    self.served.cascade = self.served.cascade.with_newest_proof()
+                king = self._king() if is_recipe else None
                 if king is None or king == tried:
                     continue
                 tried = king

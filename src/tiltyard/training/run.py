@@ -18,6 +18,7 @@ from tiltyard.core.filenames import (
     AGREEMENT,
     CANDIDATES,
     CASCADE,
+    CASCADE_ITEMS,
     DOUBTED_LABELS,
     ENCODER_PART,
     MODEL,
@@ -54,6 +55,7 @@ _CLEARED_NAMES = (
     "seeds",
     AGREEMENT,
     CASCADE,
+    CASCADE_ITEMS,
     RACE,
 )
 

@@ -6,7 +6,9 @@ threshold that fails. A fixed sequence of tests needs no correction for their nu
 breaks the tolerance at most 2.5% of the time. Choosing the lowest whose observed loss fits breaks it far more often.
 """
 
+import math
 from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -45,6 +47,11 @@ def lowest_threshold(
     return proven
 
 
+def threshold_below(threshold: float | None) -> float:
+    """Return the threshold that is tested after this one, or first of all. After the last it is infinite."""
+    return next((lower for lower in THRESHOLDS if threshold is None or lower < threshold), math.inf)
+
+
 def _passes(differences: NDArray[np.float64], tolerance: float, clusters: Sequence[str], labels: Sequence[str]) -> bool:
     if differences.mean() <= -tolerance:
         return False
@@ -55,7 +62,13 @@ def _passes(differences: NDArray[np.float64], tolerance: float, clusters: Sequen
     if len(clusters):
         sums, sizes = _sums_and_sizes(differences, clusters)
         differences = sums / sizes
-    return compare_bounded(differences, span=1, tolerance=tolerance).verdict == "go"
+    return _is_within(np.sort(differences).tobytes(), tolerance)
+
+
+@lru_cache(maxsize=2 * len(THRESHOLDS))
+def _is_within(differences: bytes, tolerance: float) -> bool:
+    """Return whether the test passes. A review searches again after each choice, and few of its tests are new."""
+    return compare_bounded(np.frombuffer(differences), span=1, tolerance=tolerance).verdict == "go"
 
 
 def _sums_and_sizes(values: NDArray[np.float64], groups: Sequence[str]) -> tuple[NDArray[np.float64], NDArray[np.intp]]:

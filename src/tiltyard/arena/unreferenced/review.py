@@ -150,6 +150,11 @@ class Review:
         questions = [part.questions(differences) for part in self.doubts()]
         return [question for of_part in questions for question in of_part] if all(questions) else []
 
+    def questions(self) -> list[Disagreement]:
+        """Return every unjudged disagreement, in the order in which to judge them."""
+        in_order = [*self.frequent_questions(), *self.doubt_questions(), *self.disagreements]
+        return list({one.key: one for one in in_order if one.key not in self.log.choices}.values())
+
     def next_question(self) -> Disagreement | None:
         """Return the disagreement to judge next, or None if no choice could change the verdict."""
         comparison = self.comparison()

@@ -10,8 +10,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from tiltyard.arena.cascade import Proof, prove_threshold
+from tiltyard.arena.cascade import prove_threshold
 from tiltyard.arena.default_metric import why_only_progress, with_metric
+from tiltyard.arena.proof import Proof
 from tiltyard.arena.result import DuelResult
 from tiltyard.arena.sides import DuelSetup, DuelSide, find_metric
 from tiltyard.contestants.language_model import LocalModel
@@ -20,7 +21,7 @@ from tiltyard.contestants.settings import AnswerSettings
 from tiltyard.core import ranks, safe_files
 from tiltyard.core.console import awaiting_headline, headline, say, warn
 from tiltyard.core.errors import TiltyardError
-from tiltyard.core.filenames import AGREEMENT, CASCADE
+from tiltyard.core.filenames import AGREEMENT, CASCADE, CASCADE_ITEMS
 from tiltyard.core.migrations.runs import stored_task
 from tiltyard.core.storage import locked, read_record, write_record
 from tiltyard.data.cache.stored_rows import Rows
@@ -209,7 +210,7 @@ def _distill(settings: DistillSettings) -> DistillResult | TeacherPlan:
         run.update(cascade=proof.summary if proof else None)
         return duel
 
-    result = fit(replace(job, duel=compare_and_prove, writes=[*job.writes, CASCADE]))
+    result = fit(replace(job, duel=compare_and_prove, writes=[*job.writes, CASCADE, CASCADE_ITEMS]))
     return DistillResult(**vars(result), calls=teacher.calls, agreement=agreement, cascade=proof)
 
 

@@ -28,9 +28,9 @@ async function request(path, body) {
 function draw() {
   element("count").textContent = `${state.judged} of ${state.disagreements} disagreements judged`;
   element("progress").value = state.progress;
-  element("towards").hidden = Boolean(state.to_check);
-  element("checking").hidden = !state.to_check;
-  element("checking").textContent = `Last checks: at most ${state.to_check} more`;
+  element("towards").hidden = Boolean(state.status);
+  element("checking").hidden = !state.status;
+  element("checking").textContent = state.status;
   element("question").hidden = !state.question;
   element("result").hidden = Boolean(state.question);
   element("undo").disabled = !state.judged;
@@ -64,10 +64,9 @@ function drawPiece(piece) {
 }
 
 function drawResult() {
-  const sentences = state.summary.slice(state.verdict.length + 2);
   element("result").className = state.verdict;
-  element("verdict").textContent = state.verdict;
-  element("summary").textContent = sentences[0].toUpperCase() + sentences.slice(1);
+  element("verdict").textContent = state.heading;
+  element("summary").textContent = state.summary[0].toUpperCase() + state.summary.slice(1);
   element("closing").textContent = `You can undo your last choice for ${Math.round(state.seconds_left)} seconds.`;
   closingTimer = setTimeout(() => {
     element("closing").textContent = "Your choices are saved, and you can close this page.";

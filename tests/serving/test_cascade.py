@@ -1,7 +1,9 @@
 """From a request log to a served student with a proven threshold, which an audit goes on testing."""
 
 import base64
+import csv
 import json
+import random
 
 import pytest
 import tiny
@@ -12,6 +14,7 @@ from serving.wire import exchange, wait_for
 
 import tiltyard
 from tiltyard.core.storage import read_log, read_record
+from tiltyard.data.rows.logged_jobs import job_of
 
 TICKETS = tickets(160)
 LABELS = {row["text"]: row["category"] for row in TICKETS}
@@ -113,3 +116,46 @@ def test_a_threshold_counts_a_customer_once_and_only_if_the_student_has_not_met_
     assert (same_customers.threshold, "--group none" in same_customers.summary) == (None, True)
     by_row = proof("rows", rows[::2], rows[1::2], group="none")
     assert by_row.n == 80 and by_row.threshold is not None
+
+
+def fill_in(sheet, truths, rows=None):
+    with sheet.open(encoding="utf-8-sig", newline="") as file:
+        table = list(csv.DictReader(file))
+    for row in table[:rows]:
+        row["choice"] = {row["A"]: "A", row["B"]: "B"}.get(truths[row["prompt"].rpartition("[user] ")[2]], "neither")
+    with sheet.open("w", newline="") as file:
+        writer = csv.DictWriter(file, list(table[0]))
+        writer.writeheader()
+        writer.writerows(table)
+
+
+def test_a_review_proves_the_threshold_that_true_answers_would_and_the_server_follows(served, tmp_path, monkeypatch):
+    monkeypatch.setattr("tiltyard.search.lineup.SMALL_ENCODER", "./no-such-encoder")
+    monkeypatch.setattr("tiltyard.search.lineup.LANGUAGE_MODEL", "./no-such-model")
+    truths = {row["text"]: row["category"] for row in tickets(400)}
+    labels = sorted(set(truths.values()))
+    draw = random.Random(0)
+    paid = {text: draw.choice(labels) if draw.random() < 0.2 else label for text, label in truths.items()}
+    log = [logged(request(text), label) for text, label in paid.items()] + LOG[-25:]
+    run = tmp_path / "run"
+    options = {"tolerance": 0.06, "holdout": 150}
+    unjudged = tiltyard.auto(log, run, **options).cascade
+    assert unjudged.awaits_review and unjudged.share < 0.5 and unjudged.job == job_of(request(""))
+
+    with serving(lambda _: {"intent": labels[0]}) as big:
+        client = served(run, fallback=f"{big.url}#big")
+        assert metric(client, "min_confidence") == unjudged.threshold
+        sheet = tmp_path / "sheet.csv"
+        tiltyard.review(run, sheet=sheet, threshold=True)
+        fill_in(sheet, truths)
+        judged = tiltyard.review(run, sheet=sheet, threshold=True).review.cascade
+        wait_for(lambda: metric(client, "min_confidence") == judged.threshold)
+    assert judged.share > 0.9 and judged.max_disagreement > 0.1 and not judged.awaits_review
+    assert tiltyard.auto(log, run, **options).cascade == judged
+
+    texts = [row["request"]["messages"][-1]["content"] for row in read_log(run / "holdout.jsonl")]
+    rows = [{"text": text, "label": truths[text], "paid": paid[text]} for text in texts]
+    train = [row for row in log if row["request"]["messages"][-1]["content"] not in texts]
+    options = {"tolerance": 0.06, "eval_data": rows, "king": "column:paid"}
+    with_references = tiltyard.auto(train, tmp_path / "true", **options).cascade
+    assert (with_references.threshold, with_references.share) == (judged.threshold, judged.share)

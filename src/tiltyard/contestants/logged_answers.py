@@ -28,8 +28,13 @@ def logged_completion(fields: dict[str, Any], as_label: bool, model: str | None 
     completion = read_completion(response | {"choices": [finished]}, max_tokens=0, estimated_input_tokens=0)
     if not isinstance(completion, Completion):
         return None
+    return replace(completion, text=bare_label(completion.text, request)) if as_label else completion
+
+
+def bare_label(text: str, request: dict[str, Any]) -> str:
+    """Return a label without the object that the request's schema put around it, if it has a schema."""
     has_schema = "json_schema" in (request.get("response_format") or ())
-    return replace(completion, text=only_field(completion.text)) if as_label and has_schema else completion
+    return only_field(text) if has_schema else text
 
 
 def only_field(text: str) -> str:

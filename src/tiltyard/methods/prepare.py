@@ -33,11 +33,13 @@ from tiltyard.data.rows.feedback import BadAnswers
 from tiltyard.data.rows.holdout import Split
 from tiltyard.data.rows.label_names import reading_like, with_names_from
 from tiltyard.data.rows.layouts import read_rows
+from tiltyard.data.rows.logged_jobs import one_job
 from tiltyard.data.rows.row import Row
 from tiltyard.engine.load import open_renderer, training_limit
 from tiltyard.environments.factory import EnvironmentFactory
 from tiltyard.methods.eval_rows import long_rows_for_duel
 from tiltyard.methods.head_options import frozen_if_few, operating_point, with_none_label
+from tiltyard.methods.logged_rows import for_a_head, is_log
 from tiltyard.methods.reviewed_rows import read_reviewed, with_reviewed, without_reviewed
 from tiltyard.methods.run_task import with_inferred_task, with_known_task
 from tiltyard.methods.settings import FinetuneSettings
@@ -76,6 +78,8 @@ class InputRows:
     """How a caller has itself taken `eval_data` from the rows."""
     reviewed: Sequence[Row] = ()
     """Those of `data` that a person answered in a review."""
+    logged_job: str | None = None
+    """The one job that the rows are of, if they are from a request log."""
 
 
 @dataclass
@@ -105,6 +109,8 @@ class Prepared:
     target: Target
     head: AnswerHead | None
     """The head that an encoder will be trained with. A language model has None."""
+    logged_job: str | None = None
+    """The one job that the rows are of, if they are from a request log."""
 
 
 @dataclass
@@ -225,6 +231,7 @@ def prepare(
         leaves_out_eval_prompts=sets.leaves_out_eval_prompts,
         target=target,
         head=setup.head,
+        logged_job=inputs.logged_job,
     )
 
 
@@ -239,10 +246,18 @@ def _read_inputs(settings: FinetuneSettings, trains_encoder: bool) -> InputRows:
         reading = reading_like(for_eval(settings), data.rows)
         eval_data = read_rows(settings.eval_data, reading, dropped, accepts_images=accepts_images)
     eval_data = with_names_from(eval_data, data.rows)
+    job = None
+    if trains_encoder and is_log(data.rows):
+        rows, job = for_a_head(data.rows, settings.job, dropped)
+        data = Rows.of(rows)
+    elif settings.job:
+        data = Rows.of(one_job(data.rows, settings.job, dropped)[0])
+    if trains_encoder and is_log(eval_data):
+        eval_data, _ = for_a_head(eval_data, job or settings.job, dropped)
     if reviewed := read_reviewed(settings.reviewed):
         data = Rows.of(with_reviewed(data.rows, reviewed, dropped))
         eval_data = without_reviewed(eval_data, reviewed, dropped)
-    return InputRows(data, eval_data, dropped, reviewed=reviewed)
+    return InputRows(data, eval_data, dropped, reviewed=reviewed, logged_job=job)
 
 
 def _good_eval_rows(rows: list[Row], dropped: ReadReport) -> list[Row]:

@@ -40,6 +40,8 @@ class _TrainingWithEvalData(Training):
     """Rows for the held-out loss curve. Without --holdout or --keep-best, the duel uses them too."""
     reviewed: Path | None = None
     """The folder of a `tiltyard review`, whose right answers are trained on and never tested on."""
+    job: str | None = None
+    """Which of a request log's jobs a student learns, or `all`. Default: the one with the most requests."""
 
 
 class FinetuneSettings(

@@ -58,7 +58,7 @@ def _copy_distillation(run: Path, run_record: Mapping[str, Any]) -> Path:
         for side, role in zip(SIDES, ("student", "teacher"), strict=True)
     }
     settings = run_record["settings"]
-    names = {"challenger": str(run), "king": settings["teacher"] or "the logged answers"}
+    names = {"challenger": str(run), "king": settings.get("teacher") or "the logged answers"}
     record = {"names": names, "settings": _question_for(run_record["agreement"]["metric"], settings)}
     return _write_copy(run / _COPY, record, items, outcomes)
 

@@ -8,15 +8,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from tiltyard.arena.cascade import prove_threshold
 from tiltyard.arena.proof import Proof
 from tiltyard.arena.result import DuelResult
 from tiltyard.arena.statistics.paired import FEWEST_ITEMS, Verdict
 from tiltyard.arena.task import Outcome
-from tiltyard.contestants.contestant import Answer
-from tiltyard.contestants.settings import AnswerSettings
 from tiltyard.core.console import counted, say
-from tiltyard.core.filenames import CANDIDATES, CASCADE, CASCADE_ITEMS, DOUBTED_LABELS, ENCODER_PART, RACE
+from tiltyard.core.filenames import AGREEMENT, CANDIDATES, CASCADE, CASCADE_ITEMS, DOUBTED_LABELS, ENCODER_PART, RACE
 from tiltyard.core.storage import read_log
 from tiltyard.data.rendering.examples import encode_answer_row
 from tiltyard.methods.finetune import RESUMABLE_KEYS, closing_duel, run_facts
@@ -31,11 +28,21 @@ from tiltyard.search.ngram_candidates import save_constant
 from tiltyard.search.race import Race
 from tiltyard.search.record import Search, require_one_real_process
 from tiltyard.search.settings import AutoSettings
+from tiltyard.search.winners_threshold import prove_winner
 from tiltyard.training.job import HELD_OUT_FILES
 from tiltyard.training.run import open_run
 
 _CONSTANT = "constant"
-_FILES = (RACE, CASCADE, CASCADE_ITEMS, DOUBTED_LABELS, ENCODER_PART, f"{CANDIDATES}/*/config.json", *HELD_OUT_FILES)
+_FILES = (
+    RACE,
+    AGREEMENT,
+    CASCADE,
+    CASCADE_ITEMS,
+    DOUBTED_LABELS,
+    ENCODER_PART,
+    f"{CANDIDATES}/*/config.json",
+    *HELD_OUT_FILES,
+)
 
 
 @dataclass
@@ -62,7 +69,7 @@ class AutoResult:
     duel: DuelResult | None = None
     """The duel against that king or, with none, against the cheapest candidate."""
     cascade: Proof | None = None
-    """With a king and --tolerance, the confidence from which the winner can answer in the king's place."""
+    """With --tolerance, the confidence from which the winner can answer in place of the king, or of a logged model."""
 
 
 def auto(data: Any, out: str | Path, **options: Any) -> AutoResult:
@@ -139,20 +146,8 @@ def _meet_holdout(race: Race) -> AutoResult:
         f"({spread}), against {words(duel.king)} for {king_title}."
     )
     result = replace(result, score=score, interval=(low, high) if has_interval else None, summary=summary, duel=duel)
-    return replace(result, verdict=duel.verdict, cascade=_prove(race, duel)) if data.settings.king else result
-
-
-def _prove(race: Race, duel: DuelResult) -> Proof | None:
-    """Return the winner's threshold with the king behind it, if --tolerance asks for one and there is a confidence."""
-    data = race.data
-    settings = data.settings
-    if settings.tolerance is None or not (data.head and data.target.has_confidence and not data.head.per_token):
-        return None
-    answered = [outcome for outcome in read_log(duel.out / "king.jsonl") if outcome["score"] is not None]
-    rows = [data.held_out[int(outcome["id"].partition(".")[0]) - 1] for outcome in answered]
-    answers = [Answer(index, outcome["output"]) for index, outcome in enumerate(answered)]
-    group = data.split.duel_group(settings.group)
-    return prove_threshold(race.run.path, rows, answers, settings.tolerance, settings.only(AnswerSettings), group)
+    verdict = duel.verdict if data.settings.king else None
+    return replace(result, verdict=verdict, cascade=prove_winner(data, race.run, duel))
 
 
 def _king(race: Race) -> tuple[str | Path | None, str]:

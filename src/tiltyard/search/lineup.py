@@ -11,6 +11,7 @@ from tiltyard.core.errors import TiltyardError
 from tiltyard.data.read_report import ReadReport
 from tiltyard.data.rows.layouts import stream_rows
 from tiltyard.data.rows.row import Row
+from tiltyard.methods.logged_rows import for_a_head, is_log
 from tiltyard.methods.readability import MULTILINGUAL_ENCODER, readability
 from tiltyard.methods.run_task import with_known_task
 from tiltyard.methods.settings import FinetuneSettings
@@ -81,6 +82,8 @@ def _glance(settings: FinetuneSettings, count: int, for_encoder: bool) -> tuple[
     """Return the first rows, and the target that they show. It is None if they cannot be read, or show none."""
     with silenced(), suppress(TiltyardError):
         rows = list(islice(stream_rows(settings.data, settings, ReadReport(quiet=True)), count))
+        if is_log(rows):
+            rows, _ = for_a_head(rows, settings.job, ReadReport(quiet=True))
         # With no answers an encoder's reader looks harder for them, and with just one it says that more are needed.
         if len({row.answer for row in rows if row.has_answer}) > 1:
             return rows, target_from_rows(rows, with_known_task(settings, for_encoder), for_encoder)

@@ -33,6 +33,10 @@ class _Race(Settings):
     """Rows, or a fraction, set aside to measure the winner; 0 for none. Default: as for `sft`."""
     eval_data: Source = None
     """Rows to measure the winner on, in place of a holdout."""
+    reviewed: Path | None = None
+    """The folder of a `tiltyard review`, whose right answers are trained on and never tested on."""
+    job: str | None = None
+    """Which of a request log's jobs a student learns, or `all`. Default: the one with the most requests."""
     overwrite: bool = False
     """Discard the run in the folder and start again."""
 

@@ -18,8 +18,6 @@ class _TeacherSettings(Settings):
     teacher: str | Path = LOGGED_TEACHER
     """Who answers the prompts: a model, an endpoint as URL#MODEL, logged answers as column:NAME, or file.py:name.
     The default is the model whose answers are in --data, if that is a request log."""
-    job: str | None = None
-    """Which of a request log's jobs to learn, or `all`. Default: the one with the most requests."""
     teacher_system: str | None = None
     """The teacher's own system prompt, which the student never sees: a text, or @FILE."""
     teacher_shots: int = Field(0, ge=0)

@@ -173,6 +173,7 @@ def test_a_sheet_is_never_rewritten_runs_no_formula_and_belongs_to_its_duel(tmp_
     assert duel(retrained, tmp_path / "duel", overwrite=True).review.choices == {}
     with pytest.raises(tiltyard.TiltyardError, match="is no disagreement of the duel"):
         tiltyard.review(tmp_path / "duel", sheet=sheet)
+    assert list(duel(rows, tmp_path / "duel", overwrite=True).review.choices.values()) == ["neither"]
 
 
 def test_a_duel_that_a_metric_decided_keeps_its_verdict(tmp_path):
@@ -220,6 +221,17 @@ def test_the_answers_are_trained_on_and_are_then_no_items(llama, tmp_path, comma
     assert read_record(run.out / "run.json")["rows"] == 12
     again = tiltyard.duel(run.out, "column:old", rows, tmp_path / "again")
     assert {item["prompt"] for item in read_log(again.out / "items.jsonl")} == held_out
+
+
+def test_overwriting_a_run_keeps_the_choices_and_the_right_answers(llama, tmp_path):
+    rows = [row | {"answer": row["prompt"].split()[-1]} for row in traffic(24, wins=24)]
+    options = {"holdout": 12, "max_steps": 1, "labels": "auto", "king": "column:old", "overwrite": True}
+    run = tiltyard.sft(llama, rows, tmp_path / "run", **options).out
+    before = judge(run)
+    files = {name: (before.out / name).read_bytes() for name in ("choices.jsonl", "references.jsonl")}
+    tiltyard.sft(llama, rows, run, **options)
+    assert {name: (before.out / name).read_bytes() for name in files} == files
+    assert tiltyard.review(run, sheet=tmp_path / "again.csv").review.choices == before.review.choices != {}
 
 
 def test_agreeing_on_the_usual_record_does_not_hide_that_all_others_are_lost(tmp_path):

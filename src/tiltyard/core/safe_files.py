@@ -1,8 +1,9 @@
 """Writing and removing files without ever losing one of the user's. Every write and removal goes through here.
 
-Three rules hold:
+Four rules hold:
 
 - Tiltyard replaces or removes only files that it wrote, as the folder's manifest tells (see `manifest.py`).
+- It never removes what a person decided in a review, which no command can make again.
 - It never changes a file that the running command reads (see `inputs.py`).
 - A file is written under a hidden name and then renamed, so it appears whole or not at all.
 """
@@ -20,7 +21,7 @@ from typing import IO
 
 from tiltyard.core.disk import PARTIAL, append_whole, drop_cut_line, writing
 from tiltyard.core.errors import TiltyardError
-from tiltyard.core.filenames import WRITTEN_FILES, present
+from tiltyard.core.filenames import CHOICES, REFERENCES, WRITTEN_FILES, present
 from tiltyard.core.inputs import input_files
 from tiltyard.core.manifest import Claim, Kind, add_claims, claim_kind_for, claims_in, json_keys
 from tiltyard.core.settings import Settings
@@ -34,6 +35,8 @@ DRY_RUN = ContextVar("dry_run", default=False)
 _INPUTS: ContextVar[Mapping[_FileId | None, Path]] = ContextVar("inputs", default=MappingProxyType({}))
 # Each of these makes a folder a whole model, so it is moved into place last.
 _INSTALLED_LAST = ("config.json", "adapter_config.json")
+# A review's choices, and the right answers among them. `remove` leaves them, even for --overwrite.
+_NEVER_REMOVED = (CHOICES, REFERENCES)
 # Each log's fingerprint after this process last appended to it. While that holds, the manifest need not be read again.
 _log_fingerprints: dict[Path, tuple[int, ...]] = {}
 
@@ -183,7 +186,7 @@ def adopt(*paths: Path, kind: Kind = "file") -> None:
 
 def remove(*paths: Path) -> None:
     """Delete what is Tiltyard's among these files, and in these folders. The rest stays where it is."""
-    ours = list(dict.fromkeys(_ours_among(paths)))
+    ours = [path for path in dict.fromkeys(_ours_among(paths)) if path.name not in _NEVER_REMOVED]
     for path in ours:
         require_real_run()
         _require_not_input(path)

@@ -26,10 +26,16 @@ def read_reviewed(path: Path | None) -> list[Row]:
     files = [path] if path.is_file() else present(path, REVIEWED)
     if not files:
         raise TiltyardError(f"--reviewed {path} holds no {REFERENCES}. Give the --run of `tiltyard review`.")
-    rows = read_rows(files[0], ReadSettings(), ReadReport(quiet=True))
+    # A folder that was overwritten may hold several reviews. The latest answer to a prompt counts.
+    by_prompt = {}
+    for file in sorted(files, key=lambda file: file.stat().st_mtime):
+        if file.stat().st_size:  # It is empty once every choice has been taken back.
+            by_prompt |= {row.prompt_key: row for row in read_rows(file, ReadSettings(), ReadReport(quiet=True))}
+    if not by_prompt:
+        raise TiltyardError(f"--reviewed {path} holds no right answer. Judge some with `tiltyard review`.")
     # Any earlier answers of a conversation are a model's, which nobody has judged.
-    rows = [replace(row, start=len(row.prompt)) for row in rows]
-    say(f"Learning {counted(len(rows), 'answer')} from the review in {files[0].parent}.")
+    rows = [replace(row, start=len(row.prompt)) for row in by_prompt.values()]
+    say(f"Learning {counted(len(rows), 'answer')} from the review in {path}.")
     return rows
 
 

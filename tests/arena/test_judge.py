@@ -175,10 +175,11 @@ def test_a_judge_gives_no_go_over_a_king_that_was_cut_short(tmp_path, strict, ve
         assert tiltyard.judge(tmp_path, base_url=server.url).verdict == verdict
 
 
-def test_a_judge_that_cannot_see_the_images_needs_references(tmp_path):
+@pytest.mark.parametrize("image_column", ["image", None])
+def test_a_judge_that_cannot_see_the_images_needs_references(tmp_path, image_column):
     Image.new("RGB", (8, 8), "red").save(tmp_path / "red.png")
     rows = [{"prompt": "Which colour?", "image": str(tmp_path / "red.png"), "new": "red", "old": "blue"}]
-    options = {"metric": "answered", "image_column": "image"}
+    options = {"metric": "answered", "image_column": image_column}
     tiltyard.duel("column:new", "column:old", rows, tmp_path / "bare", **options)
     tiltyard.duel("column:new", "column:old", [rows[0] | {"answer": "red"}], tmp_path / "whole", **options)
     with serving(fair) as server:
@@ -186,3 +187,5 @@ def test_a_judge_that_cannot_see_the_images_needs_references(tmp_path):
             tiltyard.judge(tmp_path / "bare", base_url=server.url)
         assert server.requests == []
         assert tiltyard.judge(tmp_path / "whole", base_url=server.url).challenger == 1
+        tiltyard.duel("column:new", "column:old", rows, tmp_path / "text", metric="answered", image_column="none")
+        assert tiltyard.judge(tmp_path / "text", base_url=server.url, dry_run=True).calls

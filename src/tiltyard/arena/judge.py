@@ -102,12 +102,7 @@ def judge(run: str | Path, **options: Any) -> DuelResult | Plan:
     mode = settings.mode or ("rubric" if settings.rubric else "pairwise")
     pairwise = mode == "pairwise"
     cases = _read_cases(folder, _chosen_items(folder, out, settings.limit), settings, pairwise)
-    if (folder / IMAGES).exists():
-        if not all(case.item.reference for case in cases):
-            raise TiltyardError(
-                "The judge is not shown images, so each item needs a reference. Duel on rows with answers."
-            )
-        say("The judge is not shown the images. It holds the answers to their references.")
+    _require_references_for_images(folder, record, cases)
     client = JudgeClient(settings, folder / "judge-cache")
     if settings.dry_run:
         return _plan(cases, client, pairwise)
@@ -120,6 +115,19 @@ def judge(run: str | Path, **options: Any) -> DuelResult | Plan:
     metric = "win rate" if pairwise else "rubric grade"
     task = PrescoredTask(metric, record, [case.item for case in cases], outcomes)
     return run_duel(task, out, settings, settings.margin, warnings, refresh=True)
+
+
+def _require_references_for_images(folder: Path, record: dict[str, Any], cases: list[_Case]) -> None:
+    """Refuse items that are about an image and have no reference, since the judge could only guess."""
+    column = record.get("unread_image_column")
+    if not (column or (folder / IMAGES).exists()):
+        return
+    if not all(case.item.reference for case in cases):
+        remedy = "Duel on rows with answers."
+        if column:
+            remedy += f" If the answers do not depend on the column {column}, repeat the duel with --image-column none."
+        raise TiltyardError(f"The judge is not shown images, so each item needs a reference. {remedy}")
+    say("The judge is not shown the images. It holds the answers to their references.")
 
 
 def _chosen_items(folder: Path, out: Path, limit: int | None) -> list[Item]:

@@ -106,6 +106,8 @@ class Task(ABC):
     """With no references, each item's messages by its id, or None where JSON cannot hold them. A review reads them."""
     images: Sequence[Any] = ()
     """The images that the items' prompts refer to. The duel stores thumbnails of them for its report."""
+    unread_image_column: str | None = None
+    """A column of images that the prompts were read without, because neither side is a model that sees images."""
     writes: Sequence[str] = ()
     """The names of the task's own files in the duel's folder."""
 
@@ -146,6 +148,7 @@ class Task(ABC):
             "hindrances": dict(self.hindrances),
             "unfair": self.unfair(),
             "unfit_items": self.unfit_items(),
+            "unread_image_column": self.unread_image_column,
             "slices": dict(self.slices),
             "trained_items": {side: sorted(self.trained_items(side)) for side in SIDES},
         }

@@ -51,8 +51,10 @@ from tiltyard.core.filenames import IMAGES, PROMPTS
 from tiltyard.core.hashing import digest
 from tiltyard.core.migrations.hashes import DuelInputs
 from tiltyard.core.migrations.records import was_checked_for_lost_text
+from tiltyard.data.images.attachments import IMAGE_COLUMNS
 from tiltyard.data.rows.dedup import group_keys
 from tiltyard.data.rows.groups import grouped_clusters
+from tiltyard.data.rows.metadata import is_off
 from tiltyard.data.rows.row import Row, images_in, transcript
 from tiltyard.engine.probe import NotFinite
 from tiltyard.environments.episodes import Episode
@@ -152,6 +154,8 @@ class TextTask(Task):
         self.images = list(dict.fromkeys(image for row in setup.rows for image in images_in(row.prompt)))
         if self.images:
             self.writes = [IMAGES]
+        elif not is_off(getattr(self.settings, "image_column", None)):
+            self.unread_image_column = next((name for name in IMAGE_COLUMNS if _has_column(setup.rows, name)), None)
 
     def run(
         self,
@@ -492,6 +496,11 @@ class LikelihoodTask(TextTask):
         contestant = self.duel_sides[side].contestant
         assert isinstance(contestant, LocalModel)  # `DuelSetup.open_side` has refused any other.
         return contestant
+
+
+def _has_column(rows: Sequence[Row], name: str) -> bool:
+    """Return whether any row has a filled cell in this column, other than the one that holds its answer."""
+    return any(row.answer_column != name and row.cell(name) for row in rows)
 
 
 def _row_indices(row_count: int, samples: int) -> dict[str, int]:

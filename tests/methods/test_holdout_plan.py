@@ -1,14 +1,17 @@
 """A run's holdout is sized for its question, keeps to its groups and dates, and stays the same when it resumes."""
 
+import numpy as np
 import pytest
 import tiny
 
 import tiltyard
+from tiltyard.arena.statistics.bounded import compare_bounded
 from tiltyard.core.storage import read_log, read_record
 from tiltyard.data.rows.holdout import Split
 from tiltyard.data.rows.row import Row
 from tiltyard.data.settings import SplitSettings
 from tiltyard.methods.holdout_plan import DuelQuestion, plan_split, say_if_too_few
+from tiltyard.scoring.score_metric import mae_scorer
 
 
 @pytest.fixture(autouse=True)
@@ -41,6 +44,19 @@ def question(metric="label", **parts):
 )
 def test_the_default_size_follows_the_question_the_cost_and_what_training_can_spare(counts, asked, size):
     assert plan_split(labelled(*counts), None, SplitSettings(), asked, None).size == pytest.approx(size, rel=0.005)
+
+
+def test_a_tolerance_on_an_error_gets_the_items_with_which_equal_models_pass_it():
+    tolerance = 0.15
+    scores = [1, 2, 3, 4, 5] * 1000
+    prompt = {"role": "user", "content": "Rate it."}
+    rows = [Row(messages=[prompt, {"role": "assistant", "content": str(score)}]) for score in scores]
+    asked = DuelQuestion.of(mae_scorer(), tolerance, None, rows)
+    size = asked.items_for_tolerance
+    assert plan_split(rows, None, SplitSettings(), asked, None).size == size
+    errors = np.abs(np.random.default_rng(0).normal(0, np.std(scores) / 3**0.5, (30, 2, size)))
+    verdicts = [compare_bounded(king - challenger, 4, tolerance=tolerance).verdict for challenger, king in errors]
+    assert 0.7 < verdicts.count("go") / 30 < 0.95
 
 
 def test_a_file_of_the_size_that_the_note_asks_for_is_large_enough(capsys):

@@ -26,14 +26,18 @@ from tiltyard.data.settings import SplitSettings
 from tiltyard.data.spans.reader import types_in
 from tiltyard.models.encoder import is_encoder
 from tiltyard.models.locate import locate
+from tiltyard.scoring.score_metric import scale_of
 from tiltyard.scoring.scorer import Scorer
 from tiltyard.targets.label import LabelSet
 from tiltyard.targets.multi_label import MultiLabel
 from tiltyard.targets.spans import Spans
-from tiltyard.targets.target import Target
+from tiltyard.targets.target import FREE_TEXT, Target
 
 # Sizes are planned for two equally good models that score differently on this share of the items.
 _SHARE_DIFFERING = 0.1
+# On a score, their errors on an item differ by about this many standard deviations of the scores. That is so if each
+# explains two thirds of the variance, and their errors are independent.
+_SPREAD_OF_ERRORS = 0.5
 # The test adds the worst possible item, which costs about this many spans, divided by the number of items.
 _COST_OF_WORST_ITEM = 1.5
 # With no tolerance, these many items are wanted. They show a lead of about 3 points, and of about 7.
@@ -65,10 +69,27 @@ class DuelQuestion:
     labels_of: Callable[[Row], Sequence[str]] | None = None
     """Returns a row's labels, if the answers are labels."""
     items_are_cheap: bool = False
+    spread: float = math.sqrt(_SHARE_DIFFERING)
+    """The standard deviation of the difference between two equally good models on an item, as a share of `span`."""
+
+    @property
+    def items_for_tolerance(self) -> int | None:
+        """The items that prove the tolerance, or None if there is none or the metric's range is not known."""
+        if not (self.tolerance and self.span):
+            return None
+        return items_to_prove(self.tolerance / self.span, self.spread)
 
     @classmethod
-    def of(cls, scorer: Scorer, tolerance: float | None, target: Target | None, cheap: bool = False) -> "DuelQuestion":
-        """Return the question of a duel by this scorer, on answers of this kind."""
+    def of(
+        cls, scorer: Scorer, tolerance: float | None, target: Target | None, rows: Sequence[Row], cheap: bool = False
+    ) -> "DuelQuestion":
+        """Return the question of a duel by this scorer, on answers of this kind, about some of these rows."""
+        if scorer.scale and tolerance:  # An error has no bounds, so its test takes the range of the references.
+            scale = scale_of(rows, FREE_TEXT)
+            if span := replace(scorer, scale=scale).span:
+                spread = _SPREAD_OF_ERRORS * scale.deviation / span
+                return cls(scorer.name, span, tolerance, items_are_cheap=cheap, spread=spread)
+
         labels_of = None
         if isinstance(target, MultiLabel):
             labels_of = _tags_of
@@ -121,9 +142,9 @@ def say_if_too_few(held: Sequence[Row], trained: Sequence[Row], split: Split, qu
     if not held:
         return
     item_count = _item_count(held, split.group)
-    if question.tolerance and question.span:
+    if items := question.items_for_tolerance:
         rarity = _rarity(_label_counts(trained, question), len(trained), question.metric)
-        needed = math.ceil(rarity * items_to_prove(question.tolerance / question.span))
+        needed = math.ceil(rarity * items)
         aim = f"to prove a tolerance of {question.tolerance:g}"
     else:
         needed = _FEW_ITEMS
@@ -141,10 +162,13 @@ def say_if_too_few(held: Sequence[Row], trained: Sequence[Row], split: Split, qu
     say(f"Note: {shortfall} {remedy}")
 
 
-def items_to_prove(tolerance: float) -> int:
-    """Return the items with which equal models pass a tolerance four times in five. Scores run from 0 to 1."""
+def items_to_prove(tolerance: float, spread: float = DuelQuestion.spread) -> int:
+    """Return the items with which equal models pass a tolerance four times in five.
+
+    Scores run from 0 to 1, and `spread` is the standard deviation of the models' difference on an item.
+    """
     # This solves tolerance = noise / sqrt(n) + cost / n.
-    noise = Z_FOR_POWER * math.sqrt(_SHARE_DIFFERING)
+    noise = Z_FOR_POWER * spread
     root = (noise + math.sqrt(noise**2 + 4 * tolerance * _COST_OF_WORST_ITEM)) / (2 * tolerance)
     return math.ceil(max(root**2, -math.log(TAIL) / tolerance))
 
@@ -156,7 +180,7 @@ def _default_size(rows: Sequence[Row], split: Split, question: DuelQuestion) -> 
     items = fewest = _CHEAP_ITEMS if question.items_are_cheap else _COSTLY_ITEMS
     if question.tolerance:
         # Without a known range, nothing says how small the tolerance is.
-        items = items_to_prove(question.tolerance / question.span) if question.span else _CHEAP_ITEMS
+        items = question.items_for_tolerance or _CHEAP_ITEMS
     rows_per_item = len(rows) / _item_count(rows, split.group)
     rarest = min((count for count in label_counts.values() if count >= _ITEMS_PER_LABEL), default=len(rows))
     wanted = max(fewest, items * max(rarity, rows_per_item), _ITEMS_PER_LABEL * len(rows) / rarest)

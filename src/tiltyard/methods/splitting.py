@@ -86,7 +86,7 @@ def split_examples(data: Unsplit, settings: FinetuneSettings, scorer: Scorer, dr
     has_eval_data = bool(data.eval_rows or data.eval_tasks)
     takes_holdout = not has_eval_data or settings.holdout is not None or eval_data_picks_best_step
     is_cheap = data.trains_encoder and answers_cheaply(settings.king)
-    question = DuelQuestion.of(scorer, settings.tolerance, data.target, is_cheap)
+    question = DuelQuestion.of(scorer, settings.tolerance, data.target, examples.rows, is_cheap)
     split = data.caller_split or plan_split(
         examples.rows,
         settings.holdout if takes_holdout else 0,

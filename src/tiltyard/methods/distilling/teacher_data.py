@@ -88,7 +88,7 @@ def split_prompts(
 
     # The teacher answers a row on whichever side it falls, so holding it out adds nothing to the teacher's cost.
     is_cheap = is_encoder(locate(settings.model)) and answers_cheaply(settings.king)
-    question = DuelQuestion.of(scorer, settings.tolerance, target, is_cheap)
+    question = DuelQuestion.of(scorer, settings.tolerance, target, rows, is_cheap)
     split = plan_split(
         rows,
         0 if eval_rows else settings.holdout,

@@ -124,7 +124,7 @@ def grpo_job(config: GrpoConfig, config_folder: Path) -> Job:
         rows = usable_rows(rows, term, dropped)
     context = training_limit(start, config.data.max_seq_len or _NO_TOKEN_LIMIT, config.model.trust_remote_code)
     prompt_limit = min(generation.max_prompt_length or context, context - 1)
-    question = DuelQuestion.of(scorer, settings.duel.tolerance, target=None)
+    question = DuelQuestion.of(scorer, settings.duel.tolerance, target=None, rows=rows)
     prompts = _split_prompts(rows, renderer, prompt_limit, config, question, dropped)
     held_out = usable_rows(prompts.held_out, scorer, dropped) if prompts.held_out else []
     dropped.report()

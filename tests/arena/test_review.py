@@ -223,6 +223,21 @@ def test_the_answers_are_trained_on_and_are_then_no_items(llama, tmp_path, comma
     assert {item["prompt"] for item in read_log(again.out / "items.jsonl")} == held_out
 
 
+@pytest.mark.parametrize("has_eval_data", [False, True])
+def test_a_student_is_not_tested_on_the_customers_of_reviewed_rows(llama, tmp_path, has_eval_data):
+    # The first row of each of the first eight customers is reviewed.
+    rows = [row | {"customer_id": index % 12} for index, row in enumerate(traffic(36, wins=8))]
+    duel(rows, tmp_path / "duel", group="none")
+    judge(tmp_path / "duel")
+    options = {"reviewed": tmp_path / "duel", "max_steps": 1, "labels": "auto", "holdout": 9}
+    if has_eval_data:
+        options |= {"eval_data": rows, "holdout": None}
+        rows = [row | {"prompt": f"old {row['prompt']}", "customer_id": 20 + row["customer_id"]} for row in rows]
+    run = tiltyard.distill("column:old", llama, rows, tmp_path / "run", **options)
+    customers = {row["customer_id"] for row in read_log(run.out / "holdout.jsonl")}
+    assert len(customers) >= 3 and customers <= {8, 9, 10, 11}
+
+
 def test_overwriting_a_run_keeps_the_choices_and_the_right_answers(llama, tmp_path):
     rows = [row | {"answer": row["prompt"].split()[-1]} for row in traffic(24, wins=24)]
     options = {"holdout": 12, "max_steps": 1, "labels": "auto", "king": "column:old", "overwrite": True}

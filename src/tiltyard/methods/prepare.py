@@ -40,7 +40,7 @@ from tiltyard.environments.factory import EnvironmentFactory
 from tiltyard.methods.eval_rows import long_rows_for_duel
 from tiltyard.methods.head_options import frozen_if_few, operating_point, with_none_label
 from tiltyard.methods.logged_rows import for_a_head, is_log
-from tiltyard.methods.reviewed_rows import read_reviewed, with_reviewed, without_reviewed
+from tiltyard.methods.reviewed_rows import read_reviewed, with_metadata, without_reviewed
 from tiltyard.methods.run_task import with_inferred_task, with_known_task
 from tiltyard.methods.settings import FinetuneSettings
 from tiltyard.methods.splitting import Unsplit, split_examples
@@ -255,7 +255,8 @@ def _read_inputs(settings: FinetuneSettings, trains_encoder: bool) -> InputRows:
     if trains_encoder and is_log(eval_data):
         eval_data, _ = for_a_head(eval_data, job or settings.job, dropped)
     if reviewed := read_reviewed(settings.reviewed):
-        data = Rows.of(with_reviewed(data.rows, reviewed, dropped))
+        reviewed = with_metadata(reviewed, [*eval_data, *data.rows])
+        data = Rows.of([*without_reviewed(data.rows, reviewed, dropped), *reviewed])
         eval_data = without_reviewed(eval_data, reviewed, dropped)
     return InputRows(data, eval_data, dropped, reviewed=reviewed, logged_job=job)
 

@@ -1,10 +1,11 @@
 """The right answers that a person gave in `tiltyard review`, as rows for the next training.
 
 They are the items on which a model went wrong, so they are the most useful to learn from and the least fair to test
-on. Each takes the place of any row with its prompt, is always trained on, and is never an item.
+on. Each takes the place of any row with its prompt, is always trained on, and is never an item. Nor are the other
+rows of its group, since the model has then learnt from that customer or document.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -51,12 +52,11 @@ def without_reviewed(rows: Sequence[Row], reviewed: Sequence[Row], dropped: Read
     return kept
 
 
-def with_reviewed(rows: Sequence[Row], reviewed: Sequence[Row], dropped: ReadReport) -> list[Row]:
-    """Return the rows with the reviewed ones in place of their own. Those keep any id and date that the rows gave."""
+def with_metadata(reviewed: Sequence[Row], rows: Iterable[Row]) -> list[Row]:
+    """Return the reviewed rows, each with the group, date and other plain cells of the row that has its prompt."""
     keys = set(map(_key, reviewed))
     metadata = {key: metadata_of(row) for row in rows if (key := _key(row)) in keys}
-    added = [replace(row, fields=metadata.get(_key(row), {}) | row.fields) for row in reviewed]
-    return [*without_reviewed(rows, reviewed, dropped), *added]
+    return [replace(row, fields=metadata.get(_key(row), {}) | row.fields) for row in reviewed]
 
 
 def _key(row: Row) -> str:

@@ -75,6 +75,7 @@ class ReviewSession:
         result = review_result(self.review)
         stored = self.record.get("result", {})
         result.warnings = stored.get("warnings", result.warnings)
+        result.figures = stored.get("figures", {})
         result.usage = {side: Usage(**usage) for side, usage in stored.get("usage", {}).items()}
         write_record(self.folder / "duel.json", self.record | {"result": asdict(result)})
         return result

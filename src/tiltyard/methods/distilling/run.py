@@ -45,7 +45,7 @@ from tiltyard.methods.distilling.warm_start import WarmStart
 from tiltyard.methods.finetune import language_job, require_own_folder
 from tiltyard.methods.prepare import InputRows, Prepared, prepare
 from tiltyard.methods.readability import require_readable
-from tiltyard.methods.reviewed_rows import read_reviewed, without_reviewed
+from tiltyard.methods.reviewed_rows import read_reviewed, with_metadata, without_reviewed
 from tiltyard.methods.supervised.sft import supervised_job
 from tiltyard.models.encoder import is_encoder
 from tiltyard.models.load import load_tokenizer
@@ -116,6 +116,7 @@ def _distill(settings: DistillSettings) -> DistillResult | TeacherPlan:
     with awaiting_headline():
         rows, eval_rows = read_prompts(reading_for(settings, teachers_target), dropped)
         if reviewed := read_reviewed(settings.reviewed):  # The teacher is not asked what a person has answered.
+            reviewed = with_metadata(reviewed, [*eval_rows, *rows])
             rows = without_reviewed(rows, reviewed, dropped)
             eval_rows = without_reviewed(eval_rows, reviewed, dropped)
         rows, logged_job = one_job(rows, settings.job, dropped)
@@ -127,7 +128,7 @@ def _distill(settings: DistillSettings) -> DistillResult | TeacherPlan:
         headline(summarise(rows, target, scorer.name))
     if scorer.local:
         raise TiltyardError(f"A teacher's answers have no {scorer.name}. Choose a --metric on text, such as f1.")
-    train, held_out, split = split_prompts(rows, eval_rows, settings, scorer, target, dropped)
+    train, held_out, split = split_prompts(rows, eval_rows, reviewed, settings, scorer, target, dropped)
 
     # 2. Decide what the teacher is asked. An environment's reward stands in for a reference.
     teacher = _open_teacher(settings, held_out or train, target, scorer, uses_tools(rows + eval_rows))

@@ -17,6 +17,7 @@ from tiltyard.core.hashing import digest
 from tiltyard.data.files.sources import for_eval
 from tiltyard.data.read_report import ReadReport
 from tiltyard.data.rows.feedback import BadAnswers
+from tiltyard.data.rows.groups import group_ids
 from tiltyard.data.rows.holdout import Split, duel_rows, set_aside, unit_keys
 from tiltyard.data.rows.layouts import read_rows
 from tiltyard.data.rows.request_logs import has_logged_answer, request_in
@@ -73,6 +74,7 @@ def answer_in_log(row: Row, settings: DistillSettings) -> Answer | None:
 def split_prompts(
     rows: list[Row],
     eval_rows: list[Row],
+    reviewed: list[Row],
     settings: DistillSettings,
     scorer: Scorer,
     target: Target | None,
@@ -80,7 +82,8 @@ def split_prompts(
 ) -> tuple[list[Row], list[Row], Split]:
     """Return the rows to train on and those held out, which together stay within --max-calls, and how they were split.
 
-    Rows with references are held out first, since a verdict needs them.
+    Rows with references are held out first, since a verdict needs them. The `reviewed` rows will be trained on too, so
+    no row of their groups is held out.
     """
     rows = _within_max_calls(rows, len(eval_rows), settings, scorer, dropped)
     if not rows:
@@ -97,21 +100,41 @@ def split_prompts(
         run_folder=None if settings.overwrite else settings.out,
         logged_columns=settings.logged_columns(),
     )
-    train, held_out = (rows, eval_rows) if eval_rows else _hold_out_references(rows, split, settings, dropped)
+    if eval_rows:
+        train = rows
+        held_out = _outside_groups_of(reviewed, eval_rows, split, dropped)
+    else:
+        train, held_out = _hold_out_references(rows, reviewed, split, settings, dropped)
     if any(row.has_answer for row in held_out):
         say_if_too_few(held_out, train, split, question)
     return train, held_out, split
 
 
+def _outside_groups_of(reviewed: list[Row], rows: list[Row], split: Split, dropped: ReadReport) -> list[Row]:
+    """Return the rows that share no group with a reviewed row, and count the others in `dropped`."""
+    if not (reviewed and split.group):
+        return rows
+    reviewed_groups = set(group_ids(reviewed, split.group)) - {""}
+    kept = []
+    for row, group in zip(rows, group_ids(rows, split.group), strict=True):
+        if group in reviewed_groups:
+            dropped.add(f"from the duel, since their {split.group} has a reviewed row in training", row.where)
+        else:
+            kept.append(row)
+    return kept
+
+
 def _hold_out_references(
-    rows: list[Row], split: Split, settings: DistillSettings, dropped: ReadReport
+    rows: list[Row], reviewed: list[Row], split: Split, settings: DistillSettings, dropped: ReadReport
 ) -> tuple[list[Row], list[Row]]:
     include_system = settings.system is None
     with_reference = [row for row in rows if row.has_answer]
     if 0 < len(with_reference) <= split.size < len(rows):
-        held_out = with_reference
+        held_out = _outside_groups_of(reviewed, with_reference, split, ReadReport(quiet=True))
     else:
-        _, held_out = set_aside(with_reference or rows, split.size, settings.seed, split, include_system)
+        split = replace(split, always_trained=frozenset(row.prompt_key for row in reviewed))
+        candidates = [*(with_reference or rows), *reviewed]
+        _, held_out = set_aside(candidates, split.size, settings.seed, split, include_system)
 
     # A row without a reference may have the prompt or the group of one that has it.
     keys = unit_keys(rows, split, include_system)

@@ -35,7 +35,7 @@ NO_SYSTEM = tiny.CHATML.replace("in messages", "in messages if m['role'] != 'sys
 def cache(tmp_path, monkeypatch):
     (home := tmp_path / "cache").mkdir()
     monkeypatch.setattr(row_cache, "_home", lambda: home)
-    monkeypatch.setattr(renderer, "_CHUNK_ROWS", 7)
+    monkeypatch.setattr("tiltyard.data.rendering.prefetch._CHUNK_ROWS", 7)
     return home
 
 

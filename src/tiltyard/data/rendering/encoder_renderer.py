@@ -30,9 +30,12 @@ class EncoderRenderer(Renderer):
         self.tokenizer = tokenizer
         self.limit = limit
         self.text_limit = text_limit
-        self.template = ""
-        self._template_with_system = ""
         self._check = TemplateCheck(tokenizer)
+
+    @property
+    def template(self) -> str:
+        """Empty, since an encoder has no chat template."""
+        return ""
 
     def branches(self, row: Row, limit: float = 0) -> list[Branch]:
         """Return one branch of the prompt's tokens, which all count as trained, or none if the row has no answer."""
@@ -66,6 +69,9 @@ class EncoderRenderer(Renderer):
     def identity(self) -> str:
         """A hash of all that decides a row's tokens."""
         return digest(self._tokenizer_identity(), self.limit, self.text_limit)
+
+    def _shows_system_messages(self) -> bool:
+        return True  # There is no template to switch to.
 
     def _limit_of(self, texts: list[str]) -> int:
         return self.text_limit if len(texts) == 1 else self.limit

@@ -17,13 +17,12 @@ Such a sequence with its loss mask is a `Branch`. Usually each prompt continues 
 is one branch. Some templates rewrite earlier turns, as Qwen3's does when it removes their reasoning. A new branch then
 starts, so that each answer is still trained after the prompt that sampling would give. The engine merges the branches
 into a prefix tree, which computes their shared tokens once.
+
+Steps 1 and 2, which deal in text alone, are in `chat_formatter.py`.
 """
 
 import math
-import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -31,20 +30,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from tiltyard.core.console import say
-from tiltyard.core.errors import TiltyardError, first_line
+from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import digest
-from tiltyard.data.images.image_tokens import ImageTokens, with_content_parts, with_longest_text
-from tiltyard.data.rendering.batch_tokenizer import CONTEXT_CHARS, BatchTokenizer, Encodings, encode_after
-from tiltyard.data.rendering.template import adds_bos, apply, choose_template, keeps_tools
+from tiltyard.data.images.image_tokens import ImageTokens
+from tiltyard.data.rendering.batch_tokenizer import CONTEXT_CHARS, BatchTokenizer, encode_after
+from tiltyard.data.rendering.chat_formatter import ChatFormatter
+from tiltyard.data.rendering.prefetch import Prefetcher
+from tiltyard.data.rendering.template import adds_bos
 from tiltyard.data.rendering.template_check import TemplateCheck
-from tiltyard.data.rendering.turn_markers import ESCAPE, TurnMarkers
-from tiltyard.data.rows.row import Message, Row, images_in, message_text, with_system
+from tiltyard.data.rendering.turn_markers import ESCAPE
+from tiltyard.data.rows.row import Message, Row, images_in, with_system
 from tiltyard.data.settings import RenderSettings
-
-# Rows are prefetched in chunks, which end at whichever of these comes first.
-_CHUNK_ROWS = 256
-_CHUNK_CHARS = 2**21
 
 
 @dataclass(frozen=True)
@@ -73,16 +69,6 @@ class Branch:
 
 
 @dataclass
-class _TurnText:
-    """One answer of a conversation, as text in the chat template."""
-
-    prompt: str
-    """All that comes before the answer, from the start of the conversation."""
-    answer: str
-    """The answer, with its terminator."""
-
-
-@dataclass
 class _DraftBranch:
     """A branch to which turns are still being added."""
 
@@ -96,16 +82,6 @@ class _DraftBranch:
         self.trained += [trained] * len(ids)
 
 
-@dataclass
-class _PrefetchedChunk:
-    """Some rows, with the work that was done for them in advance."""
-
-    rows: list[Row]
-    turns: dict[int, list[_TurnText]]
-    """The templated turns of each row that has been prepared, by the row's `id()`."""
-    encodings: Future[Encodings]
-
-
 class Renderer:
     """Turns rows into token ids and back, for one tokenizer and one chat template.
 
@@ -113,8 +89,6 @@ class Renderer:
     An argument called `where` is a row's file and line, for messages to the user.
     """
 
-    image_tokens: ImageTokens
-    """The tokens that stand for images. They depend on the model, so the code that loads it sets this."""
     context: float = math.inf
     """The most tokens that the model reads. `prompt` and `whole` stop encoding a text once it has more."""
 
@@ -129,29 +103,40 @@ class Renderer:
         self.added: dict[int, list[int]] = {}
         """The ids of tokens that training adds to the model, each with the ids that encoded its text before."""
 
-        self.template, self._template_with_system = choose_template(
-            tokenizer, settings.chat_template, settings.system, uses_tools
-        )
-        # The built-in template for tools lists them in a system message.
-        if self.system is not None or (uses_tools and not keeps_tools(tokenizer, self.template)):
-            self._allow_system_messages()
-
         self._check = TemplateCheck(tokenizer)
+        self._formatter = ChatFormatter(tokenizer, settings, self._check, stop_ids, uses_tools)
         self._batch_tokenizer = BatchTokenizer(tokenizer)
-        self._prefetched_turns: dict[int, list[_TurnText]] = {}
+        self._prefetcher = Prefetcher(self._formatter, self._batch_tokenizer)
 
         self.bos = [tokenizer.bos_token_id] if adds_bos(tokenizer) else []
         """The beginning-of-sequence token, if the tokenizer adds one. In a conversation, the template writes it."""
         self.start = self.bos
         """The ids that stand before a plain text."""
 
-        self._markers = TurnMarkers(tokenizer, self.template, extra_stop_ids=stop_ids)
-        self.terminator: str = self._markers.terminator
+        self.terminator: str = self._formatter.markers.terminator
         """The token that ends an answer, such as `<|im_end|>`."""
-        self.stop_ids: list[int] = self._markers.stop_ids
+        self.stop_ids: list[int] = self._formatter.markers.stop_ids
         """The ids at which sampling stops. The terminator's is first."""
 
+    @property
+    def template(self) -> str:
+        """The chat template in use, as Jinja."""
+        return self._formatter.template
+
+    @property
+    def image_tokens(self) -> ImageTokens:
+        """The tokens that stand for images. They depend on the model, so the code that loads it sets this."""
+        return self._formatter.image_tokens
+
+    @image_tokens.setter
+    def image_tokens(self, image_tokens: ImageTokens) -> None:
+        self._formatter.image_tokens = image_tokens
+
     # Tokens for training
+
+    def prefetch(self, rows: Iterable[Row]) -> Iterator[list[Row]]:
+        """Yield the rows in chunks, for which `branches` is quick until the next chunk is asked for."""
+        return self._prefetcher.chunks(rows)
 
     def branches(self, row: Row, limit: float = math.inf) -> list[Branch]:
         """Return a row's tokens, in which each answer and its one terminator are trained. All of a plain text is.
@@ -164,7 +149,7 @@ class Renderer:
             return [Branch.of(self.start, self.document(row.text))] if row.text.strip() else []
 
         drafts: list[_DraftBranch] = []
-        for turn in self._prefetched_turns.get(id(row)) or self._template_turns(row):
+        for turn in self._prefetcher.turns(row):
             overflow = self.overflow(turn.prompt + turn.answer, limit)
             if overflow:
                 return [*self._finish(drafts, row), Branch.of(prompt=[], answer=overflow)]
@@ -243,15 +228,13 @@ class Renderer:
 
     def prompt(self, messages: list[Message], tools: Any = None, where: str = "") -> list[int]:
         """Return the tokens after which the model writes its answer to these messages."""
-        messages = self._prepare_messages(messages, where)
-        text = self._apply_template(messages, self._markers.escape_tools(tools), where, ask=True)
+        text = self._formatter.prompt(messages, tools, where)
+        messages = with_system(messages, self.system)
         return self.overflow(text, self.context) or self._with_image_ids(self._encode(text), messages)
 
     def prompt_text(self, messages: list[Message], tools: Any = None) -> str:
         """Return the text that `prompt` encodes."""
-        messages = self._prepare_messages(messages)
-        text = self._apply_template(messages, self._markers.escape_tools(tools), where="", ask=True)
-        return text.replace(ESCAPE, "")
+        return self._formatter.prompt(messages, tools, where="").replace(ESCAPE, "")
 
     def opening(self, text: str) -> list[int]:
         """Return the tokens from which a model continues a plain text. There is always at least one."""
@@ -263,8 +246,7 @@ class Renderer:
         if row.text is not None:
             text = answer[0]["content"]
             return self.overflow(text, self.context) or self.start + self.document(text)
-        messages = self._prepare_messages(row.messages[: row.start] + answer)
-        text = self._apply_template(messages, self._markers.escape_tools(row.tools), row.where, ask=False)
+        text = self._formatter.conversation(row.messages[: row.start] + answer, row.tools, row.where)
         return self.overflow(text, self.context) or self._encode(text)
 
     def overflow(self, text: str, limit: float) -> list[int] | None:
@@ -283,82 +265,6 @@ class Renderer:
         """Return the exact text of these tokens. An image's ids, which are negative, become the model's image token."""
         ids = [token if token >= 0 else self.image_tokens.soft_token_id for token in ids]
         return str(self.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False))
-
-    # From messages to text
-
-    def _template_turns(self, row: Row) -> Iterator[_TurnText]:
-        """Yield the prompt and the answer of each turn that the row trains."""
-        messages = self._prepare_messages(row.messages, row.where)
-        tools = self._markers.escape_tools(row.tools)
-        shift = len(messages) - len(row.messages)  # It is 1 where a system message was put in front.
-        for index_in_row in row.answer_indices:
-            index = index_in_row + shift
-            prompt = self._apply_template(messages[:index], tools, row.where, ask=True)
-            conversation = self._apply_template(messages[: index + 1], tools, row.where, ask=False)
-            yield _TurnText(prompt, self._answer_text(prompt, conversation, messages[index]))
-
-    def _answer_text(self, prompt: str, conversation: str, message: Message) -> str:
-        """Return the text to train after `prompt`, given the templated `conversation` that ends with `message`.
-
-        That is the template's own wording of the turn, provided that it follows from the prompt and loses nothing.
-        """
-        body, stop_token = self._markers.split_answer(conversation[len(prompt) :])
-        # A template may lay out the thinking block in its own way, so each part is looked for separately.
-        reasoning = message.get("reasoning_content", "")
-        parts = re.split("</?think>", reasoning + "</think>" + message["content"])
-        if conversation.startswith(prompt) and all(part.strip() in body for part in parts):
-            return body + stop_token
-        return _answer_without_template(prompt, message) + self.terminator
-
-    def _prepare_messages(self, messages: list[Message], where: str = "") -> list[Message]:
-        """Return the messages under the run's system message, with their special tokens escaped.
-
-        Messages from the user's data, which have a `where`, are refused if they are already in the chat template.
-        """
-        if where:
-            for message in messages:
-                fault = self._markers.already_templated(message)
-                if fault:
-                    raise TiltyardError(
-                        f"{where}: {fault}, which would be applied twice. Give the bare text, or messages."
-                    )
-        return [self._markers.escape_message(message) for message in with_system(messages, self.system)]
-
-    def _apply_template(self, messages: list[Message], tools: Any, where: str, *, ask: bool) -> str:
-        """Return the text of escaped messages, once it is checked that the template has left none out.
-
-        With `ask`, it ends with the generation prompt, which opens the assistant's turn.
-        """
-
-        def render(conversation: list[Message]) -> str:
-            return apply(self.tokenizer, self.template, list(map(with_content_parts, conversation)), tools, ask)
-
-        where = where or "A prompt"
-        has_images = bool(images_in(messages))
-        if has_images:
-            self.image_tokens.require_processor()
-        if any(message["role"] == "system" for message in messages):
-            self._allow_system_messages()
-        try:
-            text = render(messages)
-        except Exception as error:
-            raise TiltyardError(
-                f"{where}: the chat template refuses this conversation ({first_line(error)}). "
-                "Fix the row, or use --chat-template builtin."
-            ) from error
-        self._check.check_messages(list(map(with_longest_text, messages)), text, render, ask, where)
-        if has_images:
-            return self.image_tokens.expand_placeholders(text, messages, where)
-        return text
-
-    def _allow_system_messages(self) -> None:
-        """Switch to the template that shows system messages, if the model's own does not.
-
-        This waits until it is needed, so that a run without system messages saves the model's template unchanged.
-        """
-        if self.template != self._template_with_system:
-            say("The chat template has no system role, so a system message is put at the head of the user's turn.")
-            self.template = self._template_with_system
 
     # From text to tokens
 
@@ -388,46 +294,6 @@ class Renderer:
         """Return `ids` with the model's image tokens replaced by the ids of the messages' images."""
         return self.image_tokens.numbered(ids, messages) if images_in(messages) else ids
 
-    # Prefetching, which changes the speed of `branches` and never its result
-
-    def prefetch(self, rows: Iterable[Row]) -> Iterator[list[Row]]:
-        """Yield the rows in chunks, for which `branches` is quick until the next chunk is asked for.
-
-        While the caller works through one chunk, the tokenizer encodes the next on other cores.
-        """
-        remaining = iter(rows)
-        with ThreadPoolExecutor(max_workers=1) as pool:
-            try:
-                upcoming = self._start_chunk(remaining, pool)
-                while upcoming.rows:
-                    current = upcoming
-                    upcoming = self._start_chunk(remaining, pool)
-                    self._prefetched_turns = current.turns
-                    self._batch_tokenizer.use_batch(current.encodings)
-                    yield current.rows
-            finally:
-                self._prefetched_turns = {}
-                self._batch_tokenizer.use_batch(None)
-
-    def _start_chunk(self, remaining: Iterator[Row], pool: ThreadPoolExecutor) -> _PrefetchedChunk:
-        """Take the next chunk of rows, and start encoding the texts that `branches` will ask for.
-
-        Only plain texts and conversations with one answer and no image are prepared.
-        """
-        rows = _take_chunk(remaining)
-        turns = {}
-        texts = []
-        with suppress(TiltyardError):  # `branches` raises it again when it reaches that row.
-            for row in rows:
-                if row.text is not None:
-                    texts.append(row.text)
-                elif len(row.answer_indices) == 1 and not images_in(row.messages):
-                    [turn] = self._template_turns(row)
-                    turns[id(row)] = [turn]
-                    prompt_end = turn.prompt[-CONTEXT_CHARS:]
-                    texts += [turn.prompt, prompt_end, prompt_end + turn.answer]
-        return _PrefetchedChunk(rows, turns, self._batch_tokenizer.start_batch(texts, pool))
-
     # For the cache of tokens
 
     @property
@@ -438,7 +304,7 @@ class Renderer:
         return digest(
             self._tokenizer_identity(),
             self.template,
-            self._template_with_system,
+            self._formatter.template_with_system,
             self.system,
             self.stop_ids,
             self.start,
@@ -454,39 +320,15 @@ class Renderer:
     def state(self) -> dict[str, Any]:
         """Return, as JSON, the side effects of the rows rendered so far: a switch of template, and notes shown."""
         return {
-            "folds": self.template == self._template_with_system,
-            "said": self._check.report.state(),
+            "shows_system": self._shows_system_messages(),
+            "notes": self._check.report.state(),
         }
 
     def load_state(self, state: dict[str, Any]) -> None:
         """Repeat the side effects in a `state`, for rows whose tokens come from the cache and are not rendered."""
-        if state["folds"]:
-            self._allow_system_messages()
-        self._check.report.join(state["said"])
+        if state["shows_system"] and not self._shows_system_messages():
+            self._formatter.allow_system_messages()
+        self._check.report.join(state["notes"])
 
-
-def _answer_without_template(prompt: str, message: Message) -> str:
-    """Return the text of an answer, with its reasoning and tool calls, for a template whose wording cannot be used."""
-    answer = message_text(message)
-    reasoning = message.get("reasoning_content", "")
-    if reasoning:
-        answer = f"<think>\n{reasoning}\n</think>\n\n{answer}"
-    if not prompt.rstrip().endswith("<think>"):
-        return answer
-    # The prompt has opened a thinking block, so the answer must not open another, and must close this one.
-    rest = answer.lstrip().removeprefix("<think>").lstrip("\n")
-    if "</think>" in answer:
-        return rest
-    return f"\n</think>\n\n{rest}"
-
-
-def _take_chunk(rows: Iterator[Row]) -> list[Row]:
-    """Take as many rows as are worth encoding together, and fewer if they are long."""
-    chunk = []
-    chars = 0
-    for row in rows:
-        chunk.append(row)
-        chars += len(row.text or "") + sum(len(message["content"]) for message in row.messages)
-        if len(chunk) == _CHUNK_ROWS or chars > _CHUNK_CHARS:
-            break
-    return chunk
+    def _shows_system_messages(self) -> bool:
+        return self.template == self._formatter.template_with_system

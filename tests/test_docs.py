@@ -13,7 +13,7 @@ from mkdocs.config import load_config
 from released import surface
 
 from tiltyard.cli.main import app
-from tiltyard.cli.robot import respelled
+from tiltyard.cli.robot import normalise_flags
 from tiltyard.scoring.metrics import METRICS
 from tiltyard.scoring.resolve import LIKELIHOODS, ROW_METRICS
 from tiltyard.scoring.rewards import REWARDS
@@ -37,7 +37,7 @@ def commands(page):
 @pytest.mark.parametrize("words", [words for page in PAGES for words in commands(page)], ids=" ".join)
 def test_a_documented_command_parses(words):
     words = [word for word in words if word != "--dry-run"]
-    given = respelled(words) if words[:2] == ["robot", "train"] else words
+    given = normalise_flags(words) if words[:2] == ["robot", "train"] else words
     assert callable(app.parse_args(given, exit_on_error=False, print_error=False)[0])
 
 

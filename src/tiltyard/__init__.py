@@ -43,7 +43,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
-_HOMES = {
+_MODULE_OF = {
     "Database": "scoring.sql",
     "PolicyLoss": "methods.rl.policy_loss",
     "TiltyardError": "core.errors",
@@ -76,7 +76,7 @@ _HOMES = {
     "tune": "search.tuning",
     "write_report": "report.page",
 }
-__all__ = list(_HOMES)
-__getattr__ = lazy(__name__, _HOMES)
+__all__ = list(_MODULE_OF)
+__getattr__ = lazy(__name__, _MODULE_OF)
 
 limit_spinning()

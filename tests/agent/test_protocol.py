@@ -15,8 +15,8 @@ from tiltyard.agent.turns.context_window import ContextWindow
 from tiltyard.agent.turns.protocol import (
     command_of,
     first_bash_block,
+    first_loop_turn,
     is_submission,
-    loop_turn,
     observation,
     observation_format,
 )
@@ -141,7 +141,7 @@ def test_edits_are_read_from_a_commands_words(command, changes, paths):
 
 @pytest.mark.parametrize(("commands", "at"), [("abcab", None), ("abab", 4), ("abcdefgggg", 10), ("abcdefggg", None)])
 def test_a_loop_is_half_repeats_or_four_in_a_row(profile, commands, at):
-    assert loop_turn([turn(command) for command in commands], profile.loop) == at
+    assert first_loop_turn([turn(command) for command in commands], profile.loop) == at
 
 
 @pytest.mark.parametrize("limit", [850, 1200, 2000])
@@ -212,7 +212,7 @@ def test_what_the_packs_teach_is_no_loop_under_any_tail(profile):
             script.add_turn("edit", turn(f"sed -i '1i # {number}' a.py"), "")
             script.submit(target.path)
         tails.add(sample.contract.needs_patch)
-        assert loop_turn([step.completion for step in script.turns], profile.loop) is None
+        assert first_loop_turn([step.completion for step in script.turns], profile.loop) is None
     assert tails == {True, False}
 
 

@@ -2,14 +2,14 @@ import gc
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from tiltyard.core.syntax import literal
+from tiltyard.core.syntax import literal_eval
 
 
 def test_threads_read_literals_while_garbage_is_collected():
     value = [[at] for at in range(300)]
 
     def read(depth):
-        return read(depth - 1) if depth else literal(repr(value))
+        return read(depth - 1) if depth else literal_eval(repr(value))
 
     def give_way(*_):  # As a finaliser may, in the middle of a parse.
         time.sleep(1e-4)

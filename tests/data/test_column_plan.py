@@ -8,7 +8,7 @@ import tiny
 
 import tiltyard
 from tiltyard import TiltyardError
-from tiltyard.data.rows.label_names import reading_like, refuse_numbers_for_names, with_names_from
+from tiltyard.data.rows.label_names import refuse_numbers_for_names, settings_to_match, with_names_from
 from tiltyard.data.rows.layouts import ReadReport, read_rows
 from tiltyard.data.rows.text_pairs import join_pair
 from tiltyard.methods.settings import InspectSettings
@@ -253,7 +253,7 @@ def test_a_file_that_is_too_small_to_show_its_answers_is_read_as_the_training_ro
     def second_file(answers, few):
         rows = read(table(tmp_path / "a.csv", [TEXTS, answers], ["Nachricht", "Thema"]))
         path = table(tmp_path / "b.csv", [TEXTS[: len(few)], few], ["Nachricht", "Thema"])
-        return seen(read_rows(path, reading_like(InspectSettings(model="", data=""), rows), ReadReport()))[1]
+        return seen(read_rows(path, settings_to_match(InspectSettings(model="", data=""), rows), ReadReport()))[1]
 
     assert second_file(list(map("|".join, TAGS)), ["late|lost", ""]) == ['["late", "lost"]', "[]"]
     phrases = ["my card is late", "the fee is wrong", "cash was not paid"]

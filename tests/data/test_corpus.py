@@ -8,7 +8,7 @@ from hypothesis import given, strategies
 
 from tiltyard.core.errors import TiltyardError
 from tiltyard.data.corpus import corpus, passages
-from tiltyard.data.corpus.bpe import END, train_bpe
+from tiltyard.data.corpus.bpe import END_OF_TEXT, train_bpe
 from tiltyard.data.corpus.corpus import Corpus
 from tiltyard.data.corpus.passages import read_passages
 from tiltyard.data.corpus.windows import Windows
@@ -24,7 +24,7 @@ def open_corpus(source, cache, holdout=0, seed=0):
 
 
 def documents(source, cache, **options):
-    return TOKENIZER.decode(open_corpus(source, cache, **options).tokens(TOKENIZER).tolist()).split(END)[1:-1]
+    return TOKENIZER.decode(open_corpus(source, cache, **options).tokens(TOKENIZER).tolist()).split(END_OF_TEXT)[1:-1]
 
 
 @pytest.mark.parametrize(
@@ -55,7 +55,7 @@ def test_every_layout_is_a_document_with_one_ending_and_empty_rows_are_counted(t
     rows = [
         {"prompt": "Q", "answer": "🙂" * 3000},
         {"prompt": "Q"},
-        {"text": f"T{END}"},
+        {"text": f"T{END_OF_TEXT}"},
         {"text": " "},
         {"messages": talk},
     ]

@@ -29,7 +29,7 @@ def test_a_pattern_never_backtracks(pattern, valid):
 @pytest.mark.parametrize("keyword", ["allOf", "anyOf"])
 def test_doubled_references_are_each_followed_once(keyword):
     checker = Checker(doubled(keyword, 60, {"type": "object", "properties": {"a": {}, "b": {"type": "integer"}}}))
-    assert checker.spelt('{"b": 1, "a": 2}') == '{"a": 2, "b": 1}'
+    assert checker.in_schema_order('{"b": 1, "a": 2}') == '{"a": 2, "b": 1}'
     assert checker.fault('{"b": 1}') is None
     assert checker.fault('{"b": "one"}')
 

@@ -71,7 +71,7 @@ def test_a_schema_is_saved_with_the_model_and_binds_both_sides(llama, tmp_path):
 
 
 def test_a_training_answer_is_respelt_as_decoding_will_write_it():
-    spelt = Checker(SCHEMA).spelt('{"to":{"near":true,"city":"Caf\\u00e9"},\n"size":1}')
+    spelt = Checker(SCHEMA).in_schema_order('{"to":{"near":true,"city":"Caf\\u00e9"},\n"size":1}')
     assert spelt == '{"size": 1, "to": {"city": "Café", "near": true}}'
     assert follows(TokenMasker(renderer := Renderer(tiny.make_tokenizer(), RenderSettings()), 320), renderer, spelt, [])
 

@@ -19,7 +19,7 @@ from tiltyard.robot.data.lerobot import LeRobotDataset, find_lerobot
 from tiltyard.robot.data.lerobot_rows import LeRobotRows
 from tiltyard.robot.policy.views import resize_square
 from tiltyard.robot.settings import TrainSettings
-from tiltyard.robot.training.objective import Imitation
+from tiltyard.robot.training.objective import ImitationObjective
 
 MADE = recordings.episodes()
 # MADE as LeRobot 0.4.4's own LeRobotDataset wrote it.
@@ -167,7 +167,9 @@ def test_a_hub_id_with_a_camera_resumes_to_the_unbroken_bits_and_uses_its_pictur
     options = {"train_iters": 3, "holdout": 1, "custom_img_size": 32}
     stores.train("me/arm", tmp_path / "whole", **options)
     with monkeypatch.context() as patch, pytest.raises(Interrupted):
-        patch.setattr(Imitation, "after_step", lambda _, done: done == 1 and signal.raise_signal(signal.SIGINT))
+        patch.setattr(
+            ImitationObjective, "after_step", lambda _, done: done == 1 and signal.raise_signal(signal.SIGINT)
+        )
         stores.train(folder, tmp_path / "cut", **options)
     stores.train(folder, tmp_path / "cut", **options)
     torch.testing.assert_close(tiny.weights(tmp_path / "cut"), tiny.weights(tmp_path / "whole"), rtol=0, atol=0)

@@ -69,7 +69,7 @@ def test_a_start_follows_from_its_number_alone(simulator):
     def begun(number):
         episode = simulator.begin(number)
         seen = episode.observe()
-        episode.follow(episode.demonstrate()[0][-1], 30)
+        episode.follow(episode.expert_waypoints()[0][-1], 30)
         return seen["depth"].tobytes() + seen["proprioception"].tobytes() + episode.observe()["rgb"].tobytes()
 
     forward = [begun(number) for number in (0, 1, 50)]
@@ -103,7 +103,7 @@ def test_the_experts_plans_succeed_unless_a_part_is_held_still(simulator, monkey
 
         def _plan(self, rows, *_):
             assert rows[0].keys() == {"rgb", "depth", "intrinsics", "extrinsics", "proprioception"}
-            plan = torch.from_numpy(episodes[-1].demonstrate()[0])
+            plan = torch.from_numpy(episodes[-1].expert_waypoints()[0])
             plan[held] = rows[0]["proprioception"][-1].expand_as(plan)[held]
             return plan[None]
 

@@ -19,7 +19,7 @@ from tiltyard.core.storage import read_record
 from tiltyard.robot.policy.poses import format_poses
 from tiltyard.robot.settings import TrainSettings
 from tiltyard.robot.training.batches import BatchLoader
-from tiltyard.robot.training.objective import Imitation, tristage
+from tiltyard.robot.training.objective import ImitationObjective, tristage_schedule
 from tiltyard.robot.training.sources import open_data
 from tiltyard.training.muon import StackedMuon
 
@@ -39,10 +39,10 @@ def test_a_stopped_run_resumes_to_the_unbroken_runs_bits(store, tmp_path, monkey
     options = {"train_iters": 7, "val_freq": 3, "use_ema": True, "lr_scheduler": "cosine", "eval_data_dir": store}
     options |= {"lv2_batch_size": 2, "chunk_size": 2, "keypose_only": False}
     stores.train(store, tmp_path / "whole", **options)
-    after_step = Imitation.after_step
+    after_step = ImitationObjective.after_step
     with monkeypatch.context() as patch, pytest.raises(Interrupted):
         patch.setattr(
-            Imitation,
+            ImitationObjective,
             "after_step",
             lambda own, done: (after_step(own, done), done == 4 and signal.raise_signal(signal.SIGINT)),
         )
@@ -83,7 +83,7 @@ def test_the_originals_spelling_trains_and_eval_only_repeats_its_metrics(store, 
 
 def test_snapshots_are_the_moving_average_and_best_follows_accuracy(store, tmp_path, monkeypatch):
     accuracies = iter([0.9, 0.2, 0.5, 0.5, 0.1])
-    monkeypatch.setattr(Imitation, "evaluate", lambda _: {ACCURACY: next(accuracies, 0)})
+    monkeypatch.setattr(ImitationObjective, "evaluate", lambda _: {ACCURACY: next(accuracies, 0)})
     stores.train(store, tmp_path / "ema", train_iters=4, val_freq=1, interm_ckpt_freq=1, use_ema=True)
     stores.train(store, tmp_path / "raw", train_iters=4, interm_ckpt_freq=1)
     average = 0
@@ -98,7 +98,7 @@ def test_snapshots_are_the_moving_average_and_best_follows_accuracy(store, tmp_p
 
 
 def test_schedules(store, tmp_path):
-    assert [tristage(step) * 2e-5 for step in (0, 1250, 2500, 7500, 28_750, 50_000, 10**6)] == pytest.approx(
+    assert [tristage_schedule(step) * 2e-5 for step in (0, 1250, 2500, 7500, 28_750, 50_000, 10**6)] == pytest.approx(
         [2e-6, 1.1e-5, 2e-5, 2e-5, 1.5e-5, 1e-5, 1e-5]
     )
     for name, rates in (
@@ -169,12 +169,12 @@ def test_one_compiled_graph_and_micro_batches_give_the_plain_losses(store, tmp_p
     stores.train(store, tmp_path / "compiled", use_compile=True, **options)
     assert len(graphs) == 1 and tiny.column(tmp_path / "compiled", "loss") == pytest.approx(wanted, rel=1e-5)
 
-    def cramped(own, batch, loss=Imitation.loss):
+    def cramped(own, batch, loss=ImitationObjective.loss):
         if len(batch[1]) > 1:
             raise torch.OutOfMemoryError
         return loss(own, batch)
 
-    monkeypatch.setattr(Imitation, "loss", cramped)
+    monkeypatch.setattr(ImitationObjective, "loss", cramped)
     assert tiny.column(stores.train(store, tmp_path / "cut", **options).out, "loss") == pytest.approx(wanted, rel=1e-4)
 
 

@@ -104,7 +104,9 @@ def repaired(row, *commands):
     environment = Repair()
     episode = Episode(0, environment.reset(Row("row 1", fields=row)), environment=environment)
     with closing(environment):
-        assert [episode.take(Answer(0, bash(one))) for one in (*commands, SUBMIT)] == [True] * len(commands) + [False]
+        assert [episode.add_turn(Answer(0, bash(one))) for one in (*commands, SUBMIT)] == [True] * len(commands) + [
+            False
+        ]
     return episode
 
 

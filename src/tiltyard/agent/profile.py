@@ -79,12 +79,14 @@ class Chain(Decoding):
     empty_submits: Count
     """How many submits with no new edit fail a sample."""
     gate_files: list[Annotated[str, Field(pattern=r"^\w[\w./-]*$")]]
+    """The files that the chain's first samples are about. `chain-pack` trains on them too."""
 
 
 class Policy(Decoding):
     """The rules of `agent policy`."""
 
     pass_share: Share
+    """The share of turns that must be right, both where an edit is due and where a submit is."""
 
 
 class Terminal(Settings):

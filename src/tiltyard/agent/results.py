@@ -15,7 +15,7 @@ def new_folder(parent: Path) -> Path:
     return parent / f"{datetime.now(UTC):%Y%m%dT%H%M%SZ}-{secrets.token_hex(4)}"
 
 
-def transcript(messages: Sequence[Message]) -> str:
+def competition_transcript(messages: Sequence[Message]) -> str:
     """Return a conversation as text, in the competition's labelled blocks."""
     blocks = []
     output_count = 0

@@ -150,7 +150,7 @@ class OutcomeScorer:
             confidence=stored.details.get("confidence"),
         )
         episode = Episode(index=0, row=row)
-        episode.take(answer)
+        episode.add_turn(answer)
         return self.score_answer(stored.id, episode, row)
 
     def _subscores(self, text: str, row: Row) -> dict[str, float]:

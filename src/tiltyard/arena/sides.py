@@ -318,7 +318,7 @@ def _with_labels_of(rows: Sequence[Row], target: Target) -> Target:
 
 
 def _require_scorable(scorer: Scorer, environments: EnvironmentFactory) -> None:
-    if scorer.identity == "reward" and not environments.rewarded:
+    if scorer.identity == "reward" and not environments.gives_reward:
         raise TiltyardError("There is no environment with a get_reward method. Choose a --metric, such as exact.")
     if environments and not scorer.score:
         raise TiltyardError(f"An episode has no {scorer.name}. Choose another --metric, such as reward.")

@@ -9,7 +9,7 @@ from tiltyard import agent
 from tiltyard.agent import settings as options
 from tiltyard.cli.export import show_check, show_export
 from tiltyard.cli.judge import show_plan
-from tiltyard.cli.output import FLAGS, Json, given, show, show_training
+from tiltyard.cli.output import FLAGS, NOT_WON, Json, given, show, show_training
 from tiltyard.core.console import counted
 
 _SHOWN_FAILURES = 8
@@ -134,7 +134,7 @@ def judge(*, settings: Annotated[options.JudgeSettings | None, FLAGS] = None, js
     if settings and settings.dry_run:
         return show_plan(result, json)
     show(result, json, [result.summary, f"Results: {result.out}"])
-    return 0 if result.state == "succeeded" else 2
+    return 0 if result.state == "succeeded" else NOT_WON
 
 
 def _show_pack(result: Any, as_json: bool) -> None:
@@ -145,7 +145,7 @@ def _show_pack(result: Any, as_json: bool) -> None:
 def _show_gate(result: Any, as_json: bool, lines: list[str]) -> int:
     """Print a gate's result, and return its exit status."""
     show(result, as_json, [*lines, f"Results: {result.out}"])
-    return 0 if result.go else 2
+    return 0 if result.go else NOT_WON
 
 
 def _chain_lines(samples: list[Any]) -> Iterator[str]:

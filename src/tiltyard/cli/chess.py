@@ -6,7 +6,7 @@ from cyclopts import App
 
 from tiltyard import chess
 from tiltyard.chess.settings import DuelSettings, EvalSettings, PlaySettings, TrainSettings
-from tiltyard.cli.output import FLAGS, Json, given, show, show_training
+from tiltyard.cli.output import FLAGS, NOT_WON, Json, given, report_line, show, show_training
 
 app = App(name="chess", help="Train, measure, duel and play a chess model of under a million parameters.")
 
@@ -28,8 +28,8 @@ def evaluate(*, settings: Annotated[EvalSettings | None, FLAGS] = None, json: Js
 def duel(*, settings: Annotated[DuelSettings, FLAGS], json: Json = False) -> int:
     """Play two models from the same openings, with colours swapped. Exits 0 for go, else 2."""
     result = chess.duel(**settings.given())
-    show(result, json, [result.summary, *result.lines(), f"Report: {result.out / 'report.html'}"])
-    return 0 if result.verdict == "go" else 2
+    show(result, json, [result.summary, *result.lines(), report_line(result.out)])
+    return 0 if result.verdict == "go" else NOT_WON
 
 
 @app.command(sort_key=3)

@@ -88,9 +88,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     # Repeating a recorded command must resume, and not start again.
     arguments_token = ARGUMENTS.set(tuple(word for word in words if word != "--overwrite"))
     if words[:2] == ["robot", "train"]:
-        from tiltyard.cli.robot import respelled
+        from tiltyard.cli.robot import normalise_flags
 
-        words = respelled(words)
+        words = normalise_flags(words)
 
     previous_handler = signal.signal(signal.SIGTERM, _raise_interrupted)
     try:

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from cyclopts import App
 
 from tiltyard import robot
-from tiltyard.cli.output import FLAGS, Json, given, show, show_duel
+from tiltyard.cli.output import FLAGS, Json, given, report_line, show, show_duel
 from tiltyard.core.console import counted
 from tiltyard.robot.settings import CollectSettings, DuelSettings, EvalSettings, TrainSettings
 
@@ -34,7 +34,7 @@ def train(*, settings: Annotated[TrainSettings | None, FLAGS] = None, json: Json
         lines.append(f"Trained {result.steps:,} steps into {result.out}. The last loss was {result.loss:.4f}.")
         if result.duel:
             lines += result.duel.lines()
-        lines.append(f"Report: {result.out / 'report.html'}")
+        lines.append(report_line(result.out))
     show(result, json, lines)
 
 
@@ -53,7 +53,7 @@ def duel(*, settings: Annotated[DuelSettings, FLAGS], json: Json = False) -> int
     return show_duel(robot.duel(**settings.given()), json)
 
 
-def respelled(words: list[str]) -> list[str]:
+def normalise_flags(words: list[str]) -> list[str]:
     """Rewrite flags as the parser wants them: `--use_ema true`, as in 3DFA's scripts, becomes `--use-ema=true`."""
     rewritten: list[str] = []
     for word in words:

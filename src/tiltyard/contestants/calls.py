@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from tiltyard.contestants.thinking import after_thinking
-from tiltyard.core.syntax import literal
+from tiltyard.core.syntax import literal_eval
 from tiltyard.data.answers.tool_schemas import argument_types
 from tiltyard.data.rows.row import Message
 
@@ -191,5 +191,5 @@ def _python_value(text: str) -> Any:
         suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError),
         warnings.catch_warnings(action="ignore"),
     ):
-        return json.loads(json.dumps(literal(text.strip()), allow_nan=False))
+        return json.loads(json.dumps(literal_eval(text.strip()), allow_nan=False))
     return text

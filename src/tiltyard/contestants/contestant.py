@@ -214,7 +214,7 @@ class Column(Contestant):
         cells = Cells(Record(row.where, row.fields), ReadReport(quiet=True))
         cell = cells.values.get(column_key(self.column))
         with suppress(BadRow):
-            if messages := cells.held(cell, "assistant"):
+            if messages := cells.messages_in(cell, "assistant"):
                 return message_text(messages[-1])
         return as_text(cell)
 

@@ -192,4 +192,4 @@ class LocalModel(Contestant):
         mask = None if self.target.is_free_text else self.masker.allowed(row, self.target)
         if not mask:
             return request
-        return replace(request, prompt=[*request.prompt, *self.renderer.lead_in], allowed=mask)
+        return replace(request, prompt=[*request.prompt, *self.renderer.answer_prefix], allowed=mask)

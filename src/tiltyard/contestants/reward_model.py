@@ -17,7 +17,7 @@ from tiltyard.contestants.encoder import encoder_renderer, in_batches
 from tiltyard.contestants.label_scoring import LabelPicker, require_finite
 from tiltyard.contestants.settings import AnswerSettings
 from tiltyard.core.errors import TiltyardError
-from tiltyard.data.rendering.encoder_renderer import EncoderRenderer, whole_texts
+from tiltyard.data.rendering.encoder_renderer import EncoderRenderer, conversation_texts
 from tiltyard.data.rendering.renderer import Renderer
 from tiltyard.data.rows.row import Message, Row, as_prompt, images_in, message_text
 from tiltyard.data.rows.text_pairs import split_pair
@@ -59,7 +59,7 @@ def reward_tokens(renderer: Renderer, row: Row, answer: list[Message]) -> list[i
     """
     if images_in(row.messages):
         raise TiltyardError(f"{row.where}: a reward model reads no images. Leave them out.")
-    ids = renderer.whole(row, answer)
+    ids = renderer.conversation_ids(row, answer)
     while len(ids) > 1 and ids[-1] == renderer.tokenizer.pad_token_id:
         ids.pop()
     return ids
@@ -141,7 +141,9 @@ class RewardContestant(LabelPicker):
 
     def truncates(self, row: Row) -> bool:
         renderer = self.model.renderer
-        return isinstance(renderer, EncoderRenderer) and renderer.truncates(whole_texts(*_prompt_and_answer(row)))
+        return isinstance(renderer, EncoderRenderer) and renderer.truncates(
+            conversation_texts(*_prompt_and_answer(row))
+        )
 
     def release(self) -> None:
         self.model.__dict__.pop("forward", None)

@@ -66,7 +66,7 @@ class TaggerModel(EncoderModel):
         types = types_of(tags)
         if isinstance(requested, Spans) and requested.labels:
             reader = SpanReader(requested.labels)
-            types = tuple(label for label in types if reader.spelt(label) in requested.labels)
+            types = tuple(label for label in types if reader.known_label(label) in requested.labels)
         if not types:
             raise TiltyardError(f"{self.name} finds none of these types. Its own are {listed(types_of(tags))}.")
         self.target = Spans(types)

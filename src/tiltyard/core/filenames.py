@@ -34,20 +34,20 @@ GGUF = ("model-F16.gguf", "model-Q8_0.gguf", "Modelfile")
 
 # A run's folder. `STEP` is the name of a checkpoint.
 STEP = "step-" + "[0-9]" * 8
-DOUBTED_LABELS = "doubted.jsonl"
-AGREEMENT = "agreement.jsonl"
+DOUBTED_LABELS = "doubted.jsonl"  # The training rows whose labels are likeliest to be wrong.
+AGREEMENT = "agreement.jsonl"  # A student's held-out answers beside its teacher's.
 CASCADE = "cascade.json"  # The threshold that was proven for a student.
 CASCADE_ITEMS = "cascade-items.json"  # What it was proven on.
-RACE = "auto.json"
-CANDIDATES = "candidates"
+RACE = "auto.json"  # How each of `auto`'s candidates did.
+CANDIDATES = "candidates"  # The folder of those models.
 
 # A duel's folder.
 DUEL = ("duel.json", "items.jsonl", "challenger.jsonl", "king.jsonl", "report.html")
-USAGE = "usage.jsonl"
-IMAGES = "pictures.jsonl"
+USAGE = "usage.jsonl"  # The seconds and tokens that each answer took.
+IMAGES = "pictures.jsonl"  # Thumbnails of the items' images.
 PROMPTS = "prompts.jsonl"  # With no references, each item's messages, from which a review makes rows.
-CHOICES = "choices.jsonl"
-REFERENCES = "references.jsonl"
+CHOICES = "choices.jsonl"  # What a reviewer chose.
+REFERENCES = "references.jsonl"  # Those choices, as rows with answers.
 # Where a review keeps its references: in a duel's folder, or in that of its copy, which may be inside a run's.
 REVIEWED = (REFERENCES, f"review/{REFERENCES}", f"duel/review/{REFERENCES}")
 AGENT_DUEL = (

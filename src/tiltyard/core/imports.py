@@ -15,7 +15,7 @@ from pathlib import Path
 from types import ModuleType
 
 from tiltyard.core.hashing import file_hash
-from tiltyard.core.syntax import parsed
+from tiltyard.core.syntax import parse_python
 
 # Code in these folders is not the user's own: the standard library, installed packages and Tiltyard itself.
 _INSTALLED_FOLDERS: tuple[str | Path, ...] = (
@@ -95,7 +95,7 @@ def source_files(file: Path) -> list[Path]:
 def _direct_imports(file: Path) -> Iterator[Path]:
     """Yield the user's files that the import statements in `file` run."""
     with suppress(SyntaxError, ValueError, OSError):  # Importing it will say what is wrong.
-        for node in ast.walk(parsed(file.read_bytes())):
+        for node in ast.walk(parse_python(file.read_bytes())):
             if not isinstance(node, ast.Import | ast.ImportFrom):
                 continue
             package = ""

@@ -128,8 +128,8 @@ class Settings(BaseModel):
                 keys.add(key)
         return keys
 
-    def completed(self, stored: Mapping[str, Any]) -> dict[str, Any]:
-        """Return a stored record in the form that compares with `record()`.
+    def comparable_record(self, stored: Mapping[str, Any]) -> dict[str, Any]:
+        """Return a stored record in a form that equals `record()` if no setting has changed.
 
         A setting that was added since gets its default. One that is unchanged gets this process's salt.
         """
@@ -138,7 +138,7 @@ class Settings(BaseModel):
         for key, field in type(self).model_fields.items():
             section = getattr(self, key)
             if isinstance(section, Settings):
-                record[key] = section.completed(stored.get(key, {}))
+                record[key] = section.comparable_record(stored.get(key, {}))
             elif key in stored and key in current:
                 is_unchanged = same_value(stored[key], current[key])
                 record[key] = hashed(current[key] if is_unchanged else stored[key])

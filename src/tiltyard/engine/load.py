@@ -38,7 +38,7 @@ def open_renderer(start: ModelRef, settings: RenderSettings, trust_remote_code: 
     rows = max([saved_rows, *(token + 1 for token in added_ids)])  # Training gives each added token a row.
 
     renderer = _EmbeddingCheckedRenderer(rows, tokenizer, settings, stop_ids(start), tools)
-    renderer.added = added_ids
+    renderer.added_tokens = added_ids
     renderer.context = max(context_length(load_config(start, trust_remote_code)), settings.max_seq_len or 0)
     renderer.image_tokens = ImageTokens(lambda: load_processor(start, settings.image_options, trust_remote_code))
     return renderer
@@ -77,7 +77,9 @@ def open_trainable(
     base = used.network.unload() if used else None
     terminator = (renderer.stop_ids[0], renderer.terminator) if ends_answers else None
     has_images = renderer.image_tokens.used
-    network = load_trainable(start, settings, settings, hardware, seed, base, renderer.added, terminator, has_images)
+    network = load_trainable(
+        start, settings, settings, hardware, seed, base, renderer.added_tokens, terminator, has_images
+    )
     model = probed(network, hardware, renderer, settings.fsdp)
     if settings.int8:
         model = in_int8(model)

@@ -97,8 +97,8 @@ class Vision:
                 "Images need the whole model on each device. Leave out --fsdp and, if this is an adapter that was "
                 "trained on text alone, export it first."
             )
-        images = self._image_tokens.found(ids[0].tolist())
-        processed = self._image_tokens.processed([images] * len(ids))
+        images = self._image_tokens.images_of(ids[0].tolist())
+        processed = self._image_tokens.run_processor([images] * len(ids))
         # The processor saw the images alone, so whatever it gave for each token is made again for the whole rows.
         token_types = {name: (ids < 0).long() for name in processed if name.endswith("token_type_ids")}
         pixels = {name: tensor.to(ids.device) for name, tensor in processed.items() if name != "attention_mask"}
@@ -106,9 +106,9 @@ class Vision:
 
     def _token_ids(self, image: ImageRef) -> list[int]:
         """Return the ids that stand for an image in a row, with the markers that the processor puts around them."""
-        text, _ = self._image_tokens.spelt(image)
+        text, _ = self._image_tokens.expansion(image)
         ids = self._image_tokens.processor.tokenizer.encode(text, add_special_tokens=False)
-        return self._image_tokens.numbered(ids, [{"images": [image]}])
+        return self._image_tokens.with_image_ids(ids, [{"images": [image]}])
 
     def _features(self, image: ImageRef) -> Tensor:
         """Return an image's features, shaped [image token, width]. The tower is frozen, so they are cached."""

@@ -73,7 +73,7 @@ class Environment(ABC):
 
 @dataclass
 class Episode:
-    """The record of one attempt at a row. Each call of `take` adds one turn."""
+    """The record of one attempt at a row. Each call of `add_turn` adds one turn."""
 
     index: int
     """The position of its row among those that were played together."""
@@ -106,7 +106,7 @@ class Episode:
         input_tokens, output_tokens = zip(*token_counts, strict=True)
         return {"seconds": seconds, "tokens": (sum(input_tokens), sum(output_tokens))}
 
-    def take(self, answer: Answer) -> bool:
+    def add_turn(self, answer: Answer) -> bool:
         """Record an answer and let the environment act on it. Return whether the episode goes on."""
         self.answers.append(answer)
         if answer.text is None:
@@ -156,7 +156,7 @@ def play(
         return
     for answer in timed(contestant, rows, [seed_of(*parts) for parts in seeds]):
         episode = Episode(answer.index, rows[answer.index])
-        episode.take(answer)
+        episode.add_turn(answer)
         yield episode
 
 
@@ -177,7 +177,7 @@ def _play_in_rounds(
     # The key of each of these is an episode's index.
     open_episodes: dict[int, Episode] = {}
     notes: dict[int, dict[str, Any]] = {}  # What the contestant keeps between turns, such as its place in a KV cache.
-    steps: dict[int, Future[bool]] = {}  # The calls of `Episode.take` whose results have not been read yet.
+    steps: dict[int, Future[bool]] = {}  # The calls of `Episode.add_turn` whose results have not been read yet.
     try:
         while True:
             # Start new episodes in place of those that have ended.
@@ -194,7 +194,7 @@ def _play_in_rounds(
                 turn_seeds = [seed_of(*seeds[episode.index], len(episode.answers)) for episode in ready]
                 for answer in timed(contestant, prompts, turn_seeds):
                     episode = ready[answer.index]
-                    steps[episode.index] = pool.submit(episode.take, answer)
+                    steps[episode.index] = pool.submit(episode.add_turn, answer)
 
             # Collect the steps that have finished, and yield the episodes that they ended.
             for index in _wait_for_steps(steps):

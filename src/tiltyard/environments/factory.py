@@ -37,7 +37,7 @@ class EnvironmentFactory:
     """The functions that `--tools` names."""
     name: str
     """The name of the user's class."""
-    rewarded: bool
+    gives_reward: bool
     """Whether the environment scores its own episodes."""
     schemas: list[dict[str, Any]]
     """The JSON schema of each tool, as a model is shown it."""
@@ -63,11 +63,11 @@ class EnvironmentFactory:
                 raise TiltyardError(f"{description} needs a reset method, as in TRL.")
             self._reset_columns = _names_read_by(instance.reset) | set(getattr(instance, "_task_columns", ()))
         self.name = type(instance).__name__
-        self._is_native = isinstance(instance, Environment)
-        self.rewarded = self._is_native or hasattr(instance, "get_reward")
+        self._subclasses_environment = isinstance(instance, Environment)
+        self.gives_reward = self._subclasses_environment or hasattr(instance, "get_reward")
 
         tools = list(self.functions)
-        if self.factory and not self._is_native:
+        if self.factory and not self._subclasses_environment:
             tools += [getattr(instance, name) for name in tool_method_names(type(instance))]
         self.schemas = [_tool_schema(tool) for tool in tools]
 
@@ -104,10 +104,10 @@ class EnvironmentFactory:
 
         If it draws its task at random, it is seeded by `salt`, such as (seed, step), and the row's columns alone.
         """
-        if self._is_native:
-            native: Environment = self._make_instance()
-            native.max_turns = self.settings.max_turns
-            return native
+        if self._subclasses_environment:
+            instance: Environment = self._make_instance()
+            instance.max_turns = self.settings.max_turns
+            return instance
         seed = seed_of(*salt, digest(row.fields))
         environment = ToolEnvironment(self._make_instance, self.functions, self.schemas, self.settings, seed)
         reset_cells = [cell for name, cell in row.fields.items() if name != "prompt" and name in self._reset_columns]
@@ -135,7 +135,7 @@ class EnvironmentFactory:
         state = {name: value for name, value in attributes.items() if not isinstance(value, RANDOM_GENERATORS)}
         plain_state = {name: repr(value) for name, value in state.items() if _is_plain_data(value)}
         # Where the state cannot be read whole, the columns that it was made from stand in for it.
-        is_opaque = self._is_native or len(plain_state) < len(state)
+        is_opaque = self._subclasses_environment or len(plain_state) < len(state)
         columns = self._task_columns(row) if is_opaque else {}
         prompt_keys = list(near_duplicate_keys(replace(first_asked, task="")))
         return first_asked, digest(prompt_keys, columns, plain_state)

@@ -71,8 +71,8 @@ class Sandbox:
     `memory_mb`, the sandbox is closed and `run` raises `EnvironmentFailed`.
     """
 
-    def __init__(self, seed: Path, workdir: str, seconds: float, memory_mb: int, output_bytes: int) -> None:
-        """Start a sandbox with a copy of the folder `seed` at `workdir`. It dies with the thread that calls this.
+    def __init__(self, repository: Path, workdir: str, seconds: float, memory_mb: int, output_bytes: int) -> None:
+        """Start a sandbox with a copy of the folder `repository` at `workdir`. It dies with the thread that calls this.
 
         `seconds` and `output_bytes` limit each command.
         """
@@ -91,7 +91,7 @@ class Sandbox:
         with tempfile.TemporaryFile() as errors, tempfile.TemporaryFile() as seccomp:
             seccomp.write(seccomp_filter())
             seccomp.seek(0)
-            arguments = self._bwrap_arguments(seed.resolve(), workdir, tmpfs_sizes)
+            arguments = self._bwrap_arguments(repository.resolve(), workdir, tmpfs_sizes)
             self.process = subprocess.Popen(
                 [program, "--seccomp", str(seccomp.fileno()), *arguments],
                 stdin=subprocess.PIPE,
@@ -112,13 +112,13 @@ class Sandbox:
                     "0.8, user namespaces, and --memory-mb above the repository's size."
                 ) from error
 
-    def run(self, command: str, shown: int | None = None) -> tuple[int, str]:
+    def run(self, command: str, max_bytes: int | None = None) -> tuple[int, str]:
         """Run a command. Return its exit status, and its output with a note of any limit that it met.
 
-        `shown` cuts the output to fewer bytes than `output_bytes`.
+        `max_bytes` cuts the output to fewer bytes than `output_bytes`.
         """
         start = time.monotonic()
-        max_bytes = shown or self.output_bytes
+        max_bytes = max_bytes or self.output_bytes
         try:
             status, size, printed = self._execute(command)
         except (OSError, ValueError) as error:
@@ -140,15 +140,15 @@ class Sandbox:
         with suppress(ValueError):  # It is closed already.
             self.process.communicate()
 
-    def _bwrap_arguments(self, seed: Path, workdir: str, tmpfs_sizes: dict[str, int]) -> list[str]:
+    def _bwrap_arguments(self, repository: Path, workdir: str, tmpfs_sizes: dict[str, int]) -> list[str]:
         # An unprivileged user in namespaces of its own, with the driver as process 1.
         arguments = ["--unshare-all", "--unshare-user", "--disable-userns", "--uid", "1000", "--gid", "1000"]
         arguments += ["--cap-drop", "ALL", "--new-session", "--die-with-parent", "--as-pid-1", "--hostname", "sandbox"]
 
-        # The host's programs and the seed are read-only. All that is writable lies in memory.
+        # The host's programs and the repository are read-only. All that is writable lies in memory.
         for path in _READ_ONLY_PATHS:
             arguments += ["--ro-bind-try", path, path]
-        arguments += ["--proc", "/proc", "--dev", "/dev", "--ro-bind", str(seed), "/seed"]
+        arguments += ["--proc", "/proc", "--dev", "/dev", "--ro-bind", str(repository), "/seed"]
         for mount, size in tmpfs_sizes.items():
             arguments += ["--size", str(size), "--tmpfs", mount]
         arguments += ["--remount-ro", "/dev", "--remount-ro", "/", "--chdir", workdir]

@@ -1,6 +1,6 @@
 """Export an encoder: its own files without the rest of its run and, on request, an ONNX graph of it.
 
-The graph is compared with the model before it is kept. It is rounded to int8 only if a duel proves that no worse.
+The graph is compared with the model before it is kept. It is rounded to int8 only if a duel shows it no worse.
 """
 
 import shutil
@@ -39,7 +39,7 @@ from tiltyard.targets.choose import encoder_target
 from tiltyard.targets.familiarity import Familiarity
 
 _MODEL_FILES = (*METADATA_FILES, "model*.safetensors*", "pytorch_model*.bin*", "LICENSE*")
-# The loss that int8 must be proven to stay within: of a share such as accuracy, or of the true scores' deviation.
+# How much worse int8 may be: so much of a metric from 0 to 1, or so many of the true scores' standard deviations.
 _TOLERANCE = 0.01
 _TOLERANCE_OF_DEVIATION = 0.02
 # How far the fp32 graph's logits may lie from the model's, as a share of the largest.

@@ -204,7 +204,7 @@ def _render(prompt_format: PromptFormat, roles: Sequence[str], with_tools: bool)
     two_calls = {"role": "assistant", "content": "", "tool_calls": [_PLACEHOLDER_CALL] * 2}
     messages = [two_calls if role == "calls" else {"role": role, "content": _PLACEHOLDER_TEXT} for role in roles]
     tools = [_PLACEHOLDER_TOOL] * 2 if with_tools else None
-    text = apply(prompt_format.tokenizer, prompt_format.template or "", messages, tools, ask=True)
+    text = apply(prompt_format.tokenizer, prompt_format.template or "", messages, tools, add_generation_prompt=True)
     return text.removeprefix(prompt_format.tokenizer.bos_token) if prompt_format.adds_bos else text
 
 

@@ -89,11 +89,13 @@ class EncoderGraph(nn.Module):
                 self._averaging = layers[-1] = _Averaging(layers[-1])
 
     def forward(self, ids: Tensor, mask: Tensor) -> tuple[Tensor, ...]:
-        # Each text's windows, shaped [text, window] with a mask of those that it has.
+        """Return the `outputs` for texts shaped [text, token]. A long text's logits are the mean over its windows."""
+        # Each text's windows, shaped [text, window] with a mask of those that it has. `inner` counts its tokens without
+        # the two markers and the margin at each end. Those are shared out evenly among `counts` windows.
         lengths = mask.sum(1, keepdim=True)
         inner = lengths - 2 - 2 * self._margin
         counts = (inner.clamp(min=1) + self._step - 1) // self._step
-        numbers = _up_to(counts.max())
+        numbers = _traced_arange(counts.max())
         has_window = numbers < counts
         starts = inner.clamp(min=0) * numbers // counts
         stops = torch.where(numbers == counts - 1, inner, inner.clamp(min=0) * (numbers + 1) // counts)
@@ -102,14 +104,14 @@ class EncoderGraph(nn.Module):
         text_of, number_of = has_window.nonzero().unbind(1)
         start = starts[text_of, number_of][:, None]
         size = stops[text_of, number_of][:, None] - start + 2 * self._margin + 2
-        positions = _up_to(size.max())
+        positions = _traced_arange(size.max())
         sources = torch.where(positions == size - 1, lengths[text_of] - 1, (start + positions) * (positions > 0))
         window_ids = ids[text_of].gather(1, torch.minimum(sources, mask.shape[1] - torch.ones_like(sources)))
         logits = self._window_logits(window_ids, (positions < size).long())
 
         problem_type = self.network.config.problem_type
         if self.per_token:
-            logits = self._own_logits(logits, starts, has_window, mask)
+            logits = self._token_logits(logits, starts, has_window, mask)
             return logits, as_scores(logits, problem_type)
         shares = (torch.arange(ids.shape[0])[:, None] == text_of).float() / counts
         logits = shares @ logits
@@ -119,6 +121,7 @@ class EncoderGraph(nn.Module):
         return logits, as_scores(logits, problem_type), unfamiliar
 
     def _window_logits(self, ids: Tensor, mask: Tensor) -> Tensor:
+        """Run the network on windows. What follows the first separator is marked as the second text of a pair."""
         inputs = {"input_ids": ids, "attention_mask": mask}
         if self._separator_id is not None:
             is_separator = (ids == self._separator_id).long()
@@ -128,7 +131,7 @@ class EncoderGraph(nn.Module):
         logits: Tensor = self.network(**inputs).logits
         return logits
 
-    def _own_logits(self, logits: Tensor, starts: Tensor, has_window: Tensor, mask: Tensor) -> Tensor:
+    def _token_logits(self, logits: Tensor, starts: Tensor, has_window: Tensor, mask: Tensor) -> Tensor:
         """Return each token's logits in the window that owns it, shaped [text, token, tag]."""
         tokens = torch.arange(mask.shape[1]) * mask
         has_begun = (tokens[:, :, None] > starts[:, None] + self._margin) & has_window[:, None]
@@ -137,13 +140,13 @@ class EncoderGraph(nn.Module):
         return logits[counts.cumsum(0) - counts + number, tokens - starts.gather(1, number)]
 
 
-def _up_to(end: Any) -> Tensor:
+def _traced_arange(end: Any) -> Tensor:
     """Return the numbers below a tensor's value. Turning that into an `int` first would fix it in the graph."""
     return torch.arange(end)
 
 
 class _Averaging(nn.Module):
-    """Gives the first token what an averaging layer would, without that layer's products."""
+    """Stands in for a last layer that only mean-pools the tokens into the first, without its matrix products."""
 
     mask: Tensor
 

@@ -46,8 +46,8 @@ class _Graph(nn.Module):
         super().__init__()
         self._config = config
         self._encoder = encoder
-        marks_texts = "unfamiliar" in encoder.outputs if encoder else config.get("least_known_share") is not None
-        self.outputs = ["logits", "scores", "unfamiliar"] if marks_texts else ["logits", "scores"]
+        flags_unfamiliar = "unfamiliar" in encoder.outputs if encoder else config.get("least_known_share") is not None
+        self.outputs = ["logits", "scores", "unfamiliar"] if flags_unfamiliar else ["logits", "scores"]
 
         # The buckets that are not kept share a last feature that is made up for them, whose IDF is 0.
         self._unknown = len(layer.buckets)
@@ -65,27 +65,31 @@ class _Graph(nn.Module):
         self.register_buffer("is_none_label", torch.tensor(is_none_label))
 
     def forward(self, characters: Tensor, *tokens: Tensor) -> tuple[Tensor, ...]:
-        buckets, counts = _counts(characters)
+        buckets, counts = _count_ngrams(characters)
         features = self.features[buckets.clamp(max=self._last_bucket)].long()
         values = (1 + counts.clamp(min=1).log()) * (counts > 0).float() * self.idf[features]
         values = values / values.square().sum().sqrt().clamp(min=1e-12)
         logits = values[None] @ self.weight[features] + self.bias
 
-        marks: list[Tensor] = []
+        unfamiliar: list[Tensor] = []
         if self._encoder:
-            of_encoder, _, *marks = self._encoder(*tokens)
+            of_encoder, _, *unfamiliar = self._encoder(*tokens)
             logits = logits + self._config["encoder_share"] * of_encoder
         elif "unfamiliar" in self.outputs:
             known_share = (counts * (features != self._unknown).float()).sum() / counts.sum()
             is_blank_text = self.has_content[characters.clamp(max=_LAST_BLANK_CHARACTER)].long().sum() == 0
-            marks = [(is_blank_text | (known_share < self._config["least_known_share"]))[None]]
-        if marks:
-            logits = with_none_label(logits, marks[0], self.is_none_label)
-        return logits, as_scores(logits, self._config["problem_type"]), *marks
+            unfamiliar = [(is_blank_text | (known_share < self._config["least_known_share"]))[None]]
+        if unfamiliar:
+            logits = with_none_label(logits, unfamiliar[0], self.is_none_label)
+        return logits, as_scores(logits, self._config["problem_type"]), *unfamiliar
 
 
-def _counts(characters: Tensor) -> tuple[Tensor, Tensor]:
-    """Return buckets in the three blocks of `count_ngrams`, and the count in each, which may be 0."""
+def _count_ngrams(characters: Tensor) -> tuple[Tensor, Tensor]:
+    """Return hash buckets and the count of n-grams in each, which may be 0, as `count_ngrams` does.
+
+    The buckets are in three blocks: for n-grams that both texts of a pair have, only the first, and only the second. A
+    single text counts as both.
+    """
     # Newlines after the end keep every n-gram within the tensor, and none that has one is counted.
     length = characters.shape[0]
     padded = torch.cat([characters, characters.new_full([LONGEST_NGRAM], _NEWLINE)])

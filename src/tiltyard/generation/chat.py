@@ -246,4 +246,4 @@ class _StreamingModel(LocalModel):
     def _prompt_tokens(self, conversation: list[Message]) -> list[int]:
         if self.is_chat_model:
             return self.renderer.prompt(conversation)
-        return self.renderer.opening(conversation[-1]["content"])
+        return self.renderer.text_prompt(conversation[-1]["content"])

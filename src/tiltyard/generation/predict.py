@@ -21,7 +21,7 @@ from tiltyard.core.migrations.files import old_predictions
 from tiltyard.core.storage import append_log, json_lines, read_log, write_log, write_text
 from tiltyard.data.read_report import ReadReport
 from tiltyard.data.rendering.examples import uses_tools
-from tiltyard.data.rows.column_names import ANSWER, LABEL, may_name_label, names_label, names_score
+from tiltyard.data.rows.column_names import ANSWER, LABEL, is_label_name, is_score_name, may_be_label_name
 from tiltyard.data.rows.layouts import read_rows
 from tiltyard.data.rows.messages import as_text
 from tiltyard.data.rows.row import Row
@@ -130,7 +130,7 @@ def _prompt_for(contestant: Contestant, row: Row) -> Row:
     """
     messages = row.question
     column = row.answer_column
-    is_judgement = column in LABEL or names_label(column) or names_score(column) or may_name_label(column)
+    is_judgement = column in LABEL or is_label_name(column) or is_score_name(column) or may_be_label_name(column)
     if contestant.rates_answers and row.has_answer and (column in ANSWER or not is_judgement):
         is_pair = split_pair(messages[-1]["content"]) is not None
         messages = messages if is_pair else row.messages
@@ -198,7 +198,7 @@ def _output_table(
     new_columns = ["prediction"]
     if target.classifies and target.has_confidence:
         new_columns.append("confidence")
-    if environments.rewarded:
+    if environments.gives_reward:
         new_columns.append("reward")
     if environments:
         new_columns.append("episode")

@@ -13,7 +13,7 @@ from tiltyard.contestants.language_model import LocalModel
 from tiltyard.core.console import say, warn
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.storage import json_lines, write_text
-from tiltyard.data.images.attachments import portable
+from tiltyard.data.images.attachments import fields_with_full_paths
 from tiltyard.data.rows.feedback import BadAnswers
 from tiltyard.data.rows.row import Row
 from tiltyard.methods.head_options import operating_point, report_operating_point
@@ -96,7 +96,7 @@ class ClosingDuel:
         if not self.held_out:
             say("No rows were held out, so there is no verdict. `tiltyard duel` gives one on other data.")
             return None
-        write_text(run.path / "holdout.jsonl", json_lines(map(portable, self.held_out)))
+        write_text(run.path / "holdout.jsonl", json_lines(map(fields_with_full_paths, self.held_out)))
 
         is_adapter = (run.path / "adapter_config.json").exists()
         base = self.start.weights if is_adapter else None

@@ -31,7 +31,7 @@ from tiltyard.data.rendering.renderer import Renderer
 from tiltyard.data.rows.blank_answers import refuse_mostly_blank
 from tiltyard.data.rows.feedback import BadAnswers
 from tiltyard.data.rows.holdout import Split
-from tiltyard.data.rows.label_names import reading_like, with_names_from
+from tiltyard.data.rows.label_names import settings_to_match, with_names_from
 from tiltyard.data.rows.layouts import read_rows
 from tiltyard.data.rows.logged_jobs import one_job
 from tiltyard.data.rows.row import Row
@@ -243,7 +243,7 @@ def _read_inputs(settings: FinetuneSettings, trains_encoder: bool) -> InputRows:
     data = load_rows(settings.data, settings, dropped, accepts_images)
     eval_data = []
     if settings.eval_data is not None:
-        reading = reading_like(for_eval(settings), data.rows)
+        reading = settings_to_match(for_eval(settings), data.rows)
         eval_data = read_rows(settings.eval_data, reading, dropped, accepts_images=accepts_images)
     eval_data = with_names_from(eval_data, data.rows)
     job = None

@@ -88,8 +88,8 @@ class Stage:
     """For a duel, a hash of its rows."""
     crowns: bool = False
     """For `distill`, whether a proven threshold makes its student the king."""
-    only_progress: bool = False
-    """For a duel, whether its metric cannot give a `go`."""
+    cannot_give_go: bool = False
+    """For a duel, whether its metric only shows progress, as a likelihood on free text does."""
     guards: list[tuple[float, dict[str, Any]]] = field(default_factory=list)
     """For a duel, each guard's tolerance, and the options of the duel that measures it."""
 
@@ -117,7 +117,7 @@ def plan(recipe: Recipe, beside: Path, where: str) -> tuple[str | None, list[Sta
         except TiltyardError as error:
             raise TiltyardError(f"{where}, stage {number} ({kind}): {error}") from error
         stage_hash = _name_stage(stage, stage_hash, recipe.out)
-        if stage.only_progress and not any((recipe.out / "stages").glob(f"{stage.name}-*")):
+        if stage.cannot_give_go and not any((recipe.out / "stages").glob(f"{stage.name}-*")):
             raise TiltyardError(
                 f"{where}, stage {number} (duel): the answers are free text, on which no default metric gives a `go`. "
                 "Name a `metric`. With `metric: loss`, the likelihood decides."
@@ -275,7 +275,7 @@ def _duel_inputs(stage: Stage) -> Any:
         rows_hash = _rows_hash(setup.rows)
         if not stage.items_hash:  # The first is the duel itself.
             stage.items_hash = rows_hash
-            stage.only_progress = bool(why_only_progress(setup.settings, setup.rows))
+            stage.cannot_give_go = bool(why_only_progress(setup.settings, setup.rows))
         elif setup.scorer.name == "loss":  # A guard only adds a condition, so its loss decides even if it is not named.
             options["metric"] = "loss"
         # A king counts by its contents. An endpoint counts only by its name, which is among the settings.

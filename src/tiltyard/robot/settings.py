@@ -13,7 +13,7 @@ RotationFormat = Literal["quat_xyzw", "quat_wxyz", "euler"]
 DenoiseModel = Literal["rectified_flow", "unit", "pi0", "flow_uniform", "ddpm", "ddim"]
 SCRATCH = "scratch"
 """The name of the small built-in encoders, which have no pretrained weights."""
-FOR_JOINTS = {"model_type": "denoise2d", "keypose_only": False, "bimanual": False}
+FIXED_FOR_JOINTS = {"model_type": "denoise2d", "keypose_only": False, "bimanual": False}
 """The settings that LeRobot data fixes, since it has no depth, keyposes or arms to choose."""
 _SMALL_PRESET: dict[str, Any] = {
     "backbone": SCRATCH,
@@ -95,7 +95,7 @@ class ModelSettings(Settings):
     denoise_timesteps: int = Field(10, ge=1, le=1000)
     """Sampling steps; for ddpm and ddim, also the noise levels of training."""
     denoise_model: DenoiseModel = "rectified_flow"
-    """A flow, named for its law of training times, or ddpm or ddim."""
+    """ddpm, ddim, or a kind of flow matching. The flows differ in how their training times are drawn."""
 
     @model_validator(mode="after")
     def _check_head_width(self) -> Self:
@@ -260,7 +260,7 @@ class CollectSettings(Rig):
     val_episodes: int = Field(10, ge=0)
     """Validation episodes of each task."""
     jitter: float = Field(0.01, ge=0, le=0.1)
-    """Metres by which the arm is led astray, so that the rows show how the expert recovers."""
+    """Metres of noise on the path that the arm follows, so that the rows show how the expert recovers."""
     dense: bool = False
     """Record a row at every simulator step, and not at every few waypoints. It suits a few episodes."""
     seed: int = Field(0, ge=0)

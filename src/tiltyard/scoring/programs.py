@@ -14,7 +14,7 @@ from typing import Any, Literal
 
 from tiltyard.contestants.contestant import Answer
 from tiltyard.core.errors import TiltyardError
-from tiltyard.core.syntax import literal, parsed
+from tiltyard.core.syntax import literal_eval, parse_python
 from tiltyard.data.rows.row import Row
 from tiltyard.environments.episodes import EnvironmentFailed
 from tiltyard.environments.sandbox import Sandbox
@@ -79,7 +79,7 @@ def parse_tests(row: Row) -> list[ast.stmt]:
     try:
         for cell in (row.cell("test_imports"), row.cell("test_setup_code"), tests):
             for source in _sources_in(cell):
-                statements += parsed(source).body
+                statements += parse_python(source).body
     except _PARSE_ERRORS as error:
         raise TiltyardError(f"{row.where}: its tests are not Python ({error}). Give a list of assertions.") from error
     if all(isinstance(statement, _DEFINITIONS) for statement in statements):
@@ -91,7 +91,7 @@ def _sources_in(cell: Any) -> list[str]:
     """Return the pieces of code in a cell, which holds one, a list of them, or such a list as text."""
     if isinstance(cell, str) and cell.lstrip().startswith("["):
         with suppress(*_PARSE_ERRORS):
-            cell = literal(cell)
+            cell = literal_eval(cell)
     if isinstance(cell, list):
         return cell
     return [cell] if cell else []
@@ -117,7 +117,7 @@ def passes_tests(program: str, tests: list[ast.stmt]) -> bool:
         status, output = sandbox.run("PYTHONHASHSEED=0 python3 runner.py")
         if status == _COMMAND_NOT_FOUND:  # The program itself may have exited with this status.
             _require_python(sandbox)
-        return status == 0 and bool(literal(output) == expected)
+        return status == 0 and bool(literal_eval(output) == expected)
     return False
 
 
@@ -126,7 +126,7 @@ def _test_step(test: ast.stmt) -> _Step:
     match test:
         case ast.Assert(test=ast.Compare(left=left, ops=[ast.Eq()], comparators=[right])):
             with suppress(*_PARSE_ERRORS):
-                return _Step("eval", ast.unparse(left), expected=literal(right))
+                return _Step("eval", ast.unparse(left), expected=literal_eval(right))
     return _Step("exec", ast.unparse(test))
 
 

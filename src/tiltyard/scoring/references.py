@@ -6,7 +6,7 @@ from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
-from tiltyard.core.syntax import literal
+from tiltyard.core.syntax import literal_eval
 from tiltyard.data.rows.row import Row
 
 # Types are compared exactly, so a truth value, which Python counts as an int, is not among these.
@@ -60,5 +60,5 @@ def _parse_reference(text: str) -> Any:
         return json.loads(text, parse_float=Decimal)
     if text.startswith(("['", '["')) and "' '" not in text:  # Python would join the texts of ['a' 'b'].
         with suppress(*_LITERAL_ERRORS), warnings.catch_warnings(action="ignore"):
-            return literal(text)
+            return literal_eval(text)
     return None

@@ -15,7 +15,7 @@ from scipy.optimize import linear_sum_assignment
 from tiltyard.contestants.calls import ToolCall, read_calls
 from tiltyard.contestants.contestant import Answer
 from tiltyard.contestants.thinking import after_thinking
-from tiltyard.core.syntax import literal
+from tiltyard.core.syntax import literal_eval
 from tiltyard.data.rows.row import Row
 from tiltyard.scoring.json_metrics import comparable
 from tiltyard.scoring.reading import fold_case
@@ -72,7 +72,7 @@ def _parse_bfcl(reference: Any) -> list[ToolCall] | None:
         # In a table, the list is text: JSON if its first key is in double quotes, and otherwise Python.
         is_json = '"' in reference[:4]
         with suppress(ValueError, SyntaxError, RecursionError, MemoryError):
-            reference = json.loads(reference) if is_json else literal(reference)
+            reference = json.loads(reference) if is_json else literal_eval(reference)
     if not isinstance(reference, list):
         return None
     calls = []

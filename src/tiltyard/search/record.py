@@ -37,7 +37,9 @@ class Search:
         if overwrite or not path.exists():
             return cls(path, {"settings": settings.record(), "hashes": digest(hashes), "trials": []}, minutes)
         record = read_record(path)
-        differences = changes(settings.completed(record["settings"]), settings.record(), [*may_change, "minutes"])
+        differences = changes(
+            settings.comparable_record(record["settings"]), settings.record(), [*may_change, "minutes"]
+        )
         if record["hashes"] != digest(hashes):
             differences.append("the data or the model changed")
         if differences:

@@ -115,7 +115,7 @@ class Writer:
             prompt = _prompt_ids(row, contestant.renderer, limit)
             grammar = self._grammar(contestant.masker, request, row)
             skips_reasoning = row.text is None and (grammar or options.reasoning_effort == "none")
-            ids = prompt + contestant.renderer.lead_in if skips_reasoning else prompt
+            ids = prompt + contestant.renderer.answer_prefix if skips_reasoning else prompt
             if len(ids) >= limit:
                 raise too_long(limit)
             for _ in range(options.n):
@@ -249,7 +249,7 @@ def _prompt_ids(row: Row, renderer: Renderer, limit: int) -> list[int]:
     characters = sum(len(text_of(message)) for message in row.messages) + len(row.text or "")
     if characters > CHARACTERS_PER_TOKEN * limit:
         raise too_long(limit)
-    return renderer.prompt(row.prompt, row.tools, row.where) if row.text is None else renderer.opening(row.text)
+    return renderer.prompt(row.prompt, row.tools, row.where) if row.text is None else renderer.text_prompt(row.text)
 
 
 def _partial_stop_length(text: str, stops: Sequence[str]) -> int:

@@ -6,7 +6,7 @@ from typing import Any
 
 from tiltyard.contestants.grammar.rules import ToolRules, answer_rules, tool_rules
 from tiltyard.core.errors import TiltyardError
-from tiltyard.data.answers.schema import Checker, Schema, checked, decoding_fault, patterns_in
+from tiltyard.data.answers.schema import Checker, Schema, checker_for, decoding_fault, patterns_in
 from tiltyard.data.answers.schema_parts import BadSchema, flattened, subschemas
 from tiltyard.data.answers.tool_schemas import arguments_schema
 from tiltyard.serving.schema_lengths import pattern_length, required_length
@@ -72,7 +72,7 @@ def read_format(response_format: dict[str, Any]) -> AnswerFormat | None:
     schema = _wanted_schema(response_format)
     if schema is None:
         return None
-    checker = checked(schema, "The schema")
+    checker = checker_for(schema, "The schema")
     strict = response_format["type"] == "json_schema" and _is_strict(response_format["json_schema"])
     fault = decoding_fault(schema)
     if fault and strict:

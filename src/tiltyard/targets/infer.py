@@ -75,7 +75,7 @@ def _count_answers(rows: Iterable[Row], for_encoder: bool) -> tuple[Counter[str]
 
 
 def _is_named_for_labels(column: str) -> bool:
-    return column_names.names_label(column) or column_names.names_tags(column) or column in column_names.LABEL
+    return column_names.is_label_name(column) or column_names.is_tags_name(column) or column in column_names.LABEL
 
 
 def _are_labels(counts: Counter[str], column: str) -> bool:
@@ -97,7 +97,9 @@ def _are_labels(counts: Counter[str], column: str) -> bool:
 def _task_of_numbers(counts: Counter[str], column: str, for_encoder: bool) -> TaskName:
     """Return whether numbers are classes, scores, or the results of problems, which are text."""
     is_result = not column or column in column_names.ANSWER
-    is_named = _is_named_for_labels(column) or column_names.names_score(column) or column_names.may_name_label(column)
+    is_named = (
+        _is_named_for_labels(column) or column_names.is_score_name(column) or column_names.may_be_label_name(column)
+    )
     values = {score for score in read_scores(list(counts)) if score is not None}
     are_whole = all(whole_value(answer) for answer in counts)
     is_binary = values == {0, 1} and counts.total() >= 2 * _ROWS_PER_LABEL
@@ -109,7 +111,7 @@ def _task_of_numbers(counts: Counter[str], column: str, for_encoder: bool) -> Ta
     has_sections = len(values) < len({label_key(answer) for answer in counts}) and _is_named_for_labels(column)
     if values == {0, 1} or has_codes or (has_sections and len(values) <= _MAX_WHOLE_CLASSES):
         return "label"
-    if column_names.names_score(column):
+    if column_names.is_score_name(column):
         is_score = True
     elif _is_named_for_labels(column):
         is_score = not are_whole and len(values) > _MAX_FRACTIONAL_CLASSES

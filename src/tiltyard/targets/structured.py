@@ -29,7 +29,7 @@ class Json(Target):
     def normalise(self, answer: str, row: Row) -> str:
         if fault := self._checker.fault(answer):
             raise ValueError(f"the answer breaks the schema: {fault}. Fix the row or the schema")
-        return self._checker.spelt(answer)
+        return self._checker.in_schema_order(answer)
 
     def subscores(self, answer: str) -> dict[str, float]:
         return {"fits the schema": float(not self._checker.fault(answer))}

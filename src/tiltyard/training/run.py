@@ -152,7 +152,7 @@ def _record_to_resume(
     current_settings = settings.model_dump(mode="json")
     stored_settings = {}
     if record["kind"] == kind:
-        stored_settings = settings.completed(old_runs.comparable_settings(record, current_settings))
+        stored_settings = settings.comparable_record(old_runs.comparable_settings(record, current_settings))
     stored = {"kind": record["kind"], **stored_settings}
     requested = {"kind": kind, **settings.record()}
     differences = changes(stored, requested, resumable_keys)

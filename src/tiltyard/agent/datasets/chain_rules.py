@@ -12,8 +12,8 @@ from tiltyard.agent.profile import Profile
 from tiltyard.agent.turns.commands import base_name, edits, sed_paths
 from tiltyard.agent.turns.competition_parser import (
     action_blocks,
-    counted_blocks,
     gate_view,
+    loop_rule_blocks,
     mentions_edit,
     sed_mentions,
     shell_blocks,
@@ -24,8 +24,8 @@ from tiltyard.agent.turns.protocol import (
     assistant_texts,
     commands_in,
     first_bash_block,
+    first_loop_in_commands,
     lacks_reasoning,
-    loop_among,
     submits,
 )
 from tiltyard.data.rows.row import Message
@@ -181,9 +181,9 @@ def _competition_failures(conversation: ChainConversation, profile: Profile) -> 
         if token := profile.reserved_in(text):
             yield Failure("reserved_token", turn, f"it wrote {token}")
 
-    if loop_turn := loop_among(list(map(commands_in, texts)), profile.loop):
+    if loop_turn := first_loop_in_commands(list(map(commands_in, texts)), profile.loop):
         yield Failure("loop", loop_turn, "it keeps repeating its commands")
-    if loop_turn := loop_among(list(map(counted_blocks, texts)), profile.loop):
+    if loop_turn := first_loop_in_commands(list(map(loop_rule_blocks, texts)), profile.loop):
         yield Failure("loop", loop_turn, "its code blocks repeat, as the competition counts them")
 
 

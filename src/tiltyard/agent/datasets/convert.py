@@ -159,7 +159,11 @@ def _write_shards(rows: Iterator[dict[str, Any]], folder: Path, source: str) -> 
 
 
 def _row_metadata(row: dict[str, Any]) -> dict[str, Any]:
-    """Return what the competition's manifest says of a row. Its two lengths are the prefixes' for two phases."""
+    """Return what the competition's manifest says of a row, under its keys.
+
+    `iid` is the instance, and `asst` the number of the agent's turns. `chars_at` and `chars_pre` are the lengths of the
+    prefixes for the phases `at_edit` and `pre_edit`.
+    """
     messages = row["messages"]
     turn_indices = assistant_indices(messages)
 

@@ -19,7 +19,7 @@ from tiltyard.agent.profile import Profile
 from tiltyard.agent.settings import PackSettings
 from tiltyard.agent.turns.commands import PATCH_FILE, SEARCH_REPLACE, edits, is_cut_off
 from tiltyard.agent.turns.competition_parser import gate_view
-from tiltyard.agent.turns.protocol import Turn, assistant_texts, code_blocks, command_of, completion, loop_turn
+from tiltyard.agent.turns.protocol import Turn, assistant_texts, code_blocks, command_of, completion, first_loop_turn
 from tiltyard.agent.turns.templates import PROSE, REASONING
 from tiltyard.core.console import progress
 from tiltyard.core.hashing import seed_of
@@ -62,7 +62,7 @@ def pack(**options: Any) -> PackResult:
 def gold_turns(trajectory: Trajectory, profile: Profile, dropped: ReadReport) -> Iterator[tuple[int, str]]:
     """Yield the number and kind of each turn that is worth learning, up to the first submit."""
     texts = assistant_texts(trajectory.messages)
-    if loop_turn(texts, profile.loop):
+    if first_loop_turn(texts, profile.loop):
         dropped.add("of the data set in which the agent loops", trajectory.entry.sample_id(0))
         return
     edited = False

@@ -19,7 +19,7 @@ from tiltyard.agent.envs.player import AgentContestant
 from tiltyard.agent.envs.shell import ShellEnvironment, play_rollouts
 from tiltyard.agent.envs.terminals import TerminalFactory, terminal_factory
 from tiltyard.agent.profile import Profile
-from tiltyard.agent.results import new_folder, transcript
+from tiltyard.agent.results import competition_transcript, new_folder
 from tiltyard.agent.settings import ChainSettings
 from tiltyard.agent.turns import templates
 from tiltyard.agent.turns.commands import turn_edits
@@ -182,7 +182,11 @@ def chain(**options: Any) -> ChainResult:
     result = ChainResult(go=passed == len(samples), passed=passed, samples=samples, out=out)
 
     rows = (
-        {"sample_id": environment.sample.id, "turns": environment.messages, "text": transcript(environment.rollout)}
+        {
+            "sample_id": environment.sample.id,
+            "turns": environment.messages,
+            "text": competition_transcript(environment.rollout),
+        }
         for environment in environments
     )
     write_text(out / "conversations.jsonl", json_lines(rows))

@@ -19,7 +19,7 @@ from tiltyard.agent.envs.shell import ShellEnvironment, play_rollouts
 from tiltyard.agent.envs.terminals import terminal_factory
 from tiltyard.agent.gates.proxy import HEALTH_FAULTS, proxy_score, rollout_faults
 from tiltyard.agent.profile import EPSILON, Profile
-from tiltyard.agent.results import new_folder, transcript
+from tiltyard.agent.results import competition_transcript, new_folder
 from tiltyard.agent.settings import DuelSettings, TerminalSettings
 from tiltyard.arena.duel import run_duel
 from tiltyard.arena.fairness import broken_weights
@@ -63,6 +63,7 @@ class AgentDuelResult:
     resolved: bool
     """Whether these samples can tell a lead of the margin from none."""
     health: dict[Side, dict[str, int]]
+    """For each side, how many of its rollouts have each of `HEALTH_FAULTS`."""
     summary: str
     out: Path
     solved: DuelResult | None = None
@@ -122,7 +123,9 @@ class AgentTask(Task):
             append_log(self.out / "progress.jsonl", event)
             score = None if episode.error else proxy_score(sample, rollout, self.profile)
             flags = ["error"] if episode.error else rollout_faults(sample, rollout, self.profile)
-            yield Outcome(sample.id, score, transcript(rollout), flags, {"turns": rollout, "error": episode.error})
+            yield Outcome(
+                sample.id, score, competition_transcript(rollout), flags, {"turns": rollout, "error": episode.error}
+            )
 
 
 def duel(**options: Any) -> AgentDuelResult:
@@ -274,7 +277,7 @@ def _write_competition_files(task: AgentTask, outcomes: Outcomes, result: AgentD
         generated: dict[str, Any] = {
             "eval_run_id": out.name,
             "sample_id": sample.id,
-            "prompt": transcript(sample.messages),
+            "prompt": competition_transcript(sample.messages),
             "submit_marker": sample.contract.marker,
             "submit_command": sample.contract.command,
             "rewrite_mode": sample.contract.mode,
@@ -283,7 +286,7 @@ def _write_competition_files(task: AgentTask, outcomes: Outcomes, result: AgentD
         for side, side_name in SIDE_NAMES.items():
             outcome = outcomes.get(side, {}).get(sample.id)
             messages = sample.messages + outcome.details["turns"] if outcome else []
-            generated[f"{side_name}_output"] = transcript(messages)
+            generated[f"{side_name}_output"] = competition_transcript(messages)
             generated[f"{side_name}_turns"] = messages
             generated[ERROR_KEYS[side]] = outcome.details["error"] if outcome else "skipped"
             scores[f"{side}_score"] = outcome.score if outcome else None

@@ -13,9 +13,9 @@ from tiltyard.agent.turns.protocol import (
     TRUNCATED,
     assistant_texts,
     command_of,
+    first_loop_turn,
     is_submission,
     lacks_reasoning,
-    loop_turn,
 )
 from tiltyard.data.rows.row import Message
 
@@ -32,7 +32,7 @@ def rollout_faults(sample: Sample, rollout: Sequence[Message], profile: Profile)
     checks = {
         "truncated": TRUNCATED in texts,
         "reserved token": any(map(profile.reserved_in, texts)),
-        "loop": loop_turn(texts, profile.loop) is not None,
+        "loop": first_loop_turn(texts, profile.loop) is not None,
         "wrong marker": not all(is_submission(text, sample.contract.command) for text in attempted_submits),
         "amputated thinking": lacks_reasoning(texts),
     }

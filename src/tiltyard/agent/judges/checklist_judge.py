@@ -44,7 +44,7 @@ _MIN_REQUIRED_PASSES = 4
 _MAX_REQUIRED_PASSES = 8
 # What a dry run assumes of a question that is not written yet.
 _PLACEHOLDER_QUESTION = ChecklistQuestion(id="", text="?" * 100, example_bad="?" * 100, tag="")
-_WORST_FOR_CHALLENGER: dict[Side, float] = {"king": 1.0, "challenger": 0.0}
+_SCORE_IF_UNGRADED: dict[Side, float] = {"king": 1.0, "challenger": 0.0}
 
 
 @dataclass
@@ -121,7 +121,7 @@ class ChecklistJudge:
             if result["parse_ok"]:
                 record[f"{side}_score"] = result["yes_rate"]
             else:
-                record[f"{side}_score"] = _WORST_FOR_CHALLENGER[side]
+                record[f"{side}_score"] = _SCORE_IF_UNGRADED[side]
                 errors.append(f"{result['side']}: {result['error']}")
         if errors:
             return record | {"error": errors[0]}

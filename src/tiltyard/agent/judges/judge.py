@@ -8,7 +8,7 @@ from tiltyard.agent.datasets.samples import Sample
 from tiltyard.agent.gates.duel import ERROR_KEYS, SIDE_NAMES
 from tiltyard.agent.judges.checklist_judge import ChecklistJudge, JudgeCase
 from tiltyard.agent.profile import EPSILON, Profile
-from tiltyard.agent.results import transcript
+from tiltyard.agent.results import competition_transcript
 from tiltyard.agent.settings import JudgeSettings, TerminalSettings
 from tiltyard.arena.duel import run_duel
 from tiltyard.arena.prescored import PrescoredTask
@@ -155,7 +155,7 @@ def _compare_sides(
     outcomes = {}
     for side in SIDES:
         outcomes[side] = [
-            Outcome(case.sample.id, record[f"{side}_score"], transcript(case.rollouts[side]))
+            Outcome(case.sample.id, record[f"{side}_score"], competition_transcript(case.rollouts[side]))
             for case, record in zip(cases, records, strict=True)
         ]
     task = PrescoredTask("checklist score", duel_record, items, outcomes)

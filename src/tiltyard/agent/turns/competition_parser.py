@@ -13,7 +13,7 @@ _THINK_TAG = re.compile(r"<\s*+(/?)\s*+think\s*+>", re.IGNORECASE)
 _BLOCK_OR_TAG = re.compile(rf"({_CODE_BLOCK.pattern}|<\s*+/?\s*+think\s*+>)", re.DOTALL | re.IGNORECASE)
 _SHELL_START = re.compile(r"```(?:sh|shell|bash)[ \t]*\n", re.IGNORECASE)
 _ACTION_START = re.compile(r"```(?:sh|shell|bash)\s*\n", re.IGNORECASE)
-_COUNTED_START = re.compile(r"```(?:sh|bash|)\s*\n")
+_LOOP_RULE_START = re.compile(r"```(?:sh|bash|)\s*\n")
 _EDIT_WORDS = ("sed -i", "cat >", "tee ", "git apply", "applypatch", "str_replace")
 _EDIT_HEREDOC = r"<<\s*+'?(?:PATCH|(?:PY)?EOF)"
 _EDIT = re.compile("|".join([*(rf"\b{word}" for word in _EDIT_WORDS), _EDIT_HEREDOC]), re.IGNORECASE)
@@ -84,9 +84,9 @@ def action_blocks(visible: str) -> list[str]:
     return list(_blocks(visible, _ACTION_START))
 
 
-def counted_blocks(visible: str) -> list[str]:
+def loop_rule_blocks(visible: str) -> list[str]:
     """Return what the chain's loop rule counts. It takes the end of a block in another language for a block's start."""
-    return list(_blocks(visible, _COUNTED_START))
+    return list(_blocks(visible, _LOOP_RULE_START))
 
 
 def mentions_edit(visible: str) -> bool:

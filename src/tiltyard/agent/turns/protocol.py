@@ -156,9 +156,9 @@ def lacks_reasoning(turns: Sequence[str]) -> bool:
     return 2 * empty > len(turns)
 
 
-def loop_turn(turns: Sequence[str], rule: Loop) -> int | None:
+def first_loop_turn(turns: Sequence[str], rule: Loop) -> int | None:
     """Return the turn, from 1, by which the agent repeats its commands too much, or None if it never does."""
-    return loop_among([commands_in(Turn.parse(text).visible) for text in turns], rule)
+    return first_loop_in_commands([commands_in(Turn.parse(text).visible) for text in turns], rule)
 
 
 def commands_in(visible: str) -> list[str]:
@@ -168,8 +168,8 @@ def commands_in(visible: str) -> list[str]:
     return [collapse_whitespace(body) for tag, body in code_blocks(visible) if tag in ("bash", "sh", "")]
 
 
-def loop_among(commands_by_turn: Sequence[list[str]], rule: Loop) -> int | None:
-    """Return what `loop_turn` does, given each turn's commands."""
+def first_loop_in_commands(commands_by_turn: Sequence[list[str]], rule: Loop) -> int | None:
+    """Return the turn, from 1, by which these commands repeat too much, or None if they never do."""
     history = []
     for turn, commands in enumerate(commands_by_turn, start=1):
         history += [(turn, command) for command in commands]

@@ -41,7 +41,7 @@ POSITION = np.dtype(
 FLIP_FILES = 7
 
 # Of each ten positions, this many come from random play.
-_RANDOM_TENTHS = 1
+_RANDOM_POSITIONS_IN_TEN = 1
 _RANDOM_GAME_PLIES = 160
 _POSITIONS_PER_RANDOM_GAME = 32
 _GAMES_AT_ONCE = 512
@@ -180,7 +180,7 @@ def sample_positions(games: Sequence[Array], count: int, seed: int) -> Array:
     A tenth come from random play. Half of the rest stand in `games`, and half are one random move away from them.
     """
     generator = np.random.default_rng([seed, count])
-    random_count = count * _RANDOM_TENTHS // 10
+    random_count = count * _RANDOM_POSITIONS_IN_TEN // 10
     # A little over a half, since games share their openings.
     keep_rate = 0.55 * (count - random_count) / sum(map(len, games))
     tables = []

@@ -326,6 +326,7 @@ class BoardModel(PreTrainedModel, GenerationMixin):
         promotion_logits, check_logits = self.network.ending(hidden[game, row], ply)
         promotion = promotion_logits.softmax(-1)
         check = check_logits.softmax(-1)
+        # `after[f]` is true where the latest token spelled field f.
         after = [(field == number)[..., None] for number in range(NO_FIELD + 1)]
 
         pieces = self.token_weight(by_piece)[game, row].gather(-1, piece_order)

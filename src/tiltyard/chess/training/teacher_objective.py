@@ -165,6 +165,7 @@ class TeacherObjective(ChessObjective):
         """Return the positions of self-play, as bytes. Their labels are in the cache, or can be made again."""
         return {
             "rounds": torch.tensor(self.round_sizes, dtype=torch.long),
+            # Checkpoints store the positions under this name.
             "places": torch.from_numpy(self.positions[self.size :].view(np.uint8)),
         }
 

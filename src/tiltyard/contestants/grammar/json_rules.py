@@ -11,7 +11,7 @@ import json
 from typing import Any
 
 from tiltyard.data.answers.schema import SPACING
-from tiltyard.data.answers.schema_parts import Schema, definition, taken_out
+from tiltyard.data.answers.schema_parts import Schema, definition, standalone_schema
 
 _OBJECT_KEYWORDS = {"properties", "required", "additionalProperties"}
 _ARRAY_KEYWORDS = {"items", "minItems", "maxItems"}
@@ -114,7 +114,7 @@ class _RuleWriter:
                 return [self._rule_for(choice) for choice in choices]
         elif _is_plain_container(schema):
             return self._by_type(name, schema)
-        return [_compiled_by_llguidance(taken_out(self._flat, schema))]
+        return [_compiled_by_llguidance(standalone_schema(self._flat, schema))]
 
     def _choices(self, schema: Schema) -> list[Schema | None]:
         """Return schemas that together allow what `schema` does, with one of its combining keywords worked out."""

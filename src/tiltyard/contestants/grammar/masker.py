@@ -182,7 +182,7 @@ class TokenMasker:
     def _render_calls(self, calls: list[dict[str, Any]]) -> str:
         """Return the text that the chat template writes for an answer that only makes these calls."""
         ids = self.renderer.answer_ids({"content": "", "tool_calls": calls})
-        return self.renderer.decode(ids[len(self.renderer.lead_in) :])
+        return self.renderer.decode(ids[len(self.renderer.answer_prefix) :])
 
     def _compile(self, grammar: str) -> LLMatcher:
         return LLMatcher(self.tokens, grammar, log_level=0, limits=_LIMITS)

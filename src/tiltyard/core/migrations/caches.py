@@ -17,7 +17,7 @@ _ABANDONED_SECONDS = 3600
 
 
 def is_old_entry(folder: Path) -> bool:
-    """Tell whether a folder with an entry's name holds an earlier release's rows or corpus."""
+    """Return whether a folder with an entry's name holds an earlier release's rows or corpus."""
     if is_record(folder / "survey.json"):
         return True
     if folder.name.startswith("partial-"):
@@ -29,7 +29,7 @@ def is_old_entry(folder: Path) -> bool:
 
 
 def may_be_in_writing(folder: Path) -> bool:
-    """Tell whether an earlier release may be filling this entry. It took no lock, so only a long silence says no."""
+    """Return whether an earlier release may be filling this entry. It took no lock, so only a long silence says no."""
     if not folder.name.startswith("partial-") or (folder / ".lock").exists():
         return False
     last_write = max((path.lstat().st_mtime for path in folder.iterdir()), default=time.time())
@@ -52,7 +52,7 @@ def delete_outer_locks(paths: Iterable[Path]) -> None:
 
 
 def survey_shows_same_text(stored: dict[str, Any], current: dict[str, Any]) -> bool:
-    """Tell whether two surveys of a corpus, whose samples and held-out passages are equal, read the same text."""
+    """Return whether two surveys of a corpus, whose samples and held-out passages are equal, read the same text."""
     if "text_hash" in stored:
         return bool(stored["text_hash"] == current["text_hash"])
     # An earlier release stored no hash, so only a sample that holds every passage can show it.

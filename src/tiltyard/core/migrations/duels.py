@@ -16,7 +16,7 @@ class Prompt(NamedTuple):
 
 
 def took_first_rows(out: Path, limit: int, first: Sequence[Prompt], sampled: Sequence[Prompt]) -> bool:
-    """Tell whether the duel in `out` is on the `first` rows of its data, which --limit took in both releases.
+    """Return whether the duel in `out` is on the `first` rows of its data, which --limit took in both releases.
 
     Its items tell, and not the version of its record, since that is written anew whenever the duel is repeated.
     """
@@ -27,7 +27,10 @@ def took_first_rows(out: Path, limit: int, first: Sequence[Prompt], sampled: Seq
     items = {item["id"].partition(".")[0]: item for item in read_log(out / "items.jsonl")}
 
     def fit_of(prompts: Sequence[Prompt]) -> int:
-        """Return -1 if the items have other prompts. Clusters then tell apart an environment's tasks with one text."""
+        """Return how many stored items have the cluster of their prompt here, or -1 if any has another text.
+
+        Texts alone will not do, since an environment's tasks may all have the same one.
+        """
         by_id = {str(number): prompt for number, prompt in enumerate(prompts, start=1)}
         if any(row not in by_id or by_id[row].transcript != item["prompt"] for row, item in items.items()):
             return -1
@@ -37,7 +40,7 @@ def took_first_rows(out: Path, limit: int, first: Sequence[Prompt], sampled: Seq
 
 
 def judged_first_items(out: Path, limit: int, first_ids: Sequence[str]) -> bool:
-    """Tell whether the judged duel in `out` is on the first items, which `judge --limit` took in both releases."""
+    """Return whether the judged duel in `out` is on the first items, which `judge --limit` took in both releases."""
     record_file = out / "duel.json"
     if not record_file.is_file() or read_record(record_file).get("settings", {}).get("limit") != limit:
         return False

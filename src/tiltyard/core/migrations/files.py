@@ -153,7 +153,7 @@ def _files_of_duel(duel: dict[str, Any]) -> Iterator[str]:
 
 
 def _is_checkpoint(folder: Path) -> bool:
-    """Tell whether a folder holds a checkpoint and nothing else."""
+    """Return whether a folder holds a checkpoint and nothing else."""
     return bool(_record(folder / "state.json")) and len(present(folder, _CHECKPOINT)) == len(list(folder.iterdir()))
 
 

@@ -36,7 +36,7 @@ def upgrade(file_name: str, record: Record) -> None:
 
 
 def was_checked_for_lost_text(details: Record) -> bool:
-    """Tell from a likelihood's details whether its tokenizer was checked for losing text. 0c775cb never checked."""
+    """Return whether a likelihood's details come from a check for text that the tokenizer loses. 0c775cb made none."""
     return "lossy" in details
 
 

@@ -26,7 +26,7 @@ def stored_split(out: Path) -> dict[str, Any] | None:
     if not (out / "run.json").exists():
         return None
     record = read_record(out / "run.json")
-    if not (record.get("step") or any(out.glob(f"checkpoints/{STEP}"))):
+    if not _has_trained(record, out):
         return None
     if record.get("split") == "related":
         return {"rule": "related", **record["holdout"]}
@@ -35,7 +35,7 @@ def stored_split(out: Path) -> dict[str, Any] | None:
 
 
 def leaves_out_eval_prompts(out: Path, overwrite: bool) -> bool:
-    """Tell whether the run in `out` keeps --eval-data's prompts out of training. Both releases trained on them."""
+    """Return whether the run in `out` keeps --eval-data's prompts out of training. Both releases trained on them."""
     if overwrite or not (out / "run.json").exists():
         return True
     record = read_record(out / "run.json")
@@ -82,17 +82,17 @@ def rows_fit_for_duel(
 
 
 def trains_terminator(out: Path, has_begun: bool) -> bool:
-    """Tell whether the run in `out` may train the terminator's embedding. Checkpoints of 0c775cb lack those weights."""
+    """Return whether the run in `out` may train the terminator's embedding, which 0c775cb's checkpoints lack."""
     return not has_begun or bool(read_record(out / "run.json").get("frees_terminator", True))
 
 
 def weighs_rare_labels(out: Path, has_begun: bool) -> bool:
-    """Tell whether the encoder's run in `out` suits its loss to the rows. The releases gave every row one weight."""
+    """Return whether the encoder's run in `out` weighs rare labels up. The releases gave every row one weight."""
     return not has_begun or bool(read_record(out / "run.json").get("weighs_rare_labels"))
 
 
 def may_freeze(out: Path, overwrite: bool) -> bool:
-    """Tell whether few rows may make the run in `out` a frozen one. One that has begun to fine-tune goes on with it."""
+    """Return whether the run in `out` may keep its encoder frozen. One that has begun to fine-tune goes on with it."""
     if overwrite or not (out / "run.json").is_file():
         return True
     record = read_record(out / "run.json")
@@ -100,7 +100,7 @@ def may_freeze(out: Path, overwrite: bool) -> bool:
 
 
 def uses_lean_encoder(record: Record) -> bool:
-    """Tell whether a run may take an encoder's fast path. The releases had none, and it draws other dropout masks."""
+    """Return whether a run may take an encoder's fast path. The releases had none, and it draws other dropout masks."""
     return bool(record.get("lean_encoder", not record.get("step")))
 
 
@@ -143,7 +143,7 @@ def resume(record: Record, out: Path, changed: list[str]) -> list[Path]:
 
 
 def began_from_base(run: Record, base_folder: Path, base_fingerprint: Callable[[], str]) -> bool:
-    """Tell whether an adapter of 0c775cb, whose lineage has no sample of its base's weights, may belong to this base.
+    """Return whether an adapter of 0c775cb, whose lineage has no sample of its base's weights, may belong to this base.
 
     Its run hashed the starting model, which tells only if that was the base itself.
     """

@@ -1,1 +1,1 @@
-"""What users say that answers must be: lists of labels, JSON Schemas and tools' schemas."""
+"""What users say that answers must be: lists of labels, scores, JSON Schemas and tools' schemas."""

@@ -14,7 +14,7 @@ from llguidance import LLMatcher
 
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.text import read_small
-from tiltyard.data.answers.schema_parts import BadSchema, children, definition, flattened, subschemas, taken_out
+from tiltyard.data.answers.schema_parts import BadSchema, children, definition, flattened, standalone_schema, subschemas
 from tiltyard.data.answers.schema_parts import Schema as Schema
 from tiltyard.data.files.records import MAX_DEPTH, too_deep
 
@@ -46,13 +46,13 @@ def read_schema(source: Any) -> Schema:
         schema = schema["schema"]
     if not isinstance(schema, dict) or too_deep(schema):
         raise TiltyardError(f"{where} must be a JSON object of at most {MAX_DEPTH} levels. {_REMEDY}")
-    checked(schema, where)
+    checker_for(schema, where)
     if fault := decoding_fault(schema):
         raise TiltyardError(f"{where} cannot guide decoding: {fault}. Simplify that part of it.")
     return schema
 
 
-def checked(schema: Schema, where: str) -> "Checker":
+def checker_for(schema: Schema, where: str) -> "Checker":
     """Return the checker of a schema. Raises if it is no valid JSON Schema, or says nothing about a value."""
     try:
         checker = Checker(schema)
@@ -135,9 +135,9 @@ class Checker:
         except (ValueError, RecursionError):
             return "it is not JSON"
 
-    def spelt(self, text: str) -> str:
+    def in_schema_order(self, text: str) -> str:
         """Return a valid answer with its keys in the schema's order, as a model that is trained on it writes them."""
-        return json.dumps(self._in_schema_order(json.loads(text), [self._flat]), ensure_ascii=False)
+        return json.dumps(self._ordered(json.loads(text), [self._flat]), ensure_ascii=False)
 
     def _validator_of(self, schema: Schema) -> Any:
         """Return a new validator for a self-contained schema, under the same draft as the whole."""
@@ -151,7 +151,7 @@ class Checker:
         if not isinstance(part, dict):
             return bool(part)
         if id(part) not in self._validators:
-            self._validators[id(part)] = self._validator_of(taken_out(self._flat, part))
+            self._validators[id(part)] = self._validator_of(standalone_schema(self._flat, part))
         return bool(self._validators[id(part)].is_valid(value))
 
     def _first_fault(self, value: Any) -> str:
@@ -205,7 +205,7 @@ class Checker:
             isolated |= {neighbour: part[neighbour] for neighbour in ("then", "else") if neighbour in part}
         elif keyword == "items" and "prefixItems" in part:
             isolated["prefixItems"] = [True] * len(part["prefixItems"])
-        validator = self._validator_of(taken_out(self._flat, isolated))
+        validator = self._validator_of(standalone_schema(self._flat, isolated))
         if validator.is_valid(value):
             return ""
         has_subschemas = next(children(isolated), None) is not None
@@ -218,14 +218,14 @@ class Checker:
         referred = [definition(self._flat, part["$ref"])] if "$ref" in part else []
         return [*referred, *part.get("allOf", ())]
 
-    def _in_schema_order(self, value: Any, schemas: list[Any]) -> Any:
+    def _ordered(self, value: Any, schemas: list[Any]) -> Any:
         """Return `value` with each object's keys in order: the listed properties, other required keys, the rest."""
         if not isinstance(value, list | dict):
             return value
         parts = self._applicable_parts(value, schemas)
         if isinstance(value, list):
             item_schemas = [part.get("items") for part in parts]
-            return [self._in_schema_order(item, item_schemas) for item in value]
+            return [self._ordered(item, item_schemas) for item in value]
         properties = {}
         required = []
         for part in parts:
@@ -233,7 +233,7 @@ class Checker:
             required.extend(part.get("required", ()))
         additional: Any = next((part["additionalProperties"] for part in parts if "additionalProperties" in part), {})
         keys = [key for key in dict.fromkeys([*properties, *required, *value]) if key in value]
-        return {key: self._in_schema_order(value[key], [properties.get(key, additional)]) for key in keys}
+        return {key: self._ordered(value[key], [properties.get(key, additional)]) for key in keys}
 
     def _applicable_parts(self, value: Any, schemas: list[Any]) -> list[Schema]:
         """Return the schemas, and those within them that describe this same value, each once."""

@@ -125,7 +125,7 @@ def definition(flat: Schema, reference: str) -> Any:
     return flat["$defs"][reference.removeprefix(_DEFINITIONS)]
 
 
-def taken_out(flat: Schema, part: Schema) -> Schema:
+def standalone_schema(flat: Schema, part: Schema) -> Schema:
     """Return a part of a flat schema as a schema of its own, with the definitions that it needs."""
     standalone = {keyword: value for keyword, value in part.items() if keyword != "$defs"}
     needed = {}

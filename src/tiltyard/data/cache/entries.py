@@ -137,7 +137,7 @@ class CacheEntry:
             self._lock.release()
 
 
-def home(name: str) -> Path:
+def default_cache_folder(name: str) -> Path:
     """Return the usual folder of a cache, which need not exist."""
     return Path(constants.HF_ASSETS_CACHE, "tiltyard", name).expanduser()
 

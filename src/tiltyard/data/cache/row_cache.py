@@ -35,9 +35,9 @@ _BYTES_PER_NUMBER = 4
 _RECORDS = "records.jsonl"
 _NUMBERS = "numbers.bin"
 _ENDS = "ends.bin"
-_FACTS = "facts.bin"
+_SUMMARIES = "facts.bin"
 _METADATA = "about.json"
-_LAYOUT = CacheLayout(index=_METADATA, files=(_RECORDS, _NUMBERS, _ENDS, _FACTS), private=True)
+_LAYOUT = CacheLayout(index=_METADATA, files=(_RECORDS, _NUMBERS, _ENDS, _SUMMARIES), private=True)
 
 
 class LazyMap(Sequence[T]):
@@ -95,9 +95,9 @@ class RowCache:
         """Return the numbers of one record, as a read-only view of the file."""
         return np.asarray(self._numbers[self._number_ends[index] : self._number_ends[index + 1]])
 
-    def facts(self, dtype: DTypeLike) -> NDArray[Any]:
+    def summaries(self, dtype: DTypeLike) -> NDArray[Any]:
         """Return the summaries of all records, given the type in which they were written."""
-        return np.fromfile(self.folder / _FACTS, dtype)
+        return np.fromfile(self.folder / _SUMMARIES, dtype)
 
     def __len__(self) -> int:
         return len(self._record_ends) - 1
@@ -138,7 +138,7 @@ class CacheWriter:
         with (self.folder / _RECORDS).open("rb") as file:
             yield from file
 
-    def finish(self, entry: CacheEntry, metadata: dict[str, Any], facts: bytes = b"") -> RowCache:
+    def finish(self, entry: CacheEntry, metadata: dict[str, Any], summaries: bytes = b"") -> RowCache:
         """Move the records into `entry`, unless another process has filled it meanwhile. Return the cache there."""
         with entry.locked():
             existing = RowCache.find(entry)
@@ -149,7 +149,7 @@ class CacheWriter:
             self._records.close()
             self._numbers.close()
             (self.folder / _ENDS).write_bytes(self._ends.tobytes())
-            (self.folder / _FACTS).write_bytes(facts)
+            (self.folder / _SUMMARIES).write_bytes(summaries)
             sizes = {name: (self.folder / name).stat().st_size for name in _LAYOUT.files}
             (self.folder / _METADATA).write_text(json.dumps(metadata | {"format_version": _FORMAT, "sizes": sizes}))
             for name in (*_LAYOUT.files, _METADATA):
@@ -193,4 +193,4 @@ def sweep_row_caches() -> None:
 
 
 def _home() -> Path:
-    return entries.home("rows")
+    return entries.default_cache_folder("rows")

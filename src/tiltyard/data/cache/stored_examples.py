@@ -183,7 +183,7 @@ def tokenised(
                     summaries[count] = _summarise(example, include_system)
                     count += 1
                 metadata = {"dropped": report.state(), "renderer": renderer.state(), "content": digest(row_hashes)}
-                cache = writer.finish(entry, metadata, facts=summaries[:count].tobytes())
+                cache = writer.finish(entry, metadata, summaries=summaries[:count].tobytes())
             dropped.join(report.state(), quiet=True)
     return _from_cache(cache, include_system), cache.metadata["content"]
 
@@ -201,7 +201,7 @@ def _from_cache(cache: RowCache, include_system: bool) -> Examples:
     return Examples(
         all_examples=LazyMap(read_example, range(len(cache))),
         all_rows=LazyMap(read_row, range(len(cache))),
-        summaries=cache.facts(_SUMMARY_DTYPE),
+        summaries=cache.summaries(_SUMMARY_DTYPE),
         indices=np.arange(len(cache)),
         include_system=include_system,
     )

@@ -6,7 +6,7 @@ A later run on the same files finds them there, and does not parse the files aga
 import hashlib
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from itertools import chain
 from pathlib import Path
 
@@ -153,8 +153,7 @@ def _store(rows: Iterator[Row], key: str | None, sources: list[SourceFile], repo
             writer.add(line)
             content_hash.update(line)
             stats.add(row)
-        survey = [stats.tools, stats.blank_answers, stats.first_blank]
-        metadata = {"dropped": report.state(), "survey": survey}
+        metadata = {"dropped": report.state(), "stats": astuple(stats)}
         # A row that could not be read may name an image that is there next time, so the files do not decide the rows.
         if key is None or UNREAD in report.counts:
             key = cache_key(content_hash.hexdigest(), metadata)
@@ -163,7 +162,7 @@ def _store(rows: Iterator[Row], key: str | None, sources: list[SourceFile], repo
 
 def _from_cache(cache: RowCache, sources: list[SourceFile]) -> Rows:
     """Return a cache's rows, each of which is read from disk when it is asked for."""
-    stats = DataStats(*cache.metadata["survey"])
+    stats = DataStats(*cache.metadata["stats"])
     rows = LazyMap(lambda index: Row(*cache.record(index)), range(len(cache)))
     return Rows(rows, stats, key=cache.folder.name, sources=sources)
 

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-END = "<|endoftext|>"
+END_OF_TEXT = "<|endoftext|>"
 """The tokenizer's one special token, which ends a document."""
-SMALLEST = 512
+MIN_VOCABULARY = 512
 """The fewest tokens in a vocabulary."""
-LARGEST = 32_000
+MAX_VOCABULARY = 32_000
 """The most tokens in a vocabulary whose size is chosen from the corpus."""
 _VOCABULARY_MULTIPLE = 256
 # The trainer's time grows with the square of a word's length, so no word may be longer than this.
@@ -22,7 +22,7 @@ def vocabulary_for(corpus_bytes: int) -> int:
     A token needs many uses to be learnt, so a small corpus gets a small vocabulary.
     """
     size = round(2 * math.sqrt(corpus_bytes) / _VOCABULARY_MULTIPLE) * _VOCABULARY_MULTIPLE
-    return max(SMALLEST, min(LARGEST, size))
+    return max(MIN_VOCABULARY, min(MAX_VOCABULARY, size))
 
 
 def train_bpe(texts: Iterable[str], size: int) -> Tokenizer:
@@ -33,7 +33,7 @@ def train_bpe(texts: Iterable[str], size: int) -> Tokenizer:
     trainer = trainers.BpeTrainer(
         vocab_size=size,
         min_frequency=2,
-        special_tokens=[END],
+        special_tokens=[END_OF_TEXT],
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
@@ -42,8 +42,8 @@ def train_bpe(texts: Iterable[str], size: int) -> Tokenizer:
 
 
 def _training_pieces(texts: Iterable[str]) -> Iterator[str]:
-    """Yield the texts in short pieces. `END` is left out, or the trainer would learn merges that spell it."""
+    """Yield the texts in short pieces. `END_OF_TEXT` is left out, or the trainer would learn merges that spell it."""
     for text in texts:
-        for document in text.split(END):
+        for document in text.split(END_OF_TEXT):
             for start in range(0, len(document), _PIECE_CHARS):
                 yield document[start : start + _PIECE_CHARS]

@@ -28,7 +28,15 @@ from tiltyard.core.filenames import present
 from tiltyard.core.hashing import digest
 from tiltyard.core.migrations.caches import survey_shows_same_text
 from tiltyard.core.storage import Damaged, read_record, write_record, write_text
-from tiltyard.data.cache.entries import CacheEntry, CacheLayout, SourceFile, home, reader_hash, sweep, warn_unwritable
+from tiltyard.data.cache.entries import (
+    CacheEntry,
+    CacheLayout,
+    SourceFile,
+    default_cache_folder,
+    reader_hash,
+    sweep,
+    warn_unwritable,
+)
 from tiltyard.data.cache.row_cache import sweep_row_caches
 from tiltyard.data.corpus.bpe import train_bpe
 from tiltyard.data.corpus.passages import Passage, read_passages, source_files
@@ -91,7 +99,7 @@ class Corpus:
 
         content_identity, sources = self._identify_content()
         self.key = digest(_VERSION, content_identity, settings.only(ReadSettings).identity(), holdout, seed)
-        cache_root = cache.expanduser() if cache else home("corpora")
+        cache_root = cache.expanduser() if cache else default_cache_folder("corpora")
         self.folder = cache_root / self.key
         self._entry = CacheEntry(self.folder, _LAYOUT, sources)
         self._cache_is_valid = True
@@ -296,7 +304,7 @@ def _choose_held_out(sample: _HashSample, holdout: float | None, seed: int) -> s
 
 def sweep_corpora(root: Path | None = None) -> None:
     """Delete the stale entries of the cache of corpora, which is in its usual place unless `root` is given."""
-    sweep(root or home("corpora"), _LAYOUT)
+    sweep(root or default_cache_folder("corpora"), _LAYOUT)
 
 
 def _has_recorded_size(tokens: Path, size_record: Path) -> bool:

@@ -59,8 +59,8 @@ def read_passages(source: Source, settings: ReadSettings, dropped: ReadReport) -
 def _passages_of_rows(source: Source, settings: ReadSettings, dropped: ReadReport) -> Iterator[Passage]:
     """Yield a passage for each row. A conversation gives the text of its messages, with no chat template."""
     # A first, quiet pass finds the answers that are marked bad, so that the second can leave them out.
-    bad_answers = BadAnswers(stream_rows(source, settings, ReadReport(quiet=True), labels=False))
-    rows = stream_rows(source, settings, dropped, labels=False)
+    bad_answers = BadAnswers(stream_rows(source, settings, ReadReport(quiet=True), with_answers=False))
+    rows = stream_rows(source, settings, dropped, with_answers=False)
     for row in bad_answers.without(rows, dropped):
         if row.text is None:
             texts = [message_text(message) for message in row.messages]

@@ -13,7 +13,7 @@ _SENTENCE_WORDS = 4
 _ROWS_TO_EXPECT_REPEAT = 50
 
 
-def first_of_table(rows: Sequence[list[str]]) -> int:
+def first_row_after_title(rows: Sequence[list[str]]) -> int:
     """Return the index of the first row that is no title. A title fills one cell, above rows that fill several."""
     widths = [sum(1 for cell in cells if cell.strip()) for cells in rows]
     first_wide = next((index for index, width in enumerate(widths) if width > 1), 0)

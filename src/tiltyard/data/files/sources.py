@@ -36,7 +36,7 @@ from tiltyard.data.files.records import (
     open_bytes,
     open_text,
 )
-from tiltyard.data.files.splits import choose_split, held_out, in_split, records_in_split
+from tiltyard.data.files.splits import choose_split, held_out_names, in_split, records_in_split
 from tiltyard.data.files.tables import HEADER_WITHIN, has_header, read_delimited
 from tiltyard.data.read_report import ReadReport, listed
 from tiltyard.data.settings import Source
@@ -333,7 +333,7 @@ def for_eval(settings: Any) -> Any:
 
     # The training split is the last choice to measure on.
     splits = [split for split in ("validation", "test", "train") if in_split(names, split)]
-    held_names = held_out(names)
+    held_names = held_out_names(names)
     has_several_splits = len(splits) > 1 or 0 < len(held_names) < len(names)
     if not has_several_splits:
         return settings.model_copy(update={"split": None})

@@ -68,7 +68,7 @@ def records_in_split(records: Iterable[Record], split: str, where: str) -> Itera
         )
 
 
-def held_out(names: Sequence[str]) -> list[str]:
+def held_out_names(names: Sequence[str]) -> list[str]:
     """Return the names that are validation or test splits.
 
     A name may only mention testing, as blood_test_results.jsonl does. It is a split if its form says so, or if it is
@@ -90,7 +90,7 @@ def choose_split(
     `all_splits` says that each name is certainly a split, as the keys of a DatasetDict are.
     """
     wanted = split or "train"
-    held = set(held_out(names))
+    held = set(held_out_names(names))
     rest = [name for name in names if name not in held]
     has_several_splits = len(names) > 1 if all_splits else _are_mostly_splits(names)
 

@@ -11,7 +11,7 @@ from itertools import chain, islice
 from typing import IO
 
 from tiltyard.core.errors import TiltyardError
-from tiltyard.data.files.headers import first_of_table, is_data_row
+from tiltyard.data.files.headers import first_row_after_title, is_data_row
 from tiltyard.data.files.records import MAX_ROW_CHARS, TOO_LONG, Record, column_key, limited_lines
 from tiltyard.data.files.stray_quotes import QUOTING_REMEDY, StrayQuoteCheck
 from tiltyard.data.read_report import ReadReport
@@ -63,9 +63,10 @@ def read_delimited(
 
 
 def _score_delimiter(delimiter: str, lines: list[str], known_columns: Collection[str]) -> tuple[int, int, int]:
-    """Return the most known columns that a delimiter finds in one line, and then that line's number of cells.
+    """Return a delimiter's rank: (known columns, agreeing lines, cells). The highest wins.
 
-    Between the two stands, if it finds none, the number of lines that it splits into equally many cells.
+    The first is the most known columns that it finds in one line. The second counts only if it finds none: the lines
+    that it splits into equally many cells. The last is the number of cells in such a line.
     """
     try:
         rows = [next(csv.reader([line], delimiter=delimiter), []) for line in lines]
@@ -223,7 +224,7 @@ def find_header(rows: list[NumberedRow], known_columns: Collection[str]) -> int:
 
     best = max(range(len(rows)), key=rank)
     if not known_counts[best]:
-        return first_of_table([cells for _, cells in rows])
+        return first_row_after_title([cells for _, cells in rows])
     if best == 0:
         return best
     best_number, _ = rows[best]

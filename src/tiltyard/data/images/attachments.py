@@ -112,7 +112,7 @@ class Attacher:
         return path
 
 
-def portable(row: Row) -> dict[str, Any]:
+def fields_with_full_paths(row: Row) -> dict[str, Any]:
     """Return a row's columns with the full path of each image, so that they can be saved in another folder."""
 
     def with_full_path(value: Any) -> Any:

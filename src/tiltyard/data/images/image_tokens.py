@@ -63,7 +63,7 @@ class ImageTokens:
         """Load the processor now, which raises if the model reads no images."""
         _ = self.processor
 
-    def processed(self, rows: Sequence[Sequence[ImageRef]]) -> dict[str, Any]:
+    def run_processor(self, rows: Sequence[Sequence[ImageRef]]) -> dict[str, Any]:
         """Return the processor's tensors for a batch whose rows hold these images and nothing else."""
         processor = self.processor
         images = [[image.open() for image in row] for row in rows]
@@ -77,10 +77,10 @@ class ImageTokens:
                 f"({first_line(error)}). Resize it, or check --image-options."
             ) from error
 
-    def spelt(self, image: ImageRef) -> ImageExpansion:
+    def expansion(self, image: ImageRef) -> ImageExpansion:
         """Return what the processor writes for an image. That follows from its size, so each size is processed once."""
         if image.size not in self._expansions:
-            ids = self.processed([[image]])["input_ids"][0].tolist()
+            ids = self.run_processor([[image]])["input_ids"][0].tolist()
             text = self.processor.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
             splits_into_tiles = getattr(self.processor.image_processor, "do_image_splitting", False)
             if splits_into_tiles and len(ids) > _MANY_TOKENS and not self.used:
@@ -95,25 +95,25 @@ class ImageTokens:
         if len(texts_after) != len(images):
             raise TiltyardError(f"{where}: the chat template leaves out an image. Use the model's own template.")
         for image, text_after in zip(images, texts_after, strict=True):
-            expanded += self.spelt(image).text + text_after
+            expanded += self.expansion(image).text + text_after
         return expanded
 
-    def numbered(self, ids: list[int], messages: list[Message]) -> list[int]:
+    def with_image_ids(self, ids: list[int], messages: list[Message]) -> list[int]:
         """Return `ids` with each soft token replaced by the id of its image. The messages give the images' order."""
         images = images_in(messages)
         if not images:
             return ids
-        image_ids = chain.from_iterable(repeat(image.token, self.spelt(image).soft_token_count) for image in images)
+        image_ids = chain.from_iterable(repeat(image.token, self.expansion(image).soft_token_count) for image in images)
         return [next(image_ids, token) if token == self.soft_token_id else token for token in ids]
 
-    def found(self, ids: Sequence[int]) -> list[ImageRef]:
-        """Return the images whose ids `numbered` put into a sequence, in order."""
+    def images_of(self, ids: Sequence[int]) -> list[ImageRef]:
+        """Return the images whose ids `with_image_ids` put into a sequence, in order."""
         image_ids = [token for token in ids if token < 0]
         images = []
         while image_ids:
             image = ImageRef.of(image_ids[0])
             images.append(image)
-            del image_ids[: self.spelt(image).soft_token_count]
+            del image_ids[: self.expansion(image).soft_token_count]
         return images
 
 

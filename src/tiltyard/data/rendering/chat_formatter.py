@@ -60,12 +60,12 @@ class ChatFormatter:
     def prompt(self, messages: list[Message], tools: Any, where: str) -> str:
         """Return the text after which a model writes its answer to these messages."""
         messages = self._prepare_messages(messages, where)
-        return self._apply_template(messages, self.markers.escape_tools(tools), where, ask=True)
+        return self._apply_template(messages, self.markers.escape_tools(tools), where, add_generation_prompt=True)
 
     def conversation(self, messages: list[Message], tools: Any, where: str) -> str:
         """Return the text of a finished conversation, whose last message may be a model's own answer."""
         messages = self._prepare_messages(messages)
-        return self._apply_template(messages, self.markers.escape_tools(tools), where, ask=False)
+        return self._apply_template(messages, self.markers.escape_tools(tools), where, add_generation_prompt=False)
 
     def turns(self, row: Row) -> Iterator[TurnText]:
         """Yield the prompt and the answer of each turn that the row trains."""
@@ -74,8 +74,8 @@ class ChatFormatter:
         shift = len(messages) - len(row.messages)  # It is 1 where a system message was put in front.
         for index_in_row in row.answer_indices:
             index = index_in_row + shift
-            prompt = self._apply_template(messages[:index], tools, row.where, ask=True)
-            conversation = self._apply_template(messages[: index + 1], tools, row.where, ask=False)
+            prompt = self._apply_template(messages[:index], tools, row.where, add_generation_prompt=True)
+            conversation = self._apply_template(messages[: index + 1], tools, row.where, add_generation_prompt=False)
             yield TurnText(prompt, self._answer_text(prompt, conversation, messages[index]))
 
     def _answer_text(self, prompt: str, conversation: str, message: Message) -> str:
@@ -105,14 +105,16 @@ class ChatFormatter:
                     )
         return [self.markers.escape_message(message) for message in with_system(messages, self.system)]
 
-    def _apply_template(self, messages: list[Message], tools: Any, where: str, *, ask: bool) -> str:
+    def _apply_template(self, messages: list[Message], tools: Any, where: str, *, add_generation_prompt: bool) -> str:
         """Return the text of escaped messages, once it is checked that the template has left none out.
 
-        With `ask`, it ends with the generation prompt, which opens the assistant's turn.
+        The generation prompt is the text that opens the assistant's turn.
         """
 
         def render(conversation: list[Message]) -> str:
-            return apply(self.tokenizer, self.template, list(map(with_content_parts, conversation)), tools, ask)
+            return apply(
+                self.tokenizer, self.template, list(map(with_content_parts, conversation)), tools, add_generation_prompt
+            )
 
         where = where or "A prompt"
         has_images = bool(images_in(messages))
@@ -127,7 +129,7 @@ class ChatFormatter:
                 f"{where}: the chat template refuses this conversation ({first_line(error)}). "
                 "Fix the row, or use --chat-template builtin."
             ) from error
-        self._check.check_messages(list(map(with_longest_text, messages)), text, render, ask, where)
+        self._check.check_messages(list(map(with_longest_text, messages)), text, render, add_generation_prompt, where)
         if has_images:
             return self.image_tokens.expand_placeholders(text, messages, where)
         return text

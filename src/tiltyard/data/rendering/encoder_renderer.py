@@ -57,9 +57,9 @@ class EncoderRenderer(Renderer):
         surely_fits = characters <= PIECE_CHARS and most_tokens <= self._limit_of(texts)
         return not surely_fits and self._encode_texts(texts)[1]
 
-    def whole(self, row: Row, answer: list[Message]) -> list[int]:
+    def conversation_ids(self, row: Row, answer: list[Message]) -> list[int]:
         """Return the tokens of the prompt and the answer, as a cross-encoder's pair. A plain text has no prompt."""
-        return self._encode_with_warning(whole_texts(row, answer), row.where)
+        return self._encode_with_warning(conversation_texts(row, answer), row.where)
 
     def prefetch(self, rows: Iterable[Row]) -> Iterator[list[Row]]:
         """Yield each row as a chunk of its own. Nothing is encoded in advance."""
@@ -111,7 +111,7 @@ def are_pairs(rows: Iterable[Row]) -> bool:
     return all(len(prompt_texts(row.prompt)) == 2 for row in rows)
 
 
-def whole_texts(row: Row, answer: list[Message]) -> list[str]:
+def conversation_texts(row: Row, answer: list[Message]) -> list[str]:
     """Return the texts that a reward model reads: the row's prompt, unless it is a plain text, and the answer."""
     if row.text is not None:
         return [_joined_text(answer)]

@@ -90,7 +90,7 @@ class Renderer:
     """
 
     context: float = math.inf
-    """The most tokens that the model reads. `prompt` and `whole` stop encoding a text once it has more."""
+    """The most tokens that the model reads. `prompt` and `conversation_ids` stop encoding a text once it has more."""
 
     def __init__(
         self, tokenizer: Any, settings: RenderSettings, stop_ids: Collection[int] = (), uses_tools: bool = False
@@ -100,7 +100,7 @@ class Renderer:
         self.tokenizer = tokenizer
         self.system = settings.system
         """If given, the system message that replaces each row's own."""
-        self.added: dict[int, list[int]] = {}
+        self.added_tokens: dict[int, list[int]] = {}
         """The ids of tokens that training adds to the model, each with the ids that encoded its text before."""
 
         self._check = TemplateCheck(tokenizer)
@@ -212,7 +212,7 @@ class Renderer:
         return list(branch.ids[branch.trained].tolist())
 
     @cached_property
-    def lead_in(self) -> list[int]:
+    def answer_prefix(self) -> list[int]:
         """The tokens that the template puts before any answer with no reasoning, such as an empty thinking block."""
         # Two answers that differ from their first character have nothing else in common.
         first_answer = self.answer_ids({"content": "{"})
@@ -236,12 +236,12 @@ class Renderer:
         """Return the text that `prompt` encodes."""
         return self._formatter.prompt(messages, tools, where="").replace(ESCAPE, "")
 
-    def opening(self, text: str) -> list[int]:
+    def text_prompt(self, text: str) -> list[int]:
         """Return the tokens from which a model continues a plain text. There is always at least one."""
         ids = self.start + self.document(text)[:-1]
         return ids or [self.tokenizer.eos_token_id]
 
-    def whole(self, row: Row, answer: list[Message]) -> list[int]:
+    def conversation_ids(self, row: Row, answer: list[Message]) -> list[int]:
         """Return the tokens of a row's prompt and `answer` as one finished conversation, which a reward model reads."""
         if row.text is not None:
             text = answer[0]["content"]
@@ -250,7 +250,7 @@ class Renderer:
         return self.overflow(text, self.context) or self._encode(text)
 
     def overflow(self, text: str, limit: float) -> list[int] | None:
-        """Return more than `limit` of an enormous text's first tokens, which show that it cannot fit, or else None."""
+        """Return an enormous text's first tokens as soon as they pass `limit`, or None if it must be encoded whole."""
         return self._batch_tokenizer.overflow(text.replace(ESCAPE, ""), limit)
 
     # From tokens back to text
@@ -292,7 +292,7 @@ class Renderer:
 
     def _with_image_ids(self, ids: list[int], messages: list[Message]) -> list[int]:
         """Return `ids` with the model's image tokens replaced by the ids of the messages' images."""
-        return self.image_tokens.numbered(ids, messages) if images_in(messages) else ids
+        return self.image_tokens.with_image_ids(ids, messages) if images_in(messages) else ids
 
     # For the cache of tokens
 

@@ -36,11 +36,13 @@ _TOOL_PROBE: list[Message] = [
 ]
 
 
-def apply(tokenizer: Any, template: str, messages: list[Message], tools: Any = None, ask: bool = False) -> str:
-    """Return the text of messages in a chat template. `ask` adds the generation prompt, which opens an answer."""
+def apply(
+    tokenizer: Any, template: str, messages: list[Message], tools: Any = None, add_generation_prompt: bool = False
+) -> str:
+    """Return the text of messages in a chat template. The generation prompt is the text that opens an answer."""
     return str(
         tokenizer.apply_chat_template(
-            messages, tools=tools, chat_template=template, tokenize=False, add_generation_prompt=ask
+            messages, tools=tools, chat_template=template, tokenize=False, add_generation_prompt=add_generation_prompt
         )
     )
 
@@ -80,7 +82,7 @@ def read_override(override: str | None) -> str | None:
 def keeps_tools(tokenizer: Any, template: str) -> bool:
     """Return whether a template shows the tools on offer, a call with its arguments, and the call's result."""
     try:
-        text = apply(tokenizer, template, _TOOL_PROBE, [_PROBE_TOOL], ask=True)
+        text = apply(tokenizer, template, _TOOL_PROBE, [_PROBE_TOOL], add_generation_prompt=True)
     except Exception:  # Templates refuse roles that they do not know, each in its own way.
         return False
     return all(word in text for word in ("probe_tool", "probe_call", "probe_value", "probe_result"))
@@ -107,7 +109,7 @@ def _base_template(tokenizer: Any, override: str | None, uses_tools: bool) -> st
 def _require_user_message(tokenizer: Any, template: str) -> None:
     """Raise if the template cannot show even one message of the user's."""
     try:
-        text = apply(tokenizer, template, [{"role": "user", "content": "probe_question"}], ask=True)
+        text = apply(tokenizer, template, [{"role": "user", "content": "probe_question"}], add_generation_prompt=True)
     except Exception as error:
         raise TiltyardError(
             f"The chat template fails: {first_line(error)}. Fix it, or use --chat-template builtin."
@@ -119,7 +121,7 @@ def _require_user_message(tokenizer: Any, template: str) -> None:
 def _shows_probe(tokenizer: Any, template: str, probe: list[Message]) -> bool:
     """Return whether the template accepts the probe, and shows its "probe_text" in any letter case."""
     try:
-        return "probe_text" in apply(tokenizer, template, probe, ask=True).lower()
+        return "probe_text" in apply(tokenizer, template, probe, add_generation_prompt=True).lower()
     except Exception:
         return False
 

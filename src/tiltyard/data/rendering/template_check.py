@@ -49,30 +49,32 @@ class TemplateCheck:
                     f"the tokenizer has no token for some characters (first: {character!a}), so they are lost."
                 )
 
-    def check_messages(self, messages: list[Message], text: str, render: Render, ask: bool, where: str) -> None:
+    def check_messages(
+        self, messages: list[Message], text: str, render: Render, add_generation_prompt: bool, where: str
+    ) -> None:
         """Raise if the template skipped one of `messages` as it wrote `text`, and give a note if it changed one.
 
-        With `ask`, the messages are a prompt. Without it, the last of them is the answer to be trained.
+        With `add_generation_prompt`, the messages are a prompt. Without it, the last is the answer to be trained.
         """
         # Only the shape of a conversation decides which messages a template skips, so each shape is checked once.
-        shape = hash((ask, *map(_message_shape, messages)))
+        shape = hash((add_generation_prompt, *map(_message_shape, messages)))
         if shape not in self._checked_shapes:
-            self._refuse_skipped(messages, render, ask, where)
+            self._refuse_skipped(messages, render, add_generation_prompt, where)
             self._checked_shapes.add(shape)
-        if ask:
+        if add_generation_prompt:
             for description in _changed_parts(messages, text):
                 self.report.note(
                     f"the chat template changes or leaves out {description}. `tiltyard inspect` shows the result.",
                     where,
                 )
 
-    def _refuse_skipped(self, messages: list[Message], render: Render, ask: bool, where: str) -> None:
+    def _refuse_skipped(self, messages: list[Message], render: Render, add_generation_prompt: bool, where: str) -> None:
         for part in _skipped_parts(messages, render):
             message = messages[part.message_index]
             # With an answer at the end, only that answer's tool calls matter. The messages before it are checked as
             # its prompt, and the renderer writes its text itself where the template would not.
             is_call_of_answer = part.is_call and part.message_index == len(messages) - 1
-            if not ask and not is_call_of_answer:
+            if not add_generation_prompt and not is_call_of_answer:
                 continue
             if not part.is_call and "tool_calls" in message:
                 self.report.note("the chat template leaves out what earlier turns say beside a tool call.", where)

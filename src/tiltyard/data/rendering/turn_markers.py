@@ -55,7 +55,7 @@ class TurnMarkers:
         self._framing_pattern = _any_of(framing | {tokenizer.bos_token or self.terminator})
         self._special_pattern = _any_of(framing | special)
 
-        with_generation_prompt = apply(tokenizer, template, [_QUESTION], ask=True)
+        with_generation_prompt = apply(tokenizer, template, [_QUESTION], add_generation_prompt=True)
         without_generation_prompt = apply(tokenizer, template, [_QUESTION])
         self._generation_prompt = with_generation_prompt.removeprefix(without_generation_prompt).strip()
         """What opens the assistant's turn: `<|im_start|>assistant`."""

@@ -12,8 +12,8 @@ from tiltyard.data.answers.labels import label_key
 from tiltyard.data.rows.cells import Cells
 from tiltyard.data.rows.messages import as_text, is_blank
 
-# A text that is longer than an answer by this much may be its working. `not spam` is no working of `spam`.
-_MIN_WORKING_CHARS = 10
+# A text that is longer than an answer by this much may be its worked solution. `not spam` is not one of `spam`.
+_MIN_REASONING_CHARS = 10
 # A longer text is no final answer, and is not searched for.
 _MAX_FINAL_ANSWER_CHARS = 1000
 _FINAL_ANSWER_COLUMNS = ("answer", "target")
@@ -39,17 +39,17 @@ def require_agreement(cells: Cells, column: str, rivals: Iterable[str]) -> None:
 
 
 def _agree(first: str, second: str, is_solution: bool) -> bool:
-    """Return whether two answers are the same, or one is a working that holds the other.
+    """Return whether two answers are the same, or one is a worked solution that holds the other.
 
-    A column called `solution` is a working by its name, as in MATH, and may spell its final answer otherwise.
+    A column called `solution` is a worked one by its name, as in MATH, and may spell its final answer otherwise.
     """
     if label_key(first) == label_key(second):
         return True
     shorter, longer = sorted((first, second), key=len)
-    has_working = len(longer) - len(shorter) >= _MIN_WORKING_CHARS
+    has_reasoning = len(longer) - len(shorter) >= _MIN_REASONING_CHARS
     if is_solution:
-        return has_working or _holds(longer, shorter)
-    return has_working and _holds(longer, shorter)
+        return has_reasoning or _holds(longer, shorter)
+    return has_reasoning and _holds(longer, shorter)
 
 
 def _holds(text: str, answer: str) -> bool:

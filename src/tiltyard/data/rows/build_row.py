@@ -22,12 +22,12 @@ from tiltyard.data.rows.text_pairs import join_pair
 from tiltyard.data.settings import ReadSettings
 
 
-def build_row(cells: Cells, settings: ReadSettings, labels: bool) -> Row:
+def build_row(cells: Cells, settings: ReadSettings, with_answers: bool) -> Row:
     """Return the row that a record's cells make. Raises BadRow if they fit no layout."""
-    if labels and (with_spans := span_row(cells, settings)):
+    if with_answers and (with_spans := span_row(cells, settings)):
         _add_system_prompt(with_spans, cells)
         return with_spans
-    columns = find_record_columns(cells, settings, labels)
+    columns = find_record_columns(cells, settings, with_answers)
     row = Row(cells.record.where, fields=cells.record.fields)
 
     # First the conversation, the plain text or the prompt.
@@ -62,7 +62,7 @@ def build_row(cells: Cells, settings: ReadSettings, labels: bool) -> Row:
     if columns.chosen and columns.rejected and prefers_pair(cells, columns, settings):
         add_pair(row, cells, columns.chosen, columns.rejected)
     elif columns.answer and not _ends_with_assistant(row.messages):
-        if labels and settings.needs_true_answers and not settings.answer_column and cells.filled(columns.answer):
+        if with_answers and settings.needs_true_answers and not settings.answer_column and cells.filled(columns.answer):
             require_agreement(cells, columns.answer, answer_candidates(cells, columns))
         # The answers in a `history` column are trained too. Those in the prompt are only context.
         trains_history = cells.values.get("history") and not lacks_answer
@@ -103,7 +103,7 @@ def _take_history(cells: Cells) -> list[Message]:
     messages = []
     for pair in history:
         for role, value in zip(("user", "assistant"), pair, strict=True):
-            messages += cells.held(value, role) or [{"role": role, "content": as_text(value)}]
+            messages += cells.messages_in(value, role) or [{"role": role, "content": as_text(value)}]
     return messages
 
 

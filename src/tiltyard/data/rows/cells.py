@@ -86,13 +86,13 @@ class Cells:
         conversation, and stays text.
         """
         value = self.take(column)
-        messages = self.held(value, role)
+        messages = self.messages_in(value, role)
         if messages and isinstance(value, str) and not fits(messages):
             self.dropped.note(f"the messages in {column} do not fit there, so they stay text.", self.record.where)
             messages = None
         return messages or [{"role": role, "content": as_text(value)}]
 
-    def held(self, value: Any, role: str) -> list[Message] | None:
+    def messages_in(self, value: Any, role: str) -> list[Message] | None:
         """Return the messages that a value holds, however they are stored, or None if it holds something else.
 
         A bare list of text parts is taken as the content of one message from `role`.

@@ -1,4 +1,7 @@
-"""What a column holds, as a sample of its cells shows: prose, labels, numbers, marks or lists."""
+"""What a column holds, as a sample of its cells shows: prose, labels, numbers, indicators or lists.
+
+An *indicator* column says yes or no of one tag, as 1 and 0 do. A multi-hot table has one for each tag.
+"""
 
 import re
 from collections import Counter
@@ -13,7 +16,7 @@ from typing import Any
 from tiltyard.data.answers.labels import label_key, whole_value
 from tiltyard.data.answers.scores import read_score
 from tiltyard.data.files.records import Record, column_key
-from tiltyard.data.rows.column_names import names_label, names_score
+from tiltyard.data.rows.column_names import is_label_name, is_score_name
 from tiltyard.data.rows.joined_tags import as_list, find_separator, split_tags
 from tiltyard.data.rows.messages import BadRow, as_text, is_nan
 
@@ -21,8 +24,8 @@ MISSING_VALUES = {"n/a", "#n/a", "na", "<na>", "nan", "null", "\\n"}
 """What spreadsheets, databases, R and pandas write in a cell that has no value, in lower case."""
 
 # How a table says that a row has a tag, or has not, in a column for that tag.
-_MARKS = {"1": True, "yes": True, "y": True, "x": True, "0": False, "no": False, "n": False, "": False}
-# In fewer cells than this, labels need not come back.
+_INDICATOR_VALUES = {"1": True, "yes": True, "y": True, "x": True, "0": False, "no": False, "n": False, "": False}
+# In fewer cells than this, labels need not repeat.
 _CELLS_TO_EXPECT_REPEATS = 20
 _MAX_LABEL_CHARS = 100
 _MAX_TAGS_IN_ROW = 10
@@ -66,8 +69,8 @@ class Column:
         numbers = {text for text in set(self._written_texts) if text and text.casefold() not in MISSING_VALUES}
         if not numbers or any(read_score(text) is None for text in numbers):
             return set()
-        may_be_classes = names_label(self.name) or all(map(whole_value, numbers))
-        return {"nan"} if may_be_classes and not names_score(self.name) else MISSING_VALUES
+        may_be_classes = is_label_name(self.name) or all(map(whole_value, numbers))
+        return {"nan"} if may_be_classes and not is_score_name(self.name) else MISSING_VALUES
 
     @cached_property
     def _written_texts(self) -> list[str]:
@@ -114,14 +117,14 @@ class Column:
         return self.is_numbers and all(map(whole_value, self.counts))
 
     @cached_property
-    def is_marks(self) -> bool:
+    def is_indicator(self) -> bool:
         """Whether every cell says yes or no, as 1 and 0 do."""
-        return bool(self.counts) and all(read_mark(text) is not None for text in set(self._written_texts))
+        return bool(self.counts) and all(read_indicator(text) is not None for text in set(self._written_texts))
 
     @property
     def is_strings(self) -> bool:
-        """Whether it holds texts, and not numbers, marks, lists or objects."""
-        return bool(self.counts) and not (self.is_nested or self.is_numbers or self.is_marks or self.is_lists)
+        """Whether it holds texts, and not numbers, indicators, lists or objects."""
+        return bool(self.counts) and not (self.is_nested or self.is_numbers or self.is_indicator or self.is_lists)
 
     @cached_property
     def is_joined_tags(self) -> bool:
@@ -171,7 +174,7 @@ class Column:
         pairs = {(whole_value(number), name) for number, name in zip(numbers.texts, self.texts, strict=True) if number}
         names = {str(number): name for number, name in pairs}
         is_one_to_one = len(pairs) == len(names) == len(set(names.values())) and all(names.values())
-        # Where nothing comes back, any two columns would match.
+        # Where no value repeats, any two columns would match.
         return names if is_one_to_one and len(pairs) < numbers.counts.total() else {}
 
 
@@ -189,10 +192,10 @@ def find_column(columns: Iterable[Column], keys: Collection[str]) -> Column | No
     return next((by_key[key] for key in keys if key in by_key), None)
 
 
-def read_mark(cell: Any) -> bool | None:
+def read_indicator(cell: Any) -> bool | None:
     """Return whether a cell says yes, or None if it says neither yes nor no. A blank says no."""
     text = _cell_text(cell)
-    return _MARKS.get(whole_value(text) or text.casefold())
+    return _INDICATOR_VALUES.get(whole_value(text) or text.casefold())
 
 
 def _cell_text(cell: Any) -> str:

@@ -15,12 +15,12 @@ from tiltyard.data.files.splits import are_split_names
 from tiltyard.data.read_report import ReadReport, listed
 from tiltyard.data.rows import column_names
 from tiltyard.data.rows.cells import Cells
-from tiltyard.data.rows.column_contents import MISSING_VALUES, Column, columns_of, read_mark
+from tiltyard.data.rows.column_contents import MISSING_VALUES, Column, columns_of, read_indicator
 from tiltyard.data.rows.column_plan import ColumnPlan
 from tiltyard.data.rows.joined_tags import find_separator, split_tags
 from tiltyard.data.rows.label_columns import AnswerColumns, choose_answers, find_answers
 from tiltyard.data.rows.messages import BadRow
-from tiltyard.data.rows.span_rows import Rejected, span_row
+from tiltyard.data.rows.span_rows import SkippedAnnotation, span_row
 from tiltyard.data.rows.text_columns import TextColumns, find_texts, text_candidates, with_passage
 from tiltyard.data.settings import ReadSettings
 
@@ -28,28 +28,28 @@ from tiltyard.data.settings import ReadSettings
 _SAMPLE_RECORDS = 50_000
 _SAMPLE_CHARS = 2**23
 _RECORDS_FOR_SPANS = 100
-# Columns of marks that never share a row are one label, if the rows are at least this many.
-_ROWS_TO_ASSUME_ONE_MARK = 20
+# Indicator columns that never share a row are a one-hot label, if the rows are at least this many.
+_ROWS_TO_ASSUME_ONE_HOT = 20
 _OTHER_LAYOUTS = {*column_names.MESSAGES, *column_names.CHOSEN, "request", "input_ids"}
 
 
-def planned(
+def plan_columns(
     records: Iterator[Record], settings: ReadSettings, dropped: ReadReport
 ) -> tuple[ColumnPlan, Iterator[Record]]:
-    """Return the plan for these records, and the records again, since the first have been looked at."""
+    """Return the plan for these records, and an iterator over all of them, since planning reads the first ones."""
     sample: list[Record] = []
     chars = 0
-    is_open = not (settings.reads_tasks or settings.messages_column or getattr(settings, "task", None) == "spans")
-    while is_open and (record := next(records, None)):
+    needs_plan = not (settings.reads_tasks or settings.messages_column or getattr(settings, "task", None) == "spans")
+    while needs_plan and (record := next(records, None)):
         sample.append(record)
         has_spans = len(sample) <= _RECORDS_FOR_SPANS and _has_spans(record, settings)
-        is_open = not (has_spans or _has_usual_layout(record, settings))
+        needs_plan = not (has_spans or _has_usual_layout(record, settings))
         chars += sum(len(cell) if isinstance(cell, str | bytes) else len(str(cell)) for cell in record.fields.values())
         # A duel keeps all its rows in memory anyway, and each logged number must find its label's name.
         if (len(sample) == _SAMPLE_RECORDS or chars > _SAMPLE_CHARS) and not settings.logged_columns():
             break
-    whole = [record for record in sample if not record.fault]
-    plan = _make_plan(whole, settings, dropped) if is_open and whole else None
+    readable = [record for record in sample if not record.fault]
+    plan = _make_plan(readable, settings, dropped) if needs_plan and readable else None
     return plan or ColumnPlan(settings), chain(sample, records)
 
 
@@ -67,13 +67,14 @@ def _has_usual_layout(record: Record, settings: ReadSettings) -> bool:
 def _has_spans(record: Record, settings: ReadSettings) -> bool:
     try:
         return span_row(Cells(record, ReadReport(quiet=True)), settings) is not None
-    except Rejected:
+    except SkippedAnnotation:
         return True
     except BadRow:  # It is reported when the record is read. Broken spans are spans too, but a missing column is not.
         return not settings.answer_column
 
 
 def _make_plan(sample: Sequence[Record], settings: ReadSettings, dropped: ReadReport) -> ColumnPlan | None:
+    """Return the plan for records like these, or None if they are to be read by their columns' names alone."""
     logged_keys = set(map(column_key, settings.logged_columns())) - {column_key(settings.answer_column)}
     every_column = columns_of(sample)
     columns = [column for column in every_column if column.key not in logged_keys]
@@ -92,27 +93,31 @@ def _make_plan(sample: Sequence[Record], settings: ReadSettings, dropped: ReadRe
     texts = find_texts(unlabelled, settings) or _unnamed_pair(columns, unlabelled, settings, where)
     if not texts or texts.first.is_nested:
         return None
+
+    # The answer is among the other columns.
     rest = [column for column in columns if column not in texts.all()]
     answers = choose_answers(rest, texts, logged, known, settings)
     if answers.chosen and answers.chosen[0].key not in column_names.ANSWER and not settings.pair_column:
         texts = with_passage(texts, [column for column in rest if column not in answers.chosen])
     is_usual = texts.first.key in (*column_names.PROMPT, "text") and not texts.second
-    if answers.rivals and is_usual and not settings.wants_labels:  # A metric or a reward may read such columns itself.
-        return None
-    if answers.rivals and settings.needs_true_answers:
-        rivals = [column for column in rest if column in answers.chosen + answers.rivals]
+    if answers.conflicting and is_usual and not settings.wants_labels:
+        return None  # A metric or a reward may read such columns itself.
+    if answers.conflicting and settings.needs_true_answers:
+        conflicting = [column for column in rest if column in answers.chosen + answers.conflicting]
         raise TiltyardError(
-            f"{where}: the columns {_names(rivals)} could each be the answer. Name the true one with --answer-column."
+            f"{where}: the columns {_names(conflicting)} could each be the answer. "
+            "Name the true one with --answer-column."
         )
     if not (answers.chosen or settings.answer_column or settings.may_lack_answers) and settings.wants_labels:
         _refuse_broken_scores(rest, sample)
     if is_usual and not (answers.chosen or settings.answer_column):
         return None
 
+    # The plan fills in the flags that would name these columns.
     plan = ColumnPlan(settings, texts.first.key, title=texts.title.key if texts.title else None)
     plan.second_text = texts.second.key if texts.second else None
     if len(answers.chosen) > 1:
-        _plan_marks(plan, answers.chosen)
+        _plan_indicators(plan, answers.chosen)
     elif answers.chosen:
         answers.chosen = [_plan_answer(plan, answers.chosen[0], rest, dropped)]
     elif column_key(settings.answer_column) == "none":
@@ -132,7 +137,7 @@ def _make_plan(sample: Sequence[Record], settings: ReadSettings, dropped: ReadRe
 def _refuse_broken_scores(columns: Sequence[Column], sample: Sequence[Record]) -> None:
     """Raise at the first cell that keeps a column of scores from being the answer, if there is one."""
     for column in columns:
-        if not column_names.names_score(column.name):
+        if not column_names.is_score_name(column.name):
             continue
         no_numbers = [index for index, text in enumerate(column.texts) if text and read_score(text) is None]
         stray = [index for index in no_numbers if column.texts[index].casefold() not in MISSING_VALUES]
@@ -169,12 +174,12 @@ def _unnamed_pair(
     )
 
 
-def _plan_marks(plan: ColumnPlan, columns: Sequence[Column]) -> None:
+def _plan_indicators(plan: ColumnPlan, columns: Sequence[Column]) -> None:
     """Make the answer from columns of 0 and 1: a single label if each row has exactly one, and otherwise tags."""
-    plan.marks = {column.key: str(column.name).strip() for column in columns}
-    marks_in_row = [sum(map(bool, map(read_mark, row))) for row in zip(*(c.cells for c in columns), strict=True)]
+    plan.indicators = {column.key: str(column.name).strip() for column in columns}
+    tags_in_row = [sum(map(bool, map(read_indicator, row))) for row in zip(*(c.cells for c in columns), strict=True)]
     task = getattr(plan.settings, "task", None)
-    has_one_each = set(marks_in_row) == {1} and len(marks_in_row) >= _ROWS_TO_ASSUME_ONE_MARK
+    has_one_each = set(tags_in_row) == {1} and len(tags_in_row) >= _ROWS_TO_ASSUME_ONE_HOT
     plan.has_tags = task == "multi-label" or not (has_one_each or task == "label")
     plan.answer = "marked_tags" if plan.has_tags else "marked_label"
 
@@ -192,11 +197,11 @@ def _plan_answer(plan: ColumnPlan, column: Column, columns: Sequence[Column], dr
     is_written = column.key in column_names.ANSWER or column.key in column_names.PROMPT
     if task not in (None, "multi-label") or column.is_nested or (is_written and not task):
         return column
-    are_tags = bool(task) or column_names.names_tags(column.name) or column.key == "labels"
+    are_tags = bool(task) or column_names.is_tags_name(column.name) or column.key == "labels"
     if not column.is_lists and (are_tags or not column.is_numbers):
         plan.separator = find_separator(column.counts, are_tags)
     has_blanks = column.counts.total() < len(column.cells)
-    is_plural = column_names.names_tags(column.name)
+    is_plural = column_names.is_tags_name(column.name)
     plan.has_tags = bool(task or column.is_lists or plan.separator or (is_plural and has_blanks))
     if plan.has_tags and settings.logged_columns():
         plan.tag_keys = {label_key(str(tag)) for text in column.counts for tag in split_tags(text, plan.separator)}
@@ -231,7 +236,7 @@ def _note_plan(
         return
     part = "a pair of texts" if texts.second else "the prompt"
     note = f"{text_names} {'are' if len(texts.all()) > 1 else 'is'} read as {part}"
-    if plan.marks and given.needs_true_answers:
+    if plan.indicators and given.needs_true_answers:
         note += f", and these columns as its {'tags' if plan.has_tags else 'label'}: {_names(answers.chosen)}"
     elif answers.chosen and given.needs_true_answers:
         note += f", and {_names(answers.chosen)} as its answer"

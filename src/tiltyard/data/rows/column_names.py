@@ -48,33 +48,33 @@ def words_in(name: Any) -> list[str]:
     return _WORD.findall(_CAMEL_CASE_BREAK.sub(" ", str(name)).casefold())
 
 
-def names_label(name: Any) -> bool:
+def is_label_name(name: Any) -> bool:
     """Return whether a name says that its column holds labels, as `intent`, `gold_label` and `is_spam` do."""
-    return asks_question(name) or not _LABEL_WORDS.isdisjoint(words_in(name))
+    return is_yes_no_name(name) or not _LABEL_WORDS.isdisjoint(words_in(name))
 
 
-def asks_question(name: Any) -> bool:
+def is_yes_no_name(name: Any) -> bool:
     """Return whether a name asks for a yes or a no, as `is_spam` does."""
     words = words_in(name)
     return len(words) > 1 and words[0] in ("is", "has")
 
 
-def may_name_label(name: Any) -> bool:
+def may_be_label_name(name: Any) -> bool:
     """Return whether a name is one that labels often have, though other columns have it too, as `category` is."""
     return not (_WEAK_LABEL_WORDS | _RATING_WORDS).isdisjoint(words_in(name))
 
 
-def names_tags(name: Any) -> bool:
+def is_tags_name(name: Any) -> bool:
     """Return whether a name says that a row has several labels. `labels` does not: transformers calls one label so."""
     return not _TAG_WORDS.isdisjoint(words_in(name))
 
 
-def names_score(name: Any) -> bool:
+def is_score_name(name: Any) -> bool:
     """Return whether a name says that its column holds a quantity."""
     return not _SCORE_WORDS.isdisjoint(words_in(name))
 
 
-def names_text(name: Any) -> bool:
+def is_text_name(name: Any) -> bool:
     """Return whether a name is one that the text to read often has."""
     return not _TEXT_WORDS.isdisjoint(words_in(name))
 
@@ -84,17 +84,17 @@ def ends_in_text_word(name: Any) -> bool:
     return not _TEXT_WORDS.isdisjoint(words_in(name)[-1:])
 
 
-def names_explanation(name: Any) -> bool:
+def is_explanation_name(name: Any) -> bool:
     """Return whether a name says that its column explains the answer, and so would give it away."""
     return not _EXPLANATION_WORDS.isdisjoint(words_in(name))
 
 
-def names_logged_answer(name: Any) -> bool:
+def is_logged_answer_name(name: Any) -> bool:
     """Return whether a name says that a system wrote the column."""
     return not _LOGGED_WORDS.isdisjoint(words_in(name))
 
 
-def names_metadata(name: Any) -> bool:
+def is_metadata_name(name: Any) -> bool:
     """Return whether a name ends as those of ids, dates, splits and authors do. `user_message` does not."""
     words = [word for word in words_in(name) if not word.isdigit() and word != "at"]
     return bool(words) and words[-1] in _METADATA_WORDS

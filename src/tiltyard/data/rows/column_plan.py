@@ -10,7 +10,7 @@ from typing import Any
 from tiltyard.data.answers.labels import label_key, whole_value
 from tiltyard.data.files.records import column_key
 from tiltyard.data.rows import column_names
-from tiltyard.data.rows.column_contents import read_mark
+from tiltyard.data.rows.column_contents import read_indicator
 from tiltyard.data.rows.joined_tags import split_tags
 from tiltyard.data.rows.messages import BadRow, as_text
 from tiltyard.data.settings import ReadSettings
@@ -28,7 +28,7 @@ class ColumnPlan:
     second_text: str | None = None
     title: str | None = None
     answer: str | None = None
-    marks: dict[str, str] = field(default_factory=dict)
+    indicators: dict[str, str] = field(default_factory=dict)
     """For each column of 0 and 1, the tag that it marks. Together they make the answer."""
     has_tags: bool = False
     separator: str | None = None
@@ -61,8 +61,10 @@ class ColumnPlan:
             answer = fields.get(name)
             if isinstance(answer, str) and answer.strip().casefold() in self.missing_values:
                 answer = None
-            if self.marks:
-                tags = [tag for key, tag in self.marks.items() if _is_marked(fields.pop(names.get(key), None), tag)]
+            if self.indicators:
+                tags = [
+                    tag for key, tag in self.indicators.items() if _is_marked(fields.pop(names.get(key), None), tag)
+                ]
                 answer = tags if self.has_tags else _only_tag(tags)
             fields[name] = self._as_tags(answer)
         return fields
@@ -91,7 +93,7 @@ class ColumnPlan:
 
 
 def _is_marked(cell: Any, tag: str) -> bool:
-    is_marked = read_mark(cell)
+    is_marked = read_indicator(cell)
     if is_marked is None:
         raise BadRow(f"the column {tag} holds {as_text(cell)[:40]!r}, and earlier rows have 0 or 1. Fix the cell.")
     return is_marked

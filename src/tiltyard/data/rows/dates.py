@@ -140,13 +140,13 @@ def _has_day_first(texts: Sequence[str]) -> bool:
     if days_first or days_second:
         return days_first > days_second
 
-    def turns(dates: list[tuple[int, int]]) -> int:
+    def reversals(dates: list[tuple[int, int]]) -> int:
         """Return how many steps go against the direction of most, which is none in a sorted file."""
         return min(sum(a < b for a, b in pairwise(dates)), sum(a > b for a, b in pairwise(dates)))
 
-    turns_day_first = turns([(second, first) for first, second in pairs])
-    if turns_day_first != turns(pairs):
-        return turns_day_first < turns(pairs)
+    reversals_day_first = reversals([(second, first) for first, second in pairs])
+    if reversals_day_first != reversals(pairs):
+        return reversals_day_first < reversals(pairs)
     return any(match[2] == "." for match in matches)
 
 

@@ -24,7 +24,7 @@ _SHARE_OF_ROWS = 0.25
 _Turns = tuple[str, ...]
 
 
-def past_greetings(rows: Sequence[Row], keys: Sequence[str]) -> list[str]:
+def keys_past_greetings(rows: Sequence[Row], keys: Sequence[str]) -> list[str]:
     """Return the `keys` of the rows' first prompts, with that of a greeting replaced by one of the turns after it."""
     indices_by_key = defaultdict(list)
     for index, key in enumerate(keys):

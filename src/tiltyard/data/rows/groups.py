@@ -44,8 +44,8 @@ _KIND_WORDS = {
 _NO_ID = {"", "none", "null", "nan", "n/a", "na", "-", "-1", "unknown", "anonymous", "guest", "[deleted]"}
 # A column with fewer values lists all the sources that there are, and is no sample of them.
 _FEWEST_GROUPS = 5
-# A column is a twin of the labels if the label tells its value on this share of the rows.
-_TWIN_SHARE = 0.9
+# A column only restates the labels if the label predicts its value on this share of the rows.
+_SHARE_TOLD_BY_LABEL = 0.9
 
 
 def group_column(rows: Sequence[Row], requested: str | None, logged_columns: Sequence[str] = ()) -> str | None:
@@ -62,10 +62,10 @@ def group_column(rows: Sequence[Row], requested: str | None, logged_columns: Seq
 
     candidates = []
     for column in metadata_samples(rows, logged_columns):
-        if _names_source(column) or _names_id(column):
+        if _is_source_name(column) or _is_id_name(column):
             ids = group_ids(rows, column)
             if _are_groups(ids, rows):
-                candidates.append((not _names_source(column), len(set(ids) - {""}), column))
+                candidates.append((not _is_source_name(column), len(set(ids) - {""}), column))
     usable = [column for _, count, column in sorted(candidates) if count >= _FEWEST_GROUPS]
     if candidates and not usable:
         _, count, column = min(candidates)
@@ -133,7 +133,7 @@ def _words(column: str) -> list[str]:
     return words
 
 
-def _names_source(column: str) -> bool:
+def _is_source_name(column: str) -> bool:
     """Return whether a name is like `customer`, `customerId` or `id_user`. `customer_tier` and `is_member` are not."""
     words = _words(column)
     if len(words) == 1:
@@ -143,14 +143,14 @@ def _names_source(column: str) -> bool:
     return len(words) > 1 and words[-2] in _SOURCE_WORDS and words[-1] in _ID_WORDS | _NAME_WORDS
 
 
-def _names_id(column: str) -> bool:
+def _is_id_name(column: str) -> bool:
     """Return whether a name is that of any other thing's id. A bare `id` is the row's own."""
     words = _words(column)
     return len(words) > 1 and not {"id", "uuid"}.isdisjoint((words[0], words[-1])) and _KIND_WORDS.isdisjoint(words)
 
 
 def _are_groups(ids: Sequence[str], rows: Sequence[Row]) -> bool:
-    """Return whether ids join rows that their prompts do not, and are no twin of the labels."""
+    """Return whether ids join rows that their prompts do not, and do not just restate the labels."""
     filled = [index for index, group in enumerate(ids) if group]
     group_count = len({ids[index] for index in filled})
     if not 1 < group_count < len(filled):
@@ -169,4 +169,4 @@ def _are_groups(ids: Sequence[str], rows: Sequence[Row]) -> bool:
     if 2 * sum(len(groups) > 1 for groups in groups_by_prompt.values()) > len(groups_by_prompt):
         return False  # The groups answer the same prompts, as the people in a survey do.
     told_by_label = sum(max(groups.values()) for groups in groups_by_answer.values())
-    return not (look_like_labels(answers) and told_by_label >= _TWIN_SHARE * len(filled))
+    return not (look_like_labels(answers) and told_by_label >= _SHARE_TOLD_BY_LABEL * len(filled))

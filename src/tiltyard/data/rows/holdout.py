@@ -22,7 +22,7 @@ from tiltyard.core.migrations.runs import rows_fit_for_duel
 from tiltyard.data.read_report import ReadReport
 from tiltyard.data.rows.dates import row_times
 from tiltyard.data.rows.dedup import group_keys, near_duplicate_keys, trained_keys, was_trained
-from tiltyard.data.rows.greetings import ALWAYS_TRAINED, past_greetings
+from tiltyard.data.rows.greetings import ALWAYS_TRAINED, keys_past_greetings
 from tiltyard.data.rows.groups import group_ids
 from tiltyard.data.rows.row import Row
 
@@ -52,7 +52,7 @@ class Split:
     """The `prompt_key` of each row that is never held out."""
 
     def duel_group(self, requested: str | None) -> str | None:
-        """Return the --group of the closing duel. A holdout is too few rows to tell its groups from afresh."""
+        """Return the --group of the closing duel. The holdout has too few rows to detect the column again."""
         if self.rule == "related" and self.size:
             return self.group or "none"
         return requested
@@ -96,7 +96,7 @@ def unit_keys(
         return [next(row.prompt_keys()) for row in rows]
     if split.rule == "alike":
         return group_keys(rows, include_system, turn=0, normalise=normalise_as_released)
-    keys = past_greetings(rows, first_prompt_keys or group_keys(rows, include_system, turn=0))
+    keys = keys_past_greetings(rows, first_prompt_keys or group_keys(rows, include_system, turn=0))
     if not split.group:
         return keys
     groups = group_ids(rows, split.group)
@@ -122,7 +122,8 @@ def held_positions(rows: Sequence[Row], keys: Sequence[str], size: int, seed: in
     share = size / len(rows)
     in_proportion = {label: min(count - 1, math.ceil(share * count)) for label, count in counts.items()}
     at_most_half = {label: max(in_proportion[label], count // 2) for label, count in counts.items()}
-    # Whole groups and the latest rows have the labels that they have.
+    # Each quota caps the held-out rows of each label. A second pass, with the looser one, fills what the first left.
+    # A holdout of whole groups or of the latest rows cannot be stratified, so it has the looser one alone.
     quotas = [at_most_half] if split.group or split.time else [in_proportion, at_most_half]
 
     held: set[int] = set()

@@ -1,7 +1,7 @@
 """Tags that a table joins in one cell, such as `late|damaged` or `late, damaged`.
 
 A single label may hold a comma too. So unless the user or the column's name says that it holds tags, the cells must
-show it: they have different numbers of parts, and the same part comes back in different company.
+show it: they have different numbers of parts, and the same part occurs in different combinations.
 """
 
 from collections import Counter

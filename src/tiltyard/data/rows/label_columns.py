@@ -11,7 +11,7 @@ from tiltyard.data.rows.text_columns import TextColumns
 from tiltyard.data.settings import ReadSettings
 
 # Unless the command needs answers, fewer columns of 0 and 1 than this may as well be notes on a plain text.
-_MARK_COLUMNS_TO_ASSUME = 3
+_INDICATORS_TO_ASSUME_TAGS = 3
 # A column such as `response` with this many different sentences gives way to a column of labels, if labels are wanted.
 _DISTINCT_TEXTS_TO_DOUBT_LABELS = 100
 
@@ -24,12 +24,13 @@ class _Evidence(IntEnum):
     """As `type` and `stars` do."""
     QUESTION = auto()
     """As `is_spam` does."""
-    MARKS = auto()
+    INDICATORS = auto()
     """The names say nothing, but there is a column of 0 and 1 for each."""
     SCORE = auto()
     TAGS = auto()
     LABEL = auto()
     USUAL = auto()
+    """The name is one of the usual ones, such as `label`."""
 
 
 @dataclass
@@ -37,11 +38,11 @@ class AnswerColumns:
     """The columns that the answers come from."""
 
     chosen: list[Column] = field(default_factory=list)
-    """One column, or one for each tag. It is empty if no column is the answer."""
+    """One column, or an indicator column for each tag. It is empty if no column is the answer."""
     others: list[Column] = field(default_factory=list)
     """Those that could have been the answer too."""
-    rivals: list[Column] = field(default_factory=list)
-    """Those with as good a name as the chosen column, which give other answers of the same kind."""
+    conflicting: list[Column] = field(default_factory=list)
+    """Those whose names are as likely as the chosen one's, and whose answers are of the same kind but differ."""
 
 
 def choose_answers(
@@ -80,7 +81,7 @@ def choose_answers(
     if known and task not in ("multi-label", "score"):
         columns = [column for column in columns if _may_share_answers(column, known)]
     if len(logged) > 1:  # Beside two sides' answers, a column whose name says nothing may well hold a third side's.
-        columns = [column for column in columns if column.is_marks or _evidence(column, columns) > _Evidence.NONE]
+        columns = [column for column in columns if column.is_indicator or _evidence(column, columns) > _Evidence.NONE]
     return find_answers(columns, texts.first.key, by_contents or bool(known), task)
 
 
@@ -101,46 +102,50 @@ def find_answers(columns: Sequence[Column], text_key: str, by_contents: bool, ta
         evidence |= {column: _Evidence.USUAL for column in evidence if _holds_tags(column)}
     best = max(evidence.values(), default=_Evidence.NONE)
 
-    marks = [column for column in columns if column.is_marks and not _is_named_otherwise(column)]
-    is_one_question = len(marks) == 2 and list(evidence.values()).count(_Evidence.QUESTION) == 1
-    has_enough_marks = len(marks) >= (2 if by_contents else _MARK_COLUMNS_TO_ASSUME) and not is_one_question
+    indicators = [column for column in columns if column.is_indicator and not _is_ruled_out_by_name(column)]
+    is_one_question = len(indicators) == 2 and list(evidence.values()).count(_Evidence.QUESTION) == 1
+    has_enough_indicators = (
+        len(indicators) >= (2 if by_contents else _INDICATORS_TO_ASSUME_TAGS) and not is_one_question
+    )
     # A tag may be called anything, such as `sentiment` or `class`.
-    best_of_rest = max((evidence[column] for column in evidence if column not in marks), default=_Evidence.NONE)
+    best_of_rest = max((evidence[column] for column in evidence if column not in indicators), default=_Evidence.NONE)
     has_label = any(column.key == "label" for column in evidence)
-    if has_enough_marks and task != "score" and not has_label:
-        is_sure = len(marks) >= _MARK_COLUMNS_TO_ASSUME
-        if (best_of_rest if is_sure else best) < _Evidence.MARKS or (task == "multi-label" and best < _Evidence.USUAL):
-            return AnswerColumns(marks, [column for column in evidence if column not in marks])
+    if has_enough_indicators and task != "score" and not has_label:
+        is_sure = len(indicators) >= _INDICATORS_TO_ASSUME_TAGS
+        if (best_of_rest if is_sure else best) < _Evidence.INDICATORS or (
+            task == "multi-label" and best < _Evidence.USUAL
+        ):
+            return AnswerColumns(indicators, [column for column in evidence if column not in indicators])
 
-    if not evidence or (best < _Evidence.MARKS and not by_contents):
+    if not evidence or (best < _Evidence.INDICATORS and not by_contents):
         return AnswerColumns()
     tied = [column for column, strength in evidence.items() if strength == best]
     # Where no name decides, the answer is most often the last column.
     chosen = find_column(tied, column_names.LABEL) or tied[-1 if best == _Evidence.NONE else 0]
-    rivals = [column for column in tied if _disagree(column, chosen)]
+    conflicting = [column for column in tied if _disagree(column, chosen)]
     others = [column for column in evidence if column is not chosen]
-    return AnswerColumns([chosen], others, [] if chosen.key in column_names.LABEL[:3] else rivals)
+    return AnswerColumns([chosen], others, [] if chosen.key in column_names.LABEL[:3] else conflicting)
 
 
 def _may_be_answer(column: Column, task: str | None) -> bool:
-    if column.is_nested or _is_named_otherwise(column):
+    if column.is_nested or _is_ruled_out_by_name(column):
         return False
     if task == "score":
-        return column.is_numbers and (column.could_be_answers or column_names.names_score(column.name))
-    if column_names.names_score(column.name):
+        return column.is_numbers and (column.could_be_answers or column_names.is_score_name(column.name))
+    if column_names.is_score_name(column.name):
         return column.is_numbers
-    if column.key in column_names.LABEL or column_names.names_tags(column.name):
+    if column.key in column_names.LABEL or column_names.is_tags_name(column.name):
         return True
     if task == "multi-label" and column.is_strings and not column.is_prose:
         return True
-    return column.could_be_answers or (column_names.names_label(column.name) and not column.is_prose)
+    return column.could_be_answers or (column_names.is_label_name(column.name) and not column.is_prose)
 
 
-def _is_named_otherwise(column: Column) -> bool:
+def _is_ruled_out_by_name(column: Column) -> bool:
     """Return whether a name says that a system wrote the column, or that it is an id, a date or the like."""
-    is_number_of_label = column_names.names_label(column.name) or column_names.may_name_label(column.name)
-    is_metadata = column_names.names_metadata(column.name) and not is_number_of_label
-    return is_metadata or column_names.names_logged_answer(column.name) or column.key in column_names.SYSTEM
+    is_number_of_label = column_names.is_label_name(column.name) or column_names.may_be_label_name(column.name)
+    is_metadata = column_names.is_metadata_name(column.name) and not is_number_of_label
+    return is_metadata or column_names.is_logged_answer_name(column.name) or column.key in column_names.SYSTEM
 
 
 def _evidence(column: Column, columns: Sequence[Column]) -> _Evidence:
@@ -148,19 +153,19 @@ def _evidence(column: Column, columns: Sequence[Column]) -> _Evidence:
     usual = [other for other in columns if other.key in column_names.LABEL]
     if column.key in column_names.LABEL[:3] or usual == [column]:
         return _Evidence.USUAL
-    if column_names.names_score(name):
+    if column_names.is_score_name(name):
         return _Evidence.SCORE
-    if column_names.asks_question(name):
+    if column_names.is_yes_no_name(name):
         return _Evidence.QUESTION
-    if column_names.names_label(name):
+    if column_names.is_label_name(name):
         return _Evidence.LABEL
-    if column_names.names_tags(name) or column.key in column_names.LABEL:
+    if column_names.is_tags_name(name) or column.key in column_names.LABEL:
         return _Evidence.TAGS
-    return _Evidence.WEAK if column_names.may_name_label(name) else _Evidence.NONE
+    return _Evidence.WEAK if column_names.may_be_label_name(name) else _Evidence.NONE
 
 
 def _holds_tags(column: Column) -> bool:
-    return column.is_lists or column_names.names_tags(column.name) or column.key == "labels"
+    return column.is_lists or column_names.is_tags_name(column.name) or column.key == "labels"
 
 
 def _disagree(first: Column, second: Column) -> bool:

@@ -24,7 +24,7 @@ _ROWS_FOR_KIND = 10_000
 _ROWS_FOR_NAMES = 100_000
 
 
-def reading_like(settings: ReadSettingsT, rows: Sequence[Row]) -> ReadSettingsT:
+def settings_to_match(settings: ReadSettingsT, rows: Sequence[Row]) -> ReadSettingsT:
     """Return the settings to read more rows with, which say whether these `rows` have tags or labels, and which."""
     answered = [row for row in islice(rows, _ROWS_FOR_KIND) if row.has_answer]
     if not answered or answered[0].answer_column in ("", "spans", *ANSWER) or getattr(settings, "task", None):

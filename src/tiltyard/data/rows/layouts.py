@@ -19,13 +19,13 @@ from tiltyard.data.images.attachments import IMAGE_COLUMNS, Attacher
 from tiltyard.data.read_report import ReadReport, listed
 from tiltyard.data.rows.build_row import build_row
 from tiltyard.data.rows.cells import Cells, has_null_parameter, is_filled, without_nulls
-from tiltyard.data.rows.column_guess import planned
+from tiltyard.data.rows.column_guess import plan_columns
 from tiltyard.data.rows.column_names import ANSWER, CHOSEN, CONTEXT, MESSAGES, PROMPT, REJECTED, SYSTEM
 from tiltyard.data.rows.column_plan import ColumnPlan
 from tiltyard.data.rows.messages import BadRow, as_text
 from tiltyard.data.rows.request_logs import NoAnswer, as_columns, join_batches
 from tiltyard.data.rows.row import Message, Row, images_in
-from tiltyard.data.rows.span_rows import SPAN_COLUMNS, Rejected
+from tiltyard.data.rows.span_rows import SPAN_COLUMNS, SkippedAnnotation
 from tiltyard.data.rows.text_pairs import PAIR_COLUMNS
 from tiltyard.data.rows.transcripts import without_terminator
 from tiltyard.data.settings import ReadSettings, Source
@@ -68,13 +68,13 @@ def stream_rows(
     settings: ReadSettings,
     dropped: ReadReport,
     by_line: bool = False,
-    labels: bool = True,
+    with_answers: bool = True,
     accepts_images: bool = False,
 ) -> Iterator[Row]:
     """Yield the rows of a source, and count in `dropped` those that are left out.
 
-    `by_line` makes each line of a plain text file a row. With `labels`, a text beside a label is a prompt and its
-    answer. `accepts_images` is for an image-text model, which is shown an image column without being told to.
+    `by_line` makes each line of a plain text file a row. `with_answers` reads a text beside a label as a prompt and
+    its answer. `accepts_images` is for an image-text model, which is shown an image column without being told to.
     """
     attacher = Attacher(files=True, fetch=settings.fetch_images)
     unused_columns: dict[Any, None] = {}  # A set that keeps its order.
@@ -82,7 +82,7 @@ def stream_rows(
     logged_columns = settings.logged_columns()
     records = read_records(source, known_columns(settings), settings.split, by_line, dropped, settings.wants_labels)
     records = join_batches(records, dropped)
-    plan, records = planned(records, settings, dropped) if labels else (ColumnPlan(settings), records)
+    plan, records = plan_columns(records, settings, dropped) if with_answers else (ColumnPlan(settings), records)
     for record in records:
         try:
             if record.fault:
@@ -96,12 +96,12 @@ def stream_rows(
                 fields, reading = plan.rewrite(record.fields), plan.settings
             else:
                 fields, reading = as_columns(record.fields), settings
-            row, cells = _read_record(replace(record, fields=fields), reading, dropped, labels)
+            row, cells = _read_record(replace(record, fields=fields), reading, dropped, with_answers)
             row.fields = with_logged_names(plan.with_logged_answers(record.fields), row.answer, logged_columns)
             attacher.attach(row, _take_images(row, cells, settings, accepts_images))
         except NoAnswer:
             dropped.add("whose logged call failed, was refused or was cut short", record.where)
-        except Rejected:
+        except SkippedAnnotation:
             dropped.add("that an annotator skipped or rejected", record.where)
         except BadRow as error:
             if not settings.skip_bad_rows:
@@ -112,7 +112,7 @@ def stream_rows(
             has_answers = has_answers or row.has_answer or row.rejected is not None
             yield row
     if unused_columns and not settings.reads_tasks:
-        _note_unused_columns(list(unused_columns), dropped, lacks_answers=labels and not has_answers)
+        _note_unused_columns(list(unused_columns), dropped, lacks_answers=with_answers and not has_answers)
 
 
 def _note_unused_columns(names: list[Any], dropped: ReadReport, lacks_answers: bool) -> None:
@@ -124,19 +124,19 @@ def _note_unused_columns(names: list[Any], dropped: ReadReport, lacks_answers: b
     dropped.note(note, where="")
 
 
-def _read_record(record: Record, settings: ReadSettings, dropped: ReadReport, labels: bool) -> tuple[Row, Cells]:
+def _read_record(record: Record, settings: ReadSettings, dropped: ReadReport, with_answers: bool) -> tuple[Row, Cells]:
     """Return a record's row, tidied and checked, with the cells that it was built from."""
     # A column that holds a contestant's logged answers is no part of the row, unless it is also the reference.
     hidden = {*map(column_key, settings.logged_columns())} - {column_key(settings.answer_column)}
     cells = Cells(record, dropped, hidden)
-    row = build_row(cells, settings, labels)
+    row = build_row(cells, settings, with_answers)
 
     # Arrow gives each object the keys of every other row's, as nulls.
     if record.arrow or has_null_parameter(row.tools):
         clean_fields = {name: without_nulls(value) for name, value in record.fields.items()}
         if clean_fields != record.fields:
             clean_cells = Cells(replace(record, fields=clean_fields), dropped, hidden)
-            clean_row = build_row(clean_cells, settings, labels)
+            clean_row = build_row(clean_cells, settings, with_answers)
             if clean_row.content != row.content:
                 dropped.note("null keys of objects are left out, since Arrow and Parquet add them.", record.where)
                 row = clean_row

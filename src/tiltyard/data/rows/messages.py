@@ -11,7 +11,7 @@ import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
-from tiltyard.core.syntax import literal
+from tiltyard.core.syntax import literal_eval
 from tiltyard.data.files.records import MAX_DEPTH, column_key, too_deep
 from tiltyard.data.read_report import ReadReport
 from tiltyard.data.rows.row import Message
@@ -118,7 +118,7 @@ def _parse_python_literal(text: str) -> Any:
     with_commas = re.sub(r"\}\n +\{", "}, {", text)
     try:
         with warnings.catch_warnings(action="ignore"):
-            return json.loads(json.dumps(literal(with_commas)))
+            return json.loads(json.dumps(literal_eval(with_commas)))
     except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
         return None
 

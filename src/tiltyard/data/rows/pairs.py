@@ -18,8 +18,8 @@ def add_pair(row: Row, cells: Cells, chosen_column: str, rejected_column: str) -
     rejected_text = as_text(rejected_value)
 
     # Find the messages in each side, if it holds any.
-    chosen = cells.held(chosen_value, "assistant")
-    rejected = cells.held(rejected_value, "assistant")
+    chosen = cells.messages_in(chosen_value, "assistant")
+    rejected = cells.messages_in(rejected_value, "assistant")
     transcripts = [parse_transcript(chosen_text), parse_transcript(rejected_text)]
     # A transcript that does not repeat the prompt is an answer, to a prompt that asks for a dialogue.
     if all(transcripts) and (not row.messages or row.messages[-1]["content"].strip() in chosen_text):

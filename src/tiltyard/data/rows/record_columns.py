@@ -28,7 +28,7 @@ class RecordColumns:
     """In a pair of texts, of which `prompt` is the first."""
 
 
-def find_record_columns(cells: Cells, settings: ReadSettings, labels: bool) -> RecordColumns:
+def find_record_columns(cells: Cells, settings: ReadSettings, with_answers: bool) -> RecordColumns:
     """Return the column for each part of a row: the one that the user named, or else one with a usual name."""
     columns = RecordColumns(
         messages=cells.find(MESSAGES, settings.messages_column),
@@ -48,7 +48,7 @@ def find_record_columns(cells: Cells, settings: ReadSettings, labels: bool) -> R
         value = cells.values[columns.text]
         if isinstance(value, list) and is_conversation(value):
             columns.messages = columns.text
-        elif labels and (label := columns.answer or _find_label(cells)):
+        elif with_answers and (label := columns.answer or _find_label(cells)):
             columns.prompt = columns.text
             columns.answer = label
             note = f"text is read as the prompt, and {label} as its answer. --text-column text reads the text alone."

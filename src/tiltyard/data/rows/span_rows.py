@@ -18,9 +18,9 @@ from tiltyard.data.rows.row import Row
 from tiltyard.data.settings import ReadSettings
 from tiltyard.data.spans.locate import is_inside_word
 from tiltyard.data.spans.mentions import as_mention
-from tiltyard.data.spans.references import as_list, checked_spans, tagged_spans
+from tiltyard.data.spans.references import checked_spans, tagged_spans, token_list
 from tiltyard.data.spans.span import Span, as_answer
-from tiltyard.data.spans.tags import OUTSIDE, is_tag, joined
+from tiltyard.data.spans.tags import OUTSIDE, is_tag, join_tokens
 
 _TEXT = ("text", "full_text", "source_text", "sentence", "content", *column_names.PROMPT)
 _SPANS = ("spans", "entities", "ents", "privacy_mask")
@@ -34,7 +34,7 @@ SPAN_COLUMNS = {"full_text", *_SPANS, *_TOKENS, *_NER_TAGS}
 _LABEL_STUDIO = {"id", "annotator", "annotation_id", "created_at", "updated_at", "lead_time", "agreement"}
 
 
-class Rejected(Exception):
+class SkippedAnnotation(Exception):
     """An annotator skipped the row, or marked its spans as wrong."""
 
 
@@ -44,6 +44,7 @@ class SpanOptions(NamedTuple):
     allowed: bool
     """False if the answers were said to be something else."""
     requested: bool
+    """Whether --task says that they are spans."""
     tag_names: tuple[str, ...]
     """What --labels lists, if that is tags and not only types. They name the tags that are numbers."""
 
@@ -103,15 +104,17 @@ def _are_tags(values: list[Any]) -> bool:
 
 
 def _prodigy_decision(cells: Cells) -> str | None:
+    """Return `accept`, `reject` or `ignore` for a record from Prodigy, and None for any other."""
     decision = cells.values.get("answer")
     is_prodigy = "spans" in cells.values or str(cells.values.get("_view_id")).startswith(("ner", "spans"))
     return decision if is_prodigy and decision in ("accept", "reject", "ignore") else None
 
 
 def _from_offsets(cells: Cells, settings: ReadSettings, options: SpanOptions) -> _Found | None:
+    """Return the text and spans of a record that lists its spans, or None if it does not."""
     decision = _prodigy_decision(cells)
     if decision and cells.take("answer") != "accept":
-        raise Rejected
+        raise SkippedAnnotation
     column = _spans_column(cells, settings, options)
     is_empty = decision or ("annotation_id" in cells.values and cells.values.keys() <= {*_LABEL_STUDIO, *_TEXT})
     text_column = _text_column(cells, settings, besides=column) if column or is_empty else None
@@ -136,7 +139,7 @@ def _spans_column(cells: Cells, settings: ReadSettings, options: SpanOptions) ->
         names = [cells.find((), settings.answer_column) or ""]
     else:
         names = [name for name in (*_SPANS, *_ANY_ANSWER, *cells.values) if name in cells.values]
-        names = [name for name in names if not column_names.names_logged_answer(name) and name not in _TOKENS]
+        names = [name for name in names if not column_names.is_logged_answer_name(name) and name not in _TOKENS]
     for name in names:
         items = cells.values[name]
         if isinstance(items, str) and items.lstrip().startswith(("[", "{")):
@@ -165,12 +168,13 @@ def _text_column(cells: Cells, settings: ReadSettings, besides: str | None) -> s
 
 
 def _from_tags(cells: Cells, settings: ReadSettings, options: SpanOptions) -> _Found | None:
+    """Return the text and spans of a record with a tag for each token, or None if it has none."""
     tags_column = cells.find((*_NER_TAGS, *_ANY_ANSWER), settings.answer_column)
     tokens_column = cells.find((*_TOKENS, *_TEXT), settings.prompt_column)
     if not tokens_column or not (tags_column or tokens_column in _TOKENS):
         return None
-    tokens = as_list(cells.values[tokens_column])
-    tags = as_list(cells.values.get(tags_column or ""))
+    tokens = token_list(cells.values[tokens_column])
+    tags = token_list(cells.values.get(tags_column or ""))
     if tokens is None or not all(isinstance(token, str | int | float) for token in tokens):
         return None
     tokens = list(map(as_text, tokens))
@@ -180,7 +184,7 @@ def _from_tags(cells: Cells, settings: ReadSettings, options: SpanOptions) -> _F
 
     if not tags and is_list and not text:
         cells.take(tokens_column)
-        return joined(tokens)[0], None
+        return join_tokens(tokens)[0], None
     if not tags_column or not tags:
         return None
     has_tag_each = len(tags) == len(tokens) and (is_list or (options.requested and all(map(is_tag, tags))))
@@ -194,6 +198,7 @@ def _from_tags(cells: Cells, settings: ReadSettings, options: SpanOptions) -> _F
 
 
 def _from_label_studio(cells: Cells) -> _Found | None:
+    """Return the text and spans of a task in Label Studio's export, or None for any other record."""
     data = cells.values.get("data")
     annotations = cells.values.get("annotations")
     if not (isinstance(data, dict) and isinstance(annotations, list)):
@@ -208,7 +213,7 @@ def _from_label_studio(cells: Cells) -> _Found | None:
 
     finished = [annotation for annotation in annotations if not annotation.get("was_cancelled")]
     if not finished:
-        raise Rejected
+        raise SkippedAnnotation
     if len(finished) > 1:
         note = "a text has several annotations, so the one marked as ground truth is read, or else the last."
         cells.dropped.note(note, cells.record.where)

@@ -45,7 +45,7 @@ def find_texts(columns: Sequence[Column], settings: ReadSettings) -> TextColumns
     if requested and not first:
         return None
     # A column of 0 and 1 that is called `question` marks a tag.
-    first = first or find_column([column for column in free if not column.is_marks], (*column_names.PROMPT, "text"))
+    first = first or find_column([column for column in free if not column.is_indicator], (*column_names.PROMPT, "text"))
     if first:
         return TextColumns(first, next((second for one, second in pairs if one is first), None))
     if len(pairs) == 1:
@@ -55,7 +55,7 @@ def find_texts(columns: Sequence[Column], settings: ReadSettings) -> TextColumns
 
     title = find_column(candidates, _TITLES) if len(candidates) > 1 else None
     candidates = [column for column in candidates if column is not title]
-    named = [column for column in candidates if column_names.names_text(column.name)]
+    named = [column for column in candidates if column_names.is_text_name(column.name)]
     if len(named) == 1 or len(candidates) == 1:
         return TextColumns((named or candidates)[0], title=title)
     return None
@@ -71,16 +71,16 @@ def with_passage(texts: TextColumns, columns: Sequence[Column]) -> TextColumns:
 
 def text_candidates(columns: Sequence[Column]) -> list[Column]:
     """Return the columns that could hold the text: those of prose or named for texts, or else those of any words."""
-    possible = [column for column in columns if column.is_strings and not _is_named_otherwise(column)]
+    possible = [column for column in columns if column.is_strings and not _is_ruled_out_by_name(column)]
     likely = [column for column in possible if column.is_prose or column_names.ends_in_text_word(column.name)]
     return likely or [column for column in possible if 2 * len(column.counts) > column.counts.total()]
 
 
-def _is_named_otherwise(column: Column) -> bool:
+def _is_ruled_out_by_name(column: Column) -> bool:
     name = column.name
-    is_answer = column_names.names_label(name) or column_names.names_tags(name) or column.key in column_names.LABEL
-    is_about_row = column_names.names_metadata(name) or column_names.names_explanation(name)
-    return is_answer or is_about_row or column_names.names_logged_answer(name) or column.key in _RESERVED
+    is_answer = column_names.is_label_name(name) or column_names.is_tags_name(name) or column.key in column_names.LABEL
+    is_about_row = column_names.is_metadata_name(name) or column_names.is_explanation_name(name)
+    return is_answer or is_about_row or column_names.is_logged_answer_name(name) or column.key in _RESERVED
 
 
 def _named_pairs(columns: Sequence[Column], candidates: Sequence[Column]) -> list[tuple[Column, Column]]:

@@ -29,12 +29,12 @@ class SpanReader:
 
     def read(self, answer: str, text: str) -> Located | None:
         """Return the spans that an answer gives in `text`, or None if it is in no known form."""
-        mentions = read_mentions(answer, text, is_label=lambda word: self.spelt(word) in self.labels)
+        mentions = read_mentions(answer, text, is_label=lambda word: self.known_label(word) in self.labels)
         if mentions is None:
             return None
-        return locate([mention._replace(label=self.spelt(mention.label)) for mention in mentions], text)
+        return locate([mention._replace(label=self.known_label(mention.label)) for mention in mentions], text)
 
-    def spelt(self, word: str) -> str:
+    def known_label(self, word: str) -> str:
         """Return the known type that a word names, or else the word."""
         if word in self.labels:
             return word

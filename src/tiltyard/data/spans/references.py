@@ -12,7 +12,7 @@ from tiltyard.data.rows.messages import BadRow, as_text, unpack
 from tiltyard.data.spans.locate import locate, stated_span
 from tiltyard.data.spans.mentions import Mention, as_mention
 from tiltyard.data.spans.span import Span, in_order, trimmed
-from tiltyard.data.spans.tags import OUTSIDE, joined, offsets_in, spans_of_tags
+from tiltyard.data.spans.tags import OUTSIDE, join_tokens, offsets_in, spans_of_tags
 
 _QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
 _FORM = '{"start": 0, "end": 3, "label": "PER"}'
@@ -72,7 +72,7 @@ def tagged_spans(
         raise BadRow(f"there are {len(tokens):,} tokens and {len(tags):,} tags. Give each token one tag.")
     offsets = offsets_in(text, tokens) if text else None
     if not text or offsets is None:
-        text, offsets = joined(tokens)
+        text, offsets = join_tokens(tokens)
     spans = spans_of_tags([_tag_name(tag, tag_names) for tag in tags], offsets)
     spans = [Span(*trimmed(span.start, span.end, text), span.label) for span in spans]
     return text, [span for span in spans if span.start < span.end]
@@ -92,7 +92,7 @@ def _tag_name(tag: Any, tag_names: Sequence[str]) -> str:
     return tag_names[int(name)]
 
 
-def as_list(cell: Any) -> list[Any] | None:
+def token_list(cell: Any) -> list[Any] | None:
     """Return the tokens or tags in a cell: a list, its printed form, or words between spaces. Otherwise None."""
     if not isinstance(cell, str):
         return cell if isinstance(cell, list) else None

@@ -76,7 +76,7 @@ def tags_of_spans(spans: Iterable[Span], offsets: Offsets) -> list[str]:
     return tags
 
 
-def joined(tokens: Sequence[str]) -> tuple[str, Offsets]:
+def join_tokens(tokens: Sequence[str]) -> tuple[str, Offsets]:
     """Return the text that tokens make, and their offsets in it. A space divides them, if their script has spaces."""
     pieces: list[str] = []
     offsets = []

@@ -38,7 +38,7 @@ class Rewards:
             raise TiltyardError(
                 f"grpo.reward_weights needs one weight for each of {', '.join(functions)}, and no rewards.weights."
             )
-        if self.environments.rewarded:  # As in TRL, it is one more term, with a weight of 1.
+        if self.environments.gives_reward:  # As in TRL, it is one more term, with a weight of 1.
             functions[_ENVIRONMENT_TERM] = _ENVIRONMENT_TERM
             if listed_weights:
                 listed_weights = [*listed_weights, 1.0]

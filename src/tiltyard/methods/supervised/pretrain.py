@@ -22,7 +22,7 @@ from tiltyard.core.disk import TEMPORARY, writing
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import digest, seed_of
 from tiltyard.core.storage import json_lines, write_text
-from tiltyard.data.corpus.bpe import END, SMALLEST, vocabulary_for
+from tiltyard.data.corpus.bpe import END_OF_TEXT, MIN_VOCABULARY, vocabulary_for
 from tiltyard.data.corpus.corpus import Corpus
 from tiltyard.data.corpus.passages import Passage, read_passages
 from tiltyard.data.corpus.windows import Windows, encode
@@ -85,7 +85,7 @@ def pretrain(data: Any = None, out: str | Path | None = None, **options: Any) ->
     # 1. Open whatever the user named, before the slow pass over the text.
     hardware = choose_hardware(settings.cpu, settings.precision)
     config = scratch.read_config(settings.config).get_text_config() if settings.config else None
-    tokenizer = scratch.read_tokenizer(settings.tokenizer, END) if settings.tokenizer else None
+    tokenizer = scratch.read_tokenizer(settings.tokenizer, END_OF_TEXT) if settings.tokenizer else None
     eval_passages = _read_eval_passages(settings)
 
     # 2. Read the text. None of it is held out if --eval-data can give the final figure.
@@ -200,11 +200,11 @@ def _new_tokenizer(corpus: Corpus, config: Any, settings: PretrainSettings) -> A
     """Return byte-level BPE trained on the corpus, with a vocabulary that suits the text and fits the model."""
     size = vocabulary_for(corpus.stats.size)
     if settings.params:
-        size = min(size, max(SMALLEST, scratch.vocabulary_within(int(settings.params))))
+        size = min(size, max(MIN_VOCABULARY, scratch.vocabulary_within(int(settings.params))))
     elif config:
         size = min(size, config.vocab_size)
     bpe = corpus.tokenizer(settings.vocab_size or size)
-    return PreTrainedTokenizerFast(tokenizer_object=bpe, eos_token=END, pad_token=END)
+    return PreTrainedTokenizerFast(tokenizer_object=bpe, eos_token=END_OF_TEXT, pad_token=END_OF_TEXT)
 
 
 def _new_config(vocab_size: int, settings: PretrainSettings) -> Any:

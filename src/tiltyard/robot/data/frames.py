@@ -17,7 +17,7 @@ from tiltyard.core import safe_files
 from tiltyard.core.console import progress
 from tiltyard.core.errors import TiltyardError, require
 from tiltyard.core.hashing import digest, file_hash
-from tiltyard.robot.data.lerobot import Clip, reading
+from tiltyard.robot.data.lerobot import Clip, clear_read_errors
 from tiltyard.robot.policy.views import resize_square
 
 # Raise it when a change here would give other pixels.
@@ -30,7 +30,7 @@ def cached_frames(clips: Sequence[Clip], fps: float, size: int) -> list[Path]:
     """Return, for each clip, a .npy file of uint8 (frames, 3, size, size) that is named by its content."""
     file_hashes = {}
     for path in dict.fromkeys(clip.path for clip in clips):
-        with reading(path):
+        with clear_read_errors(path):
             file_hashes[path] = file_hash(path)
     folder = Path(cached_assets_path("tiltyard", "frames", ""))
 
@@ -38,7 +38,7 @@ def cached_frames(clips: Sequence[Clip], fps: float, size: int) -> list[Path]:
         name = digest(_CACHE_VERSION, file_hashes[clip.path], clip.column, clip.locations.tolist(), size)
         path = folder / f"{name}.npy"
         if not path.exists() or path.stat().st_size < len(clip.locations) * 3 * size**2:
-            with reading(clip.path):
+            with clear_read_errors(clip.path):
                 images = _parquet_frames(clip) if clip.column else _video_frames(clip, fps)
                 frames = [resize_square(torch.tensor(image).permute(2, 0, 1), size).numpy() for image in images]
             buffer = io.BytesIO()

@@ -94,7 +94,7 @@ def short_name(camera: str) -> str:
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[None]:
+def clear_read_errors(path: Path) -> Iterator[None]:
     """Turn whatever a malformed file raises in the block into one error that names `path`."""
     try:
         yield
@@ -109,7 +109,7 @@ class LeRobotDataset:
     def __init__(self, folder: Path, cameras: list[str] | None) -> None:
         self.folder = folder
         self.info = read_json(folder / _INFO)
-        with reading(folder / _INFO):
+        with clear_read_errors(folder / _INFO):
             version = str(self.info["codebase_version"])
             self.features = self.info["features"]
             if not re.match(r"v?[23]\b", version):
@@ -126,7 +126,7 @@ class LeRobotDataset:
 
         self.episodes: list[RecordedEpisode] = []
         for path, metas in metas_by_file.items():
-            with reading(path):
+            with clear_read_errors(path):
                 self.episodes += self._read_episodes(path, metas)
         if not self.episodes:
             raise TiltyardError(f"{folder} lists no episodes in meta. Record some, or copy it again.")
@@ -167,7 +167,7 @@ class LeRobotDataset:
     def _read_tasks(self) -> dict[int, str]:
         """Return the sentence of each task_index."""
         path = self.folder / "meta" / ("tasks.parquet" if self.is_v3 else "tasks.jsonl")
-        with reading(path):
+        with clear_read_errors(path):
             rows = pq.read_table(path).to_pylist() if self.is_v3 else _read_jsonl(path, "task_index")
             # v3 keeps the sentence as pandas' index, which may have no name.
             sentences = {int(row["task_index"]): row["task" if "task" in row else "__index_level_0__"] for row in rows}
@@ -178,7 +178,7 @@ class LeRobotDataset:
     def _read_episode_metas(self) -> list[EpisodeMeta]:
         """Return the episodes that `meta` lists, in the order of their numbers."""
         path = self.folder / "meta" / ("episodes" if self.is_v3 else "episodes.jsonl")
-        with reading(path):
+        with clear_read_errors(path):
             rows = [] if self.is_v3 else _read_jsonl(path, "episode_index")
             for file in sorted(path.glob("*/[!.]*.parquet")):
                 columns = [name for name in pq.read_schema(file).names if not name.startswith("stats/")]
@@ -245,7 +245,7 @@ class LeRobotDataset:
     def _clip(self, camera: str, meta: EpisodeMeta, parquet: Path, rows: NDArray[Any], times: NDArray[Any]) -> Clip:
         if self.features[camera]["dtype"] == "image":
             return Clip(parquet, rows, column=camera)
-        with reading(self.folder / "meta"):
+        with clear_read_errors(self.folder / "meta"):
             # In v3, episodes follow each other in one video.
             start = meta[f"videos/{camera}/from_timestamp"] if self.is_v3 else 0
             return Clip(self._file_path("video_path", meta, f"videos/{camera}", camera), start + times)

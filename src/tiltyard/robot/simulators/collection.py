@@ -153,7 +153,7 @@ def _record_episode(simulator: Simulator, number: int, jitter: float, dense: boo
 def _labelled_row(episode: SimulatedEpisode) -> StoreRow:
     """Return what a policy would see now, with what the expert would do."""
     row = episode.observe()
-    row["action"], row["valid"] = episode.demonstrate()
+    row["action"], row["valid"] = episode.expert_waypoints()
     return row
 
 

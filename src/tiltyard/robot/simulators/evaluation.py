@@ -134,7 +134,7 @@ class RolloutTask(Task):
 
     def identity(self, side: Side) -> str:
         policies = [policy_hash(folder) for folder in self.folders[side]]
-        environments = [task.code or task.rules for task in self.tasks.values() if task.code or task.rules]
+        environments = [task.code or task.variant for task in self.tasks.values() if task.code or task.variant]
         return digest(*policies, self._settings_of(side).model_dump(include=_HASHED_SETTINGS), *environments)
 
     def play(self, side: Side, items: Sequence[Item]) -> Iterator[Outcome]:

@@ -121,7 +121,7 @@ class SimulatedEpisode:
             info = self._call("step", action, parse=lambda result: self._record_step(*result))
             self.setpoint = info.get("setpoint", action)
 
-    def demonstrate(self) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
+    def expert_waypoints(self) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
         """Return the expert's next waypoints (waypoints, arms, 8), and which of them begin before the horizon."""
         stride = self.rig.stride
         arrival_steps = stride * np.arange(1, self.rig.waypoints + 1)

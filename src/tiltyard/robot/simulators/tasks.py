@@ -32,8 +32,8 @@ class SimulatedTask:
     sentences: list[str]
     code: str = ""
     """A hash of a user's source."""
-    rules: str = ""
-    """What a duel must know of a built-in task beside its name, so that both sides play the same one."""
+    variant: str = ""
+    """How a built-in task differs from its first release. It is part of the hash of a duel's stored outcomes."""
 
 
 def sentences_of(name: str) -> list[str]:
@@ -77,5 +77,5 @@ def _built_in_task(name: str) -> SimulatedTask:
         raise TiltyardError(f"There is no task {name!r}. {suggest(name, [*known, *_ALOHA_CLASSES])}")
     meta_world = require("tiltyard.robot.simulators.meta_world", "sim")
     effort = meta_world.grip_effort(name)
-    rules = "" if effort == 1 else f"{name} closes with {effort:.3f}"  # Duels were stored when all closed with 1.
-    return SimulatedTask(name, partial(meta_world.MetaWorld, name, effort=effort), sentences_of(name), rules=rules)
+    variant = "" if effort == 1 else f"{name} closes with {effort:.3f}"  # Duels were stored when all closed with 1.
+    return SimulatedTask(name, partial(meta_world.MetaWorld, name, effort=effort), sentences_of(name), variant=variant)

@@ -60,7 +60,7 @@ def loop_settings(settings: TrainSettings) -> LoopSettings:
     )
 
 
-class Imitation(Objective):
+class ImitationObjective(Objective):
     """Trains a network to denoise recorded actions. What the loop calls a row is a chunk of `chunk_size` rows."""
 
     def __init__(self, training: BatchLoader, held_out: BatchLoader | None, hardware: Hardware) -> None:
@@ -163,7 +163,9 @@ class Imitation(Objective):
         return [adamw, StackedMuon(muon_groups)] if muon_groups else [adamw]
 
     def schedule(self, settings: LoopSettings, steps: int) -> Callable[[int], float]:
-        return tristage if self.settings.lr_scheduler == "tristage_flower" else super().schedule(settings, steps)
+        return (
+            tristage_schedule if self.settings.lr_scheduler == "tristage_flower" else super().schedule(settings, steps)
+        )
 
     @torch.no_grad()
     def after_step(self, done: int) -> None:
@@ -173,6 +175,7 @@ class Imitation(Objective):
             torch._foreach_lerp_(list(self.ema.values()), list(self.trainable.values()), 1 - decay)
 
     def state(self) -> dict[str, Tensor]:
+        """Return the EMA's weights, and the best score so far, which checkpoints call `record`."""
         return self.ema | {"record": torch.tensor(self.best_score, dtype=torch.float64)}
 
     def restore(self, state: dict[str, Tensor]) -> None:
@@ -206,7 +209,7 @@ class Imitation(Objective):
             self.trainable[name].data = average
 
 
-def tristage(step: int) -> float:
+def tristage_schedule(step: int) -> float:
     """Return the learning rate as a share of its peak: up from a tenth, then flat, then down to half on a cosine."""
     if step < _TRISTAGE_WARMUP_STEPS:
         return 0.1 + 0.9 * step / _TRISTAGE_WARMUP_STEPS

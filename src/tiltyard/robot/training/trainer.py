@@ -20,9 +20,9 @@ from tiltyard.robot.data.store import ZarrStore
 from tiltyard.robot.policy.encoders import load_encoders, locate_encoders
 from tiltyard.robot.policy.network import Denoiser
 from tiltyard.robot.policy.saving import load_network, new_network, policy_hash, save_network, stored_layout
-from tiltyard.robot.settings import FOR_JOINTS, SCRATCH, ModelSettings, TrainSettings
+from tiltyard.robot.settings import FIXED_FOR_JOINTS, SCRATCH, ModelSettings, TrainSettings
 from tiltyard.robot.training.batches import BatchLoader
-from tiltyard.robot.training.objective import Imitation, loop_settings
+from tiltyard.robot.training.objective import ImitationObjective, loop_settings
 from tiltyard.robot.training.offline_duel import OfflineTask
 from tiltyard.robot.training.sources import Demonstrations, cache_budget, open_data, require_same_layout
 from tiltyard.robot.training.validation import MEAN, MetricsByTask, logged_validation, validate
@@ -73,7 +73,7 @@ def train(**options: Any) -> TrainResult:
     data = training or held_out
     assert data
     if joints := data.layout.joints:
-        settings = settings.model_copy(update=FOR_JOINTS)
+        settings = settings.model_copy(update=FIXED_FOR_JOINTS)
         if not joints.cameras and not start:  # With no images, a pretrained backbone would be loaded for nothing.
             settings = settings.model_copy(update={"backbone": SCRATCH})
 
@@ -109,7 +109,7 @@ def _run_job(
         facts["held_out"] = len(held_out)
     reader_pools = ExitStack()
 
-    def objective_for(seed: int) -> Imitation:
+    def objective_for(seed: int) -> ImitationObjective:
         seeded = settings.model_copy(update={"seed": seed})
         torch.manual_seed(seed)
         if start:  # A policy that is trained further keeps the scales that it knows.
@@ -166,7 +166,7 @@ def build_objective(
     held_out: Demonstrations | None,
     settings: TrainSettings,
     hardware: Hardware,
-) -> Imitation:
+) -> ImitationObjective:
     """Freeze the encoders that are not trained, move the network to its device, and return its objective."""
     trains_backbone = settings.finetune_backbone or not network.image.pretrained
     network.image.requires_grad_(trains_backbone and network.layout.cameras > 0)
@@ -175,7 +175,7 @@ def build_objective(
     # Augmented images never repeat, so their features are not worth caching.
     train_loader = BatchLoader(training, network, settings, 0 if settings.augment else cache_budget(settings))
     eval_loader = BatchLoader(held_out, network, settings) if held_out else None
-    return Imitation(train_loader, eval_loader, hardware)
+    return ImitationObjective(train_loader, eval_loader, hardware)
 
 
 def _model_settings(settings: TrainSettings) -> ModelSettings:
@@ -202,7 +202,7 @@ def _save_snapshots(run: Run, learner: Learner, log_row: dict[str, Any]) -> None
 
     This runs before the loop's own checkpoint, so a run that dies between the two writes these again.
     """
-    objective = cast(Imitation, learner.objective)
+    objective = cast(ImitationObjective, learner.objective)
     settings = objective.settings
     step = log_row["step"]
     if step % settings.val_freq == 0 and step < settings.train_iters:
@@ -216,6 +216,6 @@ def _save_snapshots(run: Run, learner: Learner, log_row: dict[str, Any]) -> None
             _save_policy(objective, run.checkpoints / "best")
 
 
-def _save_policy(objective: Imitation, folder: Path) -> None:
+def _save_policy(objective: ImitationObjective, folder: Path) -> None:
     with objective.inference_weights():
         ranks.on_main(lambda: save_network(objective.network, folder))

@@ -11,7 +11,7 @@ from tiltyard.core.filenames import STEP
 from tiltyard.core.storage import read_log, read_record, write_log
 from tiltyard.robot.data.lerobot import short_name
 from tiltyard.robot.policy.saving import stored_layout, stored_settings
-from tiltyard.robot.settings import FOR_JOINTS, TrainSettings
+from tiltyard.robot.settings import FIXED_FOR_JOINTS, TrainSettings
 from tiltyard.training.run import Run, changes
 
 # A run that is continued passes these on. The first decide what its optimiser's state belongs to, so cannot change.
@@ -53,7 +53,7 @@ def inherit_settings(settings: TrainSettings, start: Path) -> TrainSettings:
     layout = stored_layout(start)
     if layout.joints:
         stored["action_steps"] = layout.steps
-        flags = flags | FOR_JOINTS
+        flags = flags | FIXED_FOR_JOINTS
         cameras = layout.joints.cameras
         if settings.cameras is not None and list(map(short_name, settings.cameras)) != list(map(short_name, cameras)):
             raise TiltyardError(f"{start} has the cameras {cameras}. Leave --cameras out.")

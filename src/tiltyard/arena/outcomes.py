@@ -154,7 +154,7 @@ class OutcomeScorer:
         return self.score_answer(stored.id, episode, row)
 
     def _subscores(self, text: str, row: Row) -> dict[str, float]:
-        subscores = self.scorer.parts(text, row) if self.scorer.parts else {}
+        subscores = self.scorer.subscores(text, row) if self.scorer.subscores else {}
         for target in reversed(self.targets):  # Where the sides' targets give the same name, the first one's counts.
             subscores |= target.subscores(after_thinking(text))
         return subscores

@@ -159,7 +159,7 @@ class DuelSetup:
 
         kind = contestant.kind
         reads_no_prompt = kind in ("column", "encoder", "reward model", "list")
-        if self.scorer.local and not isinstance(contestant, LocalModel):
+        if self.scorer.needs_local_model and not isinstance(contestant, LocalModel):
             raise TiltyardError(
                 f"The {side}'s {kind} gives no {self.scorer.name}. Choose a --metric on text, such as f1."
             )

@@ -57,9 +57,11 @@ class Outcome:
     score: float | None
     """None when the item could not be scored. A challenger then gets the worst score, and a king's item is left out."""
     output: str = ""
+    """What the side answered."""
     flags: list[str] = field(default_factory=list)
     """Short phrases, such as "cut short", that the result counts for each side."""
     details: dict[str, Any] = field(default_factory=dict)
+    """Anything else to store, for the checks and the report. `outcomes.py` fills it for a duel on text."""
 
 
 class Task(ABC):
@@ -73,12 +75,15 @@ class Task(ABC):
     metric_is_default: bool = False
     """Whether Tiltyard chose the metric from the references. The user has then not vouched that it suits the job."""
     only_progress: str | None = None
-    """If the metric cannot give a `go`, why not, and how to get a verdict."""
+    """Set if the metric shows only progress, as a loss does, and cannot give a `go`. It says how to get a verdict."""
     lower_is_better: bool = False
     bounds: tuple[float, float] | None = None
     """The lowest and highest score, where those are known."""
     span: float | None = None
-    """For an error, which has no upper bound: the most that a reasonable answer can have. It is fixed beforehand."""
+    """For a metric that is an error, such as `mae`, the width of the references' scale.
+
+    An error has no `bounds`, so the test takes this as the most that an answer on the scale can be wrong by.
+    """
     set_metric: SetMetric | None = None
     """If set, this function of the counts in the outcomes' details decides, in place of the mean of their scores."""
     assumed_range: tuple[float, ...] = (0.0, 1.0)
@@ -90,6 +95,7 @@ class Task(ABC):
     king_is_in_use: bool = False
     """Whether the user named the king as what they run today. An untrained starting model is not."""
     sides: Sequence[Side] = SIDES
+    """Who plays. With several training seeds, each seed's model is a side."""
     sharded: bool = False
     """Whether a model is split among ranks, so that `play` needs all of them at once."""
     slices: Mapping[str, str] = {}

@@ -356,7 +356,7 @@ class AnswerTask(TextTask):
         """
         reusable = []
         for outcome in stored:
-            lacks_tokens = self.scorer.local and "ids" not in outcome.details
+            lacks_tokens = self.scorer.needs_local_model and "ids" not in outcome.details
             if FAILED in outcome.flags or lacks_tokens:
                 continue
             if {TOO_LONG, BROKEN_WEIGHTS, NOT_LOGGED}.intersection(outcome.flags):

@@ -28,7 +28,7 @@ def read_reviewed(path: Path | None) -> list[Row]:
     if not files:
         raise TiltyardError(f"--reviewed {path} holds no {REFERENCES}. Give the --run of `tiltyard review`.")
     # A folder that was overwritten may hold several reviews. The latest answer to a prompt counts.
-    by_prompt = {}
+    by_prompt: dict[str, Row] = {}
     for file in sorted(files, key=lambda file: file.stat().st_mtime):
         if file.stat().st_size:  # It is empty once every choice has been taken back.
             by_prompt |= {row.prompt_key: row for row in read_rows(file, ReadSettings(), ReadReport(quiet=True))}

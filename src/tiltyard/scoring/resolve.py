@@ -54,7 +54,7 @@ ROW_METRICS: dict[str, dict[str, Any]] = {
         "score": by_last_answer(calls_match),
         "usable": lambda row: expected_calls(row) is not None,
         "bounds": (0, 1),
-        "parts": call_subscores,
+        "subscores": call_subscores,
     },
     "sql": {"score": by_last_answer(sql.same_result), "usable": sql.has_result, "bounds": (0, 1)},
     "tests": {"score": by_last_answer(programs.passes_row_tests), "usable": programs.has_tests, "bounds": (0, 1)},
@@ -110,7 +110,9 @@ def find_scorer(
         raise TiltyardError(f"rewards.kwargs.{name}: this takes no options. Remove them.")
     if name in LIKELIHOODS:
         usable = LIKELIHOODS[name]
-        return Scorer(name, identity=name, score=None, usable=usable, local=True, lower_is_better=name == "loss")
+        return Scorer(
+            name, identity=name, score=None, usable=usable, needs_local_model=True, lower_is_better=name == "loss"
+        )
     if name in ROW_METRICS:
         return Scorer(name, identity=name, **ROW_METRICS[name])
     if name == MAE:
@@ -158,7 +160,7 @@ def _metric_scorer(name: str, if_unreadable: float | None) -> Scorer:
         score=_best_score(name, metric, if_unreadable),
         usable=usable,
         bounds=(0, 1),
-        parts=field_subscores if name in _FIELD_METRICS else None,
+        subscores=field_subscores if name in _FIELD_METRICS else None,
     )
 
 
@@ -213,7 +215,7 @@ def _reward_scorer(name: str, options: dict[str, Any], max_answer_tokens: int) -
         name,
         identity=digest(name, options, max_answer_tokens),
         score=by_last_answer(score_answer),
-        local=name in TOKEN_REWARDS,
+        needs_local_model=name in TOKEN_REWARDS,
         bounds=reward_bounds(name, options),
     )
     if name == "correctness":

@@ -43,15 +43,15 @@ class Scorer:
     """
     usable: Callable[[Row], bool] = lambda row: bool(row.prompt)
     """Whether a row has what the scorer needs, such as a reference."""
-    local: bool = False
-    """Whether it needs a local language model, because it reads tokens or probabilities."""
+    needs_local_model: bool = False
+    """Whether it reads tokens or probabilities, which only a local language model gives."""
     lower_is_better: bool = False
     """Only a duel reads this. Training always raises a score."""
     bounds: tuple[float, float] | None = None
     """The lowest and highest score that it can give, where those are known."""
     code: str = ""
     """A hash of the user's modules that it imports. It is kept out of `identity`, from which stored names are made."""
-    parts: Callable[[str, Row], dict[str, float]] | None = None
+    subscores: Callable[[str, Row], dict[str, float]] | None = None
     """Returns an answer's subscores, by name, which a duel averages beside its score."""
     reward_models: tuple[str, ...] = ()
     """A hash of each reward model that it calls. A model that is trained against this scorer records them."""

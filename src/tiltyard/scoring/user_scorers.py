@@ -63,7 +63,7 @@ def user_scorer(
         identity,
         score=partial(_call_trl_reward, name, function, options, trainer_state),
         usable=lambda row: True,
-        local="completion_ids" in inspect.signature(function).parameters,
+        needs_local_model="completion_ids" in inspect.signature(function).parameters,
         code=modules_hash,
     )
 

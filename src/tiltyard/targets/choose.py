@@ -78,7 +78,10 @@ def requested_target(settings: TargetSettings, rows: Iterable[Row] = ()) -> Targ
 
 
 def target_for_task(task: TaskName, rows: Iterable[Row]) -> Target:
-    """Return the target of a task, with its labels or its range taken from the rows. They are read at most once."""
+    """Return the target of a task, with its labels or its range taken from the rows. They are read at most once.
+
+    The rows may have no answers, as the prompts of `distill` have none until the teacher has been asked.
+    """
     match task:
         case "label" | "multi-label" | "spans":
             return _labelled("auto", task, _answers(rows))

@@ -38,7 +38,7 @@ class Target:
     classifies: ClassVar[bool] = False
     """Whether an answer is a judgement of one text, such as a label or a score. `chat` then keeps no history."""
     has_confidence: ClassVar[bool] = True
-    """Whether such an answer comes with a probability, which is calibrated and which `predict` writes."""
+    """For a kind that `classifies`, whether an answer has a probability, which is calibrated and `predict` writes."""
     streams: ClassVar[bool] = True
     """Whether `serve` may send an answer as it is written. Otherwise it waits, and sends what `served` returns."""
     checks_calls: ClassVar[bool] = False
@@ -112,11 +112,14 @@ class Target:
         return self
 
     def as_settings(self) -> dict[str, Any]:
-        """Return the settings that ask for this target."""
+        """Return the settings that ask for this target, which a student takes from its teacher."""
         return {}
 
     def record(self) -> dict[str, Any]:
-        """Return what is saved with a language model: four keys that every kind has, updated with this one's fields."""
+        """Return what is saved with a language model, which is this target's fields.
+
+        Every kind's record starts with the same four keys, because stored hashes are made of their values.
+        """
         return {"labels": (), "schema": None, "calls": False, "temperature": 1.0} | asdict(self)
 
     @property

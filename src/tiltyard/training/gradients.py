@@ -42,7 +42,7 @@ def accumulate_gradients(objective: Objective, step: Step, scaler: torch.amp.Gra
         if loss.requires_grad:
             scaler.scale(loss).backward()
         tallies.append(tally)
-        tallies.append({"loss": (loss.item(), 0)})
+        tallies.append({"loss": (loss.item(), 0)})  # It has no count, since it is divided by the step's already.
     return sum_tallies(tallies)
 
 

@@ -126,7 +126,7 @@ def _distill(settings: DistillSettings) -> DistillResult | TeacherPlan:
         target, settings = _target_and_metric(settings, rows + eval_rows)
         scorer = find_metric(settings)
         headline(summarise(rows, target, scorer.name))
-    if scorer.local:
+    if scorer.needs_local_model:
         raise TiltyardError(f"A teacher's answers have no {scorer.name}. Choose a --metric on text, such as f1.")
     train, held_out, split = split_prompts(rows, eval_rows, reviewed, settings, scorer, target, dropped)
 

@@ -84,7 +84,7 @@ class Rewards:
             name="reward",
             identity=self.identity,
             score=score,
-            local=any(term.local for term in terms),
+            needs_local_model=any(term.needs_local_model for term in terms),
             code=digest([term.code for term in terms]) if self.environments else "",
             reward_models=tuple(key for term in terms for key in term.reward_models),
         )

@@ -144,6 +144,12 @@ def test_only_differences_that_never_matter_are_ignored():
     assert text.key('{"a": 1, "b": 2}') == text.key('```json\n{"b":2,"a":1}\n```')
 
 
+def test_rankings_in_another_order_disagree(tmp_path):
+    rows = [{"prompt": f"query {n}", "new": '["c", "b", "a"]', "old": '["a", "b", "c"]'} for n in range(200)]
+    result = duel(rows, tmp_path, tolerance=0.05)
+    assert (result.verdict, result.review.agreement) == ("inconclusive", 0)
+
+
 def test_a_sheet_is_never_rewritten_runs_no_formula_and_belongs_to_its_duel(tmp_path, capsys):
     rows = traffic(40, wins=8)
     rows[0]["prompt"] = "=1+1"

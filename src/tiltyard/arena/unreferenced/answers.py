@@ -17,6 +17,7 @@ from tiltyard.scoring.reading import extract_code
 _LONGEST_LABEL = 100
 # Answers are labels if this share of them are short, and come up more than once.
 _SHARE_REPEATED = 0.8
+_SHARE_OF_ONE_LENGTH = 0.8
 _SPAN_KEYS = ("start", "end", "label")
 
 
@@ -32,6 +33,9 @@ class AnswerReader:
         self.are_labels = self._count_repeated(short) > _SHARE_REPEATED * len(texts)
         # A list of numbers is a result, whose order counts.
         self._are_tags = self._count_repeated(tags) > _SHARE_REPEATED * len(tags) and not all(map(str.isdigit, tags))
+        # Texts differ in their number of tags. Lists that nearly all have one length may be rankings.
+        lengths = Counter(len(tag_list) for tag_list in tag_lists if tag_list is not None)
+        self._may_be_rankings = max(lengths.values(), default=0) > _SHARE_OF_ONE_LENGTH * lengths.total()
 
         self._spellings: dict[str, str] = {}
         for text, _ in Counter([*short, *tags]).most_common():
@@ -45,8 +49,8 @@ class AnswerReader:
             return self._label(text) if self.are_labels else "\n".join(line.rstrip() for line in text.splitlines())
         if spans := spans_in(text):
             value = spans
-        elif self._are_tags and listed_labels(text):
-            value = self.labels(answer)
+        elif self._are_tags and (listed := listed_labels(text)):
+            value = list(map(self._label, listed)) if self._may_be_rankings else self.labels(answer)
         return json.dumps(value, sort_keys=True)
 
     def labels(self, answer: str) -> list[str]:

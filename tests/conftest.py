@@ -34,6 +34,15 @@ def frozen_heap():
     gc.freeze()
 
 
+@pytest.fixture(scope="module")
+def no_charts():
+    """Reports have no curves and no interval, which take longer to draw than a tiny run does."""
+    with pytest.MonkeyPatch.context() as patch:
+        for chart in ("curves", "interval"):
+            patch.setattr(f"tiltyard.report.charts.{chart}", lambda *_, **__: "")
+        yield
+
+
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
     """The folder of a tiny random model, by architecture."""

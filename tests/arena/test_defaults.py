@@ -12,14 +12,11 @@ from tiltyard.data.read_report import ReadReport
 from tiltyard.data.rows.layouts import read_rows
 from tiltyard.data.settings import ReadSettings
 
+pytestmark = pytest.mark.usefixtures("no_charts")
+
 SENTENCE = "Thank you for writing about order {}. You are entitled to a full refund within thirty days."
 SUMS = [{"prompt": f"What is {number} and 3?", "answer": str(number + 3)} for number in range(20)]
 QUICK = {"max_steps": 1, "holdout": 8, "max_new_tokens": 4}
-
-
-@pytest.fixture(autouse=True)
-def no_charts(monkeypatch):
-    monkeypatch.setattr("tiltyard.report.charts.interval", lambda *_: "")
 
 
 def settings_for(answer):

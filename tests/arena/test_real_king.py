@@ -16,12 +16,9 @@ from tiltyard.arena.statistics.slices import by_slice
 from tiltyard.core.storage import read_log, read_record
 from tiltyard.methods.defaults import tuned_defaults
 
+pytestmark = pytest.mark.usefixtures("no_charts")
+
 QUICK = {"max_steps": 2, "holdout": 8, "metric": "f1", "max_new_tokens": 3}
-
-
-@pytest.fixture(autouse=True)
-def no_charts(monkeypatch):
-    monkeypatch.setattr("tiltyard.report.charts.curves", lambda *_, **__: "")
 
 
 def outputs(folder, side):

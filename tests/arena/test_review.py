@@ -13,11 +13,7 @@ from tiltyard.arena.unreferenced.answers import AnswerReader
 from tiltyard.cli.main import main
 from tiltyard.core.storage import read_log, read_record
 
-
-@pytest.fixture(autouse=True)
-def no_charts(monkeypatch):
-    monkeypatch.setattr("tiltyard.report.charts.curves", lambda *_, **__: "")
-    monkeypatch.setattr("tiltyard.report.charts.interval", lambda *_, **__: "")
+pytestmark = pytest.mark.usefixtures("no_charts")
 
 
 def traffic(count, wins=0, losses=0):

@@ -19,13 +19,10 @@ from tiltyard.core.storage import read_log
 from tiltyard.data.rows.row import as_prompt
 from tiltyard.environments.factory import EnvironmentFactory
 
+pytestmark = pytest.mark.usefixtures("no_charts")
+
 TASKS, COUNTER = [{"prompt": "Count.", "target": at} for at in range(1, 21)], {"environment": "worlds:Counter"}
 OFFICE = Path(__file__).parents[2] / "examples/lookup/office.py"
-
-
-@pytest.fixture(autouse=True)
-def no_charts(monkeypatch):
-    monkeypatch.setattr("tiltyard.report.charts.curves", lambda *_, **__: "")
 
 
 def played(*scripts, **settings):

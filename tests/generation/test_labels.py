@@ -23,6 +23,8 @@ from tiltyard.report.classes import Classes, LabelPrediction
 from tiltyard.targets.choose import saved_target
 from tiltyard.targets.label import Label, LabelHead
 
+pytestmark = pytest.mark.usefixtures("no_charts")
+
 KINDS = {"sum_up": "What is the sum", "say": "Say the word", "say_yes": "yes or no"}
 MANY = [f"{first} {second}" for first in ("one", "two", "yes", "no", "Say") for second in ("word", "sum", "three!")]
 
@@ -40,11 +42,6 @@ def encoder(folder, kind="bert"):
     AutoModel.from_config(AutoConfig.for_model(kind, **sizes)).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
-
-
-@pytest.fixture(autouse=True)
-def no_charts(monkeypatch):
-    monkeypatch.setattr("tiltyard.report.charts.curves", lambda *_, **__: "")
 
 
 @pytest.fixture(scope="module")

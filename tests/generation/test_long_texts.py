@@ -6,7 +6,6 @@ import pytest
 import tiny
 import torch
 from generation.test_labels import encoder as save_encoder
-from generation.test_labels import no_charts  # noqa: F401
 from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoConfig, AutoModelForSequenceClassification, pipeline
@@ -18,6 +17,8 @@ from tiltyard.models.encoder import Encoder
 from tiltyard.models.hardware import choose_hardware
 from tiltyard.models.locate import locate
 from tiltyard.models.windows import split
+
+pytestmark = pytest.mark.usefixtures("no_charts")
 
 TEXTS = [[3, *range(5, 5 + length), 2] for length in (200, 4, 62, 63)]
 

@@ -16,6 +16,8 @@ import tiltyard
 from tiltyard.core.storage import read_log
 from tiltyard.scoring.metrics import set_f1
 
+pytestmark = pytest.mark.usefixtures("no_charts")
+
 WORDS = {"add": "sum", "ask": "What", "say": "Say"}
 
 
@@ -27,13 +29,6 @@ def tagged(count, start=0):
         labels = random.sample(sorted(WORDS), random.randrange(4))
         rows.append({"text": " ".join([f"{number} is", *(WORDS[label] for label in labels)]), "labels": labels})
     return rows
-
-
-@pytest.fixture(scope="module", autouse=True)
-def no_charts():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tiltyard.report.charts.curves", lambda *_, **__: "")
-        yield
 
 
 @pytest.fixture(scope="module")

@@ -19,6 +19,8 @@ from tiltyard.report.classes import Classes, LabelPrediction
 from tiltyard.report.precision_recall import PrecisionRecall
 from tiltyard.targets.familiarity import Familiarity, upper_bound
 
+pytestmark = pytest.mark.usefixtures("no_charts")
+
 LETTERS = {"billing": "abc", "delivery": "klm", "fraud": "xyz"}
 FOREIGN = "9090 7878 9090 7878"
 
@@ -32,13 +34,6 @@ def tickets(count, seed=0, labels=tuple(LETTERS), strays=0):
         letters = random.choices(LETTERS[label], k=12 - strays) + random.choices("abcklmxyz", k=strays)
         rows.append({"text": " ".join(random.sample(letters, 12)), "label": label})
     return rows
-
-
-@pytest.fixture(scope="module", autouse=True)
-def no_charts():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tiltyard.report.charts.curves", lambda *_, **__: "")
-        yield
 
 
 @pytest.fixture(scope="module")

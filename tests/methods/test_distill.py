@@ -17,13 +17,10 @@ from tiltyard.data.rows.layouts import ReadReport, read_rows
 from tiltyard.data.settings import ReadSettings
 from tiltyard.methods.distilling.divergence import divergence
 
+pytestmark = pytest.mark.usefixtures("no_charts")
+
 PROMPTS = [{"prompt": row["prompt"]} for row in tiny.sums()]
 QUICK = {"max_steps": 2, "holdout": 4, "max_new_tokens": 6}
-
-
-@pytest.fixture(autouse=True)
-def no_charts(monkeypatch):
-    monkeypatch.setattr("tiltyard.report.charts.curves", lambda *_, **__: "")
 
 
 def asked(request):

@@ -13,12 +13,9 @@ from tiltyard.core.storage import read_log
 from tiltyard.methods.rl.config import load_config
 from tiltyard.methods.rl.grpo import grpo_job
 
+pytestmark = pytest.mark.usefixtures("no_charts")
+
 REWRITING = tiny.CHATML.replace("m['content']", "'(said) ' * (m['role'] == 'assistant') + m['content']")
-
-
-@pytest.fixture(autouse=True)
-def no_charts(monkeypatch):
-    monkeypatch.setattr("tiltyard.report.charts.curves", lambda *_, **__: "")
 
 
 def config(model, out, **sections):

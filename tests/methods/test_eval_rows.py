@@ -8,13 +8,10 @@ import tiny
 import tiltyard
 from tiltyard.core.storage import read_log, read_record
 
+pytestmark = pytest.mark.usefixtures("no_charts")
+
 ANSWERING = {"king": "column:old", "metric": "exact", "max_new_tokens": 4}
 LEARNING = {"full": True, "lr": 1e-2, "max_steps": 15}
-
-
-@pytest.fixture(autouse=True)
-def no_charts(monkeypatch):
-    monkeypatch.setattr("tiltyard.report.charts.curves", lambda *_, **__: "")
 
 
 @pytest.fixture(scope="module")

@@ -13,11 +13,7 @@ from tiltyard.data.settings import SplitSettings
 from tiltyard.methods.holdout_plan import DuelQuestion, plan_split, say_if_too_few
 from tiltyard.scoring.score_metric import mae_scorer
 
-
-@pytest.fixture(autouse=True)
-def no_charts(monkeypatch):
-    monkeypatch.setattr("tiltyard.report.charts.curves", lambda *_, **__: "")
-    monkeypatch.setattr("tiltyard.report.charts.interval", lambda *_, **__: "")
+pytestmark = pytest.mark.usefixtures("no_charts")
 
 
 def labelled(*counts):

@@ -24,6 +24,8 @@ from tiltyard.models.modeling_tagger import best_tags
 from tiltyard.targets.spans import Spans
 from tiltyard.targets.tag_probabilities import TagProbabilities
 
+pytestmark = pytest.mark.usefixtures("no_charts")
+
 FIRST_NAMES = ["Ada", "Bob", "Eve", "Zed", "Kim", "Max"]
 VERBS = ["met us in", "is in", "went to", "was near", "says yes to", "sums one and two in"]
 
@@ -51,11 +53,6 @@ def predictions(model, rows, out, **options):
 
 def asked(text):
     return as_prompt([{"role": "user", "content": text}])
-
-
-@pytest.fixture(autouse=True)
-def no_charts(monkeypatch):
-    monkeypatch.setattr("tiltyard.report.charts.curves", lambda *_, **__: "")
 
 
 @pytest.fixture(scope="module")

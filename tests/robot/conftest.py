@@ -8,6 +8,5 @@ def store(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def no_charts(monkeypatch):
-    """Drawing them takes longer than these runs do."""
-    monkeypatch.setattr("tiltyard.report.charts.curves", lambda *_, **__: "")
+def _without_charts(no_charts):
+    """No test in this folder reads a chart."""

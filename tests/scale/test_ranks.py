@@ -16,17 +16,13 @@ from scale import jobs
 from tiltyard.cli.main import main
 from tiltyard.core.storage import read_log, read_record
 
+pytestmark = pytest.mark.usefixtures("no_charts")
+
 JOBS = [
     *(f"{job}-llama-{mode}" for job in ("sft", "full", "dpo", "own", "grpo", "grpo_kl") for mode in ("ddp", "fsdp")),
     *("sft-hybrid-fsdp", "grpo-hybrid-fsdp", "full-experts-fsdp", "pretrain-llama-ddp", "episodes-llama-ddp"),
     "pretrain-llama-fsdp",
 ]
-
-
-@pytest.fixture(autouse=True)
-def no_charts(monkeypatch):
-    """Drawing them takes longer than these runs do."""
-    monkeypatch.setattr("tiltyard.report.charts.curves", lambda *_, **__: "")
 
 
 def assert_same(one, other, atol=2e-5):

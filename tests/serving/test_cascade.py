@@ -16,16 +16,13 @@ import tiltyard
 from tiltyard.core.storage import read_log, read_record
 from tiltyard.data.rows.logged_jobs import job_of
 
+pytestmark = pytest.mark.usefixtures("no_charts")
+
 TICKETS = tickets(160)
 LABELS = {row["text"]: row["category"] for row in TICKETS}
 SCHEMA = {"type": "object", "properties": {"intent": {"type": "string"}}}
 FORMAT = {"type": "json_schema", "json_schema": {"name": "intent", "schema": SCHEMA}}
 TRAINING = {"tolerance": 0.1, "holdout": 60, "lr": 2e-3, "epochs": 3}
-
-
-@pytest.fixture(autouse=True)
-def no_charts(monkeypatch):
-    monkeypatch.setattr("tiltyard.report.charts.curves", lambda *_, **__: "")
 
 
 def request(text, system="Sort it."):

@@ -35,7 +35,9 @@ class AnswerReader:
         self._are_tags = self._count_repeated(tags) > _SHARE_REPEATED * len(tags) and not all(map(str.isdigit, tags))
         # Texts differ in their number of tags. Lists that nearly all have one length may be rankings.
         lengths = Counter(len(tag_list) for tag_list in tag_lists if tag_list is not None)
-        self._may_be_rankings = max(lengths.values(), default=0) > _SHARE_OF_ONE_LENGTH * lengths.total()
+        self._may_be_rankings = any(
+            length > 1 and count > _SHARE_OF_ONE_LENGTH * lengths.total() for length, count in lengths.items()
+        )
 
         self._spellings: dict[str, str] = {}
         for text, _ in Counter([*short, *tags]).most_common():

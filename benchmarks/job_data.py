@@ -143,7 +143,9 @@ def presidio_pii(data):
             {"start": span["start_position"], "end": span["end_position"], "label": span["entity_type"]}
             for span in sorted(row["spans"], key=lambda span: span["start_position"])
         ]
-        by_template[row["template_id"]].append({"text": row["full_text"], "spans": spans})
+        by_template[row["template_id"]].append(
+            {"text": row["full_text"], "spans": spans, "template": row["template_id"]}
+        )
     return split_by_group(by_template, validation_share=0.15, test_share=0.25)
 
 
@@ -201,7 +203,7 @@ def onestop(data):
             # Every intermediate file, and no other, begins by naming its level.
             if lines[0] == "Intermediate":
                 del lines[0]
-            by_article[article].append({"text": "\n".join(lines), "label": levels[level]})
+            by_article[article].append({"text": "\n".join(lines), "label": levels[level], "article": article})
     return split_by_group(by_article, validation_share=0.15, test_share=0.25)
 
 

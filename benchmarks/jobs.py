@@ -45,7 +45,7 @@ JOBS = {
     "banking77_gpt4": Job("a paid teacher's labels", "label", target=0.85),
     "sick_label": Job("two texts, a label", "label", target=0.85),
     "sick_score": Job("two texts, a score", "pearson", target=0.85),
-    "presidio_pii": Job("personal details", "span-f1", "names", target=0.85),
+    "presidio_pii": Job("personal details", "span-f1", "names", target=0.85, options={"group": "template"}),
     "crossner_ai": Job("entities from 100 sentences", "span-f1", "names"),
     "crossner_music": Job("entities from 100 sentences", "span-f1", "names"),
     "hint3": Job("out of scope", "label", "logged", options={"none_label": OUT_OF_SCOPE}),
@@ -54,7 +54,7 @@ JOBS = {
         for name, metric in (("banking77", "label"), ("amcd", "macro-f1"), ("nusax", "macro-f1"))
         for rows in (8, 16)
     },
-    "onestop": Job("long texts", "label", "start"),
+    "onestop": Job("long texts", "label", "start", options={"group": "article"}),
     "disfl_qa": Job("rewriting", "exact", "prompted", options={"max_new_tokens": 64}, test_rows=200),
 }
 METRIC_NAMES = {"label": "accuracy", "pearson": "Pearson's r", "exact": "exact match", "span-f1": "span F1"}

@@ -2,7 +2,7 @@
 
     python examples/banking77/change_one_url.py FOLDER_OF_GPT4_LABELS CATEGORIES_JSON [OUT]
 
-The true labels only play the reviewer and check the claims. Nothing is trained or proven on them.
+The true labels only play the reviewer and check the claims. Nothing is trained on them.
 """
 
 import csv
@@ -19,6 +19,7 @@ from paid_model import Message, paid_model, read_messages
 from prometheus_client.parser import text_string_to_metric_families
 
 import tiltyard
+from tiltyard.arena.result import DuelResult
 
 STUDENT = "sentence-transformers/all-MiniLM-L6-v2"
 SERVER = "http://127.0.0.1:8103"
@@ -87,24 +88,33 @@ def train(out: Path) -> Path:
     return Path(result.king)
 
 
-def review(student: Path, sheet: Path, messages: list[Message]) -> None:
-    """Fill in the review's sheet with the true labels, ten rows at a time, until it has its verdict."""
+def review(student: Path, sheet: Path, messages: list[Message], for_threshold: bool) -> DuelResult:
+    """Fill in a review's sheet with the true labels, five rows at a time, until no more are needed."""
     truths = {message.text: message.truth for message in messages}
-    result = tiltyard.review(student, sheet=sheet)
+    result = tiltyard.review(student, sheet=sheet, threshold=for_threshold)
     with sheet.open(encoding="utf-8-sig", newline="") as file:
         rows = list(csv.DictReader(file))
-    for start in range(0, len(rows), 10):
-        for row in rows[start : start + 10]:
+    for start in range(0, len(rows), 5):
+        is_finished = not result.review.cascade.awaits_review if for_threshold else result.review.finished
+        if is_finished:
+            break
+        for row in rows[start : start + 5]:
             truth = truths[row["prompt"].rpartition("[user] ")[2]]
             row["choice"] = {row["A"]: "A", row["B"]: "B"}.get(truth, "neither")
         with sheet.open("w", encoding="utf-8", newline="") as file:
             writer = csv.DictWriter(file, list(rows[0]))
             writer.writeheader()
             writer.writerows(rows)
-        result = tiltyard.review(student, sheet=sheet)
-        if result.review.finished:
-            break
-    print(f"3. The review of the student alone. {result.summary}")
+        result = tiltyard.review(student, sheet=sheet, threshold=for_threshold)
+    return result
+
+
+def lower_threshold(student: Path, sheet: Path, messages: list[Message]) -> None:
+    """Judge the student's most confident disagreements, and wait until the server has the threshold that they prove."""
+    facts = review(student, sheet, messages, for_threshold=True).review
+    print(f"   After {len(facts.choices)} choices: {facts.cascade.summary}")
+    while figure("min_confidence") != facts.cascade.threshold:
+        time.sleep(1)
 
 
 def main(folder: str, categories: str, out: str = "runs/one-url") -> None:
@@ -131,11 +141,13 @@ def main(folder: str, categories: str, out: str = "runs/one-url") -> None:
             application = Application(intents, paid_calls)
             application.measure("1. Through the proxy", known[:-900])
             student = train(run)
+            lower_threshold(student, run / "threshold.csv", messages)
             application.measure("2. With the student", known[-900:-400])
-            review(student, run / "review.csv", messages)
+            verdict = review(student, run / "review.csv", messages, for_threshold=False)
+            print(f"3. The review of the student alone. {verdict.summary}")
             application.measure("4. After the shift", shifted, watched=("traffic_changes", "alarms"))
             (run / "status.html").write_text(httpx2.get(f"{SERVER}/status").text, encoding="utf-8")
-            train(run)
+            lower_threshold(train(run), run / "second-threshold.csv", messages)
             application.measure("5. Trained again", last)
             print(f"None of the {application.requests:,} requests failed.")
         finally:

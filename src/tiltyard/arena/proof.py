@@ -96,8 +96,8 @@ class ProofItems:
         if not (folder / CASCADE_ITEMS).exists():
             return None
         record = read_record(folder / CASCADE_ITEMS)
-        fields = {name: record[name] for name in cls.__dataclass_fields__}
-        loaded = cls(**fields | {"items": [ProofItem(**item) for item in record["items"]]})
+        loaded = cls(**{name: record[name] for name in cls.__dataclass_fields__})
+        loaded.items = [ProofItem(**item) for item in record["items"]]
         return loaded if loaded.model == locate(folder).fingerprint else None
 
     def keep_choices_of(self, earlier: "ProofItems") -> None:

@@ -1,4 +1,4 @@
-"""The learning rate, epochs and batch size that a user left unset. docs/finetune.md gives the evidence for each."""
+"""The learning rate, epochs, batch size and frozen layers that a user left unset. docs/finetune.md explains each."""
 
 from dataclasses import replace
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.filenames import STEP
 from tiltyard.core.storage import read_record
+from tiltyard.engine.encoder.lean import FAMILIES
 from tiltyard.methods.prepare import Prepared
 from tiltyard.methods.settings import FinetuneSettings
 from tiltyard.models.load import load_config
@@ -18,11 +19,14 @@ _TUNED_METHODS = ("sft", "distill")
 # Each rate suits models up to the width beside it, and falls in proportion beyond that.
 _LORA_RATE = 1.6e-3
 _LORA_WIDTH = 960
-_ENCODER_RATE = 1e-4
+_ENCODER_RATE = 2e-4
 _ENCODER_WIDTH = 384
 # An encoder of that width gets enough epochs to read about this many tokens. Its head starts fitted, so few will do.
-_ENCODER_TOKENS_SEEN = 450_000
-_MAX_ENCODER_EPOCHS = 5
+_ENCODER_TOKENS_SEEN = 520_000
+_MAX_ENCODER_EPOCHS = 6
+_SHARE_OF_LAYERS_FROZEN = 1 / 3
+# Long texts get smaller batches, or an epoch of them would have only a few steps.
+_MOST_TOKENS_IN_A_STEP = 2000
 # A row of several labels teaches more, and goes on doing so for longer.
 _TAGS_FACTOR = 2
 # The same for an encoder that finds spans.
@@ -37,7 +41,8 @@ def with_defaults(data: Prepared, kind: str, pairs: bool = False) -> Prepared:
     A run that has begun keeps its own, whatever today's defaults are.
     """
     settings = data.settings
-    width = load_config(data.start, settings.trust_remote_code).get_text_config().hidden_size
+    config = load_config(data.start, settings.trust_remote_code).get_text_config()
+    width = config.hidden_size
     if (settings.frozen or settings.frozen_layers) and not data.head:
         raise TiltyardError(f"--frozen and --frozen-layers are for an encoder, and {data.start.name} is none.")
     if settings.frozen and settings.lr is None:
@@ -55,6 +60,8 @@ def with_defaults(data: Prepared, kind: str, pairs: bool = False) -> Prepared:
     else:
         defaults = _cautious_defaults(pairs, settings.full)
     unset = {name: defaults[name] for name in _DEFAULTED_SETTINGS if getattr(settings, name) is None}
+    if data.head and not settings.frozen and settings.frozen_layers is None:
+        unset["frozen_layers"] = stored.get("frozen_layers") if stored else _layers_to_freeze(config)
     return replace(data, settings=settings.changed(**unset))
 
 
@@ -71,11 +78,18 @@ def encoder_defaults(width: int, rows: int, tokens: int, has_tags: bool = False)
     """Return the defaults of an encoder that judges whole texts, from the training rows and the tokens in them."""
     narrowness = min(1, _ENCODER_WIDTH / width)
     factor = _TAGS_FACTOR if has_tags else 1
+    batch_by_rows = 32 if rows >= 4000 else 16 if rows >= 400 else 8
     return {
-        "lr": rounded(_ENCODER_RATE * factor * narrowness),
+        "lr": rounded(_ENCODER_RATE * factor * narrowness**2),
         "epochs": min(_MAX_ENCODER_EPOCHS * factor, max(2, round(_ENCODER_TOKENS_SEEN * narrowness / tokens))),
-        "batch_size": 32 if rows >= 4000 else 16 if rows >= 400 else 8,
+        "batch_size": max(2, min(batch_by_rows, round(_MOST_TOKENS_IN_A_STEP * rows / tokens))),
     }
+
+
+def _layers_to_freeze(config: Any) -> int:
+    """Return how many of an encoder's lowest layers stay untrained. The time that saves buys more epochs."""
+    has_known_layers = config.model_type in FAMILIES
+    return int(config.num_hidden_layers * _SHARE_OF_LAYERS_FROZEN) if has_known_layers else 0
 
 
 def _tagger_defaults(width: int, rows: int, tokens: int) -> dict[str, Any]:

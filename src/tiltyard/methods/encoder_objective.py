@@ -19,7 +19,7 @@ from tiltyard.models.encoder import Encoder
 from tiltyard.models.hardware import Hardware, bf16_is_fast, choose_hardware
 from tiltyard.targets.target import Head
 from tiltyard.training.objective import Objective, Step, Tally
-from tiltyard.training.optimizers import with_quick_head
+from tiltyard.training.optimizers import RANDOM_HEAD_FACTOR, with_quick_head
 from tiltyard.training.run import Run
 from tiltyard.training.settings import LoopSettings
 
@@ -49,6 +49,7 @@ class EncoderObjective(Objective):
     """
 
     module: Encoder
+    head_lr_factor: float = RANDOM_HEAD_FACTOR
 
     def __init__(
         self,
@@ -108,7 +109,7 @@ class EncoderObjective(Objective):
         return {f"eval_{name}": values.float().mean().item() for name, values in ({"loss": losses} | figures).items()}
 
     def optimizers(self, settings: LoopSettings) -> list[torch.optim.Optimizer]:
-        return with_quick_head(self.module, self.module.head, settings)
+        return with_quick_head(self.module, self.module.head, settings, self.head_lr_factor)
 
     def logits_and_truths(self, examples: Sequence[Example]) -> tuple[Tensor, Tensor]:
         """Return the examples' logits and their encoded answers, on the CPU and without dropout or gradients."""

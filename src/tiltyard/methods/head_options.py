@@ -76,8 +76,8 @@ def report_operating_point(run: Run, point: OperatingPoint) -> None:
 
 def frozen_if_few(settings: FinetuneSettings, start: ModelRef, target: Target, rows: int) -> FinetuneSettings:
     """Return an encoder's settings with --frozen, if its rows are few and nothing asks for fine-tuning."""
-    ways_to_train = (settings.frozen, settings.lr, settings.epochs, settings.max_steps)
-    asks_to_train = settings.frozen_layers or settings.keep_best or any(value is not None for value in ways_to_train)
+    ways_to_train = (settings.frozen, settings.frozen_layers, settings.lr, settings.epochs, settings.max_steps)
+    asks_to_train = settings.keep_best or any(value is not None for value in ways_to_train)
     if asks_to_train or not isinstance(target, Label | MultiLabel | Score):
         return settings
     has_few_of_each = isinstance(target, Label) and rows <= min(_FEW_ROWS, _FEW_ROWS_PER_LABEL * len(target.labels))

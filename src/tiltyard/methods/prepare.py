@@ -7,6 +7,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
+from torch import Tensor
+
 from tiltyard.arena.default_metric import with_metric
 from tiltyard.arena.sides import find_metric
 from tiltyard.contestants.encoder import encoder_renderer
@@ -111,6 +113,8 @@ class Prepared:
     """The head that an encoder will be trained with. A language model has None."""
     logged_job: str | None = None
     """The one job that the rows are of, if they are from a request log."""
+    start_features: Tensor | None = None
+    """What the starting encoder's head reads of each row of `train`, if that has been computed already."""
 
 
 @dataclass

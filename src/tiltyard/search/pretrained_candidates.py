@@ -6,6 +6,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from torch import Tensor
+
 from tiltyard.contestants.encoder import encoder_renderer
 from tiltyard.contestants.label_scoring import LabelPicker
 from tiltyard.contestants.resolve import open_contestant
@@ -13,6 +15,7 @@ from tiltyard.contestants.settings import AnswerSettings
 from tiltyard.contestants.tagger import tagger_renderer
 from tiltyard.core import safe_files
 from tiltyard.data.cache.stored_examples import Examples
+from tiltyard.data.rendering.encoder_renderer import are_pairs
 from tiltyard.data.rendering.examples import Example
 from tiltyard.methods.prepare import Prepared
 from tiltyard.methods.supervised.encoder_job import SupervisedEncoder
@@ -26,7 +29,9 @@ from tiltyard.training.run import Run
 # The speed of training is judged from the steps of at least this many seconds.
 _SECONDS_TO_ESTIMATE = 5
 # A run is planned to fill this share of its time, so that a slow patch does not shorten it again.
-_PLANNED_SHARE = 0.93
+_PLANNED_SHARE = 0.97
+# A run that was shortened after a slow start gets steps back until it is this far, where its rate has fallen by half.
+_SHARE_TO_REPLAN = 0.5
 
 
 def with_encoder(validation: Validation, model: ModelRef) -> Prepared:
@@ -46,8 +51,12 @@ def with_encoder(validation: Validation, model: ModelRef) -> Prepared:
     )
 
 
-def train_frozen(validation: Validation, rendered: Prepared, folder: Path) -> Predictions:
-    """Fit a head to a frozen encoder and save it. Its answers to the validation rows come from cross-validation."""
+def train_frozen(validation: Validation, rendered: Prepared, folder: Path) -> tuple[Predictions, Tensor | None]:
+    """Fit a head to a frozen encoder and save it.
+
+    Returns its answers to the validation rows, which come from cross-validation, and the features of the training rows,
+    from which fine-tuning can start. A pair's are None, since fine-tuning may read the two texts in another way.
+    """
     data = validation.data_for(rendered, keeps_calibration=False)
     head = data.head
     assert head
@@ -56,12 +65,13 @@ def train_frozen(validation: Validation, rendered: Prepared, folder: Path) -> Pr
     assert isinstance(objective, SupervisedEncoder) and objective.linear_start
     fit(replace(job, objective=lambda: objective))
     safe_files.remove(folder / "checkpoints")
+    features = None if are_pairs(validation.rows) else objective.linear_start.fit.features[: len(validation.data.train)]
     if not validation.folds:
-        return Predictions([], [], [])
+        return Predictions([], [], []), features
 
     logits, truths = objective.linear_start.fit.out_of_fold()
     calibration = validation.calibrate(head, logits, truths)
-    return validation.predictions(head, validation.positions, calibration(logits[validation.positions]))
+    return validation.predictions(head, validation.positions, calibration(logits[validation.positions])), features
 
 
 def fine_tune(data: Prepared, folder: Path, seconds: float) -> float:
@@ -93,7 +103,7 @@ def _job(data: Prepared, folder: Path, frozen: bool) -> Job:
 
 
 class _Clock:
-    """Watches a run's speed, and shortens it as soon as it is clear that it would pass the deadline."""
+    """Watches a run's speed, and gives it as many of its steps as will end by the deadline."""
 
     def __init__(self, deadline: float) -> None:
         self.deadline = deadline
@@ -104,9 +114,14 @@ class _Clock:
         """Take note of a step, and shorten the run if the remaining ones do not fit."""
         self.whole_steps = self.whole_steps or learner.order.steps
         self._step_seconds.append(metrics["seconds"])
-        timed = self._step_seconds[1:]  # The first step also warms up.
-        if sum(timed) < _SECONDS_TO_ESTIMATE:
+        if sum(self._step_seconds) < _SECONDS_TO_ESTIMATE:
             return
-        affordable = max(0.0, self.deadline - time.perf_counter()) / fmean(timed)
-        if learner.order.steps - learner.done > affordable + 1:
-            learner.shorten(learner.done + 1 + int(_PLANNED_SHARE * affordable))
+        # The first step warms up, and the first epoch also computes the frozen layers. So the latest steps tell best.
+        latest = self._step_seconds[len(self._step_seconds) // 2 :]
+        affordable = max(0.0, self.deadline - time.perf_counter()) / fmean(latest)
+        steps = min(self.whole_steps, learner.done + 1 + int(_PLANNED_SHARE * affordable))
+        planned = learner.order.steps
+        will_be_late = planned - learner.done > affordable + 1
+        may_grow_again = _PLANNED_SHARE * steps > planned and learner.done < _SHARE_TO_REPLAN * planned
+        if will_be_late or may_grow_again:
+            learner.shorten(steps)

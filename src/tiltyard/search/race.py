@@ -3,9 +3,11 @@
 import gc
 import time
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
+
+from torch import Tensor
 
 from tiltyard.contestants.frozen_encoder import FrozenEncoder
 from tiltyard.contestants.ngram_model import NgramModel
@@ -45,6 +47,7 @@ class Race:
         self.skipped: list[dict[str, str]] = []
         self._measurements: dict[str, Measurement] = {}
         self._seconds_per_row: dict[str, float] = {}
+        self._features: dict[str, Tensor | None] = {}
 
     def folder_of(self, name: str) -> Path:
         """Return a candidate's folder."""
@@ -161,8 +164,11 @@ class Race:
             rendered = pretrained_candidates.with_encoder(validation, locate(candidate.model))
             if candidate.kind == "frozen":
                 with silenced():
-                    return pretrained_candidates.train_frozen(validation, rendered, folder), {}
+                    predictions, features = pretrained_candidates.train_frozen(validation, rendered, folder)
+                self._features[candidate.model] = features
+                return predictions, {}
             data = validation.data_for(rendered, keeps_calibration=True)
+            data = replace(data, start_features=self._features.get(candidate.model))
         share = pretrained_candidates.fine_tune(data, folder, self.search.seconds_left)
         if candidate.size > 1 and share < _LEAST_SHARE_OF_LARGE:
             return None, {"ending": f"had time for only {share:.0%} of its steps"}

@@ -14,8 +14,8 @@ _NEGLIGIBLE_ERROR = 0.005
 _LARGEST_GAP_TO_CLOSE = 1.3
 # Fitting a linear model takes about as long as reading the rows this many times.
 _PASSES_TO_FIT = 1.5
-# Fine-tuning reads the rows once to fit the head, and needs an epoch, which takes as long as 3.5 more such passes.
-_FEWEST_PASSES_TO_FINE_TUNE = 4.5
+# Fine-tuning needs an epoch, which takes as long as reading the rows this many times.
+_FEWEST_PASSES_TO_FINE_TUNE = 3
 # By default a large encoder is fine-tuned on about this share of the tokens that the small one is.
 _TOKENS_OF_LARGE = 0.5
 

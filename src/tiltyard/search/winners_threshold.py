@@ -48,8 +48,8 @@ def _kings_answers(data: Prepared, duel: DuelResult) -> tuple[list[Row], list[An
 
 def _logged_answers(data: Prepared) -> tuple[list[Row], list[Answer]]:
     """Return the held-out rows whose answers a model logged, and those answers."""
-    rows = []
-    answers = []
+    rows: list[Row] = []
+    answers: list[Answer] = []
     for row in filter(has_logged_answer, data.held_out):
         if data.head and (completion := logged_completion(row.fields, as_label=True)):
             answers.append(Answer(len(rows), row.answer, tokens=completion.tokens))

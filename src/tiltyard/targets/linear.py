@@ -20,7 +20,7 @@ _ROWS_TO_CHOOSE_ON = 1000
 _ROWS_TO_CHOOSE_ROUGHLY = 100
 # This only keeps the bias of a label finite when no row has that label.
 _BIAS_PENALTY = 0.01
-_MAX_ITERATIONS = 60
+_MAX_ITERATIONS = 30
 
 
 class LinearFit:

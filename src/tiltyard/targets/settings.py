@@ -35,8 +35,8 @@ class HeadSettings(Settings):
 
     frozen: bool | None = None
     """Fit only an encoder's head, which takes seconds. Default: if there are few rows for each label."""
-    frozen_layers: int = Field(0, ge=0)
-    """Leave this many of an encoder's lowest layers untrained, which is faster."""
+    frozen_layers: int | None = Field(None, ge=0)
+    """Leave this many of an encoder's lowest layers untrained. Default: a third of them."""
     recall: str | None = None
     """LABEL=0.9 gives that label readily enough to find nine in ten of its rows."""
     precision_of: str | None = None

@@ -10,7 +10,8 @@ from tiltyard.core.errors import TiltyardError, first_line
 from tiltyard.models.sharded import is_sharded
 from tiltyard.training.settings import LoopSettings
 
-_HEAD_LR_FACTOR = 30
+RANDOM_HEAD_FACTOR = 30
+"""The learning rate of a head that starts at random, as a multiple of the body's."""
 
 
 def adamw(
@@ -30,14 +31,16 @@ def adamw(
     return torch.optim.AdamW(groups, lr=settings.lr, betas=betas, fused=fused, foreach=False)
 
 
-def with_quick_head(module: nn.Module, head: nn.Module, settings: LoopSettings) -> list[torch.optim.Optimizer]:
-    """Return one AdamW for a pretrained body, and one with a much higher learning rate for its `head`.
+def with_quick_head(
+    module: nn.Module, head: nn.Module, settings: LoopSettings, factor: float = RANDOM_HEAD_FACTOR
+) -> list[torch.optim.Optimizer]:
+    """Return one AdamW for a pretrained body, and one with `factor` times its learning rate for its `head`.
 
     A new head has far to go, while the pretrained layers should move little.
     """
     head_ids = {id(parameter) for parameter in head.parameters()}
     body = [parameter for parameter in module.parameters() if id(parameter) not in head_ids]
-    head_settings = settings.changed(lr=_HEAD_LR_FACTOR * (settings.lr or 0))
+    head_settings = settings.changed(lr=factor * (settings.lr or 0))
     return [adamw(body, settings), adamw(head.parameters(), head_settings)]
 
 

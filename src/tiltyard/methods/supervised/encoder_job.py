@@ -24,6 +24,8 @@ from tiltyard.training.job import Job
 from tiltyard.training.run import Run
 
 _ROWS_TO_CHECK_SCALE = 200
+# The learning rate of a head that starts fitted, as a multiple of the body's.
+_FITTED_HEAD_FACTOR = 10
 
 
 class SupervisedEncoder(EncoderObjective):
@@ -66,6 +68,7 @@ def encoder_objective(data: Prepared, seed: int, pairs: PairReading | None = Non
 
     if weighs_rare_labels(settings.out, has_begun(settings)):
         objective.head = data.head.for_training(objective.truths)
+        objective.head_lr_factor = _FITTED_HEAD_FACTOR
     if settings.frozen:
         encoder.requires_grad_(False).head.requires_grad_(True)
     # A head that is kept gives a score in the data's own unit, and training needs it standardised.
@@ -110,7 +113,8 @@ def _save(data: Prepared, pairs: PairReading | None, run: Run, objective: Superv
     head = finished_head(data, objective, frozen_fit)
     run.update(temperature=head.calibration.temperature)
     write_lineage(data.start, data.train.rows, run)
-    if (start := objective.linear_start) and isinstance(data.target, LabelSet):
+    # Whoever computed the features before has listed the doubted labels too.
+    if (start := objective.linear_start) and isinstance(data.target, LabelSet) and data.start_features is None:
         ranks.on_main(partial(write_doubted_labels, start, data.head, run.path))
 
     objective.module.head.load_state_dict(head.layer._asdict())

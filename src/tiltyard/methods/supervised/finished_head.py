@@ -25,6 +25,8 @@ from tiltyard.targets.target import LinearLayer
 # A fine-tuned encoder reads this many training rows again to learn their distribution, or this many for each label.
 _FAMILIARITY_ROWS = 1000
 _FAMILIARITY_ROWS_PER_LABEL = 20
+# Of long texts it reads only about this many tokens, as long as each label still has its rows.
+_FAMILIARITY_TOKENS = 100_000
 _FEWEST_OUT_OF_FOLD = 4
 
 
@@ -86,6 +88,8 @@ def _trained_familiarity(data: Prepared, objective: EncoderObjective, unseen_fea
     """Return the distribution of some training rows, with a threshold from the distances of unseen ones."""
     label_count = len(data.target.labels) if isinstance(data.target, Label) else 1
     size = min(len(data.train), max(_FAMILIARITY_ROWS, _FAMILIARITY_ROWS_PER_LABEL * label_count))
+    affordable = _FAMILIARITY_TOKENS * len(data.train) // data.train.trained_tokens
+    size = min(size, max(affordable, _FAMILIARITY_ROWS_PER_LABEL * label_count))
     sample = data.train.select(np.linspace(0, len(data.train) - 1, size).astype(np.int64))
     features, truths = objective.features_and_truths(sample)
     familiarity = Familiarity.fit(features, _classes(truths))

@@ -43,8 +43,10 @@ def start_from_linear_solution(objective: EncoderObjective, data: Prepared) -> L
     assert data.head
     examples = data.train
     most_rows = min(_MAX_ROWS, _MAX_LOGITS // len(data.head.outputs))
+    chosen = np.arange(len(examples))
     if len(examples) > most_rows and not data.settings.frozen:
-        examples = examples.select(np.linspace(0, len(examples) - 1, most_rows).astype(np.int64))
+        chosen = np.linspace(0, len(examples) - 1, most_rows).astype(np.int64)
+        examples = examples.select(chosen)
 
     folds = torch.zeros(len(examples), dtype=torch.long)
     count = fold_count(len(examples)) if data.settings.frozen else FEWEST_FOLDS
@@ -53,7 +55,11 @@ def start_from_linear_solution(objective: EncoderObjective, data: Prepared) -> L
     if data.head.per_token:
         folds = folds.repeat_interleave(torch.tensor([len(example.branches[0].ids) for example in examples]))
 
-    features, truths = objective.features_and_truths(examples)
+    if data.start_features is None:
+        features, truths = objective.features_and_truths(examples)
+    else:
+        features = data.start_features[chosen]
+        truths = objective.truths[chosen]
     if data.settings.frozen and (names := _names_as_rows(data, truths)):
         name_features, name_truths = objective.features_and_truths(names)
         features = torch.cat([features, name_features])

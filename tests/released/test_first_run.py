@@ -7,7 +7,7 @@ import pytest
 import tiny
 
 import tiltyard
-from tiltyard.arena.text import TextTask
+from tiltyard.arena.text_task import TextTask
 
 OPTIONS = {"lora_r": 2, "lora_targets": "q_proj,v_proj", "schedule": "constant", "warmup": 0, "lr": 1e-2, "holdout": 8}
 

@@ -12,6 +12,7 @@ from tiltyard.agent.judges.checklist import ChecklistQuestion, prune_questions
 from tiltyard.agent.judges.grading import grading_call
 from tiltyard.core.storage import read_log, read_record
 
+pytestmark = pytest.mark.usefixtures("no_charts")
 pytest.importorskip("openai")
 WEIGHTS = {"explore": 2, "action": 2, "claims": 1.5, "grounding": 0.5, "verification": 0.5}
 

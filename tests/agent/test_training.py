@@ -18,6 +18,7 @@ from tiltyard.data.rendering.renderer import Renderer
 from tiltyard.data.rows.layouts import ReadReport, read_rows
 from tiltyard.data.settings import ReadSettings, RenderSettings
 
+pytestmark = pytest.mark.usefixtures("no_charts")
 SCRIPT = Path(__file__).parents[2] / "examples/agent_pipeline.sh"
 # Like genesis's, it opens the think tag itself, and strips reasoning from every turn.
 THINKING = (

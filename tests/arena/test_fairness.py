@@ -21,6 +21,7 @@ from tiltyard.methods.rl.config import load_config
 from tiltyard.methods.rl.rewards import Rewards
 from tiltyard.scoring.resolve import find_scorer
 
+pytestmark = pytest.mark.usefixtures("no_charts")
 ROWS = [
     Row(messages=[{"role": "user", "content": str(at)}, {"role": "assistant", "content": str(2 * at)}])
     for at in range(40)

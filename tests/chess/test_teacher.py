@@ -31,6 +31,8 @@ from tiltyard.core.errors import Interrupted
 from tiltyard.core.storage import read_log
 from tiltyard.training.objective import Objective
 
+pytestmark = pytest.mark.usefixtures("no_charts")
+
 
 @pytest.fixture(scope="module")
 def options(tiny_shape, tmp_path_factory):

@@ -23,6 +23,8 @@ from tiltyard.core.errors import Interrupted
 from tiltyard.core.storage import read_log
 from tiltyard.training.objective import Objective
 
+pytestmark = pytest.mark.usefixtures("no_charts")
+
 
 def weights(folder):
     return load_file(folder / "model.safetensors")

@@ -20,6 +20,7 @@ from tiltyard.robot.settings import Rig
 from tiltyard.robot.simulators.simulator import Simulator
 from tiltyard.robot.simulators.tasks import find_tasks
 
+pytestmark = pytest.mark.usefixtures("no_charts")
 ALIKE = (
     *(
         "tokenizer_utils.py",
@@ -56,7 +57,6 @@ ALWAYS_AFRESH = ("report", "run", "export", "judge", "agent export", "agent poli
 @pytest.fixture(autouse=True)
 def stored(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(FIXTURE, tmp_path / "stored", symlinks=True))
-    monkeypatch.setattr("tiltyard.report.charts.curves", lambda *_, **__: "")  # Drawing is most of the time.
     shutil.rmtree("corpora")  # It is a cache of an earlier release, which `pretrain` rightly sweeps.
     trajectories.write_trajectories(Path("made"), 4)
 

@@ -15,6 +15,7 @@ from tiltyard import TiltyardError, chess
 from tiltyard.core.filenames import WRITTEN_FILES
 from tiltyard.core.storage import write_text
 
+pytestmark = pytest.mark.usefixtures("no_charts")
 QUICK = {"max_steps": 1, "holdout": 0, "cpu": True}
 ASKED = {"overwrite": True, "metric": "f1", "answer_column": "reference"}
 
@@ -22,7 +23,6 @@ ASKED = {"overwrite": True, "metric": "f1", "answer_column": "reference"}
 @pytest.fixture(autouse=True)
 def stored(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(FIXTURE, tmp_path / "stored", symlinks=True))
-    monkeypatch.setattr("tiltyard.report.charts.curves", lambda *_, **__: "")
 
 
 def files(folder):

@@ -25,6 +25,7 @@ from tiltyard.data.rendering.renderer import Renderer
 from tiltyard.data.rows.layouts import ReadReport, read_rows
 from tiltyard.data.settings import ReadSettings, RenderSettings
 
+pytestmark = pytest.mark.usefixtures("no_charts")
 LONG = "the sum of one " * 200_000
 ASK, SAY = {"role": "user", "content": "Say yes."}, {"role": "assistant", "content": "yes"}
 

@@ -14,6 +14,8 @@ from tiltyard.methods.preference.dpo import preference_loss
 from tiltyard.methods.preference.settings import PreferenceSettings
 from tiltyard.methods.row_loss import RowLoss
 
+pytestmark = pytest.mark.usefixtures("no_charts")
+
 
 def said(text, role="assistant"):
     return [{"role": role, "content": text}]

@@ -17,6 +17,7 @@ from tiltyard.methods.prepare import prepare
 from tiltyard.methods.settings import FinetuneSettings
 from tiltyard.scoring.resolve import find_scorer
 
+pytestmark = pytest.mark.usefixtures("no_charts")
 THEIRS = {"max_steps": 3, "use_cpu": True, "bf16": False, "logging_steps": 1, "report_to": "none"}
 THEIRS |= {
     "learning_rate": 1e-3,

@@ -20,6 +20,7 @@ from tiltyard.methods.rl.config import load_config
 from tiltyard.methods.rl.providers import load_prompts
 from tiltyard.methods.rl.rewards import Rewards
 
+pytestmark = pytest.mark.usefixtures("no_charts")
 EXAMPLES = Path(__file__).parents[2] / "examples/grpo"
 LEAST = {"model": {"name": "m"}, "trainer": {"output_dir": "o"}}
 

@@ -12,6 +12,7 @@ from tiltyard.methods.supervised.pretrain import Pretraining
 from tiltyard.methods.supervised.settings import PretrainSettings
 from tiltyard.models import scratch
 
+pytestmark = pytest.mark.usefixtures("no_charts")
 ROWS = [row | {"prompt": f"Naïve: {row['prompt']}"} for row in tiny.sums(60)]
 
 

@@ -9,6 +9,8 @@ import yaml
 import tiltyard
 from tiltyard.core.storage import read_record
 
+pytestmark = pytest.mark.usefixtures("no_charts")
+
 
 @pytest.fixture
 def kitchen(llama, tmp_path):

@@ -1,19 +1,18 @@
 import json
-import os
 import shutil
 import signal
-import subprocess
-import sys
 from functools import partial
 
 import numpy as np
 import pytest
 import tiny
 import torch
+from forks import on_two_ranks
 from robot import stores
 from safetensors.torch import save_file
 
 from tiltyard import robot
+from tiltyard.cli.main import main
 from tiltyard.core.errors import Interrupted, TiltyardError
 from tiltyard.core.storage import read_record
 from tiltyard.robot.policy.poses import format_poses
@@ -180,11 +179,9 @@ def test_one_compiled_graph_and_micro_batches_give_the_plain_losses(store, tmp_p
 
 def test_two_ranks_give_one_process_with_twice_the_batch(store, tmp_path):
     options = stores.options(store, tmp_path / "two", dropout=0, eval_data_dir=store, use_ema=True, train_iters=4)
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     words = flags(options | {"batch_size": 2, "batch_size_val": 3, "num_workers": 1})
-    command = [*launcher, "--nproc-per-node=2", "-m", "--", "tiltyard", "robot", "train", *words]
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
-    assert done.returncode == 0, done.stderr
+    for code, _, err in on_two_ranks(main, ["robot", "train", *map(str, words)], logs=tmp_path):
+        assert code == 0, err
     robot.train(**options | {"out": tmp_path / "one"})
     for name in ("loss", "grad_norm", "eval_loss", "val-loss/push/traj_pos_l2"):
         assert tiny.column(tmp_path / "two", name) == pytest.approx(tiny.column(tmp_path / "one", name), rel=1e-3)

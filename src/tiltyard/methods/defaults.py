@@ -97,7 +97,7 @@ def _tagger_defaults(width: int, rows: int, tokens: int) -> dict[str, Any]:
     narrowness = min(1, _ENCODER_WIDTH / width)
     return {
         "lr": rounded(_TAGGER_RATE * narrowness**1.5),
-        "epochs": min(15, max(2, round(_TAGGER_TOKENS_SEEN * narrowness / tokens))),
+        "epochs": min(15, max(2, round(_TAGGER_TOKENS_SEEN / tokens))),
         "batch_size": min(32, max(1, round(_TAGGER_STEP_TOKENS * rows / tokens))),
     }
 

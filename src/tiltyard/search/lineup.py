@@ -26,8 +26,8 @@ from tiltyard.targets.target import Head, Target
 SMALL_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 LARGE_ENCODER = "sentence-transformers/all-mpnet-base-v2"
 # It sees capitals, unlike the encoders above, and has already learnt to find people, places and organisations.
-LARGE_ENCODER_OF_SPANS = "dslim/bert-base-NER"
-COST_OF_LARGE = {LARGE_ENCODER: 7, LARGE_ENCODER_OF_SPANS: 6}
+LARGE_ENCODER_OF_SPANS = "dslim/distilbert-NER"
+COST_OF_LARGE = {LARGE_ENCODER: 7, LARGE_ENCODER_OF_SPANS: 3}
 """About how many times as long each takes as the small encoder."""
 LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LANGUAGE_MODEL_ON_A_GPU = "Qwen/Qwen3-0.6B"

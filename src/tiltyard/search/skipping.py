@@ -16,7 +16,7 @@ _LARGEST_GAP_TO_CLOSE = 1.3
 _PASSES_TO_FIT = 1.5
 # Fine-tuning needs an epoch, which takes as long as reading the rows this many times.
 _FEWEST_PASSES_TO_FINE_TUNE = 3
-# By default a large encoder is fine-tuned on about this share of the tokens that the small one is.
+# By default a large encoder is fine-tuned on about this share of the tokens that the small one is, but for spans.
 _TOKENS_OF_LARGE = 0.5
 
 
@@ -41,7 +41,8 @@ def why_hopeless(candidate: Candidate | None, search: Search, validation: Valida
     if small is None:
         return "the small encoder did not run either"
     if candidate.kind == "fine-tuned":
-        seconds = _TOKENS_OF_LARGE * small["seconds"] / small["share_of_steps"]
+        finds_spans = validation.data.head and validation.data.head.per_token
+        seconds = (1 if finds_spans else _TOKENS_OF_LARGE) * small["seconds"] / small["share_of_steps"]
         return _why_over_time(COST_OF_LARGE[candidate.model] * seconds, search)
     if "frozen" in errors and errors["frozen"] > _LARGEST_GAP_TO_CLOSE * (least_error or 0):
         return "a frozen encoder is too far behind on this task"

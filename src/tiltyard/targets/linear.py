@@ -9,7 +9,7 @@ from functools import cache, cached_property
 import torch
 from torch import Tensor
 
-from tiltyard.targets.target import Head, LinearLayer
+from tiltyard.targets.target import AnswerHead, Head, LinearLayer
 
 FEWEST_FOLDS = 5
 # The penalties that may be chosen. They are for features of length 1, and a loss that is summed over the rows.
@@ -35,6 +35,7 @@ class LinearFit:
         self.features = features
         self.truths = truths
         self.folds = folds
+        self._rough = rough
         self._logits_of_fold = cache(self._fit_without_fold)
         # A fold can be tested if it leaves other rows to fit.
         self.tested_folds = [fold for fold in folds.unique().tolist() if fold >= 0 and (folds != fold).any()]
@@ -56,10 +57,18 @@ class LinearFit:
 
     @cached_property
     def penalty(self) -> float:
-        """The penalty with the least out-of-fold loss. The search goes on to a neighbour while that is better."""
+        """The penalty with the least out-of-fold loss. The search goes on to a neighbour while that is better.
 
+        A strong penalty leaves a head too unsure, which calibration mends. So a head that is the model is judged by its
+        loss after that.
+        """
+
+        @cache
         def loss_at(index: int) -> float:
-            losses, _ = self.head.loss(*self._out_of_fold(self._first_folds, _PENALTIES[index]))
+            logits, truths = self._out_of_fold(self._first_folds, _PENALTIES[index])
+            if isinstance(self.head, AnswerHead) and len(truths) and not (self._rough or self.head.per_token):
+                logits = logits / self.head.calibrate(logits, truths)
+            losses, _ = self.head.loss(logits, truths)
             return losses.sum().item()
 
         best = _PENALTIES.index(_FIRST_PENALTY)

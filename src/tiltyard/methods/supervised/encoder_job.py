@@ -4,6 +4,7 @@ from dataclasses import asdict, replace
 from functools import partial
 
 import torch
+from torch import Tensor
 
 from tiltyard.core import ranks
 from tiltyard.core.console import say
@@ -15,6 +16,7 @@ from tiltyard.methods.finetune import build_job, write_lineage
 from tiltyard.methods.prepare import Prepared
 from tiltyard.methods.supervised.doubted_labels import write_doubted_labels
 from tiltyard.methods.supervised.finished_head import finished_head
+from tiltyard.methods.supervised.interpolation import interpolate, trained_weights
 from tiltyard.methods.supervised.linear_start import LinearStart, start_from_linear_solution
 from tiltyard.methods.supervised.pair_reading import PairReading, choose_pair_reading, is_clearly_lower
 from tiltyard.models.bi_encoder import BiEncoder
@@ -32,6 +34,8 @@ class SupervisedEncoder(EncoderObjective):
     """An encoder's objective, with the linear solution that its head began from. A head that was kept has none."""
 
     linear_start: LinearStart | None = None
+    start_weights: list[Tensor] | None = None
+    """The weights that train, as they were before the first step, if the run may end part of the way back to them."""
 
 
 def encoder_job(kind: str, data: Prepared) -> Job:
@@ -66,7 +70,8 @@ def encoder_objective(data: Prepared, seed: int, pairs: PairReading | None = Non
         encoder.freeze_layers(settings.frozen_layers)
     objective = SupervisedEncoder(encoder, data.head, data.train, data.curve, settings.micro_batch_tokens)
 
-    if weighs_rare_labels(settings.out, has_begun(settings)):
+    is_new_run = weighs_rare_labels(settings.out, has_begun(settings))
+    if is_new_run:
         objective.head = data.head.for_training(objective.truths)
         objective.head_lr_factor = _FITTED_HEAD_FACTOR
     if settings.frozen:
@@ -75,6 +80,8 @@ def encoder_objective(data: Prepared, seed: int, pairs: PairReading | None = Non
     encoder.rescale_head(1 / data.head.unit, -data.head.origin / data.head.unit)
     if encoder.has_new_head or settings.frozen or _has_another_scale(objective, data):
         objective.linear_start = start_from_linear_solution(objective, data)
+        if is_new_run and data.calibration and not settings.frozen:
+            objective.start_weights = trained_weights(objective)
     return objective
 
 
@@ -105,6 +112,11 @@ def _better_than_cosine(data: Prepared, run: Run, trained: SupervisedEncoder) ->
 
 def _save(data: Prepared, pairs: PairReading | None, run: Run, objective: SupervisedEncoder) -> None:
     assert data.head
+    if objective.start_weights:
+        share = interpolate(objective, objective.start_weights, data.head, data.calibration)
+        run.update(share_of_change_kept=share)
+        if share < 1:
+            say(f"Keeping {share:.0%} of what fine-tuning changed, which does best on the calibration rows.")
     if pairs and pairs.is_similarity and data.calibration:
         objective = _better_than_cosine(data, run, objective)
     if isinstance(objective.module, BiEncoder):

@@ -1,12 +1,13 @@
 """Time an encoder's whole commands, imports included, each beside transformers' own way.
 
-    python benchmarks/encoders.py ROWS.jsonl [--train-rows 3000] [--texts 5000] [--rounds 3]
+    python benchmarks/encoders.py TRAIN.jsonl TEST.jsonl [--texts 10000] [--rounds 3] [--minutes 0.75]
 
-ROWS.jsonl has a `text` and a `label` in each row, as the files of `job_data.py` have. Each side runs in a process of
-its own, and the sides take turns. `Trainer` does the same work as `sft`: batches of 32, frozen word embeddings and a
+The files have a `text` and a `label` in each row, as those of `job_data.py` have. Each side runs in a process of
+its own, and the sides take turns. `Trainer` does the same work as `sft`: batches of 32, the same frozen layers and a
 saved model. It groups rows by length, and takes bf16 where the processor has it. The pipeline answers with the model
-that `Trainer` saved, at the batch size that was the fastest on a sample. `sft` trains on a tenth fewer rows, which
-calibrate its confidence, and also fits its head's linear start and writes a report.
+that `Trainer` saved, at the batch size that was the fastest on a sample. `sft` sets up to 300 rows aside, which
+calibrate its confidence, and also fits its head's linear start, looks for wrong labels and writes a report. Last,
+`auto` races for `--minutes`, and its winner answers TEST.jsonl.
 """
 
 import argparse
@@ -28,7 +29,8 @@ rows = [json.loads(line) for line in open(data)]
 labels = sorted({row["label"] for row in rows})
 tokenizer = AutoTokenizer.from_pretrained(name)
 model = AutoModelForSequenceClassification.from_pretrained(name, id2label=dict(enumerate(labels)))
-model.get_input_embeddings().requires_grad_(False)
+model.bert.embeddings.requires_grad_(False)
+model.bert.encoder.layer[:2].requires_grad_(False)
 ids = tokenizer([row["text"] for row in rows], truncation=True)["input_ids"]
 examples = [{"input_ids": text, "label": labels.index(row["label"])} for text, row in zip(ids, rows)]
 arguments = TrainingArguments(
@@ -96,16 +98,17 @@ def write_rows(path, rows, count):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("rows", type=Path)
-    parser.add_argument("--train-rows", type=int, default=3000)
-    parser.add_argument("--texts", type=int, default=5000)
+    parser.add_argument("train", type=Path)
+    parser.add_argument("test", type=Path)
+    parser.add_argument("--texts", type=int, default=10_000)
+    parser.add_argument("--minutes", type=float, default=0.75)
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    rows = [json.loads(line) for line in options.rows.read_text().splitlines()]
+    rows = [json.loads(line) for line in options.train.read_text().splitlines()]
 
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        train = write_rows(folder / "train.jsonl", rows, options.train_rows)
+        train = options.train
         texts = write_rows(folder / "texts.jsonl", [{"text": row["text"]} for row in rows], options.texts)
 
         # This comes first, since it also downloads the model and compiles the kernels.
@@ -116,7 +119,7 @@ def main():
         sft = ["-m", "tiltyard", "sft", "--model", MODEL, "--data", train, "--out", folder / "ours", "--overwrite"]
         sft += ["--epochs", 1, "--batch-size", 32, "--no-frozen", "--holdout", 0, "--cpu"]
         trainer = ["-c", TRAINER, MODEL, train, folder / "peer"]
-        compare(f"an epoch of {options.train_rows:,} rows, against `Trainer`", sft, trainer, options.rounds)
+        compare(f"an epoch of {len(rows):,} rows, against `Trainer`", sft, trainer, options.rounds)
 
         pipeline = ["-c", PIPELINE, folder / "peer", texts, folder / "peer.jsonl"]
         batch_size = int(python(*pipeline, "search"))
@@ -124,6 +127,14 @@ def main():
         predict += ["--out", folder / "ours.jsonl", "--overwrite"]
         work = f"`predict` of {options.texts:,} texts, against the pipeline in batches of {batch_size}"
         compare(work, predict, [*pipeline, batch_size], options.rounds)
+
+        auto = ["-m", "tiltyard", "auto", "--data", train, "--eval-data", options.test, "--out", folder / "auto"]
+        auto += ["--minutes", options.minutes, "--overwrite", "--cpu", "--json"]
+        for _ in range(options.rounds):
+            began = time.perf_counter()
+            result = json.loads(python(*auto))
+            seconds = time.perf_counter() - began
+            print(f"| `auto` to {result['score']:.2%}, with {result['model']} | | {seconds:.1f} s | |", flush=True)
 
 
 if __name__ == "__main__":

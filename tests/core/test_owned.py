@@ -55,11 +55,9 @@ def test_an_earlier_result_that_is_now_the_input_is_kept(command, how):
 
 def test_a_review_that_is_trained_on_survives_an_overwrite_of_the_run_that_holds_it():
     write_text(Path("sft/duel/review/references.jsonl"), '{"prompt": "Say yes", "answer": "yes"}\n')
-    before = files(".")
-    for reviewed in ("sft", "sft/duel/review"):
-        with pytest.raises(TiltyardError, match=r"references\.jsonl is an input of this command"):
-            tiltyard.sft("model", "rows.jsonl", "sft", reviewed=reviewed, overwrite=True, **QUICK)
-    assert files(".") == before
+    before = files("sft/duel/review")
+    tiltyard.sft("model", "rows.jsonl", "sft", reviewed="sft", overwrite=True, **QUICK)
+    assert files("sft/duel/review") == before
 
 
 def test_a_new_run_keeps_other_runs_in_folders_named_like_those_of_a_race():

@@ -8,6 +8,7 @@ import pytest
 import tiny
 import torch
 from loopback import serving
+from safetensors.torch import load_file
 from serving.conftest import served  # noqa: F401
 from sklearn.metrics import precision_recall_curve
 from transformers import pipeline
@@ -160,3 +161,22 @@ def test_a_damaged_familiarity_file_is_named(tmp_path):
     (tmp_path / "familiarity.safetensors").write_bytes(b"cut")
     with pytest.raises(TiltyardError, match=r"familiarity\.safetensors is damaged"):
         Familiarity.load(tmp_path)
+
+
+def test_fine_tuning_on_wrong_labels_ends_on_the_line_back_to_its_start(start, tmp_path):
+    rows = tickets(400, strays=2)
+    draw = Random(0)
+    for row in rows[::2]:
+        row["label"] = draw.choice(list(LETTERS))
+    out = tiltyard.sft(start, rows, tmp_path / "run", holdout=0, lr=3e-3, epochs=20, save_steps=0, eval_steps=0).out
+    share = json.loads((out / "run.json").read_text())["share_of_change_kept"]
+    assert share < 1
+
+    def weight(file):
+        name = "encoder.layer.0.intermediate.dense.weight"
+        return next(tensor for key, tensor in load_file(file).items() if key.endswith(name) and "optimizer" not in key)
+
+    first, saved = (weight(folder / "model.safetensors") for folder in (start, out))
+    last = weight(next(out.glob("checkpoints/*/state.safetensors")))
+    assert not torch.allclose(first, last, atol=1e-2)
+    assert torch.allclose(saved, first + share * (last - first), atol=1e-6)

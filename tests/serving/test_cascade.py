@@ -13,8 +13,11 @@ from prometheus_client.parser import text_string_to_metric_families
 from serving.wire import exchange, wait_for
 
 import tiltyard
+from tiltyard.arena.proof import ProofItems
 from tiltyard.core.storage import read_log, read_record
 from tiltyard.data.rows.logged_jobs import job_of
+from tiltyard.serving.cascade import Cascade
+from tiltyard.serving.settings import ServeSettings
 
 pytestmark = pytest.mark.usefixtures("no_charts")
 
@@ -115,11 +118,12 @@ def test_a_threshold_counts_a_customer_once_and_only_if_the_student_has_not_met_
     assert by_row.n == 80 and by_row.threshold is not None
 
 
-def fill_in(sheet, truths, rows=None):
+def fill_in(sheet, truths, blank=False):
     with sheet.open(encoding="utf-8-sig", newline="") as file:
         table = list(csv.DictReader(file))
-    for row in table[:rows]:
-        row["choice"] = {row["A"]: "A", row["B"]: "B"}.get(truths[row["prompt"].rpartition("[user] ")[2]], "neither")
+    for row in table:
+        right = {row["A"]: "A", row["B"]: "B"}.get(truths[row["prompt"].rpartition("[user] ")[2]], "neither")
+        row["choice"] = "" if blank else right
     with sheet.open("w", newline="") as file:
         writer = csv.DictWriter(file, list(table[0]))
         writer.writeheader()
@@ -148,7 +152,10 @@ def test_a_review_proves_the_threshold_that_true_answers_would_and_the_server_fo
         judged = tiltyard.review(run, sheet=sheet, threshold=True).review.cascade
         wait_for(lambda: metric(client, "min_confidence") == judged.threshold)
     assert judged.share > 0.9 and judged.max_disagreement > 0.1 and not judged.awaits_review
+    assert "By its review" in (run / "report.html").read_text()
     assert tiltyard.auto(log, run, **options).cascade == judged
+    fill_in(sheet, truths, blank=True)
+    assert tiltyard.review(run / "review", sheet=sheet).review.cascade == unjudged
 
     texts = [row["request"]["messages"][-1]["content"] for row in read_log(run / "holdout.jsonl")]
     rows = [{"text": text, "label": truths[text], "paid": paid[text]} for text in texts]
@@ -156,3 +163,21 @@ def test_a_review_proves_the_threshold_that_true_answers_would_and_the_server_fo
     options = {"tolerance": 0.06, "eval_data": rows, "king": "column:paid"}
     with_references = tiltyard.auto(train, tmp_path / "true", **options).cascade
     assert (with_references.threshold, with_references.share) == (judged.threshold, judged.share)
+
+
+def test_a_proof_holds_only_for_its_own_answers_and_weights(tmp_path, monkeypatch):
+    monkeypatch.setattr("tiltyard.search.lineup.SMALL_ENCODER", "./no-such-encoder")
+    repeated, wrong = TICKETS[0], TICKETS[1]["category"]
+    held_out = [logged(request(row["text"]), row["category"]) for row in [*TICKETS[100:], *[repeated] * 20]]
+    held_out.append(logged(request(repeated["text"]), wrong))
+    run = tmp_path / "run"
+    first = tiltyard.auto(LOG[1:100], run, eval_data=held_out, tolerance=0.2).cascade
+    tiltyard.review(run, sheet=tmp_path / "sheet.csv", threshold=True)
+    fill_in(tmp_path / "sheet.csv", LABELS)
+    tiltyard.review(run, sheet=tmp_path / "sheet.csv", threshold=True)
+    assert [item.least_difference for item in ProofItems.load(run).items if item.least_difference] == [1]
+
+    cascade = Cascade(str(run), ServeSettings.parse({"model": run, "fallback": "http://127.0.0.1:1/v1"}))
+    other = tiltyard.auto(LOG[1:80], run, eval_data=held_out, tolerance=0.001, overwrite=True).cascade
+    assert other.model != first.model and other.threshold is None
+    assert cascade.with_newest_proof().threshold == first.threshold

@@ -108,9 +108,9 @@ def _item(row: Row, answer: Answer, teacher_answer: Answer, cluster: str, target
     if row.has_answer:
         difference = agree(student, row.answer, row, target) - agree(teacher, row.answer, row, target)
     truth = row.answer if row.has_answer else teacher
+    spellings = (stated_answer(teacher), _as_answer(teacher, row, target))
     return ProofItem(
-        key=item_key(transcript(row.prompt), stated_answer(student)),
-        teacher=digest(teacher),
+        keys=[item_key(transcript(row.prompt), stated_answer(student), spelling) for spelling in spellings],
         confidence=_usable_confidence(answer, row),
         disagrees=not agree(student, teacher, row, target),
         difference=difference,

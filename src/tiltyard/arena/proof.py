@@ -52,10 +52,8 @@ class Proof:
 class ProofItem:
     """How the student and its teacher did on one held-out row. It holds no text but a label."""
 
-    key: str
-    """The `item_key` of the row and the student's answer."""
-    teacher: str
-    """A hash of the teacher's answer."""
+    keys: list[str]
+    """Its `item_key` with the teacher's answer as it was given, and as the student would spell it."""
     confidence: float
     """The student's, or -1 if the server would pass the request on at any threshold."""
     disagrees: bool
@@ -74,8 +72,11 @@ class ProofItem:
     @property
     def least_difference(self) -> int:
         """The difference if it is known, and otherwise the worst that it can be."""
-        known = self.judged if self.difference is None else self.difference
-        return -int(self.disagrees) if known is None else known
+        if self.difference is not None:
+            return self.difference
+        if not self.disagrees:
+            return 0
+        return -1 if self.judged is None else self.judged
 
 
 @dataclass
@@ -102,9 +103,9 @@ class ProofItems:
 
     def keep_choices_of(self, earlier: "ProofItems") -> None:
         """Take over what a person has judged of the very same answers."""
-        judged = {(item.key, item.teacher): item.judged for item in earlier.items}
+        judged = {tuple(item.keys): item.judged for item in earlier.items}
         for item in self.items:
-            item.judged = judged.get((item.key, item.teacher))
+            item.judged = judged.get(tuple(item.keys))
 
     def threshold(self) -> float | None:
         """Return the lowest threshold that these items prove, if there is one."""
@@ -189,9 +190,9 @@ class ProofItems:
         return " ".join(sentences)
 
 
-def item_key(transcript: str, students_answer: str) -> str:
-    """Return the hash by which a review finds an item."""
-    return digest(transcript, students_answer)
+def item_key(transcript: str, students_answer: str, teachers_answer: str) -> str:
+    """Return the hash by which a review finds an item. A choice holds only for the very answers that were judged."""
+    return digest(transcript, students_answer, teachers_answer)
 
 
 def saved_proof(model: str | Path) -> Proof | None:
@@ -200,5 +201,5 @@ def saved_proof(model: str | Path) -> Proof | None:
     if not (source.folder / CASCADE).exists():
         return None
     record = read_record(source.folder / CASCADE)
-    proof = Proof(**{name: record[name] for name in Proof.__dataclass_fields__ if name in record})
+    proof = Proof(**{name: record[name] for name in Proof.__dataclass_fields__})
     return proof if proof.model == source.fingerprint else None

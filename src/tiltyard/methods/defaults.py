@@ -16,7 +16,7 @@ _DEFAULTED_SETTINGS = ("lr", "epochs", "batch_size")
 # Defaults were searched for next-token prediction and for labels only. Other losses start cautiously.
 _TUNED_METHODS = ("sft", "distill")
 
-# Each rate suits models up to the width beside it, and falls in proportion beyond that.
+# Each rate suits models up to the width beside it, and falls beyond that: in proportion, or for an encoder faster.
 _LORA_RATE = 1.6e-3
 _LORA_WIDTH = 960
 _ENCODER_RATE = 2e-4

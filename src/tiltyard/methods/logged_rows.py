@@ -11,12 +11,14 @@ from tiltyard.contestants.logged_answers import bare_label
 from tiltyard.data.read_report import ReadReport
 from tiltyard.data.rows.logged_jobs import one_job
 from tiltyard.data.rows.request_logs import has_logged_answer, request_in
-from tiltyard.data.rows.row import Row
+from tiltyard.data.rows.row import Row, sample_of
+
+_ROWS_TO_LOOK_AT = 100
 
 
 def is_log(rows: Sequence[Row]) -> bool:
-    """Return whether the rows begin with a logged request."""
-    return len(rows) > 0 and request_in(rows[0].fields) is not None
+    """Return whether a sample of the rows holds a logged request."""
+    return any(request_in(row.fields) for row in sample_of(rows, _ROWS_TO_LOOK_AT))
 
 
 def for_a_head(rows: Sequence[Row], wanted_job: str | None, dropped: ReadReport) -> tuple[list[Row], str | None]:

@@ -17,6 +17,7 @@ from tiltyard.contestants.tagger import tagger_renderer
 from tiltyard.core.console import awaiting_headline, headline
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import digest
+from tiltyard.core.migrations.runs import learns_one_logged_job
 from tiltyard.data.cache.stored_examples import Examples, tokenised
 from tiltyard.data.cache.stored_rows import Rows, load_rows
 from tiltyard.data.files.sources import for_eval
@@ -251,12 +252,13 @@ def _read_inputs(settings: FinetuneSettings, trains_encoder: bool) -> InputRows:
         eval_data = read_rows(settings.eval_data, reading, dropped, accepts_images=accepts_images)
     eval_data = with_names_from(eval_data, data.rows)
     job = None
-    if trains_encoder and is_log(data.rows):
+    learns_one_job = trains_encoder and learns_one_logged_job(settings.out, settings.overwrite)
+    if learns_one_job and is_log(data.rows):
         rows, job = for_a_head(data.rows, settings.job, dropped)
         data = Rows.of(rows)
     elif settings.job:
         data = Rows.of(one_job(data.rows, settings.job, dropped)[0])
-    if trains_encoder and is_log(eval_data):
+    if learns_one_job and is_log(eval_data):
         eval_data, _ = for_a_head(eval_data, job or settings.job, dropped)
     if reviewed := read_reviewed(settings.reviewed):
         reviewed = with_metadata(reviewed, [*eval_data, *data.rows])

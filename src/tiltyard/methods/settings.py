@@ -41,7 +41,7 @@ class _TrainingWithEvalData(Training):
     reviewed: Path | None = None
     """The folder of a `tiltyard review`, whose right answers are trained on and never tested on."""
     job: str | None = None
-    """Which of a request log's jobs a student learns, or `all`. Default: the one with the most requests."""
+    """Which of a request log's jobs to learn, or `all`. Default: the largest, or all for a language model's sft."""
 
 
 class FinetuneSettings(

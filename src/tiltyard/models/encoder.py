@@ -242,7 +242,7 @@ class Encoder(nn.Module):
         """
 
         def write() -> None:
-            saved = deepcopy(self)
+            saved = deepcopy(self, memo={id(self.fast_path): None})  # That may hold a gigabyte of states.
             for parameter in saved.head.parameters():
                 parameter.div_(temperature)
             saved.rescale_head(unit, origin)

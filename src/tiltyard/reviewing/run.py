@@ -6,16 +6,18 @@ from pathlib import Path
 from typing import Any
 
 from tiltyard.arena.result import DuelResult
+from tiltyard.arena.unreferenced.review import Review
 from tiltyard.core import safe_files
 from tiltyard.core.console import counted, say
 from tiltyard.core.filenames import CHOICES, REFERENCES
-from tiltyard.core.storage import locked
+from tiltyard.core.storage import locked, read_record, write_record
 from tiltyard.report.page import write_report
 from tiltyard.reviewing.page import ReviewServer
 from tiltyard.reviewing.session import ReviewSession
 from tiltyard.reviewing.settings import ReviewSettings
 from tiltyard.reviewing.sheet import read_sheet, write_sheet
 from tiltyard.reviewing.sources import duel_to_review
+from tiltyard.reviewing.threshold import ThresholdReview
 
 
 def review(run: str | Path, **options: Any) -> DuelResult:
@@ -25,7 +27,7 @@ def review(run: str | Path, **options: Any) -> DuelResult:
     folder = duel_to_review(settings.run)
     with locked(folder, settings):
         safe_files.require_free(folder / CHOICES, folder / REFERENCES)
-        session = ReviewSession(folder, settings.run, settings.threshold)
+        session = ReviewSession(folder, settings.threshold)
         session.save_result()
         try:
             if settings.sheet and settings.sheet.exists() and settings.sheet.stat().st_size:
@@ -38,11 +40,26 @@ def review(run: str | Path, **options: Any) -> DuelResult:
             result = session.save_result()
             reference_count = session.review.log.write_references()
             write_report(folder)
-            if session.threshold and result.review:
-                result.review.cascade = session.threshold.save()
+            if session.run:
+                _update_run(session.run, session.review, result)
     if reference_count:
         say(f"To learn from the {counted(reference_count, 'right answer')}, train with --reviewed {folder}.")
     return result
+
+
+def _update_run(run: Path, review: Review, result: DuelResult) -> None:
+    """Give a training run the threshold that the choices prove, and show that and the verdict in its report."""
+    assert result.review
+    with locked(run):
+        # The proof is read only now, since the run may have been repeated while the person was judging.
+        record = read_record(run / "run.json")
+        if threshold := ThresholdReview.of(run, review):
+            result.review.cascade = threshold.save()
+            record["cascade"] = result.review.cascade.summary
+        if record.get("agreement"):
+            record["agreement"]["summary"] = f"By its review, the student alone gets {result.summary}"
+        write_record(run / "run.json", record)
+        write_report(run)
 
 
 def _ask_on_page(session: ReviewSession, settings: ReviewSettings) -> None:

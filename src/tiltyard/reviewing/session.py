@@ -15,6 +15,7 @@ from tiltyard.core.errors import TiltyardError
 from tiltyard.core.filenames import PROMPTS
 from tiltyard.core.storage import read_log, read_record, write_record
 from tiltyard.data.rows.row import Message
+from tiltyard.reviewing.sources import run_of
 from tiltyard.reviewing.threshold import ThresholdReview
 
 OPTIONS = ("a", "b", "both", "neither")
@@ -25,11 +26,11 @@ _NOT_PLAIN_TEXT = re.compile(r"^\[(?:system|user)\] |<image [0-9a-f]{16}>")
 class ReviewSession:
     """The review of the duel in `folder`, whose lock the caller holds.
 
-    `run` is the folder that the person named. A session that is `for_threshold` asks what could lower the threshold of
-    the student there, and any other asks what could change the verdict.
+    A session that is `for_threshold` asks what could lower a student's threshold, and any other asks what could change
+    the verdict.
     """
 
-    def __init__(self, folder: Path, run: Path | None = None, for_threshold: bool = False) -> None:
+    def __init__(self, folder: Path, for_threshold: bool = False) -> None:
         self.folder = folder
         self.record = read_record(folder / "duel.json")
         items = [Item(**line) for line in read_log(folder / "items.jsonl")]
@@ -38,10 +39,11 @@ class ReviewSession:
             raise TiltyardError(f"{folder} lacks some answers. Repeat the duel's command to finish it.")
         self.review = Review(folder, self.record, items, outcomes)
         self._messages = {line["id"]: line["messages"] for line in read_log(folder / PROMPTS)}
-        self.threshold = ThresholdReview.of(run, self.review) if run else None
-        if for_threshold and not self.threshold:
-            raise TiltyardError(f"{run} has no threshold to lower. Give a run of `distill` or `auto` with --tolerance.")
-        self.aim = self.threshold if for_threshold and self.threshold else self.review
+        self.run = run_of(folder)
+        threshold = ThresholdReview.of(self.run, self.review) if self.run and for_threshold else None
+        if for_threshold and not threshold:
+            raise TiltyardError("There is no threshold to lower. Give a run of `distill` or `auto` with --tolerance.")
+        self.aim = threshold or self.review
         """What the choices are for, which decides the questions."""
 
     def choice_of(self, disagreement: Disagreement, option: str, by: str) -> Choice:

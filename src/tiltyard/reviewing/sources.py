@@ -45,6 +45,13 @@ def duel_to_review(run: Path) -> Path:
     return _write_copy(folder / _COPY, record, items, outcomes, images=read_log(folder / IMAGES))
 
 
+def run_of(folder: Path) -> Path | None:
+    """Return the training run whose answers the duel in `folder` is a copy of, if there is one."""
+    folder = folder.resolve()
+    run = folder.parent.parent if folder.parent.name == "duel" else folder.parent
+    return run if folder.name == _COPY and (run / "run.json").exists() else None
+
+
 def _copy_distillation(run: Path, run_record: Mapping[str, Any]) -> Path:
     """Make a duel of the student's and the teacher's answers, which `distill` stores when it has no references."""
     # They are stored with the worst first, and the order of a review must not depend on that.

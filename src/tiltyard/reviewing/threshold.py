@@ -6,22 +6,20 @@ from typing import Self
 from tiltyard.arena.proof import Proof, ProofItem, ProofItems, item_key
 from tiltyard.arena.unreferenced.choices import Disagreement
 from tiltyard.arena.unreferenced.review import Review
-from tiltyard.core.storage import locked, read_record, write_record
-from tiltyard.report.page import write_report
 
 
 class ThresholdReview:
     """The items that prove the threshold of the student in `run`, beside the review of its disagreements."""
 
     def __init__(self, run: Path, proof_items: ProofItems, review: Review) -> None:
-        self.run = run
+        self._run = run
         self._proof_items = proof_items
         self._review = review
         self._by_item_key = {_item_key(disagreement): disagreement for disagreement in review.by_key.values()}
 
     @classmethod
     def of(cls, run: Path, review: Review) -> Self | None:
-        """Return it for a run that was trained with a tolerance, and None for any other folder."""
+        """Return it for a run that was trained with a tolerance, and None for any other."""
         proof_items = ProofItems.load(run)
         return cls(run, proof_items, review) if proof_items else None
 
@@ -38,25 +36,25 @@ class ThresholdReview:
         return self._judged().prove()
 
     def save(self) -> Proof:
-        """Store that with the student, and return it."""
-        with locked(self.run):
-            proof = self._judged().save(self.run)
-            write_record(self.run / "run.json", read_record(self.run / "run.json") | {"cascade": proof.summary})
-            write_report(self.run)
-        return proof
+        """Store that with the student, and return it. The caller holds the run's lock."""
+        return self._judged().save(self._run)
 
     def _judged(self) -> ProofItems:
         """Return the items with the choices so far."""
         differences = self._review.differences
         for item in self._proof_items.items:
-            disagreement = self._by_item_key.get(item.key)
+            disagreement = self._disagreement(item)
             item.judged = differences.get(disagreement.key) if disagreement else None
         return self._proof_items
 
+    def _disagreement(self, item: ProofItem) -> Disagreement | None:
+        return next((self._by_item_key[key] for key in item.keys if key in self._by_item_key), None)
+
     def _disagreements(self, items: list[ProofItem]) -> list[Disagreement]:
-        keys = dict.fromkeys(item.key for item in items)
-        return [self._by_item_key[key] for key in keys if key in self._by_item_key]
+        """Return those that the review has of these items, each once."""
+        found = filter(None, map(self._disagreement, items))
+        return list({disagreement.key: disagreement for disagreement in found}.values())
 
 
 def _item_key(disagreement: Disagreement) -> str:
-    return item_key(disagreement.item.prompt, disagreement.answers["challenger"])
+    return item_key(disagreement.item.prompt, disagreement.answers["challenger"], disagreement.answers["king"])

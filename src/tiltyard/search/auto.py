@@ -87,7 +87,8 @@ def auto(data: Any, out: str | Path, **options: Any) -> AutoResult:
     may_change = [*RESUMABLE_KEYS, "minutes"]
     with open_run(settings.out, "auto", recorded, hashes, may_change, settings.overwrite, _FILES) as run:
         facts = run_facts(prepared) | {"rows": len(prepared.train) + len(prepared.calibration)}
-        run.update(**facts, metric=prepared.scorer.name, racing=True, verdict=None, skipped=[])
+        run.update(**facts, metric=prepared.scorer.name, racing=True, skipped=[])
+        run.update(verdict=None, agreement=None, cascade=None)  # They may be about an earlier winner.
         search = Search.open(run.path / RACE, settings.minutes, recorded, hashes, may_change, overwrite=False)
         race = Race(prepared, named_model, run, search)
         try:

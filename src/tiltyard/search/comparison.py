@@ -6,7 +6,7 @@ nearly always choose the cheapest candidate.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,6 +35,12 @@ class Measurement:
     """The head's loss, which tells two candidates apart on fewer rows than right and wrong do. It may be empty."""
     size: int
     """How much the candidate costs to run: 0 for n-grams, 1 for a small pretrained model, and 2 for a larger one."""
+    groups: dict[int, str] = field(default_factory=dict)
+    """The customer or document of each row that has one."""
+
+    def items_shared_with(self, other: "Measurement") -> int:
+        """Return how many rows both were measured on. Those of one group count once."""
+        return len({self.groups.get(row, row) for row in self.outcomes.keys() & other.outcomes.keys()})
 
 
 def choose_winner(measurements: Sequence[Measurement], scorer: Scorer) -> int:
@@ -51,7 +57,7 @@ def choose_winner(measurements: Sequence[Measurement], scorer: Scorer) -> int:
         # Few rows cannot put a candidate out, unless all that cost as much as it does are out already.
         is_first_or_proven = all(other.size != one.size for other in earlier) or contenders[-1].size == one.size
         if is_first_or_proven:
-            cheaper = [other for other in cheaper if len(one.outcomes.keys() & other.outcomes.keys()) >= ROWS_TO_TELL]
+            cheaper = [other for other in cheaper if one.items_shared_with(other) >= ROWS_TO_TELL]
         if not all(is_behind(other, one, scorer, standard_errors=1) for other in cheaper):
             continue
         if not any(is_behind(one, other, scorer, standard_errors=2) for other in contenders):

@@ -19,9 +19,11 @@ from tiltyard.data.rendering.encoder_renderer import are_pairs
 from tiltyard.data.rendering.examples import Example
 from tiltyard.methods.prepare import Prepared
 from tiltyard.methods.supervised.encoder_job import SupervisedEncoder
+from tiltyard.methods.supervised.finished_head import familiarity_rows
 from tiltyard.methods.supervised.sft import supervised_job
 from tiltyard.models.locate import ModelRef
 from tiltyard.search.validation import Predictions, Validation
+from tiltyard.targets.label import LabelSet
 from tiltyard.training.job import Job, fit
 from tiltyard.training.learner import Learner
 from tiltyard.training.run import Run
@@ -32,6 +34,8 @@ _SECONDS_TO_ESTIMATE = 5
 _PLANNED_SHARE = 0.97
 # A run that was shortened after a slow start gets steps back until it is this far, where its rate has fallen by half.
 _SHARE_TO_REPLAN = 0.5
+# After training, the calibration rows choose the weights, calibrate them, and validate the saved model.
+_READINGS_OF_CALIBRATION = 4
 
 
 def with_encoder(validation: Validation, model: ModelRef) -> Prepared:
@@ -81,6 +85,12 @@ def fine_tune(data: Prepared, folder: Path, seconds: float) -> float:
     result = fit(replace(job, on_step=clock.check))
     safe_files.remove(folder / "checkpoints")
     return result.steps / (clock.whole_steps or result.steps)
+
+
+def rows_to_finish(data: Prepared) -> int:
+    """Return about how many rows an encoder reads after its last step, before it is a candidate."""
+    marks_unfamiliar = isinstance(data.target, LabelSet)
+    return _READINGS_OF_CALIBRATION * len(data.calibration) + (familiarity_rows(data) if marks_unfamiliar else 0)
 
 
 def answer_calibration_rows(validation: Validation, data: Prepared, folder: Path) -> Predictions:

@@ -160,6 +160,7 @@ class Race:
             return predictions, {} if predictions else {"ending": "no better than one of its parts"}
 
         data = self.data
+        seconds_to_finish = 0.0
         if data.head:
             rendered = pretrained_candidates.with_encoder(validation, locate(candidate.model))
             if candidate.kind == "frozen":
@@ -169,7 +170,8 @@ class Race:
                 return predictions, {}
             data = validation.data_for(rendered, keeps_calibration=True)
             data = replace(data, start_features=self._features.get(candidate.model))
-        share = pretrained_candidates.fine_tune(data, folder, self.search.seconds_left)
+            seconds_to_finish = self._time_of_encoder(candidate.model) * pretrained_candidates.rows_to_finish(data)
+        share = pretrained_candidates.fine_tune(data, folder, self.search.seconds_left - seconds_to_finish)
         if candidate.size > 1 and share < _LEAST_SHARE_OF_LARGE:
             return None, {"ending": f"had time for only {share:.0%} of its steps"}
         return pretrained_candidates.answer_calibration_rows(validation, data, folder), {"share_of_steps": share}

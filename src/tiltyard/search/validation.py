@@ -22,7 +22,7 @@ from tiltyard.arena.task import Outcome
 from tiltyard.core.storage import read_record, write_bytes, write_record
 from tiltyard.data.cache.stored_examples import Examples
 from tiltyard.data.rows.dedup import trained_keys
-from tiltyard.data.rows.groups import trained_group_keys
+from tiltyard.data.rows.groups import group_ids, trained_group_keys
 from tiltyard.methods.head_options import operating_point
 from tiltyard.methods.prepare import Prepared
 from tiltyard.scoring.resolve import for_rows
@@ -99,6 +99,12 @@ class Validation:
         return {key for row in self.rows for key in trained_keys(row) | trained_group_keys(row, group)}
 
     @cached_property
+    def _groups(self) -> dict[int, str]:
+        group = self.data.split.group
+        ids = group_ids(self.rows, group) if group else []
+        return {position: name for position, name in enumerate(ids) if name}
+
+    @cached_property
     def none_label(self) -> str | None:
         """--none-label, as the target spells it."""
         target = self.data.target
@@ -156,7 +162,8 @@ class Validation:
                 outcomes[position] = self._outcome_scorer.rescore(unscored, self.rows[position])
         if self.untrained_none_column is not None:
             size = max(size, 1)  # N-grams are poor at telling what fits no label, so being level here is not enough.
-        return Measurement(outcomes, dict(zip(predictions.positions, predictions.losses, strict=True)), size)
+        losses = dict(zip(predictions.positions, predictions.losses, strict=True))
+        return Measurement(outcomes, losses, size, self._groups)
 
     def data_for(self, rendered: Prepared, keeps_calibration: bool) -> Prepared:
         """Return data with no holdout. `rendered` has every row of `self.rows` in `train`, in a model's own tokens."""

@@ -35,7 +35,9 @@ class Cascade:
     def __init__(self, model: str, settings: ServeSettings) -> None:
         self._model = model
         self._settings = settings
-        self._proof_file = locate(model).folder / CASCADE
+        source = locate(model)
+        self._fingerprint = source.fingerprint
+        self._proof_file = source.folder / CASCADE
         self._proof_time = self._time_of_proof()
         self.proof = proof = saved_proof(model)
         threshold = proof.threshold if proof and settings.min_confidence is None else settings.min_confidence
@@ -71,8 +73,11 @@ class Cascade:
             return self
         self._proof_time = proof_time
         proof = saved_proof(self._model)
+        # Training may have put other weights in the folder, and their proof says nothing of those that are loaded.
+        if locate(self._model).fingerprint != self._fingerprint:
+            return self
         threshold = proof.threshold if proof and proof.threshold is not None else _NEVER
-        if proof == self.proof or (self.alarms and threshold <= self.threshold):
+        if threshold == self.threshold or (self.alarms and threshold < self.threshold):
             return self
         if proof is None:
             self.threshold = threshold

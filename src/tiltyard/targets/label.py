@@ -16,7 +16,7 @@ from tiltyard.data.answers.schema import Schema
 from tiltyard.data.rows.row import Row
 from tiltyard.targets.calibration import Calibration, fit_temperature, smoothing
 from tiltyard.targets.operating_point import OperatingPoint
-from tiltyard.targets.target import AnswerHead, Prediction, Target
+from tiltyard.targets.target import AnswerHead, LinearLayer, Prediction, Target
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -24,6 +24,9 @@ if TYPE_CHECKING:
 # A label's weight in the loss is its number of rows to this power. At -1 every label would count alike, which gives a
 # rare label so readily that its F1 falls again.
 _WEIGHT_POWER = -0.5
+# Among more labels than this, the linear solution does count them all alike. That costs no accuracy there, and undoes
+# a teacher's liking for some of them.
+_MANY_LABELS = 10
 
 
 @dataclass(frozen=True)
@@ -133,7 +136,15 @@ class LabelHead(AnswerHead):
 
     def for_training(self, truths: Tensor) -> Self:
         """Return a head that weighs rare labels more. The rows' mean weight is 1."""
-        weights = truths.bincount(minlength=len(self.outputs)).clamp(min=1) ** _WEIGHT_POWER
+        return self._weighted(truths, _WEIGHT_POWER)
+
+    def linear_solution(self, features: Tensor, truths: Tensor, penalty: float) -> LinearLayer:
+        is_balanced = self.weights is not None and len(self.outputs) > _MANY_LABELS
+        head = self._weighted(truths, power=-1.0) if is_balanced else self
+        return AnswerHead.linear_solution(head, features, truths, penalty)
+
+    def _weighted(self, truths: Tensor, power: float) -> Self:
+        weights = truths.bincount(minlength=len(self.outputs)).clamp(min=1) ** power
         return type(self)(self.outputs, weights / weights[truths].mean())
 
     def encode(self, rows: Sequence[Row]) -> Tensor:

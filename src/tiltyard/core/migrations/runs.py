@@ -91,6 +91,15 @@ def weighs_rare_labels(out: Path, has_begun: bool) -> bool:
     return not has_begun or bool(read_record(out / "run.json").get("weighs_rare_labels"))
 
 
+def learns_one_logged_job(out: Path, overwrite: bool) -> bool:
+    """Tell whether an encoder's run in `out` takes one job of a log, with bare labels. The releases took every row."""
+    if overwrite or not (out / "run.json").is_file():
+        return True
+    record = read_record(out / "run.json")
+    was_possible_then = record.get("kind") == "sft" and stored_task(out, overwrite) in ("label", "text")
+    return not was_possible_then or bool(record.get("weighs_rare_labels"))
+
+
 def may_freeze(out: Path, overwrite: bool) -> bool:
     """Return whether the run in `out` may keep its encoder frozen. One that has begun to fine-tune goes on with it."""
     if overwrite or not (out / "run.json").is_file():

@@ -16,7 +16,7 @@ from tiltyard.methods.finetune import build_job, write_lineage
 from tiltyard.methods.prepare import Prepared
 from tiltyard.methods.supervised.doubted_labels import write_doubted_labels
 from tiltyard.methods.supervised.finished_head import finished_head
-from tiltyard.methods.supervised.interpolation import interpolate, trained_weights
+from tiltyard.methods.supervised.interpolation import interpolate, trainable_weights
 from tiltyard.methods.supervised.linear_start import LinearStart, start_from_linear_solution
 from tiltyard.methods.supervised.pair_reading import PairReading, choose_pair_reading, is_clearly_lower
 from tiltyard.models.bi_encoder import BiEncoder
@@ -70,8 +70,8 @@ def encoder_objective(data: Prepared, seed: int, pairs: PairReading | None = Non
         encoder.freeze_layers(settings.frozen_layers)
     objective = SupervisedEncoder(encoder, data.head, data.train, data.curve, settings.micro_batch_tokens)
 
-    is_new_run = weighs_rare_labels(settings.out, has_begun(settings))
-    if is_new_run:
+    is_of_this_release = weighs_rare_labels(settings.out, has_begun(settings))
+    if is_of_this_release:
         objective.head = data.head.for_training(objective.truths)
         objective.head_lr_factor = _FITTED_HEAD_FACTOR
     if settings.frozen:
@@ -80,8 +80,8 @@ def encoder_objective(data: Prepared, seed: int, pairs: PairReading | None = Non
     encoder.rescale_head(1 / data.head.unit, -data.head.origin / data.head.unit)
     if encoder.has_new_head or settings.frozen or _has_another_scale(objective, data):
         objective.linear_start = start_from_linear_solution(objective, data)
-        if is_new_run and data.calibration and not settings.frozen:
-            objective.start_weights = trained_weights(objective)
+        if is_of_this_release and data.calibration and not settings.frozen:
+            objective.start_weights = trainable_weights(objective)
     return objective
 
 

@@ -84,13 +84,17 @@ def _frozen_familiarity(fit: LinearFit) -> Familiarity:
     return replace(Familiarity.fit(fit.features, classes), threshold=threshold)
 
 
-def _trained_familiarity(data: Prepared, objective: EncoderObjective, unseen_features: Tensor) -> Familiarity:
-    """Return the distribution of some training rows, with a threshold from the distances of unseen ones."""
+def familiarity_rows(data: Prepared) -> int:
+    """Return how many of its training rows a fine-tuned encoder reads again, to learn their distribution."""
     label_count = len(data.target.labels) if isinstance(data.target, Label) else 1
     size = min(len(data.train), max(_FAMILIARITY_ROWS, _FAMILIARITY_ROWS_PER_LABEL * label_count))
     affordable = _FAMILIARITY_TOKENS * len(data.train) // data.train.trained_tokens
-    size = min(size, max(affordable, _FAMILIARITY_ROWS_PER_LABEL * label_count))
-    sample = data.train.select(np.linspace(0, len(data.train) - 1, size).astype(np.int64))
+    return min(size, max(affordable, _FAMILIARITY_ROWS_PER_LABEL * label_count))
+
+
+def _trained_familiarity(data: Prepared, objective: EncoderObjective, unseen_features: Tensor) -> Familiarity:
+    """Return the distribution of some training rows, with a threshold from the distances of unseen ones."""
+    sample = data.train.select(np.linspace(0, len(data.train) - 1, familiarity_rows(data)).astype(np.int64))
     features, truths = objective.features_and_truths(sample)
     familiarity = Familiarity.fit(features, _classes(truths))
     return replace(familiarity, threshold=upper_bound(familiarity.distances(unseen_features), UNFAMILIAR_SHARE))

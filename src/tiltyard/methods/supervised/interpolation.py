@@ -17,7 +17,7 @@ from tiltyard.targets.target import AnswerHead
 _SHARES = (1.0, 0.75, 0.5, 0.25, 0.0)
 
 
-def trained_weights(objective: EncoderObjective) -> list[Tensor]:
+def trainable_weights(objective: EncoderObjective) -> list[Tensor]:
     """Return a copy, on the CPU, of the weights that train."""
     return [weight.detach().to("cpu", copy=True) for weight in objective.module.parameters() if weight.requires_grad]
 
@@ -25,7 +25,7 @@ def trained_weights(objective: EncoderObjective) -> list[Tensor]:
 def interpolate(objective: EncoderObjective, start: list[Tensor], head: AnswerHead, unseen: Sequence[Example]) -> float:
     """Keep the share of the change since `start` that gives the least calibrated loss on `unseen`, and return it."""
     weights = [weight for weight in objective.module.parameters() if weight.requires_grad]
-    end = trained_weights(objective)
+    end = trainable_weights(objective)
 
     @torch.no_grad()
     def move_to(share: float) -> None:

@@ -1,6 +1,6 @@
 """Time an encoder's whole commands, imports included, each beside transformers' own way.
 
-    python benchmarks/encoders.py TRAIN.jsonl TEST.jsonl [--texts 10000] [--rounds 3] [--minutes 0.75]
+    python benchmarks/encoders.py TRAIN.jsonl TEST.jsonl [--texts 10000] [--rounds 3] [--minutes 1]
 
 The files have a `text` and a `label` in each row, as those of `job_data.py` have. Each side runs in a process of
 its own, and the sides take turns. `Trainer` does the same work as `sft`: batches of 32, the same frozen layers and a
@@ -101,7 +101,7 @@ def main():
     parser.add_argument("train", type=Path)
     parser.add_argument("test", type=Path)
     parser.add_argument("--texts", type=int, default=10_000)
-    parser.add_argument("--minutes", type=float, default=0.75)
+    parser.add_argument("--minutes", type=float, default=1)
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     rows = [json.loads(line) for line in options.train.read_text().splitlines()]

@@ -222,6 +222,12 @@ def measured(wrong, size, count=400, loss=0.3):
     return Measurement(outcomes, dict.fromkeys(outcomes, loss), size)
 
 
+def in_ten_groups(wrong, size):
+    measurement = measured(wrong, size)
+    measurement.groups = {row: str(row % 10) for row in measurement.outcomes}
+    return measurement
+
+
 @pytest.mark.parametrize(
     ("candidates", "winner"),
     [
@@ -232,6 +238,7 @@ def measured(wrong, size, count=400, loss=0.3):
         pytest.param([measured(range(40), 1), measured(range(20, 61), 1)], 1, id="saves nothing"),
         pytest.param([measured(range(20), 1), measured(range(60), 1)], 0, id="well ahead"),
         pytest.param([measured(range(4), 0, 30), measured(range(2, 6), 1, 30)], 1, id="too few rows"),
+        pytest.param([in_ten_groups(range(40), 0), in_ten_groups(range(20, 58), 1)], 1, id="too few groups"),
         pytest.param([measured(range(9), 0), measured(range(30), 1), measured({0}, 1, 20)], 2, id="ahead on few"),
         pytest.param([measured(range(9), 0), measured(range(30), 1), measured(range(9), 1, 20)], 0, id="unproven"),
         pytest.param(

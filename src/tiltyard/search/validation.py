@@ -145,10 +145,8 @@ class Validation:
                 1, torch.tensor(self.untrained_none_column), _IMPOSSIBLE_LOGIT
             )
         answers = [head.decode(row_logits, row).answer for row_logits, row in zip(logits, rows, strict=True)]
-        if head.per_token:
-            token_losses, _ = head.loss(torch.cat(list(logits)), head.encode(rows))
-            losses = [float(part.sum()) for part in token_losses.split([len(row_logits) for row_logits in logits])]
-            return Predictions(positions.tolist(), answers, losses)
+        if head.per_token:  # Two tokenizers cut a text differently, so their losses cannot be compared.
+            return Predictions(positions.tolist(), answers, losses=[])
         stacked = torch.stack(list(logits))
         row_losses, _ = head.loss(stacked, head.encode(rows))
         return Predictions(positions.tolist(), answers, row_losses.tolist(), stacked)
@@ -162,7 +160,7 @@ class Validation:
                 outcomes[position] = self._outcome_scorer.rescore(unscored, self.rows[position])
         if self.untrained_none_column is not None:
             size = max(size, 1)  # N-grams are poor at telling what fits no label, so being level here is not enough.
-        losses = dict(zip(predictions.positions, predictions.losses, strict=True))
+        losses = dict(zip(predictions.positions, predictions.losses, strict=True)) if predictions.losses else {}
         return Measurement(outcomes, losses, size, self._groups)
 
     def data_for(self, rendered: Prepared, keeps_calibration: bool) -> Prepared:

@@ -12,6 +12,7 @@ from released import jobs
 
 import tiltyard
 from tiltyard import TiltyardError, chess
+from tiltyard.core import safe_files
 from tiltyard.core.filenames import WRITTEN_FILES
 from tiltyard.core.storage import write_text
 
@@ -180,3 +181,11 @@ def test_an_error_names_a_tokenizer_that_is_longer_than_the_embeddings():
     tokenizer.save_pretrained("model")
     with pytest.raises(TiltyardError, match="embedding"):
         tiltyard.sft("model", [{"text": "A <ship> sails."}], "new", **QUICK)
+
+
+def test_a_folder_of_ours_goes_with_the_folder_inside_it():
+    for name in ("outer/config.json", "outer/inner/config.json"):
+        Path(name).parent.mkdir()
+        write_text(Path(name), "{}")
+    safe_files.remove(Path("outer"))
+    assert not Path("outer").exists()

@@ -202,8 +202,9 @@ def remove(*paths: Path) -> None:
         else:
             path.unlink()
 
-    for folder in sorted(folders, reverse=True):  # Inner folders come before those that hold them.
+    for folder in folders:
         add_claims(folder, *(Claim(path.name, "gone") for path in ours if path.parent == folder))
+    for folder in sorted(folders, reverse=True):  # Inner folders come before those that hold them.
         _remove_emptied_folders(folder, within=paths)
 
 

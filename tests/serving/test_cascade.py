@@ -152,6 +152,10 @@ def test_a_review_proves_the_threshold_that_true_answers_would_and_the_server_fo
         judged = tiltyard.review(run, sheet=sheet, threshold=True).review.cascade
         wait_for(lambda: metric(client, "min_confidence") == judged.threshold)
     assert judged.share > 0.9 and judged.max_disagreement > 0.1 and not judged.awaits_review
+    cascade = Cascade(str(run), ServeSettings.parse({"model": run, "fallback": big.url}))
+    for answered in [True] * 400 + [False] * 100:
+        cascade.draw_audit(answered)
+    assert (cascade.traffic_changes, cascade.threshold, cascade.limit) == (1, unjudged.threshold, 0.06)
     assert "By its review" in (run / "report.html").read_text()
     assert tiltyard.auto(log, run, **options).cascade == judged
     fill_in(sheet, truths, blank=True)

@@ -46,6 +46,8 @@ class Proof:
     summary: str
     awaits_review: bool = False
     """Whether judging more of the disagreements could lower the threshold."""
+    strict_threshold: float | None = None
+    """The threshold that holds even if every disagreement is the student's mistake, or None if there is none."""
 
 
 @dataclass
@@ -109,9 +111,12 @@ class ProofItems:
 
     def threshold(self) -> float | None:
         """Return the lowest threshold that these items prove, if there is one."""
+        return self._lowest_threshold([item.least_difference for item in self.items])
+
+    def _lowest_threshold(self, differences: list[int]) -> float | None:
         return lowest_threshold(
             confidences=[item.confidence for item in self.items],
-            differences=[item.least_difference for item in self.items],
+            differences=differences,
             tolerance=self.tolerance,
             clusters=[item.cluster for item in self.items],
             labels=[item.label for item in self.items if item.label is not None],
@@ -152,6 +157,7 @@ class ProofItems:
             model=self.model,
             summary=self._summary(threshold, share, n),
             awaits_review=bool(self.blocking_items()),
+            strict_threshold=self._lowest_threshold([-item.disagrees for item in self.items]),
         )
 
     def save(self, folder: Path) -> Proof:

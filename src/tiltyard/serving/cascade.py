@@ -66,7 +66,7 @@ class Cascade:
     def with_newest_proof(self) -> "Cascade":
         """Return this cascade or, if a review has since changed the model's threshold, one that keeps to that.
 
-        After an alarm a proof on the earlier traffic no longer holds, so the threshold then never falls.
+        After an alarm or a change of traffic, that proof no longer holds, so the threshold then never falls.
         """
         proof_time = self._time_of_proof()
         if proof_time == self._proof_time or self._settings.min_confidence is not None:
@@ -77,17 +77,16 @@ class Cascade:
         if locate(self._model).fingerprint != self._fingerprint:
             return self
         threshold = proof.threshold if proof and proof.threshold is not None else _NEVER
-        if threshold == self.threshold or (self.alarms and threshold < self.threshold):
+        is_in_doubt = self.alarms or self.traffic_changes
+        if threshold == self.threshold or (is_in_doubt and threshold < self.threshold):
             return self
         if proof is None:
-            self.threshold = threshold
             self._notice.warn("the model's threshold is no longer proven, so every request is passed on.")
+        if proof is None or is_in_doubt:
+            self.threshold = threshold
             return self
         say(f"The model's proven threshold is now {threshold:g}.")
-        renewed = Cascade(self._model, self._settings)
-        renewed.alarms = self.alarms
-        renewed.traffic_changes = self.traffic_changes
-        return renewed
+        return Cascade(self._model, self._settings)
 
     def _time_of_proof(self) -> int | None:
         return self._proof_file.stat().st_mtime_ns if self._proof_file.exists() else None
@@ -121,6 +120,7 @@ class Cascade:
                 f"the traffic has changed: the model answered {drop[0]:.0%} of requests, and now {drop[1]:.0%}. "
                 "Train it again on the log."
             )
+            self._count_every_disagreement()
             if self._test:
                 self._test.doubt()
         rate = self._test.rate if self._test else self._usual_rate
@@ -143,10 +143,27 @@ class Cascade:
         # A model that is wrong with a confidence of 1 gets a threshold above that, and answers nothing.
         self.threshold = max((1 + self.threshold) / 2, typical + 1e-6)
         self._wrong_confidences.clear()
+        broken_limit = self._test.limit
+        self._count_every_disagreement()
         self._notice.warn(
-            f"the guarantee is broken: the model differs from the fallback on more than {self._test.limit:.1%} of "
+            f"the guarantee is broken: the model differs from the fallback on more than {broken_limit:.1%} of "
             f"requests. It now answers only at a confidence of {self.threshold:.6g}. Train it again on the log."
         )
+
+    def _count_every_disagreement(self) -> None:
+        """Keep to the threshold and the limit that need no true answers, unless the user has set either.
+
+        True answers showed that the model was often right where it differed. On other traffic, nothing shows that.
+        """
+        proof = self.proof
+        is_set_by_user = self._settings.min_confidence is not None or self._settings.tolerance is not None
+        if proof is None or is_set_by_user or self.limit == proof.tolerance:
+            return
+        self.limit = proof.tolerance
+        self.threshold = max(self.threshold, _NEVER if proof.strict_threshold is None else proof.strict_threshold)
+        if self._test:
+            self._test = DisagreementTest(self.limit, self._usual_rate)
+            self._test.doubt()
 
 
 def confidence_of(choices: Sequence[Choice]) -> float:

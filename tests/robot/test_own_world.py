@@ -64,7 +64,7 @@ def test_a_lost_task_withholds_the_go(tmp_path, monkeypatch):
         "Policy.load": lambda folder, **_: folder,
         "policy_hash": str,
         "rig_of": lambda *_: None,
-        "_tasks_and_sentences": lambda *_: (dict.fromkeys(sentences, SimpleNamespace(code="", rules="")), sentences),
+        "_tasks_and_sentences": lambda *_: (dict.fromkeys(sentences, SimpleNamespace(code="", variant="")), sentences),
         "roll_out": roll_out,
     }
     for name, stand_in in stand_ins.items():

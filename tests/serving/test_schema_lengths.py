@@ -75,7 +75,7 @@ def test_a_schema_requires_about_the_length_of_its_shortest_value():
     ids=range(15),
 )
 def test_a_schema_that_stands_for_a_vast_text_is_refused_uncompiled(schema, monkeypatch):
-    for compiler in ("checked", "decoding_fault", "answer_rules", "tool_rules"):
+    for compiler in ("checker_for", "decoding_fault", "answer_rules", "tool_rules"):
         monkeypatch.setattr(schemas, compiler, lambda *_, **__: pytest.fail("it was compiled"))
     for fields in (with_schema(schema), {"tools": [{"name": "a", "parameters": {"type": "object"} | schema}]}):
         message = refusal(**fields)["message"]

@@ -15,6 +15,8 @@ FEWEST_FOLDS = 5
 # The penalties that may be chosen. They are for features of length 1, and a loss that is summed over the rows.
 _PENALTIES = (3.0, 1.0, 0.3, 0.1, 0.03, 0.01, 0.003)
 _FIRST_PENALTY = 0.03
+# A head has learnt something if it takes this share off the loss of giving every row the same logits.
+_LEAST_GAIN = 0.02
 # The penalty is chosen on as many folds as it takes to test this many rows.
 _ROWS_TO_CHOOSE_ON = 1000
 _ROWS_TO_CHOOSE_ROUGHLY = 100
@@ -75,7 +77,15 @@ class LinearFit:
         for direction in (1, -1):
             while 0 <= best + direction < len(_PENALTIES) and loss_at(best + direction) < loss_at(best):
                 best += direction
+        # Where the features say nothing, calibration makes all penalties alike, and only luck would choose among them.
+        truths = self.truths[self._is_in(self._first_folds)]
+        if len(truths) and not self._rough and loss_at(best) > (1 - _LEAST_GAIN) * self._loss_of_constant(truths):
+            return max(_PENALTIES)
         return _PENALTIES[best]
+
+    def _loss_of_constant(self, truths: Tensor) -> float:
+        losses, _ = self.head.loss(constant_logits(self.head, truths).expand(len(truths), -1), truths)
+        return losses.sum().item()
 
     def out_of_fold(self, every_fold: bool = True) -> tuple[Tensor, Tensor]:
         """Return the tested rows' logits, each from a layer that was fitted without its fold, and their truths.

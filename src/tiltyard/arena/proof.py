@@ -127,14 +127,15 @@ class ProofItems:
         usable = [item for item in self.items if item.is_open and item.confidence >= 0]
         return sorted(usable, key=lambda item: -item.confidence)
 
-    def blocking_items(self) -> list[ProofItem]:
-        """Return those of `open_items` on which the first threshold that fails depends."""
-        next_threshold = threshold_below(self.threshold())
+    def blocking_items(self, proven: float | None) -> list[ProofItem]:
+        """Return those of `open_items` that keep the threshold from falling below the `proven` one."""
+        next_threshold = threshold_below(proven)
         return [item for item in self.open_items() if item.confidence >= next_threshold]
 
     def prove(self) -> Proof:
         """Return the proof."""
         threshold = self.threshold()
+        awaits_review = bool(self.blocking_items(threshold))
         answered = [threshold is not None and item.confidence >= threshold for item in self.items]
         if not any(answered):
             threshold = None
@@ -155,8 +156,8 @@ class ProofItems:
             job=self.job,
             price=self.price,
             model=self.model,
-            summary=self._summary(threshold, share, n),
-            awaits_review=bool(self.blocking_items()),
+            summary=self._summary(threshold, share, n, awaits_review),
+            awaits_review=awaits_review,
             strict_threshold=self._lowest_threshold([-item.disagrees for item in self.items]),
         )
 
@@ -170,7 +171,7 @@ class ProofItems:
             write_record(folder / CASCADE, asdict(proof))
         return proof
 
-    def _summary(self, threshold: float | None, share: float, n: int) -> str:
+    def _summary(self, threshold: float | None, share: float, n: int, awaits_review: bool) -> str:
         tolerance = self.tolerance
         items = counted(n, "held-out item")
         fewest = math.ceil(-math.log(TAIL) / tolerance) if tolerance else math.inf
@@ -188,7 +189,7 @@ class ProofItems:
         if threshold is not None and self.cost_of_call:
             cost = 1000 * self.cost_of_call
             sentences.append(f"That saves {share * cost:.3g} of the {cost:.3g} that 1,000 calls cost.")
-        if self.blocking_items():
+        if awaits_review:
             sentences.append(
                 "Each disagreement that nobody has judged counts against the student, so judging some with "
                 "`tiltyard review --threshold` may let it answer more."

@@ -29,7 +29,8 @@ class ThresholdReview:
 
     def next_question(self) -> Disagreement | None:
         """Return the disagreement to judge next, or None if no choice could lower the threshold."""
-        return next(iter(self._disagreements(self._judged().blocking_items())), None)
+        items = self._judged()
+        return next(iter(self._disagreements(items.blocking_items(items.threshold()))), None)
 
     def proof(self) -> Proof:
         """Return what the choices so far prove."""

@@ -1,6 +1,6 @@
 """Error rates of a cascade's threshold and of its audit, by simulation, and the time that the proxy adds.
 
-python benchmarks/cascade.py threshold audit proxy
+python benchmarks/cascade.py threshold audit change proxy
 """
 
 import json
@@ -14,7 +14,7 @@ from statistics import fmean, median
 
 import numpy as np
 
-from tiltyard.arena.statistics.audit import DisagreementTest
+from tiltyard.arena.statistics.audit import DisagreementTest, ShareWatch
 from tiltyard.arena.statistics.threshold import lowest_threshold
 
 TOLERANCE = 0.02
@@ -57,6 +57,13 @@ def audit(runs: int = 200, requests: int = 100_000) -> None:
             f"{sum(alarm <= 500 for alarm in raised) / runs:.1%}, at a median of {median(raised or [0]):,.0f}. "
             f"Audited: {fmean(rates):.1%}."
         )
+
+
+def change(runs: int = 200, requests: int = 100_000, share: float = 0.8) -> None:
+    """Count false notices of changed traffic, while the student answers the same `share` of requests throughout."""
+    random = np.random.default_rng(0)
+    notices = sum(any(map(ShareWatch().add, (random.random(requests) < share).tolist())) for _ in range(runs))
+    print(f"At a steady share of {share:.0%}, a change was reported in {notices / runs:.1%} of {runs} runs.")
 
 
 def median_milliseconds(port: int, requests: int = 500) -> float:
@@ -102,4 +109,4 @@ def proxy() -> None:
 
 if __name__ == "__main__":
     for name in sys.argv[1:]:
-        {"threshold": threshold, "audit": audit, "proxy": proxy}[name]()
+        {"threshold": threshold, "audit": audit, "change": change, "proxy": proxy}[name]()

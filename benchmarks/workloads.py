@@ -78,13 +78,17 @@ def apart(completions, **_):
     return [at / 100 for at in range(len(completions))]
 
 
+def precision_of(side):
+    return next((name for name in ("fp32", "bf16") if side.endswith(name)), "auto")
+
+
 def ours(work, model, rows, side, out):
-    bf16, int8 = side.endswith("bf16"), "int8" in side
+    precision, int8 = precision_of(side), side.endswith("int8")
     if work in SAMPLED:
         trainer = {"output_dir": out, "gradient_accumulation_steps": len(rows) * GROUP, "report_to": "none"}
         config = {
             "model": {"name": model, "use_lora_adapters": True, "lora_alpha": 32},
-            "trainer": trainer | {"bf16": bf16, "int8": int8, "cpu": True},
+            "trainer": trainer | {"bf16": precision != "fp32", "int8": int8, "cpu": True},
             "storage": {"cache_dir": HF_HUB_CACHE},
             "data": {"provider": rows, "holdout": 0},
             "generation": {"num_generations": GROUP, "max_completion_length": NEW_TOKENS},
@@ -94,7 +98,7 @@ def ours(work, model, rows, side, out):
             config |= {"environment": {"class_path": OFFICE, "max_turns": 5}, "rewards": {"functions": [apart]}}
         tiltyard.grpo(config)
     else:
-        train, precision = tiltyard.dpo if work == "dpo" else tiltyard.sft, "bf16" if bf16 else "fp32"
+        train = tiltyard.dpo if work == "dpo" else tiltyard.sft
         options = {"batch_size": SIZES[work][1], "epochs": 1, "holdout": 0, "shuffle": False, "cpu": True}
         options |= {"image_options": {"do_image_splitting": False}} if work == "images" else {}
         train(model, rows, out, precision=precision, int8=int8, **options)
@@ -164,18 +168,20 @@ def sampling(rows, side):
     """Neither side stops early, so both write the same number of tokens."""
     from tiltyard.contestants.resolve import open_contestant
     from tiltyard.contestants.settings import AnswerSettings
-    from tiltyard.engine.probe import in_int8
     from tiltyard.engine.sampling.distribution import Sampling
     from tiltyard.engine.sampling.request import Request
     from tiltyard.engine.sampling.sampler import Sampler, complete
 
     bf16, chats = side.endswith("bf16"), [row["prompt"] for row in rows for _ in range(GROUP if rows[1:] else 1)]
     if side.startswith("tiltyard"):
-        model = open_contestant(MODEL, "model", AnswerSettings(cpu=True, precision="bf16" if bf16 else "fp32")).model
-        model, sampling = in_int8(model) if "int8" in side else model, Sampling(NEW_TOKENS, [], 0.9, top_p=0.95)
+        settings = AnswerSettings(cpu=True, precision=precision_of(side), int8=side.endswith("int8"))
+        model = open_contestant(MODEL, "model", settings).model
+        sampling = Sampling(NEW_TOKENS, [], 0.9, top_p=0.95)
         requests = [Request(model.renderer.prompt(chat), seed, sampling) for seed, chat in enumerate(chats)]
+        sampler = Sampler(model)
+        list(complete(sampler, [Request([1], 0, Sampling(3, []))]))  # This packs the weights. llama.cpp warms up too.
         began = time.perf_counter()
-        count = sum(len(tokens) for _, tokens in complete(Sampler(model), requests))
+        count = sum(len(tokens) for _, tokens in complete(sampler, requests))
     else:
         from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -217,13 +223,13 @@ def count_products(counts):
         counts.append(2 * passes * (BODY * len(tokens) + HEAD * len(keep)))
         return hidden(policy, tokens, positions, attend, keep, *rest)
 
-    def counting_step(step, inputs, cache):
-        counts.append(2 * (BODY + HEAD) * len(inputs.ids))
-        return in_c(step, inputs, cache)
+    def counting_step(c_step, step, *rest):
+        counts.append(2 * (BODY + HEAD) * len(step.ids))
+        return in_c(c_step, step, *rest)
 
-    in_c = CStep._in_c
+    in_c = CStep.logits
     LanguageModel.hidden = counting
-    CStep._in_c = counting_step
+    CStep.logits = counting_step
 
 
 def main(work, side, source, scratch, steps):

@@ -53,13 +53,21 @@ def run(program, *given):
         return BASE + len(block) - size
 
     for part in given:
-        if isinstance(part, torch.Tensor):
+        if written and part is written[0][0]:  # A result that is added to in place.
+            words.append(written[0][1])
+        elif isinstance(part, torch.Tensor):
             written.append((part := part.contiguous(), address := place(part.data_ptr(), part.nbytes)))
             words.append(address)
         elif isinstance(part, float):
             real = part
         else:
-            words.append(part)
+            words.append(getattr(part, "value", part) or 0)
+    if program.name.endswith("-pack"):  # This and the next take a matrix by its address and its strides.
+        _, address, down, across, rows, depth, _ = words
+        words[1] = place(address, 4 * ((rows - 1) * down + (depth - 1) * across + 1))
+    if program.name.endswith("-packed_product"):
+        _, address, down, across, *_, rows, _, depth, _ = words
+        words[1] = place(address, 4 * ((rows - 1) * down + (depth - 1) * across + 1))
     if program.name.endswith("-product"):  # Its terms point to their own matrices.
         _, address, count, rows, outputs = words
         terms = (ctypes.c_long * (6 * count)).from_address(address)

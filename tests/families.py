@@ -24,7 +24,7 @@ FAMILIES = {
     "Gemma 2": ("gemma2", WINDOW),
     "Gemma 3": ("gemma3_text", WINDOW | {"num_hidden_layers": 6}),
     "Gemma 4": ("gemma4_text", WINDOW | PER_LAYER | SHARED_KEYS),
-    "Phi-3 and 4": ("phi3", WINDOW),
+    "Phi-3 and 4": ("phi3", WINDOW | {"partial_rotary_factor": 0.75}),
     "SmolLM3": ("smollm3", {"num_hidden_layers": 4}),
     "OLMo 2": ("olmo2", {}),
     "OLMo 3": ("olmo3", MIXED),

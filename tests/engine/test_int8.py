@@ -3,16 +3,22 @@ import tiny
 import torch
 
 import tiltyard
+from tiltyard.contestants.resolve import open_contestant
+from tiltyard.contestants.settings import AnswerSettings
+from tiltyard.core.storage import read_log
 from tiltyard.engine.kernels.int8 import Int8Matrix, int8_is_fast, quantise, smoothing_factors
-from tiltyard.engine.probe import in_int8
+from tiltyard.engine.kernels.native.build import compiles
+from tiltyard.engine.rounding import in_int8
 
-pytestmark = pytest.mark.skipif(not int8_is_fast(), reason="needs a processor with VNNI")
+pytestmark = pytest.mark.skipif(not compiles(), reason="needs a C compiler")
+needs_vnni = pytest.mark.skipif(not int8_is_fast(), reason="needs a processor with VNNI")
 
 
 def error(ours, exact):
     return float((ours - exact).norm() / exact.norm())
 
 
+@needs_vnni
 def test_balancing_keeps_a_huge_channel_from_drowning_the_rest():
     torch.manual_seed(0)
     x, weight = torch.randn(64, 96), torch.randn(40, 96)
@@ -22,6 +28,7 @@ def test_balancing_keeps_a_huge_channel_from_drowning_the_rest():
     assert error(Int8Matrix(weight)(quantise(x)), x @ weight.T) > 0.2
 
 
+@needs_vnni
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize(("architecture", "layers"), [("llama", None), ("qwen2", None), ("qwen2", 1)])
 def test_scores_and_gradients_stay_near_the_exact_ones(models, architecture, layers, precision):
@@ -37,10 +44,28 @@ def test_scores_and_gradients_stay_near_the_exact_ones(models, architecture, lay
     assert 0 < scores < 0.02 and 0 < gradients < 0.15
 
 
-def test_other_models_stay_exact(models, capsys):
-    model = tiny.make_model(models("gpt2"))
-    model = in_int8(model)
-    assert model.route.int8 is None and "int8 is not used" in capsys.readouterr().err
+def test_a_model_that_int8_moves_too_far_stays_exact(llama, monkeypatch, capsys):
+    monkeypatch.setattr("tiltyard.engine.rounding._INT8_TOLERANCE", 1e-5)
+    assert in_int8(tiny.make_model(llama)).route.sampling == "fp32"
+    assert "int8 is not used" in capsys.readouterr().err
+
+
+@pytest.mark.usefixtures("no_charts")
+def test_a_model_is_used_in_int8_only_if_it_was_duelled_in_it_and_a_king_never_is(llama, tmp_path):
+    def arithmetic(folder, role="model", **options):
+        return open_contestant(tmp_path / folder, role, AnswerSettings(cpu=True, **options)).model.route.sampling
+
+    for out, holdout, int8 in (("duelled", 8, True), ("not duelled", 0, True), ("exact", 8, False)):
+        tiltyard.sft(llama, tiny.sums(), tmp_path / out, holdout=holdout, int8=int8, max_steps=1, metric="loss")
+    assert arithmetic("duelled") == arithmetic("duelled", "challenger") == "int8"
+    assert arithmetic("duelled", "king") == arithmetic("duelled", precision="fp32") == "fp32"
+    assert arithmetic("not duelled") == arithmetic("exact") == "fp32"
+
+    def losses(run, side):
+        return [outcome["score"] for outcome in read_log(tmp_path / run / f"duel/{side}.jsonl")]
+
+    assert losses("duelled", "king") == losses("exact", "king")
+    assert losses("duelled", "challenger") != losses("exact", "challenger")
 
 
 def test_grpo_learns_from_int8_rollouts(llama, tmp_path):

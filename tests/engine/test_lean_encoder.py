@@ -12,9 +12,9 @@ from transformers import AutoModel, AutoModelForSequenceClassification
 import tiltyard
 from tiltyard.contestants.frozen_encoder import FrozenEncoder
 from tiltyard.data.rows.row import as_prompt
-from tiltyard.engine.encoder import layers, lean, linears
+from tiltyard.engine.encoder import layers, lean
 from tiltyard.engine.encoder.probe import with_fast_path
-from tiltyard.engine.kernels import bf16, int16
+from tiltyard.engine.kernels import linears, packed
 from tiltyard.engine.kernels.native.build import compiles
 from tiltyard.models.encoder import Encoder
 from tiltyard.models.hardware import choose_hardware
@@ -47,8 +47,8 @@ def test_logits_and_gradients_are_the_stock_models(tmp_path, kind):
     assert with_fast_path(encoder, training=True).fast_path
     torch.testing.assert_close(logits_and_gradients(encoder), expected, rtol=1e-3, atol=1e-4)
 
-    for arithmetic, error in [(linears.Bf16Linears, 0.05), (linears.Int16Linears, 0.002)][: 1 + int16.INT16_IS_FAST]:
-        encoder.fast_path = lean.LeanEncoder(encoder.network, arithmetic())
+    for arithmetic, error in [("bf16", 0.05), ("int16", 0.002)]:
+        encoder.fast_path = lean.LeanEncoder(encoder.network, arithmetic)
         for rounded, exact in zip(logits_and_gradients(encoder), expected, strict=True):
             assert 0 < (rounded - exact).norm() < error * exact.norm()
 
@@ -123,56 +123,19 @@ def test_attention_with_dropout_has_the_gradients_of_its_own_mask():
     torch.testing.assert_close(*(torch.autograd.grad(out.square().sum(), inputs) for out in (actual, expected)))
 
 
-@pytest.mark.skipif(not torch.cpu._is_avx512_bf16_supported(), reason="needs AVX512-BF16")
-@pytest.mark.parametrize("shape", [(1, 1, 1), (7, 50, 33), (100, 96, 64), (49, 17, 131)])
-@pytest.mark.parametrize("transposed", [(False, False), (False, True), (True, True)])
-def test_the_bf16_product_is_that_of_the_rounded_factors(shape, transposed):
-    rows, outputs, depth = shape
-    x, weight = (
-        torch.randn(depth, size).T if flipped else torch.randn(size, depth)
-        for size, flipped in zip((rows, outputs), transposed, strict=True)
-    )
-    expected = x.bfloat16().float() @ weight.bfloat16().float().T
-    torch.testing.assert_close(bf16._in_c(x, weight, None), expected, rtol=1e-5, atol=1e-4)
-    for start in (torch.randn(outputs), torch.randn(rows, outputs)):
-        torch.testing.assert_close(bf16._in_c(x, weight, start.clone()), expected + start, rtol=1e-5, atol=1e-4)
-
-
-@pytest.mark.skipif(not int16.INT16_IS_FAST, reason="needs AVX2")
-@pytest.mark.parametrize("shape", [(1, 1, 1), (7, 50, 33), (100, 96, 768), (69, 17, 385)])
-@pytest.mark.parametrize("transposed", [False, True])
-def test_the_int16_product_is_near_the_exact_one_in_every_row(shape, transposed):
-    rows, outputs, depth = shape
-    x, weight = (torch.randn(depth, size).T if transposed else torch.randn(size, depth) for size in (rows, outputs))
-    x *= torch.logspace(-12, 6, rows)[:, None]
-    weight[0] = x[0] * 1e12  # Parallel rows give the largest sum that there can be.
-    allowed = 2e-4 * x.norm(dim=1)[:, None] * weight.norm(dim=1)
-    found = int16.int16_product(int16.rounded(x), int16.rounded(weight))
-    assert ((found - x @ weight.T).abs() < allowed).all()
-    assert torch.equal(int16.int16_product(int16.rounded(x[-1:]), int16.rounded(weight)), found[-1:])
-    for start in (torch.randn(outputs), torch.randn(rows, outputs)):
-        assert torch.equal(int16.int16_product(int16.rounded(x), int16.rounded(weight), start.clone()), found + start)
-
-    x[0, -1] = torch.nan
-    found = int16.int16_product(int16.rounded(x), int16.rounded(weight))
-    assert found[0].isnan().all()
-    assert found[1:].isfinite().all()
-
-
-@pytest.mark.skipif(not int16.INT16_IS_FAST, reason="needs AVX2")
+@pytest.mark.skipif(not packed.INT16_IS_FAST, reason="needs AVX2")
 def test_only_an_open_precision_gets_int16_and_only_while_it_is_close(tmp_path, monkeypatch):
     def arithmetic(precision):
-        return type(with_fast_path(opened(tmp_path, precision=precision)).fast_path.linears)
+        return with_fast_path(opened(tmp_path, precision=precision)).fast_path.linears.arithmetic
 
     save_encoder(tmp_path)
     monkeypatch.setattr("tiltyard.engine.encoder.probe.NARROWEST_FOR_INT16", 0)
-    assert arithmetic("auto") is linears.Int16Linears
-    assert arithmetic("fp32") is linears.Linears
-    monkeypatch.setattr(linears, "rounded", lambda matrix: int16.rounded(matrix * 3))
-    assert arithmetic("auto") is linears.Linears
+    assert arithmetic("auto") == "int16"
+    assert arithmetic("fp32") == "fp32"
+    monkeypatch.setattr(linears, "pack", lambda weight, kind: packed.pack(weight * 3, kind))
+    assert arithmetic("auto") == "fp32"
 
 
-@pytest.mark.skipif(not int16.INT16_IS_FAST, reason="needs AVX2")
 @torch.no_grad()
 def test_a_close_call_in_int16_is_decided_exactly(tmp_path, monkeypatch):
     trained = opened(save_encoder(tmp_path / "start"), labels=("a", "b"))
@@ -180,10 +143,10 @@ def test_a_close_call_in_int16_is_decided_exactly(tmp_path, monkeypatch):
     trained.head.bias.sub_(trained(TEXTS)[2])  # That text is a tie.
     trained.save(tiny.make_tokenizer(None), 1.0, tmp_path / "saved")
     encoder = opened(tmp_path / "saved", labels=None)
-    encoder.fast_path = lean.LeanEncoder(encoder.network, linears.Linears())
+    encoder.fast_path = lean.LeanEncoder(encoder.network, "fp32")
     exact = encoder(TEXTS)
-    encoder.fast_path = lean.LeanEncoder(encoder.network, linears.Int16Linears())
-    monkeypatch.setattr(linears, "rounded", lambda matrix: int16.rounded(matrix * 1.01))  # So that rounding shows.
+    encoder.fast_path = lean.LeanEncoder(encoder.network, "int16")
+    monkeypatch.setattr(linears, "pack", lambda weight, kind: packed.pack(weight * 1.02, kind))  # So that it shows.
     is_exact = (encoder(TEXTS) - exact).abs().amax(1) < 1e-5
     assert is_exact.tolist() == [False, False, True, False, False]
     torch.testing.assert_close(encoder.head(encoder.head_inputs(TEXTS)), encoder(TEXTS))

@@ -10,7 +10,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from tiltyard.engine import attention
-from tiltyard.engine.kernels import int8
+from tiltyard.engine.kernels import int8, packed
 from tiltyard.engine.kernels import layers as kernels
 from tiltyard.engine.kernels.native import build, calls
 from tiltyard.engine.sampling import kv_cache
@@ -46,6 +46,8 @@ def builds(request, tmp_path_factory):
         else:
             patch.setattr(build, "_FLAGS", build._FLAGS + WIDTHS[request.param])
             patch.setattr(calls, "library", functools.cache(build.library.__wrapped__))
+        patch.setattr(packed, "library", calls.library)
+        patch.setattr(packed, "call", calls.call)
         torch.set_num_threads(3)
         yield request.param
         torch.set_num_threads(1)
@@ -70,8 +72,14 @@ def test_tree_attention_and_its_gradients_equal_torchs_in_double_precision(build
         assert (ours - theirs).abs().max() < 1e-4 * (1 + scale * theirs.abs().max())
 
 
-@given(st.integers(1, 80), st.lists(st.integers(0, 40), min_size=1, max_size=20), st.integers(1, 3), SHAPES)
-def test_decoding_equals_torchs_when_rows_share_prompts(builds, prompt, written, prompts, shape):
+@given(
+    st.integers(1, 80),
+    st.lists(st.integers(0, 40), min_size=1, max_size=20),
+    st.integers(1, 3),
+    SHAPES,
+    st.sampled_from([0, 0, 5, 70]),
+)
+def test_decoding_equals_torchs_when_rows_share_prompts(builds, prompt, written, prompts, shape, window):
     (heads, key_heads, size), rows = shape, len(written)
     q, (k, v) = noise(1, heads, rows, size), noise(2, 1, key_heads, rows, size, seed=1)
     stored, twins = noise(2, rows + 1, key_heads, 121, size, seed=2), [row % prompts for row in range(rows)]
@@ -79,9 +87,10 @@ def test_decoding_equals_torchs_when_rows_share_prompts(builds, prompt, written,
     for row, twin in enumerate(twins):
         stored[:, row, :, : shared[row]] = stored[:, twin, :, : shared[row]].clone()
     places = torch.tensor([[prompt + count for count in written], twins, shared])
-    mask = torch.where(torch.arange(121) > places[0, :, None, None, None], -torch.inf, 0)
+    distance = places[0, :, None, None, None] - torch.arange(121)
+    rest = places, torch.where((distance < 0) | (distance >= (window or 121)), -torch.inf, 0), window, 0.3
     copy = stored.clone()
-    assert_close(calls.decode(q, k, v, *copy, places, mask, 0.3), kv_cache.decode(q, k, v, *stored, places, mask, 0.3))
+    assert_close(calls.decode(q, k, v, *copy, *rest), kv_cache.decode(q, k, v, *stored, *rest))
     assert copy.equal(stored)
 
 
@@ -131,31 +140,52 @@ def test_factors_that_do_not_fit_never_reach_c(x, weight):
         calls.product(x, weight)
 
 
-@pytest.mark.skipif(not int8.int8_is_fast(), reason="needs a processor with VNNI")
+def rounded_to_8_bits(weight):
+    pieces = weight.split(384, dim=1)
+    steps = [piece.abs().amax(1, keepdim=True) / 127 for piece in pieces]
+    return torch.cat([(piece * (1 / step)).round() * step for piece, step in zip(pieces, steps, strict=True)], dim=1)
+
+
 @given(
-    st.integers(1, 40), st.integers(1, 70) | st.sampled_from([32, 96]), st.integers(1, 20) | st.sampled_from([16, 48])
+    st.integers(1, 140),
+    st.integers(1, 70),
+    SIZES | st.just(385),
+    LAYOUTS,
+    LAYOUTS,
+    st.sampled_from(packed.ARITHMETICS[1:]),
 )
-@example(21, 96, 48)  # Whole tiles of AMX, where there is one.
-def test_a_thin_int8_product_equals_an_exact_one_of_the_rounded_numbers(builds, rows, outputs, fours):
-    if builds != "native":
-        pytest.skip("VNNI needs the widest registers")
-    x, balance = noise(rows, 4 * fours), noise(4 * fours).exp()
-    (rounded, steps), (integers, scales) = (
-        calls.quantise(x, balance),
-        int8.quantise_weight(noise(outputs, 4 * fours), balance),
-    )
-    expected = ((rounded.float() - 128) @ integers.float().T) * steps * scales
-    assert_close(calls.thin_int8(x, balance, integers, scales, integers.sum(1).float()), expected)
+@example(80, 32, 801, "columns", "rows", "int16")
+@example(7, 33, 385, "rows", "columns", "int8")
+def test_a_packed_product_is_that_of_the_rounded_factors(builds, rows, outputs, depth, first, second, kind):
+    x, weight = noise(rows, depth) * torch.logspace(-12, 6, rows)[:, None], noise(outputs, depth, seed=1)
+    weight[0] = x[0] * 1e12  # Parallel rows give the largest sum that there can be.
+    x, matrix = laid_out(x, first), packed.pack(laid_out(weight, second), kind)
+    expected = x @ (rounded_to_8_bits(weight) if kind == "int8" else weight).T
+    if kind == "bf16":
+        expected = x.bfloat16().float() @ weight.bfloat16().float().T
+    allowed = (1e-5 if kind == "bf16" else 2e-4) * x.norm(dim=1)[:, None] * weight.norm(dim=1)
+    found = packed.packed_product(x, matrix)
+    assert ((found - expected).abs() < allowed).all()
+    assert torch.equal(packed.packed_product(x[-1:], matrix), found[-1:])
+    start = noise(outputs) if rows % 2 else noise(rows, outputs)
+    assert ((packed.packed_product(x, matrix, start.clone()) - found - start).abs() < allowed + 1e-6).all()
 
 
-@given(st.sampled_from([1, 3, 400]), st.integers(1, 40))
-def test_row_kernels_equal_torchs(builds, rows, half):
+@pytest.mark.parametrize("kind", packed.ARITHMETICS[1:])
+def test_nan_in_either_factor_reaches_a_packed_product(builds, kind):
+    x, weight = noise(5, 400), noise(20, 400)
+    x[1, -1] = weight[2, 0] = torch.nan
+    assert packed.packed_product(x, packed.pack(weight, kind)).isnan().equal((x @ weight.T).isnan())
+
+
+@given(st.sampled_from([1, 3, 400]), st.integers(1, 40), st.booleans())
+def test_row_kernels_equal_torchs(builds, rows, half, is_gelu):
     (x, grad, up), weight = noise(3, rows, 2, 2 * half), noise(2 * half)
     cases = {
         "rms_norm": (x, weight, 1e-5),
         "rms_norm_backward": (grad, x + 1, weight, 1e-2),
-        "swiglu": (40 * x, up),
-        "swiglu_backward": (grad, 40 * x, up),
+        "glu": (10 * x**3, up, is_gelu),
+        "glu_backward": (grad, 10 * x**3, up, is_gelu),
     }
     for name, parts in cases.items():
         assert_close(getattr(calls, name)(*parts), getattr(kernels, name).__wrapped__(*parts), atol=1e-4)

@@ -1,6 +1,5 @@
 """Apart from test_native.py, whose last build of the kernels stays in place until that file ends."""
 
-import ctypes
 import os
 import subprocess
 import sys
@@ -9,12 +8,15 @@ import numpy as np
 import pytest
 import tiny
 import torch
+from families import save_family
+from hypothesis import given
+from hypothesis import strategies as st
 
-from tiltyard.engine.kernels import int8, products
+from tiltyard.engine.kernels import products
 from tiltyard.engine.kernels.native import build, calls
-from tiltyard.engine.probe import in_int8
-from tiltyard.engine.sampling import c_step
+from tiltyard.engine.sampling import c_draw, c_step
 from tiltyard.engine.sampling.distribution import Sampling
+from tiltyard.engine.sampling.request import ActiveRequest, Request, draw_tokens
 from tiltyard.engine.tree import build_tree
 
 pytestmark = pytest.mark.skipif(not build.compiles(), reason="needs a C compiler")
@@ -25,7 +27,7 @@ def test_nan_is_passed_on_so_that_the_loop_sees_it():
     broken = x.clone()
     broken[0, 0, 3, 0] = torch.nan
     assert calls.tree(x, broken, x, segments, 1.0)[0][0, 0, 3:].isnan().all()
-    assert calls.swiglu(broken, x).isnan().sum() == calls.quantise(broken[0, 0])[1].isnan().sum() == 1
+    assert calls.glu(broken, x, False).isnan().sum() == calls.quantise(broken[0, 0])[1].isnan().sum() == 1
 
 
 def test_a_kernel_is_used_only_if_it_agrees(capsys):
@@ -55,59 +57,78 @@ def test_training_and_sampling_go_through_every_kernel(llama, monkeypatch):
     )
 
 
-def steps_compared(model, monkeypatch):
-    """Sample, and return each decode step's logits from C and from torch. Some rows are equal, and leave in turn."""
-    compared, real = [], c_step.CStep.logits
-
-    def both(step, inputs, cache, in_torch):
-        compared.append((step._in_c(inputs, cache), in_torch()))
-        return real(step, inputs, cache, in_torch)
-
-    monkeypatch.setattr(c_step.CStep, "logits", both)
-    prompts = [list(range(5, 45))] * 4 + [[7, 8]]
-    tiny.sampled(model, prompts, [0, 0, 1, 2, 3], Sampling(12, range(100, 125), temperature=1.0))
-    assert len(compared) > 3
-    return compared
+LEAN = ["llama", "qwen2", "qwen3", "sliding", "Gemma 3", "SmolLM3", "Phi-3 and 4"]
 
 
-@pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3"])
-def test_every_decode_step_in_one_c_call_equals_torchs(models, architecture, monkeypatch, capsys):
-    model = tiny.make_model(models(architecture))
+@pytest.mark.parametrize(
+    ("name", "arithmetic"),
+    [*((name, "fp32") for name in LEAN), ("qwen2", "int16"), ("qwen2", "int8"), ("qwen2", "bf16")],
+)
+def test_every_decode_step_in_one_c_call_equals_torchs(models, tmp_path, name, arithmetic, monkeypatch, capsys):
+    """Some rows are equal, they leave in turn, and one grows past any window."""
+    if name not in tiny.ARCHITECTURES:
+        save_family(name, tmp_path)
+    model = tiny.make_model(models(name) if name in tiny.ARCHITECTURES else tmp_path).rerouted(sampling=arithmetic)
     with torch.no_grad():
         for weight in model.parameters():  # New biases are zero, and new norms are all alike.
             if weight.ndim == 1:
                 weight.add_(torch.randn_like(weight), alpha=0.3)
-    for in_c, in_torch in steps_compared(model, monkeypatch):
-        torch.testing.assert_close(in_c, in_torch, rtol=1e-4, atol=1e-4)
+    gaps, real = [], c_step.CStep.tokens
+
+    def compared(self, running, step, cache):
+        in_c, in_torch = self.logits(step, cache), step.logits(model, self._project, cache)
+        gaps.append(float((in_c - in_torch).norm() / in_torch.norm()))
+        return real(self, running, step, cache)
+
+    job = (
+        [list(range(5, 45))] * 4 + [[7, 8]],
+        [0, 0, 1, 2, 3],
+        Sampling(14, range(100, 115), temperature=1.0, top_p=0.9),
+    )
+    monkeypatch.setattr(c_step.CStep, "tokens", compared)
+    torch.set_num_threads(3)
+    try:
+        sampled = tiny.sampled(model, *job)
+    finally:
+        torch.set_num_threads(1)
+    assert len(gaps) > 3 and max(gaps) < (1e-5 if arithmetic == "fp32" else 1e-2)
     assert "not used" not in capsys.readouterr().err
+    if arithmetic == "fp32":
+        monkeypatch.setattr(c_step.CStep, "suits", lambda _: False)
+        assert tiny.sampled(model, *job) == sampled
 
 
-def test_the_decode_step_hands_int8_weights_to_their_product(llama, monkeypatch):
-    """The product is torch's here, so that this runs on a processor without VNNI too."""
+SAMPLINGS = st.builds(
+    Sampling,
+    max_new_tokens=st.just(1),
+    stop_ids=st.just([]),
+    temperature=st.sampled_from([0, 1e-30, 0.5, 1, 1e30]),
+    top_k=st.sampled_from([0, 1, 7, 400, 10**6]),
+    top_p=st.sampled_from([1, 0.9, 0.33, 0]),
+    min_p=st.sampled_from([0, 0.05, 1]),
+    repetition_penalty=st.sampled_from([1, 0.5, 3]),
+    measure=st.just(True),
+)
 
-    def at(address, kind, *shape):
-        return torch.from_numpy(np.ctypeslib.as_array(ctypes.cast(address, ctypes.POINTER(kind)), shape))
 
-    @ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 6, *[ctypes.c_long] * 3)
-    def product(out, x, smoothing, integers, scales, row_sums, rows, outputs, inputs):
-        real = ctypes.c_float
-        weight = at(integers, ctypes.c_int8, outputs, inputs)
-        factors = at(x, real, rows, inputs), at(smoothing, real, inputs), weight, at(scales, real, outputs)
-        result = int8.thin_int8.__wrapped__(*factors, None)
-        at(out, real, rows, outputs)[:] = result + at(row_sums, real, outputs) - weight.sum(1)
-
-    monkeypatch.setattr(c_step.CStep, "_int8_product", ctypes.cast(product, ctypes.c_void_p).value)
-    monkeypatch.setattr("tiltyard.engine.probe.int8_is_fast", lambda: True)
-    monkeypatch.setattr("tiltyard.engine.probe._INT8_TOLERANCE", 1)
-    for in_c, in_torch in steps_compared(in_int8(tiny.make_model(llama)), monkeypatch):
-        assert (in_c - in_torch).norm() < 0.02 * in_torch.norm()
+@given(st.lists(SAMPLINGS, min_size=1, max_size=8), st.sampled_from([5, 512, 1300]), st.booleans(), st.integers(0, 99))
+def test_c_draws_the_tokens_that_torch_does_and_takes_as_many_random_numbers(samplings, vocabulary, masked, seed):
+    logits = (8 * torch.randn(len(samplings), vocabulary, generator=torch.Generator().manual_seed(seed))).round() / 2
+    mask = (lambda _: torch.arange(vocabulary) % 3 == 1) if masked else None
+    prompt = [-1, 1, 1, *logits.argmax(1).tolist()]
+    ours, theirs = (
+        [ActiveRequest(at, Request(prompt, seed + at, one, mask), 99) for at, one in enumerate(samplings)] for _ in "ab"
+    )
+    for in_c, in_torch in zip(c_draw.draw_in_c(ours, logits, 8), draw_tokens(theirs, logits), strict=True):
+        assert in_c[:4] == pytest.approx(in_torch[:4], abs=1e-4)
+    assert [row.generator.random() for row in ours] == [row.generator.random() for row in theirs]
 
 
 def test_a_decode_step_that_differs_is_left_to_torch(llama, monkeypatch, capsys):
     model, job = tiny.make_model(llama), ([[5, 6, 7]], [0], Sampling(6, []))
     expected = tiny.sampled(model, *job)
-    real = c_step.CStep._in_c
-    monkeypatch.setattr(c_step.CStep, "_in_c", lambda *args: -real(*args))
+    real = c_step.CStep.logits
+    monkeypatch.setattr(c_step.CStep, "logits", lambda *args: -real(*args))
     assert tiny.sampled(model, *job) == expected
     assert "whole decode step is not used" in capsys.readouterr().err
 

@@ -5,11 +5,13 @@ import pytest
 import tiny
 import torch
 
+import tiltyard
+from tiltyard.core.storage import read_record
 from tiltyard.data.rendering.renderer import Branch
 from tiltyard.engine import logprobs, windows
-from tiltyard.engine.kernels.int16 import INT16_IS_FAST
 from tiltyard.engine.kernels.native.build import compiles
-from tiltyard.engine.probe import in_int16
+from tiltyard.engine.kernels.packed import INT16_IS_FAST
+from tiltyard.engine.rounding import in_int16
 from tiltyard.engine.sampling.distribution import Sampling
 from tiltyard.engine.sampling.merged_lora import MergedProjector
 from tiltyard.engine.sampling.request import Request
@@ -43,6 +45,7 @@ def test_scoring_and_sampling_in_bf16_err_no_more_than_the_stock_model(models, a
     sampled = torch.tensor([token.logprob for own in said for token in own])
     errors = [float((side - truth).square().mean().sqrt()) for side in (stock, scored, sampled)]
     assert 0 < max(errors[1:]) < 1.25 * errors[0]
+    assert (model.route.sampling == "bf16") == (model.route.path == "lean" and compiles())
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gpt2"])
@@ -75,13 +78,16 @@ def test_sampling_in_bf16_keeps_an_update_that_is_below_the_weights_rounding(lla
         layer.lora_A["default"].weight.fill_(1 / layer.scaling["default"]), layer.lora_B["default"].weight.fill_(2**-12)
         x = torch.ones(3, layer.in_features, dtype=torch.bfloat16)
         assert MergedProjector()(x, layer)[0].unique().tolist() == layer(x).unique().tolist() == [48 * 2**-10]
+    if compiles():
+        with torch.no_grad():
+            assert MergedProjector("bf16")(x.float(), layer)[0].mean() == pytest.approx(48 * 2**-10, rel=0.1)
 
 
 @pytest.mark.skipif(not (INT16_IS_FAST and compiles()), reason="needs AVX2 and a C compiler")
-def test_int16_stays_near_the_exact_scores_and_gradients_and_fp32_refuses_it(models, monkeypatch):
-    monkeypatch.setattr("tiltyard.engine.probe.NARROWEST_FOR_INT16", 0)
-    assert not in_int16(tiny.make_model(models("qwen2"), precision="fp32")).route.int16
-    exact = tiny.make_model(models("qwen2"), precision="auto")
+@pytest.mark.parametrize(("architecture", "full"), [("qwen2", False), ("llama", True), ("hybrid", False)])
+def test_int16_stays_near_the_exact_scores_and_gradients(models, monkeypatch, architecture, full):
+    monkeypatch.setattr("tiltyard.engine.rounding.NARROWEST_FOR_INT16", 0)
+    exact = tiny.make_model(models(architecture), full, precision="auto")
 
     def computed(model):
         logprobs = torch.cat(list(model(tiny.forest()).logprobs))
@@ -89,3 +95,16 @@ def test_int16_stays_near_the_exact_scores_and_gradients_and_fp32_refuses_it(mod
 
     for rounded, expected in zip(computed(in_int16(exact)), computed(exact), strict=True):
         assert 0 < (rounded - expected).norm() < 2e-3 * expected.norm()
+
+
+@pytest.mark.skipif(not (INT16_IS_FAST and compiles()), reason="needs AVX2 and a C compiler")
+@pytest.mark.usefixtures("no_charts")
+def test_a_run_rounds_by_default_and_keeps_its_arithmetic_when_resumed(llama, tmp_path, monkeypatch):
+    def arithmetic(out, steps, is_faster, **options):
+        monkeypatch.setattr("tiltyard.engine.rounding.NARROWEST_FOR_INT16", 0 if is_faster else 999)
+        tiltyard.sft(llama, tiny.sums(8), tmp_path / out, holdout=0, max_steps=steps, cpu=True, **options)
+        return read_record(tmp_path / out / "run.json")["arithmetic"]
+
+    assert [arithmetic("rounded", steps, True) for steps in (1, 2)] == ["int16", "int16"]
+    assert [arithmetic("begun", 1, False), arithmetic("begun", 2, True)] == ["fp32", "fp32"]
+    assert arithmetic("exact", 1, True, precision="fp32") == "fp32"

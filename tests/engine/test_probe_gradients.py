@@ -82,7 +82,7 @@ def damage_backward(monkeypatch, function, place, factor):
     ("function", "place", "factor", "route"),
     [
         (layers.Rope, 0, 0.0, ("tree", True)),
-        (layers.SwiGlu, 0, 0.5, ("tree", True)),
+        (layers.Glu, 0, 0.5, ("tree", True)),
         (layers.LoraProducts, 2, 0.0, ("tree", False)),  # The A matrices', which a new adapter hides.
         (attention._MergedAttention, 1, -1.0, ("plain", True)),
     ],

@@ -153,6 +153,8 @@ class DuelSetup:
             shots = [row for row in self.shot_rows if row.has_answer and row.prompt_key not in items]
         if system is not None:
             changes["system"] = system
+        if side != "challenger":  # A rounded king would be easier to beat.
+            changes["int8"] = False
         settings = self.settings.only(AnswerSettings, **changes)
         target = self.side_targets.get(side, self.target)
         contestant = open_contestant(name, side, settings, self.tools, target, shots)
@@ -171,7 +173,7 @@ class DuelSetup:
             raise TiltyardError(f"The {side}'s {kind} cannot play an environment. Name another {side}.")
         if isinstance(contestant, Column):
             contestant.check(self.rows, is_challenger=side == "challenger")
-        return DuelSide(contestant, settings, shots)
+        return DuelSide(contestant, contestant.settings if isinstance(contestant, LocalModel) else settings, shots)
 
     def shots(self, side: Side) -> list[Row]:
         """Return a side's worked examples. They are the same for every item, and never one of the items."""

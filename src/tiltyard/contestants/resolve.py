@@ -18,6 +18,7 @@ from tiltyard.contestants.endpoints.endpoint import Endpoint
 from tiltyard.contestants.name_list import NAME_LIST, NameList
 from tiltyard.contestants.settings import AnswerSettings
 from tiltyard.core.errors import TiltyardError
+from tiltyard.core.storage import read_record
 from tiltyard.data.rows.row import Row
 from tiltyard.data.settings import COLUMN_PREFIX
 from tiltyard.models.locate import ModelRef, is_image_text_model, is_ngram_model, locate
@@ -80,6 +81,8 @@ def open_contestant(
     gives_rewards = is_reward_model(model, settings.trust_remote_code)
     if model.graph and (gives_rewards or examples or not is_encoder(model)):
         raise TiltyardError(f"Tiltyard cannot run {model.name} as an ONNX graph. Name its folder instead.")
+    if settings.int8 and (gives_rewards or is_encoder(model)):
+        raise TiltyardError("--int8 is for language models. `tiltyard export --onnx` rounds an encoder to int8.")
     if gives_rewards and not (examples and is_encoder(model)):
         return RewardContestant(model, settings)
     if is_ngram_model(model):
@@ -88,11 +91,21 @@ def open_contestant(
         return TaggerModel(model, settings, target, examples)
     if is_encoder(model):
         return EncoderModel(model, settings, target, examples)
+    if role in ("model", "challenger"):
+        settings = _as_duelled(model, settings)
     saved = saved_target(model.folder)
     target = saved if target is None else target.calibrated_like(saved)
     if target.choices:
         return LabelScoringModel(model, settings, tools, target)
     return LocalModel(model, settings, tools, target)
+
+
+def _as_duelled(model: ModelRef, settings: AnswerSettings) -> AnswerSettings:
+    """Return the settings with `int8` if the model's closing duel was in that, and no precision was asked for."""
+    path = model.folder / "run.json"
+    if settings.precision == "auto" and path.is_file() and read_record(path).get("duelled_in_int8"):
+        return settings.changed(int8=True)
+    return settings
 
 
 def trained_target(name: str | Path, trust_remote_code: bool = False) -> Target | None:

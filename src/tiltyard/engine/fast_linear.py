@@ -14,15 +14,15 @@ import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 
-from tiltyard.engine.decoder import Projector, is_plain_lora
 from tiltyard.engine.kernels.products import cast
+from tiltyard.engine.projectors import Projector, is_plain, is_plain_lora
 
 ACTIVE_PROJECTOR = ContextVar[Projector | None]("project", default=None)
 
 
 def patch_linear_layers(module: nn.Module) -> None:
     """Make the linear layers in a module use the active projector, but for any whose `forward` is already replaced."""
-    if "forward" not in vars(module) and (type(module) is nn.Linear or is_plain_lora(module)):
+    if "forward" not in vars(module) and is_plain(module):
         module.forward = partial(_patched_forward, module)
     if not isinstance(module, BaseTunerLayer):  # An adapter's inner layers are part of the layer that holds them.
         for child in module.children():

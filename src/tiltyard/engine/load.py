@@ -7,7 +7,8 @@ from tiltyard.data.images.image_tokens import ImageTokens
 from tiltyard.data.rendering.renderer import Renderer
 from tiltyard.data.settings import RenderSettings
 from tiltyard.engine.model import LanguageModel
-from tiltyard.engine.probe import in_int8, in_int16, probed
+from tiltyard.engine.probe import probed
+from tiltyard.engine.rounding import in_int8, in_int16
 from tiltyard.models.adapters import fold_whole_modules
 from tiltyard.models.encoder import is_encoder
 from tiltyard.models.hardware import choose_hardware
@@ -54,7 +55,8 @@ def open_model(start: ModelRef, renderer: Renderer, settings: LoadSettings) -> L
     hardware = choose_hardware(settings.cpu, settings.precision)
     network = load_model(start, settings, hardware, images=is_image_text_model(start))
     fold_whole_modules(network)
-    return probed(network.requires_grad_(False), hardware, renderer, settings.fsdp)
+    model = probed(network.requires_grad_(False), hardware, renderer, settings.fsdp)
+    return in_int8(model) if settings.int8 else model
 
 
 def open_trainable(
@@ -81,10 +83,10 @@ def open_trainable(
         start, settings, settings, hardware, seed, base, renderer.added_tokens, terminator, has_images
     )
     model = probed(network, hardware, renderer, settings.fsdp)
-    if settings.int8:
-        model = in_int8(model)
     if may_round:
         model = in_int16(model)
+    if settings.int8:
+        model = in_int8(model)
     model.memory.plan(largest, settings)
     return model
 

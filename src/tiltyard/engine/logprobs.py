@@ -5,6 +5,7 @@ log-probability of `targets[i]` as predicted from `hidden[state_index[i]]`, and 
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch.nn.functional import embedding
 from torch.utils.checkpoint import checkpoint
 
 from tiltyard.engine.gpu.compiling import Compiler, Function, compiled_if_training
+from tiltyard.engine.kernels.linears import Linears
 from tiltyard.engine.kernels.products import cast, product, weight_gradient
 
 # Logits that `linear_logprobs` holds at once. On a CPU a block should stay in cache; on a GPU it should fill the card.
@@ -20,20 +22,28 @@ _LOGITS_PER_BLOCK = {"cpu": 2**20, "other": 2**27}
 # A block's share of the vocabulary is at least the first of these, and a multiple of the second.
 _MIN_BLOCK_SIZE = 256
 _BLOCK_MULTIPLE = 64
+# Packed blocks are kept from one pass to the next, so their size cannot follow the number of states.
+_PACKED_BLOCK_SIZE = 1536
 # Logits that `chunked_logprobs` holds at once.
 _LOGITS_PER_CHUNK = 2**24
 
 
 def linear_logprobs(
-    hidden: Tensor, weight: Tensor, state_index: Tensor, targets: Tensor, compiler: Compiler | None = None
+    hidden: Tensor,
+    weight: Tensor,
+    state_index: Tensor,
+    targets: Tensor,
+    compiler: Compiler | None = None,
+    linears: Linears | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """Return log-probabilities and entropies for a head that is one matrix, `weight`, shaped [vocabulary, width].
 
-    The entropy has no gradient, and is None unless gradients are being taken: it is a by-product of theirs.
+    The entropy has no gradient, and is None unless gradients are being taken: it is a by-product of theirs. `linears`
+    computes the products, if they are to be rounded.
     """
     add_block = compiled_if_training(compiler, _add_block)
     lse, target_logits, mean_row = _LogSumExp.apply(
-        hidden, weight, state_index, targets, torch.is_grad_enabled(), add_block
+        hidden, weight, state_index, targets, torch.is_grad_enabled(), add_block, linears
     )
     # A target's logit takes its value from the very logits that were summed, so that their rounding cancels. It is
     # computed again here only to give the gradient.
@@ -82,15 +92,17 @@ class _LogSumExp(torch.autograd.Function):
         targets: Tensor,
         with_mean_row: bool,
         add_block: Function,
+        linears: Linears | None,
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         max_logit = hidden.new_full((len(hidden), 1), -torch.inf, dtype=torch.float32)
         exp_sum = torch.zeros_like(max_logit)
         target_logits = max_logit.new_zeros(len(state_index))
         row_sum = torch.zeros_like(hidden, dtype=torch.float32) if with_mean_row else None
         hidden = cast(hidden).detach()
-        for block in _vocabulary_blocks(hidden, weight.detach()):
+        multiply = partial(linears.multiply, frozen=not weight.requires_grad) if linears else _product
+        for block in _vocabulary_blocks(hidden, weight.detach(), linears):
             max_logit, exp_sum, target_logits, row_sum = add_block(
-                hidden, block.to(hidden.dtype), state_index, targets, max_logit, exp_sum, target_logits, row_sum
+                multiply, hidden, block, state_index, targets, max_logit, exp_sum, target_logits, row_sum
             )
             targets = targets - len(block)
         lse = max_logit + exp_sum.log()
@@ -102,6 +114,7 @@ class _LogSumExp(torch.autograd.Function):
             mean_row = row_sum.div_(exp_sum)
             ctx.mark_non_differentiable(target_logits, mean_row)
         ctx.save_for_backward(hidden, weight, lse, mean_row)
+        ctx.linears = linears
         return lse[:, 0], target_logits, mean_row
 
     @staticmethod
@@ -111,20 +124,32 @@ class _LogSumExp(torch.autograd.Function):
         if ctx.needs_input_grad[1]:
             weight_grad = torch.empty_like(weight)
             scaled_hidden = (hidden * grad[:, None]).to(hidden.dtype)
-            blocks = zip(_vocabulary_blocks(hidden, weight), _vocabulary_blocks(hidden, weight_grad), strict=True)
-            for block, block_grad in blocks:
-                probabilities = product(hidden, block.to(hidden.dtype)).float().sub_(lse).exp_()
-                block_grad.copy_(weight_gradient(probabilities.to(hidden.dtype), scaled_hidden))
-        return mean_row * grad[:, None], weight_grad, None, None, None, None
+            linears = ctx.linears
+            multiply = linears.multiply if linears else _product
+            blocks, block_grads = (_vocabulary_blocks(hidden, whole, linears) for whole in (weight, weight_grad))
+            for block, block_grad in zip(blocks, block_grads, strict=True):
+                probabilities = multiply(hidden, block).float().sub_(lse).exp_()
+                if linears:
+                    block_grad.copy_(multiply(probabilities.T, scaled_hidden.T))
+                else:
+                    block_grad.copy_(weight_gradient(probabilities.to(hidden.dtype), scaled_hidden))
+        return mean_row * grad[:, None], weight_grad, None, None, None, None, None
 
 
-def _vocabulary_blocks(hidden: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
+def _product(x: Tensor, block: Tensor) -> Tensor:
+    return product(x, block.to(x.dtype))
+
+
+def _vocabulary_blocks(hidden: Tensor, weight: Tensor, linears: Linears | None) -> tuple[Tensor, ...]:
     """Split the weight's rows into blocks whose logits, for all of `hidden`, can be held at once."""
+    if linears:
+        return weight.split(_PACKED_BLOCK_SIZE)
     block_size = _LOGITS_PER_BLOCK["cpu" if hidden.is_cpu else "other"] // len(hidden)
     return weight.split(max(_MIN_BLOCK_SIZE, block_size // _BLOCK_MULTIPLE * _BLOCK_MULTIPLE))
 
 
 def _add_block(
+    multiply: Function,
     hidden: Tensor,
     block: Tensor,
     state_index: Tensor,
@@ -139,7 +164,7 @@ def _add_block(
     Both sums are of terms `exp(logit - max_logit)`, so they are rescaled when the maximum rises. `target_offsets`
     counts each target from the block's first token. A target in a later block gets a wrong logit until that one comes.
     """
-    logits = product(hidden, block)
+    logits = multiply(hidden, block)
     not_in_earlier_block = target_offsets >= 0
     block_target_logits = logits[state_index, target_offsets.clamp(0, len(block) - 1)]
     target_logits = torch.where(not_in_earlier_block, block_target_logits, target_logits)
@@ -147,6 +172,6 @@ def _add_block(
     exps = logits.float().sub_(new_max).exp_()
     rescale = (max_logit - new_max).exp_()
     if row_sum is not None:
-        row_sum = (row_sum * rescale).add_(product(cast(exps), block.T))
+        row_sum = (row_sum * rescale).add_(multiply(cast(exps), block.T))
     exp_sum = exp_sum * rescale + exps.sum(-1, keepdim=True)
     return new_max, exp_sum, target_logits, row_sum

@@ -17,6 +17,7 @@ stock model on one row at a time, with no tree.
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -29,10 +30,11 @@ from tiltyard.data.rendering.examples import Example
 from tiltyard.data.rendering.renderer import Branch, Renderer
 from tiltyard.engine import fast_linear
 from tiltyard.engine.attention import Attend
-from tiltyard.engine.decoder import Projector, lean_hidden, project_in_int16, project_unmerged
+from tiltyard.engine.decoder import lean_hidden
 from tiltyard.engine.kernels.products import cast
 from tiltyard.engine.logprobs import chunked_logprobs, linear_logprobs
 from tiltyard.engine.memory import MemoryPlan
+from tiltyard.engine.projectors import Projector, project_unmerged
 from tiltyard.engine.route import Route
 from tiltyard.engine.tree import Tree, build_tree, input_ids, micro_batches, tree_size
 from tiltyard.engine.vision import Vision
@@ -63,7 +65,9 @@ class LanguageModel(nn.Module):
         self.hardware = hardware
         self._route = route
         self.renderer: Renderer = renderer
-        self.memory = MemoryPlan(self.transformer, hardware)
+        self.activation_dtype = torch.float32 if route.linears else hardware.dtype
+        """The type of what passes between the products, and of the sampler's cache."""
+        self.memory = MemoryPlan(self.transformer, replace(hardware, dtype=self.activation_dtype))
         self.vision = Vision(self.transformer, hardware, route, renderer, self.stock_hidden, self._tree_hidden)
         # Counts over all passes with gradients. The tokens that were given and not computed were shared in a tree.
         self.tokens_given = 0
@@ -108,9 +112,11 @@ class LanguageModel(nn.Module):
             hidden, state_index = self._predicting_states(branches)
             if self.route.linear_head and not entropy_gradient:
                 weight = self.transformer.get_output_embeddings().weight
-                logprobs, entropy = linear_logprobs(
-                    hidden.float() / temperature, weight, state_index, targets, self.route.compiler
-                )
+                route = self.route
+                with self._rounding_only_products():
+                    logprobs, entropy = linear_logprobs(
+                        hidden.float() / temperature, weight, state_index, targets, route.compiler, route.linears
+                    )
             else:
 
                 def scaled_logits(states: Tensor) -> Tensor:
@@ -180,9 +186,11 @@ class LanguageModel(nn.Module):
             decoder = self.transformer.get_decoder()
             if embeddings is None:
                 embeddings = decoder.embed_tokens(tokens)
-            project = project or self.route.int8 or (project_in_int16 if self.route.int16 else project_unmerged)
+            project = project or self.route.int8 or self._unmerged
             recompute = torch.is_grad_enabled() and self.memory.recompute
-            return lean_hidden(decoder, embeddings, positions, attend, project, keep, recompute, self.route.compiler)
+            compiler = self.route.compiler
+            with self._rounding_only_products():
+                return lean_hidden(decoder, embeddings, positions, attend, project, keep, recompute, compiler)
 
         # Any four-dimensional mask stops transformers from building its own.
         unused_mask = torch.ones(1, 1, 1, 1, dtype=torch.bool, device=tokens.device)
@@ -199,8 +207,9 @@ class LanguageModel(nn.Module):
         """Return the logits of hidden states, shaped [state, vocabulary], with any scale or cap that the model adds."""
         head = self.transformer.get_output_embeddings()
         if self.route.linear_head and self.route.path == "lean":
-            project = project or project_unmerged
-            return project(cast(hidden), head)[0]
+            project = project or self._unmerged
+            with self._rounding_only_products():
+                return project(cast(hidden) if self.route.linears is None else hidden.float(), head)[0]
         with self.using_projector(project):
             if self.route.linear_head:
                 return head(hidden)
@@ -213,7 +222,16 @@ class LanguageModel(nn.Module):
         """Return a context in which `project` computes the stock model's linear layers, if the route allows that."""
         if not self.route.fast_linears:
             return fast_linear.using_projector(None)
-        return fast_linear.using_projector(project or project_unmerged)
+        return fast_linear.using_projector(project or self._unmerged)
+
+    @property
+    def _unmerged(self) -> Projector:
+        """The projector that reads the weights as they are now, in the route's arithmetic."""
+        return partial(project_unmerged, linears=self.route.linears) if self.route.linears else project_unmerged
+
+    def _rounding_only_products(self) -> AbstractContextManager[Any]:
+        """Return a context that turns autocast off, if the C kernels do the rounding."""
+        return torch.autocast("cpu", enabled=False) if self.route.linears else nullcontext()
 
     def _run_up_to_head(self, project: Projector | None, **inputs: Any) -> Tensor:
         """Run the stock forward pass on one row, and return the hidden states that reach the head."""

@@ -3,9 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from tiltyard.engine.decoder import Int8Projector
 from tiltyard.engine.gpu.compiling import Compiler
 from tiltyard.engine.gpu.sharding import Lockstep
+from tiltyard.engine.kernels.linears import Linears
+from tiltyard.engine.kernels.packed import Arithmetic
+from tiltyard.engine.projectors import Int8Projector
 from tiltyard.engine.sampling.cuda_graphs import GraphRecorder
 from tiltyard.engine.windows import Windows
 
@@ -22,10 +24,12 @@ class Route:
     """Rows longer than this take the plain path."""
     windows: Windows = field(default_factory=dict)
     """The layers that attend through a sliding window."""
+    linears: Linears | None = None
+    """Set when the products of training and scoring are rounded by the C kernels, while all else stays in fp32."""
     int8: Int8Projector | None = None
-    """Set when the frozen weights are multiplied in 8-bit integers."""
-    int16: bool = False
-    """Whether the frozen weights under adapters are multiplied in 16-bit integers. The sampler's never are."""
+    """Set when training rounds the frozen weights and their inputs to 8-bit integers."""
+    sampling: Arithmetic = "fp32"
+    """What the C kernels round the sampler's products to."""
     lockstep: Lockstep | None = None
     """Set when FSDP has split the model among ranks."""
     fast_linears: bool = False

@@ -157,7 +157,7 @@ class Vision:
         tree = build_tree([np.array(text_ids + self._token_ids(image) + text_ids, np.int32)])
         ids = torch.as_tensor(tree.tokens, device=self._hardware.device)
         every_node = torch.as_tensor(tree.paths[0], device=self._hardware.device)
-        in_fp32 = self._hardware.dtype == torch.float32 and not self._route.int8
+        in_fp32 = self._hardware.dtype == torch.float32 and not (self._route.int8 or self._route.linears)
         tolerance = _FP32_TOLERANCE if in_fp32 else _ROUNDED_TOLERANCE
         with self._hardware.autocast():
             expected = self._stock_hidden(ids).float()

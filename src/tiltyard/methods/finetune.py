@@ -24,7 +24,7 @@ from tiltyard.arena.settings import ClosingSettings
 from tiltyard.contestants.label_scoring import LabelScoringModel
 from tiltyard.contestants.settings import AnswerSettings
 from tiltyard.core.errors import TiltyardError
-from tiltyard.core.migrations.runs import trains_terminator
+from tiltyard.core.migrations.runs import may_round, trains_terminator
 from tiltyard.data.cache.stored_examples import Examples
 from tiltyard.data.images.image_ref import any_images
 from tiltyard.data.rendering.examples import encode_answer_row, encode_pair
@@ -82,10 +82,11 @@ def language_job(kind: str, data: Prepared, build_objective: ObjectiveBuilder, p
     largest_pass = data.train.longest if kind == "sft" else _largest_row(data.train)
     # Whether the embedding of the token that ends an answer may be trained. A run that has begun keeps its choice.
     train_terminator = trains_terminator(settings.out, has_begun(settings))
+    rounds = may_round(settings.out, settings.overwrite)
 
     def load_objective(seed: int) -> Objective:
         model = open_trainable(
-            data.start, data.renderer, settings, seed, largest_pass, ends_answers=train_terminator, may_round=True
+            data.start, data.renderer, settings, seed, largest_pass, ends_answers=train_terminator, may_round=rounds
         )
         objective = build_objective(model, data)
         if any_images() and objective.size == len(data.train):

@@ -25,6 +25,8 @@ class LoadSettings(DeviceSettings):
     """Hold the frozen weights in 4 bits (needs the `qlora` extra)."""
     fsdp: bool = False
     """With several processes, split the model among them instead of giving each a copy."""
+    int8: bool = False
+    """On a CPU, round a language model's weights to 8-bit integers, which is faster. A duel's king is never rounded."""
 
 
 class AdapterSettings(Settings):
@@ -58,6 +60,3 @@ class MemorySettings(Settings):
 
 class TrainableSettings(MemorySettings, AdapterSettings, LoadSettings):
     """All that is needed to load a language model for training."""
-
-    int8: bool = False
-    """On a CPU, multiply by the frozen weights in 8-bit integers. The duel is still played exactly."""

@@ -127,7 +127,14 @@ class TrialRunner:
         # The last trial's model hands over its base weights, so that they are not loaded again.
         last_model = self._objective.model if isinstance(self._objective, LanguageObjective) else None
         model = open_trainable(
-            data.start, data.renderer, settings, settings.seed, data.train.longest, last_model, ends_answers=True
+            data.start,
+            data.renderer,
+            settings,
+            settings.seed,
+            data.train.longest,
+            last_model,
+            ends_answers=True,
+            may_round=True,
         )
         return language_modelling(model, data)
 

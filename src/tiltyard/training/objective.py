@@ -131,8 +131,9 @@ class LanguageObjective(Objective):
         self.size = size
 
     def start(self, run: Run, settings: LoopSettings) -> None:
-        """Record which implementation of the forward pass this run uses."""
-        run.update(path=self.model.route.path)
+        """Record which implementation of the forward pass this run uses, and what its products are rounded to."""
+        route = self.model.route
+        run.update(path=route.path, arithmetic=route.linears.arithmetic if route.linears else self.hardware.precision)
 
     def shrink(self) -> str | None:
         """Let the model choose how to use less memory."""

@@ -18,6 +18,7 @@ _ADDED_SETTINGS: dict[str, Any] = {
     "group": None,
     "image_column": None,
     "image_options": {},
+    "int8": False,
     "labels": None,
     "none_label": None,
     "none_share": 0.1,

@@ -108,6 +108,22 @@ def may_freeze(out: Path, overwrite: bool) -> bool:
     return not _has_trained(record, out) or bool(record.get("settings", {}).get("frozen"))
 
 
+def may_round(out: Path, overwrite: bool) -> bool:
+    """Return whether the run in `out` may round its products. One that began in fp32, as a release's did, may not."""
+    if overwrite or not (out / "run.json").is_file():
+        return True
+    record = read_record(out / "run.json")
+    return not _has_trained(record, out) or record.get("arithmetic", "fp32") != "fp32"
+
+
+def began_in_bf16(out: Path, overwrite: bool) -> bool:
+    """Return whether the run in `out` has trained in bf16, which the releases' GRPO chose on some processors."""
+    if overwrite or not (out / "run.json").is_file():
+        return False
+    record = read_record(out / "run.json")
+    return _has_trained(record, out) and record.get("precision") == "bf16"
+
+
 def uses_lean_encoder(record: Record) -> bool:
     """Return whether a run may take an encoder's fast path. The releases had none, and it draws other dropout masks."""
     return bool(record.get("lean_encoder", not record.get("step")))

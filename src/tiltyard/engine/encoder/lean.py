@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from tiltyard.engine.encoder.layers import Packing, add_dropped, attention
-from tiltyard.engine.encoder.linears import Int16Linears, Linears
+from tiltyard.engine.kernels.linears import Linears
+from tiltyard.engine.kernels.packed import Arithmetic
 from tiltyard.models.averaging_layer import MEAN_GAIN, is_averaging_layer
 from tiltyard.models.encoder import FastPath, packed_mean
 
@@ -62,14 +63,14 @@ _KEPT_STATES_BYTES = 2**30
 class LeanEncoder:
     """The `FastPath` of a model in one of `FAMILIES`. It holds no weights of its own."""
 
-    def __init__(self, network: Any, linears: Linears, frozen_layers: int = 0) -> None:
-        """`linears` computes the layers' products, and may round their factors. All else is in fp32.
+    def __init__(self, network: Any, arithmetic: Arithmetic, frozen_layers: int = 0) -> None:
+        """`arithmetic` is that of the layers' products. All else is in fp32.
 
         The lowest `frozen_layers`, and all below them, must neither train nor have dropout.
         """
         self.network = network
-        self.linears = linears
-        self.in_fp32: FastPath | None = LeanEncoder(network, Linears()) if isinstance(linears, Int16Linears) else None
+        self.linears = Linears(arithmetic, adds_to_grad=True)
+        self.in_fp32: FastPath | None = LeanEncoder(network, "fp32") if arithmetic == "int16" else None
         config = network.config
         layers_path, part_paths = FAMILIES[config.model_type]
         stock_layers = list(attrgetter(layers_path)(network.base_model))

@@ -8,9 +8,8 @@ from torch import Tensor
 from tiltyard.core.console import say
 from tiltyard.core.errors import first_line
 from tiltyard.engine.encoder.lean import FAMILIES, LeanEncoder
-from tiltyard.engine.encoder.linears import Bf16Linears, Int16Linears, Linears
-from tiltyard.engine.kernels.int16 import INT16_IS_FAST, NARROWEST_FOR_INT16
 from tiltyard.engine.kernels.native.build import compiles
+from tiltyard.engine.kernels.packed import INT16_IS_FAST, NARROWEST_FOR_INT16, Arithmetic
 from tiltyard.models.encoder import Encoder
 
 # One text is longer than a block of queries in the C kernel.
@@ -34,19 +33,21 @@ def with_fast_path(encoder: Encoder, training: bool = False) -> Encoder:
     fault: str | None = f"there is none for {config.model_type} models"
     if config.model_type in FAMILIES:
         may_round = not encoder.hardware.exact and INT16_IS_FAST and config.hidden_size >= NARROWEST_FOR_INT16
-        for linears in [Int16Linears, Linears] if may_round else [Linears]:
-            fault = _fault(encoder, linears(), training)
+        arithmetics: list[Arithmetic] = ["int16", "fp32"] if may_round else ["fp32"]
+        for arithmetic in arithmetics:
+            fault = _fault(encoder, arithmetic, training)
             if not fault:
                 in_bf16 = encoder.hardware.dtype == torch.bfloat16
-                proven = Bf16Linears() if in_bf16 else linears()
-                encoder.fast_path = LeanEncoder(encoder.network, proven, encoder.frozen_layers)
+                encoder.fast_path = LeanEncoder(
+                    encoder.network, "bf16" if in_bf16 else arithmetic, encoder.frozen_layers
+                )
                 return encoder
     say(f"This encoder runs more slowly, without the fast path: {fault}.")
     encoder.fast_path = None
     return encoder
 
 
-def _fault(encoder: Encoder, linears: Linears, training: bool) -> str | None:
+def _fault(encoder: Encoder, arithmetic: Arithmetic, training: bool) -> str | None:
     """Return why the lean path cannot stand in for the stock model in fp32, or None. Both run without dropout."""
     hardware = encoder.hardware
     was_training = encoder.training
@@ -56,7 +57,7 @@ def _fault(encoder: Encoder, linears: Linears, training: bool) -> str | None:
     try:
         encoder.fast_path = None
         expected = _results(encoder, training)
-        encoder.fast_path = LeanEncoder(encoder.network, linears, encoder.frozen_layers)
+        encoder.fast_path = LeanEncoder(encoder.network, arithmetic, encoder.frozen_layers)
         actual = _results(encoder, training)
     except (AttributeError, IndexError, OSError, RuntimeError, TypeError, ValueError) as error:
         return first_line(error)
@@ -64,7 +65,7 @@ def _fault(encoder: Encoder, linears: Linears, training: bool) -> str | None:
         encoder.hardware = hardware
         encoder.train(was_training)
 
-    slack = _SLACK_FOR_INT16 if isinstance(linears, Int16Linears) else 1
+    slack = _SLACK_FOR_INT16 if arithmetic == "int16" else 1
     floor = _TOLERANCE_OF_LARGEST * max(float(result.norm()) for result in expected.values())
     for name, result in expected.items():
         if not (actual[name] - result).norm() <= slack * (_TOLERANCE * result.norm() + floor):

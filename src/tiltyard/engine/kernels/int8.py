@@ -1,4 +1,4 @@
-"""Products with frozen weights in 8-bit integers, on processors that have instructions for them.
+"""Products for training with both the frozen weights and their inputs in 8-bit integers, on processors with VNNI.
 
 Each token and each output has a scale of its own. A few input channels are far larger than the rest, and would leave
 those no precision. So part of their size is first moved into the weights, which is known as smoothing.
@@ -62,16 +62,6 @@ def quantise_weight(weight: Tensor, smoothing: Tensor | None = None) -> Quantise
 def _to_signed(unsigned: Tensor) -> Tensor:
     """Subtract the zero point, in place."""
     return unsigned.bitwise_xor_(_ZERO_POINT).view(torch.int8)
-
-
-@with_c_kernel(calls.thin_int8)
-def thin_int8(x: Tensor, smoothing: Tensor, integers: Tensor, scales: Tensor, row_sums: Tensor) -> Tensor:
-    """Return x @ weight.T for few rows, where `integers` and `scales` are from `quantise_weight`.
-
-    `row_sums` holds the sum of each row of `integers`, which only the C kernel needs.
-    """
-    x_integers, x_scales = quantise(x, smoothing)
-    return torch._int_mm(_to_signed(x_integers), integers.T) * scales * x_scales
 
 
 class Int8Matrix:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
+from torch.nn.functional import gelu, silu
 
 from tiltyard.engine.kernels.native import calls
 from tiltyard.engine.kernels.native.build import with_c_kernel
@@ -118,40 +118,51 @@ class Rope(torch.autograd.Function):
 def apply_rope(x: Tensor, cos: Tensor, sin: Tensor, direction: int = 1) -> Tensor:
     """Return `x`, shaped [token, head, head size], under the rotary position embedding.
 
-    Each channel of a head's first half rotates with the matching one of its second half. `cos` is shaped
-    [token, 1, head size], and `sin` is half as wide.
+    `cos` is shaped [token, 1, head size], and `sin` [token, 1, pair]. Each of a head's first so many channels rotates
+    with the matching one of the next so many.
     """
+    pairs = sin.shape[-1]
     out = x * cos
-    first, second = x.chunk(2, dim=-1)
-    out_first, out_second = out.chunk(2, dim=-1)
-    out_first.addcmul_(second, sin, value=-direction)
-    out_second.addcmul_(first, sin, value=direction)
+    out.narrow(-1, 0, pairs).addcmul_(x.narrow(-1, pairs, pairs), sin, value=-direction)
+    out.narrow(-1, pairs, pairs).addcmul_(x.narrow(-1, 0, pairs), sin, value=direction)
     return out
 
 
-class SwiGlu(torch.autograd.Function):
-    """`swiglu` with its gradient. It recomputes silu(gate) in place of keeping it."""
+class Glu(torch.autograd.Function):
+    """`glu` with its gradient. It recomputes the gate's activation in place of keeping it."""
 
     @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
+    def forward(ctx: Any, gate: Tensor, up: Tensor, is_gelu: bool) -> Tensor:
         ctx.save_for_backward(gate, up)
-        return swiglu(gate, up)
+        ctx.is_gelu = is_gelu
+        return glu(gate, up, is_gelu)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        return swiglu_backward(grad, *ctx.saved_tensors)
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        gate, up = ctx.saved_tensors
+        gate_grad, up_grad = glu_backward(grad, gate, up, ctx.is_gelu)
+        return gate_grad, up_grad, None
 
 
-@with_c_kernel(calls.swiglu)
-def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    """Return silu(gate) * up."""
-    return silu(gate).mul_(up)
+def _activation_kind(*args: Any) -> tuple[int, bool]:
+    return args[0].shape[-1], args[-1]
 
 
-@with_c_kernel(calls.swiglu_backward)
-def swiglu_backward(grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+@with_c_kernel(calls.glu, kind_of=_activation_kind)
+def glu(gate: Tensor, up: Tensor, is_gelu: bool) -> Tensor:
+    """Return the gated linear unit: silu(gate) * up, or gelu(gate) * up."""
+    return _activated(gate, is_gelu).mul_(up)
+
+
+@with_c_kernel(calls.glu_backward, kind_of=_activation_kind)
+def glu_backward(grad: Tensor, gate: Tensor, up: Tensor, is_gelu: bool) -> tuple[Tensor, Tensor]:
     """Return the gradients of `gate` and `up`."""
-    gate_grad = grad * up
-    torch.ops.aten.silu_backward(gate_grad, gate, grad_input=gate_grad)
-    up_grad = silu(gate).mul_(grad)
-    return gate_grad, up_grad
+    if is_gelu:
+        gate_grad = torch.ops.aten.gelu_backward(grad * up, gate, approximate="tanh")
+    else:
+        gate_grad = torch.ops.aten.silu_backward(grad * up, gate)
+    return gate_grad, _activated(gate, is_gelu).mul_(grad)
+
+
+def _activated(gate: Tensor, is_gelu: bool) -> Tensor:
+    return gelu(gate, approximate="tanh") if is_gelu else silu(gate)

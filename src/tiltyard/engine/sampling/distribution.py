@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 # Past these bounds the distribution no longer changes in float32, but the scaled logits would overflow to NaN.
-_TEMPERATURE_RANGE = (1e-20, 1e20)
-_PENALTY_RANGE = (1e-10, 1e10)
+TEMPERATURE_RANGE = (1e-20, 1e20)
+PENALTY_RANGE = (1e-10, 1e10)
 _REJECTED = -1
 
 
@@ -34,7 +34,7 @@ class Sampling:
 
 def at_temperature(logits: Tensor, temperature: float) -> Tensor:
     """Return float32 logits divided by a positive temperature, with no overflow however extreme that is."""
-    return logits.float() / _clamped(temperature, *_TEMPERATURE_RANGE)
+    return logits.float() / clamped(temperature, *TEMPERATURE_RANGE)
 
 
 def draw(
@@ -91,7 +91,7 @@ def draw(
 def _penalised(logits: Tensor, penalty: float, seen: Sequence[Sequence[int]]) -> Tensor:
     """Return a copy of the logits with the repetition penalty on the tokens that each row has seen."""
     logits = logits.clone()
-    penalty = _clamped(penalty, *_PENALTY_RANGE)
+    penalty = clamped(penalty, *PENALTY_RANGE)
     for row_logits, ids in zip(logits, seen, strict=True):
         text_ids = [token for token in ids if token >= 0]  # An image's tokens are negative.
         seen_logits = row_logits[text_ids]
@@ -99,5 +99,6 @@ def _penalised(logits: Tensor, penalty: float, seen: Sequence[Sequence[int]]) ->
     return logits
 
 
-def _clamped(value: float, lowest: float, highest: float) -> float:
+def clamped(value: float, lowest: float, highest: float) -> float:
+    """Return the nearest number to `value` within these bounds."""
     return min(max(value, lowest), highest)

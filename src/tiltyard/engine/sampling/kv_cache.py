@@ -68,16 +68,14 @@ class KVCache:
             keys, values = self._layers[layer]
             window = self._windows.get(layer, 0)
             mask = window_masks.get(window, causal_mask)
-            # The C kernel knows nothing of windows, or of keys and values of different sizes.
-            attend = _decode_in_c if k.shape == v.shape and window not in window_masks else decode
-            return attend(q, k, v, keys, values, row_table, mask, softmax_scale(q, scale))
+            attend = _decode_in_c if k.shape == v.shape else decode
+            return attend(q, k, v, keys, values, row_table, mask, window, softmax_scale(q, scale))
 
         return store_and_attend
 
-    def addresses(self) -> Tensor:
-        """Return the address of each layer's keys and of its values, shaped [layer, 2], for C to read and write."""
-        layers = [self._layers[layer] for layer in range(len(self._layers))]
-        return torch.tensor([[keys.data_ptr(), values.data_ptr()] for keys, values in layers])
+    def of_layer(self, layer: int) -> tuple[Tensor, Tensor]:
+        """Return a layer's keys and values themselves. They are replaced when the cache is resized."""
+        return self._layers[layer]
 
     def copy_of(self, slot: int, length: int) -> LayerKV:
         """Return a copy of the keys and values at a slot's first `length` positions."""
@@ -110,11 +108,19 @@ class KVCache:
 
 
 def decode(
-    q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, row_table: Tensor, mask: Tensor, scale: float
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    row_table: Tensor,
+    mask: Tensor,
+    window: int,
+    scale: float,
 ) -> Tensor:
     """Store each row's new key and value in the cache's `keys` and `values`, and return its attention over them.
 
-    `q`, `k`, `v` and the result are shaped [1, head, row, head size].
+    `q`, `k`, `v` and the result are shaped [1, head, row, head size]. `mask` holds the sliding `window` already.
     """
     rows, _, _, length = mask.shape
     slots = torch.arange(rows, device=q.device)

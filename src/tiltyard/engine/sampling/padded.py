@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
-from tiltyard.engine.decoder import Projector
 from tiltyard.engine.model import LanguageModel
+from tiltyard.engine.projectors import Projector
 from tiltyard.engine.sampling.request import ActiveRequest, Token, append_next_tokens
 from tiltyard.models.load import context_length
 

@@ -67,12 +67,33 @@ class ActiveRequest:
         """The keys and values that the conversation's previous turn left, if there are any."""
         return self.request.history.kept if self.request.history else None
 
+    def allowed_tokens(self) -> Tensor | None:
+        """Return the mask of the tokens that may come next, or None if all may."""
+        return self.request.allowed(self.ids[len(self.request.prompt) :]) if self.request.allowed else None
+
+    def token(self, token_id: int, logprob: float, entropy: float, alternatives: Any = ()) -> Token:
+        """Return this as the row's next token, which may end it. `append_tokens` then adds it to the row."""
+        ended = token_id in self.request.sampling.stop_ids or len(self.ids) + 1 >= self.max_length
+        return Token(self.number, token_id, logprob, entropy, ended, alternatives)
+
+
+def append_tokens(rows: Sequence[ActiveRequest], tokens: list[Token]) -> list[Token]:
+    """Add its token to each row, and return the tokens. Rows change only here, so none does if a draw fails."""
+    for row, token in zip(rows, tokens, strict=True):
+        row.ids.append(token.id)
+        row.ended = token.ended
+        if row.request.on_token:
+            row.request.on_token(token.id)
+    return tokens
+
 
 def append_next_tokens(rows: Sequence[ActiveRequest], logits: Tensor) -> list[Token]:
-    """Draw each row's next token from `logits`, shaped [row, vocabulary], append it to the row, and return them all.
+    """Draw each row's next token from `logits`, add it to the row, and return them all."""
+    return append_tokens(rows, draw_tokens(rows, logits))
 
-    Rows with the same settings are drawn together, so the tokens may come in another order than the rows.
-    """
+
+def draw_tokens(rows: Sequence[ActiveRequest], logits: Tensor) -> list[Token]:
+    """Return each row's next token, drawn from `logits`, which is shaped [row, vocabulary] and is masked in place."""
     by_settings: dict[tuple[Any, ...], list[int]] = defaultdict(list)
     for index, row in enumerate(rows):
         sampling = row.request.sampling
@@ -86,26 +107,18 @@ def append_next_tokens(rows: Sequence[ActiveRequest], logits: Tensor) -> list[To
             sampling.alternatives,
         )
         by_settings[settings].append(index)
-        if row.request.allowed:
-            allowed = row.request.allowed(row.ids[len(row.request.prompt) :])
+        if (allowed := row.allowed_tokens()) is not None:
             logits[index].masked_fill_(~allowed.to(logits.device), -torch.inf)
 
-    drawn: list[tuple[ActiveRequest, Token]] = []
+    drawn: dict[int, Token] = {}
     for indices in by_settings.values():
         group = [rows[index] for index in indices]
         group_logits = logits[indices] if len(by_settings) > 1 else logits
-        drawn += zip(group, _draw_tokens(group, group_logits), strict=True)
-
-    # Rows change only now, so that none does if a draw runs out of memory.
-    for row, token in drawn:
-        row.ids.append(token.id)
-        row.ended = token.ended
-        if row.request.on_token:
-            row.request.on_token(token.id)
-    return [token for _, token in drawn]
+        drawn.update(zip(indices, _draw_alike(group, group_logits), strict=True))
+    return [drawn[index] for index in range(len(rows))]
 
 
-def _draw_tokens(rows: list[ActiveRequest], logits: Tensor) -> Iterator[Token]:
+def _draw_alike(rows: list[ActiveRequest], logits: Tensor) -> Iterator[Token]:
     """Yield the next token of each of some rows that have the same settings."""
     sampling = rows[0].request.sampling
     ids = draw(logits, sampling, [row.generator for row in rows], [row.ids for row in rows])
@@ -122,5 +135,4 @@ def _draw_tokens(rows: list[ActiveRequest], logits: Tensor) -> Iterator[Token]:
             alternatives = [list(zip(*of_row, strict=True)) for of_row in zip(top_ids, top_logprobs, strict=True)]
 
     for row, token_id, logprob, entropy, likeliest in zip(rows, ids, logprobs, entropies, alternatives, strict=True):
-        ended = token_id in row.request.sampling.stop_ids or len(row.ids) + 1 >= row.max_length
-        yield Token(row.number, token_id, logprob, entropy, ended, likeliest)
+        yield row.token(token_id, logprob, entropy, likeliest)

@@ -23,21 +23,21 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from tiltyard.core.console import warn
 from tiltyard.core.errors import TiltyardError
 from tiltyard.data.images.image_ref import any_images
 from tiltyard.engine.attention import Attend
-from tiltyard.engine.decoder import Projector, project_unmerged
 from tiltyard.engine.model import LanguageModel
-from tiltyard.engine.sampling.c_step import CStep, StepInputs
+from tiltyard.engine.projectors import Projector, project_unmerged
+from tiltyard.engine.sampling.c_step import CStep
 from tiltyard.engine.sampling.cuda_graphs import DecodeGraphs
-from tiltyard.engine.sampling.kv_cache import KVCache, bytes_per_token, for_distinct_rows
+from tiltyard.engine.sampling.decode_step import DecodeStep, forward_logits
+from tiltyard.engine.sampling.kv_cache import KVCache, bytes_per_token
 from tiltyard.engine.sampling.merged_lora import MergedProjector
 from tiltyard.engine.sampling.padded import generate, take_batch
 from tiltyard.engine.sampling.prefix_cache import CachedPrefix, LayerKV, PrefixCache, side_by_side
-from tiltyard.engine.sampling.request import ActiveRequest, Request, Token, append_next_tokens
+from tiltyard.engine.sampling.request import ActiveRequest, Request, Token, append_next_tokens, append_tokens
 from tiltyard.engine.tree import Tree, build_tree, common_prefix
 from tiltyard.models.hardware import is_out_of_memory
 from tiltyard.models.load import context_length
@@ -90,7 +90,7 @@ class Sampler:
         self._project: Projector = project_unmerged  # This frees the last merged weights before memory is counted.
         self._c_step: CStep | None = None
         if _can_merge_adapter(self.model):
-            self._project = MergedProjector(self.model.route.int8)
+            self._project = MergedProjector(self.model.route.sampling)
             if CStep.suits(self.model):
                 self._c_step = CStep(self.model, self._project)
 
@@ -247,42 +247,13 @@ class Sampler:
         # Finding an image's tokens waits for the device, which a CUDA graph forbids.
         if recorder and not recorder.failed and not any_images():
             self._graphs = self._graphs or DecodeGraphs(self._cache, recorder, self.model.hardware.device)
-            logits = self._graphs.logits(rows, partial(_logits, self.model, self._project))
+            logits = self._graphs.logits(rows, partial(forward_logits, self.model, self._project))
             return append_next_tokens(rows, logits)
 
-        # Rows with a shared prefix all read its keys from the first one's slot, which stays in the processor's cache.
-        first_with_prefix: dict[bytes, int] = {}
-        prefix_slots = [first_with_prefix.setdefault(row.shared_prefix, slot) for slot, row in enumerate(rows)]
-        positions = [len(row.ids) - 1 for row in rows]
-        row_table = self.model.tensor([positions, prefix_slots, [row.shared_length for row in rows]])
-
-        # Such rows often go on to write the same words, as in a tool call. Rows equal so far are computed once.
-        first_with_text: dict[tuple[Any, ...], int] = {}
-        first_equal_slots = [
-            first_with_text.setdefault((row.shared_prefix, *row.ids[row.shared_length :]), slot)
-            for slot, row in enumerate(rows)
-        ]
-        distinct_slots, distinct_index = np.unique(first_equal_slots, return_inverse=True)
-        distinct_rows = [rows[slot] for slot in distinct_slots]
-        tensor = self.model.tensor
-        inputs = StepInputs(
-            ids=tensor([row.ids[-1] for row in distinct_rows]),
-            positions=tensor([len(row.ids) - 1 for row in distinct_rows]),
-            row_table=row_table,
-            row_of_slot=tensor(distinct_index),
-            first_slot_of_row=tensor(distinct_slots),
-        )
-        has_equal_rows = len(distinct_rows) < len(rows)
-
-        def in_torch() -> Tensor:
-            attend = self._cache.decode_attention(row_table, length=max(positions) + 1)
-            if has_equal_rows:
-                attend = for_distinct_rows(attend, inputs.first_slot_of_row, inputs.row_of_slot)
-            keep = tensor(np.arange(len(distinct_rows)))
-            return _logits(self.model, self._project, inputs.ids, inputs.positions, attend, keep)
-
-        logits = self._c_step.logits(inputs, self._cache, in_torch) if self._c_step else in_torch()
-        return append_next_tokens(rows, logits[inputs.row_of_slot] if has_equal_rows else logits)
+        step = DecodeStep.of(rows)
+        if self._c_step:
+            return append_tokens(rows, self._c_step.tokens(rows, step, self._cache))
+        return append_next_tokens(rows, step.by_slot(step.logits(self.model, self._project, self._cache)))
 
     def _next_tokens(
         self, rows: list[ActiveRequest], ids: Any, positions: Any, attend: Attend, predictors: Any
@@ -293,7 +264,7 @@ class Sampler:
         """
         tensor = self.model.tensor
         keep, logits_index = np.unique(predictors, return_inverse=True)
-        logits = _logits(self.model, self._project, tensor(ids), tensor(positions), attend, tensor(keep))
+        logits = forward_logits(self.model, self._project, tensor(ids), tensor(positions), attend, tensor(keep))
         if not np.array_equal(logits_index, range(len(rows))):
             logits = logits[tensor(logits_index)]
         return append_next_tokens(rows, logits)
@@ -433,15 +404,6 @@ def complete(sampler: Sampler, requests: Sequence[Request]) -> Iterator[tuple[in
             sampler.cancel(number)
 
 
-def _logits(
-    model: LanguageModel, project: Projector, ids: Tensor, positions: Tensor, attend: Attend, keep: Tensor
-) -> Tensor:
-    """Run the model on `ids`, and return the logits at the indices `keep`, shaped [kept token, vocabulary]."""
-    with model.hardware.autocast():
-        hidden = model.hidden(ids, positions, attend, keep, project)
-        return model.logits(hidden, project)
-
-
 def _count_equal_prompts(waiting: deque[ActiveRequest], limit: int) -> int:
     """Return how many rows at the front of the queue have the first one's tokens, up to `limit`."""
     for index, row in enumerate(waiting):
@@ -461,7 +423,7 @@ def _can_merge_adapter(model: LanguageModel) -> bool:
 def _rows_that_fit(model: LanguageModel, length: int) -> int:
     """Return how many rows of `length` tokens the cache may hold. It is at least one."""
     hardware = model.hardware
-    row_bytes = length * bytes_per_token(model.config, hardware.dtype)
+    row_bytes = length * bytes_per_token(model.config, model.activation_dtype)
     if hardware.device.type == "cpu":
         max_rows = _ROWS["cpu"]
         allowance = _CPU_CACHE_BYTES

@@ -362,7 +362,7 @@ def _divergence_job(settings: DistillSettings, data: Prepared) -> Job:
 
     @cache  # Every seed's student learns from one copy.
     def load_teacher() -> LanguageModel:
-        return open_model(locate(settings.teacher), data.renderer, settings).requires_grad_(False)
+        return open_model(locate(settings.teacher), data.renderer, settings.changed(int8=False)).requires_grad_(False)
 
     def build_objective(student: LanguageModel, data: Prepared) -> Divergence:
         return Divergence(student, load_teacher(), data.train, data.curve, sampling)

@@ -20,6 +20,7 @@ from tiltyard.contestants.settings import AnswerSettings
 from tiltyard.core.console import awaiting_headline, counted, headline, say
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import digest
+from tiltyard.core.migrations.runs import may_round
 from tiltyard.core.storage import json_lines, write_text
 from tiltyard.data.read_report import ReadReport
 from tiltyard.data.rendering.examples import Example, render_rows, require_examples, require_pair, too_long, uses_tools
@@ -99,11 +100,13 @@ def reward_job(settings: RewardSettings) -> Job:
     say(f"Training on {counted(len(train_rows), 'pair')}; {len(held_out):,} held out.")
     say_if_too_few(held_out, train_rows, split, question)
 
+    rounds = may_round(settings.out, settings.overwrite)
+
     def load_objective() -> DecoderReward | EncoderObjective:
         if encoder:
             return _encoder_objective(start, renderer, pairs, settings)
         largest_pair = max(tree_size(example.branches) for example in examples)
-        model = open_trainable(start, renderer, settings, settings.seed, largest_pair)
+        model = open_trainable(start, renderer, settings, settings.seed, largest_pair, may_round=rounds)
         return DecoderReward(PreferenceHead(settings.centring), model, pairs.train, pairs.curve)
 
     def save(run: Run, objective: DecoderReward | EncoderObjective) -> None:

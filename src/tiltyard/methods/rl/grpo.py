@@ -15,6 +15,7 @@ from tiltyard.core.console import counted, progress, say
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import digest
 from tiltyard.core.keys import hidden
+from tiltyard.core.migrations.runs import may_round
 from tiltyard.core.plugins import call_plugin, imports_hash, load_plugin, source_hash
 from tiltyard.data.read_report import ReadReport
 from tiltyard.data.rendering.examples import uses_tools
@@ -132,10 +133,12 @@ def grpo_job(config: GrpoConfig, config_folder: Path) -> Job:
     say_if_too_few(held_out, prompts.train, prompts.split, question)
 
     # 3. Say how the model is loaded. One forward pass must hold a prompt with its group, or a whole episode.
+    rounds = may_round(trainer.output_dir, trainer.overwrite)
+
     def load_objective(seed: int) -> Grpo:
         turns = config.environment.max_turns if rewards.environments else 1
         largest_pass = prompts.longest + max(generation.num_generations, turns) * generation.max_completion_length
-        model = open_trainable(start, renderer, settings.model, seed, largest_pass)
+        model = open_trainable(start, renderer, settings.model, seed, largest_pass, may_round=rounds)
         policy = LocalModel(
             model,
             settings.rollouts,

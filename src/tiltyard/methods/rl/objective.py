@@ -295,7 +295,7 @@ class Grpo(LanguageObjective):
         if not answers or (answers[-1].cut_short and self.settings.mask_truncated_completions):
             return TrainingSample(row, branches=[], advantage=advantage)
         sample = TrainingSample(row, join_turns([answer.branch for answer in answers if answer.branch]), advantage)
-        sampler_rounds = self.model.route.int8 or self.model.hardware.dtype != torch.float32
+        sampler_rounds = self.model.route.sampling == "int8" or self.model.hardware.dtype != torch.float32
         if sampler_rounds:
             sample.sampler_logprobs = torch.tensor([logprob for answer in answers for logprob in answer.logprobs])
         if self.reference:

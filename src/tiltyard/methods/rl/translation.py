@@ -14,11 +14,11 @@ from pydantic import SecretStr
 from tiltyard.arena.settings import ClosingSettings
 from tiltyard.contestants.settings import AnswerSettings
 from tiltyard.core import ranks
-from tiltyard.core.console import say, warn
+from tiltyard.core.console import warn
 from tiltyard.core.errors import TiltyardError
+from tiltyard.core.migrations.runs import began_in_bf16
 from tiltyard.methods.rl.config import AuthSection, GrpoConfig, GrpoSection, TrainerSection
 from tiltyard.methods.rl.objective import DrawShape
-from tiltyard.models.hardware import bf16_is_fast
 from tiltyard.models.settings import TrainableSettings
 from tiltyard.training.settings import LoopSettings
 
@@ -158,12 +158,10 @@ def _draw_size(trainer: TrainerSection, grpo: GrpoSection, group_size: int) -> t
 
 
 def _precision(trainer: TrainerSection) -> str:
+    """Return the precision that `trainer.bf16` stands for. It is taken as leave to use the hardware's fastest."""
     if not trainer.bf16:
         return "fp32"
-    if bf16_is_fast(trainer.cpu):
-        return "bf16"
-    say("trainer.bf16 is set, but this hardware is slower in bf16. Using fp32, or fp16 on an older GPU.")
-    return "auto"
+    return "bf16" if began_in_bf16(trainer.output_dir, trainer.overwrite) else "auto"
 
 
 def _loop_settings(trainer: TrainerSection, prompts_per_draw: int) -> LoopSettings:

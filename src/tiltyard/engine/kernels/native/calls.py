@@ -34,18 +34,18 @@ def rms_norm_backward(grad: Tensor, x: Tensor, weight: Tensor, epsilon: float) -
     return x_grad
 
 
-def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    """`layers.swiglu` in C."""
+def glu(gate: Tensor, up: Tensor, is_gelu: bool) -> Tensor:
+    """`layers.glu` in C."""
     out = up.new_empty(up.shape)
-    call(library("rows").gated, out, gate, up, *_rows_and_width(up))
+    call(library("rows").gated, out, gate, up, *_rows_and_width(up), int(is_gelu))
     return out
 
 
-def swiglu_backward(grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
-    """`layers.swiglu_backward` in C."""
+def glu_backward(grad: Tensor, gate: Tensor, up: Tensor, is_gelu: bool) -> tuple[Tensor, Tensor]:
+    """`layers.glu_backward` in C."""
     gate_grad = up.new_empty(up.shape)
     up_grad = up.new_empty(up.shape)
-    call(library("rows").gated_back, gate_grad, up_grad, grad, gate, up, *_rows_and_width(up))
+    call(library("rows").gated_back, gate_grad, up_grad, grad, gate, up, *_rows_and_width(up), int(is_gelu))
     return gate_grad, up_grad
 
 
@@ -86,26 +86,25 @@ def thin(x: Tensor, weight: Tensor) -> Tensor:
     return out
 
 
-def thin_int8(x: Tensor, smoothing: Tensor, integers: Tensor, scales: Tensor, row_sums: Tensor) -> Tensor:
-    """`int8.thin_int8` in C."""
-    rows = x.shape[0]
-    outputs, inputs = integers.shape
-    out = x.new_empty(rows, outputs)
-    call(library("thin_int8").thin_int8, out, x, smoothing, integers, scales, row_sums, rows, outputs, inputs)
-    return out
-
-
 def decode(
-    q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, row_table: Tensor, mask: Tensor, scale: float
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    row_table: Tensor,
+    mask: Tensor,
+    window: int,
+    scale: float,
 ) -> Tensor:
-    """`kv_cache.decode` in C. It does not read `mask`, since `row_table` says all that a causal mask does."""
+    """`kv_cache.decode` in C. It does not read `mask`, since `row_table` and `window` say all that it does."""
     _require_attention_shapes(q, k, v, tokens=row_table.shape[1])
     _, heads, rows, head_size = q.shape
     _, key_heads, length, _ = keys.shape
     inputs = _tokens_first(q, k, v)
     out = q.new_empty(1, rows, heads, head_size)
     kernels = library("decode", head_size)
-    call(kernels.attend, out, *inputs, keys, values, row_table, rows, heads, key_heads, length, scale)
+    call(kernels.attend, out, *inputs, keys, values, row_table, rows, heads, key_heads, length, window, scale)
     return out.transpose(1, 2)
 
 

@@ -22,30 +22,34 @@ static void begin_together(float *out, float *tops, float *totals, const float *
     }
 }
 
-// `places` holds three lists: each row's position, its twin, and how many first positions the two share. Those are
-// read from the twin, and once for all its rows where they fill enough lanes.
-void attend(float *out, const float *q, const float *k, const float *v, float *keys, float *values, const long *places,
-            long rows, long heads, long key_heads, long length, float scale) {
+// The work is shared among the threads of the caller's parallel region. `places` holds three lists: each row's
+// position, its twin, and how many first positions the two share. Those are read from the twin, and once for all its
+// rows where they fill enough lanes. A `window` of 0 is none. `softmaxes` has room for two floats for each query.
+static void attend_cached(float *out, float *softmaxes, const float *q, const float *k, const float *v, float *keys,
+                          float *values, const long *places, long rows, long heads, long key_heads, long length,
+                          long window, float scale) {
     const long group = heads / key_heads, *positions = places, *twins = places + rows, *shared = places + 2 * rows;
     long members[rows], begun[rows], blocks = 0;
-    float tops[rows * heads], totals[rows * heads];
+    float *tops = softmaxes, *totals = softmaxes + rows * heads;
     Block together[rows + rows * group / WIDE];
     EACH(row, rows) members[row] = begun[row] = 0;
     EACH(row, rows) members[twins[row]]++;
     EACH(twin, rows) if (shared[twin] >= RUN && members[twin] * group >= WIDE / 4)
-        EACH(row, rows) if (twins[row] == twin) EACH(g, group) {
+        EACH(row, rows) if (twins[row] == twin && (!window || positions[row] < window)) EACH(g, group) {
             if (!blocks || together[blocks - 1].twin != twin || together[blocks - 1].count == WIDE)
                 together[blocks++] = (Block){.twin = twin};
             Block *last = together + blocks - 1;
             last->query[last->count++] = row * heads + g, begun[row] = shared[twin];
         }
-#pragma omp parallel for collapse(2) schedule(dynamic) if (blocks)
-    EACH(head, key_heads) EACH(at, blocks) {
-        const long first = head * group, twin = together[at].twin, from = (twin * key_heads + head) * length * SIZE;
-        begin_together(out + first * SIZE, tops + first, totals + first, q + first * SIZE, keys + from, values + from,
-                       together + at, shared[twin], scale);
+    if (blocks) {
+#pragma omp for collapse(2) schedule(dynamic)
+        EACH(head, key_heads) EACH(at, blocks) {
+            const long first = head * group, twin = together[at].twin, from = (twin * key_heads + head) * length * SIZE;
+            begin_together(out + first * SIZE, tops + first, totals + first, q + first * SIZE, keys + from, values + from,
+                           together + at, shared[twin], scale);
+        }
     }
-#pragma omp parallel for collapse(2) schedule(dynamic, 4)
+#pragma omp for collapse(2) schedule(guided)
     EACH(head, key_heads) EACH(row, rows) {
         const long first = (row * heads + head * group) * SIZE;
         const long line = row * key_heads + head, newest = (line * length + positions[row]) * SIZE;
@@ -54,7 +58,7 @@ void attend(float *out, const float *q, const float *k, const float *v, float *k
         EACH(g, group) top[g] = begun[row] ? tops[first / SIZE + g] : -1e30f;
         EACH(g, group) total[g] = begun[row] ? totals[first / SIZE + g] : 0;
         if (!begun[row]) memset(out + first, 0, group * SIZE * sizeof(float));
-        for (long start = begun[row]; start <= positions[row]; start += RUN) {
+        for (long start = MAX(begun[row], window ? positions[row] + 1 - window : 0); start <= positions[row]; start += RUN) {
             long count = MIN(RUN, positions[row] + 1 - start), source = start + RUN <= shared[row] ? twins[row] : row;
             long from = ((source * key_heads + head) * length + start) * SIZE;
             EACH(g, group) {
@@ -78,4 +82,11 @@ void attend(float *out, const float *q, const float *k, const float *v, float *k
         }
         EACH(g, group) ACROSS(d, SIZE) out[first + g * SIZE + d] /= total[g];
     }
+}
+
+void attend(float *out, const float *q, const float *k, const float *v, float *keys, float *values, const long *places,
+            long rows, long heads, long key_heads, long length, long window, float scale) {
+    float softmaxes[2 * rows * heads];
+#pragma omp parallel
+    attend_cached(out, softmaxes, q, k, v, keys, values, places, rows, heads, key_heads, length, window, scale);
 }

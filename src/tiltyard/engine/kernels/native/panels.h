@@ -12,9 +12,9 @@ typedef float four __attribute__((vector_size(16), aligned(4)));
 #endif
 
 // Interleaving four rows twice transposes them.
-INLINE void transpose(float to[][WIDE], long column, const float *from, long pitch) {
+INLINE void transpose(float *to, long to_pitch, const float *from, long from_pitch) {
     four rows[4], mixed[4];
-    EACH(i, 4) rows[i] = *(const four *)(from + i * pitch);
+    EACH(i, 4) rows[i] = *(const four *)(from + i * from_pitch);
     EACH(pass, 2) {
         EACH(i, 2) {
             mixed[2 * i] = SHUFFLE(rows[i], rows[i + 2], 0, 4, 1, 5);
@@ -22,7 +22,7 @@ INLINE void transpose(float to[][WIDE], long column, const float *from, long pit
         }
         EACH(i, 4) rows[i] = mixed[i];
     }
-    EACH(i, 4) *(four *)&to[i][column] = rows[i];
+    EACH(i, 4) *(four *)(to + i * to_pitch) = rows[i];
 }
 
 // A weight is copied if it is transposed already, and otherwise turned in fours or, at odd sizes, one by one.
@@ -39,7 +39,7 @@ static void lay_out(Panel *panels, Strided weight, long columns, long depth) {
     if (columns % 4 == 0 && depth % 4 == 0 && weight.across == 1)
         for (long n = 0; n < columns; n += 4) for (long k = 0; k < depth; k += 4) {
             __builtin_prefetch(weight.at + (n + 4 + k / 4 % 4) * weight.down + k);
-            transpose(panels[n / WIDE] + k, n % WIDE, weight.at + n * weight.down + k, weight.down);
+            transpose(&panels[n / WIDE][k][n % WIDE], WIDE, weight.at + n * weight.down + k, weight.down);
         }
     else EACH(k, depth) EACH(n, columns) panels[n / WIDE][k][n % WIDE] = weight.at[n * weight.down + k * weight.across];
 }

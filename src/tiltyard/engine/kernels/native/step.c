@@ -1,88 +1,151 @@
-// One decode step of the lean decoder: every layer, for one new token in each row. `decoder.lean_hidden` defines it.
+// One decode step of the lean decoder in one parallel region: every layer, the head and the draw, for one new token in
+// each row. `decoder.lean_hidden` defines it. Every thread runs `step`'s whole sequence, and each stage shares out its
+// work and ends with a barrier.
 #include "decode.c"
+#include "draw.c"
+#include "packed.c"
 #include "rows.c"
 #include "thin.c"
 
-typedef void Int8Product(float *out, const float *x, const float *smoothing, const void *integers, const float *scales,
-                         const float *row_sums, long rows, long outputs, long inputs);
+// `c_structs.py` has the same fields as each of these.
 
-// `c_step.py` fills these in order. A weight is [output, input]: in int8 if it has `scales`, and otherwise in fp32.
-typedef struct { const float *weight, *bias, *smoothing, *scales, *row_sums; long outputs, inputs; } Linear;
+// Linear layers that read one input, as one matrix. In fp32 it has up to three parts, and packed it has one.
+typedef struct { long arithmetic, inputs, outputs; const float *bias; Part parts[3]; } Linear;
+
 typedef struct {
-    const float *attention_norm, *q_norm, *k_norm, *mlp_norm;  // Only Qwen3 has the middle two.
-    Linear q, k, v, o, gate, up, down;
+    // The weights of the norms. One that the family lacks is null.
+    const float *attention_norm, *q_norm, *k_norm, *attention_out_norm, *mlp_norm, *mlp_out_norm;
+    Linear qkv, attention_out, gate_up, down;
+    const float *cosines, *sines;  // [position, SIZE] and [position, rotated], or null in a layer with no rotation.
+    long rotated;                  // How many pairs of a head's channels rotate.
+    long window;                   // 0 for none.
+    float *keys, *values;          // The cache, [slot, key head, length, SIZE].
 } Layer;
-typedef struct { float *keys, *values; } Cache;
 
-static void project(float *out, const float *x, const Linear *layer, long rows, Int8Product *in_int8) {
-    const long outputs = layer->outputs, inputs = layer->inputs;
-    if (layer->scales) in_int8(out, x, layer->smoothing, layer->weight, layer->scales, layer->row_sums, rows, outputs, inputs);
-    else thin(out, x, layer->weight, rows, outputs, inputs);
-    if (layer->bias) EACH(row, rows) ACROSS(i, outputs) out[row * outputs + i] += layer->bias[i];
+typedef struct {
+    const Layer *layers;
+    long layer_count, length, gelu;
+    const float *final_norm;
+    Linear head;
+    float scale, epsilon;
+} Model;
+
+// A step's rows and its work space. Slots that are equal so far share a row.
+typedef struct {
+    long rows, slots;
+    const long *places;             // As for `attend_cached`.
+    const long *row_of, *slot_of;   // Each slot's row, and each row's first slot.
+    float *hidden, *x, *update;     // [row, width]: the residual stream, its norm, and what is next added to it.
+    float *joined, *inner;          // [row, any layer's outputs]: a product of several layers, and the input of the next.
+    float *q, *k, *v, *attended;    // [slot, head, SIZE]
+    float *softmaxes;
+} Batch;
+
+static void project(float *out, const float *x, const Linear *linear, long rows) {
+    const long outputs = linear->outputs, inputs = linear->inputs;
+    if (linear->arithmetic == FP32) multiply_thin(out, x, linear->parts, linear->bias, rows, outputs, inputs);
+    else multiply_packed(out, (Strided){x, inputs, 1}, (const char *)linear->parts->weight, linear->bias, 0, rows, outputs,
+                         inputs, linear->arithmetic);
 }
 
-// x is [row, head, SIZE], and cosines and sines are [row, SIZE].
-static void rotate(float *x, const float *cosines, const float *sines, long rows, long heads) {
-    EACH(row, rows) EACH(head, heads) {
-        float *first = x + (row * heads + head) * SIZE, *second = first + SIZE / 2;
-        ACROSS(d, SIZE / 2) {
-            const float cosine = cosines[row * SIZE + d], sine = sines[row * SIZE + d], was = first[d];
+// hidden += update, after `update_norm` if that is not null. Then x = norm(hidden).
+static void add_and_normalise(const Batch *batch, const float *update_norm, const float *norm, long width, float epsilon) {
+#pragma omp for
+    EACH(row, batch->rows) {
+        float *hidden = batch->hidden + row * width, *update = batch->update + row * width;
+        if (update_norm) normalise_row(update, update, update_norm, width, epsilon);
+        ACROSS(i, width) hidden[i] += update[i];
+        normalise_row(batch->x + row * width, hidden, norm, width, epsilon);
+    }
+}
+
+// Copy `heads` heads of queries or keys, each after its norm and the rotation of its position.
+static void prepare_heads(float *to, const float *from, long heads, const float *norm, const Layer *layer, long position,
+                          float epsilon) {
+    memcpy(to, from, heads * SIZE * sizeof *to);
+    EACH(head, heads) {
+        float *first = to + head * SIZE, *second = first + layer->rotated;
+        if (norm) normalise_row(first, first, norm, SIZE, epsilon);
+        if (layer->cosines) ACROSS(d, layer->rotated) {
+            const float cosine = layer->cosines[position * SIZE + d], sine = layer->sines[position * layer->rotated + d];
+            const float was = first[d];
             first[d] = was * cosine - second[d] * sine;
             second[d] = second[d] * cosine + was * sine;
         }
     }
 }
 
-// to[i] = from[index[i]], for rows of `width` numbers.
-static void gather(float *to, const float *from, const long *index, long count, long width) {
-    EACH(i, count) memcpy(to + i * width, from + index[i] * width, width * sizeof *to);
-}
-
-static void add(float *to, const float *x, long count) { ACROSS(i, count) to[i] += x[i]; }
-
-long scratch_floats(const Layer *layer, long slots) {
-    return 7 * slots * MAX(MAX(layer->q.inputs, layer->q.outputs), layer->up.outputs);
-}
-
-// `hidden` is [row, width]. It comes as the embeddings, and leaves as the last layer's output. Slots that are equal so
-// far share a row: `row_of` has each slot's row, and `slot_of` each row's first slot. `places` is as for `attend`.
-void step(float *hidden, float *scratch, const Layer *layers, const Cache *caches, const float *cosines,
-          const float *sines, const long *places, const long *row_of, const long *slot_of, Int8Product *in_int8,
-          long layer_count, long rows, long slots, long length, float scale, float epsilon) {
-    const long room = scratch_floats(layers, slots) / 7;
-    float *x = scratch, *q = x + room, *k = q + room, *v = k + room;
-    float *slot_q = v + room, *slot_k = slot_q + room, *slot_v = slot_k + room;
-    float *gate = q, *up = k;  // Attention is done with these by then.
-    EACH(index, layer_count) {
-        const Layer *layer = layers + index;
-        const long width = layer->q.inputs, heads = layer->q.outputs / SIZE, key_heads = layer->k.outputs / SIZE;
-
-        // Queries, keys and values.
-        normalise(x, hidden, layer->attention_norm, rows, width, epsilon);
-        project(q, x, &layer->q, rows, in_int8);
-        project(k, x, &layer->k, rows, in_int8);
-        project(v, x, &layer->v, rows, in_int8);
-        if (layer->q_norm) normalise(q, q, layer->q_norm, rows * heads, SIZE, epsilon);
-        if (layer->k_norm) normalise(k, k, layer->k_norm, rows * key_heads, SIZE, epsilon);
-        rotate(q, cosines, sines, rows, heads);
-        rotate(k, cosines, sines, rows, key_heads);
-
-        // Attention, in which every slot gains its key and value.
-        gather(slot_q, q, row_of, slots, heads * SIZE);
-        gather(slot_k, k, row_of, slots, key_heads * SIZE);
-        gather(slot_v, v, row_of, slots, key_heads * SIZE);
-        attend(q, slot_q, slot_k, slot_v, caches[index].keys, caches[index].values, places, slots, heads, key_heads,
-               length, scale);
-        gather(v, q, slot_of, rows, heads * SIZE);
-        project(x, v, &layer->o, rows, in_int8);
-        add(hidden, x, rows * width);
-
-        // The MLP.
-        normalise(x, hidden, layer->mlp_norm, rows, width, epsilon);
-        project(gate, x, &layer->gate, rows, in_int8);
-        project(up, x, &layer->up, rows, in_int8);
-        gated(gate, gate, up, rows, layer->up.outputs);
-        project(x, gate, &layer->down, rows, in_int8);
-        add(hidden, x, rows * width);
+// update = attention(x). Every slot gains its key and value.
+static void attention(const Batch *batch, const Model *model, const Layer *layer) {
+    const long q_width = layer->attention_out.inputs, k_width = (layer->qkv.outputs - q_width) / 2;
+    project(batch->joined, batch->x, &layer->qkv, batch->rows);
+#pragma omp for
+    EACH(slot, batch->slots) {
+        const float *q = batch->joined + batch->row_of[slot] * layer->qkv.outputs, *k = q + q_width, *v = k + k_width;
+        const long position = batch->places[slot];
+        prepare_heads(batch->q + slot * q_width, q, q_width / SIZE, layer->q_norm, layer, position, model->epsilon);
+        prepare_heads(batch->k + slot * k_width, k, k_width / SIZE, layer->k_norm, layer, position, model->epsilon);
+        memcpy(batch->v + slot * k_width, v, k_width * sizeof *v);
     }
+    attend_cached(batch->attended, batch->softmaxes, batch->q, batch->k, batch->v, layer->keys, layer->values, batch->places,
+                  batch->slots, q_width / SIZE, k_width / SIZE, model->length, layer->window, model->scale);
+    if (batch->rows < batch->slots) {
+#pragma omp for
+        EACH(row, batch->rows)
+            memcpy(batch->inner + row * q_width, batch->attended + batch->slot_of[row] * q_width, q_width * sizeof(float));
+    }
+    project(batch->update, batch->rows < batch->slots ? batch->inner : batch->attended, &layer->attention_out, batch->rows);
+}
+
+// update = mlp(x)
+static void mlp(const Batch *batch, const Model *model, const Layer *layer) {
+    const long width = layer->down.inputs;
+    project(batch->joined, batch->x, &layer->gate_up, batch->rows);
+#pragma omp for
+    EACH(row, batch->rows) {
+        const float *gate = batch->joined + row * 2 * width;
+        gate_row(batch->inner + row * width, gate, gate + width, width, model->gelu);
+    }
+    project(batch->update, batch->inner, &layer->down, batch->rows);
+}
+
+// Return how many floats each of the buffers in a `Batch` has room for.
+static long buffer_floats(const Model *model, long slots) {
+    long widest = 0;
+    EACH(index, model->layer_count) {
+        const Layer *layer = model->layers + index;
+        widest = MAX(widest, MAX(layer->qkv.inputs, MAX(layer->qkv.outputs, layer->gate_up.outputs)));
+    }
+    return slots * widest;
+}
+
+long scratch_floats(const Model *model, long slots) { return 9 * buffer_floats(model, slots); }
+
+// `hidden` is [row, width]. It comes as the embeddings, and leaves as what the head reads. `logits` is [row, vocabulary],
+// or null to leave out the head. `draws` has one for each slot, or is null. `table` is `places`, `row_of` and `slot_of`.
+void step(const Model *model, float *hidden, float *logits, Draw *draws, float *scratch, const long *table, long rows,
+          long slots) {
+    const long room = buffer_floats(model, slots), width = model->layers->qkv.inputs;
+    const Batch batch = {
+        rows, slots, .places = table, .row_of = table + 3 * slots, .slot_of = table + 4 * slots, .hidden = hidden,
+        .x = scratch, .update = scratch + room, .joined = scratch + 2 * room, .inner = scratch + 3 * room,
+        .q = scratch + 4 * room, .k = scratch + 5 * room, .v = scratch + 6 * room, .attended = scratch + 7 * room,
+        .softmaxes = scratch + 8 * room};
+    memset(batch.update, 0, rows * width * sizeof(float));
+#pragma omp parallel
+    {
+        const float *update_norm = NULL;
+        EACH(index, model->layer_count) {
+            const Layer *layer = model->layers + index;
+            add_and_normalise(&batch, update_norm, layer->attention_norm, width, model->epsilon);
+            attention(&batch, model, layer);
+            add_and_normalise(&batch, layer->attention_out_norm, layer->mlp_norm, width, model->epsilon);
+            mlp(&batch, model, layer);
+            update_norm = layer->mlp_out_norm;
+        }
+        add_and_normalise(&batch, update_norm, model->final_norm, width, model->epsilon);
+        if (logits) project(logits, batch.x, &model->head, rows);
+        if (draws) draw_tokens(draws, logits, batch.row_of, slots, model->head.outputs);
+    }
+    memcpy(hidden, batch.x, rows * width * sizeof(float));
 }

@@ -1,26 +1,36 @@
-// x @ weight.T for an x of few rows. Those lie along the vector lanes, so the weight is read once, where it is.
+// x @ weight.T in fp32 for an x of few rows. Those lie along the vector lanes, so the weight is read once, where it is.
 #include "vectors.h"
 
 enum { BLOCK = 48 };
 
-void thin(float *out, const float *x, const float *weight, long rows, long outputs, long inputs) {
+// A weight may come in parts that lie apart in memory, such as those of queries, keys and values. Each is [output, input].
+typedef struct { const float *weight; long outputs; } Part;
+
+// out = x @ weight.T + bias, shared among the threads of the caller's parallel region. `bias` may be null.
+static void multiply_thin(float *out, const float *x, const Part *part, const float *bias, long rows, long outputs,
+                          long inputs) {
+    // Each thread lays x out for itself, as [panel, input, width].
     const long width = rows <= LANES ? LANES : WIDE, panels = (rows + width - 1) / width;
-    float *lanes = aligned_alloc(64, (panels * inputs * width * sizeof(float) + 63) / 64 * 64);
-#pragma omp parallel
-    {
-#pragma omp for collapse(2)
-        EACH(panel, panels) EACH(k, inputs) EACH(w, width)
-            lanes[(panel * inputs + k) * width + w] = x[MIN(panel * width + w, rows - 1) * inputs + k];
+    float *lanes = calloc(panels * inputs * width + 16, sizeof(float)), *laid_out = lanes + (-(size_t)lanes % 64) / 4;
+    EACH(row, rows) EACH(k, inputs) laid_out[(row / width * inputs + k) * width + row % width] = x[row * inputs + k];
+
+    for (long left = 0; left < outputs; left += part++->outputs) {
 #pragma omp for schedule(guided) nowait
-        for (long first = 0; first < outputs; first += BLOCK) EACH(panel, panels) {
+        for (long first = 0; first < part->outputs; first += BLOCK) EACH(panel, panels) {
             _Alignas(64) float sums[BLOCK][WIDE];
-            Strided some = {weight + first * inputs, inputs, 1};
-            long count = MIN(BLOCK, outputs - first);
-            if (width == LANES) multiply(*sums, WIDE, some, lanes, LANES, count, 1, inputs, 0, 1);
-            else multiply(*sums, WIDE, some, lanes + panel * inputs * WIDE, WIDE, count, 2, inputs, 0, 1);
+            const Strided some = {part->weight + first * inputs, inputs, 1};
+            const long count = MIN(BLOCK, part->outputs - first), at = left + first;
+            if (width == LANES) multiply(*sums, WIDE, some, laid_out, LANES, count, 1, inputs, 0, 1);
+            else multiply(*sums, WIDE, some, laid_out + panel * inputs * WIDE, WIDE, count, 2, inputs, 0, 1);
             EACH(w, MIN(width, rows - panel * width)) EACH(n, count)
-                out[(panel * width + w) * outputs + first + n] = sums[n][w];
+                out[(panel * width + w) * outputs + at + n] = sums[n][w] + (bias ? bias[at + n] : 0);
         }
     }
     free(lanes);
+#pragma omp barrier
+}
+
+void thin(float *out, const float *x, const float *weight, long rows, long outputs, long inputs) {
+#pragma omp parallel
+    multiply_thin(out, x, &(Part){weight, outputs}, NULL, rows, outputs, inputs);
 }

@@ -74,12 +74,3 @@ INLINE float dot(const float *a, const float *b, long count) {
     for (; i < count; i++) sum += a[i] * b[i];
     return sum;
 }
-
-// Round x * balance to bytes around 128, and return what one step is worth.
-INLINE float to_bytes(unsigned char *out, const float *x, const float *balance, long count) {
-    float top = 0;
-    ACROSS(i, count, reduction(max : top)) top = MAX(top, fabsf(x[i] * balance[i]));
-    float scale = MAX(top / 127, 1e-30f), inverse = 1 / scale;
-    ACROSS(i, count) out[i] = (int)(x[i] * balance[i] * inverse + 128.5f);
-    return scale + 0 * dot(x, x, count);  // A NaN must not become an ordinary byte.
-}

@@ -108,7 +108,7 @@ def gradient(model, branches):
 def test_training_compiles_whole_and_seldom_and_keeps_its_gradient(models, architecture, full, precision, capsys):
     torch.compiler.reset()
     eager, counter = tiny.make_model(models(architecture), full, precision), CompileCounterWithBackend("aot_eager")
-    exact = tiny.make_model(models(architecture), full)
+    eager, exact = eager.rerouted(linears=None), tiny.make_model(models(architecture), full)  # A GPU uses autocast.
     model, forms = probe.compiled(eager, compiler := Compiler(counter)), []
     for seed, length in enumerate((30, 61, 12, 200)):
         if seed == 3:
@@ -145,7 +145,7 @@ def test_a_compiler_that_fails_in_mid_pass_leaves_checkpointing_whole(llama):
 
 
 @pytest.fixture
-def torch_alone(monkeypatch):
+def torch_alone(monkeypatch, without_c_step):
     """A GPU has no C kernels, and no oneDNN."""
     monkeypatch.setattr(build, "compiles", lambda: False)
     monkeypatch.setattr(products, "compiles", lambda: False)

@@ -205,6 +205,20 @@ def test_without_proof_the_graph_stays_in_fp32(exported, tmp_path):
     assert b"MatMulInteger" not in result.onnx.path.read_bytes()
 
 
+def test_predict_runs_an_exact_graph_where_there_are_no_kernels_and_never_a_stale_one(tmp_path, monkeypatch, capsys):
+    def runs_graph():
+        tiltyard.predict(out, [{"text": "one two"}, {"text": "say yes"}], tmp_path / "answers.jsonl", overwrite=True)
+        answers = map(json.loads, (tmp_path / "answers.jsonl").read_text().splitlines())
+        return "Running model.onnx" in capsys.readouterr().err, [answer["prediction"] for answer in answers]
+
+    out = tiltyard.export(with_head(tmp_path / "model", "label"), tmp_path / "out", onnx=True).out
+    with_kernels = runs_graph()
+    monkeypatch.setattr("tiltyard.contestants.runtime.FAMILIES", {})
+    assert runs_graph() == (True, with_kernels[1]) != with_kernels
+    (out / "config.json").write_text((out / "config.json").read_text() + " ")
+    assert runs_graph() == with_kernels
+
+
 def test_the_folder_loads_in_the_pipeline_and_holds_no_rows(exported, tmp_path):
     model, result, rows = exported
     texts = [row["text"] for row in rows[:6]]

@@ -196,11 +196,13 @@ def test_spans_get_a_fine_tuned_tagger_beside_a_list_of_names(encoder, tmp_path,
         {"text": row["text"], "spans": [{"start": 0, "end": row["text"].index(" "), "label": "X"}]} for row in rows(20)
     ]
     result = tiltyard.auto(data, tmp_path / "run", model=encoder, holdout=4)
-    assert [trial["name"] for trial in result.candidates] == ["fine-tuned"] and "training names" in result.summary
-    assert isinstance(predicted(result.out, [{"text": "one owl"}], tmp_path)[0]["prediction"], list)
+    assert [trial["name"] for trial in result.candidates] == ["frozen", "fine-tuned"]
+    assert "training names" in result.summary
+    for folder in (result.out, result.out / "candidates/frozen"):
+        assert isinstance(predicted(folder, [{"text": "one owl"}], tmp_path)[0]["prediction"], list)
 
 
-def test_free_text_gets_a_language_model_whose_schedule_ends_with_the_time(llama, tmp_path, monkeypatch):
+def test_free_text_gets_a_model_that_survives_an_interrupt_and_ends_with_the_time(llama, tmp_path, monkeypatch):
     clock = type("Clock", (), {"now": 0, "perf_counter": lambda self: self.now})()
     step = Learner.step
 
@@ -208,10 +210,24 @@ def test_free_text_gets_a_language_model_whose_schedule_ends_with_the_time(llama
         clock.now += 3
         return step(learner) | {"seconds": 3}
 
+    def interrupted(learner):
+        if learner.done == 2:
+            assert (tmp_path / "stopped/adapter_model.safetensors").exists()
+            kept.update({name: weight.clone() for name, weight in learner.weights().items()})
+            raise KeyboardInterrupt
+        return step(learner)
+
+    kept, options = {}, {"holdout": 4, "task": "text", "max_new_tokens": 4, "cpu": True}
+    monkeypatch.setattr("tiltyard.search.lineup.LANGUAGE_MODEL", str(llama))
+    monkeypatch.setattr(Learner, "step", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        tiltyard.auto(tiny.sums(84), tmp_path / "stopped", **options)
+    draft = tiltyard.load(tmp_path / "stopped", cpu=True).state_dict()
+    torch.testing.assert_close({name: draft[name] for name in kept}, kept)
+
     monkeypatch.setattr(Learner, "step", ticking)
     monkeypatch.setattr(pretrained_candidates, "time", clock)
-    monkeypatch.setattr("tiltyard.search.lineup.LANGUAGE_MODEL", str(llama))
-    result = tiltyard.auto(tiny.sums(84), tmp_path, minutes=0.4, holdout=4, task="text", max_new_tokens=4, cpu=True)
+    result = tiltyard.auto(tiny.sums(84), tmp_path, minutes=0.4, **options)
     rates = tiny.column(tmp_path / "candidates/fine-tuned", "lr")
     assert clock.now == 24 and rates[-1] < 0.1 * max(rates)
     assert result.candidates[0]["share_of_steps"] == 8 / 20 and (tmp_path / "adapter_config.json").exists()

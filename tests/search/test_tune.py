@@ -35,7 +35,7 @@ def clock(monkeypatch):
     own, step = Clock(), Learner.step
     monkeypatch.setattr(Learner, "step", ticking)
     monkeypatch.setattr("tiltyard.report.charts.curves", lambda *_, **__: "")
-    for module in ("tuning", "trials"):
+    for module in ("record", "trials"):
         monkeypatch.setattr(f"tiltyard.search.{module}.time", own)
     return own
 

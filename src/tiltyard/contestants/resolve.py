@@ -18,7 +18,6 @@ from tiltyard.contestants.endpoints.endpoint import Endpoint
 from tiltyard.contestants.name_list import NAME_LIST, NameList
 from tiltyard.contestants.settings import AnswerSettings
 from tiltyard.core.errors import TiltyardError
-from tiltyard.core.storage import read_record
 from tiltyard.data.rows.row import Row
 from tiltyard.data.settings import COLUMN_PREFIX
 from tiltyard.models.locate import ModelRef, is_image_text_model, is_ngram_model, locate
@@ -73,6 +72,7 @@ def open_contestant(
     from tiltyard.contestants.language_model import LocalModel
     from tiltyard.contestants.ngram_model import NgramModel
     from tiltyard.contestants.reward_model import RewardContestant, is_reward_model
+    from tiltyard.contestants.runtime import as_duelled, with_faster_graph
     from tiltyard.contestants.tagger import TaggerModel
     from tiltyard.models.encoder import is_encoder
     from tiltyard.models.tagger import saved_tags
@@ -87,25 +87,19 @@ def open_contestant(
         return RewardContestant(model, settings)
     if is_ngram_model(model):
         return NgramModel(model, settings, target, examples)
+    if is_encoder(model) and role == "model":
+        model = with_faster_graph(model, settings)
     if is_encoder(model) and (isinstance(target, Spans) or saved_tags(model, settings.trust_remote_code)):
         return TaggerModel(model, settings, target, examples)
     if is_encoder(model):
         return EncoderModel(model, settings, target, examples)
     if role in ("model", "challenger"):
-        settings = _as_duelled(model, settings)
+        settings = as_duelled(model, settings)
     saved = saved_target(model.folder)
     target = saved if target is None else target.calibrated_like(saved)
     if target.choices:
         return LabelScoringModel(model, settings, tools, target)
     return LocalModel(model, settings, tools, target)
-
-
-def _as_duelled(model: ModelRef, settings: AnswerSettings) -> AnswerSettings:
-    """Return the settings with `int8` if the model's closing duel was in that, and no precision was asked for."""
-    path = model.folder / "run.json"
-    if settings.precision == "auto" and path.is_file() and read_record(path).get("duelled_in_int8"):
-        return settings.changed(int8=True)
-    return settings
 
 
 def trained_target(name: str | Path, trust_remote_code: bool = False) -> Target | None:

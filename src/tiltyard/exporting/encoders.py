@@ -34,6 +34,7 @@ from tiltyard.exporting.onnx_graph import EncoderGraph, write_graph
 from tiltyard.exporting.onnx_ngrams import write_ngram_graph
 from tiltyard.exporting.settings import ExportSettings
 from tiltyard.models.locate import METADATA_FILES, ModelRef, encoder_part, is_ngram_model, locate, matching, read_json
+from tiltyard.models.onnx_encoder import EXACT_COPY_OF
 from tiltyard.models.tagger import saved_tags
 from tiltyard.targets.choose import encoder_target
 from tiltyard.targets.familiarity import Familiarity
@@ -73,12 +74,22 @@ def copy_model(model: ModelRef, folder: Path, trust_remote_code: bool) -> None:
 
 def write_onnx(model: ModelRef, folder: Path, settings: ExportSettings) -> OnnxExport:
     """Add the graph to `folder`, which holds a copy of the model."""
-    require("onnx", "onnx")
+    onnx = require("onnx", "onnx")
     require("onnxruntime", "onnx")
+    _write_checked_graph(model, folder, settings)
+    written = _round_if_no_worse(model, folder, settings)
+    if not written.int8:
+        graph = onnx.load(folder / ONNX)
+        onnx.helper.set_model_props(graph, {EXACT_COPY_OF: locate(folder).fingerprint})
+        onnx.save(graph, folder / ONNX)
+    return written
+
+
+def _round_if_no_worse(model: ModelRef, folder: Path, settings: ExportSettings) -> OnnxExport:
+    """Replace the graph in `folder` with one in int8, if that is wanted and wins its duel."""
     from tiltyard.exporting.onnx_int8 import write_int8  # It needs the `onnx` extra.
 
     path = folder / ONNX
-    _write_checked_graph(model, folder, settings)
     holdout = model.folder / "holdout.jsonl"
     if not settings.int8:
         return OnnxExport(settings.out / ONNX, int8=False, reason="--no-int8 asks for it.")

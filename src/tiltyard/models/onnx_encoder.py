@@ -14,6 +14,8 @@ from torch import Tensor
 from tiltyard.core.errors import TiltyardError, first_line, require
 from tiltyard.models.windows import Texts
 
+EXACT_COPY_OF = "tiltyard_exact_copy_of"
+"""The key, in the metadata of a graph that is not rounded, of the fingerprint of the model whose logits it gives."""
 _INPUTS = {"input_ids", "attention_mask", "characters"}
 # A graph computes padding too, so texts go together only if their lengths are within this factor.
 _LENGTH_RATIO = 1.3
@@ -34,6 +36,11 @@ class OnnxEncoder:
         self._outputs = [one.name for one in self._session.get_outputs() if one.name != "scores"]
         if self._outputs[:1] != ["logits"] or not {one.name for one in self._session.get_inputs()} <= _INPUTS:
             raise TiltyardError(f"{path} is no graph that `tiltyard export --onnx` wrote. Name its folder instead.")
+
+    @property
+    def exact_copy_of(self) -> str | None:
+        """The fingerprint of the model whose logits it gives, or None if it is rounded."""
+        return self._session.get_modelmeta().custom_metadata_map.get(EXACT_COPY_OF)  # type: ignore[no-any-return]
 
     def __call__(self, texts: Texts) -> Tensor:
         """Return the logits, shaped [text, label] or, for a tagger, [token, tag] with one text after another."""

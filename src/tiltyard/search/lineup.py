@@ -109,8 +109,8 @@ def pretrained_lineup(model: str, head: Head | None, may_grow: bool) -> list[Can
 
     candidates = []
     for size, name in enumerate(models, start=1):
-        # A frozen encoder finds spans no better than a list of the training names does.
-        for kind in _KINDS[1:] if head.per_token else _KINDS:
+        # A frozen encoder is poor at spans. The small one is there only so that a model is on disk within seconds.
+        for kind in _KINDS[1:] if head.per_token and size > 1 else _KINDS:
             alone = Candidate(kind if size == 1 else f"large-{kind}", f"{kind} {_short_name(name)}", kind, size, name)
             candidates.append(alone)
             if not head.per_token:

@@ -1,11 +1,13 @@
 """The candidates that start from a pretrained model. Each is an ordinary run of `sft` in a folder of its own."""
 
+import math
 import time
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from tiltyard.contestants.encoder import encoder_renderer
@@ -22,6 +24,7 @@ from tiltyard.methods.supervised.encoder_job import SupervisedEncoder
 from tiltyard.methods.supervised.finished_head import familiarity_rows
 from tiltyard.methods.supervised.sft import supervised_job
 from tiltyard.models.locate import ModelRef
+from tiltyard.search.drafts import Drafts
 from tiltyard.search.validation import Predictions, Validation
 from tiltyard.targets.label import LabelSet
 from tiltyard.training.job import Job, fit
@@ -36,6 +39,7 @@ _PLANNED_SHARE = 0.97
 _SHARE_TO_REPLAN = 0.5
 # After training, the calibration rows choose the weights, calibrate them, and validate the saved model.
 _READINGS_OF_CALIBRATION = 4
+_TOKENS_OF_FROZEN_TAGGER = 12_000
 
 
 def with_encoder(validation: Validation, model: ModelRef) -> Prepared:
@@ -78,11 +82,36 @@ def train_frozen(validation: Validation, rendered: Prepared, folder: Path) -> tu
     return validation.predictions(head, validation.positions, calibration(logits[validation.positions])), features
 
 
-def fine_tune(data: Prepared, folder: Path, seconds: float) -> float:
-    """Train as `sft` does, but for at most about that many seconds. Returns the share of its steps that it took."""
+def train_frozen_tagger(validation: Validation, rendered: Prepared, folder: Path) -> Predictions:
+    """Fit a head for spans to a frozen encoder, on as many rows as take seconds, and save it."""
+    data = validation.data_for(rendered, keeps_calibration=True)
+    count = math.ceil(len(data.train) * min(1, _TOKENS_OF_FROZEN_TAGGER / data.train.trained_tokens))
+    sample = data.train.select(np.linspace(0, len(data.train) - 1, count).astype(np.int64))
+    fit(_job(replace(data, train=sample, calibration=[], curve=[]), folder, frozen=True))
+    safe_files.remove(folder / "checkpoints")
+    return answer_calibration_rows(validation, data, folder)
+
+
+def fine_tune(data: Prepared, folder: Path, seconds: float, drafts_to: Path | None = None) -> float:
+    """Train as `sft` does, but for at most about that many seconds. Returns the share of its steps that it took.
+
+    A language model is also saved in the folder `drafts_to` as it trains.
+    """
     job = _job(data, folder, frozen=False)
     clock = _Clock(deadline=time.perf_counter() + seconds)
-    result = fit(replace(job, on_step=clock.check))
+    drafts = Drafts(data, drafts_to) if drafts_to else None
+
+    def on_step(run: Run, learner: Learner, metrics: dict[str, Any]) -> None:
+        clock.check(run, learner, metrics)
+        if drafts:
+            drafts.save_if_due(run, learner)
+
+    try:
+        result = fit(replace(job, on_step=on_step))
+    except KeyboardInterrupt:
+        if drafts:
+            drafts.save_last()
+        raise
     safe_files.remove(folder / "checkpoints")
     return result.steps / (clock.whole_steps or result.steps)
 
@@ -94,7 +123,7 @@ def rows_to_finish(data: Prepared) -> int:
 
 
 def answer_calibration_rows(validation: Validation, data: Prepared, folder: Path) -> Predictions:
-    """Return a fine-tuned encoder's answers to the rows that it was calibrated on."""
+    """Return a saved encoder's answers to the calibration rows, which it was not trained on."""
     head = data.head
     if not (head and len(validation.calibration)):
         return Predictions([], [], [])

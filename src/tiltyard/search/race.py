@@ -1,9 +1,8 @@
 """The race of `auto`: train each candidate that is worth its time, and keep the best so far in the run's folder."""
 
-import gc
-import time
 from collections.abc import Iterator
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -104,22 +103,22 @@ class Race:
             return None
         if finished and candidate.kind != "combined" and not self._is_worth_trying(candidate):
             return None
+        return self.search.run_trial(partial(self._trial, candidate))
 
-        started = time.perf_counter()
+    def _trial(self, candidate: Candidate) -> dict[str, Any]:
+        """Train, save and measure a candidate, and return its trial."""
         try:
             predictions, facts = self._train(candidate)
         except Diverged:
-            if not finished:
+            if not self.search.finished:
                 raise
             predictions = None
             facts = {"ending": "diverged"}
-        gc.collect()
         trial = asdict(candidate) | {"ending": "finished"} | facts
         if predictions:
             predictions.save(self.folder_of(candidate.name))
             trial |= self._figures(candidate, predictions)
-        self.search.add(trial | {"seconds": time.perf_counter() - started})
-        return self.search.trials[-1]
+        return trial
 
     def _is_worth_trying(self, candidate: Candidate) -> bool:
         """Return whether a candidate may win, can be had, and fits the time. If not, say why."""
@@ -142,10 +141,12 @@ class Race:
         return not reason
 
     def _gains_by_fine_tuning(self) -> bool:
-        """Return whether the small frozen encoder is clearly behind the fine-tuned one, or was no candidate."""
+        """Return whether the small frozen encoder is clearly behind the fine-tuned one, as it always is for spans."""
         frozen = self._measurements.get("frozen")
+        if not frozen or self.validation.finds_spans:
+            return True
         fine_tuned = self._measurements["fine-tuned"]
-        return not frozen or is_behind(frozen, fine_tuned, self.validation.scorer, standard_errors=1)
+        return is_behind(frozen, fine_tuned, self.validation.scorer, standard_errors=1)
 
     def _train(self, candidate: Candidate) -> tuple[Predictions | None, dict[str, Any]]:
         """Train and save a candidate. Return its answers to the validation rows, and what else its trial records."""
@@ -163,6 +164,9 @@ class Race:
         seconds_to_finish = 0.0
         if data.head:
             rendered = pretrained_candidates.with_encoder(validation, locate(candidate.model))
+            if candidate.kind == "frozen" and validation.finds_spans:
+                with silenced():
+                    return pretrained_candidates.train_frozen_tagger(validation, rendered, folder), {}
             if candidate.kind == "frozen":
                 with silenced():
                     predictions, features = pretrained_candidates.train_frozen(validation, rendered, folder)
@@ -171,7 +175,9 @@ class Race:
             data = validation.data_for(rendered, keeps_calibration=True)
             data = replace(data, start_features=self._features.get(candidate.model))
             seconds_to_finish = self._time_of_encoder(candidate.model) * pretrained_candidates.rows_to_finish(data)
-        share = pretrained_candidates.fine_tune(data, folder, self.search.seconds_left - seconds_to_finish)
+        # A language model is its race's only candidate, so the run's folder holds it as far as it has come.
+        drafts_to = None if data.head else self.run.path
+        share = pretrained_candidates.fine_tune(data, folder, self.search.seconds_left - seconds_to_finish, drafts_to)
         if candidate.size > 1 and share < _LEAST_SHARE_OF_LARGE:
             return None, {"ending": f"had time for only {share:.0%} of its steps"}
         return pretrained_candidates.answer_calibration_rows(validation, data, folder), {"share_of_steps": share}

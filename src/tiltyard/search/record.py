@@ -1,6 +1,11 @@
-"""The record of a search: what it has tried and how long that took. A repeated command goes on from it."""
+"""A search within a budget of time, as `auto` makes among kinds of model and `tune` among one model's settings.
 
-from collections.abc import Collection
+Both propose trials, and `Search` runs, times and records them. A repeated command goes on from that record.
+"""
+
+import gc
+import time
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -63,9 +68,13 @@ class Search:
         """What the trials have left of the budget."""
         return float(60 * self.minutes - sum(trial["seconds"] for trial in self.trials))
 
-    def add(self, trial: dict[str, Any]) -> None:
-        """Record a trial that has ended."""
-        self.update(trials=[*self.trials, trial])
+    def run_trial(self, train: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        """Call `train`, which returns a trial with its `ending`. Record and return that, with the time that it took."""
+        started = time.perf_counter()
+        trial = train()
+        gc.collect()  # Free its model, which is in a reference cycle, before another is loaded.
+        self.update(trials=[*self.trials, trial | {"seconds": time.perf_counter() - started}])
+        return self.trials[-1]
 
     def update(self, **fields: Any) -> None:
         """Set these fields of the record, and write it."""

@@ -41,8 +41,7 @@ def why_hopeless(candidate: Candidate | None, search: Search, validation: Valida
     if small is None:
         return "the small encoder did not run either"
     if candidate.kind == "fine-tuned":
-        finds_spans = validation.data.head and validation.data.head.per_token
-        seconds = (1 if finds_spans else _TOKENS_OF_LARGE) * small["seconds"] / small["share_of_steps"]
+        seconds = (1 if validation.finds_spans else _TOKENS_OF_LARGE) * small["seconds"] / small["share_of_steps"]
         return _why_over_time(COST_OF_LARGE[candidate.model] * seconds, search)
     if "frozen" in errors and errors["frozen"] > _LARGEST_GAP_TO_CLOSE * (least_error or 0):
         return "a frozen encoder is too far behind on this task"
@@ -51,6 +50,8 @@ def why_hopeless(candidate: Candidate | None, search: Search, validation: Valida
 
 def why_too_slow(candidate: Candidate, seconds_per_row: float, search: Search, validation: Validation) -> str | None:
     """Return a reason if a candidate that reads a row in this time cannot be trained in what is left, or else None."""
+    if validation.finds_spans and candidate.size == 1:  # Even a few steps beat the frozen encoder.
+        return None
     passes = _FEWEST_PASSES_TO_FINE_TUNE if candidate.kind == "fine-tuned" else _PASSES_TO_FIT
     return _why_over_time(passes * seconds_per_row * len(validation.rows), search)
 

@@ -5,8 +5,8 @@ Optuna proposes each trial's settings, and every trial is saved in `tune.json`, 
 """
 
 import gc
-import time
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -154,14 +154,11 @@ def _run_trials(optuna: Any, space: dict[str, Any], runner: TrialRunner, search:
     if search.trials:
         say(f"Resuming after {counted(len(search.trials), 'trial')}.")
     while search.seconds_left > 0:
-        started = time.perf_counter()
         study = _rebuild_study(optuna, space, search.trials, runner.settings.seed)
         if not search.trials:  # The first trial has the defaults.
             study.enqueue_trial({name: getattr(runner.settings, name) for name in space})
-        trial = _run_proposal(study.ask(space), space, runner, search.seconds_left)
-        trial.seconds = time.perf_counter() - started
-        search.add(vars(trial))
-        say(f"Trial {len(search.trials)}: {trial.describe()}")
+        trial = search.run_trial(partial(_run_proposal, study.ask(space), space, runner, search.seconds_left))
+        say(f"Trial {len(search.trials)}: {Trial(**trial).describe()}")
 
 
 def _rebuild_study(optuna: Any, space: dict[str, Any], trials: list[dict[str, Any]], seed: int) -> Any:
@@ -185,7 +182,7 @@ def _rebuild_study(optuna: Any, space: dict[str, Any], trials: list[dict[str, An
     return study
 
 
-def _run_proposal(proposal: Any, space: dict[str, Any], runner: TrialRunner, seconds: float) -> Trial:
+def _run_proposal(proposal: Any, space: dict[str, Any], runner: TrialRunner, seconds: float) -> dict[str, Any]:
     """Run the trial that Optuna proposes, for at most that many seconds, and let Optuna prune it."""
     chosen = dict(proposal.params)
     if "lr" in space:
@@ -196,4 +193,4 @@ def _run_proposal(proposal: Any, space: dict[str, Any], runner: TrialRunner, sec
         proposal.report(loss, evaluation)
         return bool(proposal.should_prune())
 
-    return runner.run(chosen, seconds, should_prune)
+    return vars(runner.run(chosen, seconds, should_prune))

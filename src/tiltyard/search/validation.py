@@ -80,7 +80,8 @@ class Validation:
         self.examples = Examples.of([*data.train, *data.calibration], data.train.include_system)
         self.rows = list(self.examples.rows)
         self.calibration = np.arange(len(data.train), len(self.rows))
-        self.folds = self._choose_folds() if data.head and not data.head.per_token else []
+        self.finds_spans = bool(data.head and data.head.per_token)
+        self.folds = self._choose_folds() if data.head and not self.finds_spans else []
         """The positions of each fold. Its rows are answered by a model that is fitted to all the others."""
         self.positions = np.sort(np.concatenate([np.arange(0), *self.folds]))
         self.scorer = for_rows(data.scorer, self.rows, data.target)

@@ -32,7 +32,8 @@ def test_a_confident_token_is_never_above_zero_and_as_exact_as_the_stock_heads(m
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen3", "gpt2", "scaled", "hybrid"])
-def test_scoring_and_sampling_in_bf16_err_no_more_than_the_stock_model(models, architecture):
+def test_scoring_and_sampling_in_bf16_err_no_more_than_the_stock_model(models, architecture, monkeypatch):
+    monkeypatch.setattr("tiltyard.engine.rounding.FOR_BF16", "bf16")
     exact, model = (tiny.make_model(models(architecture), precision=name) for name in ("fp32", "bf16"))
     requests = [Request([5, 6 + seed], seed, Sampling(30, [], 1.0, measure=True)) for seed in range(12)]
     said = [tokens for _, tokens in sorted(complete(Sampler(model), requests))]

@@ -15,7 +15,7 @@ from tiltyard.engine.gradient_check import trains
 from tiltyard.engine.kernels.int8 import int8_is_fast
 from tiltyard.engine.kernels.linears import Linears
 from tiltyard.engine.kernels.native.build import compiles
-from tiltyard.engine.kernels.packed import INT16_IS_FAST, NARROWEST_FOR_INT16, Arithmetic
+from tiltyard.engine.kernels.packed import FOR_BF16, INT16_IS_FAST, NARROWEST_FOR_INT16, Arithmetic
 from tiltyard.engine.model import LanguageModel
 from tiltyard.engine.probe_checks import joined_logprobs, probe_branches
 from tiltyard.engine.projectors import Int8Projector, is_plain
@@ -33,7 +33,7 @@ def with_bf16_kernels(lean: LanguageModel) -> LanguageModel:
     layers = lean_layers(lean.transformer.get_decoder())
     if not all(is_plain(part) for layer in layers for part in layer.linears):
         return lean
-    return lean.rerouted(linears=_linears(lean, "bf16"), sampling="bf16")
+    return lean.rerouted(linears=_linears(lean, FOR_BF16), sampling=FOR_BF16)
 
 
 def in_int16(exact: LanguageModel) -> LanguageModel:

@@ -40,7 +40,7 @@ class OnnxEncoder:
     @property
     def exact_copy_of(self) -> str | None:
         """The fingerprint of the model whose logits it gives, or None if it is rounded."""
-        return self._session.get_modelmeta().custom_metadata_map.get(EXACT_COPY_OF)  # type: ignore[no-any-return]
+        return self._session.get_modelmeta().custom_metadata_map.get(EXACT_COPY_OF)
 
     def __call__(self, texts: Texts) -> Tensor:
         """Return the logits, shaped [text, label] or, for a tagger, [token, tag] with one text after another."""

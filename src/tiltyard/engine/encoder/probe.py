@@ -9,7 +9,7 @@ from tiltyard.core.console import say
 from tiltyard.core.errors import first_line
 from tiltyard.engine.encoder.lean import FAMILIES, LeanEncoder
 from tiltyard.engine.kernels.native.build import compiles
-from tiltyard.engine.kernels.packed import INT16_IS_FAST, NARROWEST_FOR_INT16, Arithmetic
+from tiltyard.engine.kernels.packed import FOR_BF16, INT16_IS_FAST, NARROWEST_FOR_INT16, Arithmetic
 from tiltyard.models.encoder import Encoder
 
 # One text is longer than a block of queries in the C kernel.
@@ -39,7 +39,7 @@ def with_fast_path(encoder: Encoder, training: bool = False) -> Encoder:
             if not fault:
                 in_bf16 = encoder.hardware.dtype == torch.bfloat16
                 encoder.fast_path = LeanEncoder(
-                    encoder.network, "bf16" if in_bf16 else arithmetic, encoder.frozen_layers
+                    encoder.network, FOR_BF16 if in_bf16 else arithmetic, encoder.frozen_layers
                 )
                 return encoder
     say(f"This encoder runs more slowly, without the fast path: {fault}.")

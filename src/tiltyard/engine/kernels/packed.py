@@ -19,6 +19,8 @@ ARITHMETICS = get_args(Arithmetic)
 """C knows each by its index here."""
 
 INT16_IS_FAST = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+FOR_BF16: Arithmetic = "int16" if INT16_IS_FAST and not torch.cpu._is_avx512_bf16_supported() else "bf16"
+"""The products of a model that computes in bf16. Without instructions for that, int16 is faster as well as closer."""
 NARROWEST_FOR_INT16 = 128
 """In a narrower model, rounding the factors takes as long as the products save."""
 

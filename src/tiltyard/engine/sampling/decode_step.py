@@ -35,7 +35,7 @@ class DecodeStep(NamedTuple):
         # They often go on to write the same words too, as in a tool call.
         rows_by_text: dict[tuple[Any, ...], int] = {}
         row_of_slot = []
-        first_slot_of_row = []
+        first_slot_of_row: list[int] = []
         for slot, one in enumerate(running):
             row = rows_by_text.setdefault((one.shared_prefix, *one.ids[one.shared_length :]), len(rows_by_text))
             row_of_slot.append(row)

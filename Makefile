@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint docs bench gpu
+.PHONY: demo test lint docs bench sanitize gpu
 
 demo: .venv/.base
 	$(BIN)/tiltyard demo
@@ -21,6 +21,9 @@ docs: .venv/.dev
 
 bench: .venv/.dev
 	$(BIN)/python benchmarks/run.py
+
+sanitize: .venv/.dev
+	PYTHON=$(BIN)/python .ci/sanitize
 
 gpu: .venv/.dev
 	PYTHON=$(BIN)/python .ci/gpu

@@ -3,11 +3,11 @@
     python benchmarks/encoders.py TRAIN.jsonl TEST.jsonl [--texts 10000] [--rounds 3] [--minutes 1]
 
 The files have a `text` and a `label` in each row, as those of `job_data.py` have. Each side runs in a process of
-its own, and the sides take turns. `Trainer` does the same work as `sft`: batches of 32, the same frozen layers and a
-saved model. It groups rows by length, and takes bf16 where the processor has it. The pipeline answers with the model
-that `Trainer` saved, at the batch size that was the fastest on a sample. `sft` sets up to 300 rows aside, which
-calibrate its confidence, and also fits its head's linear start, looks for wrong labels and writes a report. Last,
-`auto` races for `--minutes`, and its winner answers TEST.jsonl.
+its own, and the sides take turns. `Trainer` trains in batches of 32 and saves its model, both with every weight
+trained and with `sft`'s layers frozen. It groups rows by length, and takes bf16 where the processor has it. The
+pipeline answers with the model that `Trainer` saved, at the batch size that was the fastest on a sample. `sft` sets up
+to 300 rows aside, which calibrate its confidence, and also fits its head's linear start, looks for wrong labels and
+writes a report. Last, `auto` races for `--minutes`, and its winner answers TEST.jsonl.
 """
 
 import argparse
@@ -24,13 +24,14 @@ MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 TRAINER = """
 import json, sys, torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, Trainer, TrainingArguments
-name, data, out = sys.argv[1:]
+name, data, out, frozen_layers = sys.argv[1:]
 rows = [json.loads(line) for line in open(data)]
 labels = sorted({row["label"] for row in rows})
 tokenizer = AutoTokenizer.from_pretrained(name)
 model = AutoModelForSequenceClassification.from_pretrained(name, id2label=dict(enumerate(labels)))
-model.bert.embeddings.requires_grad_(False)
-model.bert.encoder.layer[:2].requires_grad_(False)
+if int(frozen_layers):
+    model.bert.embeddings.requires_grad_(False)
+    model.bert.encoder.layer[: int(frozen_layers)].requires_grad_(False)
 ids = tokenizer([row["text"] for row in rows], truncation=True)["input_ids"]
 examples = [{"input_ids": text, "label": labels.index(row["label"])} for text, row in zip(ids, rows)]
 arguments = TrainingArguments(
@@ -83,12 +84,14 @@ def seconds_of(arguments):
     return time.perf_counter() - began
 
 
-def compare(work, ours, peer, rounds):
-    times = [(seconds_of(ours), seconds_of(peer)) for _ in range(rounds)]
-    our_seconds, peer_seconds = map(median, zip(*times, strict=True))
-    ratios = sorted(peers / own for own, peers in times)
-    speed_up = f"{median(ratios):.2f}x ({ratios[0]:.2f} to {ratios[-1]:.2f})"
-    print(f"| {work} | {peer_seconds:.1f} s | {our_seconds:.1f} s | {speed_up} |", flush=True)
+def compare(work, ours, peers, rounds):
+    times = [[seconds_of(command) for command in (ours, *peers.values())] for _ in range(rounds)]
+    our_times, *peer_times = zip(*times, strict=True)
+    for name, their_times in zip(peers, peer_times, strict=True):
+        ratios = sorted(theirs / own for own, theirs in zip(our_times, their_times, strict=True))
+        speed_up = f"{median(ratios):.2f}x ({ratios[0]:.2f} to {ratios[-1]:.2f})"
+        figures = f"{median(their_times):.1f} s | {median(our_times):.1f} s | {speed_up}"
+        print(f"| {work}, against {name} | {figures} |", flush=True)
 
 
 def write_rows(path, rows, count):
@@ -119,14 +122,15 @@ def main():
         sft = ["-m", "tiltyard", "sft", "--model", MODEL, "--data", train, "--out", folder / "ours", "--overwrite"]
         sft += ["--epochs", 1, "--batch-size", 32, "--no-frozen", "--holdout", 0, "--cpu"]
         trainer = ["-c", TRAINER, MODEL, train, folder / "peer"]
-        compare(f"an epoch of {len(rows):,} rows, against `Trainer`", sft, trainer, options.rounds)
+        trainers = {"`Trainer`": [*trainer, 0], "`Trainer` with the same layers frozen": [*trainer, 2]}
+        compare(f"an epoch of {len(rows):,} rows", sft, trainers, options.rounds)
 
         pipeline = ["-c", PIPELINE, folder / "peer", texts, folder / "peer.jsonl"]
         batch_size = int(python(*pipeline, "search"))
         predict = ["-m", "tiltyard", "predict", "--model", folder / "ours", "--data", texts, "--cpu"]
         predict += ["--out", folder / "ours.jsonl", "--overwrite"]
-        work = f"`predict` of {options.texts:,} texts, against the pipeline in batches of {batch_size}"
-        compare(work, predict, [*pipeline, batch_size], options.rounds)
+        peer = {f"the pipeline in batches of {batch_size}": [*pipeline, batch_size]}
+        compare(f"`predict` of {options.texts:,} texts", predict, peer, options.rounds)
 
         auto = ["-m", "tiltyard", "auto", "--data", train, "--eval-data", options.test, "--out", folder / "auto"]
         auto += ["--minutes", options.minutes, "--overwrite", "--cpu", "--json"]

@@ -21,9 +21,9 @@ from tiltyard.engine.sampling.sampler import Sampler
 from tiltyard.training.learner import Learner
 
 KERNELS = {
-    layers: ["rms_norm", "rms_norm_backward", "swiglu", "swiglu_backward"],
+    layers: ["rms_norm", "rms_norm_backward", "glu", "glu_backward"],
     products: ["_product_in_c", "thin"],
-    int8: ["quantise", "thin_int8"],
+    int8: ["quantise"],
     attention: ["merged_attention", "merged_attention_backward"],
     kv_cache: ["_decode_in_c"],
 }
@@ -83,7 +83,7 @@ def main(source, *works):
         )
     Learner.step, Sampler.step = counted(Learner.step), counted(Sampler.step)
     for work in works or WORKS:
-        for side in ("tiltyard", "tiltyard-int8"):
+        for side in ("tiltyard-fp32", "tiltyard")[: 1 + (work == "train")]:
             totals.clear()
             WORKS[work](source, side)
             whole = totals.pop("whole")

@@ -67,13 +67,13 @@ class Trial:
         return FinetuneSettings.parse(usual | own)
 
     def loss(self, model, held):
-        exact = model.rerouted(int8=None)
+        exact = model.rerouted(int8=None, linears=None)
         return LanguageModelling(exact, [], self.branches[held]).evaluate()["eval_loss"]
 
     def ours(self, way, rate, seed, held):
         layers, optimizer, _ = WAYS[way]
         settings = self.settings(lr=rate, seed=seed, int8=True, lora_layers=layers)
-        model = open_trainable(self.start, self.renderer, settings, seed)
+        model = open_trainable(self.start, self.renderer, settings, seed, may_round=True)
         objective = LanguageModelling(model, self.branches[:TRAIN])
         if optimizer:
             objective.optimizers = lambda _: [optimizer(model, rate)]

@@ -4,6 +4,7 @@ All sides get SmolLM2-135M-Instruct, a rank-16 adapter on every linear layer, an
 `images` gets SmolVLM-256M-Instruct, and `episodes` the look-up's warm start.
 """
 
+import gc
 import json
 import math
 import subprocess
@@ -30,7 +31,7 @@ SIZES |= {"sample1": (1, 0), "episodes": (4, 4), "images": (48, 16)}
 VIEWER, OFFICE = "HuggingFaceTB/SmolVLM-256M-Instruct", f"{Path(__file__).parents[1]}/examples/lookup/office.py:Office"
 BODY, HEAD = 106_168_320, 28_311_552  # Weights in the model's matrices.
 GROUP, NEW_TOKENS = 8, 256
-SAMPLED, NOTES = ("grpo", "episodes"), {}
+SAMPLED, NOTES, COUNTS = ("grpo", "episodes"), {}, []
 
 
 def said(text):
@@ -180,6 +181,7 @@ def sampling(rows, side):
         requests = [Request(model.renderer.prompt(chat), seed, sampling) for seed, chat in enumerate(chats)]
         sampler = Sampler(model)
         list(complete(sampler, [Request([1], 0, Sampling(3, []))]))  # This packs the weights. llama.cpp warms up too.
+        COUNTS.clear()
         began = time.perf_counter()
         count = sum(len(tokens) for _, tokens in complete(sampler, requests))
     else:
@@ -205,7 +207,7 @@ def llama_cpp(rows, side, out, changes):
     tiltyard.export(MODEL, out, gguf_type=kind)
     sizes = {"-npp": prompt, "-ntg": NEW_TOKENS, "-npl": count, "-c": count * 512, "-t": torch.get_num_threads()}
     command = ["llama-batched-bench", "-m", out / f"model-{kind}.gguf", "-pps", "--output-format", "jsonl"]
-    command += [str(word) for pair in (sizes | changes).items() for word in pair]
+    command += [str(word) for pair in (sizes | changes).items() for word in pair if word != ""]
     lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
     NOTES["peak"] = math.nan  # This process's is the export's, and a child's starts from that.
     return json.loads(next(line for line in lines if line.startswith("{")))["t"], count * NEW_TOKENS
@@ -233,14 +235,15 @@ def count_products(counts):
 
 
 def main(work, side, source, scratch, steps):
+    gc.set_threshold(200_000, 20, 20)  # As Tiltyard's command line does. It speeds the peers up too.
     side, _, text = side.partition(":")
     changes = dict(pair.split("=") for pair in text.split(",") if pair)
-    rows, out, counts = make_rows(work, source)[: int(steps) * SIZES[work][1] or None], Path(scratch) / "run", []
+    rows, out = make_rows(work, source)[: int(steps) * SIZES[work][1] or None], Path(scratch) / "run"
     model = VIEWER if work == "images" else MODEL
     if work == "episodes":
         model = str(tiltyard.export(source, Path(scratch) / "warm", drift=False).out)
     if side == "tiltyard":
-        count_products(counts)
+        count_products(COUNTS)
     if side.startswith("llama.cpp"):
         seconds, units = llama_cpp(rows, side, out, changes)
     elif work.startswith("sample"):
@@ -250,7 +253,7 @@ def main(work, side, source, scratch, steps):
     else:
         seconds, units = theirs(work, model, rows, side, out, changes)
     peak = peak_memory() / 1e9
-    figures = {"seconds": seconds, "rate": units / seconds, "peak": peak, "unit": sum(counts) / units}
+    figures = {"seconds": seconds, "rate": units / seconds, "peak": peak, "unit": sum(COUNTS) / units}
     print("\n" + json.dumps(figures | NOTES))
 
 

@@ -57,8 +57,8 @@ def test_a_model_is_used_in_int8_only_if_it_was_duelled_in_it_and_a_king_never_i
 
     for out, holdout, int8 in (("duelled", 8, True), ("not duelled", 0, True), ("exact", 8, False)):
         tiltyard.sft(llama, tiny.sums(), tmp_path / out, holdout=holdout, int8=int8, max_steps=1, metric="loss")
-    assert arithmetic("duelled") == arithmetic("duelled", "challenger") == "int8"
-    assert arithmetic("duelled", "king") == arithmetic("duelled", precision="fp32") == "fp32"
+    assert arithmetic("duelled") == "int8"
+    assert arithmetic("duelled", int8=False) == arithmetic("duelled", precision="fp32") == "fp32"
     assert arithmetic("not duelled") == arithmetic("exact") == "fp32"
 
     def losses(run, side):
@@ -66,6 +66,9 @@ def test_a_model_is_used_in_int8_only_if_it_was_duelled_in_it_and_a_king_never_i
 
     assert losses("duelled", "king") == losses("exact", "king")
     assert losses("duelled", "challenger") != losses("exact", "challenger")
+    held_out = tmp_path / "duelled/holdout.jsonl"
+    tiltyard.duel(tmp_path / "duelled", tmp_path / "duelled", held_out, tmp_path / "again/duel", metric="loss")
+    assert losses("again", "challenger") == losses("duelled", "challenger") != losses("again", "king")
 
 
 def test_grpo_learns_from_int8_rollouts(llama, tmp_path):

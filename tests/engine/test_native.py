@@ -171,6 +171,12 @@ def test_a_packed_product_is_that_of_the_rounded_factors(builds, rows, outputs, 
     assert ((packed.packed_product(x, matrix, start.clone()) - found - start).abs() < allowed + 1e-6).all()
 
 
+def test_a_packed_product_over_no_inputs_is_its_start():
+    empty = packed.pack(noise(3, 0), "int16")
+    assert packed.packed_product(noise(5, 0), empty).equal(torch.zeros(5, 3))
+    assert packed.packed_product(noise(5, 0), empty, noise(3)).equal(noise(3).expand(5, 3))
+
+
 @pytest.mark.parametrize("kind", packed.ARITHMETICS[1:])
 def test_nan_in_either_factor_reaches_a_packed_product(builds, kind):
     x, weight = noise(5, 400), noise(20, 400)

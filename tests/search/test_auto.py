@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+import signal
 
 import numpy as np
 import pytest
@@ -211,11 +212,12 @@ def test_free_text_gets_a_model_that_survives_an_interrupt_and_ends_with_the_tim
         return step(learner) | {"seconds": 3}
 
     def interrupted(learner):
-        if learner.done == 2:
-            assert (tmp_path / "stopped/adapter_model.safetensors").exists()
+        metrics = step(learner)
+        if learner.done == 3:
+            assert (learner.settings.out.parents[1] / "adapter_model.safetensors").exists()
             kept.update({name: weight.clone() for name, weight in learner.weights().items()})
-            raise KeyboardInterrupt
-        return step(learner)
+            signal.raise_signal(signal.SIGINT)
+        return metrics
 
     kept, options = {}, {"holdout": 4, "task": "text", "max_new_tokens": 4, "cpu": True}
     monkeypatch.setattr("tiltyard.search.lineup.LANGUAGE_MODEL", str(llama))
@@ -224,6 +226,8 @@ def test_free_text_gets_a_model_that_survives_an_interrupt_and_ends_with_the_tim
         tiltyard.auto(tiny.sums(84), tmp_path / "stopped", **options)
     draft = tiltyard.load(tmp_path / "stopped", cpu=True).state_dict()
     torch.testing.assert_close({name: draft[name] for name in kept}, kept)
+    with pytest.raises(TiltyardError, match="--overwrite"):
+        tiltyard.auto(tiny.sums(83), tmp_path / "stopped", **options)
 
     monkeypatch.setattr(Learner, "step", ticking)
     monkeypatch.setattr(pretrained_candidates, "time", clock)
@@ -231,6 +235,14 @@ def test_free_text_gets_a_model_that_survives_an_interrupt_and_ends_with_the_tim
     rates = tiny.column(tmp_path / "candidates/fine-tuned", "lr")
     assert clock.now == 24 and rates[-1] < 0.1 * max(rates)
     assert result.candidates[0]["share_of_steps"] == 8 / 20 and (tmp_path / "adapter_config.json").exists()
+
+    # No draft replaces a winner.
+    winner = (tmp_path / "adapter_model.safetensors").read_bytes()
+    shutil.rmtree(tmp_path / "candidates")
+    monkeypatch.setattr(Learner, "step", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        tiltyard.auto(tiny.sums(84), tmp_path, **options)
+    assert (tmp_path / "adapter_model.safetensors").read_bytes() == winner
 
 
 def measured(wrong, size, count=400, loss=0.3):

@@ -21,6 +21,7 @@ from tiltyard.arena.verdict import check_tolerance
 from tiltyard.contestants.contestant import Column, Contestant
 from tiltyard.contestants.language_model import LocalModel
 from tiltyard.contestants.resolve import any_accepts_images, kind_of, open_contestant, trained_target
+from tiltyard.contestants.runtime import runs_in_int8
 from tiltyard.contestants.settings import AnswerSettings
 from tiltyard.core.console import warn
 from tiltyard.core.errors import TiltyardError
@@ -39,7 +40,7 @@ from tiltyard.data.rows.row import Message, Row, transcript, without_answer
 from tiltyard.data.settings import ReadSettings
 from tiltyard.data.spans.reader import types_in
 from tiltyard.environments.factory import EnvironmentFactory
-from tiltyard.models.locate import ModelRef
+from tiltyard.models.locate import ModelRef, locate
 from tiltyard.scoring.reading import final_answer
 from tiltyard.scoring.resolve import find_scorer, for_rows
 from tiltyard.scoring.score_metric import scale_of
@@ -153,8 +154,9 @@ class DuelSetup:
             shots = [row for row in self.shot_rows if row.has_answer and row.prompt_key not in items]
         if system is not None:
             changes["system"] = system
-        if side != "challenger":  # A rounded king would be easier to beat.
-            changes["int8"] = False
+        changes["int8"] = False  # A rounded king would be easier to beat.
+        if side == "challenger" and (isinstance(name, ModelRef) or kind_of(name) == "model"):
+            changes["int8"] = runs_in_int8(name if isinstance(name, ModelRef) else locate(name), self.settings)
         settings = self.settings.only(AnswerSettings, **changes)
         target = self.side_targets.get(side, self.target)
         contestant = open_contestant(name, side, settings, self.tools, target, shots)
@@ -173,7 +175,7 @@ class DuelSetup:
             raise TiltyardError(f"The {side}'s {kind} cannot play an environment. Name another {side}.")
         if isinstance(contestant, Column):
             contestant.check(self.rows, is_challenger=side == "challenger")
-        return DuelSide(contestant, contestant.settings if isinstance(contestant, LocalModel) else settings, shots)
+        return DuelSide(contestant, settings, shots)
 
     def shots(self, side: Side) -> list[Row]:
         """Return a side's worked examples. They are the same for every item, and never one of the items."""

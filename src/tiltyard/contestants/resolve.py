@@ -72,7 +72,7 @@ def open_contestant(
     from tiltyard.contestants.language_model import LocalModel
     from tiltyard.contestants.ngram_model import NgramModel
     from tiltyard.contestants.reward_model import RewardContestant, is_reward_model
-    from tiltyard.contestants.runtime import as_duelled, with_faster_graph
+    from tiltyard.contestants.runtime import runs_in_int8, with_faster_graph
     from tiltyard.contestants.tagger import TaggerModel
     from tiltyard.models.encoder import is_encoder
     from tiltyard.models.tagger import saved_tags
@@ -93,8 +93,8 @@ def open_contestant(
         return TaggerModel(model, settings, target, examples)
     if is_encoder(model):
         return EncoderModel(model, settings, target, examples)
-    if role in ("model", "challenger"):
-        settings = as_duelled(model, settings)
+    if role not in ("king", "teacher"):
+        settings = settings.changed(int8=runs_in_int8(model, settings))
     saved = saved_target(model.folder)
     target = saved if target is None else target.calibrated_like(saved)
     if target.choices:

@@ -14,12 +14,14 @@ from tiltyard.models.locate import ModelRef, read_json
 from tiltyard.models.onnx_encoder import OnnxEncoder
 
 
-def as_duelled(model: ModelRef, settings: AnswerSettings) -> AnswerSettings:
-    """Return a language model's settings, with `int8` if its closing duel was in that and no precision is asked for."""
+def runs_in_int8(model: ModelRef, settings: AnswerSettings) -> bool:
+    """Return whether a model is rounded: as the user says or, failing that, as it was when its run measured it."""
     path = model.folder / "run.json"
-    if settings.precision == "auto" and path.is_file() and read_record(path).get("duelled_in_int8"):
-        return settings.changed(int8=True)
-    return settings
+    if "int8" in settings.model_fields_set or settings.precision != "auto" or not path.is_file():
+        return settings.int8
+    record = read_record(path)
+    was_measured = any(record.get(result) for result in ("verdict", "agreement", "cascade"))
+    return bool(record.get("in_int8") and was_measured)
 
 
 def with_faster_graph(encoder: ModelRef, settings: AnswerSettings) -> ModelRef:

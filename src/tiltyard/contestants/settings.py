@@ -12,11 +12,11 @@ from pydantic_core import to_jsonable_python
 from tiltyard.core.plugins import name_of
 from tiltyard.core.settings import Settings
 from tiltyard.data.settings import ReadSettings, RenderSettings, Source
-from tiltyard.models.settings import LoadSettings
+from tiltyard.models.settings import Int8Settings
 from tiltyard.targets.settings import TargetSettings
 
 
-class AnswerSettings(TargetSettings, RenderSettings, LoadSettings):
+class AnswerSettings(TargetSettings, RenderSettings, Int8Settings):
     """How a model is loaded, asked and sampled."""
 
     max_new_tokens: int = Field(256, ge=1)

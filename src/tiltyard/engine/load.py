@@ -21,7 +21,7 @@ from tiltyard.models.load import (
     stop_ids,
 )
 from tiltyard.models.locate import ModelRef, is_image_text_model
-from tiltyard.models.settings import LoadSettings, TrainableSettings
+from tiltyard.models.settings import Int8Settings, TrainableSettings
 from tiltyard.models.tokens import add_tokens
 from tiltyard.models.trainable import load_trainable
 from tiltyard.models.vision import load_processor
@@ -50,7 +50,7 @@ def training_limit(start: ModelRef, max_seq_len: int | None, trust_remote_code: 
     return min(context_length(load_config(start, trust_remote_code)), max_seq_len or _DEFAULT_TRAINING_TOKENS)
 
 
-def open_model(start: ModelRef, renderer: Renderer, settings: LoadSettings) -> LanguageModel:
+def open_model(start: ModelRef, renderer: Renderer, settings: Int8Settings) -> LanguageModel:
     """Return a frozen model, for scoring and sampling."""
     hardware = choose_hardware(settings.cpu, settings.precision)
     network = load_model(start, settings, hardware, images=is_image_text_model(start))

@@ -72,20 +72,22 @@ def in_int8(model: LanguageModel) -> LanguageModel:
     rows = np.random.default_rng(0).integers(0, min(model.config.vocab_size, 8000), size=(4, 64))
     branches = [Branch.of(prompt=[], answer=ids) for ids in rows]
 
-    if trains(model) and model.route.path == "lean" and int8_is_fast():
+    uses_vnni = trains(model) and model.route.path == "lean" and int8_is_fast()
+    if uses_vnni:
         rounded = model.rerouted(int8=Int8Projector(model.route.linears), sampling="int8")
-        expected = joined_logprobs(rounded, branches)  # The first pass calibrates the projector, and is not in int8.
-        actual = joined_logprobs(rounded, branches)
+        joined_logprobs(rounded, branches)  # The first pass calibrates the projector.
     else:
-        frozen = model.rerouted(linears=_linears(model, "int8"), sampling="int8")
-        rounded = model.rerouted(sampling="int8") if trains(model) else frozen
-        expected = joined_logprobs(model, branches)
-        actual = joined_logprobs(frozen, branches)
-    gap = float((actual - expected).abs().mean() / expected.abs().mean())
+        rounded = model.rerouted(linears=_linears(model, "int8"), sampling="int8")
+
+    expected = joined_logprobs(model, branches)
+    gap = float((joined_logprobs(rounded, branches) - expected).abs().mean() / expected.abs().mean())
     if not gap < _INT8_TOLERANCE:
         say(f"int8 is not used: it moves this model's log-probabilities by {gap:.0%}.")
         return model
-    say("The weights are rounded to 8-bit integers wherever that is faster on this processor.")
+    if trains(model) and not uses_vnni:
+        say("Answers are sampled with weights in 8-bit integers. Training would be no faster in them here.")
+        return model.rerouted(sampling="int8")
+    say("The weights are rounded to 8-bit integers, which is faster and changes some answers.")
     return rounded
 
 

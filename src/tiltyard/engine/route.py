@@ -27,7 +27,7 @@ class Route:
     linears: Linears | None = None
     """Set when the products of training and scoring are rounded by the C kernels, while all else stays in fp32."""
     int8: Int8Projector | None = None
-    """Set when training rounds the frozen weights and their inputs to 8-bit integers."""
+    """Set when --int8 trains on a processor with VNNI. It takes the frozen layers over from `linears`."""
     sampling: Arithmetic = "fp32"
     """What the C kernels round the sampler's products to."""
     lockstep: Lockstep | None = None

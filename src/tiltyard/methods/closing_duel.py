@@ -110,7 +110,6 @@ class ClosingDuel:
         except NothingScored as error:
             warn(f"the model is saved, but there is no verdict. {error}")
             return None
-        run.update(duelled_in_int8=self.settings.int8)
         target = self.setup.target
         if isinstance(self.settings, HeadSettings) and target and (point := operating_point(target, self.settings)):
             report_operating_point(run, point)

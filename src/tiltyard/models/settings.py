@@ -25,6 +25,11 @@ class LoadSettings(DeviceSettings):
     """Hold the frozen weights in 4 bits (needs the `qlora` extra)."""
     fsdp: bool = False
     """With several processes, split the model among them instead of giving each a copy."""
+
+
+class Int8Settings(LoadSettings):
+    """The same, for a command that may round the weights."""
+
     int8: bool = False
     """On a CPU, round a language model's weights to 8-bit integers, which is faster. A duel's king is never rounded."""
 
@@ -58,5 +63,5 @@ class MemorySettings(Settings):
     """Recompute activations to save memory. Default: only when they would not fit."""
 
 
-class TrainableSettings(MemorySettings, AdapterSettings, LoadSettings):
+class TrainableSettings(MemorySettings, AdapterSettings, Int8Settings):
     """All that is needed to load a language model for training."""

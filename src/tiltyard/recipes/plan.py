@@ -270,6 +270,8 @@ def _duel_inputs(stage: Stage) -> Any:
     inputs = []
     for tolerance, options in [(0.0, stage.options), *stage.guards]:
         settings = DuelSettings.parse({"challenger": "", "king": "", "out": "."} | options)
+        if "int8" in options:
+            raise TiltyardError("a duel stage takes no int8, so that its winner is served as it played. Train with it.")
         setup, _ = build_setup(settings.changed(limit=None), stage.accepts_images)
         check_tolerance(tolerance, setup.scorer.name, setup.scorer.bounds, setup.scorer.span)
         rows_hash = _rows_hash(setup.rows)

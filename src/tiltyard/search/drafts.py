@@ -1,7 +1,6 @@
 """Keep a language model in a race's folder while it trains, so that there is one to use from its first step on."""
 
 import time
-from pathlib import Path
 
 from tiltyard.core.console import say
 from tiltyard.methods.finetune import save_trained
@@ -18,11 +17,11 @@ _LEAST_SECONDS = 20
 
 
 class Drafts:
-    """Saves a *draft*, which is the model after some of its steps, in `folder`. It is not calibrated or measured."""
+    """Saves a *draft*, which is the model after some of its steps, in the race's folder. Nothing has measured it."""
 
-    def __init__(self, data: Prepared, folder: Path) -> None:
+    def __init__(self, data: Prepared, race_run: Run) -> None:
         self._data = data
-        self._folder = folder
+        self._race_run = race_run
         self._due = 0.0
         self._training: tuple[Run, Learner] | None = None
 
@@ -37,14 +36,17 @@ class Drafts:
             self._due = ended + max(_LEAST_SECONDS, _TRAINING_PER_SAVING * (ended - started))
 
     def save_last(self) -> None:
-        """Save the model as an interrupt has left it."""
-        if self._training:
-            run, learner = self._training
+        """Save the model after an interrupt, unless that came in the middle of a step."""
+        if not self._training:
+            return
+        run, learner = self._training
+        if run.record.get("step") == learner.done:
             self._save(run, learner)
-            say(f"{self._folder} holds the model as it was after step {learner.done:,}.")
+            say(f"{self._race_run.path} holds the model as it was after step {learner.done:,}.")
 
     def _save(self, run: Run, learner: Learner) -> None:
         assert isinstance(learner.objective, LanguageObjective)
         save_target(self._data.target, run.path)
         save_trained(self._data.start, self._data.train.rows, run, learner.objective)
-        copy_model(run.path, self._folder)
+        self._race_run.update(step=1, holds_draft=True)  # A run that has a step is replaced only with --overwrite.
+        copy_model(run.path, self._race_run.path)

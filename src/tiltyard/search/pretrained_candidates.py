@@ -83,19 +83,20 @@ def train_frozen(validation: Validation, rendered: Prepared, folder: Path) -> tu
 
 
 def train_frozen_tagger(validation: Validation, rendered: Prepared, folder: Path) -> Predictions:
-    """Fit a head for spans to a frozen encoder, on as many rows as take seconds, and save it."""
+    """Fit a head for spans to a frozen encoder, and save it. If fine-tuning follows, it takes only seconds' worth."""
     data = validation.data_for(rendered, keeps_calibration=True)
-    count = math.ceil(len(data.train) * min(1, _TOKENS_OF_FROZEN_TAGGER / data.train.trained_tokens))
+    share = 1 if data.settings.frozen else min(1, _TOKENS_OF_FROZEN_TAGGER / data.train.trained_tokens)
+    count = math.ceil(share * len(data.train))
     sample = data.train.select(np.linspace(0, len(data.train) - 1, count).astype(np.int64))
     fit(_job(replace(data, train=sample, calibration=[], curve=[]), folder, frozen=True))
     safe_files.remove(folder / "checkpoints")
     return answer_calibration_rows(validation, data, folder)
 
 
-def fine_tune(data: Prepared, folder: Path, seconds: float, drafts_to: Path | None = None) -> float:
+def fine_tune(data: Prepared, folder: Path, seconds: float, drafts_to: Run | None = None) -> float:
     """Train as `sft` does, but for at most about that many seconds. Returns the share of its steps that it took.
 
-    A language model is also saved in the folder `drafts_to` as it trains.
+    A language model is also saved in the folder of `drafts_to` as it trains.
     """
     job = _job(data, folder, frozen=False)
     clock = _Clock(deadline=time.perf_counter() + seconds)

@@ -176,7 +176,8 @@ class Race:
             data = replace(data, start_features=self._features.get(candidate.model))
             seconds_to_finish = self._time_of_encoder(candidate.model) * pretrained_candidates.rows_to_finish(data)
         # A language model is its race's only candidate, so the run's folder holds it as far as it has come.
-        drafts_to = None if data.head else self.run.path
+        holds_winner = self.run.record.get("step") and not self.run.record.get("holds_draft")
+        drafts_to = None if data.head or holds_winner else self.run
         share = pretrained_candidates.fine_tune(data, folder, self.search.seconds_left - seconds_to_finish, drafts_to)
         if candidate.size > 1 and share < _LEAST_SHARE_OF_LARGE:
             return None, {"ending": f"had time for only {share:.0%} of its steps"}
@@ -211,7 +212,7 @@ class Race:
             self.run.update(winner=None)  # If the copy is cut short, the next command makes it again.
             copy_model(self.folder_of(winner["name"]), self.run.path)
         # Other code takes a run that has a step for one that has trained. A race's steps are its candidates.
-        self.run.update(winner=winner["name"], candidates=self.search.trials, step=len(finished))
+        self.run.update(winner=winner["name"], candidates=self.search.trials, step=len(finished), holds_draft=False)
 
     # Timing
 

@@ -133,7 +133,8 @@ class LanguageObjective(Objective):
     def start(self, run: Run, settings: LoopSettings) -> None:
         """Record which implementation of the forward pass this run uses, and what its products are rounded to."""
         route = self.model.route
-        run.update(path=route.path, arithmetic=route.linears.arithmetic if route.linears else self.hardware.precision)
+        arithmetic = route.linears.arithmetic if route.linears else self.hardware.precision
+        run.update(path=route.path, arithmetic=arithmetic, in_int8=route.sampling == "int8")
 
     def shrink(self) -> str | None:
         """Let the model choose how to use less memory."""

@@ -58,6 +58,8 @@ def packed_product(x: Tensor, weight: Packed, start: Tensor | None = None) -> Te
     x_fits = inputs == weight.inputs and x.dtype == torch.float32 and x.is_cpu
     if not (start_fits and x_fits and out.shape == shape and out.is_contiguous()):
         raise ValueError(f"cannot multiply {x.type()} {list(x.shape)} by {[weight.outputs, weight.inputs]}")
+    if not inputs:  # As in the gradient of an expert that got no tokens.
+        return out if in_place else out.copy_(torch.zeros(()) if start is None else start)
     start_pitch = weight.outputs if in_place else 0
     factors = (x.data_ptr(), *x.stride(), weight.data, start, start_pitch)
     call(library("packed").packed_product, out, *factors, *shape, inputs, ARITHMETICS.index(weight.arithmetic))

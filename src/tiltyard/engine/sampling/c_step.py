@@ -87,9 +87,9 @@ class CStep:
         logits = hidden.new_empty(rows, vocabulary) if vocabulary else None
         scratch = hidden.new_empty(kernels.scratch_floats(ctypes.c_void_p(model_address), ctypes.c_long(slots)))
         places = step.positions + step.prefix_slots + step.prefix_lengths
-        table = array("q", places + step.row_of_slot + step.first_slot_of_row)
-        table_address, _ = table.buffer_info()
-        call(kernels.step, model_address, hidden, logits, draws and draws.address, scratch, table_address, rows, slots)
+        lists = [array("q", numbers) for numbers in (places, step.row_of_slot, step.first_slot_of_row)]
+        addresses = [numbers.buffer_info()[0] for numbers in lists]
+        call(kernels.step, model_address, hidden, logits, draws and draws.address, scratch, *addresses, rows, slots)
         return self._model.logits(hidden, self._project) if logits is None else logits
 
     def _checked_logits(self, step: DecodeStep, kv_cache: KVCache) -> Tensor:

@@ -45,8 +45,8 @@ static void attend_cached(float *out, float *softmaxes, const float *q, const fl
 #pragma omp for collapse(2) schedule(dynamic)
         EACH(head, key_heads) EACH(at, blocks) {
             const long first = head * group, twin = together[at].twin, from = (twin * key_heads + head) * length * SIZE;
-            begin_together(out + first * SIZE, tops + first, totals + first, q + first * SIZE, keys + from, values + from,
-                           together + at, shared[twin], scale);
+            begin_together(out + first * SIZE, tops + first, totals + first, q + first * SIZE, keys + from,
+                           values + from, together + at, shared[twin], scale);
         }
     }
 #pragma omp for collapse(2) schedule(guided)
@@ -58,7 +58,8 @@ static void attend_cached(float *out, float *softmaxes, const float *q, const fl
         EACH(g, group) top[g] = begun[row] ? tops[first / SIZE + g] : -1e30f;
         EACH(g, group) total[g] = begun[row] ? totals[first / SIZE + g] : 0;
         if (!begun[row]) memset(out + first, 0, group * SIZE * sizeof(float));
-        for (long start = MAX(begun[row], window ? positions[row] + 1 - window : 0); start <= positions[row]; start += RUN) {
+        const long oldest = window ? positions[row] + 1 - window : 0;
+        for (long start = MAX(begun[row], oldest); start <= positions[row]; start += RUN) {
             long count = MIN(RUN, positions[row] + 1 - start), source = start + RUN <= shared[row] ? twins[row] : row;
             long from = ((source * key_heads + head) * length + start) * SIZE;
             EACH(g, group) {

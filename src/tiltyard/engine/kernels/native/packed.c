@@ -2,7 +2,7 @@
 //
 // One instruction multiplies a pair of neighbouring inputs in each lane, which is twice the work that it does in fp32.
 // Each row of both factors is cut into pieces of DEEP inputs, and a piece of integers has its own scale. In int16 that
-// gives every piece the same length, so by the Cauchy-Schwarz inequality no sum can overflow 32 bits. A row's result
+// gives every piece the same norm, so by the Cauchy-Schwarz inequality no sum can overflow 32 bits. A row's result
 // does not depend on the rows beside it.
 #if defined(__AVX2__) && !defined(__AVX512F__)
 #define ONLY_AVX2
@@ -17,12 +17,13 @@ enum { DEEP = 384 };  // A piece of a panel stays in the first cache while the r
 #include "panels.h"
 
 enum { FP32, INT16, BF16, INT8 };  // The arithmetics, as `packed.py` numbers them. With INT8, x is in int16.
-// A tile is TALL rows of x by one panel, which is WIDE rows of the weight. A band is the rows that are rounded together.
-enum { LENGTH = 32000, TALL = SUMS / 8 * 4, BAND = 64 };
+// A tile is TALL rows of x by one panel, which is WIDE rows of the weight. A band of rows is rounded together.
+enum { TALL = SUMS / 8 * 4, BAND = 64 };
+enum { NORM = 32000 };  // The Euclidean norm of a piece in int16.
 typedef int integers __attribute__((vector_size(4 * LANES), aligned(4)));
 typedef short shorts __attribute__((vector_size(4 * LANES), aligned(4)));
 
-INLINE long parts(long count, long size) { return (count + size - 1) / size; }
+INLINE long ceil_div(long count, long size) { return (count + size - 1) / size; }
 
 // Rounding. A NaN or an infinity makes its piece's scale one too, and so reaches the result.
 
@@ -38,7 +39,7 @@ INLINE unsigned rounded(float x, int arithmetic) {
 INLINE float scale_of(float squares, float largest, int arithmetic) {
     if (arithmetic == BF16) return 1;
     if (arithmetic == INT8) return (largest + 1e-18f) / 127 + 0 * squares;
-    return (sqrtf(squares) + 1e-18f) / LENGTH;  // The squares of tiny numbers underflow.
+    return (sqrtf(squares) + 1e-18f) / NORM;  // The squares of tiny numbers underflow.
 }
 
 // The weight is shaped [panel, piece]. A piece is WIDE scales, and then [pair, WIDE] pairs of numbers.
@@ -46,14 +47,16 @@ INLINE float scale_of(float squares, float largest, int arithmetic) {
 INLINE long pair_bytes(long arithmetic) { return arithmetic == INT8 ? 2 : 4; }
 
 INLINE long panel_bytes(long depth, long arithmetic) {
-    return WIDE * (parts(depth, DEEP) * sizeof(float) + parts(depth, 2) * pair_bytes(arithmetic));
+    return WIDE * (ceil_div(depth, DEEP) * sizeof(float) + ceil_div(depth, 2) * pair_bytes(arithmetic));
 }
 
-long packed_bytes(long outputs, long depth, long arithmetic) { return parts(outputs, WIDE) * panel_bytes(depth, arithmetic); }
+long packed_bytes(long outputs, long depth, long arithmetic) {
+    return ceil_div(outputs, WIDE) * panel_bytes(depth, arithmetic);
+}
 
 INLINE void pack_piece(float *scales, Panel panel, long depth, int arithmetic) {
     if (depth % 2) memset(panel[depth], 0, sizeof panel[depth]);
-    const long pairs = parts(depth, 2);
+    const long pairs = ceil_div(depth, 2);
     float even[WIDE] = {0}, odd[WIDE] = {0}, largest[WIDE] = {0}, inverse[WIDE];
     EACH(k, pairs) ACROSS(w, WIDE) {
         const float low = panel[2 * k][w], high = panel[2 * k + 1][w];
@@ -72,7 +75,7 @@ INLINE void pack_piece(float *scales, Panel panel, long depth, int arithmetic) {
 // Pack a weight that has any strides.
 void pack(char *packed, const float *weight, long down, long across, long outputs, long depth, long arithmetic) {
 #pragma omp parallel for collapse(2) if (outputs * depth > 16384)
-    EACH(piece, parts(depth, DEEP)) EACH(panel, parts(outputs, WIDE)) {
+    EACH(piece, ceil_div(depth, DEEP)) EACH(panel, ceil_div(outputs, WIDE)) {
         _Alignas(64) Panel numbers;
         const long count = MIN(DEEP, depth - piece * DEEP);
         const Strided from = {weight + panel * WIDE * down + piece * DEEP * across, down, across};
@@ -97,7 +100,7 @@ INLINE void round_row(Piece *piece, long row, const float *x, long depth, int ar
 // Round up to BAND rows. Those of a transposed x are first gathered, a cache line's worth at a time.
 INLINE void round_band(Piece *pieces, Strided x, long rows, long depth, int arithmetic) {
     _Alignas(64) float gathered[16][DEEP];
-    for (long top = 0; top < rows; top += 16) EACH(piece, parts(depth, DEEP)) {
+    for (long top = 0; top < rows; top += 16) EACH(piece, ceil_div(depth, DEEP)) {
         const long height = MIN(16, rows - top), count = MIN(DEEP, depth - piece * DEEP);
         Strided some = {x.at + top * x.down + piece * DEEP * x.across, x.down, x.across};
         if (x.across != 1) {
@@ -169,7 +172,10 @@ INLINE void add_tile(Columns to, const Piece *x, long top, int rows, const float
     PRAGMA(GCC unroll 4) EACH(k, pairs) {
         integers column[2];
         if (next) for (long at = 0; at < line; at += 64) __builtin_prefetch(next + k * line + at, 0, 2);
-        EACH(v, 2) column[v] = arithmetic == INT8 ? widened(bytes + k * line + v * line / 2) : ((const integers *)(bytes + k * line))[v];
+        EACH(v, 2) {
+            const signed char *half = bytes + k * line + v * line / 2;
+            column[v] = arithmetic == INT8 ? widened(half) : *(const integers *)half;
+        }
         PRAGMA(GCC unroll 8) EACH(r, rows) EACH(v, 2) {
             const integers pair = (integers){0} + x->rows[top + r].pairs[k];
             if (arithmetic == BF16) sums[r][v] = (integers)add_bf16((vector)sums[r][v], pair, column[v]);
@@ -179,14 +185,15 @@ INLINE void add_tile(Columns to, const Piece *x, long top, int rows, const float
     PRAGMA(GCC unroll 8) EACH(r, rows) EACH(v, 2) {
         const vector found = arithmetic == BF16 ? (vector)sums[r][v] : __builtin_convertvector(sums[r][v], vector);
         const vector start = ((const vector *)(to.start + (top + r) * to.start_pitch))[v];
-        ((vector *)(to.out + (top + r) * to.pitch))[v] = found * x->scales[top + r] * ((const vector *)weight)[v] + start;
+        vector *out = (vector *)(to.out + (top + r) * to.pitch);
+        out[v] = found * x->scales[top + r] * ((const vector *)weight)[v] + start;
     }
 }
 
 // out = x @ panel.T + start, for a band of x. One tile of each piece fetches the next piece from memory.
 INLINE void add_panel(Columns to, const Piece *x, long rows, const char *panel, long depth, int arithmetic) {
-    EACH(piece, parts(depth, DEEP)) {
-        const long count = MIN(DEEP, depth - piece * DEEP), pairs = parts(count, 2);
+    EACH(piece, ceil_div(depth, DEEP)) {
+        const long count = MIN(DEEP, depth - piece * DEEP), pairs = ceil_div(count, 2);
         const float *weight = (const float *)(panel + piece * panel_bytes(DEEP, arithmetic));
         const char *next = (const char *)weight + panel_bytes(DEEP, arithmetic);
         long top = 0;
@@ -202,7 +209,7 @@ INLINE void add_panel(Columns to, const Piece *x, long rows, const char *panel, 
 // a `start_pitch` of 0, or `out` itself. Each thread rounds the band that it is working on, so none waits for that.
 static void multiply_packed(float *out, Strided x, const char *weight, const float *start, long start_pitch, long rows,
                             long outputs, long depth, long arithmetic) {
-    Piece *band = aligned_alloc(64, parts(depth, DEEP) * sizeof *band);
+    Piece *band = aligned_alloc(64, ceil_div(depth, DEEP) * sizeof *band);
     long rounded_top = -1;
     static const float zeros[WIDE];
 #pragma omp for collapse(2) schedule(guided, 2)

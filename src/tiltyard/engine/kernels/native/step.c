@@ -36,7 +36,7 @@ typedef struct {
     const long *places;             // As for `attend_cached`.
     const long *row_of, *slot_of;   // Each slot's row, and each row's first slot.
     float *hidden, *x, *update;     // [row, width]: the residual stream, its norm, and what is next added to it.
-    float *joined, *inner;          // [row, any layer's outputs]: a product of several layers, and the input of the next.
+    float *joined, *inner;          // [row, any layer's outputs]: several layers' outputs, and the next one's input.
     float *q, *k, *v, *attended;    // [slot, head, SIZE]
     float *softmaxes;
 } Batch;
@@ -44,12 +44,13 @@ typedef struct {
 static void project(float *out, const float *x, const Linear *linear, long rows) {
     const long outputs = linear->outputs, inputs = linear->inputs;
     if (linear->arithmetic == FP32) multiply_thin(out, x, linear->parts, linear->bias, rows, outputs, inputs);
-    else multiply_packed(out, (Strided){x, inputs, 1}, (const char *)linear->parts->weight, linear->bias, 0, rows, outputs,
-                         inputs, linear->arithmetic);
+    else multiply_packed(out, (Strided){x, inputs, 1}, (const char *)linear->parts->weight, linear->bias, 0, rows,
+                         outputs, inputs, linear->arithmetic);
 }
 
 // hidden += update, after `update_norm` if that is not null. Then x = norm(hidden).
-static void add_and_normalise(const Batch *batch, const float *update_norm, const float *norm, long width, float epsilon) {
+static void add_and_normalise(const Batch *batch, const float *update_norm, const float *norm, long width,
+                              float epsilon) {
 #pragma omp for
     EACH(row, batch->rows) {
         float *hidden = batch->hidden + row * width, *update = batch->update + row * width;
@@ -60,14 +61,15 @@ static void add_and_normalise(const Batch *batch, const float *update_norm, cons
 }
 
 // Copy `heads` heads of queries or keys, each after its norm and the rotation of its position.
-static void prepare_heads(float *to, const float *from, long heads, const float *norm, const Layer *layer, long position,
-                          float epsilon) {
+static void prepare_heads(float *to, const float *from, long heads, const float *norm, const Layer *layer,
+                          long position, float epsilon) {
     memcpy(to, from, heads * SIZE * sizeof *to);
     EACH(head, heads) {
         float *first = to + head * SIZE, *second = first + layer->rotated;
         if (norm) normalise_row(first, first, norm, SIZE, epsilon);
         if (layer->cosines) ACROSS(d, layer->rotated) {
-            const float cosine = layer->cosines[position * SIZE + d], sine = layer->sines[position * layer->rotated + d];
+            const float cosine = layer->cosines[position * SIZE + d];
+            const float sine = layer->sines[position * layer->rotated + d];
             const float was = first[d];
             first[d] = was * cosine - second[d] * sine;
             second[d] = second[d] * cosine + was * sine;
@@ -87,14 +89,17 @@ static void attention(const Batch *batch, const Model *model, const Layer *layer
         prepare_heads(batch->k + slot * k_width, k, k_width / SIZE, layer->k_norm, layer, position, model->epsilon);
         memcpy(batch->v + slot * k_width, v, k_width * sizeof *v);
     }
-    attend_cached(batch->attended, batch->softmaxes, batch->q, batch->k, batch->v, layer->keys, layer->values, batch->places,
-                  batch->slots, q_width / SIZE, k_width / SIZE, model->length, layer->window, model->scale);
+    attend_cached(batch->attended, batch->softmaxes, batch->q, batch->k, batch->v, layer->keys, layer->values,
+                  batch->places, batch->slots, q_width / SIZE, k_width / SIZE, model->length, layer->window,
+                  model->scale);
+    float *by_row = batch->attended;
     if (batch->rows < batch->slots) {
+        by_row = batch->inner;
 #pragma omp for
         EACH(row, batch->rows)
-            memcpy(batch->inner + row * q_width, batch->attended + batch->slot_of[row] * q_width, q_width * sizeof(float));
+            memcpy(by_row + row * q_width, batch->attended + batch->slot_of[row] * q_width, q_width * sizeof(float));
     }
-    project(batch->update, batch->rows < batch->slots ? batch->inner : batch->attended, &layer->attention_out, batch->rows);
+    project(batch->update, by_row, &layer->attention_out, batch->rows);
 }
 
 // update = mlp(x)
@@ -121,13 +126,13 @@ static long buffer_floats(const Model *model, long slots) {
 
 long scratch_floats(const Model *model, long slots) { return 9 * buffer_floats(model, slots); }
 
-// `hidden` is [row, width]. It comes as the embeddings, and leaves as what the head reads. `logits` is [row, vocabulary],
-// or null to leave out the head. `draws` has one for each slot, or is null. `table` is `places`, `row_of` and `slot_of`.
-void step(const Model *model, float *hidden, float *logits, Draw *draws, float *scratch, const long *table, long rows,
-          long slots) {
+// `hidden` is [row, width]. It comes as the embeddings, and leaves as what the head reads. `logits` is null to leave
+// out the head, or else [row, vocabulary]. `draws` has one for each slot, or is null. The rest are as in a `Batch`.
+void step(const Model *model, float *hidden, float *logits, Draw *draws, float *scratch, const long *places,
+          const long *row_of, const long *slot_of, long rows, long slots) {
     const long room = buffer_floats(model, slots), width = model->layers->qkv.inputs;
     const Batch batch = {
-        rows, slots, .places = table, .row_of = table + 3 * slots, .slot_of = table + 4 * slots, .hidden = hidden,
+        rows, slots, places, row_of, slot_of, .hidden = hidden,
         .x = scratch, .update = scratch + room, .joined = scratch + 2 * room, .inner = scratch + 3 * room,
         .q = scratch + 4 * room, .k = scratch + 5 * room, .v = scratch + 6 * room, .attended = scratch + 7 * room,
         .softmaxes = scratch + 8 * room};

@@ -3,7 +3,7 @@
 
 enum { BLOCK = 48 };
 
-// A weight may come in parts that lie apart in memory, such as those of queries, keys and values. Each is [output, input].
+// A weight may come in several parts, such as those of queries, keys and values. Each is [output, input].
 typedef struct { const float *weight; long outputs; } Part;
 
 // out = x @ weight.T + bias, shared among the threads of the caller's parallel region. `bias` may be null.

@@ -175,7 +175,7 @@ def test_tune_trains_the_model_that_its_command_would(precision, tmp_path, monke
     steps = []
     step = Learner.step
     monkeypatch.setattr(Learner, "step", lambda learner: steps.append(learner.done) or step(learner))
-    for module in ("tuning", "trials"):
+    for module in ("record", "trials"):
         monkeypatch.setattr(f"tiltyard.search.{module}.time", SimpleNamespace(perf_counter=lambda: len(steps)))
     monkeypatch.setattr("tiltyard.search.tuning._FEWEST_VALIDATION_ROWS", 1)
     monkeypatch.setattr("tiltyard.search.trials.TrialRunner.guessing_loss", lambda _: float("inf"))

@@ -1,5 +1,6 @@
 """Measure pretraining. Each command prints one JSON object a line; docs/pretrain.md has the results."""
 
+import gzip
 import json
 import math
 import multiprocessing
@@ -8,11 +9,12 @@ import tempfile
 import time
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from cyclopts import App
 
 import tiltyard
-from tiltyard.core.storage import read_log
+from tiltyard.core.storage import read_log, read_record
 
 app = App(help=__doc__)
 
@@ -28,14 +30,6 @@ def _run(data: Any, scratch: str, **options: Any) -> dict[str, Any]:
         "cpu_seconds": time.process_time() - began,
         "samples": result.samples,
     }
-
-
-def _split(text: Path, scratch: str) -> tuple[Path, Path]:
-    """The first nine tenths and the last tenth, which is how character models are usually scored on this text."""
-    whole, train, test = text.read_text(), Path(scratch) / "train.txt", Path(scratch) / "test.txt"
-    train.write_text(whole[: len(whole) * 9 // 10])
-    test.write_text(whole[len(whole) * 9 // 10 :])
-    return train, test
 
 
 def _trainer_seconds(texts: list[str], scratch: str) -> float:
@@ -86,40 +80,64 @@ def speed(gsm8k: Path, rows: int = 64) -> None:
             )
 
 
-@app.command
-def optimizers(text: Path, *trials: str, params: str = "1M") -> None:
-    """Held-out bits per byte and CPU time of each trial, written as OPTIMIZER:RATE:STEPS. The last tenth is unused."""
-    with tempfile.TemporaryDirectory() as scratch:
-        train, _ = _split(text, scratch)
-        _run(train, scratch, params=params, max_steps=1, eval_steps=0)  # Imports and the cache are paid for here.
-        for trial in trials:
-            optimizer, rate, steps = trial.split(":")
-            found = _run(train, scratch, params=params, optimizer=optimizer, lr=rate, max_steps=steps, eval_steps=0)
-            print(json.dumps({"trial": trial} | found | {"samples": None}), flush=True)
+def _parts(corpus: Path) -> tuple[list[str], list[str], list[str]]:
+    """The documents of the first nine tenths less their end, of that end, and of the last tenth.
+
+    A text file is one document, cut by characters, which is how Tiny Shakespeare is usually scored. In a JSON Lines
+    file a document is a row's strings, and at most 300 are scored.
+    """
+    if corpus.suffix == ".txt":
+        text = corpus.read_text()
+        cut = len(text) * 9 // 10
+        return [text[: cut - 60_000]], [text[cut - 60_000 : cut]], [text[cut:]]
+    content = gzip.decompress(corpus.read_bytes()) if corpus.suffix == ".gz" else corpus.read_bytes()
+    records = [json.loads(line).values() for line in content.splitlines()]
+    texts = ["\n".join(value for value in record if isinstance(value, str) and value) for record in records]
+    cut = len(texts) * 9 // 10
+    validation = min(150, cut // 10)
+    return texts[: cut - validation], texts[cut - validation : cut], texts[cut : cut + 300]
 
 
-def _bits_per_byte(folder: Path, text: str, length: int = 512) -> float:
+def _bits_per_byte(folder: Path, documents: list[str], length: int) -> float:
     """By the stock model, on windows that overlap by one token."""
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
-    ids = torch.tensor([[tokenizer.eos_token_id, *tokenizer.encode(text)]])
-    windows = [ids[:, at : at + length] for at in range(0, ids.shape[1] - 1, length - 1)]
-    nats = sum(model(window, labels=window).loss.item() * (window.shape[1] - 1) for window in windows)
-    return nats / math.log(2) / len(text.encode())
+    nats = 0.0
+    for text in documents:
+        ids = torch.tensor([[tokenizer.eos_token_id, *tokenizer.encode(text)]])
+        for at in range(0, ids.shape[1] - 1, length - 1):
+            window = ids[:, at : at + length]
+            with torch.no_grad():
+                nats += model(window, labels=window).loss.item() * (window.shape[1] - 1)
+    return nats / math.log(2) / len("".join(documents).encode())
 
 
 @app.command
-def shakespeare(text: Path, steps: int, *, weight_decay: float = 0.8, keep: Path | None = None) -> None:
-    """Train 1M parameters on the first nine tenths, and score the last tenth once. `keep` is a folder to work in."""
-    with tempfile.TemporaryDirectory() as temporary:
-        scratch = str(keep or temporary)
-        train, test = _split(text, scratch)
-        began = time.monotonic()
-        found = _run(train, scratch, params="1M", max_steps=steps, weight_decay=weight_decay)
-        found |= {"seconds": time.monotonic() - began}
-        print(json.dumps(found | {"last_tenth": _bits_per_byte(Path(scratch) / "run", test.read_text())}))
+def quality(corpus: Path, *trials: str, whole: bool = False, keep: Path | None = None) -> None:
+    """Train with each trial's options, a JSON object such as '{"minutes": 5}', and score the corpus's last tenth.
+
+    Choose among trials by `validation`, which is the end of the first nine tenths. `whole` trains on that too, and
+    `keep` is a folder to work in. Time is this process's CPU time, so that other work on the machine does not count.
+    """
+    train, validation, test = _parts(corpus)
+    if whole:
+        train += validation
+    for trial in trials:
+        with tempfile.TemporaryDirectory() as temporary, mock.patch("time.perf_counter", time.process_time):
+            scratch = Path(keep or temporary)
+            data: Any = [{"text": text} for text in train]
+            if corpus.suffix == ".txt":
+                data = scratch / "train.txt"
+                data.write_text("".join(train))
+            found = _run(data, str(scratch), **json.loads(trial))
+            settings = read_record(scratch / "run" / "run.json")["settings"]
+            found |= {name: settings[name] for name in ("vocab_size", "batch_size", "lr", "weight_decay")}
+            for name, documents in {"validation": [] if whole else validation, "last_tenth": test}.items():
+                if documents:
+                    found[name] = _bits_per_byte(scratch / "run", documents, settings["max_seq_len"])
+            print(json.dumps({"trial": trial} | found), flush=True)
 
 
 def _peak(corpus: Path, scratch: str) -> dict[str, Any]:

@@ -10,12 +10,15 @@ from tiltyard.core.errors import TiltyardError
 from tiltyard.data.corpus import corpus, passages
 from tiltyard.data.corpus.bpe import END_OF_TEXT, train_bpe
 from tiltyard.data.corpus.corpus import Corpus
+from tiltyard.data.corpus.nonce_words import NonceWords
 from tiltyard.data.corpus.passages import read_passages
 from tiltyard.data.corpus.windows import Windows
+from tiltyard.data.rendering.renderer import Branch
 from tiltyard.data.rows.layouts import ReadReport
 from tiltyard.data.settings import ReadSettings
 
 TOKENIZER = tiny.make_tokenizer(None)
+BPE = train_bpe([tiny.CORPUS], 280)
 PLAY = "".join(f"Voice {at}:\nThe answer is naïve — {at * 7919} words.  \n\n\n" for at in range(300))
 
 
@@ -65,10 +68,14 @@ def test_every_layout_is_a_document_with_one_ending_and_empty_rows_are_counted(t
 
 @given(strategies.lists(strategies.integers(0, 3), min_size=1, max_size=40), strategies.integers(2, 9))
 def test_windows_predict_each_token_once_and_never_from_another_document(tokens, length):
-    rows = list(Windows(np.array([0, *tokens]), length, TOKENIZER))
+    windows = Windows(np.array([0, *tokens]), length, TOKENIZER)
+    rows = list(windows)
     assert [token for row in rows for branch in row for token in branch.ids[branch.trained]] == tokens
     assert all(0 not in branch.ids[1:-1] for row in rows for branch in row)
     assert {sum(branch.count for branch in row) for row in rows[:-1]} <= {length - 1}
+    shifted = [windows.shifted(index, shift=sum(tokens) % (length - 1)) for index in range(len(windows))]
+    assert sorted(token for row in shifted for branch in row for token in branch.ids[branch.trained]) == sorted(tokens)
+    assert max(sum(branch.count for branch in row) for row in shifted) < length
 
 
 def test_documents_open_with_bos_where_the_tokenizer_adds_one():
@@ -99,10 +106,42 @@ def test_held_out_prompts_reach_neither_the_model_nor_the_tokenizer(sample_bytes
     assert len(read.stats.sample) * 128 <= sample_bytes
 
 
+def prose(seed, words=60):
+    return " ".join(f"w{number}" for number in np.random.default_rng(seed).integers(10**5, size=words))
+
+
+@pytest.mark.parametrize("sample_bytes", [2**24, 40_000], ids=["whole", "sampled"])
+def test_edited_copies_stay_on_one_side_and_boilerplate_joins_nothing(sample_bytes, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(corpus, "_SAMPLE_BYTES", sample_bytes)
+    texts = [f"{prose(at)} {prose(999, 30)}" for at in range(80)]
+    texts += [text.upper().replace(" ", ", ").replace("W1", "other") for text in texts[:40]]
+    rows = [{"text": text} for text in texts]
+    held = [texts.index(passage.text) for passage in open_corpus(rows, tmp_path, holdout=12).held_out]
+    trained = [texts.index(text) for text in documents(rows, tmp_path, holdout=12)]
+    assert len(held) == 12
+    assert trained == [at for at in range(120) if at % 80 not in {other % 80 for other in held}]
+    assert f"Leaving out {108 - len(trained)} near-duplicates" in capsys.readouterr().err
+
+
+def test_a_copy_that_is_cut_at_other_places_is_not_trained_on(tmp_path):
+    (tmp_path / "twice.txt").write_text(f"{prose(0, 3000)} {prose(1, 70)} {prose(0, 3000)}")
+    held = [set(passage.text.split()) for passage in open_corpus(tmp_path / "twice.txt", tmp_path, holdout=6).held_out]
+    trained = set(documents(tmp_path / "twice.txt", tmp_path, holdout=6)[0].split())
+    assert len(held) >= 3 and len(trained) > 1500
+    assert all(len(words & trained) < 0.25 * len(words) for words in held)
+
+
+def test_a_nonce_word_is_the_same_at_each_use_and_is_trained_only_where_it_can_be_copied():
+    nonce_words = NonceWords(np.array([5] * 999), 50, special_ids=[0], rate=1)
+    branch = nonce_words.apply(Branch.of([0], [7, 5, 8, 5, 7, 0]), np.random.default_rng(0))
+    word = branch.ids[1 : branch.ids.tolist().index(5)].tolist()
+    assert len(word) > 1 and branch.ids.tolist() == [0, *word, 5, 8, 5, *word, 0]
+    assert branch.ids[branch.trained].tolist() == [5, 8, 5, *word[1:], 0]
+
+
 @given(strategies.text())
 def test_the_tokenizer_spells_any_text(text):
-    tokenizer = train_bpe([tiny.CORPUS], 280)
-    assert tokenizer.decode(tokenizer.encode(text).ids) == text
+    assert BPE.decode(BPE.encode(text).ids) == text
 
 
 @pytest.mark.parametrize(

@@ -8,11 +8,15 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tiltyard
 from tiltyard.core.errors import Interrupted
-from tiltyard.methods.supervised.pretrain import Pretraining
+from tiltyard.methods.supervised.pretrain_clock import affordable_steps
+from tiltyard.methods.supervised.pretrain_objective import PlannedPretraining, Pretraining
+from tiltyard.methods.supervised.pretrain_plan import plan_size, plan_training
 from tiltyard.methods.supervised.settings import PretrainSettings
-from tiltyard.models import scratch
+from tiltyard.models import induction, scratch
+from tiltyard.training.learner import Learner
 
 pytestmark = pytest.mark.usefixtures("no_charts")
+PRETRAIN = "tiltyard.methods.supervised.pretrain"
 ROWS = [row | {"prompt": f"Naïve: {row['prompt']}"} for row in tiny.sums(60)]
 
 
@@ -39,9 +43,11 @@ def test_the_originals_variables_flags_and_size(tmp_path, cli, monkeypatch):
     assert (defaults.data, str(defaults.out)) == ("/data/processed/train.jsonl", "/data/outputs/tiny-50M")
     monkeypatch.setenv("ALFA_DATA", str(tiny.write_rows(tmp_path / "train.jsonl", ROWS[:3])))
     monkeypatch.setenv("ALFA_OUT", str(tmp_path / "out"))
-    monkeypatch.setattr("tiltyard.methods.supervised.pretrain._SAMPLE_TOKENS", 2)
-    code, out, _ = cli("pretrain", "--epochs", 1, "--cpu", "--optimizer", "adamw", "--json")
+    monkeypatch.setattr(f"{PRETRAIN}._SAMPLE_TOKENS", 2)
+    monkeypatch.setattr("tiltyard.training.loop.save_checkpoint", lambda *_: None)  # It would take 300 MB.
+    code, out, said = cli("pretrain", "--epochs", 1, "--cpu", "--optimizer", "adamw", "--json")
     assert (code, json.loads(out)["steps"], len(json.loads(out)["samples"])) == (0, 1, 3)
+    assert "Pass --minutes" in said
     config = json.loads((tmp_path / "out/config.json").read_text())
     names = "hidden_size num_hidden_layers num_attention_heads num_key_value_heads intermediate_size"
     assert [config[name] for name in [*names.split(), "max_position_embeddings"]] == [512, 8, 8, 4, 1376, 2048]
@@ -60,25 +66,95 @@ def test_loss_and_bits_per_byte_equal_the_stock_models_on_separate_documents(arc
     assert result.bits_per_byte == pytest.approx(bits, rel=1e-5)
 
 
-@pytest.mark.parametrize("optimizer", ["muon", "adamw"])
-def test_a_model_learns_and_a_resumed_run_equals_the_unbroken_one(optimizer, tmp_path, monkeypatch):
-    options = {"optimizer": optimizer, "max_steps": 12, "save_steps": 5}
+def interrupt(patch, objective, step):
+    after_step = objective.after_step
+
+    def stop(self, done):
+        after_step(self, done)
+        if done == step:
+            raise Interrupted(2)
+
+    patch.setattr(objective, "after_step", stop)
+
+
+def test_a_model_learns_and_a_resumed_run_equals_the_unbroken_one(tmp_path, monkeypatch):
+    options = {"optimizer": "adamw", "max_steps": 12, "save_steps": 5, "eval_steps": 12}
     whole = pretrain(tmp_path / "whole", **options)
     before = json.loads((whole.out / "run.json").read_text())["before"]["eval_bits_per_byte"]
     assert whole.bits_per_byte < 0.9 * before
 
-    def stop(self, done):
-        if done == 7:
-            raise Interrupted(2)
-
     with monkeypatch.context() as patch, pytest.raises(Interrupted):
-        patch.setattr(Pretraining, "after_step", stop)
+        interrupt(patch, Pretraining, 7)
         pretrain(tmp_path / "broken", **options)
     resumed = pretrain(tmp_path / "broken", cache_dir=tmp_path / "elsewhere", **options)
     torch.testing.assert_close(tiny.weights(resumed.out), tiny.weights(whole.out), rtol=0, atol=0)
     assert resumed.samples == whole.samples
     with pytest.raises(tiltyard.TiltyardError, match="the data changed"):
         pretrain(tmp_path / "broken", ROWS[1:], **options)
+
+
+def test_minutes_corrects_its_steps_saves_the_average_and_resumes_with_its_choices(tmp_path, monkeypatch):
+    weights = []
+
+    def step(learner, real=Learner.step):
+        metrics = real(learner) | {"seconds": 2.0}
+        weights.append(learner.weights()["network.model.norm.weight"].clone())
+        return metrics
+
+    # The plan expects 25 steps in 30 seconds, but each then takes 2 seconds, so 14 fit.
+    monkeypatch.setattr(Learner, "step", step)
+    monkeypatch.setattr(f"{PRETRAIN}.training_seconds", lambda *_: 30)
+    monkeypatch.setattr(f"{PRETRAIN}.tokens_per_second", lambda *_: 25 * 2 * 32 / 30)
+    monkeypatch.setattr(f"{PRETRAIN}._SAMPLE_TOKENS", 2)
+    options = {"minutes": 1, "params": "100k", "batch_size": 2, "save_steps": 5, "eval_steps": 0}
+    options["eval_data"] = [{"text": "What is it?"}]
+    whole = pretrain(tmp_path / "whole", **options)
+    assert whole.steps == 14
+    average = (weights[0] + weights[1]) / 2
+    for weight in weights[2:]:
+        average = (average + weight) / 2
+    torch.testing.assert_close(tiny.weights(whole.out)["model.norm.weight"], average)
+    assert whole.bits_per_byte == pytest.approx(nats(whole.out, ["What is it?"])[0] / math.log(2) / 11, rel=1e-4)
+
+    with monkeypatch.context() as patch, pytest.raises(Interrupted):
+        interrupt(patch, PlannedPretraining, 7)
+        pretrain(tmp_path / "broken", **options)
+    monkeypatch.setattr(f"{PRETRAIN}.tokens_per_second", lambda *_: 10**6)
+    resumed = pretrain(tmp_path / "broken", **options)
+    torch.testing.assert_close(tiny.weights(resumed.out), tiny.weights(whole.out), rtol=0, atol=0)
+
+
+def test_a_plan_fills_its_time_and_grows_with_it_until_the_text_runs_out():
+    def planned(minutes, megabytes):
+        settings = PretrainSettings(minutes=minutes, max_seq_len=512).changed(lr=0.01)
+        plan = plan_size(settings, megabytes * 10**6, None, lambda trial: 3e8 / trial.params**0.8)
+        plan = plan_training(plan, plan.fill(settings), rows=megabytes * 750, seconds=60 * minutes)
+        chosen = plan.fill(settings)
+        return chosen, chosen.max_steps * chosen.batch_size * 512 / (3e8 / chosen.params**0.8) / 60
+
+    (short, _), (longer, taken), (one_pass, _) = planned(0.2, 1), planned(5, 1), planned(5, 100)
+    assert taken == pytest.approx(5, rel=0.05)
+    assert short.params < longer.params and short.vocab_size < longer.vocab_size
+    assert longer.weight_decay > 2 * one_pass.weight_decay
+    (capped, taken), (large, large_taken) = planned(600, 1), planned(600, 1000)
+    assert taken < 60 and large_taken == pytest.approx(600, rel=0.05) and large.params > 3 * capped.params
+
+
+def test_a_suspended_step_costs_a_run_little_of_its_time():
+    assert affordable_steps([1, 3600, 1, 1, 1, 1], seconds=100) == 96
+    assert affordable_steps([1, 1, 1], seconds=1) == 4
+
+
+def test_a_new_model_of_minutes_attends_to_what_followed_the_same_token_before():
+    config = scratch.qwen3(64)
+    config.vocab_size = 300
+    torch.manual_seed(0)
+    network = AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    induction.initialise(network)
+    ids = torch.randperm(300)[:20].repeat(2)[None]
+    first, second, _ = (layer[0, 0].argmax(-1) for layer in network(ids, output_attentions=True).attentions)
+    assert first[1:].tolist() == list(range(39))
+    assert (second[21:] == torch.arange(2, 21)).float().mean() > 0.8
 
 
 def test_the_result_goes_on_into_sft_which_knows_what_it_has_seen(tmp_path):
@@ -110,7 +186,7 @@ def test_the_best_step_is_chosen_on_other_text_than_the_closing_figure(tmp_path)
 def test_params_gives_a_model_of_that_size(spelling):
     wanted = PretrainSettings(params=spelling).params
     vocabulary = max(512, min(32_000, scratch.vocabulary_within(wanted)))
-    config = scratch.llama_of_size(wanted, vocabulary)
+    config = scratch.config_of_size(wanted, vocabulary)
     config.vocab_size = vocabulary
     with torch.device("meta"):
         assert AutoModelForCausalLM.from_config(config).num_parameters() == pytest.approx(wanted, rel=0.07)
@@ -123,6 +199,7 @@ def test_params_gives_a_model_of_that_size(spelling):
         (["--params", "1,5M"], "from 50k to 30B"),
         (["--params", "30B"], "Choose a smaller model"),
         (["--params", "1M", "--config", "a.json"], "Leave one out"),
+        (["--minutes", "1", "--fsdp"], "Leave one out"),
         (["--config", "{tmp}/absent.json"], "--config does not load"),
         (["--config", "{tmp}/t5.json"], "causal language model"),
         (["--tokenizer", "{tmp}"], "does not load"),

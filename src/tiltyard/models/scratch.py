@@ -7,21 +7,29 @@ chooses a model.
 import json
 import math
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, LlamaConfig, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    LlamaConfig,
+    PreTrainedTokenizerFast,
+    Qwen3Config,
+)
 
 from tiltyard.core.errors import TiltyardError, first_line
 from tiltyard.models.hardware import Hardware
 from tiltyard.models.stock import build_from_config
 
 POSITIONS = 2048
-_WIDTHS = (32, 64, 96, 128, 192, *range(256, 1024, 64), *range(1024, 8193, 256))
+_LARGE_WIDTHS = (*range(256, 1024, 64), *range(1024, 8193, 256))
+_WIDTHS = {"llama": (32, 64, 96, 128, 192, *_LARGE_WIDTHS), "qwen3": (*range(32, 256, 32), *_LARGE_WIDTHS)}
 # The MLP's width and the vocabulary's size are multiples of these.
 _MLP_MULTIPLE = 32
 _VOCABULARY_MULTIPLE = 256
@@ -29,6 +37,9 @@ _VOCABULARY_MULTIPLE = 256
 _MAX_OVERSHOOT = 1.25
 # For each parameter: its weight, its gradient and the optimizer's two moments, all in fp32.
 _TRAINING_BYTES = 16
+
+Shape = Callable[..., Any]
+"""A family of configs, such as `llama`: a function of a width and, optionally, of the MLP's width."""
 
 
 def llama(width: int = 512, mlp_width: int | None = None) -> Any:
@@ -49,15 +60,34 @@ def llama(width: int = 512, mlp_width: int | None = None) -> Any:
     )
 
 
-def llama_of_size(parameters: int, vocabulary: int) -> Any:
-    """Return the config of a Llama with about so many parameters: the nearest width, with its MLP resized to fit."""
-    nearest = _nearest_llama(parameters, vocabulary)
+def qwen3(width: int = 512, mlp_width: int | None = None) -> Any:
+    """Return the config of a Qwen3 of this width, which is a Llama that normalises its queries and keys.
+
+    Every head has keys of its own, and its slow rotary frequencies are slower than usual, as `induction.py` needs.
+    """
+    head_width = 64 if width >= 256 else 32
+    return Qwen3Config(
+        hidden_size=width,
+        num_hidden_layers=max(2, round(8 * (width / 512) ** 0.45)),
+        num_attention_heads=width // head_width,
+        num_key_value_heads=width // head_width,
+        head_dim=head_width,
+        intermediate_size=mlp_width or math.ceil(width * 8 / 3 / _MLP_MULTIPLE) * _MLP_MULTIPLE,
+        max_position_embeddings=POSITIONS,
+        rope_parameters={"rope_type": "default", "rope_theta": 100_000.0},
+        tie_word_embeddings=True,
+    )
+
+
+def config_of_size(parameters: int, vocabulary: int, shape: Shape = llama) -> Any:
+    """Return a config with about so many parameters: that of the nearest width, with its MLP resized to fit."""
+    nearest = _nearest_config(parameters, vocabulary, shape)
     width = nearest.hidden_size
     missing_parameters = parameters - _parameter_count(nearest, vocabulary)
     # Each unit of the MLP has a row in three matrices of every layer.
     missing_units = missing_parameters / (3 * width * nearest.num_hidden_layers)
     mlp_width = round((nearest.intermediate_size + missing_units) / _MLP_MULTIPLE) * _MLP_MULTIPLE
-    config = llama(width, mlp_width=max(width, mlp_width))
+    config = shape(width, mlp_width=max(width, mlp_width))
     if _parameter_count(config, vocabulary) > _MAX_OVERSHOOT * parameters:
         raise TiltyardError(
             f"A vocabulary of {vocabulary:,} tokens does not fit in {parameters:,} parameters. "
@@ -66,18 +96,18 @@ def llama_of_size(parameters: int, vocabulary: int) -> Any:
     return config
 
 
-def vocabulary_within(parameters: int) -> int:
-    """Return the largest vocabulary whose embeddings leave three quarters of the parameters to the layers."""
-    width = _nearest_llama(parameters * 3 / 4, vocabulary=0).hidden_size
-    tokens = parameters / 4 / width
+def vocabulary_within(parameters: int, shape: Shape = llama, share: float = 0.25) -> int:
+    """Return the largest vocabulary whose embeddings take no more than this `share` of the parameters."""
+    width = _nearest_config(parameters * (1 - share), 0, shape).hidden_size
+    tokens = parameters * share / width
     return int(tokens // _VOCABULARY_MULTIPLE * _VOCABULARY_MULTIPLE)
 
 
-def _nearest_llama(parameters: float, vocabulary: int) -> Any:
+def _nearest_config(parameters: float, vocabulary: int, shape: Shape) -> Any:
     def log_distance(config: Any) -> float:
         return abs(math.log(_parameter_count(config, vocabulary) / parameters))
 
-    return min(map(llama, _WIDTHS), key=log_distance)
+    return min(map(shape, _WIDTHS[shape.__name__]), key=log_distance)
 
 
 def _parameter_count(config: Any, vocabulary: int) -> int:
@@ -132,14 +162,18 @@ def as_reloaded(tokenizer: Any, config: Any) -> Any:
     return reloaded
 
 
-def new_model(config: Any, tokenizer: Any, hardware: Hardware, seed: int, shares: int = 1) -> Any:
-    """Return a model with random fp32 weights, and with the tokenizer's vocabulary whatever the config said.
-
-    `shares` is the number of ranks that it will be sharded among. With several, it stays in main memory until then.
-    """
+def set_special_tokens(config: Any, tokenizer: Any) -> None:
+    """Give a config the tokenizer's vocabulary and special tokens, whatever it said before."""
     config.vocab_size = len(tokenizer)
     config.bos_token_id = tokenizer.bos_token_id
     config.eos_token_id = tokenizer.eos_token_id
+
+
+def new_model(config: Any, hardware: Hardware, seed: int, shares: int = 1) -> Any:
+    """Return a model with random fp32 weights.
+
+    `shares` is the number of ranks that it will be sharded among. With several, it stays in main memory until then.
+    """
     # A padding index would freeze that token's embedding, and it is often the end-of-text token.
     config.pad_token_id = None
     vars(config).pop("quantization_config", None)

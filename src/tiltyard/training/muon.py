@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tiltyard.models.hardware import bf16_is_fast
 from tiltyard.training.optimizers import adamw
 from tiltyard.training.settings import LoopSettings
 
@@ -13,10 +14,13 @@ from tiltyard.training.settings import LoopSettings
 _ADAMW_UPDATE_RMS = 0.2
 
 
-def muon(module: nn.Module, settings: LoopSettings, *output_heads: nn.Module) -> list[torch.optim.Optimizer]:
+def muon(
+    module: nn.Module, settings: LoopSettings, *output_heads: nn.Module, **options: Any
+) -> list[torch.optim.Optimizer]:
     """Return Muon for the module's hidden matrices, and AdamW for its other parameters.
 
     Embeddings and `output_heads` are left to AdamW, because they are tables of rows, which Muon does not suit.
+    `options` are those of torch's Muon.
     """
     assert settings.lr is not None
     embeddings = [layer for layer in module.modules() if isinstance(layer, nn.Embedding)]
@@ -32,16 +36,19 @@ def muon(module: nn.Module, settings: LoopSettings, *output_heads: nn.Module) ->
         else:
             others.append(parameter)
 
+    # torch's Muon computes in bf16, which is very slow where it is emulated.
+    optimizer = torch.optim.Muon if bf16_is_fast(cpu=not hidden_matrices[0].is_cuda) else StackedMuon
     return [
-        torch.optim.Muon(hidden_matrices, settings.lr, settings.weight_decay, adjust_lr_fn="match_rms_adamw"),
+        optimizer(hidden_matrices, settings.lr, settings.weight_decay, adjust_lr_fn="match_rms_adamw", **options),
         adamw(others, settings, betas=(0.9, 0.95)),
     ]
 
 
 class StackedMuon(torch.optim.Muon):
-    """torch's Muon, with the matrices of one shape stacked and orthogonalised together.
+    """torch's Muon in fp32, with the matrices of one shape stacked and orthogonalised together.
 
-    It is for tiny networks, where calling a matrix product costs more than computing it.
+    It is for tiny networks, where calling a matrix product costs more than computing it, and for hardware
+    without bf16 instructions.
     """
 
     @torch.no_grad()

@@ -55,6 +55,9 @@ def standard_schedule(settings: LoopSettings, steps: int) -> Callable[[int], flo
     options = dict(settings.schedule_options)
     if name == "warmup_stable_decay":
         options.setdefault("num_decay_steps", max(1, steps // 5))
+        decay = options["num_decay_steps"]
+        if isinstance(decay, float) and 0 < decay < 1:  # As with warm-up, this may be a fraction of the steps.
+            options["num_decay_steps"] = max(1, int(decay * steps))
     if name == "cosine_with_min_lr" and not options:
         options["min_lr_rate"] = 0.1
 

@@ -124,6 +124,14 @@ def began_in_bf16(out: Path, overwrite: bool) -> bool:
     return _has_trained(record, out) and record.get("precision") == "bf16"
 
 
+def finds_near_duplicate_passages(out: Path, overwrite: bool) -> bool:
+    """Return whether the pretraining run in `out` looks for near-duplicate passages. The releases found equal ones."""
+    if overwrite or not (out / "run.json").is_file():
+        return True
+    record = read_record(out / "run.json")
+    return not _has_trained(record, out) or bool(record.get("finds_near_duplicates"))
+
+
 def uses_lean_encoder(record: Record) -> bool:
     """Return whether a run may take an encoder's fast path. The releases had none, and it draws other dropout masks."""
     return bool(record.get("lean_encoder", not record.get("step")))

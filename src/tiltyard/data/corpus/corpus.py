@@ -1,8 +1,8 @@
-"""A corpus of any size, for pretraining. It is read twice, and its tokens are then mapped from a file.
+"""A corpus of any size, for pretraining. It is read in three passes, and its tokens are then mapped from a file.
 
 The first pass counts the passages and draws a sample, which gives the held-out passages and trains the tokenizer. The
-second writes the tokens. Everything is cached under a hash of the data's content, so a moved file is not read again and
-an edited one is.
+second finds the near-duplicates of those passages, and the third writes the tokens. Everything is cached under a hash
+of the data's content, so a moved file is not read again and an edited one is.
 """
 
 import hashlib
@@ -21,7 +21,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from tiltyard.core import ranks, safe_files
-from tiltyard.core.console import progress, say, warn
+from tiltyard.core.console import counted, progress, say, warn
 from tiltyard.core.disk import TEMPORARY, writing
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.filenames import present
@@ -38,6 +38,7 @@ from tiltyard.data.cache.entries import (
     warn_unwritable,
 )
 from tiltyard.data.cache.row_cache import sweep_row_caches
+from tiltyard.data.corpus import near_duplicates
 from tiltyard.data.corpus.bpe import train_bpe
 from tiltyard.data.corpus.passages import Passage, read_passages, source_files
 from tiltyard.data.corpus.windows import Tokens, encode
@@ -62,7 +63,7 @@ _LAYOUT = CacheLayout(
 
 @dataclass
 class CorpusStats:
-    """What the first pass over a corpus finds. The cache stores it under these names."""
+    """What the first two passes over a corpus find. The cache stores it under these names."""
 
     passages: int
     """The number of passages, with the held-out ones."""
@@ -70,6 +71,8 @@ class CorpusStats:
     """The bytes of text, with the held-out passages."""
     held: list[tuple[int, str, bool]]
     """Each held-out passage's index, its text, and whether it ends a document."""
+    unused: list[int]
+    """The indices of the near-duplicates of held-out passages, which are neither trained on nor scored."""
     sample: list[str]
     """The texts that train the tokenizer. None of them is held out."""
     prompts: list[str]
@@ -84,21 +87,35 @@ class CorpusStats:
         current = json.loads(json.dumps(asdict(self)))  # As it would be stored, with lists for its tuples.
         if any(current[name] != stored.get(name) for name in ("passages", "size", "held", "sample")):
             return False
+        if self.unused != stored.get("unused", []):
+            return False
         return survey_shows_same_text(stored, current)
 
 
 class Corpus:
-    """A corpus and its entry in the cache. If that cannot be written, what it lacks is made for this run alone."""
+    """A corpus and its entry in the cache. If that cannot be written, what it lacks is made for this run alone.
+
+    Without `finds_near_duplicates`, only equal passages and prompts stay on one side of the holdout.
+    """
 
     def __init__(
-        self, source: Source, settings: ReadSettings, holdout: float | None, seed: int, cache: Path | None
+        self,
+        source: Source,
+        settings: ReadSettings,
+        holdout: float | None,
+        seed: int,
+        cache: Path | None,
+        finds_near_duplicates: bool = True,
     ) -> None:
         self.source = list(source) if isinstance(source, Iterator) else source  # It is read more than once.
         self.settings = settings
         self.dropped = ReadReport()
+        self._finds_near_duplicates = finds_near_duplicates and holdout != 0
 
         content_identity, sources = self._identify_content()
         self.key = digest(_VERSION, content_identity, settings.only(ReadSettings).identity(), holdout, seed)
+        if self._finds_near_duplicates:
+            self.key = digest(self.key, "near-duplicates")
         cache_root = cache.expanduser() if cache else default_cache_folder("corpora")
         self.folder = cache_root / self.key
         self._entry = CacheEntry(self.folder, _LAYOUT, sources)
@@ -112,6 +129,8 @@ class Corpus:
         self.held_out = [Passage(text, ends) for _, text, ends in self.stats.held]
         for line in self.stats.dropped:
             warn(f"dropped {line}.")
+        if self.stats.unused:
+            say(f"Leaving out {counted(len(self.stats.unused), 'near-duplicate')} of held-out passages.")
 
     def tokenizer(self, size: int) -> Tokenizer:
         """Return a tokenizer of up to `size` tokens, trained on the sample and so on none of the held-out text."""
@@ -189,7 +208,7 @@ class Corpus:
         return stats
 
     def _compute_stats(self, holdout: float | None, seed: int) -> CorpusStats:
-        """Make the first pass over the data."""
+        """Make the first two passes over the data."""
         say("Reading the data.")
         sample = _HashSample(read_passages(self.source, self.settings, self.dropped), seed)
         if not sample.total_passages:
@@ -198,12 +217,17 @@ class Corpus:
             raise TiltyardError(f"{name} has no text to train on. {reasons}.")
 
         held_indices = _choose_held_out(sample, holdout, seed)
+        unused: set[int] = set()
+        if held_indices and self._finds_near_duplicates:
+            held_indices, unused = self._separate_near_duplicates(sample, held_indices)
         held = []
         texts = []
         prompt_keys: set[str] = set()
         for index, passage in sample.passages.items():
             if index in held_indices:
                 held.append((index, passage.text, passage.ends))
+                continue
+            if index in unused:
                 continue
             texts.append(passage.text)
             if passage.row:
@@ -212,15 +236,27 @@ class Corpus:
             passages=sample.total_passages,
             size=sample.total_bytes,
             held=held,
+            unused=sorted(unused),
             sample=texts,
             prompts=sorted(prompt_keys),
             dropped=self.dropped.lines(),
             text_hash=sample.text_hash.hexdigest(),
         )
 
+    def _separate_near_duplicates(self, sample: "_HashSample", candidates: set[int]) -> tuple[set[int], set[int]]:
+        """Return the indices of the passages to hold out, and those of their near-duplicates."""
+        is_whole = len(sample.passages) == sample.total_passages
+        passages = sample.passages.values() if is_whole else self._read_quietly()
+        held, unused = near_duplicates.separate({index: sample.passages[index] for index in candidates}, passages)
+        if len(held) < len(candidates):
+            warn(
+                f"held out {counted(len(held), 'passage')}, not {len(candidates):,}: near-duplicates stay on one side."
+            )
+        return held, unused
+
     def _training_passages(self) -> Iterator[Passage]:
-        """Yield every passage under a progress bar, with no text in those that are held out."""
-        held_indices = {index for index, _, _ in self.stats.held}
+        """Yield every passage under a progress bar, with no text in those that are held out or unused."""
+        held_indices = {index for index, _, _ in self.stats.held}.union(self.stats.unused)
         bytes_read = 0
         megabytes_shown = 0
         with progress("tokenise (MB)", math.ceil(self.stats.size / _MEGABYTE)) as advance:

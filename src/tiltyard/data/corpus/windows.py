@@ -78,9 +78,25 @@ class Windows(Sequence[list[Branch]]):
         return math.ceil((len(self.tokens) - 1) / self.stride)
 
     def __getitem__(self, index: Any) -> Any:
+        return self.shifted(index, 0)
+
+    def shifted(self, index: int, shift: int) -> list[Branch]:
+        """Return a row as it is when every cut between windows comes `shift` tokens earlier.
+
+        `shift` is less than the stride. The first row gets the tokens that the last one loses.
+        """
         index = range(len(self))[index]  # This resolves a negative index, and raises IndexError past the end.
-        offset = index * self.stride
-        ids = np.array(self.tokens[offset : offset + self.stride + 1], np.int32)
+        start = index * self.stride - shift
+        branches = self._branches(max(0, start), start + self.stride)
+        if index == 0:
+            branches += self._branches(len(self) * self.stride - shift, len(self.tokens))
+        return branches
+
+    def _branches(self, start: int, end: int) -> list[Branch]:
+        """Return the branches that predict the tokens after position `start`, up to and with that at `end`."""
+        ids = np.array(self.tokens[start : end + 1], np.int32)
+        if len(ids) < 2:
+            return []
 
         # An end-of-text token is the last token of one branch, and also stands where the next one starts.
         eos_positions = np.flatnonzero(ids == self._eos_id).tolist()

@@ -4,58 +4,53 @@ There is no king to duel, so the run ends with the bits per byte of held-out tex
 not depend on the tokenizer, so they compare any two models.
 """
 
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+import time
+from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-from numpy.typing import NDArray
-from transformers import PreTrainedTokenizerFast
-
-from tiltyard.core import ranks
 from tiltyard.core.console import counted, say
 from tiltyard.core.disk import TEMPORARY, writing
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import digest, seed_of
+from tiltyard.core.migrations.runs import finds_near_duplicate_passages
 from tiltyard.core.storage import json_lines, write_text
-from tiltyard.data.corpus.bpe import END_OF_TEXT, MIN_VOCABULARY, vocabulary_for
+from tiltyard.data.corpus.bpe import END_OF_TEXT
 from tiltyard.data.corpus.corpus import Corpus
 from tiltyard.data.corpus.passages import Passage, read_passages
-from tiltyard.data.corpus.windows import Windows, encode
+from tiltyard.data.corpus.windows import Windows
 from tiltyard.data.files.sources import for_eval
 from tiltyard.data.read_report import ReadReport
 from tiltyard.engine.model import LanguageModel
-from tiltyard.engine.probe import probed
 from tiltyard.engine.sampling.distribution import Sampling
 from tiltyard.engine.sampling.request import Request
 from tiltyard.engine.sampling.sampler import Sampler, complete
-from tiltyard.methods.defaults import rounded
-from tiltyard.methods.supervised.objective import LanguageModelling
+from tiltyard.methods.supervised.pretrain_clock import keep_to_time, tokens_per_second, training_seconds
+from tiltyard.methods.supervised.pretrain_model import (
+    new_config,
+    new_model,
+    new_tokenizer,
+    vocabulary_size,
+    with_optimizer,
+    with_row_tokens,
+)
+from tiltyard.methods.supervised.pretrain_objective import PlannedPretraining, Pretraining, tokens_of
+from tiltyard.methods.supervised.pretrain_plan import describe, plan_size, plan_training, sets_length, stored_plan
 from tiltyard.methods.supervised.settings import DEFAULT_DATA, PretrainSettings
 from tiltyard.models import scratch
-from tiltyard.models.hardware import Hardware, bf16_is_fast, choose_hardware
+from tiltyard.models.hardware import choose_hardware
 from tiltyard.models.lineage import Lineage
-from tiltyard.models.load import context_length
 from tiltyard.models.saving import save_model
 from tiltyard.training.job import Job, TrainResult, fit
-from tiltyard.training.muon import muon
-from tiltyard.training.optimizers import adamw
 from tiltyard.training.run import Run
 from tiltyard.training.settings import RESUMABLE, LoopSettings
 
 # The settings that may differ when a run is resumed. Inputs are compared by content, so they may move.
 _RESUMABLE_KEYS = (*RESUMABLE, "data", "eval_data", "config", "tokenizer", "cache_dir")
-_DEFAULT_ROW_TOKENS = 512
 _DEFAULT_CURVE_PASSAGES = 32
-
-# Each optimiser's learning rate up to the base width. Wider models take less.
-_BASE_RATES = {"muon": 1e-2, "adamw": 3e-3}
-_BASE_WIDTH = 128
-_WIDTH_EXPONENT = 0.75
+# The curve has a point before training, and by default four more.
+_DEFAULT_CURVE_POINTS = 5
 
 # A sample continues the first few tokens of a held-out passage.
 _SAMPLES = 3
@@ -77,35 +72,50 @@ class PretrainResult(TrainResult):
 
 def pretrain(data: Any = None, out: str | Path | None = None, **options: Any) -> PretrainResult:
     """Train a tokenizer and a new model on the text in `data`. Options are `tiltyard pretrain`'s flags."""
+    began = time.perf_counter()
     paths = {name: value for name, value in (("data", data), ("out", out)) if value is not None}
+    if options.get("minutes"):  # None leaves a choice open.
+        options = {name: value for name, value in options.items() if value is not None}
     settings = PretrainSettings.parse(paths | options)
     if settings.data is DEFAULT_DATA and not Path(DEFAULT_DATA).exists():
         raise TiltyardError(f"{DEFAULT_DATA} does not exist. Name the text with --data, or set ALFA_DATA.")
 
     # 1. Open whatever the user named, before the slow pass over the text.
     hardware = choose_hardware(settings.cpu, settings.precision)
-    config = scratch.read_config(settings.config).get_text_config() if settings.config else None
+    named_config = scratch.read_config(settings.config).get_text_config() if settings.config else None
     tokenizer = scratch.read_tokenizer(settings.tokenizer, END_OF_TEXT) if settings.tokenizer else None
     eval_passages = _read_eval_passages(settings)
+    settings = with_row_tokens(settings, named_config)
+    row_tokens = settings.max_seq_len
+    assert row_tokens is not None
 
     # 2. Read the text. None of it is held out if --eval-data can give the final figure.
     holdout = settings.holdout
     if eval_passages and holdout is None and not settings.keep_best:
         holdout = 0
-    corpus = Corpus(settings.data, settings, holdout, settings.seed, settings.cache_dir)
+    finds_near_duplicates = finds_near_duplicate_passages(settings.out, settings.overwrite)
+    corpus = Corpus(settings.data, settings, holdout, settings.seed, settings.cache_dir, finds_near_duplicates)
     curve, held_out = _curve_and_held_out(corpus.held_out, eval_passages, settings)
 
-    # 3. Make the tokenizer, the model and the rows.
-    tokenizer = tokenizer or _new_tokenizer(corpus, config, settings)
-    config = config or _new_config(len(tokenizer), settings)
+    # 3. With --minutes, choose the model's size by timing some, unless the run has made its choices already.
+    def measure(trial: PretrainSettings) -> float:
+        size = len(tokenizer) if tokenizer else vocabulary_size(corpus, named_config, trial)
+        return tokens_per_second(new_config(named_config, size, trial), trial, hardware)
+
+    plan = None
+    if settings.minutes:
+        fixed_vocabulary = len(tokenizer) if tokenizer else settings.vocab_size
+        plan = stored_plan(settings) or plan_size(settings, corpus.stats.size, fixed_vocabulary, measure)
+        settings = plan.fill(settings)
+
+    # 4. Make the tokenizer, the model and the rows.
+    tokenizer = tokenizer or new_tokenizer(corpus, vocabulary_size(corpus, named_config, settings))
+    config = new_config(named_config, len(tokenizer), settings)
     with writing(TEMPORARY):
         tokenizer = scratch.as_reloaded(tokenizer, config)
-    row_tokens = _row_tokens(settings.max_seq_len, config)
-    settings = _with_optimizer(settings, config, hardware).changed(max_seq_len=row_tokens)
-    shards = ranks.size() if settings.fsdp else 1
-    network = scratch.new_model(config, tokenizer, hardware, settings.seed, shards)
-    model = probed(network, hardware, fsdp=settings.fsdp)
-    model.memory.plan(row_tokens, settings)
+    scratch.set_special_tokens(config, tokenizer)
+    settings = with_optimizer(settings, config, hardware)
+    model = new_model(config, settings, hardware)
     rows = Windows(corpus.tokens(tokenizer), row_tokens, tokenizer)
     parameters = model.transformer.num_parameters()
     say(
@@ -113,11 +123,29 @@ def pretrain(data: Any = None, out: str | Path | None = None, **options: Any) ->
         f"{len(tokenizer):,} tokens) with {settings.optimizer} on {counted(len(rows.tokens) - 1, 'token')} "
         f"in {counted(len(rows), 'row')}; {counted(len(held_out), 'passage')} held out."
     )
+    if not (settings.params or settings.config) and len(rows.tokens) < parameters:
+        say(
+            "Note: this text is far too little for the default model, which would learn it slowly and badly. "
+            "Pass --minutes, as in --minutes 5, for a size and a training that suit it."
+        )
 
-    # 4. Train. The final figures are taken as the model is saved, so that the report has them.
+    # 5. With --minutes, fill the time that is left with steps.
+    if plan and plan.steps is None:
+        scored_tokens = _scored_bytes(curve, held_out, settings) * len(rows.tokens) / corpus.stats.size
+        seconds = training_seconds(settings, began, scored_tokens, plan.tokens_per_second)
+        plan = plan_training(plan, settings, len(rows), seconds)
+        settings = plan.fill(settings)
+    if plan:
+        say(describe(plan, settings, len(rows)))
+        objective = partial(PlannedPretraining, model, rows, curve, tokenizer, settings, plan)
+    else:
+        objective = partial(Pretraining, model, rows, curve, tokenizer, with_muon=settings.optimizer == "muon")
+
+    # 6. Train. The final figures are taken as the model is saved, so that the report has them.
     figures: dict[str, Any] = {"parameters": parameters}
 
-    def save(run: Run, _: Any) -> None:
+    def save(run: Run, trained: Pretraining) -> None:
+        trained.finish()
         Lineage(set(corpus.stats.prompts)).write(run.path)
         save_model(model.network, tokenizer, tokenizer.chat_template, [tokenizer.eos_token_id], run.path)
         if held_out:
@@ -132,40 +160,21 @@ def pretrain(data: Any = None, out: str | Path | None = None, **options: Any) ->
         settings=settings,
         hashes=_input_hashes(corpus, eval_passages, tokenizer, config),
         resumable_keys=_RESUMABLE_KEYS,
-        facts={"rows": len(rows), "held_out": len(held_out), "dropped": corpus.stats.dropped},
+        facts={
+            "rows": len(rows),
+            "held_out": len(held_out),
+            "dropped": corpus.stats.dropped,
+            "finds_near_duplicates": finds_near_duplicates,
+            "plan": asdict(plan) if plan else None,
+        },
         loop=settings,
         hub=settings,
-        objective=partial(Pretraining, model, rows, curve, tokenizer, with_muon=settings.optimizer == "muon"),
+        objective=objective,
         save=save,
+        on_step=partial(keep_to_time, plan.seconds) if plan and not sets_length(settings) else None,
     )
     result = fit(job)
     return PretrainResult(**vars(result), **figures)
-
-
-class Pretraining(LanguageModelling):
-    """Next-token prediction on windows of a corpus, with the optimisers that suit a new model."""
-
-    def __init__(
-        self, model: LanguageModel, rows: Windows, held_out: Sequence[Passage], tokenizer: Any, with_muon: bool = False
-    ) -> None:
-        held_out_tokens = _tokens(held_out, tokenizer)
-        super().__init__(model, rows, Windows(held_out_tokens, rows.stride + 1, tokenizer))
-        predicted_tokens = len(held_out_tokens) - 1
-        self.tokens_per_byte = predicted_tokens / max(1, sum(passage.size for passage in held_out))
-        self.with_muon = with_muon
-
-    def evaluate(self) -> dict[str, float]:
-        """Return the held-out loss, in nats per token and in bits per byte."""
-        figures = super().evaluate()
-        if figures:
-            figures["eval_bits_per_byte"] = figures["eval_loss"] * self.tokens_per_byte / math.log(2)
-        return figures
-
-    def optimizers(self, settings: LoopSettings) -> list[torch.optim.Optimizer]:
-        """Return Muon's optimisers, or AdamW with the betas that are usual in pretraining."""
-        if self.with_muon:
-            return muon(self.module, settings, self.model.transformer.get_output_embeddings())
-        return [adamw(self.module.parameters(), settings, betas=(0.9, 0.95))]
 
 
 def _read_eval_passages(settings: PretrainSettings) -> list[Passage]:
@@ -196,40 +205,10 @@ def _curve_and_held_out(
     return curve, held_out
 
 
-def _new_tokenizer(corpus: Corpus, config: Any, settings: PretrainSettings) -> Any:
-    """Return byte-level BPE trained on the corpus, with a vocabulary that suits the text and fits the model."""
-    size = vocabulary_for(corpus.stats.size)
-    if settings.params:
-        size = min(size, max(MIN_VOCABULARY, scratch.vocabulary_within(int(settings.params))))
-    elif config:
-        size = min(size, config.vocab_size)
-    bpe = corpus.tokenizer(settings.vocab_size or size)
-    return PreTrainedTokenizerFast(tokenizer_object=bpe, eos_token=END_OF_TEXT, pad_token=END_OF_TEXT)
-
-
-def _new_config(vocab_size: int, settings: PretrainSettings) -> Any:
-    """Return the config of a Llama with about --params parameters, and room for --max-seq-len positions."""
-    config = scratch.llama_of_size(int(settings.params), vocab_size) if settings.params else scratch.llama()
-    config.max_position_embeddings = max(config.max_position_embeddings, settings.max_seq_len or 0)
-    return config
-
-
-def _row_tokens(max_seq_len: int | None, config: Any) -> int:
-    context = context_length(config)
-    if max_seq_len and max_seq_len > context:
-        raise TiltyardError(f"--max-seq-len is more than the config's {context:,} positions. Lower it, or raise those.")
-    return max_seq_len or min(_DEFAULT_ROW_TOKENS, context)
-
-
-def _with_optimizer(settings: PretrainSettings, config: Any, hardware: Hardware) -> PretrainSettings:
-    """Return the settings with an optimiser and a rate, whose defaults depend on the hardware and the model."""
-    if settings.fsdp and (settings.optimizer == "muon" or hardware.dtype == torch.float16):
-        raise TiltyardError("--fsdp works with --optimizer adamw, in bf16 or fp32. Choose those, or leave it out.")
-    optimizer = settings.optimizer or ("muon" if bf16_is_fast(settings.cpu) and not settings.fsdp else "adamw")
-    rate = settings.lr
-    if rate is None:
-        rate = rounded(_BASE_RATES[optimizer] * min(1, (_BASE_WIDTH / config.hidden_size) ** _WIDTH_EXPONENT))
-    return settings.changed(optimizer=optimizer, lr=rate)
+def _scored_bytes(curve: list[Passage], held_out: list[Passage], settings: LoopSettings) -> int:
+    """Return about how much text a run scores, for its curve and its final figure."""
+    points = 0 if settings.eval_steps == 0 else _DEFAULT_CURVE_POINTS
+    return points * sum(passage.size for passage in curve) + sum(passage.size for passage in held_out)
 
 
 def _input_hashes(corpus: Corpus, eval_passages: list[Passage], tokenizer: Any, config: Any) -> dict[str, str]:
@@ -252,7 +231,7 @@ def _samples(model: LanguageModel, tokenizer: Any, held_out: list[Passage], row_
         prompt_tokens = 1
     prompts = []
     for opening in openings:
-        first_row = Windows(_tokens([opening], tokenizer), row_tokens, tokenizer)[0]
+        first_row = Windows(tokens_of([opening], tokenizer), row_tokens, tokenizer)[0]
         prompts.append(first_row[0].ids[:prompt_tokens].tolist())
 
     sampling = Sampling(min(_SAMPLE_TOKENS, row_tokens), [tokenizer.eos_token_id], temperature=0.8, top_p=0.95)
@@ -264,8 +243,3 @@ def _samples(model: LanguageModel, tokenizer: Any, held_out: list[Passage], row_
         ids = prompts[index] + [token.id for token in tokens]
         samples.append(tokenizer.decode(ids, skip_special_tokens=True))
     return samples
-
-
-def _tokens(passages: Sequence[Passage], tokenizer: Any) -> NDArray[Any]:
-    """Return the passages as one stream of token ids."""
-    return np.concatenate(list(encode(passages, tokenizer)))

@@ -27,8 +27,10 @@ class _NewModelSettings(Settings):
     """A file, a folder, a quoted glob or a Hub data set. Default: $ALFA_DATA, else /data/processed/train.jsonl."""
     out: Path = Field(default_factory=lambda: Path(os.environ.get("ALFA_OUT") or DEFAULT_OUT))
     """The run's folder. Repeat the command to resume. Default: $ALFA_OUT, else /data/outputs/tiny-50M."""
+    minutes: float | None = Field(None, gt=0, le=10**6)
+    """Take about this long, and choose the size, vocabulary, steps and regularisation to suit. Given flags are kept."""
     params: str | int | None = None
-    """About how many parameters, such as 5M or 500k. Default: a Llama 512 wide and 8 layers deep."""
+    """About how many parameters, such as 5M or 500k. Default: from --minutes, or else 512 wide and 8 layers deep."""
     config: str | Path | dict[str, Any] | None = None
     """Any other shape, as a transformers config: a JSON file, a model folder or a Hub id."""
     tokenizer: str | Path | None = None
@@ -38,7 +40,7 @@ class _NewModelSettings(Settings):
     max_seq_len: int | None = Field(None, ge=2)
     """Tokens in a row. Documents are packed into rows, and long ones go on in the next. Default: 512."""
     optimizer: Literal["muon", "adamw"] | None = None
-    """Default: muon, or adamw with --fsdp and on hardware without bf16 instructions, where Muon's step is slow."""
+    """Default: muon, or adamw with --fsdp and, without --minutes, on hardware that has no bf16 instructions."""
     holdout: float | None = Field(None, ge=0)
     """Passages, or a fraction, set aside to measure bits per byte; 0 for none. Default: a tenth, at most 200."""
     eval_data: Source = None
@@ -65,7 +67,14 @@ class _NewModelSettings(Settings):
             raise ValueError("--params and --config both give the model's shape. Leave one out")
         if self.tokenizer and self.vocab_size:
             raise ValueError("--vocab-size is for a new tokenizer, and --tokenizer names one. Leave one out")
+        if self.minutes and self.fsdp:
+            raise ValueError("--minutes chooses a model that fits one device, and --fsdp splits one. Leave one out")
         return self
+
+    @property
+    def has_planned_shape(self) -> bool:
+        """Whether the model is of the kind that --minutes builds."""
+        return bool(self.minutes and not self.config)
 
 
 class PretrainSettings(HubSettings, ReadSettings, MemorySettings, DeviceSettings, LoopSettings, _NewModelSettings):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tiltyard.core import ranks
-from tiltyard.core.console import say
+from tiltyard.core.console import say, silenced
 from tiltyard.core.storage import read_log
 from tiltyard.data.rendering.renderer import Branch
 from tiltyard.engine.model import LanguageModel
@@ -22,6 +22,7 @@ from tiltyard.training.learner import Learner
 from tiltyard.training.run import Run
 
 _TIMED_STEPS = 3
+_MAX_TIMED_ROWS = 128
 # Scoring a token takes this share of the time of training on one.
 _SCORING_COST = 0.35
 # The time to save the model, sample from it and draw the report.
@@ -40,8 +41,10 @@ def tokens_per_second(config: Any, settings: PretrainSettings, hardware: Hardwar
     assert settings.max_seq_len is not None
     row_tokens = settings.max_seq_len
     settings = with_optimizer(settings, config, hardware)
-    model = new_model(config, settings, hardware)
-    ids = np.random.default_rng(0).integers(model.config.vocab_size, size=(settings.batch_size, row_tokens))
+    with silenced():
+        model = new_model(config, settings, hardware)
+    shape = (min(settings.batch_size, _MAX_TIMED_ROWS), row_tokens)
+    ids = np.random.default_rng(0).integers(model.config.vocab_size, size=shape)
     rows = [[Branch.of(prompt=[], answer=row)] for row in ids]
     learner = Learner(_Trial(model, rows, settings), settings.changed(max_steps=_TIMED_STEPS))
     seconds = min(learner.step()["seconds"] for _ in range(_TIMED_STEPS))  # The first step also warms up.

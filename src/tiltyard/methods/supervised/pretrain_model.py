@@ -8,10 +8,12 @@ from transformers import PreTrainedTokenizerFast
 
 from tiltyard.core import ranks
 from tiltyard.core.errors import TiltyardError
+from tiltyard.core.migrations.runs import may_round
 from tiltyard.data.corpus.bpe import END_OF_TEXT, MIN_VOCABULARY, vocabulary_for
 from tiltyard.data.corpus.corpus import Corpus
 from tiltyard.engine.model import LanguageModel
 from tiltyard.engine.probe import probed
+from tiltyard.engine.rounding import in_int16
 from tiltyard.methods.defaults import rounded
 from tiltyard.methods.supervised.settings import PretrainSettings
 from tiltyard.models import induction, scratch
@@ -85,6 +87,8 @@ def new_model(config: Any, settings: PretrainSettings, hardware: Hardware) -> La
     shards = ranks.size() if settings.fsdp else 1
     network = scratch.new_model(config, hardware, settings.seed, shards)
     model = probed(network, hardware, fsdp=settings.fsdp)
+    if may_round(settings.out, settings.overwrite):
+        model = in_int16(model)
     if settings.has_planned_shape:  # Only now, since blocks that add nothing would pass any probe.
         induction.initialise(network)
     model.memory.plan(settings.max_seq_len, settings)

@@ -22,6 +22,7 @@ from tiltyard.core.errors import TiltyardError
 from tiltyard.data.rendering.renderer import Branch
 from tiltyard.engine.sampling import sampler as sampling_module
 from tiltyard.engine.sampling.distribution import Sampling, draw
+from tiltyard.engine.sampling.merged_lora import MergedProjector
 from tiltyard.engine.sampling.padded import generate
 from tiltyard.engine.sampling.prefix_cache import CachedPrefix, History
 from tiltyard.engine.sampling.request import Request
@@ -211,6 +212,16 @@ def test_the_plain_path_pads_unequal_prompts_into_one_batch_and_changes_no_token
     monkeypatch.setattr(sampling_module, "generate", lambda *given: calls.append(1) or generate(*given))
     assert sampled(model, prompts, range(7), sampling) == alone
     assert len(calls) == 1
+
+
+def test_linear_layers_skip_the_padding_and_each_row_is_as_if_alone(models, monkeypatch):
+    model, sampling, rows = tiny.make_model(models("hybrid")), Sampling(6, [], 1.0), []
+    prompts = [list(range(5, 5 + length)) for length in (12, 10, 9)]
+    expected = sampled(model, prompts, range(3), sampling, rows=1)
+    project = MergedProjector.__call__
+    monkeypatch.setattr(MergedProjector, "__call__", lambda own, x, *to: rows.append(len(x)) or project(own, x, *to))
+    assert sampled(model, prompts, range(3), sampling) == expected
+    assert max(rows) == 12 + 10 + 9
 
 
 def test_a_model_that_reads_its_padding_is_never_padded(models, monkeypatch):

@@ -18,6 +18,7 @@ from tiltyard.engine.kernels.products import cast
 from tiltyard.engine.projectors import Projector, is_plain, is_plain_lora
 
 ACTIVE_PROJECTOR = ContextVar[Projector | None]("project", default=None)
+_IS_REAL_TOKEN = ContextVar[Tensor | None]("is_real_token", default=None)
 
 
 def patch_linear_layers(module: nn.Module) -> None:
@@ -39,10 +40,29 @@ def using_projector(project: Projector | None) -> Iterator[None]:
         ACTIVE_PROJECTOR.reset(previous)
 
 
+@contextmanager
+def skipping_padding(is_real: Tensor) -> Iterator[None]:
+    """Within this context, patched layers give zeros for a batch's padding. `is_real` is shaped [row, token].
+
+    It is only for a model whose answers are known not to depend on its padding.
+    """
+    rows, tokens = is_real.shape
+    # An input is known by its shape, which in a square batch would not show a model that swaps the two axes.
+    previous = _IS_REAL_TOKEN.set(None if rows == tokens or is_real.all() else is_real)
+    try:
+        yield
+    finally:
+        _IS_REAL_TOKEN.reset(previous)
+
+
 def _patched_forward(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     project = ACTIVE_PROJECTOR.get()
     if project is None or args or kwargs or not _can_project(layer, x):
         return type(layer).forward(layer, x, *args, **kwargs)
+    is_real = _IS_REAL_TOKEN.get()
+    if is_real is not None and x.is_cpu and x.shape[:-1] == is_real.shape:
+        of_real = project(cast(x)[is_real], layer)[0]
+        return of_real.new_zeros(*is_real.shape, layer.out_features).index_put_((is_real,), of_real)
     out = project(cast(x).reshape(-1, x.shape[-1]), layer)[0]
     return out.view(*x.shape[:-1], layer.out_features)
 

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
+from tiltyard.engine.fast_linear import skipping_padding
 from tiltyard.engine.model import LanguageModel
 from tiltyard.engine.projectors import Projector
 from tiltyard.engine.sampling.request import ActiveRequest, Token, append_next_tokens
 from tiltyard.models.load import context_length
 
-# Padding is computed like any token, so a batch ends where it would be over this share of the work.
+# Only the linear layers skip padding, so a batch ends where it would be over this share of the tokens.
 _MAX_PADDING_SHARE = 0.25
 _PAD_ID = 0
 
@@ -48,7 +49,7 @@ def generate(model: LanguageModel, rows: Sequence[ActiveRequest], project: Proje
     saved_config = transformer.generation_config
     transformer.generation_config = GenerationConfig(max_new_tokens=_max_tokens_left(rows), pad_token_id=_PAD_ID)
     try:
-        with model.hardware.autocast(), model.using_projector(project):
+        with model.hardware.autocast(), model.using_projector(project), skipping_padding(mask.bool()):
             transformer.generate(
                 **model.vision.stock_inputs(ids),
                 attention_mask=mask,

@@ -53,6 +53,14 @@ def test_logits_and_gradients_are_the_stock_models(tmp_path, kind):
             assert 0 < (rounded - exact).norm() < error * exact.norm()
 
 
+def test_gelu_and_its_gradient_are_torchs():
+    x = torch.cat([torch.linspace(-12, 12, 20_001), torch.tensor([-1e4, 1e4])]).requires_grad_()
+    ours, theirs = layers.gelu(x, head_size=8), torch.nn.functional.gelu(x.double()).float()
+    torch.testing.assert_close(ours, theirs, atol=1e-6, rtol=1e-6)
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in (ours, theirs)), atol=1e-6, rtol=1e-6)
+    assert layers.gelu(torch.tensor([torch.nan]), head_size=8).isnan()
+
+
 @pytest.mark.parametrize("retrained", [False, True])
 @torch.no_grad()
 def test_the_averaging_layer_is_skipped_only_while_it_averages(tmp_path, monkeypatch, retrained):

@@ -39,6 +39,11 @@ def add_dropped(x: Tensor, residual: Tensor, rate: float, head_size: int) -> Ten
     return _AddDropped.apply(x, residual, rate, library("encoder", head_size))
 
 
+def gelu(x: Tensor, head_size: int) -> Tensor:
+    """Return GELU of `x`. torch's keeps a compiled kernel for every number of tokens, so a server's memory grows."""
+    return _Gelu.apply(x, library("encoder", head_size))
+
+
 def _draw_seed(rate: float) -> int:
     """Return a seed for dropout from torch's generator, which the training loop seeds at each step."""
     return int(torch.randint(2**31, ())) if rate else 0
@@ -87,3 +92,22 @@ class _AddDropped(torch.autograd.Function):
         x_grad = grad.new_empty(grad.shape)
         call(ctx.kernels.dropout, x_grad, grad, None, *ctx.layout)
         return x_grad, grad, None, None
+
+
+class _Gelu(torch.autograd.Function):
+    """`gelu` in C."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, kernels: Any) -> Tensor:
+        ctx.save_for_backward(x)
+        ctx.kernels = kernels
+        out = x.new_empty(x.shape)
+        call(kernels.gelu, out, x, x.numel())
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        (x,) = ctx.saved_tensors
+        x_grad = x.new_empty(x.shape)
+        call(ctx.kernels.gelu_back, x_grad, grad, x, x.numel())
+        return x_grad, None

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from transformers.activations import GELUActivation
 
-from tiltyard.engine.encoder.layers import Packing, add_dropped, attention
+from tiltyard.engine.encoder.layers import Packing, add_dropped, attention, gelu
 from tiltyard.engine.kernels.linears import Linears
 from tiltyard.engine.kernels.packed import Arithmetic
 from tiltyard.models.averaging_layer import MEAN_GAIN, is_averaging_layer
@@ -154,7 +155,8 @@ class LeanEncoder:
         hidden = layer.attention_norm(hidden)
 
         (inner,) = self.linears(hidden, layer.up)
-        (out,) = self.linears(layer.activation(inner), layer.down)
+        is_gelu = isinstance(layer.activation, GELUActivation)
+        (out,) = self.linears(gelu(inner, self._head_size) if is_gelu else layer.activation(inner), layer.down)
         return layer.norm(add_dropped(out, hidden, _rate(layer.down_dropout), self._head_size))
 
 

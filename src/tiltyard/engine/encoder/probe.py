@@ -10,7 +10,6 @@ from tiltyard.core.errors import first_line
 from tiltyard.engine.encoder.lean import FAMILIES, LeanEncoder
 from tiltyard.engine.kernels.native.build import compiles
 from tiltyard.engine.kernels.packed import FOR_BF16, INT16_IS_FAST, NARROWEST_FOR_INT16, Arithmetic
-from tiltyard.engine.kernels.products import limit_onednn_cache
 from tiltyard.models.encoder import Encoder
 
 # One text is longer than a block of queries in the C kernel.
@@ -28,7 +27,6 @@ def with_fast_path(encoder: Encoder, training: bool = False) -> Encoder:
 
     For `training`, the gradients must match too. A GPU keeps the stock model, where padding costs little.
     """
-    limit_onednn_cache()  # torch's GELU is oneDNN's, and every batch has another number of tokens.
     if encoder.hardware.device.type != "cpu" or not compiles():
         return encoder
     config = encoder.network.config

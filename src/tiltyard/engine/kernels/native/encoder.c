@@ -1,4 +1,5 @@
-// An encoder's attention over texts that lie end to end, and its dropout. Tensors are [token, head, SIZE].
+// An encoder's attention over texts that lie end to end, its dropout and its GELU.
+// Tensors are [token, head, SIZE].
 // Dropout stores no mask. Whether a number is kept is a hash of a seed and its place, which the backward pass repeats.
 #include "vectors.h"
 
@@ -23,6 +24,27 @@ void dropout(float *out, const float *x, const float *residual, long rows, long 
         const long at = row * width;
         if (residual) { ACROSS(i, width) out[at + i] = x[at + i] * kept(row_seed, i, rate) + residual[at + i]; }
         else { ACROSS(i, width) out[at + i] = x[at + i] * kept(row_seed, i, rate); }
+    }
+}
+
+// The normal distribution function, within 1e-7 (Abramowitz and Stegun, 7.1.26). `bell` is exp(-x^2 / 2).
+INLINE float normal_cdf(float x, float bell) {
+    const float t = 1 / (1 + 0.231641888f * fabsf(x));
+    const float series = 0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f)));
+    const float tail = 0.5f * t * series * bell;
+    return x < 0 ? tail : 1 - tail;
+}
+
+void gelu(float *out, const float *x, long count) {
+#pragma omp parallel for simd if (parallel : count > 16384)
+    EACH(i, count) out[i] = x[i] * normal_cdf(x[i], exponential(-0.5f * x[i] * x[i]));
+}
+
+void gelu_back(float *out, const float *grad, const float *x, long count) {
+#pragma omp parallel for simd if (parallel : count > 16384)
+    EACH(i, count) {
+        const float bell = exponential(-0.5f * x[i] * x[i]);
+        out[i] = grad[i] * (normal_cdf(x[i], bell) + x[i] * bell * 0.398942280f);
     }
 }
 

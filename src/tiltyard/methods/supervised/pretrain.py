@@ -5,6 +5,7 @@ not depend on the tokenizer, so they compare any two models.
 """
 
 import time
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
@@ -135,6 +136,7 @@ def pretrain(data: Any = None, out: str | Path | None = None, **options: Any) ->
         seconds = training_seconds(settings, began, scored_tokens, plan.tokens_per_second)
         plan = plan_training(plan, settings, len(rows), seconds)
         settings = plan.fill(settings)
+    objective: Callable[[], Pretraining]
     if plan:
         say(describe(plan, settings, len(rows)))
         objective = partial(PlannedPretraining, model, rows, curve, tokenizer, settings, plan)

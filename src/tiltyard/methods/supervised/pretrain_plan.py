@@ -153,7 +153,7 @@ def plan_training(plan: Plan, settings: PretrainSettings, rows: int, seconds: fl
         steps = settings.max_steps or math.ceil(settings.epochs * steps_per_pass)
 
     memory = min(_MEMORY_IN_PASSES * steps_per_pass, _MEMORY_IN_RUNS * steps)
-    chosen = {
+    chosen: dict[str, Any] = {
         "optimizer": settings.optimizer,
         "lr": settings.lr,
         "weight_decay": rounded(float(np.clip(1 / (memory * settings.lr), *_WEIGHT_DECAY_RANGE))) if settings.lr else 0,

@@ -102,34 +102,26 @@ def learns_one_logged_job(out: Path, overwrite: bool) -> bool:
 
 def may_freeze(out: Path, overwrite: bool) -> bool:
     """Return whether the run in `out` may keep its encoder frozen. One that has begun to fine-tune goes on with it."""
-    if overwrite or not (out / "run.json").is_file():
-        return True
-    record = read_record(out / "run.json")
-    return not _has_trained(record, out) or bool(record.get("settings", {}).get("frozen"))
+    record = _resumed_record(out, overwrite)
+    return record is None or bool(record.get("settings", {}).get("frozen"))
 
 
 def may_round(out: Path, overwrite: bool) -> bool:
     """Return whether the run in `out` may round its products. One that began in fp32, as a release's did, may not."""
-    if overwrite or not (out / "run.json").is_file():
-        return True
-    record = read_record(out / "run.json")
-    return not _has_trained(record, out) or record.get("arithmetic", "fp32") != "fp32"
+    record = _resumed_record(out, overwrite)
+    return record is None or record.get("arithmetic", "fp32") != "fp32"
 
 
 def began_in_bf16(out: Path, overwrite: bool) -> bool:
     """Return whether the run in `out` has trained in bf16, which the releases' GRPO chose on some processors."""
-    if overwrite or not (out / "run.json").is_file():
-        return False
-    record = read_record(out / "run.json")
-    return _has_trained(record, out) and record.get("precision") == "bf16"
+    record = _resumed_record(out, overwrite)
+    return record is not None and record.get("precision") == "bf16"
 
 
 def finds_near_duplicate_passages(out: Path, overwrite: bool) -> bool:
     """Return whether the pretraining run in `out` looks for near-duplicate passages. The releases found equal ones."""
-    if overwrite or not (out / "run.json").is_file():
-        return True
-    record = read_record(out / "run.json")
-    return not _has_trained(record, out) or bool(record.get("finds_near_duplicates"))
+    record = _resumed_record(out, overwrite)
+    return record is None or bool(record.get("finds_near_duplicates"))
 
 
 def uses_lean_encoder(record: Record) -> bool:
@@ -186,6 +178,14 @@ def began_from_base(run: Record, base_folder: Path, base_fingerprint: Callable[[
     if not start or Path(start).resolve() != base_folder:
         return True
     return bool(run["hashes"]["model"] == base_fingerprint())
+
+
+def _resumed_record(out: Path, overwrite: bool) -> Record | None:
+    """Return the record of the run in `out`, if it has trained and the command goes on with it."""
+    if overwrite or not (out / "run.json").is_file():
+        return None
+    record = read_record(out / "run.json")
+    return record if _has_trained(record, out) else None
 
 
 def _has_trained(record: Record, out: Path) -> bool:

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import tiny
 from loopback import serving
+from scipy import stats
 
 import tiltyard
 from tiltyard import TiltyardError
@@ -151,6 +152,27 @@ def test_equal_recipes_with_seed_noise_get_go_rarely_only_when_seeds_are_covered
         single += compare(scores[0] - scores[3]).verdict == "go"
         several += across_seeds(compare(scores[:3].mean(0) - scores[3]), scores[:3].mean(1), 0, None).verdict == "go"
     assert single > 80 and several <= 10
+
+
+def test_paired_trainings_widen_the_interval_as_a_paired_t_test_does():
+    challenger, king = [0.93, 0.61, 0.78, 0.85], [0.84, 0.5, 0.68, 0.77]
+    reference = stats.ttest_rel(challenger, king).confidence_interval()
+    lead = (reference.low + reference.high) / 2
+    no_luck_of_items = Comparison("go", lead, (lead, lead), 0, None)
+    paired = across_seeds(no_luck_of_items, challenger, 0, None, king, paired=True)
+    # One more training varies sqrt(n + 1) times as much as the mean of n does.
+    assert np.subtract(paired.interval, lead) == pytest.approx(np.subtract(reference, lead) * 5**0.5)
+    assert (paired.verdict, across_seeds(no_luck_of_items, challenger, 0, None, king).verdict) == ("go", "inconclusive")
+
+
+def test_a_change_that_helps_some_trainings_and_harms_others_rarely_gets_go_when_they_are_paired():
+    draw, goes = np.random.default_rng(0), 0
+    for _ in range(200):
+        king = draw.normal(0, 3, (3, 1)) + draw.normal(0, 1, (3, 12))
+        challenger = king + draw.normal(0, 1, (3, 1)) + draw.normal(0, 1, (3, 12))
+        over_items = compare(challenger.mean(0) - king.mean(0))
+        goes += across_seeds(over_items, challenger.mean(1), 0, None, king.mean(1), paired=True).verdict == "go"
+    assert goes <= 5
 
 
 @pytest.mark.parametrize(("apart", "needed"), [(0, 100), (0.01, 140), (0.03, None)])

@@ -13,7 +13,7 @@ from robot import stores
 from tiltyard import TiltyardError, robot
 from tiltyard.arena.statistics.paired import compare
 from tiltyard.core.hashing import seed_of
-from tiltyard.core.storage import read_log
+from tiltyard.core.storage import read_log, write_record
 from tiltyard.robot.simulators.rollout import RolloutResult
 from tiltyard.robot.simulators.simulator import _interpolate
 
@@ -24,6 +24,19 @@ def world(folder, old="", new=""):
     assert old in SOURCE
     (folder / "mine.py").write_text(SOURCE.replace(old, new) if old else SOURCE)
     return f"{folder / 'mine.py'}:Tile"
+
+
+def without_a_simulator(monkeypatch, tasks, roll_out, **stand_ins):
+    """Let `roll_out` decide a duel's episodes. It is given a policy's folder in place of the policy."""
+    sentences = {task: [task] for task in tasks}
+    stand_ins |= {
+        "Policy.load": lambda folder, **_: folder,
+        "rig_of": lambda *_: None,
+        "_tasks_and_sentences": lambda *_: (dict.fromkeys(sentences, SimpleNamespace(code="", variant="")), sentences),
+        "roll_out": roll_out,
+    }
+    for name, stand_in in stand_ins.items():
+        monkeypatch.setattr(f"tiltyard.robot.simulators.evaluation.{name}", stand_in)
 
 
 @pytest.fixture(scope="module")
@@ -55,20 +68,11 @@ def test_a_policy_that_learned_it_wins_and_a_change_to_its_code_is_another_duel(
 
 def test_a_lost_task_withholds_the_go(tmp_path, monkeypatch):
     """The challenger succeeds at three tasks, and the king at the fourth. No policy or simulator is needed."""
-    sentences = {task: [task] for task in ("reach", "push", "pull", "lift")}
 
     def roll_out(folder, rig, tasks, starts, settings, gifs):
         return [RolloutResult(start, (start.task == "lift") == (folder.name == "king"), 1, b"") for start in starts]
 
-    stand_ins = {
-        "Policy.load": lambda folder, **_: folder,
-        "policy_hash": str,
-        "rig_of": lambda *_: None,
-        "_tasks_and_sentences": lambda *_: (dict.fromkeys(sentences, SimpleNamespace(code="", variant="")), sentences),
-        "roll_out": roll_out,
-    }
-    for name, stand_in in stand_ins.items():
-        monkeypatch.setattr(f"tiltyard.robot.simulators.evaluation.{name}", stand_in)
+    without_a_simulator(monkeypatch, ["reach", "push", "pull", "lift"], roll_out, policy_hash=str)
     result = robot.duel(tmp_path / "challenger", tmp_path / "king", tmp_path / "duel", episodes=12)
     assert (result.verdict, result.challenger, result.king) == ("inconclusive", 0.75, 0.25)
     assert "worse on 1 slice: lift" in result.withheld
@@ -90,6 +94,33 @@ def test_a_duel_of_seeds_scores_each_side_by_all_its_trainings(trained, tmp_path
     assert result.verdict == "inconclusive"
     with pytest.raises(TiltyardError, match="seeds/3 does not exist"):
         robot.duel(*sides, tmp_path / "more", tasks=world(tmp_path), seeds=3, **options)
+
+
+@pytest.mark.parametrize(
+    ("kings", "paired"),
+    [("abc", True), ("abx", False), ("xbc", False), ("acb", False), ("aaa", False), ("abC", False)],
+)
+def test_only_the_same_weights_and_settings_in_the_same_order_are_paired(tmp_path, monkeypatch, kings, paired):
+    """A letter stands for a training's weights, and a capital for the same with another setting.
+
+    The trainings differ widely, and each succeeds from 12 more of 40 starts as the challenger than as the king.
+    """
+    for side, letters in (("challenger", "abc"), ("king", kings)):
+        for folder, letter in zip(("", "seeds/2", "seeds/3"), letters, strict=True):
+            config = {"kind": "robot", "settings": {"dropout": letter.isupper()}, "layout": {}, "encoders": {}}
+            write_record(tmp_path / side / folder / "config.json", config)
+            write_record(tmp_path / side / folder / "run.json", {"step": 1})
+            (tmp_path / side / folder / "model.safetensors").write_text(letter.lower())
+
+    def roll_out(folder, rig, tasks, starts, settings, gifs):
+        successes = {"2": 14, "3": 26}.get(folder.name, 2) + 12 * (settings.denoise_timesteps == 1)
+        return [RolloutResult(start, start.number < successes, 1, b"") for start in starts]
+
+    without_a_simulator(monkeypatch, ["reach"], roll_out)
+    options = {"seeds": 3, "episodes": 40, "denoise_timesteps": 1, "king_timesteps": 5}
+    result = robot.duel(tmp_path / "challenger", tmp_path / "king", tmp_path / "duel", **options)
+    assert result.difference == pytest.approx(0.3)
+    assert (result.verdict == "go", "compared with itself" in result.summary) == (paired, paired)
 
 
 @pytest.mark.parametrize(("flags", "said"), [({}, "cannot continue another run"), ({"eval_only": True}, "one policy")])

@@ -123,6 +123,8 @@ def summarise(result: DuelResult, task: Task, remarks: list[str]) -> str:
             f"The interval covers {len(result.seeds)} training seeds, which score {lowest} to {highest}. "
             f"The saved model is the first, with {first}."
         )
+        if task.same_trainings:
+            sentences.append("Both sides are the same trainings, so each is compared with itself.")
         if result.verdict == "inconclusive" and not result.items_needed:
             sentences.append("More seeds may decide it.")
     worse = [data_slice.value for data_slice in result.slices if data_slice.worse]

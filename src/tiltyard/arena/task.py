@@ -96,6 +96,8 @@ class Task(ABC):
     """Whether the user named the king as what they run today. An untrained starting model is not."""
     sides: Sequence[Side] = SIDES
     """Who plays. With several training seeds, each seed's model is a side."""
+    same_trainings: bool = False
+    """Whether the king's trainings are the challenger's, in the same order, so that each is compared with itself."""
     sharded: bool = False
     """Whether a model is split among ranks, so that `play` needs all of them at once."""
     slices: Mapping[str, str] = {}

@@ -102,10 +102,11 @@ def decide(task: Task, items: Sequence[Item], outcomes: Outcomes, hypothesis: Hy
         raise NothingScored(f"No item could be scored on both sides. {' '.join(warnings)}")
 
     span = _score_span(task, outcomes)
-    comparison = _test(task, pairs, hypothesis, span, task.king_seeds(outcomes["king"].values()))
+    king_seed_means = task.king_seeds(outcomes["king"][item.id] for item in items)
+    comparison = _test(task, pairs, hypothesis, span, king_seed_means)
 
     def gives_go(other_pairs: Sequence[Pair]) -> bool:
-        return _test(task, other_pairs, hypothesis, span).verdict == "go"
+        return _test(task, other_pairs, hypothesis, span, king_seed_means).verdict == "go"
 
     def is_within_tolerance(other_pairs: Sequence[Pair]) -> bool:
         if hypothesis.tolerance is None:
@@ -306,7 +307,7 @@ def _mean_scores(task: Task, clusters: Sequence[Cluster]) -> tuple[float, float]
 
 
 def _test(
-    task: Task, pairs: Sequence[Pair], hypothesis: Hypothesis, span: float, king_seed_means: Sequence[float] = ()
+    task: Task, pairs: Sequence[Pair], hypothesis: Hypothesis, span: float, king_seed_means: Sequence[float]
 ) -> Comparison:
     """Run the test that suits the metric. With several training seeds, widen its interval to cover them too."""
     if task.set_metric:
@@ -314,7 +315,9 @@ def _test(
     else:
         comparison = _test_means(task, average_clusters(pairs), hypothesis, span)
     seed_scores = _seed_scores(task, pairs)
-    return across_seeds(comparison, seed_scores, hypothesis.margin, hypothesis.tolerance, king_seed_means)
+    return across_seeds(
+        comparison, seed_scores, hypothesis.margin, hypothesis.tolerance, king_seed_means, paired=task.same_trainings
+    )
 
 
 def _test_means(task: Task, clusters: Sequence[Cluster], hypothesis: Hypothesis, span: float) -> Comparison:

@@ -7,6 +7,9 @@ The user ships one training, and a king is one training too. So the seeds' part 
 which one more seed's lead would fall, and not the narrower range of the seeds' mean. It uses Student's t distribution,
 since a few seeds give only a rough variance. The items' and the seeds' half-widths then add in squares, as independent
 errors do, and as in Banerjee's interval.
+
+The two sides may be the same trainings, run in two ways. A lucky training is then lucky on both sides, and the luck
+that is left is in how each training's own lead varies.
 """
 
 import math
@@ -29,11 +32,13 @@ def across_seeds(
     margin: float,
     tolerance: float | None,
     king_seed_means: Sequence[float] = (),
+    paired: bool = False,
 ) -> Comparison:
     """Return a comparison with its interval widened. Its verdict stands, or becomes `inconclusive`.
 
     `over_items` tested each item's mean over the seeds. `seed_means` has each seed's mean over the items, and
     `king_seed_means` the same for a king that was trained several times too. With one seed, nothing changes.
+    `paired` says that the king's trainings are the challenger's, in the same order.
     """
     lead = over_items.difference
     low, high = over_items.interval
@@ -41,9 +46,14 @@ def across_seeds(
     if low is None or high is None or seed_count < 2:
         return over_items
 
-    # The variance of one more seed, plus that of the estimated mean, plus that of the king's mean.
-    king_variance = variance(king_seed_means) / len(king_seed_means) if len(king_seed_means) > 1 else 0
-    seed_deviation = math.sqrt(variance(seed_means) * (1 + 1 / seed_count) + king_variance)
+    if paired:
+        # The variance of one more training's lead over itself, plus that of the estimated mean lead.
+        leads = [own - kings for own, kings in zip(seed_means, king_seed_means, strict=True)]
+        seed_deviation = math.sqrt(variance(leads) * (1 + 1 / seed_count))
+    else:
+        # The variance of one more seed, plus that of the estimated mean, plus that of the king's mean.
+        king_variance = variance(king_seed_means) / len(king_seed_means) if len(king_seed_means) > 1 else 0
+        seed_deviation = math.sqrt(variance(seed_means) * (1 + 1 / seed_count) + king_variance)
 
     def half_width(items_half_width: float, tail: float = TAIL) -> float:
         """Return the combined half-width that leaves the probability `tail` beyond it. The items' is that at 95%."""

@@ -105,6 +105,7 @@ class RolloutTask(Task):
     """Scores each start by whether the policy succeeds from it.
 
     With --seeds, each of the challenger's trainings is a side, and the king's score is the mean over its trainings.
+    The sides are the same trainings only if every pair of them has the same configuration and weights, byte for byte.
     """
 
     metric = "success"
@@ -124,6 +125,9 @@ class RolloutTask(Task):
             for folder in chain.from_iterable(self.folders.values())
         }
         self.rigs = {folder: rig_of(policy, folder) for folder, policy in self.policies.items()}
+        self.hashes = {folder: policy_hash(folder) for folder in self.policies}
+        challenger_hashes = [self.hashes[self.folders[side][0]] for side in challenger_sides(settings.seeds)]
+        self.same_trainings = challenger_hashes == [self.hashes[folder] for folder in self.folders["king"]]
         first_policies = [self.policies[self.folders[side][0]] for side in SIDES]
         self.tasks, sentences = _tasks_and_sentences(first_policies, settings)
         starts = list_starts(sentences, settings)
@@ -133,7 +137,7 @@ class RolloutTask(Task):
             self.slices = {start.id: start.task for start in starts}
 
     def identity(self, side: Side) -> str:
-        policies = [policy_hash(folder) for folder in self.folders[side]]
+        policies = [self.hashes[folder] for folder in self.folders[side]]
         environments = [task.code or task.variant for task in self.tasks.values() if task.code or task.variant]
         return digest(*policies, self._settings_of(side).model_dump(include=_HASHED_SETTINGS), *environments)
 

@@ -14,8 +14,8 @@ from tiltyard import TiltyardError, robot
 from tiltyard.arena.statistics.paired import compare
 from tiltyard.core.hashing import seed_of
 from tiltyard.core.storage import read_log, write_record
+from tiltyard.robot.simulators.episode import _interpolate_poses
 from tiltyard.robot.simulators.rollout import RolloutResult
-from tiltyard.robot.simulators.simulator import _interpolate
 
 SOURCE = (Path(__file__).parents[2] / "examples/robot/own_world.py").read_text()
 
@@ -200,7 +200,7 @@ def test_a_fault_in_it_is_named(tmp_path, old, new, message):
 
 
 def test_a_waypoints_rotation_is_reached_the_short_way():
-    half = _interpolate(
+    half = _interpolate_poses(
         np.array([[0, 0, 0, 0, 0, 0, 1, 1]]), np.array([[2, 0, 0, 0, 0, -(0.5**0.5), -(0.5**0.5), 0.4]]), 0.5
     )
     assert half[0] == pytest.approx([1, 0, 0, 0, 0, np.sin(np.pi / 8), np.cos(np.pi / 8), 0])

@@ -19,8 +19,9 @@ from tiltyard.core.hashing import seed_of
 from tiltyard.core.storage import read_log, read_record
 from tiltyard.robot.settings import Rig, RolloutSettings
 from tiltyard.robot.simulators import rollout
+from tiltyard.robot.simulators.episode import SimulatedEpisode
 from tiltyard.robot.simulators.evaluation import Success
-from tiltyard.robot.simulators.simulator import SimulatedEpisode, Simulator
+from tiltyard.robot.simulators.simulator import Simulator
 from tiltyard.robot.simulators.tasks import find_tasks
 
 TASK, RIG = "button-press-v3", Rig(size=32)

@@ -16,9 +16,12 @@ app = App(name="robot", help="Train a robot's policy on demonstrations, and try 
 
 @app.command(sort_key=0)
 def collect(*, settings: Annotated[CollectSettings, FLAGS], json: Json = False) -> None:
-    """Record a simulator's scripted experts as RGB-D stores."""
+    """Record a simulator's scripted experts as RGB-D stores, or as a LeRobot data set."""
     result = robot.collect(**settings.given())
     lines = [f"Wrote {counted(rows, 'row')} to {result.out / split}.zarr." for split, rows in result.rows.items()]
+    if settings.drives_joints:
+        episodes = counted(sum(result.episodes.values()), "episode")
+        lines = [f"Wrote {episodes} with {counted(result.rows['train'], 'frame')} to {result.out}."]
     show(result, json, lines)
 
 

@@ -41,6 +41,20 @@ _SMALL_PRESET: dict[str, Any] = {
     "lr_scheduler": "cosine",
     "warmup": 30,
 }
+_LEROBOT_DEFAULTS: dict[str, Any] = {
+    "tasks": ["aloha-turn", "aloha-handover"],
+    "episodes": 50,
+    "val_episodes": 0,
+    "cameras": ["side", "left_hand", "right_hand"],
+    "size": 64,
+    "waypoints": 1,
+    "stride": 2,
+}
+_NOT_FOR_LEROBOT = {
+    "val_episodes": "`robot train` holds episodes out by itself",
+    "waypoints": "a frame has one action, and `robot train --action_steps` sets the length of a plan",
+    "dense": "every frame is recorded, and --stride sets how far apart they are",
+}
 
 
 def _split_names(value: Any) -> Any:
@@ -86,6 +100,10 @@ class ModelSettings(Settings):
     """Further such layers for position, and as many for rotation."""
     num_history: int = Field(1, ge=1)
     """How many of the newest gripper poses the policy is given."""
+    last_actions: bool = True
+    """For LeRobot data: also give the policy its last two actions."""
+    keypoints: int = Field(16, ge=0, le=1024)
+    """For LeRobot data: how many points the policy learns to locate in each camera's image."""
     dropout: float = Field(0.1, ge=0, lt=1)
     """Dropout on the output of every attention and feed-forward block."""
     relative_action: bool = False
@@ -236,23 +254,30 @@ class TrainSettings(HubSettings, DeviceSettings, ModelSettings):
 
 
 class Rig(Settings):
-    """How the simulator is seen and driven. A collected store carries this, and passes it on to its policy."""
+    """How the simulator is seen and driven. Collected data carries this, and passes it on to its policy."""
 
+    format: Literal["zarr", "lerobot"] = "zarr"
+    """zarr has gripper poses, colour and depth. lerobot has joint angles and colour, and defaults of its own."""
     cameras: Names = Field(["side"], min_length=1)
     """side, Meta-World's high, or a simulator's own, such as corner or top; with commas between."""
     size: int = Field(96, ge=32, le=480)
     """The side of an image, in pixels."""
-    waypoints: int = Field(4, ge=1, le=50)
-    """Action steps in a row."""
+    waypoints: int = Field(4, ge=1, le=1000)
+    """Action steps in a row of a store."""
     stride: int = Field(4, ge=1, le=50)
     """Simulator steps from one waypoint to the next."""
+
+    @property
+    def drives_joints(self) -> bool:
+        """Whether an action is the angles of the joints, and not the grippers' poses."""
+        return self.format == "lerobot"
 
 
 class CollectSettings(Rig):
     """The settings of `robot collect`."""
 
     out: Path
-    """The folder for train.zarr, val.zarr and instructions.json."""
+    """The folder for train.zarr, val.zarr and instructions.json, or for LeRobot's data and meta."""
     tasks: Names = Field(["pick-place-v3", "drawer-open-v3", "button-press-v3"], min_length=1)
     """Meta-World's tasks, aloha-turn, aloha-handover or your own file.py:name, with commas between."""
     episodes: int = Field(200, ge=1)
@@ -266,7 +291,17 @@ class CollectSettings(Rig):
     seed: int = Field(0, ge=0)
     """Seeds the starts. No seed gives the starts of `eval` and `duel`."""
     overwrite: bool = False
-    """Replace the stores in the folder."""
+    """Replace the data in the folder."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _apply_format(cls, options: Any) -> Any:
+        if not isinstance(options, dict) or options.get("format") != "lerobot":
+            return options
+        for name, reason in _NOT_FOR_LEROBOT.items():
+            if options.get(name) and options[name] != _LEROBOT_DEFAULTS.get(name):
+                raise ValueError(f"{name} does not apply to LeRobot data: {reason}")
+        return _LEROBOT_DEFAULTS | options
 
 
 class RolloutSettings(DeviceSettings):

@@ -18,6 +18,9 @@ TEACHER_LOG_VERSION = 1
 ROBOT_STORE_VERSION = 1
 REFERENCE_LOGPROBS_VERSION = 1
 
+# Settings of a robot's network that no release had, with the values that build the releases' network.
+RELEASED_ROBOT_INPUTS = {"last_actions": True, "keypoints": 0}
+
 # An upgraded run has this key until it is resumed. Its value is the release that last wrote the run.
 WRITTEN_BY = "written_by"
 
@@ -40,6 +43,11 @@ def was_checked_for_lost_text(details: Record) -> bool:
     return "lossy" in details
 
 
+def robot_model_settings(stored: Record) -> Record:
+    """Return the settings in a robot policy's config.json. The record is not upgraded, since duels stored its hash."""
+    return RELEASED_ROBOT_INPUTS | stored
+
+
 def _run_1_to_2(record: Record) -> None:
     # Only baec5b2 wrote `reading`.
     record[WRITTEN_BY] = "baec5b2" if record.pop("reading", None) else "0c775cb"
@@ -49,6 +57,8 @@ def _run_1_to_2(record: Record) -> None:
     # baec5b2 wrote this when it resumed a run whose rows had changed.
     if record.pop("reread", None):
         record["rows_changed"] = True
+    if record.get("kind") == "robot":
+        record["settings"] = robot_model_settings(record["settings"])
     _hide_keys_in_command(record)
 
 

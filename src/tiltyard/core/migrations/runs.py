@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from tiltyard.core.console import warn
 from tiltyard.core.filenames import STEP
 from tiltyard.core.keys import HIDDEN
-from tiltyard.core.migrations.records import WRITTEN_BY, Record
+from tiltyard.core.migrations.records import RELEASED_ROBOT_INPUTS, WRITTEN_BY, Record
 from tiltyard.core.storage import read_record
 
 Row = TypeVar("Row")
@@ -122,6 +122,12 @@ def finds_near_duplicate_passages(out: Path, overwrite: bool) -> bool:
     """Return whether the pretraining run in `out` looks for near-duplicate passages. The releases found equal ones."""
     record = _resumed_record(out, overwrite)
     return record is None or bool(record.get("finds_near_duplicates"))
+
+
+def robot_inputs(out: Path, overwrite: bool) -> dict[str, Any]:
+    """Return what the policy of the run in `out` reads, if it has trained. The releases' read other things."""
+    stored = (_resumed_record(out, overwrite) or {}).get("settings", {})
+    return {name: stored[name] for name in RELEASED_ROBOT_INPUTS if name in stored}
 
 
 def uses_lean_encoder(record: Record) -> bool:

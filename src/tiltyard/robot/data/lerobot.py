@@ -23,17 +23,30 @@ from numpy.typing import NDArray
 from tiltyard.core.console import counted, say, warn
 from tiltyard.core.disk import CannotWrite, refused_write
 from tiltyard.core.errors import TiltyardError, first_line, suggest
+from tiltyard.core.settings import Settings
+from tiltyard.core.storage import read_record
 from tiltyard.data.files.sources import read_file
 from tiltyard.models.locate import read_json
+from tiltyard.robot.settings import Rig
 
 _STATE = "observation.state"
 _ACTION = "action"
 _INFO = "meta/info.json"
+SIMULATION = "meta/tiltyard.json"
+"""The record that `robot collect` adds to LeRobot's files."""
 _TEMPLATE_FIELD = re.compile(r"\{(\w+)(?::0(\d)d)?\}")  # Such as {episode_index:06d}.
 _MAX_UNNAMED_JOINTS = 2**16
 
 EpisodeMeta = dict[str, Any]
 """An episode's entry in `meta`."""
+
+
+class Simulation(Settings):
+    """How `robot collect` recorded a data set, so that its policy can be played in the same way."""
+
+    rig: Rig
+    tasks: dict[str, list[str]]
+    """The sentences of each of the simulator's tasks."""
 
 
 @dataclass
@@ -124,6 +137,7 @@ class LeRobotDataset:
             for meta in self._read_episode_metas():
                 metas_by_file[self._file_path("data_path", meta, "data")].append(meta)
 
+        self.simulation = _read_simulation(folder / SIMULATION)
         self.episodes: list[RecordedEpisode] = []
         for path, metas in metas_by_file.items():
             with clear_read_errors(path):
@@ -249,6 +263,14 @@ class LeRobotDataset:
             # In v3, episodes follow each other in one video.
             start = meta[f"videos/{camera}/from_timestamp"] if self.is_v3 else 0
             return Clip(self._file_path("video_path", meta, f"videos/{camera}", camera), start + times)
+
+
+def _read_simulation(path: Path) -> Simulation | None:
+    if not path.exists():
+        return None
+    record = read_record(path)
+    del record["format_version"]
+    return Simulation.parse(record, str(path))
 
 
 def _is_depth_map(feature: dict[str, Any]) -> bool:

@@ -1,5 +1,6 @@
 """LeRobot episodes as rows to train on, and which episodes are held out. A row is a frame with the actions after it."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,9 +13,9 @@ from tiltyard.core.console import counted, warn
 from tiltyard.core.hashing import digest
 from tiltyard.data.rows.holdout import holdout_size, split_groups
 from tiltyard.robot.data.frames import cached_frames
-from tiltyard.robot.data.lerobot import LeRobotDataset, RecordedEpisode
+from tiltyard.robot.data.lerobot import LeRobotDataset, RecordedEpisode, short_name
 from tiltyard.robot.policy.network import Joints, Layout
-from tiltyard.robot.settings import SCRATCH, TrainSettings
+from tiltyard.robot.settings import SCRATCH, Rig, TrainSettings
 
 _IMAGE_SIZE = 224
 _SCRATCH_IMAGE_SIZE = 96
@@ -50,11 +51,15 @@ class LeRobotRows:
         self.tasks = ["mean"]
         self.task_ids = torch.zeros(len(sentences), dtype=torch.long)
 
-        size = settings.custom_img_size or (_SCRATCH_IMAGE_SIZE if settings.backbone == SCRATCH else _IMAGE_SIZE)
+        size = _SCRATCH_IMAGE_SIZE if settings.backbone == SCRATCH else _IMAGE_SIZE
+        if dataset.simulation and settings.backbone == SCRATCH:
+            size = min(size, dataset.simulation.rig.size)
+        self.size = size = settings.custom_img_size or size
         self.layout = Layout(
             cameras=len(self.cameras),
             steps=settings.action_steps,
-            instructions={str(number): [sentence] for number, sentence in enumerate(dict.fromkeys(sentences))},
+            instructions=_sentences_by_task(dataset, sentences),
+            rig=_rig(dataset, settings),
             joints=Joints(
                 state=dataset.state_names, action=dataset.action_names, cameras=self.cameras, size=size, fps=dataset.fps
             ),
@@ -94,7 +99,30 @@ class LeRobotRows:
 
     def _frame(self, row: int, view: int) -> np.ndarray:
         path = self.frame_files[self.episode_of_row[row] * len(self.cameras) + view]
-        return np.array(np.load(path, mmap_mode="r")[row - self.first_rows[row]])
+        # The frames end the file. To parse its header for each would take a third of a small policy's step.
+        frame = np.empty((3, self.size, self.size), np.uint8)
+        with path.open("rb", buffering=0) as file:
+            file.seek((row - self.last_rows[row] - 1) * frame.nbytes, os.SEEK_END)
+            file.readinto(frame)
+        return frame
+
+
+def _sentences_by_task(dataset: LeRobotDataset, sentences: list[str]) -> dict[str, list[str]]:
+    """Return the distinct sentences under the names of the simulator's tasks, or else each under a number."""
+    distinct = dict.fromkeys(sentences)
+    if not dataset.simulation:
+        return {str(number): [sentence] for number, sentence in enumerate(distinct)}
+    by_task = {task: [text for text in texts if text in distinct] for task, texts in dataset.simulation.tasks.items()}
+    return {task: texts for task, texts in by_task.items() if texts}
+
+
+def _rig(dataset: LeRobotDataset, settings: TrainSettings) -> Rig | None:
+    """Return the rig of data from `robot collect`, with the cameras and the length of plan that the policy has."""
+    if not dataset.simulation:
+        return None
+    rig = dataset.simulation.rig
+    cameras = [short_name(camera) for camera in dataset.cameras] or rig.cameras[:1]  # A GIF needs one.
+    return rig.changed(cameras=cameras, waypoints=settings.action_steps)
 
 
 def split_episodes(

@@ -1,10 +1,11 @@
 """The network for plain vectors, such as joint angles, with any number of colour cameras or none.
 
-Each action step is a token, which attends to the sentence and the images. The recent states and the last two actions
-form one vector of proprioception, which conditions every layer.
+Each action step is a token, which attends to the sentence and the images. The recent states, with the last two
+actions if the policy reads those, form one vector of proprioception. That and the images' keypoints condition every
+layer.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +14,7 @@ from torch.nn import functional
 from tiltyard.robot.policy.attention import AttentionLayer, KeyValues, layer_norm, mlp, sinusoid
 from tiltyard.robot.policy.encoders import Encoders
 from tiltyard.robot.policy.head import TIME_SCALE
+from tiltyard.robot.policy.keypoints import Keypoints
 from tiltyard.robot.policy.network import Denoiser, Inputs, Layout, Targets
 from tiltyard.robot.policy.scene import image_tokens
 from tiltyard.robot.settings import ModelSettings
@@ -21,6 +23,14 @@ from tiltyard.robot.settings import ModelSettings
 _MIN_SHARE_OF_SPREAD = 0.05
 _MIN_SPREAD = 1e-6
 _MAX_DEVIATIONS = 10  # Standardised inputs are clamped to this.
+
+
+class Encoded(NamedTuple):
+    """What is known of the robot's state, before any noise is drawn."""
+
+    proprioception: Tensor
+    state: Tensor
+    """(B, width): a summary of the proprioception and the keypoints."""
 
 
 class Standardizer(nn.Module):
@@ -60,8 +70,9 @@ class JointNetwork(Denoiser):
         width = settings.embedding_dim
         state_width = len(layout.joints.state)
         action_width = len(layout.joints.action)
-        # The recent states, the last two actions, and a flag that says whether those are unknown.
-        proprioception_width = settings.num_history * state_width + 2 * action_width + 1
+        proprioception_width = settings.num_history * state_width
+        if settings.last_actions:
+            proprioception_width += 2 * action_width + 1  # The last is a flag that says whether they are unknown.
         self.noise_shape = (layout.steps, action_width)
         self.relative = settings.relative_action and state_width == action_width
         self.states = Standardizer(settings.num_history, state_width)
@@ -96,6 +107,8 @@ class JointNetwork(Denoiser):
         nn.init.zeros_(self.straight.weight)
         nn.init.zeros_(self.head.get_parameter("output.2.weight"))
         self.views = nn.Parameter(torch.randn(layout.cameras, 1, width) * 0.02) if layout.cameras else None
+        if layout.cameras and settings.keypoints:
+            self.scene["keypoints"] = Keypoints(map_widths[0], layout.cameras, settings.keypoints, width)
 
     def to_targets(self, actions: Tensor, history: Tensor) -> Tensor:
         return actions - history[:, -1:] if self.relative else actions
@@ -118,12 +131,12 @@ class JointNetwork(Denoiser):
         clean = self.actions(targets.actions)[:, None]
         time, clean_weight, noise_weight = targets.times.unbind(-1)
         noisy = clean_weight[..., None, None] * clean + noise_weight[..., None, None] * targets.noise
-        proprioception, contexts = self.encode(inputs)
-        errors = (self.estimate(proprioception, contexts, inputs.history, noisy, time) - clean).abs()
+        encoded, contexts = self.encode(inputs)
+        errors = (self.estimate(encoded, contexts, inputs.history, noisy, time) - clean).abs()
         return (errors.mean((1, 3)) * targets.valid).sum(1, keepdim=True)
 
-    def encode(self, inputs: Inputs) -> tuple[Tensor, list[KeyValues]]:
-        """Return the vector of proprioception, and the keys and values of the sentence and the images."""
+    def encode(self, inputs: Inputs) -> tuple[Encoded, list[KeyValues]]:
+        """Return the robot's state, and the keys and values of the sentence and the images."""
         maps, words = self.encoder_features(inputs)
         tokens = self.scene.words(words)
         mask = inputs.word_mask
@@ -133,14 +146,20 @@ class JointNetwork(Denoiser):
             tokens = torch.cat([tokens, (patches + self.views + index_embedding).flatten(1, 2)], 1)
             mask = functional.pad(mask, (0, tokens.shape[1] - mask.shape[1]), value=True)
         tokens = layer_norm(tokens)
-        return self._proprioception(inputs), [layer.key_values(tokens, mask=mask) for layer in self.head.looking]
+        contexts = [layer.key_values(tokens, mask=mask) for layer in self.head.looking]
+
+        proprioception = self._proprioception(inputs)
+        state = self.scene.state(proprioception)
+        if "keypoints" in self.scene:
+            state = state + self.scene.keypoints(maps[0])
+        return Encoded(proprioception, state), contexts
 
     def estimate(
-        self, encoded: Tensor, contexts: list[KeyValues], history: Tensor, noisy: Tensor, time: Tensor
+        self, encoded: Encoded, contexts: list[KeyValues], history: Tensor, noisy: Tensor, time: Tensor
     ) -> Tensor:
         _, draws, steps, _ = noisy.shape
         width = self.settings.embedding_dim
-        state = self.scene.state(encoded).repeat_interleave(draws, 0)
+        state = encoded.state.repeat_interleave(draws, 0)
         condition = functional.silu(self.head.time(sinusoid(time.flatten() * TIME_SCALE, width)) + state)
         step_embedding = sinusoid(torch.arange(steps, device=noisy.device), width)
         tokens = self.head.action(noisy.flatten(0, 1)) + step_embedding + state[:, None]
@@ -150,7 +169,7 @@ class JointNetwork(Denoiser):
             tokens = layer(tokens, condition=condition)
         with torch.autocast(noisy.device.type, enabled=False):
             estimated: Tensor = self.head.output(layer_norm(tokens.float())).view_as(noisy)
-            return estimated + self.straight(encoded).view(-1, 1, *self.noise_shape)
+            return estimated + self.straight(encoded.proprioception).view(-1, 1, *self.noise_shape)
 
     def step_metrics(self, predicted: Tensor, recorded: Tensor) -> Tensor:
         return (predicted - recorded).abs().mean(-1, keepdim=True)
@@ -159,9 +178,11 @@ class JointNetwork(Denoiser):
         return -metrics["action_error"]
 
     def _proprioception(self, inputs: Inputs) -> Tensor:
-        """Return the recent states and the last two actions as one standardised vector for each row."""
-        assert inputs.last_actions is not None
+        """Return the recent states and any last actions as one standardised vector for each row."""
         states = self.states(_deltas_and_newest(inputs.history)).flatten(1)
+        if not self.settings.last_actions:
+            return states.clamp(-_MAX_DEVIATIONS, _MAX_DEVIATIONS)
+        assert inputs.last_actions is not None
         last_actions = self.to_targets(inputs.last_actions, inputs.history)
         last_actions = self.commands(_deltas_and_newest(last_actions)).flatten(1)
         is_unknown = last_actions[:, :1].isnan()

@@ -9,6 +9,7 @@ from tokenizers import Tokenizer
 
 from tiltyard.core.errors import TiltyardError, first_line
 from tiltyard.core.hashing import digest, file_hash
+from tiltyard.core.migrations.records import robot_model_settings
 from tiltyard.core.storage import read_record, write_bytes, write_record, write_text
 from tiltyard.robot.policy.encoders import Encoders, encoders_from_config
 from tiltyard.robot.policy.joints import JointNetwork
@@ -52,7 +53,7 @@ def load_network(folder: Path, settings: ModelSettings | None = None) -> Denoise
         tokenizer = Tokenizer.from_file(str(folder / _TOKENIZER)) if config["encoders"]["text"] else None
     except Exception as error:  # The library raises nothing narrower.
         raise TiltyardError(f"{folder / _TOKENIZER} cannot be read: {first_line(error)}. Restore it.") from error
-    settings = settings or ModelSettings.parse(config["settings"], str(folder / _CONFIG))
+    settings = settings or ModelSettings.parse(robot_model_settings(config["settings"]), str(folder / _CONFIG))
     layout = Layout.parse(config["layout"], str(folder / _CONFIG))
     network = new_network(settings, layout, encoders_from_config(config["encoders"], tokenizer))
     try:
@@ -65,7 +66,7 @@ def load_network(folder: Path, settings: ModelSettings | None = None) -> Denoise
 
 def stored_settings(folder: Path) -> dict[str, Any]:
     """Return a saved policy's model settings, without loading its weights."""
-    return dict(_read_config(folder)["settings"])
+    return robot_model_settings(_read_config(folder)["settings"])
 
 
 def stored_layout(folder: Path) -> Layout:

@@ -5,6 +5,7 @@ in MuJoCo directly. A gripper's x axis runs out between its fingers, which close
 """
 
 from abc import abstractmethod
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import mujoco
@@ -19,19 +20,20 @@ from tiltyard.robot.simulators.rendering import AddedCamera
 _CAMERAS = {"side": AddedCamera(eye=(0.06, 0.08, 0.45), target=(0.06, 0.5, 0.05))}
 _LEFT = 0
 _RIGHT = 1
-_SIDES = ("left", "right")
+SIDES = ("left", "right")
 
 # The scene.
 _BAR_HALF_SIZE = (0.1, 0.0125, 0.0125)
 _BAR_AREA = ((0.08, 0.42), (0.18, 0.58))  # The least and the greatest x and y at which the bar starts.
 _WRIST_TO_FINGERTIPS = 0.145
-_FINGER_SHUT = 0.021
-_FINGER_OPEN = 0.057
-_JOINTS_PER_ARM = 8  # The last two are the fingers.
+FINGER_SHUT = 0.021
+FINGER_OPEN = 0.057
+JOINTS_PER_ARM = 8  # The last two are the fingers.
 _HOME_POSITIONS = np.array([[-0.2, 0.5, 0.17], [0.2, 0.5, 0.17]])
 _HOME_JOINT_ANGLES = (0, -0.2, 0.3, 0, 1.47, 0)
-_PHYSICS_STEPS_PER_STEP = 12
+PHYSICS_STEPS_PER_STEP = 12
 _SETTLING_STEPS = 15
+STIFFNESS = 400  # Of every motor.
 
 # The expert.
 _MAX_MOVE = 0.006  # In one step.
@@ -39,7 +41,7 @@ _MAX_TURN = 0.05  # Radians in one step.
 _HOVER_HEIGHT = 0.06  # Above what it is about to grasp.
 
 
-def _build_model() -> Any:
+def _build_model(edit_scene: Callable[[Any], None]) -> Any:
     """Return gym-aloha's scene, with a bar in place of its cube and a stiff controller that follows poses."""
     spec = mujoco.MjSpec.from_file(str(ASSETS_DIR / "bimanual_viperx_end_effector_transfer_cube.xml"))
     geoms = {geom.name: geom for geom in spec.geoms}
@@ -49,6 +51,7 @@ def _build_model() -> Any:
     # A pressed bar would pass through the table's thin mesh, and cannot through a plane.
     geoms["table"].contype = geoms["table"].conaffinity = 0
     spec.worldbody.add_geom(type=mujoco.mjtGeom.mjGEOM_PLANE, size=(1, 1, 1), group=3)
+    edit_scene(spec)
     model = spec.compile()
 
     # Each setpoint is the point between the fingertips, and is followed stiffly.
@@ -58,8 +61,8 @@ def _build_model() -> Any:
     model.dof_frictionloss[arm_joints] = 0
     model.dof_damping[arm_joints] = 10
     model.dof_armature[arm_joints] = 0.1
-    model.actuator_gainprm[:, 0] = 400
-    model.actuator_biasprm[:, 1] = -400
+    model.actuator_gainprm[:, 0] = STIFFNESS
+    model.actuator_biasprm[:, 1] = -STIFFNESS
     model.site_rgba[:, 3] = 0  # Markers would show a policy its setpoints.
     return model
 
@@ -73,10 +76,13 @@ class Aloha(MujocoEnv):
     """The least and the greatest angle by which the bar starts turned, either way."""
 
     def __init__(self, cameras: list[str]) -> None:
-        model = _build_model()
+        model = _build_model(self.edit_scene)
         super().__init__(model, mujoco.MjData(model), cameras, _CAMERAS, len(self.arms))
         self.bar = self.data.body("box")
-        self.finger_ids = [{model.body(f"vx300s_{arm}/{finger}_finger_link").id for finger in _SIDES} for arm in _SIDES]
+        self.finger_ids = [{model.body(f"vx300s_{arm}/{finger}_finger_link").id for finger in SIDES} for arm in SIDES]
+
+    def edit_scene(self, spec: Any) -> None:
+        """Change the scene before it is compiled."""
 
     @abstractmethod
     def succeeded(self) -> bool:
@@ -91,22 +97,22 @@ class Aloha(MujocoEnv):
         x, y = self.np_random.uniform(*_BAR_AREA)
         self.start_yaw = np.radians(self.np_random.uniform(*self.yaw_degrees)) * self.np_random.choice([-1, 1])
         mujoco.mj_resetData(self.model, self.data)
-        arm_joints = (*_HOME_JOINT_ANGLES, _FINGER_OPEN, -_FINGER_OPEN)
+        arm_joints = (*_HOME_JOINT_ANGLES, FINGER_OPEN, -FINGER_OPEN)
         bar_pose = (x, y, _BAR_HALF_SIZE[2], np.cos(self.start_yaw / 2), 0, 0, np.sin(self.start_yaw / 2))
         self.data.qpos = (*arm_joints, *arm_joints, *bar_pose)
         both_arms = [_LEFT, _RIGHT]
         home = np.array([[*_HOME_POSITIONS[arm], *_pointing_down(arm, yaw=0).as_quat(), 1] for arm in both_arms])
-        self._drive(home, both_arms, steps=_SETTLING_STEPS)
-        return self._poses(), {}
+        self.drive(home, both_arms, steps=_SETTLING_STEPS)
+        return self.state(), {}
 
     def step(self, action: Poses) -> tuple[Poses, float, bool, bool, dict[str, Any]]:
-        self._drive(action, self.arms)
+        self.act(action)
         success = self.succeeded()
-        return self._poses(), float(success), success, False, {"success": success}
+        return self.state(), float(success), success, False, {"success": success}
 
     def expert_step(self) -> Poses:
         action = np.array(self.expert_action())
-        self._drive(action, self.arms)
+        self.drive(action, self.arms)
         return action
 
     @property
@@ -125,7 +131,7 @@ class Aloha(MujocoEnv):
 
         Contacts come and go from step to step, so it is enough that the bar keeps the fingers from shutting.
         """
-        return self.touches_bar(arm) and 0.25 < self._opening(arm) < 0.5
+        return self.touches_bar(arm) and 0.25 < self.opening(arm) < 0.5
 
     def move(self, arm: int, target: Any, *, yaw: float = 0, is_open: bool) -> Poses:
         """Return the action that takes an arm's setpoint one step toward `target`, with the hand pointing down."""
@@ -144,32 +150,54 @@ class Aloha(MujocoEnv):
         yaw = (np.arctan2(self.bar_axis[1], self.bar_axis[0]) + np.pi / 2) % np.pi - np.pi / 2
         angle_left = (_pointing_down(arm, yaw) * self._setpoint_rotation(arm).inv()).magnitude()
         misalignment = np.linalg.norm((point - position)[:2]) + 0.06 * angle_left
-        has_arrived = misalignment < 0.012 and position[2] - point[2] < 0.008
+        offset = point - self.hand_position(arm)
+        has_arrived = np.linalg.norm(offset[:2]) + 0.06 * angle_left < 0.012 and -offset[2] < 0.008
         height = np.clip(3 * (misalignment - 0.01), 0, _HOVER_HEIGHT)
         return self.move(arm, point + np.array([0, 0, height]), yaw=yaw, is_open=not has_arrived)
 
-    def _drive(self, poses: Poses, arms: list[int], steps: int = 1) -> None:
+    def hand_position(self, arm: int) -> NDArray[np.float64]:
+        """Return where the expert takes a hand to be, as it decides whether to close it."""
+        return self.data.mocap_pos[arm]
+
+    def act(self, action: Poses) -> None:
+        """Carry out a policy's action for one step."""
+        self.drive(action, self.arms)
+
+    def drive(self, poses: Poses, arms: list[int], steps: int = 1) -> None:
         """Give some arms new setpoints, and advance the simulation."""
         self.data.mocap_pos[arms] = poses[:, :3]
         self.data.mocap_quat[arms] = np.roll(poses[:, 3:7], 1, axis=1)  # MuJoCo's quaternions are wxyz.
-        finger = np.where(poses[:, 7:] >= 0.5, _FINGER_OPEN, _FINGER_SHUT)
+        finger = np.where(poses[:, 7:] >= 0.5, FINGER_OPEN, FINGER_SHUT)
         self.data.ctrl.reshape(2, 2)[arms] = finger * [1, -1]
-        mujoco.mj_step(self.model, self.data, _PHYSICS_STEPS_PER_STEP * steps)
+        self.advance(steps)
+
+    def advance(self, steps: int) -> None:
+        """Run the physics for some steps."""
+        mujoco.mj_step(self.model, self.data, PHYSICS_STEPS_PER_STEP * steps)
         mujoco.mj_forward(self.model, self.data)
 
-    def _poses(self) -> Poses:
+    def state(self) -> Poses:
+        """Return what a policy is told of the arms."""
         poses = []
         for arm in self.arms:
-            wrist = self.data.body(f"vx300s_{_SIDES[arm]}/gripper_link")
-            fingertips = wrist.xpos + _WRIST_TO_FINGERTIPS * wrist.xmat[::3]
-            poses.append([*fingertips, *np.roll(wrist.xquat, -1), self._opening(arm)])
+            quaternion_xyzw = np.roll(self.wrist(self.data, arm).xquat, -1)
+            poses.append([*self.fingertips(self.data, arm), *quaternion_xyzw, self.opening(arm)])
         return np.array(poses, np.float32)
 
-    def _opening(self, arm: int) -> float:
+    def wrist(self, data: Any, arm: int) -> Any:
+        """Return the body that carries an arm's fingers."""
+        return data.body(f"vx300s_{SIDES[arm]}/gripper_link")
+
+    def fingertips(self, data: Any, arm: int) -> NDArray[np.float64]:
+        """Return the point between an arm's fingertips."""
+        wrist = self.wrist(data, arm)
+        return wrist.xpos + _WRIST_TO_FINGERTIPS * wrist.xmat[::3]
+
+    def opening(self, arm: int) -> float:
         """Return how far a gripper is open, from 0 to 1."""
-        end = _JOINTS_PER_ARM * (arm + 1)
+        end = JOINTS_PER_ARM * (arm + 1)
         left_finger, right_finger = self.data.qpos[end - 2 : end]
-        return float(((left_finger - right_finger) / 2 - _FINGER_SHUT) / (_FINGER_OPEN - _FINGER_SHUT))
+        return float(((left_finger - right_finger) / 2 - FINGER_SHUT) / (FINGER_OPEN - FINGER_SHUT))
 
     def _setpoint_rotation(self, arm: int) -> Rotation:
         return Rotation.from_quat(self.data.mocap_quat[arm], scalar_first=True)

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from io import BytesIO
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,10 +12,12 @@ from numpy.typing import NDArray
 
 from tiltyard.core.errors import TiltyardError, require
 from tiltyard.core.hashing import seed_of
+from tiltyard.robot.observation import Observation
 from tiltyard.robot.policy.inference import Policy
 from tiltyard.robot.policy.poses import read_poses
 from tiltyard.robot.settings import Rig, RolloutSettings
-from tiltyard.robot.simulators.simulator import SimulatedEpisode, Simulator
+from tiltyard.robot.simulators.episode import SimulatedEpisode
+from tiltyard.robot.simulators.simulator import Simulator
 from tiltyard.robot.simulators.tasks import SimulatedTask
 
 _GIF_SIZE = 160
@@ -52,7 +55,7 @@ def rig_of(policy: Policy, folder: Path) -> Rig:
     rig = policy._network.layout.rig
     if rig is None:
         raise TiltyardError(
-            f"{folder} was not trained on a store from `robot collect`, so the simulator has no cameras for it. "
+            f"{folder} was not trained on data from `robot collect`, so the simulator has no cameras for it. "
             "Validate it with `robot train --eval_only true`, or call Policy.act from your own robot's code."
         )
     return rig
@@ -92,15 +95,10 @@ def _run_episode(
     policy: Policy, episode: SimulatedEpisode, start: EpisodeStart, settings: RolloutSettings, record_gif: bool
 ) -> RolloutResult:
     frames = [episode.image(_GIF_SIZE)] if record_gif else []
-    if episode.arms != policy._network.settings.arms:
+    if not episode.rig.drives_joints and episode.arms != policy._network.settings.arms:
         raise TiltyardError(f"{start.task} and the policy differ in their number of arms. Name other --tasks.")
     while episode.is_running(settings.max_steps):
-        row = {name: torch.from_numpy(array) for name, array in episode.observe().items()}
-        row["proprioception"] = read_poses(row["proprioception"], "quat_xyzw")
-        if settings.blank_images:
-            row |= {name: torch.zeros_like(row[name]) for name in ("rgb", "depth")}
-        seed = seed_of(settings.seed, start.id, episode.steps)
-        plan = policy._plan([row], [start.sentence], [seed], settings.denoise_timesteps)[0].numpy()
+        plan = _next_plan(policy, episode, start, settings)
         if not np.isfinite(plan).all():
             raise TiltyardError(f"The policy's action is not finite in {start.id}. Check its weights.")
 
@@ -111,6 +109,22 @@ def _run_episode(
             if record_gif:
                 frames.append(episode.image(_GIF_SIZE))
     return RolloutResult(start, episode.success, episode.steps, _encode_gif(frames) if record_gif else b"")
+
+
+def _next_plan(
+    policy: Policy, episode: SimulatedEpisode, start: EpisodeStart, settings: RolloutSettings
+) -> NDArray[Any]:
+    """Return the waypoints that the policy answers the episode's present observation with."""
+    seen = episode.observe()
+    if settings.blank_images:
+        seen |= {name: np.zeros_like(seen[name]) for name in seen.keys() & {"rgb", "depth"}}
+    seed = seed_of(settings.seed, start.id, episode.steps)
+    if episode.rig.drives_joints:
+        return policy.act(Observation(instruction=start.sentence, **seen), seed=seed, steps=settings.denoise_timesteps)
+    # The simulator's quaternions are xyzw, whichever rotation format the policy's own robot has.
+    row = {name: torch.from_numpy(array) for name, array in seen.items()}
+    row["proprioception"] = read_poses(row["proprioception"], "quat_xyzw")
+    return policy._plan([row], [start.sentence], [seed], settings.denoise_timesteps)[0].numpy()
 
 
 def _encode_gif(frames: list[NDArray[np.uint8]]) -> bytes:

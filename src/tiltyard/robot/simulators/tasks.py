@@ -34,6 +34,8 @@ class SimulatedTask:
     """A hash of a user's source."""
     variant: str = ""
     """How a built-in task differs from its first release. It is part of the hash of a duel's stored outcomes."""
+    make_for_joints: Callable[..., Any] | None = None
+    """Makes the environment with joint angles in place of poses, where the task has one."""
 
 
 def sentences_of(name: str) -> list[str]:
@@ -71,7 +73,10 @@ def _built_in_task(name: str) -> SimulatedTask:
     load_mujoco()
     if name in _ALOHA_CLASSES:
         aloha = require("tiltyard.robot.simulators.aloha", "aloha")
-        return SimulatedTask(name, getattr(aloha, _ALOHA_CLASSES[name]), sentences_of(name))
+        aloha_joints = require("tiltyard.robot.simulators.aloha_joints", "aloha")
+        by_poses = getattr(aloha, _ALOHA_CLASSES[name])
+        by_joints = getattr(aloha_joints, f"{_ALOHA_CLASSES[name]}ByJoints")
+        return SimulatedTask(name, by_poses, sentences_of(name), make_for_joints=by_joints)
     known = require("metaworld.policies", "sim").ENV_POLICY_MAP
     if name not in known:
         raise TiltyardError(f"There is no task {name!r}. {suggest(name, [*known, *_ALOHA_CLASSES])}")

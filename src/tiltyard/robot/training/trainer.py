@@ -13,6 +13,7 @@ from tiltyard.core import ranks
 from tiltyard.core.console import counted, say
 from tiltyard.core.filenames import MODEL
 from tiltyard.core.hashing import digest
+from tiltyard.core.migrations.runs import robot_inputs
 from tiltyard.core.storage import read_log
 from tiltyard.models.hardware import Hardware, choose_hardware
 from tiltyard.robot.data.lerobot_rows import LeRobotRows
@@ -59,6 +60,7 @@ class TrainResult:
 def train(**options: Any) -> TrainResult:
     """Train a policy, or with `eval_only` validate one. Options are `tiltyard robot train`'s flags."""
     settings = TrainSettings.parse(options)
+    settings = settings.with_defaults(**robot_inputs(settings.folder, settings.overwrite))
     start = find_start(settings)
     if start:
         settings = inherit_settings(settings, start)

@@ -1,8 +1,11 @@
 """A clock that each training step advances stands in for time, so that a search is the same on any machine."""
 
+import json
 import random
 import shlex
+from dataclasses import replace
 
+import numpy as np
 import pytest
 import tiny
 from generation.test_labels import encoder, tickets
@@ -14,7 +17,9 @@ from tiltyard.core.storage import read_log, read_record
 from tiltyard.data.rendering.examples import encode_answer_row
 from tiltyard.methods.prepare import prepare
 from tiltyard.methods.settings import FinetuneSettings
+from tiltyard.search.record import Search
 from tiltyard.search.trials import TrialRunner
+from tiltyard.search.tuning import _winner
 from tiltyard.training.learner import Learner
 
 
@@ -111,3 +116,38 @@ def test_a_trial_that_is_worse_than_guessing_never_wins(tmp_path):
     with pytest.raises(TiltyardError, match=r"No trial did better than guessing.* against 0\.(68|69|7)"):
         tiltyard.tune(encoder(tmp_path / "start"), rows, tmp_path / "run", minutes=0.3, **options)
     assert "best" not in read_record(tmp_path / "run/tune.json")
+
+
+def test_the_defaults_stay_unless_a_trial_is_clearly_ahead(llama, tmp_path):
+    settings = FinetuneSettings.parse({"model": llama, "data": tiny.sums(150), "out": tmp_path, "holdout": 0})
+    data = prepare(settings, encode_answer_row)
+    runner = TrialRunner(replace(data, train=data.train.select(np.arange(10)), curve=list(data.train)[10:]))
+    runner.guessing_loss = lambda: 9
+    noise = np.resize([1, -1], 140)
+
+    def winner(*row_losses):
+        answers = {"positions": runner.validation.calibration.tolist(), "answers": []}
+        trials = [
+            {"ending": "finished", "losses": [losses.mean()], "predictions": answers | {"losses": list(losses)}}
+            for losses in row_losses
+        ]
+        return trials.index(_winner(Search(tmp_path, {"trials": trials}, minutes=1), runner))
+
+    defaults = np.full(140, 3.0)
+    assert winner(defaults, defaults - 0.05 + noise) == 0  # The standard error is 0.085.
+    assert winner(defaults, defaults - 0.05 + noise, defaults - 0.3 + noise, defaults - 0.2 + noise) == 2
+    assert winner(defaults + 7, defaults + 1) == 1
+
+
+def test_spans_are_tuned_as_a_tagger(tmp_path):
+    names = ["ann", "bob", "cy", "di", "ed"]
+    rows = [
+        {"text": f"call {name} at {hour}", "spans": [{"start": 5, "end": 5 + len(name), "label": "person"}]}
+        for name in names
+        for hour in range(32)
+    ]
+    result = tiltyard.tune(
+        encoder(tmp_path / "start"), rows, tmp_path / "run", minutes=0.7, holdout=0, epochs=2, batch_size=16
+    )
+    answers = read_record(result.out / "tune.json")["trials"][0]["predictions"]["answers"]
+    assert len(answers) == 32 and "lr" in result.best and all(isinstance(json.loads(one), list) for one in answers)

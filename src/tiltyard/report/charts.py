@@ -79,10 +79,13 @@ def curves(lines: Sequence[Line]) -> Markup:
         return _to_svg(figure)
 
 
-def trial_losses(trials: Sequence[Mapping[str, Any]]) -> Markup:
-    """Draw the validation loss of each trial of a search, up to where it was stopped. The winner's line stands out."""
+def trial_losses(trials: Sequence[Mapping[str, Any]], settings: Mapping[str, Any]) -> Markup:
+    """Draw the validation loss of each trial of a search, up to where it was stopped.
+
+    The winner's line stands out. It is the trial that has most of the run's `settings`.
+    """
     finished = [trial for trial in trials if trial["ending"] == "finished"]
-    winner = min(finished, key=lambda trial: trial["losses"][-1])
+    winner = max(finished, key=lambda trial: sum(settings[name] == value for name, value in trial["settings"].items()))
     with style.context(_STYLE):
         figure = Figure(_CHART_INCHES)
         axes = figure.add_axes((0.14, 0.18, 0.825, 0.79), xlabel="share of the trial's steps", yscale="log")

@@ -1,4 +1,4 @@
-"""Compare candidates on validation rows, and choose the cheapest that is not clearly behind.
+"""Compare the trials of `auto` or `tune` on validation rows, and choose the cheapest that is not clearly behind.
 
 Nothing here gives a verdict, so a wrong choice costs a little quality and can never give a false `go`. That is why
 "clearly" is the one-standard-error rule of model selection, and no 95% test, under which a few hundred rows would
@@ -31,16 +31,21 @@ class Measurement:
     """How a candidate did on the validation rows that it was not trained on. Each row's key is its position."""
 
     outcomes: dict[int, Outcome]
+    """Its scored answers. A language model has none, since writing them would take as long as a trial."""
     losses: dict[int, float]
-    """The head's loss, which tells two candidates apart on fewer rows than right and wrong do. It may be empty."""
+    """Its losses, which tell two candidates apart on fewer rows than right and wrong do. They may be missing."""
     size: int
     """How much the candidate costs to run: 0 for n-grams, 1 for a small pretrained model, and 2 for a larger one."""
     groups: dict[int, str] = field(default_factory=dict)
     """The customer or document of each row that has one."""
 
+    def rows_shared_with(self, other: "Measurement") -> list[int]:
+        """Return the rows that both were measured on."""
+        return sorted((self.outcomes or self.losses).keys() & (other.outcomes or other.losses).keys())
+
     def items_shared_with(self, other: "Measurement") -> int:
         """Return how many rows both were measured on. Those of one group count once."""
-        return len({self.groups.get(row, row) for row in self.outcomes.keys() & other.outcomes.keys()})
+        return len({self.groups.get(row, row) for row in self.rows_shared_with(other)})
 
 
 def choose_winner(measurements: Sequence[Measurement], scorer: Scorer) -> int:
@@ -71,15 +76,18 @@ def is_behind(one: Measurement, other: Measurement, scorer: Scorer, standard_err
 
     The metric decides. Where that cannot tell them apart, the loss does.
     """
-    rows = sorted(one.outcomes.keys() & other.outcomes.keys())
+    rows = one.rows_shared_with(other)
     if len(rows) < 2:
         return False
-    weights = _bootstrap_weights(len(rows))
-    ours, theirs = (_scores([side.outcomes[row] for row in rows], scorer, weights) for side in (one, other))
-    deficits = ours - theirs if scorer.lower_is_better else theirs - ours
-    doubt = standard_errors * deficits[1:].std()
-    if abs(deficits[0]) >= doubt or not (one.losses and other.losses):
-        return bool(deficits[0] > doubt)
+    if one.outcomes and other.outcomes:
+        weights = _bootstrap_weights(len(rows))
+        ours, theirs = (_scores([side.outcomes[row] for row in rows], scorer, weights) for side in (one, other))
+        deficits = ours - theirs if scorer.lower_is_better else theirs - ours
+        doubt = standard_errors * deficits[1:].std()
+        if abs(deficits[0]) >= doubt:
+            return bool(deficits[0] > doubt)
+    if not (one.losses and other.losses):
+        return False
     excess = np.array([one.losses[row] - other.losses[row] for row in rows])
     return bool(excess.mean() > max(standard_errors * excess.std() / len(rows) ** 0.5, _NEGLIGIBLE_LOSS))
 

@@ -6,7 +6,7 @@ The model is loaded once for all trials, and each starts from the same initial w
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from torch import Tensor
@@ -16,9 +16,11 @@ from tiltyard.engine.load import open_trainable
 from tiltyard.methods.encoder_objective import EncoderObjective
 from tiltyard.methods.prepare import Prepared
 from tiltyard.methods.settings import FinetuneSettings
-from tiltyard.methods.supervised.encoder_job import encoder_objective
-from tiltyard.methods.supervised.sft import language_modelling
+from tiltyard.methods.supervised.objective import LanguageModelling
+from tiltyard.methods.supervised.sft import language_modelling, supervised_job
+from tiltyard.search.validation import Predictions, Validation
 from tiltyard.targets.linear import constant_logits
+from tiltyard.targets.target import AnswerHead
 from tiltyard.training.learner import Diverged, Learner
 from tiltyard.training.objective import LanguageObjective, Objective
 
@@ -56,6 +58,7 @@ class TrialRunner:
     def __init__(self, data: Prepared) -> None:
         self.data = data
         self.settings = data.settings
+        self.validation = Validation(replace(data, calibration=list(data.curve)))
         self._objective: Objective | None = None
         self._initial_weights: dict[str, Tensor] = {}
 
@@ -87,6 +90,24 @@ class TrialRunner:
                     return Trial(chosen, losses, "pruned")
         return Trial(chosen, losses, "finished")
 
+    def predictions(self) -> Predictions:
+        """Return the last trial's answers to the validation rows. A language model gives only its losses."""
+        objective = self._objective
+        positions = self.validation.calibration
+        if isinstance(objective, LanguageModelling):
+            losses = objective.held_out_losses()
+            tokens_per_row = _trained_tokens(self.data) / len(losses)
+            return Predictions(positions.tolist(), answers=[], losses=[loss / tokens_per_row for loss in losses])
+        assert isinstance(objective, EncoderObjective) and isinstance(objective.head, AnswerHead)
+        logits, truths = objective.logits_and_truths(self.data.curve)
+        if objective.head.per_token:
+            lengths = [len(example.branches[0]) for example in self.data.curve]
+            return self.validation.predictions(objective.head, positions, logits.split(lengths))
+        # The saved model will be calibrated, so a trial that is only too sure of itself is no worse for that.
+        assert self.data.head
+        calibration = self.validation.calibrate(self.data.head, logits, truths)
+        return self.validation.predictions(self.data.head, positions, calibration(logits))
+
     def guessing_loss(self) -> float:
         """Return the validation loss that takes no learning.
 
@@ -96,15 +117,15 @@ class TrialRunner:
         data = self.data
         rows = [example.row for example in data.curve]
         if data.head:
-            truths = data.head.encode(rows)
-            logits = constant_logits(data.head, data.head.encode(data.train.rows))
-            losses, _ = data.head.loss(logits.expand(len(truths), -1), truths)
+            head = data.head.with_tokenizer(data.renderer.tokenizer)
+            truths = head.encode(rows)
+            logits = constant_logits(head, head.encode(data.train.rows))
+            losses, _ = head.loss(logits.expand(len(truths), -1), truths)
             return losses.mean().item()
         untrained = self._new_learner(self.settings, new_adapter=not self._initial_weights).evaluate()["eval_loss"]
         if not data.target.choices:
             return untrained
-        tokens = sum(branch.count for example in data.curve for branch in example.branches)
-        return min(untrained, math.log(len(data.target.choices)) * len(rows) / tokens)
+        return min(untrained, math.log(len(data.target.choices)) * len(rows) / _trained_tokens(data))
 
     def _new_learner(self, settings: FinetuneSettings, new_adapter: bool) -> Learner:
         """Return a learner at the initial weights. Where the rank is searched, each trial needs a `new_adapter`."""
@@ -123,7 +144,8 @@ class TrialRunner:
     def _new_objective(self, settings: FinetuneSettings) -> Objective:
         data = self.data
         if data.head:
-            return encoder_objective(data, settings.seed)
+            without_duel = replace(data, settings=data.settings.changed(king=None), held_out=[])
+            return supervised_job("sft", without_duel).objective()
         # The last trial's model hands over its base weights, so that they are not loaded again.
         last_model = self._objective.model if isinstance(self._objective, LanguageObjective) else None
         model = open_trainable(
@@ -137,6 +159,11 @@ class TrialRunner:
             may_round=True,
         )
         return language_modelling(model, data)
+
+
+def _trained_tokens(data: Prepared) -> int:
+    """Return the number of tokens in the validation rows' answers."""
+    return sum(branch.count for example in data.curve for branch in example.branches)
 
 
 def _earliest_finish(started: float, steps_done: int, steps: int) -> float:

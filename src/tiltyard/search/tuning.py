@@ -1,7 +1,8 @@
 """`tune`: spend some minutes choosing `sft`'s settings on validation rows, then train the winner as a plain run.
 
 The validation rows are taken from the training rows, so the held-out rows play no part until the winner's closing duel.
-Optuna proposes each trial's settings, and every trial is saved in `tune.json`, from which a search resumes.
+Optuna proposes each trial's settings, and every trial is saved in `tune.json`, from which a search resumes. The winner
+is chosen as `auto` chooses its own.
 """
 
 import gc
@@ -19,10 +20,12 @@ from tiltyard.methods.defaults import rounded, with_defaults
 from tiltyard.methods.prepare import Prepared, prepare
 from tiltyard.methods.settings import FinetuneSettings
 from tiltyard.methods.supervised.sft import supervised_job
+from tiltyard.search.comparison import choose_winner
 from tiltyard.search.plain_command import sft_command
 from tiltyard.search.record import Search, require_one_real_process
 from tiltyard.search.settings import TuneSettings
 from tiltyard.search.trials import Trial, TrialRunner, describe_settings
+from tiltyard.search.validation import Predictions
 from tiltyard.training.job import TrainResult, fit
 
 _RECORD = "tune.json"
@@ -81,12 +84,12 @@ def tune(model: str | Path, data: Any, out: str | Path, minutes: float = 10, **o
 
     # 3. Train the winner.
     best = search.record["best"]
-    trials = [Trial(**trial) for trial in search.trials]
+    trials = [_as_trial(trial) for trial in search.trials]
     command = sft_command(sft_options | best)
     if best:
         say(f"Training the winner on all {len(prepared.train):,} rows: {describe_settings(best)}.")
     job = supervised_job("sft", replace(prepared, settings=prepared.settings.changed(**best)))
-    job.facts |= {"trials": search.trials, "plain_command": command}
+    job.facts |= {"trials": [vars(trial) for trial in trials], "plain_command": command}
     return TuneResult(**vars(fit(job)), best=best, trials=trials, command=command)
 
 
@@ -108,7 +111,7 @@ def _best_settings(optuna: Any, search: Search, prepared: Prepared, settings: Tu
         return {}
 
     # Losses on different rows cannot be compared.
-    validation_hash = digest([example.row.content for example in validation])
+    validation_hash = digest([example.row.content for example in validation], len(train))
     if search.trials and search.record.get("validation") != validation_hash:
         warn("the trials so far were measured on other validation rows, so the search starts again.")
         search.update(trials=[])
@@ -120,14 +123,36 @@ def _best_settings(optuna: Any, search: Search, prepared: Prepared, settings: Tu
         raise TiltyardError(
             f"No trial finished within {settings.minutes:g} minutes. Raise --minutes, and repeat the command."
         )
-    best = min(search.finished, key=lambda trial: trial["losses"][-1])
+    return dict(_winner(search, runner)["settings"])
+
+
+def _winner(search: Search, runner: TrialRunner) -> dict[str, Any]:
+    """Return the trial that wins, of those that finished and did better than guessing.
+
+    The defaults count as the cheapest candidate, so they stay unless they are clearly behind. Of the other trials, that
+    with the lowest loss wins unless the job's metric puts it well behind one.
+    """
+    by_falling_loss = sorted(search.finished, key=lambda trial: -trial["losses"][-1])
     guessing_loss = runner.guessing_loss()
-    if best["losses"][-1] >= guessing_loss:
+    contenders = [trial for trial in by_falling_loss if trial["losses"][-1] < guessing_loss]
+    if not contenders:
+        lowest = by_falling_loss[-1]["losses"][-1]
         raise TiltyardError(
-            f"No trial did better than guessing: the best has a validation loss of {best['losses'][-1]:.4g}, against "
+            f"No trial did better than guessing: the best has a validation loss of {lowest:.4g}, against "
             f"{guessing_loss:.4g}. Check the rows with `tiltyard inspect`, or raise --minutes and repeat the command."
         )
-    return dict(best["settings"])
+    defaults = search.trials[0]
+    contenders.sort(key=lambda trial: trial is not defaults)
+    measurements = [
+        runner.validation.measure(Predictions(**trial["predictions"]), size=1 if trial is defaults else 2)
+        for trial in contenders
+    ]
+    return contenders[choose_winner(measurements, runner.validation.scorer)]
+
+
+def _as_trial(recorded: dict[str, Any]) -> Trial:
+    """Return a recorded trial without its answers to the validation rows."""
+    return Trial(**{name: value for name, value in recorded.items() if name != "predictions"})
 
 
 def _search_space(
@@ -158,7 +183,7 @@ def _run_trials(optuna: Any, space: dict[str, Any], runner: TrialRunner, search:
         if not search.trials:  # The first trial has the defaults.
             study.enqueue_trial({name: getattr(runner.settings, name) for name in space})
         trial = search.run_trial(partial(_run_proposal, study.ask(space), space, runner, search.seconds_left))
-        say(f"Trial {len(search.trials)}: {Trial(**trial).describe()}")
+        say(f"Trial {len(search.trials)}: {_as_trial(trial).describe()}")
 
 
 def _rebuild_study(optuna: Any, space: dict[str, Any], trials: list[dict[str, Any]], seed: int) -> Any:
@@ -193,4 +218,5 @@ def _run_proposal(proposal: Any, space: dict[str, Any], runner: TrialRunner, sec
         proposal.report(loss, evaluation)
         return bool(proposal.should_prune())
 
-    return vars(runner.run(chosen, seconds, should_prune))
+    trial = runner.run(chosen, seconds, should_prune)
+    return vars(trial) | ({"predictions": runner.predictions().record()} if trial.ending == "finished" else {})

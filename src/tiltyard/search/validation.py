@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -56,8 +56,11 @@ class Predictions:
         """Write them into the candidate's folder."""
         if self.logits is not None:
             write_bytes(folder / _LOGITS_FILE, save({"logits": self.logits.contiguous()}))
-        record = {"positions": self.positions, "answers": self.answers, "losses": self.losses}
-        write_record(folder / _ANSWERS_FILE, record)
+        write_record(folder / _ANSWERS_FILE, self.record())
+
+    def record(self) -> dict[str, Any]:
+        """Return all but the logits, as JSON holds them."""
+        return {"positions": self.positions, "answers": self.answers, "losses": self.losses}
 
     @staticmethod
     def are_in(folder: Path) -> bool:
@@ -155,7 +158,7 @@ class Validation:
     def measure(self, predictions: Predictions, size: int) -> Measurement:
         """Return what the duel's own metric makes of a candidate's answers."""
         outcomes = {}
-        for position, answer in zip(predictions.positions, predictions.answers, strict=True):
+        for position, answer in zip(predictions.positions, predictions.answers, strict=False):  # There may be none.
             if self.scorer.usable(self.rows[position]):
                 unscored = Outcome(str(position), score=None, output=answer)
                 outcomes[position] = self._outcome_scorer.rescore(unscored, self.rows[position])

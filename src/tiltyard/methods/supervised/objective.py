@@ -1,6 +1,7 @@
 """Next-token prediction on the trained tokens, which is the loss of pretraining and of supervised fine-tuning."""
 
 from collections.abc import Sequence
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -34,12 +35,16 @@ class LanguageModelling(LanguageObjective):
 
     def evaluate(self) -> dict[str, float]:
         """Return the mean loss of a held-out token."""
-        branches = [branch for row in self.held_out for branch in row]
-        scored = self.model.score_together([[branch] for branch in branches])
-        if not branches:
-            return {}
-        log_likelihood = sum(logprobs.sum().item() for (logprobs,) in scored)
-        return {"eval_loss": -log_likelihood / sum(branch.count for branch in branches)}
+        losses = self.held_out_losses()
+        tokens = sum(branch.count for row in self.held_out for branch in row)
+        return {"eval_loss": sum(losses) / tokens} if tokens else {}
+
+    def held_out_losses(self) -> list[float]:
+        """Return the summed negative log-likelihood of each held-out row."""
+        rows = list(self.held_out)
+        scored = self.model.score_together([[branch] for row in rows for branch in row])
+        branch_losses = (-logprobs.sum().item() for (logprobs,) in scored)
+        return [sum(islice(branch_losses, len(row))) for row in rows]
 
 
 def step_of_branches(model: LanguageModel, branches: Sequence[Branch]) -> Step:

@@ -22,7 +22,8 @@ from tiltyard.chess import train
 from tiltyard.chess.data import teacher
 from tiltyard.chess.data.boards import plies_of
 from tiltyard.chess.data.notation import spell
-from tiltyard.chess.data.positions import boards_of, fens, near_misses, positions_in, sample_positions
+from tiltyard.chess.data.positions import boards_of, fens, near_misses, positions_in
+from tiltyard.chess.data.selection import sample_positions
 from tiltyard.chess.data.teacher import MATE, TeacherEngine
 from tiltyard.chess.playing.match import board_after
 from tiltyard.chess.playing.player import Player
@@ -54,26 +55,37 @@ def test_labels_are_what_python_chess_reads_from_stockfish(games, tmp_path):
     positions = positions_in([plies_of(spell(moves)) for moves in games[2:4]])  # Promotions, and mates for and against.
     labels = TeacherEngine(program, 2, 40, tmp_path).label(positions)
     with chess.engine.SimpleEngine.popen_uci(program) as engine:
-        for fen, (pairs, values) in zip(fens(positions), labels, strict=True):
-            expected = []
+        for fen, label in zip(fens(positions), labels, strict=True):
+            expected = {}
             for line in engine.analyse(chess.Board(fen), chess.engine.Limit(depth=2), multipv=40):
-                move, score = line["pv"][0], line["score"].white()
+                pair, reply, *_ = [move.from_square * 64 + move.to_square for move in line["pv"]] + [-1]
+                score = line["score"].white()
                 value = np.sign(score.mate()) * MATE - 100 * score.mate() if score.is_mate() else score.score()
-                expected += [(move.from_square * 64 + move.to_square, value)] * (move.promotion in (None, chess.QUEEN))
-            assert [*zip(pairs[pairs >= 0], values[pairs >= 0], strict=True)] == expected
-    assert labels[-1, :, 0].tolist() == [chess.D1 * 64 + chess.H5, MATE - 100] and labels[-2, 1].min() < -MATE // 2
+                expected.setdefault(pair, [pair, value, reply])
+            assert label[:3, label[0] >= 0].T.tolist() == list(expected.values())
+    assert labels[-1, :2, 0].tolist() == [chess.D1 * 64 + chess.H5, MATE - 100] and labels[-2, 1].min() < -MATE // 2
+
+
+def test_a_pawn_becomes_a_queen_unless_another_piece_is_clearly_better():
+    def promoted(*lines):
+        columns = [teacher._column(b"cp", str(value), move[:4], move[4:], b"") for move, value in lines]
+        return [column[teacher.PROMOTED] for column in teacher._one_for_each_pair(columns)]
+
+    assert promoted((b"e7e8n", 600), (b"a1a2", 0), (b"e7e8q", -50)) == [chess.KNIGHT, 0]
+    assert promoted((b"e7e8r", 20), (b"e7e8q", 10), (b"e7d8q", 0), (b"e7d8b", 0)) == [chess.QUEEN, chess.QUEEN]
+    assert promoted((b"e7e8r", 900), (b"a1a2", 0)) == [chess.ROOK, 0]
 
 
 def test_only_the_chunks_that_the_cache_lacks_are_searched(games, options, tmp_path, monkeypatch):
     monkeypatch.setattr(teacher, "_CHUNK_SIZE", 20)
     positions, taker = (
-        sample_positions([plies_of(spell(moves)) for moves in games], 70, 0),
+        np.concatenate(sample_positions([plies_of(spell(moves)) for moves in games], 70, 0)),
         TeacherEngine(options["teacher"], 1, 4, tmp_path),
     )
     whole, searched, search = taker.label(positions), [], TeacherEngine._search
     lost, damaged, *_ = sorted((tmp_path / "labels").glob("*.npy"))
     lost.unlink(), damaged.write_bytes(damaged.read_bytes()[:-9])
-    monkeypatch.setattr(TeacherEngine, "_search", lambda self, asks: searched.append(asks) or search(self, asks))
+    monkeypatch.setattr(TeacherEngine, "_search", lambda self, *asks: searched.append(asks) or search(self, *asks))
     assert np.array_equal(taker.label(positions), whole) and len(searched) == 2
     TeacherEngine(options["teacher"], 2, 4, tmp_path).label(positions)
     assert len(searched) == 6

@@ -1,22 +1,28 @@
 """What commit baec5b2 stored, beyond the first release's files. Every later release must open it whole."""
 
+import importlib
 import json
 import shutil
+from copy import deepcopy
 from pathlib import Path
 
 import numpy as np
 import pytest
 import tiny
+import torch
 from released import jobs_baec5b2 as jobs
+from safetensors.torch import load_file
+from tiltyard.training.checkpoints import _named_tensors
 
 import tiltyard
 from tiltyard import chess
-from tiltyard.chess.data.teacher import TeacherEngine
+from tiltyard.chess.playing.player import Player
 from tiltyard.core.storage import read_log
 from tiltyard.data.rows.layouts import ReadReport, read_rows
 from tiltyard.data.settings import ReadSettings
 from tiltyard.serving.server import opened
 from tiltyard.serving.settings import ServeSettings
+from tiltyard.training.learner import Learner
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/stored-baec5b2"
 EXPECTED = json.loads((FIXTURE / "expected.json").read_text())
@@ -33,7 +39,7 @@ def assert_resumed(name, capsys):
     assert tiny.column(Path(name), "loss") == pytest.approx(EXPECTED["losses"][name], rel=2e-3, abs=1e-5)
 
 
-@pytest.mark.parametrize("name", jobs.TRAINING)
+@pytest.mark.parametrize("name", sorted(jobs.TRAINING.keys() - {"chess-teacher"}))
 def test_a_run_resumes_to_the_losses_that_the_release_reached(name, capsys):
     jobs.TRAINING[name](name, 5)
     assert_resumed(name, capsys)
@@ -84,9 +90,22 @@ def test_a_servers_log_is_data_and_is_served_on():
     assert [[row.prompt[-1]["content"], row.answer] for row in rows] == EXPECTED["served"]
 
 
-def test_a_chess_teachers_labels_are_found_again_and_its_model_plays(monkeypatch):
-    monkeypatch.setattr(TeacherEngine, "_search", lambda *_: pytest.fail("A position was labelled again."))
-    jobs.TRAINING["chess-teacher"]("chess-teacher", 3)
+def test_a_squares_model_gives_the_logits_of_the_code_that_it_was_saved_with(monkeypatch):
+    monkeypatch.syspath_prepend(Path.cwd())
+    released = importlib.import_module("chess-teacher.squares").SquaresModel.from_pretrained("chess-teacher")
+    player = Player("chess-teacher", cpu=True)
+    ids = torch.tensor([player.tokenizer("[BOS] WNg1f3 BNg8f6 WNf3g1 BNf6g8 WPa2a4")["input_ids"]])
+    torch.testing.assert_close(player.model(ids).logits, released(ids).logits)
+
+
+def test_a_taught_chess_run_goes_on_from_its_weights_and_their_momentum(capsys, monkeypatch):
+    """Its positions and targets are today's, so its losses are not the release's."""
+    saved = load_file("chess-teacher/checkpoints/step-00000003/state.safetensors")
+    step, restored = Learner.step, []
+    monkeypatch.setattr(Learner, "step", lambda own: restored.append(deepcopy(_named_tensors(own))) or step(own))
+    assert jobs.TRAINING["chess-teacher"]("chess-teacher", 5).steps == 5
+    assert "Resuming after step 3 of 5" in capsys.readouterr().err
+    torch.testing.assert_close({name: restored[0][name] for name in saved}, saved)
     assert chess.duel("chess-teacher", "chess-teacher", "match", pairs=1).difference == 0
 
 

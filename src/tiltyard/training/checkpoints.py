@@ -26,6 +26,7 @@ from tiltyard.core.disk import CannotWrite, writing
 from tiltyard.core.errors import TiltyardError, first_line
 from tiltyard.core.filenames import STEP
 from tiltyard.core.hashing import file_hash
+from tiltyard.core.migrations.chess import with_added_weights
 from tiltyard.core.storage import Damaged, read_record, write_record
 from tiltyard.models.sharded import is_sharded, local_shard, shard_like
 from tiltyard.training.learner import Learner
@@ -149,8 +150,9 @@ def _restore(learner: Learner, checkpoint: Path) -> None:
             group, _, name = key.partition("/")
             groups[group][name].append(tensor)
 
-    learner.load_weights(_resharded(groups["weights"], like=learner.weights().get))
-    learner.best_weights = _resharded(groups["best"], like=learner.weights().get)
+    initial = learner.weights()
+    learner.load_weights(with_added_weights(_resharded(groups["weights"], like=initial.get), initial))
+    learner.best_weights = with_added_weights(_resharded(groups["best"], like=initial.get), initial)
     learner.objective.restore(_resharded(groups["objective"], like=learner.objective.state().get))
     for number, optimizer in enumerate(learner.optimizers):
         _restore_optimizer(optimizer, groups[f"optimizer{number}"])

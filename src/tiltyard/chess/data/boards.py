@@ -47,8 +47,9 @@ _BIT = np.array(chess.BB_SQUARES, np.uint64)
 _BETWEEN = np.array([[chess.between(start, end) for end in chess.SQUARES] for start in chess.SQUARES], np.uint64)
 # By piece and origin: the bitboard that it attacks on an empty board. Row 0 stands for no piece.
 _ATTACKS = np.array([[0] * 64, *map(_attacks_on_empty_board, chess.PIECE_TYPES)], np.uint64)
+_ATTACKED_SQUARES = _ATTACKS[..., None] & _BIT != 0
 # By piece, origin and target: whether such a move can ever be legal.
-_REACH = _ATTACKS[..., None] & _BIT != 0
+_REACH = _ATTACKED_SQUARES.copy()
 _REACH[PAWN, range(8, 56), range(16, 64)] = True  # A single step.
 _REACH[PAWN, range(8, 16), range(24, 32)] = True  # A double step.
 _REACH[KING, chess.E1, [chess.C1, chess.G1]] = True  # Castling.
@@ -118,6 +119,22 @@ class Boards:
         plies, after = self[can_move].play(origin[chosen], target[chosen], promotion)
         return can_move, plies, after
 
+    def passed(self) -> "Boards":
+        """Return the boards as they would be if the side to move could pass."""
+        cells = -self.cells.take(np.arange(64) ^ FLIP_RANKS, axis=1)
+        return Boards(cells, self.touched.byteswap(), np.full(len(cells), -1))
+
+    def attackers(self) -> Array:
+        """Return (N, 64, 6): whether each kind of the mover's pieces attacks, or defends, each square."""
+        board, origin = np.nonzero(self.cells > 0)
+        piece = self.cells[board, origin]
+        mover, target = np.nonzero(attacks_of(piece, origin))
+        is_clear = _BETWEEN[origin[mover], target] & _bitboards(self.cells != 0)[board[mover]] == 0
+        mover = mover[is_clear]
+        attackers = np.zeros((len(self.cells), 64, 6), bool)
+        attackers[board[mover], target[is_clear], piece[mover] - 1] = True
+        return attackers
+
     def in_check(self) -> Array:
         """Return (N,): whether the side to move is in check."""
         return _is_attacked(self._kings(), _bitboards(self.cells != 0), self._enemies())
@@ -176,6 +193,11 @@ class Boards:
     def _enemies(self) -> Array:
         """Return (6, N): the bitboard of each kind of enemy piece."""
         return np.stack([_bitboards(self.cells == -piece) for piece in chess.PIECE_TYPES])
+
+
+def attacks_of(piece: Array | int, origin: Array) -> Array:
+    """Return (N, 64): the squares that each of the mover's pieces would attack on an empty board."""
+    return np.asarray(_ATTACKED_SQUARES[piece, origin])
 
 
 def is_castling(piece: Array, origin: Array, target: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Tables of positions for a teacher to label: from games, one random move away from them, and from random play.
+"""Tables of positions, and what training reads from them or changes in them.
 
 A table is a NumPy array of N records of the type `POSITION`. As in boards.py, the side to move plays up the board.
 """
@@ -20,7 +20,6 @@ from tiltyard.chess.data.boards import (
     Boards,
     is_castling,
     pad_games,
-    random_games,
     replay,
 )
 
@@ -39,15 +38,10 @@ POSITION = np.dtype(
 )
 # A square XOR this is its mirror image, left for right.
 FLIP_FILES = 7
+ALL_SQUARES = 2**64 - 1
 
-# Of each ten positions, this many come from random play.
-_RANDOM_POSITIONS_IN_TEN = 1
-_RANDOM_GAME_PLIES = 160
-_POSITIONS_PER_RANDOM_GAME = 32
-_GAMES_AT_ONCE = 512
 # The king's and the rook's square for each right to castle, by its letter in a FEN.
 _CASTLING_SQUARES = {"K": (E1, H1), "Q": (E1, A1), "k": (E8, H8), "q": (E8, A8)}
-_ALL_SQUARES = 2**64 - 1
 # By a cell's value plus 6.
 _FEN_LETTERS = np.frombuffer(b"kqrbnp1PNBRQK", np.uint8)
 
@@ -108,7 +102,7 @@ def mirrored(positions: Array) -> Array:
     """Return the positions mirrored left for right. The rules are symmetric once nobody may castle."""
     result = positions.copy()
     result["cells"] = positions["cells"][:, np.arange(64) ^ FLIP_FILES]
-    result["touched"] = _ALL_SQUARES
+    result["touched"] = ALL_SQUARES
     result["en_passant"] = np.where(positions["en_passant"] < 0, -1, positions["en_passant"] ^ FLIP_FILES)
     for name in ("last_ply", "ply"):
         result[name][:, ORIGIN : TARGET + 1] ^= FLIP_FILES
@@ -165,39 +159,3 @@ def positions_in(games: Sequence[Array]) -> Array:
     mask = plies[:, :, PIECE] > 0
     boards_before = replay(plies)[:, :-1]
     return position_table(boards_before[mask], last_plies[mask], plies[mask])
-
-
-def after_random_move(positions: Array, generator: np.random.Generator) -> Array:
-    """Return each position after a random move, unless that ends the game. It often leaves a piece or mate to take."""
-    _, last_plies, boards = boards_of(positions).play_random(generator)
-    can_move, plies, _ = boards.play_random(generator)
-    return position_table(boards[can_move], last_plies[can_move], plies)
-
-
-def sample_positions(games: Sequence[Array], count: int, seed: int) -> Array:
-    """Return at most `count` distinct positions, shuffled.
-
-    A tenth come from random play. Half of the rest stand in `games`, and half are one random move away from them.
-    """
-    generator = np.random.default_rng([seed, count])
-    random_count = count * _RANDOM_POSITIONS_IN_TEN // 10
-    # A little over a half, since games share their openings.
-    keep_rate = 0.55 * (count - random_count) / sum(map(len, games))
-    tables = []
-
-    for start in range(0, len(games), _GAMES_AT_ONCE):
-        positions = positions_in(games[start : start + _GAMES_AT_ONCE])
-        special_pawn_move = has_special_move(positions) & (positions["ply"][:, PIECE] == PAWN)
-        tables.append(positions[special_pawn_move | (generator.random(len(positions)) < keep_rate)])
-        branch_points = positions[generator.random(len(positions)) < keep_rate]
-        if len(branch_points):
-            tables.append(after_random_move(branch_points, generator))
-
-    positions_at_once = _POSITIONS_PER_RANDOM_GAME * _GAMES_AT_ONCE
-    for start in range(0, random_count, positions_at_once):
-        wanted = min(random_count - start, positions_at_once)
-        generated = random_games(1 + wanted // _POSITIONS_PER_RANDOM_GAME, _RANDOM_GAME_PLIES, generator)
-        tables.append(generator.permutation(positions_in(generated))[:wanted])
-
-    positions = distinct(np.concatenate(tables))
-    return positions[generator.permutation(len(positions))[:count]]

@@ -22,6 +22,7 @@ from tiltyard.chess.settings import TrainSettings
 from tiltyard.core import safe_files
 from tiltyard.core.console import silence_transformers
 from tiltyard.core.errors import TiltyardError, first_line
+from tiltyard.core.migrations.chess import is_added_weight
 from tiltyard.core.storage import write_text
 from tiltyard.models.locate import ModelRef, read_json
 from tiltyard.models.stock import load_pretrained
@@ -30,7 +31,7 @@ silence_transformers()
 
 # What an entry holds besides the files of any other run.
 ENTRY_FILES = ("model.py", "vocab.json", "pytorch_model.bin")
-_FORMAT = 1
+_FORMAT = 2
 _MODEL_CLASSES = {model.config_class.model_type: model for model in (BoardModel, SquaresModel)}
 # The line of the printed budget under which each top-level module is counted.
 _BUDGET_LINES = {
@@ -40,10 +41,13 @@ _BUDGET_LINES = {
     "board": "move and board input",
     "cells": "move and board input",
     "places": "move and board input",
+    "piece_squares": "move and board input",
     "blocks": "blocks",
     "opacity": "blocks",
     "head": "move head",
+    "repetition": "move head",
     "ending": "promotion and check",
+    "promotion": "promotion and check",
     "rules": "legality head",
     "value": "value head",
     # The template.
@@ -169,8 +173,10 @@ def load_entry(entry: ModelRef, trust_remote_code: bool) -> tuple[Any, Any]:
             f"{entry.name} does not load as a challenge entry: {first_line(error)}. "
             "It needs config.json, weights and a tokenizer that transformers' Auto classes can read."
         ) from error
-    if report["missing_keys"]:
-        raise TiltyardError(f"{entry.name} lacks the weight {min(report['missing_keys'])}. Save or fetch it again.")
+    for name in sorted(report["missing_keys"]):
+        if not is_added_weight(name, config.get("tiltyard_format", _FORMAT)):
+            raise TiltyardError(f"{entry.name} lacks the weight {name}. Save or fetch it again.")
+        torch.nn.init.zeros_(model.get_parameter(name))
     if not tokenizer.bos_token:
         raise TiltyardError(f"{entry.name} has no bos_token, which opens every prompt. Add one to its tokenizer.")
     return model.eval(), tokenizer

@@ -266,6 +266,10 @@ class BoardModel(PreTrainedModel, GenerationMixin):
         logits = logits.unflatten(0, mask.shape)
         return boards[:, first:], hidden[:, first:], logits[:, first:]
 
+    def ending_logits(self, hidden: Tensor, plies: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the logits of each ply's promotion and check, from the hidden state of its position."""
+        return self.network.ending(hidden, plies)
+
     def token_weight(self, move_weights: Tensor) -> Tensor:
         """Return a token's weight, from those of the moves that it begins, which lie along the last dimension."""
         return move_weights.sum(-1)
@@ -323,7 +327,7 @@ class BoardModel(PreTrainedModel, GenerationMixin):
         game = torch.arange(len(plies), device=ids.device)[:, None]
         row = position - first
         ply = plies[game, plies_begun]
-        promotion_logits, check_logits = self.network.ending(hidden[game, row], ply)
+        promotion_logits, check_logits = self.ending_logits(hidden[game, row], ply)
         promotion = promotion_logits.softmax(-1)
         check = check_logits.softmax(-1)
         # `after[f]` is true where the latest token spelled field f.

@@ -10,6 +10,7 @@ Shapes: N positions, 64 squares, D the model's width.
 A board is as in model.py, but a rook that has not moved is 7, and a king that has not moved is 8.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -27,9 +28,10 @@ _EMPTY = _CELL_KINDS // 2
 _RELATIONS = 8
 # From one square to another, the rank and the file each change by -7 to 7.
 _OFFSETS = 15 * 15
-_HEAD_WIDTH = 16
+HEAD_WIDTH = 16
 _PAIR_WIDTH = 32
 _VALUE_WIDTH = 32
+_PROMOTION_WIDTH = 32
 
 
 class SquaresConfig(BoardConfig):
@@ -88,7 +90,7 @@ class Attention(nn.Module):
 
     def __init__(self, config: BoardConfig) -> None:
         super().__init__()
-        width = config.n_head * _HEAD_WIDTH
+        width = config.n_head * HEAD_WIDTH
         self.q = nn.Linear(config.n_embd, width, bias=False)
         self.k = nn.Linear(config.n_embd, width, bias=False)
         self.v = nn.Linear(config.n_embd, width, bias=False)
@@ -100,16 +102,19 @@ class Attention(nn.Module):
         query = _split_heads(self.q(hidden))
         key = _split_heads(self.k(hidden))
         value = _split_heads(self.v(hidden))
-        scores = (query * _HEAD_WIDTH**-0.5) @ key.transpose(-1, -2)
-        position_bias = 4 * self.leanings.view(-1, _OFFSETS)[:, offsets]
-        scores = scores + position_bias.to(query.dtype)
+        scores = (query * HEAD_WIDTH**-0.5) @ key.transpose(-1, -2)
+        scores = scores + self.position_bias(offsets).to(query.dtype)
         attended = scores.softmax(-1).to(value.dtype) @ value
         return self.mix(attended.transpose(1, 2).flatten(2))
+
+    def position_bias(self, offsets: Tensor) -> Tensor:
+        """Return (heads, 64, 64), which is added to the scores."""
+        return 4 * self.leanings.view(-1, _OFFSETS).index_select(1, offsets.flatten()).view(-1, 64, 64)
 
 
 def _split_heads(projected: Tensor) -> Tensor:
     """Reshape (N, 64, heads * head width) to (N, heads, 64, head width)."""
-    return projected.unflatten(-1, (-1, _HEAD_WIDTH)).transpose(1, 2)
+    return projected.unflatten(-1, (-1, HEAD_WIDTH)).transpose(1, 2)
 
 
 class SquareBlock(nn.Module):
@@ -139,6 +144,28 @@ class SquareBlock(nn.Module):
         if self.attention:
             hidden = hidden + self.attention(normed, offsets)
         return hidden
+
+
+def run_blocks(blocks: nn.ModuleList, hidden: Tensor, opacity: Tensor, geometry: Geometry) -> Tensor:
+    """Return `hidden` after all blocks. A message along a line fades with the `opacity` (N, 64) of what it crosses."""
+    visibility = (-opacity @ geometry.between).exp_().view(-1, 64, 1, 64)
+    adjacency = (visibility * geometry.relations.to(visibility.dtype)).flatten(1, 2)
+    for block in blocks:
+        hidden = block(hidden, adjacency, geometry.offsets)
+    return hidden
+
+
+class PieceSquareTable(nn.Module):
+    """An embedding for each kind of cell on each square. It holds many parameters, and takes no time."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.vectors = nn.Parameter(torch.zeros(_CELL_KINDS * 64 * width))
+
+    def forward(self, boards: Tensor) -> Tensor:
+        """Map (N, 64) to (N, 64, D)."""
+        rows = (boards + _EMPTY) * 64 + torch.arange(64, device=boards.device)
+        return self.vectors.view(_CELL_KINDS * 64, -1).index_select(0, rows.flatten()).view(*boards.shape, -1)
 
 
 class MoveHead(nn.Module):
@@ -175,31 +202,40 @@ class SquareNetwork(nn.Module):
         self.rules = MoveHead(config.n_embd)  # The legality head.
         self.value = nn.Sequential(nn.Linear(config.n_embd, _VALUE_WIDTH), nn.ReLU(), nn.Linear(_VALUE_WIDTH, 1))
         self.ending = Ending(config.n_embd)
+        self.piece_squares = PieceSquareTable(config.n_embd)
+        self.promotion = nn.Sequential(
+            nn.Linear(config.n_embd, _PROMOTION_WIDTH), nn.ReLU(), nn.Linear(_PROMOTION_WIDTH, 6)
+        )
+        self.repetition = nn.Linear(config.n_embd, 1)  # What it costs to bring back an earlier position.
+        nn.init.constant_(self.repetition.bias, 2)
         nn.init.normal_(self.places.weight, std=0.3)
         nn.init.constant_(self.rules.bias, -4)  # About one pair in sixty is legal.
         self._geometries: dict[torch.device, Geometry] = {}
 
-    def forward(self, last_plies: Tensor, boards: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the mean hidden state (N, D), and logits (N, pairs) for playing each pair and for its being legal.
+    def forward(
+        self, last_plies: Tensor, boards: Tensor, repeats: Tensor, run_blocks: Callable[..., Tensor] = run_blocks
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the squares' states (N, 64, D), and logits (N, pairs) for playing each pair and for its being legal.
 
-        `last_plies` (N, 5) are the plies that led to `boards` (N, 64).
+        `last_plies` (N, 5) are the plies that led to `boards` (N, 64). `repeats` (N, pairs) marks the pairs that would
+        bring back an earlier position. Training may pass a faster `run_blocks`.
         """
         geometry = self._geometry_on(boards.device)
         hidden = self._embed(last_plies, boards)
-
-        # A message along a line fades with the opacity of the squares that it crosses.
         opacity = 8 * (self.opacity - self.opacity.min())[boards + _EMPTY]
-        visibility = (-opacity.detach() @ geometry.between).exp_().view(-1, 64, 1, 64)
-        adjacency = (visibility * geometry.relations.to(visibility.dtype)).flatten(1, 2)
-        for block in self.blocks:
-            hidden = block(hidden, adjacency, geometry.offsets)
-        hidden = norm(hidden)
+        hidden = norm(run_blocks(self.blocks, hidden, opacity.detach(), geometry))
 
         # Opacity is learned here alone, from the moves that are blocked.
         legality_logits = self.rules(hidden, geometry) - opacity @ geometry.between_pairs
-        pooled = hidden.mean(dim=1)
-        move_logits = self.head(hidden, geometry) + F.logsigmoid(legality_logits)
-        return pooled, move_logits, legality_logits
+        repetition_cost = self.repetition(hidden.mean(dim=1)).relu()
+        move_logits = self.head(hidden, geometry) + F.logsigmoid(legality_logits) - repeats * repetition_cost
+        return hidden, move_logits, legality_logits
+
+    def ending_logits(self, hidden: Tensor, plies: Tensor) -> tuple[Tensor, Tensor]:
+        """Return what `Ending` does, for states (..., 64, D). A promotion also depends on the state of its square."""
+        promotion_logits, check_logits = self.ending(hidden.detach().mean(dim=-2), plies)
+        target_state = hidden.take_along_dim(plies[..., TARGET, None, None], dim=-2).squeeze(-2)
+        return promotion_logits + self.promotion(target_state), check_logits
 
     def _geometry_on(self, device: torch.device) -> Geometry:
         if device not in self._geometries:
@@ -217,7 +253,25 @@ class SquareNetwork(nn.Module):
         gave_check = last_ply[..., CHECK:].expand(-1, 64, -1) > 0
         last_ply_flags = torch.cat([is_origin_or_target, gave_check], dim=-1)
         hidden = torch.cat([one_hot, last_ply_flags.to(one_hot.dtype)], dim=-1) @ self.cells.weight
-        return hidden + self.places.weight.to(hidden.dtype)
+        return hidden + (self.places.weight + self.piece_squares(boards)).to(hidden.dtype)
+
+
+def repeating_pairs(boards: Tensor, first: int) -> Tensor:
+    """Return (B, T - first, pairs): whether each pair would bring back an earlier board of its game, (B, T, 64).
+
+    That is so if the two boards differ only in that one of the mover's pieces stands on the target and not the origin.
+    """
+    plies = torch.arange(boards.shape[1], device=boards.device)
+    plies_ago = plies[first:, None] - plies
+    # These are indexed by game, present ply, earlier ply and square. The earlier side to move was the opponent.
+    present = boards[:, first:, None]
+    earlier = -boards[:, None, :, torch.arange(64, device=boards.device) ^ FLIP_RANKS]
+    is_left = (present > 0) & (earlier == 0)
+    is_reached = (present == 0) & (earlier > 0)
+    one_move_apart = ((present != earlier).sum(-1) == 2) & (present.sum(-1) == earlier.sum(-1))
+    matches = one_move_apart & (plies_ago > 0) & (plies_ago % 2 == 1)
+    counts = (is_left & matches[..., None]).float().transpose(-1, -2) @ is_reached.float()
+    return counts.flatten(-2)[..., PAIRS] > 0
 
 
 class SquaresModel(BoardModel):
@@ -234,14 +288,20 @@ class SquaresModel(BoardModel):
         start = self.network.memory.first_board().repeat(len(plies), 1)
         start[has_set_up] = input_ids[is_cell & has_set_up[:, None]].view(-1, 64) - len(TOKENS) - _EMPTY
 
-        boards = self.network.memory.boards(plies, start)[:, first:]
-        hidden, logits, legality_logits = self.network(plies[:, first:].flatten(0, 1), boards.flatten(0, 1))
+        boards = self.network.memory.boards(plies, start)
+        inputs = plies[:, first:], boards[:, first:], repeating_pairs(boards, first)
+        hidden, logits, legality_logits = self.network(*(of_games.flatten(0, 1) for of_games in inputs))
+        boards = boards[:, first:]
         # In play, a doubt about a move's legality counts for more than it does in training.
         logits = logits + 2 * F.logsigmoid(legality_logits)
 
         # An unmoved rook (7) or king (8) is spelled like any other rook (4) or king (6).
         plain_boards = torch.where(boards.abs() > 6, 2 * boards - 10 * boards.sign(), boards)
         return plain_boards, hidden.unflatten(0, boards.shape[:2]), logits.unflatten(0, boards.shape[:2])
+
+    def ending_logits(self, hidden: Tensor, plies: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the network's logits of each ply's promotion and check."""
+        return self.network.ending_logits(hidden, plies)
 
     def token_weight(self, move_weights: Tensor) -> Tensor:
         """Return the weight of the best move that a token begins, so the likeliest tokens spell the likeliest move."""

@@ -1,4 +1,4 @@
-"""The squares model's loss at each position: the teacher's moves, the position's value, and which moves are legal.
+"""The squares model's loss at each position: the teacher's moves, the value, the legal moves and the threats.
 
 Shapes: N positions, K moves that the teacher valued.
 """
@@ -8,15 +8,17 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 import torch.nn.functional as F
-from chess import QUEEN
+from chess import KNIGHT, PAWN
 from torch import Tensor, nn
 
-from tiltyard.chess.data.boards import CHECK, PROMOTION, Array, Boards
+from tiltyard.chess.data.boards import CHECK, FLIP_RANKS, PROMOTION, Array, Boards
 from tiltyard.chess.data.positions import boards_of, cells_with_castling
-from tiltyard.chess.data.teacher import PAIR, VALUE
+from tiltyard.chess.data.teacher import PAIR, PROMOTED, REPLY, VALUE
 from tiltyard.chess.models.model import PAIRS
-from tiltyard.chess.models.squares import SquareNetwork
+from tiltyard.chess.models.squares import SquareNetwork, run_blocks
 from tiltyard.chess.training.board_losses import ROW_OF_PAIR, from_other_side, memory_loss
+from tiltyard.chess.training.fused_blocks import can_fuse, run_fused
+from tiltyard.chess.training.threat_losses import ThreatLoss
 from tiltyard.models.hardware import Hardware
 from tiltyard.training.objective import Tally
 
@@ -25,9 +27,13 @@ from tiltyard.training.objective import Tally
 _SHARP_TEMPERATURE = 15
 _SOFT_TEMPERATURE = 80
 # The chance of winning is taken to be sigmoid(centipawns / this).
-_VALUE_SCALE = 300
+VALUE_SCALE = 300
 _VALUE_WEIGHT = 1.0
 _LEGALITY_WEIGHT = 0.15
+_ATTACK_WEIGHT = 0.02
+_REPLY_WEIGHT = 0.2
+# The replies to at most this many moves of a position are learned.
+_REPLIES = 8
 # The starting board counts once for this many positions.
 _POSITIONS_PER_START = 16
 
@@ -38,7 +44,9 @@ class TeacherBatch:
 
     positions: Array
     labels: Array
-    """(N, 2, K), as `TeacherEngine.label` returns them."""
+    """(N, 4, K), as `TeacherEngine.label` returns them."""
+    repeats: Array
+    """(N, K): whether each of those moves would bring back an earlier position."""
     memory_positions: Array
     """As many other positions, whose plies the memory learns from."""
 
@@ -50,44 +58,52 @@ class TeacherLoss(nn.Module):
         super().__init__()
         self.network = network
         self.hardware = hardware
+        self.threats = ThreatLoss(network.places.embedding_dim).to(hardware.device)
+        self._run_blocks = run_fused if can_fuse(network, hardware) else run_blocks
 
     def forward(self, batch: TeacherBatch) -> tuple[Tensor, Tally]:
         boards = boards_of(batch.positions)
-        last_plies = self._tensor(batch.positions["last_ply"])
+        labels = self._tensor(batch.labels)
+        is_labelled = labels[:, PAIR] >= 0
+        rows = self._tensor(ROW_OF_PAIR[batch.labels[:, PAIR]]).clamp_min(0)  # (N, K) rows of the move head.
+        repeats = self._tensor(batch.repeats)
+        repeating_pairs = rows.new_zeros(len(rows), len(PAIRS), dtype=torch.float32).scatter_add_(
+            1, rows, repeats.float()
+        )
+        inputs = self._tensor(batch.positions["last_ply"]), self._tensor(cells_with_castling(boards)), repeating_pairs
         with self.hardware.autocast():
-            hidden, move_logits, legality_logits = self.network(last_plies, self._tensor(cells_with_castling(boards)))
-        hidden = hidden.float()
+            states, move_logits, legality_logits = self.network(*inputs, self._run_blocks)
+        states = states.float()
 
-        # The teacher's moves, as (N, K) rows of the move head. An unused column has the row -1.
-        rows = self._tensor(ROW_OF_PAIR[batch.labels[:, PAIR]])
-        values = self._tensor(batch.labels[:, VALUE]).float().masked_fill(rows < 0, -1e6)
-        sharp = (values / _SHARP_TEMPERATURE).softmax(-1)
-        soft = (values / _SOFT_TEMPERATURE).softmax(-1)
-        teacher_probs = (sharp + soft) / 2 * (rows >= 0)
-        move_loss = -(teacher_probs * move_logits.log_softmax(-1).gather(1, rows.clamp_min(0))).sum()
+        # A repetition leads to a draw, so it is worth nothing to the side that is ahead.
+        values = labels[:, VALUE].float().masked_fill(~is_labelled, -1e6)
+        move_values = torch.where(repeats > 0, values.clamp_max(0), values)
+        sharp = (move_values / _SHARP_TEMPERATURE).softmax(-1)
+        soft = (move_values / _SOFT_TEMPERATURE).softmax(-1)
+        teacher_probs = (sharp + soft) / 2 * is_labelled
+        move_loss = -(teacher_probs * move_logits.log_softmax(-1).gather(1, rows)).sum()
 
-        win_chance = (values[:, 0] / _VALUE_SCALE).sigmoid()
-        value_loss = F.binary_cross_entropy_with_logits(self.network.value(hidden)[:, 0], win_chance, reduction="sum")
+        win_chance = (values[:, 0] / VALUE_SCALE).sigmoid()
+        value_logits = self.network.value(states.mean(dim=1))[:, 0]
+        value_loss = F.binary_cross_entropy_with_logits(value_logits, win_chance, reduction="sum")
 
-        plies = self._tensor(batch.positions["ply"])
-        promotion_logits, check_logits = self.network.ending(hidden.detach(), plies)
-        promotions = QUEEN * (plies[:, PROMOTION] > 0)  # The teacher values no other promotion.
         is_legal = self._legality_targets(boards)
+        legality_loss = F.binary_cross_entropy_with_logits(legality_logits, is_legal, reduction="sum")
 
-        loss = move_loss + _VALUE_WEIGHT * value_loss + self._memory_loss(batch.memory_positions)
-        loss = loss + _LEGALITY_WEIGHT * F.binary_cross_entropy_with_logits(legality_logits, is_legal, reduction="sum")
-        loss = loss + F.cross_entropy(promotion_logits, promotions, reduction="sum")
-        loss = loss + F.cross_entropy(check_logits, plies[:, CHECK], reduction="sum")
+        loss = move_loss + _VALUE_WEIGHT * value_loss + _LEGALITY_WEIGHT * legality_loss
+        loss = loss + self._threat_loss(states, boards, labels)
+        loss = loss + self._ending_loss(states, batch)
+        loss = loss + self._memory_loss(batch.memory_positions)
 
         chosen = move_logits.argmax(dim=1, keepdim=True)
-        ties_for_best = values == values[:, :1]
+        ties_for_best = is_labelled & (move_values == move_values.amax(dim=1, keepdim=True))
         totals = {
             "move_loss": move_loss,
             "value_loss": value_loss,
             "legal": is_legal.gather(1, chosen).sum(),
             "best_move": ((rows == chosen) & ties_for_best).sum(),
         }
-        return loss, {name: (total.item(), len(hidden)) for name, total in totals.items()}
+        return loss, {name: (total.item(), len(states)) for name, total in totals.items()}
 
     @torch.no_grad()
     def move_logits(self, last_plies: Array, cells: Array, micro_batch_size: int) -> Array:
@@ -97,9 +113,39 @@ class TeacherLoss(nn.Module):
         padding = (0, 0, 0, -count % 32)
         ply_batches = F.pad(self._tensor(last_plies), padding).split(micro_batch_size)
         cell_batches = F.pad(self._tensor(cells), padding).split(micro_batch_size)
+        no_repeats = torch.zeros((), device=self.hardware.device)
         with self.hardware.autocast():
-            logits = [self.network(*inputs)[1] for inputs in zip(ply_batches, cell_batches, strict=True)]
+            batches = zip(ply_batches, cell_batches, strict=True)
+            logits = [self.network(*inputs, no_repeats, self._run_blocks)[1] for inputs in batches]
             return torch.cat(logits)[:count].cpu().numpy()
+
+    def _threat_loss(self, states: Tensor, boards: Boards, labels: Tensor) -> Tensor:
+        """Return the weighted losses of each square's attackers, and of the replies to some of the labelled moves."""
+        enemies = boards.passed().attackers()[:, np.arange(64) ^ FLIP_RANKS]
+        attackers = torch.from_numpy(np.concatenate([boards.attackers(), enemies], axis=2)).to(states.device)
+        attack_loss = self.threats.attack_loss(states, attackers)
+
+        # The best moves that have a reply are those that the model could be tempted by.
+        columns = (labels[:, REPLY] < 0).byte().argsort(dim=1, stable=True)[:, :_REPLIES]
+        moves, replies = (labels[:, row].gather(1, columns) for row in (PAIR, REPLY))
+        return _ATTACK_WEIGHT * attack_loss + _REPLY_WEIGHT * self.threats.reply_loss(states, moves, replies)
+
+    def _ending_loss(self, states: Tensor, batch: TeacherBatch) -> Tensor:
+        """Return the loss of how two moves of each position end: its own ply, and the teacher's best promotion."""
+        plies = self._tensor(batch.positions["ply"])
+        promotion_logits, check_logits = self.network.ending_logits(states, plies)
+        loss = F.cross_entropy(check_logits, plies[:, CHECK], reduction="sum")
+        # Which piece a ply promotes to is chance, so it shows only whether there is a promotion.
+        log_chance_of_none = promotion_logits.log_softmax(-1)[:, 0]
+        log_chance_of_any = promotion_logits.log_softmax(-1)[:, KNIGHT:].logsumexp(-1)
+        loss = loss - torch.where(plies[:, PROMOTION] > 0, log_chance_of_any, log_chance_of_none).sum()
+
+        can_promote = np.flatnonzero(batch.labels[:, PROMOTED].any(axis=1))
+        best = batch.labels[can_promote, :, (batch.labels[can_promote, PROMOTED] > 0).argmax(axis=1)]
+        promotions = np.column_stack([np.full(len(best), PAWN), *np.divmod(best[:, PAIR], 64), best[:, PROMOTED]])
+        promotions = self._tensor(promotions)
+        promotion_logits, _ = self.network.ending_logits(states[self._tensor(can_promote)], promotions)
+        return loss + F.cross_entropy(promotion_logits, promotions[:, PROMOTION], reduction="sum")
 
     def _legality_targets(self, boards: Boards) -> Tensor:
         """Return (N, pairs): 1 for each legal move, and 0 for the other pairs."""

@@ -1,7 +1,8 @@
 """Training on a teacher engine's labels, as an objective for the common loop. A row is a labelled position.
 
 From about a third of the way on, training stops now and then for a round of self-play (the flag is `--practice`). The
-positions that the model reaches are labelled too, and join every later step.
+positions that the model reaches are labelled too, and join every later step. Those in which it blundered get a deep
+search.
 """
 
 import math
@@ -10,26 +11,19 @@ from functools import cached_property, partial
 
 import numpy as np
 import torch
+from scipy.special import expit
 from torch import Tensor
 
-from tiltyard.chess.data.boards import Array, plies_of
-from tiltyard.chess.data.positions import (
-    FLIP_FILES,
-    POSITION,
-    castling_rights,
-    distinct,
-    has_special_move,
-    mirrored,
-    near_misses,
-    positions_in,
-    sample_positions,
-)
+from tiltyard.chess.data.boards import ORIGIN, TARGET, Array, plies_of
+from tiltyard.chess.data.positions import POSITION, distinct, has_special_move, near_misses, positions_in
+from tiltyard.chess.data.selection import sample_positions
 from tiltyard.chess.data.teacher import MATE, PAIR, VALUE, TeacherEngine
 from tiltyard.chess.models.squares import SquareNetwork
 from tiltyard.chess.settings import TrainSettings
+from tiltyard.chess.training.augmentation import augment, pretend_repetitions
 from tiltyard.chess.training.objectives import ChessObjective
 from tiltyard.chess.training.self_play import self_play
-from tiltyard.chess.training.teacher_losses import TeacherBatch, TeacherLoss
+from tiltyard.chess.training.teacher_losses import VALUE_SCALE, TeacherBatch, TeacherLoss
 from tiltyard.core import ranks
 from tiltyard.core.console import say
 from tiltyard.models.hardware import Hardware
@@ -42,10 +36,10 @@ from tiltyard.training.settings import LoopSettings
 _SELF_PLAY_AT = (0.3, 0.42, 0.54, 0.66, 0.78)
 # A position counts as won above this value, in centipawns.
 _WON_VALUE = 400
-# Of this many positions in a step, one is drawn from those with a mate.
-_POSITIONS_PER_MATE = 12
-_MIRROR_RATE = 0.5
-_HIDE_LAST_PLY_RATE = 0.05
+# A move is a blunder if it lowers the chance of winning by this much.
+_BLUNDER = 0.1
+# This share of a step is drawn from the critical positions.
+_CRITICAL_SHARE = 0.2
 _MAX_HELD_OUT = 4096
 # Positions in a forward pass.
 _CPU_MICRO_BATCH = 128
@@ -75,7 +69,9 @@ class TeacherObjective(ChessObjective):
 
         game_plies = [plies_of(game)[: settings.context] for game in games]
         wanted = settings.positions - round(settings.positions * settings.practice)
-        self.positions = sample_positions(game_plies, wanted, settings.seed)
+        ordinary, tactical = sample_positions(game_plies, wanted, settings.seed)
+        self.positions = np.concatenate([ordinary, tactical])
+        self.ordinary_count = len(ordinary)
         self.size = len(self.positions)
         self.special_positions = self.positions[has_special_move(self.positions)]
 
@@ -91,7 +87,8 @@ class TeacherObjective(ChessObjective):
     @cached_property
     def labels(self) -> Array:
         """The labels of `positions`. They are made on first use, so that a refused folder costs no labelling."""
-        return self._label(self.positions)
+        ordinary, tactical = np.split(self.positions[: self.size], [self.ordinary_count])
+        return np.concatenate([self._label(ordinary), self._label(tactical, deep=True)])
 
     @cached_property
     def held_out_labels(self) -> Array:
@@ -99,15 +96,18 @@ class TeacherObjective(ChessObjective):
         return self._label(self.held_out)
 
     @cached_property
-    def mate_indices(self) -> Array:
-        """The indices of the positions in which the side to move has a mate."""
-        return np.flatnonzero(self.labels[:, VALUE, 0] > MATE // 2)
+    def critical_indices(self) -> Array:
+        """The indices of the positions with a mate, and of the tactical ones in which only one move will do."""
+        best, second = self.labels[:, VALUE, :2].T
+        has_only_move = (expit(best / VALUE_SCALE) - expit(second / VALUE_SCALE) > _BLUNDER) & (second > -MATE)
+        return np.flatnonzero((best > MATE // 2) | has_only_move & (np.arange(len(best)) >= self.ordinary_count))
 
-    def _label(self, positions: Array) -> Array:
-        return ranks.on_main(lambda: self.teacher.label(positions))
+    def _label(self, positions: Array, deep: bool = False) -> Array:
+        return ranks.on_main(lambda: self.teacher.label(positions, deep))
 
     def start(self, run: Run, settings: LoopSettings) -> None:
-        say(f"{len(self.labels):,} positions are labelled, and {len(self.mate_indices):,} of them have a mate.")
+        critical = len(self.critical_indices)
+        say(f"{len(self.labels):,} positions are labelled, and {critical:,} of them have a mate or only one good move.")
 
     def schedule(self, settings: LoopSettings, steps: int) -> Callable[[int], float]:
         """Return the usual schedule, and note the length of the run, which times the rounds of self-play."""
@@ -119,15 +119,15 @@ class TeacherObjective(ChessObjective):
         while self.positions_per_round and len(self.round_sizes) < rounds_due:
             self._add_round(ranks.on_main(self._play_round))
 
-        # A step keeps its size: self-play replaces some of the first rows, and mates a few of the last.
+        # A step keeps its size: self-play replaces some of the first rows, and critical positions some of the last.
         generator = np.random.default_rng([self.settings.seed, number])
         indices = np.array(rows)
         if len(self.positions) > self.size:
             self_play_count = round(len(rows) * self.settings.practice)
             indices[:self_play_count] = generator.integers(self.size, len(self.positions), self_play_count)
-        if len(self.mate_indices):
-            mate_count = len(rows) // _POSITIONS_PER_MATE
-            indices[len(rows) - mate_count :] = generator.choice(self.mate_indices, mate_count)
+        if len(self.critical_indices):
+            critical_count = int(len(rows) * _CRITICAL_SHARE)
+            indices[len(rows) - critical_count :] = generator.choice(self.critical_indices, critical_count)
 
         # The board memory trains on positions of its own. Half have a special move, and half of those are altered.
         memory_positions = self.positions[indices]
@@ -136,14 +136,15 @@ class TeacherObjective(ChessObjective):
             memory_positions[::4] = near_misses(memory_positions[::4], generator)
 
         positions, labels = augment(self.positions[indices], self.labels[indices], generator)
-        return self._step_of(positions, labels, memory_positions)
+        repeats = pretend_repetitions(positions, labels, generator)
+        return self._step_of(TeacherBatch(positions, labels, repeats, memory_positions))
 
-    def _step_of(self, positions: Array, labels: Array, memory_positions: Array) -> Step:
+    def _step_of(self, whole: TeacherBatch) -> Step:
         """Split a step's positions into micro-batches, at least one for each rank."""
-        count = len(positions)
+        count = len(whole.positions)
         size = min(self.micro_batch_size, math.ceil(count / ranks.size()))
         slices = [slice(start, start + size) for start in range(0, count, size)]
-        batches = [TeacherBatch(positions[part], labels[part], memory_positions[part]) for part in slices]
+        batches = [TeacherBatch(*(array[part] for array in vars(whole).values())) for part in slices]
         return Step(batches, count=count, tokens=count)
 
     def _play_round(self) -> Array:
@@ -157,9 +158,12 @@ class TeacherObjective(ChessObjective):
 
     def _add_round(self, positions: Array) -> None:
         self.round_sizes.append(len(positions))
-        self.labels = np.concatenate([self.labels, self._label(positions)])
+        labels = self._label(positions)
+        has_blundered = is_blunder(positions["ply"], labels)
+        labels[has_blundered] = self._label(positions[has_blundered], deep=True)
+        self.labels = np.concatenate([self.labels, labels])
         self.positions = np.concatenate([self.positions, positions])
-        vars(self).pop("mate_indices", None)  # So that the cached property is computed again.
+        vars(self).pop("critical_indices", None)  # So that the cached property is computed again.
 
     def state(self) -> dict[str, Tensor]:
         """Return the positions of self-play, as bytes. Their labels are in the cache, or can be made again."""
@@ -182,7 +186,9 @@ class TeacherObjective(ChessObjective):
     def evaluate(self) -> dict[str, float]:
         if not len(self.held_out):
             return {}
-        return self.eval_metrics(self._step_of(self.held_out, self.held_out_labels, memory_positions=self.held_out))
+        no_repeats = np.zeros_like(self.held_out_labels[:, PAIR], bool)
+        whole = TeacherBatch(self.held_out, self.held_out_labels, no_repeats, memory_positions=self.held_out)
+        return self.eval_metrics(self._step_of(whole))
 
     def shrink(self) -> str | None:
         self.micro_batch_size //= 2
@@ -192,18 +198,10 @@ class TeacherObjective(ChessObjective):
         return muon(self.module, settings, self.network.value, self.network.ending, self.network.memory.writes)
 
 
-def augment(positions: Array, labels: Array, generator: np.random.Generator) -> tuple[Array, Array]:
-    """Return copies in which some positions are mirrored, and a few lack their last ply as a set-up position does."""
-    positions = positions.copy()
-    labels = labels.copy()
-
-    nobody_may_castle = ~castling_rights(positions).any(axis=1)
-    mirror = nobody_may_castle & (generator.random(len(positions)) < _MIRROR_RATE)
-    positions[mirror] = mirrored(positions[mirror])
-    mirror_move = mirror[:, None] & (labels[:, PAIR] >= 0)
-    labels[:, PAIR] ^= np.where(mirror_move, FLIP_FILES * 64 + FLIP_FILES, 0).astype(labels.dtype)
-
-    # En passant shows only in the last ply, so there it stays.
-    hide = (positions["en_passant"] < 0) & (generator.random(len(positions)) < _HIDE_LAST_PLY_RATE)
-    positions["last_ply"][hide] = 0
-    return positions, labels
+def is_blunder(plies: Array, labels: Array) -> Array:
+    """Return (N,): whether each ply is far worse than the best. One that has no label counts as the worst that has."""
+    values = labels[:, VALUE]
+    is_played = labels[:, PAIR] == (64 * plies[:, ORIGIN].astype(int) + plies[:, TARGET])[:, None]
+    worst = np.where(labels[:, PAIR] >= 0, values, MATE).min(axis=1)
+    played = np.where(is_played.any(axis=1), (values * is_played).sum(axis=1), worst)
+    return np.asarray(expit(values[:, 0] / VALUE_SCALE) - expit(played / VALUE_SCALE) > _BLUNDER)

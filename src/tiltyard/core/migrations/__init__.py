@@ -8,6 +8,7 @@ There are two such releases, named here by their commits: 0c775cb, the first, an
 - `hashes` computes the hashes that old duels and recipes were stored under.
 - `duels` tells which items an old duel with --limit was played on.
 - `prompts` normalises a prompt as the releases did, to match their holdouts and lineages.
+- `chess` completes the weights of an old squares model.
 - `files` recognises the files of a release that kept no list of what it wrote.
 - `caches` recognises old entries in the caches.
 """

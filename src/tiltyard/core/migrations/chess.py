@@ -1,0 +1,22 @@
+"""The squares model of baec5b2, which had fewer weights and other defaults."""
+
+from collections.abc import Mapping
+from typing import TypeVar
+
+Weight = TypeVar("Weight")
+
+# The network plays as it did while those of its own are zero. `threats` are the heads that only training has.
+_ADDED_WEIGHTS = ("network.piece_squares.", "network.promotion.", "network.repetition.", "threats.")
+
+
+def is_added_weight(name: str, entry_format: int) -> bool:
+    """Return whether an entry of this format was saved before the weight existed."""
+    return entry_format < 2 and name.startswith(_ADDED_WEIGHTS)
+
+
+def with_added_weights(saved: Mapping[str, Weight], initial: Mapping[str, Weight]) -> dict[str, Weight]:
+    """Return a checkpoint's weights, with the initial value of each that the squares model has gained since.
+
+    Those come last in their optimisers, so the saved state of the others keeps its indices.
+    """
+    return {name: weight for name, weight in initial.items() if saved and name.startswith(_ADDED_WEIGHTS)} | dict(saved)

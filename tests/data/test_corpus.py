@@ -12,6 +12,7 @@ from tiltyard.data.corpus.bpe import END_OF_TEXT, train_bpe
 from tiltyard.data.corpus.corpus import Corpus
 from tiltyard.data.corpus.nonce_words import NonceWords
 from tiltyard.data.corpus.passages import read_passages
+from tiltyard.data.corpus.stutters import with_stutters
 from tiltyard.data.corpus.windows import Windows
 from tiltyard.data.rendering.renderer import Branch
 from tiltyard.data.rows.layouts import ReadReport
@@ -137,6 +138,14 @@ def test_a_nonce_word_is_the_same_at_each_use_and_is_trained_only_where_it_can_b
     word = branch.ids[1 : branch.ids.tolist().index(5)].tolist()
     assert len(word) > 1 and branch.ids.tolist() == [0, *word, 5, 8, 5, *word, 0]
     assert branch.ids[branch.trained].tolist() == [5, 8, 5, *word[1:], 0]
+
+
+def test_a_stutter_says_the_last_tokens_again_and_only_the_text_is_trained():
+    text = np.arange(1, 3000)
+    branch = with_stutters(Branch.of([0], text), np.random.default_rng(0))
+    assert branch.ids[branch.trained].tolist() == text.tolist()
+    added = np.flatnonzero(~branch.trained)[1:]
+    assert len(added) > 20 and all(branch.ids[at] in branch.ids[at - 3 : at] for at in added)
 
 
 @given(strategies.text())

@@ -12,6 +12,7 @@ from torch import Tensor
 from tiltyard.core.hashing import seed_of
 from tiltyard.data.corpus.nonce_words import NonceWords
 from tiltyard.data.corpus.passages import Passage
+from tiltyard.data.corpus.stutters import with_stutters
 from tiltyard.data.corpus.windows import Windows, encode
 from tiltyard.engine.model import LanguageModel
 from tiltyard.methods.supervised.objective import LanguageModelling, step_of_branches
@@ -62,7 +63,7 @@ class Pretraining(LanguageModelling):
 class PlannedPretraining(Pretraining):
     """Pretraining that gets more from many passes over a small corpus.
 
-    Each pass cuts the corpus into other windows, some tokens become nonce words, and the saved weights are a moving
+    Each pass cuts the corpus into other windows, rows get nonce words and stutters, and the saved weights are a moving
     average.
     """
 
@@ -81,6 +82,7 @@ class PlannedPretraining(Pretraining):
         self._seed = settings.seed
         self._steps_per_pass = math.ceil(len(rows) / settings.batch_size)
         self._nonce_words = NonceWords(rows.tokens, len(tokenizer), tokenizer.all_special_ids, plan.nonce_rate)
+        self._stutters = settings.has_planned_shape
         self._averaged_steps = plan.averaged_steps
         # --keep-best asks for the weights of one step.
         self._weights = (
@@ -89,11 +91,14 @@ class PlannedPretraining(Pretraining):
         self._average = {name: weight.clone() for name, weight in self._weights.items()}
 
     def step(self, number: int, rows: Sequence[int]) -> Step:
-        """Cut the rows, as this pass places them and with their nonce words, into micro-batches."""
+        """Cut the rows, as this pass places them and with their nonce words and stutters, into micro-batches."""
         shift = seed_of(self._seed, "shift", number // self._steps_per_pass) % self.rows.stride
         random = np.random.default_rng(seed_of(self._seed, "nonce words", number))
         branches = [branch for row in rows for branch in self.rows.shifted(row, shift)]
-        return step_of_branches(self.model, [self._nonce_words.apply(branch, random) for branch in branches])
+        branches = [self._nonce_words.apply(branch, random) for branch in branches]
+        if self._stutters:
+            branches = [with_stutters(branch, random) for branch in branches]
+        return step_of_branches(self.model, branches)
 
     def optimizers(self, settings: LoopSettings) -> list[torch.optim.Optimizer]:
         """Return the optimisers of a short run."""

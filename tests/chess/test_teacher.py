@@ -110,8 +110,9 @@ def test_a_taught_model_learns_the_teachers_moves_on_unseen_games(taught):
 
 
 def test_resumed_equals_unbroken_after_the_model_has_played(data, options, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("tiltyard.chess.training.teacher_objective._SELF_PLAY_AT", (0.3, 0.78))
     train(data, tmp_path / "whole", max_steps=6, **options)
-    assert capsys.readouterr().err.count("The model played") == 5
+    assert capsys.readouterr().err.count("The model played") == 2
     monkeypatch.setattr(Objective, "after_step", lambda _, done: done == 4 and signal.raise_signal(signal.SIGINT))
     with pytest.raises(Interrupted):
         train(data, tmp_path / "broken", max_steps=6, **options)

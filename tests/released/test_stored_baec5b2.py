@@ -12,7 +12,6 @@ import tiny
 import torch
 from released import jobs_baec5b2 as jobs
 from safetensors.torch import load_file
-from tiltyard.training.checkpoints import _named_tensors
 
 import tiltyard
 from tiltyard import chess
@@ -22,6 +21,7 @@ from tiltyard.data.rows.layouts import ReadReport, read_rows
 from tiltyard.data.settings import ReadSettings
 from tiltyard.serving.server import opened
 from tiltyard.serving.settings import ServeSettings
+from tiltyard.training.checkpoints import _named_tensors
 from tiltyard.training.learner import Learner
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/stored-baec5b2"

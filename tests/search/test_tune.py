@@ -118,12 +118,13 @@ def test_a_trial_that_is_worse_than_guessing_never_wins(tmp_path):
     assert "best" not in read_record(tmp_path / "run/tune.json")
 
 
-def test_the_defaults_stay_unless_a_trial_is_clearly_ahead(llama, tmp_path):
-    settings = FinetuneSettings.parse({"model": llama, "data": tiny.sums(150), "out": tmp_path, "holdout": 0})
+@pytest.mark.parametrize("rows", [40, 140])
+def test_the_defaults_stay_unless_a_trial_is_clearly_ahead(llama, tmp_path, rows):
+    settings = FinetuneSettings.parse({"model": llama, "data": tiny.sums(rows + 10), "out": tmp_path, "holdout": 0})
     data = prepare(settings, encode_answer_row)
     runner = TrialRunner(replace(data, train=data.train.select(np.arange(10)), curve=list(data.train)[10:]))
     runner.guessing_loss = lambda: 9
-    noise = np.resize([1, -1], 140)
+    noise = np.resize([1, -1], rows)
 
     def winner(*row_losses):
         answers = {"positions": runner.validation.calibration.tolist(), "answers": []}
@@ -133,8 +134,10 @@ def test_the_defaults_stay_unless_a_trial_is_clearly_ahead(llama, tmp_path):
         ]
         return trials.index(_winner(Search(tmp_path, {"trials": trials}, minutes=1), runner))
 
-    defaults = np.full(140, 3.0)
-    assert winner(defaults, defaults - 0.05 + noise) == 0  # The standard error is 0.085.
+    defaults = np.full(rows, 3.0)
+    assert winner(defaults, defaults + 0.05 + noise) == 0
+    # The standard error is 0.085 on 140 rows. On 40, the lowest loss is all that there is to go by.
+    assert winner(defaults, defaults - 0.05 + noise) == (rows == 40)
     assert winner(defaults, defaults - 0.05 + noise, defaults - 0.3 + noise, defaults - 0.2 + noise) == 2
     assert winner(defaults + 7, defaults + 1) == 1
 
@@ -151,3 +154,24 @@ def test_spans_are_tuned_as_a_tagger(tmp_path):
     )
     answers = read_record(result.out / "tune.json")["trials"][0]["predictions"]["answers"]
     assert len(answers) == 32 and "lr" in result.best and all(isinstance(json.loads(one), list) for one in answers)
+
+
+def test_guessing_weighs_a_rare_label_as_a_trial_does(tmp_path):
+    rows = [{"text": f"word {number}", "label": "rare" if number % 25 == 0 else "usual"} for number in range(100)]
+    given = {"model": encoder(tmp_path / "start"), "data": rows, "out": tmp_path / "run", "holdout": 0}
+    data = prepare(FinetuneSettings.parse(given), encode_answer_row)
+    truths = data.head.encode(data.train.rows)
+    shares = truths.bincount(data.head.for_training(truths).weights[truths]) / len(truths)
+    guessing = TrialRunner(replace(data, curve=list(data.train))).guessing_loss()
+    assert guessing == pytest.approx(-(shares * shares.log()).sum().item(), rel=0.01)
+
+
+def test_an_encoder_is_tuned_for_several_seeds_and_with_few_rows_is_sfts_own(tmp_path):
+    start = encoder(tmp_path / "start")
+    result = tiltyard.tune(start, tickets(24), tmp_path / "few", holdout=0)
+    assert result.best == {} and read_record(result.out / "run.json")["settings"]["frozen"]
+    with pytest.raises(TiltyardError, match="With --frozen nothing"):
+        tiltyard.tune(start, tickets(24), tmp_path / "frozen", frozen=True)
+    settings = FinetuneSettings.parse({"model": start, "data": tickets(60), "out": tmp_path, "seeds": 3, "holdout": 9})
+    runner = TrialRunner(prepare(settings, encode_answer_row))
+    assert runner.run({"lr": 0.01, "epochs": 1, "batch_size": 16}, 99, lambda *_: False).ending == "finished"

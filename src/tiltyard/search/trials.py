@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+import numpy as np
 from torch import Tensor
 
 from tiltyard.core.console import progress
@@ -20,6 +21,7 @@ from tiltyard.methods.supervised.objective import LanguageModelling
 from tiltyard.methods.supervised.sft import language_modelling, supervised_job
 from tiltyard.search.validation import Predictions, Validation
 from tiltyard.targets.linear import constant_logits
+from tiltyard.targets.span_head import MARKER
 from tiltyard.targets.target import AnswerHead
 from tiltyard.training.learner import Diverged, Learner
 from tiltyard.training.objective import LanguageObjective, Objective
@@ -58,7 +60,7 @@ class TrialRunner:
     def __init__(self, data: Prepared) -> None:
         self.data = data
         self.settings = data.settings
-        self.validation = Validation(replace(data, calibration=list(data.curve)))
+        self.validation = Validation(replace(data, train=data.train.select(np.arange(0)), calibration=list(data.curve)))
         self._objective: Objective | None = None
         self._initial_weights: dict[str, Tensor] = {}
 
@@ -118,9 +120,12 @@ class TrialRunner:
         rows = [example.row for example in data.curve]
         if data.head:
             head = data.head.with_tokenizer(data.renderer.tokenizer)
+            train_truths = head.encode(data.train.rows)
+            head = head.for_training(train_truths)  # A trial's loss weighs rare labels more, so this one does too.
             truths = head.encode(rows)
-            logits = constant_logits(head, head.encode(data.train.rows))
-            losses, _ = head.loss(logits.expand(len(truths), -1), truths)
+            if head.per_token:
+                truths = truths[truths != MARKER]
+            losses, _ = head.loss(constant_logits(head, train_truths).expand(len(truths), -1), truths)
             return losses.mean().item()
         untrained = self._new_learner(self.settings, new_adapter=not self._initial_weights).evaluate()["eval_loss"]
         if not data.target.choices:
@@ -144,7 +149,7 @@ class TrialRunner:
     def _new_objective(self, settings: FinetuneSettings) -> Objective:
         data = self.data
         if data.head:
-            without_duel = replace(data, settings=data.settings.changed(king=None), held_out=[])
+            without_duel = replace(data, settings=data.settings.changed(king=None, seeds=1), held_out=[])
             return supervised_job("sft", without_duel).objective()
         # The last trial's model hands over its base weights, so that they are not loaded again.
         last_model = self._objective.model if isinstance(self._objective, LanguageObjective) else None

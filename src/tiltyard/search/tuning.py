@@ -19,7 +19,7 @@ from tiltyard.data.rendering.examples import encode_answer_row
 from tiltyard.methods.defaults import rounded, with_defaults
 from tiltyard.methods.prepare import Prepared, prepare
 from tiltyard.methods.settings import FinetuneSettings
-from tiltyard.methods.supervised.sft import supervised_job
+from tiltyard.methods.supervised.sft import sft_job, supervised_job
 from tiltyard.search.comparison import choose_winner
 from tiltyard.search.plain_command import sft_command
 from tiltyard.search.record import Search, require_one_real_process
@@ -63,6 +63,8 @@ def tune(model: str | Path, data: Any, out: str | Path, minutes: float = 10, **o
     optuna = require("optuna", "tune")
     settings = TuneSettings.parse({"model": model, "data": data, "out": out, "minutes": minutes, **options})
     require_one_real_process("tune")
+    if settings.frozen:
+        raise TiltyardError("With --frozen nothing is left to search, since the head is fitted exactly. Use `sft`.")
 
     # 1. Prepare the data as `sft` does.
     sft_options = {name: value for name, value in settings.given().items() if name != "minutes"}
@@ -88,7 +90,10 @@ def tune(model: str | Path, data: Any, out: str | Path, minutes: float = 10, **o
     command = sft_command(sft_options | best)
     if best:
         say(f"Training the winner on all {len(prepared.train):,} rows: {describe_settings(best)}.")
-    job = supervised_job("sft", replace(prepared, settings=prepared.settings.changed(**best)))
+        job = supervised_job("sft", replace(prepared, settings=prepared.settings.changed(**best)))
+    else:
+        # The rows are read again, since on so few of them `sft` may freeze an encoder.
+        job = sft_job(FinetuneSettings.parse(sft_options))
     job.facts |= {"trials": [vars(trial) for trial in trials], "plain_command": command}
     return TuneResult(**vars(fit(job)), best=best, trials=trials, command=command)
 
@@ -129,8 +134,8 @@ def _best_settings(optuna: Any, search: Search, prepared: Prepared, settings: Tu
 def _winner(search: Search, runner: TrialRunner) -> dict[str, Any]:
     """Return the trial that wins, of those that finished and did better than guessing.
 
-    The defaults count as the cheapest candidate, so they stay unless they are clearly behind. Of the other trials, that
-    with the lowest loss wins unless the job's metric puts it well behind one.
+    The defaults count as the cheapest candidate, so they stay unless they are clearly behind. Of the trials with a
+    lower loss than theirs, that with the lowest wins unless the job's metric puts it well behind one.
     """
     by_falling_loss = sorted(search.finished, key=lambda trial: -trial["losses"][-1])
     guessing_loss = runner.guessing_loss()
@@ -142,7 +147,8 @@ def _winner(search: Search, runner: TrialRunner) -> dict[str, Any]:
             f"{guessing_loss:.4g}. Check the rows with `tiltyard inspect`, or raise --minutes and repeat the command."
         )
     defaults = search.trials[0]
-    contenders.sort(key=lambda trial: trial is not defaults)
+    if defaults in contenders:
+        contenders = contenders[contenders.index(defaults) :]
     measurements = [
         runner.validation.measure(Predictions(**trial["predictions"]), size=1 if trial is defaults else 2)
         for trial in contenders

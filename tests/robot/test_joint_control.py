@@ -11,6 +11,7 @@ import torch
 from robot import stores
 
 from tiltyard import TiltyardError, robot
+from tiltyard.core.storage import read_record, write_record
 from tiltyard.robot.data.lerobot import LeRobotDataset
 from tiltyard.robot.data.lerobot_rows import LeRobotRows
 from tiltyard.robot.policy.keypoints import Keypoints
@@ -21,7 +22,7 @@ from tiltyard.robot.simulators.tasks import find_tasks
 
 TASKS = ["aloha-turn", "aloha-handover"]
 CAMERA = "observation.images.right_hand"
-QUICK = {"format": "lerobot", "episodes": 1, "size": 32, "stride": 4, "cameras": "right_hand", "jitter": 0}
+QUICK = {"format": "lerobot", "episodes": 1, "size": 32, "stride": 4, "cameras": "right_hand"}
 
 
 @pytest.fixture(scope="module")
@@ -105,14 +106,40 @@ def test_eval_and_duel_play_policies_of_joints(data, tmp_path):
     duel = robot.duel(seeing, blind, tmp_path / "duel", episodes=1, max_steps=8)
     assert {data_slice.value for data_slice in duel.slices} == set(TASKS)
 
+    def plans_differ(policy):
+        seen = [np.zeros((3, 32, 32), np.uint8)], np.zeros(14), "go"
+        first, second = (
+            policy.act(robot.Observation(*seen, actions=sent), seed=0) for sent in (None, np.ones((2, 14)))
+        )
+        return not np.array_equal(first, second)
+
+    assert [plans_differ(robot.Policy.load(folder)) for folder in (seeing, blind)] == [False, True]
+
+
+def test_a_released_run_with_a_camera_goes_on_without_keypoints(data, tmp_path):
+    unbroken = stores.train(data, tmp_path / "unbroken", holdout=0, keypoints=0).out
+    old = stores.train(data, tmp_path / "old", holdout=0, keypoints=0, train_iters=1).out
+    for path in (old / "run.json", old / "config.json"):
+        record = read_record(path) | {"format_version": 1}
+        del record["settings"]["keypoints"], record["settings"]["last_actions"]
+        write_record(path, record)
+    assert robot.Policy.load(old).joints.size == 32
+    stores.train(data, old, holdout=0)
+    assert (old / "model.safetensors").read_bytes() == (unbroken / "model.safetensors").read_bytes()
+
 
 @pytest.mark.parametrize(
     ("flags", "said"),
-    [({"stride": 3}, "must divide 40"), ({"dense": True}, "every frame"), ({"val_episodes": 1}, "holds episodes out")],
+    [
+        ({"stride": 3}, "must divide 40"),
+        ({"dense": True}, "every frame"),
+        ({"val_episodes": 1}, "holds episodes out"),
+        ({"tasks": "reach-v3"}, "driven by poses"),
+    ],
 )
 def test_what_lerobot_data_cannot_hold_is_refused(data, tmp_path, flags, said):
     with pytest.raises(TiltyardError, match=said):
-        robot.collect(tmp_path, tasks=TASKS[0], **QUICK | flags)
+        robot.collect(tmp_path, **QUICK | {"tasks": TASKS[0]} | flags)
     assert not (tmp_path / "meta").exists()
 
 

@@ -7,7 +7,7 @@ Demonstrations are of two kinds, each with its own network. A *store* is a zarr 
 views, laid out as for 3D FlowMatch Actor (3DFA), whose flags `train` keeps. *LeRobot data* has joint values and colour
 images. A *row* of either is one observation with the actions that follow it, and the last of those in a store is its
 *keypose*. In a simulator, a *start* is the initial state of one episode, and a *rig* is the cameras and the timing with
-which it is seen and driven.
+which it is seen and driven, by poses or by joints.
 
 The names in `__all__` are the public surface. Each is imported on first use.
 """

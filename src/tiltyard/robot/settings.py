@@ -49,6 +49,7 @@ _LEROBOT_DEFAULTS: dict[str, Any] = {
     "size": 64,
     "waypoints": 1,
     "stride": 2,
+    "jitter": 0,
 }
 _NOT_FOR_LEROBOT = {
     "val_episodes": "`robot train` holds episodes out by itself",
@@ -257,9 +258,9 @@ class Rig(Settings):
     """How the simulator is seen and driven. Collected data carries this, and passes it on to its policy."""
 
     format: Literal["zarr", "lerobot"] = "zarr"
-    """zarr has gripper poses, colour and depth. lerobot has joint angles and colour, and defaults of its own."""
+    """zarr has gripper poses, colour and depth. lerobot has joint angles and colour, and other defaults than these."""
     cameras: Names = Field(["side"], min_length=1)
-    """side, Meta-World's high, or a simulator's own, such as corner or top; with commas between."""
+    """side, Meta-World's high, lerobot's left_hand and right_hand, or a simulator's own; with commas between."""
     size: int = Field(96, ge=32, le=480)
     """The side of an image, in pixels."""
     waypoints: int = Field(4, ge=1, le=1000)

@@ -24,9 +24,14 @@ _MAX_HELD_OUT = 50
 
 
 class LeRobotRows:
-    """The frames of some episodes, laid end to end. It offers training the same interface as a `ZarrStore`."""
+    """The frames of some episodes, laid end to end. It offers training the same interface as a `ZarrStore`.
 
-    def __init__(self, dataset: LeRobotDataset, episodes: list[RecordedEpisode], settings: TrainSettings) -> None:
+    `size` is the side of the images, where a policy or its training data has already decided it.
+    """
+
+    def __init__(
+        self, dataset: LeRobotDataset, episodes: list[RecordedEpisode], settings: TrainSettings, size: int | None = None
+    ) -> None:
         self.path = dataset.folder
         self.episodes = episodes
         self.cameras = dataset.cameras
@@ -51,10 +56,7 @@ class LeRobotRows:
         self.tasks = ["mean"]
         self.task_ids = torch.zeros(len(sentences), dtype=torch.long)
 
-        size = _SCRATCH_IMAGE_SIZE if settings.backbone == SCRATCH else _IMAGE_SIZE
-        if dataset.simulation and settings.backbone == SCRATCH:
-            size = min(size, dataset.simulation.rig.size)
-        self.size = size = settings.custom_img_size or size
+        self.size = size = size or settings.custom_img_size or _default_image_size(dataset, settings)
         self.layout = Layout(
             cameras=len(self.cameras),
             steps=settings.action_steps,
@@ -105,6 +107,12 @@ class LeRobotRows:
             file.seek((row - self.last_rows[row] - 1) * frame.nbytes, os.SEEK_END)
             file.readinto(frame)
         return frame
+
+
+def _default_image_size(dataset: LeRobotDataset, settings: TrainSettings) -> int:
+    if settings.backbone != SCRATCH:
+        return _IMAGE_SIZE
+    return min(_SCRATCH_IMAGE_SIZE, dataset.simulation.rig.size) if dataset.simulation else _SCRATCH_IMAGE_SIZE
 
 
 def _sentences_by_task(dataset: LeRobotDataset, sentences: list[str]) -> dict[str, list[str]]:

@@ -9,7 +9,7 @@ from tiltyard.robot.data.instructions import Instructions
 from tiltyard.robot.data.lerobot import LeRobotDataset, find_lerobot
 from tiltyard.robot.data.lerobot_rows import LeRobotRows, drop_trained, split_episodes
 from tiltyard.robot.data.store import ZarrStore
-from tiltyard.robot.policy.network import Layout
+from tiltyard.robot.policy.network import Joints, Layout
 from tiltyard.robot.settings import TrainSettings
 
 Demonstrations = ZarrStore | LeRobotRows
@@ -30,8 +30,7 @@ def open_data(
         return _open_stores(settings, train_path, eval_path)
     if (train_path and not train_folder) or (eval_path and not eval_folder):
         raise TiltyardError(f"Only one of {train_path} and {eval_path} is a LeRobot data set. Use data of one kind.")
-    trained_keys = set(joints.trained) if joints else set()
-    return _open_lerobot(settings, cameras, trained_keys, train_folder, eval_folder)
+    return _open_lerobot(settings, cameras, joints, train_folder, eval_folder)
 
 
 def require_same_layout(layout: Layout, data: Demonstrations, other: str) -> None:
@@ -79,11 +78,11 @@ def _open_stores(
 def _open_lerobot(
     settings: TrainSettings,
     cameras: list[str] | None,
-    trained_keys: set[str],
+    start: Joints | None,
     train_folder: Path | None,
     eval_folder: Path | None,
 ) -> tuple[LeRobotRows | None, LeRobotRows | None]:
-    """Open LeRobot data. `trained_keys` are the episodes that earlier runs trained on, which are never held out."""
+    """Open LeRobot data. `start` describes a policy to start from, whose trained episodes are never held out."""
     if settings.train_instructions or settings.val_instructions:
         raise TiltyardError("LeRobot data has its sentences in meta. Leave out the instruction files.")
     if eval_folder and settings.holdout:
@@ -99,7 +98,7 @@ def _open_lerobot(
         eval_set = train_set
         train_episodes, eval_episodes = split_episodes(train_set.episodes, settings.holdout)
 
-    trained_keys = trained_keys | {episode.key for episode in train_episodes}
+    trained_keys = set(start.trained if start else ()) | {episode.key for episode in train_episodes}
     eval_episodes = drop_trained(eval_episodes, trained_keys)
     if eval_folder and not eval_episodes:
         raise TiltyardError(
@@ -107,9 +106,11 @@ def _open_lerobot(
         )
     say(f"{counted(len(train_episodes), 'episode')} to train on, and {len(eval_episodes):,} held out.")
 
-    training = LeRobotRows(train_set, train_episodes, settings) if train_set else None
+    size = start.size if start else None
+    training = LeRobotRows(train_set, train_episodes, settings, size) if train_set else None
     if training and training.layout.joints:
         joints = training.layout.joints.changed(trained=sorted(trained_keys))
         training.layout = training.layout.changed(joints=joints)
-    held_out = LeRobotRows(eval_set, eval_episodes, settings) if eval_episodes else None
+        size = training.size
+    held_out = LeRobotRows(eval_set, eval_episodes, settings, size) if eval_episodes else None
     return training, held_out

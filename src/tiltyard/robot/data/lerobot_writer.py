@@ -49,7 +49,7 @@ class LeRobotWriter:
             self.sentences.append(sentence)
         number = len(self.episodes)
         steps = np.arange(len(frames), dtype=np.int64)
-        numbers = {
+        numbers: dict[str, NDArray[Any]] = {
             "observation.state": np.stack([frame["state"] for frame in frames]).astype(np.float32),
             "action": np.stack([frame["action"] for frame in frames]).astype(np.float32),
             "timestamp": (steps / self.fps).astype(np.float32),
@@ -132,8 +132,8 @@ class LeRobotWriter:
 
     def _statistics(self, numbers: dict[str, NDArray[Any]], shade_counts: NDArray[Any]) -> dict[str, dict[str, Any]]:
         """Return what LeRobot normalises each feature by. An image has a value (1, 1) for each channel, from 0 to 1."""
-        count = {"count": [len(numbers["index"])]}
-        by_feature = {}
+        count: dict[str, Any] = {"count": [len(numbers["index"])]}
+        by_feature: dict[str, dict[str, Any]] = {}
         for name, values in numbers.items():
             columns = values.reshape(len(values), -1).T.astype(np.float64)
             described = [_describe(column, np.ones(len(column))) for column in columns]

@@ -30,13 +30,13 @@ _PRESET_DEFAULTS: dict[str, dict[str, Any]] = {
     },
     "squares": {
         "width": 64,
-        "layers": 4,
+        "layers": 8,
         "heads": 1,
-        "mlp": 128,
+        "mlp": 64,
         "random_games": 0.0,
         "batch_size": 256,
         "epochs": 3.0,
-        "lr": 6e-3,
+        "lr": 1.2e-2,
         "weight_decay": 0.05,
     },
 }
@@ -73,7 +73,7 @@ class _Train(Settings):
     positions: int = Field(200_000, ge=10, le=10**8)
     """The most positions that the teacher labels."""
     teacher_depth: int = Field(1, ge=1, le=30)
-    """The teacher's search, in plies. Endings get two more."""
+    """The teacher's search, in plies. Endings get two more, and tactical positions five."""
     teacher_moves: int = Field(32, ge=2, le=128)
     """How many of a position's best moves the teacher values."""
     practice: float = Field(0.3, ge=0, le=0.9)
@@ -87,11 +87,11 @@ class _Train(Settings):
     width: int = Field(160, ge=1, le=2**14)
     """The model's width. Template: 128. Squares: 64."""
     layers: int = Field(3, ge=1, le=256)
-    """Transformer blocks. Template and squares: 4."""
+    """Transformer blocks. Template: 4. Squares: 8."""
     heads: int = Field(2, ge=1)
     """Attention heads. Template: 4. Squares: 1."""
     mlp: int = Field(336, ge=1, le=2**16)
-    """The width inside a block's MLP. Template: 384. Squares: 128."""
+    """The width inside a block's MLP. Template: 384. Squares: 64."""
     max_params: int = Field(1_000_000, ge=1)
     """Refuse a model with more parameters. The default is the challenge's cap."""
     random_games: float = Field(0.5, ge=0, le=100)
@@ -116,7 +116,7 @@ class TrainSettings(HubSettings, _Games, LoopSettings, _Train):
     batch_size: int = Field(16, ge=1)
     """Games from --data in an optimiser step. Template: 32. Squares: 256 positions."""
     lr: float = Field(1e-2, ge=0)
-    """The peak learning rate. Template: 5e-4. Squares: 6e-3."""
+    """The peak learning rate. Template: 5e-4. Squares: 1.2e-2."""
     schedule: Schedule = "linear"
     """How the learning rate changes after warm-up."""
     warmup: float = Field(0.02, ge=0)

@@ -20,6 +20,7 @@ from tiltyard.core import ranks
 from tiltyard.core.console import counted, say
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import digest
+from tiltyard.core.migrations.chess import stored_chess_defaults
 from tiltyard.core.storage import json_lines, write_text
 from tiltyard.data.rows.holdout import holdout_size
 from tiltyard.models.hardware import Hardware, bf16_is_fast, choose_hardware
@@ -48,6 +49,8 @@ def train(data: Any = None, out: str | Path | None = None, **options: Any) -> Ch
     """Train on the games in `data`. Options are `tiltyard chess train`'s flags."""
     arguments = {name: value for name, value in {"data": data, "out": out}.items() if value is not None}
     settings = TrainSettings.parse(arguments | options)
+    if not settings.overwrite:
+        settings = TrainSettings.parse(stored_chess_defaults(settings.out, settings.preset) | arguments | options)
     hardware = _choose_hardware(settings)
 
     # With a fixed vocabulary the model's size is known already, so a refusal need not wait for the games.

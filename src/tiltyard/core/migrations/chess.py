@@ -1,12 +1,26 @@
 """The squares model of baec5b2, which had fewer weights and other defaults."""
 
 from collections.abc import Mapping
-from typing import TypeVar
+from pathlib import Path
+from typing import Any, TypeVar
+
+from tiltyard.core.storage import read_record
 
 Weight = TypeVar("Weight")
 
 # The network plays as it did while those of its own are zero. `threats` are the heads that only training has.
 _ADDED_WEIGHTS = ("network.piece_squares.", "network.promotion.", "network.repetition.", "threats.")
+_CHANGED_DEFAULTS = {"layers": 4, "mlp": 128, "lr": 6e-3}
+
+
+def stored_chess_defaults(out: Path, preset: str) -> dict[str, Any]:
+    """Return those of the release's defaults that the run in `out` has, so that its command still resumes it."""
+    if preset != "squares" or not (out / "run.json").is_file():
+        return {}
+    stored = read_record(out / "run.json").get("settings")
+    if not isinstance(stored, dict):
+        return {}
+    return {name: value for name, value in _CHANGED_DEFAULTS.items() if stored.get(name) == value}
 
 
 def is_added_weight(name: str, entry_format: int) -> bool:

@@ -13,9 +13,10 @@ from chess import A7, A8, KING, KNIGHT, PAWN
 from tiltyard.chess.data.boards import CHECK, PIECE, TARGET, Array, Boards, attacks_of, random_games
 from tiltyard.chess.data.positions import boards_of, distinct, has_special_move, position_table, positions_in
 
+# The largest share of tactical positions. Games with few combinations yield less.
 _TACTICAL_SHARE = 0.4
 _RANDOM_PLAY_SHARE = 0.1
-# A game has about one position before a combination in this many.
+# Games that are rich in combinations begin one in this many plies.
 _PLIES_PER_COMBINATION = 16
 _COMBINATIONS_PER_PROMOTION = 12
 # In pawns, by piece.

@@ -1,16 +1,16 @@
 import pytest
 import torch
+from engine.test_native import builds  # noqa: F401
 
 from tiltyard.chess.models.squares import Geometry, SquareNetwork, SquaresConfig, run_blocks
 from tiltyard.chess.training.fused_blocks import can_fuse, run_fused
-from tiltyard.engine.kernels.native.build import compiles
+from tiltyard.engine.kernels.native import calls
 from tiltyard.models.hardware import choose_hardware
 
 
-@pytest.mark.parametrize(("heads", "mlp"), [(1, 64), (2, 48)])
-def test_the_kernel_gives_torchs_states_and_gradients(heads, mlp):
-    if not compiles():
-        pytest.skip("there is no C compiler")
+@pytest.mark.parametrize(("builds", "heads", "mlp"), [("native", 1, 64), ("widest", 2, 48)], indirect=["builds"])
+def test_the_kernel_gives_torchs_states_and_gradients(builds, heads, mlp, monkeypatch):  # noqa: F811
+    monkeypatch.setattr("tiltyard.chess.training.fused_blocks.library", calls.library)
     torch.manual_seed(0)
     network = SquareNetwork(SquaresConfig(n_embd=64, n_layer=2, n_head=heads, n_inner=mlp))
     assert can_fuse(network, choose_hardware(cpu=True, precision="fp32"))

@@ -19,6 +19,7 @@ _RANDOM_PLAY_SHARE = 0.1
 # Games that are rich in combinations begin one in this many plies.
 _PLIES_PER_COMBINATION = 16
 _COMBINATIONS_PER_PROMOTION = 12
+_MOST_VARIATIONS = 6
 # In pawns, by piece.
 _MATERIAL = np.array([0, 1, 3, 3, 5, 9, 0])
 _LEAST_GAIN = 2
@@ -36,6 +37,8 @@ def sample_positions(games: Sequence[Array], count: int, seed: int) -> tuple[Arr
     tactical_count = int(_TACTICAL_SHARE * count)
     # Each position that is kept yields two, and a little more is kept since games share their openings.
     combination_rate = 0.6 * tactical_count * _PLIES_PER_COMBINATION / plies_in_all
+    # Where the games have too few combinations, each is varied more often.
+    extra_variations = min(_MOST_VARIATIONS, int(2 * (combination_rate - 1)))
     ordinary_rate = 0.55 * count / plies_in_all
 
     ordinary = []
@@ -48,7 +51,9 @@ def sample_positions(games: Sequence[Array], count: int, seed: int) -> tuple[Arr
         ordinary.append(positions[special_pawn_move | (kept < ordinary_rate)])
         ordinary.append(after_random_move(positions[branch_points < ordinary_rate], generator))
         is_chosen = begins_combination(positions, list(map(len, some_games))) & (combinations < combination_rate)
-        tactical += _around_combinations(positions, np.flatnonzero(is_chosen), generator)
+        indices = np.flatnonzero(is_chosen)
+        tactical += _around_combinations(positions, indices, generator)
+        tactical += [after_random_move(positions[indices - 1], generator) for _ in range(extra_variations)]
 
     tactical_positions = generator.permutation(distinct(np.concatenate(tactical)))[:tactical_count]
     ordinary += _random_play(int(_RANDOM_PLAY_SHARE * count), generator)

@@ -4,13 +4,14 @@ torch passes over a whole micro-batch for each small operation, and multiplies b
 kernel (squares.c) keeps one position in the cache, and walks along the board's lines.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tiltyard.chess.models.squares import HEAD_WIDTH, Geometry, SquareBlock, SquareNetwork
-from tiltyard.engine.kernels.native.build import call, compiles, library
+from tiltyard.chess.models.squares import HEAD_WIDTH, Geometry, SquareBlock, SquareNetwork, run_blocks
+from tiltyard.engine.kernels.native.build import agrees, call, compiles, library
 from tiltyard.models.hardware import Hardware
 
 # The kernel's products are this many columns wide, or a multiple of it.
@@ -18,10 +19,21 @@ _COLUMNS = 16
 
 
 def can_fuse(network: SquareNetwork, hardware: Hardware) -> bool:
-    """Return whether the kernel can run this network on this hardware."""
+    """Return whether the kernel can run this network here, and gives torch's results for its first blocks."""
     block: Any = network.blocks[0]
     has_whole_tiles = block.say.in_features % (4 * _COLUMNS) == 0 and block.up.out_features % _COLUMNS == 0
-    return hardware.device.type == "cpu" and hardware.precision == "fp32" and has_whole_tiles and compiles()
+    if not (hardware.device.type == "cpu" and hardware.precision == "fp32" and has_whole_tiles and compiles()):
+        return False
+    blocks = network.blocks[:2]
+    geometry = Geometry(hardware.device)
+    noise = torch.randn(2, 64, block.say.in_features, generator=torch.Generator().manual_seed(0))
+
+    @torch.enable_grad()
+    def chess_blocks(hidden: Tensor, run: Any = run_blocks) -> tuple[Tensor, ...]:
+        out = run(blocks, hidden.requires_grad_(), noise[..., 0].abs(), geometry)
+        return out.detach(), *torch.autograd.grad(out, [hidden, *blocks.parameters()], noise)
+
+    return bool(agrees(partial(chess_blocks, run=run_fused), chess_blocks, (noise,)))
 
 
 def run_fused(blocks: Any, hidden: Tensor, opacity: Tensor, geometry: Geometry) -> Tensor:

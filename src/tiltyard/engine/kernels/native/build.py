@@ -136,7 +136,7 @@ def with_c_kernel(
                 return reference(*args)
             kind = kind_of(*args)
             if agreed.get(kind) is None:
-                agreed[kind] = _agrees(native, reference, args)
+                agreed[kind] = agrees(native, reference, args)
             return reference(*args) if agreed[kind] is False else native(*args)
 
         return dispatch
@@ -148,7 +148,7 @@ def _c_can_read(arg: Any) -> bool:
     return not isinstance(arg, Tensor) or arg.dtype in _C_TYPES
 
 
-def _agrees(native: Any, reference: Any, args: tuple[Any, ...]) -> bool | None:
+def agrees(native: Any, reference: Any, args: tuple[Any, ...]) -> bool | None:
     """Return whether the two functions agree on this input, or None if results of zero or NaN leave that unknown."""
 
     def results_of(function: Any) -> list[Tensor]:

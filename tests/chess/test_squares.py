@@ -16,8 +16,6 @@ from tiltyard.chess.models.tokenizer import spelled_tokenizer
 from tiltyard.chess.playing.match import board_after
 from tiltyard.chess.playing.player import Player
 from tiltyard.chess.training.augmentation import augment, pretend_repetitions
-from tiltyard.chess.training.self_play import self_play
-from tiltyard.chess.training.teacher_objective import is_blunder
 
 
 @pytest.fixture(scope="module")
@@ -121,17 +119,6 @@ def test_the_repeating_moves_are_python_chesss():
     assert marked == expected[3:] and sum(map(len, marked)) > 5
 
 
-def test_a_blunder_loses_much_of_the_chance_to_win_and_only_a_quiet_piece_move_repeats():
-    start = positions_in([plies_from("e4")]).repeat(4)
-    labels = np.zeros((4, 4, 2), np.int16)
-    labels[:, 0] = chess.G1 * 64 + chess.F3, chess.E2 * 64 + chess.E4
-    labels[:, 1] = (0, -50), (0, -300), (2000, 1500), (0, -300)
-    labels[3, 0, 1] = chess.D2 * 64 + chess.D4
-    assert is_blunder(start["ply"], labels).tolist() == [False, True, False, True]
-    repeats = pretend_repetitions(start.repeat(50), labels.repeat(50, axis=0), np.random.default_rng(0))
-    assert repeats.any(axis=0).tolist() == [True, False]
-
-
 def test_a_varied_position_keeps_its_moves(plies):
     positions = np.concatenate(sample_positions(plies, 600, 0))
     labels = np.full((600, 4, 2), -1, np.int16)
@@ -142,19 +129,6 @@ def test_a_varied_position_keeps_its_moves(plies):
     assert np.array_equal(moved[:, 0], moved[:, 2])
     assert np.array_equal(*(np.bincount(boards_of(one).legal_moves()[0]) for one in (positions, other)))
     assert 100 < (moved != labels).any((1, 2)).sum() < 320
-
-
-def test_practice_follows_the_policy_and_reaches_true_positions(plies):
-    def pawns_first(last, cells):
-        return 99.0 * (cells[:, np.array(PAIRS) // 64] == chess.PAWN)
-
-    starts = positions_in(plies[:1])[:4]
-    positions = self_play(pawns_first, starts, np.arange(4) == 1, 200, np.random.default_rng(0))
-    assert_true(positions)
-    for fen, piece in zip(fens(positions), positions["ply"][:, 0], strict=True):
-        board = chess.Board(fen)
-        assert (piece == chess.PAWN) == any(board.generate_legal_moves(board.pawns))
-    assert len(positions) > 100
 
 
 @pytest.fixture
@@ -210,3 +184,10 @@ def test_the_last_logits_alone_are_those_of_the_whole_pass(player, games):
         torch.testing.assert_close(
             player.model(ids[:, :length], logits_to_keep=1).logits[0, 0].exp(), whole[length - 1]
         )
+
+
+def test_only_a_quiet_move_of_a_piece_is_taken_for_a_repetition():
+    positions = positions_in([plies_from("e4 d5 Nc3 a6 a3")])[[4] * 200]
+    labels = np.zeros((200, 4, 3), np.int16)
+    labels[:, 0] = chess.C3 * 64 + chess.D5, chess.G1 * 64 + chess.F3, chess.D2 * 64 + chess.D4
+    assert pretend_repetitions(positions, labels, np.random.default_rng(0)).any(axis=0).tolist() == [False, True, False]

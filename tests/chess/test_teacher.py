@@ -109,10 +109,8 @@ def test_a_taught_model_learns_the_teachers_moves_on_unseen_games(taught):
     assert after["eval_move_loss"] < before["eval_move_loss"] - 2
 
 
-def test_resumed_equals_unbroken_after_the_model_has_played(data, options, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("tiltyard.chess.training.teacher_objective._SELF_PLAY_AT", (0.3, 0.78))
+def test_resumed_equals_unbroken(data, options, tmp_path, monkeypatch):
     train(data, tmp_path / "whole", max_steps=6, **options)
-    assert capsys.readouterr().err.count("The model played") == 2
     monkeypatch.setattr(Objective, "after_step", lambda _, done: done == 4 and signal.raise_signal(signal.SIGINT))
     with pytest.raises(Interrupted):
         train(data, tmp_path / "broken", max_steps=6, **options)

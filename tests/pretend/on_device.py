@@ -37,8 +37,6 @@ def inputs(tmp_path_factory):
             patch.setattr(f"tiltyard.{module}.write_report", lambda _: None)
         patch.setattr("gc.collect", lambda: 0)  # And this much of the rest.
         patch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)  # The CPU's runs are then all in fp32.
-        patch.setattr("tiltyard.chess.training.teacher_objective._SELF_PLAY_AT", (0.3,))  # One short self-play round.
-        patch.setattr("tiltyard.chess.training.self_play._MAX_PLIES", 6)
         # A random model's turns would all get the lowest reward, and so no gradient.
         patch.setattr("tiltyard.agent.training.turn_reward", lambda text, *_: sum(text.encode()) / 1000)
         yield

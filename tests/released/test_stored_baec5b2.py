@@ -16,6 +16,7 @@ from safetensors.torch import load_file
 import tiltyard
 from tiltyard import chess
 from tiltyard.chess.playing.player import Player
+from tiltyard.core.migrations.chess import positions_of_run
 from tiltyard.core.storage import read_log
 from tiltyard.data.rows.layouts import ReadReport, read_rows
 from tiltyard.data.settings import ReadSettings
@@ -105,7 +106,9 @@ def test_a_taught_chess_run_goes_on_from_its_weights_and_their_momentum(capsys, 
     monkeypatch.setattr(Learner, "step", lambda own: restored.append(deepcopy(_named_tensors(own))) or step(own))
     assert jobs.TRAINING["chess-teacher"]("chess-teacher", 5).steps == 5
     assert "Resuming after step 3 of 5" in capsys.readouterr().err
+    saved = {name: tensor for name, tensor in saved.items() if not name.startswith("objective/")}
     torch.testing.assert_close({name: restored[0][name] for name in saved}, saved)
+    assert positions_of_run(Path("chess-teacher"), overwrite=False, positions=40) == 28
     assert chess.duel("chess-teacher", "chess-teacher", "match", pairs=1).difference == 0
 
 

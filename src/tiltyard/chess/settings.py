@@ -70,14 +70,12 @@ class _Train(Settings):
     """A transformer over moves with a memory of the board, the challenge's own GPT, or --teacher's, over squares."""
     teacher: str | None = None
     """A UCI engine to learn from, such as `stockfish`: a program's name or path. It chooses --preset squares."""
-    positions: int = Field(200_000, ge=10, le=10**8)
+    positions: int = Field(140_000, ge=10, le=10**8)
     """The most positions that the teacher labels."""
     teacher_depth: int = Field(1, ge=1, le=30)
     """The teacher's search, in plies. Endings get two more, and tactical positions five."""
     teacher_moves: int = Field(32, ge=2, le=128)
     """How many of a position's best moves the teacher values."""
-    practice: float = Field(0.3, ge=0, le=0.9)
-    """The share of --positions that come from the model's own games."""
     tokenizer: Literal["spelled", "moves"] = "spelled"
     """Pieces and squares, which spell every move; or the most frequent whole moves (the template's default)."""
     vocab_size: int = Field(1200, ge=5)
@@ -137,7 +135,7 @@ class TrainSettings(HubSettings, _Games, LoopSettings, _Train):
 
         if bool(self.teacher) != (self.preset == "squares"):
             raise ValueError("--teacher and --preset squares go together. Give `--teacher stockfish` and no --preset")
-        for name in ("positions", "teacher_depth", "teacher_moves", "practice"):
+        for name in ("positions", "teacher_depth", "teacher_moves"):
             if not self.teacher and getattr(self, name) != type(self).model_fields[name].default:
                 raise ValueError(f"--{name.replace('_', '-')} needs --teacher")
         if self.preset != "template" and self.tokenizer == "moves":

@@ -67,9 +67,9 @@ def begins_combination(positions: Array, game_lengths: list[int]) -> Array:
 
     `positions` are those of whole games, in order.
     """
-    index = np.arange(len(positions))
-    last = np.repeat(np.cumsum(game_lengths) - 1, game_lengths)
-    first = last + 1 - np.repeat(game_lengths, game_lengths)
+    index: Array = np.arange(len(positions))
+    last: Array = np.repeat(np.cumsum(game_lengths) - 1, game_lengths)
+    first: Array = last + 1 - np.repeat(game_lengths, game_lengths)
     cells = positions["cells"]
     material = (np.sign(cells) * _MATERIAL[abs(cells)]).sum(axis=1)
 

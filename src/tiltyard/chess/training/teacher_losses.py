@@ -105,20 +105,6 @@ class TeacherLoss(nn.Module):
         }
         return loss, {name: (total.item(), len(states)) for name, total in totals.items()}
 
-    @torch.no_grad()
-    def move_logits(self, last_plies: Array, cells: Array, micro_batch_size: int) -> Array:
-        """Return the network's (N, pairs) logits for playing each move, for self-play."""
-        count = len(cells)
-        # A CPU compiles its bf16 products anew for each shape, so shapes must repeat.
-        padding = (0, 0, 0, -count % 32)
-        ply_batches = F.pad(self._tensor(last_plies), padding).split(micro_batch_size)
-        cell_batches = F.pad(self._tensor(cells), padding).split(micro_batch_size)
-        no_repeats = torch.zeros((), device=self.hardware.device)
-        with self.hardware.autocast():
-            batches = zip(ply_batches, cell_batches, strict=True)
-            logits = [self.network(*inputs, no_repeats, self._run_blocks)[1] for inputs in batches]
-            return torch.cat(logits)[:count].cpu().numpy()
-
     def _threat_loss(self, states: Tensor, boards: Boards, labels: Tensor) -> Tensor:
         """Return the weighted losses of each square's attackers, and of the replies to some of the labelled moves."""
         enemies = boards.passed().attackers()[:, np.arange(64) ^ FLIP_RANKS]
@@ -142,8 +128,8 @@ class TeacherLoss(nn.Module):
 
         can_promote = np.flatnonzero(batch.labels[:, PROMOTED].any(axis=1))
         best = batch.labels[can_promote, :, (batch.labels[can_promote, PROMOTED] > 0).argmax(axis=1)]
-        promotions = np.column_stack([np.full(len(best), PAWN), *np.divmod(best[:, PAIR], 64), best[:, PROMOTED]])
-        promotions = self._tensor(promotions)
+        origins, targets = np.divmod(best[:, PAIR], 64)
+        promotions = self._tensor(np.column_stack([np.full(len(best), PAWN), origins, targets, best[:, PROMOTED]]))
         promotion_logits, _ = self.network.ending_logits(states[self._tensor(can_promote)], promotions)
         return loss + F.cross_entropy(promotion_logits, promotions[:, PROMOTION], reduction="sum")
 

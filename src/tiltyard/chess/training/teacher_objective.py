@@ -1,20 +1,15 @@
-"""Training on a teacher engine's labels, as an objective for the common loop. A row is a labelled position.
-
-From about a third of the way on, training stops now and then for a round of self-play (the flag is `--practice`). The
-positions that the model reaches are labelled too, and join every later step. Those in which it blundered get a deep
-search.
-"""
+"""Training on a teacher engine's labels, as an objective for the common loop. A row is a labelled position."""
 
 import math
-from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 import torch
 from scipy.special import expit
 from torch import Tensor
 
-from tiltyard.chess.data.boards import ORIGIN, TARGET, Array, plies_of
+from tiltyard.chess.data.boards import Array, plies_of
 from tiltyard.chess.data.positions import POSITION, distinct, has_special_move, near_misses, positions_in
 from tiltyard.chess.data.selection import sample_positions
 from tiltyard.chess.data.teacher import MATE, PAIR, VALUE, TeacherEngine
@@ -22,7 +17,6 @@ from tiltyard.chess.models.squares import SquareNetwork
 from tiltyard.chess.settings import TrainSettings
 from tiltyard.chess.training.augmentation import augment, pretend_repetitions
 from tiltyard.chess.training.objectives import ChessObjective
-from tiltyard.chess.training.self_play import self_play
 from tiltyard.chess.training.teacher_losses import VALUE_SCALE, TeacherBatch, TeacherLoss
 from tiltyard.core import ranks
 from tiltyard.core.console import say
@@ -32,12 +26,8 @@ from tiltyard.training.objective import Step, Tally
 from tiltyard.training.run import Run
 from tiltyard.training.settings import LoopSettings
 
-# The shares of the run after which the model plays.
-_SELF_PLAY_AT = (0.3, 0.42, 0.54, 0.66, 0.78)
-# A position counts as won above this value, in centipawns.
-_WON_VALUE = 400
-# A move is a blunder if it lowers the chance of winning by this much.
-_BLUNDER = 0.1
+# A position has only one good move if the second best lowers the chance of winning by this much.
+_ONLY_MOVE_GAP = 0.1
 # This share of a step is drawn from the critical positions.
 _CRITICAL_SHARE = 0.2
 _MAX_HELD_OUT = 4096
@@ -47,7 +37,7 @@ _GPU_MICRO_BATCH = 8192
 
 
 class TeacherObjective(ChessObjective):
-    """Trains the squares model. The first `size` of its positions are the rows, and those of self-play follow."""
+    """Trains the squares model. Its ordinary positions come first, and its tactical ones follow."""
 
     def __init__(
         self,
@@ -55,6 +45,7 @@ class TeacherObjective(ChessObjective):
         teacher: TeacherEngine,
         games: list[str],
         held_out: list[str],
+        most_positions: int,
         settings: TrainSettings,
         hardware: Hardware,
     ) -> None:
@@ -68,17 +59,11 @@ class TeacherObjective(ChessObjective):
         self.micro_batch_size = settings.micro_batch_tokens or default
 
         game_plies = [plies_of(game)[: settings.context] for game in games]
-        wanted = settings.positions - round(settings.positions * settings.practice)
-        ordinary, tactical = sample_positions(game_plies, wanted, settings.seed)
+        ordinary, tactical = sample_positions(game_plies, most_positions, settings.seed)
         self.positions = np.concatenate([ordinary, tactical])
         self.ordinary_count = len(ordinary)
         self.size = len(self.positions)
         self.special_positions = self.positions[has_special_move(self.positions)]
-
-        # Few games yield fewer positions than were asked for, and self-play keeps its share of those there are.
-        self_play_total = self.size * settings.practice / (1 - settings.practice)
-        self.positions_per_round = math.ceil(self_play_total / len(_SELF_PLAY_AT))
-        self.round_sizes: list[int] = []
 
         held_out_plies = [plies_of(game)[: settings.context] for game in held_out]
         unseen = distinct(positions_in(held_out_plies)) if held_out_plies else np.empty(0, POSITION)
@@ -87,7 +72,7 @@ class TeacherObjective(ChessObjective):
     @cached_property
     def labels(self) -> Array:
         """The labels of `positions`. They are made on first use, so that a refused folder costs no labelling."""
-        ordinary, tactical = np.split(self.positions[: self.size], [self.ordinary_count])
+        ordinary, tactical = np.split(self.positions, [self.ordinary_count])
         return np.concatenate([self._label(ordinary), self._label(tactical, deep=True)])
 
     @cached_property
@@ -99,7 +84,7 @@ class TeacherObjective(ChessObjective):
     def critical_indices(self) -> Array:
         """The indices of the positions with a mate, and of the tactical ones in which only one move will do."""
         best, second = self.labels[:, VALUE, :2].T
-        has_only_move = (expit(best / VALUE_SCALE) - expit(second / VALUE_SCALE) > _BLUNDER) & (second > -MATE)
+        has_only_move = (expit(best / VALUE_SCALE) - expit(second / VALUE_SCALE) > _ONLY_MOVE_GAP) & (second > -MATE)
         return np.flatnonzero((best > MATE // 2) | has_only_move & (np.arange(len(best)) >= self.ordinary_count))
 
     def _label(self, positions: Array, deep: bool = False) -> Array:
@@ -109,22 +94,10 @@ class TeacherObjective(ChessObjective):
         critical = len(self.critical_indices)
         say(f"{len(self.labels):,} positions are labelled, and {critical:,} of them have a mate or only one good move.")
 
-    def schedule(self, settings: LoopSettings, steps: int) -> Callable[[int], float]:
-        """Return the usual schedule, and note the length of the run, which times the rounds of self-play."""
-        self.total_steps = steps
-        return super().schedule(settings, steps)
-
     def step(self, number: int, rows: Sequence[int]) -> Step:
-        rounds_due = sum(number >= share * self.total_steps for share in _SELF_PLAY_AT)
-        while self.positions_per_round and len(self.round_sizes) < rounds_due:
-            self._add_round(ranks.on_main(self._play_round))
-
-        # A step keeps its size: self-play replaces some of the first rows, and critical positions some of the last.
+        # A step keeps its size: critical positions replace its last rows.
         generator = np.random.default_rng([self.settings.seed, number])
         indices = np.array(rows)
-        if len(self.positions) > self.size:
-            self_play_count = round(len(rows) * self.settings.practice)
-            indices[:self_play_count] = generator.integers(self.size, len(self.positions), self_play_count)
         if len(self.critical_indices):
             critical_count = int(len(rows) * _CRITICAL_SHARE)
             indices[len(rows) - critical_count :] = generator.choice(self.critical_indices, critical_count)
@@ -147,39 +120,6 @@ class TeacherObjective(ChessObjective):
         batches = [TeacherBatch(*(array[part] for array in vars(whole).values())) for part in slices]
         return Step(batches, count=count, tokens=count)
 
-    def _play_round(self) -> Array:
-        """Return the positions of the next round of self-play."""
-        generator = np.random.default_rng([self.settings.seed, len(self.round_sizes), 1])
-        policy = partial(self.teacher_loss.move_logits, micro_batch_size=self.micro_batch_size)
-        is_won = self.labels[:, VALUE, 0] > _WON_VALUE
-        reached = self_play(policy, self.positions, is_won, self.positions_per_round, generator)
-        say(f"The model played, and reached {len(reached):,} positions for the teacher.")
-        return reached
-
-    def _add_round(self, positions: Array) -> None:
-        self.round_sizes.append(len(positions))
-        labels = self._label(positions)
-        has_blundered = is_blunder(positions["ply"], labels)
-        labels[has_blundered] = self._label(positions[has_blundered], deep=True)
-        self.labels = np.concatenate([self.labels, labels])
-        self.positions = np.concatenate([self.positions, positions])
-        vars(self).pop("critical_indices", None)  # So that the cached property is computed again.
-
-    def state(self) -> dict[str, Tensor]:
-        """Return the positions of self-play, as bytes. Their labels are in the cache, or can be made again."""
-        return {
-            "rounds": torch.tensor(self.round_sizes, dtype=torch.long),
-            # Checkpoints store the positions under this name.
-            "places": torch.from_numpy(self.positions[self.size :].view(np.uint8)),
-        }
-
-    def restore(self, state: dict[str, Tensor]) -> None:
-        reached = np.frombuffer(state["places"].numpy().tobytes(), POSITION)
-        start = 0
-        for round_size in state["rounds"].tolist():
-            self._add_round(reached[start : start + round_size])
-            start += round_size
-
     def loss(self, batch: TeacherBatch) -> tuple[Tensor, Tally]:
         return self.module(batch)
 
@@ -196,12 +136,3 @@ class TeacherObjective(ChessObjective):
 
     def optimizers(self, settings: LoopSettings) -> list[torch.optim.Optimizer]:
         return muon(self.module, settings, self.network.value, self.network.ending, self.network.memory.writes)
-
-
-def is_blunder(plies: Array, labels: Array) -> Array:
-    """Return (N,): whether each ply is far worse than the best. One that has no label counts as the worst that has."""
-    values = labels[:, VALUE]
-    is_played = labels[:, PAIR] == (64 * plies[:, ORIGIN].astype(int) + plies[:, TARGET])[:, None]
-    worst = np.where(labels[:, PAIR] >= 0, values, MATE).min(axis=1)
-    played = np.where(is_played.any(axis=1), (values * is_played).sum(axis=1), worst)
-    return np.asarray(expit(values[:, 0] / VALUE_SCALE) - expit(played / VALUE_SCALE) > _BLUNDER)

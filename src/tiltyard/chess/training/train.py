@@ -20,7 +20,7 @@ from tiltyard.core import ranks
 from tiltyard.core.console import counted, say
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import digest
-from tiltyard.core.migrations.chess import stored_chess_defaults
+from tiltyard.core.migrations.chess import positions_of_run, stored_chess_defaults
 from tiltyard.core.storage import json_lines, write_text
 from tiltyard.data.rows.holdout import holdout_size
 from tiltyard.models.hardware import Hardware, bf16_is_fast, choose_hardware
@@ -71,9 +71,11 @@ def train(data: Any = None, out: str | Path | None = None, **options: Any) -> Ch
     say(f"Training on {counted(len(games), 'game')}; {len(held_out):,} held out.")
     model.to(hardware.device)
 
+    positions = positions_of_run(settings.out, settings.overwrite, settings.positions)
+
     def objective() -> Objective:
         if teacher:
-            return TeacherObjective(model.network, teacher, games, held_out, settings, hardware)
+            return TeacherObjective(model.network, teacher, games, held_out, positions, settings, hardware)
         if settings.preset == "board":
             return BoardObjective(model.network, games, held_out, settings, hardware)
         return TokenObjective(model, tokenizer, games, held_out, settings, hardware)

@@ -10,7 +10,7 @@ Weight = TypeVar("Weight")
 
 # The network plays as it did while those of its own are zero. `threats` are the heads that only training has.
 _ADDED_WEIGHTS = ("network.piece_squares.", "network.promotion.", "network.repetition.", "threats.")
-_CHANGED_DEFAULTS = {"layers": 4, "mlp": 128, "lr": 6e-3}
+_CHANGED_DEFAULTS = {"layers": 4, "mlp": 128, "lr": 6e-3, "positions": 200_000}
 
 
 def stored_chess_defaults(out: Path, preset: str) -> dict[str, Any]:
@@ -21,6 +21,14 @@ def stored_chess_defaults(out: Path, preset: str) -> dict[str, Any]:
     if not isinstance(stored, dict):
         return {}
     return {name: value for name, value in _CHANGED_DEFAULTS.items() if stored.get(name) == value}
+
+
+def positions_of_run(out: Path, overwrite: bool, positions: int) -> int:
+    """Return how many of --positions the run in `out` takes from games. The release left a share to its --practice."""
+    if overwrite or not (out / "run.json").is_file():
+        return positions
+    practice: float = read_record(out / "run.json").get("practice", 0)
+    return positions - round(positions * practice)
 
 
 def is_added_weight(name: str, entry_format: int) -> bool:

@@ -59,6 +59,8 @@ def _run_1_to_2(record: Record) -> None:
         record["rows_changed"] = True
     if record.get("kind") == "robot":
         record["settings"] = robot_model_settings(record["settings"])
+    if record.get("kind") == "chess":  # baec5b2 had --practice, and a run keeps the length that this gave it.
+        record["practice"] = record["settings"].pop("practice", 0)
     _hide_keys_in_command(record)
 
 

@@ -12,6 +12,7 @@ from tiltyard import TiltyardError
 from tiltyard.core.storage import read_log
 from tiltyard.methods.rl.config import load_config
 from tiltyard.methods.rl.grpo import grpo_job
+from tiltyard.methods.rl.task_choice import Task, TaskHistory
 
 pytestmark = pytest.mark.usefixtures("no_charts")
 
@@ -32,8 +33,8 @@ def objective_of(sections, changes):
 @pytest.mark.parametrize("template", [tiny.CHATML, REWRITING], ids=["keeps", "rewrites"])
 def test_training_reads_each_turns_sampled_tokens_behind_what_it_really_read(tmp_path, template):
     model = tiny.save_model(tmp_path / "model", tokenizer=tiny.make_tokenizer(template))
-    objective = objective_of(config(model, tmp_path / "run"), ["generation.max_completion_length=1"])
-    episodes = [one for group in objective.rollouts(0, [0, 1]) for one, _ in group]
+    objective = objective_of(config(model, tmp_path / "run"), ["generation.max_completion_length=1", "grpo.redraws=0"])
+    episodes = [one for group in objective.rollouts(0, [Task(0, 0), Task(1, 0)]) for one, _ in group]
     ours = sum(objective.loss(batch)[0] for batch in objective.step(0, [0, 1]).batches)
     network, theirs, tokens = objective.model.network, 0, 0
     for episode, sample in zip(episodes, objective.samples, strict=True):
@@ -113,3 +114,48 @@ def test_tied_groups_are_drawn_again_within_the_budget(llama, tmp_path):
     assert (asked, tally["tied"], tally["redrawn"]) == ([3, 2], (2, 3), (2, 1))
     assert all(one.advantage for one in objective.samples) and len({one.row for one in objective.samples}) == 3
     assert not objective.step(1, [0, 1, 2]).batches and asked[2:] == [3, 3, 3]
+
+
+def test_a_tied_group_gives_way_to_the_very_task_that_was_mixed_before(llama, tmp_path):
+    played = []
+
+    def only_the_first_task_is_mixed(environments, **_):
+        played.append([one.target for one in environments[::4]])
+        return [at % 2 * (one.target == played[0][0]) for at, one in enumerate(environments)]
+
+    sections = {"environment": {"class_path": "worlds:Drawn"}, "rewards": {"functions": [only_the_first_task_is_mixed]}}
+    sections |= {"data": {"holdout": 0}, "generation": {"max_completion_length": 1, "max_prompt_length": None}}
+    objective = objective_of(config(llama, tmp_path, **sections), [])
+    objective.step(0, [0])
+    tally = objective.step(1, [1]).tally
+    first, second, redrawn = played
+    assert redrawn == first != second
+    assert (tally["tied"], tally["still_tied"]) == ((1, 1), (0, 1))
+
+
+def test_mixed_tasks_come_first_then_untried_ones_and_tied_ones_last():
+    history = TaskHistory(rows=6, seed=0)
+    history.record([Task(0, 0), Task(1, 0), Task(2, 0), Task(5, 0)], tied=[False, False, True, False])
+    history.record([Task(0, 0), *[Task(5, 0)] * 3], tied=[False] * 4)
+    restored = TaskHistory(rows=6, seed=0)
+    restored.restore(history.state())
+    expected = [Task(1, 0), Task(0, 0), Task(3, 7), Task(5, 0), Task(2, 7)]
+    assert history.choose(5, step=7, busy={4}) == restored.choose(5, step=7, busy={4}) == expected
+
+
+def test_a_resumed_run_remembers_which_tasks_were_mixed(llama, tmp_path):
+    def odd_prompts_are_mixed(prompts, completion_ids, **_):
+        return [sum(ids) * (int(prompt.split()[2]) % 2) for prompt, ids in zip(prompts, completion_ids, strict=True)]
+
+    def train(out):
+        sections = tiny.grpo_config(llama, out) | {"rewards": {"functions": [odd_prompts_are_mixed]}}
+        return tiltyard.grpo(
+            sections, ["trainer.max_steps=6", "trainer.save_steps=3", "grpo.redraws=1", "data.holdout=0"]
+        )
+
+    whole = train(tmp_path / "whole")
+    shutil.copytree(whole.out, tmp_path / "broken")
+    shutil.rmtree(tmp_path / "broken/checkpoints/step-00000006")
+    broken = train(tmp_path / "broken")
+    torch.testing.assert_close(tiny.weights(broken.out), tiny.weights(whole.out), atol=0, rtol=0)
+    assert sum(tiny.column(whole.out, "redrawn")[3:]) > 0

@@ -124,6 +124,13 @@ def finds_near_duplicate_passages(out: Path, overwrite: bool) -> bool:
     return record is None or bool(record.get("finds_near_duplicates"))
 
 
+def stored_redraws(out: Path, overwrite: bool) -> int | None:
+    """Return `grpo.redraws` of the run in `out`, if it has trained. The releases' default was 0 with an environment."""
+    stored = (_resumed_record(out, overwrite) or {}).get("settings", {})
+    redraws: int | None = stored.get("grpo", {}).get("redraws")
+    return redraws
+
+
 def robot_inputs(out: Path, overwrite: bool) -> dict[str, Any]:
     """Return what the policy of the run in `out` reads, if it has trained. The releases' read other things."""
     stored = (_resumed_record(out, overwrite) or {}).get("settings", {})

@@ -15,7 +15,7 @@ from tiltyard.core.console import counted, progress, say
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import digest
 from tiltyard.core.keys import hidden
-from tiltyard.core.migrations.runs import may_round
+from tiltyard.core.migrations.runs import may_round, stored_redraws
 from tiltyard.core.plugins import call_plugin, imports_hash, load_plugin, source_hash
 from tiltyard.data.read_report import ReadReport
 from tiltyard.data.rendering.examples import uses_tools
@@ -105,6 +105,7 @@ def check_config(config: GrpoConfig, config_folder: Path) -> tuple[list[Row], st
 
 def grpo_job(config: GrpoConfig, config_folder: Path) -> Job:
     """Return the job of `grpo`, with its prompts read and its plug-ins loaded."""
+    config = _with_default_redraws(config)
     trainer = config.trainer
     generation = config.generation
 
@@ -180,6 +181,14 @@ def grpo_job(config: GrpoConfig, config_folder: Path) -> Job:
         on_step=partial(_after_step, trainer),
     )
     return with_seeds(job, duel_settings.seeds, load_objective)
+
+
+def _with_default_redraws(config: GrpoConfig) -> GrpoConfig:
+    """Return a config that redraws tied groups once if it has an environment, where most groups tie."""
+    if not config.environment.as_flags().has_environment:
+        return config
+    stored = stored_redraws(config.trainer.output_dir, config.trainer.overwrite)
+    return config.changed(grpo=config.grpo.with_defaults(redraws=1 if stored is None else stored))
 
 
 def _read_tasks(

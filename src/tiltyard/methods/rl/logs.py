@@ -11,7 +11,10 @@ from tiltyard.data.rows.row import message_text, transcript
 from tiltyard.environments.episodes import Episode
 from tiltyard.methods.rl.config import TrainerSection
 
-_PRINTED_FIGURES = ("reward", "tied", "turns", "failed_calls", "length", "truncated", "entropy", "kl", "loss")
+_PRINTED_FIGURES = (
+    *("reward", "tied", "still_tied", "turns", "failed_calls"),
+    *("length", "truncated", "entropy", "kl", "loss"),
+)
 
 
 class SanityLog:

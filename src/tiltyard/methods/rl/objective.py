@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import cycle, groupby, islice
+from itertools import groupby, islice
 
 import numpy as np
 import torch
@@ -25,7 +25,7 @@ from tiltyard.core.migrations.runs import answer_without_prompt
 from tiltyard.data.rendering.renderer import Branch
 from tiltyard.data.rows.row import Row
 from tiltyard.engine.tree import tree_size
-from tiltyard.environments.episodes import Episode
+from tiltyard.environments.episodes import Episode, play
 from tiltyard.methods.rl.logs import SanityLog
 from tiltyard.methods.rl.policy_loss import PolicyLoss, completion_weights
 from tiltyard.methods.rl.reference import ReferencePolicy
@@ -41,6 +41,7 @@ from tiltyard.methods.rl.rollouts import (
     reward_terms,
     tied,
 )
+from tiltyard.methods.rl.task_choice import Task, TaskHistory
 from tiltyard.training.objective import LanguageObjective, Step, Tally
 from tiltyard.training.order import Order
 from tiltyard.training.run import Run
@@ -90,6 +91,7 @@ class Grpo(LanguageObjective):
         self.log = log
         self.steps_per_draw = shape.parts * self.settings.num_iterations
         self.reference = ReferencePolicy(self.model) if self.settings.beta else None
+        self.history = TaskHistory(len(rows), policy.settings.seed)
 
         # The latest draw.
         self.samples: list[TrainingSample] = []
@@ -173,8 +175,10 @@ class Grpo(LanguageObjective):
             self.reference.move_towards_policy(self.settings.ref_model_mixup_alpha)
 
     def state(self) -> dict[str, Tensor]:
-        """Return what a resumed run cannot compute again: a reference that moves, and a draw that later steps use."""
+        """Return what a resumed run cannot compute again: the tasks' history, a moving reference, and an open draw."""
         state: dict[str, Tensor] = {}
+        if self.settings.redraws:
+            state["history"] = self.history.state()
         if self.reference and self.settings.sync_ref_model:
             state |= {f"reference/{name}": weight for name, weight in self.reference.weights.items()}
         if self.steps_per_draw > 1:
@@ -184,6 +188,8 @@ class Grpo(LanguageObjective):
 
     def restore(self, state: dict[str, Tensor]) -> None:
         """Take back what `state` returned."""
+        if "history" in state:
+            self.history.restore(state["history"])
         if self.reference and self.settings.sync_ref_model:
             for name, weight in self.reference.weights.items():
                 weight.copy_(state[f"reference/{name}"])  # A checkpoint is read into main memory, whatever the device.
@@ -199,16 +205,19 @@ class Grpo(LanguageObjective):
                 sample.branches = [Branch.of(prompt, answer)]
             self.samples.append(sample)
 
-    def rollouts(self, step: int, rows: Sequence[int], redraw: int = 0) -> list[Group]:
-        """Return a group of episodes, with their rewards, for each row. Each rank calls this with its own share."""
+    def rollouts(self, step: int, tasks: Sequence[Task], redraw: int = 0) -> list[Group]:
+        """Return a group of episodes, with their rewards, for each task. Each rank calls this with its own share."""
         size = self.shape.group_size
-        step_seed = (self.policy.settings.seed, step)
+        seed = self.policy.settings.seed
         episode_numbers = range(redraw * size, (redraw + 1) * size)
-        prompts = [self.rows[row] for row in rows for _ in episode_numbers]
-        seeds = [(*step_seed, row, number) for row in rows for number in episode_numbers]
+        episode_tasks = [task for task in tasks for _ in episode_numbers]
+        prompts = [self.rows[task.row] for task in episode_tasks]
+        seeds = [(seed, step, task.row, number) for task in tasks for number in episode_numbers]
+        environments = None
+        if factory := self.rewards.environments:
+            environments = [factory.new(self.rows[task.row], (seed, task.step)) for task in episode_tasks]
         try:
-            played = self.rewards.environments.play(self.policy, prompts, seeds, step_seed)
-            episodes = sorted(played, key=lambda episode: episode.index)
+            episodes = sorted(play(self.policy, prompts, seeds, environments), key=lambda episode: episode.index)
         finally:
             self.policy.release()  # The weights are about to change, and the backward pass needs the memory.
         for episode in episodes:  # Its last turn may have found no room.
@@ -221,21 +230,21 @@ class Grpo(LanguageObjective):
         # Episodes go to the other ranks, and an environment cannot.
         episodes = [replace(episode, environment=None) for episode in episodes]
         scored = zip(episodes, rewards, strict=True)
-        return [list(islice(scored, size)) for _ in rows]
+        return [list(islice(scored, size)) for _ in tasks]
 
     def _draw(self, step: int, rows: Sequence[int]) -> Tally:
         """Replace `self.samples` with new ones for these rows, and return the draw's figures."""
-        first_groups = ranks.spread(partial(self.rollouts, step), rows)
-        rows = list(rows)
+        tasks = [Task(row, step) for row in rows]
+        first_groups = self._play(step, tasks)
         groups = list(first_groups)
-        redrawn = self._replace_tied_groups(step, rows, groups)
+        redrawn = self._replace_tied_groups(step, tasks, groups)
 
         weights = self.rewards.weights
         episodes = episodes_of(groups)
         rewards = reward_terms(groups)  # [prompt, episode, term]
         by_group = self.policy_loss.advantages(rewards, np.array(list(weights.values())))
         advantages = np.asarray(by_group, float).ravel().tolist()
-        episode_rows = [row for row in rows for _ in range(self.shape.group_size)]
+        episode_rows = [task.row for task in tasks for _ in range(self.shape.group_size)]
         self.samples = [
             self._as_sample(row, episode, advantage)
             for row, episode, advantage in zip(episode_rows, episodes, advantages, strict=True)
@@ -257,24 +266,26 @@ class Grpo(LanguageObjective):
         tally = draw_figures(first_groups, weights, has_environment=bool(self.rewards.environments))
         if self.settings.redraws:
             tally["redrawn"] = (redrawn, 1)
+            tally["still_tied"] = (int(tied(groups, weights).sum()), len(groups))
         return tally
 
-    def _replace_tied_groups(self, step: int, rows: list[int], groups: list[Group]) -> int:
-        """Do dynamic sampling, which changes `rows` and `groups` in place. Return how many groups were drawn again.
+    def _play(self, step: int, tasks: list[Task], redraw: int = 0) -> list[Group]:
+        """Return a group for each task, played by all ranks together, and note which of them tied."""
+        groups = ranks.spread(partial(self.rollouts, step, redraw=redraw), tasks)
+        self.history.record(tasks, tied(groups, self.rewards.weights))
+        return groups
 
-        A prompt that tied is likely to tie again, so other prompts take its place while there are any.
-        """
-        shuffled = np.random.default_rng([self.policy.settings.seed, step]).permutation(self.size).tolist()
-        other_rows = cycle([row for row in shuffled if row not in rows] or shuffled)
+    def _replace_tied_groups(self, step: int, tasks: list[Task], groups: list[Group]) -> int:
+        """Do dynamic sampling, which changes `tasks` and `groups` in place. Return how many groups were drawn again."""
         redrawn = 0
         for redraw in range(1, self.settings.redraws + 1):
             tied_indices = np.flatnonzero(tied(groups, self.rewards.weights)).tolist()
             if not tied_indices:
                 break
-            new_rows = list(islice(other_rows, len(tied_indices)))
-            new_groups = ranks.spread(partial(self.rollouts, step, redraw=redraw), new_rows)
-            for index, row, group in zip(tied_indices, new_rows, new_groups, strict=True):
-                rows[index] = row
+            new_tasks = self.history.choose(len(tied_indices), step, busy={task.row for task in tasks})
+            new_groups = self._play(step, new_tasks, redraw)
+            for index, task, group in zip(tied_indices, new_tasks, new_groups, strict=True):
+                tasks[index] = task
                 groups[index] = group
             redrawn += len(tied_indices)
         return redrawn

@@ -36,7 +36,7 @@ class PolicyLossSettings(Settings):
     leave_one_out: bool = False
     """Measure a completion against the mean of the others in its group, as RLOO does."""
     redraws: int = Field(0, ge=0, le=100)
-    """Dynamic sampling: how many times a draw may replace its tied groups with groups of other prompts."""
+    """Dynamic sampling: how many times a draw may replace its tied groups. With an environment the default is 1."""
 
     @field_validator("scale_rewards", mode="before")
     @classmethod

@@ -80,6 +80,13 @@ def solve(messages):
     return {"content": None, "tool_calls": [call("add", step=int(messages[-1]["content"].split()[-1][:-1]))]}
 
 
+def stumble(messages):
+    """It first calls a tool that does not exist, in a turn that is not to be trained."""
+    if messages[-1]["role"] == "user":
+        return {"tool_calls": [call("subtract")], "weight": 0}
+    return solve(messages[:1]) if "error" in messages[-1]["content"] else "Done."
+
+
 def solve_even(messages):
     return solve(messages) if messages[-1]["content"][-2:-1] in "02468" else "No."
 

@@ -162,6 +162,20 @@ def test_the_tutorials_solver_solves_its_environment(tmp_path):
     assert (result.challenger, result.king, result.n) == (1, 0, 20)
 
 
+def test_a_warm_start_reads_a_turn_of_weight_0_and_does_not_train_on_it(llama, tmp_path):
+    options = COUNTER | {"max_steps": 1, "holdout": 0}
+    for attempt in range(2):  # The second reads the teacher's turns from its log.
+        warm = tiltyard.distill(
+            "worlds:stumble", llama, TASKS[:2], tmp_path / "run", overwrite=bool(attempt), **options
+        )
+    episodes = read_log(tiltyard.predict("worlds:stumble", TASKS[:2], tmp_path / "out.jsonl", **COUNTER).out)
+    for one in episodes:
+        next(message for message in one["episode"] if message["role"] == "assistant")["weight"] = 0
+    tools = EnvironmentFactory(EnvironmentSettings(**COUNTER)).schemas
+    rows = [{"messages": one["episode"], "tools": tools} for one in episodes]
+    assert (warm.calls, warm.loss) == (0, tiltyard.sft(llama, rows, tmp_path / "plain", max_steps=1, holdout=0).loss)
+
+
 def test_a_warm_start_is_sft_on_the_episodes_that_succeed_and_pays_for_each_turn_once(llama, tmp_path):
     options = COUNTER | {"max_steps": 1, "eval_data": [{"prompt": "Count.", "target": 98}], "max_new_tokens": 2}
     plan = tiltyard.distill("worlds:solve_even", llama, TASKS[:4], tmp_path / "run", dry_run=True, **options)

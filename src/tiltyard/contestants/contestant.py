@@ -67,6 +67,8 @@ class Answer:
     """Whether an endpoint declined the row, or its filter stopped the answer. Asking again would change nothing."""
     failure: str = ""
     """Why this row got no answer, though the contestant answers others. A repeated command asks again."""
+    trained: bool = True
+    """False for a turn that a teacher shows without wanting it imitated, such as a mistake that it then corrects."""
     confidence: float | None = None
     """The probability of the answer, from a contestant that chooses among labels and can give one."""
     tokens: tuple[int, int] | None = None
@@ -140,7 +142,7 @@ class Function(Contestant):
     """A user's Python function, named as `file.py:name`.
 
     It takes messages in OpenAI's format, and the row's `tools` if it has a parameter of that name. It returns the text
-    of its answer, or an assistant's message.
+    of its answer, or an assistant's message. A message with a `weight` of 0 is not trained on in a warm start.
     """
 
     kind = "function"
@@ -163,7 +165,8 @@ class Function(Contestant):
                 result = self.function(openai_messages(row, self.system), **keywords)
             except Exception as error:
                 raise TiltyardError(f"The function {self.name} failed: {type(error).__name__}: {error}") from error
-            yield Answer(index, self._text_of(result))
+            is_masked = isinstance(result, dict) and result.get("weight") == 0
+            yield Answer(index, self._text_of(result), trained=not is_masked)
 
     def _text_of(self, result: Any) -> str:
         """Return the answer in what the function returned: a text, a number, a list, a dict, or openai's message."""

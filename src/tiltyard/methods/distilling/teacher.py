@@ -121,7 +121,7 @@ class Teacher(Contestant):
     def logged_answer(self, question: Question) -> Answer:
         """Return the answer to a question that has been asked."""
         entry = self.logged[self._key(question)]
-        return Answer(0, **{name: entry[name] for name in _LOGGED_FIELDS})
+        return Answer(0, trained=entry.get("trained", True), **{name: entry[name] for name in _LOGGED_FIELDS})
 
     def answer(self, rows: Sequence[Row], seeds: Sequence[int]) -> Iterator[Answer]:
         """Yield an answer to each row. An episode's later turns cannot be known beforehand, so they are asked here."""
@@ -231,7 +231,9 @@ class Teacher(Contestant):
 
     def _entry(self, question: Question, answer: Answer) -> dict[str, Any]:
         prompt = question.row.prompt[-1]["content"]
-        entry = {"format_version": TEACHER_LOG_VERSION, "key": self._key(question), "prompt": prompt}
+        entry: dict[str, Any] = {"format_version": TEACHER_LOG_VERSION, "key": self._key(question), "prompt": prompt}
+        if not answer.trained:
+            entry["trained"] = False
         return entry | {name: getattr(answer, name) for name in _LOGGED_FIELDS}
 
 

@@ -107,6 +107,11 @@ class WarmStart:
 
 
 def _as_row(episode: Episode) -> Row:
-    """Return an episode as a conversation to train on."""
+    """Return an episode as a conversation to train on. A turn that the teacher masked is read, and not trained."""
+    answers = iter(episode.answers)
+    turns = []
+    for message in episode.messages:
+        is_masked = message["role"] == "assistant" and not next(answers).trained
+        turns.append(message | {"weight": 0} if is_masked else message)
     prompt = episode.row.prompt
-    return replace(episode.row, messages=prompt + episode.messages, start=len(prompt), rejected=None)
+    return replace(episode.row, messages=prompt + turns, start=len(prompt), rejected=None)

@@ -189,3 +189,18 @@ def test_a_folder_of_ours_goes_with_the_folder_inside_it():
         write_text(Path(name), "{}")
     safe_files.remove(Path("outer"))
     assert not Path("outer").exists()
+
+
+def test_an_installed_folder_is_not_ours_once_a_file_of_the_same_name_holds_other_bytes(tmp_path):
+    def install(text):
+        with safe_files.scratch(tmp_path) as staging:
+            (staging / "data").mkdir()
+            (staging / "data/file-000.parquet").write_text(text)
+            safe_files.install(staging, tmp_path)
+
+    install("first")
+    install("again")
+    (tmp_path / "data/file-000.parquet").write_text("users")
+    with pytest.raises(TiltyardError, match="has changed since Tiltyard wrote it"):
+        install("third")
+    assert (tmp_path / "data/file-000.parquet").read_text() == "users"

@@ -31,10 +31,11 @@ _MAX_LINE_BYTES = 2**28
 #   record    while it begins as a JSON record does, since a crash may have damaged the rest
 #   log       while its first line has the same keys, or was cut by a crash
 #   folder    while it holds no file that it did not hold at first
+#   contents  while it is such a folder, and each of its files keeps every byte
 #   link      while it points to the same place
 #   named     always, because nobody else would choose that name
 #   gone      never: it ends the earlier claims on a name
-Kind = Literal["file", "record", "log", "folder", "link", "named", "gone"]
+Kind = Literal["file", "record", "log", "folder", "contents", "link", "named", "gone"]
 
 
 @dataclass(frozen=True)
@@ -44,14 +45,16 @@ class Claim:
     name: str
     kind: Kind
     proof: Any = None
-    """A file's size, time and hash; a log's keys; a folder's files; or a link's target."""
+    """A file's size, time and hash; a log's keys; a folder's files, or their proofs by name; or a link's target."""
 
     @classmethod
     def of(cls, path: Path, kind: Kind = "file", name: str | None = None) -> "Claim":
-        """Return a claim on what is at `path` now, under the `name` that it will have. Only plain files use `kind`."""
+        """Return a claim on what is at `path` now, under the `name` that it will have. A link ignores `kind`."""
         name = name or path.name
         if path.is_symlink():
             return cls(name, "link", proof=str(path.readlink()))
+        if path.is_dir() and kind == "contents":
+            return cls(name, kind, proof={file: cls.of(path / file).proof for file in _files_in(path)})
         if path.is_dir():
             return cls(name, "folder", proof=_files_in(path))
         if kind == "file":
@@ -66,6 +69,8 @@ class Claim:
         """Return whether what is at `path` is still the thing that was claimed."""
         if path.is_symlink():
             return self.kind == "link" and str(path.readlink()) == self.proof
+        if self.kind == "contents":
+            return path.is_dir() and all(self._covers_file_in(path, file) for file in _files_in(path))
         if not path.is_file():
             return self.kind == "folder" and path.is_dir() and set(_files_in(path)) <= set(self.proof)
         if self.kind == "file":
@@ -75,6 +80,11 @@ class Claim:
         if self.kind == "log":
             return self._is_same_log(path)
         return self.kind == "named"
+
+    def _covers_file_in(self, folder: Path, file: str) -> bool:
+        proof = self.proof.get(file)
+        kind: Kind = "link" if isinstance(proof, str) else "file"
+        return proof is not None and Claim(file, kind, proof).covers(folder / file)
 
     def _is_same_file(self, path: Path) -> bool:
         size, modified, sha256 = self.proof

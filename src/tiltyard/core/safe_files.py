@@ -154,10 +154,10 @@ def scratch(folder: Path) -> Iterator[Path]:
         yield staging
 
 
-def install(staging: Path, folder: Path, stale: Iterable[Path] = ()) -> None:
+def install(staging: Path, folder: Path, stale: Iterable[Path] = (), folders_as: Kind = "contents") -> None:
     """Move what is in `staging` to `folder`, and remove those of the `stale` paths that are Tiltyard's.
 
-    Every path is checked first, so nothing changes unless all of it can.
+    Every path is checked first, so nothing changes unless all of it can. `folders_as` is the kind of claim on a folder.
     """
     entries = [entry for entry in staging.iterdir() if entry.name != WRITTEN_FILES]
     entries.sort(key=lambda entry: (entry.name in _INSTALLED_LAST, entry))
@@ -169,7 +169,7 @@ def install(staging: Path, folder: Path, stale: Iterable[Path] = ()) -> None:
     remove(*outdated, *replaced_folders)
 
     folder.mkdir(parents=True, exist_ok=True)
-    add_claims(folder, *(Claim.of(entry, claim_kind_for(entry)) for entry in to_move))
+    add_claims(folder, *(Claim.of(entry, folders_as if entry.is_dir() else claim_kind_for(entry)) for entry in to_move))
     for entry in to_move:
         entry.replace(folder / entry.name)
 

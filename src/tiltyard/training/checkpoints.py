@@ -64,7 +64,7 @@ def save_checkpoint(learner: Learner, folder: Path, keep: int | None) -> Path:
             "sha256": _write_tensors(unsharded, staging / _UNSHARDED_FILE),
         }
         write_record(staging / _RECORD_FILE, record, cached=True)
-        safe_files.install(staging.parent, folder)
+        safe_files.install(staging.parent, folder, folders_as="folder")  # One that a crash damaged must be replaced.
         if keep:
             up_to_this = [path for path in sorted(folder.glob(STEP)) if path <= checkpoint]
             safe_files.remove(*up_to_this[:-keep])

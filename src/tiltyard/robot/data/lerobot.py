@@ -24,7 +24,7 @@ from tiltyard.core.console import counted, say, warn
 from tiltyard.core.disk import CannotWrite, refused_write
 from tiltyard.core.errors import TiltyardError, first_line, suggest
 from tiltyard.core.settings import Settings
-from tiltyard.core.storage import read_record
+from tiltyard.core.storage import Damaged, read_record
 from tiltyard.data.files.sources import read_file
 from tiltyard.models.locate import read_json
 from tiltyard.robot.settings import Rig
@@ -268,7 +268,10 @@ class LeRobotDataset:
 def _read_simulation(path: Path) -> Simulation | None:
     if not path.exists():
         return None
-    record = read_record(path)
+    try:
+        record = read_record(path)
+    except Damaged as error:
+        raise Damaged(f"{path} is damaged. Restore it, or delete it to train without the simulator.") from error
     del record["format_version"]
     return Simulation.parse(record, str(path))
 

@@ -220,7 +220,8 @@ def _tasks_and_sentences(
     else:
         tasks = find_tasks([task for task in first if task in last], allow_import=False)
     if not tasks:
-        raise TiltyardError("The two policies share no task. Name some with --tasks and --instructions.")
+        cause = "The two policies share no task" if len(policies) > 1 else "The policy knows no simulator's task"
+        raise TiltyardError(f"{cause}. Name some with --tasks and --instructions.")
     if settings.instructions:
         instructions = Instructions(settings.instructions)
         return tasks, {task: instructions.sentences(task) for task in tasks}

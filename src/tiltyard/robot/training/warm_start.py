@@ -88,7 +88,7 @@ def copy_progress(start: Path, run: Run) -> None:
     newest = max(start.glob(f"checkpoints/{STEP}"))
     with safe_files.scratch(run.checkpoints) as staging:
         shutil.copytree(newest, staging / newest.name)
-        safe_files.install(staging, run.checkpoints)
+        safe_files.install(staging, run.checkpoints, folders_as="folder")
 
 
 def _is_resumable_run(folder: Path) -> bool:

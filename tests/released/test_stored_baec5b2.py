@@ -16,7 +16,6 @@ from safetensors.torch import load_file
 import tiltyard
 from tiltyard import chess
 from tiltyard.chess.playing.player import Player
-from tiltyard.core.migrations.chess import positions_of_run
 from tiltyard.core.storage import read_log
 from tiltyard.data.rows.layouts import ReadReport, read_rows
 from tiltyard.data.settings import ReadSettings
@@ -108,8 +107,15 @@ def test_a_taught_chess_run_goes_on_from_its_weights_and_their_momentum(capsys, 
     assert "Resuming after step 3 of 5" in capsys.readouterr().err
     saved = {name: tensor for name, tensor in saved.items() if not name.startswith("objective/")}
     torch.testing.assert_close({name: restored[0][name] for name in saved}, saved)
-    assert positions_of_run(Path("chess-teacher"), overwrite=False, positions=40) == 28
     assert chess.duel("chess-teacher", "chess-teacher", "match", pairs=1).difference == 0
+
+
+def test_a_finished_taught_chess_run_keeps_its_length_though_todays_positions_are_others(capsys):
+    record = json.loads(Path("chess-teacher/run.json").read_text())
+    record["settings"]["max_steps"] = None
+    Path("chess-teacher/run.json").write_text(json.dumps(record))
+    assert jobs.TRAINING["chess-teacher"]("chess-teacher", None).steps == 3
+    assert "All 3 steps are already done" in capsys.readouterr().err
 
 
 def test_a_lerobot_policy_gives_the_releases_actions():

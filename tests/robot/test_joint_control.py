@@ -100,6 +100,8 @@ def test_a_push_moves_the_hands_by_its_offsets_and_the_experts_first_action_igno
 def test_eval_and_duel_play_policies_of_joints(data, tmp_path):
     options = {"holdout": 0, "action_steps": 4, "train_iters": 1}
     seeing = stores.train(data, tmp_path / "seeing", last_actions=False, **options).out
+    with pytest.raises(TiltyardError, match="holds a different run"):
+        stores.train(data, seeing, **options)
     blind = stores.train(data, tmp_path / "blind", last_actions=True, cameras="none", **options).out
     result = robot.evaluate(blind, tasks=TASKS[0], episodes=1, max_steps=8)
     assert result.overall.episodes == 1 and (result.out / "failed/aloha-turn.gif").exists()

@@ -45,7 +45,6 @@ class TeacherObjective(ChessObjective):
         teacher: TeacherEngine,
         games: list[str],
         held_out: list[str],
-        most_positions: int,
         settings: TrainSettings,
         hardware: Hardware,
     ) -> None:
@@ -59,7 +58,7 @@ class TeacherObjective(ChessObjective):
         self.micro_batch_size = settings.micro_batch_tokens or default
 
         game_plies = [plies_of(game)[: settings.context] for game in games]
-        ordinary, tactical = sample_positions(game_plies, most_positions, settings.seed)
+        ordinary, tactical = sample_positions(game_plies, settings.positions, settings.seed)
         self.positions = np.concatenate([ordinary, tactical])
         self.ordinary_count = len(ordinary)
         self.size = len(self.positions)

@@ -20,7 +20,7 @@ from tiltyard.core import ranks
 from tiltyard.core.console import counted, say
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import digest
-from tiltyard.core.migrations.chess import positions_of_run, stored_chess_defaults
+from tiltyard.core.migrations.chess import stored_chess_defaults, stored_chess_steps
 from tiltyard.core.storage import json_lines, write_text
 from tiltyard.data.rows.holdout import holdout_size
 from tiltyard.models.hardware import Hardware, bf16_is_fast, choose_hardware
@@ -49,8 +49,8 @@ def train(data: Any = None, out: str | Path | None = None, **options: Any) -> Ch
     """Train on the games in `data`. Options are `tiltyard chess train`'s flags."""
     arguments = {name: value for name, value in {"data": data, "out": out}.items() if value is not None}
     settings = TrainSettings.parse(arguments | options)
-    if not settings.overwrite:
-        settings = TrainSettings.parse(stored_chess_defaults(settings.out, settings.preset) | arguments | options)
+    stored_defaults = stored_chess_defaults(settings.out, settings.overwrite, settings.preset)
+    settings = TrainSettings.parse(stored_defaults | arguments | options)
     hardware = _choose_hardware(settings)
 
     # With a fixed vocabulary the model's size is known already, so a refusal need not wait for the games.
@@ -71,11 +71,11 @@ def train(data: Any = None, out: str | Path | None = None, **options: Any) -> Ch
     say(f"Training on {counted(len(games), 'game')}; {len(held_out):,} held out.")
     model.to(hardware.device)
 
-    positions = positions_of_run(settings.out, settings.overwrite, settings.positions)
+    max_steps = settings.max_steps or stored_chess_steps(settings.out, settings.overwrite, settings.epochs)
 
     def objective() -> Objective:
         if teacher:
-            return TeacherObjective(model.network, teacher, games, held_out, positions, settings, hardware)
+            return TeacherObjective(model.network, teacher, games, held_out, settings, hardware)
         if settings.preset == "board":
             return BoardObjective(model.network, games, held_out, settings, hardware)
         return TokenObjective(model, tokenizer, games, held_out, settings, hardware)
@@ -97,7 +97,7 @@ def train(data: Any = None, out: str | Path | None = None, **options: Any) -> Ch
         hashes=hashes,
         resumable_keys=_RESUMABLE_KEYS,
         facts={"rows": len(games), "held_out": len(held_out), "dropped": source.skipped, "parameters": parameters},
-        loop=settings,
+        loop=settings.changed(max_steps=max_steps),
         hub=settings,
         objective=objective,
         save=save,

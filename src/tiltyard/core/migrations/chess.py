@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from tiltyard.core.storage import read_record
+from tiltyard.core.migrations.runs import released_record
 
 Weight = TypeVar("Weight")
 
@@ -13,22 +13,19 @@ _ADDED_WEIGHTS = ("network.piece_squares.", "network.promotion.", "network.repet
 _CHANGED_DEFAULTS = {"layers": 4, "mlp": 128, "lr": 6e-3, "positions": 200_000}
 
 
-def stored_chess_defaults(out: Path, preset: str) -> dict[str, Any]:
+def stored_chess_defaults(out: Path, overwrite: bool, preset: str) -> dict[str, Any]:
     """Return those of the release's defaults that the run in `out` has, so that its command still resumes it."""
-    if preset != "squares" or not (out / "run.json").is_file():
-        return {}
-    stored = read_record(out / "run.json").get("settings")
-    if not isinstance(stored, dict):
-        return {}
+    stored = released_record(out, overwrite).get("settings", {}) if preset == "squares" else {}
     return {name: value for name, value in _CHANGED_DEFAULTS.items() if stored.get(name) == value}
 
 
-def positions_of_run(out: Path, overwrite: bool, positions: int) -> int:
-    """Return how many of --positions the run in `out` takes from games. The release left a share to its --practice."""
-    if overwrite or not (out / "run.json").is_file():
-        return positions
-    practice: float = read_record(out / "run.json").get("practice", 0)
-    return positions - round(positions * practice)
+def stored_chess_steps(out: Path, overwrite: bool, epochs: float) -> int | None:
+    """Return the steps that so many epochs took in a release's taught run, which found other positions in the games."""
+    record = released_record(out, overwrite)
+    stored = record.get("settings", {})
+    if stored.get("teacher") and stored.get("epochs") == epochs and not stored.get("max_steps"):
+        return record.get("steps")
+    return None
 
 
 def is_added_weight(name: str, entry_format: int) -> bool:

@@ -23,6 +23,8 @@ RELEASED_ROBOT_INPUTS = {"last_actions": True, "keypoints": 0}
 
 # An upgraded run has this key until it is resumed. Its value is the release that last wrote the run.
 WRITTEN_BY = "written_by"
+# An upgraded run has this key for good. Its command resumes it though a default has changed since.
+HAS_RELEASED_DEFAULTS = "has_released_defaults"
 
 
 def current_version(file_name: str) -> int:
@@ -59,8 +61,9 @@ def _run_1_to_2(record: Record) -> None:
         record["rows_changed"] = True
     if record.get("kind") == "robot":
         record["settings"] = robot_model_settings(record["settings"])
-    if record.get("kind") == "chess":  # baec5b2 had --practice, and a run keeps the length that this gave it.
-        record["practice"] = record["settings"].pop("practice", 0)
+    if record.get("kind") == "chess":
+        record["settings"].pop("practice", None)
+    record[HAS_RELEASED_DEFAULTS] = True
     _hide_keys_in_command(record)
 
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from tiltyard.core.console import warn
 from tiltyard.core.filenames import STEP
 from tiltyard.core.keys import HIDDEN
-from tiltyard.core.migrations.records import RELEASED_ROBOT_INPUTS, WRITTEN_BY, Record
+from tiltyard.core.migrations.records import HAS_RELEASED_DEFAULTS, RELEASED_ROBOT_INPUTS, WRITTEN_BY, Record
 from tiltyard.core.storage import read_record
 
 Row = TypeVar("Row")
@@ -124,16 +124,20 @@ def finds_near_duplicate_passages(out: Path, overwrite: bool) -> bool:
     return record is None or bool(record.get("finds_near_duplicates"))
 
 
-def stored_redraws(out: Path, overwrite: bool) -> int | None:
-    """Return `grpo.redraws` of the run in `out`, if it has trained. The releases' default was 0 with an environment."""
-    stored = (_resumed_record(out, overwrite) or {}).get("settings", {})
-    redraws: int | None = stored.get("grpo", {}).get("redraws")
-    return redraws
+def released_record(out: Path, overwrite: bool) -> Record:
+    """Return the record of the run in `out` if a release began it and the command goes on with it, or else {}."""
+    record = _resumed_record(out, overwrite) or {}
+    return record if record.get(HAS_RELEASED_DEFAULTS) and isinstance(record.get("settings"), dict) else {}
+
+
+def redraws_by_default(out: Path, overwrite: bool) -> bool:
+    """Return whether GRPO's run in `out` redraws tied groups of an environment unasked. The releases did not."""
+    return not released_record(out, overwrite)
 
 
 def robot_inputs(out: Path, overwrite: bool) -> dict[str, Any]:
-    """Return what the policy of the run in `out` reads, if it has trained. The releases' read other things."""
-    stored = (_resumed_record(out, overwrite) or {}).get("settings", {})
+    """Return what the policy of the run in `out` reads, if a release began it. Those read other things."""
+    stored = released_record(out, overwrite).get("settings", {})
     return {name: stored[name] for name in RELEASED_ROBOT_INPUTS if name in stored}
 
 

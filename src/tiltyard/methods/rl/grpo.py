@@ -15,7 +15,7 @@ from tiltyard.core.console import counted, progress, say
 from tiltyard.core.errors import TiltyardError
 from tiltyard.core.hashing import digest
 from tiltyard.core.keys import hidden
-from tiltyard.core.migrations.runs import may_round, stored_redraws
+from tiltyard.core.migrations.runs import may_round, redraws_by_default
 from tiltyard.core.plugins import call_plugin, imports_hash, load_plugin, source_hash
 from tiltyard.data.read_report import ReadReport
 from tiltyard.data.rendering.examples import uses_tools
@@ -185,10 +185,10 @@ def grpo_job(config: GrpoConfig, config_folder: Path) -> Job:
 
 def _with_default_redraws(config: GrpoConfig) -> GrpoConfig:
     """Return a config that redraws tied groups once if it has an environment, where most groups tie."""
-    if not config.environment.as_flags().has_environment:
-        return config
-    stored = stored_redraws(config.trainer.output_dir, config.trainer.overwrite)
-    return config.changed(grpo=config.grpo.with_defaults(redraws=1 if stored is None else stored))
+    trainer = config.trainer
+    if config.environment.as_flags().has_environment and redraws_by_default(trainer.output_dir, trainer.overwrite):
+        return config.changed(grpo=config.grpo.with_defaults(redraws=1))
+    return config
 
 
 def _read_tasks(

@@ -1,6 +1,14 @@
-"""Put one fault into each of MBPP's solutions: python prepare.py MBPP_FOLDER QUIXBUGS_FOLDER OUT_FOLDER.
+"""Put one fault into MBPP's solutions: python prepare.py MBPP_FOLDER QUIXBUGS_FOLDER OUT_FOLDER.
 
-The sandbox shows that each solution passes its tests and that the fault fails them. The files share no program.
+| file | holds |
+|---|---|
+| shown | the tasks that the teacher plays |
+| tasks | GRPO's tasks |
+| validation, test | new programs with the kinds of fault of training. Designs are chosen on the first |
+| new_kinds | the programs of `test`, with kinds of fault that no other file has |
+| quixbugs | QuixBugs' programs, with their own faults |
+
+A program ends with one of its three tests, which the agent can run. Its reward needs all three to pass.
 """
 
 import ast
@@ -12,28 +20,53 @@ import tempfile
 from collections import defaultdict
 from pathlib import Path
 
+from faults import HELD_OUT_KINDS, TRAINED_KINDS, changed_lines, with_line
+
 import tiltyard
 
-SWAPS = {" + ": " - ", " * ": " + ", " == ": " != ", " < ": " > ", " <= ": " < ", " >= ": " > ", " and ": " or "}
-SWAPS |= {" // ": " % ", " += ": " -= ", "True": "False", "max(": "min(", " = 0": " = 1"}
-SWAPS |= {after: before for before, after in SWAPS.items() if after not in SWAPS}
-mbpp, quixbugs, out = map(Path, sys.argv[1:])
+MAX_PROGRAM_CHARS = 420
+# A fault in a while loop often never ends. The other characters would need quoting in the teacher's command.
+UNSUITABLE = re.compile(r'\bwhile\b|["$`\\]|[^\x00-\x7f]')
+# Every program can lose a `return`, which is the easiest fault to see. So it is a candidate in only this share of them.
+MISSING_RETURN_SHARE = 0.3
+# How many wrong lines the teacher tries before the right one, as drawn for each task.
+WRONG_TRIES = (0, 0, 0, 0, 1, 1, 2)
 
 
 def lines_of(file):
     return list(map(json.loads, file.read_text().splitlines()))
 
 
-def faulty(row, count):
-    """Up to `count` tasks with one fault each. `right` and `fix` are for the solver, and no model sees them."""
-    right = ast.unparse(ast.parse(row["code"])) + "\n"
-    places = [(found.start(), old) for old in SWAPS for found in re.finditer(re.escape(old), right)]
-    task = {"prompt": f"program.py has one fault. {row['text']}\n{row['test_list'][0]}", "id": row["task_id"]}
-    task |= {"right": right, "tests": [row["test_setup_code"], *row["test_list"]]}
-    for at, old in random.Random(row["task_id"]).sample(places, min(count, len(places))):
-        nth, wrong = right.count(SWAPS[old], 0, at) + 1, SWAPS[old].replace("*", r"\*")
-        fix = f"sed -zi 's|{wrong}|{old}|{nth}' program.py"
-        yield task | {"program": right[:at] + SWAPS[old] + right[at + len(old) :], "fix": fix}
+def draw_changes(program, kinds, count, generator):
+    """Return up to `count` of (kind, line number, new line), each of another kind."""
+    changes = changed_lines(program, kinds)
+    if generator.random() > MISSING_RETURN_SHARE:
+        changes.pop("missing_return", None)
+    drawn_kinds = generator.sample(sorted(changes), min(count, len(changes)))
+    return [(kind, *generator.choice(changes[kind])) for kind in drawn_kinds]
+
+
+def faulty(row, kinds, count):
+    """Yield up to `count` tasks with one fault each. `right` and `tries` are for checking and for the teacher."""
+    right = ast.unparse(ast.parse(row["code"]))
+    shown_test = ast.unparse(ast.parse(row["test_list"][0]))
+    if len(right + shown_test) > MAX_PROGRAM_CHARS or UNSUITABLE.search(right) or row["test_setup_code"]:
+        return
+    generator = random.Random(row["task_id"])
+    for kind, number, line in draw_changes(right, kinds, count, generator):
+        program = with_line(right, number, line)
+        repair = (number, right.splitlines()[number - 1])
+        guesses = [
+            guess[1:] for guess in draw_changes(program, TRAINED_KINDS, generator.choice(WRONG_TRIES), generator)
+        ]
+        yield {
+            "prompt": f"program.py has one fault. {row['text']}",
+            "program": f"{program}\n{shown_test}\n",
+            "tests": row["test_list"],
+            "kind": kind,
+            "right": right,
+            "tries": [*(guess for guess in guesses if guess != repair), repair],
+        }
 
 
 def of_quixbugs(row):
@@ -41,25 +74,41 @@ def of_quixbugs(row):
     tests = [f"assert {wrap}({row['name']}(*{given!r})) == {wanted!r}" for given, wanted in row["tests"]]
     # Its own text ends with a comment that describes it and may hold the repair.
     program, _, about = row["buggy"].partition('"""')
-    task = {"prompt": f"program.py has one fault. {about.strip().splitlines()[0]}\n{tests[0]}", "id": row["name"]}
-    return task | {"program": program.strip() + "\n", "right": row["correct"], "tests": tests}
+    return {
+        "prompt": f"program.py has one fault. {about.strip().splitlines()[0]}",
+        "program": f"{program.strip()}\n{tests[0]}\n",
+        "tests": tests,
+        "right": row["correct"],
+    }
 
 
 def sound(tasks):
+    """Return the tasks whose right program passes its tests in the sandbox, and whose faulty one fails them."""
     with tempfile.TemporaryDirectory() as folder:
         tiltyard.duel("column:right", "column:program", tasks, folder, metric="tests")
         right, wrong = (lines_of(Path(folder, f"{side}.jsonl")) for side in ("challenger", "king"))
     return [task for task, ours, theirs in zip(tasks, right, wrong, strict=True) if ours["score"] > theirs["score"]]
 
 
-files = defaultdict(list, quixbugs=sound(list(map(of_quixbugs, lines_of(quixbugs / "quixbugs.jsonl")))))
-distinct = {ast.unparse(ast.parse(row["code"])): row for row in lines_of(mbpp / "mbpp.jsonl")}
-for program, row in distinct.items():
-    name = "test" if row["task_id"] % 4 == 0 else "tasks" if row["task_id"] % 4 == 1 else "shown"
-    files[name] += faulty(row, 0 if len(program) >= 600 else {"tasks": 3, "shown": 2, "test": 1}[name])
-# The teacher's own episodes check the tasks that it shows.
-files |= {name: sound(files[name]) for name in ("test", "tasks")}
-out.mkdir(parents=True, exist_ok=True)
-for name, tasks in files.items():
-    (out / f"{name}.jsonl").write_text("".join(json.dumps(task) + "\n" for task in tasks))
-    print(f"{name}: {len(tasks)} tasks")
+def main(mbpp, quixbugs, out):
+    files = defaultdict(list, quixbugs=list(map(of_quixbugs, lines_of(quixbugs / "quixbugs.jsonl"))))
+    distinct = {ast.unparse(ast.parse(row["code"])): row for row in lines_of(mbpp / "mbpp.jsonl")}
+    for row in distinct.values():
+        if row["task_id"] % 4 == 2:
+            files["test"] += faulty(row, TRAINED_KINDS, count=1)
+            files["new_kinds"] += faulty(row, HELD_OUT_KINDS, count=1)
+        elif row["task_id"] % 16 == 0:
+            files["validation"] += faulty(row, TRAINED_KINDS, count=2)
+        else:
+            files["tasks" if row["task_id"] % 8 == 4 else "shown"] += faulty(row, TRAINED_KINDS, count=2)
+
+    out.mkdir(parents=True, exist_ok=True)
+    for name, tasks in files.items():
+        # The teacher's own episodes check the tasks that it shows.
+        checked = tasks if name == "shown" else sound(tasks)
+        (out / f"{name}.jsonl").write_text("".join(json.dumps(task) + "\n" for task in checked))
+        print(f"{name}: {len(checked)} tasks")
+
+
+if __name__ == "__main__":
+    main(*map(Path, sys.argv[1:]))

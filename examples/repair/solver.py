@@ -1,15 +1,38 @@
-"""The warm start's teacher. It knows the repairs of $SHOWN: it reads the program, undoes the fault, and submits."""
+"""The warm start's teacher, which knows the tasks of $SHOWN.
+
+It reads the program, tries a changed line on a copy, and keeps the copy only if its test passes. Its wrong tries have a
+weight of 0, so the student learns what to do after a failed test, and not to fail it.
+"""
 
 import json
 import os
 from pathlib import Path
 
-FIXES = {task["program"]: task["fix"] for task in map(json.loads, Path(os.environ["SHOWN"]).read_text().splitlines())}
+READ = "grep -n . program.py"
+TRY = 'sed "{}c\\{}" program.py >new.py && python3 new.py 2>/dev/null && cp new.py program.py'
+SUBMIT = "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"
+
+
+def numbered(program):
+    """Return what READ prints."""
+    return "\n".join(f"{number}:{line}" for number, line in enumerate(program.splitlines(), 1) if line)
+
+
+TASKS = map(json.loads, Path(os.environ["SHOWN"]).read_text().splitlines())
+TRIES = {numbered(task["program"]): task["tries"] for task in TASKS}
+
+
+def bash(command, weight=1):
+    return {"content": f"```bash\n{command}\n```", "weight": weight}
 
 
 def solve(messages):
-    if len(messages) == 4:
-        command = FIXES[max((program for program in FIXES if program.strip() in messages[-1]["content"]), key=len)]
-    else:
-        command = "cat program.py" if len(messages) == 2 else "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"
-    return f"```bash\n{command}\n```"
+    observations = [message["content"] for message in messages[2:] if message["role"] == "user"]
+    if not observations:
+        return bash(READ)
+    listing, *results = observations
+    tries = next(tries for program, tries in TRIES.items() if f"\n{program}\n" in listing)
+    if len(results) == len(tries) or (results and results[-1].startswith("<returncode>0<")):
+        return bash(SUBMIT)
+    is_right = len(results) == len(tries) - 1
+    return bash(TRY.format(*tries[len(results)]), weight=int(is_right))

@@ -1,46 +1,96 @@
 """Turn Spider into tasks: python prepare.py SPIDER_FOLDER OUT_FOLDER.
 
-Questions with one query are paraphrases, so they stay in one file. `unseen` holds a fifth of the questions
-about databases that no other file has, `played` holds a quarter of `shown`, and `brief` holds all of it as short chats.
+| file | holds |
+|---|---|
+| brief | the questions from which the model learns SQL, as short chats with no tool calls |
+| played | the questions that the teacher plays. Most are not in `brief`, so the model's own drafts have real mistakes |
+| drafts | the same questions as short chats, for the model to write those drafts |
+| tasks | GRPO's questions |
+| validation, test | new questions about the databases of training. Designs are chosen on the first |
+| unseen | questions about databases that no other file has |
+
+Questions with one query are paraphrases, so they are never on both sides of training and testing.
 """
 
 import hashlib
 import json
 import re
-import sqlite3
 import sys
 from collections import defaultdict
-from contextlib import closing
 from itertools import cycle
 from pathlib import Path
 
+from queries import normal_form, run, tables_read
 
-def brief(row):
-    """An episode without its tool calls: the model picks tables from a list, and is told their columns."""
-    read = {name.lower() for name in re.findall(r"(?i)\b(?:from|join)\s+(\w+)", row["answer"])}
-    with closing(sqlite3.connect(f"file:{row['database']}?mode=ro", uri=True)) as database:
 
-        def names(query, *values):
-            return [name for (name,) in database.execute(query, values)]
+def schema_of(database):
+    """Return the names of each table's columns."""
+    tables = run(database, "SELECT name FROM sqlite_master WHERE type IN ('table', 'view') ORDER BY name")
+    columns = "SELECT name FROM pragma_table_info(?)"
+    return {table: [name for (name,) in run(database, columns, table)] for (table,) in tables}
 
-        tables = names("SELECT name FROM sqlite_master WHERE type IN ('table', 'view') ORDER BY name")
-        picked = [name for name in tables if name.lower() in read]
-        columns = "\n".join(", ".join(names("SELECT name FROM pragma_table_info(?)", name)) for name in picked)
-    turns = f"{row['prompt']}\n{', '.join(tables)}", ", ".join(picked), columns, row["answer"]
+
+def as_task(row, database):
+    """Return a row of Spider as a task. Its query is in normal form, unless that would change its result."""
+    query = " ".join(row["query"].split()).rstrip("; ")
+    normal = normal_form(query, schema_of(database))
+    if run(database, normal) == run(database, query):
+        query = normal
+    return {"prompt": row["question"], "answer": query, "database": str(database)}
+
+
+def as_chat(task):
+    """Return an episode without its tool calls: the model picks tables from a list, and is told their columns."""
+    schema = schema_of(Path(task["database"]))
+    picked = tables_read(task["answer"], schema)
+    columns = "\n".join(", ".join(schema[table]) for table in picked)
+    turns = f"{task['prompt']}\n{', '.join(schema)}", ", ".join(picked), columns, task["answer"]
     return {"messages": [{"role": role, "content": text} for role, text in zip(cycle(["user", "assistant"]), turns)]}
 
 
-source, out = map(Path, sys.argv[1:])
-files = defaultdict(list)
-for split in ("train", "dev"):
-    for row in map(json.loads, (source / f"{split}.jsonl").read_text().splitlines()):
-        query = " ".join(row["query"].split()).rstrip("; ")
-        lot = int(hashlib.sha256(f"{row['db_id']} {query.lower().replace(' ', '')}".encode()).hexdigest(), 16) % 100
-        name = "unseen" if split == "dev" else "test" if lot < 12 else "shown" if lot < 65 else "tasks"
-        database = (source / "database" / f"{row['db_id']}.sqlite").resolve()
-        files[name].append({"prompt": row["question"], "answer": query, "database": str(database)})
-files["unseen"], files["played"] = files["unseen"][::5], files["shown"][::4]
-files["brief"] = list(map(brief, files["shown"]))
-out.mkdir(parents=True, exist_ok=True)
-for name, rows in files.items():
-    (out / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+def lot_of(text):
+    """Return a number from 0 to 99 that depends on the text alone."""
+    return int(hashlib.sha256(text.encode()).hexdigest(), 16) % 100
+
+
+def query_key(row):
+    """Return a text that is the same for a question and its paraphrases."""
+    return row["db_id"] + " " + re.sub(r"\s", "", row["query"]).rstrip(";").lower()
+
+
+def file_of_train_row(row):
+    lot = lot_of(query_key(row))
+    if lot < 5:
+        return "validation"
+    if 12 <= lot < 29:
+        return "test"
+    return "tasks" if 29 <= lot < 41 else "brief"
+
+
+def file_of_dev_row(row, validation_keys):
+    if lot_of(row["db_id"]) < 35:
+        return "unseen_validation" if query_key(row) in validation_keys else "unseen"
+    return "played" if lot_of(query_key(row)) < 50 else "brief"
+
+
+def main(source, out):
+    train, dev = (
+        [*map(json.loads, (source / f"{split}.jsonl").read_text().splitlines())] for split in ("train", "dev")
+    )
+    validation_keys = {query_key(row) for row in dev[::5]}
+    names = [file_of_train_row(row) for row in train] + [file_of_dev_row(row, validation_keys) for row in dev]
+    files = defaultdict(list)
+    for name, row in zip(names, train + dev, strict=True):
+        files[name].append(as_task(row, (source / "database" / f"{row['db_id']}.sqlite").resolve()))
+    files["played"] += files["brief"][::12]
+    files["drafts"] = [as_chat(task) for task in files["played"]]
+    files["brief"] = [as_chat(task) for task in files["brief"]]
+
+    out.mkdir(parents=True, exist_ok=True)
+    for name, rows in files.items():
+        (out / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        print(f"{name}: {len(rows)} questions")
+
+
+if __name__ == "__main__":
+    main(*map(Path, sys.argv[1:]))

@@ -1,21 +1,47 @@
-"""The warm start's teacher. It knows the queries of $SHOWN, and looks at the tables that each one reads."""
+"""The warm start's teacher, which knows the queries of $SHOWN and the student's own drafts of them, in $DRAFTS.
+
+It describes the tables that a query reads, and runs the query before it answers with it. Where the student's draft
+fails or finds nothing, the teacher runs that first and then corrects it. Such a turn has a weight of 0, so the student
+learns the correction and not the mistake.
+"""
 
 import json
 import os
-import re
 from pathlib import Path
 
-ROWS = map(json.loads, Path(os.environ["SHOWN"]).read_text().splitlines())
-QUERIES = {row["prompt"]: row["answer"] for row in ROWS}
+from queries import run, tables_read
+
+
+def lines_of(variable):
+    return map(json.loads, Path(os.environ[variable]).read_text().splitlines())
+
+
+def tries_of(task, draft):
+    """Return the queries to run, of which the last is right."""
+    is_visibly_wrong = draft != task["answer"] and not run(Path(task["database"]), draft)
+    return [draft, task["answer"]] if is_visibly_wrong else [task["answer"]]
+
+
+TRIES = {
+    task["prompt"]: tries_of(task, draft["prediction"])
+    for task, draft in zip(lines_of("SHOWN"), lines_of("DRAFTS"), strict=True)
+}
+
+
+def call(name, **arguments):
+    return {"function": {"name": name, "arguments": arguments}}
 
 
 def solve(messages):
-    query = QUERIES[next(one["content"] for one in messages if one["role"] == "user")]
-    heard = [one["content"] for one in messages if one["role"] == "tool"]
-    if not heard:
-        return {"tool_calls": [{"function": {"name": "tables", "arguments": {}}}]}
-    read = {name.lower() for name in re.findall(r"(?i)\b(?:from|join)\s+(\w+)", query)}
-    tables = [name for name in heard[0].split(", ") if name.lower() in read]
-    if len(heard) > 1 or not tables:
-        return query
-    return {"tool_calls": [{"function": {"name": "describe", "arguments": {"table": name}}} for name in tables]}
+    tries = TRIES[next(message["content"] for message in messages if message["role"] == "user")]
+    results = [message["content"] for message in messages if message["role"] == "tool"]
+    turn = sum(message["role"] == "assistant" for message in messages)
+    if turn == 0:
+        return {"tool_calls": [call("tables")]}
+    if turn == 1:
+        return {"tool_calls": [call("describe", table=name) for name in tables_read(tries[-1], results[0].split(", "))]}
+    tried = turn - 2
+    if tried == len(tries):
+        return tries[-1]
+    is_right = tried == len(tries) - 1
+    return {"tool_calls": [call("query", sql=tries[tried])], "weight": int(is_right)}

@@ -15,6 +15,7 @@ import tiltyard
 from tiltyard import TiltyardError
 from tiltyard.contestants.resolve import open_contestant
 from tiltyard.contestants.settings import AnswerSettings, EnvironmentSettings
+from tiltyard.core.plugins import call_plugin
 from tiltyard.core.storage import read_log
 from tiltyard.data.rows.row import as_prompt
 from tiltyard.environments.factory import EnvironmentFactory
@@ -135,6 +136,7 @@ def test_a_king_that_ran_out_of_turns_had_no_fair_attempt_unless_the_limit_is_th
         (COUNTER | {"metric": "loss"}, "no reference|has no loss"),
         (COUNTER | {"environment_kwargs": {"bonos": 1}}, "Did you mean 'bonus'"),
         (COUNTER | {"environment_kwargs": {"bonus": float("inf")}}, "finite"),
+        ({"environment": "tiltyard.agent:Repair", "environment_kwargs": {"memory_mb": "lots"}}, "of the type int"),
         ({"tools": ["worlds:wait"]}, "no environment with a get_reward"),
         ({"tools": ["worlds:idle"], "metric": "answered"}, "The tool idle cannot be described"),
     ],
@@ -154,6 +156,14 @@ def test_predict_and_chat_play_it_too(tmp_path):
     talk.ask("Count.")
     assert talk.ask("Add 3.", lambda _, piece: heard.append(piece))[0].text == "Done."
     assert heard[1:] == ["[tool] 885443\n", "Done."]
+
+
+def test_a_constructors_argument_that_is_typed_as_text_gets_its_declared_type():
+    def construct(seconds: float, name: str, strict: bool | None = None, bonus=0):
+        return seconds, name, strict, bonus
+
+    typed = {"seconds": "3", "name": "7", "strict": "false", "bonus": "0.5"}
+    assert call_plugin(construct, "here", typed) == (3.0, "7", False, 0.5)
 
 
 def test_the_tutorials_solver_solves_its_environment(tmp_path):

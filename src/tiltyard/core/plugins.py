@@ -15,11 +15,16 @@ from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any
 
+from pydantic import TypeAdapter, ValidationError
+
 from tiltyard.core.errors import TiltyardError, suggest
 from tiltyard.core.hashing import digest, file_hash
 from tiltyard.core.imports import import_fresh, source_files
 from tiltyard.core.keys import watch_for
 from tiltyard.core.migrations.hashes import BUILT_IN_ENVIRONMENTS
+
+# A default of 0 may well stand for any number.
+_PLAIN_TYPES: dict[str, Any] = {"int": int | float, "float": float, "bool": bool}
 
 
 def is_import_path(name: str) -> bool:
@@ -81,13 +86,34 @@ def call_plugin(function: Any, where: str, options: Mapping[str, Any], offered: 
         raise TiltyardError(f"{where}: unknown key {unknown_keys[0]!r}. {hint}")
 
     arguments = {key: value for key, value in offered.items() if takes_any_keyword or key in parameters}
-    arguments.update(options)
+    for key, value in options.items():
+        arguments[key] = _as_declared(value, parameters.get(key), f"{where}: {key}")
     try:
         return function(**arguments)
     except TiltyardError:
         raise
     except Exception as error:
         raise TiltyardError(f"{where}: {type(error).__name__}: {error}") from error
+
+
+def _as_declared(value: Any, parameter: inspect.Parameter | None, where: str) -> Any:
+    """Return a text, as the command line gives every value, as the number or truth value that its parameter takes.
+
+    The parameter's annotation says which that is, or else its default does.
+    """
+    if not isinstance(value, str) or parameter is None:
+        return value
+    is_annotated = parameter.annotation is not parameter.empty
+    declared = parameter.annotation if is_annotated else type(parameter.default)
+    name = declared.__name__ if isinstance(declared, type) else str(declared).removesuffix(" | None")
+    if name not in _PLAIN_TYPES:
+        return value
+    try:
+        return TypeAdapter(_PLAIN_TYPES[name]).validate_python(value)
+    except ValidationError as error:
+        if not is_annotated:
+            return value
+        raise TiltyardError(f"{where} must be of the type {name}, and {value!r} is not.") from error
 
 
 def name_of(function: Any) -> str:

@@ -70,8 +70,8 @@ def begins_combination(positions: Array, game_lengths: list[int]) -> Array:
     index: Array = np.arange(len(positions))
     last: Array = np.repeat(np.cumsum(game_lengths) - 1, game_lengths)
     first: Array = last + 1 - np.repeat(game_lengths, game_lengths)
-    cells = positions["cells"]
-    material = (np.sign(cells) * _MATERIAL[abs(cells)]).sum(axis=1)
+    cells: Array = positions["cells"]
+    material = (np.sign(cells) * _MATERIAL[np.abs(cells)]).sum(axis=1)
 
     def lead_after(plies: int) -> Array:
         later = np.clip(index + plies, first, last)
@@ -107,7 +107,7 @@ def with_knight_promotion(positions: Array, generator: np.random.Generator) -> A
 
     Games hold too few promotions to anything but a queen for a model to learn when one is right.
     """
-    cells = positions["cells"]
+    cells: Array = positions["cells"]
     enemy_king = (cells == -KING).argmax(axis=1)
     is_free = (cells[:, A8:] == 0) & (cells[:, A7:A8] == 0)
     good_files = is_free & attacks_of(KNIGHT, enemy_king)[:, A8:]

@@ -1,6 +1,6 @@
 # run.sh fills in the model, the tasks and the output folder.
 model: {name: runs/repair/warm, use_lora_adapters: true}
-environment: {class_path: "tiltyard.agent:Repair", max_turns: 4}
+environment: {class_path: "tiltyard.agent:Repair", kwargs: {command_seconds: 3}, max_turns: 5}
 data: {provider: runs/repair/data/tasks.jsonl, holdout: 0}
 generation: {num_generations: 6, max_completion_length: 96, max_prompt_length: 1024, temperature: 1.0}
 trainer:

@@ -82,6 +82,17 @@ def of_quixbugs(row):
     }
 
 
+def outline(code):
+    """Return a program with its names numbered, which is the same for the copies that MBPP has under other names."""
+    tree = ast.parse(code)
+    numbers = {}
+    for node in ast.walk(tree):
+        for field in ("id", "arg", "name"):
+            if name := getattr(node, field, None):
+                setattr(node, field, f"_{numbers.setdefault(name, len(numbers))}")
+    return ast.unparse(tree)
+
+
 def sound(tasks):
     """Return the tasks whose right program passes its tests in the sandbox, and whose faulty one fails them."""
     with tempfile.TemporaryDirectory() as folder:
@@ -93,8 +104,11 @@ def sound(tasks):
 def main(mbpp, quixbugs, out):
     files = defaultdict(list, quixbugs=list(map(of_quixbugs, lines_of(quixbugs / "quixbugs.jsonl"))))
     distinct = {ast.unparse(ast.parse(row["code"])): row for row in lines_of(mbpp / "mbpp.jsonl")}
+    not_for_tests = {outline(row["code"]) for row in distinct.values() if row["task_id"] % 4 != 2}
     for row in distinct.values():
         if row["task_id"] % 4 == 2:
+            if outline(row["code"]) in not_for_tests:
+                continue
             files["test"] += faulty(row, TRAINED_KINDS, count=1)
             files["new_kinds"] += faulty(row, HELD_OUT_KINDS, count=1)
         elif row["task_id"] % 16 == 0:

@@ -1,6 +1,6 @@
 # run.sh fills in the model, the tasks and the output folder.
 model: {name: runs/sql/warm, use_lora_adapters: true}
-environment: {class_path: "tiltyard:Database", max_turns: 5}
+environment: {class_path: "tiltyard:Database", max_turns: 6}
 data: {provider: runs/sql/data/tasks.jsonl, holdout: 0}
 generation: {num_generations: 6, max_completion_length: 128, max_prompt_length: 1024, temperature: 1.0}
 rewards: {weights: {sql: 1}}

@@ -7,7 +7,7 @@
 | drafts | the same questions as short chats, for the model to write those drafts |
 | tasks | GRPO's questions |
 | validation, test | new questions about the databases of training. Designs are chosen on the first |
-| unseen | questions about databases that no other file has |
+| unseen_validation, unseen | the same two, about databases that training never sees |
 
 Questions with one query are paraphrases, so they are never on both sides of training and testing.
 """

@@ -3,6 +3,7 @@
 import json
 import sys
 from pathlib import Path
+from typing import Optional
 
 import pytest
 import tiny
@@ -136,7 +137,10 @@ def test_a_king_that_ran_out_of_turns_had_no_fair_attempt_unless_the_limit_is_th
         (COUNTER | {"metric": "loss"}, "no reference|has no loss"),
         (COUNTER | {"environment_kwargs": {"bonos": 1}}, "Did you mean 'bonus'"),
         (COUNTER | {"environment_kwargs": {"bonus": float("inf")}}, "finite"),
-        ({"environment": "tiltyard.agent:Repair", "environment_kwargs": {"memory_mb": "lots"}}, "of the type int"),
+        (
+            {"environment": "tiltyard.agent:Repair", "environment_kwargs": {"memory_mb": "lots"}},
+            "memory_mb must be a number",
+        ),
         ({"tools": ["worlds:wait"]}, "no environment with a get_reward"),
         ({"tools": ["worlds:idle"], "metric": "answered"}, "The tool idle cannot be described"),
     ],
@@ -159,7 +163,7 @@ def test_predict_and_chat_play_it_too(tmp_path):
 
 
 def test_a_constructors_argument_that_is_typed_as_text_gets_its_declared_type():
-    def construct(seconds: float, name: str, strict: bool | None = None, bonus=0):
+    def construct(seconds: float, name: str, strict: Optional[bool] = None, bonus=0):  # noqa: UP045
         return seconds, name, strict, bonus
 
     typed = {"seconds": "3", "name": "7", "strict": "false", "bonus": "0.5"}

@@ -137,6 +137,9 @@ def test_mixed_tasks_come_first_then_untried_ones_and_tied_ones_last():
     history = TaskHistory(rows=6, seed=0)
     history.record([Task(0, 0), Task(1, 0), Task(2, 0), Task(5, 0)], tied=[False, False, True, False])
     history.record([Task(0, 0), *[Task(5, 0)] * 3], tied=[False] * 4)
+    with pytest.raises(MemoryError), history.undone_on_error():
+        history.record([Task(1, 3)], tied=[True])
+        raise MemoryError
     restored = TaskHistory(rows=6, seed=0)
     restored.restore(history.state())
     expected = [Task(1, 0), Task(0, 0), Task(3, 7), Task(5, 0), Task(2, 7)]

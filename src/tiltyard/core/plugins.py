@@ -12,8 +12,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from types import CodeType, FunctionType
-from typing import Any
+from types import CodeType, FunctionType, UnionType
+from typing import Any, Union, get_args, get_origin
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -23,8 +23,13 @@ from tiltyard.core.imports import import_fresh, source_files
 from tiltyard.core.keys import watch_for
 from tiltyard.core.migrations.hashes import BUILT_IN_ENVIRONMENTS
 
-# A default of 0 may well stand for any number.
-_PLAIN_TYPES: dict[str, Any] = {"int": int | float, "float": float, "bool": bool}
+# What a text is turned into, by the types that its parameter allows. A default of 0 may well stand for any number.
+_PLAIN_TYPES: dict[tuple[str, ...], tuple[str, Any]] = {
+    ("int",): ("a number", int | float),
+    ("float", "int"): ("a number", int | float),
+    ("float",): ("a number", float),
+    ("bool",): ("true or false", bool),
+}
 
 
 def is_import_path(name: str) -> bool:
@@ -86,8 +91,8 @@ def call_plugin(function: Any, where: str, options: Mapping[str, Any], offered: 
         raise TiltyardError(f"{where}: unknown key {unknown_keys[0]!r}. {hint}")
 
     arguments = {key: value for key, value in offered.items() if takes_any_keyword or key in parameters}
-    for key, value in options.items():
-        arguments[key] = _as_declared(value, parameters.get(key), f"{where}: {key}")
+    arguments.update(options)
+    arguments.update(typed_options(function, options, where))
     try:
         return function(**arguments)
     except TiltyardError:
@@ -96,24 +101,34 @@ def call_plugin(function: Any, where: str, options: Mapping[str, Any], offered: 
         raise TiltyardError(f"{where}: {type(error).__name__}: {error}") from error
 
 
-def _as_declared(value: Any, parameter: inspect.Parameter | None, where: str) -> Any:
-    """Return a text, as the command line gives every value, as the number or truth value that its parameter takes.
+def typed_options(function: Any, options: Mapping[str, Any], where: str) -> dict[str, Any]:
+    """Return those options that are texts, as the command line gives them, and stand for a number or a truth value.
 
-    The parameter's annotation says which that is, or else its default does.
+    They come back converted. A parameter's annotation says what it takes, or else its default does.
     """
-    if not isinstance(value, str) or parameter is None:
-        return value
-    is_annotated = parameter.annotation is not parameter.empty
-    declared = parameter.annotation if is_annotated else type(parameter.default)
-    name = declared.__name__ if isinstance(declared, type) else str(declared).removesuffix(" | None")
-    if name not in _PLAIN_TYPES:
-        return value
-    try:
-        return TypeAdapter(_PLAIN_TYPES[name]).validate_python(value)
-    except ValidationError as error:
-        if not is_annotated:
-            return value
-        raise TiltyardError(f"{where} must be of the type {name}, and {value!r} is not.") from error
+    typed = {}
+    for name, parameter in inspect.signature(function).parameters.items():
+        is_annotated = parameter.annotation is not parameter.empty
+        type_names = _type_names(parameter.annotation if is_annotated else type(parameter.default))
+        if not isinstance(options.get(name), str) or type_names not in _PLAIN_TYPES:
+            continue
+        description, plain_type = _PLAIN_TYPES[type_names]
+        try:
+            typed[name] = TypeAdapter(plain_type).validate_python(options[name])
+        except ValidationError as error:
+            if is_annotated:
+                raise TiltyardError(f"{where}: {name} must be {description}, and {options[name]!r} is not.") from error
+    return typed
+
+
+def _type_names(annotation: Any) -> tuple[str, ...]:
+    """Return the sorted names of the types that an annotation allows, other than None."""
+    if isinstance(annotation, str):
+        names = annotation.split(" | ")
+    else:
+        members = get_args(annotation) if get_origin(annotation) in (Union, UnionType) else [annotation]
+        names = [getattr(member, "__name__", "") for member in members]
+    return tuple(sorted(set(names) - {"None", "NoneType"}))
 
 
 def name_of(function: Any) -> str:

@@ -17,7 +17,7 @@ from tiltyard.contestants.contestant import Contestant
 from tiltyard.contestants.settings import EnvironmentSettings
 from tiltyard.core.errors import TiltyardError, first_line
 from tiltyard.core.hashing import digest, seed_of
-from tiltyard.core.plugins import call_plugin, imports_hash, load_plugin, name_of, source_hash
+from tiltyard.core.plugins import call_plugin, imports_hash, load_plugin, name_of, source_hash, typed_options
 from tiltyard.data.files.records import column_key
 from tiltyard.data.rows.dedup import near_duplicate_keys
 from tiltyard.data.rows.row import Row
@@ -80,7 +80,10 @@ class EnvironmentFactory:
         if not self:
             return []
         code = [(source_hash(plugin), imports_hash(plugin)) for plugin in [self.factory, *self.functions] if plugin]
-        return [digest(self.settings.model_dump(mode="json"), self.schemas, code)]
+        settings = self.settings.model_dump(mode="json")
+        if self.factory:
+            settings["environment_kwargs"] |= typed_options(self.factory, self.settings.environment_kwargs, self.name)
+        return [digest(settings, self.schemas, code)]
 
     @property
     def loaded(self) -> dict[str, Any]:

@@ -21,11 +21,9 @@ def stored_chess_defaults(out: Path, overwrite: bool, preset: str) -> dict[str, 
 
 def stored_chess_steps(out: Path, overwrite: bool, epochs: float) -> int | None:
     """Return the steps that so many epochs took in a release's taught run, which found other positions in the games."""
-    record = released_record(out, overwrite)
-    stored = record.get("settings", {})
-    if stored.get("teacher") and stored.get("epochs") == epochs and not stored.get("max_steps"):
-        return record.get("steps")
-    return None
+    length = released_record(out, overwrite).get("released_length", {})
+    steps: int | None = length.get("steps")
+    return steps if length.get("epochs") == epochs else None
 
 
 def is_added_weight(name: str, entry_format: int) -> bool:

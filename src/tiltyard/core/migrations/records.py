@@ -62,7 +62,10 @@ def _run_1_to_2(record: Record) -> None:
     if record.get("kind") == "robot":
         record["settings"] = robot_model_settings(record["settings"])
     if record.get("kind") == "chess":
-        record["settings"].pop("practice", None)
+        settings = record["settings"]
+        settings.pop("practice", None)
+        if settings.get("teacher") and not settings.get("max_steps"):
+            record["released_length"] = {"epochs": settings.get("epochs"), "steps": record.get("steps")}
     record[HAS_RELEASED_DEFAULTS] = True
     _hide_keys_in_command(record)
 

@@ -110,7 +110,8 @@ class Grpo(LanguageObjective):
         """Make a new draw if one is due, and cut this step's part of the draw into micro-batches."""
         # A step that ran out of memory is repeated, and then keeps its draw.
         if number % self.steps_per_draw == 0 and number != self._drawn_at_step:
-            self._draw_tally = self._draw(number, rows)
+            with self.history.undone_on_error():
+                self._draw_tally = self._draw(number, rows)
             self._drawn_at_step = number
         tally = self._draw_tally if number == self._drawn_at_step else {}
 

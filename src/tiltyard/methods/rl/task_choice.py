@@ -4,7 +4,8 @@ A group teaches something only if its rewards differ. A task that the model alwa
 again, and one that it sometimes solves is likely not to.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from itertools import cycle, islice
 from typing import NamedTuple
 
@@ -46,6 +47,16 @@ class TaskHistory:
         for task, is_tied in zip(tasks, tied, strict=True):
             visits = self.latest[task.row].visits if task.row in self.latest else 0
             self.latest[task.row] = _LatestGroup(task.step, visits + 1, mixed=not is_tied)
+
+    @contextmanager
+    def undone_on_error(self) -> Iterator[None]:
+        """Forget what was recorded within the block if it fails, since a draw that runs out of memory is repeated."""
+        before = dict(self.latest)
+        try:
+            yield
+        except Exception:
+            self.latest = before
+            raise
 
     def choose(self, count: int, step: int, busy: Collection[int]) -> list[Task]:
         """Return the tasks that are likeliest to be mixed. The `busy` rows are left out, unless there are no others.

@@ -6,10 +6,10 @@ generation: {num_generations: 6, max_completion_length: 128, max_prompt_length: 
 rewards: {weights: {sql: 1}}
 trainer:
   output_dir: runs/sql/rl
-  max_steps: 24
-  per_device_train_batch_size: 48
+  max_steps: 30
+  per_device_train_batch_size: 24
   gradient_accumulation_steps: 1
-  learning_rate: 2e-4
+  learning_rate: 3e-4
   warmup_steps: 2
   save_steps: 5
   shuffle_dataset: true

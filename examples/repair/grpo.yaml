@@ -5,7 +5,7 @@ data: {provider: runs/repair/data/tasks.jsonl, holdout: 0}
 generation: {num_generations: 6, max_completion_length: 96, max_prompt_length: 1024, temperature: 1.0}
 trainer:
   output_dir: runs/repair/rl
-  max_steps: 30
+  max_steps: 22
   per_device_train_batch_size: 24
   gradient_accumulation_steps: 1
   learning_rate: 3e-4

@@ -6,7 +6,7 @@ generation: {num_generations: 6, max_completion_length: 128, max_prompt_length: 
 rewards: {weights: {sql: 1}}
 trainer:
   output_dir: runs/sql/rl
-  max_steps: 30
+  max_steps: 20
   per_device_train_batch_size: 24
   gradient_accumulation_steps: 1
   learning_rate: 3e-4

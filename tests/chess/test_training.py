@@ -128,7 +128,7 @@ def test_code_in_a_folder_runs_only_when_trusted(entries, tmp_path):
     (folder / "model.py").write_text("raise SystemExit")
     assert Player(folder, cpu=True).model.config.n_embd == 32
     config = json.loads((folder / "config.json").read_text())
-    for change, message in (({"model_type": "theirs"}, "--trust-remote-code"), ({"tiltyard_format": 2}, "newer")):
+    for change, message in (({"model_type": "theirs"}, "--trust-remote-code"), ({"tiltyard_format": 9}, "newer")):
         (folder / "config.json").write_text(json.dumps(config | change))
         with pytest.raises(TiltyardError, match=message):
             Player(folder, cpu=True)

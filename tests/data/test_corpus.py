@@ -145,7 +145,7 @@ def test_a_stutter_says_the_last_tokens_again_and_only_the_text_is_trained():
     branch = with_stutters(Branch.of([0], text), np.random.default_rng(0))
     assert branch.ids[branch.trained].tolist() == text.tolist()
     added = np.flatnonzero(~branch.trained)[1:]
-    assert len(added) > 20 and all(branch.ids[at] in branch.ids[at - 3 : at] for at in added)
+    assert len(added) > 20 and all(branch.ids[at] in branch.ids[max(0, at - 3) : at] for at in added)
 
 
 @given(strategies.text())

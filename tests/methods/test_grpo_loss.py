@@ -32,7 +32,7 @@ REWARDS[4:8], REWARDS[1, 1] = 0.25, np.nan
 
 
 class Fixed(Grpo):
-    def rollouts(self, step, rows):
+    def rollouts(self, step, tasks, redraw=0):
         answers = [self.answer(at // 4, ids) for at, ids in enumerate(COMPLETIONS)]
         return [list(zip(answers[at : at + 4], REWARDS[at : at + 4], strict=True)) for at in range(0, 12, 4)]
 
@@ -205,7 +205,7 @@ def test_the_inner_weight_scales_the_penalty_inside_thinking_alone(llama):
     before, inside, after = encode("<think>"), encode("one and two"), [*encode("</think>three"), END]
 
     class Thinker(Fixed):
-        def rollouts(self, step, rows):
+        def rollouts(self, step, tasks, redraw=0):
             return [[(self.answer(0, before + inside + after), [0, 0])] * 4]
 
     objective = build(policy, inner=0.25, kind=Thinker, beta=2.0)

@@ -8,7 +8,7 @@ rewards: {weights: {sql: 1}}
 objective: {name: grpo}
 trainer:
   output_dir: runs/sql/rl
-  max_steps: 16
+  max_steps: 10
   per_device_train_batch_size: 24
   gradient_accumulation_steps: 1
   learning_rate: 1.5e-4

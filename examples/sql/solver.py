@@ -9,16 +9,27 @@ import json
 import os
 from pathlib import Path
 
-from queries import run, tables_read
+from queries import tables_read
+
+from tiltyard.scoring.subprocesses import SubprocessFailed, call_with_limits
 
 
 def lines_of(variable):
     return map(json.loads, Path(os.environ[variable]).read_text().splitlines())
 
 
+def finds_rows(database, draft):
+    """Return whether a draft runs and finds anything. A model wrote it, so it runs as the `query` tool's do."""
+    try:
+        _, count = call_with_limits("tiltyard.scoring.sql_query:select", database, draft, 0, seconds=5)
+    except SubprocessFailed:
+        return False
+    return count > 0
+
+
 def tries_of(task, draft):
     """Return the queries to run, of which the last is right."""
-    is_visibly_wrong = draft != task["answer"] and not run(Path(task["database"]), draft)
+    is_visibly_wrong = draft != task["answer"] and not finds_rows(task["database"], draft)
     return [draft, task["answer"]] if is_visibly_wrong else [task["answer"]]
 
 

@@ -110,8 +110,8 @@ def test_training_follows_the_cpu_and_resumes(model, tmp_path, precision, full):
 
 
 def test_dpo_and_grpo_win_their_duels(model, tmp_path):
-    pairs = [{"prompt": row["prompt"], "chosen": row["answer"], "rejected": "no no"} for row in tiny.sums(60)]
-    assert tiltyard.dpo(model, pairs, tmp_path / "dpo", holdout=12, lr=5e-3, epochs=2).verdict == "go"
+    pairs = [{"prompt": row["prompt"], "chosen": row["answer"], "rejected": "no no"} for row in tiny.sums(90)]
+    assert tiltyard.dpo(model, pairs, tmp_path / "dpo", holdout=30, lr=5e-3, epochs=2).duel.interval[0] > 0
     changes = [
         "trainer.cpu=false",
         "trainer.bf16=true",

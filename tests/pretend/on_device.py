@@ -3,7 +3,6 @@
 test_pretend_device.py runs this file in a process of its own. To run a part of it, name it to pytest directly.
 """
 
-import shutil
 import sys
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -13,7 +12,7 @@ import tiny
 import torch
 from commands import COMMANDS
 from pretend import device, jobs
-from safetensors.torch import load_file
+from pretend.comparing import TOLERANCES, assert_follows, inputs, last_checkpoint, near, train_twice  # noqa: F401
 from serving.conftest import served  # noqa: F401
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -25,21 +24,6 @@ from tiltyard.training.learner import Learner
 
 DEVICE = device.install()
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
-# How far a figure may be from the CPU's, as a share of it.
-TOLERANCES = {"fp16": 0.01, "bf16": 0.05}
-
-
-@pytest.fixture(scope="module", autouse=True)
-def inputs(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(jobs.write_inputs(tmp_path_factory.mktemp("device") / "inputs"))
-        for module in ("training.job", "arena.duel"):  # Pages would be most of the time, and use no device.
-            patch.setattr(f"tiltyard.{module}.write_report", lambda _: None)
-        patch.setattr("gc.collect", lambda: 0)  # And this much of the rest.
-        patch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)  # The CPU's runs are then all in fp32.
-        # A random model's turns would all get the lowest reward, and so no gradient.
-        patch.setattr("tiltyard.agent.training.turn_reward", lambda text, *_: sum(text.encode()) / 1000)
-        yield
 
 
 @contextmanager
@@ -79,39 +63,6 @@ def test_the_device_refuses_what_a_gpu_would():
             attempt()
 
 
-def near(expected, tolerance):
-    return pytest.approx(expected, rel=tolerance, abs=tolerance / 10)
-
-
-def last_checkpoint(run):
-    """Every tensor of it: the weights, the optimisers' state and the objective's."""
-    return load_file(run / f"checkpoints/step-{jobs.STEPS:08d}/state.safetensors")
-
-
-def train_twice(train, out, monkeypatch):
-    """Train to the end, then again from the folder as it was halfway. Returns the first run's folder."""
-    halfway = out.with_name("halfway")
-    unbroken = out.with_name("unbroken")
-    step = Learner.step
-    steps = []
-
-    def copy_and_step(learner):
-        learner.settings._fill_in(save_steps=jobs.HALFWAY)  # Not every command has that flag.
-        if learner.done == jobs.HALFWAY and not halfway.exists():
-            shutil.copytree(out, halfway)
-        steps.append(learner.done)
-        return step(learner)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Learner, "step", copy_and_step)
-        train(out)
-        out.rename(unbroken)
-        halfway.rename(out)
-        train(out)
-    assert steps == [*range(jobs.STEPS), *range(jobs.HALFWAY, jobs.STEPS)]
-    return unbroken
-
-
 @pytest.mark.parametrize("name", jobs.TRAINING)
 def test_training_follows_the_cpu_and_resumes_exactly(name, tmp_path, monkeypatch):
     train = jobs.TRAINING[name]
@@ -122,7 +73,7 @@ def test_training_follows_the_cpu_and_resumes_exactly(name, tmp_path, monkeypatc
         if not isinstance(optimizer, torch.optim.LBFGS):  # A head's linear solution is found on the CPU.
             updated.update(part.device for group in optimizer.param_groups for part in group["params"])
 
-    for precision, tolerance in TOLERANCES.items():
+    for precision in TOLERANCES:
         resumed = tmp_path / precision / "run"
         with on_device(precision), register_optimizer_step_pre_hook(note_devices):
             unbroken = train_twice(train, resumed, monkeypatch)
@@ -131,12 +82,7 @@ def test_training_follows_the_cpu_and_resumes_exactly(name, tmp_path, monkeypatc
 
         assert tiny.column(resumed, "loss") == tiny.column(unbroken, "loss")
         torch.testing.assert_close(last_checkpoint(resumed), last_checkpoint(unbroken), rtol=0, atol=0)
-
-        assert min(tiny.column(unbroken, "grad_norm")) > 0
-        for figure, slack in (("loss", 1), ("grad_norm", 3)):
-            expected = tiny.column(tmp_path / "cpu", figure)[: jobs.COMPARABLE_STEPS.get(name)]
-            found = tiny.column(unbroken, figure)[: len(expected)]
-            assert found == near(expected, slack * tolerance), (precision, figure)
+        assert_follows(unbroken, tmp_path / "cpu", name, precision)
 
 
 @pytest.mark.parametrize("name", jobs.ANSWERING)

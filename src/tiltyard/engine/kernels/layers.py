@@ -18,6 +18,14 @@ LowRank = tuple[Tensor, Tensor]
 """An adapter's share in a result, as the factors of `left @ right.T`. They are [token, rank] and [width, rank]."""
 
 
+def _as_output(result: Tensor) -> Tensor:
+    """Return a tensor that an autograd function may return, though it was last written in place.
+
+    When torch 2.11 compiles such a function, that tensor passes back a gradient of zero. Inductor removes the copy.
+    """
+    return result.clone() if torch.compiler.is_compiling() else result
+
+
 class FrozenLinears:
     """The frozen base weights of some linear layers that read one input."""
 
@@ -50,7 +58,7 @@ class LoraProducts(torch.autograd.Function):
         ctx.save_for_backward(x, low_rank, lora_a, *lora_bs)
         ctx.frozen = frozen
         by_layer = low_rank.split([lora_b.shape[1] for lora_b in lora_bs], dim=1)
-        return tuple(frozen.forward(x, zip(by_layer, lora_bs, strict=True)))
+        return tuple(map(_as_output, frozen.forward(x, zip(by_layer, lora_bs, strict=True))))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
@@ -70,7 +78,7 @@ class RmsNorm(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.epsilon = epsilon
-        return rms_norm(x, weight, epsilon)
+        return _as_output(rms_norm(x, weight, epsilon))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
@@ -107,7 +115,7 @@ class Rope(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         ctx.save_for_backward(cos, sin)
-        return apply_rope(x, cos, sin)
+        return _as_output(apply_rope(x, cos, sin))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
@@ -135,7 +143,7 @@ class Glu(torch.autograd.Function):
     def forward(ctx: Any, gate: Tensor, up: Tensor, is_gelu: bool) -> Tensor:
         ctx.save_for_backward(gate, up)
         ctx.is_gelu = is_gelu
-        return glu(gate, up, is_gelu)
+        return _as_output(glu(gate, up, is_gelu))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:

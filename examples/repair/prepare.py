@@ -104,17 +104,19 @@ def sound(tasks):
 def main(mbpp, quixbugs, out):
     files = defaultdict(list, quixbugs=list(map(of_quixbugs, lines_of(quixbugs / "quixbugs.jsonl"))))
     distinct = {ast.unparse(ast.parse(row["code"])): row for row in lines_of(mbpp / "mbpp.jsonl")}
-    not_for_tests = {outline(row["code"]) for row in distinct.values() if row["task_id"] % 4 != 2}
+    not_for_tests = {outline(row["code"]) for row in distinct.values() if row["task_id"] % 4 != 1}
     for row in distinct.values():
-        if row["task_id"] % 4 == 2:
+        if row["task_id"] % 4 == 1:
             if outline(row["code"]) in not_for_tests:
                 continue
             files["test"] += faulty(row, TRAINED_KINDS, count=1)
             files["new_kinds"] += faulty(row, HELD_OUT_KINDS, count=1)
         elif row["task_id"] % 16 == 0:
             files["validation"] += faulty(row, TRAINED_KINDS, count=2)
+        elif row["task_id"] % 4 == 0:
+            files["tasks"] += faulty(row, TRAINED_KINDS, count=4)
         else:
-            files["tasks" if row["task_id"] % 8 == 4 else "shown"] += faulty(row, TRAINED_KINDS, count=2)
+            files["shown"] += faulty(row, TRAINED_KINDS, count=2)
 
     out.mkdir(parents=True, exist_ok=True)
     for name, tasks in files.items():

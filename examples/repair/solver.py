@@ -8,9 +8,11 @@ import json
 import os
 from pathlib import Path
 
+from tiltyard.agent.envs.repair import SUBMIT
+from tiltyard.agent.turns.protocol import bash
+
 READ = "grep -n . program.py"
 TRY = 'sed "{}c\\{}" program.py >new.py && python3 new.py 2>/dev/null && cp new.py program.py'
-SUBMIT = "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"
 
 
 def numbered(program):
@@ -22,10 +24,6 @@ TASKS = map(json.loads, Path(os.environ["SHOWN"]).read_text().splitlines())
 TRIES = {numbered(task["program"]): task["tries"] for task in TASKS}
 
 
-def bash(command, weight=1):
-    return {"content": f"```bash\n{command}\n```", "weight": weight}
-
-
 def solve(messages):
     observations = [message["content"] for message in messages[2:] if message["role"] == "user"]
     if not observations:
@@ -35,4 +33,4 @@ def solve(messages):
     if len(results) == len(tries) or (results and results[-1].startswith("<returncode>0<")):
         return bash(SUBMIT)
     is_right = len(results) == len(tries) - 1
-    return bash(TRY.format(*tries[len(results)]), weight=int(is_right))
+    return {"content": bash(TRY.format(*tries[len(results)])), "weight": int(is_right)}

@@ -2,6 +2,7 @@
 
 | file | holds |
 |---|---|
+| synthetic | questions that templates made, as short chats, from which the model learns the databases of training |
 | brief | the questions from which the model learns SQL, as short chats with no tool calls |
 | played | the questions that the teacher plays. Most are not in `brief`, so the model's own drafts have real mistakes |
 | drafts | the same questions as short chats, for the model to write those drafts |
@@ -20,14 +21,10 @@ from collections import defaultdict
 from itertools import cycle
 from pathlib import Path
 
-from queries import normal_form, run, tables_read
+from queries import normal_form, run, schema_of, tables_read
+from synthetic import synthetic_tasks
 
-
-def schema_of(database):
-    """Return the names of each table's columns."""
-    tables = run(database, "SELECT name FROM sqlite_master WHERE type IN ('table', 'view') ORDER BY name")
-    columns = "SELECT name FROM pragma_table_info(?)"
-    return {table: [name for (name,) in run(database, columns, table)] for (table,) in tables}
+SYNTHETIC_QUESTIONS = 2400
 
 
 def as_task(row, database):
@@ -62,9 +59,9 @@ def file_of_train_row(row):
     lot = lot_of(query_key(row))
     if lot < 5:
         return "validation"
-    if 12 <= lot < 29:
+    if 29 <= lot < 46:
         return "test"
-    return "tasks" if 29 <= lot < 41 else "brief"
+    return "tasks" if 12 <= lot < 29 else "brief"
 
 
 def file_of_dev_row(row, validation_keys):
@@ -82,6 +79,11 @@ def main(source, out):
     files = defaultdict(list)
     for name, row in zip(names, train + dev, strict=True):
         files[name].append(as_task(row, (source / "database" / f"{row['db_id']}.sqlite").resolve()))
+    # A synthetic query may by chance be a held-out question's, and is then left out.
+    held_out = {task["answer"].lower() for name in ("tasks", "validation", "test") for task in files[name]}
+    databases = sorted({Path(task["database"]) for task in files["tasks"] + files["test"]})
+    synthetic = [task for one in databases for task in synthetic_tasks(one, SYNTHETIC_QUESTIONS // len(databases))]
+    files["synthetic"] = [as_chat(task) for task in synthetic if task["answer"].lower() not in held_out]
     files["played"] += files["brief"][::12]
     files["drafts"] = [as_chat(task) for task in files["played"]]
     files["brief"] = [as_chat(task) for task in files["brief"]]

@@ -50,7 +50,9 @@ def solve(messages):
     if turn == 0:
         return {"tool_calls": [call("tables")]}
     if turn == 1:
-        return {"tool_calls": [call("describe", table=name) for name in tables_read(tries[-1], results[0].split(", "))]}
+        # It first lists the tables, as in a brief chat. A student that chose them call by call often named one twice.
+        tables = tables_read(tries[-1], results[0].split(", "))
+        return {"content": ", ".join(tables), "tool_calls": [call("describe", table=name) for name in tables]}
     tried = turn - 2
     if tried == len(tries):
         return tries[-1]

@@ -14,6 +14,8 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatch
 from pathlib import Path, PurePosixPath
 
+import joblib
+
 from tiltyard.agent.turns.protocol import NO_COMMAND, NO_COMMAND_EXIT_CODE, bash, command_of, is_submission, observation
 from tiltyard.contestants.contestant import Answer
 from tiltyard.core.errors import TiltyardError
@@ -29,6 +31,8 @@ _SYSTEM = (
 _WORKDIR = "/testbed"
 _PROGRAM_FILE = "program.py"
 _MAX_EDIT_BYTES = 2**22
+_OPEN_PER_CORE = 4
+_MAX_OPEN = 64
 # Tests, and the files that tell a runner which tests there are.
 _PROTECTED = (
     *("test", "tests", "__tests__", "spec", "test_*", "*_test.*", "*.test.*", "*.spec.*", "conftest.py", ".*"),
@@ -59,6 +63,8 @@ class Repair(Environment):
     """
 
     _task_columns = ("repository", "program", "test_command", "tests", "hidden")
+    # An episode's command may keep a core busy, and all of a round's commands start together.
+    max_open = min(_MAX_OPEN, max(Environment.max_open, _OPEN_PER_CORE * joblib.cpu_count()))
 
     def __init__(
         self, command_seconds: float = 30, test_seconds: float = 300, memory_mb: int = 2048, output_chars: int = 10_000

@@ -28,7 +28,7 @@ class KVCache:
         self._windows = windows
         self._layers: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def prefill_attention(self, tree: Tree, first_slot: int, past: LayerKV) -> Attend:
+    def prefill_attention(self, tree: Tree, first_slot: int, past: LayerKV, device: torch.device) -> Attend:
         """Return the attention of a tree of prompts, which also copies each prompt's keys and values into a slot.
 
         The slots follow one another from `first_slot`. `past` is a cached prefix of all the prompts, or is empty.
@@ -38,6 +38,7 @@ class KVCache:
         nodes = torch.cat([torch.as_tensor(path) for path in tree.paths])
         positions = torch.as_tensor(tree.positions)[nodes]
         slots = torch.repeat_interleave(torch.tensor([len(path) for path in tree.paths])) + first_slot
+        nodes, positions, slots = (indices.to(device) for indices in (nodes, positions, slots))
 
         def store_and_attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
             if layer not in self._layers:

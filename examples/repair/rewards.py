@@ -1,0 +1,19 @@
+"""A reward beside the environment's own, which alone would leave a group tied wherever all its episodes fail."""
+
+MOST_TRIES = 4
+
+
+def new_tries(completions, **_):
+    """Return 1 for an episode whose last try passed its test, and otherwise a share for each different try.
+
+    A warm start tends to repeat a line that has just failed, which can never succeed.
+    """
+    return [_score(messages) for messages in completions]
+
+
+def _score(messages):
+    turns = zip(messages[::2], messages[1::2], strict=False)
+    tries = [(command["content"], result["content"]) for command, result in turns if "new.py" in command["content"]]
+    if tries and tries[-1][1].startswith("<returncode>0<"):
+        return 1.0
+    return len({command for command, _ in tries}) / MOST_TRIES

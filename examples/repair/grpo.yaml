@@ -8,10 +8,10 @@ rewards: {weights: {"rewards.py:new_tries": 0.25}}
 objective: {name: grpo}
 trainer:
   output_dir: runs/repair/rl
-  max_steps: 16
-  per_device_train_batch_size: 32
+  max_steps: 30
+  per_device_train_batch_size: 64
   gradient_accumulation_steps: 1
-  learning_rate: 1.5e-4
+  learning_rate: 2.0e-4
   warmup_steps: 0
   lr_scheduler_type: linear
   save_steps: 5

@@ -2,14 +2,14 @@
 
 | file | holds |
 |---|---|
-| synthetic | questions that templates made, as short chats, from which the model learns the databases of training |
 | brief | the questions from which the model learns SQL, as short chats with no tool calls |
-| played | the questions that the teacher plays. Most are not in `brief`, so the model's own drafts have real mistakes |
-| drafts | the same questions as short chats, for the model to write those drafts |
+| played | the questions that the teacher plays: those of `drafts`, and then half of those of `brief` |
+| drafts | short chats that are not in `brief`, so that the model's own answers to them have real mistakes |
 | tasks | GRPO's questions |
 | validation, test | new questions about the databases of training. Designs are chosen on the first |
 | unseen_validation, unseen | the same two, about databases that training never sees |
 
+A prompt is a question and the names of its database's tables.
 Questions with one query are paraphrases, so they are never on both sides of training and testing.
 """
 
@@ -18,22 +18,29 @@ import json
 import re
 import sys
 from collections import defaultdict
+from functools import cache
 from itertools import cycle
 from pathlib import Path
 
-from queries import normal_form, run, schema_of, tables_read
-from synthetic import synthetic_tasks
+from queries import normal_form, run, tables_read
 
-SYNTHETIC_QUESTIONS = 2400
+
+@cache
+def schema_of(database):
+    """Return the names of each table's columns."""
+    tables = run(database, "SELECT name FROM sqlite_master WHERE type IN ('table', 'view') ORDER BY name")
+    columns = "SELECT name FROM pragma_table_info(?)"
+    return {table: [name for (name,) in run(database, columns, table)] for (table,) in tables}
 
 
 def as_task(row, database):
     """Return a row of Spider as a task. Its query is in normal form, unless that would change its result."""
     query = " ".join(row["query"].split()).rstrip("; ")
-    normal = normal_form(query, schema_of(database))
+    schema = schema_of(database)
+    normal = normal_form(query, schema)
     if run(database, normal) == run(database, query):
         query = normal
-    return {"prompt": row["question"], "answer": query, "database": str(database)}
+    return {"prompt": f"{row['question']}\n{', '.join(schema)}", "answer": query, "database": str(database)}
 
 
 def as_chat(task):
@@ -41,7 +48,7 @@ def as_chat(task):
     schema = schema_of(Path(task["database"]))
     picked = tables_read(task["answer"], schema)
     columns = "\n".join(", ".join(schema[table]) for table in picked)
-    turns = f"{task['prompt']}\n{', '.join(schema)}", ", ".join(picked), columns, task["answer"]
+    turns = task["prompt"], ", ".join(picked), columns, task["answer"]
     return {"messages": [{"role": role, "content": text} for role, text in zip(cycle(["user", "assistant"]), turns)]}
 
 
@@ -59,9 +66,9 @@ def file_of_train_row(row):
     lot = lot_of(query_key(row))
     if lot < 5:
         return "validation"
-    if 29 <= lot < 46:
-        return "test"
-    return "tasks" if 12 <= lot < 29 else "brief"
+    if 12 <= lot < 29:
+        return "tasks"
+    return "test" if 29 <= lot < 41 else "brief"
 
 
 def file_of_dev_row(row, validation_keys):
@@ -79,13 +86,8 @@ def main(source, out):
     files = defaultdict(list)
     for name, row in zip(names, train + dev, strict=True):
         files[name].append(as_task(row, (source / "database" / f"{row['db_id']}.sqlite").resolve()))
-    # A synthetic query may by chance be a held-out question's, and is then left out.
-    held_out = {task["answer"].lower() for name in ("tasks", "validation", "test") for task in files[name]}
-    databases = sorted({Path(task["database"]) for task in files["tasks"] + files["test"]})
-    synthetic = [task for one in databases for task in synthetic_tasks(one, SYNTHETIC_QUESTIONS // len(databases))]
-    files["synthetic"] = [as_chat(task) for task in synthetic if task["answer"].lower() not in held_out]
-    files["played"] += files["brief"][::12]
     files["drafts"] = [as_chat(task) for task in files["played"]]
+    files["played"] += files["brief"][::2]
     files["brief"] = [as_chat(task) for task in files["brief"]]
 
     out.mkdir(parents=True, exist_ok=True)

@@ -3,7 +3,6 @@
 import re
 import sqlite3
 from contextlib import closing
-from functools import cache
 
 TOKEN = re.compile(r"'[^']*'|\"[^\"]*\"|[\w.*]+|[<>!]=|<>|\S")
 KEYWORDS = """select distinct from join on as where and or not in like between group order by having asc desc limit
@@ -20,14 +19,6 @@ def run(database, query, *values):
             return connection.execute(query, values).fetchall()
         except sqlite3.Error:
             return None
-
-
-@cache
-def schema_of(database):
-    """Return the names of each table's columns."""
-    tables = run(database, "SELECT name FROM sqlite_master WHERE type IN ('table', 'view') ORDER BY name")
-    columns = "SELECT name FROM pragma_table_info(?)"
-    return {table: [name for (name,) in run(database, columns, table)] for (table,) in tables}
 
 
 def tables_read(query, tables):

@@ -3,13 +3,11 @@
 #   bash examples/sql/run.sh SPIDER_FOLDER [OUT [FLAG_OF_GRPO...]]
 set -euo pipefail
 here=$(dirname "$0") out=${2:-runs/sql} model=HuggingFaceTB/SmolLM2-135M-Instruct
-playing=(--environment tiltyard:Database --metric sql --max-turns 6 --max-new-tokens 128)
+playing=(--environment tiltyard:Database --metric sql --max-turns 5 --max-new-tokens 128)
 
 python "$here/prepare.py" "$1" "$out/data"
-# A brief chat has far fewer tokens than an episode, so the model learns the databases and SQL first, and then the tools.
-learning=(--lr 2e-3 --batch-size 16 --int8 --holdout 0)
-tiltyard sft --model $model --data "$out/data/synthetic.jsonl" --epochs 1 "${learning[@]}" --out "$out/databases"
-tiltyard sft --model "$out/databases" --data "$out/data/brief.jsonl" --epochs 4 "${learning[@]}" --out "$out/queries"
+# A brief chat has far fewer tokens than an episode, so the model learns SQL first and the tools afterwards.
+tiltyard sft --model $model --data "$out/data/brief.jsonl" --epochs 3 --lr 2e-3 --int8 --holdout 0 --out "$out/queries"
 # Its drafts hold the mistakes that the teacher will correct.
 tiltyard predict --model "$out/queries" --data "$out/data/drafts.jsonl" --max-new-tokens 96 --out "$out/drafts.jsonl"
 SHOWN=$out/data/played.jsonl DRAFTS=$out/drafts.jsonl tiltyard distill --teacher "$here/solver.py:solve" "${playing[@]}" \

@@ -33,10 +33,11 @@ def tries_of(task, draft):
     return [draft, task["answer"]] if is_visibly_wrong else [task["answer"]]
 
 
-TRIES = {
-    task["prompt"]: tries_of(task, draft["prediction"])
-    for task, draft in zip(lines_of("SHOWN"), lines_of("DRAFTS"), strict=True)
-}
+TASKS = list(lines_of("SHOWN"))
+TRIES = {task["prompt"]: [task["answer"]] for task in TASKS}
+# Only the first tasks have drafts.
+for task, draft in zip(TASKS, lines_of("DRAFTS"), strict=False):
+    TRIES[task["prompt"]] = tries_of(task, draft["prediction"])
 
 
 def call(name, **arguments):
@@ -44,16 +45,14 @@ def call(name, **arguments):
 
 
 def solve(messages):
-    tries = TRIES[next(message["content"] for message in messages if message["role"] == "user")]
-    results = [message["content"] for message in messages if message["role"] == "tool"]
+    prompt = next(message["content"] for message in messages if message["role"] == "user")
+    tries = TRIES[prompt]
     turn = sum(message["role"] == "assistant" for message in messages)
     if turn == 0:
-        return {"tool_calls": [call("tables")]}
-    if turn == 1:
         # It first lists the tables, as in a brief chat. A student that chose them call by call often named one twice.
-        tables = tables_read(tries[-1], results[0].split(", "))
+        tables = tables_read(tries[-1], prompt.splitlines()[-1].split(", "))
         return {"content": ", ".join(tables), "tool_calls": [call("describe", table=name) for name in tables]}
-    tried = turn - 2
+    tried = turn - 1
     if tried == len(tries):
         return tries[-1]
     is_right = tried == len(tries) - 1

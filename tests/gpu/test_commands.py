@@ -55,7 +55,8 @@ def test_training_follows_the_cpu_and_resumes(name, precision, tmp_path, monkeyp
     assert tiny.column(resumed, "loss") == near(tiny.column(unbroken, "loss"), 1e-3)
     found = last_checkpoint(resumed)
     for key, expected in last_checkpoint(unbroken).items():
-        assert (found[key].double() - expected.double()).norm() <= TOLERANCES[precision] * expected.double().norm(), key
+        if not torch.equal(found[key], expected):
+            assert (found[key] - expected).norm() <= TOLERANCES[precision] * expected.norm(), key
 
 
 @pytest.mark.parametrize("precision", TOLERANCES)

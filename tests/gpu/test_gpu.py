@@ -119,6 +119,6 @@ def test_dpo_and_grpo_win_their_duels(model, tmp_path):
         "trainer.gradient_accumulation_steps=32",
         "data.holdout=10",
         "grpo.beta=0.01",
-        "duel={temperature: 0.9, samples: 16}",
+        "duel={temperature: 0.9, samples: 16, strict_length: true}",
     ]
     assert tiltyard.grpo(tiny.grpo_config(model, tmp_path / "grpo"), changes).verdict == "go"

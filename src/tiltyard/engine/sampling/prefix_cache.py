@@ -24,9 +24,6 @@ _MAX_CACHED_TOKENS = 16_384
 # A shorter prefix is not worth reading from the cache.
 _MIN_PREFIX_TOKENS = 8
 _NO_WINDOW = 0
-# A GPU computes a layer for about this many tokens, times the square of its width, in the time that it takes to launch
-# the kernels that save and restore one conversation there.
-_GPU_WORK_OF_A_HISTORY = 2e9
 
 
 @dataclass(eq=False)
@@ -55,14 +52,6 @@ class History:
     """
 
     kept: CachedPrefix | None = None
-
-
-def worth_keeping(tokens: int, width: int, device: torch.device) -> bool:
-    """Return whether a conversation's keys and values are quicker to keep until its next turn than to compute again.
-
-    Kept conversations are attended one by one, and new ones all in one call. On a GPU that decides it for small models.
-    """
-    return device.type != "cuda" or tokens * width**2 >= _GPU_WORK_OF_A_HISTORY
 
 
 class PrefixCache:

@@ -36,7 +36,7 @@ from tiltyard.engine.sampling.decode_step import DecodeStep, forward_logits
 from tiltyard.engine.sampling.kv_cache import KVCache, bytes_per_token
 from tiltyard.engine.sampling.merged_lora import MergedProjector
 from tiltyard.engine.sampling.padded import generate, take_batch
-from tiltyard.engine.sampling.prefix_cache import CachedPrefix, LayerKV, PrefixCache, side_by_side, worth_keeping
+from tiltyard.engine.sampling.prefix_cache import CachedPrefix, LayerKV, PrefixCache, side_by_side
 from tiltyard.engine.sampling.request import ActiveRequest, Request, Token, append_next_tokens, append_tokens
 from tiltyard.engine.tree import Tree, build_tree, common_prefix
 from tiltyard.models.hardware import is_out_of_memory
@@ -298,7 +298,7 @@ class Sampler:
         Conversations that are equal so far share one copy, and so one tree at their next turn.
         """
         history = row.request.history
-        if not history or not worth_keeping(len(row.ids), self.model.config.hidden_size, self.model.hardware.device):
+        if not history:
             return
         ids = np.array(row.ids[:-1], np.int32)  # The last token was drawn, and never read.
         saved = self._histories.get(ids.tobytes())

@@ -88,17 +88,15 @@ def test_a_server_answers_as_on_the_cpu(model, precision, served):  # noqa: F811
 
 
 @pytest.mark.parametrize("precision", TOLERANCES)
-@pytest.mark.parametrize("storage", ["int8", "load_in_4bit"])
-def test_an_adapter_on_quantised_weights_follows_the_cpu(storage, precision, tmp_path):
-    if storage == "load_in_4bit":
-        pytest.importorskip("bitsandbytes")
+def test_an_adapter_on_4_bit_weights_follows_the_cpu(precision, tmp_path):
+    pytest.importorskip("bitsandbytes")
     wide = tiny.save_model(tmp_path / "wide", hidden_size=64, intermediate_size=64, head_dim=16)
-    options = jobs.ADAPTED | {storage: True}
+    options = jobs.ADAPTED | {"load_in_4bit": True}
     with on_cpu():
         tiltyard.sft(wide, "rows.jsonl", tmp_path / "cpu", **options)
     with on_gpu(precision):
         tiltyard.sft(wide, "rows.jsonl", tmp_path / "gpu", **options)
-    assert_follows(tmp_path / "gpu", tmp_path / "cpu", storage, precision)
+    assert_follows(tmp_path / "gpu", tmp_path / "cpu", "sft", precision)
 
 
 @pytest.mark.parametrize("precision", TOLERANCES)

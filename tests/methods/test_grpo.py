@@ -237,3 +237,16 @@ def test_a_glob_in_the_working_folder_comes_before_one_beside_the_config(tmp_pat
     for name, count in (("here", 2), ("empty", 3)):
         monkeypatch.chdir(tmp_path / name)
         assert len(load_prompts(data, tmp_path / "beside", tmp_path, ReadReport())) == count
+
+
+def test_a_model_that_another_command_downloaded_trains_offline(llama, tmp_path, monkeypatch):
+    revision = "a" * 40
+    repository = tmp_path / "hub/models--me--model"
+    shutil.copytree(llama, repository / "snapshots" / revision)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(revision)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.chdir(tmp_path)
+    tiltyard.grpo(tiny.grpo_config("me/model", "run"), ["trainer.max_steps=1"])
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["hub", "run"]

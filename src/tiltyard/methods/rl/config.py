@@ -203,7 +203,8 @@ class AuthSection(Settings):
 class StorageSection(Settings):
     """Where downloads are kept."""
 
-    cache_dir: Path = Path("cache")
+    cache_dir: Path | None = None
+    """By default, the Hugging Face cache that every other command uses."""
 
 
 class ThinkingSection(Settings):

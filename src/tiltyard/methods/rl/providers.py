@@ -62,7 +62,7 @@ class _Tasks(ReadSettings):
 
 
 def load_prompts(
-    data: DataSection, config_folder: Path, cache: Path, dropped: ReadReport, environment: Any = None
+    data: DataSection, config_folder: Path, cache: Path | None, dropped: ReadReport, environment: Any = None
 ) -> list[Row]:
     """Return the provider's rows. Relative paths are looked for in the working folder, and then beside the config."""
     reading = _Tasks.parse(data.part(ReadSettings) | {"split": None, "environment": environment})

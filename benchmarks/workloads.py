@@ -15,7 +15,6 @@ from pathlib import Path
 
 import torch
 import yaml
-from huggingface_hub.constants import HF_HUB_CACHE
 
 import tiltyard
 from tiltyard.core.plugins import load_plugin
@@ -90,7 +89,6 @@ def ours(work, model, rows, side, out):
         config = {
             "model": {"name": model, "use_lora_adapters": True, "lora_alpha": 32},
             "trainer": trainer | {"bf16": precision != "fp32", "int8": int8, "cpu": True},
-            "storage": {"cache_dir": HF_HUB_CACHE},
             "data": {"provider": rows, "holdout": 0},
             "generation": {"num_generations": GROUP, "max_completion_length": NEW_TOKENS},
             "rewards": {"functions": [variety]},

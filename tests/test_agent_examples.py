@@ -48,7 +48,7 @@ def test_the_sql_teacher_corrects_a_failing_draft_and_solves_tasks_with_none(tmp
         ([("a", 1), ("b", 0)], 1),
     ],
 )
-def test_a_repair_earns_more_for_each_new_try_and_most_for_passing(tries, expected):
+def test_a_repair_earns_more_for_each_new_try_and_loses_nothing_by_passing_early(tries, expected):
     turns = [("grep -n . program.py", 0), *((f"sed {line} >new.py", status) for line, status in tries)]
     messages = []
     for command, status in turns:

@@ -4,7 +4,8 @@
 |---|---|
 | shown | the tasks that the teacher plays |
 | tasks | GRPO's tasks |
-| validation, test | new programs with the kinds of fault of training. Designs are chosen on the first |
+| validation | other programs with the kinds of fault of training, on which designs are chosen |
+| test | the same, without the programs that MBPP also has under another name |
 | new_kinds | the programs of `test`, with kinds of fault that no other file has |
 | quixbugs | QuixBugs' programs, with their own faults |
 

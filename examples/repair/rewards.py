@@ -4,9 +4,10 @@ MOST_TRIES = 4
 
 
 def new_tries(completions, **_):
-    """Return 1 for an episode whose last try passed its test, and otherwise a share for each different try.
+    """Return a quarter for each different try of an episode, or 1 if its last try exited with 0.
 
-    A warm start tends to repeat a line that has just failed, which can never succeed.
+    A warm start tends to repeat a line that has just failed, which can never succeed. This reward does not tell a
+    repair from four failed tries. The environment's does, and weighs four times as much.
     """
     return [_score(messages) for messages in completions]
 

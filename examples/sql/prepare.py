@@ -86,6 +86,10 @@ def main(source, out):
     files = defaultdict(list)
     for name, row in zip(names, train + dev, strict=True):
         files[name].append(as_task(row, (source / "database" / f"{row['db_id']}.sqlite").resolve()))
+    # Spider has a question that it answers with two different queries.
+    trained_prompts = {task["prompt"] for name in ("brief", "played", "tasks") for task in files[name]}
+    for name in ("validation", "test"):
+        files[name] = [task for task in files[name] if task["prompt"] not in trained_prompts]
     files["drafts"] = [as_chat(task) for task in files["played"]]
     files["played"] += files["brief"][::2]
     files["brief"] = [as_chat(task) for task in files["brief"]]

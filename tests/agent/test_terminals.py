@@ -1,5 +1,6 @@
 import shutil
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import tiny
@@ -151,3 +152,10 @@ def test_rl_and_duel_play_repair_tasks(sandboxed, space, llama, tmp_path):
     options = {"max_steps": 1, "prompts": 1, "generations": 2, "max_new_tokens": 3, "holdout": 0, "cpu": True}
     out = agent.rl(model=llama, tasks=tasks, out_dir=tmp_path / "rl", **options, **space).out
     assert (tiny.column(out, "reward_Repair"), tiny.column(out, "turns")) == ([0], [1])
+
+
+@pytest.mark.parametrize(("cores", "gigabytes", "expected"), [(2, 512, 16), (8, 512, 32), (64, 48, 24), (64, 512, 64)])
+def test_more_repairs_play_at_once_where_cores_and_memory_allow(cores, gigabytes, expected, monkeypatch):
+    monkeypatch.setattr("joblib.cpu_count", lambda: cores)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=gigabytes * 2**30))
+    assert agent.Repair().max_open == expected

@@ -1,4 +1,4 @@
-"""Every command that trains or samples, on a GPU in fp16 and bf16, held to the CPU in fp32."""
+"""The jobs of `pretend/jobs.py` and a few more, on a GPU in fp16 and bf16, held to the CPU in fp32."""
 
 from contextlib import contextmanager
 from functools import partial

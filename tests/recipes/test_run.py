@@ -146,6 +146,8 @@ def test_whatever_decides_a_stage_is_in_its_name(kitchen, tmp_path):
         return {"grpo": {"data": {"provider": "train.jsonl"} | data, "rewards": {"functions": ["tiny:low_tokens"]}}}
 
     assert len({name(grpo()), name(grpo(max_samples=4)), name(grpo(system="Be brief."))}) == 3
+    # That folder was the default of format version 1, so its stages' names left it out.
+    assert name({"grpo": grpo()["grpo"] | {"storage": {"cache_dir": "cache"}}}) == name(grpo())
     assert name({"publish": {"repo": "a/b"}}) != name({"publish": {"repo": "a/b", "public": True}})
     duel = {"duel": LOSS | {"king": str(tmp_path / "king")}}
     with pytest.raises(tiltyard.TiltyardError, match="stage 1"):

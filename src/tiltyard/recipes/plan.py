@@ -19,7 +19,7 @@ from tiltyard.contestants.settings import AnswerSettings
 from tiltyard.core.errors import TiltyardError, require, suggest
 from tiltyard.core.hashing import digest, file_hash
 from tiltyard.core.inputs import input_files
-from tiltyard.core.migrations.hashes import stage_settings
+from tiltyard.core.migrations.hashes import stage_settings, without_former_defaults
 from tiltyard.core.plugins import find_beside
 from tiltyard.core.settings import Settings
 from tiltyard.core.storage import read_record
@@ -242,7 +242,8 @@ def _grpo_inputs(stage: Stage) -> Any:
     config = load_config(sections, ["model.name=start", "trainer.output_dir=."])
     data_settings = config.data.model_dump(mode="json", exclude={"provider", "chat_template"}, exclude_defaults=True)
     rows, stage.code_hash = check_config(config, stage.beside)
-    return _hashed_settings(config), data_settings, _rows_hash(rows), read_override(config.data.chat_template)
+    settings = without_former_defaults(_hashed_settings(config))
+    return settings, data_settings, _rows_hash(rows), read_override(config.data.chat_template)
 
 
 def _export_inputs(stage: Stage) -> Any:

@@ -15,9 +15,11 @@ from fnmatch import fnmatch
 from pathlib import Path, PurePosixPath
 
 import joblib
+import psutil
 
 from tiltyard.agent.turns.protocol import NO_COMMAND, NO_COMMAND_EXIT_CODE, bash, command_of, is_submission, observation
 from tiltyard.contestants.contestant import Answer
+from tiltyard.core import ranks
 from tiltyard.core.errors import TiltyardError
 from tiltyard.data.rows.row import Message, Row
 from tiltyard.environments.episodes import CALLS, FAILED_CALLS, Environment, EnvironmentFailed
@@ -31,6 +33,7 @@ _SYSTEM = (
 _WORKDIR = "/testbed"
 _PROGRAM_FILE = "program.py"
 _MAX_EDIT_BYTES = 2**22
+# A round's commands start together. With many more of them than cores, quick ones would run out of time.
 _OPEN_PER_CORE = 4
 _MAX_OPEN = 64
 # Tests, and the files that tell a runner which tests there are.
@@ -63,8 +66,6 @@ class Repair(Environment):
     """
 
     _task_columns = ("repository", "program", "test_command", "tests", "hidden")
-    # An episode's command may keep a core busy, and all of a round's commands start together.
-    max_open = min(_MAX_OPEN, max(Environment.max_open, _OPEN_PER_CORE * joblib.cpu_count()))
 
     def __init__(
         self, command_seconds: float = 30, test_seconds: float = 300, memory_mb: int = 2048, output_chars: int = 10_000
@@ -73,6 +74,7 @@ class Repair(Environment):
         self.test_seconds = test_seconds
         self.memory_mb = memory_mb
         self.output_chars = output_chars
+        self.max_open = _sandboxes_that_fit(memory_mb)
         self._submitted = False
 
     def reset(self, row: Row) -> Row:
@@ -197,6 +199,13 @@ class Repair(Environment):
             skipped_tests = sum(int(match[1] or match[2]) for match in _SKIPPED.finditer(output))
             return _TestRun(exit_code == 0 and reports_success, skipped_tests)
         return _TestRun(passed=False)
+
+
+def _sandboxes_that_fit(memory_mb: int) -> int:
+    """Return how many episodes a process may play at once: more than usual where the cores and the memory allow it."""
+    by_cores = _OPEN_PER_CORE * joblib.cpu_count()
+    by_memory = psutil.virtual_memory().total // (max(1, memory_mb) * 2**20)
+    return int(max(Environment.max_open, min(_MAX_OPEN, min(by_cores, by_memory) // ranks.size())))
 
 
 def _hidden_files(row: Row) -> Files:

@@ -125,3 +125,9 @@ def stage_settings(kind: str, given: Mapping[str, Any]) -> tuple[dict[str, Any],
 
 def _without(values: Mapping[str, Any], implied: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in values.items() if name not in implied or value != implied[name]}
+
+
+def without_former_defaults(grpo_settings: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings that name a recipe's grpo stage, less a value that stored names left out as the default."""
+    former_default = ("storage", {"cache_dir": "cache"})
+    return dict(setting for setting in grpo_settings.items() if setting != former_default)

@@ -9,7 +9,8 @@ python "$here/prepare.py" "$1" "$out/data"
 # A brief chat has far fewer tokens than an episode, so the model learns SQL first and the tools afterwards.
 tiltyard sft --model $model --data "$out/data/brief.jsonl" --epochs 3 --lr 2e-3 --int8 --holdout 0 --out "$out/queries"
 # Its drafts hold the mistakes that the teacher will correct.
-tiltyard predict --model "$out/queries" --data "$out/data/drafts.jsonl" --max-new-tokens 96 --out "$out/drafts.jsonl"
+[ -e "$out/drafts.jsonl" ] ||
+    tiltyard predict --model "$out/queries" --data "$out/data/drafts.jsonl" --max-new-tokens 96 --out "$out/drafts.jsonl"
 SHOWN=$out/data/played.jsonl DRAFTS=$out/drafts.jsonl tiltyard distill --teacher "$here/solver.py:solve" "${playing[@]}" \
     --model "$out/queries" --data "$out/data/played.jsonl" --epochs 1 --lr 8e-4 --batch-size 4 --micro-batch-tokens 2048 \
     --int8 --holdout 0 --out "$out/warm"

@@ -7,7 +7,15 @@ import pytest
 import tiny
 import torch
 from pretend import jobs
-from pretend.comparing import TOLERANCES, assert_follows, inputs, last_checkpoint, near, train_twice  # noqa: F401
+from pretend.comparing import (
+    TOLERANCES,
+    ask_twice,
+    assert_follows,
+    inputs,  # noqa: F401
+    last_checkpoint,
+    near,
+    train_twice,
+)
 from search.test_auto import rows as labelled_rows
 from serving.conftest import served  # noqa: F401
 
@@ -76,15 +84,10 @@ def test_answers_are_the_cpus(name, precision, tmp_path):
 @pytest.mark.parametrize("precision", TOLERANCES)
 @pytest.mark.parametrize("model", ["model", "hybrid", "encoder"])
 def test_a_server_answers_as_on_the_cpu(model, precision, served):  # noqa: F811
-    def ask():
-        client = served(model)
-        request = {"model": "any", "messages": [{"role": "user", "content": "What is the sum 1"}], "temperature": 0}
-        return [client.chat.completions.create(**request, max_tokens=3).choices[0].message.content for _ in range(2)]
-
     with on_cpu():
-        expected = ask()
+        expected = ask_twice(served(model))
     with on_gpu(precision):
-        assert ask() == expected
+        assert ask_twice(served(model)) == expected
 
 
 @pytest.mark.parametrize("precision", TOLERANCES)

@@ -60,6 +60,12 @@ def train_twice(train, out, monkeypatch):
     return unbroken
 
 
+def ask_twice(client):
+    """Return a server's two answers to one question. The second may come from what it cached of the first."""
+    request = {"model": "any", "messages": [{"role": "user", "content": "What is the sum 1"}], "temperature": 0}
+    return [client.chat.completions.create(**request, max_tokens=3).choices[0].message.content for _ in range(2)]
+
+
 def assert_follows(run, cpu_run, name, precision):
     """Assert that the job of this name had gradients, and the losses and gradient norms that it had on the CPU."""
     assert min(tiny.column(run, "grad_norm")) > 0

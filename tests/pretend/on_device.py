@@ -12,7 +12,15 @@ import tiny
 import torch
 from commands import COMMANDS
 from pretend import device, jobs
-from pretend.comparing import TOLERANCES, assert_follows, inputs, last_checkpoint, near, train_twice  # noqa: F401
+from pretend.comparing import (
+    TOLERANCES,
+    ask_twice,
+    assert_follows,
+    inputs,  # noqa: F401
+    last_checkpoint,
+    near,
+    train_twice,
+)
 from serving.conftest import served  # noqa: F401
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -99,17 +107,10 @@ def test_answers_are_the_cpus(name, tmp_path):
 
 @pytest.mark.parametrize("model", ["model", "hybrid", "encoder"])
 def test_a_server_answers_as_on_the_cpu(model, served):  # noqa: F811
-    def ask():
-        client = served(model)
-        messages = [{"role": "user", "content": "What is the sum 1"}]
-        replies = [client.chat.completions.create(model="any", messages=messages, max_tokens=3, temperature=0)]
-        replies += [client.chat.completions.create(model="any", messages=messages, max_tokens=3, temperature=0)]
-        return [reply.choices[0].message.content for reply in replies]
-
-    expected = ask()
+    expected = ask_twice(served(model))
     for precision in TOLERANCES:
         with on_device(precision):
-            assert ask() == expected
+            assert ask_twice(served(model)) == expected
         assert device.products[DTYPES[precision]] > 0
 
 

@@ -12,6 +12,7 @@ import tempfile
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from fnmatch import fnmatch
+from functools import cached_property
 from pathlib import Path, PurePosixPath
 
 import joblib
@@ -74,8 +75,15 @@ class Repair(Environment):
         self.test_seconds = test_seconds
         self.memory_mb = memory_mb
         self.output_chars = output_chars
-        self.max_open = _sandboxes_that_fit(memory_mb)
         self._submitted = False
+
+    @cached_property
+    def max_open(self) -> int:  # type: ignore[override]
+        """How many episodes a process may play at once: more than usual where the cores and the memory allow it."""
+        by_cores = _OPEN_PER_CORE * joblib.cpu_count()
+        by_memory = psutil.virtual_memory().total // (max(1, self.memory_mb) * 2**20)
+        by_machine = min(by_cores, by_memory) // ranks.size()
+        return int(max(Environment.max_open, min(_MAX_OPEN, by_machine)))
 
     def reset(self, row: Row) -> Row:
         """Open a sandbox that holds the row's code, and return the row with the agent's instructions."""
@@ -199,13 +207,6 @@ class Repair(Environment):
             skipped_tests = sum(int(match[1] or match[2]) for match in _SKIPPED.finditer(output))
             return _TestRun(exit_code == 0 and reports_success, skipped_tests)
         return _TestRun(passed=False)
-
-
-def _sandboxes_that_fit(memory_mb: int) -> int:
-    """Return how many episodes a process may play at once: more than usual where the cores and the memory allow it."""
-    by_cores = _OPEN_PER_CORE * joblib.cpu_count()
-    by_memory = psutil.virtual_memory().total // (max(1, memory_mb) * 2**20)
-    return int(max(Environment.max_open, min(_MAX_OPEN, min(by_cores, by_memory) // ranks.size())))
 
 
 def _hidden_files(row: Row) -> Files:

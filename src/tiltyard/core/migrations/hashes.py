@@ -129,5 +129,4 @@ def _without(values: Mapping[str, Any], implied: Mapping[str, Any]) -> dict[str,
 
 def without_former_defaults(grpo_settings: dict[str, Any]) -> dict[str, Any]:
     """Return the settings that name a recipe's grpo stage, less a value that stored names left out as the default."""
-    former_default = ("storage", {"cache_dir": "cache"})
-    return dict(setting for setting in grpo_settings.items() if setting != former_default)
+    return _without(grpo_settings, {"storage": {"cache_dir": "cache"}})
